@@ -1,0 +1,49 @@
+"""The errors that input can cause. Each also inherits the built-in that a caller would expect."""
+
+
+class Error(Exception):
+    """The base of every error that ggjit raises for its input."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that the function does not accept."""
+
+
+class ShapeError(ArgumentError):
+    """Shapes do not fit an op, or each other."""
+
+
+class DTypeError(Error, TypeError, ValueError):
+    """A type is unknown, or an op does not take it."""
+
+
+class RangeError(Error, IndexError, ValueError):
+    """An index, an axis or a token id is out of range."""
+
+
+class ContextError(ArgumentError):
+    """A sequence is longer than the model's context."""
+
+
+class FileError(Error, OSError):
+    """A file cannot be read, written or downloaded."""
+
+
+class NotFoundError(FileError, FileNotFoundError):
+    """A file, a folder or a hub repository does not exist."""
+
+
+class FormatError(Error, ValueError):
+    """A file's content is damaged, or is not what it should be."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The input is valid, but asks for something that ggjit lacks."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device is absent or lost, or cannot build a kernel."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A device has too little memory."""
