@@ -1,0 +1,165 @@
+"""Writing a GGUF file, a tensor at a time."""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ggjit.errors import ArgumentError, DTypeError, ShapeError
+from ggjit.gguf import spec
+from ggjit.gguf.files import as_path, quoted, replacing
+from ggjit.gguf.header import TensorInfo
+from ggjit.gguf.values import NUMPY_TYPES, Kind, element_kind, kind_of
+from ggjit.progress import track
+
+if TYPE_CHECKING:
+    from ggjit.ops import Tensor
+
+_ARRAY_TYPES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+    "int8": "i8",
+    "int16": "i16",
+    "int32": "i32",
+    "int64": "i64",
+}
+
+
+def save_gguf(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Tensor | npt.NDArray[Any]],
+    metadata: Mapping[str, Any],
+    *,
+    progress: bool = False,
+) -> None:
+    """Write `tensors` (Tensors or NumPy arrays) and `metadata` to `path`, which is replaced only once all is written.
+
+    An int is stored as uint32, a list of ints as int32 and a float as float32; integers that do not fit get a type
+    that holds them. NumPy scalars and arrays keep their type, as do values that were read from a GGUF file.
+    """
+    target = as_path(path)
+    for what, given, most in (("tensors", tensors, spec.MAX_TENSORS), ("metadata", metadata, spec.MAX_KEYS)):
+        if not isinstance(given, Mapping):
+            raise ArgumentError(f"{what} must be a mapping from names, not {type(given).__name__}")
+        if len(given) > most:
+            raise ArgumentError(f"{what} has {len(given):,} entries, and the limit is {most:,}")
+    alignment = metadata.get(spec.ALIGNMENT_KEY, spec.DEFAULT_ALIGNMENT)
+    alignment = int(alignment) if isinstance(alignment, np.integer) else alignment
+    if not spec.is_alignment(alignment):
+        raise ArgumentError(
+            f"{spec.ALIGNMENT_KEY} is {alignment!r}, not a power of two or multiple of 8 up to {spec.MAX_ALIGNMENT:,}"
+        )
+
+    infos: list[TensorInfo] = []
+    offset = 0
+    for name in tensors:
+        infos.append(_describe(name, tensors[name], offset))
+        offset += infos[-1].nbytes + spec.padding(infos[-1].nbytes, alignment)
+    header = _header(metadata, infos)
+
+    with replacing(target) as file:
+        file.write(header + bytes(spec.padding(len(header), alignment)))
+        for info in track(infos, f"Writing {target.name}", lambda info: info.nbytes) if progress else infos:
+            # Looked up afresh and never named, so that a lazy mapping has one tensor in memory at a time.
+            written = file.write(_data(tensors[info.name]))
+            if written != info.nbytes:
+                raise ArgumentError(f"the tensor {quoted(info.name)} changed its size while being saved")
+            file.write(bytes(spec.padding(written, alignment)))
+
+
+def _describe(name: str, value: Tensor | npt.NDArray[Any], offset: int) -> TensorInfo:
+    if isinstance(value, np.ndarray | np.generic):
+        if value.dtype.name not in _ARRAY_TYPES:
+            raise DTypeError(f"the tensor {name!r} is {value.dtype.name}; GGUF stores {', '.join(_ARRAY_TYPES)}")
+        type_name = _ARRAY_TYPES[value.dtype.name]
+    else:
+        from ggjit.ops import Tensor  # arrays alone need none of the compiler
+
+        if not isinstance(value, Tensor):
+            raise ArgumentError(f"the tensor {name!r} must be a Tensor or a NumPy array, not {type(value).__name__}")
+        type_name = value.dtype.name
+    if type_name not in spec.TYPE_IDS:
+        raise DTypeError(f"the tensor {name!r} is {type_name}, which GGUF cannot store")
+    kind, shape = spec.TENSOR_TYPES[spec.TYPE_IDS[type_name]], tuple(value.shape)
+    if len(shape) > spec.MAX_AXES:
+        raise ShapeError(f"the tensor {name!r} has {len(shape)} axes, and the limit is {spec.MAX_AXES}")
+    if (shape[-1] if shape else 1) % kind.block:
+        raise ShapeError(f"the tensor {name!r} has shape {shape}, but {type_name} rows come in blocks of {kind.block}")
+    return TensorInfo(name, shape, type_name, math.prod(shape) // kind.block * kind.size, offset)
+
+
+def _data(value: Tensor | npt.NDArray[Any]) -> bytes:
+    if isinstance(value, np.ndarray) and value.dtype.byteorder == ">":
+        value = value.byteswap()
+    return value.tobytes()
+
+
+def _header(metadata: Mapping[str, Any], infos: list[TensorInfo]) -> bytes:
+    parts = [spec.MAGIC, struct.pack("<IQQ", max(spec.VERSIONS), len(infos), len(metadata))]
+    elements = 0
+    for key, value in metadata.items():
+        parts.append(_string(key, spec.MAX_NAME_BYTES))
+        try:
+            kind = Kind.UINT32 if key == spec.ALIGNMENT_KEY else kind_of(value)  # ggml takes no other width for it
+            parts += [struct.pack("<I", kind), _encode([value], kind, 0)]
+        except ArgumentError as error:
+            raise ArgumentError(f"cannot save the key {quoted(key)}: {error}") from None
+        elements += _count_elements(value) if kind == Kind.ARRAY else 0
+    for info in infos:
+        axes = len(info.shape)
+        parts.append(_string(info.name, spec.MAX_NAME_BYTES))
+        parts.append(struct.pack(f"<I{axes}QIQ", axes, *reversed(info.shape), spec.TYPE_IDS[info.type], info.offset))
+    header = b"".join(parts)
+    if elements > spec.MAX_ELEMENTS or len(header) > spec.MAX_HEADER_BYTES:
+        raise ArgumentError(
+            f"the metadata has {elements:,} array elements in {len(header):,} bytes, and could not be read back: "
+            f"the limits are {spec.MAX_ELEMENTS:,} and {spec.MAX_HEADER_BYTES:,}"
+        )
+    return header
+
+
+def _count_elements(items: Any) -> int:
+    return len(items) + (sum(map(_count_elements, items)) if element_kind(items) == Kind.ARRAY else 0)
+
+
+def _encode(values: Any, kind: Kind, depth: int) -> bytes:
+    """Values of one type, back to back. `depth` counts the arrays around them."""
+    if kind == Kind.STRING:
+        return b"".join(map(_string, values))
+    if kind == Kind.ARRAY:
+        if depth >= spec.MAX_NESTING or len(values) > spec.MAX_KEYS:
+            raise ArgumentError(f"arrays may nest {spec.MAX_NESTING} deep and hold {spec.MAX_KEYS:,} others at most")
+        parts = []
+        for items in values:
+            inner = element_kind(items)
+            parts += [struct.pack("<IQ", inner, len(items)), _encode(items, inner, depth + 1)]
+        return b"".join(parts)
+    try:
+        with np.errstate(over="raise"):
+            numbers = np.array(values, NUMPY_TYPES[kind].newbyteorder("<"))
+        # A list that remembers its type may have been edited since it was read, and NumPy would truncate a float.
+        if numbers.ndim == 1 and (numbers.dtype.kind == "f" or numbers.tolist() == list(values)):
+            return numbers.tobytes()
+    except (ArithmeticError, TypeError, ValueError):
+        pass
+    raise ArgumentError(f"a value does not fit its type, {kind.name.lower()}")
+
+
+def _string(text: object, most: int = spec.MAX_STRING_BYTES) -> bytes:
+    if not isinstance(text, str):
+        raise ArgumentError(f"expected a string, not {text!r:.40}")
+    try:
+        raw = text.encode("utf-8", "surrogateescape")
+    except UnicodeEncodeError:
+        raise ArgumentError(f"{quoted(text)} cannot be encoded as UTF-8") from None
+    if len(raw) > most:
+        raise ArgumentError(f"{quoted(text)} takes {len(raw):,} bytes, and the limit is {most:,}")
+    return struct.pack("<Q", len(raw)) + raw
