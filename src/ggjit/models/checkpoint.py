@@ -1,0 +1,213 @@
+"""Reading a Hugging Face folder as though it were a GGUF file."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import math
+import mmap
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ggjit.errors import DTypeError, FileError, FormatError, NotFoundError, UnsupportedError
+from ggjit.gguf import LazyTensors, TensorInfo, spec
+from ggjit.gguf.files import map_file, quoted
+from ggjit.gguf.header import check_extents, is_addressable
+from ggjit.gguf.reader import mapped_tensor
+from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
+from ggjit.models.registry import architecture_for
+
+if TYPE_CHECKING:
+    from ggjit.ops import Tensor
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MAX_JSON_BYTES = 1 << 25  # the index of the largest published models takes under half of this
+
+_FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A model under GGUF's names and conventions, whatever it was read from. Each tensor is made at its lookup."""
+
+    metadata: dict[str, Any]
+    tensors: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    data: mmap.mmap
+    info: TensorInfo
+
+
+def read_checkpoint(folder: Path) -> ModelFile:
+    """The model in `folder`. Every tensor's presence, shape, type and place is checked now; none is read."""
+    from ggjit.text import tokenizer_metadata  # finding a model in the cache should not import the tokenizers
+
+    try:
+        names = os.listdir(folder)
+    except OSError as error:
+        raise FileError(f"cannot read {quoted(folder)}: {error.strerror}") from error
+    check_listing(names, quoted(folder))
+    mapping, translation = translate(folder)
+    stored = _map_weights(folder)
+
+    makers: dict[str, Callable[[], Tensor]] = {
+        name: partial(_computed, array) for name, array in translation.computed.items()
+    }
+    for weight in translation.weights:
+        if weight.source in stored:
+            _check(weight, stored[weight.source].info, folder)
+            makers[weight.name] = partial(_weight, weight, stored[weight.source])
+        elif not weight.optional:
+            raise FormatError(f"{quoted(folder)} lacks the tensor {weight.source!r}")
+    for name in sorted(stored.keys() - {weight.source for weight in translation.weights}):
+        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in translation.ignored):
+            raise UnsupportedError(
+                f"{quoted(folder)} has the tensor {quoted(name)}, for which a {mapping.architecture} model "
+                f"with its {CONFIG} has no place"
+            )
+
+    metadata = {
+        "general.architecture": mapping.architecture,
+        "general.type": "model",
+        "general.name": _model_name(folder),
+        **{f"{mapping.architecture}.{key}": value for key, value in translation.settings.items()},
+        **tokenizer_metadata(folder, translation.settings["vocab_size"]),
+    }
+    return ModelFile(metadata, LazyTensors(makers))
+
+
+def check_listing(names: Collection[str], place: str) -> None:
+    """Refuse a folder or repository whose file names show that it holds no checkpoint that we can read."""
+    if CONFIG not in names:
+        if "adapter_config.json" in names:
+            raise UnsupportedError(f"{place} holds an adapter, not a model; merge it into its base model first")
+        raise NotFoundError(f"{place} holds no model: it has neither a {CONFIG} nor a .gguf file")
+    if WEIGHTS not in names and INDEX not in names:
+        for name in sorted(names):
+            if name.endswith((".bin", ".pt", ".pth", ".ckpt")) and name != "training_args.bin":
+                raise UnsupportedError(
+                    f"{place} has its weights as a pickle ({quoted(name)}), which can run code and is never loaded; "
+                    "get a safetensors or GGUF version"
+                )
+        raise NotFoundError(f"{place} has no weights: it lacks both {WEIGHTS} and {INDEX}")
+
+
+def translate(folder: Path) -> tuple[CheckpointMapping, Translation]:
+    """What the folder's config says, in GGUF's terms. This needs no weights."""
+    config = Config(read_json(folder / CONFIG), quoted(folder / CONFIG))
+    mapping: CheckpointMapping = architecture_for(config).CHECKPOINT
+    if config.get("quantization_config"):
+        method = config.section("quantization_config").get("quant_method", "an unnamed method")
+        raise UnsupportedError(
+            f"{config.origin} has a quantization_config ({method!r:.40}); get the unquantized checkpoint or a GGUF"
+        )
+    return mapping, mapping.translate(config)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the folder's safetensors files: those that its index lists, if it is sharded."""
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [WEIGHTS]
+    places = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise FormatError(f"{quoted(folder / INDEX)} has no weight_map")
+    for name in places.values():
+        if not isinstance(name, str) or not name.endswith(".safetensors") or set(name) & set("/\\:\0"):
+            raise FormatError(f"{quoted(folder / INDEX)} lists {name!r:.80}, which is not a safetensors file beside it")
+    return sorted(set(places.values()))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, which may have a byte-order mark."""
+    with map_file(path) as data:
+        return _parse_json(data, 0, len(data), path)
+
+
+def _parse_json(data: mmap.mmap, start: int, size: int, path: Path) -> dict[str, Any]:
+    if size > MAX_JSON_BYTES:
+        raise FormatError(f"{quoted(path)} claims {size:,} bytes of JSON, and the limit is {MAX_JSON_BYTES:,}")
+    if start + size > len(data):
+        missing = start + size - len(data)
+        raise FormatError(
+            f"{quoted(path)} is cut off in its header, with at least {missing:,} bytes missing; download it again"
+        )
+    try:
+        value = json.loads(data[start : start + size])
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{quoted(path)} does not hold valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{quoted(path)} does not hold a JSON object")
+    return value
+
+
+def _map_weights(folder: Path) -> dict[str, _Stored]:
+    stored: dict[str, _Stored] = {}
+    for file_name in weight_files(folder):
+        path = folder / file_name
+        data = map_file(path)
+        size = int.from_bytes(data[:8], "little")
+        entries = _parse_json(data, 8, size, path)
+        entries.pop("__metadata__", None)
+        infos = {name: _info(name, entry, 8 + size, path) for name, entry in entries.items()}
+        check_extents(infos, len(data), path)
+        for name, info in infos.items():
+            if name in stored:
+                raise FormatError(f"{quoted(path)} repeats the tensor {quoted(name)} of an earlier shard")
+            stored[name] = _Stored(data, info)
+    return stored
+
+
+def _info(name: str, entry: object, start: int, path: Path) -> TensorInfo:
+    damaged = f"{quoted(path)} is damaged: the tensor {quoted(name)}"
+    match entry:
+        case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if (
+            len(shape) <= spec.MAX_AXES
+            and all(type(size) is int and size >= 0 for size in shape)
+            and is_addressable(tuple(shape))
+            and 0 <= begin <= end < 1 << 63
+        ):
+            info = TensorInfo(name, tuple(shape), kind.lower(), end - begin, start + begin)
+        case _:
+            raise FormatError(f"{damaged} has an invalid type, shape or place")
+    if info.type in _FLOAT_BYTES and info.nbytes != math.prod(info.shape) * _FLOAT_BYTES[info.type]:
+        raise FormatError(f"{damaged} takes {info.nbytes:,} bytes, which is not {info.type} of shape {info.shape}")
+    return info
+
+
+def _check(weight: Weight, info: TensorInfo, folder: Path) -> None:
+    subject = f"the tensor {weight.source!r} in {quoted(folder)}"
+    if info.type not in _FLOAT_BYTES:
+        raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads F16, BF16, F32 and F64")
+    if info.shape != weight.shape:
+        raise FormatError(f"{subject} has shape {info.shape}, but its {CONFIG} calls for {weight.shape}")
+
+
+def _weight(weight: Weight, stored: _Stored) -> Tensor:
+    tensor = mapped_tensor(stored.data, stored.info)
+    if weight.transform:
+        tensor = weight.transform(tensor)
+    # ggml adds and multiplies by norms and biases only in f32, and has no products in f64.
+    return tensor.astype("f32") if len(tensor.shape) < 2 or stored.info.type == "f64" else tensor
+
+
+def _computed(array: npt.NDArray[np.float32]) -> Tensor:
+    from ggjit.ops import tensor
+
+    return tensor(array)
+
+
+def _model_name(folder: Path) -> str:
+    """The folder's name; but in the hub's cache that is a commit, under "models--owner--name/snapshots"."""
+    folder = folder.resolve()
+    return folder.parents[1].name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name

@@ -1,0 +1,153 @@
+"""What an architecture declares so that its Hugging Face checkpoints read as GGUF, and the parts that many share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ggjit.errors import FormatError, UnsupportedError
+
+if TYPE_CHECKING:
+    from ggjit.ops import Tensor
+
+MAX_LAYERS = 1 << 12
+MAX_HEAD_SIZE = 1 << 16
+_MAX_F32 = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Config:
+    """The settings of a config.json, checked as they are read. A null counts as absent."""
+
+    values: Mapping[str, Any]
+    origin: str = "config.json"  # how messages name it
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, most: int = (1 << 31) - 1) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 0 < value <= most:
+            raise self.invalid(key, value, f"an integer from 1 to {most:,}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value <= _MAX_F32:
+            raise self.invalid(key, value, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (False, True):
+            raise self.invalid(key, value, "true or false")
+        return bool(value)
+
+    def section(self, key: str) -> Config:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.invalid(key, value, "an object")
+        return Config(value, f"{key} in {self.origin}")
+
+    def choice(self, key: str, *supported: Any) -> Any:
+        """An option that changes the arithmetic. Absent, it is the first of `supported`; any other is refused."""
+        value = self.get(key, supported[0])
+        if value not in supported:
+            options = ", ".join(map(repr, supported))
+            raise UnsupportedError(f"{self.origin} sets {key} to {value!r:.80}, and ggjit supports only {options}")
+        return value
+
+    def invalid(self, key: str, value: object, wanted: str) -> FormatError:
+        if value is None:
+            return FormatError(f"{self.origin} lacks {key}")
+        return FormatError(f"{key} in {self.origin} is {value!r:.80}, but must be {wanted}")
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One GGUF tensor, and the checkpoint tensor that it comes from."""
+
+    name: str
+    source: str
+    shape: tuple[int, ...]  # that the source must have
+    transform: Callable[[Tensor], Tensor] | None = None
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Translation:
+    """One checkpoint in GGUF's terms. A stored tensor that is neither used nor ignored is an error."""
+
+    settings: Mapping[str, Any]  # metadata, less the architecture's prefix; "vocab_size" is required
+    weights: Sequence[Weight]
+    computed: Mapping[str, npt.NDArray[np.float32]] = field(default_factory=dict)  # tensors that settings give rise to
+    ignored: Sequence[str] = ()  # glob patterns
+
+
+@dataclass(frozen=True)
+class CheckpointMapping:
+    """The `CHECKPOINT` of an architecture's module."""
+
+    architecture: str  # GGUF's name for it
+    classes: Mapping[str, str]  # transformers' class names, each with its model_type
+    translate: Callable[[Config], Translation]
+
+
+def linear(
+    name: str, source: str, shape: tuple[int, int], bias: bool, transform: Callable[[Tensor], Tensor] | None = None
+) -> list[Weight]:
+    """The weight of a linear layer, (outputs, inputs), and its bias if it has one."""
+    weights = [Weight(f"{name}.weight", f"{source}.weight", shape, transform)]
+    if bias:
+        weights.append(Weight(f"{name}.bias", f"{source}.bias", shape[:1], transform))
+    return weights
+
+
+def pair_halves(heads: int) -> Callable[[Tensor], Tensor]:
+    """Reorder each head's rows for RoPE: checkpoints rotate row i with row i + half, and GGUF rotates neighbours."""
+
+    def transform(rows: Tensor) -> Tensor:
+        halves = rows.reshape(heads, 2, rows.shape[0] // heads // 2, math.prod(rows.shape[1:]))
+        return halves.permute(0, 2, 1, 3).reshape(*rows.shape)
+
+    return transform
+
+
+def rope(config: Config, size: int) -> tuple[dict[str, Any], dict[str, npt.NDArray[np.float32]]]:
+    """The settings and computed tensors for RoPE over all `size` elements of a head.
+
+    Older configs have `rope_theta` beside a `rope_scaling` object, whose kind the oldest call `type`. Newer ones keep
+    everything in `rope_parameters`.
+    """
+    if size % 2:
+        raise config.invalid("the head size", size, "even")
+    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    for key, value in scaling.values.items():
+        if isinstance(value, dict):
+            raise UnsupportedError(f"{scaling.origin} has settings for {key!r:.80} layers alone, which ggjit lacks")
+    for place in (config, scaling):
+        place.choice("partial_rotary_factor", 1)
+    base = scaling.number("rope_theta", config.number("rope_theta", 10000.0))
+    kind = scaling.choice("rope_type" if scaling.get("rope_type") else "type", "default", "linear", "llama3")
+
+    settings: dict[str, Any] = {"rope.dimension_count": size, "rope.freq_base": base}
+    if kind == "linear":
+        settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": scaling.number("factor")}
+    return settings, {"rope_freqs.weight": _llama3_divisors(scaling, base, size)} if kind == "llama3" else {}
+
+
+def _llama3_divisors(scaling: Config, base: float, size: int) -> npt.NDArray[np.float32]:
+    """What each frequency is divided by: 1 if it turned often in the original context, `factor` if seldom."""
+    few, many = scaling.number("low_freq_factor", 1.0), scaling.number("high_freq_factor", 4.0)
+    if many < few:
+        raise scaling.invalid("high_freq_factor", many, "at least low_freq_factor")
+    frequencies = base ** -(np.arange(0, size, 2) / size)  # radians a token
+    turns = frequencies * scaling.count("original_max_position_embeddings", 8192) / (2 * math.pi)
+    kept = np.interp(turns, [few, many], [0.0, 1.0])
+    return np.asarray(1 / (kept + (1 - kept) / scaling.number("factor", 8.0)), np.float32)

@@ -1,0 +1,216 @@
+"""From what a user calls a model to a file or folder on this machine, downloading it if need be."""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ggjit.errors import ArgumentError, DTypeError, Error, FileError, NotFoundError
+from ggjit.gguf.files import as_path, quoted
+from ggjit.gguf.reader import shard_names
+from ggjit.models import checkpoint
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
+_SHARD_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model")
+_SMALL_FILES = (
+    checkpoint.CONFIG,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    *_VOCABULARIES,
+)
+# With no tag, the first of these that the repository has and whose main type we can read.
+_DEFAULT_TAGS = {
+    "Q4_K_M": "q4_k",
+    "Q4_0": "q4_0",
+    "Q8_0": "q8_0",
+    "Q6_K": "q6_k",
+    "F16": "f16",
+    "BF16": "bf16",
+    "F32": "f32",
+}
+
+
+def resolve(source: str | os.PathLike[str]) -> Path:
+    """A GGUF file or a checkpoint's folder, given a path, "owner/name" or "owner/name-GGUF:Q4_K_M".
+
+    A path that exists wins over a hub name. A model that is whole in the hub's cache is used with no network call,
+    so it is not updated when its repository is.
+    """
+    path = as_path(source)
+    if os.path.isdir(path):
+        return _in_folder(path)
+    if os.path.exists(path):
+        return path
+    name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    if name is None or (name[2] is None and path.suffix.lower() in (".gguf", ".safetensors", ".bin")):
+        raise NotFoundError(
+            f"{quoted(path)} does not exist; a model is a .gguf file, a Hugging Face folder, or a name like owner/name"
+        )
+    return _cached(name[1], name[2]) or _download(name[1], name[2])
+
+
+def _in_folder(folder: Path) -> Path:
+    """The folder if it is a checkpoint, or else the one GGUF model in it."""
+    try:
+        names = os.listdir(folder)
+    except OSError as error:
+        raise FileError(f"cannot read {quoted(folder)}: {error.strerror}") from error
+    models = _gguf_models(names)
+    if _has_safetensors(names) or not models:
+        return folder
+    if len(models) > 1:
+        raise ArgumentError(f"{quoted(folder)} holds several models, so name one: {_listed(models)}")
+    return folder / models[0]
+
+
+def _has_safetensors(names: Collection[str]) -> bool:
+    return checkpoint.CONFIG in names and (checkpoint.WEIGHTS in names or checkpoint.INDEX in names)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(quoted, names[:40])) + (", ..." if len(names) > 40 else "")
+
+
+def _gguf_models(names: Collection[str]) -> list[str]:
+    """The first shard of each model among `names`, leaving out projectors and importance matrices."""
+    others = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+    return sorted({shard_names(name)[0] for name in names if _SHARD_SUFFIX.search(name) and not others.search(name)})
+
+
+def _tagged(models: list[str], tag: str) -> list[str]:
+    """The models whose names end in `tag`: "Q4_0" is not "Q4_0_4_8", and "F16" is "fp16" but not "BF16"."""
+    wanted = re.escape(_SHARD_SUFFIX.sub("", tag).lower())
+    ending = re.compile(r"(^|[-._/])" + re.sub(r"^fp?(16|32)$", r"fp?\1", wanted) + "$", re.IGNORECASE)
+    return [name for name in models if ending.search(_SHARD_SUFFIX.sub("", name))]
+
+
+def _can_read(type_name: str) -> bool:
+    from ggjit.dtypes import dtype
+
+    try:
+        dtype(type_name)
+    except DTypeError:
+        return False
+    return True
+
+
+def _choose_gguf(names: Collection[str], repo: str, tag: str | None) -> list[str]:
+    """The shards of the model that `tag` picks from a repository's files."""
+    models = _gguf_models(names)
+    if not models:
+        raise NotFoundError(f"{repo} has no GGUF files for the tag {tag!r} to choose from; leave the tag out")
+    if tag is None:
+        defaults = (_tagged(models, default) for default, main in _DEFAULT_TAGS.items() if _can_read(main))
+        matches = next(filter(None, defaults), models)
+    else:
+        matches = _tagged(models, tag)
+    if not matches:
+        raise NotFoundError(f"{repo} has no file for the tag {tag!r}; it has {_listed(models)}")
+    if len(matches) > 1:
+        raise ArgumentError(f"{repo} has several files that fit, so put one's name after a colon: {_listed(matches)}")
+    return shard_names(matches[0])
+
+
+def _cache_folder() -> Path:
+    """Where huggingface_hub keeps downloads, by its documented rules. Asking it would cost a slow import."""
+    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
+    return Path(os.path.expandvars(os.path.expanduser(folder)))
+
+
+def _cached(repo: str, tag: str | None) -> Path | None:
+    """The model from the newest snapshot that holds all of it. A file enters a snapshot only once it is complete."""
+    root = _cache_folder() / f"models--{repo.replace('/', '--')}"
+    try:
+        snapshots = sorted((root / "snapshots").iterdir(), key=os.path.getmtime, reverse=True)
+    except OSError:
+        return None
+    with contextlib.suppress(OSError, ValueError):
+        main = (root / "refs" / "main").read_text().strip()
+        snapshots.sort(key=lambda snapshot: snapshot.name != main)
+    for snapshot in snapshots:
+        with contextlib.suppress(Error, OSError):  # whatever is wrong with a snapshot, the hub gets the last word
+            present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
+            if tag is None and _has_safetensors(present):
+                needed = {*checkpoint.weight_files(snapshot), *_known_files(snapshot).intersection(_SMALL_FILES)}
+                if needed <= present and present.intersection(_VOCABULARIES):
+                    return snapshot
+            else:
+                whole = [name for name in present if present.issuperset(shard_names(name))]
+                return snapshot / _choose_gguf(whole, repo, tag)[0]
+    return None
+
+
+def _known_files(snapshot: Path) -> set[str]:
+    """The repository's files, where another program's download left a listing of them."""
+    try:
+        files = checkpoint.read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json").get("files")
+    except Error:
+        return set()
+    return set(files) if isinstance(files, dict) else set()
+
+
+def _download(repo: str, tag: str | None) -> Path:
+    import huggingface_hub
+
+    with _hub_errors(repo):
+        info = huggingface_hub.model_info(repo, timeout=30)
+    names = {sibling.rfilename for sibling in info.siblings or ()}
+
+    def fetch(name: str) -> Path:
+        with _hub_errors(repo):  # all from one commit, even if the repository changes meanwhile
+            return Path(huggingface_hub.hf_hub_download(repo, name, revision=info.sha, cache_dir=_cache_folder()))
+
+    if tag is not None or (_gguf_models(names) and not _has_safetensors(names)):
+        first, *_ = map(fetch, _choose_gguf(names, repo, tag))
+        return first
+
+    checkpoint.check_listing(names, repo)
+    folder = fetch(checkpoint.CONFIG).parent
+    checkpoint.translate(folder)  # refuse a model that we cannot run before fetching gigabytes of it
+    for name in (*_SMALL_FILES[1:], *([] if checkpoint.WEIGHTS in names else [checkpoint.INDEX])):
+        if name in names:
+            fetch(name)
+    # The weights come last, so that having them all means having everything.
+    for name in checkpoint.weight_files(folder):
+        fetch(name)
+    return folder
+
+
+@contextlib.contextmanager
+def _hub_errors(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise FileError(
+            f"{repo} is gated: accept its terms on its Hugging Face page, then run `hf auth login` or set HF_TOKEN"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise NotFoundError(
+            f"{repo} is neither a path here nor a model on the Hugging Face hub; check the spelling, "
+            "and if it is private, run `hf auth login` or set HF_TOKEN"
+        ) from error
+    except errors.OfflineModeIsEnabled as error:
+        raise FileError(f"{repo} is not fully downloaded, and HF_HUB_OFFLINE forbids fetching it") from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status == 404:
+            raise NotFoundError(f"the hub does not have {repo}, or a file that it needs; check the spelling") from error
+        advice = "check the spelling, and your access to it" if status in (401, 403) else "try again later"
+        raise FileError(f"the hub refused {repo} with HTTP status {status}; {advice}") from error
+    # Failed connections come as the classes of whichever HTTP library this version of the hub uses.
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+            raise FileError(f"cannot store {repo} in {quoted(_cache_folder())}: {error.strerror}") from error
+        reason = quoted(f"{type(error).__name__}: {error}".splitlines()[0])
+        raise FileError(
+            f"{repo} is not fully downloaded, and the hub cannot be reached ({reason}); check the network and try again"
+        ) from error
