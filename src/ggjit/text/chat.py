@@ -1,0 +1,119 @@
+"""Chat templates, and the checking of what they are given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ggjit.errors import ArgumentError, Error, FormatError
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+Messages = Sequence[Mapping[str, Any]]
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content | default('') + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+_DEEPEST_DATA = 100  # far beyond any tool's schema, and well within Python's stack
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatTemplate:
+    """A Jinja template that turns messages into a prompt. It is compiled when first rendered."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    @cached_property
+    def _compiled(self) -> "Template":
+        from ggjit.text.sandbox import compile_template
+
+        try:
+            return compile_template(self.source)
+        except Exception as error:  # Python's own compiler and stack refuse some templates that Jinja parses
+            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise FormatError(f"the chat template is not valid Jinja{line}: {_describe(error)}") from error
+
+    def render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """The prompt for `messages`. `variables` are JSON-like values for the template, such as `tools`."""
+        context = {"tools": None, "documents": None} | plain_data(variables)
+        context.update(messages=check_messages(messages), add_generation_prompt=add_generation_prompt)
+        if not _reads_parts(self.source):
+            context["messages"] = [_join_text_parts(message) for message in context["messages"]]
+        template = self._compiled
+        try:
+            return template.render(context)
+        except Error:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way that Python can
+            raise FormatError(f"the chat template failed on these messages: {_describe(error)}") from error
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}({str(error)[:300]!r})"  # quoted, since the words may come from the file
+
+
+def plain_data(value: Any, on_text: Callable[[str], str] = str.__str__, depth: int = 0) -> Any:
+    """A copy of `value` in JSON's types, each string passed through `on_text`.
+
+    A template may call any public method of what it is given, so it is given no other objects.
+    """
+    if depth > _DEEPEST_DATA:
+        raise ArgumentError(f"the data for a chat template is nested more than {_DEEPEST_DATA} deep")
+    if isinstance(value, str):
+        return on_text(value)
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str | int) for key in value):
+            raise ArgumentError("the keys of a mapping given to a chat template should be strings")
+        return {plain_data(key, on_text): plain_data(item, on_text, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_data(item, on_text, depth + 1) for item in value]
+    raise ArgumentError(f"a chat template takes strings, numbers, lists and dicts, not {type(value).__name__}")
+
+
+def check_messages(messages: object) -> list[dict[str, Any]]:
+    """`messages` as plain data, in the form that templates expect."""
+    if not isinstance(messages, list | tuple):
+        raise ArgumentError(f"messages should be a list of dicts with role and content, not {type(messages).__name__}")
+    if not messages:
+        raise ArgumentError("messages is empty; a chat needs at least one")
+    return [_check_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _check_message(message: object, name: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise ArgumentError(f"{name} should be a dict with role and content, not {type(message).__name__}")
+    # Templates test whether a key is there, and would print a None.
+    checked = {key: value for key, value in plain_data(message).items() if value is not None}
+    if not isinstance(checked.get("role"), str) or not checked["role"]:
+        raise ArgumentError(f"{name} needs a role, such as 'user', as a string")
+    if reasoning := [checked[key] for key in _REASONING_KEYS if key in checked]:
+        checked = {"thinking": reasoning[0], **checked, "reasoning_content": reasoning[0]}
+    if "content" not in checked:
+        if not reasoning and not checked.get("tool_calls"):
+            raise ArgumentError(f"{name} has no content")
+    elif not isinstance(checked["content"], str | list):
+        raise ArgumentError(f"the content of {name} should be a string, not {type(checked['content']).__name__}")
+    return checked
+
+
+def _reads_parts(source: str) -> bool:
+    """Whether a template can take content as a list of parts, which it must do through their `text`."""
+    return any(access in source for access in (".text", "'text'", '"text"'))
+
+
+def _join_text_parts(message: dict[str, Any]) -> dict[str, Any]:
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return message
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+        raise ArgumentError("this chat template takes only text: each part of a message's content needs a 'text'")
+    return message | {"content": "".join(part["text"] for part in parts)}

@@ -1,0 +1,231 @@
+"""The GGUF tokenizer metadata for a Hugging Face folder."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ggjit.errors import Error, FileError, FormatError, NotFoundError, UnsupportedError
+from ggjit.text.pipeline import Json, byte_level_settings, framing, is_byte_level, sentencepiece_settings
+from ggjit.text.sentencepiece_file import read_sentencepiece
+from ggjit.text.vocabulary import END_TEXTS, PREFIX, SPACE_MARK, TokenType
+
+# The names of special tokens in a checkpoint, and in GGUF.
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
+
+# Checkpoints often leave control tokens unmarked, which would let plain text produce them.
+_LOOKS_LIKE_CONTROL = re.compile("<\\|.*\\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\\[@BOS@\\]")
+
+_OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "spiece.model", "tekken.json", "tiktoken.model")
+
+# The scores that llama.cpp's converter gives to tokens that have none.
+_ADDED_SCORE = -1000.0
+_PADDING_SCORE = -10000.0
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A row for each of the model's ids."""
+
+    tokens: list[str]
+    types: list[int]
+    scores: list[float]
+
+
+def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, Any]:
+    """The `tokenizer.*` keys for the checkpoint in `folder`, with the vocabulary padded to `vocab_size`."""
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise NotFoundError(f"there is no folder {folder}")
+    if not (folder / "tokenizer.json").is_file() and not (folder / "tokenizer.model").is_file():
+        for name in _OTHER_TOKENIZER_FILES:
+            if (folder / name).is_file():
+                raise UnsupportedError(f"{folder} has its tokenizer as {name}; save it as a tokenizer.json")
+        return {PREFIX + "model": "none"}
+    try:
+        spec = _read_json(folder / "tokenizer.json")
+        config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+        keys, table = _read_tokens(folder, spec, config, vocab_size)
+        keys |= _special_ids(folder, spec, config, table, keys["model"])
+        return {PREFIX + key: value for key, value in keys.items()} | _chat_templates(folder, config)
+    except Error:
+        raise
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        # The files have hundreds of fields; any of them may be absent or of the wrong type.
+        raise FormatError(f"the tokenizer files in {folder} are malformed: {error!r}") from error
+
+
+def _read_tokens(folder: Path, spec: Json, config: Json, size: int) -> tuple[dict[str, Any], _Table]:
+    model_file = folder / "tokenizer.model"
+    keys: dict[str, Any]
+    if is_byte_level(spec):
+        table = _table_from_json(spec["model"], size)
+        keys = {"model": "gpt2", **byte_level_settings(spec), "merges": _merges(spec["model"])}
+    elif model_file.is_file():
+        model = read_sentencepiece(_read_bytes(model_file), str(model_file))
+        table = _padding(len(model.pieces), size)
+        for token, piece in enumerate(model.pieces):
+            table.tokens[token], table.scores[token], table.types[token] = piece
+        keys = {"model": "llama", "pre": "default", "add_space_prefix": model.space_prefix}
+        keys |= sentencepiece_settings(spec) if spec else {}
+    elif spec["model"].get("byte_fallback"):
+        table = _table_from_json(spec["model"], size)
+        _score_by_merges(table, spec["model"])
+        keys = {"model": "llama", "pre": "default", **sentencepiece_settings(spec)}
+    else:
+        raise UnsupportedError(
+            f"tokenizer.json has a {spec['model'].get('type')!r} model with neither byte-level tokens nor byte fallback"
+        )
+
+    for token, (text, special) in _added_tokens(folder, spec, config).items():
+        # Some checkpoints list a padding token that has no row in the model.
+        if 0 <= token < size:
+            control = special or _LOOKS_LIKE_CONTROL.fullmatch(text)
+            table.tokens[token] = text if control else text.replace(SPACE_MARK, " ")
+            table.types[token] = int(TokenType.CONTROL if control else TokenType.USER_DEFINED)
+            table.scores[token] = _ADDED_SCORE
+    keys |= {"tokens": table.tokens, "token_type": table.types}
+    if keys["model"] == "llama":
+        keys["scores"] = table.scores
+        if isinstance(config.get("add_prefix_space"), bool):
+            keys["add_space_prefix"] = config["add_prefix_space"]
+    if isinstance(config.get("clean_up_tokenization_spaces"), bool):
+        keys["clean_spaces"] = config["clean_up_tokenization_spaces"]
+    return keys, table
+
+
+def _padding(needed: int, size: int) -> _Table:
+    if needed > size:
+        raise FormatError(f"the tokenizer has {needed} tokens, but the model's vocab_size is {size}")
+    return _Table([f"[PAD{token}]" for token in range(size)], [int(TokenType.UNUSED)] * size, [_PADDING_SCORE] * size)
+
+
+def _table_from_json(model: Json, size: int) -> _Table:
+    if model.get("type", "BPE") != "BPE":
+        raise UnsupportedError(f"tokenizer.json has a {model['type']!r} model; only BPE is supported")
+    for affix in ("continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(affix):
+            raise UnsupportedError(f"tokenizer.json sets {affix}, which GGUF cannot express")
+    ids = model["vocab"]
+    if min(ids.values()) < 0:
+        raise FormatError("tokenizer.json gives a token a negative id")
+    table = _padding(max(ids.values()) + 1, size)
+    normal = int(TokenType.NORMAL)
+    for text, token in ids.items():
+        table.tokens[token] = text
+        table.types[token] = normal
+    return table
+
+
+def _merges(model: Json) -> list[str]:
+    return [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
+
+
+def _score_by_merges(table: _Table, model: Json) -> None:
+    """Give scores that repeat the order of the merges, and mark the byte tokens.
+
+    llama.cpp's converter gives every token the same score here, which loses that order and changes the ids.
+    """
+    ids, merges = model["vocab"], _merges(model)
+    for token in ids.values():
+        table.scores[token] = -float(len(merges))
+    for rank in reversed(range(len(merges))):
+        if (token := ids.get(merges[rank].replace(" ", "", 1))) is not None:
+            table.scores[token] = float(-rank)
+    for byte in range(256):
+        if (token := ids.get(f"<0x{byte:02X}>")) is not None:
+            table.types[token] = int(TokenType.BYTE)
+
+
+def _added_tokens(folder: Path, spec: Json, config: Json) -> dict[int, tuple[str, bool]]:
+    """The text of each added token, and whether it is special."""
+    added = {token: {"content": text} for text, token in _read_json(folder / "added_tokens.json").items()}
+    added |= {entry["id"]: entry for entry in spec.get("added_tokens") or []}
+    added |= {int(token): entry for token, entry in (config.get("added_tokens_decoder") or {}).items()}
+    named = {_content(config.get(f"{role}_token")) for role in _ROLES}
+    named.update(map(_content, config.get("additional_special_tokens") or []))
+    found = {}
+    for token, entry in added.items():
+        if not isinstance(text := entry["content"], str):
+            raise FormatError(f"the text of added token {token} in {folder} is not a string")
+        found[token] = text, bool(entry.get("special", text in named))
+    return found
+
+
+def _content(entry: Any) -> Any:
+    return entry.get("content") if isinstance(entry, dict) else entry
+
+
+def _special_ids(folder: Path, spec: Json, config: Json, table: _Table, kind: str) -> dict[str, Any]:
+    model_config = _read_json(folder / "config.json")
+    by_number = [model_config, model_config.get("text_config") or {}, _read_json(folder / "generation_config.json")]
+    added = framing(spec)
+    keys: dict[str, Any] = {}
+    for role, name in _ROLES.items():
+        texts = (added.get(role), _content(config.get(f"{role}_token")))
+        ids: list[Any] = [table.tokens.index(text) for text in texts if text is not None and text in table.tokens]
+        for source in by_number:
+            listed = source.get(f"{role}_token_id")
+            ids += listed if isinstance(listed, list) else [listed]
+        ids = list(dict.fromkeys(token for token in ids if type(token) is int and 0 <= token < len(table.tokens)))
+        if ids:
+            keys[f"{name}_token_id"] = ids[0]
+        if role == "eos":
+            # GGUF has room for two more end tokens; spend it on those that a reader would not know by their text.
+            others = [
+                token
+                for token in ids[1:]
+                if table.types[token] != TokenType.NORMAL and table.tokens[token] not in END_TEXTS
+            ]
+            keys.update(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    # Always written, since a reader's default goes by the pre-tokenizer's name, which several models share.
+    for role, default in (("bos", kind == "llama"), ("eos", False)):
+        wanted = added[role] is not None if role in added else config.get(f"add_{role}_token", default)
+        keys[f"add_{role}_token"] = bool(wanted) and (f"{role}_token_id" in keys or kind == "llama")
+    return keys
+
+
+def _chat_templates(folder: Path, config: Json) -> dict[str, Any]:
+    found = _read_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
+    named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
+    if (folder / "chat_template.jinja").is_file():
+        named = {"default": _read_text(folder / "chat_template.jinja")}
+    named |= {path.stem: _read_text(path) for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if not all(isinstance(source, str) for source in named.values()):
+        raise FormatError(f"a chat template in {folder} is not a string")
+    keys: dict[str, Any] = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
+    named = {re.sub("[^A-Za-z0-9]", "_", name): source for name, source in named.items()}
+    keys |= {f"tokenizer.chat_template.{name}": source for name, source in named.items()}
+    return keys | ({"tokenizer.chat_templates": list(named)} if named else {})
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+    if data.startswith(b"version https://git-lfs"):
+        raise FormatError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    return data
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return _read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{path} is not UTF-8 text: {error}") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    """The object in `path`, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    data = _read_bytes(path)
+    try:
+        value = json.loads(data)  # given bytes, it honours a byte-order mark
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{path} should hold a JSON object, not a {type(value).__name__}")
+    return value

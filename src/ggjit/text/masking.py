@@ -1,0 +1,79 @@
+"""Keeping what users write from being read as control tokens.
+
+A template's output does not say which characters came from a message. So before rendering, the first character of
+each control token in a message is swapped for a stand-in, and it is swapped back once the output has been cut at
+the control tokens that are left.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import cached_property
+
+from ggjit.errors import ArgumentError
+from ggjit.text.specials import SpecialTokens
+
+# Rare ideographs: printable, caseless and no white space, so that trim, upper and repr leave them alone.
+_STAND_INS = range(0x20000, 0x2A6D7)
+_JSON_ESCAPE = re.compile(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
+
+
+class ControlTokens(SpecialTokens):
+    @cached_property
+    def _beginnings(self) -> frozenset[str]:
+        return frozenset(text[:end] for text in self.ids for end in range(1, len(text)))
+
+    def starts(self, text: str) -> Iterator[int]:
+        """Where a control token begins in `text`, or could once the template has joined it to what follows."""
+        start = 0
+        while found := self.find(text, start):
+            yield found[0]
+            start = found[0] + 1
+        longest = self._lengths[0] if self._lengths else 0
+        for end in {len(text), len(text.rstrip())}:
+            yield from (at for at in range(max(0, end - longest), end) if text[at:end] in self._beginnings)
+
+
+class Mask:
+    """The stand-ins of one rendering. `context` is plain data with all the text that can reach the output."""
+
+    def __init__(self, controls: ControlTokens, context: object) -> None:
+        self._controls = controls
+        self._unused = _unused_characters(context, controls)
+        self._stand_ins: dict[str, str] = {}
+
+    def hide(self, text: str) -> str:
+        starts = set(self._controls.starts(text))
+        if not starts:
+            return text
+        chars = list(text)
+        for at in starts:
+            if text[at] not in self._stand_ins:
+                self._stand_ins[text[at]] = next(self._unused)
+            chars[at] = self._stand_ins[text[at]]
+        return "".join(chars)
+
+    def reveal(self, text: str) -> str:
+        for char, stand_in in self._stand_ins.items():
+            text = text.replace(stand_in, char).replace(_escaped(stand_in), _escaped(char))
+        return text
+
+
+def _escaped(char: str) -> str:
+    """`char` as `tojson(ensure_ascii=true)` writes it."""
+    return json.dumps(char)[1:-1]
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _strings(item)
+
+
+def _unused_characters(context: object, controls: ControlTokens) -> Iterator[str]:
+    text = "".join([*_strings(context), *controls.ids])
+    taken = {*text, *_JSON_ESCAPE.findall(text)}
+    yield from (char for char in map(chr, _STAND_INS) if char not in taken and _escaped(char) not in taken)
+    raise ArgumentError("the messages hold control tokens and every character that could stand in for them")

@@ -1,0 +1,113 @@
+"""The pre-tokenizers of byte-level BPE, under the names that `tokenizer.ggml.pre` gives them.
+
+Expressions are spelt as in the models' own tokenizer.json, which is how a checkpoint's pre-tokenizer is recognized.
+"""
+
+from dataclasses import dataclass
+
+from ggjit.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    expressions: tuple[str, ...]  # applied in turn, each to the words that the last one left
+    whole_words: bool = False  # a word that is itself a token is taken as it is, whatever the merges would make
+    add_bos: bool = False  # where the file does not say
+
+
+DIGIT = r"\p{N}"
+DIGITS = r"\p{N}+"
+PUNCTUATION = r"[\p{P}$+<=>^~|`]+"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+_THREE_DIGITS = "[0-9][0-9][0-9]"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+def _plain_words(number: str) -> str:
+    return "|".join([_CONTRACTION, _LEAD + r"\p{L}+", number, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+
+
+def _cased_words(number: str, suffix: str = "") -> str:
+    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}", f"{_LEAD}{_UPPER}+{_LOWER}*{suffix}"]
+    return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+
+
+_LLAMA3 = _plain_words(r"\p{N}{1,3}")
+_QWEN35 = "|".join([_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES])
+_SEED = "|".join([_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1}", r" ?[^\s\p{L}\p{N}\r\n]+", _SPACES])
+_BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
+
+_DEEPSEEK_LETTERS = (
+    "A-Za-z\xb5\xc0-\xd6\xd8-\xf6\xf8-\u01ba\u01bc-\u01bf\u01c4-\u0293\u0295-\u02af\u0370-\u0373\u0376\u0377"
+    "\u037b-\u037d\u037f\u0386\u0388-\u038a\u038c\u038e-\u03a1\u03a3-\u03f5\u03f7-\u0481\u048a-\u052f\u0531-\u0556"
+    "\u10a0-\u10c5\u13a0-\u13f5\u13f8-\u13fd\u1c90-\u1cba\u1cbd-\u1cbf\u1d00-\u1d2b\u1d6b-\u1d77\u1d79-\u1d9a"
+    "\u1e00-\u1f15\u1f18-\u1f1d\u1f20-\u1f45\u1f48-\u1f4d\u1f50-\u1f57\u1f59\u1f5b\u1f5d\u1f5f-\u1f7d\u1f80-\u1fb4"
+    "\u1fb6-\u1fbc\u1fbe\u1fc2-\u1fc4\u1fc6-\u1fcc\u1fd0-\u1fd3\u1fd6-\u1fdb\u1fe0-\u1fec\u1ff2-\u1ff4\u1ff6-\u1ffc"
+    "\u2102\u2107\u210a-\u2113\u2115\u2119-\u211d\u2124\u2126\u2128\u212a-\u212d\u212f-\u2134\u2139\u213c-\u213f"
+    "\u2145-\u2149\u214e\u2183\u2184\u2c00-\u2c7b\u2c7e-\u2ce4\u2ceb-\u2cee\u2cf2\u2cf3\ua640-\ua66d\ua680-\ua69b"
+    "\ua722-\ua76f\ua771-\ua787\ua78b-\ua78e\uab70-\uabbf\ufb00-\ufb06\ufb13-\ufb17\uff21-\uff3a\uff41-\uff5a"
+    "\U00010400-\U0001044f\U000104b0-\U000104d3\U000104d8-\U000104fb\U00010c80-\U00010cb2\U00010cc0-\U00010cf2"
+    "\U000118a0-\U000118df\U0001e900-\U0001e943"
+)
+_DEEPSEEK_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    rf"\s?[{_DEEPSEEK_LETTERS}]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+    r"\s+$",
+    _DEEPSEEK_CJK,
+    DIGIT,
+)
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+)
+
+# Names that share a row behave alike; the first is the one written for a checkpoint.
+_TABLE = {
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2, DIGITS, _THREE_DIGITS)),
+    "falcon": PreTokenizer((PUNCTUATION, GPT2, _THREE_DIGITS)),
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat mellum exaone4 a.x-4.0": PreTokenizer((GPT2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((DIGIT, GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
+        (_LLAMA3,), whole_words=True, add_bos=True
+    ),
+    "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_LLAMA3,)),
+    "glm4 glm5": PreTokenizer((_LLAMA3,), whole_words=True),
+    "minicpm5": PreTokenizer((r"\p{N}{1,3}", _plain_words(DIGITS)), whole_words=True),
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo solar-open grok-2": PreTokenizer((_plain_words(DIGIT),)),
+    "qwen35": PreTokenizer((_QWEN35,)),
+    "seed-coder": PreTokenizer((_SEED,)),
+    "tekken pixtral": PreTokenizer((_cased_words(DIGIT),), whole_words=True, add_bos=True),
+    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_cased_words(r"\p{N}{1,3}", _CONTRACTION + "?"),)),
+    "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
+    "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, DIGIT)),
+    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),
+    "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
+    "viking": PreTokenizer((_BLOOM, DIGIT)),
+}
+PRE_TOKENIZERS = {name: row for names, row in _TABLE.items() for name in names.split()}
+
+# Falcon's tokenizer.json has one step more than the row that GGUF files name for it.
+_OTHER_SPELLINGS: dict[tuple[str, ...], str] = {(PUNCTUATION, GPT2, DIGITS, _THREE_DIGITS): "falcon"}
+
+
+def find_pre_tokenizer(name: str) -> PreTokenizer:
+    if name not in PRE_TOKENIZERS:
+        known = ", ".join(sorted(PRE_TOKENIZERS))
+        raise UnsupportedError(f"unknown pre-tokenizer {name!r} in tokenizer.ggml.pre; known are {known}")
+    return PRE_TOKENIZERS[name]
+
+
+def name_pre_tokenizer(expressions: tuple[str, ...], whole_words: bool) -> str | None:
+    """The name of the row that cuts text with `expressions`, if there is one."""
+    names = [name for name, row in PRE_TOKENIZERS.items() if row.expressions == expressions]
+    alike = [name for name in names if PRE_TOKENIZERS[name].whole_words == whole_words]
+    return next(iter(alike or names), _OTHER_SPELLINGS.get(expressions))

@@ -1,0 +1,84 @@
+"""Reading `tokenizer.model`, SentencePiece's protocol buffer."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ggjit.errors import FormatError, UnsupportedError
+from ggjit.text.vocabulary import TokenType
+
+_ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
+_FIXED_SIZES = {1: 8, 5: 4}  # bytes, by wire type
+
+
+@dataclass(frozen=True)
+class SentencePieceModel:
+    pieces: list[tuple[str, float, int]]  # text, score and type, which is numbered as in GGUF
+    space_prefix: bool
+
+
+def read_sentencepiece(data: bytes, name: str) -> SentencePieceModel:
+    """The model in `data`. `name` is the file's, for errors."""
+    pieces = []
+    trainer: dict[int, int | bytes] = {}
+    normalizer: dict[int, int | bytes] = {}
+    try:
+        for number, value in _fields(data):
+            if number == 1:
+                pieces.append(_piece(value))
+            elif number == 2:
+                trainer = dict(_fields(value))
+            elif number == 3:
+                normalizer = dict(_fields(value))
+        if not pieces or not trainer:
+            raise ValueError("it ends before its settings")
+    except (ValueError, IndexError, struct.error) as error:
+        raise FormatError(f"{name} is cut short or is not a SentencePiece model: {error}") from None
+    algorithm = trainer.get(3, 1)
+    if algorithm != 2:
+        found = _ALGORITHMS.get(algorithm, "unknown") if isinstance(algorithm, int) else "unknown"
+        raise UnsupportedError(f"{name} is a SentencePiece model of the {found} kind; only BPE is supported")
+    return SentencePieceModel(pieces, space_prefix=bool(normalizer.get(3, True)))
+
+
+def _piece(message: int | bytes) -> tuple[str, float, int]:
+    fields = dict(_fields(message))
+    text, score, kind = fields.get(1), fields.get(2, bytes(4)), fields.get(3, int(TokenType.NORMAL))
+    if not (isinstance(text, bytes) and isinstance(score, bytes) and isinstance(kind, int) and 1 <= kind <= 6):
+        raise ValueError("a piece is malformed")
+    return text.decode("utf-8", "surrogateescape"), struct.unpack("<f", score)[0], kind
+
+
+def _fields(message: int | bytes) -> Iterator[tuple[int, int | bytes]]:
+    """The number and the value of each field."""
+    if not isinstance(message, bytes):
+        raise ValueError("a number stands where a message should")
+    at = 0
+    while at < len(message):
+        key, at = _varint(message, at)
+        number, wire_type = key >> 3, key & 7
+        if wire_type == 0:
+            value, at = _varint(message, at)
+            yield number, value
+            continue
+        if wire_type == 2:
+            size, at = _varint(message, at)
+        elif wire_type in _FIXED_SIZES:
+            size = _FIXED_SIZES[wire_type]
+        else:
+            raise ValueError(f"a field has wire type {wire_type}")
+        if at + size > len(message):
+            raise ValueError("a field runs past the end")
+        yield number, message[at : at + size]
+        at += size
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        byte = data[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    raise ValueError("a number is longer than ten bytes")

@@ -1,0 +1,130 @@
+"""The tokens of a model, read from GGUF metadata and checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, TypeVar
+
+from ggjit.errors import FormatError
+
+T = TypeVar("T")
+
+PREFIX = "tokenizer.ggml."
+SPACE_MARK = "\u2581"  # how SentencePiece and WordPiece vocabularies write the space before a word
+
+
+class TokenType(IntEnum):
+    """The values of `tokenizer.ggml.token_type`."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+# A file names one end token, but models stop on several. The rest are known by their text.
+END_TEXTS = (
+    "</s>", "<EOT>", "_<EOT>", "<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "[EOS]", "[EOT]", "[e~[",
+    "<|call|>", "<|calls|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>", "<|eom_id|>", "<|eot_id|>", "<|eot|>",
+    "<|flush|>", "<|ifm|im_end|>", "<|im_end|>", "<|return|>", "<|tool_response>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+)  # fmt: skip
+
+# Code models end a completion by starting the next file. The texts count only where the key is absent.
+_FILE_BREAKS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
+
+_DEFAULT_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"padding": 0, "unknown": 100, "bos": 101, "seperator": 102},
+}
+
+# "seperator" is the format's own spelling.
+_ROLES = ("bos", "eos", "eot", "eom", "unknown", "seperator", "padding", *_FILE_BREAKS)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[str]
+    types: list[int]
+    roles: dict[str, int]  # "bos", "eos", "unknown", ... for those that the model has
+    stops: frozenset[int]
+    controls: dict[str, int]  # text that becomes one token only where special tokens are parsed
+    user_defined: dict[str, int]  # text that always becomes one token
+    ordinary: dict[str, int]  # every token that plain text may turn into
+
+
+def read_value(metadata: Mapping[str, Any], key: str, kind: type[T], default: T) -> T:
+    """The value of `key`, which must be a `kind` where present."""
+    value = metadata.get(key, default)
+    if not isinstance(value, kind):
+        raise FormatError(f"{key} should be a {kind.__name__}, but is a {type(value).__name__}")
+    return value
+
+
+def read_list(metadata: Mapping[str, Any], key: str, *kinds: type, length: int | None = None) -> list[Any]:
+    """The array under `key`, whose items must be among `kinds`. Items past `length` are dropped."""
+    if key not in metadata:
+        raise FormatError(f"the tokenizer needs {key}, which the model's metadata lacks")
+    values = metadata[key]
+    if not isinstance(values, list | tuple) or not all(issubclass(kind, kinds) for kind in set(map(type, values))):
+        raise FormatError(f"{key} should be an array of {kinds[0].__name__}")
+    if length is not None and len(values) < length:
+        raise FormatError(f"{key} has {len(values)} entries, but there are {length} tokens")
+    return list(values[:length])
+
+
+def read_vocabulary(metadata: Mapping[str, Any], kind: str) -> Vocabulary:
+    tokens = read_list(metadata, PREFIX + "tokens", str)
+    if not tokens:
+        raise FormatError(f"{PREFIX}tokens is empty")
+    if PREFIX + "token_type" in metadata:
+        types = read_list(metadata, PREFIX + "token_type", int, length=len(tokens))
+    else:
+        types = [TokenType.NORMAL] * len(tokens)
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    ids.pop("", None)
+
+    roles = _read_roles(metadata, kind, len(tokens))
+    stops = _find_stops(ids, roles)
+    # Older converters left end tokens untyped; they must neither show in output nor come from plain text.
+    for token in stops:
+        if tokens[token] in END_TEXTS:
+            types[token] = TokenType.CONTROL
+
+    normal = int(TokenType.NORMAL)
+    unusual = [token for token, token_type in enumerate(types) if token_type != normal and tokens[token]]
+    controls = {tokens[token]: token for token in unusual if types[token] in (TokenType.CONTROL, TokenType.UNKNOWN)}
+    user_defined = {tokens[token]: token for token in unusual if types[token] == TokenType.USER_DEFINED}
+    for text, token in controls.items():
+        if ids[text] == token:
+            del ids[text]
+    return Vocabulary(tokens, types, roles, stops, controls, user_defined, ids)
+
+
+def _read_roles(metadata: Mapping[str, Any], kind: str, size: int) -> dict[str, int]:
+    roles = {role: token for role, token in _DEFAULT_IDS.get(kind, {}).items() if token < size}
+    for role in _ROLES:
+        # Published files write "none" as -1 or 2**32 - 1, so an id out of range is no error.
+        token = read_value(metadata, f"{PREFIX}{role}_token_id", int, -1)
+        if 0 <= token < size:
+            roles[role] = token
+    return roles
+
+
+def _find_stops(ids: Mapping[str, int], roles: Mapping[str, int]) -> frozenset[int]:
+    texts = {text for text in END_TEXTS if text in ids}
+    if texts >= {"<|return|>", "<|call|>"} or texts >= {"<|flush|>", "<|calls|>"}:
+        texts.discard("<|end|>")  # in these formats it closes one message of a reply that goes on
+    if "<|tool_response>" in texts:
+        texts.discard("</s>")  # Gemma 4 has it as an HTML tag
+    for role, names in _FILE_BREAKS.items():
+        if role not in roles:
+            texts.update([name for name in names if name in ids][:1])
+    by_key = (roles[role] for role in ("eos", "eot", "eom", *_FILE_BREAKS) if role in roles)
+    return frozenset([*by_key, *(ids[text] for text in texts)])
