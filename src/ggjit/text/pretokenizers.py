@@ -61,7 +61,7 @@ _DEEPSEEK_LLM = (
     "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"\s+$",
     _DEEPSEEK_CJK,
-    DIGIT,
+    DIGITS,
 )
 _DEEPSEEK_V3 = (
     r"\p{N}{1,3}",
@@ -95,8 +95,11 @@ _TABLE = {
 }
 PRE_TOKENIZERS = {name: row for names, row in _TABLE.items() for name in names.split()}
 
-# Falcon's tokenizer.json has one step more than the row that GGUF files name for it.
-_OTHER_SPELLINGS: dict[tuple[str, ...], str] = {(PUNCTUATION, GPT2, DIGITS, _THREE_DIGITS): "falcon"}
+# These tokenizer.json files cut digits otherwise than the rows that GGUF files name for them.
+_OTHER_SPELLINGS: dict[tuple[str, ...], str] = {
+    (PUNCTUATION, GPT2, DIGITS, _THREE_DIGITS): "falcon",
+    (*_DEEPSEEK_LLM[:-1], DIGIT): "deepseek-llm",
+}
 
 
 def find_pre_tokenizer(name: str) -> PreTokenizer:
