@@ -15,7 +15,6 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 _SHARD_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model")
 _SMALL_FILES = (
-    checkpoint.CONFIG,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -71,6 +70,11 @@ def _in_folder(folder: Path) -> Path:
 
 def _has_safetensors(names: Collection[str]) -> bool:
     return checkpoint.CONFIG in names and (checkpoint.WEIGHTS in names or checkpoint.INDEX in names)
+
+
+def _small_files(names: Collection[str]) -> list[str]:
+    """What a checkpoint needs beside its config and weights."""
+    return sorted(name for name in names if name in _SMALL_FILES or name.startswith("additional_chat_templates/"))
 
 
 def _listed(names: list[str]) -> str:
@@ -138,7 +142,7 @@ def _cached(repo: str, tag: str | None) -> Path | None:
         with contextlib.suppress(Error, OSError):  # whatever is wrong with a snapshot, the hub gets the last word
             present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
             if tag is None and _has_safetensors(present):
-                needed = {*checkpoint.weight_files(snapshot), *_known_files(snapshot).intersection(_SMALL_FILES)}
+                needed = {*checkpoint.weight_files(snapshot), *_small_files(_known_files(snapshot))}
                 if needed <= present and present.intersection(_VOCABULARIES):
                     return snapshot
             else:
@@ -174,9 +178,10 @@ def _download(repo: str, tag: str | None) -> Path:
     checkpoint.check_listing(names, repo)
     folder = fetch(checkpoint.CONFIG).parent
     checkpoint.translate(folder)  # refuse a model that we cannot run before fetching gigabytes of it
-    for name in (*_SMALL_FILES[1:], *([] if checkpoint.WEIGHTS in names else [checkpoint.INDEX])):
-        if name in names:
-            fetch(name)
+    for name in _small_files(names):
+        fetch(name)
+    if checkpoint.WEIGHTS not in names:
+        fetch(checkpoint.INDEX)
     # The weights come last, so that having them all means having everything.
     for name in checkpoint.weight_files(folder):
         fetch(name)
