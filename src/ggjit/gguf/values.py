@@ -31,7 +31,9 @@ class Kind(IntEnum):
     FLOAT64 = 12
 
 
-NUMPY_TYPES = {kind: np.dtype(kind.name.lower()) for kind in Kind if kind not in (Kind.STRING, Kind.ARRAY)}
+NUMPY_TYPES: dict[Kind, np.dtype[Any]] = {
+    kind: np.dtype(kind.name.lower()) for kind in Kind if kind not in (Kind.STRING, Kind.ARRAY)
+}
 _KINDS = {numpy_type: kind for kind, numpy_type in NUMPY_TYPES.items()}
 
 
