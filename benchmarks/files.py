@@ -1,0 +1,78 @@
+"""The model files that the benchmarks run, made once and kept in the user's cache folder."""
+
+import math
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import peer
+import platformdirs
+
+from ggjit.gguf import save_gguf
+from ggjit.models import llama
+from ggjit.models.mapping import Config
+from ggjit.models.sources import resolve
+from ggjit.text import tokenizer_metadata
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOLDER = platformdirs.user_cache_path("ggjit-benchmarks")
+TITLES = {"smollm2": "SmolLM2-135M", "llama-1b": "Llama 3.2 1B shapes"}
+
+_LLAMA_1B = {
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 32.0},
+    "tie_word_embeddings": True,
+}
+
+
+def prepare(model: str, quants: Sequence[str], folder: Path = FOLDER) -> dict[str, Path]:
+    """A file for each of `quants`, written by llama.cpp's quantizer from an f16 file that is then deleted."""
+    paths = {quant: folder / f"{model}-{quant}.gguf" for quant in quants}
+    missing = [quant for quant in quants if not paths[quant].exists()]
+    if missing:
+        print(f"Making {model} as {', '.join(missing)} in {folder}", file=sys.stderr)
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            source = Path(scratch) / "f16.gguf"
+            (_write_smollm2 if model == "smollm2" else _write_llama_1b)(source)
+            for quant in missing:
+                peer.quantize(source, paths[quant], quant)
+    return paths
+
+
+def _write_smollm2(path: Path) -> None:
+    from ggjit.models.convert import convert
+
+    convert(SMOLLM2, path, "f16")
+
+
+def _write_llama_1b(path: Path) -> None:
+    """Random weights, since speed does not depend on their values, and SmolLM2's tokenizer padded to size."""
+    model = llama.CHECKPOINT.translate(Config(_LLAMA_1B))
+    shapes = {weight.name: weight.shape for weight in model.weights if not weight.optional}
+    # Drawing 1.2 billion numbers is slow, so each matrix is a window on one repeating run. Its length is a prime,
+    # which keeps the rows of a matrix distinct.
+    period = 4_000_037
+    random = np.random.default_rng(0)
+    run = (0.02 * random.standard_normal(period, np.float32)).astype(np.float16)
+    pool = np.resize(run, period + max(map(math.prod, shapes.values())))
+    tensors = dict(model.computed)
+    for name, shape in shapes.items():
+        window = pool[random.integers(period) :][: math.prod(shape)]
+        tensors[name] = window.reshape(shape) if len(shape) > 1 else np.ones(shape, np.float32)
+    metadata = {
+        "general.architecture": "llama",
+        "general.name": TITLES["llama-1b"],
+        **{f"llama.{key}": value for key, value in model.settings.items()},
+        **tokenizer_metadata(resolve(SMOLLM2), model.settings["vocab_size"]),
+    }
+    save_gguf(path, tensors, metadata, progress=True)
