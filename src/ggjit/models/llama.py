@@ -1,8 +1,55 @@
 """Llama, and the models that differ from it only in their sizes: SmolLM, TinyLlama, Mistral."""
 
+from dataclasses import dataclass
+
 from ggjit.errors import UnsupportedError
 from ggjit.models import mapping
+from ggjit.models.blocks import Attention, AttentionShape, Embedding, GatedMlp, Norm, Rotary
 from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight, linear, pair_halves
+from ggjit.models.network import Batch, Network
+from ggjit.models.weights import Weights
+from ggjit.ops import Tensor, get_rows
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    attention: Attention
+    mlp_norm: Norm
+    mlp: GatedMlp
+
+    @property
+    def page_shape(self) -> tuple[int, ...]:
+        return self.attention.page_shape
+
+    def __call__(self, x: Tensor, cache: Tensor, batch: Batch, last: bool) -> tuple[Tensor, Tensor]:
+        attended, cache = self.attention(self.attention_norm(x), cache, batch)
+        x = x + attended  # (tokens, width)
+        if last:
+            x = get_rows(x, batch.rows)  # (rows, width)
+        return x + self.mlp(self.mlp_norm(x)), cache
+
+
+def load(weights: Weights) -> Network:
+    settings = weights.settings
+    if settings.get("expert_count"):
+        raise UnsupportedError("this Llama is a mixture of experts, which ggjit lacks")
+    width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
+    shape = AttentionShape.read(settings, width)
+    rotary = Rotary.load(weights, shape.size)
+    eps = settings.number("attention.layer_norm_rms_epsilon")
+
+    def layer(name: str) -> Layer:
+        return Layer(
+            Norm.load(weights, f"{name}.attn_norm", width, eps),
+            Attention.load(weights, name, width, shape, rotary),
+            Norm.load(weights, f"{name}.ffn_norm", width, eps),
+            GatedMlp.load(weights, name, width, hidden),
+        )
+
+    layers = [layer(name) for name in weights.layer_names()]
+    norm, embedding = Norm.load(weights, "output_norm", width, eps), Embedding.load(weights, width)
+    return Network(embedding.vocab, embedding.lookup, layers, lambda x: embedding.output(norm(x)))
 
 
 def _translate(config: Config) -> Translation:

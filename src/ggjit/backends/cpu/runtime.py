@@ -1,0 +1,167 @@
+"""Buffers, compiled kernels and recordings on the CPU."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.backends import system
+from ggjit.backends.cache import cached
+from ggjit.backends.cpu.pool import pool
+from ggjit.backends.cpu.render import buffer_count, render, symbol
+from ggjit.backends.cpu.target import Target, host
+from ggjit.backends.device import Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
+from ggjit.errors import DeviceError, OutOfMemoryError
+from ggjit.lang import Kernel
+
+CACHE_LINE = 64
+SLAB_BYTES = 64 << 20
+STEP_WORDS = 4  # as %step in runner.ll
+
+
+@dataclass(eq=False)
+class HostBuffer(Buffer):
+    array: Bytes
+    address: int
+    mapped: tuple[mmap.mmap, int] | None = None
+
+
+def host_buffer(array: Bytes, mapped: tuple[mmap.mmap, int] | None = None) -> HostBuffer:
+    return HostBuffer(array.size, array, array.ctypes.data, mapped)
+
+
+def _host(buffer: Buffer) -> HostBuffer:
+    assert isinstance(buffer, HostBuffer)
+    return buffer
+
+
+class CpuDevice(Device):
+    def __init__(self, target: Target) -> None:
+        self.name, self.target, self.caps = "cpu", target, target.caps
+        self.threads = system.usable_cores()
+        self._addresses: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._slab: weakref.ref[mmap.mmap] | None = None
+        self._slab_used = 0
+
+    def info(self) -> DeviceInfo:
+        limits = {"threads": self.threads, "vector_bits": 32 * self.caps.lanes}
+        features = (*sorted(self.caps.features), *filter(None, [self.target.dot]))
+        return DeviceInfo(self.name, f"{self.target.cpu} ({self.target.triple})", "cpu", limits, features)
+
+    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
+        try:
+            if lasting and nbytes <= SLAB_BYTES // 2:
+                return host_buffer(self._from_slab(nbytes))
+            if lasting:
+                return host_buffer(np.frombuffer(system.map_memory(nbytes, huge=True), np.uint8))
+            array = np.empty(nbytes + CACHE_LINE, np.uint8)
+        except (MemoryError, OSError, OverflowError, ValueError):
+            raise OutOfMemoryError(f"the CPU's memory has no room for {nbytes:,} more bytes") from None
+        return host_buffer(array[-array.ctypes.data % CACHE_LINE :][:nbytes])
+
+    def _from_slab(self, nbytes: int) -> Bytes:
+        """Small weights share huge pages, in the order in which they were loaded. A slab goes with its last tenant."""
+        with self._lock:
+            slab = self._slab() if self._slab else None
+            if slab is None or self._slab_used + nbytes > SLAB_BYTES:
+                slab = system.map_memory(SLAB_BYTES, huge=True)
+                self._slab, self._slab_used = weakref.ref(slab), 0
+            array = np.frombuffer(slab, np.uint8, nbytes, self._slab_used)
+            self._slab_used += nbytes + -nbytes % CACHE_LINE
+            return array
+
+    def adopt(self, mapping: mmap.mmap, offset: int, nbytes: int) -> Buffer:
+        return host_buffer(np.frombuffer(mapping, np.uint8, nbytes, offset), (mapping, offset))
+
+    def done_reading(self, buffer: Buffer) -> None:
+        if mapped := _host(buffer).mapped:
+            system.release_pages(*mapped, buffer.nbytes)
+
+    def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
+        _host(buffer).array[offset : offset + data.size] = data
+
+    def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
+        return _host(buffer).array[offset : offset + nbytes].copy()
+
+    def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
+        self.write(target, _host(source).array[:nbytes])
+
+    def source(self, kernel: Kernel) -> str:
+        return render(kernel, self.target)
+
+    def compile(self, kernel: Kernel) -> int:
+        with self._lock:
+            if kernel.digest not in self._addresses:
+                code = cached(self.target.key, kernel.digest, lambda: self.target.assemble(self.source(kernel)))
+                (self._addresses[kernel.digest],) = self.target.load(code, symbol(kernel))
+            return self._addresses[kernel.digest]
+
+    def record(self, launches: Sequence[Launch]) -> Recording:
+        return CpuRecording(self, launches)
+
+
+class CpuRecording(Recording):
+    """One table holds the steps, then each kernel's words. A run fills in those that change, and makes one native call."""
+
+    def __init__(self, device: CpuDevice, launches: Sequence[Launch]) -> None:
+        self._device, self._launches = device, launches  # the launches keep their buffers alive
+        self._status = np.zeros(4, np.int32)
+        words = [0] * (STEP_WORDS * len(launches))
+        pointers: list[tuple[int, int, int]] = []  # a word, the position of its buffer, an offset
+        numbers: list[tuple[int, int]] = []  # a word, the position of its value
+        for step, launch in zip(range(0, len(words), STEP_WORDS), launches, strict=True):
+            words[step : step + 2] = device.compile(launch.kernel), 8 * len(words)
+            numbers.append((step + 2, launch.tasks))
+            words.append(self._status.ctypes.data)
+            for buffer, offset in launch.buffers[: buffer_count(launch.kernel)]:
+                if isinstance(buffer, int):
+                    pointers.append((len(words), buffer, offset))
+                words.append(0 if isinstance(buffer, int) else _host(buffer).address + offset)
+            numbers += enumerate(launch.scalars, len(words))
+            words += launch.scalars
+        self._table = np.array(words, np.int64)
+        self._address = self._table.ctypes.data
+        self._steps = self._table[: STEP_WORDS * len(launches)].reshape(-1, STEP_WORDS)
+        self._steps[:, 1] += self._address
+        self._pointers = np.array(pointers, np.int64).reshape(-1, 3).T.copy()
+        self._numbers = np.array(numbers, np.int64).reshape(-1, 2).T.copy()
+        self._addresses: list[int] | None = None
+        self._values: NDArray[np.int64] | None = None
+
+    def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
+        addresses = [buffer.address for buffer in buffers]  # type: ignore[attr-defined]
+        if addresses != self._addresses:
+            word, position, offset = self._pointers
+            self._addresses = None  # should Ctrl-C land here, the next run fills the table again
+            self._table[word] = np.array(addresses, np.int64)[position] + offset
+            self._addresses = addresses
+        if values is not self._values:
+            self._values = None
+            self._table[self._numbers[0]] = values[self._numbers[1]]
+            self._values = values
+        self._status[0] = 0
+        pool(threads or self._device.threads).run(self._address, len(self._steps))
+        check_status(self._status)
+
+    def profile(self, threads: int | None = None, repeats: int = 1) -> list[float]:
+        """Repeats the last run, and returns the mean seconds of each launch."""
+        self._steps[:, 3] = 0
+        start = time.perf_counter()
+        for _ in range(repeats):
+            pool(threads or self._device.threads).run(self._address, len(self._steps), profile=True)
+        ticks = self._steps[:, 3]
+        return [float(share) for share in ticks / ticks.sum() * (time.perf_counter() - start) / repeats]
+
+
+def open_device(name: str, index: int) -> Device:
+    if index:
+        raise DeviceError(f"there is no device {name}:{index}; all of a machine's cores are the one device {name}")
+    return CpuDevice(host())

@@ -1,0 +1,110 @@
+"""An instruction set, and LLVM's compiler for it."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import llvmlite
+from llvmlite import binding
+
+from ggjit.lang import Capabilities
+from ggjit.lang.ir import Op
+
+# Recent Arm cores have these, but LLVM cannot ask for them on macOS.
+APPLE_SILICON = frozenset({"neon", "dotprod"})
+
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+    absent: frozenset[str] = frozenset()  # what `cpu` would imply, but a hypervisor or the system has switched off
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @cached_property
+    def lanes(self) -> int:
+        # AVX-512 parts without VNNI slow their clocks for wide vectors, and gain nothing from them here.
+        return 16 if "avx512vnni" in self.features else 8 if "avx2" in self.features else 4
+
+    @cached_property
+    def dot(self) -> str | None:
+        """The best family of int8 instructions."""
+        return next(
+            (name for name in ("avx512vnni", "avxvnni", "avx2", "ssse3", "dotprod") if name in self.features), None
+        )
+
+    @cached_property
+    def caps(self) -> Capabilities:
+        features = {"f64", "i64", Op.PREFETCH.value}
+        if self.dot:
+            features |= {Op.DOT.value, "dot_u8"} if "vnni" in self.dot else {Op.DOT.value}
+        if self.is_arm or "f16c" in self.features:
+            features |= {Op.FROM_HALF.value, Op.TO_HALF.value}
+        registers = 32 if self.is_arm or "avx512vl" in self.features else 16
+        return Capabilities(lanes=self.lanes, registers=registers, features=frozenset(features))
+
+    @cached_property
+    def flags(self) -> str:
+        return ",".join([f"+{name}" for name in sorted(self.features)] + [f"-{name}" for name in sorted(self.absent)])
+
+    @cached_property
+    def key(self) -> str:
+        return f"llvmlite {llvmlite.__version__} {self.triple} {self.cpu} {self.flags}"
+
+    def machine(self) -> Any:
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+        return binding.Target.from_triple(self.triple).create_target_machine(self.cpu, self.flags, opt=2, jit=True)
+
+    def optimize(self, text: str) -> tuple[Any, Any]:
+        """The machine, and the optimized module that it can emit as an object or as assembly."""
+        machine, module = self.machine(), binding.parse_assembly(text, binding.create_context())
+        module.triple, module.data_layout = self.triple, str(machine.target_data)
+        module.verify()
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        # Kernels say what is a vector and what is unrolled.
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+        passes = binding.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return machine, module
+
+    def assemble(self, text: str) -> bytes:
+        machine, module = self.optimize(text)
+        return bytes(machine.emit_object(module))
+
+    @cached_property
+    def _engine(self) -> Any:
+        return binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine())
+
+    def load(self, code: bytes, *symbols: str) -> list[int]:
+        """Maps an object into this process, for good, and returns the addresses of its functions."""
+        with _loading:
+            self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            return [self._engine.get_function_address(symbol) for symbol in symbols]
+
+
+@cache
+def host() -> Target:
+    triple = binding.get_process_triple()
+    try:
+        flags = dict(binding.get_host_cpu_features())
+    except RuntimeError:
+        flags = {}
+    present = frozenset(name for name, has in flags.items() if has)
+    if triple.startswith(("arm64-apple", "aarch64-apple")):
+        present |= APPLE_SILICON
+    return Target(triple, binding.get_host_cpu_name(), present, frozenset(flags) - present)

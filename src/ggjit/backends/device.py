@@ -1,0 +1,113 @@
+"""What every backend provides: buffers, a compiler, and a way to replay a list of launches."""
+
+from __future__ import annotations
+
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.backends import system
+from ggjit.errors import RangeError
+from ggjit.lang import Capabilities, Kernel
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory on a device, freed when the last reference to it goes."""
+
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a kernel. What changes from run to run is named by position, in the lists that `Recording.run` takes."""
+
+    kernel: Kernel
+    buffers: tuple[tuple[Buffer | int, int], ...]  # a buffer or its position, and the byte at which the argument starts
+    scalars: tuple[int, ...]  # positions among the values
+    tasks: int  # likewise
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str  # what `device=` takes
+    hardware: str
+    kind: Literal["cpu", "discrete", "integrated", "software"]
+    limits: dict[str, int]
+    features: tuple[str, ...]
+
+
+class Recording(ABC):
+    """Launches that were prepared once. One thread runs a recording at a time."""
+
+    @abstractmethod
+    def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
+        """Runs the launches in order, and waits. A float among the values is the bits of an f32.
+
+        A launch of no tasks is passed over. `values` is never changed once it has been passed.
+        """
+
+
+class Device(ABC):
+    name: str
+    caps: Capabilities
+    largest_buffer: int = 1 << 62  # bytes that one binding can hold: arenas are cut to this
+    bindings: int = 32  # buffers that one kernel can use
+
+    @abstractmethod
+    def info(self) -> DeviceInfo: ...
+
+    @abstractmethod
+    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
+        """Memory of undefined content. `lasting` says that it will be kept, and read, for long: a model's weights."""
+
+    @abstractmethod
+    def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None: ...
+
+    @abstractmethod
+    def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
+        """A copy that the caller owns."""
+
+    @abstractmethod
+    def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def compile(self, kernel: Kernel) -> Any:
+        """Makes a kernel ready to launch. A second call for the same kernel costs nothing."""
+
+    @abstractmethod
+    def record(self, launches: Sequence[Launch]) -> Recording: ...
+
+    @abstractmethod
+    def source(self, kernel: Kernel) -> str:
+        """The code that this backend generates for a kernel."""
+
+    def upload(self, data: Bytes) -> Buffer:
+        buffer = self.allocate(data.size)
+        self.write(buffer, data)
+        return buffer
+
+    def adopt(self, mapping: mmap.mmap, offset: int, nbytes: int) -> Buffer:
+        """A buffer with part of a mapped file's content. It must never be written."""
+        buffer = self.upload(np.frombuffer(mapping, np.uint8, nbytes, offset))
+        system.release_pages(mapping, offset, nbytes)
+        return buffer
+
+    def done_reading(self, buffer: Buffer) -> None:  # noqa: B027
+        """Hints that a buffer will not be read again soon."""
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def check_status(status: NDArray[np.int32]) -> None:
+    """Raises for what `lang.report_bad_index` recorded."""
+    if status[0]:
+        raise RangeError(f"index {status[1]} is out of range for {status[2]} rows")

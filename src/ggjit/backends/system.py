@@ -1,0 +1,52 @@
+"""Every call to the operating system that differs between Linux, macOS and Windows."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import sys
+from pathlib import Path
+
+HUGE_PAGE = 2 << 20
+
+
+def usable_cores() -> int:
+    """Physical cores that this process may run on, within its container's quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    allowed = os.sched_getaffinity(0)
+    count = len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    return min(count, math.ceil(int(quota) / int(period))) if quota.isdigit() else count
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def yield_address() -> int:
+    """A C function of no arguments that lets another thread have this core."""
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def map_memory(nbytes: int, huge: bool) -> mmap.mmap:
+    """Zeroed pages, which take memory only once they are touched. Huge ones spare the TLB when weights stream by."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # the kernel was built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def release_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:
+    """Drops part of a read-only file mapping from this process's memory. Reading it again maps it again."""
+    start = offset - offset % mmap.PAGESIZE
+    if nbytes and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED, start, offset + nbytes - start)

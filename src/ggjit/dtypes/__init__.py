@@ -1,0 +1,31 @@
+"""Scalar types and block formats: their layouts, decoders and encoders."""
+
+from ggjit.dtypes.base import DType
+from ggjit.dtypes.blocks import BlockFormat, Field
+from ggjit.dtypes.layouts import Interleaved, StoredBlock, block_at, woven_block
+from ggjit.dtypes.registry import ALL, dtype, from_ggml_id, from_numpy
+from ggjit.dtypes.scalars import BF16, F16, F32, F64, I8, I16, I32, I64, SCALARS, Scalar
+
+__all__ = [
+    "ALL",
+    "BF16",
+    "F16",
+    "F32",
+    "F64",
+    "I8",
+    "I16",
+    "I32",
+    "I64",
+    "SCALARS",
+    "BlockFormat",
+    "DType",
+    "Field",
+    "Interleaved",
+    "Scalar",
+    "StoredBlock",
+    "block_at",
+    "dtype",
+    "from_ggml_id",
+    "from_numpy",
+    "woven_block",
+]

@@ -1,0 +1,97 @@
+"""What a block format is. Dequantizing, row lookup, int8 products and repacking all derive from this.
+
+    element = scale * subscale * (code - zero) + offset
+
+A decoder yields codes four at a time, as the bytes of a u32. Those are ordinary integer operations, so one decoder
+serves a GPU thread, and a CPU vector whose lanes are rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from ggjit import lang
+from ggjit.dtypes.base import DType
+from ggjit.lang import F32, U32, Index, Value
+
+
+@dataclass(frozen=True)
+class Field:
+    """A member of ggml's block structure."""
+
+    start: int
+    size: int
+
+
+class Block(Protocol):
+    """One stored block, wherever its layout puts the bytes."""
+
+    def read(self, field: Field, at: Index, width: int) -> Value:
+        """The `width` bytes (1, 2 or 4) at byte `at` of a field, as a u32. `width` divides `at`."""
+
+    def write(self, field: Field, at: Index, value: Value, width: int) -> None:
+        """Stores the lanes of `value` as adjacent `width`-byte numbers."""
+
+
+def half(block: Block, field: Field) -> Value:
+    return lang.from_half(block.read(field, 0, 2))
+
+
+# Given positions within a block (a vector of them), the f32 elements there.
+Elements = Callable[[Value], Value]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockFormat(DType):
+    fields: ClassVar[tuple[Field, ...]]
+    lowest: ClassVar[int]  # the range of the codes, which are signed bytes if this is negative
+    highest: ClassVar[int]
+    zero: ClassVar[int] = 0
+    group: ClassVar[int] = 32  # adjacent elements that share a subscale and an offset
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        """The codes of elements 4 * quad to 4 * quad + 3."""
+        raise NotImplementedError
+
+    def scale(self, block: Block) -> Value:
+        raise NotImplementedError
+
+    def subscale(self, block: Block, group: Value) -> Value | None:
+        """A group's integer factor, in formats with two levels of scale."""
+        return None
+
+    def offset(self, block: Block, group: Value) -> Value | None:
+        return None
+
+    def encode(self, elements: Elements) -> Mapping[Field, Value]:
+        """Each field's content: a vector of bytes, or the bits of a single number."""
+        raise NotImplementedError
+
+    def step(self, block: Block, group: Value) -> Value:
+        """The distance between the values of adjacent codes."""
+        subscale = self.subscale(block, group)
+        return self.scale(block) if subscale is None else self.scale(block) * subscale.cast(F32)
+
+    def element(self, block: Block, at: Value) -> Value:
+        code = lang.byte(self.codes(block, at // 4), (at % 4).cast(U32), self.lowest < 0)
+        value = self.step(block, at // self.group) * (code - self.zero).cast(F32)
+        offset = self.offset(block, at // self.group)
+        return value if offset is None else value + offset
+
+
+def reciprocal(x: Value) -> Value:
+    """1 / x, or 0 where that would overflow: a block that small is stored as zeros."""
+    return lang.select(abs(x) > 1e-37, 1.0 / x, 0.0)
+
+
+def larger_magnitude(a: Value, b: Value) -> Value:
+    return lang.select(abs(b) > abs(a), b, a)
+
+
+def extreme(x: Value) -> Value:
+    """The first lane with the largest magnitude, sign and all."""
+    while x.lanes > 1:  # pairs of neighbours, so that a tie goes to the earlier lane
+        x = larger_magnitude(lang.shuffle(x, range(0, x.lanes, 2)), lang.shuffle(x, range(1, x.lanes, 2)))
+    return x

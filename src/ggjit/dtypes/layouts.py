@@ -1,0 +1,74 @@
+"""Where the bytes of a block format lie in a buffer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ggjit import lang
+from ggjit.dtypes.base import DType
+from ggjit.dtypes.blocks import Field
+from ggjit.lang import U32, Buffer, Index, Value
+
+
+@dataclass(frozen=True)
+class Interleaved:
+    """A matrix repacked for products: the blocks of `rows` adjacent rows are woven together, `unit` bytes at a time.
+
+    One load then fetches the same word of many rows: a vector on a CPU, a coalesced access on a GPU. It only permutes
+    bytes, field by field, so it suits every format and loses nothing. The last group of rows is padded.
+    """
+
+    columns: int
+    rows: int
+    unit: int
+
+    def nbytes(self, dtype: DType, count: int) -> int:
+        return -(-count // (self.columns * self.rows)) * self.rows * dtype.nbytes(self.columns)
+
+
+@dataclass(frozen=True)
+class StoredBlock:
+    """A block in a buffer. In ggml's own layout it is a group of one row."""
+
+    buffer: Buffer
+    start: Value  # the byte at which its group of blocks begins
+    row: Value  # within the group
+    layout: Interleaved | None
+
+    def unit(self, field: Field) -> int:
+        """How many of a field's bytes lie side by side."""
+        return math.gcd(field.size, self.layout.unit) if self.layout else field.size
+
+    def address(self, field: Field, at: Index) -> Value:
+        if self.layout is None:
+            return self.start + field.start + at
+        at, unit = lang.index(at), self.unit(field)
+        return self.start + (at // unit * unit + field.start) * self.layout.rows + self.row * unit + at % unit
+
+    def read(self, field: Field, at: Index, width: int) -> Value:
+        known = lang.index(at).known
+        if self.layout and self.unit(field) == 16 and width == 4 and known is not None and self.row.lanes == 1:
+            # Equal loads merge, so the four words of a unit cost one wide load.
+            return self.buffer.load(U32.vector(4), self.address(field, known // 16 * 16))[known % 16 // 4]
+        return self.buffer.load(U32, self.address(field, at), width)
+
+    def write(self, field: Field, at: Index, value: Value, width: int) -> None:
+        self.buffer.store(self.address(field, lang.ramp(0, value.lanes) * width + at), value, width)
+
+
+def block_at(buffer: Buffer, dtype: DType, layout: Interleaved | None, number: Value) -> StoredBlock:
+    """The block that is `number`th in ggml's order."""
+    if layout is None:
+        return StoredBlock(buffer, number * dtype.size, lang.index(0), None)
+    per_row = layout.columns // dtype.block
+    row = number // per_row
+    return woven_block(buffer, dtype, layout, row // layout.rows, row % layout.rows, number % per_row)
+
+
+def woven_block(
+    buffer: Buffer, dtype: DType, layout: Interleaved, group: Value, row: Value, block: Value
+) -> StoredBlock:
+    """Block number `block` of one row, or of a vector of rows, within a group of rows."""
+    start = (group * (layout.columns // dtype.block) + block) * (dtype.size * layout.rows)
+    return StoredBlock(buffer, start, row, layout)

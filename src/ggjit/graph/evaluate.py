@@ -1,0 +1,54 @@
+"""Giving lazy nodes their values."""
+
+import threading
+from collections.abc import Sequence
+
+from ggjit.errors import ArgumentError
+from ggjit.graph.nodes import EMPTY, Node, Storage, ancestry
+from ggjit.graph.program import Program
+
+# Settling a node changes it, and another thread may be planning a graph that holds it.
+GRAPH_LOCK = threading.RLock()
+
+
+def realize(node: Node, lasting: bool = False) -> Storage:
+    """Computes and keeps a node's value."""
+    realize_all([node], lasting)
+    if node.storage is None:
+        raise ArgumentError("this tensor was donated to a compiled function; use the tensor that the function returned")
+    return node.storage
+
+
+def realize_all(nodes: Sequence[Node], lasting: bool = False) -> None:
+    if any(node.traced for node in nodes):
+        raise ArgumentError("a tensor that depends on a compiled function's arguments has no value while it is traced")
+    with GRAPH_LOCK:
+        wanted = [node for node in nodes if node.op is not None]
+        if not wanted:
+            return
+        graph = ancestry(wanted)
+        # What is needed a second time is kept. Else a loop that updates a tensor would redo its whole past each turn.
+        again = [ref.node for node in graph if not node.evaluated for ref in node.inputs if ref.node.evaluated]
+        outputs = list(dict.fromkeys(wanted + [node for node in again if node.op not in (None, EMPTY)]))
+        buffers = Program(wanted[0].device, [], outputs, lasting=lasting).run([], {})
+        for node in graph:
+            node.evaluated = True
+        for node, buffer in zip(outputs, buffers, strict=True):
+            node.settle(Storage(buffer, node.layout))
+
+
+def trace_program(inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequence[Node]) -> Program:
+    """The program for a traced function. Whatever does not depend on its inputs is computed now, once."""
+    with GRAPH_LOCK:
+        used = [ref.node for node in ancestry(outputs) if node.traced for ref in node.inputs]
+        constants = [node for node in used if not node.traced and node.op is not EMPTY]
+        realize_all(constants)
+        for node in constants:
+            realize(node).frozen = True
+        return Program(outputs[0].device, inputs, outputs, donated)
+
+
+def placeholder(like: Node) -> Node:
+    """Marks a node with no op as an argument of a function that is about to be traced."""
+    like.traced = True
+    return like

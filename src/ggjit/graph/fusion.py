@@ -1,0 +1,171 @@
+"""Groups a graph's nodes into kernels.
+
+A formula that has one user is computed inside that user's kernel. A schedule whose one user is elementwise applies that
+user as its epilogue. These choices affect speed only: fused values are rounded to their types as if they were stored.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ggjit.dtypes import BlockFormat
+from ggjit.graph.nodes import EMPTY, Node, Read, Ref, Schedule, ancestry
+from ggjit.graph.views import View
+from ggjit.kernels import maps
+from ggjit.kernels.sources import Carried, Computed, Formula, Source, Stored, parts, reduces
+
+BUDGET = 32  # formulas in a kernel, counting each time that one is computed
+ROW_PASSES = 3  # about how often a row formula reads its operands
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel, which gives `node` its value. Its `Stored` sources name nodes as their buffers."""
+
+    name: str
+    node: Node
+    template: Callable[..., None] | None
+    output: Stored
+    inputs: tuple[Source, ...]
+    scalars: tuple[Any, ...] = ()
+    options: tuple[tuple[str, Any], ...] = ()
+    overwrites: Node | None = None  # the node whose content the output starts from
+
+    @property
+    def reads(self) -> list[Node]:
+        return [part.buffer for source in self.inputs for part in parts(source) if isinstance(part, Stored)]
+
+
+def stored(node: Node, view: View | None = None) -> Stored:
+    view = view or View.of(node.shape)
+    return Stored(node, node.dtype, node.layout, view.shape or (1,), view.strides or (1,), view.offset)
+
+
+def copy_step(target: Node, source: Node) -> Step:
+    if isinstance(source.dtype, BlockFormat):
+        return Step("copy", target, maps.copy_blocks, stored(target), (stored(source),))
+    return _filling("copy", target, stored(target), stored(source))
+
+
+def fuse(outputs: Sequence[Node], max_buffers: int) -> dict[Node, Step]:
+    """The step for each node that must be stored."""
+    nodes, kept = ancestry(outputs), set(outputs)
+    inputs = _merge_equal(nodes, kept)
+    users: dict[Node, set[Node]] = defaultdict(set)
+    for node, refs in inputs.items():
+        for ref in refs:
+            users[ref.node].add(node)
+    private = {node for node, its_users in users.items() if len(its_users) == 1} - kept
+    steps: dict[Node, Step] = {}
+    needed = set(outputs)
+    for node in reversed(nodes):
+        if node in needed and node.op is not None:
+            steps[node] = step = _Fuser(node, inputs, private, max_buffers).step()
+            needed.update(step.reads, [step.overwrites] if step.overwrites else [])
+    return steps
+
+
+def _merge_equal(nodes: list[Node], kept: set[Node]) -> dict[Node, tuple[Ref, ...]]:
+    """Each distinct node's inputs, once equal nodes are one: every layer asks for the same rotary angles."""
+    first: dict[Hashable, Node] = {}
+    same: dict[Node, Node] = {}
+    inputs: dict[Node, tuple[Ref, ...]] = {}
+    for node in nodes:
+        refs = tuple(Ref(same[ref.node], ref.view) if ref.node in same else ref for ref in node.inputs)
+        if node.op is not None and node.op is not EMPTY:
+            twin = first.setdefault((node.op, refs, repr(node.scalars), node.shape, node.dtype, node.layout), node)
+            if twin is not node and node not in kept:
+                same[node] = twin
+                continue
+        inputs[node] = refs
+    return inputs
+
+
+class _Fuser:
+    """Grows one kernel backwards from the node that it stores."""
+
+    def __init__(self, root: Node, inputs: dict[Node, tuple[Ref, ...]], private: set[Node], max_buffers: int) -> None:
+        self.root, self.inputs, self.private, self.max_buffers = root, inputs, private, max_buffers
+        self.budget = BUDGET
+        self.buffers = {root, *(ref.node for ref in inputs[root])}
+        self.names: list[str] = []
+        self.carrier: Node | None = None
+
+    def step(self) -> Step:
+        root = self.root
+        if isinstance(root.op, Schedule):
+            return self._scheduled(root, Carried(root.dtype, root.shape))
+        source = self._computed(root, Read.SAME, 1)
+        if self.carrier and reduces(source):  # an epilogue sees only part of a row
+            return _Fuser(root, self.inputs, self.private - {self.carrier}, self.max_buffers).step()
+        if self.carrier:
+            return self._scheduled(self.carrier, source)
+        return _filling(self._name(), root, stored(root), source)
+
+    def _name(self) -> str:
+        return "_".join(list(dict.fromkeys(self.names))[-4:])
+
+    def _scheduled(self, node: Node, epilogue: Source) -> Step:
+        op, after, self.names = node.op, self.names, []
+        assert isinstance(op, Schedule)
+        refs, reads = self.inputs[node], [min(read, Read.ROW) for read in node.reads]
+        sources = tuple(self._source(ref, read, 1) for ref, read in zip(refs, reads, strict=True))
+        self.names += [op.name, *after]
+        output, overwrites = stored(self.root), None
+        if op.in_place:
+            output, overwrites, sources = stored(node, refs[0].view), refs[0].node, sources[1:]
+        if op.has_epilogue:
+            sources = (epilogue, *sources)
+        return Step(self._name(), self.root, op.template, output, sources, node.scalars, op.options, overwrites)
+
+    def _computed(self, node: Node, read: Read, passes: int) -> Computed:
+        formula = node.op
+        assert isinstance(formula, Formula)
+        self.budget -= passes
+        passes *= ROW_PASSES if formula.kind == "row" else 1
+        operands = [
+            self._source(ref, min(read, own), passes) for ref, own in zip(self.inputs[node], node.reads, strict=True)
+        ]
+        self.names.append(formula.name)
+        return Computed(formula, node.dtype, node.shape or (1,), tuple(operands), node.scalars)
+
+    def _source(self, ref: Ref, read: Read, passes: int) -> Source:
+        node, op = ref.node, ref.node.op
+        if read > Read.STORED and node in self.private and ref.is_whole and passes <= self.budget:
+            is_formula = isinstance(op, Formula) and (read >= Read.ROW or not op.reduces)
+            carries = (
+                isinstance(op, Schedule) and op.has_epilogue and read is Read.SAME and self.carrier in (None, node)
+            )
+            buffers = self.buffers - {node} | {each.node for each in self.inputs[node]}
+            if (is_formula or carries) and len(buffers) <= self.max_buffers:
+                self.buffers = buffers
+                if is_formula:
+                    return self._computed(node, read, passes)
+                self.carrier = node
+                return Carried(node.dtype, node.shape or (1,))
+        self.buffers.add(node)
+        return stored(node, ref.view)
+
+
+def _filling(name: str, node: Node, output: Stored, source: Source) -> Step:
+    """A step of the `fill` template. If all of it is elementwise, axes that every operand walks as one become one."""
+    everything = [output, *parts(source)]
+    if all(part.formula.kind == "element" for part in everything if isinstance(part, Computed)):
+        views = [part for part in everything if isinstance(part, Stored)]
+        shape, kept = [output.shape[-1]], [len(output.shape) - 1]
+        for axis in reversed(range(len(output.shape) - 1)):
+            if all(view.strides[axis] == view.strides[kept[0]] * shape[0] for view in views):
+                shape[0] *= output.shape[axis]
+            else:
+                shape, kept = [output.shape[axis], *shape], [axis, *kept]
+
+        def merged(part: Any) -> Any:
+            if isinstance(part, Stored):
+                return replace(part, shape=tuple(shape), strides=tuple(part.strides[axis] for axis in kept))
+            return replace(part, shape=tuple(shape), operands=tuple(map(merged, part.operands)))
+
+        output, source = merged(output), merged(source)
+    return Step(name, node, maps.fill, output, (source,))

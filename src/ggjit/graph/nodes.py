@@ -1,0 +1,126 @@
+"""The lazy graph. A node is a row-major tensor that is either stored, or an op on views of other nodes."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ggjit.backends import Buffer, Device
+from ggjit.dtypes import DType, Interleaved
+from ggjit.graph.dims import Dim, Size, product
+from ggjit.graph.views import Shape, View
+from ggjit.kernels.sources import Formula
+
+T = TypeVar("T")
+
+
+class Read(enum.IntEnum):
+    """How an op reads an input, which decides what may be fused into it. Each allows all that those before it do."""
+
+    STORED = 0  # from memory: the op reads it many times, or by address
+    ANY = 1  # each element about once, in any order
+    ROW = 2  # a row at a time, so that a reduction over the row can come along
+    SAME = 3  # each element once, for the output element in the same place
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """An op with a kernel of its own: `template(output, [epilogue,] *inputs, *scalars, **options)`."""
+
+    name: str
+    template: Callable[..., None] | None  # None leaves the memory as it is found
+    options: tuple[tuple[str, Any], ...] = ()
+    in_place: bool = False  # the result is the first input's node with that view overwritten; the view is `output`
+    has_epilogue: bool = False  # it can apply elementwise ops to its result before storing it
+
+
+EMPTY = Schedule("empty", None)
+
+
+@dataclass(eq=False)
+class Storage:
+    buffer: Buffer
+    layout: Interleaved | None = None
+    frozen: bool = False  # a mapped file or a program's constant: a donation must not write to it
+
+
+class Node:
+    __slots__ = (
+        "device",
+        "dtype",
+        "evaluated",
+        "inputs",
+        "op",
+        "planned_layout",
+        "reads",
+        "scalars",
+        "shape",
+        "storage",
+        "traced",
+    )
+
+    def __init__(
+        self,
+        device: Device,
+        dtype: DType,
+        shape: Shape,
+        op: Formula | Schedule | None = None,
+        inputs: tuple[Ref, ...] = (),
+        reads: tuple[Read, ...] = (),
+        scalars: tuple[float | Size, ...] = (),
+        layout: Interleaved | None = None,
+    ) -> None:
+        self.device, self.dtype, self.shape, self.planned_layout = device, dtype, shape, layout
+        self.op, self.inputs, self.reads, self.scalars = op, inputs, reads, scalars
+        self.storage: Storage | None = None
+        self.evaluated = False  # it has been computed on the way to some result, and not kept
+        # Whether it depends on a compiled function's arguments, and so has no value of its own.
+        self.traced = any(ref.node.traced for ref in inputs) or any(isinstance(size, Dim) for size in shape)
+
+    @property
+    def layout(self) -> Interleaved | None:
+        return self.storage.layout if self.storage else self.planned_layout
+
+    def nbytes(self, resolve: Callable[[Size], int]) -> int:
+        count = resolve(product(self.shape))
+        return self.layout.nbytes(self.dtype, count) if self.layout else self.dtype.nbytes(count)
+
+    def settle(self, storage: Storage) -> Node:
+        """Gives the node its value, and lets go of the graph that made it."""
+        self.storage, self.op, self.inputs, self.reads = storage, None, (), ()
+        return self
+
+    def whole(self) -> Ref:
+        return Ref(self, View.of(self.shape))
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    node: Node
+    view: View
+
+    @property
+    def is_whole(self) -> bool:
+        return self.view.covers(self.node.shape)
+
+
+def in_order(roots: Iterable[T], before: Callable[[T], Sequence[T]]) -> list[T]:
+    """Everything that `roots` reach, each after what is `before` it. No recursion: a lazy chain may be long."""
+    order: list[T] = []
+    seen: set[T] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        item, ready = stack.pop()
+        if ready:
+            order.append(item)
+        elif item not in seen:
+            seen.add(item)
+            stack.append((item, True))
+            stack += [(earlier, False) for earlier in reversed(before(item))]
+    return order
+
+
+def ancestry(roots: Iterable[Node]) -> list[Node]:
+    return in_order(roots, lambda node: [ref.node for ref in node.inputs])

@@ -1,0 +1,136 @@
+"""A graph made ready to run: fused, ordered, planned in memory, compiled and recorded, all once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.backends import Buffer, Device, Launch
+from ggjit.errors import ArgumentError
+from ggjit.graph import dims, memory
+from ggjit.graph.dims import Dim, Size, Symbol
+from ggjit.graph.fusion import Step, fuse
+from ggjit.graph.lowering import Lowered, lower
+from ggjit.graph.nodes import Node
+from ggjit.graph.ordering import order_steps
+from ggjit.lang import Kernel
+from ggjit.lang.fold import evaluate
+
+
+class Program:
+    """Computes `outputs`, distinct nodes that each have an op, from `inputs` and from nodes that are already stored.
+
+    If any input has a symbolic size, the other sizes are taken as fixed for good, and kernels are specialized on them.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        inputs: Sequence[Node],
+        outputs: Sequence[Node],
+        donated: Collection[Node] = (),
+        lasting: bool = False,
+    ) -> None:
+        self.device, self._lasting, self._lock = device, lasting, threading.Lock()
+        steps = order_steps(fuse(outputs, device.bindings - 1), outputs, set(donated))  # one is for the status record
+        homes: dict[Node, Node] = {}  # the node whose buffer each overwriting node takes
+        for step in steps:
+            if step.overwrites:
+                homes[step.node] = homes.get(step.overwrites, step.overwrites)
+        # A run is given the inputs' buffers, then one for each output that does not take over an input's.
+        output_homes = [homes.get(node, node) for node in outputs]
+        self._fresh = [home for home in output_homes if home not in inputs]
+        positions = {node: position for position, node in enumerate([*inputs, *self._fresh])}
+        self._results = [positions[home] for home in output_homes]
+        self.overwritten = sorted({positions[home] for home in homes.values() if home in inputs})
+        places: dict[Node, tuple[Buffer | int, int]] = {node: (position, 0) for node, position in positions.items()}
+        places |= self._place_temporaries(steps, homes, places)
+
+        specialize = any(isinstance(size, Dim) for node in inputs for size in node.shape)
+        running = [step for step in steps if step.template and not _is_empty(step)]
+        self._values: dict[Hashable, int] = {}
+        self.launches = [self._launch(step, lower(step, device, specialize), homes, places) for step in running]
+        self.recording = device.record(self.launches)
+        self._evaluated: tuple[Mapping[Symbol, int], NDArray[np.int64]] | None = None
+
+    def _place_temporaries(
+        self, steps: list[Step], homes: dict[Node, Node], placed: Collection[Node]
+    ) -> dict[Node, tuple[Buffer | int, int]]:
+        spans: dict[Node, list[int]] = {}
+        for number, step in enumerate(steps):
+            if step.node not in homes and step.node not in placed:
+                spans[step.node] = [number, number]
+            for node in (step.node, *step.reads):
+                if (home := homes.get(node, node)) in spans:
+                    spans[home][1] = number
+        lifetimes = [memory.Lifetime(node.nbytes(dims.bound), *span) for node, span in spans.items()]
+        places, sizes = memory.plan(lifetimes, self.device.largest_buffer)
+        self.arenas = [self.device.allocate(size) for size in sizes]
+        return {node: (self.arenas[arena], offset) for node, (arena, offset) in zip(spans, places, strict=True)}
+
+    def _launch(
+        self, step: Step, lowered: Lowered, homes: dict[Node, Node], places: dict[Node, tuple[Buffer | int, int]]
+    ) -> Launch:
+        def place(node: Node) -> tuple[Buffer | int, int]:
+            if (home := homes.get(node, node)) in places:
+                return places[home]
+            if home.storage is None:
+                raise ArgumentError(
+                    "a tensor has no value: it was donated to a compiled function, or belongs to the tracing of one"
+                )
+            return home.storage.buffer, 0
+
+        def position(value: Hashable) -> int:
+            return self._values.setdefault(value, len(self._values))
+
+        scalars = tuple(map(_word, lowered.scalars))
+        tasks = (lowered.kernel, scalars, dims.product(step.output.shape))
+        return Launch(
+            lowered.kernel, tuple(map(place, lowered.buffers)), tuple(map(position, scalars)), position(tasks)
+        )
+
+    def _evaluate(self, sizes: Mapping[Symbol, int]) -> NDArray[np.int64]:
+        """The numbers that launches name: scalar arguments, and counts of tasks."""
+        if self._evaluated is None or self._evaluated[0] != sizes:
+
+            def number(value: Size | tuple[Kernel, tuple[Size, ...], Size]) -> int:
+                if not isinstance(value, tuple):
+                    return dims.resolve(value, sizes)
+                kernel, scalars, elements = value
+                return evaluate(kernel.tasks, [number(each) for each in scalars]) if number(elements) else 0
+
+            self._evaluated = dict(sizes), np.array([number(value) for value in self._values], np.int64)  # type: ignore[arg-type]
+        return self._evaluated[1]
+
+    def allocate_outputs(self, sizes: Mapping[Symbol, int]) -> list[Buffer]:
+        resolve = partial(dims.resolve, values=sizes)
+        return [self.device.allocate(node.nbytes(resolve), self._lasting) for node in self._fresh]
+
+    def run(
+        self,
+        inputs: Sequence[Buffer],
+        sizes: Mapping[Symbol, int],
+        threads: int | None = None,
+        into: Sequence[Buffer] | None = None,
+    ) -> list[Buffer]:
+        """Returns each output's buffer. `into`, from `allocate_outputs`, spares allocating them for each run."""
+        buffers = [*inputs, *(self.allocate_outputs(sizes) if into is None else into)]
+        if self.launches:
+            with self._lock:  # the arenas serve one run at a time
+                self.recording.run(buffers, self._evaluate(sizes), threads)
+        return [buffers[position] for position in self._results]
+
+
+def _is_empty(step: Step) -> bool:
+    return 0 in step.output.shape
+
+
+def _word(number: float | Size) -> Size:
+    if isinstance(number, float):
+        with np.errstate(over="ignore"):
+            return int(np.float32(number).view(np.int32))
+    return number

@@ -1,0 +1,83 @@
+"""How the elements of a shape are shared out: as runs of a row on a CPU, and among threads on a GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from ggjit import lang
+from ggjit.kernels.operands import Column
+from ggjit.lang import Index, Value
+
+WORKGROUP = 256  # enough to hide latency on every GPU; a device or a compiled kernel may allow fewer
+
+
+def has_workgroups() -> bool:
+    return lang.capabilities().lanes == 1
+
+
+def workgroup_size(wanted: int = WORKGROUP) -> int:
+    return min(wanted, lang.capabilities().workgroup)
+
+
+def count(shape: Sequence[Index]) -> Value:
+    return math.prod(shape, start=lang.index(1))  # type: ignore[return-value]
+
+
+def unravel(number: Value, shape: Sequence[Index]) -> tuple[Value, ...]:
+    at = []
+    for size in reversed(shape[1:]):
+        at.append(number % size)
+        number //= size
+    return (number, *reversed(at)) if shape else ()
+
+
+@dataclass(frozen=True)
+class Share:
+    """The columns of one row that this thread takes."""
+
+    outer: tuple[Value, ...]
+    start: Value
+    stop: Value
+    step: int = 1
+
+    def loop(self) -> AbstractContextManager[Value]:
+        return lang.loop(self.start, self.stop, self.step)
+
+    def each(self, compute: Column, consume: Callable[[Value, Value], None]) -> None:
+        """Like `lang.strips`."""
+        if has_workgroups():
+            with self.loop() as column:
+                consume(column, compute(column))
+        else:
+            lang.strips(self.start, self.stop, lang.capabilities().lanes, compute, consume)
+
+
+@contextmanager
+def share(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096) -> Iterator[Share]:
+    """Declares the kernel's tasks. A row that is reduced must stay whole; else a CPU's task is `run` columns."""
+    rows, columns = shape[:-1], lang.index(shape[-1])
+    if whole_rows:
+        threads = workgroup_size()
+        row = lang.tasks(count(rows), threads)
+        yield Share(unravel(row, rows), lang.thread(), columns, threads)
+    elif has_workgroups():
+        threads = workgroup_size()
+        number = lang.tasks(lang.ceil_div(count(shape), threads), threads) * threads + lang.thread()
+        with lang.when(number < count(shape)):
+            *outer, column = unravel(number, shape)
+            yield Share(tuple(outer), column, column + 1)
+    else:
+        runs = (*rows, lang.ceil_div(columns, run))
+        *outer, part = unravel(lang.tasks(count(runs)), runs)
+        yield Share(tuple(outer), part * run, lang.minimum(part * run + run, columns))
+
+
+def gather(values: Column, start: Value, size: int) -> lang.Array:
+    """Copies a short run of a row to a private array, from which it can be read in any pattern."""
+    copy = lang.array(lang.F32, size)
+    lanes = 1 if has_workgroups() else math.gcd(size, 32)
+    lang.strips(0, size, lanes, lambda at: values(start + at), copy.__setitem__)
+    return copy

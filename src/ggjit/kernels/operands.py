@@ -1,0 +1,165 @@
+"""Sources as a kernel's body sees them. Loading an element belongs here, so any op reads any type through any view."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ggjit import dtypes, lang
+from ggjit.dtypes import BlockFormat, Scalar, StoredBlock
+from ggjit.kernels.sources import Arg, Carried, Computed, Source, Stored, reduces
+from ggjit.lang import Index, Value
+
+Column = Callable[[Value], Value]
+
+RUN = 2048  # elements that one accumulator takes before it joins the total, so that long sums stay accurate
+
+
+def scalar(number: Any) -> Value:
+    index = lang.capabilities().index
+    if isinstance(number, Arg):
+        return lang.param(number.position, lang.F32 if number.is_float else index, number.multiple)
+    return lang.const(number, lang.F32 if isinstance(number, float) else index)
+
+
+@dataclass(frozen=True)
+class Row:
+    """The last axis of an operand, at fixed outer indices. A column may be a vector of columns."""
+
+    size: Value
+    type: Scalar
+    bits: Column
+    raw: bool = False
+
+    def __getitem__(self, column: Index) -> Value:
+        bits = self.bits(lang.index(column))
+        return bits if self.raw else self.type.decode(bits)
+
+    def f32(self, column: Index) -> Value:
+        return self[column].cast(lang.F32)
+
+    def reduce(self, term: Column, combine: lang.Combine, neutral: Value) -> Value:
+        """Combines `term(column)` over the row. On a GPU the whole workgroup takes part."""
+        total = lang.Var(neutral)
+        if lang.workgroup() > 1:
+            with lang.loop(lang.thread(), self.size, lang.workgroup()) as column:
+                total.value = combine(total.value, term(column))
+            return lang.across_threads(total.value, combine)
+        lanes = lang.capabilities().lanes
+        lanes *= 2 if lanes > 1 else 1  # two registers hide the adder's latency
+        with lang.loop(0, self.size, RUN) as start:
+            partial = {count: lang.Var(lang.splat(neutral, count)) for count in (1, lanes)}
+
+            def add(_: Value, value: Value) -> None:
+                partial[value.lanes].value = combine(partial[value.lanes].value, value)
+
+            lang.strips(start, lang.minimum(start + RUN, self.size), lanes, term, add)
+            for each in partial.values():
+                total.value = combine(total.value, lang.across_lanes(each.value, combine))
+        return total.value
+
+    def sum(self, term: Column, type: lang.Type = lang.F32) -> Value:
+        return self.reduce(term, operator.add, lang.const(0, type))
+
+    def max(self, term: Column) -> Value:
+        return self.reduce(term, lang.maximum, lang.const(LOWEST, lang.F32))
+
+
+# Stands for minus infinity where a maximum starts. It is finite, so that subtracting it from itself gives no NaN.
+LOWEST = -3.4028234663852886e38
+
+
+class Operand:
+    """A tensor inside a kernel: `x[i, j]` is an element, and `x.row([i])` the row that holds it."""
+
+    def __init__(self, source: Source, raw: bool = False, carried: Column | None = None) -> None:
+        self.source, self.raw, self.carried = source, raw, carried
+        self.shape = tuple(map(scalar, source.shape))
+        self.type = source.dtype if isinstance(source.dtype, Scalar) else dtypes.F32  # of the elements that it yields
+
+    @property
+    def reduces(self) -> bool:
+        return reduces(self.source)
+
+    def __getitem__(self, at: Index | Sequence[Index]) -> Value:
+        *outer, column = at if isinstance(at, Sequence) else (at,)
+        return self.row(outer)[column]
+
+    def row(self, outer: Sequence[Index]) -> Row:
+        indices, source = tuple(map(lang.index, outer)), self.source
+        if isinstance(source, Computed):
+            bits = self._computed(source, indices)
+        elif isinstance(source, Carried):
+            bits = self._encoded(self.carried)
+        else:
+            bits = self._stored(View(source), indices)
+        return Row(self.shape[-1], self.type, bits, self.raw)
+
+    def carrying(self, result: Column) -> Operand:
+        """This epilogue, applied to a row of results."""
+        return Operand(self.source, self.raw, result)
+
+    def _encoded(self, values: Column | None) -> Column:
+        assert values is not None
+        return lambda column: self.type.encode(values(column))
+
+    def _stored(self, view: View, outer: tuple[Value, ...]) -> Column:
+        dtype = view.source.dtype
+
+        def element(column: Value) -> Value:
+            place = view.place((*outer, column))
+            if isinstance(dtype, BlockFormat):
+                return dtype.element(view.block(place), place % dtype.block).bitcast(lang.U32)
+            return view.buffer.load(self.type.bits, place * dtype.size, dtype.size)
+
+        return element
+
+    def _computed(self, source: Computed, outer: tuple[Value, ...]) -> Column:
+        formula, scalars = source.formula, tuple(map(scalar, source.scalars))
+        operands = [Operand(operand, formula.moves, self.carried) for operand in source.operands]
+        rows = [] if formula.kind == "index" else [operand.row(outer) for operand in operands]
+
+        def element(column: Value) -> Any:
+            if formula.kind == "index":
+                return formula.body((*outer, column), *operands, *scalars)
+            return formula.body(*(row[column] for row in rows), *scalars)
+
+        values = formula.body(*rows, *scalars) if formula.kind == "row" else element
+        return values if formula.moves else self._encoded(values)
+
+
+class View:
+    """A stored tensor's addresses: how a kernel writes, and how a schedule reaches whole blocks."""
+
+    def __init__(self, source: Source, writable: bool = False) -> None:
+        assert isinstance(source, Stored)
+        self.source, self.dtype = source, source.dtype
+        self.buffer = lang.argument(source.buffer, constant=not writable)
+        self.shape = tuple(map(scalar, source.shape))
+
+    def place(self, at: Sequence[Index]) -> Value:
+        """The position of an element in the buffer, counted in elements."""
+        steps = (lang.index(i) * scalar(stride) for i, stride in zip(at, self.source.strides, strict=True))
+        return sum(steps, scalar(self.source.offset))
+
+    def block(self, place: Value) -> StoredBlock:
+        return dtypes.block_at(self.buffer, self.dtype, self.source.layout, place // self.dtype.block)
+
+    def store_bits(self, at: Sequence[Index], bits: Value) -> None:
+        self.buffer.store(self.place(at) * self.dtype.size, bits, self.dtype.size)
+
+    def __setitem__(self, at: Sequence[Index], value: Value) -> None:
+        assert isinstance(self.dtype, Scalar)
+        self.store_bits(at, self.dtype.encode(value))
+
+
+def checked(position: Value, limit: Index) -> Value:
+    """An index that came from data. If it is outside `range(limit)`, that is reported and 0 stands in for it."""
+    position, limit = lang.index(position), lang.index(limit)
+    bad = (position < 0) | (position >= limit)
+    for lane in range(position.lanes):
+        with lang.when(bad[lane]):
+            lang.report_bad_index(position[lane], limit)
+    return lang.select(bad, 0, position)

@@ -1,0 +1,91 @@
+"""The paged attention cache: its layout, the kernel that writes it, and what the attention schedules share.
+
+A cache is (pages, kv_heads, 2, PAGE * D). Within a page, keys lie as (D, PAGE) and values as (PAGE, D): adjacent lanes
+or threads then take adjacent keys when scoring, and adjacent dimensions when summing, so neither sums across lanes.
+
+A token's keys are cut into splits that run in parallel. Each leaves a partial result: its weighted sum of values, then
+its largest score and its sum of weights. The cut depends on the token's position alone, so its result is the same in
+any batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ggjit import lang
+from ggjit.kernels.grid import share
+from ggjit.kernels.operands import Operand, View, checked
+from ggjit.kernels.sources import Source
+from ggjit.lang import Index, Value
+
+PAGE = 32  # tokens
+SPLIT_PAGES = 4  # a split of fewer pages costs more to start and merge than it saves
+TAIL = 16  # floats after a partial result's sum: two are used, and the rest keep the next one aligned
+
+
+@dataclass(frozen=True)
+class Heads:
+    size: int
+    group: int  # query heads for each key head
+    splits: int
+
+
+def splits_used(position: Value, most: Index) -> Value:
+    return lang.clamp(position // (PAGE * SPLIT_PAGES) + 1, 1, most)
+
+
+class Pages:
+    """Where one token's sequence lies in the cache."""
+
+    def __init__(self, token: Value, pages: Value, positions: Source, sequences: Source, table: Source) -> None:
+        self._table, self._pages = Operand(table), pages
+        self._sequence = checked(Operand(sequences)[token], self._table.shape[0])
+        self.position = checked(Operand(positions)[token], self._table.shape[1] * PAGE)
+
+    def __getitem__(self, number: Value) -> Value:
+        return checked(self._table[self._sequence, number], self._pages)
+
+    def split(self, number: Value, most: int) -> tuple[Value, Value, Value]:
+        """Whether a split is used, its first page, and the page after its last."""
+        used, count = splits_used(self.position, most), self.position // PAGE + 1
+        return number < used, number * count // used, (number + 1) * count // used
+
+
+def key_at(page: Value, head: Value, slot: Index, dimension: Index) -> tuple[Index, ...]:
+    return page, head, 0, lang.index(dimension) * PAGE + slot
+
+
+def value_at(page: Value, head: Value, slot: Index, dimension: Index, size: Index) -> tuple[Index, ...]:
+    return page, head, 1, lang.index(slot) * size + dimension
+
+
+def write(output: Source, keys: Source, values: Source, *batch: Source) -> None:
+    """Stores (T, kv_heads, D) keys and values at their tokens' positions."""
+    cache, k, v = View(output, writable=True), Operand(keys), Operand(values)
+    with share(k.shape, k.reduces or v.reduces) as mine:
+        token, head = mine.outer
+        pages = Pages(token, cache.shape[0], *batch)
+        page, slot = pages[pages.position // PAGE], pages.position % PAGE
+        mine.each(k.row(mine.outer).f32, lambda d, x: cache.__setitem__(key_at(page, head, slot, d), x))
+        mine.each(v.row(mine.outer).f32, lambda d, x: cache.__setitem__(value_at(page, head, slot, d, k.shape[2]), x))
+
+
+def merge(at: Sequence[Value], partial: Operand, positions: Operand, size: int) -> Value:
+    """An element of the (T, heads * size) result, from the (splits, T, heads, size + TAIL) partial results."""
+    token, head, dimension = at[0], at[1] // size, at[1] % size
+
+    def split(number: Index) -> list[Value]:
+        return [partial[number, token, head, column] for column in (dimension, size, size + 1)]
+
+    total, peak, weight = map(lang.Var, split(0))
+    position = lang.maximum(lang.index(positions[token]), 0)
+    with lang.loop(1, splits_used(position, partial.shape[0])) as number:
+        its_total, its_peak, its_weight = split(number)
+        higher = its_peak > peak.value
+        shrink = lang.exp(-abs(its_peak - peak.value))
+        old, new = lang.select(higher, shrink, 1.0), lang.select(higher, 1.0, shrink)
+        total.value = total.value * old + its_total * new
+        weight.value = weight.value * old + its_weight * new
+        peak.value = lang.maximum(its_peak, peak.value)
+    return total.value * (1.0 / weight.value)

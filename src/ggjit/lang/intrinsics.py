@@ -1,0 +1,90 @@
+"""Operations that some devices have an instruction for. Each falls back to plain nodes on the others."""
+
+from collections.abc import Callable, Sequence
+
+from ggjit.lang.builder import current
+from ggjit.lang.control import barrier, thread, when, workgroup
+from ggjit.lang.ir import F32, I32, U32, Op
+from ggjit.lang.memory import array
+from ggjit.lang.values import Value, lanewise, minimum, select, shuffle
+
+Combine = Callable[[Value, Value], Value]
+
+
+def has(feature: str) -> bool:
+    return feature in current().caps.features
+
+
+def byte(word: Value, position: Value | int, signed: bool = False) -> Value:
+    """One byte of a u32, as an i32."""
+    if signed:
+        return (word << 24 - 8 * position).bitcast(I32) >> 24
+    return (word >> 8 * position & 0xFF).bitcast(I32)
+
+
+def dot(codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: int) -> Value:
+    """In each lane, the i32 sum of the products of the bytes of `codes` with those of `others` (all u32).
+
+    The bytes of `codes` lie in lowest..highest, and are signed if `lowest` is negative; those of `others` lie in
+    -127..127. The range tells a backend how many products a 16-bit sum can hold.
+    """
+    if has(Op.DOT):
+        return lanewise(Op.DOT, I32, (*codes, *others), (lowest, highest))
+    products = [byte(a, i, lowest < 0) * byte(b, i, True) for a, b in zip(codes, others, strict=True) for i in range(4)]
+    return sum(products[1:], products[0])
+
+
+def from_half(bits: Value) -> Value:
+    """The f32 that the low 16 bits of a u32 mean as an f16. The high bits are zero."""
+    if has(Op.FROM_HALF):
+        return lanewise(Op.FROM_HALF, F32, (bits,))
+    magnitude = bits & 0x7FFF
+    rebiased = (magnitude << 13) + select(magnitude >= 0x7C00, magnitude * 0 + (224 << 23), 112 << 23)
+    subnormal = (magnitude.bitcast(I32).cast(F32) * 2.0**-24).bitcast(U32)
+    return (select(magnitude < 0x400, subnormal, rebiased) | (bits & 0x8000) << 16).bitcast(F32)
+
+
+def to_half(x: Value) -> Value:
+    """The bits of the nearest f16, ties to even, in a u32."""
+    if has(Op.TO_HALF):
+        return lanewise(Op.TO_HALF, U32, (x,))
+    bits = x.bitcast(U32)
+    magnitude = bits & 0x7FFFFFFF
+    normal = minimum(magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1) >> 13, 0x7C00)
+    # Adding 0.5 leaves a number below 2^-14 in the low bits of the mantissa, rounded to a multiple of 2^-24.
+    subnormal = (magnitude.bitcast(F32) + 0.5).bitcast(U32) - 0x3F000000
+    half = select(magnitude > 0x7F800000, 0x7E00, select(magnitude < 113 << 23, subnormal, normal))
+    return half | bits >> 16 & 0x8000
+
+
+def across_lanes(value: Value, combine: Combine) -> Value:
+    """Combines the lanes of a vector, whose count is a power of two, into a scalar."""
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = combine(shuffle(value, range(half)), shuffle(value, range(half, 2 * half)))
+    return value
+
+
+def across_threads(value: Value, combine: Combine, group: int | None = None) -> Value:
+    """Combines a scalar over each `group` adjacent threads (all by default), and gives every one of them the result.
+
+    The whole workgroup must reach this call together. `group` is a power of two.
+    """
+    group = group or workgroup()
+    near = min(group, current().caps.subgroup)
+    for step in range(near.bit_length() - 1):
+        value = combine(value, Value(current().emit(Op.EXCHANGE, value.type, (value.node,), 1 << step)))
+    # What a subgroup cannot reach goes through shared memory, up to eight partial results in each round.
+    while near < group:
+        parts, me = min(group // near, 8), thread()
+        partial = array(value.type, workgroup() // near, "shared")
+        barrier()  # in a loop, the reads of the pass before must be over
+        with when((me % near).eq(0)):
+            partial[me // near] = value
+        barrier()
+        first = me // (near * parts) * parts
+        value = partial[first]
+        for part in range(1, parts):
+            value = combine(value, partial[first + part])
+        near *= parts
+    return value

@@ -1,0 +1,185 @@
+"""The IR: typed nodes in structured blocks, each defined once before it is used.
+
+Registers hold only booleans and 32- or 64-bit numbers. Narrower types exist in memory alone: a load widens them and a
+store truncates, which is all that some GPU languages can do.
+"""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    kind: Literal["bool", "int", "uint", "float"]
+    bits: int
+    lanes: int = 1
+
+    def vector(self, lanes: int) -> Type:
+        return self if lanes == self.lanes else Type(self.kind, self.bits, lanes)
+
+    @property
+    def scalar(self) -> Type:
+        return self.vector(1)
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    def __repr__(self) -> str:
+        name = "bool" if self.kind == "bool" else f"{self.kind[0]}{self.bits}"
+        return name if self.lanes == 1 else f"{name}x{self.lanes}"
+
+
+BOOL = Type("bool", 1)
+I32, I64 = Type("int", 32), Type("int", 64)
+U32, U64 = Type("uint", 32), Type("uint", 64)
+F32, F64 = Type("float", 32), Type("float", 64)
+
+
+class Op(enum.StrEnum):
+    """The kinds of node. A comment gives `args; attr` where they are not plain operands."""
+
+    CONST = enum.auto()  # ; a number for each lane
+    PARAM = enum.auto()  # ; position among the scalar arguments
+    TASK = enum.auto()  # the work item on a CPU, the workgroup on a GPU
+    THREAD = enum.auto()  # the position within the workgroup
+
+    ADD = enum.auto()
+    SUB = enum.auto()
+    MUL = enum.auto()
+    DIV = enum.auto()  # integers must not be negative
+    MOD = enum.auto()  # likewise
+    AND = enum.auto()
+    OR = enum.auto()
+    XOR = enum.auto()
+    SHL = enum.auto()
+    SHR = enum.auto()  # keeps the sign of a signed type
+    LT = enum.auto()
+    LE = enum.auto()
+    EQ = enum.auto()
+    SELECT = enum.auto()
+    CAST = enum.auto()
+    BITCAST = enum.auto()
+    FMA = enum.auto()  # rounded once or twice, as the device likes
+    MATH = enum.auto()  # ; "sqrt", "abs" or "rint"
+
+    PACK = enum.auto()  # a scalar for each lane, or one for all
+    SHUFFLE = enum.auto()  # vector; the source lane of each result lane
+    ANY = enum.auto()
+
+    LOAD = enum.auto()  # byte offset; Access. A scalar offset reads adjacent lanes, a vector gathers.
+    STORE = enum.auto()  # byte offset, value; Access
+    VAR = enum.auto()  # first value
+    GET = enum.auto()  # var
+    SET = enum.auto()  # var, value
+
+    LOOP = enum.auto()  # start, stop, step. The node itself is the counter.
+    IF = enum.auto()  # condition
+    BARRIER = enum.auto()
+
+    # Intrinsics: only where Capabilities.features names them. intrinsics.py has their meanings and fallbacks.
+    DOT = enum.auto()  # n words of codes, n words of int8; the codes' (lowest, highest)
+    FROM_HALF = enum.auto()
+    TO_HALF = enum.auto()
+    PREFETCH = enum.auto()  # byte offset; Access
+    EXCHANGE = enum.auto()  # value; the mask that is XORed with the position in the subgroup
+
+
+EFFECTS = frozenset({Op.STORE, Op.BARRIER, Op.PREFETCH})
+INTRINSICS = frozenset({Op.DOT, Op.FROM_HALF, Op.TO_HALF, Op.PREFETCH, Op.EXCHANGE})
+
+
+@dataclass(frozen=True, slots=True)
+class Capabilities:
+    """What a kernel may ask about the device that it is being built for."""
+
+    index: Type = I64
+    lanes: int = 1  # f32 lanes of a vector register; 1 where threads are the lanes
+    registers: int = 16  # vector registers
+    workgroup: int = 1  # most threads in a workgroup, a power of two; 1 on a CPU
+    shared_bytes: int = 0  # memory that a workgroup shares
+    subgroup: int = 1  # threads that EXCHANGE is sure to reach
+    features: frozenset[str] = frozenset()  # intrinsics, "f64", "i64", and "dot_u8" if DOT is fastest on 0..255
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Untyped bytes: an argument, the program's error record, or an array that the kernel declares."""
+
+    space: Literal["argument", "status", "shared", "private"]
+    index: int
+    nbytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    memory: Memory
+    width: int  # bytes that a lane takes in memory
+    align: int  # a power of two that divides the offset
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Op
+    type: Type | None
+    args: tuple[Node, ...] = ()
+    attr: Any = None
+    blocks: tuple[list[Node], ...] = ()
+
+
+def walk(block: list[Node]) -> Iterator[Node]:
+    for node in block:
+        yield node
+        for inner in node.blocks:
+            yield from walk(inner)
+
+
+@dataclass(eq=False)
+class Kernel:
+    """`body` runs once for each of `tasks` tasks, in any order, on `workgroup` threads each."""
+
+    name: str
+    body: list[Node]
+    tasks: Node  # an expression of the scalar arguments, which the host evaluates
+    workgroup: int
+    index: Type
+    params: dict[int, Type] = field(default_factory=dict)
+
+    @cached_property
+    def memories(self) -> dict[Memory, bool]:
+        """Each memory that the body touches, and whether it is written."""
+        found: dict[Memory, bool] = {}
+        for node in walk(self.body):
+            if isinstance(node.attr, Access):
+                found[node.attr.memory] = found.get(node.attr.memory, False) or node.op is Op.STORE
+        return found
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(str(self).encode()).hexdigest()
+
+    def __str__(self) -> str:
+        lines = [f"kernel {self.name} workgroup={self.workgroup}"]
+        names: dict[Node, str] = {}
+
+        def show(block: list[Node], indent: str) -> None:
+            for node in block:
+                args = " ".join(
+                    f"{arg.type}{list(arg.attr)}" if arg.op is Op.CONST else names[arg] for arg in node.args
+                )
+                names[node] = f"%{len(names)}"
+                result = f"{names[node]}: {node.type} = " if node.type else ""
+                lines.append(f"{indent}{result}{node.op} {args} {'' if node.attr is None else node.attr}".rstrip())
+                for position, inner in enumerate(node.blocks):
+                    if position and inner:
+                        lines.append(f"{indent}else")
+                    show(inner, indent + "  ")
+
+        show(self.body, "  ")
+        return "\n".join(lines)

@@ -1,0 +1,61 @@
+"""Elementary functions of f32, as polynomials: they vectorize, need no C library, and agree on every device."""
+
+import math
+from collections.abc import Sequence
+
+from ggjit.lang.ir import F32, I32, U32
+from ggjit.lang.values import Value, clamp, fma, select, unary
+
+# Constants split into parts with short mantissas, so that multiples of the leading parts are exact.
+LN2 = (0.693359375, math.log(2) - 0.693359375)
+HALF_PI = (1.5, 0.0703125, 0.00048065185546875, math.pi / 2 - 1.57079315185546875)
+
+
+def sqrt(x: Value) -> Value:
+    return unary("sqrt", x)
+
+
+def rint(x: Value) -> Value:
+    """The nearest whole number, ties to even."""
+    return unary("rint", x)
+
+
+def is_nan(x: Value) -> Value:
+    """By the bits, because GPU compilers assume that a float equals itself."""
+    return x.bitcast(U32) & 0x7FFFFFFF > 0x7F800000
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """`coefficients` run from the constant term upwards."""
+    total = fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def exp(x: Value) -> Value:
+    """Within 3e-7 relative error. Results below 2^-125 are 0, since subnormal arithmetic is slow on some CPUs."""
+    x = clamp(x, -87.5, 89.0)
+    power = rint(x * (1 / math.log(2)))
+    rest = fma(power, -LN2[1], fma(power, -LN2[0], x))
+    # 2 * e^rest * 2^(power - 1), so that the second factor's exponent fits at both ends of the range.
+    doubled = polynomial(rest, [2 / math.factorial(n) for n in range(7)])
+    return doubled * (power.cast(I32) + 126 << 23).bitcast(F32)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (1.0 + exp(-x))
+
+
+def sin_cos(x: Value) -> tuple[Value, Value]:
+    """Both within 1e-6 for angles up to a million, the rotary angle of a millionth token."""
+    turns = rint(x * (2 / math.pi))
+    for part in HALF_PI:
+        x = fma(turns, -part, x)
+    square = x * x
+    sine = x * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(5)])
+    cosine = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
+    quadrant = turns.cast(I32)
+    odd = (quadrant & 1).eq(1)
+    sine, cosine = select(odd, cosine, sine), select(odd, sine, cosine)
+    return select((quadrant & 2).eq(2), -sine, sine), select((quadrant + 1 & 2).eq(2), -cosine, cosine)

@@ -1,0 +1,74 @@
+"""Runs sequences through a forward pass: chunked prompts, prefix reuse, and sharing between threads."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.errors import ArgumentError
+from ggjit.models.cache import History
+from ggjit.models.forward import MAX_TOKENS, Forward, Part
+
+# Python sees Ctrl-C only between passes, so a prompt is cut into passes of about this long.
+PASS_SECONDS = 0.5
+CHUNK_STEP = 32  # tokens; fewer would leave a product's panel part empty
+
+
+class Engine:
+    def __init__(self, forward: Forward) -> None:
+        self._forward: Forward | None = forward
+        self._lock = threading.Lock()
+        self._chunk = CHUNK_STEP
+        # Finished histories. An abandoned stream may hand its own in from the garbage collector, so this takes no lock.
+        self._idle: deque[History] = deque()
+        self._dropped: deque[History] = deque()
+
+    @property
+    def forward(self) -> Forward:
+        if self._forward is None:
+            raise ArgumentError("the model is closed")
+        return self._forward
+
+    def close(self) -> None:
+        with self._lock:
+            self._forward = None
+
+    @contextmanager
+    def history(self, prompt: Sequence[int] = ()) -> Iterator[History]:
+        """A sequence of one's own. Given a prompt, it holds as much of that as the last generation left in the cache."""
+        with self._lock:
+            while len(self._idle) > 1:
+                self._dropped.append(self._idle.popleft())
+            while self._dropped:
+                self.forward.cache.truncate(self._dropped.pop(), 0)
+            history = self._idle.pop() if prompt and self._idle else History()
+            # The prompt's last token is always read again, for its logits.
+            self.forward.cache.truncate(history, _shared(history.tokens, prompt[:-1]))
+        try:
+            yield history
+        finally:
+            (self._idle if prompt else self._dropped).append(history)
+
+    def read(self, history: History, tokens: Sequence[int], wanted: int) -> Iterator[NDArray[np.float32]]:
+        """Appends tokens to a history, and yields the logits of the last `wanted` of them, a pass at a time."""
+        start = 0
+        while start < len(tokens):
+            chunk = tokens[start : start + self._chunk]
+            start += len(chunk)
+            rows = min(len(chunk), max(0, start - (len(tokens) - wanted)))
+            with self._lock:
+                began = time.perf_counter()
+                logits = self.forward([Part(history, chunk, rows)])
+                if len(chunk) >= CHUNK_STEP:
+                    fitting = int(len(chunk) * PASS_SECONDS / (time.perf_counter() - began))
+                    self._chunk = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)
+            if rows:
+                yield logits
+
+
+def _shared(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

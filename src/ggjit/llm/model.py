@@ -1,0 +1,231 @@
+"""`Model`: a loaded language model, as users see it."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.backends import get_device
+from ggjit.errors import ArgumentError, ContextError, RangeError
+from ggjit.llm.engine import Engine
+from ggjit.llm.sampler import Sampler, check_number
+from ggjit.llm.stops import StopFilter
+from ggjit.models.convert import open_model
+from ggjit.models.forward import Forward, load_network
+from ggjit.text import Tokenizer
+
+MAX_THREADS = 1024
+
+Prompt = str | Iterable[int]
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass
+class Completion:
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)  # the new ones, without the token that ended the answer
+    finish_reason: Literal["stop", "length"] | None = None  # "length" is max_tokens, or the end of the context
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt's, those that were already in the cache
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Stream(Iterator[str]):
+    """Text as it is generated, in whole characters. `completion` holds what has been generated so far."""
+
+    def __init__(self, pieces: Iterator[str], completion: Completion) -> None:
+        self._pieces, self.completion = pieces, completion
+
+    def __next__(self) -> str:
+        piece = next(self._pieces)
+        self.completion.text += piece
+        return piece
+
+    def close(self) -> None:
+        """Stops generating."""
+        self._pieces = iter(())
+
+    def finish(self) -> Completion:
+        for _ in self:
+            pass
+        return self.completion
+
+
+def load(
+    source: str | os.PathLike[str],
+    quant: str | None = None,
+    device: str = "auto",
+    threads: int | None = None,
+    context: int | None = None,
+    *,
+    repack: bool = True,
+) -> Model:
+    """Loads a .gguf file, a Hugging Face folder, "owner/name" or "owner/name-GGUF:Q4_0".
+
+    `quant` converts the weights as they load. `context` is how many tokens a sequence may hold, by default the trained
+    length; cache memory is taken only as it fills. With `repack=False` the CPU reads weights straight from the file,
+    which is slower but works for models larger than memory.
+    """
+    if threads is not None:
+        check_number("threads", threads, 1, MAX_THREADS, whole=True)
+    if context is not None:
+        check_number("context", context, 1, whole=True)
+    target = get_device("cpu" if device == "auto" else device)
+    file = open_model(source, quant)
+    network, trained = load_network(file, target, repack)
+    return Model(Forward(network, target, threads and int(threads)), file.metadata, int(context or trained))
+
+
+class Model:
+    """Made by `load`. Threads may share one: their passes take turns."""
+
+    def __init__(self, forward: Forward, metadata: dict[str, Any], context: int) -> None:
+        self._engine = Engine(forward)
+        self.metadata, self.context, self.vocab_size, self.device = (
+            metadata,
+            context,
+            forward.vocab,
+            forward.device.name,
+        )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.metadata)
+
+    def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
+        """(len(ids), vocab): the scores of the token after each. It keeps no state."""
+        tokens = self._checked(ids)
+        logits, row = np.empty((len(tokens), self.vocab_size), np.float32), 0
+        with self._engine.history() as history:
+            for part in self._engine.read(history, tokens, len(tokens)):
+                logits[row : row + len(part)] = part
+                row += len(part)
+        return logits
+
+    def generate(
+        self,
+        text_or_ids: Prompt,
+        max_tokens: int | None = 256,
+        temperature: float = 0.8,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = (),
+        ignore_eos: bool = False,
+    ) -> Completion:
+        """Continues a text, or ids that are taken as given. `max_tokens=None` goes on to the end of the context."""
+        return self.stream(text_or_ids, max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos).finish()
+
+    def stream(
+        self,
+        text_or_ids: Prompt,
+        max_tokens: int | None = 256,
+        temperature: float = 0.8,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = (),
+        ignore_eos: bool = False,
+    ) -> Stream:
+        """`generate`, yielding text as it comes."""
+        ids = self.tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids
+        sampler = Sampler(temperature, top_k, top_p, min_p, seed)
+        return self._start(ids, max_tokens, sampler, StopFilter(stop), ignore_eos, continuation=True)
+
+    @overload
+    def chat(self, messages: Messages, *args: Any, stream: Literal[False] = False, **options: Any) -> Completion: ...
+    @overload
+    def chat(self, messages: Messages, *args: Any, stream: Literal[True], **options: Any) -> Stream: ...
+    def chat(  # type: ignore[misc]
+        self,
+        messages: Messages,
+        max_tokens: int | None = 256,
+        temperature: float = 0.8,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = (),
+        ignore_eos: bool = False,
+        stream: bool = False,
+    ) -> Completion | Stream:
+        """Answers `[{"role": "user", "content": ...}, ...]`. A further turn reads only what is new."""
+        ids, sampler = self.tokenizer.encode_chat(messages), Sampler(temperature, top_k, top_p, min_p, seed)
+        answer = self._start(ids, max_tokens, sampler, StopFilter(stop), ignore_eos, continuation=False)
+        return answer if stream else answer.finish()
+
+    def close(self) -> None:
+        """Frees the weights and the cache."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _checked(self, ids: Iterable[int]) -> list[int]:
+        try:
+            tokens = [operator.index(token) for token in ids]
+        except TypeError:
+            raise ArgumentError(f"token ids must be a flat list of integers, not {ids!r:.60}") from None
+        if (bad := next((token for token in tokens if not 0 <= token < self.vocab_size), None)) is not None:
+            raise RangeError(f"token id {bad} is out of range for a vocabulary of {self.vocab_size}")
+        if len(tokens) > self.context:
+            raise ContextError(f"the prompt has {len(tokens)} tokens, but the context holds {self.context}")
+        return tokens
+
+    def _start(
+        self,
+        ids: Iterable[int],
+        max_tokens: int | None,
+        sampler: Sampler,
+        stops: StopFilter,
+        ignore_eos: bool,
+        continuation: bool,
+    ) -> Stream:
+        prompt = self._checked(ids)
+        if not prompt:
+            raise ArgumentError("the prompt is empty, and a model needs at least one token to continue")
+        room = self.context - len(prompt) + 1  # the last new token is never read, so it takes no place
+        if max_tokens is not None:
+            check_number("max_tokens", max_tokens, 0, whole=True)
+            room = min(room, max_tokens)
+        # A model with no tokenizer can still continue ids.
+        tokenizer = (
+            None if self.metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab") else self.tokenizer
+        )
+        decoder = tokenizer.stream_decoder(continuation=continuation) if tokenizer else None
+        ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
+        completion, named = Completion(prompt_tokens=len(prompt)), len(tokenizer or ())
+
+        def pieces() -> Iterator[str]:
+            with self._engine.history(prompt) as history:
+                completion.cached_tokens = len(history.tokens)
+                unread, ended = prompt[completion.cached_tokens :], False
+                while len(completion.tokens) < room and not stops.stopped:
+                    (logits,) = self._engine.read(history, unread, 1)
+                    token = sampler(logits[0])
+                    if ended := token in ends:
+                        break
+                    completion.tokens.append(token)
+                    unread = [token]
+                    if decoder and token < named and (text := stops.push(decoder.push(token))):
+                        yield text
+            rest = "" if stops.stopped or not decoder else stops.push(decoder.flush()) + stops.held
+            completion.finish_reason = "stop" if ended or stops.stopped else "length"
+            if rest:
+                yield rest
+
+        return Stream(pieces(), completion)

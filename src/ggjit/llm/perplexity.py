@@ -1,0 +1,43 @@
+"""Perplexity, measured as llama.cpp's tool measures it, so that the figures can be compared."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggjit.errors import ArgumentError
+from ggjit.llm.model import Model
+from ggjit.progress import track
+
+SHORTEST = 4  # tokens: fewer leave nothing to score
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    perplexity: float
+    standard_error: float
+    windows: int
+    window_tokens: int
+    scored_tokens: int
+    total_tokens: int  # what is left after the last whole window is not scored
+
+
+def perplexity(model: Model, text: str, window: int, most_windows: int | None = None) -> Perplexity:
+    """Cuts the text into windows, and scores the second half of each. A shorter text is one window."""
+    ids = model.tokenizer.encode(text)
+    size = min(window, len(ids))
+    if size < SHORTEST:
+        raise ArgumentError(f"perplexity needs {SHORTEST} tokens, but the text has {len(ids)} and a window {window}")
+    start_of_text = [token for token in model.tokenizer.encode("") if token == model.tokenizer.bos]
+    starts, first, losses = range(0, len(ids) - size + 1, size)[:most_windows], size // 2, []
+    for start in track(starts, "Scoring"):
+        tokens = start_of_text + ids[start + len(start_of_text) : start + size]
+        targets = iter(tokens[first + 1 :])
+        with model._engine.history() as history:
+            for logits in model._engine.read(history, tokens[:-1], size - 1 - first):
+                for row, target in zip(logits, targets, strict=False):
+                    peak = float(row.max())
+                    losses.append(peak + math.log(np.exp(row - peak).sum(dtype=np.float64)) - float(row[target]))
+    value = float(np.exp(np.mean(losses)))
+    error = value * float(np.std(losses)) / math.sqrt(max(len(losses) - 1, 1))
+    return Perplexity(value, error, len(starts), size, len(losses), len(ids))

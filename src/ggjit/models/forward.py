@@ -1,0 +1,103 @@
+"""A network's forward pass as one program, which serves every batch size and sequence length."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit import dtypes
+from ggjit.backends import Device
+from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
+from ggjit.kernels.paging import PAGE
+from ggjit.models import cache
+from ggjit.models.cache import Cache, History
+from ggjit.models.checkpoint import ModelFile
+from ggjit.models.network import Batch, Network
+from ggjit.models.registry import architecture
+from ggjit.models.weights import Weights
+from ggjit.ops.attention import Paging
+from ggjit.ops.core import of_node
+
+MAX_TOKENS = 512  # in one pass: temporaries are planned for this many
+UNBOUNDED = 1 << 24  # for sizes that no temporary depends on
+
+TOKENS, ROWS, SEQUENCES = dim("tokens", MAX_TOKENS), dim("rows", MAX_TOKENS), dim("sequences", MAX_TOKENS)
+TABLE_WIDTH, PAGES = dim("table_width", UNBOUNDED), dim("pages", UNBOUNDED)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One sequence's share of a batch."""
+
+    history: History
+    tokens: Sequence[int]
+    wanted: int  # how many of the last tokens' logits
+
+
+def load_network(file: ModelFile, device: Device, repack: bool) -> tuple[Network, int]:
+    """The network, and the context that it was trained for."""
+    weights = Weights(file, device, repack)
+    context = weights.settings.count("context_length")
+    network: Network = architecture(file.metadata["general.architecture"]).load(weights)
+    weights.check_all_used()
+    return network, context
+
+
+class Forward:
+    """Not for two threads at once."""
+
+    def __init__(self, network: Network, device: Device, threads: int | None) -> None:
+        def argument(dtype: dtypes.DType, shape: Shape) -> Node:
+            return placeholder(Node(device, dtype, shape))
+
+        self.vocab, self.device, self.threads = network.vocab, device, threads
+        shapes = [(TOKENS,), (TOKENS,), (TOKENS,), (SEQUENCES, TABLE_WIDTH), (ROWS,)]
+        indices = [argument(dtypes.I32, shape) for shape in shapes]
+        caches = [argument(cache.DTYPE, (PAGES, *layer.page_shape)) for layer in network.layers]
+        tokens, positions, sequences, table, rows = map(of_node, indices)
+        logits, written = network(Batch(tokens, Paging(positions, sequences, table), rows), list(map(of_node, caches)))
+        self.program = trace_program(indices + caches, [x._ref.node for x in (logits, *written)], donated=caches)
+        self.cache = Cache(device, [layer.page_shape for layer in network.layers])
+        self._indices = [device.allocate(4 * MAX_TOKENS) for _ in indices]
+        self._one_row = device.allocate(4 * self.vocab)
+
+    def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
+        """Appends each part's tokens to its history, and returns the wanted logits of all parts, as (rows, vocab)."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        rows: list[int] = []
+        for number, part in enumerate(parts):
+            start = len(part.history.tokens)
+            self.cache.reserve(part.history, start + len(part.tokens))
+            tokens += part.tokens
+            positions += range(start, start + len(part.tokens))
+            sequences += [number] * len(part.tokens)
+            rows += range(len(tokens) - part.wanted, len(tokens))
+        if len(tokens) > MAX_TOKENS or len(parts) > MAX_TOKENS or any(p.wanted > len(p.tokens) for p in parts):
+            raise ValueError(f"a pass takes at most {MAX_TOKENS} tokens, and gives logits only for those")
+        # Rounded up, so that the program's sizes stay the same from one token to the next.
+        width = -(-max(len(part.history.pages) for part in parts) // PAGE) * PAGE
+        table = [page for part in parts for page in part.history.pages + [0] * (width - len(part.history.pages))]
+        for slot, numbers in enumerate((tokens, positions, sequences, table, rows)):
+            if self._indices[slot].nbytes < 4 * len(numbers):
+                self._indices[slot] = self.device.allocate(8 * len(numbers))
+            self.device.write(self._indices[slot], np.array(numbers, np.int32).view(np.uint8))
+
+        sizes: dict[Dim, int] = {
+            TOKENS: len(tokens),
+            ROWS: len(rows),
+            SEQUENCES: len(parts),
+            TABLE_WIDTH: width,
+            PAGES: self.cache.pages,
+        }
+        nbytes = 4 * len(rows) * self.vocab
+        logits = self._one_row if len(rows) <= 1 else self.device.allocate(nbytes)
+        values = {each.symbols[0]: size for each, size in sizes.items()}
+        self.program.run(self._indices + self.cache.buffers, values, self.threads, into=[logits])
+        for part in parts:  # only now, so that an interrupted pass leaves every history true
+            part.history.tokens += part.tokens
+        return self.device.read(logits, nbytes).view(np.float32).reshape(len(rows), self.vocab)

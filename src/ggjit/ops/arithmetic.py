@@ -1,0 +1,79 @@
+"""Elementwise arithmetic, with NumPy's broadcasting.
+
+The result has the wider of the operands' types, any float counting as wider than any integer. A Python number takes the
+tensor's type, f16 with bf16 gives f32, and so does dividing integers.
+"""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from ggjit import dtypes, lang
+from ggjit.dtypes import Scalar
+from ggjit.errors import RangeError
+from ggjit.lang import Value
+from ggjit.ops.core import Operand, Tensor
+from ggjit.ops.creation import beside
+from ggjit.ops.define import check_tensors, element_type, elementwise, float_type, real
+
+
+def _promote(a: Scalar, b: Scalar) -> Scalar:
+    if {a, b} == {dtypes.F16, dtypes.BF16}:
+        return dtypes.F32
+    return max(a, b, key=lambda each: (each.is_float, each.size))
+
+
+def _binary(name: str, combine: Callable[[Value, Value], Value], a: Operand, b: Operand) -> Tensor:
+    flipped = not isinstance(a, Tensor)
+    x, other = (b, a) if flipped else (a, b)
+    check_tensors(name, x)
+    assert isinstance(x, Tensor)
+    dtype = element_type(x)
+    if not isinstance(other, numbers.Real):
+        other = beside(other, x)
+        dtype = _promote(dtype, element_type(other))
+    if not dtype.is_float and (combine is operator.truediv or not isinstance(other, Tensor | numbers.Integral)):
+        dtype = dtypes.F32
+    register = dtype.register
+
+    def body(first: Value, second: Value) -> Value:
+        first, second = first.cast(register), second.cast(register)
+        return combine(second, first) if flipped else combine(first, second)
+
+    if isinstance(other, Tensor) or register.bits == 64:  # a kernel's scalar arguments have 32 bits
+        return elementwise(name, body, dtype, x, beside(other, x, dtype))
+    if not dtype.is_float and not np.iinfo(dtype.numpy).min <= other <= np.iinfo(dtype.numpy).max:
+        raise RangeError(f"{name}: {dtype} cannot hold {other}")
+    return elementwise(name, body, dtype, x, scalars=[float(other) if dtype.is_float else int(other)])
+
+
+def add(a: Operand, b: Operand) -> Tensor:
+    return _binary("add", operator.add, a, b)
+
+
+def sub(a: Operand, b: Operand) -> Tensor:
+    return _binary("sub", operator.sub, a, b)
+
+
+def mul(a: Operand, b: Operand) -> Tensor:
+    return _binary("mul", operator.mul, a, b)
+
+
+def div(a: Operand, b: Operand) -> Tensor:
+    return _binary("div", operator.truediv, a, b)
+
+
+def neg(x: Tensor) -> Tensor:
+    check_tensors("neg", x)
+    return elementwise("neg", lambda value: -value, element_type(x), x)
+
+
+def scale(x: Tensor, factor: float, bias: float = 0.0) -> Tensor:
+    """x * factor + bias, computed in f32."""
+    check_tensors("scale", x)
+    scalars = [real("factor", factor), real("bias", bias)]
+    return elementwise("scale", lambda x, a, b: x.cast(lang.F32) * a + b, float_type(x), x, scalars=scalars)

@@ -1,0 +1,168 @@
+"""`Tensor`: an immutable value, computed when it is first read."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit import dtypes, ops
+from ggjit.backends import Bytes, Device, get_device
+from ggjit.dtypes import DType, Scalar
+from ggjit.errors import ArgumentError, ShapeError
+from ggjit.graph import Node, Ref, View, realize
+from ggjit.graph.dims import product
+
+Operand: TypeAlias = "Tensor | float | NDArray[Any]"
+
+DLPACK_CPU = (1, 0)
+
+
+class Tensor:
+    """A view of a lazy node. Make one with `gg.tensor` or `gg.from_bytes`."""
+
+    __slots__ = ("_ref",)
+    __array_ufunc__ = None  # so that `array + tensor` is a tensor
+
+    def __init__(self, ref: Ref) -> None:
+        self._ref = ref
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In NumPy's order. Inside a compiled function, an axis that was declared dynamic has a symbolic size."""
+        return self._ref.view.shape  # type: ignore[return-value]
+
+    @property
+    def ne(self) -> tuple[int, ...]:
+        """The shape in ggml's order, padded with ones to its four axes."""
+        return (*reversed(self.shape), *(1,) * (4 - self.ndim))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return product(self.shape)  # type: ignore[return-value]
+
+    @property
+    def dtype(self) -> DType:
+        return self._ref.node.dtype
+
+    @property
+    def device(self) -> str:
+        return self._ref.node.device.name
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy, in the tensor's own type; in f32 for a block format."""
+        plain = self if isinstance(self.dtype, Scalar) else self.astype(dtypes.F32)
+        assert isinstance(plain.dtype, Scalar)
+        return plain._bytes().view(plain.dtype.numpy).reshape(self.shape)
+
+    def tobytes(self) -> bytes:
+        """The elements in row-major order, in ggml's byte layout."""
+        return self._bytes().tobytes()
+
+    def _bytes(self) -> Bytes:
+        whole, count = ops.moves.unpacked(self), self.size
+        node, offset = whole._ref.node, whole._ref.view.offset
+        buffer = realize(node).buffer
+        assert isinstance(offset, int)
+        return node.device.read(buffer, self.dtype.nbytes(count), self.dtype.nbytes(offset) if count else 0)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"only a tensor of one element is a number, and this has shape {self.shape}")
+        return self.numpy().item()
+
+    def to(self, device: str | Device) -> Tensor:
+        target = get_device(device)
+        return self if target is self._ref.node.device else ops.creation.transfer(self, target)
+
+    def astype(self, dtype: str | DType) -> Tensor:
+        """Converts, quantizes or dequantizes."""
+        return ops.moves.convert(self, dtypes.dtype(dtype))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return ops.views.reshape(self, shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape)
+
+    def permute(self, *axes: Any) -> Tensor:
+        return ops.views.permute(self, axes[0] if len(axes) == 1 and np.iterable(axes[0]) else axes)
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(range(self.ndim)[::-1])
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return ops.views.subscript(self, key)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise ShapeError("a tensor of no axes has no length")
+        return self.shape[0]
+
+    def __add__(self, other: Operand) -> Tensor:
+        return ops.add(self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return ops.add(other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return ops.sub(self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return ops.sub(other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return ops.mul(self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return ops.mul(other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return ops.div(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return ops.div(other, self)
+
+    def __neg__(self) -> Tensor:
+        return ops.neg(self)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return ops.products.matmul(self, ops.creation.beside(other, self))
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return ops.products.matmul(ops.creation.beside(other, self), self)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ArgumentError("a tensor is immutable, so an array of it is always a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Exports a copy in host memory, since the importer may write to it."""
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CPU
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+
+def of_node(node: Node) -> Tensor:
+    return Tensor(node.whole())
+
+
+def viewed(x: Tensor, view: View) -> Tensor:
+    return Tensor(Ref(x._ref.node, view))

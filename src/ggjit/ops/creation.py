@@ -1,0 +1,128 @@
+"""Tensors from arrays, bytes and mapped files."""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit import dtypes
+from ggjit.backends import Buffer, Device, get_device
+from ggjit.dtypes import DType, Interleaved, Scalar
+from ggjit.errors import DTypeError, RangeError, ShapeError
+from ggjit.graph import EMPTY, Node, Shape, Storage, realize
+from ggjit.graph.dims import bound, product, quotient
+from ggjit.graph.nodes import ancestry
+from ggjit.ops.core import Tensor, of_node
+from ggjit.ops.define import as_shape
+
+# NumPy's types that ggml lacks, and the narrowest of ours that holds them.
+WIDENED = {"bool": dtypes.I8, "uint8": dtypes.I16, "uint16": dtypes.I32, "uint32": dtypes.I64, "uint64": dtypes.I64}
+
+
+def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | None = None) -> Tensor:
+    """A copy of an array, nested lists or a number, converted or quantized to `dtype`.
+
+    With no `dtype` an array keeps its type, and Python's numbers become f32 or i32 (i64 where they need it).
+    """
+    if isinstance(array, Tensor):
+        converted = array.astype(array.dtype if dtype is None else dtype)
+        return converted if device is None else converted.to(device)
+    data, own = _as_array(array)
+    wanted, target = own if dtype is None else dtypes.dtype(dtype), get_device(device)
+    if not isinstance(wanted, Scalar):
+        encoded = tensor(data, dtypes.F32).astype(wanted)
+        realize(encoded._ref.node)
+        return encoded.to(target)
+    if not wanted.is_float and data.size:
+        limits, lowest, highest = np.iinfo(wanted.numpy), data.min().item(), data.max().item()
+        if not (limits.min - 1 < lowest and highest < limits.max + 1):
+            raise RangeError(f"{wanted} cannot hold values from {lowest} to {highest}")
+    with np.errstate(over="ignore"):
+        raw = np.ascontiguousarray(data, wanted.numpy).reshape(-1).view(np.uint8)
+    return _stored(target, wanted, as_shape(data.shape), target.upload(raw))
+
+
+def _as_array(array: Any) -> tuple[NDArray[Any], Scalar]:
+    try:
+        data = (
+            np.from_dlpack(array)
+            if hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
+            else np.asarray(array)
+        )
+    except (ValueError, TypeError, BufferError) as error:
+        raise ShapeError(f"cannot make a tensor of this {type(array).__name__}: {error}") from None
+    own = dtypes.from_numpy(data.dtype) or WIDENED.get(data.dtype.name)
+    if own is None:
+        raise DTypeError(f"cannot make a tensor of elements of type {data.dtype}")
+    if isinstance(array, list | tuple | int | float) and own is dtypes.F64:
+        own = dtypes.F32
+    if isinstance(array, list | tuple | int) and own is dtypes.I64 and np.array_equal(data, data.astype(np.int32)):
+        own = dtypes.I32
+    return data, own
+
+
+def beside(value: Any, other: Tensor, dtype: DType | None = None) -> Tensor:
+    """`value` as a tensor; on the device of `other` unless it is one already."""
+    return value if isinstance(value, Tensor) else tensor(value, dtype, other._ref.node.device)
+
+
+def from_bytes(raw: Any, dtype: str | DType, shape: Any, device: str | Device | None = None) -> Tensor:
+    """A copy of bytes in ggml's layout."""
+    kind, shape, target = dtypes.dtype(dtype), as_shape(shape), get_device(device)
+    try:
+        data = np.frombuffer(
+            np.ascontiguousarray(raw).reshape(-1).view(np.uint8) if isinstance(raw, np.ndarray) else raw, np.uint8
+        )
+    except (TypeError, ValueError, BufferError):
+        raise DTypeError(f"from_bytes takes contiguous bytes, not {type(raw).__name__}") from None
+    if data.size != (needed := _nbytes(kind, shape)):
+        raise ShapeError(f"a {kind} tensor of shape {shape} takes {needed} bytes, not {data.size}")
+    return _stored(target, kind, shape, target.upload(data))
+
+
+def from_mapping(mapping: mmap.mmap, offset: int, dtype: str | DType, shape: Any) -> Tensor:
+    """A tensor on the CPU that reads a mapped file in place, and keeps the mapping alive."""
+    kind, shape, device = dtypes.dtype(dtype), as_shape(shape), get_device()
+    nbytes = _nbytes(kind, shape)
+    if not 0 <= offset <= len(mapping) - nbytes:
+        raise RangeError(f"{nbytes} bytes at offset {offset} lie outside a mapping of {len(mapping)}")
+    return _stored(device, kind, shape, device.adopt(mapping, offset, nbytes), frozen=True)
+
+
+def transfer(x: Tensor, device: Device) -> Tensor:
+    node = x._ref.node
+    moved = _stored(device, x.dtype, x.shape, device.upload(x._bytes()))
+    if node.storage:
+        node.device.done_reading(node.storage.buffer)
+    return moved
+
+
+def empty(device: Device, dtype: DType, shape: Shape, layout: Interleaved | None = None) -> Tensor:
+    """A tensor of undefined content, for ops that go on to write all of it."""
+    return of_node(Node(device, dtype, shape, EMPTY, layout=layout))
+
+
+def check_blocks(dtype: DType, shape: Shape) -> None:
+    if quotient(shape[-1] if shape else 1, dtype.block) is None:
+        raise ShapeError(f"{dtype} stores rows in blocks of {dtype.block}, which do not divide shape {shape}")
+
+
+def _nbytes(dtype: DType, shape: Shape) -> int:
+    check_blocks(dtype, shape)
+    return dtype.nbytes(bound(product(shape)))
+
+
+def _stored(device: Device, dtype: DType, shape: Shape, buffer: Buffer, frozen: bool = False) -> Tensor:
+    return of_node(Node(device, dtype, shape).settle(Storage(buffer, frozen=frozen)))
+
+
+def keep(x: Tensor) -> Tensor:
+    """Computes `x` now, into memory meant for weights, and lets go of the mapped pages that it was made from."""
+    sources = [node for node in ancestry([x._ref.node]) if node.storage]
+    realize(x._ref.node, lasting=True)
+    for node in sources:
+        node.device.done_reading(realize(node).buffer)
+    return x

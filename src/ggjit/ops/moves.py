@@ -1,0 +1,166 @@
+"""Ops that move or convert elements. Those that only move them move opaque bits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ggjit import dtypes, lang
+from ggjit.dtypes import BlockFormat, DType, Interleaved, Scalar
+from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
+from ggjit.graph import Read, Schedule, View
+from ggjit.graph.dims import quotient
+from ggjit.kernels import maps
+from ggjit.kernels.operands import Operand, checked
+from ggjit.lang import Value
+from ggjit.ops.core import Tensor, viewed
+from ggjit.ops.creation import check_blocks, empty
+from ggjit.ops.define import (
+    apply,
+    as_axis,
+    as_shape,
+    check_indices,
+    check_tensors,
+    element_type,
+    elementwise,
+    index_map,
+    overwrite,
+)
+
+ENCODE = Schedule("encode", maps.encode)
+COPY_BLOCKS = Schedule("copy_blocks", maps.copy_blocks)
+PLACE = Schedule("place", maps.fill, in_place=True)
+PLACE_BLOCKS = Schedule("place_blocks", maps.copy_blocks, in_place=True)
+SET_ROWS = Schedule("set_rows", maps.scatter_rows, in_place=True)
+
+
+def cont(x: Tensor) -> Tensor:
+    """`x` in row-major memory of its own. A view that cuts through a format's blocks becomes f32."""
+    check_tensors("cont", x)
+    if x._ref.is_whole:
+        return x
+    if isinstance(x.dtype, Scalar):
+        return elementwise("cont", lambda bits: bits, x.dtype, x, moves=True)
+    return copy_blocks(x) if x._ref.view.keeps_blocks(x.dtype.block) else convert(x, dtypes.F32)
+
+
+def copy_blocks(x: Tensor, layout: Interleaved | None = None) -> Tensor:
+    return apply(COPY_BLOCKS, x.shape, x.dtype, [(x, Read.STORED)], layout=layout)
+
+
+def unpacked(x: Tensor) -> Tensor:
+    """`x` as one run of bytes in ggml's layout, somewhere in a node."""
+    view = x._ref.view
+    if isinstance(x.dtype, Scalar):
+        return x if view.is_contiguous else cont(x)
+    if view.is_contiguous:  # rows of any length will do, as long as the whole is blocks
+        x = viewed(x, View.of((x.size,), view.offset))
+    _check_whole_blocks("tobytes", x, view.shape)
+    return x if view.is_contiguous and not x._ref.node.layout else copy_blocks(x)
+
+
+def _check_whole_blocks(name: str, x: Tensor, shape: object) -> None:
+    if not x._ref.view.is_empty and not x._ref.view.keeps_blocks(x.dtype.block):
+        raise ShapeError(
+            f"{name}: a view of shape {shape} cuts through {x.dtype}'s blocks of {x.dtype.block}; "
+            'convert it with .astype("f32") first'
+        )
+
+
+def convert(x: Tensor, dtype: DType) -> Tensor:
+    if x.dtype is dtype:
+        return x
+    if isinstance(dtype, Scalar):
+        return elementwise("cast", lambda value: value, dtype, x)
+    check_blocks(dtype, x.shape)
+    return apply(ENCODE, x.shape, dtype, [(x, Read.ROW)])
+
+
+def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Joins tensors of one type along an axis, bit for bit. Block formats join on block boundaries."""
+    if not isinstance(tensors, Sequence) or not tensors:
+        raise ArgumentError("concat takes a list of at least one tensor")
+    check_tensors("concat", *tensors, axes=1)
+    return joined(tensors, as_axis(axis, tensors[0]))
+
+
+def joined(tensors: Sequence[Tensor], axis: int, layout: Interleaved | None = None) -> Tensor:
+    first = tensors[0]
+    for x in tensors:
+        if x.dtype is not first.dtype:
+            raise DTypeError(f"concat takes tensors of one type, not {first.dtype} and {x.dtype}")
+        if x.ndim != first.ndim or any(x.shape[i] != first.shape[i] for i in range(x.ndim) if i != axis):
+            raise ShapeError(f"concat: shapes {first.shape} and {x.shape} differ outside axis {axis}")
+        if isinstance(x.dtype, BlockFormat):
+            _check_whole_blocks("concat", x, x.shape)
+    shape = (*first.shape[:axis], sum(x.shape[axis] for x in tensors), *first.shape[axis + 1 :])
+    op, read = (PLACE, Read.ROW) if isinstance(first.dtype, Scalar) else (PLACE_BLOCKS, Read.STORED)
+    result, start = empty(first._ref.node.device, first.dtype, shape, layout), 0
+    for x in tensors:
+        result = overwrite(op, viewed(result, View.of(shape).narrow(axis, start, x.shape[axis])), [(x, read)])
+        start += x.shape[axis]
+    return result
+
+
+def repeat(x: Tensor, shape: Tensor | Sequence[int]) -> Tensor:
+    """Tiles `x` until it has `shape` (or another tensor's shape), each of whose sizes its own must divide."""
+    check_tensors("repeat", x)
+    target = as_shape(shape.shape if isinstance(shape, Tensor) else shape)
+    axes = max(x.ndim, len(target))
+    own, wanted = ((1,) * (axes - len(each)) + tuple(each) for each in (x.shape, target))
+    if 0 in own and 0 in wanted:
+        return empty(x._ref.node.device, x.dtype, target)
+    counts = [quotient(size, part) for size, part in zip(wanted, own, strict=True)]
+    if None in counts or (axes > len(target) and set(own[: axes - len(target)]) != {1}):
+        raise ShapeError(f"repeat: shape {x.shape} does not divide shape {target}")
+    if isinstance(x.dtype, BlockFormat):
+        _check_whole_blocks("repeat", x, x.shape)
+    # Each axis becomes two: the copies, with a stride of 0, and the axis itself.
+    view = x._ref.view.broadcast(own)
+    pairs = [pair for n, size, step in zip(counts, own, view.strides, strict=True) for pair in ((n, 0), (size, step))]
+    pairs = [pair for pair in pairs if pair[0] != 1] or [(1, 1)]
+    tiled = View(tuple(size or 0 for size, _ in pairs), tuple(step for _, step in pairs), view.offset)
+    return viewed(cont(viewed(x, tiled)), View.of(target))
+
+
+def repeat_4d(x: Tensor, ne0: int, ne1: int, ne2: int, ne3: int) -> Tensor:
+    """`repeat` with ggml's signature: the result's shape is (ne3, ne2, ne1, ne0)."""
+    return repeat(x, (ne3, ne2, ne1, ne0))
+
+
+def get_rows(table: Tensor, ids: Tensor) -> Tensor:
+    """(V, K), (...) -> (..., K). Integers and f64 keep their type; the rest become f32, as in ggml.
+
+    An id outside the table is an error when the result is read.
+    """
+    check_tensors("get_rows", table)
+    check_indices("get_rows", ids)
+    if table.ndim != 2:
+        raise ShapeError(f"get_rows takes a table of shape (V, K), not {table.shape}")
+    if table.shape[0] == 0 and ids.size != 0:
+        raise RangeError(f"get_rows: every index is out of range for a table of shape {table.shape}")
+    dtype = dtypes.F32 if element_type(table).register == lang.F32 else table.dtype
+
+    def row(at: Sequence[Value], table: Operand, ids: Operand) -> Value:
+        number = Operand(ids.source)[at[:-1] or 0]  # as a number, even where the table's elements are only bits
+        return table[checked(number, table.shape[0]), at[-1]]
+
+    shape = as_shape((*ids.shape, table.shape[1]))
+    return index_map("get_rows", row, shape, dtype, table, ids, moves=dtype is table.dtype)
+
+
+def set_rows(table: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    """(V, K), (N, K), (N,) -> a new (V, K) in which row `ids[i]` is `rows[i]`. The ids must differ from one another.
+
+    In a compiled function that donates `table`, its memory is reused. An id outside it is an error.
+    """
+    check_tensors("set_rows", table, rows)
+    check_indices("set_rows", ids)
+    if table.ndim != 2 or ids.ndim != 1 or rows.shape != (*ids.shape, table.shape[1]):
+        raise ShapeError(
+            f"set_rows takes shapes (V, K), (N, K) and (N,), not {table.shape}, {rows.shape} and {ids.shape}"
+        )
+    if not isinstance(table.dtype, Scalar):
+        raise DTypeError(f"set_rows takes a table of a scalar type, not {table.dtype}")
+    if table.shape[0] == 0 and ids.size != 0:
+        raise RangeError(f"set_rows: every index is out of range for a table of shape {table.shape}")
+    return overwrite(SET_ROWS, cont(table), [(convert(rows, table.dtype), Read.ROW), (ids, Read.STORED)])

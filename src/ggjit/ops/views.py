@@ -1,0 +1,82 @@
+"""Ops that change how a tensor is seen, and move nothing where strides can say it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ggjit.errors import ArgumentError, RangeError, ShapeError
+from ggjit.graph import Dim, View
+from ggjit.graph.dims import product, quotient
+from ggjit.ops.core import Tensor, viewed
+from ggjit.ops.define import as_axis, as_shape, check_tensors, whole_number
+from ggjit.ops.moves import cont
+
+
+def reshape(x: Tensor, shape: Any) -> Tensor:
+    """The same elements in row-major order. One size may be -1."""
+    check_tensors("reshape", x)
+    asked = shape = as_shape(shape, lowest=-1)
+    if shape.count(-1) == 1:
+        missing = quotient(x.size, product(tuple(size for size in shape if size != -1)))
+        shape = tuple(missing if size == -1 and missing is not None else size for size in shape)
+    if -1 in shape or product(shape) != x.size:
+        raise ShapeError(f"cannot reshape {x.shape} to {asked}")
+    view = x._ref.view.reshape(shape)
+    return viewed(cont(x), View.of(shape)) if view is None else viewed(x, view)
+
+
+def permute(x: Tensor, axes: Iterable[int]) -> Tensor:
+    """Axis i of the result is axis `axes[i]` of `x`, as in NumPy's `transpose`."""
+    check_tensors("permute", x)
+    order = [as_axis(axis, x) for axis in axes]
+    if sorted(order) != list(range(x.ndim)):
+        raise ShapeError(f"permute: {tuple(order)} does not name each axis of shape {x.shape} once")
+    return viewed(x, x._ref.view.permute(order))
+
+
+def transpose(x: Tensor) -> Tensor:
+    """(..., A, B) -> (..., B, A)."""
+    check_tensors("transpose", x, axes=2)
+    return permute(x, (*range(x.ndim - 2), -1, -2))
+
+
+def subscript(x: Tensor, key: Any) -> Tensor:
+    """NumPy's basic indexing: integers, slices, `None` and `...`."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    if any(
+        not (each is None or each is ... or isinstance(each, slice) or hasattr(each, "__index__"))
+        or getattr(each, "ndim", 0)
+        for each in keys
+    ):
+        raise ArgumentError("a tensor takes integers, slices, None and ... as indices; to pick rows, use get_rows")
+    spare = x.ndim - sum(each is not None and each is not ... for each in keys)
+    if spare < 0 or keys.count(...) > 1:
+        raise RangeError(f"too many indices for shape {x.shape}")
+    gap = keys.index(...) if ... in keys else len(keys)
+    keys[gap : gap + 1] = [slice(None)] * spare
+    view, shape, axis = x._ref.view, [], 0
+    for each in keys:
+        if each is None:
+            shape.append(1)
+            continue
+        if each != slice(None):
+            view = view.narrow(axis, *_span(each, x.shape[axis], axis))
+        if isinstance(each, slice):
+            shape.append(view.shape[axis])
+        axis += 1
+    return reshape(viewed(x, view), shape)
+
+
+def _span(key: Any, size: int | Dim, axis: int) -> tuple[int, int, int]:
+    if isinstance(size, Dim):
+        raise ShapeError(f"axis {axis} has the varying size {size}, so it cannot be sliced; use get_rows")
+    if not isinstance(key, slice):
+        if not -size <= key < size:
+            raise RangeError(f"index {key} is out of range for axis {axis} of size {size}")
+        return int(key) % size, 1, 1
+    if key.step == 0:
+        raise ArgumentError("a slice's step cannot be 0")
+    ends = [end if end is None else whole_number("a slice's bound", end) for end in (key.start, key.stop, key.step)]
+    picked = range(size)[slice(*ends)]
+    return picked.start, len(picked), picked.step
