@@ -47,7 +47,7 @@ class Q6_K(BlockFormat):
         part, run, at = quad // 32, quad // 8 % 4, quad % 8 * 4
         low = block.read(self.LOW, part * 64 + run % 2 * 32 + at, 4) >> run // 2 * 4 & 0x0F0F0F0F
         high = block.read(self.HIGH, part * 32 + at, 4)
-        return low | lang.select(run < 2, high << 4 - run % 2 * 2, high >> run % 2 * 2) & 0x30303030
+        return low | (high >> run * 2 & 0x03030303) << 4
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D)

@@ -15,6 +15,7 @@ from ggjit.lang import F32, Value
 
 STRETCH = 8  # pages
 KEYS = STRETCH * PAGE
+SPARE = 4  # registers for the operands of a tile of sums
 
 
 def _tiles(group: int) -> list[tuple[range, int]]:
@@ -22,7 +23,7 @@ def _tiles(group: int) -> list[tuple[range, int]]:
     caps, tiles = lang.capabilities(), []
     for first in range(0, group, 4):
         rows = range(first, min(first + 4, group))
-        vectors = (caps.registers - 2) // (len(rows) + 1)
+        vectors = min((caps.registers - SPARE) // len(rows), 8)
         tiles.append((rows, caps.lanes << vectors.bit_length() - 1))
     return tiles
 

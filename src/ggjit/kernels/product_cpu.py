@@ -9,10 +9,11 @@ from ggjit.kernels.activations import CHUNK, PANEL, Weights, records_for
 from ggjit.kernels.grid import count, unravel
 from ggjit.kernels.operands import Operand, Row, View
 from ggjit.kernels.sources import Source
-from ggjit.lang import F32, Value
+from ggjit.lang import F32, Index, Value
 
 CACHE_LINE = 64
-PREFETCH = 2048  # bytes ahead: about what memory delivers during one access's latency
+PREFETCH = 1280  # bytes beyond the current block: about what memory delivers during one access's latency
+STREAMS = 2  # distant runs of rows that a task reads side by side: one alone gets about 12% less bandwidth
 DENSE_ROWS, DENSE_PANEL = 16, 24  # a task of the dense product; both tiles below divide it
 
 
@@ -32,40 +33,48 @@ def packed(output: Source, epilogue: Source, weights: Source, activations: Sourc
     """
     out, w, x = View(output, writable=True), View(weights), View(activations).buffer
     format, layout = w.dtype, w.source.layout
-    assert isinstance(format, BlockFormat) and layout is not None
+    assert isinstance(format, BlockFormat)
+    assert layout is not None
     records, lanes, (tokens, rows) = records_for(format, layout), layout.rows, out.shape
-    grid = (lang.ceil_div(tokens, PANEL), lang.ceil_div(rows, lanes))
-    panel, group = unravel(lang.tasks(count(grid)), grid)
+    groups = lang.ceil_div(rows, lanes)
+    grid = (lang.ceil_div(tokens, PANEL), lang.ceil_div(groups, STREAMS))
+    panel, first = unravel(lang.tasks(count(grid)), grid)
     start = panel * PANEL
     width = lang.minimum(tokens - start, PANEL)
-    chunks, totals = format.block // CHUNK, lang.array(F32, PANEL * lanes)
-    zeros, lines = lang.const(0.0, F32.vector(lanes)), -(-format.size * lanes // CACHE_LINE)
+    per_block, totals = format.block // CHUNK, lang.array(F32, STREAMS * PANEL * lanes)
+    zeros, chunk_bytes = lang.const(0.0, F32.vector(lanes)), format.size * lanes // per_block
 
-    def decode(number: Value, chunk: int) -> Weights:
-        block = dtypes.woven_block(w.buffer, format, layout, group, lang.ramp(0, lanes), number)
-        for line in range(chunk, lines, chunks):
-            w.buffer.prefetch(block.start + PREFETCH + line * CACHE_LINE)
-        return Weights(format, block, chunk)
+    def group(stream: Index) -> Value:
+        return first + grid[1] * stream
 
-    with lang.when(width.eq(1)):  # generation: the sum stays in a register
-        total = lang.Var(zeros)
-        with lang.loop(layout.columns // format.block) as number:
-            for chunk in range(chunks):
-                at = records.address(start, 1, number * chunks + chunk, 0)
-                total.value = decode(number, chunk).add_product(total.value, x, at)
-        totals[lang.ramp(0, lanes)] = total.value
-    with lang.otherwise():
-        with lang.loop(width) as token:
-            totals[lang.ramp(token * lanes, lanes)] = zeros
-        with lang.loop(layout.columns // format.block) as number:
-            for chunk in range(chunks):
-                decoded = decode(number, chunk)
+    def slot(stream: Index, token: Index) -> Value:
+        return (lang.index(stream) * PANEL + token) * lanes
+
+    def decode(group: Value, chunk: Value) -> Weights:
+        block = dtypes.woven_block(w.buffer, format, layout, group, lang.ramp(0, lanes), chunk // per_block)
+        for line in range(0, chunk_bytes, CACHE_LINE):
+            w.buffer.prefetch(block.start + chunk % per_block * chunk_bytes + (format.size * lanes + PREFETCH + line))
+        return Weights(format, block, chunk % per_block)
+
+    with lang.when(width.eq(1)):  # generation: the sums stay in registers
+        sums = [lang.Var(zeros) for _ in range(STREAMS)]
+        with lang.loop(layout.columns // CHUNK) as chunk:
+            for stream, total in enumerate(sums):
+                decoded = decode(lang.minimum(group(stream), groups - 1), chunk)
+                total.value = decoded.add_product(total.value, x, records.address(start, 1, chunk, 0))
+        for stream, total in enumerate(sums):
+            totals[lang.ramp(slot(stream, 0), lanes)] = total.value
+    with lang.loop(STREAMS) as stream, lang.when(group(stream) < groups):
+        with lang.when(width > 1):
+            with lang.loop(width) as token:
+                totals[lang.ramp(slot(stream, token), lanes)] = zeros
+            with lang.loop(layout.columns // CHUNK) as chunk:
+                decoded = decode(group(stream), chunk)
                 with lang.loop(width) as token:
-                    mine = lang.ramp(token * lanes, lanes)
-                    at = records.address(start, width, number * chunks + chunk, token)
-                    totals[mine] = decoded.add_product(totals[mine], x, at)
-    with lang.loop(width) as token:
-        _finish(out, Operand(epilogue), (start + token,), group * lanes, lanes, totals, token * lanes)
+                    mine = lang.ramp(slot(stream, token), lanes)
+                    totals[mine] = decoded.add_product(totals[mine], x, records.address(start, width, chunk, token))
+        with lang.loop(width) as token:
+            _finish(out, Operand(epilogue), (start + token,), group(stream) * lanes, lanes, totals, slot(stream, token))
 
 
 def matrix_of(operand: Operand, batch: Sequence[Value], sizes: Sequence[Value]) -> list[Value]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ggjit.errors import ArgumentError, FormatError
 
-COLUMNS = 512
+COLUMNS = 2048
 
 
 def check_number(name: str, value: object, lowest: float, highest: float = math.inf, whole: bool = False) -> None:
@@ -31,18 +31,20 @@ class Sampler:
         self._random = np.random.default_rng(seed)
 
     def __call__(self, logits: NDArray[np.float32]) -> int:
-        best = int(logits.argmax())  # a NaN counts as the largest
-        if not math.isfinite(logits[best]):
-            raise FormatError("the model's logits are not finite; its weights may be damaged")
         if self._temperature == 0:
-            return best
-        ids = _largest(logits, self._top_k if 0 < self._top_k < logits.size else logits.size)
-        gaps = logits[ids].astype(np.float64) - float(logits[best])
+            ids = logits.argmax(keepdims=True)
+        else:
+            ids = _largest(logits, self._top_k if 0 < self._top_k < logits.size else logits.size)
+        if not ids.size or not math.isfinite(logits[ids[0]]):
+            raise FormatError("the model's logits are not finite; its weights may be damaged")
+        if ids.size == 1:
+            return int(ids[0])
+        gaps = logits[ids].astype(np.float64)
+        gaps -= gaps[0]
         odds = np.exp(gaps)
         running = odds.cumsum()
         kept = min(running.searchsorted(self._top_p * running[-1]) + 1, np.count_nonzero(odds >= self._min_p))
-        with np.errstate(over="ignore"):
-            running = np.exp(gaps[:kept] / self._temperature).cumsum()
+        running = np.exp(gaps[:kept] / max(self._temperature, 1e-30)).cumsum()
         return int(ids[running.searchsorted(self._random.random() * running[-1])])
 
 
