@@ -1,0 +1,5 @@
+"""`python -m ggjit`."""
+
+from ggjit.cli import main
+
+main()

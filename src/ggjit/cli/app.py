@@ -1,0 +1,65 @@
+"""The list of commands, and the one place where an error becomes a message and an exit status."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from ggjit.cli.devices import devices
+from ggjit.cli.options import with_groups
+from ggjit.cli.output import note, prepare_streams
+from ggjit.errors import Error
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (devices,):
+    app.command()(with_groups(command))
+if importlib.util.find_spec("ggjit.cli.ops"):
+    app.command()(with_groups(importlib.import_module("ggjit.cli.ops").ops))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version  # slow to import, and nothing else needs it
+
+        print(f"ggjit {version('ggjit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Run language models on kernels that are compiled from Python."""
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Runs a command and exits: with 1 for an error, 2 for a misused option and 130 for Ctrl-C."""
+    prepare_streams()
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"ggjit: warning: {message}")
+            try:
+                typer.main.get_command(app).main(arguments, prog_name="ggjit")
+            finally:
+                sys.stdout.flush()  # here a full disk or a closed pipe can still be handled
+    except Error as error:
+        note(f"ggjit: error: {error}")
+    except MemoryError:
+        note("ggjit: error: the machine ran out of memory")
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            note(f"ggjit: error: {error}")
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115 - or Python would try the write again as it exits
+    sys.exit(1)
