@@ -1,7 +1,5 @@
 """Opening a GGUF file, or a set of shards, as metadata and lazily mapped tensors."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import re
@@ -10,17 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ggjit.dtypes import dtype
 from ggjit.errors import DTypeError, Error, FormatError, NotFoundError, UnsupportedError
 from ggjit.gguf import spec
 from ggjit.gguf.files import as_path, map_file, quoted
 from ggjit.gguf.header import Header, TensorInfo, read_header
-
-if TYPE_CHECKING:
-    from ggjit.ops import Tensor
+from ggjit.ops import Tensor, from_bytes, from_mapping
 
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
@@ -33,7 +30,7 @@ class MissingTensorError(Error, KeyError):
         return f"there is no tensor named {self.args[0]!r}"
 
 
-class LazyTensors(Mapping[str, "Tensor"]):
+class LazyTensors(Mapping[str, Tensor]):
     """A read-only mapping that makes a new tensor at each lookup, so that it holds on to no computed value."""
 
     def __init__(self, makers: Mapping[str, Callable[[], Tensor]]) -> None:
@@ -149,10 +146,6 @@ def _whole_set(given: _Shard) -> list[_Shard]:
 
 
 def _tensor(shard: _Shard, info: TensorInfo) -> Tensor:
-    # Imported here so that reading metadata, as a tokenizer does, needs none of the compiler.
-    from ggjit.dtypes import dtype
-    from ggjit.ops import from_bytes
-
     try:
         element = dtype(info.type)
     except DTypeError:
@@ -167,8 +160,6 @@ def _tensor(shard: _Shard, info: TensorInfo) -> Tensor:
 
 def mapped_tensor(data: mmap.mmap, info: TensorInfo) -> Tensor:
     """The little-endian tensor at a checked place in `data`; a copy only if its elements are not aligned there."""
-    from ggjit.ops import from_bytes, from_mapping
-
     size = spec.TENSOR_TYPES[spec.TYPE_IDS[info.type]].size
     if info.nbytes == 0 or info.offset % min(size & -size, 8):
         return from_bytes(data[info.offset : info.offset + info.nbytes], info.type, info.shape)

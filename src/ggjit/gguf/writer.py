@@ -1,12 +1,10 @@
 """Writing a GGUF file, a tensor at a time."""
 
-from __future__ import annotations
-
 import math
 import os
 import struct
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -16,10 +14,8 @@ from ggjit.gguf import spec
 from ggjit.gguf.files import as_path, quoted, replacing
 from ggjit.gguf.header import TensorInfo
 from ggjit.gguf.values import NUMPY_TYPES, Kind, element_kind, kind_of
+from ggjit.ops import Tensor
 from ggjit.progress import track
-
-if TYPE_CHECKING:
-    from ggjit.ops import Tensor
 
 _ARRAY_TYPES = {
     "float16": "f16",
@@ -80,12 +76,10 @@ def _describe(name: str, value: Tensor | npt.NDArray[Any], offset: int) -> Tenso
         if value.dtype.name not in _ARRAY_TYPES:
             raise DTypeError(f"the tensor {name!r} is {value.dtype.name}; GGUF stores {', '.join(_ARRAY_TYPES)}")
         type_name = _ARRAY_TYPES[value.dtype.name]
-    else:
-        from ggjit.ops import Tensor  # arrays alone need none of the compiler
-
-        if not isinstance(value, Tensor):
-            raise ArgumentError(f"the tensor {name!r} must be a Tensor or a NumPy array, not {type(value).__name__}")
+    elif isinstance(value, Tensor):
         type_name = value.dtype.name
+    else:
+        raise ArgumentError(f"the tensor {name!r} must be a Tensor or a NumPy array, not {type(value).__name__}")
     if type_name not in spec.TYPE_IDS:
         raise DTypeError(f"the tensor {name!r} is {type_name}, which GGUF cannot store")
     kind, shape = spec.TENSOR_TYPES[spec.TYPE_IDS[type_name]], tuple(value.shape)

@@ -1,7 +1,5 @@
 """Reading a Hugging Face folder as though it were a GGUF file."""
 
-from __future__ import annotations
-
 import fnmatch
 import json
 import math
@@ -11,11 +9,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
+from ggjit import ops
 from ggjit.errors import DTypeError, FileError, FormatError, NotFoundError, UnsupportedError
 from ggjit.gguf import LazyTensors, TensorInfo, spec
 from ggjit.gguf.files import map_file, quoted
@@ -23,9 +19,8 @@ from ggjit.gguf.header import check_extents, is_addressable
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
 from ggjit.models.registry import architecture_for
-
-if TYPE_CHECKING:
-    from ggjit.ops import Tensor
+from ggjit.ops import Tensor
+from ggjit.text import tokenizer_metadata
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -51,8 +46,6 @@ class _Stored:
 
 def read_checkpoint(folder: Path) -> ModelFile:
     """The model in `folder`. Every tensor's presence, shape, type and place is checked now; none is read."""
-    from ggjit.text import tokenizer_metadata  # finding a model in the cache should not import the tokenizers
-
     try:
         names = os.listdir(folder)
     except OSError as error:
@@ -62,7 +55,7 @@ def read_checkpoint(folder: Path) -> ModelFile:
     stored = _map_weights(folder)
 
     makers: dict[str, Callable[[], Tensor]] = {
-        name: partial(_computed, array) for name, array in translation.computed.items()
+        name: partial(ops.tensor, array) for name, array in translation.computed.items()
     }
     for weight in translation.weights:
         if weight.source in stored:
@@ -199,12 +192,6 @@ def _weight(weight: Weight, stored: _Stored) -> Tensor:
         tensor = weight.transform(tensor)
     # ggml adds and multiplies by norms and biases only in f32, and has no products in f64.
     return tensor.astype("f32") if len(tensor.shape) < 2 or stored.info.type == "f64" else tensor
-
-
-def _computed(array: npt.NDArray[np.float32]) -> Tensor:
-    from ggjit.ops import tensor
-
-    return tensor(array)
 
 
 def _model_name(folder: Path) -> str:

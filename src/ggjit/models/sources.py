@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from ggjit.dtypes import dtype
 from ggjit.errors import ArgumentError, DTypeError, Error, FileError, NotFoundError
 from ggjit.gguf.files import as_path, quoted
 from ggjit.gguf.reader import shard_names
@@ -95,8 +96,6 @@ def _tagged(models: list[str], tag: str) -> list[str]:
 
 
 def _can_read(type_name: str) -> bool:
-    from ggjit.dtypes import dtype
-
     try:
         dtype(type_name)
     except DTypeError:

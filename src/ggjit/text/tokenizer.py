@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Protocol, Self, SupportsIndex
 
 from ggjit.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
+from ggjit.gguf import GGUF
 from ggjit.text.byte_level import ByteLevel
 from ggjit.text.chat import CHATML, ChatTemplate, Messages, check_messages, plain_data
 from ggjit.text.decoding import Pieces, StreamDecoder
@@ -76,8 +77,6 @@ class Tokenizer:
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Self:
         """The tokenizer of a GGUF file."""
-        from ggjit.gguf import GGUF  # it brings the tensor layers with it, which metadata alone does not need
-
         return cls(GGUF(path).metadata)
 
     def __len__(self) -> int:
