@@ -23,35 +23,29 @@ class Engine:
         self._forward: Forward | None = forward
         self._lock = threading.Lock()
         self._chunk = CHUNK_STEP
-        # Finished histories. An abandoned stream may hand its own in from the garbage collector, so this takes no lock.
-        self._idle: deque[History] = deque()
-        self._dropped: deque[History] = deque()
+        # The last generation's history. An abandoned stream hands its own in from the garbage collector, with no lock.
+        self._idle: deque[History] = deque(maxlen=1)
 
-    @property
-    def forward(self) -> Forward:
-        if self._forward is None:
+    def open_forward(self) -> Forward:
+        """The forward pass, unless the model is closed."""
+        if (forward := self._forward) is None:
             raise ArgumentError("the model is closed")
-        return self._forward
+        return forward
 
     def close(self) -> None:
-        with self._lock:
-            self._forward = None
+        """A pass in flight keeps what it needs, so this need not wait, and a signal handler may call it."""
+        self._forward = None
 
     @contextmanager
-    def history(self, prompt: Sequence[int] = ()) -> Iterator[History]:
-        """A sequence of one's own. Given a prompt, it holds as much of that as the last generation left in the cache."""
+    def history(self, prompt: Sequence[int]) -> Iterator[History]:
+        """A sequence of one's own, which holds as much of the prompt as the last generation left in the cache."""
         with self._lock:
-            while len(self._idle) > 1:
-                self._dropped.append(self._idle.popleft())
-            while self._dropped:
-                self.forward.cache.truncate(self._dropped.pop(), 0)
-            history = self._idle.pop() if prompt and self._idle else History()
-            # The prompt's last token is always read again, for its logits.
-            self.forward.cache.truncate(history, _shared(history.tokens, prompt[:-1]))
+            history = self._idle.pop() if self._idle else History()
+        history.truncate(_shared(history.tokens, prompt[:-1]))  # the last token is always read again, for its logits
         try:
             yield history
         finally:
-            (self._idle if prompt else self._dropped).append(history)
+            self._idle.append(history)
 
     def read(self, history: History, tokens: Sequence[int], wanted: int) -> Iterator[NDArray[np.float32]]:
         """Appends tokens to a history, and yields the logits of the last `wanted` of them, a pass at a time."""
@@ -62,7 +56,7 @@ class Engine:
             rows = min(len(chunk), max(0, start - (len(tokens) - wanted)))
             with self._lock:
                 began = time.perf_counter()
-                logits = self.forward([Part(history, chunk, rows)])
+                logits = self.open_forward()([Part(history, chunk, rows)])
                 if len(chunk) >= CHUNK_STEP:
                     fitting = int(len(chunk) * PASS_SECONDS / (time.perf_counter() - began))
                     self._chunk = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)

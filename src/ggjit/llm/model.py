@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,11 +13,14 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends import get_device
-from ggjit.errors import ArgumentError, ContextError, RangeError
+from ggjit.backends import Device
+from ggjit.errors import ArgumentError, ContextError, OutOfMemoryError, RangeError
 from ggjit.llm.engine import Engine
+from ggjit.llm.placement import model_device
 from ggjit.llm.sampler import Sampler, check_number
 from ggjit.llm.stops import StopFilter
+from ggjit.models.cache import History
+from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
 from ggjit.models.forward import Forward, load_network
 from ggjit.text import Tokenizer
@@ -37,6 +41,13 @@ class Completion:
 
     def __str__(self) -> str:
         return self.text
+
+
+@dataclass(frozen=True)
+class PassReport:
+    layers: int
+    launches: int  # of kernels, the embedding's and the head's among them
+    host_seconds: float  # in Python, launching them and not waiting
 
 
 class Stream(Iterator[str]):
@@ -79,23 +90,18 @@ def load(
         check_number("threads", threads, 1, MAX_THREADS, whole=True)
     if context is not None:
         check_number("context", context, 1, whole=True)
-    target = get_device("cpu" if device == "auto" else device)
-    file = open_model(source, quant)
-    network, trained = load_network(file, target, repack)
-    return Model(Forward(network, target, threads and int(threads)), file.metadata, int(context or trained))
+    target = model_device(device)
+    return Model(open_model(source, quant), target, threads and int(threads), context and int(context), repack)
 
 
 class Model:
     """Made by `load`. Threads may share one: their passes take turns."""
 
-    def __init__(self, forward: Forward, metadata: dict[str, Any], context: int) -> None:
-        self._engine = Engine(forward)
-        self.metadata, self.context, self.vocab_size, self.device = (
-            metadata,
-            context,
-            forward.vocab,
-            forward.device.name,
-        )
+    def __init__(self, file: ModelFile, device: Device, threads: int | None, context: int | None, repack: bool) -> None:
+        network, self.trained_context = load_network(file, device, repack)
+        self._engine = Engine(Forward(network, device, threads))
+        self.context = context or self.trained_context
+        self.metadata, self.vocab_size, self.device = file.metadata, network.vocab, device.name
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -104,12 +110,26 @@ class Model:
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """(len(ids), vocab): the scores of the token after each. It keeps no state."""
         tokens = self._checked(ids)
-        logits, row = np.empty((len(tokens), self.vocab_size), np.float32), 0
-        with self._engine.history() as history:
-            for part in self._engine.read(history, tokens, len(tokens)):
-                logits[row : row + len(part)] = part
-                row += len(part)
+        try:
+            logits, row = np.empty((len(tokens), self.vocab_size), np.float32), 0
+        except MemoryError:
+            nbytes = 4 * len(tokens) * self.vocab_size
+            raise OutOfMemoryError(f"the logits of {len(tokens):,} tokens take {nbytes:,} bytes, too many") from None
+        for part in self._engine.read(History(), tokens, len(tokens)):
+            logits[row : row + len(part)] = part
+            row += len(part)
         return logits
+
+    def log_probs(self, ids: Iterable[int], start: int = 1) -> NDArray[np.float64]:
+        """The natural log of the probability of each of `ids[start:]`, given those before it. It keeps no state."""
+        tokens = self._checked(ids)
+        check_number("start", start, 1, whole=True)
+        targets, scores = tokens[start:], list[float]()
+        for part in self._engine.read(History(), tokens[:-1] if targets else [], len(targets)):
+            for row in part:  # a row at a time, which stays in the processor's cache
+                row -= row.max()
+                scores.append(float(row[targets[len(scores)]]) - math.log(np.exp(row).sum(dtype=np.float64)))
+        return np.array(scores, np.float64)
 
     def generate(
         self,
@@ -165,6 +185,11 @@ class Model:
         answer = self._start(ids, max_tokens, sampler, StopFilter(stop), ignore_eos, continuation=False)
         return answer if stream else answer.finish()
 
+    def last_pass(self) -> PassReport:
+        """What the latest forward pass cost the host."""
+        forward = self._engine.open_forward()
+        return PassReport(forward.layers, len(forward.program.launches), forward.program.recording.host_seconds)
+
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._engine.close()
@@ -176,6 +201,9 @@ class Model:
         self.close()
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
+        self._engine.open_forward()
+        if isinstance(ids, str | bytes | bytearray):  # bytes would pass for ids
+            raise ArgumentError(f"expected token ids, not {type(ids).__name__}; Tokenizer.encode makes them from a str")
         try:
             tokens = [operator.index(token) for token in ids]
         except TypeError:

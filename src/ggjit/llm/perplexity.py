@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ggjit.errors import ArgumentError
+from ggjit.errors import ArgumentError, FormatError
 from ggjit.llm.model import Model
 from ggjit.progress import track
 
@@ -29,15 +29,11 @@ def perplexity(model: Model, text: str, window: int, most_windows: int | None = 
     if size < SHORTEST:
         raise ArgumentError(f"perplexity needs {SHORTEST} tokens, but the text has {len(ids)} and a window {window}")
     start_of_text = [token for token in model.tokenizer.encode("") if token == model.tokenizer.bos]
-    starts, first, losses = range(0, len(ids) - size + 1, size)[:most_windows], size // 2, []
-    for start in track(starts, "Scoring"):
-        tokens = start_of_text + ids[start + len(start_of_text) : start + size]
-        targets = iter(tokens[first + 1 :])
-        with model._engine.history() as history:
-            for logits in model._engine.read(history, tokens[:-1], size - 1 - first):
-                for row, target in zip(logits, targets, strict=False):
-                    peak = float(row.max())
-                    losses.append(peak + math.log(np.exp(row - peak).sum(dtype=np.float64)) - float(row[target]))
-    value = float(np.exp(np.mean(losses)))
-    error = value * float(np.std(losses)) / math.sqrt(max(len(losses) - 1, 1))
-    return Perplexity(value, error, len(starts), size, len(losses), len(ids))
+    starts = range(0, len(ids) - size + 1, size)[:most_windows]
+    windows = [start_of_text + ids[start + len(start_of_text) : start + size] for start in starts]
+    losses = -np.concatenate([model.log_probs(tokens, size // 2 + 1) for tokens in track(windows, "Scoring")])
+    if not np.isfinite(losses).all():
+        raise FormatError("the model's logits are not finite; its weights may be damaged")
+    value = float(np.exp(losses.mean()))
+    error = value * float(losses.std()) / math.sqrt(max(len(losses) - 1, 1))
+    return Perplexity(value, error, len(windows), size, len(losses), len(ids))

@@ -15,6 +15,11 @@ from ggjit.ops import Tensor
 from ggjit.ops.attention import cache_write, page_shape, paged_attention
 from ggjit.ops.products import product
 
+# Attention's code is unrolled over the query heads that share a key head, so these bound its time to compile. Falcon's
+# 71 heads of 64 are the most in a published model.
+MAX_GROUP = 128
+MAX_GROUP_WIDTH = 1 << 13
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -23,7 +28,7 @@ class Norm:
 
     @staticmethod
     def load(weights: Weights, name: str, width: int, eps: float) -> Norm:
-        return Norm(weights.stack([weights.find(f"{name}.weight", width)]), eps)
+        return Norm(weights.copy(weights.find(f"{name}.weight", width)), eps)
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.eps) * self.weight
@@ -102,6 +107,8 @@ class Rotary:
     def load(weights: Weights, head_size: int) -> Rotary:
         settings = weights.settings
         size = settings.count("rope.dimension_count", head_size, most=head_size)
+        if size % 2:
+            raise settings.invalid("rope.dimension_count", size, "even")
         factor = 1.0
         if settings.choice("rope.scaling.type", "linear", "none") == "linear":
             key = "rope.scaling.factor" if settings.get("rope.scaling.factor") else "rope.scale_linear"
@@ -129,6 +136,11 @@ class AttentionShape:
         size = settings.count("attention.key_length", width // heads, most=MAX_HEAD_SIZE)
         if heads % kv_heads:
             raise settings.invalid("attention.head_count_kv", kv_heads, f"a divisor of the {heads} attention heads")
+        if heads // kv_heads > MAX_GROUP or heads // kv_heads * size > MAX_GROUP_WIDTH:
+            raise UnsupportedError(
+                f"this model has {heads // kv_heads:,} query heads of size {size:,} for each key head; "
+                f"the limits are {MAX_GROUP} heads and {MAX_GROUP_WIDTH:,} elements in all"
+            )
         if settings.count("attention.value_length", size) != size:
             raise UnsupportedError("this model's keys and values differ in size, which ggjit lacks")
         return AttentionShape(heads, kv_heads, size)

@@ -1,14 +1,11 @@
 """Opening a model from any source with its weights in a chosen type, and saving that as a GGUF file."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ggjit.dtypes import dtype
 from ggjit.errors import DTypeError, FileError, FormatError, UnsupportedError
@@ -17,16 +14,14 @@ from ggjit.gguf.files import as_path, quoted
 from ggjit.models.checkpoint import ModelFile, read_checkpoint
 from ggjit.models.registry import architecture
 from ggjit.models.sources import resolve
-
-if TYPE_CHECKING:
-    from ggjit.ops import Tensor
+from ggjit.models.weights import INTEGER_TYPES
+from ggjit.ops import Tensor
 
 # The values of `quant`, each with its number in general.file_type.
 FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7, "q4_0": 2, "q4_1": 3, "q6_k": 18}
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
 
 _NEXT_SMALLER_BLOCK = {"q6_k": "q8_0"}  # tried when a block does not divide the rows; f16 is the last resort
-_INTEGERS = ("i8", "i16", "i32", "i64")
 # Matrices that stay f32: routers, where a small error picks another expert, and those that are not multiplied by.
 _DELICATE = ("_norm.", "ffn_gate_inp.", "position_embd.", "token_types.", "ssm_conv1d.")
 
@@ -51,7 +46,7 @@ def convert(
     """Write the model at `source` to the GGUF file `output`, holding one tensor in memory at a time."""
     target = as_path(output)
     if os.path.isfile(target) and not overwrite:
-        raise FileError(f"{quoted(target)} exists already; choose another name, or ask to overwrite it")
+        raise FileError(f"{quoted(target)} exists already; choose another name, or pass --overwrite")
     model = open_model(source, quant)
     metadata = {**model.metadata, "general.quantization_version": QUANTIZATION_VERSION}
     if "general.file_type" not in metadata and (main := _main_type(model.tensors)) in FILE_TYPES:
@@ -78,7 +73,7 @@ def tensor_type(name: str, shape: tuple[int, ...], quant: str, tied: bool) -> st
 def _converted(tensors: Mapping[str, Tensor], name: str, quant: str) -> Tensor:
     tensor = tensors[name]
     chosen = tensor_type(name, tensor.shape, quant, tied="output.weight" not in tensors)
-    return tensor if tensor.dtype.name in (chosen, *_INTEGERS) else tensor.astype(chosen)
+    return tensor if tensor.dtype.name in (chosen, *INTEGER_TYPES) else tensor.astype(chosen)
 
 
 def _main_type(tensors: Mapping[str, Tensor]) -> str:

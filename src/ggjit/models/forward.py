@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ggjit import dtypes
 from ggjit.backends import Device
+from ggjit.errors import ArgumentError
 from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
-from ggjit.kernels.paging import PAGE
 from ggjit.models import cache
 from ggjit.models.cache import Cache, History
 from ggjit.models.checkpoint import ModelFile
@@ -22,6 +22,7 @@ from ggjit.ops.attention import Paging
 from ggjit.ops.core import of_node
 
 MAX_TOKENS = 512  # in one pass: temporaries are planned for this many
+TABLE_STEP = 32  # pages
 UNBOUNDED = 1 << 24  # for sizes that no temporary depends on
 
 TOKENS, ROWS, SEQUENCES = dim("tokens", MAX_TOKENS), dim("rows", MAX_TOKENS), dim("sequences", MAX_TOKENS)
@@ -53,7 +54,7 @@ class Forward:
         def argument(dtype: dtypes.DType, shape: Shape) -> Node:
             return placeholder(Node(device, dtype, shape))
 
-        self.vocab, self.device, self.threads = network.vocab, device, threads
+        self.vocab, self.layers, self.device, self.threads = network.vocab, len(network.layers), device, threads
         shapes = [(TOKENS,), (TOKENS,), (TOKENS,), (SEQUENCES, TABLE_WIDTH), (ROWS,)]
         indices = [argument(dtypes.I32, shape) for shape in shapes]
         caches = [argument(cache.DTYPE, (PAGES, *layer.page_shape)) for layer in network.layers]
@@ -66,6 +67,12 @@ class Forward:
 
     def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
         """Appends each part's tokens to its history, and returns the wanted logits of all parts, as (rows, vocab)."""
+        if not 0 < sum(len(part.tokens) for part in parts) <= MAX_TOKENS:
+            raise ArgumentError(f"a pass takes from 1 to {MAX_TOKENS} tokens")
+        if not all(part.tokens and 0 <= part.wanted <= len(part.tokens) for part in parts):
+            raise ArgumentError("each part of a pass needs a token, and gets logits only for its own tokens")
+        if len({part.history for part in parts}) < len(parts):
+            raise ArgumentError("a sequence can have only one part in a pass")
         tokens: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
@@ -77,10 +84,8 @@ class Forward:
             positions += range(start, start + len(part.tokens))
             sequences += [number] * len(part.tokens)
             rows += range(len(tokens) - part.wanted, len(tokens))
-        if len(tokens) > MAX_TOKENS or len(parts) > MAX_TOKENS or any(p.wanted > len(p.tokens) for p in parts):
-            raise ValueError(f"a pass takes at most {MAX_TOKENS} tokens, and gives logits only for those")
         # Rounded up, so that the program's sizes stay the same from one token to the next.
-        width = -(-max(len(part.history.pages) for part in parts) // PAGE) * PAGE
+        width = -(-max(len(part.history.pages) for part in parts) // TABLE_STEP) * TABLE_STEP
         table = [page for part in parts for page in part.history.pages + [0] * (width - len(part.history.pages))]
         for slot, numbers in enumerate((tokens, positions, sequences, table, rows)):
             if self._indices[slot].nbytes < 4 * len(numbers):

@@ -5,19 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
 from ggjit.errors import FormatError, UnsupportedError
-
-if TYPE_CHECKING:
-    from ggjit.ops import Tensor
+from ggjit.ops import Tensor
 
 MAX_LAYERS = 1 << 12
-MAX_HEAD_SIZE = 1 << 16
-_MAX_F32 = float(np.finfo(np.float32).max)
+MAX_HEAD_SIZE = 1 << 11
+_MIN_F32, _MAX_F32 = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -33,14 +31,14 @@ class Config:
 
     def count(self, key: str, default: int | None = None, most: int = (1 << 31) - 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value <= most:
+        if isinstance(value, bool) or not isinstance(value, int) or not 0 < value <= most:
             raise self.invalid(key, value, f"an integer from 1 to {most:,}")
-        return value
+        return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value <= _MAX_F32:
-            raise self.invalid(key, value, "a positive number")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not _MIN_F32 <= value <= _MAX_F32:
+            raise self.invalid(key, value, "a positive number that f32 can hold")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:

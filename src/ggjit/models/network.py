@@ -23,7 +23,7 @@ class Layer(Protocol):
         """Of one page of its cache."""
 
     def __call__(self, x: Tensor, cache: Tensor, batch: Batch, last: bool) -> tuple[Tensor, Tensor]:
-        """The new activations and cache. The last layer returns only `batch.rows`, and skips what it can for the rest."""
+        """The new activations and cache. The last layer returns only `batch.rows`, and does less for the rest."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Network:
 
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """(R, vocab) logits, and the caches with this batch's tokens in them."""
-        x, written = self.embed(batch.tokens), []
+        x, written = self.embed(batch.tokens), list[Tensor]()
         for layer, cache in zip(self.layers, caches, strict=True):
             x, cache = layer(x, cache, batch, last=len(written) == len(caches) - 1)
             written.append(cache)

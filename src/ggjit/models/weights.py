@@ -3,29 +3,43 @@
 from collections.abc import Iterator, Sequence
 
 from ggjit.backends import Device
-from ggjit.errors import FormatError, ShapeError, UnsupportedError
+from ggjit.errors import DTypeError, FormatError, ShapeError, UnsupportedError
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.mapping import MAX_LAYERS, Config
-from ggjit.ops import Tensor
+from ggjit.ops import Tensor, from_bytes
 from ggjit.ops.creation import keep
 from ggjit.ops.products import pack
 from ggjit.progress import track
+
+INTEGER_TYPES = ("i8", "i16", "i32", "i64")
+
+
+def layer_count(file: ModelFile) -> int:
+    return _settings(file).count("block_count", most=MAX_LAYERS)
+
+
+def _settings(file: ModelFile) -> Config:
+    prefix = f"{file.metadata['general.architecture']}."
+    own = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
+    return Config({key: _for_all_layers(value) for key, value in own.items()}, f"the model's {prefix}* metadata")
+
+
+def _for_all_layers(value: object) -> object:
+    """A file may give a setting once for each layer, even if they all agree."""
+    return value[0] if isinstance(value, list) and value and value.count(value[0]) == len(value) else value
 
 
 class Weights:
     def __init__(self, file: ModelFile, device: Device, repack: bool) -> None:
         self.device, self.repack, self._tensors = device, repack, file.tensors
         self._unused = set(file.tensors)
-        prefix = f"{file.metadata['general.architecture']}."
-        own = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
-        self.settings = Config(own, f"the model's {prefix}* metadata")
+        self.settings, self._layers = _settings(file), layer_count(file)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def layer_names(self) -> Iterator[str]:
-        layers = self.settings.count("block_count", most=MAX_LAYERS)
-        return track([f"blk.{number}" for number in range(layers)], "Loading")
+        return track([f"blk.{number}" for number in range(self._layers)], "Loading")
 
     def find(self, name: str, *shape: int | None) -> Tensor:
         """The tensor as the file has it. A size of None may be anything but 0."""
@@ -35,12 +49,18 @@ class Weights:
         if tensor.ndim != len(shape) or any(n != (m or n or 1) for n, m in zip(tensor.shape, shape, strict=True)):
             wanted = ", ".join(str(size or "any") for size in shape)
             raise ShapeError(f"the tensor {name!r} has shape {tensor.shape}, but the model's settings imply ({wanted})")
+        if tensor.dtype.name in INTEGER_TYPES:
+            raise DTypeError(f"the tensor {name!r} holds integers ({tensor.dtype.name}), which are not weights")
         self._unused.discard(name)
         return tensor
 
     def place(self, tensor: Tensor) -> Tensor:
         """On the device. The CPU goes on reading a mapped file."""
         return tensor.to(self.device)
+
+    def copy(self, vector: Tensor) -> Tensor:
+        """A small tensor on the device, independent of the file. `stack` would plan a program for it."""
+        return from_bytes(vector.tobytes(), vector.dtype, vector.shape, self.device)
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         """The rows of tensors of one type as a single tensor, in the device's best memory and layout."""

@@ -1,0 +1,52 @@
+"""A model's speed as its users meet it: through `Model.generate`, sampling included."""
+
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+
+from ggjit.errors import ContextError
+from ggjit.llm.model import Model
+from ggjit.progress import track
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Speeds and times are medians. Each is None if its test had no tokens."""
+
+    prompt_tokens: int
+    generated_tokens: int
+    repetitions: int
+    prompt_tokens_per_second: float | None
+    generation_tokens_per_second: float | None
+    launches_per_token: int
+    launches_per_layer: float  # with a share of the embedding's and the head's
+    host_seconds_per_token: float | None
+
+
+def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, repetitions: int) -> Speed:
+    """Times a prompt that is read at once, and tokens that are generated after a prompt of one."""
+    if (longest := max(prompt_tokens, new_tokens)) > model.context:
+        raise ContextError(f"a test of {longest:,} tokens does not fit the context of {model.context:,}")
+
+    def seconds(ids: list[int], count: int) -> float:
+        began = perf_counter()
+        model.generate(ids, max_tokens=count, seed=0, ignore_eos=True)
+        return perf_counter() - began
+
+    prompt: list[float] = []
+    generation: list[float] = []
+    host: list[float] = []
+    for turn in track(range(1 + repetitions), "Timing"):
+        # Each prompt starts unlike the sequence before it, so none of it is found in the cache.
+        ids = [(turn + 1 + 7 * at) % model.vocab_size for at in range(prompt_tokens)]
+        if prompt_tokens:
+            prompt.append(prompt_tokens / seconds(ids, 1))
+        if new_tokens:
+            generation.append(new_tokens / seconds([turn % model.vocab_size], new_tokens))
+            host.append(model.last_pass().host_seconds)
+    # The first turn only warms up: it touches the memory, and finds how long a pass may be.
+    reading, writing, launching = (median(each[1:]) if each else None for each in (prompt, generation, host))
+    last = model.last_pass()
+    return Speed(
+        prompt_tokens, new_tokens, repetitions, reading, writing, last.launches, last.launches / last.layers, launching
+    )

@@ -1,0 +1,32 @@
+import pytest
+from support import devices
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """An empty kernel cache, for the tests and the processes that they start. The user's is never touched."""
+    folder = tmp_path_factory.mktemp("kernel-cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GGJIT_CACHE_DIR", str(folder))
+        yield folder
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", action="append", help="run the tests that take a device on this one; may be repeated")
+
+
+def pytest_generate_tests(metafunc):
+    names = metafunc.config.getoption("device") or devices.DEFAULT
+    for fixture, its_names in (("device", names), ("gpu", [name for name in names if name != "cpu"])):
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, its_names, indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    return devices.need(request.param)
+
+
+@pytest.fixture
+def gpu(request):
+    return devices.need(request.param)
