@@ -10,9 +10,16 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from ggjit.cli.bench import bench
+from ggjit.cli.chat import chat
+from ggjit.cli.convert import convert
 from ggjit.cli.devices import devices
+from ggjit.cli.inspect import inspect
 from ggjit.cli.options import with_groups
 from ggjit.cli.output import note, prepare_streams
+from ggjit.cli.perplexity import perplexity
+from ggjit.cli.run import run
+from ggjit.cli.tokenize import tokenize
 from ggjit.errors import Error
 
 app = typer.Typer(
@@ -21,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (devices,):
+for command in (run, chat, convert, inspect, tokenize, perplexity, bench, devices):
     app.command()(with_groups(command))
 if importlib.util.find_spec("ggjit.cli.ops"):
     app.command()(with_groups(importlib.import_module("ggjit.cli.ops").ops))

@@ -1,0 +1,70 @@
+"""`ggjit chat`."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+
+from ggjit.cli.answering import SamplingOptions, System, Verbose, explain_cut, show, system_messages
+from ggjit.cli.loading import ModelOptions
+from ggjit.cli.output import note
+from ggjit.cli.reading import STDIN, read_lines
+from ggjit.errors import ArgumentError, ContextError
+from ggjit.llm import Model, Stream
+
+Message = dict[str, str]
+
+
+def chat(loading: ModelOptions, sampling: SamplingOptions, system: System = None, verbose: Verbose = False) -> None:
+    """Talk with a model. Each line is a turn; /clear starts over and /exit ends."""
+    arguments, at_terminal = sampling.arguments(), sys.stdin.isatty()
+    messages = system_messages(system)
+    with loading.load() as model:
+        for line in _typed_lines() if at_terminal else read_lines(STDIN):
+            if line.strip() == "/exit":
+                break
+            if line.strip() == "/clear":
+                messages = system_messages(system)
+            elif line.strip():
+                question = {"role": "user", "content": line.removesuffix("\n")}
+                try:
+                    answer = _ask(model, [*messages, question], arguments)
+                except ArgumentError as error:
+                    if not at_terminal:  # the turns that follow were written to come after this one
+                        raise
+                    note(f"ggjit: error: {error}")
+                    continue
+                try:
+                    show(answer, verbose)
+                except KeyboardInterrupt:
+                    note("ggjit: the answer was stopped")
+                explain_cut(answer.completion, model, sampling.most)
+                if answer.completion.text or answer.completion.finish_reason:
+                    messages += [question, {"role": "assistant", "content": answer.completion.text}]
+
+
+def _ask(model: Model, messages: list[Message], arguments: dict[str, object]) -> Stream:
+    try:
+        return model.chat(messages, stream=True, **arguments)
+    except ContextError as error:
+        raise ContextError(
+            f"this turn does not fit: with the chat so far, {error}; start over with /clear, or give a larger -c"
+        ) from None
+
+
+def _typed_lines() -> Iterator[str]:
+    on_screen = sys.stdout.isatty()  # `input` would put its prompt among the answers in a redirected stdout
+    if on_screen:
+        with contextlib.suppress(ImportError):  # Windows has none
+            importlib.import_module("readline")  # gives `input` editing and a history
+    note("Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D ends the chat.")
+    while True:
+        try:
+            if not on_screen:
+                note("> ", end="")
+            yield input("> " if on_screen else "")
+        except UnicodeDecodeError as error:
+            note(f"ggjit: error: that line is not {error.encoding}, which is the terminal's encoding")
+        except EOFError:
+            note("")
+            return

@@ -1,0 +1,22 @@
+"""`ggjit convert`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ggjit.cli.loading import SourceOptions
+from ggjit.cli.options import Quant
+from ggjit.cli.output import note
+from ggjit.gguf.files import quoted
+from ggjit.models import convert as conversion
+
+
+def convert(
+    source: SourceOptions,
+    output: Annotated[str, Option("--output", "--outfile", "-o", metavar="OUT.gguf", help="The file to write.")],
+    quant: Quant = None,
+    overwrite: Annotated[bool, Option("--overwrite", "--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a checkpoint or a GGUF as a GGUF file."""
+    written = conversion.convert(source.source, output, quant, overwrite)
+    note(f"Wrote {quoted(written)}: {written.stat().st_size:,} bytes")

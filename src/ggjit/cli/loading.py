@@ -1,0 +1,91 @@
+"""The options that name a model and say how to load it, with llama.cpp's spellings and conventions."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from ggjit.backends import get_device
+from ggjit.cli.options import Device, Quant
+from ggjit.errors import UnsupportedError
+from ggjit.llm import Model
+from ggjit.llm.model import MAX_THREADS
+from ggjit.llm.placement import best_gpu, model_device
+from ggjit.models.checkpoint import ModelFile
+from ggjit.models.convert import open_model
+from ggjit.models.weights import layer_count
+
+SOURCES = "A .gguf file, a Hugging Face folder, owner/name or owner/name-GGUF:Q4_0."
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    model: Annotated[str | None, Argument(metavar="MODEL", help=SOURCES, show_default=False)] = None
+    path: Annotated[str | None, Option("--model", "-m", metavar="PATH", help="MODEL, as an option.")] = None
+    repo: Annotated[str | None, Option("--hf-repo", "-hf", metavar="NAME", help="MODEL, as an option.")] = None
+
+    @property
+    def source(self) -> str:
+        given = [each for each in (self.model, self.path, self.repo) if each is not None]
+        if len(given) != 1:
+            raise BadParameter(f"name one model, as MODEL or with -m or -hf; {len(given)} were given")
+        return given[0]
+
+
+@dataclass(frozen=True)
+class ModelOptions(SourceOptions):
+    quant: Quant = None
+    context: Annotated[
+        int,
+        Option("--ctx-size", "-c", min=-1, metavar="N", help="Tokens that a sequence may hold; 0 is the default."),
+    ] = 0
+    threads: Annotated[
+        int, Option("--threads", "-t", min=-1, max=MAX_THREADS, metavar="N", help="CPU threads; -1 is one a core.")
+    ] = -1
+    device: Device = "auto"
+    gpu_layers: Annotated[
+        str,
+        Option(
+            "--n-gpu-layers",
+            "--gpu-layers",
+            "-ngl",
+            metavar="N",
+            help='0 for the CPU; "all", or a count that covers every layer, for the GPU; -1 leaves it to --device.',
+        ),
+    ] = "-1"
+
+    def load(self) -> Model:
+        source, wanted = self.source, self._wanted_gpu_layers()
+        name = "cpu" if self.device.lower() == "none" else self.device.lower()
+        if name != "auto":
+            get_device(name)  # a misspelt device should not cost a download
+        file = open_model(source, self.quant)
+        device = model_device(name if wanted is None else _device_for(wanted, name, file))
+        model = Model(file, device, max(self.threads, 0) or None, max(self.context, 0) or None, repack=True)
+        if model.context > model.trained_context:
+            warnings.warn(f"the model was trained on {model.trained_context:,} tokens, fewer than -c", stacklevel=1)
+        return model
+
+    def _wanted_gpu_layers(self) -> float | None:
+        words = {"auto": None, "-1": None, "all": float("inf"), "-2": float("inf")}
+        if self.gpu_layers in words:
+            return words[self.gpu_layers]
+        if not self.gpu_layers.isdecimal():
+            raise BadParameter(f'-ngl takes a count of layers, "all" or -1, not {self.gpu_layers!r}')
+        return float(self.gpu_layers)
+
+
+def _device_for(gpu_layers: float, name: str, file: ModelFile) -> str:
+    if gpu_layers == 0:
+        return "cpu"
+    if gpu_layers < (layers := layer_count(file)):
+        raise UnsupportedError(
+            f"-ngl {gpu_layers:.0f} would split the model's {layers} layers between the GPU and the CPU, which ggjit "
+            f"cannot do; give -ngl 0 or -ngl {layers}"
+        )
+    if name != "auto":
+        return name
+    if (gpu := best_gpu("discrete", "integrated")) is None:  # scripts for llama.cpp pass -ngl 99 on any machine
+        warnings.warn("-ngl asks for a GPU, but `ggjit devices` finds none, so the CPU is used", stacklevel=1)
+    return gpu or "cpu"

@@ -1,0 +1,40 @@
+"""`ggjit run`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import BadParameter, Option
+
+from ggjit.cli.answering import SamplingOptions, System, Verbose, explain_cut, show, system_messages
+from ggjit.cli.loading import ModelOptions
+from ggjit.cli.options import Json
+from ggjit.cli.output import print_json
+from ggjit.cli.reading import TextOptions
+
+
+def run(
+    loading: ModelOptions,
+    text: TextOptions,
+    sampling: SamplingOptions,
+    system: System = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text itself, with no chat template.")] = False,
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Answer one prompt."""
+    if raw and system is not None:
+        raise BadParameter("a system prompt is part of a chat, so it does not go with --raw")
+    prompt, arguments = text.read(), sampling.arguments()
+    if not raw and not prompt.strip():
+        raise BadParameter("the prompt is empty; give it with -p TEXT or -f FILE, or pipe it in")
+    with loading.load() as model:
+        if raw:
+            answer = model.stream(model.tokenizer.encode(prompt, parse_special=True), **arguments)
+        else:
+            messages = [*system_messages(system), {"role": "user", "content": prompt}]
+            answer = model.chat(messages, stream=True, **arguments)
+        if as_json:
+            print_json(asdict(answer.finish()))
+        else:
+            show(answer, verbose)
+        explain_cut(answer.completion, model, sampling.most)

@@ -1,0 +1,34 @@
+"""`ggjit tokenize`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ggjit.cli.loading import SourceOptions
+from ggjit.cli.options import Json
+from ggjit.cli.output import print_json, print_table
+from ggjit.cli.reading import TextOptions
+from ggjit.models.checkpoint import read_checkpoint
+from ggjit.models.sources import resolve
+from ggjit.text import Tokenizer
+
+
+def tokenize(
+    source: SourceOptions,
+    text: TextOptions,
+    ids_only: Annotated[bool, Option("--ids", help="Print only the ids, as a list on one line.")] = False,
+    no_bos: Annotated[bool, Option("--no-bos", help="Add no BOS or EOS.")] = False,
+    no_special: Annotated[bool, Option("--no-parse-special", help="Take control tokens' names as plain text.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the tokens of a text. Of a GGUF file it needs only the vocabulary."""
+    content, path = text.read(), resolve(source.source)
+    tokenizer = Tokenizer(read_checkpoint(path).metadata) if path.is_dir() else Tokenizer.from_gguf(path)
+    ids = tokenizer.encode(content, add_special=not no_bos, parse_special=not no_special)
+    pieces = [tokenizer.piece(token).decode("utf-8", "backslashreplace") for token in ids]
+    if as_json:
+        print_json({"ids": ids, "pieces": pieces})
+    elif ids_only:
+        print(ids)
+    else:
+        print_table((token, f"'{piece}'") for token, piece in zip(ids, pieces, strict=True))

@@ -1,0 +1,129 @@
+import json
+import os
+import signal
+import sys
+
+import pytest
+from support import scripted
+
+import ggjit as gg
+from ggjit.backends import DeviceInfo
+from ggjit.cli import loading
+from ggjit.llm import placement
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
+
+
+@pytest.mark.parametrize("flag", [[], ["-m"], ["-hf"]])
+def test_stdout_holds_only_the_answer(ggjit, paris, flag):
+    result = ggjit("run", *flag, paris, "-p", "Where?")
+    assert (result.code, result.out, result.err) == (0, "Paris.\n", "")
+
+
+def test_the_flags_reach_the_model(ggjit, folder):
+    model = gg.load(folder, "q8_0", "cpu")
+    flags = ["-n", 30, "-s", 5, "--temp", 1.5, "--top-k", 20, "--top-p", 0.8, "--min-p", 0.2, "--quant", "Q8_0"]
+    settings = {"max_tokens": 30, "seed": 5, "temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.2}
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hello"}]
+    for more, expected in (
+        (["--raw"], model.generate("Hello", **settings)),
+        (["-sys", "Be brief"], model.chat(messages, **settings)),
+    ):
+        answer = json.loads(ggjit("run", folder, "-p", "Hello", "-t", 1, "--json", *flags, *more).out)
+        assert (answer["tokens"], answer["text"]) == (expected.tokens, expected.text)
+
+
+def test_llama_cpps_conventions_for_defaults(ggjit, paris):
+    flags = ["-n", -1, "-c", 0, "-t", -1, "-s", -1, "-ngl", -1, "--top-k", -1, "--temp", -1, "--device", "none"]
+    assert ggjit("run", paris, "-p", "Where?", *flags).out == "Paris.\n"
+
+
+def test_a_full_context_is_explained_but_a_limit_that_was_asked_for_is_not(ggjit, endless):
+    full = ggjit("run", endless, "--raw", "-p", "\n", "-c", 5)
+    assert (full.code, full.out) == (0, "abcab\n")
+    assert "context of 5 tokens is full" in full.err
+    limited = ggjit("run", endless, "--raw", "-p", "\n", "-c", 5, "-n", 4)
+    assert (limited.out, limited.err) == ("abca\n", "")
+    assert ggjit("run", endless, "-p", "Go", "--stop", "x", "--stop", "ca").out == "ab\n"
+
+
+def test_a_context_beyond_training_is_warned_of(ggjit, folder):
+    assert "warning: the model was trained on 256 tokens" in ggjit("run", folder, "-p", "a", "-n", 1, "-c", 300).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "kinds", "chosen"),
+    [
+        ([], ["integrated", "discrete"], "auto"),
+        (["-ngl", 0], ["discrete"], "cpu"),
+        (["-ngl", 2], ["software", "integrated", "discrete"], "gpu:2"),
+        (["-ngl", "all"], ["software", "integrated"], "gpu:1"),
+        (["-ngl", 99], ["software"], "cpu"),
+        (["-ngl", 99, "--device", "CPU"], ["discrete"], "cpu"),
+    ],
+)
+def test_gpu_layers_choose_the_device(ggjit, paris, monkeypatch, flags, kinds, chosen):
+    found, asked = [DeviceInfo(f"gpu:{index}", "", kind, {}, ()) for index, kind in enumerate(kinds)], []
+    monkeypatch.setattr(placement, "devices", lambda: found)
+    monkeypatch.setattr(loading, "model_device", lambda name: asked.append(name) or placement.model_device("cpu"))
+    result = ggjit("run", paris, "-p", "Where?", *flags)
+    assert (result.out, asked) == ("Paris.\n", [chosen])
+    assert ("finds none, so the CPU is used" in result.err) == (kinds == ["software"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["absent.gguf", "-p", "a"], 1, "'absent.gguf' does not exist"),
+        (["MODEL", "-f", "absent.txt"], 1, "'absent.txt' does not exist"),
+        (["MODEL", "-f", "MODEL"], 1, "cannot read"),
+        (["MODEL", "-p", "x" * 30, "-c", 16], 1, "the context holds 16"),
+        (["MODEL", "-p", "a", "-ngl", 1], 1, "would split the model's 2 layers"),
+        (["MODEL", "-p", "a", "--device", "abacus"], 1, "abacus"),
+        (["MODEL", "-p", "a", "--quant", "q9"], 1, "'q9'"),
+        (["MODEL", "-p", "a", "--temp", "nan"], 1, "temperature"),
+        (["MODEL", "-p", "caf\ud800"], 1, "U+D800"),
+        (["MODEL", "--raw", "-p", ""], 1, "prompt is empty"),
+        (["MODEL"], 2, "prompt is empty"),
+        (["-p", "a"], 2, "name one model"),
+        (["MODEL", "-m", "MODEL", "-p", "a"], 2, "name one model"),
+        (["MODEL", "-p", "a", "-f", "b"], 2, "not both"),
+        (["MODEL", "-p", "a", "-ngl", "most"], 2, "-ngl takes"),
+        (["MODEL", "-p", "a", "-n", "many"], 2, "'-n'"),
+        (["MODEL", "-p", "a", "--raw", "-sys", "b"], 2, "--raw"),
+    ],
+)
+def test_an_error_is_one_message(ggjit, paris, arguments, code, message):
+    result = ggjit("run", *(paris if each == "MODEL" else each for each in arguments))
+    assert (result.code, result.out) == (code, "")
+    assert message in result.err.splitlines()[-1]
+    assert code == 2 or result.err.count("\n") == 1
+
+
+def test_control_codes_reach_a_pipe_but_never_a_terminal(ggjit, tmp_path, monkeypatch):
+    model = scripted.build(tmp_path, "\x1b[2J\x9b\r\tx")
+    assert ggjit("run", model, "-p", "a").out == "\x1b[2J\x9b\r\tx\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert ggjit("run", model, "-p", "a").out == "\\x1b[2J\\x9b\\r\tx\n"
+
+
+def test_a_terminal_that_is_not_utf8(spawn, tmp_path):
+    process = spawn("run", scripted.build(tmp_path, "é漢"), env=os.environ | {"PYTHONIOENCODING": "latin-1"})
+    out, err = process.communicate(b"Hello", timeout=60)
+    assert (process.returncode, out.strip(), err) == (0, b"\xe9\\u6f22", b"")
+
+
+def test_a_closed_pipe_ends_the_run_quietly(spawn, endless):
+    process = spawn("run", endless, "-p", "Go", env=os.environ | {"PYTHONUNBUFFERED": ""})
+    assert process.stdout.read(3) == b"abc"
+    process.stdout.close()
+    assert (process.wait(60), process.stderr.read()) == (1, b"")
+
+
+@posix
+def test_ctrl_c_ends_the_run_quietly(spawn, endless):
+    process = spawn("run", endless, "-p", "Go")
+    assert process.stdout.read(3) == b"abc"
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate(timeout=60)
+    assert (process.returncode, err) == (130, b"")
