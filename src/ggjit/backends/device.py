@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends import system
-from ggjit.errors import RangeError
+from ggjit.errors import DeviceError, RangeError
 from ggjit.lang import Capabilities, Kernel
 
 Bytes = NDArray[np.uint8]
+
+
+class BuildError(DeviceError):
+    """A driver could not build a kernel. A plainer one may do."""
+
+
+class WorkgroupError(BuildError):
+    """A compiled kernel needs so many registers that it allows fewer threads than the device does."""
+
+    def __init__(self, kernel: Kernel, limit: int) -> None:
+        super().__init__(f"the kernel {kernel.name} has {kernel.workgroup} threads, but the device allows it {limit}")
+        self.limit = limit
 
 
 @dataclass(eq=False)
@@ -23,11 +36,12 @@ class Buffer:
     """Memory on a device, freed when the last reference to it goes."""
 
     nbytes: int
+    serial: int = field(default_factory=itertools.count().__next__, init=False)  # unlike an id, never used again
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One run of a kernel. What changes from run to run is named by position, in the lists that `Recording.run` takes."""
+    """One run of a kernel. What changes between runs is named by its position in a list that `Recording.run` takes."""
 
     kernel: Kernel
     buffers: tuple[tuple[Buffer | int, int], ...]  # a buffer or its position, and the byte at which the argument starts
@@ -47,6 +61,8 @@ class DeviceInfo:
 class Recording(ABC):
     """Launches that were prepared once. One thread runs a recording at a time."""
 
+    host_seconds = 0.0  # of the last run: what Python spent before it began to wait for the device
+
     @abstractmethod
     def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
         """Runs the launches in order, and waits. A float among the values is the bits of an f32.
@@ -58,7 +74,7 @@ class Recording(ABC):
 class Device(ABC):
     name: str
     caps: Capabilities
-    largest_buffer: int = 1 << 62  # bytes that one binding can hold: arenas are cut to this
+    arena_bytes: int = 1 << 62  # most that temporaries may share as one buffer; 0 keeps those that are live apart
     bindings: int = 32  # buffers that one kernel can use
 
     @abstractmethod
@@ -80,7 +96,10 @@ class Device(ABC):
 
     @abstractmethod
     def compile(self, kernel: Kernel) -> Any:
-        """Makes a kernel ready to launch. A second call for the same kernel costs nothing."""
+        """Makes a kernel ready to launch. A second call for the same kernel costs nothing.
+
+        Raises BuildError, or its subclass WorkgroupError.
+        """
 
     @abstractmethod
     def record(self, launches: Sequence[Launch]) -> Recording: ...

@@ -1,37 +1,49 @@
 """Devices by name. A backend is imported only when one of its devices is asked for."""
 
-import contextlib
 import importlib
+import itertools
 import threading
+from collections.abc import Iterator
 
 from ggjit.backends.device import Device, DeviceInfo
+from ggjit.backends.request import Request
 from ggjit.errors import DeviceError
 
-# Each module has `open_device(name, index)`, which raises DeviceError for a device that is absent.
-BACKENDS = {"cpu": "ggjit.backends.cpu"}
+# Each name's package, which is also its extra. It has `open_device(request)`, which raises DeviceError for an absent one.
+BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "webgpu", "metal": "webgpu", "opencl": "opencl"}
 
-_opened: dict[tuple[str, int], Device] = {}
-_opening = threading.Lock()
+_opened: dict[Request, Device] = {}
+_opening = threading.RLock()
 
 
 def get_device(name: str | Device | None = None) -> Device:
     if isinstance(name, Device):
         return name
-    backend, colon, number = str(name or "cpu").lower().partition(":")
-    if backend not in BACKENDS or (colon and not number.isdecimal()):
+    request = Request("cpu") if name is None else Request.parse(str(name))
+    if request.backend not in BACKENDS:
         raise DeviceError(f"there is no device {name!r}; ggjit has {', '.join(BACKENDS)}, each with an optional :index")
-    key = (backend, int(number or 0))
     with _opening:
-        if key not in _opened:
-            _opened[key] = importlib.import_module(BACKENDS[backend]).open_device(*key)
-        return _opened[key]
+        if request not in _opened:
+            package = BACKENDS[request.backend]
+            try:
+                backend = importlib.import_module(f"ggjit.backends.{package}")
+            except (ImportError, OSError) as error:
+                raise DeviceError(
+                    f"the device {request.backend} needs ggjit's extra `{package}`: "
+                    f'run `pip install ".[{package}]"` in its folder ({error})'
+                ) from None
+            _opened[request] = backend.open_device(request)
+        return _opened[request]
+
+
+def devices_of(backend: str) -> Iterator[Device]:
+    for index in itertools.count():
+        try:
+            yield get_device(f"{backend}:{index}")
+        except DeviceError:
+            return
 
 
 def devices() -> list[DeviceInfo]:
     """The devices of this machine, with their limits and features."""
-    found = []
-    for backend in BACKENDS:
-        with contextlib.suppress(DeviceError):
-            for index in range(64):
-                found.append(get_device(f"{backend}:{index}").info())
-    return found
+    return [device.info() for backend in BACKENDS for device in devices_of(backend)]

@@ -47,10 +47,10 @@ class StoredBlock:
         return self.start + (at // unit * unit + field.start) * self.layout.rows + self.row * unit + at % unit
 
     def read(self, field: Field, at: Index, width: int) -> Value:
-        known = lang.index(at).known
-        if self.layout and self.unit(field) == 16 and width == 4 and known is not None and self.row.lanes == 1:
+        at = lang.index(at)
+        if self.layout and self.unit(field) == 16 and width == 4 and (within := (at % 16).known) is not None:
             # Equal loads merge, so the four words of a unit cost one wide load.
-            return self.buffer.load(U32.vector(4), self.address(field, known // 16 * 16))[known % 16 // 4]
+            return self.buffer.load(U32.vector(4), self.address(field, at // 16 * 16))[within // 4]
         return self.buffer.load(U32, self.address(field, at), width)
 
     def write(self, field: Field, at: Index, value: Value, width: int) -> None:

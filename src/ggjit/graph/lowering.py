@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import warnings
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 from ggjit import lang
 from ggjit.backends import Device
-from ggjit.graph.dims import Dim, Size
+from ggjit.backends.device import BuildError, WorkgroupError
+from ggjit.errors import UnsupportedError
+from ggjit.graph.dims import Dim, Size, bound, product
 from ggjit.graph.fusion import Step
 from ggjit.graph.nodes import Node
-from ggjit.kernels.sources import Arg, Carried, Computed, Source, Stored
+from ggjit.kernels.sources import Arg, Carried, Computed, Source, Stored, parts
 from ggjit.lang import Capabilities, Kernel
+
+LARGEST_32 = (1 << 31) - (1 << 24)  # with room for the threads that run past the end of a tensor
+
+_warned: weakref.WeakSet[Device] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -28,9 +36,43 @@ def lower(step: Step, device: Device, specialize: bool) -> Lowered:
     assert step.template is not None
     binder = _Binder(specialize)
     arguments = (*map(binder.source, (step.output, *step.inputs)), *map(binder.number, step.scalars))
-    kernel = _build(step.name, step.template, arguments, step.options, device.caps)
-    device.compile(kernel)
+    caps = device.caps if device.caps.index == lang.I64 or _fits_32_bits(step, binder) else _widened(device, step)
+    kernel = _compile(partial(_build, step.name, step.template, arguments, step.options), device, caps)
     return Lowered(kernel, tuple(binder.buffers), tuple(binder.scalars))
+
+
+def _fits_32_bits(step: Step, binder: _Binder) -> bool:
+    shapes = [part.shape for source in (step.output, *step.inputs) for part in parts(source)]
+    counts = [bound(product(shape)) for shape in (*shapes, *(node.shape for node in binder.buffers))]
+    return max(*counts, *(node.nbytes(bound) for node in binder.buffers)) < LARGEST_32
+
+
+def _widened(device: Device, step: Step) -> Capabilities:
+    if "i64" in device.caps.features:
+        return replace(device.caps, index=lang.I64)
+    # A size's bound says little, and the device refuses a buffer that is really too large.
+    sizes = [product(part.shape) for source in (step.output, *step.inputs) for part in parts(source)]
+    if any(isinstance(size, int) and size >= LARGEST_32 for size in sizes):
+        raise UnsupportedError(f"{device} counts in 32 bits, too few for {step.name} on so large a tensor; split it")
+    return device.caps
+
+
+def _compile(build: Callable[[Capabilities], Kernel], device: Device, caps: Capabilities) -> Kernel:
+    """The best kernel that the device accepts: with fewer threads if it must be, and failing that the portable one."""
+    kernel = build(caps)
+    try:
+        device.compile(kernel)
+        return kernel
+    except BuildError as error:
+        if isinstance(error, WorkgroupError) and error.limit:
+            return _compile(build, device, replace(caps, workgroup=1 << error.limit.bit_length() - 1))
+        if build(caps.portable()).digest == kernel.digest:
+            raise
+        portable = _compile(build, device, caps.portable())
+        if device not in _warned:
+            _warned.add(device)
+            warnings.warn(f"{device} is using slower, portable kernels, because {error}", RuntimeWarning, stacklevel=2)
+        return portable
 
 
 @lru_cache(maxsize=4096)
@@ -47,7 +89,7 @@ class _Binder:
         self.scalars: list[float | Size] = []
 
     def number(self, number: float | Size, block: int = 1) -> Arg | int:
-        """Where `block` divides a size, the kernel is told so, and finds whole blocks without a division for each lane."""
+        """Where `block` divides a size, the kernel is told so, and need not divide in each lane to find a block."""
         if isinstance(number, int) and self.specialize:
             return number
         self.scalars.append(number)

@@ -35,7 +35,7 @@ def plan(lifetimes: Sequence[Lifetime], limit: int) -> tuple[list[tuple[int, int
             if arena == len(tenants):
                 tenants.append(living)
                 sizes.append(nbytes)
-            if offset + nbytes <= limit or (offset == 0 and nbytes == sizes[arena]):
+            if offset + nbytes <= limit or (offset == 0 and nbytes <= sizes[arena]):
                 insort(living, (offset, offset + nbytes, life.last))
                 sizes[arena], places[number] = max(sizes[arena], offset + nbytes), (arena, offset)
                 break

@@ -68,7 +68,7 @@ class Program:
                 if (home := homes.get(node, node)) in spans:
                     spans[home][1] = number
         lifetimes = [memory.Lifetime(node.nbytes(dims.bound), *span) for node, span in spans.items()]
-        places, sizes = memory.plan(lifetimes, self.device.largest_buffer)
+        places, sizes = memory.plan(lifetimes, self.device.arena_bytes)
         self.arenas = [self.device.allocate(size) for size in sizes]
         return {node: (self.arenas[arena], offset) for node, (arena, offset) in zip(spans, places, strict=True)}
 

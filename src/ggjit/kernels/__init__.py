@@ -1,1 +1,1 @@
-"""Templates and tuned schedules. A kernel here is a function of its sources; it asks for capabilities, never a backend."""
+"""Templates and tuned schedules. A kernel is a function of its sources, and asks for capabilities, never a backend."""

@@ -1,4 +1,4 @@
-"""Causal flash attention over the paged cache, on a CPU.
+"""Causal flash attention over the paged cache, with each thread working alone: on a CPU, or as a GPU's last resort.
 
 A task is one split of one token's keys, for all the query heads that share a key head. It takes the keys a stretch at a
 time: scores, then their exponentials, then the weighted values, with a running maximum between stretches.
@@ -7,98 +7,119 @@ time: scores, then their exponentials, then the weighted values, with a running 
 import operator
 
 from ggjit import lang
-from ggjit.kernels.grid import count, unravel
-from ggjit.kernels.operands import LOWEST, Operand, View, scalar
-from ggjit.kernels.paging import PAGE, Heads, Pages, key_at, value_at
-from ggjit.kernels.sources import Source
+from ggjit.kernels.grid import alone
+from ggjit.kernels.operands import LOWEST
+from ggjit.kernels.paging import PAGE, Attention, Pages, key_at, value_at
 from ggjit.lang import F32, Value
 
 STRETCH = 8  # pages
 KEYS = STRETCH * PAGE
-SPARE = 4  # registers for the operands of a tile of sums
 
 
-def _tiles(group: int) -> list[tuple[range, int]]:
-    """Runs of query heads, each with as many lanes as leave registers for its operands."""
-    caps, tiles = lang.capabilities(), []
-    for first in range(0, group, 4):
-        rows = range(first, min(first + 4, group))
-        vectors = min((caps.registers - SPARE) // len(rows), 8)
-        tiles.append((rows, caps.lanes << vectors.bit_length() - 1))
-    return tiles
+def attend(problem: Attention) -> None:
+    with alone(problem.grid) as (head, split, token):
+        pages = problem.pages(token)
+        used, first_page, end_page = pages.split(split, problem.heads.splits)
+        with lang.when(used):
+            task = _Task(problem, pages, head)
+            task.begin(token)
+            with lang.loop(first_page, end_page, STRETCH) as start:
+                stop = lang.minimum(start + STRETCH, end_page)
+                seen = lang.minimum(stop * PAGE, pages.position + 1) - start * PAGE
+                with lang.loop(start, stop) as number:
+                    task.score(pages[number], pages[lang.minimum(number + 1, end_page - 1)], (number - start) * PAGE)
+                with lang.loop(task.group) as row:
+                    task.soften(row, seen)
+                task.add_values(start, seen)
+            task.store(split, token)
 
 
-def attend(output: Source, queries: Source, keys_values: Source, *rest: Source, heads: Heads) -> None:
-    """(T, H, D) queries to (splits, T, H, D + TAIL) partial results. `rest` is the batch's three tensors and the scale."""
-    out, q, cache, (*batch, scale) = View(output, writable=True), Operand(queries), Operand(keys_values), rest
-    size, group, lanes = heads.size, heads.group, lang.capabilities().lanes
-    grid = (cache.shape[1], heads.splits, q.shape[0])  # tokens last: neighbours read the same pages
-    head, split, token = unravel(lang.tasks(count(grid)), grid)
-    pages = Pages(token, cache.shape[0], *batch)
-    used, first_page, end_page = pages.split(split, heads.splits)
-    scaled, sums, scores = (lang.array(F32, group * each) for each in (size, size, KEYS))
-    peaks, weights, shrinks = (lang.array(F32, group) for _ in range(3))
+class _Task:
+    """Its arrays have a row for each query head."""
 
-    def score(page: Value, at: Value) -> None:
-        for rows, width in _tiles(group):
+    def __init__(self, problem: Attention, pages: Pages, head: Value) -> None:
+        self.problem, self.cache, self.pages, self.head = problem, problem.cache, pages, head
+        self.size, self.group, self.lanes = problem.heads.size, problem.heads.group, lang.capabilities().lanes
+        self.queries, self.sums, self.scores = (lang.array(F32, self.group * n) for n in (self.size, self.size, KEYS))
+        self.peaks, self.weights, self.shrinks = (lang.array(F32, self.group) for _ in range(3))
+
+    def tiles(self) -> list[tuple[range, int]]:
+        """Runs of query heads, each with as many lanes as leave registers for its operands."""
+        runs = [range(first, min(first + 4, self.group)) for first in range(0, self.group, 4)]
+        vectors = [(lang.capabilities().registers - 2) // (len(rows) + 1) for rows in runs]
+        return [(rows, self.lanes << most.bit_length() - 1) for rows, most in zip(runs, vectors, strict=True)]
+
+    def begin(self, token: Value) -> None:
+        with lang.loop(self.group) as row:
+
+            def keep(d: Value, x: Value) -> None:
+                self.queries[d + row * self.size] = x * self.problem.scale
+                self.sums[d + row * self.size] = lang.const(0.0, F32)
+
+            lang.strips(0, self.size, self.lanes, self.problem.q.row((token, self.head * self.group + row)).f32, keep)
+            self.peaks[row], self.weights[row] = lang.const(LOWEST, F32), lang.const(0.0, F32)
+
+    def score(self, page: Value, following: Value, at: Value) -> None:
+        for rows, width in self.tiles():
             width = min(width, PAGE)
-            with lang.loop(0, PAGE, width) as slot:
+            for slot in range(0, PAGE, width):
                 totals = [lang.Var(lang.const(0.0, F32.vector(width))) for _ in rows]
-                with lang.loop(size) as d:
-                    keys = cache[key_at(page, head, lang.ramp(slot, width), d)]
+                with lang.loop(self.size) as d:
+                    # A dimension's keys fill a cache line, so this loop can fetch a page at the pace that it reads one.
+                    if rows.start == 0 and slot == 0:
+                        self.problem.prefetch(key_at(following, self.head, 0, d))
+                    if rows.start == 0 and slot == PAGE - width:
+                        self.problem.prefetch(value_at(page, self.head, 0, d * PAGE, self.size))
+                    keys = self.cache[key_at(page, self.head, lang.ramp(slot, width), d)]
                     for row, total in zip(rows, totals, strict=True):
-                        total.value = lang.fma(scaled[row * size + d], keys, total.value)
+                        total.value = lang.fma(self.queries[d + row * self.size], keys, total.value)
                 for row, total in zip(rows, totals, strict=True):
-                    scores[lang.ramp(row * KEYS + at + slot, width)] = total.value
+                    self.scores[lang.ramp(at + (row * KEYS + slot), width)] = total.value
 
-    def soften(row: Value, seen: Value) -> None:
-        mine = row * KEYS
+    def soften(self, row: Value, seen: Value) -> None:
+        scores, lanes = self.scores, self.lanes
+
+        def at(key: Value) -> Value:
+            return lang.ramp(row * KEYS + key, lanes)
+
         last = (seen - 1) // lanes * lanes  # the last vector may reach into slots that this token must not see
         ahead = lang.const(range(lanes), lang.I32) >= (seen - last).cast(lang.I32)
-        scores[lang.ramp(mine + last, lanes)] = lang.select(ahead, LOWEST, scores[lang.ramp(mine + last, lanes)])
-        highest, total = lang.Var(lang.splat(peaks[row], lanes)), lang.Var(lang.const(0.0, F32.vector(lanes)))
+        scores[at(last)] = lang.select(ahead, LOWEST, scores[at(last)])
+        highest, total = lang.Var(lang.splat(self.peaks[row], lanes)), lang.Var(lang.const(0.0, F32.vector(lanes)))
         with lang.loop(0, seen, lanes) as key:
-            highest.value = lang.maximum(scores[lang.ramp(mine + key, lanes)], highest.value)
+            highest.value = lang.maximum(scores[at(key)], highest.value)
         peak = lang.across_lanes(highest.value, lang.maximum)
         with lang.loop(0, seen, lanes) as key:
-            scores[lang.ramp(mine + key, lanes)] = weight = lang.exp(scores[lang.ramp(mine + key, lanes)] - peak)
+            scores[at(key)] = weight = lang.exp(scores[at(key)] - peak)
             total.value += weight
-        shrinks[row] = shrink = lang.exp(peaks[row] - peak)
-        peaks[row], weights[row] = peak, weights[row] * shrink + lang.across_lanes(total.value, operator.add)
+        self.shrinks[row] = shrink = lang.exp(self.peaks[row] - peak)
+        self.peaks[row] = peak
+        self.weights[row] = self.weights[row] * shrink + lang.across_lanes(total.value, operator.add)
 
-    def add_values(start: Value, seen: Value) -> None:
-        for rows, width in _tiles(group):
-            for d in range(0, size, width):
-                dims = lang.ramp(d, min(width, size - d))
-                totals = [lang.Var(sums[dims + row * size] * shrinks[row]) for row in rows]
-                with lang.loop(0, seen, PAGE) as key:
-                    page = pages[start + key // PAGE]
-                    with lang.loop(lang.minimum(seen - key, PAGE)) as slot:
-                        values = cache[value_at(page, head, slot, dims, size)]
-                        for row, total in zip(rows, totals, strict=True):
-                            total.value = lang.fma(scores[row * KEYS + key + slot], values, total.value)
+    def add_values(self, start: Value, seen: Value) -> None:
+        for rows, width in self.tiles():
+            whole = self.size // width * width
+            for begin, end, step in ((0, whole, width), (whole, self.size, self.size - whole)):
+                if begin < end:
+                    with lang.loop(begin, end, step) as d:
+                        self._add_tile(rows, lang.ramp(d, step), start, seen)
+
+    def _add_tile(self, rows: range, dims: Value, start: Value, seen: Value) -> None:
+        totals = [lang.Var(self.sums[dims + row * self.size] * self.shrinks[row]) for row in rows]
+        with lang.loop(0, seen, PAGE) as key:
+            page = self.pages[start + key // PAGE]
+            with lang.loop(lang.minimum(seen - key, PAGE)) as slot:
+                values = self.cache[value_at(page, self.head, slot, dims, self.size)]
                 for row, total in zip(rows, totals, strict=True):
-                    sums[dims + row * size] = total.value
+                    total.value = lang.fma(self.scores[key + slot + row * KEYS], values, total.value)
+        for row, total in zip(rows, totals, strict=True):
+            self.sums[dims + row * self.size] = total.value
 
-    with lang.when(used):
-        with lang.loop(group) as row:
-            query = q.row((token, head * group + row))
-
-            def begin(d: Value, x: Value) -> None:
-                scaled[d + row * size] = x * scalar(scale)
-                sums[d + row * size] = lang.const(0.0, F32)
-
-            lang.strips(0, size, lanes, query.f32, begin)
-            peaks[row], weights[row] = lang.const(LOWEST, F32), lang.const(0.0, F32)
-        with lang.loop(first_page, end_page, STRETCH) as start:
-            stop = lang.minimum(start + STRETCH, end_page)
-            seen = lang.minimum(stop * PAGE, pages.position + 1) - start * PAGE
-            with lang.loop(start, stop) as number:
-                score(pages[number], (number - start) * PAGE)
-            with lang.loop(group) as row:
-                soften(row, seen)
-            add_values(start, seen)
-        with lang.loop(group) as row:
-            at = (split, token, head * group + row)
-            lang.strips(0, size, lanes, lambda d: sums[d + row * size], lambda d, x: out.__setitem__((*at, d), x))
-            out[*at, size], out[*at, size + 1] = peaks[row], weights[row]
+    def store(self, split: Value, token: Value) -> None:
+        out, size = self.problem.out, self.size
+        with lang.loop(self.group) as row:
+            at = (split, token, self.head * self.group + row)
+            lang.strips(
+                0, size, self.lanes, lambda d: self.sums[d + row * size], lambda d, x: out.__setitem__((*at, d), x)
+            )
+            out[*at, size], out[*at, size + 1] = self.peaks[row], self.weights[row]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from ggjit import lang
-from ggjit.kernels.operands import Column
+from ggjit.kernels.operands import Column, Operand, View
 from ggjit.lang import Index, Value
 
 WORKGROUP = 256  # enough to hide latency on every GPU; a device or a compiled kernel may allow fewer
@@ -42,9 +42,10 @@ class Share:
     start: Value
     stop: Value
     step: int = 1
+    single: bool = False
 
     def loop(self) -> AbstractContextManager[Value]:
-        return lang.loop(self.start, self.stop, self.step)
+        return nullcontext(self.start) if self.single else lang.loop(self.start, self.stop, self.step)
 
     def each(self, compute: Column, consume: Callable[[Value, Value], None]) -> None:
         """Like `lang.strips`."""
@@ -56,23 +57,36 @@ class Share:
 
 
 @contextmanager
+def alone(shape: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
+    """Declares the kernel's tasks so that each place in `shape` is one thread's."""
+    threads = workgroup_size()
+    number = lang.tasks(lang.ceil_div(count(shape), threads), threads) * threads + lang.thread()
+    with lang.when(number < count(shape)) if threads > 1 else nullcontext():
+        yield unravel(number, shape)
+
+
+@contextmanager
 def share(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096) -> Iterator[Share]:
     """Declares the kernel's tasks. A row that is reduced must stay whole; else a CPU's task is `run` columns."""
     rows, columns = shape[:-1], lang.index(shape[-1])
-    if whole_rows:
+    if whole_rows and lang.capabilities().shared_bytes:
         threads = workgroup_size()
         row = lang.tasks(count(rows), threads)
         yield Share(unravel(row, rows), lang.thread(), columns, threads)
+    elif whole_rows:
+        with alone(rows) as outer:
+            yield Share(outer, lang.index(0), columns)
     elif has_workgroups():
-        threads = workgroup_size()
-        number = lang.tasks(lang.ceil_div(count(shape), threads), threads) * threads + lang.thread()
-        with lang.when(number < count(shape)):
-            *outer, column = unravel(number, shape)
-            yield Share(tuple(outer), column, column + 1)
+        with alone(shape) as at:
+            yield Share(at[:-1], at[-1], at[-1] + 1, single=True)
     else:
-        runs = (*rows, lang.ceil_div(columns, run))
-        *outer, part = unravel(lang.tasks(count(runs)), runs)
-        yield Share(tuple(outer), part * run, lang.minimum(part * run + run, columns))
+        with alone((*rows, lang.ceil_div(columns, run))) as at:
+            yield Share(at[:-1], at[-1] * run, lang.minimum(at[-1] * run + run, columns))
+
+
+def finish(target: View, outer: Sequence[Value], column: Value, epilogue: Operand, result: Value) -> None:
+    """Applies an epilogue to one result, and stores it."""
+    target.store_bits((*outer, column), epilogue.carrying(lambda _: result).row(outer).bits(column))
 
 
 def gather(values: Column, start: Value, size: int) -> lang.Array:
@@ -81,3 +95,8 @@ def gather(values: Column, start: Value, size: int) -> lang.Array:
     lanes = 1 if has_workgroups() else math.gcd(size, 32)
     lang.strips(0, size, lanes, lambda at: values(start + at), copy.__setitem__)
     return copy
+
+
+def matrix_of(operand: Operand, batch: Sequence[Value], sizes: Sequence[Value]) -> list[Value]:
+    """The operand's batch indices for the output's: each of its matrices serves a run of the output's."""
+    return [i // (size // own) for i, size, own in zip(batch, sizes, operand.shape, strict=False)]

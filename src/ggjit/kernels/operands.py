@@ -41,9 +41,9 @@ class Row:
         return self[column].cast(lang.F32)
 
     def reduce(self, term: Column, combine: lang.Combine, neutral: Value) -> Value:
-        """Combines `term(column)` over the row. On a GPU the whole workgroup takes part."""
+        """Combines `term(column)` over the row. Where threads cooperate, the whole workgroup takes part."""
         total = lang.Var(neutral)
-        if lang.workgroup() > 1:
+        if lang.capabilities().shared_bytes:
             with lang.loop(lang.thread(), self.size, lang.workgroup()) as column:
                 total.value = combine(total.value, term(column))
             return lang.across_threads(total.value, combine)

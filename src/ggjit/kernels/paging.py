@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from ggjit import lang
 from ggjit.kernels.grid import share
-from ggjit.kernels.operands import Operand, View, checked
+from ggjit.kernels.operands import Operand, View, checked, scalar
 from ggjit.kernels.sources import Source
 from ggjit.lang import Index, Value
 
@@ -50,6 +50,23 @@ class Pages:
         """Whether a split is used, its first page, and the page after its last."""
         used, count = splits_used(self.position, most), self.position // PAGE + 1
         return number < used, number * count // used, (number + 1) * count // used
+
+
+class Attention:
+    """(T, H, D) queries to (splits, T, H, D + TAIL) partial results: what a schedule is given."""
+
+    def __init__(self, output: Source, queries: Source, cache: Source, *rest: Source, heads: Heads) -> None:
+        self.out, self.q, self.cache, self.heads = View(output, writable=True), Operand(queries), Operand(cache), heads
+        *self._batch, scale = rest
+        self.scale = scalar(scale)
+        self.grid = (self.cache.shape[1], heads.splits, self.q.shape[0])  # tokens last: neighbours read the same pages
+
+    def pages(self, token: Value) -> Pages:
+        return Pages(token, self.cache.shape[0], *self._batch)
+
+    def prefetch(self, at: Sequence[Index]) -> None:
+        view = View(self.cache.source)
+        view.buffer.prefetch(view.place(at) * view.dtype.size)
 
 
 def key_at(page: Value, head: Value, slot: Index, dimension: Index) -> tuple[Index, ...]:

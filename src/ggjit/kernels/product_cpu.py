@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat
 from ggjit.kernels.activations import CHUNK, PANEL, Weights, records_for
-from ggjit.kernels.grid import count, unravel
+from ggjit.kernels.grid import count, matrix_of, unravel
 from ggjit.kernels.operands import Operand, Row, View
 from ggjit.kernels.sources import Source
 from ggjit.lang import F32, Index, Value
@@ -64,22 +64,17 @@ def packed(output: Source, epilogue: Source, weights: Source, activations: Sourc
                 total.value = decoded.add_product(total.value, x, records.address(start, 1, chunk, 0))
         for stream, total in enumerate(sums):
             totals[lang.ramp(slot(stream, 0), lanes)] = total.value
-    with lang.loop(STREAMS) as stream, lang.when(group(stream) < groups):
+    with lang.loop(STREAMS) as run, lang.when(group(run) < groups):
         with lang.when(width > 1):
             with lang.loop(width) as token:
-                totals[lang.ramp(slot(stream, token), lanes)] = zeros
+                totals[lang.ramp(slot(run, token), lanes)] = zeros
             with lang.loop(layout.columns // CHUNK) as chunk:
-                decoded = decode(group(stream), chunk)
+                decoded = decode(group(run), chunk)
                 with lang.loop(width) as token:
-                    mine = lang.ramp(slot(stream, token), lanes)
+                    mine = lang.ramp(slot(run, token), lanes)
                     totals[mine] = decoded.add_product(totals[mine], x, records.address(start, width, chunk, token))
         with lang.loop(width) as token:
-            _finish(out, Operand(epilogue), (start + token,), group(stream) * lanes, lanes, totals, slot(stream, token))
-
-
-def matrix_of(operand: Operand, batch: Sequence[Value], sizes: Sequence[Value]) -> list[Value]:
-    """The operand's batch indices for the output's: each of its matrices serves a run of the output's."""
-    return [i // (size // own) for i, size, own in zip(batch, sizes, operand.shape, strict=False)]
+            _finish(out, Operand(epilogue), (start + token,), group(run) * lanes, lanes, totals, slot(run, token))
 
 
 def dense(output: Source, epilogue: Source, weights: Source, inputs: Source) -> None:

@@ -1,16 +1,37 @@
 """Picks, from a device's capabilities, the schedule for each kernel that has more than one."""
 
+from ggjit import lang
 from ggjit.dtypes import Interleaved
-from ggjit.kernels import attention_cpu, product_cpu
+from ggjit.kernels import attention_cpu, attention_gpu, product_cpu, product_gpu
+from ggjit.kernels.grid import has_workgroups
+from ggjit.kernels.paging import Attention, Heads
+from ggjit.kernels.sources import Source
 from ggjit.lang import Capabilities
 
 
 def product_layout(caps: Capabilities, columns: int) -> Interleaved:
-    return Interleaved(columns, rows=caps.lanes, unit=4)
+    """A CPU loads a word for each lane; each thread of a GPU loads 16 bytes."""
+    return Interleaved(columns, caps.lanes, 4) if caps.lanes > 1 else Interleaved(columns, product_gpu.ROWS, 16)
 
 
 def attention_splits(caps: Capabilities) -> int:
-    return 4
+    return 4 if caps.lanes > 1 else 8
 
 
-packed_product, dense_product, attend = product_cpu.packed, product_cpu.dense, attention_cpu.attend
+def packed_product(*sources: Source) -> None:
+    gpu = product_gpu.packed if product_gpu.suits() else product_gpu.packed_portable
+    (gpu if has_workgroups() else product_cpu.packed)(*sources)
+
+
+def dense_product(*sources: Source) -> None:
+    gpu = product_gpu.dense if product_gpu.suits() else product_gpu.dense_portable
+    (gpu if has_workgroups() else product_cpu.dense)(*sources)
+
+
+def attend(*sources: Source, heads: Heads) -> None:
+    problem = Attention(*sources, heads=heads)
+    if attention_gpu.suits(heads):
+        attention_gpu.attend(problem)
+    else:
+        with lang.without_cooperation():
+            attention_cpu.attend(problem)

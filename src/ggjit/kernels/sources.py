@@ -34,7 +34,7 @@ class Stored:
     offset: Any
 
 
-def _identity(thing: Any) -> Hashable:
+def _identity(thing: Any) -> tuple[Any, ...]:
     """A function is its code and what it closes over, so the same lambda made twice is one formula."""
     if not isinstance(thing, FunctionType):
         return type(thing), thing

@@ -13,11 +13,12 @@ from ggjit.lang.control import (
     tasks,
     thread,
     when,
+    without_cooperation,
     workgroup,
 )
 from ggjit.lang.intrinsics import Combine, across_lanes, across_threads, byte, dot, from_half, has, to_half
 from ggjit.lang.ir import BOOL, F32, F64, I32, I64, U32, U64, Capabilities, Kernel, Type
-from ggjit.lang.maths import exp, is_nan, polynomial, rint, sigmoid, sin_cos, sqrt
+from ggjit.lang.maths import erfc, exp, is_nan, polynomial, rint, sigmoid, sin_cos, sqrt
 from ggjit.lang.memory import Array, Buffer, argument, array, report_bad_index
 from ggjit.lang.values import (
     Index,
@@ -71,6 +72,7 @@ __all__ = [
     "clamp",
     "const",
     "dot",
+    "erfc",
     "exp",
     "fma",
     "from_half",
@@ -99,5 +101,6 @@ __all__ = [
     "thread",
     "to_half",
     "when",
+    "without_cooperation",
     "workgroup",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ggjit.lang.builder import ACTIVE, Builder, current
 from ggjit.lang.ir import BOOL, Capabilities, Kernel, Op, Type
@@ -29,6 +30,15 @@ def build(name: str, caps: Capabilities, body: Callable[[], None]) -> Kernel:
 
 def capabilities() -> Capabilities:
     return current().caps
+
+
+@contextmanager
+def without_cooperation() -> Iterator[None]:
+    """For a schedule whose threads each have work of their own: what it calls must not expect the workgroup's help."""
+    builder = current()
+    caps, builder.caps = builder.caps, replace(builder.caps, shared_bytes=0)
+    yield
+    builder.caps = caps
 
 
 def param(position: int, type: Type, multiple: int = 1) -> Value:

@@ -6,7 +6,7 @@ from ggjit.lang.builder import current
 from ggjit.lang.control import barrier, thread, when, workgroup
 from ggjit.lang.ir import F32, I32, U32, Op
 from ggjit.lang.memory import array
-from ggjit.lang.values import Value, lanewise, minimum, select, shuffle
+from ggjit.lang.values import Value, const, lanewise, minimum, select, shuffle
 
 Combine = Callable[[Value, Value], Value]
 
@@ -39,7 +39,7 @@ def from_half(bits: Value) -> Value:
     if has(Op.FROM_HALF):
         return lanewise(Op.FROM_HALF, F32, (bits,))
     magnitude = bits & 0x7FFF
-    rebiased = (magnitude << 13) + select(magnitude >= 0x7C00, magnitude * 0 + (224 << 23), 112 << 23)
+    rebiased = (magnitude << 13) + select(magnitude >= 0x7C00, const(224 << 23, U32), 112 << 23)
     subnormal = (magnitude.bitcast(I32).cast(F32) * 2.0**-24).bitcast(U32)
     return (select(magnitude < 0x400, subnormal, rebiased) | (bits & 0x8000) << 16).bitcast(F32)
 

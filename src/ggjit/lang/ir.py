@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -103,9 +103,13 @@ class Capabilities:
     lanes: int = 1  # f32 lanes of a vector register; 1 where threads are the lanes
     registers: int = 16  # vector registers
     workgroup: int = 1  # most threads in a workgroup, a power of two; 1 on a CPU
-    shared_bytes: int = 0  # memory that a workgroup shares
+    shared_bytes: int = 0  # memory that a workgroup shares; without any, each thread works alone
     subgroup: int = 1  # threads that EXCHANGE is sure to reach
     features: frozenset[str] = frozenset()  # intrinsics, "f64", "i64", and "dot_u8" if DOT is fastest on 0..255
+
+    def portable(self) -> Capabilities:
+        """The same device, for kernels that ask as little as they can of its compiler."""
+        return replace(self, shared_bytes=0, subgroup=1, features=self.features - {Op.DOT, Op.EXCHANGE})
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +163,14 @@ class Kernel:
             if isinstance(node.attr, Access):
                 found[node.attr.memory] = found.get(node.attr.memory, False) or node.op is Op.STORE
         return found
+
+    @cached_property
+    def buffer_count(self) -> int:
+        return max((memory.index + 1 for memory in self.memories if memory.space == "argument"), default=0)
+
+    @cached_property
+    def symbol(self) -> str:
+        return f"{self.name}_{self.digest[:24]}"
 
     @cached_property
     def digest(self) -> str:

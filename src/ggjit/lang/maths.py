@@ -9,6 +9,11 @@ from ggjit.lang.values import Value, clamp, fma, select, unary
 # Constants split into parts with short mantissas, so that multiples of the leading parts are exact.
 LN2 = (0.693359375, math.log(2) - 0.693359375)
 HALF_PI = (1.5, 0.0703125, 0.00048065185546875, math.pi / 2 - 1.57079315185546875)
+# A least-squares fit of erfc(x) * exp(x²) / t in t = 1 / (1 + x / 2), for x from 0 to where erfc vanishes in f32.
+ERFC = (
+    *(0.282077062, 0.282563283, 0.24154573, 0.209658242, -0.0451030942),
+    *(0.307890775, -0.515947246, 0.299767558, -0.0624524945),
+)
 
 
 def sqrt(x: Value) -> Value:
@@ -45,6 +50,13 @@ def exp(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     return 1.0 / (1.0 + exp(-x))
+
+
+def erfc(x: Value) -> Value:
+    """1 - erf(x), within (1 + x²) * 5e-7 relative error."""
+    t = 1.0 / fma(abs(x), 0.5, 1.0)
+    tail = exp(-(x * x)) * t * polynomial(t, ERFC)
+    return select(x < 0.0, 2.0 - tail, tail)
 
 
 def sin_cos(x: Value) -> tuple[Value, Value]:

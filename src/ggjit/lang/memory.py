@@ -21,7 +21,7 @@ class Buffer:
     def load(self, type: Type, offset: Index, width: int | None = None) -> Value:
         """Reads `type.lanes` adjacent numbers, or one for each lane of a vector of offsets.
 
-        `width` is the bytes that each takes in memory: narrower integers are widened, with their sign if `type` has one.
+        `width` is the bytes that each takes in memory: narrower integers are widened, with their sign if they have one.
         """
         offset, width = index(offset), width or type.bits // 8
         if offset.spread:

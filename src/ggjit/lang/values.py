@@ -1,6 +1,6 @@
 """Values: what Python's operators build nodes from.
 
-An integer value carries two facts that turn plain index arithmetic into vector code. `multiple` is a number known to
+An integer value carries two facts that turn plain index arithmetic into wide loads. `multiple` is a number known to
 divide it. `spread` says that its lanes are one scalar plus constants, so that a load through it need not gather.
 Scalars broadcast against vectors, and what is the same in every lane stays a scalar.
 """
@@ -22,11 +22,12 @@ COMPARISONS = (Op.LT, Op.LE, Op.EQ)
 
 
 class Value:
-    __slots__ = ("multiple", "node", "spread", "type")
+    __slots__ = ("addend", "multiple", "node", "spread", "type")
 
     def __init__(self, node: Node, multiple: int = 1, spread: tuple[Value, tuple[int, ...]] | None = None) -> None:
         assert node.type is not None
         self.node, self.type, self.multiple, self.spread = node, node.type, multiple, spread
+        self.addend: tuple[Value, int] | None = None  # for a scalar that is another plus a constant
 
     @property
     def lanes(self) -> int:
@@ -194,10 +195,13 @@ def binary(op: Op, left: Number, right: Number) -> Value:
         return const(BINARY[op](a.known, b.known), type)
     if op in (Op.ADD, Op.MUL, Op.AND, Op.OR, Op.XOR) and (a.known is not None or (b.spread and not a.spread)):
         a, b = b, a
-    simpler = _by_identity(op, a, b)
-    if simpler is None:
-        simpler = _by_spread(op, a, b)
-    return lanewise(op, type, (a, b), multiple=_multiple(op, a, b)) if simpler is None else simpler
+    for rule in (_by_identity, _by_spread, _by_addend):
+        if (simpler := rule(op, a, b)) is not None:
+            return simpler
+    result = lanewise(op, type, (a, b), multiple=_multiple(op, a, b))
+    if op is Op.ADD and result.lanes == 1 and b.known is not None:
+        result.addend = a, b.known
+    return result
 
 
 def _by_identity(op: Op, a: Value, b: Value) -> Value | None:
@@ -230,6 +234,23 @@ def _by_spread(op: Op, a: Value, b: Value) -> Value | None:
     if op in (Op.DIV, Op.MOD) and min(offsets) >= 0 and max(offsets) < math.gcd(base.multiple, number):
         # No lane reaches the next multiple of the divisor, so all have one quotient.
         return base // b if op is Op.DIV else spread(base % b, offsets)
+    return None
+
+
+def _by_addend(op: Op, a: Value, b: Value) -> Value | None:
+    """Moves constants outwards, so that unrolled code shares one address and knows where in a wide load each word is."""
+    if op is Op.ADD and a.lanes == b.lanes == 1 and b.addend and not a.addend:
+        a, b = b, a
+    if a.addend is None or b.lanes > 1:
+        return None
+    (base, addend), number = a.addend, b.known
+    if op is Op.ADD:
+        return base + b + addend if number is None else base + (addend + number)
+    if op is Op.MUL and number is not None:
+        return base * b + addend * number
+    if op in (Op.DIV, Op.MOD) and number and (rest := addend % math.gcd(base.multiple, number)):
+        rounded = base + (addend - rest)  # `rest` cannot carry it past a multiple of the divisor
+        return rounded // b if op is Op.DIV else rounded % b + rest
     return None
 
 

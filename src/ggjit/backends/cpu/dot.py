@@ -34,7 +34,7 @@ def _move_sign(f: Function, target: Target, octets: str, code: str, other: str) 
 
 
 def _through_pairs(f: Function, target: Target, pairs: list[tuple[str, str]], magnitude: int) -> str:
-    """pmaddubsw sums two products into 16 bits. As many of those as cannot overflow are added before they are widened."""
+    """pmaddubsw sums two products into 16 bits. As many of those as cannot overflow are added, then widened."""
     shorts, words = vector_of("i16", 2 * target.lanes), vector_of("i32", target.lanes)
     multiply, widen = (
         ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")

@@ -37,14 +37,6 @@ INSTRUCTIONS = {
 MATH = {"sqrt": "sqrt", "abs": "fabs", "rint": "roundeven"}
 
 
-def symbol(kernel: Kernel) -> str:
-    return f"{kernel.name}_{kernel.digest[:24]}"
-
-
-def buffer_count(kernel: Kernel) -> int:
-    return max((memory.index + 1 for memory in kernel.memories if memory.space == "argument"), default=0)
-
-
 def render(kernel: Kernel, target: Target) -> str:
     return Renderer(kernel, target).module()
 
@@ -69,7 +61,7 @@ class Renderer(Function):
         self.bases: dict[Memory, str] = {}
 
     def module(self) -> str:
-        kernel, count = self.kernel, buffer_count(self.kernel)
+        kernel, count = self.kernel, self.kernel.buffer_count
         used = 0
         for memory in kernel.memories:
             if memory.space in ("argument", "status"):
@@ -102,7 +94,7 @@ class Renderer(Function):
                 *self.variables,
                 *self.lines,
                 "ret void\n}",
-                f'define void @{symbol(kernel)}({fixed}) nounwind "min-legal-vector-width"="512" "no-builtins" {{',
+                f'define void @{kernel.symbol}({fixed}) nounwind "min-legal-vector-width"="512" "no-builtins" {{',
                 *loads,
                 f"call void @body({inner})\nret void\n}}",
             ]

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from ggjit.backends import system
 from ggjit.backends.cache import cached
 from ggjit.backends.cpu.pool import pool
-from ggjit.backends.cpu.render import buffer_count, render, symbol
+from ggjit.backends.cpu.render import render
 from ggjit.backends.cpu.target import Target, host
 from ggjit.backends.device import Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
+from ggjit.backends.request import Request
 from ggjit.errors import DeviceError, OutOfMemoryError
 from ggjit.lang import Kernel
 
@@ -101,7 +102,7 @@ class CpuDevice(Device):
         with self._lock:
             if kernel.digest not in self._addresses:
                 code = cached(self.target.key, kernel.digest, lambda: self.target.assemble(self.source(kernel)))
-                (self._addresses[kernel.digest],) = self.target.load(code, symbol(kernel))
+                (self._addresses[kernel.digest],) = self.target.load(code, kernel.symbol)
             return self._addresses[kernel.digest]
 
     def record(self, launches: Sequence[Launch]) -> Recording:
@@ -109,7 +110,7 @@ class CpuDevice(Device):
 
 
 class CpuRecording(Recording):
-    """One table holds the steps, then each kernel's words. A run fills in those that change, and makes one native call."""
+    """One table holds the steps, then each kernel's words. A run fills in what changes, and makes one native call."""
 
     def __init__(self, device: CpuDevice, launches: Sequence[Launch]) -> None:
         self._device, self._launches = device, launches  # the launches keep their buffers alive
@@ -121,7 +122,7 @@ class CpuRecording(Recording):
             words[step : step + 2] = device.compile(launch.kernel), 8 * len(words)
             numbers.append((step + 2, launch.tasks))
             words.append(self._status.ctypes.data)
-            for buffer, offset in launch.buffers[: buffer_count(launch.kernel)]:
+            for buffer, offset in launch.buffers[: launch.kernel.buffer_count]:
                 if isinstance(buffer, int):
                     pointers.append((len(words), buffer, offset))
                 words.append(0 if isinstance(buffer, int) else _host(buffer).address + offset)
@@ -137,6 +138,7 @@ class CpuRecording(Recording):
         self._values: NDArray[np.int64] | None = None
 
     def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
+        start = time.perf_counter()
         addresses = [buffer.address for buffer in buffers]  # type: ignore[attr-defined]
         if addresses != self._addresses:
             word, position, offset = self._pointers
@@ -148,6 +150,7 @@ class CpuRecording(Recording):
             self._table[self._numbers[0]] = values[self._numbers[1]]
             self._values = values
         self._status[0] = 0
+        self.host_seconds = time.perf_counter() - start
         pool(threads or self._device.threads).run(self._address, len(self._steps))
         check_status(self._status)
 
@@ -161,7 +164,9 @@ class CpuRecording(Recording):
         return [float(share) for share in ticks / ticks.sum() * (time.perf_counter() - start) / repeats]
 
 
-def open_device(name: str, index: int) -> Device:
-    if index:
-        raise DeviceError(f"there is no device {name}:{index}; all of a machine's cores are the one device {name}")
+def open_device(request: Request) -> Device:
+    if str(request) != request.backend:
+        raise DeviceError(
+            f"there is no device {request}; all of a machine's cores are the one device {request.backend}"
+        )
     return CpuDevice(host())

@@ -1,0 +1,96 @@
+"""IR to CUDA C. NVRTC has no headers, so the code includes none."""
+
+from typing import ClassVar
+
+from ggjit.backends import clike
+from ggjit.lang import BOOL, F32, F64, I32, I64, U32, U64, Type
+from ggjit.lang.ir import Memory, Op
+
+PRELUDE = """#ifdef __CUDA_ARCH__
+__device__ __forceinline__ float from_half(unsigned bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
+  return value;
+}
+__device__ __forceinline__ unsigned to_half(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+"""
+UNITS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 16: "uint4"}
+BITCASTS = {
+    (F32, U32): "__float_as_uint({})",
+    (U32, F32): "__uint_as_float({})",
+    (F32, I32): "__float_as_int({})",
+    (I32, F32): "__int_as_float({})",
+    (F64, U64): "(unsigned long long)__double_as_longlong({})",
+    (U64, F64): "__longlong_as_double((long long)({}))",
+    (F64, I64): "__double_as_longlong({})",
+    (I64, F64): "__longlong_as_double({})",
+}
+
+
+class Renderer(clike.Renderer):
+    TYPES: ClassVar = {
+        BOOL: "bool", I32: "int", U32: "unsigned", I64: "long long", U64: "unsigned long long", F32: "float",
+        F64: "double", U32.vector(4): "uint4",
+    }  # fmt: skip
+    CALLS: ClassVar = {
+        "word": "words[{}]",
+        "sqrt": "sqrt({})",
+        "abs": "fabs({})",
+        "rint": "rint({})",
+        Op.TASK: "blockIdx.x",
+        Op.THREAD: "threadIdx.x",
+        Op.BARRIER: "__syncthreads()",
+        Op.FMA: "fma({}, {}, {})",
+        Op.DOT: "__dp4a((int){}, (int){}, {})",
+        Op.EXCHANGE: "__shfl_xor_sync(MEMBERS, {}, {})",
+        Op.FROM_HALF: "from_half({})",
+        Op.TO_HALF: "to_half({})",
+    }
+    LONG_SUFFIX = "ll"
+
+    def source(self) -> str:
+        """Addresses come from the table, as offsets from a null `origin`, so a graph outlives any change of buffers.
+
+        A graph may be launched with spare workgroups, which leave at once.
+        """
+        kernel = self.kernel
+        written = {memory.index for memory, writes in kernel.memories.items() if writes and memory.space == "argument"}
+        buffers = range(kernel.buffer_count)
+        parameters = [f"{'' if n in written else 'const '}unsigned char* __restrict__ argument{n}" for n in buffers]
+        fixed = "const long long* __restrict__ words, unsigned char* status0"
+        for qualifier, space in (("__shared__ __align__(16) ", "shared"), ("", "private")):
+            for name, words in self.arrays(space):
+                self.line(f"{qualifier}unsigned {name}[{words}];")
+        return "\n".join(
+            [
+                PRELUDE,
+                f"#define MEMBERS {(1 << min(kernel.workgroup, 32)) - 1:#x}u",
+                f"static __device__ __forceinline__ void body({', '.join([fixed, *parameters])}) {{",
+                self.body(),
+                "}",
+                f'extern "C" __global__ void __launch_bounds__({kernel.workgroup})',
+                f"{kernel.symbol}({fixed}, unsigned char* origin) {{",
+                f"  if (blockIdx.x < words[0]) body(words, status0{''.join(f', origin + words[{1 + n}]' for n in buffers)});",
+                "}\n",
+            ]
+        )
+
+    def bitcast(self, value: str, source: Type, type: Type) -> str:
+        if source == type:
+            return value
+        return BITCASTS[source, type].format(value) if (source, type) in BITCASTS else self.cast(value, source, type)
+
+    def place(self, memory: Memory, offset: str, width: int, qualifier: str) -> str:
+        name = clike.memory_name(memory)
+        return f"{name}[({offset}) >> 2]" if memory.nbytes else f"*({qualifier}{UNITS[width]}*)({name} + ({offset}))"
+
+    def read(self, memory: Memory, offset: str, width: int) -> str:
+        return ("(unsigned)" if width < 4 else "") + self.place(memory, offset, width, "const ")
+
+    def write(self, memory: Memory, offset: str, word: str, width: int) -> str:
+        return f"{self.place(memory, offset, width, '')} = {word}"

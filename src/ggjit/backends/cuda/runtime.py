@@ -1,0 +1,220 @@
+"""Buffers, modules and graphs on an NVIDIA GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from ggjit.backends.cache import cached
+from ggjit.backends.cuda import compiler
+from ggjit.backends.cuda.render import Renderer
+from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
+from ggjit.backends.gpu import GpuDevice, GpuRecording, build_error, padded
+from ggjit.backends.request import Request
+from ggjit.errors import DeviceError
+from ggjit.lang import I32, Capabilities, Kernel
+from ggjit.lang.ir import Op
+
+FEATURES = frozenset({"f64", "i64", Op.DOT, Op.EXCHANGE, Op.FROM_HALF, Op.TO_HALF})
+GRAPHS = 8  # that a recording keeps, for the sizes that it ran with last
+REMEDY = "Install NVIDIA's driver (release 580 or later), or use another device"
+
+
+class CudaError(Exception):
+    pass
+
+
+def call(function: Any, *args: Any) -> Any:
+    status, *results = function(*args)
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise CudaError(status.name)
+    return results[0] if results else None
+
+
+def _release(context: Any, function: Any, handle: Any) -> None:
+    """Runs from the garbage collector, on any thread. A lost device has nothing left to free."""
+    cu.cuCtxPushCurrent(context)
+    function(handle)
+    cu.cuCtxPopCurrent()
+
+
+@dataclass(eq=False)
+class CudaBuffer(Buffer):
+    address: int
+
+
+class CudaDevice(GpuDevice):
+    DRIVER_ERRORS = (CudaError,)
+
+    def __init__(self, request: Request) -> None:
+        device = call(cu.cuDeviceGet, request.index)
+
+        def attribute(name: str) -> int:
+            return int(
+                call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+            )
+
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+        self.architecture = compiler.architecture_for(capability)
+        caps = Capabilities(
+            I32,
+            workgroup=attribute("MAX_THREADS_PER_BLOCK"),
+            shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
+            subgroup=attribute("WARP_SIZE"),
+            features=FEATURES,
+        )
+        name = call(cu.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace")
+        processors = attribute("MULTIPROCESSOR_COUNT")  # an emulator has none
+        kind: Any = "software" if not processors else "integrated" if attribute("INTEGRATED") else "discrete"
+        limits = {"memory_bytes": int(call(cu.cuDeviceTotalMem, device)), "multiprocessors": processors}
+        super().__init__(request, caps, f"{name} (sm_{capability})", kind, limits)
+        self.context = call(cu.cuDevicePrimaryCtxRetain, device)
+        with self.driver():
+            self.stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+    @contextmanager
+    def driver(self) -> Iterator[None]:
+        with super().driver():
+            call(cu.cuCtxPushCurrent, self.context)  # and popped, for the sake of other libraries on this thread
+            try:
+                yield
+            finally:
+                cu.cuCtxPopCurrent()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return "OUT_OF_MEMORY" in str(error)
+
+    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
+        if nbytes > self.info().limits["memory_bytes"]:
+            raise self.out_of_memory(f"{nbytes:,} bytes are needed")
+        with self.driver():
+            buffer = CudaBuffer(nbytes, int(call(cu.cuMemAlloc, padded(nbytes))))
+        weakref.finalize(buffer, _release, self.context, cu.cuMemFree, buffer.address).atexit = False
+        return buffer
+
+    def write(self, buffer: Any, data: Bytes, offset: int = 0) -> None:
+        data = np.ascontiguousarray(data)
+        with self.driver():  # the driver has staged pageable memory by the time that this returns
+            call(cu.cuMemcpyHtoDAsync, buffer.address + offset, data.ctypes.data, data.size, self.stream)
+
+    def read(self, buffer: Any, nbytes: int, offset: int = 0) -> Bytes:
+        data = np.empty(nbytes, np.uint8)
+        with self.driver():
+            call(cu.cuMemcpyDtoHAsync, data.ctypes.data, buffer.address + offset, nbytes, self.stream)
+            call(cu.cuStreamSynchronize, self.stream)
+        return data
+
+    def copy(self, target: Any, source: Any, nbytes: int) -> None:
+        with self.driver():
+            call(cu.cuMemcpyDtoDAsync, target.address, source.address, nbytes, self.stream)
+            call(cu.cuStreamSynchronize, self.stream)  # the source may be freed next
+
+    def source(self, kernel: Kernel) -> str:
+        return Renderer(kernel).source()
+
+    def build(self, kernel: Kernel) -> Any:
+        target = f"nvrtc {compiler.version()} {self.architecture}"
+        code = cached(
+            target, kernel.digest, lambda: compiler.compile_source(kernel, self.source(kernel), self.architecture)
+        )
+        image = np.frombuffer(code, np.uint8).copy()
+        try:
+            function = call(
+                cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image.ctypes.data), kernel.symbol.encode()
+            )
+        except CudaError as error:
+            if self.is_out_of_memory(error):
+                raise
+            raise build_error(kernel, error) from None
+        limit = call(cu.cuFuncGetAttribute, cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
+        if limit < kernel.workgroup:
+            raise WorkgroupError(kernel, limit)
+        return function
+
+    def record(self, launches: Sequence[Launch]) -> Recording:
+        return CudaRecording(self, launches)
+
+
+def bucket(tasks: int) -> int:
+    """Rounds up to three significant bits, so that similar sizes share a graph."""
+    unit = 1 << max(tasks.bit_length() - 3, 0)
+    return -(-tasks // unit) * unit
+
+
+class CudaRecording(GpuRecording):
+    """The first run launches kernel by kernel, since most eager programs run once. Later runs launch one graph."""
+
+    device: CudaDevice
+
+    def __init__(self, device: CudaDevice, launches: Sequence[Launch]) -> None:
+        super().__init__(device, launches)
+        self._functions = [device.compile(launch.kernel) for launch in launches]
+        self._graphs: dict[tuple[int, ...], _Graph] = {}
+        self._last: tuple[list[int], _Graph] | None = None
+        self._has_run = False
+
+    def bind(self, number: int, arguments: list[Any]) -> None:
+        for position, (buffer, (_, offset)) in enumerate(zip(arguments, self.launches[number].buffers, strict=False)):
+            self.words[self.starts[number] + 1 + position] = buffer.address + offset
+
+    def submit(self) -> None:
+        if not self._has_run:
+            self._has_run = True
+            self._launch_each(self.tasks)
+            return
+        if self._last is None or self._last[0] is not self.tasks:
+            grids = tuple(map(bucket, self.tasks))
+            self._graphs[grids] = graph = self._graphs.pop(grids, None) or self._capture(grids)
+            if len(self._graphs) > GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            self._last = self.tasks, graph
+        call(cu.cuGraphLaunch, self._last[1].handle, self.device.stream)
+
+    def _launch_each(self, grids: Sequence[int]) -> None:
+        table, status = self.table, self.status
+        assert isinstance(table, CudaBuffer)
+        assert isinstance(status, CudaBuffer)
+        for launch, function, start, grid in zip(self.launches, self._functions, self.starts, grids, strict=True):
+            if grid:
+                parameters = (table.address + 8 * start, status.address, 0), (ctypes.c_void_p,) * 3
+                threads = launch.kernel.workgroup
+                call(cu.cuLaunchKernel, function, grid, 1, 1, threads, 1, 1, 0, self.device.stream, parameters, 0)
+
+    def _capture(self, grids: Sequence[int]) -> _Graph:
+        # Relaxed, because the garbage collector may free a buffer meanwhile.
+        call(cu.cuStreamBeginCapture, self.device.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            self._launch_each(grids)
+        finally:
+            captured = call(cu.cuStreamEndCapture, self.device.stream)
+        try:
+            graph = _Graph(call(cu.cuGraphInstantiate, captured, 0))
+        finally:
+            cu.cuGraphDestroy(captured)
+        weakref.finalize(graph, _release, self.device.context, cu.cuGraphExecDestroy, graph.handle).atexit = False
+        return graph
+
+
+@dataclass(eq=False)
+class _Graph:
+    handle: Any
+
+
+def open_device(request: Request) -> Device:
+    try:
+        call(cu.cuInit, 0)
+        count = call(cu.cuDeviceGetCount)
+        if request.index < count:
+            return CudaDevice(request)
+    except DeviceError:
+        raise
+    except (CudaError, RuntimeError) as error:  # the bindings raise RuntimeError where there is no driver
+        raise DeviceError(f"there is no device {request} ({error}). {REMEDY}") from None
+    raise DeviceError(f"there is no device {request}: the driver lists {count}. {REMEDY}")

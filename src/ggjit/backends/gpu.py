@@ -1,0 +1,141 @@
+"""What the GPU runtimes share: compiling once, turning a driver's errors into ours, and a recording's table."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.backends.device import Buffer, BuildError, Device, DeviceInfo, Launch, Recording, check_status
+from ggjit.backends.request import Request
+from ggjit.errors import DeviceError, OutOfMemoryError
+from ggjit.lang import Capabilities, Kernel
+from ggjit.lang.memory import ALIGNMENT, STATUS_BYTES
+
+Kind = Literal["discrete", "integrated", "software"]
+
+
+def padded(nbytes: int) -> int:
+    """No driver makes an empty buffer, and a wide load needs its 16 bytes."""
+    return max(nbytes + -nbytes % ALIGNMENT, ALIGNMENT)
+
+
+def build_error(kernel: Kernel, log: object) -> BuildError:
+    return BuildError(
+        f"the driver could not build the kernel {kernel.name}; update the driver, or use another device. "
+        f"It said: {str(log).strip()[:1500]}"
+    )
+
+
+class GpuDevice(Device):
+    DRIVER_ERRORS: ClassVar[tuple[type[Exception], ...]]
+
+    def __init__(self, request: Request, caps: Capabilities, hardware: str, kind: Kind, limits: dict[str, int]) -> None:
+        self.name, self.caps = str(request), request.restrict(caps)
+        own = {"workgroup": self.caps.workgroup, "subgroup": self.caps.subgroup, "shared_bytes": self.caps.shared_bytes}
+        self._info = DeviceInfo(self.name, hardware, kind, own | limits, tuple(sorted(map(str, self.caps.features))))
+        self._compiled: dict[str, Any] = {}
+        self._lock = threading.RLock()
+
+    def info(self) -> DeviceInfo:
+        return self._info
+
+    @abstractmethod
+    def build(self, kernel: Kernel) -> Any: ...
+
+    @abstractmethod
+    def is_out_of_memory(self, error: Exception) -> bool: ...
+
+    def compile(self, kernel: Kernel) -> Any:
+        with self.driver():
+            if kernel.digest not in self._compiled:
+                try:
+                    self._compiled[kernel.digest] = self.build(kernel)
+                except BuildError as error:  # each layer of a model would try again
+                    self._compiled[kernel.digest] = error
+            if isinstance(compiled := self._compiled[kernel.digest], BuildError):
+                raise compiled.with_traceback(None)
+            return compiled
+
+    @contextmanager
+    def driver(self) -> Iterator[None]:
+        """Around every call to the driver."""
+        with self._lock:
+            try:
+                yield
+            except self.DRIVER_ERRORS as error:
+                if self.is_out_of_memory(error):
+                    raise self.out_of_memory(str(error).strip()) from None
+                raise DeviceError(
+                    f"{self} failed or was lost; restart the program, update the driver, or use another device. "
+                    f"The driver said: {str(error).strip()}"
+                ) from None
+
+    def out_of_memory(self, detail: str) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{self} has too little memory ({detail}); use a smaller model, type or context, or another device"
+        )
+
+
+class GpuRecording(Recording):
+    """Every launch's words lie in one table on the device, which is written again only when they change."""
+
+    WORD: ClassVar[type[np.integer[Any]]] = np.int64
+
+    def __init__(self, device: GpuDevice, launches: Sequence[Launch], align: int = 1) -> None:
+        self.device, self.launches = device, launches
+        self.starts: list[int] = []  # of each launch's words
+        words: list[int] = []
+        numbers: list[tuple[int, int]] = []  # a word, and the position of its value
+        for launch in launches:
+            self.starts.append(len(words))
+            offsets = [offset for _, offset in launch.buffers[: launch.kernel.buffer_count]]
+            numbers += [(len(words), launch.tasks), *enumerate(launch.scalars, len(words) + 1 + len(offsets))]
+            words += [0, *offsets, *launch.scalars]
+            words += [0] * (-len(words) % align)
+        self.words = np.array(words, self.WORD)
+        self._numbers = np.array(numbers, np.int64).reshape(-1, 2).T
+        self.table, self.status = device.allocate(self.words.nbytes), device.upload(np.zeros(STATUS_BYTES, np.uint8))
+        self.tasks: list[int] = []
+        self._values: NDArray[np.int64] | None = None
+        self._bound: list[int] | None = None
+
+    def arguments(self, launch: Launch, buffers: Sequence[Buffer]) -> list[Any]:
+        return [
+            buffers[each] if isinstance(each, int) else each for each, _ in launch.buffers[: launch.kernel.buffer_count]
+        ]
+
+    @abstractmethod
+    def bind(self, number: int, arguments: list[Any]) -> None:
+        """Gives a launch its buffers."""
+
+    @abstractmethod
+    def submit(self) -> None:
+        """Starts each launch that has tasks, in order, without waiting."""
+
+    def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
+        start, serials = time.perf_counter(), [buffer.serial for buffer in buffers]
+        with self.device.driver():
+            if serials != self._bound or values is not self._values:
+                before, self._bound = self._bound, None  # should Ctrl-C land here, the next run starts afresh
+                for number, launch in enumerate(self.launches if serials != before else ()):
+                    if before is None or any(
+                        isinstance(at, int) and before[at] != serials[at] for at, _ in launch.buffers
+                    ):
+                        self.bind(number, self.arguments(launch, buffers))
+                self.words[self._numbers[0]] = values[self._numbers[1]]
+                self.tasks = self.words[self.starts].tolist()
+                self.device.write(self.table, self.words.view(np.uint8))
+                self._bound, self._values = serials, values
+            self.submit()
+            self.host_seconds = time.perf_counter() - start
+            status = self.device.read(self.status, STATUS_BYTES).view(np.int32)  # the one wait
+            if status[0]:
+                self.device.write(self.status, np.zeros(STATUS_BYTES, np.uint8))
+        check_status(status)

@@ -1,0 +1,5 @@
+"""The WebGPU backend: WGSL through wgpu. `vulkan` and `metal` are this backend, pinned to one of wgpu's native APIs."""
+
+from ggjit.backends.webgpu.adapters import open_device
+
+__all__ = ["open_device"]

@@ -1,0 +1,67 @@
+"""Finding a wgpu adapter, and refusing those that would give wrong answers."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from ggjit import lang
+from ggjit.backends.device import Device, Launch
+from ggjit.backends.gpu import Kind
+from ggjit.backends.request import Request
+from ggjit.backends.webgpu.runtime import WebGpuDevice
+from ggjit.errors import DeviceError
+
+# wgpu's OpenGL fallback is left out: it lacks features that kernels need, and is chosen without a word.
+APIS = {"webgpu": ("Vulkan", "Metal", "D3D12"), "vulkan": ("Vulkan",), "metal": ("Metal",)}
+KINDS: dict[str, Kind] = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "VirtualGPU": "integrated"}
+REMEDIES = {
+    "webgpu": "Install your GPU's Vulkan, Metal or Direct3D 12 driver (on Linux, Mesa's or the maker's Vulkan package)",
+    "vulkan": "Install your GPU's Vulkan driver (on Linux, Mesa's or the maker's Vulkan package)",
+    "metal": "Metal exists only on macOS; elsewhere, use webgpu or vulkan",
+}
+LONG_LOOP = 70_000  # Mesa 22's software driver silently leaves a loop after 65,535 turns
+
+
+def _kind(adapter: Any) -> Kind:
+    return KINDS.get(adapter.info["adapter_type"], "software")
+
+
+@cache
+def _adapters() -> list[Any]:
+    order = ("discrete", "integrated", "software")
+    return sorted(wgpu.gpu.enumerate_adapters_sync(), key=lambda adapter: order.index(_kind(adapter)))
+
+
+def open_device(request: Request) -> Device:
+    try:
+        found = [adapter for adapter in _adapters() if adapter.info["backend_type"] in APIS[request.backend]]
+        if request.index < len(found):
+            adapter = found[request.index]
+            handle = adapter.request_device_sync(required_features=list({"subgroup", "subgroups"} & adapter.features))
+    except (RuntimeError, OSError, wgpu.GPUError) as error:
+        raise DeviceError(f"wgpu could not open {request} ({error}). {REMEDIES[request.backend]}") from None
+    if request.index >= len(found):
+        raise DeviceError(f"there is no device {request}: wgpu lists {len(found)}. {REMEDIES[request.backend]}")
+    device = WebGpuDevice(request, handle, _kind(adapter))
+    if _kind(adapter) == "software" and not _finishes_loops(device):
+        raise DeviceError(
+            f"the software driver for {request} ({adapter.info['description']}) cuts long loops short, which gives "
+            "wrong results. Install a current Mesa, such as conda-forge's mesa-lavapipe"
+        )
+    return device
+
+
+def _finishes_loops(device: Device) -> bool:
+    def count() -> None:
+        lang.tasks(1)
+        turns = lang.Var(lang.index(0))
+        with lang.loop(lang.param(0, lang.I32)) as turn:
+            turns.value += turn % 2
+        lang.argument(0, constant=False).store(0, turns.value)
+
+    result = device.allocate(4)
+    launch = Launch(lang.build("count", device.caps, count), ((result, 0),), scalars=(0,), tasks=1)
+    device.record([launch]).run([], np.array([LONG_LOOP, 1]))
+    return bool(device.read(result, 4).view(np.int32)[0] == LONG_LOOP // 2)

@@ -1,0 +1,179 @@
+"""IR to WGSL.
+
+WGSL has only 32-bit words. A narrower load takes its bits out of a word, a narrower store changes them atomically since
+its neighbours belong to other threads, and a 64-bit value is a pair of words that can be moved but not computed with.
+A buffer that is too large for one binding comes in segments, and a function for each buffer picks the segment.
+"""
+
+from typing import ClassVar
+
+from ggjit.backends import clike
+from ggjit.errors import UnsupportedError
+from ggjit.lang import BOOL, F32, F64, I32, I64, U32, U64, Kernel, Type
+from ggjit.lang.ir import Memory, Op, walk
+
+PAIR = "vec2<u32>"
+# An index that does not fit becomes one that is out of every range.
+SATURATE = """fn saturate_i64(pair: vec2<u32>) -> i32 {
+  let low = bitcast<i32>(pair.x);
+  return select(select(2147483647, -2147483647, pair.y >= 0x80000000u), low, pair.y == bitcast<u32>(low >> 31u));
+}"""
+
+
+def table_words(kernel: Kernel) -> int:
+    """That the shader declares: uniform arrays come in vectors of four."""
+    used = 1 + kernel.buffer_count + max(kernel.params, default=-1) + 1
+    return used + -used % 4
+
+
+def bound_memories(kernel: Kernel) -> list[Memory]:
+    """In the order of their bindings, which follow the table's."""
+    return [memory for memory in kernel.memories if memory.space in ("argument", "status")]
+
+
+class Renderer(clike.Renderer):
+    TYPES: ClassVar = {
+        BOOL: "bool", I32: "i32", U32: "u32", F32: "f32", I64: PAIR, U64: PAIR, F64: PAIR, U32.vector(4): "vec4<u32>",
+    }  # fmt: skip
+    CALLS: ClassVar = {
+        "word": "table[{0} / 4][{0} % 4]",
+        "sqrt": "sqrt({})",
+        "abs": "abs({})",
+        "rint": "round({})",
+        Op.TASK: "task",
+        Op.THREAD: "thread",
+        Op.BARRIER: "workgroupBarrier()",
+        Op.FMA: "fma({}, {}, {})",
+        Op.DOT: "dot4I8Packed({}, {}) + {}",
+        Op.EXCHANGE: "subgroupShuffleXor({}, {}u)",
+        Op.FROM_HALF: "unpack2x16float({}).x",
+    }
+
+    def __init__(self, kernel: Kernel, segments: tuple[int, ...], segment_bytes: int) -> None:
+        """`segments` has a count for each of `bound_memories`."""
+        super().__init__(kernel)
+        self.segments, self.segment_bytes = dict(zip(bound_memories(kernel), segments, strict=True)), segment_bytes
+        self.atomic: set[Memory] = set()
+        self.wide: set[Memory] = set()
+        for node in walk(kernel.body):
+            if node.op is Op.LOAD and node.type and clike.is_wide(node.attr, node.type):
+                self.wide.add(node.attr.memory)
+
+    def source(self) -> str:
+        kernel = self.kernel
+        for name, words in self.arrays("private"):
+            self.line(f"var {name}: array<u32, {words}>;")
+        body = self.body()
+        lines = [SATURATE] if "saturate_i64" in body else []
+        lines += [f"var<workgroup> {name}: array<u32, {words}>;" for name, words in self.arrays("shared")]
+        lines.append(f"@group(0) @binding(0) var<uniform> table: array<vec4<i32>, {table_words(kernel) // 4}>;")
+        binding = 1
+        for memory, count in self.segments.items():
+            lines += self.accessors(memory, range(binding, binding + count))
+            binding += count
+        return "\n".join(
+            [
+                *lines,
+                f"@compute @workgroup_size({kernel.workgroup})",
+                "fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(num_workgroups) groups: vec3<u32>,",
+                "        @builtin(local_invocation_index) thread: u32) {",
+                "  let task = group.x + groups.x * (group.y + groups.y * group.z);",
+                "  if (task >= u32(table[0].x)) { return; }",
+                body,
+                "}\n",
+            ]
+        )
+
+    def accessors(self, memory: Memory, bindings: range) -> list[str]:
+        name, written = clike.memory_name(memory), self.kernel.memories[memory]
+        atomic, wide = memory in self.atomic, memory in self.wide and not written
+        element = "atomic<u32>" if atomic else "vec4<u32>" if wide else "u32"
+        lines = [
+            f"@group(0) @binding({n}) var<storage, {'read_write' if written else 'read'}> segment{n}: array<{element}>;"
+            for n in bindings
+        ]
+        start = f" + u32({self.CALLS['word'].format(1 + memory.index)})" if memory.space == "argument" else ""
+        within = "at" if len(bindings) == 1 else f"(at % {self.segment_bytes}u)"
+
+        def function(head: str, action: str) -> None:
+            actions = [action.replace("SLOT", f"segment{n}[{within} / {16 if wide else 4}u]") for n in bindings]
+            if len(actions) > 1:
+                cases = [f"case {n}u: {{ {each} }}" for n, each in enumerate(actions[1:], 1)]
+                actions = [f"switch (at / {self.segment_bytes}u) {{", *cases, f"default: {{ {actions[0]} }}", "}"]
+            lines.append("\n  ".join([f"fn {head} {{", f"let at = u32(offset){start};", *actions]) + "\n}")
+
+        word = "atomicLoad(&SLOT)" if atomic else "SLOT[at / 4u % 4u]" if wide else "SLOT"
+        function(f"read_{name}(offset: i32) -> u32", f"return {word};")
+        if wide:
+            function(f"read_wide_{name}(offset: i32) -> vec4<u32>", "return SLOT;")
+        if written:
+            function(f"write_{name}(offset: i32, word: u32)", "atomicStore(&SLOT, word);" if atomic else "SLOT = word;")
+        if atomic:
+            change = (
+                "let shift = at % 4u * 8u; atomicAnd(&SLOT, ~(mask << shift)); atomicOr(&SLOT, (word & mask) << shift);"
+            )
+            function(f"write_part_{name}(offset: i32, word: u32, mask: u32)", change)
+        return lines
+
+    def read(self, memory: Memory, offset: str, width: int) -> str:
+        name = clike.memory_name(memory)
+        if memory.nbytes:
+            return f"{name}[({offset}) >> 2u]"
+        if width == 16 and self.kernel.memories[memory]:
+            return f"vec4({', '.join(self.read(memory, clike.plus(offset, at), 4) for at in range(0, 16, 4))})"
+        if width >= 4:
+            return f"read_{'wide_' * (width == 16)}{name}({offset})"
+        return f"extractBits(read_{name}({offset}), u32({offset}) % 4u * 8u, {8 * width}u)"
+
+    def write(self, memory: Memory, offset: str, word: str, width: int) -> str:
+        name = clike.memory_name(memory)
+        if memory.nbytes:
+            return f"{name}[({offset}) >> 2u] = {word}"
+        if width == 4:
+            return f"write_{name}({offset}, {word})"
+        self.atomic.add(memory)
+        return f"write_part_{name}({offset}, {word}, {(1 << 8 * width) - 1}u)"
+
+    def declaration(self, name: str, type: str, mutable: bool) -> str:
+        return f"{'var' if mutable else 'let'} {name}: {type}"
+
+    def literal(self, number: float, type: Type) -> str:
+        if type.bits < 64:
+            return f"i32({number})" if type == I32 else super().literal(number, type)
+        if type == F64 and number:
+            raise self.no_64_bits()
+        return f"vec2({int(number) & 0xFFFFFFFF}u, {int(number) >> 32 & 0xFFFFFFFF}u)"
+
+    def cast(self, value: str, source: Type, type: Type) -> str:
+        if (source, type) == (I64, I32):
+            return f"saturate_i64({value})"
+        if 64 in (source.bits, type.bits):
+            raise self.no_64_bits()
+        return f"{self.TYPES[type]}({value})"
+
+    def bitcast(self, value: str, source: Type, type: Type) -> str:
+        return value if self.TYPES[source] == self.TYPES[type] else f"bitcast<{self.TYPES[type]}>({value})"
+
+    def binary(self, op: Op, type: Type, a: str, b: str) -> str:
+        if type.bits == 64:
+            raise self.no_64_bits()
+        if type == I32 and op in (Op.ADD, Op.SUB, Op.MUL):  # these wrap in WGSL
+            return f"{a} {clike.OPERATORS[op]} {b}"
+        return super().binary(op, type, a, b)
+
+    def select(self, condition: str, a: str, b: str) -> str:
+        return f"select({b}, {a}, {condition})"
+
+    def shift_amount(self, value: str, type: Type) -> str:
+        return self.bitcast(value, type, U32)
+
+    def join(self, low: str, high: str) -> str:
+        return f"vec2({low}, {high})"
+
+    def split(self, bits: str) -> list[str]:
+        return [f"{bits}.x", f"{bits}.y"]
+
+    def no_64_bits(self) -> UnsupportedError:
+        return UnsupportedError(
+            f"WebGPU can move 64-bit numbers but not compute with them, as {self.kernel.name} would"
+        )

@@ -1,0 +1,187 @@
+"""Buffers, pipelines and recordings on a wgpu device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from ggjit.backends.device import Buffer, Bytes, Launch, Recording
+from ggjit.backends.gpu import GpuDevice, GpuRecording, Kind, build_error, padded
+from ggjit.backends.request import Request, power_of_two
+from ggjit.backends.webgpu.render import Renderer, bound_memories, table_words
+from ggjit.errors import UnsupportedError
+from ggjit.lang import I32, Capabilities, Kernel
+from ggjit.lang.ir import Op
+
+USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+LARGEST_TENSOR = (1 << 31) - 1  # bytes: WGSL's offsets are i32
+TRANSFER_BYTES = 64 << 20  # that pass through staging memory at once
+# The least subgroup size, by PCI vendor: NVIDIA, AMD, Apple, Intel. The specification promises 4.
+SUBGROUPS = {0x10DE: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
+
+
+@dataclass(eq=False)
+class Segmented(Buffer):
+    segments: list[Any]
+
+
+class WebGpuDevice(GpuDevice):
+    DRIVER_ERRORS = (wgpu.GPUError, wgpu.GPUPipelineError)
+    arena_bytes = 0  # one buffer cannot be bound both read-only and writable, even for ranges that are apart
+
+    def __init__(self, request: Request, device: Any, kind: Kind) -> None:
+        own, info = device.limits, device.adapter.info
+        self.handle, self.queue = device, device.queue
+        binding = min(own["max-storage-buffer-binding-size"], own["max-buffer-size"])
+        self.segment_bytes = power_of_two(request.limit("binding", binding))
+        self.bindings = request.limit("bindings", own["max-storage-buffers-per-shader-stage"])
+        self.grid = request.limit("grid", own["max-compute-workgroups-per-dimension"])
+        # Packing to f16 is left out: WGSL does not say how it rounds, or what it does with a value out of range.
+        features = {Op.DOT, Op.FROM_HALF} | ({Op.EXCHANGE} if {"subgroup", "subgroups"} & device.features else set())
+        caps = Capabilities(
+            I32,
+            workgroup=min(own["max-compute-invocations-per-workgroup"], own["max-compute-workgroup-size-x"]),
+            shared_bytes=own["max-compute-workgroup-storage-size"],
+            subgroup=SUBGROUPS.get(info["vendor_id"], 4),
+            features=frozenset(features),
+        )
+        limits = {"binding_bytes": self.segment_bytes, "bindings": self.bindings, "grid": self.grid}
+        super().__init__(request, caps, f"{info['device']} ({info['backend_type']})", kind, limits)
+        self._pipelines: dict[tuple[str, tuple[int, ...]], Any] = {}
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower()
+
+    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
+        if nbytes > LARGEST_TENSOR:
+            raise self.out_of_memory(f"{nbytes:,} bytes are needed, and a tensor there holds under 2 GiB")
+        total, most = padded(nbytes), self.segment_bytes
+        with self.driver():
+            segments = [
+                self.handle.create_buffer(size=min(most, total - at), usage=USAGE) for at in range(0, total, most)
+            ]
+        return Segmented(nbytes, segments)
+
+    def _pieces(self, buffer: Any, start: int, end: int) -> Iterator[tuple[Any, int, slice]]:
+        """For a range of whole words: each segment that it touches, the offset there, and that part of the range."""
+        step, at = min(self.segment_bytes, TRANSFER_BYTES), start
+        while at < end:
+            stop = min(end, at - at % step + step)
+            yield buffer.segments[at // self.segment_bytes], at % self.segment_bytes, slice(at - start, stop - start)
+            at = stop
+
+    def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
+        end = offset + data.size
+        head, tail = offset % 4, -end % 4
+        if head or tail:  # copies move whole words, so the bytes around the data must go along
+            after = np.zeros(tail, np.uint8) if end >= buffer.nbytes else self.read(buffer, tail, end)
+            data = np.concatenate([self.read(buffer, head, offset - head), data, after])
+        with self.driver():
+            for segment, at, part in self._pieces(buffer, offset - head, end + tail):
+                self.queue.write_buffer(segment, at, data[part])
+
+    def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
+        start, end = offset - offset % 4, offset + nbytes + -(offset + nbytes) % 4
+        data = np.empty(end - start, np.uint8)
+        with self.driver():
+            for segment, at, part in self._pieces(buffer, start, end if nbytes else start):
+                data[part] = np.frombuffer(self.queue.read_buffer(segment, at, part.stop - part.start), np.uint8)
+        return data[offset - start :][:nbytes]
+
+    def copy(self, target: Any, source: Any, nbytes: int) -> None:
+        with self.driver():
+            encoder = self.handle.create_command_encoder()
+            whole = nbytes - nbytes % 4
+            for (new, at, part), (old, _, _) in zip(
+                *(self._pieces(each, 0, whole) for each in (target, source)), strict=True
+            ):
+                encoder.copy_buffer_to_buffer(old, at, new, at, part.stop - part.start)
+            self.queue.submit([encoder.finish()])
+        self.write(target, self.read(source, nbytes - whole, whole), whole)
+
+    def source(self, kernel: Kernel, segments: tuple[int, ...] | None = None) -> str:
+        return Renderer(kernel, segments or (1,) * len(bound_memories(kernel)), self.segment_bytes).source()
+
+    def build(self, kernel: Kernel) -> Any:
+        return self.pipeline(kernel, (1,) * len(bound_memories(kernel)))
+
+    def pipeline(self, kernel: Kernel, segments: tuple[int, ...]) -> tuple[Any, Any]:
+        """The pipeline for buffers of so many segments each, and its bind groups' layout."""
+        if (kernel.digest, segments) not in self._pipelines:
+            if sum(segments) > self.bindings:
+                raise UnsupportedError(
+                    f"{kernel.name} needs {sum(segments)} bindings of {self.segment_bytes:,} bytes, but {self} has "
+                    f"{self.bindings}; use smaller tensors or another device"
+                )
+            kinds = ["uniform"]
+            for memory, count in zip(bound_memories(kernel), segments, strict=True):
+                kinds += ["storage" if kernel.memories[memory] else "read-only-storage"] * count
+            entries = [
+                {"binding": n, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+                for n, kind in enumerate(kinds)
+            ]
+            layout = self.handle.create_bind_group_layout(entries=entries)
+            try:
+                module = self.handle.create_shader_module(code=self.source(kernel, segments))
+                pipeline = self.handle.create_compute_pipeline(
+                    layout=self.handle.create_pipeline_layout(bind_group_layouts=[layout]),
+                    compute={"module": module, "entry_point": "main"},
+                )
+            except self.DRIVER_ERRORS as error:
+                raise build_error(kernel, error) from None
+            self._pipelines[kernel.digest, segments] = pipeline, layout
+        return self._pipelines[kernel.digest, segments]  # type: ignore[no-any-return]
+
+    def record(self, launches: Sequence[Launch]) -> Recording:
+        return WebGpuRecording(self, launches)
+
+
+class WebGpuRecording(GpuRecording):
+    """Bind groups are kept. Commands are encoded anew for each run, since submitting them twice aborts the process."""
+
+    WORD = np.int32
+    device: WebGpuDevice
+
+    def __init__(self, device: WebGpuDevice, launches: Sequence[Launch]) -> None:
+        # Slots of one size, a power of two, so that none straddles two segments of the table.
+        longest = max((1 + len(launch.buffers) + len(launch.scalars) for launch in launches), default=1)
+        slot = max(device.handle.limits["min-uniform-buffer-offset-alignment"] // 4, 2 * power_of_two(longest), 4)
+        super().__init__(device, launches, slot)
+        self._prepared: list[Any] = [None] * len(launches)
+
+    def bind(self, number: int, arguments: list[Any]) -> None:
+        kernel, table = self.launches[number].kernel, self.table
+        assert isinstance(table, Segmented)
+        buffers = [
+            arguments[memory.index] if memory.space == "argument" else self.status for memory in bound_memories(kernel)
+        ]
+        pipeline, layout = self.device.pipeline(kernel, tuple(len(buffer.segments) for buffer in buffers))
+        which, start = divmod(4 * self.starts[number], self.device.segment_bytes)
+        resources = [{"buffer": table.segments[which], "offset": start, "size": 4 * table_words(kernel)}]
+        resources += [
+            {"buffer": each, "offset": 0, "size": each.size} for buffer in buffers for each in buffer.segments
+        ]
+        entries = [{"binding": n, "resource": resource} for n, resource in enumerate(resources)]
+        self._prepared[number] = pipeline, self.device.handle.create_bind_group(layout=layout, entries=entries)
+
+    def submit(self) -> None:
+        encoder, most = self.device.handle.create_command_encoder(), self.device.grid
+        commands = encoder.begin_compute_pass()
+        for (pipeline, group), tasks in zip(self._prepared, self.tasks, strict=True):
+            if tasks:
+                commands.set_pipeline(pipeline)
+                commands.set_bind_group(0, group)
+                commands.dispatch_workgroups(*((tasks,) if tasks <= most else fold(tasks, most)))
+        commands.end()
+        self.device.queue.submit([encoder.finish()])
+
+
+def fold(tasks: int, most: int) -> tuple[int, int, int]:
+    """A grid with at least `tasks` workgroups, few spare, and at most `most` along its first two axes."""
+    layers = -(-tasks // most**2)
+    lines = -(-tasks // (layers * most))
+    return -(-tasks // (layers * lines)), lines, layers

@@ -1,0 +1,74 @@
+"""Causal flash attention over the paged cache, on a GPU.
+
+A workgroup takes one split of one token's keys, for all the query heads that share a key head. Its threads are first
+keys, which they score, and then dimensions, which they sum; the weights pass between the two through shared memory.
+"""
+
+from ggjit import lang
+from ggjit.kernels.grid import count, unravel, workgroup_size
+from ggjit.kernels.operands import LOWEST
+from ggjit.kernels.paging import PAGE, Attention, Heads, key_at, value_at
+from ggjit.lang import F32
+
+MOST_HEADS = 16  # of a group: each takes several registers in every thread
+
+
+def _threads(heads: Heads) -> int:
+    return workgroup_size(64 if heads.size <= 64 else 128)
+
+
+def suits(heads: Heads) -> bool:
+    threads = _threads(heads)
+    shared = 4 * heads.group * (heads.size + 3 * threads) + 8 * threads  # queries, weights, and room for reductions
+    return threads >= PAGE and heads.group <= MOST_HEADS and shared <= lang.capabilities().shared_bytes
+
+
+def attend(problem: Attention) -> None:
+    size, rows, threads, cache = problem.heads.size, range(problem.heads.group), _threads(problem.heads), problem.cache
+    head, split, token = unravel(lang.tasks(count(problem.grid), threads), problem.grid)
+    me, pages = lang.thread(), problem.pages(token)
+    used, first_page, end_page = pages.split(split, problem.heads.splits)
+    queries, weights = lang.array(F32, len(rows) * size, "shared"), lang.array(F32, len(rows) * threads, "shared")
+    zero = lang.const(0.0, F32)
+    dims = [me + first for first in range(0, size, threads)]
+    peaks, totals = [lang.Var(lang.const(LOWEST, F32)) for _ in rows], [lang.Var(zero) for _ in rows]
+    sums = [[lang.Var(zero) for _ in dims] for _ in rows]
+    # An unused split runs its loops no times: some drivers mishandle a barrier inside a branch.
+    end = lang.select(used, lang.minimum(end_page * PAGE, pages.position + 1), 0)
+
+    with lang.loop(lang.select(used, len(rows), 0)) as number:
+        query = problem.q.row((token, head * len(rows) + number))
+        with lang.loop(me, size, threads) as d:
+            queries[number * size + d] = query.f32(d) * problem.scale
+    with lang.loop(first_page * PAGE, end, threads) as start:
+        lang.barrier()
+        key, scores = lang.minimum(start + me, end - 1), [lang.Var(zero) for _ in rows]
+        page = pages[key // PAGE]
+        with lang.loop(size) as d:
+            element = cache[key_at(page, head, key % PAGE, d)]
+            for row in rows:
+                scores[row].value = lang.fma(queries[d + row * size], element, scores[row].value)
+        for row in rows:
+            peak = lang.maximum(lang.across_threads(scores[row].value, lang.maximum), peaks[row].value)
+            weights[me + row * threads] = lang.exp(scores[row].value - peak)
+            shrink, peaks[row].value = lang.exp(peaks[row].value - peak), peak
+            for each in (totals[row], *sums[row]):
+                each.value *= shrink
+        lang.barrier()
+        seen = lang.minimum(end - start, threads)
+        with lang.loop(0, seen, PAGE) as first:
+            page = pages[(start + first) // PAGE]
+            with lang.loop(lang.minimum(seen - first, PAGE)) as slot:
+                values = [cache[value_at(page, head, slot, lang.minimum(d, size - 1), size)] for d in dims]
+                for row in rows:
+                    weight = weights[first + slot + row * threads]
+                    totals[row].value += weight
+                    for each, value in zip(sums[row], values, strict=True):
+                        each.value = lang.fma(weight, value, each.value)
+    for row in rows:
+        at = (split, token, head * len(rows) + row)
+        for d, each in zip(dims, sums[row], strict=True):
+            with lang.when(used & (d < size)):
+                problem.out[*at, d] = each.value
+        with lang.when(used & me.eq(0)):
+            problem.out[*at, size], problem.out[*at, size + 1] = peaks[row].value, totals[row].value

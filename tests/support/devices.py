@@ -1,0 +1,35 @@
+"""The devices that tests run on."""
+
+import os
+
+import pytest
+
+from ggjit.backends import get_device
+from ggjit.errors import DeviceError
+from support import cuda_shim
+
+DEFAULT = ["cpu", "webgpu", "opencl", "cuda"]
+
+
+def absent(reason):
+    """Skips a test for want of a driver or a tool; where every one must be present, fails it."""
+    (pytest.fail if os.environ.get("GGJIT_TEST_REQUIRE_ALL") else pytest.skip)(reason)
+
+
+def shim():
+    if cuda_shim.has_real_driver():
+        pytest.skip("this machine has NVIDIA's driver, so the shim is not used")
+    try:
+        return cuda_shim.install()
+    except cuda_shim.Unavailable as error:
+        absent(str(error))
+
+
+def need(name):
+    """The device's name, once it is open."""
+    if name.startswith("cuda") and not cuda_shim.has_real_driver():
+        shim()
+    try:
+        return get_device(name).name
+    except DeviceError as error:
+        absent(str(error))
