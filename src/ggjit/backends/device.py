@@ -108,6 +108,10 @@ class Device(ABC):
     def source(self, kernel: Kernel) -> str:
         """The code that this backend generates for a kernel."""
 
+    def bindings_for(self, nbytes: int) -> int:
+        """How many of a kernel's bindings a buffer of this size takes."""
+        return 1
+
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.size)
         self.write(buffer, data)

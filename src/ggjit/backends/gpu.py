@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from ggjit.backends import system
 from ggjit.backends.device import Buffer, BuildError, Device, DeviceInfo, Launch, Recording, check_status
 from ggjit.backends.request import Request
 from ggjit.errors import DeviceError, OutOfMemoryError
@@ -19,6 +20,8 @@ from ggjit.lang import Capabilities, Kernel
 from ggjit.lang.memory import ALIGNMENT, STATUS_BYTES
 
 Kind = Literal["discrete", "integrated", "software"]
+
+HEADROOM = 256 << 20  # bytes for a driver's own needs: staging, and its compiler
 
 
 def padded(nbytes: int) -> int:
@@ -77,6 +80,11 @@ class GpuDevice(Device):
                     f"The driver said: {str(error).strip()}"
                 ) from None
 
+    def check_room(self, nbytes: int) -> None:
+        """Drivers that take the host's memory tend to crash when it runs out, so they are not let get that far."""
+        if self._info.kind != "discrete" and not system.has_room(nbytes + HEADROOM):
+            raise self.out_of_memory(f"{nbytes:,} bytes are needed, and it shares the host's memory")
+
     def out_of_memory(self, detail: str) -> OutOfMemoryError:
         return OutOfMemoryError(
             f"{self} has too little memory ({detail}); use a smaller model, type or context, or another device"
@@ -101,7 +109,8 @@ class GpuRecording(Recording):
             words += [0] * (-len(words) % align)
         self.words = np.array(words, self.WORD)
         self._numbers = np.array(numbers, np.int64).reshape(-1, 2).T
-        self.table, self.status = device.allocate(self.words.nbytes), device.upload(np.zeros(STATUS_BYTES, np.uint8))
+        self.table: Any = device.allocate(self.words.nbytes)
+        self.status: Any = device.upload(np.zeros(STATUS_BYTES, np.uint8))
         self.tasks: list[int] = []
         self._values: NDArray[np.int64] | None = None
         self._bound: list[int] | None = None

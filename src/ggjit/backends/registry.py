@@ -9,7 +9,7 @@ from ggjit.backends.device import Device, DeviceInfo
 from ggjit.backends.request import Request
 from ggjit.errors import DeviceError
 
-# Each name's package, which is also its extra. It has `open_device(request)`, which raises DeviceError for an absent one.
+# Each name's package, which is also its extra. Its `open_device(request)` raises DeviceError for an absent one.
 BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "webgpu", "metal": "webgpu", "opencl": "opencl"}
 
 _opened: dict[Request, Device] = {}

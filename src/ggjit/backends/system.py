@@ -5,10 +5,9 @@ import ctypes
 import math
 import mmap
 import os
+import re
 import sys
 from pathlib import Path
-
-HUGE_PAGE = 2 << 20
 
 
 def usable_cores() -> int:
@@ -46,6 +45,16 @@ def map_memory(nbytes: int, huge: bool) -> mmap.mmap:
         with contextlib.suppress(OSError):  # the kernel was built without them
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def has_room(nbytes: int) -> bool:
+    """Whether this process could take, and fill, that much more memory."""
+    try:
+        map_memory(nbytes, huge=False).close()
+    except (OSError, OverflowError):
+        return False
+    available = re.search(r"MemAvailable: +(\d+) kB", _read("/proc/meminfo"))
+    return available is None or nbytes <= 1024 * int(available[1])
 
 
 def release_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:

@@ -140,7 +140,7 @@ class _Fuser:
                 isinstance(op, Schedule) and op.has_epilogue and read is Read.SAME and self.carrier in (None, node)
             )
             buffers = self.buffers - {node} | {each.node for each in self.inputs[node]}
-            if (is_formula or carries) and len(buffers) <= self.max_buffers:
+            if (is_formula or carries) and sum(map(_bindings, buffers)) <= self.max_buffers:
                 self.buffers = buffers
                 if is_formula:
                     return self._computed(node, read, passes)
@@ -148,6 +148,11 @@ class _Fuser:
                 return Carried(node.dtype, node.shape or (1,))
         self.buffers.add(node)
         return stored(node, ref.view)
+
+
+def _bindings(node: Node) -> int:
+    """A varying size counts as one binding: its bound says little about what it will be."""
+    return node.device.bindings_for(node.nbytes(lambda size: size if isinstance(size, int) else 0))
 
 
 def _filling(name: str, node: Node, output: Stored, source: Source) -> Step:

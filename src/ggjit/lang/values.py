@@ -238,7 +238,7 @@ def _by_spread(op: Op, a: Value, b: Value) -> Value | None:
 
 
 def _by_addend(op: Op, a: Value, b: Value) -> Value | None:
-    """Moves constants outwards, so that unrolled code shares one address and knows where in a wide load each word is."""
+    """Moves constants outwards, so that unrolled code shares one address and finds each word in a wide load."""
     if op is Op.ADD and a.lanes == b.lanes == 1 and b.addend and not a.addend:
         a, b = b, a
     if a.addend is None or b.lanes > 1:

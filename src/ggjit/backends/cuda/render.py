@@ -62,6 +62,7 @@ class Renderer(clike.Renderer):
         written = {memory.index for memory, writes in kernel.memories.items() if writes and memory.space == "argument"}
         buffers = range(kernel.buffer_count)
         parameters = [f"{'' if n in written else 'const '}unsigned char* __restrict__ argument{n}" for n in buffers]
+        arguments = ["words", "status0", *(f"origin + words[{1 + n}]" for n in buffers)]
         fixed = "const long long* __restrict__ words, unsigned char* status0"
         for qualifier, space in (("__shared__ __align__(16) ", "shared"), ("", "private")):
             for name, words in self.arrays(space):
@@ -75,7 +76,7 @@ class Renderer(clike.Renderer):
                 "}",
                 f'extern "C" __global__ void __launch_bounds__({kernel.workgroup})',
                 f"{kernel.symbol}({fixed}, unsigned char* origin) {{",
-                f"  if (blockIdx.x < words[0]) body(words, status0{''.join(f', origin + words[{1 + n}]' for n in buffers)});",
+                f"  if (blockIdx.x < words[0]) body({', '.join(arguments)});",
                 "}\n",
             ]
         )

@@ -178,12 +178,9 @@ class CudaRecording(GpuRecording):
         call(cu.cuGraphLaunch, self._last[1].handle, self.device.stream)
 
     def _launch_each(self, grids: Sequence[int]) -> None:
-        table, status = self.table, self.status
-        assert isinstance(table, CudaBuffer)
-        assert isinstance(status, CudaBuffer)
         for launch, function, start, grid in zip(self.launches, self._functions, self.starts, grids, strict=True):
             if grid:
-                parameters = (table.address + 8 * start, status.address, 0), (ctypes.c_void_p,) * 3
+                parameters = (self.table.address + 8 * start, self.status.address, 0), (ctypes.c_void_p,) * 3
                 threads = launch.kernel.workgroup
                 call(cu.cuLaunchKernel, function, grid, 1, 1, threads, 1, 1, 0, self.device.stream, parameters, 0)
 

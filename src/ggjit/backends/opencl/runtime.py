@@ -71,6 +71,7 @@ class OpenClDevice(GpuDevice):
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         if padded(nbytes) > self.arena_bytes:
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and its buffers hold {self.arena_bytes:,}")
+        self.check_room(nbytes)
         with self.driver():
             return ClBuffer(nbytes, cl.Buffer(self.context, cl.mem_flags.READ_WRITE, padded(nbytes)))
 
@@ -100,7 +101,7 @@ class OpenClDevice(GpuDevice):
         built: list[Any] = []
 
         def from_source() -> bytes:
-            built.append(cl.Program(self.context, self.source(kernel)).build(options, cache_dir=False))
+            built.append(cl.Program(self.context, self.source(kernel)).build(options))
             return bytes(built[0].binaries[0])
 
         try:
@@ -109,7 +110,7 @@ class OpenClDevice(GpuDevice):
                 target = f"{device.platform.version} {device.name} {device.driver_version} {options}"
                 binary = cached(target, kernel.digest, from_source)
                 program = built[0] if built else cl.Program(self.context, [device], [binary]).build(options)
-            compiled = cl.Kernel(program, kernel.symbol)
+            compiled: Any = cl.Kernel(program, kernel.symbol)
             limit = compiled.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
             if limit < kernel.workgroup:
                 raise WorkgroupError(kernel, limit)

@@ -12,12 +12,20 @@ from ggjit.errors import UnsupportedError
 from ggjit.lang import BOOL, F32, F64, I32, I64, U32, U64, Kernel, Type
 from ggjit.lang.ir import Memory, Op, walk
 
+# For each of `bound_memories`, which of its buffer's segments are bound; None for a buffer that is in one piece.
+# A store to a segment that is not bound is dropped.
+Segments = tuple[range | None, ...]
+
 PAIR = "vec2<u32>"
 # An index that does not fit becomes one that is out of every range.
 SATURATE = """fn saturate_i64(pair: vec2<u32>) -> i32 {
   let low = bitcast<i32>(pair.x);
   return select(select(2147483647, -2147483647, pair.y >= 0x80000000u), low, pair.y == bitcast<u32>(low >> 31u));
 }"""
+
+
+def binding_count(bound: range | None) -> int:
+    return 1 if bound is None else len(bound)
 
 
 def table_words(kernel: Kernel) -> int:
@@ -49,8 +57,7 @@ class Renderer(clike.Renderer):
         Op.FROM_HALF: "unpack2x16float({}).x",
     }
 
-    def __init__(self, kernel: Kernel, segments: tuple[int, ...], segment_bytes: int) -> None:
-        """`segments` has a count for each of `bound_memories`."""
+    def __init__(self, kernel: Kernel, segments: Segments, segment_bytes: int) -> None:
         super().__init__(kernel)
         self.segments, self.segment_bytes = dict(zip(bound_memories(kernel), segments, strict=True)), segment_bytes
         self.atomic: set[Memory] = set()
@@ -68,9 +75,9 @@ class Renderer(clike.Renderer):
         lines += [f"var<workgroup> {name}: array<u32, {words}>;" for name, words in self.arrays("shared")]
         lines.append(f"@group(0) @binding(0) var<uniform> table: array<vec4<i32>, {table_words(kernel) // 4}>;")
         binding = 1
-        for memory, count in self.segments.items():
-            lines += self.accessors(memory, range(binding, binding + count))
-            binding += count
+        for memory, bound in self.segments.items():
+            lines += self.accessors(memory, range(binding, binding + binding_count(bound)), bound)
+            binding += binding_count(bound)
         return "\n".join(
             [
                 *lines,
@@ -84,7 +91,7 @@ class Renderer(clike.Renderer):
             ]
         )
 
-    def accessors(self, memory: Memory, bindings: range) -> list[str]:
+    def accessors(self, memory: Memory, bindings: range, bound: range | None) -> list[str]:
         name, written = clike.memory_name(memory), self.kernel.memories[memory]
         atomic, wide = memory in self.atomic, memory in self.wide and not written
         element = "atomic<u32>" if atomic else "vec4<u32>" if wide else "u32"
@@ -93,13 +100,14 @@ class Renderer(clike.Renderer):
             for n in bindings
         ]
         start = f" + u32({self.CALLS['word'].format(1 + memory.index)})" if memory.space == "argument" else ""
-        within = "at" if len(bindings) == 1 else f"(at % {self.segment_bytes}u)"
+        within = "at" if bound is None else f"(at % {self.segment_bytes}u)"
 
         def function(head: str, action: str) -> None:
             actions = [action.replace("SLOT", f"segment{n}[{within} / {16 if wide else 4}u]") for n in bindings]
-            if len(actions) > 1:
-                cases = [f"case {n}u: {{ {each} }}" for n, each in enumerate(actions[1:], 1)]
-                actions = [f"switch (at / {self.segment_bytes}u) {{", *cases, f"default: {{ {actions[0]} }}", "}"]
+            if bound is not None:
+                cases = [f"case {n}u: {{ {each} }}" for n, each in zip(bound, actions, strict=True)]
+                default = f"default: {{ {actions[0] if '->' in head else ''} }}"
+                actions = [f"switch (at / {self.segment_bytes}u) {{", *cases, default, "}"]
             lines.append("\n  ".join([f"fn {head} {{", f"let at = u32(offset){start};", *actions]) + "\n}")
 
         word = "atomicLoad(&SLOT)" if atomic else "SLOT[at / 4u % 4u]" if wide else "SLOT"

@@ -12,7 +12,7 @@ import wgpu
 from ggjit.backends.device import Buffer, Bytes, Launch, Recording
 from ggjit.backends.gpu import GpuDevice, GpuRecording, Kind, build_error, padded
 from ggjit.backends.request import Request, power_of_two
-from ggjit.backends.webgpu.render import Renderer, bound_memories, table_words
+from ggjit.backends.webgpu.render import Renderer, Segments, binding_count, bound_memories, table_words
 from ggjit.errors import UnsupportedError
 from ggjit.lang import I32, Capabilities, Kernel
 from ggjit.lang.ir import Op
@@ -51,14 +51,19 @@ class WebGpuDevice(GpuDevice):
         )
         limits = {"binding_bytes": self.segment_bytes, "bindings": self.bindings, "grid": self.grid}
         super().__init__(request, caps, f"{info['device']} ({info['backend_type']})", kind, limits)
-        self._pipelines: dict[tuple[str, tuple[int, ...]], Any] = {}
+        self._pipelines: dict[tuple[str, Segments], Any] = {}
+        self._staged = 0  # bytes written since the last wait
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower()
 
+    def bindings_for(self, nbytes: int) -> int:
+        return -(-padded(nbytes) // self.segment_bytes)
+
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         if nbytes > LARGEST_TENSOR:
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and a tensor there holds under 2 GiB")
+        self.check_room(nbytes)
         total, most = padded(nbytes), self.segment_bytes
         with self.driver():
             segments = [
@@ -83,11 +88,15 @@ class WebGpuDevice(GpuDevice):
         with self.driver():
             for segment, at, part in self._pieces(buffer, offset - head, end + tail):
                 self.queue.write_buffer(segment, at, data[part])
+                self._staged += part.stop - part.start
+                if self._staged >= TRANSFER_BYTES:  # wgpu keeps a copy of each write until it is waited for
+                    self.read(buffer, 1)
 
     def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
         start, end = offset - offset % 4, offset + nbytes + -(offset + nbytes) % 4
         data = np.empty(end - start, np.uint8)
         with self.driver():
+            self._staged = 0
             for segment, at, part in self._pieces(buffer, start, end if nbytes else start):
                 data[part] = np.frombuffer(self.queue.read_buffer(segment, at, part.stop - part.start), np.uint8)
         return data[offset - start :][:nbytes]
@@ -103,23 +112,18 @@ class WebGpuDevice(GpuDevice):
             self.queue.submit([encoder.finish()])
         self.write(target, self.read(source, nbytes - whole, whole), whole)
 
-    def source(self, kernel: Kernel, segments: tuple[int, ...] | None = None) -> str:
-        return Renderer(kernel, segments or (1,) * len(bound_memories(kernel)), self.segment_bytes).source()
+    def source(self, kernel: Kernel, segments: Segments | None = None) -> str:
+        return Renderer(kernel, segments or (None,) * len(bound_memories(kernel)), self.segment_bytes).source()
 
     def build(self, kernel: Kernel) -> Any:
-        return self.pipeline(kernel, (1,) * len(bound_memories(kernel)))
+        return self.pipeline(kernel, (None,) * len(bound_memories(kernel)))
 
-    def pipeline(self, kernel: Kernel, segments: tuple[int, ...]) -> tuple[Any, Any]:
-        """The pipeline for buffers of so many segments each, and its bind groups' layout."""
+    def pipeline(self, kernel: Kernel, segments: Segments) -> tuple[Any, Any]:
+        """The pipeline, and its bind groups' layout."""
         if (kernel.digest, segments) not in self._pipelines:
-            if sum(segments) > self.bindings:
-                raise UnsupportedError(
-                    f"{kernel.name} needs {sum(segments)} bindings of {self.segment_bytes:,} bytes, but {self} has "
-                    f"{self.bindings}; use smaller tensors or another device"
-                )
             kinds = ["uniform"]
-            for memory, count in zip(bound_memories(kernel), segments, strict=True):
-                kinds += ["storage" if kernel.memories[memory] else "read-only-storage"] * count
+            for memory, bound in zip(bound_memories(kernel), segments, strict=True):
+                kinds += ["storage" if kernel.memories[memory] else "read-only-storage"] * binding_count(bound)
             entries = [
                 {"binding": n, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
                 for n, kind in enumerate(kinds)
@@ -154,25 +158,41 @@ class WebGpuRecording(GpuRecording):
         self._prepared: list[Any] = [None] * len(launches)
 
     def bind(self, number: int, arguments: list[Any]) -> None:
-        kernel, table = self.launches[number].kernel, self.table
-        assert isinstance(table, Segmented)
-        buffers = [
-            arguments[memory.index] if memory.space == "argument" else self.status for memory in bound_memories(kernel)
-        ]
-        pipeline, layout = self.device.pipeline(kernel, tuple(len(buffer.segments) for buffer in buffers))
-        which, start = divmod(4 * self.starts[number], self.device.segment_bytes)
-        resources = [{"buffer": table.segments[which], "offset": start, "size": 4 * table_words(kernel)}]
-        resources += [
-            {"buffer": each, "offset": 0, "size": each.size} for buffer in buffers for each in buffer.segments
-        ]
-        entries = [{"binding": n, "resource": resource} for n, resource in enumerate(resources)]
-        self._prepared[number] = pipeline, self.device.handle.create_bind_group(layout=layout, entries=entries)
+        kernel, device = self.launches[number].kernel, self.device
+        buffers = [arguments[each.index] if each.space == "argument" else self.status for each in bound_memories(kernel)]
+        which, start = divmod(4 * self.starts[number], device.segment_bytes)
+        dispatches = []
+        for segments in self._passes(kernel, [len(buffer.segments) for buffer in buffers]):
+            pipeline, layout = device.pipeline(kernel, segments)
+            resources = [{"buffer": self.table.segments[which], "offset": start, "size": 4 * table_words(kernel)}]
+            for buffer, bound in zip(buffers, segments, strict=True):
+                resources += [{"buffer": buffer.segments[n], "offset": 0, "size": buffer.segments[n].size} for n in bound or [0]]
+            entries = [{"binding": n, "resource": resource} for n, resource in enumerate(resources)]
+            dispatches.append((pipeline, device.handle.create_bind_group(layout=layout, entries=entries)))
+        self._prepared[number] = dispatches
+
+    def _passes(self, kernel: Kernel, counts: list[int]) -> Iterator[Segments]:
+        """One pass with every segment bound; or if those are too many, a pass for each part of the output."""
+        memories, bindings = bound_memories(kernel), self.device.bindings
+        whole = [range(count) if count > 1 else None for count in counts]
+        if sum(counts) <= bindings:
+            yield tuple(whole)
+            return
+        output = next(n for n, each in enumerate(memories) if each.space == "argument" and kernel.memories[each])
+        spare = bindings - (sum(counts) - counts[output])
+        if spare < 1:
+            raise UnsupportedError(
+                f"the inputs of {kernel.name} fill all {bindings} bindings of {self.device.segment_bytes:,} bytes that "
+                f"{self.device} has; use smaller tensors or another device"
+            )
+        for first in range(0, counts[output], spare):
+            yield (*whole[:output], range(counts[output])[first : first + spare], *whole[output + 1 :])
 
     def submit(self) -> None:
         encoder, most = self.device.handle.create_command_encoder(), self.device.grid
         commands = encoder.begin_compute_pass()
-        for (pipeline, group), tasks in zip(self._prepared, self.tasks, strict=True):
-            if tasks:
+        for dispatches, tasks in zip(self._prepared, self.tasks, strict=True):
+            for pipeline, group in dispatches if tasks else ():
                 commands.set_pipeline(pipeline)
                 commands.set_bind_group(0, group)
                 commands.dispatch_workgroups(*((tasks,) if tasks <= most else fold(tasks, most)))
