@@ -3,7 +3,7 @@
 from ggjit.dtypes.base import DType
 from ggjit.dtypes.blocks import BlockFormat, Field
 from ggjit.dtypes.layouts import Interleaved, StoredBlock, block_at, woven_block
-from ggjit.dtypes.registry import ALL, dtype, from_ggml_id, from_numpy
+from ggjit.dtypes.registry import ALL, dtype, from_numpy
 from ggjit.dtypes.scalars import BF16, F16, F32, F64, I8, I16, I32, I64, SCALARS, Scalar
 
 __all__ = [
@@ -25,7 +25,6 @@ __all__ = [
     "StoredBlock",
     "block_at",
     "dtype",
-    "from_ggml_id",
     "from_numpy",
     "woven_block",
 ]

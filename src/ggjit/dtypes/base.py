@@ -1,6 +1,7 @@
 """What every element type has."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ggjit.errors import ShapeError
 
@@ -10,7 +11,6 @@ class DType:
     """An element type. It compares equal to its name."""
 
     name: str
-    ggml_id: int
     block: int  # elements that are stored together; 1 for a scalar type
     size: int  # bytes that they take
 
@@ -24,6 +24,12 @@ class DType:
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Types are compared by identity, so a copy must be the same object."""
+        from ggjit.dtypes.registry import dtype
+
+        return dtype, (self.name,)
 
     def __repr__(self) -> str:
         return self.name

@@ -77,4 +77,4 @@ class Q6_K(BlockFormat):
         }
 
 
-K_QUANTS = (Q6_K("q6_k", 14, 256, 210),)
+K_QUANTS = (Q6_K("q6_k", 256, 210),)

@@ -1,4 +1,4 @@
-"""Types by name, by ggml's number, and by NumPy's type."""
+"""Types by name and by NumPy's type."""
 
 from typing import Any
 
@@ -12,7 +12,6 @@ from ggjit.errors import DTypeError
 
 ALL: tuple[DType, ...] = (*SCALARS, *SIMPLE, *K_QUANTS)
 _BY_NAME = {each.name: each for each in ALL}
-_BY_ID = {each.ggml_id: each for each in ALL}
 _BY_NUMPY_NAME = {each.numpy_name: each for each in SCALARS}
 _SUPPORTED = "ggjit has " + ", ".join(_BY_NAME)
 
@@ -23,12 +22,6 @@ def dtype(name: str | DType) -> DType:
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
         raise DTypeError(f"unknown or unsupported type {name!r}; {_SUPPORTED}")
     return _BY_NAME[name.lower()]
-
-
-def from_ggml_id(number: int) -> DType:
-    if number in _BY_ID:
-        return _BY_ID[number]
-    raise DTypeError(f"ggml's type number {number} is unknown or unsupported; {_SUPPORTED}")
 
 
 def from_numpy(kind: np.dtype[Any]) -> Scalar | None:

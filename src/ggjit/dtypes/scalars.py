@@ -52,7 +52,8 @@ class Brain(Scalar):
     def numpy(self) -> np.dtype[Any]:
         import ml_dtypes  # slow to import, and only reading a tensor of this type back needs it
 
-        return np.dtype(ml_dtypes.bfloat16)
+        kind: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return kind
 
     def decode(self, bits: Value) -> Value:
         return (bits << 16).bitcast(lang.F32)
@@ -63,13 +64,13 @@ class Brain(Scalar):
         return lang.select(lang.is_nan(value), bits >> 16 | 0x40, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
 
 
-F32 = Scalar("f32", 0, 1, 4, lang.F32, "float32")
-F16 = Half("f16", 1, 1, 2, lang.F32, "float16")
-BF16 = Brain("bf16", 30, 1, 2, lang.F32, "bfloat16")
-F64 = Scalar("f64", 28, 1, 8, lang.F64, "float64")
-I8 = Scalar("i8", 24, 1, 1, lang.I32, "int8")
-I16 = Scalar("i16", 25, 1, 2, lang.I32, "int16")
-I32 = Scalar("i32", 26, 1, 4, lang.I32, "int32")
-I64 = Scalar("i64", 27, 1, 8, lang.I64, "int64")
+F32 = Scalar("f32", 1, 4, lang.F32, "float32")
+F16 = Half("f16", 1, 2, lang.F32, "float16")
+BF16 = Brain("bf16", 1, 2, lang.F32, "bfloat16")
+F64 = Scalar("f64", 1, 8, lang.F64, "float64")
+I8 = Scalar("i8", 1, 1, lang.I32, "int8")
+I16 = Scalar("i16", 1, 2, lang.I32, "int16")
+I32 = Scalar("i32", 1, 4, lang.I32, "int32")
+I64 = Scalar("i64", 1, 8, lang.I64, "int64")
 
 SCALARS = (F32, F16, BF16, F64, I8, I16, I32, I64)

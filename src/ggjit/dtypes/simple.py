@@ -73,4 +73,4 @@ class Q8_0(BlockFormat):
         return {self.D: lang.to_half(scale), self.QS: codes}
 
 
-SIMPLE = (Q4_0("q4_0", 2, 32, 18), Q4_1("q4_1", 3, 32, 20), Q8_0("q8_0", 8, 32, 34))
+SIMPLE = (Q4_0("q4_0", 32, 18), Q4_1("q4_1", 32, 20), Q8_0("q8_0", 32, 34))

@@ -50,7 +50,7 @@ def dim(name: str, bound: int) -> Dim:
 
 
 def product(sizes: tuple[Size, ...]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:

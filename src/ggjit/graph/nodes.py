@@ -34,6 +34,7 @@ class Schedule:
     options: tuple[tuple[str, Any], ...] = ()
     in_place: bool = False  # the result is the first input's node with that view overwritten; the view is `output`
     has_epilogue: bool = False  # it can apply elementwise ops to its result before storing it
+    moves: bool = False  # it does no arithmetic on elements
 
 
 EMPTY = Schedule("empty", None)
@@ -77,7 +78,7 @@ class Node:
         self.storage: Storage | None = None
         self.evaluated = False  # it has been computed on the way to some result, and not kept
         # Whether it depends on a compiled function's arguments, and so has no value of its own.
-        self.traced = any(ref.node.traced for ref in inputs) or any(isinstance(size, Dim) for size in shape)
+        self.traced: bool = any(ref.node.traced for ref in inputs) or Dim in map(type, (*shape, *scalars))
 
     @property
     def layout(self) -> Interleaved | None:
@@ -104,6 +105,12 @@ class Ref:
     @property
     def is_whole(self) -> bool:
         return self.view.covers(self.node.shape)
+
+    @property
+    def is_reshaped_whole(self) -> bool:
+        """Whether it is all of the node in the node's own order, in whatever shape."""
+        view = self.view
+        return view.offset == 0 and view.is_contiguous and product(view.shape) == product(self.node.shape)
 
 
 def in_order(roots: Iterable[T], before: Callable[[T], Sequence[T]]) -> list[T]:

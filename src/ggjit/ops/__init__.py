@@ -1,10 +1,22 @@
 """`Tensor` and the ops, a file for each family."""
 
-from ggjit.ops import creation, moves, products, views
-from ggjit.ops.activations import exp, sigmoid, silu, swiglu
+from ggjit.ops import creation, define, moves, products, views
+from ggjit.ops.activations import (
+    exp,
+    geglu,
+    geglu_erf,
+    geglu_quick,
+    reglu,
+    sigmoid,
+    silu,
+    swiglu,
+    swiglu_clamp,
+    swiglu_oai,
+)
 from ggjit.ops.arithmetic import add, div, mul, neg, scale, sub
 from ggjit.ops.attention import rope
 from ggjit.ops.compiled import compile
+from ggjit.ops.convolution import conv_1d, conv_1d_dw, conv_1d_grouped, conv_2d, conv_2d_dw, conv_3d, im2col, im2col_3d
 from ggjit.ops.core import Tensor
 from ggjit.ops.creation import from_bytes, from_mapping, tensor
 from ggjit.ops.moves import concat, cont, get_rows, repeat, repeat_4d, set_rows
@@ -18,12 +30,24 @@ __all__ = [
     "compile",
     "concat",
     "cont",
+    "conv_1d",
+    "conv_1d_dw",
+    "conv_1d_grouped",
+    "conv_2d",
+    "conv_2d_dw",
+    "conv_3d",
     "creation",
+    "define",
     "div",
     "exp",
     "from_bytes",
     "from_mapping",
+    "geglu",
+    "geglu_erf",
+    "geglu_quick",
     "get_rows",
+    "im2col",
+    "im2col_3d",
     "l2_norm",
     "moves",
     "mul",
@@ -31,6 +55,7 @@ __all__ = [
     "neg",
     "permute",
     "products",
+    "reglu",
     "repeat",
     "repeat_4d",
     "reshape",
@@ -45,6 +70,8 @@ __all__ = [
     "sum",
     "sum_rows",
     "swiglu",
+    "swiglu_clamp",
+    "swiglu_oai",
     "tensor",
     "transpose",
     "views",

@@ -15,10 +15,11 @@ import numpy as np
 from ggjit import dtypes, lang
 from ggjit.dtypes import Scalar
 from ggjit.errors import RangeError
+from ggjit.graph import Dim
 from ggjit.lang import Value
 from ggjit.ops.core import Operand, Tensor
 from ggjit.ops.creation import beside
-from ggjit.ops.define import check_tensors, element_type, elementwise, float_type, real
+from ggjit.ops.define import check_tensors, element_type, elementwise, float_type, real, whole_number
 
 
 def _promote(a: Scalar, b: Scalar) -> Scalar:
@@ -33,10 +34,10 @@ def _binary(name: str, combine: Callable[[Value, Value], Value], a: Operand, b: 
     check_tensors(name, x)
     assert isinstance(x, Tensor)
     dtype = element_type(x)
-    if not isinstance(other, numbers.Real):
+    if not isinstance(other, numbers.Real | Dim):
         other = beside(other, x)
         dtype = _promote(dtype, element_type(other))
-    if not dtype.is_float and (combine is operator.truediv or not isinstance(other, Tensor | numbers.Integral)):
+    if not dtype.is_float and (combine is operator.truediv or not isinstance(other, Tensor | numbers.Integral | Dim)):
         dtype = dtypes.F32
     register = dtype.register
 
@@ -44,30 +45,40 @@ def _binary(name: str, combine: Callable[[Value, Value], Value], a: Operand, b: 
         first, second = first.cast(register), second.cast(register)
         return combine(second, first) if flipped else combine(first, second)
 
-    if isinstance(other, Tensor) or register.bits == 64:  # a kernel's scalar arguments have 32 bits
-        return elementwise(name, body, dtype, x, beside(other, x, dtype))
-    if not dtype.is_float and not np.iinfo(dtype.numpy).min <= other <= np.iinfo(dtype.numpy).max:
-        raise RangeError(f"{name}: {dtype} cannot hold {other}")
-    return elementwise(name, body, dtype, x, scalars=[float(other) if dtype.is_float else int(other)])
+    if isinstance(other, Tensor):
+        return elementwise(name, body, dtype, x, other)
+    if isinstance(other, Dim):
+        return elementwise(name, body, dtype, x, scalars=[other])
+    number = real(f"{name}'s operand", other) if dtype.is_float else whole_number(f"{name}'s operand", other)
+    if not dtype.is_float and not np.iinfo(dtype.numpy).min <= number <= np.iinfo(dtype.numpy).max:
+        raise RangeError(f"{name}: {dtype} cannot hold {number}")
+    if register.bits == 64:  # a kernel's scalar arguments have 32 bits
+        return elementwise(name, body, dtype, x, beside(number, x, dtype))
+    return elementwise(name, body, dtype, x, scalars=[number])
 
 
 def add(a: Operand, b: Operand) -> Tensor:
+    """a + b."""
     return _binary("add", operator.add, a, b)
 
 
 def sub(a: Operand, b: Operand) -> Tensor:
+    """a - b."""
     return _binary("sub", operator.sub, a, b)
 
 
 def mul(a: Operand, b: Operand) -> Tensor:
+    """a * b."""
     return _binary("mul", operator.mul, a, b)
 
 
 def div(a: Operand, b: Operand) -> Tensor:
+    """a / b. Integers give f32."""
     return _binary("div", operator.truediv, a, b)
 
 
 def neg(x: Tensor) -> Tensor:
+    """-x."""
     check_tensors("neg", x)
     return elementwise("neg", lambda value: -value, element_type(x), x)
 

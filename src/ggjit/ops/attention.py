@@ -21,6 +21,7 @@ from ggjit.ops.core import Tensor
 from ggjit.ops.creation import tensor
 from ggjit.ops.define import (
     apply,
+    check_fixed,
     check_indices,
     check_tensors,
     float_type,
@@ -53,6 +54,7 @@ def rope(
     """
     check_tensors("rope", x, axes=3)
     check_indices("rope", positions)
+    check_fixed("rope", x.shape[-1])
     width = x.shape[-1] if n_dims is None else whole_number("n_dims", n_dims)
     if positions.shape != x.shape[-3:-2]:
         raise ShapeError(f"rope: shape {x.shape} needs a position for each of its tokens, not shape {positions.shape}")
@@ -70,10 +72,11 @@ def rope(
         rates = rates / freq_factors
     neox, half = mode == "neox", width // 2
 
-    def factor(at: Sequence[Value], positions: Operand, rates: Operand) -> Value:
+    def factor(at: Sequence[Value], rates: Operand, positions: Operand) -> Value:
         """Each element's cosine, then the sine that its partner is multiplied by."""
         token, which, j = at
-        sine, cosine = lang.sin_cos(positions[token].cast(F32) * rates[j % half if neox else j // 2].cast(F32))
+        position = lang.index(positions[token]).cast(F32)
+        sine, cosine = lang.sin_cos(position * rates[j % half if neox else j // 2].cast(F32))
         return lang.select(which.eq(0), cosine, lang.select(j < half if neox else (j % 2).eq(0), -sine, sine))
 
     def turn(x: Row, cosines: Row, sines: Row) -> Column:
@@ -88,7 +91,7 @@ def rope(
             turned if x.size.known == width else lambda j: lang.choose(j < width, lambda: turned(j), lambda: x.f32(j))
         )
 
-    factors = index_map("rope_angles", factor, (x.shape[-3], 2, width), dtypes.F32, positions, rates)
+    factors = index_map("rope_angles", factor, (x.shape[-3], 2, width), dtypes.F32, rates, indices=[positions])
     cosines, sines = (spread(factors[:, which : which + 1], (*x.shape[:-1], width)) for which in (0, 1))
     return row_map("rope", turn, x.shape, float_type(x), x, cosines, sines)
 
@@ -107,14 +110,14 @@ class Paging:
     sequences: Tensor  # (T,) rows of the table
     table: Tensor  # (S, P): the cache's page for each PAGE positions of each sequence
 
-    def inputs(self, tokens: Size) -> list[tuple[Tensor, Read]]:
+    def indices(self, tokens: Size) -> tuple[Tensor, ...]:
         parts = (self.positions, self.sequences, self.table)
         check_indices("attention", *parts)
         if not self.positions.shape == self.sequences.shape == (tokens,) or self.table.ndim != 2 or not self.table.size:
             raise ShapeError(
                 f"attention: positions, sequences and table {[x.shape for x in parts]} do not fit {tokens} tokens"
             )
-        return [(x, Read.STORED) for x in parts]
+        return parts
 
 
 def page_shape(kv_heads: int, size: int) -> tuple[int, ...]:
@@ -126,7 +129,7 @@ def cache_write(cache: Tensor, k: Tensor, v: Tensor, where: Paging) -> Tensor:
     """The cache with (T, kv_heads, D) keys and values stored at their tokens' places."""
     if k.ndim != 3 or k.shape != v.shape or cache.shape[1:] != page_shape(*k.shape[1:]) or not cache.size:
         raise ShapeError(f"keys {k.shape} and values {v.shape} do not fit a cache of shape {cache.shape}")
-    return overwrite(CACHE_WRITE, cont(cache), [(k, Read.ROW), (v, Read.ROW), *where.inputs(k.shape[0])])
+    return overwrite(CACHE_WRITE, cont(cache), [(k, Read.ROW), (v, Read.ROW)], where.indices(k.shape[0]))
 
 
 def paged_attention(q: Tensor, cache: Tensor, where: Paging, scale: float) -> Tensor:
@@ -137,11 +140,12 @@ def paged_attention(q: Tensor, cache: Tensor, where: Paging, scale: float) -> Te
         raise ShapeError(f"queries {q.shape} do not fit a cache of shape {cache.shape}")
     splits = schedules.attention_splits(q._ref.node.device.caps)
     attend = Schedule("attention", schedules.attend, (("heads", paging.Heads(size, group, splits)),))
-    inputs = [(q, Read.ROW), (cache, Read.STORED), *where.inputs(tokens)]
-    partial = apply(attend, (splits, tokens, heads, size + paging.TAIL), dtypes.F32, inputs, [float(scale)])
+    inputs, shape = [(q, Read.ROW), (cache, Read.STORED)], (splits, tokens, heads, size + paging.TAIL)
+    partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale)], indices=where.indices(tokens))
+
+    def merge(at: Sequence[Value], partial: Operand, positions: Operand) -> Value:
+        return paging.merge(at, partial, positions, size)
+
     # With the heads side by side, the merge fuses into the product that follows.
-    shape = (tokens, heads * size)
-    merged = index_map(
-        "merge", lambda *args: paging.merge(*args, size=size), shape, dtypes.F32, partial, where.positions
-    )
+    merged = index_map("merge", merge, (tokens, heads * size), dtypes.F32, partial, indices=[where.positions])
     return merged.reshape(q.shape)

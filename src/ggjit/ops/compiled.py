@@ -2,165 +2,170 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from types import MethodType
+from typing import Any, TypeAlias
 
+from ggjit.backends import Buffer
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
-from ggjit.graph import Dim, Node, Program, Ref, Storage, View, placeholder, realize, trace_program
+from ggjit.graph import Dim, Node, Program, Ref, Shape, Storage, View, placeholder, realize, trace_program
 from ggjit.graph.dims import Symbol, resolve
+from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.ops.core import Tensor, of_node
 from ggjit.ops.define import as_axis
 from ggjit.ops.moves import cont
+from ggjit.ops.trees import flatten, map_leaves
 
+Slot: TypeAlias = int | str  # an argument's position if it has one, else its name
 
-def map_tensors(tree: Any, change: Callable[[Tensor], Any]) -> Any:
-    """Rebuilds lists, tuples, dicts and dataclasses with each tensor changed."""
-    if isinstance(tree, Tensor):
-        return change(tree)
-    if isinstance(tree, list | tuple):
-        items = [map_tensors(item, change) for item in tree]
-        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    if isinstance(tree, dict):
-        return {key: map_tensors(item, change) for key, item in tree.items()}
-    if _is_record(tree):
-        return dataclasses.replace(tree, **map_tensors(_members(tree), change))
-    return tree
-
-
-def _is_record(tree: Any) -> bool:
-    return (
-        dataclasses.is_dataclass(tree)
-        and not isinstance(tree, type)
-        and not isinstance(tree, Dim)
-        and tree.__dataclass_params__.eq
-    )  # type: ignore[attr-defined]
-
-
-def _members(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.init}
-
-
-def _outline(tree: Any) -> Hashable:
-    """All of a tree but its tensors."""
-    if isinstance(tree, Tensor):
-        return Tensor
-    if isinstance(tree, list | tuple):
-        return type(tree), *map(_outline, tree)
-    if isinstance(tree, dict) or _is_record(tree):
-        return type(tree), _outline(list((tree if isinstance(tree, dict) else _members(tree)).items()))
-    if not isinstance(tree, Hashable):
-        raise DTypeError(f"a compiled function takes tensors and constants, not {type(tree).__name__}; use gg.tensor")
-    return type(tree), repr(tree) if isinstance(tree, float) else tree
+_tracing = ContextVar("tracing", default=False)
 
 
 @dataclass(frozen=True)
 class _Trace:
     inputs: list[Node]
-    outputs: list[Node]
-    program: Program | None
+    programs: list[tuple[Program, list[Node]]]  # one for each device, with its outputs
     result: Any  # what the function returned, with its traced tensors
 
 
 class Compiled:
-    """A function of tensors that runs as one recorded program."""
+    """A function of tensors that runs as one recorded program on each device that it uses."""
 
     def __init__(
-        self, function: Callable[..., Any], donate: Iterable[int | str], dynamic: Mapping[Any, Mapping[int, Dim]]
+        self, function: Callable[..., Any], donate: Iterable[Slot], dynamic: Mapping[Slot, Mapping[int, Dim]]
     ) -> None:
-        functools.update_wrapper(self, function)
+        functools.update_wrapper(self, function, updated=())
         self._function, self._signature = function, inspect.signature(function)
-        self._donate = set(map(self._slot, donate))
-        self._dynamic = {self._slot(argument): axes for argument, axes in dynamic.items()}
-        self._traces: dict[Hashable, _Trace] = {}
-
-    def _slot(self, argument: int | str) -> int | str:
-        """An argument's position if it has one, else its name."""
         kinds = {name: parameter.kind for name, parameter in self._signature.parameters.items()}
         positional = [name for name, kind in kinds.items() if kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
-        if argument in positional:
-            return positional.index(argument)
-        spare = inspect.Parameter.VAR_POSITIONAL if isinstance(argument, int) else inspect.Parameter.VAR_KEYWORD
-        if argument not in kinds and argument not in range(len(positional)) and spare not in kinds.values():
-            raise ArgumentError(f"the function has no argument {argument!r}")
-        return argument
+        self._positions = {name: position for position, name in enumerate(positional)}
+        self._donate = set(map(self._slot, donate))
+        self._dynamic = {self._slot(argument): dict(axes) for argument, axes in dynamic.items()}
+        self._traces: dict[Hashable, _Trace] = {}
+
+    def _slot(self, argument: Slot) -> Slot:
+        kinds = {name: parameter.kind for name, parameter in self._signature.parameters.items()}
+        if isinstance(argument, int):
+            open_ended = inspect.Parameter.VAR_POSITIONAL in kinds.values()
+            if argument >= 0 and (argument < len(self._positions) or open_ended):
+                return argument
+        elif isinstance(argument, str):
+            if argument in self._positions:
+                return self._positions[argument]
+            if kinds.get(argument) is inspect.Parameter.KEYWORD_ONLY or inspect.Parameter.VAR_KEYWORD in kinds.values():
+                return argument
+        raise ArgumentError(f"the function has no argument {argument!r}")
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self._signature.bind(*args, **kwargs)
-        arguments: dict[Any, Any] = {**dict(enumerate(call.args)), **call.kwargs}
-        given: list[tuple[int | str, Tensor]] = []
-        for slot, argument in arguments.items():
-            map_tensors(argument, lambda x, slot=slot: given.append((slot, x)))  # type: ignore[misc]
-        if any(x._ref.node.traced for _, x in given):  # called inside another compiled function
+        if _tracing.get():  # it becomes part of the compiled function that calls it
             return self._function(*args, **kwargs)
-        nodes = [cont(x)._ref.node for _, x in given]
+        call = self._signature.bind(*args, **kwargs)
+        tensors: list[Tensor] = []
+        slots: list[Slot] = []  # of each tensor
+        outline = []
+        named = [(self._positions.get(name, name), argument) for name, argument in call.kwargs.items()]
+        for slot, argument in [*enumerate(call.args), *named]:
+            outline.append((slot, flatten(argument, tensors)))
+            slots += [slot] * (len(tensors) - len(slots))
         sizes: dict[Symbol, int] = {}
-        shapes = [self._shape(slot, x, sizes) for slot, x in given]
+        shapes = [self._shape(slot, x, sizes) for slot, x in zip(slots, tensors, strict=True)]
+        nodes = [_in_order(x) for x in tensors]
         storages = [realize(node) for node in nodes]
-        key = (
-            _outline(arguments),
-            *((n.device, n.dtype, n.layout, shape) for n, shape in zip(nodes, shapes, strict=True)),
-        )
-        donated = [number for number, (slot, _) in enumerate(given) if slot in self._donate]
-        if key not in self._traces:
-            inputs = [
-                placeholder(Node(n.device, n.dtype, shape, layout=n.layout))
-                for n, shape in zip(nodes, shapes, strict=True)
-            ]
-            self._traces[key] = self._trace(arguments, inputs, [inputs[number] for number in donated])
-        return self._replay(self._traces[key], nodes, storages, sizes)
+        kinds = [(n.device, n.dtype, shape, s.layout) for n, shape, s in zip(nodes, shapes, storages, strict=True)]
+        if (key := (*outline, *kinds)) not in self._traces:
+            inputs = [placeholder(Node(device, dtype, shape, layout=layout)) for device, dtype, shape, layout in kinds]
+            donated = [node for node, slot in zip(inputs, slots, strict=True) if slot in self._donate]
+            self._traces[key] = self._trace(call, inputs, donated)
+        return _replay(self._traces[key], nodes, storages, sizes)
 
-    def _shape(self, slot: int | str, x: Tensor, sizes: dict[Symbol, int]) -> tuple[int | Dim, ...]:
+    def _shape(self, slot: Slot, x: Tensor, sizes: dict[Symbol, int]) -> Shape:
         shape: list[int | Dim] = list(x.shape)
         for axis, dim in self._dynamic.get(slot, {}).items():
             size, (symbol,) = x.shape[as_axis(axis, x)], dim.symbols
             if size > symbol[1]:
                 raise ShapeError(f"axis {axis} of shape {x.shape} is over the bound of {symbol[1]} for {dim}")
             if sizes.setdefault(symbol, size) != size:
-                raise ShapeError(f"{dim} is {sizes[symbol]} in one argument and {size} in another")
+                raise ShapeError(f"{dim} is {sizes[symbol]} in one place and {size} in another")
             shape[axis] = dim
         return tuple(shape)
 
-    def _trace(self, arguments: dict[Any, Any], inputs: list[Node], donated: list[Node]) -> _Trace:
-        stand_ins = iter(inputs)
-        traced = map_tensors(arguments, lambda _: of_node(next(stand_ins)))
-        positional = [traced.pop(slot) for slot in list(traced) if isinstance(slot, int)]
-        result = self._function(*positional, **traced)
-        returned: list[Node] = []
-        map_tensors(result, lambda x: returned.append(x._ref.node))
-        outputs = [node for node in dict.fromkeys(returned) if node.traced and node not in inputs]
-        reusable = [node for node in donated if node not in returned]
-        return _Trace(inputs, outputs, trace_program(inputs, outputs, reusable) if outputs else None, result)
+    def _trace(self, call: inspect.BoundArguments, inputs: list[Node], donated: list[Node]) -> _Trace:
+        stand_ins = map(of_node, inputs)
+        args, kwargs = map_leaves((call.args, call.kwargs), lambda x: next(stand_ins) if isinstance(x, Tensor) else x)
+        token = _tracing.set(True)
+        try:
+            result = self._function(*args, **kwargs)
+        finally:
+            _tracing.reset(token)
+        returned: dict[Node, None] = {}
 
-    def _replay(self, trace: _Trace, nodes: list[Node], storages: list[Storage], sizes: dict[Symbol, int]) -> Any:
-        def fixed(shape: Sequence[int | Dim]) -> tuple[int, ...]:
-            return tuple(resolve(size, sizes) for size in shape)
+        def note(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                returned[leaf._ref.node] = None
+            return leaf
 
-        actual = dict(zip(trace.inputs, nodes, strict=True))
-        if trace.program:
-            buffers = [storage.buffer for storage in storages]
-            for number in trace.program.overwritten:
-                node = nodes[number]
-                if storages[number].frozen or nodes.count(node) > 1:  # someone else still reads this memory
-                    buffers[number] = node.device.allocate(buffers[number].nbytes)
-                    node.device.copy(buffers[number], storages[number].buffer, buffers[number].nbytes)
-                else:
-                    node.storage = None
-            for node, buffer in zip(trace.outputs, trace.program.run(buffers, sizes), strict=True):
-                actual[node] = Node(node.device, node.dtype, fixed(node.shape)).settle(Storage(buffer, node.layout))
-
-        def result(x: Tensor) -> Tensor:
-            node, view = x._ref.node, x._ref.view
+        result = map_leaves(result, note)  # a copy, which the function cannot change later
+        for node in returned:
             if not node.traced:
                 realize(node).frozen = True  # every call returns this same tensor
-            return Tensor(
-                Ref(actual.get(node, node), View(fixed(view.shape), fixed(view.strides), resolve(view.offset, sizes)))
-            )
+        outputs = [node for node in returned if node.traced and node not in inputs]
+        reusable = [node for node in donated if node not in returned]
+        programs = []
+        for device in dict.fromkeys(node.device for node in outputs):
+            own = [node for node in outputs if node.device is device]
+            programs.append((trace_program([node for node in inputs if node.device is device], own, reusable), own))
+        return _Trace(inputs, programs, result)
 
-        return map_tensors(trace.result, result)
+
+def _in_order(x: Tensor) -> Node:
+    """A node with the elements of `x` in row-major order. Where there is one already, a write can reuse its memory."""
+    ref, block = x._ref, x.dtype.block
+    if ref.is_reshaped_whole and not ref.node.layout and (block == 1 or ref.view.keeps_blocks(block)):
+        return ref.node
+    return cont(x)._ref.node
+
+
+def _writable(node: Node, storage: Storage, arguments: list[Node]) -> Buffer:
+    """A donated argument's memory, or a copy if something else still reads it."""
+    with GRAPH_LOCK:
+        if not storage.frozen and arguments.count(node) == 1 and node.storage is storage:
+            node.storage = None
+            return storage.buffer
+    copy = node.device.allocate(storage.buffer.nbytes)
+    node.device.copy(copy, storage.buffer, copy.nbytes)
+    return copy
+
+
+def _replay(trace: _Trace, nodes: list[Node], storages: list[Storage], sizes: dict[Symbol, int]) -> Any:
+    def fixed(shape: Shape) -> tuple[int, ...]:
+        return tuple(resolve(size, sizes) for size in shape)
+
+    actual = dict(zip(trace.inputs, nodes, strict=True))
+    for program, outputs in trace.programs:
+        given = [
+            (node, storage) for node, storage in zip(nodes, storages, strict=True) if node.device is program.device
+        ]
+        buffers = [storage.buffer for _, storage in given]
+        for number in program.overwritten:
+            buffers[number] = _writable(*given[number], nodes)
+        for node, buffer in zip(outputs, program.run(buffers, sizes), strict=True):
+            actual[node] = Node(node.device, node.dtype, fixed(node.shape)).settle(Storage(buffer, node.layout))
+
+    def result(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return resolve(leaf, sizes) if isinstance(leaf, Dim) else leaf
+        node, view = leaf._ref.node, leaf._ref.view
+        view = View(fixed(view.shape), fixed(view.strides), resolve(view.offset, sizes))
+        return Tensor(Ref(actual.get(node, node), view))
+
+    return map_leaves(trace.result, result)
 
 
 def compile(
@@ -174,4 +179,15 @@ def compile(
     `donate` names arguments, by position or name, whose memory a write may reuse: they must not be used after the call.
     `dynamic` maps arguments to their axes that vary, such as `{0: {0: gg.dim("tokens", 512)}}`.
     """
-    return Compiled(fn, [donate] if isinstance(donate, int | str) else donate, dynamic or {})
+    if not callable(fn):
+        raise DTypeError(f"compile takes a function, not {type(fn).__name__}")
+    dynamic = {} if dynamic is None else dynamic
+    if not isinstance(dynamic, Mapping) or not all(map(_are_axes, dynamic.values())):
+        raise ArgumentError(f"dynamic must look like {{argument: {{axis: gg.dim(name, bound)}}}}, not {dynamic!r}")
+    return Compiled(fn, donate if isinstance(donate, Iterable) and not isinstance(donate, str) else [donate], dynamic)
+
+
+def _are_axes(axes: object) -> bool:
+    return isinstance(axes, Mapping) and all(
+        isinstance(size, Dim) and size == Dim(size.symbols[:1]) for size in axes.values()
+    )

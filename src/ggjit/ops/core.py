@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,10 +10,11 @@ from numpy.typing import NDArray
 
 from ggjit import dtypes, ops
 from ggjit.backends import Bytes, Device, get_device
-from ggjit.dtypes import DType, Scalar
-from ggjit.errors import ArgumentError, ShapeError
+from ggjit.dtypes import DType
+from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Node, Ref, View, realize
-from ggjit.graph.dims import product
+from ggjit.graph.dims import bound, product
+from ggjit.graph.evaluate import GRAPH_LOCK
 
 Operand: TypeAlias = "Tensor | float | NDArray[Any]"
 
@@ -56,20 +58,20 @@ class Tensor:
 
     def numpy(self) -> NDArray[Any]:
         """A copy, in the tensor's own type; in f32 for a block format."""
-        plain = self if isinstance(self.dtype, Scalar) else self.astype(dtypes.F32)
-        assert isinstance(plain.dtype, Scalar)
-        return plain._bytes().view(plain.dtype.numpy).reshape(self.shape)
+        plain = ops.define.element_type(self)
+        return self.astype(plain)._bytes().view(plain.numpy).reshape(self.shape)
 
     def tobytes(self) -> bytes:
         """The elements in row-major order, in ggml's byte layout."""
         return self._bytes().tobytes()
 
     def _bytes(self) -> Bytes:
-        whole, count = ops.moves.unpacked(self), self.size
-        node, offset = whole._ref.node, whole._ref.view.offset
-        buffer = realize(node).buffer
-        assert isinstance(offset, int)
-        return node.device.read(buffer, self.dtype.nbytes(count), self.dtype.nbytes(offset) if count else 0)
+        if 0 in self.shape and not self._ref.node.traced:
+            return np.empty(0, np.uint8)
+        with GRAPH_LOCK:  # another thread's product may repack this tensor
+            run = ops.moves.unpacked(self)._ref
+            buffer = realize(run.node).buffer
+        return run.node.device.read(buffer, self.dtype.nbytes(self.size), self.dtype.nbytes(bound(run.view.offset)))
 
     def item(self) -> Any:
         if self.size != 1:
@@ -100,7 +102,11 @@ class Tensor:
     def __len__(self) -> int:
         if not self.shape:
             raise ShapeError("a tensor of no axes has no length")
+        ops.define.check_fixed("len", self.shape[0])
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
 
     def __add__(self, other: Operand) -> Tensor:
         return ops.add(self, other)
@@ -151,10 +157,21 @@ class Tensor:
 
     def __dlpack__(self, **options: Any) -> Any:
         """Exports a copy in host memory, since the importer may write to it."""
+        if self.dtype is dtypes.BF16:
+            raise DTypeError('bf16 cannot be exported through DLPack; use .astype("f32") or .numpy()')
         return self.numpy().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CPU
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ops.creation.restore, (*ops.creation.snapshot(self), self.device)
+
+    def __copy__(self, memo: object = None) -> Tensor:
+        """In memory of its own, so that it outlives a donation of the original."""
+        return ops.tensor(self)
+
+    __deepcopy__ = __copy__
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device})"

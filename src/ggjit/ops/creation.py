@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit import dtypes
-from ggjit.backends import Buffer, Device, get_device
-from ggjit.dtypes import DType, Interleaved, Scalar
-from ggjit.errors import DTypeError, RangeError, ShapeError
-from ggjit.graph import EMPTY, Node, Shape, Storage, realize
+from ggjit.backends import Buffer, Bytes, Device, get_device
+from ggjit.dtypes import DType, Scalar
+from ggjit.errors import DTypeError, OutOfMemoryError, RangeError, ShapeError
+from ggjit.graph import Node, Shape, Storage, View, realize
 from ggjit.graph.dims import bound, product, quotient
 from ggjit.graph.nodes import ancestry
-from ggjit.ops.core import Tensor, of_node
-from ggjit.ops.define import as_shape
+from ggjit.lang.memory import ALIGNMENT
+from ggjit.ops.core import Tensor, of_node, viewed
+from ggjit.ops.define import as_shape, check_fixed
 
 # NumPy's types that ggml lacks, and the narrowest of ours that holds them.
 WIDENED = {"bool": dtypes.I8, "uint8": dtypes.I16, "uint16": dtypes.I32, "uint32": dtypes.I64, "uint64": dtypes.I64}
@@ -29,38 +30,42 @@ def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | 
     """
     if isinstance(array, Tensor):
         converted = array.astype(array.dtype if dtype is None else dtype)
-        return converted if device is None else converted.to(device)
+        target = array._ref.node.device if device is None else get_device(device)
+        return converted.to(target) if array._ref.node.traced else transfer(converted, target)
     data, own = _as_array(array)
-    wanted, target = own if dtype is None else dtypes.dtype(dtype), get_device(device)
+    wanted, shape, target = own if dtype is None else dtypes.dtype(dtype), as_shape(data.shape), get_device(device)
+    check_blocks(wanted, shape)
     if not isinstance(wanted, Scalar):
         encoded = tensor(data, dtypes.F32).astype(wanted)
         realize(encoded._ref.node)
         return encoded.to(target)
-    if not wanted.is_float and data.size:
+    if not wanted.is_float and data.size and not np.can_cast(data.dtype, wanted.numpy):
         limits, lowest, highest = np.iinfo(wanted.numpy), data.min().item(), data.max().item()
         if not (limits.min - 1 < lowest and highest < limits.max + 1):
             raise RangeError(f"{wanted} cannot hold values from {lowest} to {highest}")
-    with np.errstate(over="ignore"):
-        raw = np.ascontiguousarray(data, wanted.numpy).reshape(-1).view(np.uint8)
-    return _stored(target, wanted, as_shape(data.shape), target.upload(raw))
+    try:
+        with np.errstate(all="ignore"):
+            raw = np.ascontiguousarray(data, wanted.numpy).reshape(-1).view(np.uint8)
+    except MemoryError:
+        raise OutOfMemoryError(f"the CPU's memory has no room for a {wanted} tensor of shape {shape}") from None
+    return _stored(target, wanted, shape, target.upload(raw))
 
 
 def _as_array(array: Any) -> tuple[NDArray[Any], Scalar]:
+    only_dlpack = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
     try:
-        data = (
-            np.from_dlpack(array)
-            if hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
-            else np.asarray(array)
-        )
-    except (ValueError, TypeError, BufferError) as error:
-        raise ShapeError(f"cannot make a tensor of this {type(array).__name__}: {error}") from None
+        data = np.from_dlpack(array) if only_dlpack else np.asarray(array)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        kind = ShapeError if isinstance(error, ValueError) else DTypeError
+        raise kind(f"cannot make a tensor of this {type(array).__name__}: {error}") from None
     own = dtypes.from_numpy(data.dtype) or WIDENED.get(data.dtype.name)
     if own is None:
         raise DTypeError(f"cannot make a tensor of elements of type {data.dtype}")
-    if isinstance(array, list | tuple | int | float) and own is dtypes.F64:
-        own = dtypes.F32
-    if isinstance(array, list | tuple | int) and own is dtypes.I64 and np.array_equal(data, data.astype(np.int32)):
-        own = dtypes.I32
+    if isinstance(array, list | tuple | range | int | float) and not isinstance(array, np.generic):
+        if own is dtypes.F64:
+            own = dtypes.F32
+        elif own is dtypes.I64 and np.array_equal(data, data.astype(np.int32)):
+            own = dtypes.I32
     return data, own
 
 
@@ -73,9 +78,8 @@ def from_bytes(raw: Any, dtype: str | DType, shape: Any, device: str | Device | 
     """A copy of bytes in ggml's layout."""
     kind, shape, target = dtypes.dtype(dtype), as_shape(shape), get_device(device)
     try:
-        data = np.frombuffer(
-            np.ascontiguousarray(raw).reshape(-1).view(np.uint8) if isinstance(raw, np.ndarray) else raw, np.uint8
-        )
+        flat = np.ascontiguousarray(raw).reshape(-1).view(np.uint8) if isinstance(raw, np.ndarray) else raw
+        data = np.frombuffer(flat, np.uint8)
     except (TypeError, ValueError, BufferError):
         raise DTypeError(f"from_bytes takes contiguous bytes, not {type(raw).__name__}") from None
     if data.size != (needed := _nbytes(kind, shape)):
@@ -89,20 +93,30 @@ def from_mapping(mapping: mmap.mmap, offset: int, dtype: str | DType, shape: Any
     nbytes = _nbytes(kind, shape)
     if not 0 <= offset <= len(mapping) - nbytes:
         raise RangeError(f"{nbytes} bytes at offset {offset} lie outside a mapping of {len(mapping)}")
+    if offset % ALIGNMENT:  # kernels count on it, and a file may ask for less
+        return _stored(device, kind, shape, device.upload(np.frombuffer(mapping, np.uint8, nbytes, offset)))
     return _stored(device, kind, shape, device.adopt(mapping, offset, nbytes), frozen=True)
 
 
+def snapshot(x: Tensor) -> tuple[Bytes, DType, Shape, View]:
+    """What `restore` needs. A view that cuts through blocks takes the whole of its tensor along."""
+    view = x._ref.view
+    if isinstance(x.dtype, Scalar) or view.keeps_blocks(x.dtype.block):
+        return x._bytes(), x.dtype, x.shape, View.of(x.shape)
+    return of_node(x._ref.node)._bytes(), x.dtype, x._ref.node.shape, view
+
+
+def restore(data: Bytes, dtype: DType, shape: Shape, view: View, device: str | Device) -> Tensor:
+    target = get_device(device)
+    return viewed(_stored(target, dtype, shape, target.upload(data)), view)
+
+
 def transfer(x: Tensor, device: Device) -> Tensor:
-    node = x._ref.node
-    moved = _stored(device, x.dtype, x.shape, device.upload(x._bytes()))
+    """A copy in memory of its own."""
+    node, moved = x._ref.node, restore(*snapshot(x), device)
     if node.storage:
         node.device.done_reading(node.storage.buffer)
     return moved
-
-
-def empty(device: Device, dtype: DType, shape: Shape, layout: Interleaved | None = None) -> Tensor:
-    """A tensor of undefined content, for ops that go on to write all of it."""
-    return of_node(Node(device, dtype, shape, EMPTY, layout=layout))
 
 
 def check_blocks(dtype: DType, shape: Shape) -> None:
@@ -111,6 +125,7 @@ def check_blocks(dtype: DType, shape: Shape) -> None:
 
 
 def _nbytes(dtype: DType, shape: Shape) -> int:
+    check_fixed("a tensor made from bytes", *shape)
     check_blocks(dtype, shape)
     return dtype.nbytes(bound(product(shape)))
 

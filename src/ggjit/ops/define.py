@@ -7,14 +7,19 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ggjit import dtypes
+from ggjit.backends import Device
 from ggjit.dtypes import DType, Interleaved, Scalar
-from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
-from ggjit.graph import Dim, Node, Read, Schedule, Shape, Size
+from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError, UnsupportedError
+from ggjit.graph import EMPTY, Dim, Node, Read, Schedule, Shape, Size
+from ggjit.graph.dims import bound, product
 from ggjit.kernels.sources import Formula
 from ggjit.ops.core import Tensor, of_node, viewed
 
 MAX_AXES = 6
+MAX_ELEMENTS = 1 << 59  # so that the bytes of any type can be counted in an i64
 
 Body = Callable[..., Any]
 Scalars = Sequence[float | Size]
@@ -27,12 +32,33 @@ def apply(
     inputs: Sequence[tuple[Tensor, Read]],
     scalars: Scalars = (),
     layout: Interleaved | None = None,
+    indices: Sequence[Tensor] = (),
 ) -> Tensor:
-    refs = tuple(x._ref for x, _ in inputs)
-    devices = list(dict.fromkeys(ref.node.device for ref in refs))
-    if len(devices) > 1:
-        raise ArgumentError(f"{op.name} has operands on {devices[0]} and on {devices[1]}; move one with .to(device)")
-    return of_node(Node(devices[0], dtype, shape, op, refs, tuple(read for _, read in inputs), tuple(scalars), layout))
+    """`indices` follow `inputs`. They are integers that the op only converts with `lang.index`."""
+    operands = [*inputs, *((x, Read.STORED) for x in indices)]
+    refs = tuple(x._ref for x, _ in operands)
+    device, *others = dict.fromkeys(ref.node.device for ref in refs)
+    if others:
+        raise ArgumentError(f"{op.name} has operands on {device} and on {others[0]}; move one with .to(device)")
+    if not op.moves:
+        _check_arithmetic(op.name, device, dtype, *(x.dtype for x, _ in inputs))
+    if 0 in shape:
+        return empty(device, dtype, shape, layout)
+    return of_node(Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), tuple(scalars), layout))
+
+
+def _check_arithmetic(name: str, device: Device, *types: DType) -> None:
+    for dtype in types:
+        if dtype in (dtypes.F64, dtypes.I64) and dtype.name not in device.caps.features:
+            raise UnsupportedError(
+                f"{name}: {device} can move {dtype} but not compute with it or convert it; make the tensor with "
+                f'dtype="{dtype.name[0]}32", or use the CPU'
+            )
+
+
+def empty(device: Device, dtype: DType, shape: Shape, layout: Interleaved | None = None) -> Tensor:
+    """A tensor of undefined content: one with no elements, or one that ops go on to write all of."""
+    return of_node(Node(device, dtype, shape, EMPTY, layout=layout))
 
 
 def elementwise(name: str, body: Body, dtype: DType, *xs: Tensor, scalars: Scalars = (), moves: bool = False) -> Tensor:
@@ -51,16 +77,33 @@ def row_map(
 
 
 def index_map(
-    name: str, body: Body, shape: Shape, dtype: DType, *xs: Tensor, scalars: Scalars = (), moves: bool = False
+    name: str,
+    body: Body,
+    shape: Shape,
+    dtype: DType,
+    *xs: Tensor,
+    indices: Sequence[Tensor] = (),
+    scalars: Scalars = (),
+    moves: bool = False,
 ) -> Tensor:
-    """`body(at, *operands, *scalars)` is the element at the indices `at`."""
-    return apply(Formula(name, "index", body, moves=moves), shape, dtype, [(x, Read.STORED) for x in xs], scalars)
+    """`body(at, *operands, *indices, *scalars)` is the element at the indices `at`."""
+    formula = Formula(name, "index", body, moves=moves)
+    return apply(formula, shape, dtype, [(x, Read.STORED) for x in xs], scalars, indices=indices)
 
 
-def overwrite(op: Schedule, part: Tensor, inputs: Sequence[tuple[Tensor, Read]]) -> Tensor:
-    """The whole of the tensor that `part` is a view of, after `op` has written to `part`."""
+def index_table(name: str, body: Body, shape: Shape, beside: Tensor, scalars: Scalars = ()) -> Tensor:
+    """An i32 tensor of `body(at, *scalars)`, on the device of `beside`."""
+    formula = Formula(name, "index", body)
+    return of_node(Node(beside._ref.node.device, dtypes.I32, shape, formula, scalars=tuple(scalars)))
+
+
+def overwrite(
+    op: Schedule, part: Tensor, inputs: Sequence[tuple[Tensor, Read]], indices: Sequence[Tensor] = ()
+) -> Tensor:
+    """The whole of the tensor that `part` is a view of, after `op` has written `inputs` to `part`."""
     node = part._ref.node
-    return apply(op, node.shape, node.dtype, [(part, Read.STORED), *inputs], layout=node.layout)
+    written = apply(op, node.shape, node.dtype, [(part, Read.STORED), *inputs], layout=node.layout, indices=indices)
+    return of_node(node) if all(0 in x.shape for x, _ in inputs) else written
 
 
 def spread(x: Tensor, shape: Shape) -> Tensor:
@@ -102,10 +145,19 @@ def check_indices(name: str, *xs: Tensor) -> None:
             raise DTypeError(f"{name} takes integer indices, not {x.dtype}")
 
 
+def check_fixed(name: str, *sizes: Size) -> None:
+    for size in sizes:
+        if isinstance(size, Dim):
+            raise ShapeError(f"{name} needs a fixed size where this tensor has the varying size {size}")
+
+
 def real(name: str, number: object) -> float:
     if not isinstance(number, numbers.Real):
         raise DTypeError(f"{name} must be a number, not {type(number).__name__}")
-    return float(number)
+    try:
+        return float(number)
+    except OverflowError:
+        raise RangeError(f"{name} is too large for a float") from None
 
 
 def whole_number(name: str, number: Any) -> int:
@@ -116,10 +168,12 @@ def whole_number(name: str, number: Any) -> int:
 
 
 def as_shape(sizes: Any, lowest: int = 0) -> Shape:
-    listed = sizes if isinstance(sizes, Sequence) or getattr(sizes, "ndim", 0) else [sizes]
+    listed = sizes if np.iterable(sizes) else [sizes]
     shape = tuple(size if isinstance(size, Dim) else whole_number("a size", size) for size in listed)
     if len(shape) > MAX_AXES or any(isinstance(size, int) and size < lowest for size in shape):
         raise ShapeError(f"{shape} is not a shape: it may have up to {MAX_AXES} sizes, none of them negative")
+    if bound(product(tuple(size for size in shape if size not in (0, -1)))) > MAX_ELEMENTS:
+        raise ShapeError(f"shape {shape} has too many elements")
     return shape
 
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat, DType, Interleaved, Scalar
 from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
-from ggjit.graph import Read, Schedule, View
+from ggjit.graph import Dim, Read, Schedule, View
 from ggjit.graph.dims import quotient
 from ggjit.kernels import maps
 from ggjit.kernels.operands import Operand, checked
 from ggjit.lang import Value
 from ggjit.ops.core import Tensor, viewed
-from ggjit.ops.creation import check_blocks, empty
+from ggjit.ops.creation import check_blocks
 from ggjit.ops.define import (
     apply,
     as_axis,
@@ -22,15 +22,16 @@ from ggjit.ops.define import (
     check_tensors,
     element_type,
     elementwise,
+    empty,
     index_map,
     overwrite,
 )
 
 ENCODE = Schedule("encode", maps.encode)
-COPY_BLOCKS = Schedule("copy_blocks", maps.copy_blocks)
-PLACE = Schedule("place", maps.fill, in_place=True)
-PLACE_BLOCKS = Schedule("place_blocks", maps.copy_blocks, in_place=True)
-SET_ROWS = Schedule("set_rows", maps.scatter_rows, in_place=True)
+COPY_BLOCKS = Schedule("copy_blocks", maps.copy_blocks, moves=True)
+PLACE = Schedule("place", maps.fill, in_place=True, moves=True)
+PLACE_BLOCKS = Schedule("place_blocks", maps.copy_blocks, in_place=True, moves=True)
+SET_ROWS = Schedule("set_rows", maps.scatter_rows, in_place=True, moves=True)
 
 
 def cont(x: Tensor) -> Tensor:
@@ -140,12 +141,17 @@ def get_rows(table: Tensor, ids: Tensor) -> Tensor:
         raise RangeError(f"get_rows: every index is out of range for a table of shape {table.shape}")
     dtype = dtypes.F32 if element_type(table).register == lang.F32 else table.dtype
 
+    may_be_empty = isinstance(table.shape[0], Dim)
+
     def row(at: Sequence[Value], table: Operand, ids: Operand) -> Value:
         number = Operand(ids.source)[at[:-1] or 0]  # as a number, even where the table's elements are only bits
-        return table[checked(number, table.shape[0]), at[-1]]
+        number = checked(number, table.shape[0])
+        if may_be_empty:  # then not even the row that stands in for a bad one exists
+            return lang.choose(table.shape[0] > 0, lambda: table[number, at[-1]], lambda: 0)
+        return table[number, at[-1]]
 
     shape = as_shape((*ids.shape, table.shape[1]))
-    return index_map("get_rows", row, shape, dtype, table, ids, moves=dtype is table.dtype)
+    return index_map("get_rows", row, shape, dtype, table, indices=[ids], moves=dtype is table.dtype)
 
 
 def set_rows(table: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
@@ -163,4 +169,5 @@ def set_rows(table: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
         raise DTypeError(f"set_rows takes a table of a scalar type, not {table.dtype}")
     if table.shape[0] == 0 and ids.size != 0:
         raise RangeError(f"set_rows: every index is out of range for a table of shape {table.shape}")
-    return overwrite(SET_ROWS, cont(table), [(convert(rows, table.dtype), Read.ROW), (ids, Read.STORED)])
+    target = table if table._ref.is_reshaped_whole else cont(table)
+    return viewed(overwrite(SET_ROWS, target, [(convert(rows, table.dtype), Read.ROW)], [ids]), target._ref.view)

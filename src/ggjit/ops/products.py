@@ -33,7 +33,7 @@ def mul_mat(w: Tensor, x: Tensor) -> Tensor:
         raise ShapeError(f"mul_mat: shapes {w.shape} and {x.shape} differ in their last axes")
     if x.ndim == 1:
         return mul_mat(w, x[None])[..., 0, :]
-    return product(_repacked_in_place(w) if can_pack(w) else w, x)
+    return product(_repacked_in_place(w) if can_pack(w) and 0 not in x.shape else w, x)
 
 
 def can_pack(w: Tensor) -> bool:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from ggjit.errors import ArgumentError, RangeError, ShapeError
-from ggjit.graph import Dim, View
+from ggjit.graph import Dim, Size, View
 from ggjit.graph.dims import product, quotient
 from ggjit.ops.core import Tensor, viewed
 from ggjit.ops.define import as_axis, as_shape, check_tensors, whole_number
@@ -29,7 +31,7 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
 def permute(x: Tensor, axes: Iterable[int]) -> Tensor:
     """Axis i of the result is axis `axes[i]` of `x`, as in NumPy's `transpose`."""
     check_tensors("permute", x)
-    order = [as_axis(axis, x) for axis in axes]
+    order = [as_axis(axis, x) for axis in (axes if np.iterable(axes) else [axes])]
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"permute: {tuple(order)} does not name each axis of shape {x.shape} once")
     return viewed(x, x._ref.view.permute(order))
@@ -44,28 +46,31 @@ def transpose(x: Tensor) -> Tensor:
 def subscript(x: Tensor, key: Any) -> Tensor:
     """NumPy's basic indexing: integers, slices, `None` and `...`."""
     keys = list(key) if isinstance(key, tuple) else [key]
-    if any(
-        not (each is None or each is ... or isinstance(each, slice) or hasattr(each, "__index__"))
-        or getattr(each, "ndim", 0)
-        for each in keys
-    ):
+    if not all(each is None or each is ... or isinstance(each, slice) or _is_integer(each) for each in keys):
         raise ArgumentError("a tensor takes integers, slices, None and ... as indices; to pick rows, use get_rows")
     spare = x.ndim - sum(each is not None and each is not ... for each in keys)
     if spare < 0 or keys.count(...) > 1:
         raise RangeError(f"too many indices for shape {x.shape}")
     gap = keys.index(...) if ... in keys else len(keys)
     keys[gap : gap + 1] = [slice(None)] * spare
-    view, shape, axis = x._ref.view, [], 0
+    view, axis = x._ref.view, 0
+    shape: list[Size] = []
     for each in keys:
         if each is None:
             shape.append(1)
             continue
-        if each != slice(None):
+        if not (isinstance(each, slice) and each.start is each.stop is each.step is None):
             view = view.narrow(axis, *_span(each, x.shape[axis], axis))
         if isinstance(each, slice):
             shape.append(view.shape[axis])
         axis += 1
     return reshape(viewed(x, view), shape)
+
+
+def _is_integer(key: Any) -> bool:
+    """NumPy takes a bool for a mask, and an array with axes for a list of rows."""
+    number = key[()] if isinstance(key, np.ndarray) else key
+    return isinstance(number, int | np.integer) and not isinstance(number, bool)
 
 
 def _span(key: Any, size: int | Dim, axis: int) -> tuple[int, int, int]:
@@ -75,8 +80,8 @@ def _span(key: Any, size: int | Dim, axis: int) -> tuple[int, int, int]:
         if not -size <= key < size:
             raise RangeError(f"index {key} is out of range for axis {axis} of size {size}")
         return int(key) % size, 1, 1
-    if key.step == 0:
-        raise ArgumentError("a slice's step cannot be 0")
     ends = [end if end is None else whole_number("a slice's bound", end) for end in (key.start, key.stop, key.step)]
+    if ends[2] == 0:
+        raise ArgumentError("a slice's step cannot be 0")
     picked = range(size)[slice(*ends)]
-    return picked.start, len(picked), picked.step
+    return picked.start, len(picked), picked.step if len(picked) > 1 else 1

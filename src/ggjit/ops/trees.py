@@ -1,0 +1,49 @@
+"""Tensors inside lists, tuples, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ggjit.dtypes import DType
+from ggjit.errors import DTypeError
+from ggjit.graph import Dim
+from ggjit.ops.core import Tensor
+
+
+def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """A tree of the same containers, with `change` applied to everything else."""
+    if isinstance(tree, list | tuple):
+        items = [map_leaves(item, change) for item in tree]
+        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
+    members = _members(tree)
+    if members is None:
+        return change(tree)
+    # A copy keeps the class, and runs no constructor that would expect real values.
+    rebuilt, assign = copy.copy(tree), type(tree).__setitem__ if isinstance(tree, dict) else object.__setattr__
+    for key, item in members.items():
+        assign(rebuilt, key, map_leaves(item, change))
+    return rebuilt
+
+
+def flatten(tree: Any, tensors: list[Tensor]) -> Hashable:
+    """Appends a tree's tensors to `tensors`, in the order of `map_leaves`, and returns a key for all the rest of it."""
+    if isinstance(tree, Tensor):
+        tensors.append(tree)
+        return ()
+    kind: Any = type(tree)
+    if isinstance(tree, list | tuple):
+        return kind, *(flatten(item, tensors) for item in tree)
+    if (members := _members(tree)) is not None:
+        return kind, *(flatten(pair, tensors) for pair in members.items())
+    if not isinstance(tree, Hashable):
+        raise DTypeError(f"a compiled function takes tensors and constants, not {kind.__name__}; use gg.tensor")
+    return kind, repr(tree) if isinstance(tree, float) else tree  # 0.0 equals -0.0, and a NaN nothing
+
+
+def _members(tree: Any) -> dict[Any, Any] | None:
+    if isinstance(tree, dict):
+        return tree
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | DType | Dim):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return None
