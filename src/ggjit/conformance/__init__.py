@@ -1,0 +1,22 @@
+"""Cases for each op, checked against NumPy on any device, with poisoned outputs and guard bytes around every buffer."""
+
+from ggjit.conformance.case import Case, Level
+from ggjit.conformance.cases import select
+from ggjit.conformance.guard import Guarded, StrayWriteError
+from ggjit.conformance.page import with_column
+from ggjit.conformance.surface import Support, support
+from ggjit.conformance.sweep import Outcome, check, sweep
+
+__all__ = [
+    "Case",
+    "Guarded",
+    "Level",
+    "Outcome",
+    "StrayWriteError",
+    "Support",
+    "check",
+    "select",
+    "support",
+    "sweep",
+    "with_column",
+]

@@ -1,0 +1,34 @@
+"""Rewrites one column of the table of ops from a full sweep."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ggjit.conformance import select, sweep, with_column
+from ggjit.conformance.page import COLUMNS
+from ggjit.progress import track
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m ggjit.conformance", description=__doc__)
+    parser.add_argument("page", type=Path)
+    parser.add_argument("column", choices=COLUMNS)
+    parser.add_argument("--device", required=True)
+    parser.add_argument("--how", required=True, help="the hardware or emulator that the sweep runs on")
+    parser.add_argument("--check", action="store_true", help="write nothing, and fail if the page is stale")
+    options = parser.parse_args()
+    outcomes = sweep(options.device, track(select(), "Checking"))
+    problems = [f"{outcome.case}: {outcome.failure}" for outcome in outcomes if outcome.failure]
+    old = options.page.read_text("utf-8") if options.page.exists() else ""
+    new = with_column(old, options.column, options.how, outcomes)
+    if not options.check:
+        options.page.write_text(new, "utf-8")
+    elif new != old:
+        problems.append(f"{options.page} is stale; run this again without --check")
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,21 @@
+"""The cases, a file for each family of ops.
+
+Sizes are run-time arguments, so a new one costs nothing, but each new type, rank or class of innermost stride (0, 1 or
+other) is a kernel to compile. A level therefore bounds the kinds of operand, and varies sizes freely.
+"""
+
+from functools import cache
+
+from ggjit.conformance.case import Case, Level
+from ggjit.conformance.cases import arithmetic, attention, convolution, moves, products, reductions, types
+
+
+@cache
+def _all() -> list[Case]:
+    families = (moves, types, arithmetic, reductions, products, attention, convolution)
+    return [case for family in families for case in family.cases()]
+
+
+def select(level: Level = Level.FULL, op: str | None = None) -> list[Case]:
+    """The cases up to a level, of one op (in any letter case) or of all."""
+    return [case for case in _all() if case.level <= level and (op is None or case.op == op.upper())]

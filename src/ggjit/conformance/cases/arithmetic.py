@@ -1,0 +1,187 @@
+"""Arithmetic, activations and their gated forms."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ggjit import ops
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, specialized
+from ggjit.conformance.formats import Array
+from ggjit.conformance.inputs import Input, cycled, integers, normal
+
+ODD = (3, 37)
+EXTREMES = cycled([0, 1e-30, -1e-30, 20, -20, 87, -87, 100, -100, 1e4, -1e4, 1e10, -1e10])
+
+
+def cases() -> Iterator[Case]:
+    for family in (_binary, _unary, _gated):
+        yield from family()
+
+
+def _binary() -> Iterator[Case]:
+    # The roundings that each may cost: GPU languages allow a quotient 2.5 units in the last place.
+    for name, combine, roundings in (
+        ("ADD", operator.add, 1),
+        ("SUB", operator.sub, 1),
+        ("MUL", operator.mul, 1),
+        ("DIV", operator.truediv, 6),
+    ):
+        yield from _combined(name, combine, roundings)
+
+    def chain(a: Any, b: Any, c: Any) -> Any:
+        return (a * b - c) * 0.5 + a
+
+    def chained(a: Array, b: Array, c: Array) -> Near:
+        return Near(chain(a, b, c), 4 * U * (np.abs(a * b) + np.abs(c) + np.abs(a)))
+
+    inputs = Input(ODD), Input(ODD[1:]), Input(ODD, view="reversed")
+    yield computed("ADD", QUICK, chain, chained, *inputs, note="fused")
+    yield computed("ADD", FULL, specialized(chain, 0, 2), chained, *inputs, note="compiled")
+    # Past 65,535 workgroups of 256 threads, which is all that one axis of a grid may have.
+    yield computed(
+        "ADD", FULL, ops.add, lambda a, b: Near(a + b), Input((4099, 1), "i8"), Input((4099,), "i8"), gives="i8"
+    )
+
+
+def _combined(name: str, combine: Callable[[Any, Any], Any], roundings: int) -> Iterator[Case]:
+    op = getattr(ops, name.lower())
+
+    def case(level: Level, a: Input, b: Input, gives: str) -> Case:
+        unit = 2.0**-53 if gives == "f64" else U
+
+        def reference(a: Array, b: Array) -> Near:
+            return Near(np.asarray(combine(a, b)), roundings * unit * np.abs(combine(a, b)))
+
+        return computed(name, level, op, reference, a, b, gives=gives)
+
+    def with_number(level: Level, x: Input, number: float, first: bool) -> Case:
+        def run(x: Any, number: float, first: bool) -> Any:
+            return combine(number, x) if first else combine(x, number)
+
+        def reference(x: Array, number: float, first: bool) -> Near:
+            return Near(run(x, number, first), roundings * U * np.abs(run(x, number, first)))
+
+        gives = "f32" if name == "DIV" else x.dtype
+        return computed(name, level, run, reference, x, gives=gives, number=number, first=first)
+
+    for level, shape in ((TINY, ODD), (TINY, ()), (TINY, (0, 5)), (QUICK, (7, 10007))):
+        yield case(level, Input(shape), Input(shape), "f32")
+    yield case(FULL, Input((2, 3, 37)), Input((3, 1)), "f32")
+    yield case(FULL, Input(ODD, view="transposed"), Input(ODD, view="sliced"), "f32")
+    for a, b, gives in (("f16", "f16", "f16"), ("bf16", "bf16", "bf16"), ("f16", "f32", "f32"), ("f64", "f64", "f64")):
+        yield case(FULL, Input(ODD, a), Input(ODD, b), gives)
+    yield with_number(FULL, Input(ODD), 1.75, first=name in ("SUB", "DIV"))
+    if name == "DIV":
+        yield case(FULL, Input(ODD, "i32"), Input(ODD, "i16", fill=integers(1, 99)), "f32")
+        return
+    large = integers(-(2**30), 2**30)
+    yield case(QUICK if name == "MUL" else FULL, Input(ODD, "i32", fill=large), Input(ODD, "i32", fill=large), "i32")
+    yield case(FULL, Input(ODD, "i64", fill=integers(-(2**62), 2**62)), Input(ODD, "i8"), "i64")
+    if name == "ADD":
+        yield with_number(FULL, Input(ODD, "i32", fill=large), -(2**24) - 1, first=False)
+        yield case(FULL, Input((3, 64), "q4_0"), Input((64,)), "f32")
+        yield case(FULL, Input(ODD, "f16"), Input(ODD, "bf16"), "f32")
+        yield case(FULL, Input((2, 1, 3, 1, 2, 5)), Input((3, 1, 2, 1, 5), view="broadcast"), "f32")
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
+def _near(values: Array, exponent: Array | float = 0.0) -> Near:
+    """A few roundings and one exponential, whose relative error grows with its argument's, and which may underflow."""
+    return Near(values, (16 + 6 * np.maximum(exponent, 0)) * U * np.abs(values) + 1e-34)
+
+
+def _unary() -> Iterator[Case]:
+    references: dict[str, Callable[[Array], Near]] = {
+        "NEG": lambda x: Near(-x),
+        "EXP": lambda x: Near(np.exp(x), 6 * U * np.exp(x) + 2.0**-125),
+        "SIGMOID": lambda x: _near(_sigmoid(x)),
+        "SILU": lambda x: _near(x * _sigmoid(x)),
+    }
+    for name, reference in references.items():
+        op = getattr(ops, name.lower())
+        for level, x in (
+            (TINY, Input(ODD, fill=normal(3))),
+            (TINY, Input((13,), fill=EXTREMES)),
+            (TINY, Input((0,))),
+            (QUICK, Input((70001,), fill=normal(20))),
+            (FULL, Input(ODD, "f16", fill=normal(3))),
+            (FULL, Input(ODD, "bf16", "transposed", normal(3))),
+        ):
+            yield computed(name, level, op, reference, x, gives=x.dtype)
+    yield computed("NEG", FULL, ops.neg, references["NEG"], Input(ODD, "i16"), gives="i16")
+    yield computed("EXP", FULL, ops.exp, references["EXP"], Input((3, 64), "q8_0"))
+
+    def scaled(x: Array, factor: float, bias: float = 0.0) -> Near:
+        return Near(x * factor + bias, 3 * U * (np.abs(x * factor) + abs(bias)))
+
+    for level, x in (
+        (TINY, Input(ODD)),
+        (TINY, Input((2, 0))),
+        (FULL, Input(ODD, "f16", "stepped")),
+        (FULL, Input(ODD, "bf16")),
+    ):
+        yield computed("SCALE", level, ops.scale, scaled, x, gives=x.dtype, factor=-0.3)
+        yield computed("SCALE", level, ops.scale, scaled, x, gives=x.dtype, factor=2.0, bias=0.7)
+
+
+def _geglu(gate: Array, up: Array) -> Near:
+    inner = math.sqrt(2 / math.pi) * gate * (1 + 0.044715 * gate**2)
+    # (1 + tanh) / 2 cancels even in float64, so the far tail takes its asymptote.
+    share = np.where(inner > -9, (1 + np.tanh(inner)) / 2, np.exp(2 * inner))
+    return _near(gate * share * up, -2 * inner)
+
+
+def _geglu_erf(gate: Array, up: Array) -> Near:
+    erfc = np.vectorize(math.erfc, [np.float64])
+    return _near(gate * erfc(-gate / math.sqrt(2)) / 2 * up, np.where(gate < 0, gate**2 / 2, 0))
+
+
+def _swiglu_oai(gate: Array, up: Array, alpha: float = 1.702, limit: float = 7.0) -> Near:
+    gate = np.minimum(gate, limit)
+    return _near(gate * _sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1), -alpha * gate)
+
+
+def _swiglu_clamp(gate: Array, up: Array, limit: float = 7.0) -> Near:
+    gate = np.minimum(gate, limit)
+    return _near(gate * _sigmoid(gate) * np.clip(up, -limit, limit))
+
+
+GATED: dict[str, Callable[..., Near]] = {
+    "REGLU": lambda gate, up: _near(np.maximum(gate, 0) * up),
+    "GEGLU": _geglu,
+    "GEGLU_ERF": _geglu_erf,
+    "GEGLU_QUICK": lambda gate, up: _near(gate * _sigmoid(1.702 * gate) * up, -1.702 * gate),
+    "SWIGLU": lambda gate, up: _near(gate * _sigmoid(gate) * up),
+    "SWIGLU_OAI": _swiglu_oai,
+    "SWIGLU_CLAMP": _swiglu_clamp,
+}
+OPTIONS: dict[str, dict[str, Any]] = {"SWIGLU_OAI": {"alpha": 0.5, "limit": 2.0}, "SWIGLU_CLAMP": {"limit": 2.5}}
+
+
+def _halved(split: Callable[..., Near]) -> Callable[..., Near]:
+    def fused(x: Array, swapped: bool = False, **options: float) -> Near:
+        return split(*np.split(x, 2, -1)[:: -1 if swapped else 1], **options)
+
+    return fused
+
+
+def _gated() -> Iterator[Case]:
+    wide = normal(4)
+    for name, split in GATED.items():
+        op, fused, options = getattr(ops, name.lower()), _halved(split), OPTIONS.get(name, {})
+        for swapped in (False, True):
+            yield computed(name, TINY, op, fused, Input((3, 74), fill=wide), swapped=swapped, **options)
+        yield computed(name, TINY, op, fused, Input((0, 8)))
+        yield computed(name, QUICK, op, fused, Input((5, 8198), fill=wide))
+        # Sliced, these are the same kernel as the halves of one tensor.
+        yield computed(name, TINY, op, split, Input(ODD, view="sliced", fill=wide), Input(ODD, fill=wide), **options)
+        yield computed(name, TINY, op, split, Input((3, 13), fill=EXTREMES), Input((3, 13), view="sliced"))
+        yield computed(name, FULL, op, split, Input(ODD, "f16", "transposed", wide), Input(ODD, "f16"), gives="f16")
+        yield computed(name, FULL, op, fused, Input((2, 3, 74), "bf16", fill=wide), gives="bf16", swapped=True)
+    yield computed("SWIGLU", FULL, ops.swiglu, GATED["SWIGLU"], Input(ODD, "f16"), Input(ODD))

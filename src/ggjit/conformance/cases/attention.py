@@ -1,0 +1,135 @@
+"""Rotary positions, and attention over the paged cache."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ggjit import ops
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, refused, specialized, summed
+from ggjit.conformance.formats import Array, rounded
+from ggjit.conformance.inputs import Input, cycled, indices, normal
+from ggjit.errors import RangeError
+from ggjit.ops import Tensor
+from ggjit.ops.attention import Paging, cache_write, page_shape, paged_attention
+
+PAGE = page_shape(1, 1)[-1]
+
+
+def cases() -> Iterator[Case]:
+    yield from _rope()
+    yield from _attention()
+
+
+def _turned(
+    x: Array,
+    positions: Array,
+    factors: Array | float = 1.0,
+    n_dims: int | None = None,
+    mode: str = "normal",
+    freq_base: float = 10000.0,
+    freq_scale: float = 1.0,
+) -> Near:
+    width = x.shape[-1] if n_dims is None else n_dims
+    pairs = np.arange(width // 2)
+    first, second = (pairs, pairs + width // 2) if mode == "neox" else (2 * pairs, 2 * pairs + 1)
+    angles = positions[:, None, None] * freq_scale * freq_base ** (-2 * pairs / width) / factors
+    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)
+    result, slack = x.copy(), np.zeros_like(x)
+    result[..., first], result[..., second] = turned.real, turned.imag
+    # The angle is an f32, as in ggml, so its error grows with it. Its sine and cosine are within 1e-6.
+    slack[..., first] = slack[..., second] = np.abs(turned) * (8 * U * np.abs(angles) + 2e-6)
+    return Near(result, slack)
+
+
+def _rope() -> Iterator[Case]:
+    def run(x: Tensor, positions: Tensor, factors: Tensor | None = None, **options: Any) -> Tensor:
+        return ops.rope(x, positions, freq_factors=factors, **options)
+
+    few, many = indices([0, 5, 1000]), indices(np.arange(70) * 1801)
+    for mode in ("normal", "neox"):
+        level = TINY if mode == "normal" else QUICK
+        yield computed("ROPE", level, run, _turned, Input((3, 2, 20)), few, mode=mode)
+        yield computed("ROPE", level, run, _turned, Input((3, 2, 37)), few, mode=mode, n_dims=20, freq_scale=0.25)
+        yield computed("ROPE", QUICK, run, _turned, Input((70, 9, 20), view="sliced"), many, mode=mode, freq_base=5e5)
+        yield computed("ROPE", TINY, run, _turned, Input((0, 2, 20)), indices([]), mode=mode)
+        factors = Input((32,), fill=cycled([1, 1.5, 8]))
+        yield computed("ROPE", FULL, run, _turned, Input((3, 2, 64)), few, factors, mode=mode)
+        yield computed(
+            "ROPE", FULL, specialized(run, 0, 1), _turned, Input((3, 2, 64)), few, mode=mode, note="compiled"
+        )
+        yield computed("ROPE", FULL, run, _turned, Input((2, 3, 2, 20), "f16"), few, mode=mode, gives="f16")
+    wide = indices([7, 0, 300], "i64")
+    yield computed("ROPE", FULL, run, _turned, Input((3, 2, 20), "bf16", "transposed"), wide, gives="bf16")
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, table: Tensor, *places: Tensor, scale: float) -> Tensor:
+    """`places` are the positions and sequences of the keys, and then those of the queries."""
+    cache = cache_write(cache, k, v, Paging(places[0], places[1], table))
+    return paged_attention(q, cache, Paging(places[2], places[3], table), scale)
+
+
+def _attended(q: Array, k: Array, v: Array, _cache: Array, _table: Array, *places: Array, scale: float) -> Near:
+    k, v = (rounded(each, "f16").repeat(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    result, slack = np.zeros_like(q), np.zeros_like(q)
+    for token, (position, sequence) in enumerate(zip(places[2], places[3], strict=True)):
+        seen = (places[1] == sequence) & (places[0] <= position)
+        terms = k[seen] * q[token] * scale  # (keys, heads, size)
+        scores = terms.sum(-1, keepdims=True)
+        weights = np.exp(scores - scores.max(0))
+        weights /= weights.sum(0)
+        result[token], magnitude = (weights * v[seen]).sum(0), (weights * np.abs(v[seen])).sum(0)
+        # An error in a score is a relative error in its weight, and in the sum.
+        relative = 2 * summed(q.shape[-1], np.abs(terms).sum(-1, keepdims=True).max(0)) + 16 * U
+        slack[token] = relative * magnitude + summed(len(scores), magnitude)
+    return Near(result, slack)
+
+
+def _batch(heads: tuple[int, int, int], sequences: Sequence[tuple[int, int]], sharpness: float = 1.0) -> list[Input]:
+    """For (query heads, key heads, size), and each sequence's length and number of last tokens that are queries."""
+    (queries, kv_heads, size), rng = heads, np.random.default_rng(0)
+    width = max(-(-length // PAGE) for length, _ in sequences)
+    table = rng.permutation(len(sequences) * width + 1)[1:].reshape(len(sequences), width)
+    keys = rng.permutation([(at, number) for number, (length, _) in enumerate(sequences) for at in range(length)])
+    asked = [(at, number) for number, (length, last) in enumerate(sequences) for at in range(length - last, length)]
+    return [
+        Input((len(asked), queries, size), view="sliced", fill=normal(sharpness)),
+        Input((len(keys), kv_heads, size)),
+        Input((len(keys), kv_heads, size), view="sliced"),
+        # A cache is never cleared, so what lies in a slot that was not written must not matter.
+        Input((table.size + 1, *page_shape(kv_heads, size)), "f16", fill=cycled([np.nan])),
+        indices(table),
+        *(indices(column) for places in (keys, asked) for column in np.reshape(places, (-1, 2)).T),
+    ]
+
+
+def _attention() -> Iterator[Case]:
+    def case(level: Level, heads: tuple[int, int, int], *sequences: tuple[int, int], sharpness: float = 1.0) -> Case:
+        inputs = _batch(heads, sequences, sharpness)
+        return computed("FLASH_ATTN_EXT", level, _attend, _attended, *inputs, scale=heads[2] ** -0.5)
+
+    yield case(TINY, (2, 1, 16), (1, 1), (35, 2))
+    yield case(TINY, (2, 1, 16), (5, 0))
+    for level, heads in (
+        (QUICK, (2, 1, 16)),
+        (QUICK, (9, 3, 64)),
+        (FULL, (2, 2, 128)),
+        (FULL, (8, 1, 80)),
+        (FULL, (10, 2, 22)),
+        (FULL, (4, 1, 256)),
+    ):
+        yield case(level, heads, (70, 70))
+        yield case(level, heads, (32, 1), (33, 2), (129, 3), (1, 1), (700, 2))
+        yield case(level, heads, (1400, 1))  # every split, each of more than one stretch
+        yield case(level, heads, (1100, 3), sharpness=30.0)
+
+    def as_in_a_model(*tensors: Tensor, scale: float) -> Tensor:
+        return specialized(_attend, 0, 7, 8)(*tensors, scale=scale)
+
+    ragged = _batch((9, 3, 64), [(650, 2), (40, 40)])
+    yield computed("FLASH_ATTN_EXT", FULL, as_in_a_model, _attended, *ragged, scale=0.125, note="compiled")
+    good = _batch((2, 1, 16), [(3, 1)])
+    for slot, bad, note in ((4, [[2]], "a page"), (5, [0, 1, PAGE], "a position"), (8, [1], "a sequence")):
+        inputs = [indices(bad) if number == slot else each for number, each in enumerate(good)]
+        note += " out of range"
+        yield refused("FLASH_ATTN_EXT", TINY, lambda *xs: _attend(*xs, scale=1.0), RangeError, *inputs, note=note)

@@ -1,0 +1,69 @@
+"""docs/ops.md. No machine has every device, so a sweep replaces one column and the page supplies the others."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ggjit.conformance.surface import FAMILIES, MISSING_TYPES, OPS, support
+from ggjit.conformance.sweep import Outcome
+
+COLUMNS = ("CPU", "WebGPU", "OpenCL", "CUDA")
+UNCHECKED = "not checked"
+
+INTRODUCTION = """\
+# Ops
+
+Each of ggml's ops, and how much of it ggjit has on each backend. [tensors.md](tensors.md) says how to call them.
+
+- **full**: it takes every type and option that ggml's CPU backend takes, and all its cases pass. Arithmetic on f64 and
+  i64 is not counted: a device without it must raise `UnsupportedError`.
+- **partial**: it lacks what the last column names, or some of its cases fail.
+- **none**: ggjit does not have it.
+
+A case runs with its outputs filled with NaNs and 256 guard bytes on both sides of each buffer. Ops that only move data
+must match NumPy bit for bit; the rest must match it in float64, within a bound worked out from f32's rounding.
+
+```sh
+ggjit ops --check --device webgpu                 # every case, on your own device
+ggjit ops --check --op conv_2d                    # one op's
+python -m ggjit.conformance docs/ops.md WebGPU --device webgpu --how "..."    # rewrites that column of this page
+```
+"""
+
+
+def with_column(page: str, column: str, how: str, outcomes: Sequence[Outcome]) -> str:
+    """`page`, which may be empty, with one column taken from a full sweep. It is stale if this changes it."""
+    rows = {cells[0]: cells[1:] for cells in map(_cells, page.splitlines()) if cells}
+    hows = {name: rows[name][0] if name in rows else UNCHECKED for name in COLUMNS} | {column: how}
+    declared, found = support(), support(outcomes)
+
+    def cell(op: str, name: str) -> str:
+        if name == column:
+            return found[op].status + (f" ({found[op].failures} failing)" if found[op].failures else "")
+        if declared[op].status == "none":
+            return "none"
+        old = rows[op][COLUMNS.index(name)] if op in rows else UNCHECKED
+        return UNCHECKED if old == "none" else old
+
+    def totals(name: str) -> list[str]:
+        counts = Counter(cell(op, name).split()[0] for op in OPS)
+        return [name, hows[name], *(str(counts[status]) for status in ("full", "partial", "none"))]
+
+    parts = [INTRODUCTION, _table(["Backend", "Checked on", "Full", "Partial", "None"], map(totals, COLUMNS))]
+    if MISSING_TYPES:
+        listed = f"The {len(MISSING_TYPES)} types that ggjit lacks are {', '.join(MISSING_TYPES).upper()}."
+        parts.append(textwrap.fill(listed, 120) + "\n")
+    for family, names in FAMILIES.items():
+        lines = [[op, *(cell(op, name) for name in COLUMNS), declared[op].lacks] for op in names.upper().split()]
+        parts += [f"## {family}\n", _table(["Op", *COLUMNS, "Lacks"], lines)]
+    return "\n".join(parts)
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))

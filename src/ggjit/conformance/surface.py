@@ -1,0 +1,76 @@
+"""ggml's ops, and how much of each ggjit has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from ggjit import dtypes
+from ggjit.conformance.cases import select
+from ggjit.conformance.sweep import Outcome
+
+FAMILIES = {
+    "Views and moves": "reshape view permute transpose cont dup cpy set acc repeat repeat_4d concat pad pad_reflect_1d "
+    "roll get_rows set_rows diag tri fill arange win_part win_unpart",
+    "Arithmetic": "add add_id sub mul div scale clamp sqr sqrt log sin cos",
+    "Unary": "abs sgn neg step tanh elu relu leaky_relu sigmoid gelu gelu_quick gelu_erf silu hardswish hardsigmoid "
+    "exp expm1 softplus xielu floor ceil round trunc",
+    "GLU": "reglu geglu geglu_erf geglu_quick swiglu swiglu_oai swiglu_clamp",
+    "Reductions and order": "sum sum_rows mean cumsum argmax count_equal argsort top_k top_k_mask",
+    "Norms": "norm rms_norm group_norm l2_norm soft_max",
+    "Products": "mul_mat mul_mat_id out_prod solve_tri",
+    "Attention": "rope flash_attn_ext get_rel_pos add_rel_pos timestep_embedding lightning_indexer dsv4_hc_pre "
+    "dsv4_hc_comb dsv4_hc_post",
+    "Recurrences": "ssm_conv ssm_scan gated_delta_net gated_linear_attn rwkv_wkv6 rwkv_wkv7",
+    "Convolution and images": "im2col im2col_3d col2im_1d conv_1d conv_1d_dw conv_1d_grouped conv_2d conv_2d_dw "
+    "conv_3d conv_transpose_1d conv_transpose_2d pool_1d pool_2d upscale",
+    "Training": "cross_entropy_loss opt_step_adamw opt_step_sgd repeat_back get_rows_back silu_back sigmoid_back "
+    "rms_norm_back soft_max_back rope_back im2col_back pool_2d_back flash_attn_back cross_entropy_loss_back",
+    "Custom": "map_custom custom",
+}
+OPS = [name for names in FAMILIES.values() for name in names.upper().split()]
+
+_TYPES = (
+    "f32 f16 bf16 f64 f8_e4m3 i8 i16 i32 i64 q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k "
+    "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs tq1_0 tq2_0 mxfp4 nvfp4"
+)
+MISSING_TYPES = [name for name in _TYPES.split() if name not in dtypes.ALL]
+
+# ggml's CPU backend takes block formats in these, so they are not full while any type is missing.
+_ANY_TYPE = {"RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE", "CONT", "DUP", "CPY", "CONCAT"}
+_ANY_TYPE |= {"GET_ROWS", "SET_ROWS", "ADD", "MUL_MAT", "FLASH_ATTN_EXT"}
+
+# The options that ggml has and ggjit does not.
+_LACKS = {
+    "VIEW": "arbitrary strides (it slices)",
+    "CPY": "copying into a view (it converts)",
+    "GET_ROWS": "a batch of tables",
+    "SET_ROWS": "a batch of tables; tables in block formats",
+    "ADD": "results in block formats",
+    "SOFT_MAX": "ALiBi; sinks",
+    "ROPE": "multi-section, interleaved and vision modes; YaRN",
+    "FLASH_ATTN_EXT": "a public form (models use a causal one over a paged cache); masks; ALiBi; softcap; sinks; "
+    "quantized K and V; unequal K and V sizes",
+}
+
+
+@dataclass(frozen=True)
+class Support:
+    status: Literal["full", "partial", "none"]
+    lacks: str = ""
+    failures: int = 0
+
+
+def support(outcomes: Iterable[Outcome] = ()) -> dict[str, Support]:
+    """Each of ggml's ops. One with no cases is "none", and a failure among `outcomes` keeps an op from being "full"."""
+    present, failed = {case.op for case in select()}, [outcome.case.op for outcome in outcomes if outcome.failure]
+
+    def of(op: str) -> Support:
+        if op not in present:
+            return Support("none")
+        types = [f"{len(MISSING_TYPES)} types"] if op in _ANY_TYPE and MISSING_TYPES else []
+        lacks = "; ".join(types + ([_LACKS[op]] if op in _LACKS else []))
+        return Support("partial" if lacks or op in failed else "full", lacks, failed.count(op))
+
+    return {op: of(op) for op in OPS}
