@@ -87,6 +87,13 @@ def test_settings_of_other_widths_and_for_each_layer(edited):
     assert tiny.logits_error(edited(settings).logits(tiny.IDS), "untied") < 2e-3
 
 
+def test_whole_numbers_written_with_a_point(tmp_path):
+    config = {"max_position_embeddings": 256.0, "hidden_size": 64.0, "vocab_size": 320.0}
+    assert (
+        tiny.logits_error(gg.load(tiny.build(tmp_path, config=config), device="cpu").logits(tiny.IDS), "untied") < 2e-3
+    )
+
+
 @pytest.mark.parametrize(
     ("settings", "kind", "message"),
     [
@@ -96,6 +103,7 @@ def test_settings_of_other_widths_and_for_each_layer(edited):
         ({"block_count": True}, gg.FormatError, "block_count .* is True"),
         ({"block_count": 3}, gg.FormatError, "lacks the tensor 'blk.2.attn_norm.weight'"),
         ({"block_count": 1}, gg.UnsupportedError, "9 tensors that ggjit would not use, such as 'blk.1"),
+        ({"block_count": 2.5}, gg.FormatError, "block_count .* is 2.5"),
         ({"context_length": -1}, gg.FormatError, "context_length"),
         ({"embedding_length": (1 << 31) - 1}, gg.ShapeError, r"has shape \(64,\)"),
         ({"feed_forward_length": 1 << 30}, gg.ShapeError, r"ffn_gate.weight' has shape \(160, 64\)"),

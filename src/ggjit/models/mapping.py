@@ -31,6 +31,8 @@ class Config:
 
     def count(self, key: str, default: int | None = None, most: int = (1 << 31) - 1) -> int:
         value = self.get(key, default)
+        if isinstance(value, float) and value.is_integer():  # JSON has one kind of number, and some writers give 8192.0
+            value = int(value)
         if isinstance(value, bool) or not isinstance(value, int) or not 0 < value <= most:
             raise self.invalid(key, value, f"an integer from 1 to {most:,}")
         return int(value)
