@@ -22,7 +22,9 @@ def test_version(ggjit):
     assert ggjit("--version").out == f"ggjit {importlib.metadata.version('ggjit')}\n"
 
 
-@pytest.mark.parametrize("command", ["run", "chat", "convert", "inspect", "tokenize", "perplexity", "bench", "devices"])
+@pytest.mark.parametrize(
+    "command", ["run", "chat", "convert", "inspect", "tokenize", "perplexity", "bench", "devices", "ops"]
+)
 def test_help(ggjit, command):
     result = ggjit(command, "--help")
     assert result.code == 0

@@ -1,7 +1,5 @@
 """The list of commands, and the one place where an error becomes a message and an exit status."""
 
-import importlib
-import importlib.util
 import os
 import sys
 import warnings
@@ -15,6 +13,7 @@ from ggjit.cli.chat import chat
 from ggjit.cli.convert import convert
 from ggjit.cli.devices import devices
 from ggjit.cli.inspect import inspect
+from ggjit.cli.ops import ops
 from ggjit.cli.options import with_groups
 from ggjit.cli.output import note, prepare_streams
 from ggjit.cli.perplexity import perplexity
@@ -28,10 +27,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (run, chat, convert, inspect, tokenize, perplexity, bench, devices):
+for command in (run, chat, convert, inspect, tokenize, perplexity, bench, devices, ops):
     app.command()(with_groups(command))
-if importlib.util.find_spec("ggjit.cli.ops"):
-    app.command()(with_groups(importlib.import_module("ggjit.cli.ops").ops))
 
 
 def _print_version(asked: bool) -> None:
