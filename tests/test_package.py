@@ -1,0 +1,26 @@
+import subprocess
+import sys
+
+import ggjit as gg
+from ggjit import errors
+
+SLOW_OR_OPTIONAL = {"cuda", "gguf", "huggingface_hub", "jinja2", "llvmlite", "pyopencl", "rich", "typer", "wgpu"}
+
+
+def test_every_public_name_exists():
+    assert [name for name in gg.__all__ if not hasattr(gg, name)] == []
+
+
+def test_every_error_is_public_and_also_a_built_in():
+    for kind in vars(errors).values():
+        if isinstance(kind, type) and kind is not gg.Error:
+            assert kind.__name__ in gg.__all__
+            assert issubclass(kind, gg.Error)
+            assert any(base.__module__ == "builtins" and base not in gg.Error.__mro__ for base in kind.__mro__)
+
+
+def test_importing_loads_nothing_slow_or_optional():
+    code = "import sys, ggjit; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
+    assert "numpy" in loaded
+    assert not SLOW_OR_OPTIONAL.intersection(loaded)
