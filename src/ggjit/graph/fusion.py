@@ -58,7 +58,8 @@ def fuse(outputs: Sequence[Node], max_buffers: int) -> dict[Node, Step]:
     for node, refs in inputs.items():
         for ref in refs:
             users[ref.node].add(node)
-    private = {node for node, its_users in users.items() if len(its_users) == 1} - kept
+    viewed = {ref.node for refs in inputs.values() for ref in refs if not ref.is_whole}
+    private = {node for node, its_users in users.items() if len(its_users) == 1} - viewed - kept
     steps: dict[Node, Step] = {}
     needed = set(outputs)
     for node in reversed(nodes):
@@ -111,8 +112,7 @@ class _Fuser:
     def _scheduled(self, node: Node, epilogue: Source) -> Step:
         op, after, self.names = node.op, self.names, []
         assert isinstance(op, Schedule)
-        refs, reads = self.inputs[node], [min(read, Read.ROW) for read in node.reads]
-        sources = tuple(self._source(ref, read, 1) for ref, read in zip(refs, reads, strict=True))
+        refs, sources = self.inputs[node], self._operands(node, Read.ROW, 1)
         self.names += [op.name, *after]
         output, overwrites = stored(self.root), None
         if op.in_place:
@@ -125,29 +125,31 @@ class _Fuser:
         formula = node.op
         assert isinstance(formula, Formula)
         self.budget -= passes
-        passes *= ROW_PASSES if formula.kind == "row" else 1
-        operands = [
-            self._source(ref, min(read, own), passes) for ref, own in zip(self.inputs[node], node.reads, strict=True)
-        ]
+        operands = self._operands(node, read, passes * (ROW_PASSES if formula.kind == "row" else 1))
         self.names.append(formula.name)
-        return Computed(formula, node.dtype, node.shape or (1,), tuple(operands), node.scalars)
+        return Computed(formula, node.dtype, node.shape or (1,), operands, node.scalars)
 
-    def _source(self, ref: Ref, read: Read, passes: int) -> Source:
-        node, op = ref.node, ref.node.op
-        if read > Read.STORED and node in self.private and ref.is_whole and passes <= self.budget:
-            is_formula = isinstance(op, Formula) and (read >= Read.ROW or not op.reduces)
-            carries = (
-                isinstance(op, Schedule) and op.has_epilogue and read is Read.SAME and self.carrier in (None, node)
-            )
-            buffers = self.buffers - {node} | {each.node for each in self.inputs[node]}
-            if (is_formula or carries) and sum(map(_bindings, buffers)) <= self.max_buffers:
-                self.buffers = buffers
-                if is_formula:
-                    return self._computed(node, read, passes)
-                self.carrier = node
-                return Carried(node.dtype, node.shape or (1,))
-        self.buffers.add(node)
-        return stored(node, ref.view)
+    def _operands(self, user: Node, most: Read, passes: int) -> tuple[Source, ...]:
+        """A node that is an operand twice is fused both times or neither, so that it is never also stored."""
+        reads: dict[Node, list[Read]] = defaultdict(list)
+        for ref, read in zip(self.inputs[user], user.reads, strict=True):
+            reads[ref.node].append(read)
+        fused = {node: self._fused(node, min(most, *its), passes * len(its)) for node, its in reads.items()}
+        return tuple(fused[ref.node] or stored(ref.node, ref.view) for ref in self.inputs[user])
+
+    def _fused(self, node: Node, read: Read, passes: int) -> Source | None:
+        op = node.op
+        if read is Read.STORED or node not in self.private or passes > self.budget:
+            return None
+        carries = isinstance(op, Schedule) and op.has_epilogue and read is Read.SAME and self.carrier is None
+        buffers = self.buffers - {node} | {ref.node for ref in self.inputs[node]}
+        if not (isinstance(op, Formula) or carries) or sum(map(_bindings, buffers)) > self.max_buffers:
+            return None
+        self.buffers = buffers
+        if isinstance(op, Formula):
+            return self._computed(node, read, passes)
+        self.carrier = node
+        return Carried(node.dtype, node.shape or (1,))
 
 
 def _bindings(node: Node) -> int:

@@ -20,9 +20,8 @@ class Read(enum.IntEnum):
     """How an op reads an input, which decides what may be fused into it. Each allows all that those before it do."""
 
     STORED = 0  # from memory: the op reads it many times, or by address
-    ANY = 1  # each element about once, in any order
-    ROW = 2  # a row at a time, so that a reduction over the row can come along
-    SAME = 3  # each element once, for the output element in the same place
+    ROW = 1  # a row at a time, so that a reduction over the row can come along
+    SAME = 2  # each element once, for the output element in the same place
 
 
 @dataclass(frozen=True)
