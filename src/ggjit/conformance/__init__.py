@@ -3,7 +3,7 @@
 from ggjit.conformance.case import Case, Level
 from ggjit.conformance.cases import select
 from ggjit.conformance.guard import Guarded, StrayWriteError
-from ggjit.conformance.page import with_column
+from ggjit.conformance.page import checked_on, with_column
 from ggjit.conformance.surface import Support, support
 from ggjit.conformance.sweep import Outcome, check, sweep
 
@@ -15,6 +15,7 @@ __all__ = [
     "StrayWriteError",
     "Support",
     "check",
+    "checked_on",
     "select",
     "support",
     "sweep",

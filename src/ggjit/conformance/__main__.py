@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from ggjit.conformance import select, sweep, with_column
-from ggjit.conformance.page import COLUMNS
+from ggjit.conformance import checked_on, select, sweep, with_column
+from ggjit.conformance.page import COLUMNS, UNCHECKED
 from ggjit.progress import track
 
 
@@ -14,13 +14,15 @@ def main() -> int:
     parser.add_argument("page", type=Path)
     parser.add_argument("column", choices=COLUMNS)
     parser.add_argument("--device", required=True)
-    parser.add_argument("--how", required=True, help="the hardware or emulator that the sweep runs on")
+    parser.add_argument("--how", help="the hardware or emulator that the sweep runs on, if the page does not say")
     parser.add_argument("--check", action="store_true", help="write nothing, and fail if the page is stale")
     options = parser.parse_args()
+    old = options.page.read_text("utf-8") if options.page.exists() else ""
+    if (how := options.how or checked_on(old, options.column)) == UNCHECKED:
+        parser.error("say with --how what this column is checked on")
     outcomes = sweep(options.device, track(select(), "Checking"))
     problems = [f"{outcome.case}: {outcome.failure}" for outcome in outcomes if outcome.failure]
-    old = options.page.read_text("utf-8") if options.page.exists() else ""
-    new = with_column(old, options.column, options.how, outcomes)
+    new = with_column(old, options.column, how, outcomes)
     if not options.check:
         options.page.write_text(new, "utf-8")
     elif new != old:

@@ -21,6 +21,10 @@ class StrayWriteError(AssertionError):
     """A kernel wrote outside a buffer."""
 
 
+def _total(nbytes: int) -> int:
+    return GUARD + nbytes + -nbytes % WORD + GUARD
+
+
 @dataclass(eq=False)
 class _Padded(Buffer):
     inner: Buffer
@@ -28,7 +32,7 @@ class _Padded(Buffer):
 
     @property
     def total(self) -> int:
-        return GUARD + self.nbytes + -self.nbytes % WORD + GUARD
+        return _total(self.nbytes)
 
     def poisoned(self, nbytes: int) -> Bytes:
         return np.full(nbytes // 2, self.poison, "<u2").view(np.uint8)
@@ -51,10 +55,13 @@ class Guarded(Device):
         self.launches = 0
         self.kernels: set[str] = set()  # digests
         # Each is a NaN in every float type. They differ, so that copying from one margin to another is seen.
-        self._poisons = itertools.cycle([sign | 0x7FF0 | low for low in range(1, 15) for sign in (0, 0x8000)])
+        self._poisons = itertools.cycle(n % 2 << 15 | 0x7FF1 + n % 15 for n in range(30))
 
     def info(self) -> DeviceInfo:
         return self.inner.info()
+
+    def bindings_for(self, nbytes: int) -> int:
+        return self.inner.bindings_for(_total(nbytes))
 
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         return self._filled(nbytes, np.empty(0, np.uint8))
@@ -63,8 +70,7 @@ class Guarded(Device):
         return self._filled(data.size, data)
 
     def _filled(self, nbytes: int, start: Bytes) -> Buffer:
-        buffer = _Padded(nbytes, Buffer(0), next(self._poisons))
-        buffer.inner = self.inner.allocate(buffer.total)
+        buffer = _Padded(nbytes, self.inner.allocate(_total(nbytes)), next(self._poisons))
         image = buffer.poisoned(buffer.total)
         image[GUARD : GUARD + start.size] = start
         self.inner.write(buffer.inner, image)

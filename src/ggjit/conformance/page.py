@@ -35,9 +35,8 @@ python -m ggjit.conformance docs/ops.md WebGPU --device webgpu --how "..."    # 
 
 def with_column(page: str, column: str, how: str, outcomes: Sequence[Outcome]) -> str:
     """`page`, which may be empty, with one column taken from a full sweep. It is stale if this changes it."""
-    rows = {cells[0]: cells[1:] for cells in map(_cells, page.splitlines()) if cells}
-    hows = {name: rows[name][0] if name in rows else UNCHECKED for name in COLUMNS} | {column: how}
-    declared, found = support(), support(outcomes)
+    hows = {name: checked_on(page, name) for name in COLUMNS} | {column: how}
+    rows, declared, found = _rows(page), support(), support(outcomes)
 
     def cell(op: str, name: str) -> str:
         if name == column:
@@ -61,8 +60,14 @@ def with_column(page: str, column: str, how: str, outcomes: Sequence[Outcome]) -
     return "\n".join(parts)
 
 
-def _cells(line: str) -> list[str]:
-    return [cell.strip() for cell in line.split("|")[1:-1]]
+def checked_on(page: str, column: str) -> str:
+    """What the page says that a column was checked on."""
+    return _rows(page).get(column, [UNCHECKED])[0]
+
+
+def _rows(page: str) -> dict[str, list[str]]:
+    lines = ([cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines())
+    return {cells[0]: cells[1:] for cells in lines if cells}
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:

@@ -10,7 +10,9 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from ggjit import dtypes, lang
 from ggjit.dtypes import DType
@@ -169,7 +171,8 @@ def _convolve(
 
 
 def _per_axis(name: str, option: str, given: PerAxis, rank: int, lowest: int) -> list[int]:
-    numbers = [whole_number(option, each) for each in (given if isinstance(given, Sequence) else [given] * rank)]
+    listed: Any = given if np.iterable(given) and not isinstance(given, str) else [given] * rank
+    numbers = [whole_number(option, each) for each in listed]
     if len(numbers) != rank or not all(lowest <= number < LIMIT for number in numbers):
         raise ArgumentError(f"{name}: {option} must be one integer or {rank}, from {lowest} to 2^31, not {given}")
     return numbers

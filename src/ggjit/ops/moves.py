@@ -154,6 +154,10 @@ def get_rows(table: Tensor, ids: Tensor) -> Tensor:
     return index_map("get_rows", row, shape, dtype, table, indices=[ids], moves=dtype is table.dtype)
 
 
+def _in_range(at: Sequence[Value], ids: Operand, rows: Value) -> Value:
+    return checked(ids[at], rows)
+
+
 def set_rows(table: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
     """(V, K), (N, K), (N,) -> a new (V, K) in which row `ids[i]` is `rows[i]`. The ids must differ from one another.
 
@@ -169,5 +173,7 @@ def set_rows(table: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
         raise DTypeError(f"set_rows takes a table of a scalar type, not {table.dtype}")
     if table.shape[0] == 0 and ids.size != 0:
         raise RangeError(f"set_rows: every index is out of range for a table of shape {table.shape}")
+    if isinstance(table.shape[0], Dim):  # if it turns out empty the write is passed over, so that cannot check the ids
+        ids = index_map("check", _in_range, ids.shape, dtypes.I32, indices=[ids], scalars=[table.shape[0]])
     target = table if table._ref.is_reshaped_whole else cont(table)
     return viewed(overwrite(SET_ROWS, target, [(convert(rows, table.dtype), Read.ROW)], [ids]), target._ref.view)

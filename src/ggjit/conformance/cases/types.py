@@ -73,7 +73,7 @@ def _blocks(dtype: str) -> Iterator[Case]:
 
     def mixed(rng: np.random.Generator, shape: Shape) -> Array:
         """Rows of zeros, of one value, of one sign, and small and large ones."""
-        rows = rng.normal(size=shape) * np.array([0, 0, 1, 0.05, 300])[:, None]
+        rows: Array = rng.normal(size=shape) * np.array([0, 0, 1, 0.05, 300])[:, None]
         rows[1], rows[2] = -2.5, np.abs(rows[2]) + 3
         return rows
 

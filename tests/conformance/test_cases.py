@@ -1,0 +1,48 @@
+import inspect
+from pathlib import Path
+
+import pytest
+
+import ggjit as gg
+from ggjit import conformance, ops
+from ggjit.conformance import Level, surface
+from ggjit.conformance.formats import BLOCKS, SCALARS
+from ggjit.dtypes import ALL
+
+PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
+
+
+def failures(outcomes):
+    return [f"{outcome.case}: {outcome.failure}" for outcome in outcomes if outcome.failure]
+
+
+@pytest.mark.parametrize("op", sorted({case.op for case in conformance.select()}))
+def test_the_quick_set_passes(device, op):
+    cases = conformance.select(Level.QUICK, op)
+    assert cases
+    assert not failures(conformance.sweep(device, cases))
+
+
+def test_every_case_passes_on_the_cpu_and_the_page_says_so():
+    outcomes = conformance.sweep("cpu", conformance.select())
+    assert not failures(outcomes)
+    assert not any(outcome.declined for outcome in outcomes)
+    page = PAGE.read_text("utf-8")
+    assert conformance.with_column(page, "CPU", conformance.checked_on(page, "CPU"), outcomes) == page
+
+
+def test_every_public_op_has_cases():
+    public = {name for name in gg.__all__ if name in ops.__all__ and inspect.isfunction(getattr(gg, name))}
+    wanted = {name.upper() for name in public - {"tensor", "from_bytes", "compile"}}
+    covered = {case.op for case in conformance.select()}
+    assert len(wanted) > 30
+    assert wanted <= covered <= set(surface.OPS)
+
+
+def test_every_type_has_a_reference():
+    assert {*SCALARS, *BLOCKS} == {dtype.name for dtype in ALL}
+
+
+def test_no_two_cases_share_a_name():
+    names = [str(case) for case in conformance.select()]
+    assert len(set(names)) == len(names)

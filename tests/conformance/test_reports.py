@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+from ggjit import conformance, lang
+from ggjit.cli import main
+from ggjit.conformance import Outcome, checked_on, with_column
+from ggjit.ops import activations
+
+
+def row(page, name):
+    (line,) = [line for line in page.splitlines() if line.startswith(f"| {name} |")]
+    return [cell.strip() for cell in line.split("|")[2:-1]]
+
+
+def test_a_sweep_replaces_its_own_column_only():
+    failed = [Outcome(conformance.select(op="repeat")[0], "wrong")]
+    page = with_column(with_column("", "CPU", "this machine", []), "OpenCL", "an emulator", failed)
+    assert row(page, "REPEAT") == ["full", "not checked", "partial (1 failing)", "not checked", ""]
+    assert [checked_on(page, name) for name in ("CPU", "OpenCL", "CUDA")] == [
+        "this machine",
+        "an emulator",
+        "not checked",
+    ]
+    assert int(row(page, "CPU")[1]) == int(row(page, "OpenCL")[1]) + 1
+    assert with_column(page, "CPU", "this machine", []) == page
+    assert with_column(page, "OpenCL", "an emulator", []) != page
+
+
+def run(capsys, *arguments):
+    with pytest.raises(SystemExit) as stopped:
+        main(["ops", *arguments])
+    return stopped.value.code, *capsys.readouterr()
+
+
+def test_the_command_lists_every_op(capsys):
+    status, out, _ = run(capsys, "--json")
+    table = json.loads(out)
+    assert status == 0
+    assert set(table.values()) <= {"full", "partial", "none"}
+    assert (table["REPEAT"], table["SOFT_MAX"], table["SSM_SCAN"]) == ("full", "partial", "none")
+    assert "ALiBi" in run(capsys, "--op", "soft_max")[1]
+
+
+def test_the_command_fails_with_a_broken_op(capsys, monkeypatch):
+    status, out, _ = run(capsys, "--check", "--op", "silu", "--json")
+    assert (status, json.loads(out)) == (0, {"SILU": "full"})
+    monkeypatch.setattr(activations, "_silu", lambda x: lang.maximum(x, 0.0))
+    status, out, err = run(capsys, "--check", "--op", "silu", "--json")
+    assert (status, json.loads(out)) == (1, {"SILU": "partial"})
+    assert "elements are wrong" in err
+
+
+@pytest.mark.parametrize("arguments", [("--op", "nope"), ("--device", "nope")])
+def test_an_unknown_name_is_an_error(capsys, arguments):
+    status, out, err = run(capsys, *arguments)
+    assert (status, out) == (1, "")
+    assert "'nope'" in err
