@@ -14,7 +14,7 @@ from ggjit.llm import placement
 @pytest.fixture
 def ggjit(capsys, monkeypatch):
     """Runs a command in this process, on a machine with no GPU. Any exception but an exit fails the test."""
-    monkeypatch.setattr(placement, "devices", list)
+    monkeypatch.setattr(placement, "gpus", list)
 
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))

@@ -122,7 +122,7 @@ def test_bench_times_generate_with_nothing_cached(ggjit, folder, monkeypatch):
     report = strict_json(ggjit("bench", folder, "-p", 40, "-n", 6, "-r", 3, "-t", 1, "--json").out)
     assert [(each.prompt_tokens, each.cached_tokens, len(each.tokens)) for each in done] == [(40, 0, 1), (1, 0, 6)] * 4
     assert (report["prompt_tokens_per_second"], report["generation_tokens_per_second"]) == (20, 3)
-    assert report["launches_per_token"] == 2 * report["launches_per_layer"] > 0
+    assert report["launches_per_token"] > 2 * report["launches_per_layer"] > 0
     assert report["host_seconds_per_token"] > 0
     assert (report["device"], report["threads"], report["warning"]) == ("cpu", 1, None)
 

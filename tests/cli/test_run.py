@@ -64,7 +64,7 @@ def test_a_context_beyond_training_is_warned_of(ggjit, folder):
 )
 def test_gpu_layers_choose_the_device(ggjit, paris, monkeypatch, flags, kinds, chosen):
     found, asked = [DeviceInfo(f"gpu:{index}", "", kind, {}, ()) for index, kind in enumerate(kinds)], []
-    monkeypatch.setattr(placement, "devices", lambda: found)
+    monkeypatch.setattr(placement, "gpus", lambda: found)
     monkeypatch.setattr(loading, "model_device", lambda name: asked.append(name) or placement.model_device("cpu"))
     result = ggjit("run", paris, "-p", "Where?", *flags)
     assert (result.out, asked) == ("Paris.\n", [chosen])

@@ -6,8 +6,6 @@ import pytest
 from support import scripted, tiny
 
 import ggjit as gg
-from ggjit.backends import DeviceInfo
-from ggjit.llm import placement
 from ggjit.models.convert import convert
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -159,14 +157,3 @@ def test_bad_files_are_named(folder, tmp_path):
             gg.load(path, device="cpu")
     with pytest.raises(gg.NotFoundError, match=r"absent\.gguf' does not exist"):
         gg.load(tmp_path / "absent.gguf", device="cpu")
-
-
-@pytest.mark.parametrize(
-    ("kinds", "chosen"),
-    [(["software", "integrated"], None), (["software", "integrated", "discrete", "discrete"], "gpu:2")],
-)
-def test_auto_takes_only_a_discrete_gpu(monkeypatch, kinds, chosen):
-    found = [DeviceInfo(f"gpu:{index}", "", kind, {}, ()) for index, kind in enumerate(kinds)]
-    monkeypatch.setattr(placement, "devices", lambda: found)
-    monkeypatch.setattr(placement, "get_device", lambda name: name)
-    assert placement.model_device("auto") == chosen

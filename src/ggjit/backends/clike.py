@@ -35,7 +35,7 @@ def memory_name(memory: Memory) -> str:
 
 def is_wide(access: Access, type: Type) -> bool:
     """Whether adjacent lanes can be read 16 bytes at a time."""
-    return access.memory.space == "argument" and access.width == 4 and access.align >= 16 and type.lanes % 4 == 0
+    return access.memory.space != "private" and access.width == 4 and access.align >= 16 and type.lanes % 4 == 0
 
 
 class Renderer(ABC):

@@ -133,4 +133,5 @@ class Device(ABC):
 def check_status(status: NDArray[np.int32]) -> None:
     """Raises for what `lang.report_bad_index` recorded."""
     if status[0]:
-        raise RangeError(f"index {status[1]} is out of range for {status[2]} rows")
+        index = "an index of more than 31 bits" if abs(int(status[1])) == 2**31 - 1 else f"index {status[1]}"
+        raise RangeError(f"{index} is out of range for {status[2]} rows")

@@ -23,6 +23,8 @@ Kind = Literal["discrete", "integrated", "software"]
 
 HEADROOM = 256 << 20  # bytes for a driver's own needs: staging, and its compiler
 
+_USABLE: dict[type, bool] = {}  # for each backend, as found when it loaded its drivers
+
 
 def padded(nbytes: int) -> int:
     """No driver makes an empty buffer, and a wide load needs its 16 bytes."""
@@ -45,6 +47,8 @@ class GpuDevice(Device):
         self._info = DeviceInfo(self.name, hardware, kind, own | limits, tuple(sorted(map(str, self.caps.features))))
         self._compiled: dict[str, Any] = {}
         self._lock = threading.RLock()
+        llvms = system.unique_llvms() if kind == "software" else set()
+        self._usable = _USABLE.setdefault(type(self), len(llvms) < 2)
 
     def info(self) -> DeviceInfo:
         return self._info
@@ -56,6 +60,11 @@ class GpuDevice(Device):
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
     def compile(self, kernel: Kernel) -> Any:
+        if not self._usable:
+            raise DeviceError(
+                f"the driver for {self} would crash, because another software driver has loaded another LLVM into this "
+                "process (conda-forge's lavapipe and PoCL do this). Use each in a process of its own, or Debian's PoCL"
+            )
         with self.driver():
             if kernel.digest not in self._compiled:
                 try:

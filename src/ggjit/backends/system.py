@@ -27,6 +27,24 @@ def _read(path: str) -> str:
         return ""
 
 
+def may_have_gpu() -> bool:
+    """False only where there is surely none. Asking the drivers takes up to seconds."""
+    files = ("dri/render*", "nvidia*", "dxg", "kfd", "mali*", "kgsl*", "nvhost*")
+    return sys.platform != "linux" or any(any(Path("/dev").glob(pattern)) for pattern in files)
+
+
+def unique_llvms() -> set[str]:
+    """The copies of LLVM in this process that GCC built. Their "unique" symbols are shared whatever their versions,
+    so the second to be loaded uses the first one's tables, and aborts."""
+    paths = set(re.findall(r"/.*/libLLVM[^/\s]*$", _read("/proc/self/maps"), re.MULTILINE))
+
+    def has_unique_symbols(path: str) -> bool:
+        with open(path, "rb") as file:
+            return file.read(8)[7] == 3  # the ELF header's mark for GNU extensions
+
+    return set(filter(has_unique_symbols, paths))
+
+
 def yield_address() -> int:
     """A C function of no arguments that lets another thread have this core."""
     if sys.platform == "win32":

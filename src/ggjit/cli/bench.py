@@ -42,7 +42,7 @@ def bench(
     ):
         if rate is not None:
             rows.append((test, f"{rate:,.1f} tokens/s ({tokens:,} tokens, median of {repetitions})"))
-    rows.append(("launches", f"{speed.launches_per_token:,} a token, {speed.launches_per_layer:.1f} a layer"))
+    rows.append(("launches", f"{speed.launches_per_token:,} a token, {speed.launches_per_layer} a layer"))
     if speed.host_seconds_per_token is not None:
         rows.append(("host time", f"{speed.host_seconds_per_token * 1e3:.3f} ms a token"))
     print_table(rows)

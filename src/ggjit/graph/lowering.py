@@ -12,7 +12,7 @@ from typing import Any
 from ggjit import lang
 from ggjit.backends import Device
 from ggjit.backends.device import BuildError, WorkgroupError
-from ggjit.errors import UnsupportedError
+from ggjit.errors import OutOfMemoryError
 from ggjit.graph.dims import Dim, Size, bound, product
 from ggjit.graph.fusion import Step
 from ggjit.graph.nodes import Node
@@ -53,7 +53,7 @@ def _widened(device: Device, step: Step) -> Capabilities:
     # A size's bound says little, and the device refuses a buffer that is really too large.
     sizes = [product(part.shape) for source in (step.output, *step.inputs) for part in parts(source)]
     if any(isinstance(size, int) and size >= LARGEST_32 for size in sizes):
-        raise UnsupportedError(f"{device} counts in 32 bits, too few for {step.name} on so large a tensor; split it")
+        raise OutOfMemoryError(f"{device} addresses memory in 32 bits, too few for this {step.name}; split the tensor")
     return device.caps
 
 

@@ -85,11 +85,11 @@ class Weights:
                 offset = step * -zero if offset is None else lang.fma(step, -zero, offset)
             self.groups.append((step, offset))
 
-    def add_product(self, total: Value, records: Buffer, at: Value, wide: bool = False) -> Value:
-        """`total` plus the product with the record at byte `at`. With `wide`, the record is read 16 bytes at a time."""
+    def add_product(self, total: Value, records: Buffer, at: Value) -> Value:
+        """`total` plus the product with the record at byte `at`."""
 
         def word(number: int) -> Value:
-            if wide:
+            if total.lanes == 1:  # a thread reads 16 bytes at a time, where a vector broadcasts single words
                 return records.load(U32.vector(4), at + number // 4 * 16)[number % 4]
             return records.load(U32, at + 4 * number)
 

@@ -157,7 +157,7 @@ class View:
 
 def checked(position: Value, limit: Index) -> Value:
     """An index that came from data. If it is outside `range(limit)`, that is reported and 0 stands in for it."""
-    position, limit = lang.index(position), lang.index(limit)
+    position, limit = lang.saturate(position, lang.capabilities().index), lang.index(limit)
     bad = (position < 0) | (position >= limit)
     for lane in range(position.lanes):
         with lang.when(bad[lane]):

@@ -1,6 +1,7 @@
 """Matrix products on a GPU: tuned for few tokens and for many, and a portable form in which threads work alone."""
 
 import operator
+from dataclasses import replace
 
 from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat
@@ -41,7 +42,7 @@ class _Packed:
         total = lang.Var(lang.const(0.0, F32))
         with lang.loop(first, self.chunks, step) as chunk:
             at = self.records.locate(self.out.shape[0], token, chunk)
-            total.value = self.decode(group, row, chunk).add_product(total.value, self.x, at, wide=True)
+            total.value = self.decode(group, row, chunk).add_product(total.value, self.x, at)
         return total.value
 
 
@@ -73,10 +74,10 @@ def packed(*sources: Source) -> None:
             staged.store(at, p.x.load(U32.vector(4), p.records.address(start, width, first, 0) + at))
         lang.barrier()
         with lang.loop(chunks) as chunk:
-            decoded = p.decode(group, row, first + chunk)
+            decoded = p.decode(group, row, first + chunk)  # between the barriers, `staged` is as good as constant
             for token, each in zip(mine, totals, strict=True):
                 at = (chunk * width + lang.minimum(token, width - 1)) * size
-                each.value = decoded.add_product(each.value, staged, at)
+                each.value = decoded.add_product(each.value, replace(staged, constant=True), at)
         lang.barrier()
     for token, each in zip(mine, totals, strict=True):
         with lang.when((width > FEW) & (token < width) & (column < rows)):
@@ -107,6 +108,7 @@ def dense(output: Source, epilogue: Source, weights: Source, inputs: Source) -> 
     result = lang.across_threads(total.value, operator.add, ROWS)
     with lang.when(few & (row < rows) & lane.eq(0)):
         finish(out, (*batch, panel), row, after, result)
+    lang.barrier()  # without it PoCL merges that branch with the loop below, and has every thread take it
 
     # Many: a square tile, in which a thread has one row for several tokens.
     pitch = ROWS + 1  # so that a column of a tile lies in different banks

@@ -7,7 +7,7 @@ from typing import Literal
 
 from ggjit.lang.builder import current
 from ggjit.lang.ir import I32, Access, Memory, Op, Type
-from ggjit.lang.values import Index, Value, index, shuffle, splat
+from ggjit.lang.values import Index, Value, index, saturate, shuffle, splat
 
 ALIGNMENT = 16  # of every buffer's first byte, as far as a kernel may assume
 STATUS_BYTES = 16
@@ -84,4 +84,4 @@ def report_bad_index(value: Value, limit: Value) -> None:
     """Records an index outside `range(limit)`. The host raises an error for it when it reads a result."""
     status = Buffer(Memory("status", 0))
     for slot, number in enumerate((index(1), value, limit)):
-        status.store(4 * slot, number.cast(I32))
+        status.store(4 * slot, saturate(number, I32))

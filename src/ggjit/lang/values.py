@@ -286,6 +286,13 @@ def clamp(x: Value, lowest: Number, highest: Number) -> Value:
     return minimum(highest, maximum(lowest, x))
 
 
+def saturate(x: Value, type: Type) -> Value:
+    """A signed integer in another such type, or the nearest that fits."""
+    if x.type.bits > type.bits and "i64" in current().caps.features:  # a device that cannot compare them must cast so
+        x = clamp(x, 1 - (1 << type.bits - 1), (1 << type.bits - 1) - 1)
+    return x.cast(type)
+
+
 def fma(a: Number, b: Number, c: Number) -> Value:
     args = same_type(a, b, c)
     return lanewise(Op.FMA, args[0].type, args)

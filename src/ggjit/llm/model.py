@@ -45,8 +45,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class PassReport:
-    layers: int
     launches: int  # of kernels, the embedding's and the head's among them
+    launches_per_layer: int
     host_seconds: float  # in Python, launching them and not waiting
 
 
@@ -188,7 +188,8 @@ class Model:
     def last_pass(self) -> PassReport:
         """What the latest forward pass cost the host."""
         forward = self._engine.open_forward()
-        return PassReport(forward.layers, len(forward.program.launches), forward.program.recording.host_seconds)
+        program = forward.program
+        return PassReport(len(program.launches), forward.launches_per_layer(), program.recording.host_seconds)
 
     def close(self) -> None:
         """Frees the weights and the cache."""

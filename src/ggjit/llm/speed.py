@@ -19,7 +19,7 @@ class Speed:
     prompt_tokens_per_second: float | None
     generation_tokens_per_second: float | None
     launches_per_token: int
-    launches_per_layer: float  # with a share of the embedding's and the head's
+    launches_per_layer: int
     host_seconds_per_token: float | None
 
 
@@ -48,5 +48,5 @@ def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, repetitions
     reading, writing, launching = (median(each[1:]) if each else None for each in (prompt, generation, host))
     last = model.last_pass()
     return Speed(
-        prompt_tokens, new_tokens, repetitions, reading, writing, last.launches, last.launches / last.layers, launching
+        prompt_tokens, new_tokens, repetitions, reading, writing, last.launches, last.launches_per_layer, launching
     )

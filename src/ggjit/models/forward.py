@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -64,6 +65,15 @@ class Forward:
         self.cache = Cache(device, [layer.page_shape for layer in network.layers])
         self._indices = [device.allocate(4 * MAX_TOKENS) for _ in indices]
         self._one_row = device.allocate(4 * self.vocab)
+
+    def launches_per_layer(self) -> int:
+        """The most from one layer's first use of its cache to the next layer's; for a single layer, all of them."""
+        firsts: dict[int, int] = {}
+        for number, launch in enumerate(self.program.launches):
+            for position, _ in launch.buffers:
+                if isinstance(position, int) and 0 <= position - len(self._indices) < self.layers:
+                    firsts.setdefault(position, number)
+        return max((b - a for a, b in itertools.pairwise(firsts.values())), default=len(self.program.launches))
 
     def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
         """Appends each part's tokens to its history, and returns the wanted logits of all parts, as (rows, vocab)."""

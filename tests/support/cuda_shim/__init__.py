@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ggjit.backends import cache
@@ -74,8 +75,10 @@ def install():
     def build(device, kernel):
         source, target = device.source(kernel), folder / f"{kernel.symbol}.so"
         if not target.exists():
-            compiler.compile_source(kernel, source, "sm_90")
-            _compile(target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=source)
+            with ThreadPoolExecutor(1) as beside:
+                for_host = beside.submit(_compile, target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=source)
+                compiler.compile_source(kernel, source, "sm_90")
+                for_host.result()
         return build_for_sm_80(device, kernel)
 
     runtime.CudaDevice.build = build

@@ -27,6 +27,8 @@ template <class T> static inline T __shfl_xor_sync(unsigned members, T value, in
   return reinterpret<T>(shim_exchange(members, reinterpret<unsigned long long>(value), mask));
 }
 
+template <class T> static inline T __ldg(const T* address) { return *address; }
+
 #define __float_as_uint reinterpret<unsigned, float>
 #define __float_as_int reinterpret<int, float>
 #define __uint_as_float reinterpret<float, unsigned>

@@ -86,12 +86,16 @@ class Renderer(clike.Renderer):
             return value
         return BITCASTS[source, type].format(value) if (source, type) in BITCASTS else self.cast(value, source, type)
 
-    def place(self, memory: Memory, offset: str, width: int, qualifier: str) -> str:
+    def place(self, memory: Memory, offset: str, width: int) -> str:
         name = clike.memory_name(memory)
-        return f"{name}[({offset}) >> 2]" if memory.nbytes else f"*({qualifier}{UNITS[width]}*)({name} + ({offset}))"
+        return f"{name}[({offset}) >> 2]" if memory.nbytes else f"*({UNITS[width]}*)({name} + ({offset}))"
 
     def read(self, memory: Memory, offset: str, width: int) -> str:
-        return ("(unsigned)" if width < 4 else "") + self.place(memory, offset, width, "const ")
+        if memory.nbytes and width == 16:
+            return f"*(const uint4*)&{self.place(memory, offset, 4)}"
+        place = self.place(memory, offset, width)
+        # Through the read-only cache, which the compiler does not pick by itself for addresses from a table.
+        return ("(unsigned)" if width < 4 else "") + (place if self.kernel.memories[memory] else f"__ldg(&{place})")
 
     def write(self, memory: Memory, offset: str, word: str, width: int) -> str:
-        return f"{self.place(memory, offset, width, '')} = {word}"
+        return f"{self.place(memory, offset, width)} = {word}"

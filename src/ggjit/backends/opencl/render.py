@@ -67,7 +67,10 @@ class Renderer(clike.Renderer):
         return f"*(__global {qualifier}{UNITS[width]}*)({name} + ({offset}))"
 
     def read(self, memory: Memory, offset: str, width: int) -> str:
+        if memory.nbytes and width == 16:
+            return f"vload4(0, &{self.place(memory, offset, 4, '')})"
         return ("(uint)" if width < 4 else "") + self.place(memory, offset, width, "const ")
 
     def write(self, memory: Memory, offset: str, word: str, width: int) -> str:
-        return f"{self.place(memory, offset, width, '')} = {word}"
+        place = self.place(memory, offset, width, "")
+        return f"atomic_xchg(&{place}, {word})" if memory.space == "status" else f"{place} = {word}"  # many may report

@@ -1,10 +1,12 @@
 """Finding a wgpu adapter, and refusing those that would give wrong answers."""
 
+import contextlib
 from functools import cache
 from typing import Any
 
 import numpy as np
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ggjit import lang
 from ggjit.backends.device import Device, Launch
@@ -30,6 +32,9 @@ def _kind(adapter: Any) -> Kind:
 
 @cache
 def _adapters() -> list[Any]:
+    # Listing OpenGL adapters loads Mesa's LLVM for the whole process, and PoCL then aborts on the wrong one's symbols.
+    with contextlib.suppress(RuntimeError):  # the program has started wgpu already
+        set_instance_extras(backends=["Vulkan", "Metal", "DX12"])
     order = ("discrete", "integrated", "software")
     return sorted(wgpu.gpu.enumerate_adapters_sync(), key=lambda adapter: order.index(_kind(adapter)))
 

@@ -60,7 +60,7 @@ class Renderer(clike.Renderer):
     def __init__(self, kernel: Kernel, segments: Segments, segment_bytes: int) -> None:
         super().__init__(kernel)
         self.segments, self.segment_bytes = dict(zip(bound_memories(kernel), segments, strict=True)), segment_bytes
-        self.atomic: set[Memory] = set()
+        self.atomic = {memory for memory in self.segments if memory.space == "status"}  # many threads may report
         self.wide: set[Memory] = set()
         for node in walk(kernel.body):
             if node.op is Op.LOAD and node.type and clike.is_wide(node.attr, node.type):
@@ -125,10 +125,10 @@ class Renderer(clike.Renderer):
 
     def read(self, memory: Memory, offset: str, width: int) -> str:
         name = clike.memory_name(memory)
-        if memory.nbytes:
-            return f"{name}[({offset}) >> 2u]"
         if width == 16 and self.kernel.memories[memory]:
             return f"vec4({', '.join(self.read(memory, clike.plus(offset, at), 4) for at in range(0, 16, 4))})"
+        if memory.nbytes:
+            return f"{name}[({offset}) >> 2u]"
         if width >= 4:
             return f"read_{'wide_' * (width == 16)}{name}({offset})"
         return f"extractBits(read_{name}({offset}), u32({offset}) % 4u * 8u, {8 * width}u)"

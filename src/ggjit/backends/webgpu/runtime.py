@@ -159,14 +159,18 @@ class WebGpuRecording(GpuRecording):
 
     def bind(self, number: int, arguments: list[Any]) -> None:
         kernel, device = self.launches[number].kernel, self.device
-        buffers = [arguments[each.index] if each.space == "argument" else self.status for each in bound_memories(kernel)]
+        buffers = [
+            arguments[each.index] if each.space == "argument" else self.status for each in bound_memories(kernel)
+        ]
         which, start = divmod(4 * self.starts[number], device.segment_bytes)
         dispatches = []
         for segments in self._passes(kernel, [len(buffer.segments) for buffer in buffers]):
             pipeline, layout = device.pipeline(kernel, segments)
             resources = [{"buffer": self.table.segments[which], "offset": start, "size": 4 * table_words(kernel)}]
             for buffer, bound in zip(buffers, segments, strict=True):
-                resources += [{"buffer": buffer.segments[n], "offset": 0, "size": buffer.segments[n].size} for n in bound or [0]]
+                resources += [
+                    {"buffer": buffer.segments[n], "offset": 0, "size": buffer.segments[n].size} for n in bound or [0]
+                ]
             entries = [{"binding": n, "resource": resource} for n, resource in enumerate(resources)]
             dispatches.append((pipeline, device.handle.create_bind_group(layout=layout, entries=entries)))
         self._prepared[number] = dispatches
