@@ -15,7 +15,7 @@ run: .venv/installed
 	@$(BIN)/ggjit run "$(MODEL)" -p "$$PROMPT" --temp 0 -n 200
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

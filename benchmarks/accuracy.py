@@ -73,8 +73,8 @@ def divergence(expected: Logits, actual: Logits) -> float:
     return float((np.exp(p) * (p - q)).sum(-1).mean())
 
 
-def our_logits(source: Path, ids: list[int], threads: int, quant: str | None = None) -> Logits:
-    with gg.load(source, quant=quant, device="cpu", threads=threads) as model:
+def our_logits(source: Path, ids: list[int], threads: int, quant: str | None = None, device: str = "cpu") -> Logits:
+    with gg.load(source, quant=quant, device=device, threads=threads) as model:
         return model.logits(ids)
 
 
@@ -88,7 +88,7 @@ def row(check: str, quant: str, value: float, bound: float, llama_cpp: float | N
     return {"check": check, "type": quant, "value": value, "llama_cpp": llama_cpp, "bound": bound, "passed": passed}
 
 
-def measure(scratch: Path, f16: Path | None, threads: int) -> list[Row]:
+def measure(scratch: Path, f16: Path | None, threads: int, devices: list[str]) -> list[Row]:
     folder = resolve(files.SMOLLM2)
     ids, expected = reference(folder)
     exact, reading, writing = [], [], []
@@ -103,6 +103,9 @@ def measure(scratch: Path, f16: Path | None, threads: int) -> list[Row]:
         bound = 1.25 * baseline + 0.002
         value = divergence(expected, our_logits(theirs, ids, threads))
         reading.append(row("KL of ggjit on llama.cpp's file", quant, value, bound, baseline))
+        for device in devices if quant == "q4_0" else ():
+            value = divergence(expected, our_logits(theirs, ids, threads, device=device))
+            reading.append(row(f"The same, on {device}", quant, value, bound, baseline))
         value = peer_divergence(convert(folder, scratch / f"ours-{quant}.gguf", quant), ids, expected, threads)
         writing.append(row("KL of llama.cpp on ggjit's file", quant, value, bound, baseline))
     return exact + reading + writing
@@ -116,11 +119,12 @@ def main() -> None:
         help="the model as llama.cpp's convert_hf_to_gguf.py wrote it. llama-cpp-python does not install that script, "
         "so by default llama.cpp's quantizer writes the f16 file from ggjit's bf16 one",
     )
+    parser.add_argument("--devices", nargs="+", default=[], help="also run the Q4_0 file on each of these")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--json", action="store_true", help="print JSON in place of a Markdown table")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        rows = measure(Path(scratch), options.f16, options.threads)
+        rows = measure(Path(scratch), options.f16, options.threads, options.devices)
 
     if options.json:
         print(json.dumps(rows, indent=2))

@@ -13,6 +13,19 @@ def kernel_cache(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="run the tests that take a device on this one; may be repeated")
+    parser.addoption("--exhaustive", action="store_true", help="run every conformance case on the GPU backends too")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if name := params.get("device") or params.get("gpu"):
+            item.add_marker("on_device")
+            if name != "cpu":  # one process for each, so that its kernels are compiled once
+                item.add_marker(pytest.mark.xdist_group(name))
+    if not config.getoption("exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_generate_tests(metafunc):

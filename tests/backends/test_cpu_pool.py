@@ -13,7 +13,7 @@ from ggjit.backends.cpu.pool import pool
 
 
 def mixing():
-    """Each task reads another task's result of the step before, so a step that starts early, or a task run twice, shows."""
+    """Each task reads another's result of the step before, so a step that starts early, or a task run twice, shows."""
     count, size = lang.param(0, lang.I64), lang.param(1, lang.I64)
     task, out = lang.tasks(count), lang.argument(0, constant=False)
     earlier = lang.argument(1).load(lang.U32, (task * 7 + 1) % size * 4)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ggjit as gg
-from ggjit.backends import DeviceInfo
+from ggjit.backends import DeviceInfo, get_device
 from ggjit.llm import placement
 
 
@@ -38,7 +38,7 @@ def lost():
 )
 def test_a_gpu_must_be_right_and_faster_and_is_raced_once(monkeypatch, tmp_path, outcome, wins):
     monkeypatch.setenv("GGJIT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(placement, "get_device", lambda name=None, cpu=placement.get_device(): cpu)
+    monkeypatch.setattr(placement, "get_device", lambda name=None: get_device())
     monkeypatch.setattr(placement, "race", lambda name: (np.ones(3), 1.0) if name == "cpu" else outcome())
     assert placement.beats_cpu("gpu") == wins
     monkeypatch.delattr(placement, "race")
