@@ -11,6 +11,7 @@ import ggjit as gg
 from ggjit.backends.cpu import CpuDevice
 from ggjit.backends.cpu.pool import runner_text
 from ggjit.backends.cpu.target import Target, host
+from ggjit.conformance.formats import READ_ONLY
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = {"ssse3", "sse4.1", "avx", "avx2", "fma", "f16c"}
@@ -43,7 +44,10 @@ class WithSoftwareVnni(Target):
 def product(device, dtype):
     """A product with a remainder in rows and in tokens, and its expected value."""
     rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[dtype.upper()]
-    raw = gg.tensor(rng.standard_normal((37, 256)), dtype).tobytes()
+    if dtype in READ_ONLY:
+        raw = READ_ONLY[dtype].random(rng, 37 * 256)
+    else:
+        raw = gg.tensor(rng.standard_normal((37, 256)), dtype).tobytes()
     w = gguf.quants.dequantize(np.frombuffer(raw, np.uint8).reshape(37, -1), kind)
     x = rng.integers(-127, 128, (33, 256)).astype(np.float32)
     x[:, ::32] = 127  # so that rounding to int8 is exact
@@ -53,7 +57,7 @@ def product(device, dtype):
 
 
 @pytest.mark.skipif(not host().is_x86, reason="needs an x86-64 host")
-@pytest.mark.parametrize("dtype", ["q4_0", "q8_0", "q6_k", "f16"])
+@pytest.mark.parametrize("dtype", ["q4_0", "q8_0", "q6_k", "iq4_nl", "iq2_xxs", "f16"])
 @pytest.mark.parametrize(
     "target",
     [
@@ -99,3 +103,17 @@ def test_each_instruction_set_gets_its_dot_product(triple, cpu, features, patter
     assert re.search(pattern, device.assembly)
     assert not re.search(r"^\s+(callq?|bl)\s", device.assembly, re.MULTILINE)  # nothing is left to a C library
     assert device.target.assemble(runner_text(device.target)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "pattern"),
+    [
+        (X86, "haswell", AVX2, r"vpshufb.*ymm"),
+        (X86, "icelake-server", AVX512, r"vpshufb.*zmm"),
+        (ARM, "cortex-a72", {"neon"}, r"tbl\s+v\d+\.16b"),
+    ],
+)
+def test_each_instruction_set_gets_its_byte_lookup(triple, cpu, features, pattern):
+    device = Reading(Target(triple, cpu, frozenset(features)))
+    product(device, "iq4_nl")[0].tobytes()
+    assert re.search(pattern, device.assembly)

@@ -52,6 +52,9 @@ def test_blocks_too_small_for_an_f16_scale_become_zeros(name):
 
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 def test_a_type_has_ggmls_sizes_and_stays_one_object(dtype):
-    assert (dtype.block, dtype.size) == gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype.name.upper()]]
+    # The gguf package lacks two of these, and gives Q8_1 the f32 scales that it once had.
+    sizes = {kind.name.lower(): size for kind, size in gguf.GGML_QUANT_SIZES.items()}
+    sizes |= {"q2_0": (64, 18), "f8_e4m3": (1, 1), "q8_1": (32, 36)}
+    assert (dtype.block, dtype.size) == sizes[dtype.name]
     assert dtype == dtype.name.upper()
     assert copy.deepcopy(dtype) is pickle.loads(pickle.dumps(dtype)) is dtype

@@ -39,6 +39,23 @@ def test_halves_round_to_nearest_even(target):
     assert np.array_equal(np.signbit(got)[x == x], np.signbit(expected)[x == x])
 
 
+def test_lookup_replaces_each_byte(target):
+    entries = np.random.default_rng(0).integers(-128, 128, 16).astype(np.int8)
+    positions = np.indices((16,) * 4, np.uint8).reshape(4, -1).T.copy()
+    words = positions.view(np.uint32).ravel()
+    got = kernels.apply(target, lambda x: lang.lookup(entries.tolist(), x), np.uint32, words)
+    np.testing.assert_array_equal(got.view(np.int8), entries[positions].ravel())
+
+
+def test_a_kernel_reads_its_constant_tables(device):
+    first, second = np.random.default_rng(0).integers(0, 1 << 32, (2, 256), np.uint32)
+    at = np.arange(256, dtype=np.uint32)[::-1].copy()
+    got = kernels.apply(
+        device, lambda x: lang.table(first.tobytes())[x] ^ lang.table(second.tobytes())[x], np.uint32, at
+    )
+    np.testing.assert_array_equal(got, (first ^ second)[at])
+
+
 @pytest.mark.parametrize(("lowest", "highest"), [(0, 15), (0, 63), (-128, 127)])
 def test_dot_does_not_overflow_at_the_ends_of_its_range(target, lowest, highest):
     rng, lanes = np.random.default_rng(0), get_device(target).caps.lanes

@@ -121,6 +121,14 @@ class Renderer(ABC):
         """The name and the count of words of each array that the kernel declares."""
         return [(memory_name(each), each.nbytes // 4) for each in self.kernel.memories if each.space == space]
 
+    def tables(self, declaration: str) -> list[str]:
+        """Each constant table, declared by a format of its name, its count of words and those words."""
+        return [
+            declaration.format(memory_name(each), each.nbytes // 4, ", ".join(f"{word}u" for word in each.words))
+            for each in self.kernel.memories
+            if each.space == "constant"
+        ]
+
     def body(self) -> str:
         self.block(self.kernel.body)
         return "\n".join(self.lines)

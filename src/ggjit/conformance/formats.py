@@ -1,4 +1,4 @@
-"""ggml's types in plain NumPy. This shares no code with the kernels' decoders, which it is the reference for."""
+"""ggml's types in NumPy, some through the `gguf` package: the reference for the kernels' decoders."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ SCALARS: dict[str, np.dtype[Any]] = {
     "f16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f64": np.dtype(np.float64),
+    "f8_e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
     "i8": np.dtype(np.int8),
     "i16": np.dtype(np.int16),
     "i32": np.dtype(np.int32),
@@ -30,6 +31,7 @@ class Format:
     record: np.dtype[Any]
     values: Callable[[Array], Array]  # (n,) records to (n, block) in float64
     reach: int  # the largest multiple of its f16 scale that an element can be
+    tame: Callable[[Array], None] | None = None  # brings random scales that are not plain floats near 1
 
     def decode(self, raw: bytes, shape: tuple[int, ...]) -> Array:
         return self.values(np.frombuffer(raw, self.record)).astype(np.float32).reshape(shape)
@@ -38,9 +40,11 @@ class Format:
         """`count` elements with any codes at all, under scales of either sign that keep them near 1."""
         records = np.frombuffer(rng.bytes(count // self.block * self.record.itemsize), self.record).copy()
         for name in self.record.names or ():
-            if self.record[name].base == np.float16:
+            if self.record[name].base.kind == "f":
                 size = rng.uniform(0.5, 2, records[name].shape) * rng.choice([-1, 1], records[name].shape)
                 records[name] = size / self.reach if name == "d" else size
+        if self.tame:
+            self.tame(records)
         return records.tobytes()
 
 
@@ -60,12 +64,78 @@ def _q6_k(records: Array) -> Array:
 _D, _NIBBLES = ("d", "<f2", (1,)), ("qs", "u1", (16,))
 _Q6_K = [("low", "u1", (2, 64)), ("high", "u1", (2, 32)), ("scales", "i1", (16,)), _D]
 
-BLOCKS = {
+WRITABLE = {
     "q4_0": Format(32, np.dtype([_D, _NIBBLES]), lambda r: r["d"] * (_nibbles(r["qs"]) - 8), 8),
     "q4_1": Format(32, np.dtype([_D, ("m", "<f2", (1,)), _NIBBLES]), lambda r: r["d"] * _nibbles(r["qs"]) + r["m"], 15),
     "q8_0": Format(32, np.dtype([_D, ("qs", "i1", (32,))]), lambda r: r["d"] * r["qs"].astype(np.float64), 128),
     "q6_k": Format(256, np.dtype(_Q6_K), _q6_k, 32 * 128),
 }
+
+
+def _from_gguf(
+    name: str, block: int, fields: list[Any], reach: int, tame: Callable[[Array], None] | None = None
+) -> dict[str, Format]:
+    def values(records: Array) -> Array:
+        import gguf  # slow to import
+
+        raw = records.view(np.uint8).reshape(len(records), records.itemsize)
+        return gguf.dequantize(raw, gguf.GGMLQuantizationType[name.upper()])
+
+    return {name: Format(block, np.dtype(fields), values, reach, tame)}
+
+
+def _rest(size: int) -> tuple[str, str, tuple[int]]:
+    return "rest", "u1", (size,)
+
+
+def _small_numbers(records: Array, width: int) -> Array:
+    numbers = records["rest"][..., None] >> np.arange(0, 8, width) & (1 << width) - 1
+    flat: Array = numbers.reshape(len(records), -1).astype(np.float64)
+    return flat
+
+
+def _scaled_bytes(records: Array) -> Array:
+    values: Array = records["d"] * records["qs"].astype(np.float64)
+    return values
+
+
+def _tame_mxfp4(records: Array) -> None:
+    records["exponent"] = 123 + records["exponent"] % 4
+
+
+def _tame_iq1_m(records: Array) -> None:
+    """The top nibble of the last word is the scale's sign and the top of its exponent."""
+    records["last"] = records["last"] & 0x8FFF | 0x2000
+
+
+_BOTH = ("d", "<f2", (2,))  # the scale of the subscales, and that of the minimums
+
+READ_ONLY = {
+    "q1_0": Format(128, np.dtype([_D, _rest(16)]), lambda r: r["d"] * (2 * _small_numbers(r, 1) - 1), 1),
+    "q2_0": Format(64, np.dtype([_D, _rest(16)]), lambda r: r["d"] * (_small_numbers(r, 2) - 1), 2),
+    "q8_1": Format(32, np.dtype([_D, _rest(2), ("qs", "i1", (32,))]), _scaled_bytes, 128),
+    "q8_k": Format(256, np.dtype([("d", "<f4", (1,)), ("qs", "i1", (256,)), _rest(32)]), _scaled_bytes, 128),
+    **_from_gguf("q5_0", 32, [_D, _rest(20)], 16),
+    **_from_gguf("q5_1", 32, [_D, ("m", "<f2", (1,)), _rest(20)], 31),
+    **_from_gguf("q2_k", 256, [_rest(80), _BOTH], 15 * 3),
+    **_from_gguf("q3_k", 256, [_rest(108), _D], 32 * 4),
+    **_from_gguf("q4_k", 256, [_BOTH, _rest(140)], 63 * 15),
+    **_from_gguf("q5_k", 256, [_BOTH, _rest(172)], 63 * 31),
+    **_from_gguf("iq4_nl", 32, [_D, _rest(16)], 127),
+    **_from_gguf("iq4_xs", 256, [_D, _rest(134)], 32 * 127),
+    **_from_gguf("mxfp4", 32, [("exponent", "u1"), _rest(16)], 12, _tame_mxfp4),
+    **_from_gguf("nvfp4", 64, [_rest(36)], 12),
+    **_from_gguf("tq1_0", 256, [_rest(52), _D], 1),
+    **_from_gguf("tq2_0", 256, [_rest(64), _D], 2),
+    **_from_gguf("iq1_s", 256, [_D, _rest(48)], 17),
+    **_from_gguf("iq1_m", 256, [_rest(54), ("last", "<u2")], 17, _tame_iq1_m),
+    **_from_gguf("iq2_xxs", 256, [_D, _rest(64)], 167),
+    **_from_gguf("iq2_xs", 256, [_D, _rest(72)], 167),
+    **_from_gguf("iq2_s", 256, [_D, _rest(80)], 167),
+    **_from_gguf("iq3_xxs", 256, [_D, _rest(96)], 481),
+    **_from_gguf("iq3_s", 256, [_D, _rest(108)], 31 * 15),
+}
+BLOCKS = WRITABLE | READ_ONLY
 
 
 def block_of(dtype: str) -> int:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ggjit.conformance.surface import FAMILIES, MISSING_TYPES, OPS, support
+from ggjit.conformance.surface import FAMILIES, OPS, support
 from ggjit.conformance.sweep import Outcome
 
 COLUMNS = ("CPU", "WebGPU", "OpenCL", "CUDA")
@@ -51,9 +50,6 @@ def with_column(page: str, column: str, how: str, outcomes: Sequence[Outcome]) -
         return [name, hows[name], *(str(counts[status]) for status in ("full", "partial", "none"))]
 
     parts = [INTRODUCTION, _table(["Backend", "Checked on", "Full", "Partial", "None"], map(totals, COLUMNS))]
-    if MISSING_TYPES:
-        listed = f"The {len(MISSING_TYPES)} types that ggjit lacks are {', '.join(MISSING_TYPES).upper()}."
-        parts.append(textwrap.fill(listed, 120) + "\n")
     for family, names in FAMILIES.items():
         lines = [[op, *(cell(op, name) for name in COLUMNS), declared[op].lacks] for op in names.upper().split()]
         parts += [f"## {family}\n", _table(["Op", *COLUMNS, "Lacks"], lines)]

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from ggjit import dtypes
 from ggjit.conformance.cases import select
 from ggjit.conformance.sweep import Outcome
 
@@ -31,20 +30,10 @@ FAMILIES = {
 }
 OPS = [name for names in FAMILIES.values() for name in names.upper().split()]
 
-_TYPES = (
-    "f32 f16 bf16 f64 f8_e4m3 i8 i16 i32 i64 q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k "
-    "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs tq1_0 tq2_0 mxfp4 nvfp4"
-)
-MISSING_TYPES = [name for name in _TYPES.split() if name not in dtypes.ALL]
-
-# ggml's CPU backend takes block formats in these, so they are not full while any type is missing.
-_ANY_TYPE = {"RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE", "CONT", "DUP", "CPY", "CONCAT"}
-_ANY_TYPE |= {"GET_ROWS", "SET_ROWS", "ADD", "MUL_MAT", "FLASH_ATTN_EXT"}
-
 # The options that ggml has and ggjit does not.
 _LACKS = {
     "VIEW": "arbitrary strides (it slices)",
-    "CPY": "copying into a view (it converts)",
+    "CPY": "copying into a view (it converts); results in the read-only formats",
     "GET_ROWS": "a batch of tables",
     "SET_ROWS": "a batch of tables; tables in block formats",
     "ADD": "results in block formats",
@@ -69,8 +58,7 @@ def support(outcomes: Iterable[Outcome] = ()) -> dict[str, Support]:
     def of(op: str) -> Support:
         if op not in present:
             return Support("none")
-        types = [f"{len(MISSING_TYPES)} types"] if op in _ANY_TYPE and MISSING_TYPES else []
-        lacks = "; ".join(types + ([_LACKS[op]] if op in _LACKS else []))
+        lacks = _LACKS.get(op, "")
         return Support("partial" if lacks or op in failed else "full", lacks, failed.count(op))
 
     return {op: of(op) for op in OPS}

@@ -39,6 +39,28 @@ def half(block: Block, field: Field) -> Value:
     return lang.from_half(block.read(field, 0, 2))
 
 
+def bits(block: Block, field: Field, number: Value, width: int) -> Value:
+    """One of the `width`-bit numbers that fill a field, lowest bits first."""
+    size = min(field.size, 4)
+    count = 8 * size // width
+    return block.read(field, number // count * size, size) >> number % count * width & (1 << width) - 1
+
+
+def flags(nibble: Value) -> Value:
+    """Bit i of a number below 16, in byte i."""
+    return nibble * 0x00204081 & 0x01010101
+
+
+def nibbles(block: Block, field: Field, quad: Value, start: Index = 0) -> Value:
+    """Of the 16 bytes from `start` on, byte i holds element i in its low half, and element i + 16 in its high half."""
+    return block.read(field, quad % 4 * 4 + start, 4) >> quad // 4 * 4 & 0x0F0F0F0F
+
+
+def bit_pairs(block: Block, field: Field, quad: Value) -> Value:
+    """Each 32 bytes hold four runs of 32 elements, the first in their lowest two bits."""
+    return block.read(field, quad // 32 * 32 + quad % 8 * 4, 4) >> quad // 8 % 4 * 2 & 0x03030303
+
+
 # Given positions within a block (a vector of them), the f32 elements there.
 Elements = Callable[[Value], Value]
 
@@ -68,6 +90,10 @@ class BlockFormat(DType):
     def encode(self, elements: Elements) -> Mapping[Field, Value]:
         """Each field's content: a vector of bytes, or the bits of a single number."""
         raise NotImplementedError
+
+    @property
+    def writable(self) -> bool:
+        return type(self).encode is not BlockFormat.encode
 
     def step(self, block: Block, group: Value) -> Value:
         """The distance between the values of adjacent codes."""

@@ -3,7 +3,18 @@
 from collections.abc import Mapping
 
 from ggjit import lang
-from ggjit.dtypes.blocks import Block, BlockFormat, Elements, Field, extreme, half, larger_magnitude, reciprocal
+from ggjit.dtypes.blocks import (
+    Block,
+    BlockFormat,
+    Elements,
+    Field,
+    bit_pairs,
+    bits,
+    extreme,
+    half,
+    larger_magnitude,
+    reciprocal,
+)
 from ggjit.lang import F32, I32, Value, Var
 
 
@@ -35,6 +46,97 @@ def best_steps(elements: Elements, groups: int, size: int, reach: int) -> Value:
         best.value = lang.select(gain > best_gain.value, step, best.value)
         best_gain.value = lang.maximum(gain, best_gain.value)
     return best.value * largest.value
+
+
+def bit_planes(block: Block, field: Field, quad: Value) -> Value:
+    """Bit r of byte i belongs to element 32 * r + i."""
+    return block.read(field, quad % 8 * 4, 4) >> quad // 8 & 0x01010101
+
+
+def long_nibbles(block: Block, field: Field, quad: Value) -> Value:
+    """Each 32 bytes hold a run of 32 elements in their low halves, and the next run in their high halves."""
+    return block.read(field, quad // 16 * 32 + quad % 8 * 4, 4) >> quad // 8 % 2 * 4 & 0x0F0F0F0F
+
+
+def six_bits(block: Block, field: Field, group: Value, which: int) -> Value:
+    """A group's subscale (`which` is 0) or minimum (1), from three words.
+
+    Word `which` has the first four groups' numbers, under the top two bits of the other four's. The last word has
+    the low nibbles of those.
+    """
+    own, last = block.read(field, 4 * which, 4), block.read(field, 8, 4)
+    four = lang.select(group < 4, own & 0x3F3F3F3F, last >> 4 * which & 0x0F0F0F0F | own >> 2 & 0x30303030)
+    return lang.byte(four, group % 4)
+
+
+class Q2_K(BlockFormat):
+    """A byte of SCALES holds a group's subscale, and above it the group's minimum."""
+
+    fields = SCALES, QS, D, DMIN = Field(0, 16), Field(16, 64), Field(80, 2), Field(82, 2)
+    lowest, highest, group = 0, 3, 16
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return bit_pairs(block, self.QS, quad)
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return (bits(block, self.SCALES, group, 8) & 15).bitcast(I32)
+
+    def offset(self, block: Block, group: Value) -> Value:
+        return -half(block, self.DMIN) * (bits(block, self.SCALES, group, 8) >> 4).bitcast(I32).cast(F32)
+
+
+class Q3_K(BlockFormat):
+    """SUBSCALES has two words of low nibbles and a word of high bit pairs; byte i of each serves every fourth group."""
+
+    fields = HIGH, LOW, SUBSCALES, D = Field(0, 32), Field(32, 64), Field(96, 12), Field(108, 2)
+    lowest, highest, zero, group = 0, 7, 4, 16
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return bit_pairs(block, self.LOW, quad) | bit_planes(block, self.HIGH, quad) << 2
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        low = block.read(self.SUBSCALES, group // 4 % 2 * 4, 4) >> group // 8 * 4 & 0x0F0F0F0F
+        high = block.read(self.SUBSCALES, 8, 4) >> group // 4 * 2 & 0x03030303
+        return lang.byte(low | high << 4, group % 4) - 32
+
+
+class WithMinimums(BlockFormat):
+    """Eight groups, each with a 6-bit subscale and a 6-bit minimum."""
+
+    D, DMIN, SCALES = Field(0, 2), Field(2, 2), Field(4, 12)
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return six_bits(block, self.SCALES, group, 0)
+
+    def offset(self, block: Block, group: Value) -> Value:
+        return -half(block, self.DMIN) * six_bits(block, self.SCALES, group, 1).cast(F32)
+
+
+class Q4_K(WithMinimums):
+    QS = Field(16, 128)
+    fields = WithMinimums.D, WithMinimums.DMIN, WithMinimums.SCALES, QS
+    lowest, highest = 0, 15
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return long_nibbles(block, self.QS, quad)
+
+
+class Q5_K(WithMinimums):
+    HIGH, LOW = Field(16, 32), Field(48, 128)
+    fields = WithMinimums.D, WithMinimums.DMIN, WithMinimums.SCALES, HIGH, LOW
+    lowest, highest = 0, 31
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return long_nibbles(block, self.LOW, quad) | bit_planes(block, self.HIGH, quad) << 4
 
 
 class Q6_K(BlockFormat):
@@ -77,4 +179,24 @@ class Q6_K(BlockFormat):
         }
 
 
-K_QUANTS = (Q6_K("q6_k", 256, 210),)
+class Q8_K(BlockFormat):
+    """Its scale is an f32. Only ggml's own products use the sums."""
+
+    fields = D, QS, SUMS = Field(0, 4), Field(4, 256), Field(260, 32)
+    lowest, highest = -128, 127
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return block.read(self.QS, quad * 4, 4)
+
+    def scale(self, block: Block) -> Value:
+        return block.read(self.D, 0, 4).bitcast(F32)
+
+
+K_QUANTS = (
+    Q2_K("q2_k", 256, 84),
+    Q3_K("q3_k", 256, 110),
+    Q4_K("q4_k", 256, 144),
+    Q5_K("q5_k", 256, 176),
+    Q6_K("q6_k", 256, 210),
+    Q8_K("q8_k", 256, 292),
+)

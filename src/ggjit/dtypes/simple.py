@@ -3,13 +3,8 @@
 from collections.abc import Mapping
 
 from ggjit import lang
-from ggjit.dtypes.blocks import Block, BlockFormat, Elements, Field, extreme, half, reciprocal
+from ggjit.dtypes.blocks import Block, BlockFormat, Elements, Field, bits, extreme, flags, half, nibbles, reciprocal
 from ggjit.lang import F32, I32, Value
-
-
-def nibbles(block: Block, field: Field, quad: Value) -> Value:
-    """Byte i holds element i in its low half, and element i + 16 in its high half."""
-    return block.read(field, quad % 4 * 4, 4) >> quad // 4 * 4 & 0x0F0F0F0F
 
 
 def pack_nibbles(rounded_up: Value) -> Value:
@@ -54,6 +49,31 @@ class Q4_1(BlockFormat):
         return {self.D: lang.to_half(scale), self.M: lang.to_half(least), self.QS: codes}
 
 
+class Q5_0(BlockFormat):
+    fields = D, HIGH, QS = Field(0, 2), Field(2, 4), Field(6, 16)
+    lowest, highest, zero = 0, 31, 16
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return nibbles(block, self.QS, quad) | flags(bits(block, self.HIGH, quad, 4)) << 4
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+
+class Q5_1(BlockFormat):
+    fields = D, M, HIGH, QS = Field(0, 2), Field(2, 2), Field(4, 4), Field(8, 16)
+    lowest, highest = 0, 31
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return nibbles(block, self.QS, quad) | flags(bits(block, self.HIGH, quad, 4)) << 4
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+    def offset(self, block: Block, group: Value) -> Value:
+        return half(block, self.M)
+
+
 class Q8_0(BlockFormat):
     fields = D, QS = Field(0, 2), Field(2, 32)
     lowest, highest = -128, 127
@@ -73,4 +93,22 @@ class Q8_0(BlockFormat):
         return {self.D: lang.to_half(scale), self.QS: codes}
 
 
-SIMPLE = (Q4_0("q4_0", 32, 18), Q4_1("q4_1", 32, 20), Q8_0("q8_0", 32, 34))
+class Q8_1(BlockFormat):
+    fields = D, SUM, QS = Field(0, 2), Field(2, 2), Field(4, 32)  # only ggml's own products use the sum
+    lowest, highest = -128, 127
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return block.read(self.QS, quad * 4, 4)
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+
+SIMPLE = (
+    Q4_0("q4_0", 32, 18),
+    Q4_1("q4_1", 32, 20),
+    Q5_0("q5_0", 32, 22),
+    Q5_1("q5_1", 32, 24),
+    Q8_0("q8_0", 32, 34),
+    Q8_1("q8_1", 32, 36),
+)

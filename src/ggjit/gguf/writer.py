@@ -20,6 +20,7 @@ from ggjit.progress import track
 _ARRAY_TYPES = {
     "float16": "f16",
     "bfloat16": "bf16",
+    "float8_e4m3fn": "f8_e4m3",
     "float32": "f32",
     "float64": "f64",
     "int8": "i8",

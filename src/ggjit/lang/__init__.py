@@ -16,10 +16,10 @@ from ggjit.lang.control import (
     without_cooperation,
     workgroup,
 )
-from ggjit.lang.intrinsics import Combine, across_lanes, across_threads, byte, dot, from_half, has, to_half
+from ggjit.lang.intrinsics import Combine, across_lanes, across_threads, byte, dot, from_half, has, lookup, to_half
 from ggjit.lang.ir import BOOL, F32, F64, I32, I64, U32, U64, Capabilities, Kernel, Type
 from ggjit.lang.maths import erfc, exp, is_nan, polynomial, rint, sigmoid, sin_cos, sqrt
-from ggjit.lang.memory import Array, Buffer, argument, array, report_bad_index
+from ggjit.lang.memory import Array, Buffer, argument, array, report_bad_index, table
 from ggjit.lang.values import (
     Index,
     Number,
@@ -80,6 +80,7 @@ __all__ = [
     "has",
     "index",
     "is_nan",
+    "lookup",
     "loop",
     "maximum",
     "minimum",
@@ -99,6 +100,7 @@ __all__ = [
     "spread",
     "sqrt",
     "strips",
+    "table",
     "tasks",
     "thread",
     "to_half",

@@ -34,6 +34,17 @@ def dot(codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: i
     return sum(products[1:], products[0])
 
 
+def lookup(entries: Sequence[int], positions: Value) -> Value:
+    """Replaces each byte of a u32, which lies in 0..15, with that one of 16 signed or unsigned bytes."""
+    if has(Op.LOOKUP) and positions.lanes == current().caps.lanes:
+        return lanewise(Op.LOOKUP, U32, (positions,), tuple(entries))
+    choices = [const((entry & 0xFF) * 0x01010101, U32) for entry in entries]
+    for bit in range(4):  # each bit of a position halves the choices, in all four bytes at once
+        mask = (positions >> bit & 0x01010101) * 0xFF
+        choices = [a ^ (a ^ b) & mask for a, b in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0]
+
+
 def from_half(bits: Value) -> Value:
     """The f32 that the low 16 bits of a u32 mean as an f16. The high bits are zero."""
     if has(Op.FROM_HALF):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -85,6 +86,7 @@ class Op(enum.StrEnum):
 
     # Intrinsics: only where Capabilities.features names them. intrinsics.py has their meanings and fallbacks.
     DOT = enum.auto()  # n words of codes, n words of int8; the codes' (lowest, highest)
+    LOOKUP = enum.auto()  # a whole register of positions; the 16 entries
     FROM_HALF = enum.auto()
     TO_HALF = enum.auto()
     PREFETCH = enum.auto()  # byte offset; Access
@@ -92,7 +94,7 @@ class Op(enum.StrEnum):
 
 
 EFFECTS = frozenset({Op.STORE, Op.BARRIER, Op.PREFETCH})
-INTRINSICS = frozenset({Op.DOT, Op.FROM_HALF, Op.TO_HALF, Op.PREFETCH, Op.EXCHANGE})
+INTRINSICS = frozenset({Op.DOT, Op.LOOKUP, Op.FROM_HALF, Op.TO_HALF, Op.PREFETCH, Op.EXCHANGE})
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,11 +116,16 @@ class Capabilities:
 
 @dataclass(frozen=True, slots=True)
 class Memory:
-    """Untyped bytes: an argument, the program's error record, or an array that the kernel declares."""
+    """Untyped bytes: an argument, the program's error record, or an array or a table that the kernel declares."""
 
-    space: Literal["argument", "status", "shared", "private"]
+    space: Literal["argument", "status", "shared", "private", "constant"]
     index: int
     nbytes: int = 0
+    content: bytes = field(default=b"", repr=False)  # of a constant table, whose index is a hash of it
+
+    @property
+    def words(self) -> tuple[int, ...]:
+        return struct.unpack(f"<{len(self.content) // 4}I", self.content)
 
 
 @dataclass(frozen=True, slots=True)

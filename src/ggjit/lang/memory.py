@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
 from ggjit.lang.builder import current
-from ggjit.lang.ir import I32, Access, Memory, Op, Type
+from ggjit.lang.ir import I32, U32, Access, Memory, Op, Type
 from ggjit.lang.values import Index, Value, index, saturate, shuffle, splat
 
 ALIGNMENT = 16  # of every buffer's first byte, as far as a kernel may assume
@@ -78,6 +79,12 @@ def array(type: Type, count: int, space: Literal["private", "shared"] = "private
     arrays = current().arrays
     arrays.append(Memory(space, len(arrays), count * type.bits // 8))
     return Array(Buffer(arrays[-1]), type)
+
+
+def table(content: bytes) -> Array:
+    """Read-only u32s that are compiled into the kernel."""
+    identity = int.from_bytes(hashlib.sha256(content).digest()[:8])
+    return Array(Buffer(Memory("constant", identity, len(content), content), constant=True), U32)
 
 
 def report_bad_index(value: Value, limit: Value) -> None:

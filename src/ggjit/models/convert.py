@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from ggjit.dtypes import dtype
+from ggjit.dtypes import ALL, BlockFormat, dtype
 from ggjit.errors import DTypeError, FileError, FormatError, UnsupportedError
 from ggjit.gguf import GGUF, LazyTensors, save_gguf
 from ggjit.gguf.files import as_path, quoted
@@ -30,6 +30,10 @@ def open_model(source: str | os.PathLike[str], quant: str | None = None) -> Mode
     """The model at `source` (see `resolve`). `quant` is one of `FILE_TYPES`, or None to keep the weights' types."""
     if quant is not None:
         quant = str(quant).lower()
+        if any(each == quant and isinstance(each, BlockFormat) and not each.writable for each in ALL):
+            raise UnsupportedError(
+                f"{quant} is read-only for now; ggjit can convert a model to {', '.join(FILE_TYPES)}"
+            )
         if quant not in FILE_TYPES:
             raise DTypeError(f"ggjit cannot convert a model to {quant!r}; it can to {', '.join(FILE_TYPES)}")
     path = resolve(source)

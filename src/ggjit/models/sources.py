@@ -6,8 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ggjit.dtypes import dtype
-from ggjit.errors import ArgumentError, DTypeError, Error, FileError, NotFoundError
+from ggjit.errors import ArgumentError, Error, FileError, NotFoundError
 from ggjit.gguf.files import as_path, quoted
 from ggjit.gguf.reader import shard_names
 from ggjit.models import checkpoint
@@ -24,16 +23,8 @@ _SMALL_FILES = (
     "chat_template.json",
     *_VOCABULARIES,
 )
-# With no tag, the first of these that the repository has and whose main type we can read.
-_DEFAULT_TAGS = {
-    "Q4_K_M": "q4_k",
-    "Q4_0": "q4_0",
-    "Q8_0": "q8_0",
-    "Q6_K": "q6_k",
-    "F16": "f16",
-    "BF16": "bf16",
-    "F32": "f32",
-}
+# With no tag, the first of these that the repository has.
+_DEFAULT_TAGS = ("Q4_K_M", "Q4_0", "Q8_0", "Q6_K", "F16", "BF16", "F32")
 
 
 def resolve(source: str | os.PathLike[str]) -> Path:
@@ -95,21 +86,13 @@ def _tagged(models: list[str], tag: str) -> list[str]:
     return [name for name in models if ending.search(_SHARD_SUFFIX.sub("", name))]
 
 
-def _can_read(type_name: str) -> bool:
-    try:
-        dtype(type_name)
-    except DTypeError:
-        return False
-    return True
-
-
 def _choose_gguf(names: Collection[str], repo: str, tag: str | None) -> list[str]:
     """The shards of the model that `tag` picks from a repository's files."""
     models = _gguf_models(names)
     if not models:
         raise NotFoundError(f"{repo} has no GGUF files for the tag {tag!r} to choose from; leave the tag out")
     if tag is None:
-        defaults = (_tagged(models, default) for default, main in _DEFAULT_TAGS.items() if _can_read(main))
+        defaults = (_tagged(models, default) for default in _DEFAULT_TAGS)
         matches = next(filter(None, defaults), models)
     else:
         matches = _tagged(models, tag)

@@ -157,8 +157,8 @@ class Tensor:
 
     def __dlpack__(self, **options: Any) -> Any:
         """Exports a copy in host memory, since the importer may write to it."""
-        if self.dtype is dtypes.BF16:
-            raise DTypeError('bf16 cannot be exported through DLPack; use .astype("f32") or .numpy()')
+        if self.dtype in (dtypes.BF16, dtypes.F8_E4M3):
+            raise DTypeError(f'{self.dtype} cannot be exported through DLPack; use .astype("f32") or .numpy()')
         return self.numpy().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -34,8 +34,10 @@ def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | 
         return converted.to(target) if array._ref.node.traced else transfer(converted, target)
     data, own = _as_array(array)
     wanted, shape, target = own if dtype is None else dtypes.dtype(dtype), as_shape(data.shape), get_device(device)
+    dtypes.check_writable(wanted)
     check_blocks(wanted, shape)
-    if not isinstance(wanted, Scalar):
+    # NumPy would turn what is too large for f8 into NaN, where ggml saturates.
+    if not isinstance(wanted, Scalar) or (wanted is dtypes.F8_E4M3 and own is not wanted):
         encoded = tensor(data, dtypes.F32).astype(wanted)
         realize(encoded._ref.node)
         return encoded.to(target)

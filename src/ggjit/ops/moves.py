@@ -72,6 +72,7 @@ def convert(x: Tensor, dtype: DType) -> Tensor:
         return x
     if isinstance(dtype, Scalar):
         return elementwise("cast", lambda value: value, dtype, x)
+    dtypes.check_writable(dtype)
     check_blocks(dtype, x.shape)
     return apply(ENCODE, x.shape, dtype, [(x, Read.ROW)])
 

@@ -11,6 +11,7 @@ import struct
 import numpy as np
 
 from ggjit.backends.cpu.dot import render_dot
+from ggjit.backends.cpu.lookup import render_lookup
 from ggjit.backends.cpu.target import Target
 from ggjit.backends.cpu.text import Function, llvm_type, vector_of
 from ggjit.lang import Kernel, Type
@@ -66,6 +67,10 @@ class Renderer(Function):
         for memory in kernel.memories:
             if memory.space in ("argument", "status"):
                 self.bases[memory] = f"%buffer{memory.index + 1 if memory.space == 'argument' else 0}"
+            elif memory.space == "constant":
+                name = self.bases[memory] = f"@table{memory.index}"
+                words = ", ".join(f"i32 {word}" for word in memory.words)
+                self.declarations.add(f"{name} = private constant [{memory.nbytes // 4} x i32] [{words}]")
             else:
                 self.bases[memory] = self.value(f"getelementptr i8, ptr %scratch, i64 {used}")
                 used += -(-memory.nbytes // 64) * 64
@@ -170,6 +175,8 @@ class Renderer(Function):
                 return self.value(f"zext {self.convert('bitcast', half, vector_of('i16', lanes))} to {result}")
             case Op.DOT:
                 return render_dot(self, self.target, args, *node.attr)
+            case Op.LOOKUP:
+                return render_lookup(self, self.target, args[0], node.attr)
         assert source is not None
         if node.op is Op.CAST:
             return self.cast(args[0], source, type)

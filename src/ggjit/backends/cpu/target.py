@@ -51,6 +51,8 @@ class Target:
         features = {"f64", "i64", Op.PREFETCH.value}
         if self.dot:
             features |= {Op.DOT.value, "dot_u8"} if "vnni" in self.dot else {Op.DOT.value}
+        if self.is_arm or (self.dot and (self.lanes < 16 or "avx512bw" in self.features)):
+            features.add(Op.LOOKUP.value)
         if self.is_arm or "f16c" in self.features:
             features |= {Op.FROM_HALF.value, Op.TO_HALF.value}
         registers = 32 if self.is_arm or "avx512vl" in self.features else 16

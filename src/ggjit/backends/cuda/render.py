@@ -70,6 +70,7 @@ class Renderer(clike.Renderer):
         return "\n".join(
             [
                 PRELUDE,
+                *self.tables("static __device__ const unsigned {0}[{1}] = {{{2}}};"),
                 f"#define MEMBERS {(1 << min(kernel.workgroup, 32)) - 1:#x}u",
                 f"static __device__ __forceinline__ void body({', '.join([fixed, *parameters])}) {{",
                 self.body(),

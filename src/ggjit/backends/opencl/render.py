@@ -53,9 +53,8 @@ class Renderer(clike.Renderer):
         for qualifier, space in (("__local ", "shared"), ("", "private")):
             for name, words in self.arrays(space):
                 self.line(f"{qualifier}uint {name}[{words}];")
-        return (
-            f"{self.defines}{PRELUDE}\n__kernel void {kernel.symbol}({', '.join(parameters)}) {{\n{self.body()}\n}}\n"
-        )
+        head = "\n".join([self.defines + PRELUDE, *self.tables("__constant uint {0}[{1}] = {{{2}}};")])
+        return f"{head}\n__kernel void {kernel.symbol}({', '.join(parameters)}) {{\n{self.body()}\n}}\n"
 
     def bitcast(self, value: str, source: Type, type: Type) -> str:
         return value if source == type else f"as_{self.TYPES[type]}({value})"

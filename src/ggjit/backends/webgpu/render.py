@@ -72,6 +72,7 @@ class Renderer(clike.Renderer):
             self.line(f"var {name}: array<u32, {words}>;")
         body = self.body()
         lines = [SATURATE] if "saturate_i64" in body else []
+        lines += self.tables("var<private> {0} = array<u32, {1}>({2});")
         lines += [f"var<workgroup> {name}: array<u32, {words}>;" for name, words in self.arrays("shared")]
         lines.append(f"@group(0) @binding(0) var<uniform> table: array<vec4<i32>, {table_words(kernel) // 4}>;")
         binding = 1

@@ -7,12 +7,12 @@ other) is a kernel to compile. A level therefore bounds the kinds of operand, an
 from functools import cache
 
 from ggjit.conformance.case import Case, Level
-from ggjit.conformance.cases import arithmetic, attention, convolution, moves, products, reductions, types
+from ggjit.conformance.cases import arithmetic, attention, convolution, moves, products, read_only, reductions, types
 
 
 @cache
 def _all() -> list[Case]:
-    families = (moves, types, arithmetic, reductions, products, attention, convolution)
+    families = (moves, types, arithmetic, reductions, products, read_only, attention, convolution)
     return [case for family in families for case in family.cases()]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, moved, specialized, summed
-from ggjit.conformance.formats import BLOCKS, Array, block_of
+from ggjit.conformance.formats import WRITABLE, Array, block_of
 from ggjit.conformance.inputs import Input, Shape, cycled, indices
 from ggjit.ops import Tensor
 
@@ -16,7 +16,7 @@ Product = Callable[[Array, Array], Near]
 
 def cases() -> Iterator[Case]:
     yield from _dense()
-    for dtype in BLOCKS:
+    for dtype in WRITABLE:
         yield from _packed(dtype)
     yield from _fused()
 
@@ -35,7 +35,7 @@ def in_f32(w: Array, x: Array) -> Near:
     return Near(_times(w, x), summed(w.shape[-1], _times(np.abs(w), np.abs(x))))
 
 
-def _on_whole_numbers(w: Array, x: Array) -> Near:
+def on_whole_numbers(w: Array, x: Array) -> Near:
     """Codes are multiplied before their offset is taken off, so a term may be twice the row's largest weight."""
     largest = np.broadcast_to(2 * np.abs(w).max(-1, keepdims=True), w.shape)
     return Near(_times(w, x), summed(w.shape[-1] // 16, _times(largest, np.abs(x))))
@@ -44,11 +44,11 @@ def _on_whole_numbers(w: Array, x: Array) -> Near:
 def _in_int8(w: Array, x: Array) -> Near:
     """Each 32 elements of `x` move by at most half a step, and a step is 1/127 of the largest of them."""
     steps = np.abs(x).reshape(*x.shape[:-1], x.shape[-1] // 32, 32).max(-1).repeat(32, -1) / 127
-    exact = _on_whole_numbers(w, x)
+    exact = on_whole_numbers(w, x)
     return Near(exact.values, exact.slack + _times(np.abs(w), steps / 2))
 
 
-def _whole_numbers(rng: np.random.Generator, shape: Shape) -> Array:
+def whole_numbers(rng: np.random.Generator, shape: Shape) -> Array:
     """Activations that int8 holds exactly, under a scale that differs from block to block."""
     codes = rng.integers(-127, 128, (*shape[:-1], shape[-1] // 32, 32))
     np.put_along_axis(codes, rng.integers(0, 32, (*codes.shape[:-1], 1)), rng.choice([-127, 127]), -1)
@@ -78,6 +78,7 @@ def _dense() -> Iterator[Case]:
         (FULL, Input((19, 37)), Input((3, 5, 37))),
         (FULL, Input((19, 64), "f16", fill=cycled([200])), Input((4, 64), "f16", fill=cycled([100, 50, 25]))),
         (FULL, Input((19, 37), "bf16"), Input((4, 37), "bf16")),
+        (FULL, Input((19, 37), "f8_e4m3"), Input((4, 37))),
         (FULL, Input((19, 37), "i8"), Input((4, 37), "f64")),
         (FULL, Input((2, 19, 64), "q4_0"), Input((4, 3, 64))),
         (FULL, Input((19, 41), "q8_0", "cut"), Input((4, 41))),
@@ -97,8 +98,8 @@ def _packed(dtype: str) -> Iterator[Case]:
     level, depth = TINY if dtype == "q4_0" else QUICK, max(96, 2 * block_of(dtype))  # a kernel is built for one depth
     for own, rows, tokens in ((level, 5, 1), (level, 37, 3), (QUICK, 32, 8), (QUICK, 131, 1), (QUICK, 77, 70)):
         w = Input((rows, depth), dtype)
-        exact = Input((tokens, depth), fill=_whole_numbers)
-        yield computed("MUL_MAT", own, ops.mul_mat, _on_whole_numbers, w, exact, note="exact in int8")
+        exact = Input((tokens, depth), fill=whole_numbers)
+        yield computed("MUL_MAT", own, ops.mul_mat, on_whole_numbers, w, exact, note="exact in int8")
         yield computed("MUL_MAT", own, ops.mul_mat, _in_int8, w, Input((tokens, depth)))
     w = Input((37, depth), dtype)
     yield computed("MUL_MAT", level, ops.mul_mat, _in_int8, w, Input((2, depth), fill=cycled([0])), note="zeros")
@@ -107,8 +108,8 @@ def _packed(dtype: str) -> Iterator[Case]:
     yield computed("MUL_MAT", QUICK, ops.mul_mat, _in_int8, Input((37, depth), dtype, "sliced"), Input((3, depth)))
     yield computed("MUL_MAT", FULL, ops.mul_mat, _in_int8, w, Input((3, depth), "f16", "transposed"))
     for tokens in (1, 33):
-        long = Input((45, 4352), dtype), Input((tokens, 4352), fill=_whole_numbers)
-        yield computed("MUL_MAT", FULL, ops.mul_mat, _on_whole_numbers, *long, note="exact in int8")
+        long = Input((45, 4352), dtype), Input((tokens, 4352), fill=whole_numbers)
+        yield computed("MUL_MAT", FULL, ops.mul_mat, on_whole_numbers, *long, note="exact in int8")
 
     level = QUICK if dtype == "q4_0" else FULL
     yield moved("CONT", level, _repacking(ops.cont), np.asarray, w, note="repacked")
@@ -141,8 +142,8 @@ def _fused() -> Iterator[Case]:
         return specialized(lambda x, residual: run(w, x, bias, residual), 0, 1)(x, residual)
 
     for tokens in (1, 3, 70):
-        for dtype, product, level in (("q4_0", _on_whole_numbers, QUICK), ("f16", in_f32, FULL)):
-            x = Input((tokens, 96), fill=_whole_numbers)
+        for dtype, product, level in (("q4_0", on_whole_numbers, QUICK), ("f16", in_f32, FULL)):
+            x = Input((tokens, 96), fill=whole_numbers)
             inputs = Input((45, 96), dtype), x, Input((45,)), Input((tokens, 45))
             yield computed("MUL_MAT", level, run, finished(product), *inputs, note="with an epilogue")
             yield computed("MUL_MAT", FULL, as_in_a_model, finished(product), *inputs, note="compiled")

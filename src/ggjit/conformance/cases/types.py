@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed
-from ggjit.conformance.formats import BLOCKS, SCALARS, Array, block_of, is_float, rounded
+from ggjit.conformance.formats import SCALARS, WRITABLE, Array, block_of, is_float, rounded
 from ggjit.conformance.inputs import Fill, Input, Shape, cycled, integers, normal
 from ggjit.ops import Tensor
 
@@ -14,7 +14,7 @@ QUICK_CASTS = {("f32", "f16"), ("f16", "f32"), ("f32", "bf16"), ("i32", "i8"), (
 
 def cases() -> Iterator[Case]:
     yield from _scalars()
-    for dtype in BLOCKS:
+    for dtype in WRITABLE:
         yield from _blocks(dtype)
 
 
@@ -43,9 +43,30 @@ def _scalars() -> Iterator[Case]:
         level = QUICK if dtype == "f16" else FULL
         yield _cast(level, Input((65536,), dtype, fill=cycled(every)), "f32", "every pattern")
         yield _cast(QUICK, Input((8, 32768), fill=_around_ties(dtype)), dtype, "on and beside every tie")
+    yield from _f8()
     yield _cast(TINY, Input((7,), fill=cycled([np.inf, -np.inf, np.nan, 7e4, 65519, -1e-8, 0])), "f16", "extremes")
     yield _cast(FULL, Input((5, 37), view="transposed"), "f16")
     yield _cast(TINY, Input((0, 3)), "i8")
+
+
+def _f8() -> Iterator[Case]:
+    every = np.arange(256, dtype=np.uint8).view(SCALARS["f8_e4m3"])
+    yield _cast(FULL, Input((2, 128), "f8_e4m3", fill=cycled(every)), "f32", "every pattern")
+    values = every[:127].astype(np.float32)
+    ties = (values[:-1] + values[1:]) / 2
+    above = np.concatenate(
+        [values, ties, np.nextafter(ties, 0), np.nextafter(ties, 500), [464, 465, 1e9, np.inf, np.nan]]
+    )
+    x = Input((2, above.size), fill=cycled([above, -above]))
+    yield computed(
+        "CPY",
+        FULL,
+        lambda x: x.astype("f8_e4m3"),
+        lambda x: Near(np.clip(x, -448, 448)),
+        x,
+        gives="f8_e4m3",
+        note="on and beside every tie, and too large",
+    )
 
 
 def _around_ties(dtype: str) -> Fill:

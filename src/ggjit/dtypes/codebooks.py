@@ -1,0 +1,199 @@
+"""Formats that store, for each 4 or 8 elements, the number of a point in a fixed codebook.
+
+The codebooks were found by search, so no formula gives them: they come from the `gguf` package.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit import lang
+from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, flags, half
+from ggjit.lang import I32, Value
+
+
+@cache
+def _points(name: str) -> NDArray[Any]:
+    """(points, 4 or 8) of int8."""
+    from gguf import quants  # slow to import, and only building a kernel for these formats needs it
+
+    format = getattr(quants, name.upper())
+    format.init_grid()
+    return np.asarray(format.grid, np.int8).reshape(format.grid_shape)
+
+
+def _with_parity(signs: Value) -> Value:
+    """Seven stored signs, and the eighth that makes the count of negative elements even."""
+    parity = signs ^ signs >> 4
+    parity ^= parity >> 2
+    return signs | ((parity ^ parity >> 1) & 1) << 7
+
+
+def _odd(number: Value) -> Value:
+    return (number * 2 + 1).bitcast(I32)
+
+
+class Signed(BlockFormat):
+    """The codebook holds magnitudes, and each 8 elements have a byte of signs."""
+
+    D = Field(0, 2)
+
+    def point(self, block: Block, quad: Value) -> Value:
+        raise NotImplementedError
+
+    def signs(self, block: Block, octet: Value) -> Value:
+        raise NotImplementedError
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        points = _points(self.name)
+        words = points.shape[1] // 4
+        magnitudes = lang.table(points.tobytes())[lang.index(self.point(block, quad)) * words + quad % words]
+        negative = flags(self.signs(block, quad // 2) >> quad % 2 * 4 & 15)
+        return (magnitudes ^ negative * 0xFF) + negative  # no magnitude is zero, so nothing carries into the next byte
+
+
+class IQ2(Signed):
+    lowest, highest = -43, 43
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D) * 0.125
+
+
+class IQ2_XXS(IQ2):
+    """Each 32 elements have a word of four points, and a word of four times seven signs and a subscale."""
+
+    fields = _, QS = Signed.D, Field(2, 64)
+
+    def point(self, block: Block, quad: Value) -> Value:
+        return block.read(self.QS, quad // 8 * 8, 4) >> quad // 2 % 4 * 8 & 0xFF
+
+    def signs(self, block: Block, octet: Value) -> Value:
+        return _with_parity(block.read(self.QS, octet // 4 * 8 + 4, 4) >> octet % 4 * 7 & 0x7F)
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return _odd(block.read(self.QS, group * 8 + 4, 4) >> 28)
+
+
+class IQ2_XS(IQ2):
+    """Each 8 elements have nine bits of point and seven signs."""
+
+    fields = _, QS, SUBSCALES = Signed.D, Field(2, 64), Field(66, 8)
+    group = 16
+
+    def point(self, block: Block, quad: Value) -> Value:
+        return bits(block, self.QS, quad // 2, 16) & 0x1FF
+
+    def signs(self, block: Block, octet: Value) -> Value:
+        return _with_parity(bits(block, self.QS, octet, 16) >> 9)
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return _odd(bits(block, self.SUBSCALES, group, 4))
+
+
+class IQ2_S(IQ2):
+    fields = _, LOW, SIGNS, HIGH, SUBSCALES = Signed.D, Field(2, 32), Field(34, 32), Field(66, 8), Field(74, 8)
+    group = 16
+
+    def point(self, block: Block, quad: Value) -> Value:
+        return bits(block, self.LOW, quad // 2, 8) | bits(block, self.HIGH, quad // 2, 2) << 8
+
+    def signs(self, block: Block, octet: Value) -> Value:
+        return bits(block, self.SIGNS, octet, 8)
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return _odd(bits(block, self.SUBSCALES, group, 4))
+
+
+class IQ3_XXS(Signed):
+    """Each 32 elements have eight points, and a word of signs and subscale like IQ2_XXS's."""
+
+    fields = _, POINTS, SIGNS = Signed.D, Field(2, 64), Field(66, 32)
+    lowest, highest = -62, 62
+
+    def point(self, block: Block, quad: Value) -> Value:
+        return bits(block, self.POINTS, quad, 8)
+
+    def signs(self, block: Block, octet: Value) -> Value:
+        return _with_parity(block.read(self.SIGNS, octet // 4 * 4, 4) >> octet % 4 * 7 & 0x7F)
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D) * 0.25
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return _odd(block.read(self.SIGNS, group * 4, 4) >> 28)
+
+
+class IQ3_S(Signed):
+    fields = _, LOW, HIGH, SIGNS, SUBSCALES = Signed.D, Field(2, 64), Field(66, 8), Field(74, 32), Field(106, 4)
+    lowest, highest = -15, 15
+
+    def point(self, block: Block, quad: Value) -> Value:
+        return bits(block, self.LOW, quad, 8) | bits(block, self.HIGH, quad, 1) << 8
+
+    def signs(self, block: Block, octet: Value) -> Value:
+        return bits(block, self.SIGNS, octet, 8)
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return _odd(bits(block, self.SUBSCALES, group, 4))
+
+
+class IQ1(BlockFormat):
+    """A point is eight of -1, 0 and 1, all moved up or down by an eighth. Codes count eighths."""
+
+    lowest, highest, zero = 0, 18, 9
+
+    def moved(self, point: Value, down: Value, quad: Value) -> Value:
+        # A word for each point, with its second four elements in the high nibbles, halves the table.
+        levels = _points(self.name) + 1
+        word = lang.table((levels[:, :4] | levels[:, 4:] << 4).tobytes())[point]
+        return (word >> quad % 2 * 4 & 0x03030303) << 3 | (down ^ 1) * 0x02020202
+
+
+class IQ1_S(IQ1):
+    """Each 32 elements have 16 bits: three more for each of four points, three of subscale, and the direction."""
+
+    fields = D, LOW, HIGH = Field(0, 2), Field(2, 32), Field(34, 16)
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        high = bits(block, self.HIGH, quad // 8, 16)
+        return self.moved(bits(block, self.LOW, quad // 2, 8) | (high >> quad // 2 % 4 * 3 & 7) << 8, high >> 15, quad)
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D) * 0.125
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return _odd(bits(block, self.HIGH, group, 16) >> 12 & 7)
+
+
+class IQ1_M(IQ1):
+    """Each point has its own direction. Each 16 bits of SCALES hold four subscales and a nibble of the f16 scale."""
+
+    fields = LOW, HIGH, SCALES = Field(0, 32), Field(32, 16), Field(48, 8)
+    group = 16
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        high = bits(block, self.HIGH, quad // 2, 4)
+        return self.moved(bits(block, self.LOW, quad // 2, 8) | (high & 7) << 8, high >> 3, quad)
+
+    def scale(self, block: Block) -> Value:
+        a, b, c, d = (bits(block, self.SCALES, lang.index(4 * part + 3), 4) << 4 * part for part in range(4))
+        return lang.from_half(a | b | c | d) * 0.125
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return _odd(bits(block, self.SCALES, group // 4, 16) >> group % 4 * 3 & 7)
+
+
+CODEBOOKS = (
+    IQ1_S("iq1_s", 256, 50),
+    IQ1_M("iq1_m", 256, 56),
+    IQ2_XXS("iq2_xxs", 256, 66),
+    IQ2_XS("iq2_xs", 256, 74),
+    IQ2_S("iq2_s", 256, 82),
+    IQ3_XXS("iq3_xxs", 256, 98),
+    IQ3_S("iq3_s", 256, 110),
+)

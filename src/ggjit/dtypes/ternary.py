@@ -1,0 +1,68 @@
+"""Formats of two bits or fewer under one f16 scale, for models that were trained with such weights."""
+
+from ggjit import lang
+from ggjit.dtypes.blocks import Block, BlockFormat, Field, bit_pairs, bits, flags, half
+from ggjit.lang import U32, Value
+
+
+class Q1_0(BlockFormat):
+    """A sign for each element."""
+
+    fields = D, QS = Field(0, 2), Field(2, 16)
+    lowest, highest, zero = 0, 2, 1
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return flags(bits(block, self.QS, quad, 4)) << 1
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+
+class Q2_0(BlockFormat):
+    """A byte holds four adjacent elements."""
+
+    fields = D, QS = Field(0, 2), Field(2, 16)
+    lowest, highest, zero = 0, 3, 1
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        packed = bits(block, self.QS, quad, 8)
+        packed |= packed << 12
+        return (packed | packed << 6) & 0x03030303
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+
+class TQ1_0(BlockFormat):
+    """A byte is a fraction of 256 with five digits in base 3. Runs of 32, 16 and 4 bytes give a digit each in turn."""
+
+    fields = QS, D = Field(0, 52), Field(52, 2)
+    lowest, highest, zero = 0, 2, 1
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        def by_run(first: Value, second: Value, third: Value | int) -> Value:
+            return lang.select(quad < 40, first, lang.select(quad < 60, second, third))
+
+        word = block.read(self.QS, by_run(quad % 8, quad % 4 + 8, 12) * 4, 4)
+        digit = by_run(quad // 8, quad // 4 - 10, quad % 4)
+        power = lang.select(digit < 4, lang.const(0x1B090301, U32) >> digit % 4 * 8 & 0xFF, 81)  # 3 ** digit
+        # Alternate bytes, so that each product has 16 bits to itself.
+        even, odd = (((word >> shift & 0x00FF00FF) * power & 0x00FF00FF) * 3 & 0x03000300 for shift in (0, 8))
+        return even >> 8 | odd
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+
+class TQ2_0(BlockFormat):
+    fields = QS, D = Field(0, 64), Field(64, 2)
+    lowest, highest, zero = 0, 3, 1
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return bit_pairs(block, self.QS, quad)
+
+    def scale(self, block: Block) -> Value:
+        return half(block, self.D)
+
+
+TERNARY = (Q1_0("q1_0", 128, 18), Q2_0("q2_0", 64, 18), TQ1_0("tq1_0", 256, 54), TQ2_0("tq2_0", 256, 66))
