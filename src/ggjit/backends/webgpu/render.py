@@ -39,6 +39,11 @@ def bound_memories(kernel: Kernel) -> list[Memory]:
     return [memory for memory in kernel.memories if memory.space in ("argument", "status")]
 
 
+def constant_memories(kernel: Kernel) -> list[Memory]:
+    """These are bound last, as uniform buffers: a shader's own arrays are copied for each thread that indexes them."""
+    return [memory for memory in kernel.memories if memory.space == "constant"]
+
+
 class Renderer(clike.Renderer):
     TYPES: ClassVar = {
         BOOL: "bool", I32: "i32", U32: "u32", F32: "f32", I64: PAIR, U64: PAIR, F64: PAIR, U32.vector(4): "vec4<u32>",
@@ -72,13 +77,15 @@ class Renderer(clike.Renderer):
             self.line(f"var {name}: array<u32, {words}>;")
         body = self.body()
         lines = [SATURATE] if "saturate_i64" in body else []
-        lines += self.tables("var<private> {0} = array<u32, {1}>({2});")
         lines += [f"var<workgroup> {name}: array<u32, {words}>;" for name, words in self.arrays("shared")]
         lines.append(f"@group(0) @binding(0) var<uniform> table: array<vec4<i32>, {table_words(kernel) // 4}>;")
         binding = 1
         for memory, bound in self.segments.items():
             lines += self.accessors(memory, range(binding, binding + binding_count(bound)), bound)
             binding += binding_count(bound)
+        for n, memory in enumerate(constant_memories(kernel), binding):
+            name, vectors = clike.memory_name(memory), -(-memory.nbytes // 16)
+            lines.append(f"@group(0) @binding({n}) var<uniform> {name}: array<vec4<u32>, {vectors}>;")
         return "\n".join(
             [
                 *lines,
@@ -126,6 +133,8 @@ class Renderer(clike.Renderer):
 
     def read(self, memory: Memory, offset: str, width: int) -> str:
         name = clike.memory_name(memory)
+        if memory.space == "constant":
+            return f"{name}[({offset}) >> 4u][(({offset}) >> 2u) & 3]"
         if width == 16 and self.kernel.memories[memory]:
             return f"vec4({', '.join(self.read(memory, clike.plus(offset, at), 4) for at in range(0, 16, 4))})"
         if memory.nbytes:

@@ -12,10 +12,17 @@ import wgpu
 from ggjit.backends.device import Buffer, Bytes, Launch, Recording
 from ggjit.backends.gpu import GpuDevice, GpuRecording, Kind, build_error, padded
 from ggjit.backends.request import Request, power_of_two
-from ggjit.backends.webgpu.render import Renderer, Segments, binding_count, bound_memories, table_words
+from ggjit.backends.webgpu.render import (
+    Renderer,
+    Segments,
+    binding_count,
+    bound_memories,
+    constant_memories,
+    table_words,
+)
 from ggjit.errors import UnsupportedError
 from ggjit.lang import I32, Capabilities, Kernel
-from ggjit.lang.ir import Op
+from ggjit.lang.ir import Memory, Op
 
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 LARGEST_TENSOR = (1 << 31) - 1  # bytes: WGSL's offsets are i32
@@ -52,6 +59,7 @@ class WebGpuDevice(GpuDevice):
         limits = {"binding_bytes": self.segment_bytes, "bindings": self.bindings, "grid": self.grid}
         super().__init__(request, caps, f"{info['device']} ({info['backend_type']})", kind, limits)
         self._pipelines: dict[tuple[str, Segments], Any] = {}
+        self._constants: dict[Memory, Any] = {}
         self._staged = 0  # bytes written since the last wait
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -124,6 +132,7 @@ class WebGpuDevice(GpuDevice):
             kinds = ["uniform"]
             for memory, bound in zip(bound_memories(kernel), segments, strict=True):
                 kinds += ["storage" if kernel.memories[memory] else "read-only-storage"] * binding_count(bound)
+            kinds += ["uniform"] * len(constant_memories(kernel))
             entries = [
                 {"binding": n, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
                 for n, kind in enumerate(kinds)
@@ -139,6 +148,14 @@ class WebGpuDevice(GpuDevice):
                 raise build_error(kernel, error) from None
             self._pipelines[kernel.digest, segments] = pipeline, layout
         return self._pipelines[kernel.digest, segments]  # type: ignore[no-any-return]
+
+    def constant(self, memory: Memory) -> Any:
+        """The buffer that holds a constant table."""
+        if memory not in self._constants:
+            with self.driver():
+                content = memory.content + bytes(-memory.nbytes % 16)
+                self._constants[memory] = self.handle.create_buffer_with_data(data=content, usage=USAGE)
+        return self._constants[memory]
 
     def record(self, launches: Sequence[Launch]) -> Recording:
         return WebGpuRecording(self, launches)
@@ -171,6 +188,8 @@ class WebGpuRecording(GpuRecording):
                 resources += [
                     {"buffer": buffer.segments[n], "offset": 0, "size": buffer.segments[n].size} for n in bound or [0]
                 ]
+            tables = map(device.constant, constant_memories(kernel))
+            resources += [{"buffer": each, "offset": 0, "size": each.size} for each in tables]
             entries = [{"binding": n, "resource": resource} for n, resource in enumerate(resources)]
             dispatches.append((pipeline, device.handle.create_bind_group(layout=layout, entries=entries)))
         self._prepared[number] = dispatches
