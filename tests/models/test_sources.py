@@ -163,6 +163,11 @@ def test_a_tag_picks_a_file_or_its_shards(hub, tag, files):
     assert resolve(f"owner/name-GGUF{tag}") == path
 
 
+def test_with_no_tag_q4_k_m_comes_first(hub):
+    hub.add(*GGUFS, "m-Q4_K_M.gguf")
+    assert resolve("owner/name").read_text() == "m-Q4_K_M.gguf"
+
+
 def test_a_missing_shard_is_fetched(hub):
     hub.add(*GGUFS)
     second = resolve("owner/name:Q6_K").with_name(Path(SHARDS[1]).name)
