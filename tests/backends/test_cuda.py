@@ -70,3 +70,12 @@ def test_architectures():
     assert architecture_for(990).startswith("compute_")
     with pytest.raises(gg.DeviceError, match="use vulkan"):
         architecture_for(52)
+
+
+def test_a_driver_older_than_nvrtc_is_refused(shim):
+    shim.version = 12080
+    try:
+        with pytest.raises(gg.DeviceError, match=r"driver is for CUDA 12.*release 580"):
+            get_device("cuda/workgroup=2")
+    finally:
+        shim.version = 13000

@@ -54,7 +54,16 @@ def test_tensors_in_many_segments():
     w, x = gg.tensor(rng.standard_normal((100, 256)), "q4_0"), gg.tensor(rng.standard_normal((6, 256)), "f32")
     np.testing.assert_allclose(gg.mul_mat(w.to(device), x.to(device)).numpy(), gg.mul_mat(w, x).numpy(), atol=1e-4)
     with pytest.raises(gg.UnsupportedError, match="fill all 8 bindings"):
-        (gg.tensor(np.zeros(9000, np.float32), device=device) + 1).numpy()
+        gg.get_rows(gg.tensor(np.zeros((9, 1000), np.float32), device=device), gg.tensor([0], device=device)).numpy()
+
+
+def test_maps_of_more_segments_than_there_are_bindings():
+    device, rng = devices.need("webgpu/binding=4096/bindings=8"), np.random.default_rng(0)
+    x, y = rng.standard_normal((2, 23, 501), np.float32)
+    a, b = gg.tensor(x, device=device), gg.tensor(y, device=device)
+    assert np.array_equal(gg.reglu(a, b).numpy(), np.maximum(x, 0) * y)
+    assert np.array_equal(gg.concat([a[::-1], b], 1).numpy(), np.concatenate([x[::-1], y], 1))
+    np.testing.assert_allclose(gg.sum_rows(a * b[0]).numpy(), (x * y[0]).sum(1, keepdims=True), atol=1e-4)
 
 
 def test_bytes_move_at_any_offset(gpu):

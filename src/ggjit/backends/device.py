@@ -47,6 +47,7 @@ class Launch:
     buffers: tuple[tuple[Buffer | int, int], ...]  # a buffer or its position, and the byte at which the argument starts
     scalars: tuple[int, ...]  # positions among the values
     tasks: int  # likewise
+    touched: tuple[range, ...] = ()  # if given, the only bytes of each argument that it uses
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ggjit.backends import system
 from ggjit.backends.device import Buffer, BuildError, Device, DeviceInfo, Launch, Recording, check_status
 from ggjit.backends.request import Request
-from ggjit.errors import DeviceError, OutOfMemoryError
+from ggjit.errors import DeviceError, Error, OutOfMemoryError
 from ggjit.lang import Capabilities, Kernel
 from ggjit.lang.memory import ALIGNMENT, STATUS_BYTES
 
@@ -81,6 +81,8 @@ class GpuDevice(Device):
         with self._lock:
             try:
                 yield
+            except Error:
+                raise
             except self.DRIVER_ERRORS as error:
                 if self.is_out_of_memory(error):
                     raise self.out_of_memory(str(error).strip()) from None

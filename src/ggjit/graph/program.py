@@ -17,6 +17,7 @@ from ggjit.graph.fusion import Step, fuse
 from ggjit.graph.lowering import Lowered, lower
 from ggjit.graph.nodes import Node
 from ggjit.graph.ordering import order_steps
+from ggjit.graph.splitting import split
 from ggjit.lang import Kernel
 from ggjit.lang.fold import evaluate
 
@@ -51,9 +52,11 @@ class Program:
         places |= self._place_temporaries(steps, homes, places)
 
         specialize = any(isinstance(size, Dim) for node in inputs for size in node.shape)
-        running = [step for step in steps if step.template and not _is_empty(step)]
+        running = [piece for step in steps if step.template and not _is_empty(step) for piece in split(step, device)]
         self._values: dict[Hashable, int] = {}
-        self.launches = [self._launch(step, lower(step, device, specialize), homes, places) for step in running]
+        self.launches = [
+            self._launch(step, lower(step, device, specialize), spans, homes, places) for step, spans in running
+        ]
         self.recording = device.record(self.launches)
         self._evaluated: tuple[Mapping[Symbol, int], NDArray[np.int64]] | None = None
 
@@ -73,7 +76,12 @@ class Program:
         return {node: (self.arenas[arena], offset) for node, (arena, offset) in zip(spans, places, strict=True)}
 
     def _launch(
-        self, step: Step, lowered: Lowered, homes: dict[Node, Node], places: dict[Node, tuple[Buffer | int, int]]
+        self,
+        step: Step,
+        lowered: Lowered,
+        spans: dict[Node, range],
+        homes: dict[Node, Node],
+        places: dict[Node, tuple[Buffer | int, int]],
     ) -> Launch:
         def place(node: Node) -> tuple[Buffer | int, int]:
             if (home := homes.get(node, node)) in places:
@@ -89,9 +97,8 @@ class Program:
 
         scalars = tuple(map(_word, lowered.scalars))
         tasks = (lowered.kernel, scalars, dims.product(step.output.shape))
-        return Launch(
-            lowered.kernel, tuple(map(place, lowered.buffers)), tuple(map(position, scalars)), position(tasks)
-        )
+        buffers, touched = tuple(map(place, lowered.buffers)), tuple(spans[node] for node in lowered.buffers if spans)
+        return Launch(lowered.kernel, buffers, tuple(map(position, scalars)), position(tasks), touched)
 
     def _evaluate(self, sizes: Mapping[Symbol, int]) -> NDArray[np.int64]:
         """The numbers that launches name: scalar arguments, and counts of tasks."""

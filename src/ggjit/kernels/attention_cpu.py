@@ -1,6 +1,6 @@
 """Causal flash attention over the paged cache, with each thread working alone: on a CPU, or as a GPU's last resort.
 
-A task is one split of one token's keys, for all the query heads that share a key head. It takes the keys a stretch at a
+A task is one split of one token's keys, for a group of query heads with one key head. It takes the keys a stretch at a
 time: scores, then their exponentials, then the weighted values, with a running maximum between stretches.
 """
 
@@ -17,11 +17,11 @@ KEYS = STRETCH * PAGE
 
 
 def attend(problem: Attention) -> None:
-    with alone(problem.grid) as (head, split, token):
+    with alone(problem.grid) as (team, split, token):
         pages = problem.pages(token)
         used, first_page, end_page = pages.split(split, problem.heads.splits)
         with lang.when(used):
-            task = _Task(problem, pages, head)
+            task = _Task(problem, pages, team)
             task.begin(token)
             with lang.loop(first_page, end_page, STRETCH) as start:
                 stop = lang.minimum(start + STRETCH, end_page)
@@ -37,8 +37,9 @@ def attend(problem: Attention) -> None:
 class _Task:
     """Its arrays have a row for each query head."""
 
-    def __init__(self, problem: Attention, pages: Pages, head: Value) -> None:
-        self.problem, self.cache, self.pages, self.head = problem, problem.cache, pages, head
+    def __init__(self, problem: Attention, pages: Pages, team: Value) -> None:
+        self.problem, self.cache, self.pages = problem, problem.cache, pages
+        self.head, self.first_query = team // problem.heads.groups, team * problem.heads.group
         self.size, self.group, self.lanes = problem.heads.size, problem.heads.group, lang.capabilities().lanes
         self.queries, self.sums, self.scores = (lang.array(F32, self.group * n) for n in (self.size, self.size, KEYS))
         self.peaks, self.weights, self.shrinks = (lang.array(F32, self.group) for _ in range(3))
@@ -56,7 +57,7 @@ class _Task:
                 self.queries[d + row * self.size] = x * self.problem.scale
                 self.sums[d + row * self.size] = lang.const(0.0, F32)
 
-            lang.strips(0, self.size, self.lanes, self.problem.q.row((token, self.head * self.group + row)).f32, keep)
+            lang.strips(0, self.size, self.lanes, self.problem.q.row((token, self.first_query + row)).f32, keep)
             self.peaks[row], self.weights[row] = lang.const(LOWEST, F32), lang.const(0.0, F32)
 
     def score(self, page: Value, following: Value, at: Value) -> None:
@@ -118,7 +119,7 @@ class _Task:
     def store(self, split: Value, token: Value) -> None:
         out, size = self.problem.out, self.size
         with lang.loop(self.group) as row:
-            at = (split, token, self.head * self.group + row)
+            at = (split, token, self.first_query + row)
             lang.strips(
                 0, size, self.lanes, lambda d: self.sums[d + row * size], lambda d, x: out.__setitem__((*at, d), x)
             )

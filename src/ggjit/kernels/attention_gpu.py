@@ -1,6 +1,6 @@
 """Causal flash attention over the paged cache, on a GPU.
 
-A workgroup takes one split of one token's keys, for all the query heads that share a key head. Its threads are first
+A workgroup takes one split of one token's keys, for a group of query heads with one key head. Its threads are first
 keys, which they score, and then dimensions, which they sum; the weights pass between the two through shared memory.
 """
 
@@ -10,8 +10,6 @@ from ggjit.kernels.operands import LOWEST
 from ggjit.kernels.paging import PAGE, Attention, Heads, key_at, value_at
 from ggjit.lang import F32
 
-MOST_HEADS = 16  # of a group: each takes several registers in every thread
-
 
 def _threads(heads: Heads) -> int:
     return workgroup_size(64 if heads.size <= 64 else 128)
@@ -20,13 +18,13 @@ def _threads(heads: Heads) -> int:
 def suits(heads: Heads) -> bool:
     threads = _threads(heads)
     shared = 4 * heads.group * (heads.size + 3 * threads) + 8 * threads  # queries, weights, and room for reductions
-    return threads >= PAGE and heads.group <= MOST_HEADS and shared <= lang.capabilities().shared_bytes
+    return threads >= PAGE and shared <= lang.capabilities().shared_bytes
 
 
 def attend(problem: Attention) -> None:
     size, rows, threads, cache = problem.heads.size, range(problem.heads.group), _threads(problem.heads), problem.cache
-    head, split, token = unravel(lang.tasks(count(problem.grid), threads), problem.grid)
-    me, pages = lang.thread(), problem.pages(token)
+    team, split, token = unravel(lang.tasks(count(problem.grid), threads), problem.grid)
+    head, me, pages = team // problem.heads.groups, lang.thread(), problem.pages(token)
     used, first_page, end_page = pages.split(split, problem.heads.splits)
     queries, weights = lang.array(F32, len(rows) * size, "shared"), lang.array(F32, len(rows) * threads, "shared")
     zero = lang.const(0.0, F32)
@@ -37,7 +35,7 @@ def attend(problem: Attention) -> None:
     end = lang.select(used, lang.minimum(end_page * PAGE, pages.position + 1), 0)
 
     with lang.loop(lang.select(used, len(rows), 0)) as number:
-        query = problem.q.row((token, head * len(rows) + number))
+        query = problem.q.row((token, team * len(rows) + number))
         with lang.loop(me, size, threads) as d:
             queries[number * size + d] = query.f32(d) * problem.scale
     with lang.loop(first_page * PAGE, end, threads) as start:
@@ -66,7 +64,7 @@ def attend(problem: Attention) -> None:
                     for each, value in zip(sums[row], values, strict=True):
                         each.value = lang.fma(weight, value, each.value)
     for row in rows:
-        at = (split, token, head * len(rows) + row)
+        at = (split, token, team * len(rows) + row)
         for d, each in zip(dims, sums[row], strict=True):
             with lang.when(used & (d < size)):
                 problem.out[*at, d] = each.value

@@ -22,13 +22,20 @@ from ggjit.lang import Index, Value
 PAGE = 32  # tokens
 SPLIT_PAGES = 4  # a split of fewer pages costs more to start and merge than it saves
 TAIL = 16  # floats after a partial result's sum: two are used, and the rest keep the next one aligned
+MOST_HEADS = 8  # in a task: each takes registers, and shared or private memory
 
 
 @dataclass(frozen=True)
 class Heads:
     size: int
-    group: int  # query heads for each key head
+    group: int  # query heads that one task takes, all of one key head
+    groups: int  # for each key head
     splits: int
+
+    @staticmethod
+    def of(size: int, per_key_head: int, splits: int) -> Heads:
+        group = max(count for count in range(1, MOST_HEADS + 1) if per_key_head % count == 0)
+        return Heads(size, group, per_key_head // group, splits)
 
 
 def splits_used(position: Value, most: Index) -> Value:
@@ -59,7 +66,8 @@ class Attention:
         self.out, self.q, self.cache, self.heads = View(output, writable=True), Operand(queries), Operand(cache), heads
         *self._batch, scale = rest
         self.scale = scalar(scale)
-        self.grid = (self.cache.shape[1], heads.splits, self.q.shape[0])  # tokens last: neighbours read the same pages
+        # Tokens last, since neighbours then read the same pages.
+        self.grid = (self.cache.shape[1] * heads.groups, heads.splits, self.q.shape[0])
 
     def pages(self, token: Value) -> Pages:
         return Pages(token, self.cache.shape[0], *self._batch)

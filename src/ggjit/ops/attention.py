@@ -139,7 +139,7 @@ def paged_attention(q: Tensor, cache: Tensor, where: Paging, scale: float) -> Te
     if not isinstance(group, int) or cache.shape[1:] != page_shape(cache.shape[1], size) or not cache.size:
         raise ShapeError(f"queries {q.shape} do not fit a cache of shape {cache.shape}")
     splits = schedules.attention_splits(q._ref.node.device.caps)
-    attend = Schedule("attention", schedules.attend, (("heads", paging.Heads(size, group, splits)),))
+    attend = Schedule("attention", schedules.attend, (("heads", paging.Heads.of(size, group, splits)),))
     inputs, shape = [(q, Read.ROW), (cache, Read.STORED)], (splits, tokens, heads, size + paging.TAIL)
     partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale)], indices=where.indices(tokens))
 

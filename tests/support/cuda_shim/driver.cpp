@@ -22,7 +22,7 @@ extern "C" {
 Position threadIdx, blockIdx;
 // Tests read and set these.
 long long shim_kernel_launches, shim_graph_launches, shim_captures, shim_bytes_to_host, shim_bytes_to_device;
-long long shim_bytes_held, shim_memory = 8ll << 30, shim_error, shim_kernel_threads = 1024;
+long long shim_bytes_held, shim_memory = 8ll << 30, shim_error, shim_kernel_threads = 1024, shim_version = 13000;
 char shim_folder[4096];
 }
 
@@ -102,7 +102,7 @@ static int copy(void* target, const void* source, size_t bytes, const void* on_d
 
 extern "C" {
 int cuInit(unsigned) { return SUCCESS; }
-int cuDriverGetVersion(int* version) { *version = 13000; return SUCCESS; }
+int cuDriverGetVersion(int* version) { *version = shim_version; return SUCCESS; }
 int cuDeviceGetCount(int* count) { *count = 1; return SUCCESS; }
 int cuDeviceGet(int* device, int index) { *device = index; return SUCCESS; }
 int cuDeviceGetName(char* name, int size, int) { strncpy(name, "CPU shim", size); return SUCCESS; }

@@ -207,7 +207,9 @@ class _Graph:
 def open_device(request: Request) -> Device:
     try:
         call(cu.cuInit, 0)
-        count = call(cu.cuDeviceGetCount)
+        count, supported = call(cu.cuDeviceGetCount), call(cu.cuDriverGetVersion) // 1000
+        if count and supported < int(compiler.version().split(".")[0]):
+            raise DeviceError(f"the driver is for CUDA {supported}, older than NVRTC {compiler.version()}. {REMEDY}")
         if request.index < count:
             return CudaDevice(request)
     except DeviceError:

@@ -37,7 +37,7 @@ class Segmented(Buffer):
 
 
 class WebGpuDevice(GpuDevice):
-    DRIVER_ERRORS = (wgpu.GPUError, wgpu.GPUPipelineError)
+    DRIVER_ERRORS = (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError)  # the last from a buffer that cannot be mapped
     arena_bytes = 0  # one buffer cannot be bound both read-only and writable, even for ranges that are apart
 
     def __init__(self, request: Request, device: Any, kind: Kind) -> None:
@@ -144,7 +144,7 @@ class WebGpuDevice(GpuDevice):
                     layout=self.handle.create_pipeline_layout(bind_group_layouts=[layout]),
                     compute={"module": module, "entry_point": "main"},
                 )
-            except self.DRIVER_ERRORS as error:
+            except (wgpu.GPUError, wgpu.GPUPipelineError) as error:
                 raise build_error(kernel, error) from None
             self._pipelines[kernel.digest, segments] = pipeline, layout
         return self._pipelines[kernel.digest, segments]  # type: ignore[no-any-return]
@@ -175,13 +175,14 @@ class WebGpuRecording(GpuRecording):
         self._prepared: list[Any] = [None] * len(launches)
 
     def bind(self, number: int, arguments: list[Any]) -> None:
-        kernel, device = self.launches[number].kernel, self.device
+        launch, device = self.launches[number], self.device
+        kernel = launch.kernel
         buffers = [
             arguments[each.index] if each.space == "argument" else self.status for each in bound_memories(kernel)
         ]
         which, start = divmod(4 * self.starts[number], device.segment_bytes)
         dispatches = []
-        for segments in self._passes(kernel, [len(buffer.segments) for buffer in buffers]):
+        for segments in self._passes(launch, buffers):
             pipeline, layout = device.pipeline(kernel, segments)
             resources = [{"buffer": self.table.segments[which], "offset": start, "size": 4 * table_words(kernel)}]
             for buffer, bound in zip(buffers, segments, strict=True):
@@ -194,22 +195,29 @@ class WebGpuRecording(GpuRecording):
             dispatches.append((pipeline, device.handle.create_bind_group(layout=layout, entries=entries)))
         self._prepared[number] = dispatches
 
-    def _passes(self, kernel: Kernel, counts: list[int]) -> Iterator[Segments]:
-        """One pass with every segment bound; or if those are too many, a pass for each part of the output."""
-        memories, bindings = bound_memories(kernel), self.device.bindings
-        whole = [range(count) if count > 1 else None for count in counts]
-        if sum(counts) <= bindings:
+    def _passes(self, launch: Launch, buffers: list[Segmented]) -> Iterator[Segments]:
+        """One pass with all that it touches bound; or if that is too much, a pass for each part of the output."""
+        kernel, bindings, size = launch.kernel, self.device.bindings, self.device.segment_bytes
+        memories = bound_memories(kernel)
+        whole = [range(len(buffer.segments)) if len(buffer.segments) > 1 else None for buffer in buffers]
+        for n, memory in enumerate(memories):
+            if launch.touched and whole[n]:
+                span, offset = launch.touched[memory.index], launch.buffers[memory.index][1]
+                whole[n] = range((offset + span[0]) // size, (offset + span[-1]) // size + 1)
+        needed = sum(map(binding_count, whole))
+        if needed <= bindings:
             yield tuple(whole)
             return
         output = next(n for n, each in enumerate(memories) if each.space == "argument" and kernel.memories[each])
-        spare = bindings - (sum(counts) - counts[output])
+        written = whole[output] or range(1)
+        spare = bindings - (needed - len(written))
         if spare < 1:
             raise UnsupportedError(
-                f"the inputs of {kernel.name} fill all {bindings} bindings of {self.device.segment_bytes:,} bytes that "
-                f"{self.device} has; use smaller tensors or another device"
+                f"the inputs of {kernel.name} fill all {bindings} bindings of {size:,} bytes that {self.device} has; "
+                "use smaller tensors or another device"
             )
-        for first in range(0, counts[output], spare):
-            yield (*whole[:output], range(counts[output])[first : first + spare], *whole[output + 1 :])
+        for first in range(0, len(written), spare):
+            yield (*whole[:output], written[first : first + spare], *whole[output + 1 :])
 
     def submit(self) -> None:
         encoder, most = self.device.handle.create_command_encoder(), self.device.grid

@@ -117,6 +117,7 @@ def _attention() -> Iterator[Case]:
         (FULL, (8, 1, 80)),
         (FULL, (10, 2, 22)),
         (FULL, (4, 1, 256)),
+        (FULL, (40, 2, 16)),  # more query heads for each key head than one task takes
     ):
         yield case(level, heads, (70, 70))
         yield case(level, heads, (32, 1), (33, 2), (129, 3), (1, 1), (700, 2))
