@@ -75,9 +75,11 @@ def test_cuda_running_out_of_memory_and_being_lost():
         shim.error = 719
         with pytest.raises(gg.DeviceError, match=r"lost; restart.*LAUNCH_FAILED"):
             (x + x).numpy()
+        with pytest.raises(gg.DeviceError, match="lost; restart"):  # while loading a kernel, which is not to blame
+            (x / x - x).numpy()
     finally:
         shim.memory, shim.error = before, 0
-    assert (x + x).item() == 2
+    assert (x / x - x).item() == 0
 
 
 def test_a_lost_webgpu_device():

@@ -2,9 +2,10 @@
 
 import math
 
+from ggjit import lang
 from ggjit.dtypes import BlockFormat
 from ggjit.kernels.grid import gather, share
-from ggjit.kernels.operands import Operand, View, checked
+from ggjit.kernels.operands import Operand, View, check
 from ggjit.kernels.sources import Source
 
 
@@ -19,8 +20,9 @@ def scatter_rows(output: Source, source: Source, rows: Source) -> None:
     """output[rows[i]] = source[i], for (R, K), (N, K) and (N,)."""
     target, operand = View(output, writable=True), Operand(source)
     with share(operand.shape, operand.reduces) as mine:
-        row = checked(Operand(rows)[mine.outer], target.shape[0])
-        mine.each(operand.row(mine.outer).bits, lambda column, bits: target.store_bits((row, column), bits))
+        (row, good), values = check(Operand(rows)[mine.outer], target.shape[0]), operand.row(mine.outer)
+        with lang.when(good):
+            mine.each(values.bits, lambda column, bits: target.store_bits((row, column), bits))
 
 
 def encode(output: Source, source: Source) -> None:

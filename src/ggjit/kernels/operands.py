@@ -156,10 +156,15 @@ class View:
 
 
 def checked(position: Value, limit: Index) -> Value:
-    """An index that came from data. If it is outside `range(limit)`, that is reported and 0 stands in for it."""
+    """An index that came from data, for reading. If it is outside `range(limit)`, 0 stands in for it."""
+    return check(position, limit)[0]
+
+
+def check(position: Value, limit: Index) -> tuple[Value, Value]:
+    """`checked`, and whether the index was good: a write through a bad one must be left out. A bad one is reported."""
     position, limit = lang.saturate(position, lang.capabilities().index), lang.index(limit)
     bad = (position < 0) | (position >= limit)
     for lane in range(position.lanes):
         with lang.when(bad[lane]):
             lang.report_bad_index(position[lane], limit)
-    return lang.select(bad, 0, position)
+    return lang.select(bad, 0, position), ~bad

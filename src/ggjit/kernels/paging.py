@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from ggjit import lang
 from ggjit.kernels.grid import share
-from ggjit.kernels.operands import Operand, View, checked, scalar
+from ggjit.kernels.operands import Operand, View, check, checked, scalar
 from ggjit.kernels.sources import Source
 from ggjit.lang import Index, Value
 
@@ -47,11 +47,17 @@ class Pages:
 
     def __init__(self, token: Value, pages: Value, positions: Source, sequences: Source, table: Source) -> None:
         self._table, self._pages = Operand(table), pages
-        self._sequence = checked(Operand(sequences)[token], self._table.shape[0])
-        self.position = checked(Operand(positions)[token], self._table.shape[1] * PAGE)
+        self._sequence, good_sequence = check(Operand(sequences)[token], self._table.shape[0])
+        self.position, good_position = check(Operand(positions)[token], self._table.shape[1] * PAGE)
+        self._good = good_sequence & good_position
 
     def __getitem__(self, number: Value) -> Value:
         return checked(self._table[self._sequence, number], self._pages)
+
+    def own(self) -> tuple[Value, Value]:
+        """The token's own page, and whether every index on the way to it was good."""
+        page, good = check(self._table[self._sequence, self.position // PAGE], self._pages)
+        return page, good & self._good
 
     def split(self, number: Value, most: int) -> tuple[Value, Value, Value]:
         """Whether a split is used, its first page, and the page after its last."""
@@ -91,9 +97,11 @@ def write(output: Source, keys: Source, values: Source, *batch: Source) -> None:
     with share(k.shape, k.reduces or v.reduces) as mine:
         token, head = mine.outer
         pages = Pages(token, cache.shape[0], *batch)
-        page, slot = pages[pages.position // PAGE], pages.position % PAGE
-        mine.each(k.row(mine.outer).f32, lambda d, x: cache.__setitem__(key_at(page, head, slot, d), x))
-        mine.each(v.row(mine.outer).f32, lambda d, x: cache.__setitem__(value_at(page, head, slot, d, k.shape[2]), x))
+        (page, good), slot, size = pages.own(), pages.position % PAGE, k.shape[2]
+        key, value = k.row(mine.outer), v.row(mine.outer)
+        with lang.when(good):
+            mine.each(key.f32, lambda d, x: cache.__setitem__(key_at(page, head, slot, d), x))
+            mine.each(value.f32, lambda d, x: cache.__setitem__(value_at(page, head, slot, d, size), x))
 
 
 def merge(at: Sequence[Value], partial: Operand, positions: Operand, size: int) -> Value:

@@ -24,6 +24,7 @@ from ggjit.lang.ir import Op
 
 FEATURES = frozenset({"f64", "i64", Op.DOT, Op.EXCHANGE, Op.FROM_HALF, Op.TO_HALF})
 GRAPHS = 8  # that a recording keeps, for the sizes that it ran with last
+REFUSED_CODE = ("IMAGE", "PTX", "NO_BINARY", "NOT_FOUND", "INVALID_SOURCE", "JIT")  # in the names of such errors
 REMEDY = "Install NVIDIA's driver (release 580 or later), or use another device"
 
 
@@ -130,7 +131,7 @@ class CudaDevice(GpuDevice):
                 cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image.ctypes.data), kernel.symbol.encode()
             )
         except CudaError as error:
-            if self.is_out_of_memory(error):
+            if not any(word in str(error) for word in REFUSED_CODE):  # else the device is lost, or full
                 raise
             raise build_error(kernel, error) from None
         limit = call(cu.cuFuncGetAttribute, cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
