@@ -34,6 +34,15 @@ def test_each_task_runs_once_and_steps_run_in_order(threads):
     assert np.array_equal([cpu.read(buffer, 4 * size).view(np.uint32) for buffer in buffers], expected)
 
 
+def test_a_profile_repeats_the_last_run_and_times_each_launch():
+    cpu = get_device()
+    counted, zeros = (cpu.upload(np.zeros(16, np.uint8)) for _ in "ab")
+    recording = cpu.record([Launch(lang.build("mixing", cpu.caps, mixing), ((counted, 0), (zeros, 0)), (0, 0), 0)] * 2)
+    recording.run([], np.array([4]))
+    assert [seconds > 0 for seconds in recording.profile(repeats=3)] == [True, True]
+    assert cpu.read(counted, 16).view(np.uint32).tolist() == [2 * (1 + 3)] * 4
+
+
 def test_idle_workers_go_to_sleep():
     (worker,) = pool(2)._workers
     pool(2).run(0, 0)
