@@ -117,6 +117,10 @@ class Renderer(ABC):
         self._depth -= 1
         self.line("}")
 
+    def constness(self, argument: int) -> str:
+        """C's qualifier for a pointer to a buffer."""
+        return "" if self.kernel.memories.get(Memory("argument", argument)) else "const "
+
     def arrays(self, space: str) -> list[tuple[str, int]]:
         """The name and the count of words of each array that the kernel declares."""
         return [(memory_name(each), each.nbytes // 4) for each in self.kernel.memories if each.space == space]

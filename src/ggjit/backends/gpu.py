@@ -20,6 +20,7 @@ from ggjit.lang import Capabilities, Kernel
 from ggjit.lang.memory import ALIGNMENT, STATUS_BYTES
 
 Kind = Literal["discrete", "integrated", "software"]
+BEST_FIRST: tuple[Kind, ...] = ("discrete", "integrated", "software")  # the order of a backend's devices
 
 HEADROOM = 256 << 20  # bytes for a driver's own needs: staging, and its compiler
 

@@ -59,9 +59,8 @@ class Renderer(clike.Renderer):
         A graph may be launched with spare workgroups, which leave at once.
         """
         kernel = self.kernel
-        written = {memory.index for memory, writes in kernel.memories.items() if writes and memory.space == "argument"}
         buffers = range(kernel.buffer_count)
-        parameters = [f"{'' if n in written else 'const '}unsigned char* __restrict__ argument{n}" for n in buffers]
+        parameters = [f"{self.constness(n)}unsigned char* __restrict__ argument{n}" for n in buffers]
         arguments = ["words", "status0", *(f"origin + words[{1 + n}]" for n in buffers)]
         fixed = "const long long* __restrict__ words, unsigned char* status0"
         for qualifier, space in (("__shared__ __align__(16) ", "shared"), ("", "private")):

@@ -43,8 +43,7 @@ class Renderer(clike.Renderer):
 
     def source(self) -> str:
         kernel = self.kernel
-        written = {memory.index for memory, writes in kernel.memories.items() if writes and memory.space == "argument"}
-        pointers = [f"__global {'' if n in written else 'const '}uchar*" for n in range(kernel.buffer_count)]
+        pointers = [f"__global {self.constness(n)}uchar*" for n in range(kernel.buffer_count)]
         parameters = ["__global const long* table", "int start", "__global uchar* status0"]
         parameters += [f"{pointer} buffer{n}" for n, pointer in enumerate(pointers)]
         self.line("__global const long* words = table + start;")

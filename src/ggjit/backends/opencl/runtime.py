@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from ggjit.backends.cache import cached
 from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
-from ggjit.backends.gpu import GpuDevice, GpuRecording, Kind, build_error, padded
+from ggjit.backends.gpu import BEST_FIRST, GpuDevice, GpuRecording, Kind, build_error, padded
 from ggjit.backends.opencl.render import Renderer
 from ggjit.backends.request import Request
 from ggjit.errors import DeviceError
@@ -156,7 +156,7 @@ def open_device(request: Request) -> Device:
             found += [device for device in platform.get_devices() if device.available and device.endian_little]
     except cl.Error:  # the loader's way of saying that it has no driver
         pass
-    found.sort(key=lambda device: ("discrete", "integrated", "software").index(_kind(device)))
+    found.sort(key=lambda device: BEST_FIRST.index(_kind(device)))
     if request.index >= len(found):
         raise DeviceError(
             f"there is no device {request}: OpenCL lists {len(found)}. "

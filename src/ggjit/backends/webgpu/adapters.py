@@ -10,7 +10,7 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ggjit import lang
 from ggjit.backends.device import Device, Launch
-from ggjit.backends.gpu import Kind
+from ggjit.backends.gpu import BEST_FIRST, Kind
 from ggjit.backends.request import Request
 from ggjit.backends.webgpu.runtime import WebGpuDevice
 from ggjit.errors import DeviceError
@@ -35,8 +35,7 @@ def _adapters() -> list[Any]:
     # Listing OpenGL adapters loads Mesa's LLVM for the whole process, and PoCL then aborts on the wrong one's symbols.
     with contextlib.suppress(RuntimeError):  # the program has started wgpu already
         set_instance_extras(backends=["Vulkan", "Metal", "DX12"])
-    order = ("discrete", "integrated", "software")
-    return sorted(wgpu.gpu.enumerate_adapters_sync(), key=lambda adapter: order.index(_kind(adapter)))
+    return sorted(wgpu.gpu.enumerate_adapters_sync(), key=lambda adapter: BEST_FIRST.index(_kind(adapter)))
 
 
 def open_device(request: Request) -> Device:
