@@ -22,6 +22,7 @@ from ggjit.gguf import GGUF, save_gguf
 from ggjit.graph import dim
 from ggjit.llm import Completion, Model, load
 from ggjit.ops import (
+    Program,
     Tensor,
     add,
     compile,
@@ -40,6 +41,7 @@ from ggjit.ops import (
     geglu_erf,
     geglu_quick,
     get_rows,
+    grad,
     im2col,
     im2col_3d,
     l2_norm,
@@ -82,6 +84,7 @@ __all__ = [
     "Model",
     "NotFoundError",
     "OutOfMemoryError",
+    "Program",
     "RangeError",
     "ShapeError",
     "Tensor",
@@ -106,6 +109,7 @@ __all__ = [
     "geglu_erf",
     "geglu_quick",
     "get_rows",
+    "grad",
     "im2col",
     "im2col_3d",
     "l2_norm",

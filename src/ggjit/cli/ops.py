@@ -31,10 +31,10 @@ def ops(
     elif check:
         ran = Counter(outcome.case.op for outcome in outcomes if not outcome.declined)
         passed = {name: f"{count - rows[name].failures}/{count}" for name, count in ran.items()}
-        lines = [(name, row.status, passed.get(name, ""), row.lacks) for name, row in rows.items()]
-        print_table(lines, ("op", target.name, "passed", "lacks"))
+        lines = [(name, row.status, passed.get(name, "")) for name, row in rows.items()]
+        print_table(lines, ("op", target.name, "passed"))
     else:
-        print_table([(name, row.status, row.lacks) for name, row in rows.items()], ("op", target.name, "lacks"))
+        print_table([(name, row.status) for name, row in rows.items()], ("op", target.name))
     failed = [outcome for outcome in outcomes if outcome.failure]
     for outcome in failed:
         note(f"{outcome.case}: {outcome.failure}")

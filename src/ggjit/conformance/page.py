@@ -18,7 +18,7 @@ Each of ggml's ops, and how much of it ggjit has on each backend. [tensors.md](t
 
 - **full**: it takes every type and option that ggml's CPU backend takes, and all its cases pass. Arithmetic on f64 and
   i64 is not counted: a device without it must raise `UnsupportedError`.
-- **partial**: it lacks what the last column names, or some of its cases fail.
+- **partial**: some of its cases fail.
 - **none**: ggjit does not have it.
 
 A case runs with its outputs filled with NaNs and 256 guard bytes on both sides of each buffer. Ops that only move data
@@ -51,8 +51,8 @@ def with_column(page: str, column: str, how: str, outcomes: Sequence[Outcome]) -
 
     parts = [INTRODUCTION, _table(["Backend", "Checked on", "Full", "Partial", "None"], map(totals, COLUMNS))]
     for family, names in FAMILIES.items():
-        lines = [[op, *(cell(op, name) for name in COLUMNS), declared[op].lacks] for op in names.upper().split()]
-        parts += [f"## {family}\n", _table(["Op", *COLUMNS, "Lacks"], lines)]
+        lines = [[op, *(cell(op, name) for name in COLUMNS)] for op in names.upper().split()]
+        parts += [f"## {family}\n", _table(["Op", *COLUMNS], lines)]
     return "\n".join(parts)
 
 

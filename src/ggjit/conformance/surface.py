@@ -30,24 +30,10 @@ FAMILIES = {
 }
 OPS = [name for names in FAMILIES.values() for name in names.upper().split()]
 
-# The options that ggml has and ggjit does not.
-_LACKS = {
-    "VIEW": "arbitrary strides (it slices)",
-    "CPY": "copying into a view (it converts); results in the read-only formats",
-    "GET_ROWS": "a batch of tables",
-    "SET_ROWS": "a batch of tables; tables in block formats",
-    "ADD": "results in block formats",
-    "SOFT_MAX": "ALiBi; sinks",
-    "ROPE": "multi-section, interleaved and vision modes; YaRN",
-    "FLASH_ATTN_EXT": "a public form (models use a causal one over a paged cache); masks; ALiBi; softcap; sinks; "
-    "quantized K and V; unequal K and V sizes",
-}
-
 
 @dataclass(frozen=True)
 class Support:
     status: Literal["full", "partial", "none"]
-    lacks: str = ""
     failures: int = 0
 
 
@@ -58,7 +44,6 @@ def support(outcomes: Iterable[Outcome] = ()) -> dict[str, Support]:
     def of(op: str) -> Support:
         if op not in present:
             return Support("none")
-        lacks = _LACKS.get(op, "")
-        return Support("partial" if lacks or op in failed else "full", lacks, failed.count(op))
+        return Support("partial" if op in failed else "full", failed.count(op))
 
     return {op: of(op) for op in OPS}

@@ -38,6 +38,7 @@ class Program:
     ) -> None:
         self.device, self._lasting, self._lock = device, lasting, threading.Lock()
         steps = order_steps(fuse(outputs, device.bindings - 1), outputs, set(donated))  # one is for the status record
+        self.inputs, self.outputs, self.steps = inputs, outputs, steps
         homes: dict[Node, Node] = {}  # the node whose buffer each overwriting node takes
         for step in steps:
             if step.overwrites:

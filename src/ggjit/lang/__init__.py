@@ -18,7 +18,7 @@ from ggjit.lang.control import (
 )
 from ggjit.lang.intrinsics import Combine, across_lanes, across_threads, byte, dot, from_half, has, lookup, to_half
 from ggjit.lang.ir import BOOL, F32, F64, I32, I64, U32, U64, Capabilities, Kernel, Type
-from ggjit.lang.maths import erfc, exp, is_nan, polynomial, rint, sigmoid, sin_cos, sqrt
+from ggjit.lang.maths import erfc, exp, expm1, is_nan, log, log1p, polynomial, rint, sigmoid, sin_cos, sqrt
 from ggjit.lang.memory import Array, Buffer, argument, array, report_bad_index, table
 from ggjit.lang.values import (
     Index,
@@ -75,11 +75,14 @@ __all__ = [
     "dot",
     "erfc",
     "exp",
+    "expm1",
     "fma",
     "from_half",
     "has",
     "index",
     "is_nan",
+    "log",
+    "log1p",
     "lookup",
     "loop",
     "maximum",

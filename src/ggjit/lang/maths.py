@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ggjit.lang.ir import F32, I32, U32
-from ggjit.lang.values import Value, clamp, fma, select, unary
+from ggjit.lang.values import Value, clamp, const, fma, select, unary
 
 # Constants split into parts with short mantissas, so that multiples of the leading parts are exact.
 LN2 = (0.693359375, math.log(2) - 0.693359375)
@@ -46,6 +46,36 @@ def exp(x: Value) -> Value:
     # 2 * e^rest * 2^(power - 1), so that the second factor's exponent fits at both ends of the range.
     doubled = polynomial(rest, [2 / math.factorial(n) for n in range(7)])
     return doubled * (power.cast(I32) + 126 << 23).bitcast(F32)
+
+
+def expm1(x: Value) -> Value:
+    """e^x - 1, within 1e-6 relative error however small it is."""
+    series = x * polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
+    return select(abs(x) < 0.5, series, exp(x) - 1.0)
+
+
+def _log_ratio(s: Value) -> Value:
+    """log((1 + s) / (1 - s)), for s within 0.18 of zero."""
+    return s * polynomial(s * s, [2 / n for n in range(1, 10, 2)])
+
+
+def log(x: Value) -> Value:
+    """Within 4e-7 relative error. Zero gives minus infinity, and a negative number NaN."""
+    raw = x.bitcast(I32)
+    subnormal = raw < 1 << 23  # its bits, read as an integer, are the number times 2^149
+    bits = select(subnormal, raw.cast(F32), x).bitcast(I32)
+    power = bits - 0x3F3504F3 >> 23  # leaves a mantissa from sqrt(1/2) to sqrt(2)
+    mantissa = (bits - (power << 23)).bitcast(F32)
+    exponent = (power - select(subnormal, const(149, I32), 0)).cast(F32)
+    finite = fma(exponent, LN2[0], fma(exponent, LN2[1], _log_ratio((mantissa - 1.0) / (mantissa + 1.0))))
+    # Chosen as integers, because WGSL has no constant for an infinity.
+    result = select(raw < 0, 0x7FC00000, select(raw >= 0x7F800000, raw, finite.bitcast(I32)))
+    return select((raw & 0x7FFFFFFF).eq(0), -1 << 23, result).bitcast(F32)
+
+
+def log1p(x: Value) -> Value:
+    """log(1 + x), within 1e-6 relative error however small it is."""
+    return select(abs(x) < 0.29, _log_ratio(x / (x + 2.0)), log(x + 1.0))
 
 
 def sigmoid(x: Value) -> Value:

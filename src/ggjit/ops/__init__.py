@@ -19,12 +19,15 @@ from ggjit.ops.compiled import compile
 from ggjit.ops.convolution import conv_1d, conv_1d_dw, conv_1d_grouped, conv_2d, conv_2d_dw, conv_3d, im2col, im2col_3d
 from ggjit.ops.core import Tensor
 from ggjit.ops.creation import from_bytes, from_mapping, tensor
+from ggjit.ops.gradients import grad
+from ggjit.ops.inspection import Program
 from ggjit.ops.moves import concat, cont, get_rows, repeat, repeat_4d, set_rows
 from ggjit.ops.products import mul_mat
 from ggjit.ops.reductions import l2_norm, rms_norm, soft_max, sum, sum_rows
 from ggjit.ops.views import permute, reshape, transpose
 
 __all__ = [
+    "Program",
     "Tensor",
     "add",
     "compile",
@@ -46,6 +49,7 @@ __all__ = [
     "geglu_erf",
     "geglu_quick",
     "get_rows",
+    "grad",
     "im2col",
     "im2col_3d",
     "l2_norm",

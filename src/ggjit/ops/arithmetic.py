@@ -15,11 +15,22 @@ import numpy as np
 from ggjit import dtypes, lang
 from ggjit.dtypes import Scalar
 from ggjit.errors import RangeError
-from ggjit.graph import Dim
+from ggjit.graph import Dim, Shape
 from ggjit.lang import Value
 from ggjit.ops.core import Operand, Tensor
 from ggjit.ops.creation import beside
-from ggjit.ops.define import check_tensors, element_type, elementwise, float_type, real, whole_number
+from ggjit.ops.define import (
+    check_tensors,
+    element_type,
+    elementwise,
+    float_type,
+    real,
+    summed_to,
+    whole_number,
+    with_gradient,
+)
+from ggjit.ops.history import Rule
+from ggjit.ops.moves import unchanged
 
 
 def _promote(a: Scalar, b: Scalar) -> Scalar:
@@ -57,34 +68,45 @@ def _binary(name: str, combine: Callable[[Value, Value], Value], a: Operand, b: 
     return elementwise(name, body, dtype, x, scalars=[number])
 
 
+def _with_rules(name: str, result: Tensor, *operands: tuple[Operand, Rule]) -> Tensor:
+    """Each rule gives a gradient in the result's shape."""
+
+    def narrowed(rule: Rule, shape: Shape) -> Rule:
+        return lambda g: summed_to(rule(g), shape)
+
+    return with_gradient(name, result, *((x, narrowed(rule, x.shape)) for x, rule in operands if isinstance(x, Tensor)))
+
+
 def add(a: Operand, b: Operand) -> Tensor:
     """a + b."""
-    return _binary("add", operator.add, a, b)
+    return _with_rules("add", _binary("add", operator.add, a, b), (a, unchanged), (b, unchanged))
 
 
 def sub(a: Operand, b: Operand) -> Tensor:
     """a - b."""
-    return _binary("sub", operator.sub, a, b)
+    return _with_rules("sub", _binary("sub", operator.sub, a, b), (a, unchanged), (b, neg))
 
 
 def mul(a: Operand, b: Operand) -> Tensor:
     """a * b."""
-    return _binary("mul", operator.mul, a, b)
+    return _with_rules("mul", _binary("mul", operator.mul, a, b), (a, lambda g: g * b), (b, lambda g: g * a))
 
 
 def div(a: Operand, b: Operand) -> Tensor:
     """a / b. Integers give f32."""
-    return _binary("div", operator.truediv, a, b)
+    result = _binary("div", operator.truediv, a, b)
+    return _with_rules("div", result, (a, lambda g: g / b), (b, lambda g: -(g / b) * a / b))
 
 
 def neg(x: Tensor) -> Tensor:
     """-x."""
     check_tensors("neg", x)
-    return elementwise("neg", lambda value: -value, element_type(x), x)
+    return with_gradient("neg", elementwise("neg", lambda value: -value, element_type(x), x), (x, neg))
 
 
 def scale(x: Tensor, factor: float, bias: float = 0.0) -> Tensor:
     """x * factor + bias, computed in f32."""
     check_tensors("scale", x)
     scalars = [real("factor", factor), real("bias", bias)]
-    return elementwise("scale", lambda x, a, b: x.cast(lang.F32) * a + b, float_type(x), x, scalars=scalars)
+    result = elementwise("scale", lambda x, a, b: x.cast(lang.F32) * a + b, float_type(x), x, scalars=scalars)
+    return with_gradient("scale", result, (x, lambda g: g * factor))

@@ -15,12 +15,16 @@ from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Dim, Node, Program, Ref, Shape, Storage, View, placeholder, realize, trace_program
 from ggjit.graph.dims import Symbol, resolve
 from ggjit.graph.evaluate import GRAPH_LOCK
+from ggjit.ops import inspection
 from ggjit.ops.core import Tensor, of_node
 from ggjit.ops.define import as_axis
+from ggjit.ops.history import NEVER, Origin, note_read
 from ggjit.ops.moves import cont
 from ggjit.ops.trees import flatten, map_leaves
 
 Slot: TypeAlias = int | str  # an argument's position if it has one, else its name
+
+THROUGH_COMPILED = "the result of a compiled function; call gg.grad inside the function"
 
 _tracing = ContextVar("tracing", default=False)
 
@@ -30,6 +34,7 @@ class _Trace:
     inputs: list[Node]
     programs: list[tuple[Program, list[Node]]]  # one for each device, with its outputs
     result: Any  # what the function returned, with its traced tensors
+    origin: Origin  # leads to the tensors that the function closes over
 
 
 class Compiled:
@@ -66,6 +71,19 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _tracing.get():  # it becomes part of the compiled function that calls it
             return self._function(*args, **kwargs)
+        trace, tensors, nodes, storages, sizes = self._prepare(args, kwargs)
+        origin = Origin(THROUGH_COMPILED, [(each, None) for each in (trace.origin, *(x._origin for x in tensors))])
+        with GRAPH_LOCK:
+            note_read([origin])
+        return _replay(trace, nodes, storages, sizes, origin)
+
+    def program(self, *args: Any, **kwargs: Any) -> inspection.Program:
+        """What a call with these arguments would run. Nothing is run, and nothing donated."""
+        return inspection.Program._of([program for program, _ in self._prepare(args, kwargs)[0].programs])
+
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[_Trace, list[Tensor], list[Node], list[Storage], dict[Symbol, int]]:
         call = self._signature.bind(*args, **kwargs)
         tensors: list[Tensor] = []
         slots: list[Slot] = []  # of each tensor
@@ -83,7 +101,7 @@ class Compiled:
             inputs = [placeholder(Node(device, dtype, shape, layout=layout)) for device, dtype, shape, layout in kinds]
             donated = [node for node, slot in zip(inputs, slots, strict=True) if slot in self._donate]
             self._traces[key] = self._trace(call, inputs, donated)
-        return _replay(self._traces[key], nodes, storages, sizes)
+        return self._traces[key], tensors, nodes, storages, sizes
 
     def _shape(self, slot: Slot, x: Tensor, sizes: dict[Symbol, int]) -> Shape:
         shape: list[int | Dim] = list(x.shape)
@@ -105,10 +123,12 @@ class Compiled:
         finally:
             _tracing.reset(token)
         returned: dict[Node, None] = {}
+        origins: list[Origin] = []
 
         def note(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
                 returned[leaf._ref.node] = None
+                origins.append(leaf._origin)
             return leaf
 
         result = map_leaves(result, note)  # a copy, which the function cannot change later
@@ -121,7 +141,9 @@ class Compiled:
         for device in dict.fromkeys(node.device for node in outputs):
             own = [node for node in outputs if node.device is device]
             programs.append((trace_program([node for node in inputs if node.device is device], own, reusable), own))
-        return _Trace(inputs, programs, result)
+        origin = Origin(THROUGH_COMPILED, [(each, None) for each in origins])
+        origin.read = NEVER
+        return _Trace(inputs, programs, result, origin)
 
 
 def _in_order(x: Tensor) -> Node:
@@ -143,7 +165,7 @@ def _writable(node: Node, storage: Storage, arguments: list[Node]) -> Buffer:
     return copy
 
 
-def _replay(trace: _Trace, nodes: list[Node], storages: list[Storage], sizes: dict[Symbol, int]) -> Any:
+def _replay(trace: _Trace, nodes: list[Node], storages: list[Storage], sizes: dict[Symbol, int], call: Origin) -> Any:
     def fixed(shape: Shape) -> tuple[int, ...]:
         return tuple(resolve(size, sizes) for size in shape)
 
@@ -163,7 +185,9 @@ def _replay(trace: _Trace, nodes: list[Node], storages: list[Storage], sizes: di
             return resolve(leaf, sizes) if isinstance(leaf, Dim) else leaf
         node, view = leaf._ref.node, leaf._ref.view
         view = View(fixed(view.shape), fixed(view.strides), resolve(view.offset, sizes))
-        return Tensor(Ref(actual.get(node, node), view))
+        origin = Origin(THROUGH_COMPILED, [(call, None)], leaf._origin.is_real)
+        origin.read = call.read
+        return Tensor(Ref(actual.get(node, node), view), origin)
 
     return map_leaves(trace.result, result)
 

@@ -21,7 +21,7 @@ from ggjit.kernels.grid import unravel
 from ggjit.kernels.operands import Operand
 from ggjit.lang import F32, Value
 from ggjit.ops.core import Tensor
-from ggjit.ops.define import check_fixed, check_tensors, element_type, index_map, index_table, whole_number
+from ggjit.ops.define import check_fixed, check_tensors, element_type, generated, index_map, whole_number
 from ggjit.ops.products import product
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -192,7 +192,7 @@ def _patches(
             )
         places.append((size + 2 * pad - gap * (taps - 1) - 1) // step + 1 if size else 0)
     columns = channels * math.prod(window)
-    table = index_table("taps", _tap, (rank + 1, columns), x, scalars=[*window, *gaps, *pads])
+    table = generated("taps", _tap, (rank + 1, columns), dtypes.I32, x._ref.node.device, [*window, *gaps, *pads])
     return index_map("im2col", _seen, (images, *places, columns), dtype, x, indices=[table], scalars=strides)
 
 

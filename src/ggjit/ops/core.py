@@ -15,6 +15,7 @@ from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Node, Ref, View, realize
 from ggjit.graph.dims import bound, product
 from ggjit.graph.evaluate import GRAPH_LOCK
+from ggjit.ops.history import Origin, note_read
 
 Operand: TypeAlias = "Tensor | float | NDArray[Any]"
 
@@ -24,11 +25,11 @@ DLPACK_CPU = (1, 0)
 class Tensor:
     """A view of a lazy node. Make one with `gg.tensor` or `gg.from_bytes`."""
 
-    __slots__ = ("_ref",)
+    __slots__ = ("_origin", "_ref")
     __array_ufunc__ = None  # so that `array + tensor` is a tensor
 
-    def __init__(self, ref: Ref) -> None:
-        self._ref = ref
+    def __init__(self, ref: Ref, origin: Origin | None = None) -> None:
+        self._ref, self._origin = ref, origin or Origin()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,6 +72,7 @@ class Tensor:
         with GRAPH_LOCK:  # another thread's product may repack this tensor
             run = ops.moves.unpacked(self)._ref
             buffer = realize(run.node).buffer
+            note_read([self._origin])
         return run.node.device.read(buffer, self.dtype.nbytes(self.size), self.dtype.nbytes(bound(run.view.offset)))
 
     def item(self) -> Any:
@@ -80,7 +82,9 @@ class Tensor:
 
     def to(self, device: str | Device) -> Tensor:
         target = get_device(device)
-        return self if target is self._ref.node.device else ops.creation.transfer(self, target)
+        if target is (home := self._ref.node.device):
+            return self
+        return ops.define.with_gradient("to", ops.creation.transfer(self, target), (self, lambda g: g.to(home)))
 
     def astype(self, dtype: str | DType) -> Tensor:
         """Converts, quantizes or dequantizes."""
@@ -182,4 +186,9 @@ def of_node(node: Node) -> Tensor:
 
 
 def viewed(x: Tensor, view: View) -> Tensor:
-    return Tensor(Ref(x._ref.node, view))
+    return Tensor(Ref(x._ref.node, view), Origin("a view", [(x._origin, None)], x._origin.is_real))
+
+
+def detached(x: Tensor) -> Tensor:
+    """`x` with no history: it holds none of the tensors that it was made from, and is a constant to `grad`."""
+    return Tensor(x._ref)

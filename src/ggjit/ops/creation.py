@@ -16,7 +16,7 @@ from ggjit.graph import Node, Shape, Storage, View, realize
 from ggjit.graph.dims import bound, product, quotient
 from ggjit.graph.nodes import ancestry
 from ggjit.lang.memory import ALIGNMENT
-from ggjit.ops.core import Tensor, of_node, viewed
+from ggjit.ops.core import Tensor, detached, of_node, viewed
 from ggjit.ops.define import as_shape, check_fixed
 
 # NumPy's types that ggml lacks, and the narrowest of ours that holds them.
@@ -24,14 +24,14 @@ WIDENED = {"bool": dtypes.I8, "uint8": dtypes.I16, "uint16": dtypes.I32, "uint32
 
 
 def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | None = None) -> Tensor:
-    """A copy of an array, nested lists or a number, converted or quantized to `dtype`.
+    """A copy of an array, a tensor, nested lists or a number, converted or quantized to `dtype`.
 
     With no `dtype` an array keeps its type, and Python's numbers become f32 or i32 (i64 where they need it).
     """
     if isinstance(array, Tensor):
         converted = array.astype(array.dtype if dtype is None else dtype)
         target = array._ref.node.device if device is None else get_device(device)
-        return converted.to(target) if array._ref.node.traced else transfer(converted, target)
+        return detached(converted.to(target)) if array._ref.node.traced else transfer(converted, target)
     data, own = _as_array(array)
     wanted, shape, target = own if dtype is None else dtypes.dtype(dtype), as_shape(data.shape), get_device(device)
     dtypes.check_writable(wanted)
@@ -40,7 +40,7 @@ def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | 
     if not isinstance(wanted, Scalar) or (wanted is dtypes.F8_E4M3 and own is not wanted):
         encoded = tensor(data, dtypes.F32).astype(wanted)
         realize(encoded._ref.node)
-        return encoded.to(target)
+        return detached(encoded.to(target))
     if not wanted.is_float and data.size and not np.can_cast(data.dtype, wanted.numpy):
         limits, lowest, highest = np.iinfo(wanted.numpy), data.min().item(), data.max().item()
         if not (limits.min - 1 < lowest and highest < limits.max + 1):
@@ -142,4 +142,4 @@ def keep(x: Tensor) -> Tensor:
     realize(x._ref.node, lasting=True)
     for node in sources:
         node.device.done_reading(realize(node).buffer)
-    return x
+    return detached(x)

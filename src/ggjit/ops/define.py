@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ggjit import dtypes
+from ggjit import dtypes, ops
 from ggjit.backends import Device
 from ggjit.dtypes import DType, Interleaved, Scalar
 from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError, UnsupportedError
@@ -17,6 +17,7 @@ from ggjit.graph import EMPTY, Dim, Node, Read, Schedule, Shape, Size
 from ggjit.graph.dims import bound, product
 from ggjit.kernels.sources import Formula
 from ggjit.ops.core import Tensor, of_node, viewed
+from ggjit.ops.history import Origin, Rule
 
 MAX_AXES = 6
 MAX_ELEMENTS = 1 << 59  # so that the bytes of any type can be counted in an i64
@@ -41,13 +42,24 @@ def apply(
     if others:
         raise ArgumentError(f"{op.name} has operands on {device} and on {others[0]}; move one with .to(device)")
     if not op.moves:
-        _check_arithmetic(op.name, device, dtype, *(x.dtype for x, _ in inputs))
+        check_arithmetic(op.name, device, dtype, *(x.dtype for x, _ in inputs))
     if 0 in shape:
         return empty(device, dtype, shape, layout)
-    return of_node(Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), tuple(scalars), layout))
+    node = Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), tuple(scalars), layout)
+    return with_gradient(op.name, of_node(node), *((x, None) for x, _ in operands))
 
 
-def _check_arithmetic(name: str, device: Device, *types: DType) -> None:
+def with_gradient(name: str, result: Tensor, *operands: tuple[Tensor, Rule | None]) -> Tensor:
+    """`result` as an op of these operands. Each has the rule from the result's gradient to its own, or None.
+
+    List every operand, indices too. An op that is composed of others needs this only to replace their rules.
+    """
+    node, is_real = result._ref.node, element_type(result).is_float
+    nbytes = 0 if any(x._ref.node is node for x, _ in operands) else node.nbytes(bound)
+    return Tensor(result._ref, Origin(name, [(x._origin, rule) for x, rule in operands], is_real, nbytes))
+
+
+def check_arithmetic(name: str, device: Device, *types: DType) -> None:
     for dtype in types:
         if dtype in (dtypes.F64, dtypes.I64) and dtype.name not in device.caps.features:
             raise UnsupportedError(
@@ -91,10 +103,18 @@ def index_map(
     return apply(formula, shape, dtype, [(x, Read.STORED) for x in xs], scalars, indices=indices)
 
 
-def index_table(name: str, body: Body, shape: Shape, beside: Tensor, scalars: Scalars = ()) -> Tensor:
-    """An i32 tensor of `body(at, *scalars)`, on the device of `beside`."""
-    formula = Formula(name, "index", body)
-    return of_node(Node(beside._ref.node.device, dtypes.I32, shape, formula, scalars=tuple(scalars)))
+def generated(name: str, body: Body, shape: Shape, dtype: DType, device: Device, scalars: Scalars = ()) -> Tensor:
+    """A tensor of `body(at, *scalars)`, with no operands."""
+    check_arithmetic(name, device, dtype)
+    if 0 in shape:
+        return empty(device, dtype, shape)
+    return of_node(Node(device, dtype, shape, Formula(name, "index", body), scalars=tuple(scalars)))
+
+
+def filled(like: Tensor, number: float, shape: Shape | None = None) -> Tensor:
+    """One f32 number, on the device of `like` and in its shape, or in `shape`."""
+    shape = like.shape if shape is None else shape
+    return generated("fill", lambda _, number: number, shape, dtypes.F32, like._ref.node.device, [float(number)])
 
 
 def overwrite(
@@ -108,7 +128,20 @@ def overwrite(
 
 def spread(x: Tensor, shape: Shape) -> Tensor:
     """A broadcast view, for a shape that is known to fit."""
-    return viewed(x, x._ref.view.broadcast(shape))
+    if x.shape == shape:
+        return x
+    own = x.shape
+    return with_gradient("a broadcast", viewed(x, x._ref.view.broadcast(shape)), (x, lambda g: summed_to(g, own)))
+
+
+def summed_to(x: Tensor, shape: Shape) -> Tensor:
+    """Sums over the axes along which `shape` broadcasts to that of `x`."""
+    padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
+    for axis in range(x.ndim):
+        if padded[axis] != x.shape[axis]:
+            order = [*range(axis), *range(axis + 1, x.ndim), axis]
+            x = ops.sum_rows(x.permute(order)).permute(np.argsort(order))
+    return x.reshape(shape)
 
 
 def broadcast_shapes(name: str, *shapes: Shape) -> Shape:

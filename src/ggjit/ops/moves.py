@@ -25,6 +25,7 @@ from ggjit.ops.define import (
     empty,
     index_map,
     overwrite,
+    with_gradient,
 )
 
 ENCODE = Schedule("encode", maps.encode)
@@ -40,8 +41,19 @@ def cont(x: Tensor) -> Tensor:
     if x._ref.is_whole:
         return x
     if isinstance(x.dtype, Scalar):
-        return elementwise("cont", lambda bits: bits, x.dtype, x, moves=True)
-    return copy_blocks(x) if x._ref.view.keeps_blocks(x.dtype.block) else convert(x, dtypes.F32)
+        result = elementwise("cont", lambda bits: bits, x.dtype, x, moves=True)
+    else:
+        result = copy_blocks(x) if x._ref.view.keeps_blocks(x.dtype.block) else convert(x, dtypes.F32)
+    return with_gradient("cont", result, (x, unchanged))
+
+
+def unchanged(gradient: Tensor) -> Tensor:
+    return gradient
+
+
+def placed(part: Tensor, x: Tensor) -> Tensor:
+    """The whole of the tensor that `part` is a view of, with `x`, of the same scalar type and shape, in its place."""
+    return overwrite(PLACE, part, [(x, Read.ROW)])
 
 
 def copy_blocks(x: Tensor, layout: Interleaved | None = None) -> Tensor:
@@ -71,7 +83,7 @@ def convert(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype is dtype:
         return x
     if isinstance(dtype, Scalar):
-        return elementwise("cast", lambda value: value, dtype, x)
+        return with_gradient("astype", elementwise("cast", lambda value: value, dtype, x), (x, unchanged))
     dtypes.check_writable(dtype)
     check_blocks(dtype, x.shape)
     return apply(ENCODE, x.shape, dtype, [(x, Read.ROW)])

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from ggjit import dtypes
 from ggjit.dtypes import BlockFormat, Scalar
 from ggjit.errors import ShapeError
-from ggjit.graph import Read, Schedule, Size, realize
+from ggjit.graph import Read, Schedule, Shape, Size, dims, realize
 from ggjit.graph.dims import quotient
 from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.kernels import activations, schedules
 from ggjit.ops.core import Tensor
 from ggjit.ops.creation import keep
-from ggjit.ops.define import apply, broadcast_shapes, check_tensors
+from ggjit.ops.define import apply, broadcast_shapes, check_tensors, summed_to, with_gradient
 from ggjit.ops.moves import cont, joined
 from ggjit.ops.views import transpose
 
@@ -33,7 +33,7 @@ def mul_mat(w: Tensor, x: Tensor) -> Tensor:
         raise ShapeError(f"mul_mat: shapes {w.shape} and {x.shape} differ in their last axes")
     if x.ndim == 1:
         return mul_mat(w, x[None])[..., 0, :]
-    return product(_repacked_in_place(w) if can_pack(w) and 0 not in x.shape else w, x)
+    return product(w, x, _repacked_in_place(w) if can_pack(w) and 0 not in x.shape else w)
 
 
 def can_pack(w: Tensor) -> bool:
@@ -61,8 +61,32 @@ def _repacked_in_place(w: Tensor) -> Tensor:
         return w
 
 
-def product(w: Tensor, x: Tensor) -> Tensor:
-    """`mul_mat` that takes `w` in the layout that it has."""
+def product(w: Tensor, x: Tensor, stored: Tensor | None = None) -> Tensor:
+    """`mul_mat` that takes `w` in the layout that it has, or that `stored`, a copy of it, has."""
+
+    def of_w(g: Tensor) -> Tensor:
+        if w.ndim == 2:  # one product then sums over the batch too
+            return _product(transpose(x.reshape(-1, x.shape[-1])), transpose(g.reshape(-1, g.shape[-1])))
+        return _ungrouped(_product(transpose(x), transpose(g)), w.shape)
+
+    def of_x(g: Tensor) -> Tensor:
+        return _ungrouped(_product(transpose(w), g), x.shape)
+
+    return with_gradient("mul_mat", _product(w if stored is None else stored, x), (w, of_w), (x, of_x))
+
+
+def _ungrouped(g: Tensor, shape: Shape) -> Tensor:
+    """Sums the matrices of each run that one matrix of `shape` served."""
+    own = (1,) * (g.ndim - len(shape)) + tuple(shape)
+    for axis, size in enumerate(own[:-2]):
+        if size != g.shape[axis]:
+            before, after = g.shape[:axis], g.shape[axis + 1 :]
+            runs = g.reshape(dims.product((*before, size)), quotient(g.shape[axis], size), dims.product(after))
+            g = summed_to(runs, (runs.shape[0], 1, runs.shape[2])).reshape(*before, size, *after)
+    return g.reshape(shape)
+
+
+def _product(w: Tensor, x: Tensor) -> Tensor:
     layout, (rows, columns) = w._ref.node.layout, w.shape[-2:]
     if layout and w._ref.is_whole:
         assert isinstance(w.dtype, BlockFormat)

@@ -7,7 +7,16 @@ from ggjit.errors import ShapeError
 from ggjit.kernels.operands import Column, Row
 from ggjit.lang import F32, Value
 from ggjit.ops.core import Tensor
-from ggjit.ops.define import broadcast_shapes, check_tensors, element_type, float_type, real, row_map, spread
+from ggjit.ops.define import (
+    broadcast_shapes,
+    check_tensors,
+    element_type,
+    float_type,
+    real,
+    row_map,
+    spread,
+    with_gradient,
+)
 
 SUM_TYPES = {each.register: each for each in (dtypes.F32, dtypes.F64, dtypes.I32, dtypes.I64)}
 
@@ -21,7 +30,9 @@ def sum_rows(x: Tensor) -> Tensor:
         total = row.sum(row.__getitem__, register)
         return lambda _: total
 
-    return row_map("sum_rows", body, (*x.shape[:-1], 1), SUM_TYPES[register], x, reduces=True)
+    shape = x.shape
+    result = row_map("sum_rows", body, (*shape[:-1], 1), SUM_TYPES[register], x, reduces=True)
+    return with_gradient("sum_rows", result, (x, lambda g: spread(g, shape)))
 
 
 def sum(x: Tensor) -> Tensor:

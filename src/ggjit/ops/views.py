@@ -11,8 +11,8 @@ from ggjit.errors import ArgumentError, RangeError, ShapeError
 from ggjit.graph import Dim, Size, View
 from ggjit.graph.dims import product, quotient
 from ggjit.ops.core import Tensor, viewed
-from ggjit.ops.define import as_axis, as_shape, check_tensors, whole_number
-from ggjit.ops.moves import cont
+from ggjit.ops.define import as_axis, as_shape, check_tensors, filled, whole_number, with_gradient
+from ggjit.ops.moves import cont, placed
 
 
 def reshape(x: Tensor, shape: Any) -> Tensor:
@@ -24,8 +24,9 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
         shape = tuple(missing if size == -1 and missing is not None else size for size in shape)
     if -1 in shape or product(shape) != x.size:
         raise ShapeError(f"cannot reshape {x.shape} to {asked}")
-    view = x._ref.view.reshape(shape)
-    return viewed(cont(x), View.of(shape)) if view is None else viewed(x, view)
+    view, own = x._ref.view.reshape(shape), x.shape
+    result = viewed(cont(x), View.of(shape)) if view is None else viewed(x, view)
+    return with_gradient("reshape", result, (x, lambda g: reshape(g, own)))
 
 
 def permute(x: Tensor, axes: Iterable[int]) -> Tensor:
@@ -34,7 +35,7 @@ def permute(x: Tensor, axes: Iterable[int]) -> Tensor:
     order = [as_axis(axis, x) for axis in (axes if np.iterable(axes) else [axes])]
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"permute: {tuple(order)} does not name each axis of shape {x.shape} once")
-    return viewed(x, x._ref.view.permute(order))
+    return with_gradient("permute", viewed(x, x._ref.view.permute(order)), (x, lambda g: permute(g, np.argsort(order))))
 
 
 def transpose(x: Tensor) -> Tensor:
@@ -59,12 +60,21 @@ def subscript(x: Tensor, key: Any) -> Tensor:
         if each is None:
             shape.append(1)
             continue
-        if not (isinstance(each, slice) and each.start is each.stop is each.step is None):
+        if not _picks_all([each]):
             view = view.narrow(axis, *_span(each, x.shape[axis], axis))
         if isinstance(each, slice):
             shape.append(view.shape[axis])
         axis += 1
-    return reshape(viewed(x, view), shape)
+    own = x.shape
+
+    def backwards(g: Tensor) -> Tensor:
+        return reshape(g, own) if _picks_all(keys) else placed(subscript(filled(g, 0.0, own), key), g.astype("f32"))
+
+    return with_gradient("a slice", reshape(viewed(x, view), shape), (x, backwards))
+
+
+def _picks_all(keys: list[Any]) -> bool:
+    return all(key is None or (isinstance(key, slice) and key.start is key.stop is key.step is None) for key in keys)
 
 
 def _is_integer(key: Any) -> bool:

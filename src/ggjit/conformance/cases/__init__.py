@@ -4,15 +4,16 @@ Sizes are run-time arguments, so a new one costs nothing, but each new type, ran
 other) is a kernel to compile. A level therefore bounds the kinds of operand, and varies sizes freely.
 """
 
+import importlib
+import pkgutil
 from functools import cache
 
 from ggjit.conformance.case import Case, Level
-from ggjit.conformance.cases import arithmetic, attention, convolution, moves, products, read_only, reductions, types
 
 
 @cache
 def _all() -> list[Case]:
-    families = (moves, types, arithmetic, reductions, products, read_only, attention, convolution)
+    families = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
     return [case for family in families for case in family.cases()]
 
 

@@ -1,0 +1,62 @@
+"""`gg.grad`: reverse-mode differentiation. Each op states its own rules, with `define.with_gradient`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ggjit import dtypes
+from ggjit.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from ggjit.graph.nodes import in_order
+from ggjit.ops.core import Tensor
+from ggjit.ops.define import check_tensors, element_type, filled, with_gradient
+from ggjit.ops.history import READS, Origin
+
+
+def grad(loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The gradient of `loss`, which has one element, with respect to each of `tensors`.
+
+    Each has its tensor's shape, in f32 (in f64 for an f64 tensor), and is zero if `loss` does not depend on the tensor.
+    Gradients cannot be differentiated again.
+    """
+    if not isinstance(tensors, Sequence):
+        raise DTypeError(f"grad takes a list of tensors, not {type(tensors).__name__}")
+    check_tensors("grad", loss, *tensors)
+    if loss.size != 1:
+        raise ShapeError(f"grad needs a loss of one element, not one of shape {loss.shape}; use gg.sum")
+    for x in (loss, *tensors):
+        if not element_type(x).is_float:
+            raise DTypeError(f"grad: a tensor of type {x.dtype} has no gradient")
+    found = _backwards(loss, {x._origin for x in tensors})
+
+    def result(x: Tensor) -> Tensor:
+        gradient = found[x._origin] if x._origin in found else filled(x, 0.0)
+        wide = gradient.astype(dtypes.F64 if x.dtype is dtypes.F64 else dtypes.F32)
+        return with_gradient("grad", wide, (x, None))
+
+    return [result(x) for x in tensors]
+
+
+def _backwards(loss: Tensor, wanted: set[Origin]) -> dict[Origin, Tensor]:
+    oldest = min((origin.born for origin in wanted), default=loss._origin.born)
+
+    def before(origin: Origin) -> list[Origin]:
+        return [parent for parent, _ in origin.parents if parent.is_real and parent.born >= oldest]
+
+    order, leading = in_order([loss._origin], before), set(wanted)
+    for origin in order:
+        if not leading.isdisjoint(before(origin)):
+            leading.add(origin)
+    if any(origin.forgotten and origin not in wanted for origin in order):
+        raise ArgumentError(
+            f"grad: part of this loss was read too long ago, and how it was made is forgotten (after {READS} reads, or "
+            "2 of large tensors). Call grad before reading, or copy what is a constant with gg.tensor(x)"
+        )
+    found = {loss._origin: filled(loss, 1.0)}
+    for origin in reversed(order):
+        for parent, rule in origin.parents if origin in found else ():
+            if parent in leading:
+                if rule is None:
+                    raise UnsupportedError(f"grad cannot pass through {origin.name}")
+                part = rule(found[origin])
+                found[parent] = found[parent] + part if parent in found else part
+    return found

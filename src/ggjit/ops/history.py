@@ -1,0 +1,60 @@
+"""How each tensor was made, for `gg.grad` to walk back through.
+
+Nothing marks a tensor as trainable beforehand, so every op leaves a record, which holds its operands. A loop that reads
+and updates a tensor would then keep its whole past, so each read forgets what lies many reads back.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+READS = 16  # along any chain of ops, that are remembered
+BYTES = 256 << 20  # of results that are remembered from before the last two reads
+NEVER = -1  # as an origin's `read`: it belongs to a compiled function's trace, which lives as long as the function
+
+# From the gradient of an op's result to that of one operand, both in the shapes of the tensors themselves.
+Rule = Callable[[Any], Any]
+
+_clock = itertools.count(1)
+
+
+class Origin:
+    """A tensor's identity, and its operands' origins. An operand with no rule cannot be differentiated by."""
+
+    __slots__ = ("born", "forgotten", "is_real", "name", "nbytes", "parents", "read")
+
+    def __init__(
+        self,
+        name: str = "",
+        parents: Iterable[tuple[Origin, Rule | None]] = (),
+        is_real: bool = True,
+        nbytes: int = 0,
+    ) -> None:
+        self.name, self.parents, self.nbytes = name, tuple(parents), nbytes
+        self.is_real = is_real  # no gradient passes through integers
+        self.born, self.forgotten = next(_clock), False
+        self.read = 0  # when it was first computed
+
+
+def note_read(origins: Iterable[Origin]) -> None:
+    """Dates what is being computed for the first time, and forgets what lies too far behind it."""
+    now, nbytes, seen = next(_clock), 0, set()
+    earlier = [origin for origin in origins if origin.parents]
+    for reads in itertools.count():
+        pending, earlier = earlier, []
+        if not pending:
+            return
+        while pending:
+            origin = pending.pop()
+            if origin in seen or origin.read == NEVER:
+                continue
+            seen.add(origin)
+            origin.read = origin.read or now
+            nbytes += origin.nbytes if reads > 1 else 0
+            if reads > READS or nbytes > BYTES:
+                origin.parents, origin.forgotten = (), True
+            for parent, _ in origin.parents:
+                if parent.parents:
+                    (pending if parent.read in (0, origin.read) else earlier).append(parent)
