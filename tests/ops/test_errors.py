@@ -125,7 +125,9 @@ def test_no_argument_makes_an_op_fail_with_a_foreign_error():
         gg.dim("n", 4),
     ]
     functions = [
-        getattr(gg, name) for name in gg.__all__ if name in gg.ops.__all__ and name not in ("Tensor", "compile")
+        getattr(gg, name)
+        for name in gg.__all__
+        if name in gg.ops.__all__ and name not in ("Tensor", "Program", "compile")
     ]
     rng, accepted = np.random.default_rng(0), 0
     for function in functions:
