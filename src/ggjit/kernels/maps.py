@@ -1,12 +1,14 @@
 """The templates that fill a tensor element by element or block by block. Most ops lower to one of these."""
 
 import math
+from collections.abc import Sequence
 
 from ggjit import lang
 from ggjit.dtypes import BlockFormat
 from ggjit.kernels.grid import gather, share
-from ggjit.kernels.operands import Operand, View, check
+from ggjit.kernels.operands import Column, Operand, View, check
 from ggjit.kernels.sources import Source
+from ggjit.lang import Index, Value
 
 
 def fill(output: Source, source: Source) -> None:
@@ -25,17 +27,27 @@ def scatter_rows(output: Source, source: Source, rows: Source) -> None:
             mine.each(values.bits, lambda column, bits: target.store_bits((row, column), bits))
 
 
-def encode(output: Source, source: Source) -> None:
-    """Quantizes a source into the output's block format."""
-    target, operand, format = View(output, writable=True), Operand(source), output.dtype
-    assert isinstance(format, BlockFormat)
-    with share((*target.shape[:-1], target.shape[-1] // format.block), operand.reduces, run=64) as mine:
-        row = operand.row(mine.outer)
+def encode(output: Source, source: Source, importance: Source | None = None) -> None:
+    """Quantizes a source into the output's block format. `importance` has its shape, and weighs each error."""
+    target, operand, size = View(output, writable=True), Operand(source), output.dtype.block
+    with share((*target.shape[:-1], target.shape[-1] // size), operand.reduces, run=64) as mine:
+        row, weights = operand.row(mine.outer), Operand(importance).row(mine.outer).f32 if importance else None
         with mine.loop() as number:
-            first = number * format.block
-            block = target.block(target.place((*mine.outer, first)))
-            for field, content in format.encode(gather(row.f32, first, format.block).__getitem__).items():
-                block.write(field, 0, content, field.size // content.lanes)
+            encode_block(target, mine.outer, number * size, row.f32, weights)
+
+
+def encode_block(
+    target: View, outer: Sequence[Index], first: Value, values: Column, importance: Column | None = None
+) -> None:
+    """Writes the block that starts at column `first` of the target's row `outer`, from those columns of `values`.
+
+    One thread does all of it, with no barrier.
+    """
+    format = target.dtype
+    assert isinstance(format, BlockFormat)
+    block = target.block(target.place((*outer, first)))
+    for field, content in format.encode(gather(values, first, format.block).__getitem__).items():
+        block.write(field, 0, content, field.size // content.lanes)
 
 
 def copy_blocks(output: Source, source: Source) -> None:

@@ -86,9 +86,14 @@ class Tensor:
             return self
         return ops.define.with_gradient("to", ops.creation.transfer(self, target), (self, lambda g: g.to(home)))
 
-    def astype(self, dtype: str | DType) -> Tensor:
-        """Converts, quantizes or dequantizes."""
-        return ops.moves.convert(self, dtypes.dtype(dtype))
+    def astype(self, dtype: str | DType, importance: Operand | None = None) -> Tensor:
+        """Converts, quantizes or dequantizes.
+
+        `importance` broadcasts to this shape, usually from a number for each column, and is not negative. A format
+        whose scales are searched for then keeps the sum of importance * error² small. Other types ignore it.
+        """
+        weights = None if importance is None else ops.creation.beside(importance, self)
+        return ops.moves.convert(self, dtypes.dtype(dtype), weights)
 
     def reshape(self, *shape: Any) -> Tensor:
         return ops.views.reshape(self, shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape)

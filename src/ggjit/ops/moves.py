@@ -18,6 +18,7 @@ from ggjit.ops.define import (
     apply,
     as_axis,
     as_shape,
+    broadcast_shapes,
     check_indices,
     check_tensors,
     element_type,
@@ -25,6 +26,7 @@ from ggjit.ops.define import (
     empty,
     index_map,
     overwrite,
+    spread,
     with_gradient,
 )
 
@@ -79,14 +81,17 @@ def _check_whole_blocks(name: str, x: Tensor, shape: object) -> None:
         )
 
 
-def convert(x: Tensor, dtype: DType) -> Tensor:
+def convert(x: Tensor, dtype: DType, importance: Tensor | None = None) -> Tensor:
+    if importance is not None and broadcast_shapes("astype", x.shape, importance.shape) != x.shape:
+        raise ShapeError(f"astype: an importance of shape {importance.shape} does not broadcast to {x.shape}")
     if x.dtype is dtype:
         return x
     if isinstance(dtype, Scalar):
         return with_gradient("astype", elementwise("cast", lambda value: value, dtype, x), (x, unchanged))
     dtypes.check_writable(dtype)
     check_blocks(dtype, x.shape)
-    return apply(ENCODE, x.shape, dtype, [(x, Read.ROW)])
+    weights = [] if importance is None else [(spread(importance, x.shape), Read.STORED)]
+    return apply(ENCODE, x.shape, dtype, [(x, Read.ROW), *weights])
 
 
 def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
