@@ -2,24 +2,26 @@
 
 Each 32 elements of a token become a record: 32 codes, an f32 scale, and for each of the weight format's groups the
 f32 sum of the rounded elements, by which a product applies that group's offset. Tokens are taken in panels, and within
-a panel the records for the same 32 columns lie side by side, in the order in which a product reads them.
+a panel the records for the same 32 columns lie side by side, in the order in which a product reads them. Experts
+read tokens in any order, so for them a panel is one token.
 """
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ggjit import lang
+from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat, Interleaved, StoredBlock
 from ggjit.dtypes.blocks import reciprocal
-from ggjit.kernels.grid import gather, share
+from ggjit.kernels.grid import count, gather, share
 from ggjit.kernels.operands import Operand, View
+from ggjit.kernels.panels import PANEL, Panel, panels_of
 from ggjit.kernels.sources import Source
 from ggjit.lang import F32, I32, U32, Buffer, Index, Value
 
 CHUNK = 32
-PANEL = 32  # tokens: their records for a row of 8,192 stay within a 512 KiB cache
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Records:
     columns: int
     group: int
     align: int
+    panel: int
 
     @property
     def size(self) -> int:
@@ -37,34 +40,33 @@ class Records:
         """Of one token."""
         return self.columns // CHUNK * self.size // 4
 
-    def address(self, panel_start: Value, panel_width: Index, chunk: Index, token: Index) -> Value:
-        """`token` counts from the start of its panel."""
-        return (panel_start * (self.columns // CHUNK) + lang.index(panel_width) * chunk + token) * self.size
+    def locate(self, shape: Sequence[Value], at: Sequence[Value]) -> tuple[Value, Value]:
+        """The byte at which a token's first record lies, and the bytes from each of its records to the next."""
+        tokens, token = count(shape), at[0] if len(at) == 1 else at[0] * shape[1] + at[1]
+        start = token // self.panel * self.panel
+        width = lang.minimum(tokens - start, self.panel) if self.panel > 1 else lang.index(1)
+        return (start * (self.columns // CHUNK) + token % self.panel) * self.size, width * self.size
 
-    def locate(self, tokens: Value, token: Value, chunk: Index) -> Value:
-        start = token // PANEL * PANEL
-        return self.address(start, lang.minimum(tokens - start, PANEL), chunk, token % PANEL)
 
-
-def records_for(format: BlockFormat, layout: Interleaved) -> Records:
-    return Records(layout.columns, format.group, layout.unit)
+def records_for(format: BlockFormat, layout: Interleaved, routed: bool) -> Records:
+    return Records(layout.columns, format.group, layout.unit, 1 if routed else PANEL)
 
 
 def quantize(output: Source, source: Source, *, records: Records) -> None:
-    """(N, K) of any type to (N, records.words) of i32."""
+    """(..., K) of any type to (..., records.words) of i32."""
     buffer, x = View(output, writable=True).buffer, Operand(source)
-    with share((x.shape[0], records.columns // CHUNK), x.reduces, run=32) as mine:
-        row = x.row(mine.outer)
+    with share((*x.shape[:-1], records.columns // CHUNK), x.reduces, run=32) as mine:
+        row, (first, pitch) = x.row(mine.outer), records.locate(x.shape[:-1], mine.outer)
         with mine.loop() as chunk:
             values = gather(row.f32, chunk * CHUNK, CHUNK)[lang.ramp(0, CHUNK)]
             # Compared as integers, a NaN is the largest, and so reaches the result.
             scale = lang.across_lanes(abs(values).bitcast(I32), lang.maximum).bitcast(F32) * (1 / 127)
             codes = lang.rint(values * reciprocal(scale))
-            at = records.locate(x.shape[0], mine.outer[0], chunk)
+            at = first + chunk * pitch
             buffer.store(at, codes.cast(I32), 1)
             buffer.store(at + CHUNK, scale)
-            for part, first in enumerate(range(0, CHUNK, records.group)):
-                total = lang.across_lanes(lang.shuffle(codes, range(first, first + records.group)), operator.add)
+            for part, lane in enumerate(range(0, CHUNK, records.group)):
+                total = lang.across_lanes(lang.shuffle(codes, range(lane, lane + records.group)), operator.add)
                 buffer.store(at + CHUNK + 4 + 4 * part, total * scale)
 
 
@@ -103,3 +105,47 @@ class Weights:
                 total = lang.fma(offset, word(CHUNK // 4 + 1 + part).bitcast(F32), total)
             total = lang.fma(dot.cast(F32), step * word(CHUNK // 4).bitcast(F32), total)
         return total
+
+
+class PackedProduct:
+    """What the schedules for repacked weights share. The rows of all experts are woven as one matrix."""
+
+    def __init__(
+        self, output: Source, epilogue: Source, weights: Source, activations: Source, plan: Source | None = None
+    ) -> None:
+        self.out, self.epilogue, self.w = View(output, writable=True), Operand(epilogue), View(weights)
+        format, layout = self.w.dtype, self.w.source.layout
+        assert isinstance(format, BlockFormat)
+        assert layout is not None
+        self.format, self.layout, self._routed = format, layout, plan is not None
+        self.x, self._inputs = View(activations).buffer, Operand(activations)
+        self.records, self.chunks = records_for(format, layout, self._routed), layout.columns // CHUNK
+        self.panels, self.rows = panels_of(self.out, Operand(weights), self._inputs, plan), self.out.shape[-1]
+        self.groups = lang.ceil_div(self.rows, layout.rows)  # the most that one matrix has rows in
+        if self._routed:
+            self.groups += lang.select((self.rows % layout.rows).eq(0), 0, 1)
+
+    def first_row(self, panel: Panel, number: Index) -> Value:
+        """Of its matrix's `number`th group of rows. It is negative if that group begins in the matrix before."""
+        return lang.index(number) * self.layout.rows - self._rows_before(panel) % self.layout.rows
+
+    def block(self, panel: Panel, number: Index, row: Value, chunk: Value) -> StoredBlock:
+        """The block that holds a chunk of a row of that group. The matrix's last group stands in for any beyond."""
+        before, size = self._rows_before(panel), self.layout.rows
+        group = lang.minimum(before // size + number, (before + self.rows - 1) // size)
+        return dtypes.woven_block(
+            self.w.buffer, self.format, self.layout, group, row, chunk * CHUNK // self.format.block
+        )
+
+    def decode(self, block: StoredBlock, chunk: Value) -> Weights:
+        return Weights(self.format, block, chunk % (self.format.block // CHUNK))
+
+    def locate(self, panel: Panel, token: Index) -> tuple[Value, Value]:
+        """`Records.locate`, for a token of a panel."""
+        if self._routed:
+            return self.records.locate(self._inputs.shape[:-1], panel.source(token))
+        first, pitch = self.records.locate(self._inputs.shape[:-1], panel.source(0))
+        return first + lang.index(token) * self.records.size, pitch
+
+    def _rows_before(self, panel: Panel) -> Value:
+        return panel.matrix[0] * self.rows if self._routed else lang.index(0)

@@ -3,11 +3,11 @@
 import operator
 from collections.abc import Sequence
 
-from ggjit import dtypes, lang
-from ggjit.dtypes import BlockFormat
-from ggjit.kernels.activations import CHUNK, PANEL, Weights, records_for
-from ggjit.kernels.grid import count, matrix_of, unravel
+from ggjit import lang
+from ggjit.kernels.activations import CHUNK, PackedProduct, Weights
+from ggjit.kernels.grid import count, unravel
 from ggjit.kernels.operands import Operand, Row, View
+from ggjit.kernels.panels import PANEL, Panels, panels_of
 from ggjit.kernels.sources import Source
 from ggjit.lang import F32, Index, Value
 
@@ -15,94 +15,93 @@ CACHE_LINE = 64
 PREFETCH = 1280  # bytes beyond the current block: about what memory delivers during one access's latency
 STREAMS = 2  # distant runs of rows that a task reads side by side: one alone gets about 12% less bandwidth
 DENSE_ROWS, DENSE_PANEL = 16, 24  # a task of the dense product; both tiles below divide it
+OUTER_ROWS, OUTER_PANEL, OUTER_DEPTH = 64, 96, 128  # a task of the outer product, and the part of K that it copies
 
 
 def _finish(
     output: View, epilogue: Operand, outer: Sequence[Value], first: Value, rows: int, results: lang.Array, at: Value
 ) -> None:
-    """Stores one token's `rows` results, which start at `results[at]`, from column `first` on."""
+    """Stores one token's `rows` results, which start at `results[at]` and are for the columns from `first` on."""
     row = epilogue.carrying(lambda column: results[column - first + at]).row(outer)
-    stop = lang.minimum(first + rows, output.shape[-1])
-    lang.strips(first, stop, lang.capabilities().lanes, row.bits, lambda j, bits: output.store_bits((*outer, j), bits))
+    start, stop = lang.maximum(first, 0), lang.minimum(first + rows, output.shape[-1])
+    lang.strips(start, stop, lang.capabilities().lanes, row.bits, lambda j, bits: output.store_bits((*outer, j), bits))
 
 
-def packed(output: Source, epilogue: Source, weights: Source, activations: Source) -> None:
-    """(M, K) repacked weights times N tokens' records. A vector's lanes are rows, so no lanes are ever summed.
+def packed(p: PackedProduct) -> None:
+    """A vector's lanes are rows, so no lanes are ever summed.
 
     A block is decoded once into registers, and a panel of tokens streams past it.
     """
-    out, w, x = View(output, writable=True), View(weights), View(activations).buffer
-    format, layout = w.dtype, w.source.layout
-    assert isinstance(format, BlockFormat)
-    assert layout is not None
-    records, lanes, (tokens, rows) = records_for(format, layout), layout.rows, out.shape
-    groups = lang.ceil_div(rows, lanes)
-    grid = (lang.ceil_div(tokens, PANEL), lang.ceil_div(groups, STREAMS))
-    panel, first = unravel(lang.tasks(count(grid)), grid)
-    start = panel * PANEL
-    width = lang.minimum(tokens - start, PANEL)
-    per_block, totals = format.block // CHUNK, lang.array(F32, STREAMS * PANEL * lanes)
-    zeros, chunk_bytes = lang.const(0.0, F32.vector(lanes)), format.size * lanes // per_block
+    grid = (*p.panels.grid, lang.ceil_div(p.groups, STREAMS))
+    *at, first = unravel(lang.tasks(count(grid)), grid)
+    panel, lanes, per_block = p.panels[at], p.layout.rows, p.format.block // CHUNK
+    width, chunks = panel.width, lang.select(panel.live, p.chunks, 0)
+    totals, starts = lang.array(F32, STREAMS * PANEL * lanes), lang.array(lang.capabilities().index, PANEL)
+    zeros, chunk_bytes = lang.const(0.0, F32.vector(lanes)), p.format.size * lanes // per_block
 
     def group(stream: Index) -> Value:
-        return first + grid[1] * stream
+        return first + grid[-1] * stream
 
     def slot(stream: Index, token: Index) -> Value:
         return (lang.index(stream) * PANEL + token) * lanes
 
     def decode(group: Value, chunk: Value) -> Weights:
-        block = dtypes.woven_block(w.buffer, format, layout, group, lang.ramp(0, lanes), chunk // per_block)
+        block = p.block(panel, group, lang.ramp(0, lanes), chunk)
+        ahead = block.start + chunk % per_block * chunk_bytes + (p.format.size * lanes + PREFETCH)
         for line in range(0, chunk_bytes, CACHE_LINE):
-            w.buffer.prefetch(block.start + chunk % per_block * chunk_bytes + (format.size * lanes + PREFETCH + line))
-        return Weights(format, block, chunk % per_block)
+            p.w.buffer.prefetch(ahead + line)
+        return p.decode(block, chunk)
 
     with lang.when(width.eq(1)):  # generation: the sums stay in registers
-        sums = [lang.Var(zeros) for _ in range(STREAMS)]
-        with lang.loop(layout.columns // CHUNK) as chunk:
+        sums, start = [lang.Var(zeros) for _ in range(STREAMS)], p.locate(panel, 0)[0]
+        with lang.loop(chunks) as chunk:
             for stream, total in enumerate(sums):
-                decoded = decode(lang.minimum(group(stream), groups - 1), chunk)
-                total.value = decoded.add_product(total.value, x, records.address(start, 1, chunk, 0))
+                total.value = decode(group(stream), chunk).add_product(total.value, p.x, start + chunk * p.records.size)
         for stream, total in enumerate(sums):
             totals[lang.ramp(slot(stream, 0), lanes)] = total.value
-    with lang.loop(STREAMS) as run, lang.when(group(run) < groups):
+    with lang.loop(STREAMS) as run, lang.when(group(run) < p.groups):
         with lang.when(width > 1):
+            pitch = p.locate(panel, 0)[1]
             with lang.loop(width) as token:
                 totals[lang.ramp(slot(run, token), lanes)] = zeros
-            with lang.loop(layout.columns // CHUNK) as chunk:
+                starts[token] = p.locate(panel, token)[0]
+            with lang.loop(chunks) as chunk:
                 decoded = decode(group(run), chunk)
                 with lang.loop(width) as token:
+                    # Adjacent tokens need no list.
+                    start = starts[token] if p.records.panel == 1 else p.locate(panel, token)[0]
                     mine = lang.ramp(slot(run, token), lanes)
-                    totals[mine] = decoded.add_product(totals[mine], x, records.address(start, width, chunk, token))
+                    totals[mine] = decoded.add_product(totals[mine], p.x, start + chunk * pitch)
         with lang.loop(width) as token:
-            _finish(out, Operand(epilogue), (start + token,), group(run) * lanes, lanes, totals, slot(run, token))
+            column = p.first_row(panel, group(run))
+            _finish(p.out, p.epilogue, panel.target(token), column, lanes, totals, slot(run, token))
 
 
-def dense(output: Source, epilogue: Source, weights: Source, inputs: Source) -> None:
+def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:
     """(..., M, K) times (..., N, K), of any types through any views, in f32. A vector's lanes run along K."""
     out, w, x = View(output, writable=True), Operand(weights), Operand(inputs)
-    *batches, tokens, rows = out.shape
-    grid = (*batches, lang.ceil_div(tokens, DENSE_PANEL), lang.ceil_div(rows, DENSE_ROWS))
-    *batch, panel, group = unravel(lang.tasks(count(grid)), grid)
-    start, first = panel * DENSE_PANEL, group * DENSE_ROWS
-    width = lang.minimum(tokens - start, DENSE_PANEL)
-    w_at, x_at = matrix_of(w, batch, batches), matrix_of(x, batch, batches)
-    results = lang.array(F32, DENSE_PANEL * DENSE_ROWS)
+    panels, rows = panels_of(out, w, x, plan, DENSE_PANEL), out.shape[-1]
+    grid = (*panels.grid, lang.ceil_div(rows, DENSE_ROWS))
+    *at, group = unravel(lang.tasks(count(grid)), grid)
+    panel, first = panels[at], group * DENSE_ROWS
+    results, depth = lang.array(F32, PANEL * DENSE_ROWS), lang.select(panel.live, w.shape[-1], 0)
     # The sums, a vector of each token and one of weights just fill the registers.
     tile_rows, tile_tokens = 4, 6 if lang.capabilities().registers >= 32 else 3
-    tiled = width // tile_tokens * tile_tokens
-    for begin, end, step in ((lang.index(0), tiled, tile_tokens), (tiled, width, 1)):
-        with lang.loop(begin, end, step) as token, lang.loop(0, DENSE_ROWS, tile_rows) as row:
-            w_rows = [w.row((*w_at, lang.minimum(first + row + i, rows - 1))) for i in range(tile_rows)]
-            x_rows = [x.row((*x_at, start + token + t)) for t in range(step)]
-            for (i, t), total in _dots(w_rows, x_rows).items():
-                results[(token + t) * DENSE_ROWS + row + i] = total
-    with lang.loop(width) as token:
-        _finish(out, Operand(epilogue), (*batch, start + token), first, DENSE_ROWS, results, token * DENSE_ROWS)
+    tiled = panel.width // tile_tokens * tile_tokens
+    for begin, end, step in ((lang.index(0), tiled, tile_tokens), (tiled, panel.width, 1)):
+        with lang.loop(begin, end, step) as token:
+            x_rows = [x.row(panel.source(token + t)) for t in range(step)]
+            with lang.loop(0, lang.minimum(rows - first, DENSE_ROWS), tile_rows) as row:
+                w_rows = [w.row((*panel.matrix, lang.minimum(first + row + i, rows - 1))) for i in range(tile_rows)]
+                for (i, t), total in _dots(w_rows, x_rows, depth).items():
+                    results[(token + t) * DENSE_ROWS + row + i] = total
+    with lang.loop(panel.width) as token:
+        _finish(out, Operand(epilogue), panel.target(token), first, DENSE_ROWS, results, token * DENSE_ROWS)
 
 
-def _dots(w_rows: list[Row], x_rows: list[Row]) -> dict[tuple[int, int], Value]:
+def _dots(w_rows: list[Row], x_rows: list[Row], size: Value) -> dict[tuple[int, int], Value]:
     """The dot product of every pair of rows."""
-    lanes, size = lang.capabilities().lanes, w_rows[0].size
+    lanes = lang.capabilities().lanes
     whole = size if size.multiple % lanes == 0 else size // lanes * lanes
     pairs = [(i, t) for i in range(len(w_rows)) for t in range(len(x_rows))]
 
@@ -117,3 +116,40 @@ def _dots(w_rows: list[Row], x_rows: list[Row]) -> dict[tuple[int, int], Value]:
 
     totals = accumulate([lang.const(0.0, F32.vector(lanes))] * len(pairs), lang.index(0), whole, lanes)
     return dict(zip(pairs, totals if whole is size else accumulate(totals, whole, size, 1), strict=True))
+
+
+def outer(output: Source, epilogue: Source, weights: Source, inputs: Source) -> None:
+    """`dense` for weights that lie as (..., K, M). A vector's lanes run along M, and nothing need be transposed."""
+    out, w, x, caps = View(output, writable=True), Operand(weights), Operand(inputs), lang.capabilities()
+    panels, (depth, rows) = Panels(out, w, x, OUTER_PANEL), w.shape[-2:]
+    grid = (*panels.grid, lang.ceil_div(rows, OUTER_ROWS))
+    *at, group = unravel(lang.tasks(count(grid)), grid)
+    panel, first = panels[at], group * OUTER_ROWS
+    columns, strip = lang.minimum(rows - first, OUTER_ROWS), caps.lanes * caps.registers // 8  # 6 of those fill a tile
+    results, copy = lang.array(F32, OUTER_PANEL * OUTER_ROWS), lang.array(F32, OUTER_DEPTH * OUTER_ROWS)
+    zeros, tiled = lang.const(0.0, F32.vector(strip)), panel.width // 6 * 6
+
+    def place(k: Value, column: Value) -> Value:
+        return (column // strip * OUTER_DEPTH + k) * strip + column % strip
+
+    with lang.loop(0, lang.maximum(depth, 1), OUTER_DEPTH) as start:
+        steps = lang.minimum(depth - start, OUTER_DEPTH)
+        with lang.loop(steps) as k:
+            row = w.row((*panel.matrix, start + k))
+            copy[place(k, lang.ramp((columns - 1) // strip * strip, strip))] = zeros  # a subnormal there would be slow
+            lang.strips(
+                0, columns, caps.lanes, lambda j: row.f32(j + first), lambda j, v: copy.__setitem__(place(k, j), v)
+            )
+        for begin, end, step in ((lang.index(0), tiled, 6), (tiled, panel.width, 1)):
+            with lang.loop(begin, end, step) as token, lang.loop(0, columns, strip) as column:
+                x_rows = [x.row(panel.source(token + t)) for t in range(step)]
+                slots = [lang.ramp((token + t) * OUTER_ROWS + column, strip) for t in range(step)]
+                sums = [lang.Var(lang.select(start.eq(0), zeros, results[slot])) for slot in slots]
+                with lang.loop(steps) as k:
+                    line = copy[place(k, lang.ramp(column, strip))]
+                    for x_row, total in zip(x_rows, sums, strict=True):
+                        total.value = lang.fma(x_row.f32(start + k), line, total.value)
+                for slot, total in zip(slots, sums, strict=True):
+                    results[slot] = total.value
+    with lang.loop(panel.width) as token:
+        _finish(out, Operand(epilogue), panel.target(token), first, OUTER_ROWS, results, token * OUTER_ROWS)

@@ -3,6 +3,7 @@
 from ggjit import lang
 from ggjit.dtypes import Interleaved
 from ggjit.kernels import attention_cpu, attention_gpu, product_cpu, product_gpu
+from ggjit.kernels.activations import PackedProduct
 from ggjit.kernels.grid import has_workgroups
 from ggjit.kernels.paging import Attention, Heads
 from ggjit.kernels.sources import Source
@@ -14,13 +15,18 @@ def product_layout(caps: Capabilities, columns: int) -> Interleaved:
     return Interleaved(columns, caps.lanes, 4) if caps.lanes > 1 else Interleaved(columns, product_gpu.ROWS, 16)
 
 
+def has_outer_product(caps: Capabilities) -> bool:
+    """Whether weights that lie as (K, M) are multiplied as they are. On a GPU they are transposed first."""
+    return caps.lanes > 1
+
+
 def attention_splits(caps: Capabilities) -> int:
     return 4 if caps.lanes > 1 else 8
 
 
 def packed_product(*sources: Source) -> None:
     gpu = product_gpu.packed if product_gpu.suits() else product_gpu.packed_portable
-    (gpu if has_workgroups() else product_cpu.packed)(*sources)
+    (gpu if has_workgroups() else product_cpu.packed)(PackedProduct(*sources))
 
 
 def dense_product(*sources: Source) -> None:

@@ -22,7 +22,7 @@ from ggjit.ops.creation import from_bytes, from_mapping, tensor
 from ggjit.ops.gradients import grad
 from ggjit.ops.inspection import Program
 from ggjit.ops.moves import concat, cont, get_rows, repeat, repeat_4d, set_rows
-from ggjit.ops.products import mul_mat
+from ggjit.ops.products import mul_mat, mul_mat_id, out_prod
 from ggjit.ops.reductions import l2_norm, rms_norm, soft_max, sum, sum_rows
 from ggjit.ops.views import permute, reshape, transpose
 
@@ -56,7 +56,9 @@ __all__ = [
     "moves",
     "mul",
     "mul_mat",
+    "mul_mat_id",
     "neg",
+    "out_prod",
     "permute",
     "products",
     "reglu",

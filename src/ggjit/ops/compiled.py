@@ -20,6 +20,7 @@ from ggjit.ops.core import Tensor, of_node
 from ggjit.ops.define import as_axis
 from ggjit.ops.history import NEVER, Origin, note_read
 from ggjit.ops.moves import cont
+from ggjit.ops.products import repacked
 from ggjit.ops.trees import flatten, map_leaves
 
 Slot: TypeAlias = int | str  # an argument's position if it has one, else its name
@@ -100,8 +101,14 @@ class Compiled:
         if (key := (*outline, *kinds)) not in self._traces:
             inputs = [placeholder(Node(device, dtype, shape, layout=layout)) for device, dtype, shape, layout in kinds]
             donated = [node for node, slot in zip(inputs, slots, strict=True) if slot in self._donate]
-            self._traces[key] = self._trace(call, inputs, donated)
-        return self._traces[key], tensors, nodes, storages, sizes
+            traced = self._traces[key] = self._trace(call, inputs, donated)
+            self._traces[*outline, *((n.device, n.dtype, n.shape, n.layout) for n in inputs)] = traced
+        trace = self._traces[key]
+        for number, wanted in enumerate(trace.inputs):
+            if wanted.layout != storages[number].layout:  # a product wants it repacked
+                nodes[number] = repacked(tensors[number])._ref.node
+                storages[number] = realize(nodes[number])
+        return trace, tensors, nodes, storages, sizes
 
     def _shape(self, slot: Slot, x: Tensor, sizes: dict[Symbol, int]) -> Shape:
         shape: list[int | Dim] = list(x.shape)

@@ -6,19 +6,29 @@ from collections.abc import Sequence
 
 from ggjit import dtypes
 from ggjit.dtypes import BlockFormat, Scalar
-from ggjit.errors import ShapeError
+from ggjit.errors import RangeError, ShapeError
 from ggjit.graph import Read, Schedule, Shape, Size, dims, realize
 from ggjit.graph.dims import quotient
 from ggjit.graph.evaluate import GRAPH_LOCK
-from ggjit.kernels import activations, schedules
+from ggjit.kernels import activations, panels, product_cpu, schedules
 from ggjit.ops.core import Tensor
 from ggjit.ops.creation import keep
-from ggjit.ops.define import apply, broadcast_shapes, check_tensors, summed_to, with_gradient
+from ggjit.ops.define import (
+    apply,
+    broadcast_shapes,
+    check_fixed,
+    check_indices,
+    check_tensors,
+    summed_to,
+    with_gradient,
+)
 from ggjit.ops.moves import cont, joined
 from ggjit.ops.views import transpose
 
 PACKED = Schedule("mul_mat", schedules.packed_product, has_epilogue=True)
 DENSE = Schedule("mul_mat", schedules.dense_product, has_epilogue=True)
+OUTER = Schedule("out_prod", product_cpu.outer, has_epilogue=True)
+COUNT_PAIRS, ROUTE = Schedule("count_pairs", panels.count_pairs), Schedule("route", panels.route)
 
 
 def mul_mat(w: Tensor, x: Tensor) -> Tensor:
@@ -33,11 +43,51 @@ def mul_mat(w: Tensor, x: Tensor) -> Tensor:
         raise ShapeError(f"mul_mat: shapes {w.shape} and {x.shape} differ in their last axes")
     if x.ndim == 1:
         return mul_mat(w, x[None])[..., 0, :]
-    return product(w, x, _repacked_in_place(w) if can_pack(w) and 0 not in x.shape else w)
+    return product(w, x, repacked(w) if can_pack(w) and 0 not in x.shape else w)
 
 
-def can_pack(w: Tensor) -> bool:
-    if not isinstance(w.dtype, BlockFormat) or w.ndim != 2 or not all(isinstance(n, int) and n for n in w.shape):
+def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
+    """(E, M, K), (T, R, K), (T, U) -> (T, U, M) in f32: `result[t, u]` is `experts[ids[t, u]]` times `x[t, u % R]`.
+
+    R divides U, and `x` may be (T, K), for R = 1. As in ggml, an id of -1 skips its slot, whose result is zero. Any
+    other id outside `range(E)` is an error when the result is read. With a block format `x` is rounded to int8.
+    """
+    check_tensors("mul_mat_id", experts, x, axes=2)
+    check_indices("mul_mat_id", ids)
+    rows = x[:, None] if x.ndim == 2 else x
+    fit = (experts.ndim, rows.ndim, ids.ndim) == (3, 3, 2) and experts.shape[2] == rows.shape[2]
+    if not fit or rows.shape[0] != ids.shape[0] or (ids.shape[1] and quotient(ids.shape[1], rows.shape[1]) is None):
+        raise ShapeError(
+            "mul_mat_id takes shapes (E, M, K), (T, R, K) and (T, U), where R divides U, "
+            f"not {experts.shape}, {x.shape} and {ids.shape}"
+        )
+    check_fixed("mul_mat_id", experts.shape[0])
+    if experts.shape[0] == 0 and ids.size != 0:
+        raise RangeError(f"mul_mat_id: every index is out of range for experts of shape {experts.shape}")
+    flat, shape = ids.reshape(ids.size), (*ids.shape, experts.shape[1])
+    counts = apply(COUNT_PAIRS, (experts.shape[0] + 1,), dtypes.I32, [], indices=[flat])
+    plan = apply(ROUTE, (ids.size, panels.PLAN_COLUMNS), dtypes.I32, [], indices=[counts, flat])
+    if can_pack(experts, axes=3) and 0 not in shape:
+        result = _packed(repacked(experts), rows, shape, plan)
+    else:
+        operands = [(_along_rows(each), Read.STORED) for each in (experts, rows)]
+        result = apply(DENSE, shape, dtypes.F32, operands, indices=[plan])
+    return with_gradient("mul_mat_id", result, (experts, None), (x, None), (ids, None))
+
+
+def out_prod(a: Tensor, b: Tensor) -> Tensor:
+    """(..., K, M), (..., K, N) -> (..., N, M) in f32: the sum over K of the outer products of the rows of `b` and `a`.
+
+    Batch axes are as for `mul_mat`. Nothing is rounded to int8.
+    """
+    check_tensors("out_prod", a, b, axes=2)
+    if a.shape[-2] != b.shape[-2]:
+        raise ShapeError(f"out_prod: shapes {a.shape} and {b.shape} differ in their counts of rows")
+    return product(transpose(a), transpose(b))
+
+
+def can_pack(w: Tensor, axes: int = 2) -> bool:
+    if not isinstance(w.dtype, BlockFormat) or w.ndim != axes or not all(isinstance(n, int) and n for n in w.shape):
         return False
     return w._ref.view.keeps_blocks(w.dtype.block)
 
@@ -45,19 +95,26 @@ def can_pack(w: Tensor) -> bool:
 def pack(matrices: Sequence[Tensor]) -> Tensor:
     """The rows of matrices of one type, one after another, in the layout that the device's product reads best."""
     first = matrices[0]
-    caps = first._ref.node.device.caps
-    return joined(matrices, 0, schedules.product_layout(caps, first.shape[1]) if can_pack(first) else None)
+    caps, packable = first._ref.node.device.caps, can_pack(first) or can_pack(first, axes=3)
+    return joined(matrices, 0, schedules.product_layout(caps, first.shape[-1]) if packable else None)
 
 
-def _repacked_in_place(w: Tensor) -> Tensor:
-    """A stored matrix changes its layout for good, so it is neither repacked again nor held twice."""
+def repacked(w: Tensor) -> Tensor:
+    """A stored matrix changes its layout for good, so it is neither repacked again nor held twice.
+
+    So does a compiled function's argument: a call then repacks the tensor that it is given.
+    """
     node = w._ref.node
     with GRAPH_LOCK:
         if node.layout and w._ref.is_whole:
             return w
-        if node.storage is None or not w._ref.is_whole:
-            return pack([w])
-        node.storage = realize(keep(pack([w]))._ref.node)
+        copy = pack([w])
+        if node.op is not None or not w._ref.is_whole:
+            return copy
+        if node.traced:
+            node.planned_layout = copy._ref.node.layout
+        else:
+            node.storage = realize(keep(copy)._ref.node)
         return w
 
 
@@ -87,21 +144,34 @@ def _ungrouped(g: Tensor, shape: Shape) -> Tensor:
 
 
 def _product(w: Tensor, x: Tensor) -> Tensor:
-    layout, (rows, columns) = w._ref.node.layout, w.shape[-2:]
-    if layout and w._ref.is_whole:
-        assert isinstance(w.dtype, BlockFormat)
-        flat, records = x.reshape(-1, columns), activations.records_for(w.dtype, layout)
-        quantize = Schedule("quantize", activations.quantize, (("records", records),))
-        rounded = apply(quantize, (flat.shape[0], records.words), dtypes.I32, [(flat, Read.ROW)])
-        result = apply(PACKED, (flat.shape[0], rows), dtypes.F32, [(w, Read.STORED), (rounded, Read.STORED)])
-        return result.reshape(*x.shape[:-1], rows)
+    rows, columns = w.shape[-2:]
+    if w._ref.node.layout and w._ref.is_whole and w.ndim == 2:
+        flat = x.reshape(-1, columns)
+        return _packed(w, flat, (flat.shape[0], rows)).reshape(*x.shape[:-1], rows)
     axes = max(w.ndim, x.ndim)
-    a, b = (_along_rows(each[(None,) * (axes - each.ndim)]) for each in (w, x))
+    a, b = (each[(None,) * (axes - each.ndim)] for each in (w, x))
     batch = [_grouped(m, n) for m, n in zip(a.shape[:-2], b.shape[:-2], strict=True)]
     if None in batch:
         raise ShapeError(f"mul_mat: the batch axes of {w.shape} and {x.shape} do not divide one another")
-    shape = (*(size or 0 for size in batch), x.shape[-2], rows)
-    return apply(DENSE, shape, dtypes.F32, [(a, Read.STORED), (b, Read.STORED)])
+    shape, (across, along) = (*(size or 0 for size in batch), x.shape[-2], rows), a._ref.view.strides[-2:]
+    if (
+        across == 1
+        and (along != 1 or columns == 1)
+        and rows != 1
+        and schedules.has_outer_product(w._ref.node.device.caps)
+    ):
+        return apply(OUTER, shape, dtypes.F32, [(transpose(a), Read.STORED), (b.astype(dtypes.F32), Read.STORED)])
+    return apply(DENSE, shape, dtypes.F32, [(_along_rows(a), Read.STORED), (_along_rows(b), Read.STORED)])
+
+
+def _packed(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
+    layout = w._ref.node.layout
+    assert isinstance(w.dtype, BlockFormat)
+    assert layout is not None
+    records = activations.records_for(w.dtype, layout, routed=bool(plan))
+    quantize = Schedule("quantize", activations.quantize, (("records", records),))
+    rounded = apply(quantize, (*x.shape[:-1], records.words), dtypes.I32, [(x, Read.ROW)])
+    return apply(PACKED, shape, dtypes.F32, [(w, Read.STORED), (rounded, Read.STORED)], indices=plan)
 
 
 def _along_rows(x: Tensor) -> Tensor:

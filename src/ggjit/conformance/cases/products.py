@@ -7,6 +7,7 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, moved, specialized, summed
+from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import WRITABLE, Array, block_of
 from ggjit.conformance.inputs import Input, Shape, cycled, indices
 from ggjit.ops import Tensor
@@ -18,7 +19,8 @@ def cases() -> Iterator[Case]:
     yield from _dense()
     for dtype in WRITABLE:
         yield from _packed(dtype)
-    yield from _fused()
+    for family in (_fused, _outer, _gradients):
+        yield from family()
 
 
 def _times(w: Array, x: Array) -> Array:
@@ -41,7 +43,7 @@ def on_whole_numbers(w: Array, x: Array) -> Near:
     return Near(_times(w, x), summed(w.shape[-1] // 16, _times(largest, np.abs(x))))
 
 
-def _in_int8(w: Array, x: Array) -> Near:
+def in_int8(w: Array, x: Array) -> Near:
     """Each 32 elements of `x` move by at most half a step, and a step is 1/127 of the largest of them."""
     steps = np.abs(x).reshape(*x.shape[:-1], x.shape[-1] // 32, 32).max(-1).repeat(32, -1) / 127
     exact = on_whole_numbers(w, x)
@@ -100,13 +102,13 @@ def _packed(dtype: str) -> Iterator[Case]:
         w = Input((rows, depth), dtype)
         exact = Input((tokens, depth), fill=whole_numbers)
         yield computed("MUL_MAT", own, ops.mul_mat, on_whole_numbers, w, exact, note="exact in int8")
-        yield computed("MUL_MAT", own, ops.mul_mat, _in_int8, w, Input((tokens, depth)))
+        yield computed("MUL_MAT", own, ops.mul_mat, in_int8, w, Input((tokens, depth)))
     w = Input((37, depth), dtype)
-    yield computed("MUL_MAT", level, ops.mul_mat, _in_int8, w, Input((2, depth), fill=cycled([0])), note="zeros")
-    yield computed("MUL_MAT", QUICK, ops.mul_mat, _in_int8, w, Input((2, 3, depth)))
-    yield computed("MUL_MAT", TINY, ops.mul_mat, _in_int8, w, Input((0, depth)))
-    yield computed("MUL_MAT", QUICK, ops.mul_mat, _in_int8, Input((37, depth), dtype, "sliced"), Input((3, depth)))
-    yield computed("MUL_MAT", FULL, ops.mul_mat, _in_int8, w, Input((3, depth), "f16", "transposed"))
+    yield computed("MUL_MAT", level, ops.mul_mat, in_int8, w, Input((2, depth), fill=cycled([0])), note="zeros")
+    yield computed("MUL_MAT", QUICK, ops.mul_mat, in_int8, w, Input((2, 3, depth)))
+    yield computed("MUL_MAT", TINY, ops.mul_mat, in_int8, w, Input((0, depth)))
+    yield computed("MUL_MAT", QUICK, ops.mul_mat, in_int8, Input((37, depth), dtype, "sliced"), Input((3, depth)))
+    yield computed("MUL_MAT", FULL, ops.mul_mat, in_int8, w, Input((3, depth), "f16", "transposed"))
     for tokens in (1, 33):
         long = Input((45, 4352), dtype), Input((tokens, 4352), fill=whole_numbers)
         yield computed("MUL_MAT", FULL, ops.mul_mat, on_whole_numbers, *long, note="exact in int8")
@@ -118,7 +120,7 @@ def _packed(dtype: str) -> Iterator[Case]:
     if dtype == "q4_0":
         yield moved("VIEW", QUICK, _repacking(lambda w: w[3:35]), lambda w: w[3:35], w, note="repacked")
         part, x = _repacking(lambda w, x: ops.mul_mat(w[3:35], x)), Input((3, depth))
-        yield computed("MUL_MAT", FULL, part, lambda w, x: _in_int8(w[3:35], x), w, x, note="rows of a repacked matrix")
+        yield computed("MUL_MAT", FULL, part, lambda w, x: in_int8(w[3:35], x), w, x, note="rows of a repacked matrix")
 
 
 def _fused() -> Iterator[Case]:
@@ -153,9 +155,37 @@ def _fused() -> Iterator[Case]:
             yield narrow
 
     def normed(w: Array, x: Array) -> Near:
-        return _in_int8(w, x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5))
+        return in_int8(w, x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5))
 
     inputs_of_norm = Input((45, 96), "q8_0"), Input((3, 96))
     yield computed(
         "MUL_MAT", QUICK, lambda w, x: ops.mul_mat(w, ops.rms_norm(x, 1e-5)), normed, *inputs_of_norm, note="of a norm"
     )
+
+
+def _outer() -> Iterator[Case]:
+    def reference(a: Array, b: Array) -> Near:
+        return in_f32(a.swapaxes(-1, -2), b.swapaxes(-1, -2))
+
+    for level, (depth, rows, tokens) in (
+        (TINY, (5, 19, 7)),
+        (TINY, (1, 9, 3)),
+        (TINY, (0, 9, 3)),
+        (TINY, (4, 9, 0)),
+        (QUICK, (300, 131, 101)),
+        (QUICK, (129, 64, 1)),
+    ):
+        yield computed("OUT_PROD", level, ops.out_prod, reference, Input((depth, rows)), Input((depth, tokens)))
+    for a, b in (
+        (Input((2, 2, 37, 19), view="sliced"), Input((2, 6, 37, 8), view="transposed")),
+        (Input((37, 96), "q4_0"), Input((37, 8))),
+        (Input((64, 19), "f16", fill=cycled([200])), Input((64, 7), "f16", fill=cycled([100, 50, 25]))),
+    ):
+        yield computed("OUT_PROD", FULL, ops.out_prod, reference, a, b)
+
+
+def _gradients() -> Iterator[Case]:
+    for by in (0, 1):
+        yield differentiated("MUL_MAT", FULL, ops.mul_mat, _times, Input((3, 7)), Input((5, 7)), by=by)
+        yield differentiated("MUL_MAT", FULL, ops.mul_mat, _times, Input((2, 3, 7)), Input((4, 5, 7)), by=by)
+    yield differentiated("MUL_MAT", FULL, ops.mul_mat, _times, Input((5, 96), "q4_0"), Input((2, 96)), by=1)

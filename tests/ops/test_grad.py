@@ -1,0 +1,102 @@
+"""What `grad` does around the ops' own rules, which the conformance cases hold to finite differences."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import ggjit as gg
+from ggjit.ops import history
+
+RNG = np.random.default_rng(0)
+W, X = RNG.normal(size=(4, 6)).astype(np.float32), RNG.normal(size=(3, 6)).astype(np.float32)
+SLOPE = 2 * (X @ W.T).T @ X  # of the sum of the squares of the product, by W
+
+
+def squares(y):
+    return gg.sum(y * y)
+
+
+def test_reading_the_prediction_and_the_loss_first_changes_nothing():
+    w = gg.tensor(W)
+    y = gg.mul_mat(w, gg.tensor(X))
+    y.numpy()
+    loss = squares(y)
+    float(loss)
+    for _ in range(2):
+        np.testing.assert_allclose(gg.grad(loss, [w])[0].numpy(), SLOPE, atol=1e-4)
+
+
+def test_by_a_view_an_intermediate_an_unused_tensor_and_the_loss_itself():
+    w, unused = gg.tensor(W.T).T, gg.tensor(X, "f16")
+    y = gg.mul_mat(w, gg.tensor(X))
+    loss = squares(y)
+    by_w, by_y, by_unused, by_loss = gg.grad(loss, [w, y, unused, loss])
+    np.testing.assert_allclose(by_w.numpy(), SLOPE, atol=1e-4)
+    np.testing.assert_allclose(by_y.numpy(), 2 * X @ W.T, atol=1e-5)
+    assert (by_unused.dtype, by_unused.numpy().tolist()) == ("f32", np.zeros(X.shape).tolist())
+    assert by_loss.item() == 1
+
+
+def test_a_copy_is_a_constant():
+    w = gg.tensor(W)
+    np.testing.assert_array_equal(gg.grad(gg.sum(w * gg.tensor(w)), [w])[0].numpy(), W)
+
+
+def test_inside_a_compiled_function_with_a_varying_batch(device):
+    def slope(w, x):
+        return gg.grad(squares(gg.mul_mat(w, x)), [w])[0]
+
+    step = gg.compile(slope, dynamic={"x": {0: gg.dim("rows", 8)}})
+    for rows in (3, 1, 0):
+        found = step(gg.tensor(W, device=device), gg.tensor(X[:rows], device=device)).numpy()
+        np.testing.assert_allclose(found, 2 * (X[:rows] @ W.T).T @ X[:rows], atol=1e-4)
+
+
+def test_a_compiled_result_is_a_constant_unless_it_depends_on_the_tensor():
+    w, x = gg.tensor(W), gg.tensor(X)
+    same = gg.compile(lambda x: x + 0.0)
+    np.testing.assert_allclose(gg.grad(squares(gg.mul_mat(w, same(x))), [w])[0].numpy(), SLOPE, atol=1e-4)
+    for y in (same(w * 2), gg.compile(lambda x: gg.mul_mat(w, x))(x)):
+        with pytest.raises(gg.UnsupportedError, match=r"call gg\.grad inside"):
+            gg.grad(squares(y), [w])
+
+
+def test_what_has_no_gradient_is_named():
+    w = gg.tensor(np.ones((2, 4, 32), np.float32))
+    with pytest.raises(gg.UnsupportedError, match="mul_mat_id"):
+        gg.grad(gg.sum(gg.mul_mat_id(w, w[0], gg.tensor([[0]] * 4))), [w])
+    with pytest.raises(gg.UnsupportedError, match="through grad"):
+        gg.grad(squares(gg.grad(squares(w), [w])[0]), [w])
+    with pytest.raises(gg.ShapeError, match="one element"):
+        gg.grad(w, [w])
+    with pytest.raises(gg.DTypeError, match="i32"):
+        gg.grad(gg.sum(w), [gg.tensor([1])])
+    with pytest.raises(gg.DTypeError, match="list"):
+        gg.grad(gg.sum(w), w)
+
+
+def test_a_long_loop_of_plain_descent_converges_and_frees_its_past():
+    w, x, buffers = gg.tensor(W), gg.tensor(X), []
+    for _ in range(5 * history.READS):
+        loss = squares(gg.mul_mat(w, x))
+        last = float(loss)
+        buffers.append(weakref.ref(gg.graph.realize(w._ref.node).buffer))
+        w = w - 0.03 * gg.grad(loss, [w])[0]
+    gc.collect()
+    assert last < 1e-3
+    assert sum(buffer() is not None for buffer in buffers) <= history.READS + 2
+
+
+def test_large_tensors_are_forgotten_sooner_and_that_is_an_error(monkeypatch):
+    monkeypatch.setattr(history, "BYTES", 0)
+    y = w = gg.tensor(W)
+    for _ in range(2):
+        y = y * y
+        y.numpy()
+    np.testing.assert_allclose(gg.grad(gg.sum(y), [w])[0].numpy(), 4 * W**3, rtol=1e-5)
+    y = y * y
+    y.numpy()
+    with pytest.raises(gg.ArgumentError, match="forgotten"):
+        gg.grad(gg.sum(y), [w])
