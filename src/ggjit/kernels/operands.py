@@ -126,7 +126,10 @@ class Operand:
                 return formula.body((*outer, column), *operands, *scalars)
             return formula.body(*(row[column] for row in rows), *scalars)
 
-        values = formula.body(*rows, *scalars) if formula.kind == "row" else element
+        if formula.by_row:
+            values = formula.body(outer, *operands, *scalars)
+        else:
+            values = formula.body(*rows, *scalars) if formula.kind == "row" else element
         return values if formula.moves else self._encoded(values)
 
 

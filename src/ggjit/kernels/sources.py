@@ -47,7 +47,8 @@ class Formula:
 
     "element": body(*values) is the element at the same place.
     "row": body(*rows) is a function from a column to the element there. It may reduce the rows first, if `reduces`.
-    "index": body(at, *operands) is the element at the indices `at`.
+    "index": body(at, *operands) is the element at the indices `at`. With `by_row` it is given only the outer
+    indices, and returns a function from a column, so that what holds for a whole row is worked out once.
 
     What the body closes over is fixed at compile time.
     """
@@ -57,6 +58,7 @@ class Formula:
     body: Callable[..., Any] = field(compare=False)
     reduces: bool = False
     moves: bool = False  # it only picks elements, so it is given their bits and returns bits
+    by_row: bool = False
     key: Hashable = field(init=False, repr=False)
 
     def __post_init__(self) -> None:

@@ -18,7 +18,24 @@ from ggjit.lang.control import (
 )
 from ggjit.lang.intrinsics import Combine, across_lanes, across_threads, byte, dot, from_half, has, lookup, to_half
 from ggjit.lang.ir import BOOL, F32, F64, I32, I64, U32, U64, Capabilities, Kernel, Type
-from ggjit.lang.maths import erfc, exp, expm1, is_nan, log, log1p, polynomial, rint, sigmoid, sin_cos, sqrt
+from ggjit.lang.maths import (
+    copysign,
+    erfc,
+    exp,
+    expm1,
+    floor,
+    is_nan,
+    log,
+    log1p,
+    polynomial,
+    rint,
+    sigmoid,
+    sin_cos,
+    small_angle,
+    softplus,
+    sqrt,
+    tanh,
+)
 from ggjit.lang.memory import Array, Buffer, argument, array, report_bad_index, table
 from ggjit.lang.values import (
     Index,
@@ -72,10 +89,12 @@ __all__ = [
     "choose",
     "clamp",
     "const",
+    "copysign",
     "dot",
     "erfc",
     "exp",
     "expm1",
+    "floor",
     "fma",
     "from_half",
     "has",
@@ -99,11 +118,14 @@ __all__ = [
     "shuffle",
     "sigmoid",
     "sin_cos",
+    "small_angle",
+    "softplus",
     "splat",
     "spread",
     "sqrt",
     "strips",
     "table",
+    "tanh",
     "tasks",
     "thread",
     "to_half",

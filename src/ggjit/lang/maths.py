@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from ggjit.lang.ir import F32, I32, U32
-from ggjit.lang.values import Value, clamp, const, fma, select, unary
+from ggjit.lang.control import Var, when
+from ggjit.lang.ir import F32, I32, U32, U64
+from ggjit.lang.values import Value, any_lane, clamp, const, fma, maximum, minimum, select, unary
 
 # Constants split into parts with short mantissas, so that multiples of the leading parts are exact.
 LN2 = (0.693359375, math.log(2) - 0.693359375)
@@ -14,6 +15,8 @@ ERFC = (
     *(0.282077062, 0.282563283, 0.24154573, 0.209658242, -0.0451030942),
     *(0.307890775, -0.515947246, 0.299767558, -0.0624524945),
 )
+# The binary digits of 1 / 2π, from 32 places before the point to as far as the largest f32 needs.
+TURN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
 
 
 def sqrt(x: Value) -> Value:
@@ -23,6 +26,17 @@ def sqrt(x: Value) -> Value:
 def rint(x: Value) -> Value:
     """The nearest whole number, ties to even."""
     return unary("rint", x)
+
+
+def floor(x: Value) -> Value:
+    nearest = rint(x)
+    return select(nearest > x, nearest - 1.0, nearest)
+
+
+def copysign(magnitude: Value, x: Value) -> Value:
+    """`magnitude`, which is not negative, with the sign of `x`."""
+    bits = U32 if x.type.bits == 32 else U64
+    return (magnitude.bitcast(bits) | x.bitcast(bits) & 1 << bits.bits - 1).bitcast(x.type)
 
 
 def is_nan(x: Value) -> Value:
@@ -82,6 +96,19 @@ def sigmoid(x: Value) -> Value:
     return 1.0 / (1.0 + exp(-x))
 
 
+def tanh(x: Value) -> Value:
+    """Within 1e-6 relative error however small it is."""
+    grown = expm1(minimum(20.0, abs(x) * 2.0))
+    return copysign(grown / (grown + 2.0), x)
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + e^x), within 1e-6 relative error."""
+    small = exp(-abs(x))
+    s = small / (small + 2.0)  # at most 1/3, and 1 + small is (1 + s) / (1 - s)
+    return fma(s, polynomial(s * s, [2 / n for n in range(1, 15, 2)]), maximum(0.0, x))
+
+
 def erfc(x: Value) -> Value:
     """1 - erf(x), within (1 + x²) * 5e-7 relative error."""
     t = 1.0 / fma(abs(x), 0.5, 1.0)
@@ -101,3 +128,22 @@ def sin_cos(x: Value) -> tuple[Value, Value]:
     odd = (quadrant & 1).eq(1)
     sine, cosine = select(odd, cosine, sine), select(odd, sine, cosine)
     return select((quadrant & 2).eq(2), -sine, sine), select((quadrant + 1 & 2).eq(2), -cosine, cosine)
+
+
+def small_angle(x: Value) -> Value:
+    """Any angle as one that `sin_cos` takes, within 4e-7 of a whole number of turns away. An infinity gives NaN."""
+    angle, large = Var(x), abs(x) > 65536.0
+    with when(any_lane(large)):
+        bits = x.bitcast(U32)
+        mantissa, exponent = bits & 0x7FFFFF | 0x800000, bits >> 23 & 0xFF
+        # Digits of 1 / 2π before these 64 only add whole turns, and those after them are too small to matter.
+        start = exponent - (150 - 32)
+        words = [const(word, U32) for word in TURN[:3]]
+        for skipped in range(1, len(TURN) - 2):
+            words = [select(start >= 32 * skipped, TURN[skipped + i], word) for i, word in enumerate(words)]
+        high, low = (words[i] << (start & 31) | words[i + 1] >> 1 >> 31 - (start & 31) for i in range(2))
+        carry = mantissa.bitcast(I32).cast(F32) * (low >> 8).bitcast(I32).cast(F32) * 2.0**-24
+        fraction = (mantissa * high + carry.cast(I32).bitcast(U32)).bitcast(I32)  # of a turn, times 2^32
+        reduced = (fraction.cast(F32) * (2 * math.pi / 2**32)).bitcast(U32) ^ bits & 0x80000000
+        angle.value = select(large, select(exponent.eq(0xFF), 0x7FC00000, reduced).bitcast(F32), x)
+    return angle.value

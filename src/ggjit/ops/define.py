@@ -97,9 +97,10 @@ def index_map(
     indices: Sequence[Tensor] = (),
     scalars: Scalars = (),
     moves: bool = False,
+    by_row: bool = False,
 ) -> Tensor:
-    """`body(at, *operands, *indices, *scalars)` is the element at the indices `at`."""
-    formula = Formula(name, "index", body, moves=moves)
+    """`body(at, *operands, *indices, *scalars)` is the element at the indices `at`. `Formula` explains `by_row`."""
+    formula = Formula(name, "index", body, moves=moves, by_row=by_row)
     return apply(formula, shape, dtype, [(x, Read.STORED) for x in xs], scalars, indices=indices)
 
 
