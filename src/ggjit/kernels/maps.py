@@ -1,21 +1,91 @@
 """The templates that fill a tensor element by element or block by block. Most ops lower to one of these."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from ggjit import lang
-from ggjit.dtypes import BlockFormat
-from ggjit.kernels.grid import gather, share
+from ggjit.dtypes import BlockFormat, Scalar
+from ggjit.kernels.grid import Share, gather, has_workgroups, share
 from ggjit.kernels.operands import Column, Operand, View, check
-from ggjit.kernels.sources import Source
+from ggjit.kernels.sources import Computed, Source, Stored, parts
 from ggjit.lang import Index, Value
+
+BUNDLE = 1024  # elements in short rows that make one task on a CPU: enough to hide the divisions that find the first
+
+
+@contextmanager
+def rows_of(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096, bundle: int = BUNDLE) -> Iterator[Share]:
+    """`share`, for cheap elements: a CPU's task takes several rows if they are short."""
+    if has_workgroups() or whole_rows or len(shape) < 2:
+        with share(shape, whole_rows, run) as mine:
+            yield mine
+        return
+    rows = bundle // (lang.index(shape[-1]) + 1) + 1
+    with share((*shape[:-2], lang.ceil_div(shape[-2], rows), shape[-1]), run=run) as mine:
+        first = mine.outer[-1] * rows
+        with lang.loop(first, lang.minimum(first + rows, shape[-2])) as row:
+            yield replace(mine, outer=(*mine.outer[:-1], row))
+
+
+def store_run(target: View, outer: Sequence[Value], source: Source, mine: Share, bits: Column) -> None:
+    """Stores `bits` at this thread's columns of one row of `target`."""
+
+    def store(column: Value, value: Value) -> None:
+        target.store_bits((*outer, column), value)
+
+    if has_workgroups() or not _is_plain_copy(target.source, source):
+        mine.each(bits, store)
+        return
+    lanes = lang.capabilities().lanes * max(4 // target.dtype.size, 1)
+    with lang.when(mine.stop - mine.start >= lanes), lang.loop(mine.start, mine.stop, lanes) as column:
+        first = lang.minimum(column, mine.stop - lanes)  # the last vector overlaps the one before, and leaves no tail
+        lang.strips(first, first + lanes, lanes, bits, store)
+    with lang.when(mine.stop - mine.start < lanes):
+        lang.strips(mine.start, mine.stop, 4, bits, store)
+
+
+def _is_plain_copy(output: Source, source: Source) -> bool:
+    return all(
+        isinstance(part.dtype, Scalar) and part.strides[-1] in (0, 1)
+        if isinstance(part, Stored)
+        else isinstance(part, Computed)
+        and part.formula.moves
+        and (part.formula.kind == "element" or part.formula.by_row)
+        for part in (output, *parts(source))
+    )
 
 
 def fill(output: Source, source: Source) -> None:
     """Stores a source of the output's own scalar type, bit for bit."""
     target, operand = View(output, writable=True), Operand(source)
-    with share(target.shape, operand.reduces) as mine:
-        mine.each(operand.row(mine.outer).bits, lambda column, bits: target.store_bits((*mine.outer, column), bits))
+    with rows_of(target.shape, operand.reduces) as mine:
+        store_run(target, mine.outer, source, mine, operand.row(mine.outer).bits)
+
+
+def sum_tiles(output: Source, source: Source) -> None:
+    """output[a] = the sum over n of source[a, n], for (A, K) and (A, N, K)."""
+    target, operand, lanes = View(output, writable=True), Operand(source), lang.capabilities().lanes
+    register, wide = Operand(output).type.register, 8 * lanes  # a CPU reads several cache lines of each row at a time
+
+    def total(column: Value) -> Value:
+        so_far = lang.Var(lang.const(0, register.vector(column.lanes)))
+        with lang.loop(operand.shape[1]) as n:
+            so_far.value = so_far.value + operand[(*mine.outer, n, column)].cast(register)
+        return so_far.value
+
+    def store(column: Value, value: Value) -> None:
+        target[(*mine.outer, column)] = value
+
+    with share(target.shape, run=wide) as mine:
+        if has_workgroups():
+            mine.each(total, store)
+            return
+        with lang.when((mine.stop - mine.start).eq(wide)):
+            store(lang.ramp(mine.start, wide), total(lang.ramp(mine.start, wide)))
+        with lang.otherwise():
+            mine.each(total, store)
 
 
 def scatter_rows(output: Source, source: Source, rows: Source) -> None:

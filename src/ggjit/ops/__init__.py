@@ -2,34 +2,46 @@
 
 from ggjit.ops import creation, define, moves, products, views
 from ggjit.ops.activations import (
-    exp,
-    geglu,
-    geglu_erf,
-    geglu_quick,
-    reglu,
+    elu,
+    gelu,
+    gelu_erf,
+    gelu_quick,
+    hardsigmoid,
+    hardswish,
+    leaky_relu,
+    relu,
     sigmoid,
     silu,
-    swiglu,
-    swiglu_clamp,
-    swiglu_oai,
+    softplus,
+    tanh,
+    xielu,
 )
-from ggjit.ops.arithmetic import add, div, mul, neg, scale, sub
+from ggjit.ops.arithmetic import add, add_id, div, mul, neg, scale, sub
 from ggjit.ops.attention import rope
 from ggjit.ops.compiled import compile
 from ggjit.ops.convolution import conv_1d, conv_1d_dw, conv_1d_grouped, conv_2d, conv_2d_dw, conv_3d, im2col, im2col_3d
 from ggjit.ops.core import Tensor
 from ggjit.ops.creation import from_bytes, from_mapping, tensor
+from ggjit.ops.frames import pad, pad_reflect_1d, roll, win_part, win_unpart
+from ggjit.ops.gated import geglu, geglu_erf, geglu_quick, reglu, swiglu, swiglu_clamp, swiglu_oai
 from ggjit.ops.gradients import grad
 from ggjit.ops.inspection import Program
 from ggjit.ops.moves import concat, cont, get_rows, repeat, repeat_4d, set_rows
+from ggjit.ops.patterns import arange, diag, fill, tri
 from ggjit.ops.products import mul_mat, mul_mat_id, out_prod
 from ggjit.ops.reductions import l2_norm, rms_norm, soft_max, sum, sum_rows
+from ggjit.ops.unary import abs, ceil, clamp, cos, exp, expm1, floor, log, round, sgn, sin, sqr, sqrt, step, trunc
 from ggjit.ops.views import permute, reshape, transpose
 
 __all__ = [
     "Program",
     "Tensor",
+    "abs",
     "add",
+    "add_id",
+    "arange",
+    "ceil",
+    "clamp",
     "compile",
     "concat",
     "cont",
@@ -39,46 +51,76 @@ __all__ = [
     "conv_2d",
     "conv_2d_dw",
     "conv_3d",
+    "cos",
     "creation",
     "define",
+    "diag",
     "div",
+    "elu",
     "exp",
+    "expm1",
+    "fill",
+    "floor",
     "from_bytes",
     "from_mapping",
     "geglu",
     "geglu_erf",
     "geglu_quick",
+    "gelu",
+    "gelu_erf",
+    "gelu_quick",
     "get_rows",
     "grad",
+    "hardsigmoid",
+    "hardswish",
     "im2col",
     "im2col_3d",
     "l2_norm",
+    "leaky_relu",
+    "log",
     "moves",
     "mul",
     "mul_mat",
     "mul_mat_id",
     "neg",
     "out_prod",
+    "pad",
+    "pad_reflect_1d",
     "permute",
     "products",
     "reglu",
+    "relu",
     "repeat",
     "repeat_4d",
     "reshape",
     "rms_norm",
+    "roll",
     "rope",
+    "round",
     "scale",
     "set_rows",
+    "sgn",
     "sigmoid",
     "silu",
+    "sin",
     "soft_max",
+    "softplus",
+    "sqr",
+    "sqrt",
+    "step",
     "sub",
     "sum",
     "sum_rows",
     "swiglu",
     "swiglu_clamp",
     "swiglu_oai",
+    "tanh",
     "tensor",
     "transpose",
+    "tri",
+    "trunc",
     "views",
+    "win_part",
+    "win_unpart",
+    "xielu",
 ]

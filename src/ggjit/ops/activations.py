@@ -1,121 +1,145 @@
-"""Activation functions and their gated forms. All are computed in f32; f16 and bf16 results keep their type.
-
-A gated op takes two tensors of one shape, or one tensor, (..., 2K) -> (..., K), whose first half is the gate. With
-`swapped`, its second half is.
-"""
+"""Activation functions. All but `relu` are computed in f32; f16 and bf16 results keep their type."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
-from ggjit import dtypes, lang
-from ggjit.errors import ArgumentError, ShapeError
-from ggjit.lang import F32, Value
+import numpy as np
+
+from ggjit import lang
+from ggjit.lang import Value
 from ggjit.ops.core import Tensor
-from ggjit.ops.define import check_fixed, check_tensors, elementwise, float_type, real
+from ggjit.ops.define import real
+from ggjit.ops.elements import Curve, mapped, mapped_exactly
+from ggjit.ops.unary import one_where
 
 QUICK = 1.702  # sigmoid(QUICK * x) is close to the normal distribution's integral
+CUBIC, STEEP = 0.044715, math.sqrt(8 / math.pi)  # and so is sigmoid(STEEP * (x + CUBIC * x³))
+SETTLED = 11.0  # beyond this that is 0 or 1 in f32
 
 
-def _silu(x: Value) -> Value:
-    return x / (1.0 + lang.exp(-x))
+def _sigmoid_slope(x: Value) -> Value:
+    small = lang.exp(-abs(x))
+    return small / ((1.0 + small) * (1.0 + small))
+
+
+def swish_slope(x: Value) -> Value:
+    """That of y * sigmoid(a * y), whatever a is, where a * y is x."""
+    share = lang.sigmoid(x)
+    return share * lang.fma(x, 1.0 - share, 1.0)
 
 
 def _gelu(x: Value) -> Value:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x."""
-    return x * lang.sigmoid(x * lang.fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
+    x = lang.maximum(-SETTLED, x)
+    return x * lang.sigmoid(x * lang.fma(x * x, CUBIC, 1.0) * STEEP)
 
 
-def _unary(name: str, function: Callable[[Value], Value], x: Tensor) -> Tensor:
-    check_tensors(name, x)
-    return elementwise(name, lambda value: function(value.cast(F32)), float_type(x), x)
+def _gelu_slope(x: Value) -> Value:
+    x = lang.clamp(x, -SETTLED, SETTLED)
+    share = lang.sigmoid(x * lang.fma(x * x, CUBIC, 1.0) * STEEP)
+    return share * lang.fma(x * lang.fma(x * x, 3 * CUBIC, 1.0) * STEEP, 1.0 - share, 1.0)
 
 
-def _gated(
-    name: str, body: Callable[..., Value], gate: Tensor, up: Tensor | None, swapped: bool, *scalars: float
-) -> Tensor:
-    if up is None:
-        check_tensors(name, gate, axes=1)
-        check_fixed(name, gate.shape[-1])
-        half, odd = divmod(gate.shape[-1], 2)
-        if odd:
-            raise ShapeError(f"{name} of one tensor halves its last axis, which is odd in shape {gate.shape}")
-        first, second = gate[..., :half], gate[..., half:]
-        gate, up = (second, first) if swapped else (first, second)
-    elif swapped:
-        raise ArgumentError(f"{name}: `swapped` exchanges the halves of one tensor; given two, pass the gate first")
-    check_tensors(name, gate, up)
-    if gate.shape != up.shape:
-        raise ShapeError(f"{name}: the gate has shape {gate.shape}, but its partner has {up.shape}")
-    dtype = float_type(gate) if gate.dtype is up.dtype else dtypes.F32
-    return elementwise(
-        name, lambda a, b, *rest: body(a.cast(F32), b.cast(F32), *rest), dtype, gate, up, scalars=scalars
+def _twice_normal(x: Value) -> Value:
+    return lang.erfc(x * -math.sqrt(0.5))
+
+
+def _ramp(x: Value) -> Value:
+    return lang.minimum(lang.maximum((x + 3.0) * (1 / 6), 0.0), 1.0)
+
+
+def _ramp_slope(x: Value) -> Value:
+    return one_where(abs(x) < 3.0, x) * (1 / 6)
+
+
+RELU = Curve(lambda x: lang.maximum(x, 0), lambda x: one_where(x > 0, x))
+SILU = Curve(lambda x: x / (1.0 + lang.exp(-x)), swish_slope)
+GELU = Curve(_gelu, _gelu_slope)
+GELU_QUICK = Curve(lambda x: x * lang.sigmoid(x * QUICK), lambda x: swish_slope(x * QUICK))
+GELU_ERF = Curve(
+    lambda x: x * 0.5 * _twice_normal(x),
+    lambda x: 0.5 * _twice_normal(x) + x * lang.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)),
+)
+
+
+def relu(x: Tensor) -> Tensor:
+    """x where it is positive, and 0 elsewhere, in the type of `x`."""
+    return mapped_exactly("relu", RELU, x)
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """x where it is positive, and x * negative_slope where it is negative."""
+    curve = Curve(
+        lambda x, slope: lang.maximum(x, 0.0) + slope * lang.minimum(x, 0.0),
+        lambda x, slope: lang.select(x > 0.0, 1.0, slope),
     )
+    return mapped("leaky_relu", curve, x, real("negative_slope", negative_slope))
 
 
-def _limit(limit: float) -> float:
-    if not real("limit", limit) >= 0:
-        raise ArgumentError(f"limit must be at least 0, not {limit}")
-    return float(limit)
+def elu(x: Tensor) -> Tensor:
+    """x where it is positive, and e^x - 1 elsewhere."""
+    curve = Curve(lambda x: lang.select(x > 0.0, x, lang.expm1(x)), lambda x: lang.exp(lang.minimum(0.0, x)))
+    return mapped("elu", curve, x)
 
 
-def exp(x: Tensor) -> Tensor:
-    """e^x. A result below 2^-125 is 0."""
-    return _unary("exp", lang.exp, x)
+def xielu(x: Tensor, alpha_n: float, alpha_p: float, beta: float = 0.5, eps: float = -1e-6) -> Tensor:
+    """p * x² + beta * x where x is positive, and n * (expm1(min(x, eps)) - x) + beta * x elsewhere.
+
+    The alphas are as a checkpoint stores them: p = softplus(alpha_p), and n = beta + softplus(alpha_n).
+    """
+
+    def value(x: Value, n: Value, p: Value, beta: Value, eps: Value) -> Value:
+        return lang.select(x > 0.0, p * x * x, (lang.expm1(lang.minimum(x, eps)) - x) * n) + beta * x
+
+    def slope(x: Value, n: Value, p: Value, beta: Value, eps: Value) -> Value:
+        return lang.select(x > 0.0, 2.0 * p * x, lang.select(x < eps, lang.expm1(x), -1.0) * n) + beta
+
+    with np.errstate(invalid="ignore"):
+        n, p = map(float, np.logaddexp(0, [real("alpha_n", alpha_n), real("alpha_p", alpha_p)]))
+    return mapped("xielu", Curve(value, slope), x, n + real("beta", beta), p, float(beta), real("eps", eps))
 
 
 def sigmoid(x: Tensor) -> Tensor:
     """1 / (1 + e^-x)."""
-    return _unary("sigmoid", lang.sigmoid, x)
+    return mapped("sigmoid", Curve(lang.sigmoid, _sigmoid_slope), x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return mapped("tanh", Curve(lang.tanh, lambda x: 4.0 * _sigmoid_slope(x + x)), x)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + e^x)."""
+    return mapped("softplus", Curve(lang.softplus, lang.sigmoid), x)
 
 
 def silu(x: Tensor) -> Tensor:
     """x * sigmoid(x)."""
-    return _unary("silu", _silu, x)
+    return mapped("silu", SILU, x)
 
 
-def reglu(gate: Tensor, up: Tensor | None = None, *, swapped: bool = False) -> Tensor:
-    """gate * up where the gate is positive, and 0 elsewhere."""
-    return _gated("reglu", lambda gate, up: lang.select(gate > 0.0, gate * up, 0.0), gate, up, swapped)
+def gelu(x: Tensor) -> Tensor:
+    """x * (1 + tanh(sqrt(2 / π) * (x + 0.044715 * x³))) / 2."""
+    return mapped("gelu", GELU, x)
 
 
-def geglu(gate: Tensor, up: Tensor | None = None, *, swapped: bool = False) -> Tensor:
-    """gelu(gate) * up, with GELU's tanh approximation."""
-    return _gated("geglu", lambda gate, up: _gelu(gate) * up, gate, up, swapped)
+def gelu_quick(x: Tensor) -> Tensor:
+    """x * sigmoid(1.702 * x)."""
+    return mapped("gelu_quick", GELU_QUICK, x)
 
 
-def geglu_erf(gate: Tensor, up: Tensor | None = None, *, swapped: bool = False) -> Tensor:
-    """gate * (1 + erf(gate / sqrt(2))) / 2 * up."""
-    return _gated("geglu_erf", lambda gate, up: gate * 0.5 * lang.erfc(gate * -math.sqrt(0.5)) * up, gate, up, swapped)
+def gelu_erf(x: Tensor) -> Tensor:
+    """x * (1 + erf(x / sqrt(2))) / 2."""
+    return mapped("gelu_erf", GELU_ERF, x)
 
 
-def geglu_quick(gate: Tensor, up: Tensor | None = None, *, swapped: bool = False) -> Tensor:
-    """gate * sigmoid(1.702 * gate) * up."""
-    return _gated("geglu_quick", lambda gate, up: gate * lang.sigmoid(gate * QUICK) * up, gate, up, swapped)
+def hardsigmoid(x: Tensor) -> Tensor:
+    """clamp((x + 3) / 6, 0, 1)."""
+    return mapped("hardsigmoid", Curve(_ramp, _ramp_slope), x)
 
 
-def swiglu(gate: Tensor, up: Tensor | None = None, *, swapped: bool = False) -> Tensor:
-    """silu(gate) * up."""
-    return _gated("swiglu", lambda gate, up: _silu(gate) * up, gate, up, swapped)
-
-
-def swiglu_oai(
-    gate: Tensor, up: Tensor | None = None, alpha: float = QUICK, limit: float = 7.0, *, swapped: bool = False
-) -> Tensor:
-    """g * sigmoid(alpha * g) * (u + 1), where g = min(gate, limit) and u = clamp(up, -limit, limit)."""
-
-    def body(gate: Value, up: Value, alpha: Value, limit: Value) -> Value:
-        gate = lang.minimum(limit, gate)
-        return gate * lang.sigmoid(gate * alpha) * (lang.clamp(up, -limit, limit) + 1.0)
-
-    return _gated("swiglu_oai", body, gate, up, swapped, real("alpha", alpha), _limit(limit))
-
-
-def swiglu_clamp(gate: Tensor, up: Tensor | None = None, limit: float = 7.0, *, swapped: bool = False) -> Tensor:
-    """silu(min(gate, limit)) * clamp(up, -limit, limit)."""
-
-    def body(gate: Value, up: Value, limit: Value) -> Value:
-        return _silu(lang.minimum(limit, gate)) * lang.clamp(up, -limit, limit)
-
-    return _gated("swiglu_clamp", body, gate, up, swapped, _limit(limit))
+def hardswish(x: Tensor) -> Tensor:
+    """x * hardsigmoid(x)."""
+    return mapped("hardswish", Curve(lambda x: x * _ramp(x), lambda x: _ramp(x) + x * _ramp_slope(x)), x)

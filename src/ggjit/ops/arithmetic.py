@@ -10,25 +10,24 @@ import numbers
 import operator
 from collections.abc import Callable
 
-import numpy as np
-
-from ggjit import dtypes, lang
-from ggjit.dtypes import Scalar
-from ggjit.errors import RangeError
+from ggjit import dtypes, lang, ops
+from ggjit.dtypes import DType, Scalar
+from ggjit.errors import ShapeError
 from ggjit.graph import Dim, Shape
 from ggjit.lang import Value
 from ggjit.ops.core import Operand, Tensor
 from ggjit.ops.creation import beside
 from ggjit.ops.define import (
+    check_indices,
     check_tensors,
     element_type,
     elementwise,
     float_type,
     real,
     summed_to,
-    whole_number,
     with_gradient,
 )
+from ggjit.ops.elements import element, with_numbers
 from ggjit.ops.history import Rule
 from ggjit.ops.moves import unchanged
 
@@ -39,12 +38,14 @@ def _promote(a: Scalar, b: Scalar) -> Scalar:
     return max(a, b, key=lambda each: (each.is_float, each.size))
 
 
-def _binary(name: str, combine: Callable[[Value, Value], Value], a: Operand, b: Operand) -> Tensor:
+def _binary(
+    name: str, combine: Callable[[Value, Value], Value], a: Operand, b: Operand, least: Scalar = dtypes.I8
+) -> Tensor:
     flipped = not isinstance(a, Tensor)
     x, other = (b, a) if flipped else (a, b)
     check_tensors(name, x)
     assert isinstance(x, Tensor)
-    dtype = element_type(x)
+    dtype = _promote(element_type(x), least)
     if not isinstance(other, numbers.Real | Dim):
         other = beside(other, x)
         dtype = _promote(dtype, element_type(other))
@@ -60,12 +61,7 @@ def _binary(name: str, combine: Callable[[Value, Value], Value], a: Operand, b: 
         return elementwise(name, body, dtype, x, other)
     if isinstance(other, Dim):
         return elementwise(name, body, dtype, x, scalars=[other])
-    number = real(f"{name}'s operand", other) if dtype.is_float else whole_number(f"{name}'s operand", other)
-    if not dtype.is_float and not np.iinfo(dtype.numpy).min <= number <= np.iinfo(dtype.numpy).max:
-        raise RangeError(f"{name}: {dtype} cannot hold {number}")
-    if register.bits == 64:  # a kernel's scalar arguments have 32 bits
-        return elementwise(name, body, dtype, x, beside(number, x, dtype))
-    return elementwise(name, body, dtype, x, scalars=[number])
+    return with_numbers(name, body, dtype, [x], [element(f"{name}'s operand", other, dtype)])
 
 
 def _with_rules(name: str, result: Tensor, *operands: tuple[Operand, Rule]) -> Tensor:
@@ -77,9 +73,27 @@ def _with_rules(name: str, result: Tensor, *operands: tuple[Operand, Rule]) -> T
     return with_gradient(name, result, *((x, narrowed(rule, x.shape)) for x, rule in operands if isinstance(x, Tensor)))
 
 
-def add(a: Operand, b: Operand) -> Tensor:
-    """a + b."""
-    return _with_rules("add", _binary("add", operator.add, a, b), (a, unchanged), (b, unchanged))
+def add(a: Operand, b: Operand, dtype: str | DType | None = None) -> Tensor:
+    """a + b. With `dtype` the sum is rounded or quantized to that type, once, as by ggml's `add_cast`."""
+    if dtype is None:
+        result = _binary("add", operator.add, a, b)
+    else:
+        wanted = dtypes.dtype(dtype)
+        wide = wanted if isinstance(wanted, Scalar) and (wanted.size == 8 or not wanted.is_float) else dtypes.F32
+        result = _binary("add", operator.add, a, b, wide).astype(wanted)
+    return _with_rules("add", result, (a, unchanged), (b, unchanged))
+
+
+def add_id(a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
+    """(..., K), (E, K), (...) -> (..., K): a + b[ids], such as each chosen expert's bias.
+
+    An id outside `b` is an error when the result is read.
+    """
+    check_tensors("add_id", a, b)
+    check_indices("add_id", ids)
+    if b.ndim != 2 or a.shape != (*ids.shape, b.shape[1]):
+        raise ShapeError(f"add_id takes shapes (..., K), (E, K) and (...), not {a.shape}, {b.shape} and {ids.shape}")
+    return a + ops.get_rows(b, ids).astype(element_type(b))
 
 
 def sub(a: Operand, b: Operand) -> Tensor:

@@ -144,6 +144,9 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return ops.neg(self)
 
+    def __abs__(self) -> Tensor:
+        return ops.abs(self)
+
     def __matmul__(self, other: Operand) -> Tensor:
         return ops.products.matmul(self, ops.creation.beside(other, self))
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ggjit import dtypes, lang
+from ggjit import dtypes, lang, ops
 from ggjit.dtypes import BlockFormat, DType, Interleaved, Scalar
 from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
-from ggjit.graph import Dim, Read, Schedule, View
-from ggjit.graph.dims import quotient
+from ggjit.graph import Dim, Read, Schedule, Shape, View
+from ggjit.graph.dims import bound, product, quotient
 from ggjit.kernels import maps
 from ggjit.kernels.operands import Operand, checked
 from ggjit.lang import Value
@@ -24,16 +24,20 @@ from ggjit.ops.define import (
     element_type,
     elementwise,
     empty,
+    filled,
     index_map,
     overwrite,
     spread,
     with_gradient,
 )
 
+WIDE = 16  # columns, from which on a sum of rows has more to do in parallel across them than down them
+
 ENCODE = Schedule("encode", maps.encode)
 COPY_BLOCKS = Schedule("copy_blocks", maps.copy_blocks, moves=True)
 PLACE = Schedule("place", maps.fill, in_place=True, moves=True)
 PLACE_BLOCKS = Schedule("place_blocks", maps.copy_blocks, in_place=True, moves=True)
+SUM_TILES = Schedule("sum_tiles", maps.sum_tiles)
 SET_ROWS = Schedule("set_rows", maps.scatter_rows, in_place=True, moves=True)
 
 
@@ -138,7 +142,28 @@ def repeat(x: Tensor, shape: Tensor | Sequence[int]) -> Tensor:
     pairs = [pair for n, size, step in zip(counts, own, view.strides, strict=True) for pair in ((n, 0), (size, step))]
     pairs = [pair for pair in pairs if pair[0] != 1] or [(1, 1)]
     tiled = View(tuple(size or 0 for size, _ in pairs), tuple(step for _, step in pairs), view.offset)
-    return viewed(cont(viewed(x, tiled)), View.of(target))
+    result = viewed(cont(viewed(x, tiled)), View.of(target))
+    return with_gradient("repeat", result, (x, lambda g: untiled(g.reshape(wanted), own).reshape(x.shape)))
+
+
+def untiled(x: Tensor, shape: Shape) -> Tensor:
+    """The sum of the tiles of `shape` that `x` is made of. Both have as many axes."""
+    if 0 in x.shape or 0 in shape:
+        return filled(x, 0.0, shape)
+    for axis, size in enumerate(shape):
+        if x.shape[axis] != size:
+            before, after = x.shape[:axis], (size, *x.shape[axis + 1 :])
+            tiles = x.reshape(product(before), quotient(x.shape[axis], size), product(after))
+            x = _sum_middle(tiles).reshape(*before, *after)
+    return x
+
+
+def _sum_middle(x: Tensor) -> Tensor:
+    """(A, N, K) -> (A, K), or the same with an axis of 1."""
+    if bound(x.shape[2]) < WIDE:
+        return ops.sum_rows(x.permute(0, 2, 1))
+    dtype = dtypes.F64 if x.dtype is dtypes.F64 else dtypes.F32
+    return apply(SUM_TILES, (x.shape[0], x.shape[2]), dtype, [(x, Read.STORED)])
 
 
 def repeat_4d(x: Tensor, ne0: int, ne1: int, ne2: int, ne3: int) -> Tensor:

@@ -1,0 +1,114 @@
+"""Constants, ranges, diagonals and triangles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ggjit import dtypes, lang
+from ggjit.backends import Device, get_device
+from ggjit.dtypes import DType, Scalar
+from ggjit.errors import ArgumentError, DTypeError, ShapeError
+from ggjit.graph import Dim, Size
+from ggjit.kernels.operands import Column, Operand
+from ggjit.lang import Value
+from ggjit.ops.core import Tensor
+from ggjit.ops.creation import beside
+from ggjit.ops.define import as_shape, check_tensors, element_type, generated, index_map, real, with_gradient
+from ggjit.ops.elements import element
+from ggjit.ops.moves import repeat
+
+# In the order of ggml's enum: which side of the diagonal is kept, and how far from it that begins.
+TRIANGLES = {"upper_diag": (1, 0), "upper": (1, 1), "lower_diag": (-1, 0), "lower": (-1, 1)}
+
+
+def fill(x: Tensor, c: float) -> Tensor:
+    """The number `c`, in the shape and type of `x` (f32 for a block format) and on its device."""
+    check_tensors("fill", x)
+    dtype = element_type(x)
+    number = element("fill's number", c, dtype)
+    if dtype.size == 8:  # a kernel's scalar arguments have 32 bits
+        return repeat(beside(number, x, dtype), x)
+    return generated("fill", lambda _, number: number, x.shape, dtype, x._ref.node.device, [number])
+
+
+def arange(
+    start: float, stop: float | Size, step: float = 1, dtype: str | DType = "f32", device: str | Device | None = None
+) -> Tensor:
+    """start + i * step for i from 0, in ceil((stop - start) / step) elements.
+
+    A float type is computed and counted in f32, as in ggml. An integer type is exact, and takes integers that fit i32.
+    `stop` may be a varying size if `start` is 0 and `step` is 1.
+    """
+    kind = dtypes.dtype(dtype)
+    if not isinstance(kind, Scalar):
+        raise DTypeError(f"arange makes a scalar type, not {kind}")
+    narrow = dtypes.F32 if kind.is_float else dtypes.I32
+    first, stride = element("start", start, narrow), element("step", step, narrow)
+    count: Size
+    if stride == 0:
+        raise ArgumentError("arange's step cannot be 0")
+    if isinstance(stop, Dim):
+        if (first, stride) != (0, 1):
+            raise ShapeError(f"arange reaches the varying size {stop} only from 0 and in steps of 1")
+        count = stop
+    elif kind.is_float:
+        with np.errstate(all="ignore"):
+            steps = np.ceil((np.float32(real("stop", stop)) - np.float32(first)) / np.float32(stride))
+        if not np.isfinite(steps):
+            raise ArgumentError(f"arange from {start} to {stop} in steps of {step} has no end")
+        count = max(int(steps), 0)
+    else:
+        count = max(int(-((first - element("stop", stop, narrow)) // stride)), 0)
+        for end in (first, first + (count - 1) * stride) if count else ():
+            element("arange", end, kind)
+    shape, register = as_shape([count]), narrow.register
+
+    def body(at: Sequence[Value], first: Value, stride: Value) -> Value:
+        column = at[0].cast(lang.I32) if is_short else at[0]
+        return first.cast(register) + stride.cast(register) * column.cast(register)
+
+    is_short = isinstance(count, Dim) or count < 1 << 31  # few CPUs convert a vector of i64 to floats
+    return generated("arange", body, shape, kind, get_device(device), [first, stride])
+
+
+def diag(x: Tensor) -> Tensor:
+    """(..., 1, N) or (N,) -> (..., N, N): matrices with each row of `x` on the diagonal, and zeros elsewhere."""
+    check_tensors("diag", x, axes=1)
+    if x.ndim > 1 and x.shape[-2] != 1:
+        raise ShapeError(f"diag takes a shape (..., 1, N) or (N,), not {x.shape}")
+    own, shape = x.shape, as_shape((*x.shape[:-2], x.shape[-1], x.shape[-1]))
+
+    def row(outer: Sequence[Value], x: Operand) -> Column:
+        bits = x[(*outer[:-1], 0, outer[-1])]
+        return lambda column: lang.select(column.eq(outer[-1]), bits, 0)
+
+    def diagonal(at: Sequence[Value], g: Operand) -> Value:
+        return g[(*at[:-2], at[-1], at[-1])]
+
+    rows = x.reshape(*own[:-2], 1, own[-1])
+    result, flat = index_map("diag", row, shape, element_type(x), rows, moves=True, by_row=True), rows.shape
+    return with_gradient(
+        "diag", result, (rows, lambda g: index_map("diagonal", diagonal, flat, element_type(g), g, moves=True))
+    )
+
+
+def tri(x: Tensor, type: str = "lower_diag") -> Tensor:
+    """(..., M, N) -> (..., M, N): one triangle of each matrix, and zeros elsewhere.
+
+    "lower" keeps the elements with column < row and "upper" those with column > row. "lower_diag" and "upper_diag" keep
+    the diagonal too.
+    """
+    check_tensors("tri", x, axes=2)
+    if not isinstance(type, str) or type not in TRIANGLES:
+        raise ArgumentError(f"tri's type is one of {', '.join(TRIANGLES)}, not {type!r}")
+
+    def row(outer: Sequence[Value], x: Operand, side: Value, gap: Value) -> Column:
+        values = x.row(outer)
+        first = lang.select(side > 0, outer[-1] + gap, 0)
+        stop = lang.select(side > 0, values.size, outer[-1] + 1 - gap)
+        return lambda column: lang.select((column >= first) & (column < stop), values[column], 0)
+
+    result = index_map("tri", row, x.shape, element_type(x), x, scalars=TRIANGLES[type], moves=True, by_row=True)
+    return with_gradient("tri", result, (x, lambda g: tri(g, type)))
