@@ -206,7 +206,7 @@ def test_an_index_into_a_table_that_turns_out_empty_is_an_error(function):
         (lambda a, b: a[1:], [(2, 3)] * 2, "varying"),
         (lambda a, b: len(a), [(2, 3)] * 2, "varying"),
         (lambda a, b: gg.swiglu(a), [(2,)] * 2, "varying"),
-        (lambda a, b: gg.concat([a, gg.tensor(TABLE)]), [(2, 3)] * 2, "varying"),
+        (lambda a, b: a.reshape(a.shape[0] + -1, 3), [(2, 3)] * 2, "varying"),
     ],
 )
 def test_what_a_dynamic_axis_cannot_do(function, shapes, words):

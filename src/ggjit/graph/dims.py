@@ -3,43 +3,66 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TypeAlias
 
 from ggjit.errors import ArgumentError, ShapeError
 
 Symbol: TypeAlias = tuple[str, int]  # a name and its bound
+Term: TypeAlias = tuple[tuple[Symbol, ...], int]  # symbols and their factor
 
 
 @dataclass(frozen=True, slots=True)
 class Dim:
-    """A constant times a product of symbols: all that the sizes and strides of a varying tensor can be."""
+    """A constant times a product of symbols, plus more such terms: all that a varying size or stride can be.
+
+    The terms have one sign, so a size is never negative and is largest at its symbols' bounds.
+    """
 
     symbols: tuple[Symbol, ...]
     factor: int = 1
+    rest: Size = 0  # the lesser terms, in the order of `_total`
 
     def __mul__(self, other: Size) -> Size:
-        if isinstance(other, Dim):
-            return Dim(tuple(sorted(self.symbols + other.symbols)), self.factor * other.factor)
-        return Dim(self.symbols, self.factor * other) if other else 0
+        return _total(((*a, *b), m * n) for a, m in terms(self) for b, n in terms(other))
 
     __rmul__ = __mul__
 
     def __add__(self, other: Size) -> Size:
-        if other == 0:
-            return self
-        if not isinstance(other, Dim) or other.symbols != self.symbols:
-            raise ShapeError(f"a varying size can only be multiplied, so {self} + {other} is not a size")
-        return Dim(self.symbols) * (self.factor + other.factor)
+        if isinstance(other, Dim | Integral):
+            total = _total([*terms(self), *terms(other)])
+            if len({factor > 0 for _, factor in terms(total)}) < 2:
+                return total
+        raise ShapeError(f"a varying size can only be multiplied and added to, so {self} + {other} is not a size")
 
     __radd__ = __add__
 
     def __repr__(self) -> str:
-        return "*".join([str(self.factor)] * (self.factor != 1) + [name for name, _ in self.symbols])
+        first = "*".join([str(self.factor)] * (self.factor != 1) + [name for name, _ in self.symbols])
+        return f"{first}+{self.rest}" if self.rest else first
 
 
 Size: TypeAlias = int | Dim
+
+
+def terms(size: Size) -> list[Term]:
+    if isinstance(size, Dim):
+        return [(size.symbols, size.factor), *terms(size.rest)]
+    return [((), size)] if size else []
+
+
+def _total(parts: Iterable[Term]) -> Size:
+    """The sum in its one spelling, with terms of more symbols first, so that equal sizes compare equal."""
+    factors: dict[tuple[Symbol, ...], int] = defaultdict(int)
+    for symbols, factor in parts:
+        factors[tuple(sorted(symbols))] += factor
+    total: Size = factors.pop((), 0)
+    for symbols in sorted(factors, key=lambda symbols: (len(symbols), symbols)):
+        total = Dim(symbols, factors[symbols], total) if factors[symbols] else total
+    return total
 
 
 def dim(name: str, bound: int) -> Dim:
@@ -55,20 +78,33 @@ def product(sizes: tuple[Size, ...]) -> Size:
 
 def quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor`, if that is exact whatever the symbols are."""
-    a, b = (each if isinstance(each, Dim) else Dim((), each) for each in (size, divisor))
-    left = list(a.symbols)
-    for symbol in b.symbols:
-        if symbol not in left:
-            return None
-        left.remove(symbol)
-    if b.factor == 0 or a.factor % b.factor:
+    if divisor == 0:
         return None
-    return Dim(tuple(left), a.factor // b.factor) if left else a.factor // b.factor
+    if not isinstance(size, Dim) and not isinstance(divisor, Dim):
+        return None if size % divisor else size // divisor
+    (symbols, factor), found = terms(divisor)[0], []
+    while size != 0:  # long division, by the leading terms
+        own, number = terms(size)[0]
+        if number % factor or Counter(symbols) - Counter(own):
+            return None
+        left, times = tuple((Counter(own) - Counter(symbols)).elements()), number // factor
+        found.append((left, times))
+        size = _total([*terms(size), *(((*left, *each), -times * n) for each, n in terms(divisor))])
+    return _total(found)
+
+
+def multiple(size: Size) -> int:
+    """The largest number that divides the size whatever the symbols are."""
+    return math.gcd(*(factor for _, factor in terms(size)))
 
 
 def bound(size: Size) -> int:
-    return size.factor * math.prod(most for _, most in size.symbols) if isinstance(size, Dim) else size
+    if not isinstance(size, Dim):
+        return size
+    return size.factor * math.prod(most for _, most in size.symbols) + bound(size.rest)
 
 
 def resolve(size: Size, values: Mapping[Symbol, int]) -> int:
-    return size.factor * math.prod(values[symbol] for symbol in size.symbols) if isinstance(size, Dim) else size
+    if not isinstance(size, Dim):
+        return size
+    return size.factor * math.prod(values[symbol] for symbol in size.symbols) + resolve(size.rest, values)

@@ -13,7 +13,7 @@ from ggjit import lang
 from ggjit.backends import Device
 from ggjit.backends.device import BuildError, WorkgroupError
 from ggjit.errors import OutOfMemoryError
-from ggjit.graph.dims import Dim, Size, bound, product
+from ggjit.graph.dims import Dim, Size, bound, multiple, product
 from ggjit.graph.fusion import Step
 from ggjit.graph.nodes import Node
 from ggjit.kernels.sources import Arg, Carried, Computed, Source, Stored, parts
@@ -95,8 +95,8 @@ class _Binder:
         self.scalars.append(number)
         if isinstance(number, float):
             return Arg(len(self.scalars) - 1, is_float=True)
-        multiple = abs(number.factor) if isinstance(number, Dim) else block if number % block == 0 else 1
-        return Arg(len(self.scalars) - 1, multiple)
+        divisor = multiple(number) if isinstance(number, Dim) else block if number % block == 0 else 1
+        return Arg(len(self.scalars) - 1, divisor)
 
     def source(self, source: Source) -> Source:
         block = source.dtype.block
