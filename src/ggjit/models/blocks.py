@@ -12,7 +12,7 @@ from ggjit.models.mapping import MAX_HEAD_SIZE, Config
 from ggjit.models.network import Batch
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
-from ggjit.ops.attention import cache_write, page_shape, paged_attention
+from ggjit.ops.paged import cache_write, page_shape, paged_attention
 from ggjit.ops.products import product
 
 # Attention's code is unrolled over the query heads that share a key head, so these bound its time to compile. Falcon's

@@ -19,8 +19,8 @@ from ggjit.models.checkpoint import ModelFile
 from ggjit.models.network import Batch, Network
 from ggjit.models.registry import architecture
 from ggjit.models.weights import Weights
-from ggjit.ops.attention import Paging
 from ggjit.ops.core import of_node
+from ggjit.ops.paged import Paging
 
 MAX_TOKENS = 512  # in one pass: temporaries are planned for this many
 TABLE_STEP = 32  # pages

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ggjit.ops import Tensor
-from ggjit.ops.attention import Paging
+from ggjit.ops.paged import Paging
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from ggjit.ops.activations import (
     xielu,
 )
 from ggjit.ops.arithmetic import add, add_id, div, mul, neg, scale, sub
-from ggjit.ops.attention import rope
 from ggjit.ops.compiled import compile
 from ggjit.ops.convolution import conv_1d, conv_1d_dw, conv_1d_grouped, conv_2d, conv_2d_dw, conv_3d, im2col, im2col_3d
 from ggjit.ops.core import Tensor
@@ -28,8 +27,10 @@ from ggjit.ops.gradients import grad
 from ggjit.ops.inspection import Program
 from ggjit.ops.moves import concat, cont, get_rows, repeat, repeat_4d, set_rows
 from ggjit.ops.patterns import arange, diag, fill, tri
+from ggjit.ops.positions import add_rel_pos, get_rel_pos, timestep_embedding
 from ggjit.ops.products import mul_mat, mul_mat_id, out_prod
 from ggjit.ops.reductions import l2_norm, rms_norm, soft_max, sum, sum_rows
+from ggjit.ops.rotary import rope
 from ggjit.ops.unary import abs, ceil, clamp, cos, exp, expm1, floor, log, round, sgn, sin, sqr, sqrt, step, trunc
 from ggjit.ops.views import permute, reshape, transpose
 
@@ -39,6 +40,7 @@ __all__ = [
     "abs",
     "add",
     "add_id",
+    "add_rel_pos",
     "arange",
     "ceil",
     "clamp",
@@ -69,6 +71,7 @@ __all__ = [
     "gelu",
     "gelu_erf",
     "gelu_quick",
+    "get_rel_pos",
     "get_rows",
     "grad",
     "hardsigmoid",
@@ -116,6 +119,7 @@ __all__ = [
     "swiglu_oai",
     "tanh",
     "tensor",
+    "timestep_embedding",
     "transpose",
     "tri",
     "trunc",

@@ -1,66 +1,17 @@
-"""Rotary positions, and attention over the paged cache."""
+"""Attention over the paged cache."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, refused, specialized, summed
 from ggjit.conformance.formats import Array, rounded
 from ggjit.conformance.inputs import Input, cycled, indices, normal
 from ggjit.errors import RangeError
 from ggjit.ops import Tensor
-from ggjit.ops.attention import Paging, cache_write, page_shape, paged_attention
+from ggjit.ops.paged import Paging, cache_write, page_shape, paged_attention
 
 PAGE = page_shape(1, 1)[-1]
-
-
-def cases() -> Iterator[Case]:
-    yield from _rope()
-    yield from _attention()
-
-
-def _turned(
-    x: Array,
-    positions: Array,
-    factors: Array | float = 1.0,
-    n_dims: int | None = None,
-    mode: str = "normal",
-    freq_base: float = 10000.0,
-    freq_scale: float = 1.0,
-) -> Near:
-    width = x.shape[-1] if n_dims is None else n_dims
-    pairs = np.arange(width // 2)
-    first, second = (pairs, pairs + width // 2) if mode == "neox" else (2 * pairs, 2 * pairs + 1)
-    angles = positions[:, None, None] * freq_scale * freq_base ** (-2 * pairs / width) / factors
-    turned = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)
-    result, slack = x.copy(), np.zeros_like(x)
-    result[..., first], result[..., second] = turned.real, turned.imag
-    # The angle is an f32, as in ggml, so its error grows with it. Its sine and cosine are within 1e-6.
-    slack[..., first] = slack[..., second] = np.abs(turned) * (8 * U * np.abs(angles) + 2e-6)
-    return Near(result, slack)
-
-
-def _rope() -> Iterator[Case]:
-    def run(x: Tensor, positions: Tensor, factors: Tensor | None = None, **options: Any) -> Tensor:
-        return ops.rope(x, positions, freq_factors=factors, **options)
-
-    few, many = indices([0, 5, 1000]), indices(np.arange(70) * 1801)
-    for mode in ("normal", "neox"):
-        level = TINY if mode == "normal" else QUICK
-        yield computed("ROPE", level, run, _turned, Input((3, 2, 20)), few, mode=mode)
-        yield computed("ROPE", level, run, _turned, Input((3, 2, 37)), few, mode=mode, n_dims=20, freq_scale=0.25)
-        yield computed("ROPE", QUICK, run, _turned, Input((70, 9, 20), view="sliced"), many, mode=mode, freq_base=5e5)
-        yield computed("ROPE", TINY, run, _turned, Input((0, 2, 20)), indices([]), mode=mode)
-        factors = Input((32,), fill=cycled([1, 1.5, 8]))
-        yield computed("ROPE", FULL, run, _turned, Input((3, 2, 64)), few, factors, mode=mode)
-        yield computed(
-            "ROPE", FULL, specialized(run, 0, 1), _turned, Input((3, 2, 64)), few, mode=mode, note="compiled"
-        )
-        yield computed("ROPE", FULL, run, _turned, Input((2, 3, 2, 20), "f16"), few, mode=mode, gives="f16")
-    wide = indices([7, 0, 300], "i64")
-    yield computed("ROPE", FULL, run, _turned, Input((3, 2, 20), "bf16", "transposed"), wide, gives="bf16")
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, table: Tensor, *places: Tensor, scale: float) -> Tensor:
@@ -103,7 +54,7 @@ def _batch(heads: tuple[int, int, int], sequences: Sequence[tuple[int, int]], sh
     ]
 
 
-def _attention() -> Iterator[Case]:
+def cases() -> Iterator[Case]:
     def case(level: Level, heads: tuple[int, int, int], *sequences: tuple[int, int], sharpness: float = 1.0) -> Case:
         inputs = _batch(heads, sequences, sharpness)
         return computed("FLASH_ATTN_EXT", level, _attend, _attended, *inputs, scale=heads[2] ** -0.5)

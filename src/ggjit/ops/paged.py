@@ -1,0 +1,75 @@
+"""Attention over a paged cache, as models use it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ggjit import dtypes
+from ggjit.errors import ShapeError
+from ggjit.graph import Read, Schedule, Size
+from ggjit.graph.dims import quotient
+from ggjit.kernels import paging, schedules
+from ggjit.kernels.operands import Operand
+from ggjit.kernels.paging import PAGE
+from ggjit.lang import Value
+from ggjit.ops.core import Tensor
+from ggjit.ops.define import (
+    apply,
+    check_indices,
+    index_map,
+    overwrite,
+    real,
+)
+from ggjit.ops.moves import cont
+
+CACHE_WRITE = Schedule("cache_write", paging.write, in_place=True)
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Where the tokens of a ragged batch belong."""
+
+    positions: Tensor  # (T,) within their sequences
+    sequences: Tensor  # (T,) rows of the table
+    table: Tensor  # (S, P): the cache's page for each PAGE positions of each sequence
+
+    def indices(self, tokens: Size) -> tuple[Tensor, ...]:
+        parts = (self.positions, self.sequences, self.table)
+        check_indices("attention", *parts)
+        if not self.positions.shape == self.sequences.shape == (tokens,) or self.table.ndim != 2 or not self.table.size:
+            raise ShapeError(
+                f"attention: positions, sequences and table {[x.shape for x in parts]} do not fit {tokens} tokens"
+            )
+        return parts
+
+
+def page_shape(kv_heads: int, size: int) -> tuple[int, ...]:
+    """A cache is any number of these."""
+    return kv_heads, 2, PAGE * size
+
+
+def cache_write(cache: Tensor, k: Tensor, v: Tensor, where: Paging) -> Tensor:
+    """The cache with (T, kv_heads, D) keys and values stored at their tokens' places."""
+    if k.ndim != 3 or k.shape != v.shape or cache.shape[1:] != page_shape(*k.shape[1:]) or not cache.size:
+        raise ShapeError(f"keys {k.shape} and values {v.shape} do not fit a cache of shape {cache.shape}")
+    return overwrite(CACHE_WRITE, cont(cache), [(k, Read.ROW), (v, Read.ROW)], where.indices(k.shape[0]))
+
+
+def paged_attention(q: Tensor, cache: Tensor, where: Paging, scale: float) -> Tensor:
+    """(T, H, D) -> (T, H, D) in f32. Each token attends to its own sequence, up to and including its own position."""
+    tokens, heads, size = q.shape
+    group = quotient(heads, cache.shape[1])
+    if not isinstance(group, int) or cache.shape[1:] != page_shape(cache.shape[1], size) or not cache.size:
+        raise ShapeError(f"queries {q.shape} do not fit a cache of shape {cache.shape}")
+    splits = schedules.attention_splits(q._ref.node.device.caps)
+    attend = Schedule("attention", schedules.attend, (("heads", paging.Heads.of(size, group, splits)),))
+    inputs, shape = [(q, Read.ROW), (cache, Read.STORED)], (splits, tokens, heads, size + paging.TAIL)
+    partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale)], indices=where.indices(tokens))
+
+    def merge(at: Sequence[Value], partial: Operand, positions: Operand) -> Value:
+        return paging.merge(at, partial, positions, size)
+
+    # With the heads side by side, the merge fuses into the product that follows.
+    merged = index_map("merge", merge, (tokens, heads * size), dtypes.F32, partial, indices=[where.positions])
+    return merged.reshape(q.shape)
