@@ -13,7 +13,9 @@ def kernel_cache(tmp_path_factory):
 
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="run the tests that take a device on this one; may be repeated")
-    parser.addoption("--exhaustive", action="store_true", help="run every conformance case on the GPU backends too")
+    parser.addoption(
+        "--exhaustive", action="store_true", help="add every conformance case on the GPU backends, and large tensors"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)

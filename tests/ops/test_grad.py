@@ -77,15 +77,15 @@ def test_what_has_no_gradient_is_named():
         gg.grad(gg.sum(w), w)
 
 
-def test_a_long_loop_of_plain_descent_converges_and_frees_its_past():
-    w, x, buffers = gg.tensor(W), gg.tensor(X), []
+def test_a_long_loop_of_plain_descent_follows_numpy_and_frees_its_past():
+    w, x, buffers, wanted = gg.tensor(W), gg.tensor(X), [], W
     for _ in range(5 * history.READS):
         loss = squares(gg.mul_mat(w, x))
-        last = float(loss)
+        assert float(loss) == pytest.approx(np.sum((X @ wanted.T) ** 2), rel=1e-3)
+        wanted = wanted - 0.03 * 2 * (X @ wanted.T).T @ X
         buffers.append(weakref.ref(gg.graph.realize(w._ref.node).buffer))
         w = w - 0.03 * gg.grad(loss, [w])[0]
     gc.collect()
-    assert last < 1e-3
     assert sum(buffer() is not None for buffer in buffers) <= history.READS + 2
 
 
