@@ -5,7 +5,7 @@ import pytest
 
 import ggjit as gg
 from ggjit import dtypes
-from ggjit.conformance.formats import BLOCKS, READ_ONLY
+from ggjit.conformance.formats import BLOCKS
 from ggjit.gguf.spec import TENSOR_TYPES
 
 FORMATS = [each for each in dtypes.ALL if isinstance(each, dtypes.BlockFormat)]
@@ -43,7 +43,7 @@ def test_every_scale_of_a_four_bit_float_decodes(name, size):
     np.testing.assert_array_equal(gg.from_bytes(blocks.tobytes(), name, shape).numpy(), expected)
 
 
-@pytest.mark.parametrize("name", READ_ONLY)
+@pytest.mark.parametrize("name", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"])
 def test_writing_a_format_without_an_encoder_is_refused(name):
     x, message = np.ones((2, 256), np.float32), f"{re.escape(name)} is read-only for now.*q4_0.*q6_k"
     with pytest.raises(gg.UnsupportedError, match=message):

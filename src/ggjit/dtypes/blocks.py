@@ -8,13 +8,15 @@ serves a GPU thread, and a CPU vector whose lanes are rows.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from ggjit import lang
 from ggjit.dtypes.base import DType
 from ggjit.lang import F32, U32, Index, Value
+
+if TYPE_CHECKING:
+    from ggjit.dtypes.encoding import Run
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,6 @@ def bit_pairs(block: Block, field: Field, quad: Value) -> Value:
     return block.read(field, quad // 32 * 32 + quad % 8 * 4, 4) >> quad // 8 % 4 * 2 & 0x03030303
 
 
-# Given positions within a block (a vector of them), the f32 elements there.
-Elements = Callable[[Value], Value]
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class BlockFormat(DType):
     fields: ClassVar[tuple[Field, ...]]
@@ -87,8 +85,8 @@ class BlockFormat(DType):
     def offset(self, block: Block, group: Value) -> Value | None:
         return None
 
-    def encode(self, elements: Elements) -> Mapping[Field, Value]:
-        """Each field's content: a vector of bytes, or the bits of a single number."""
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        """Writes every field, from the block's elements. A format that searches for its scales heeds `importance`."""
         raise NotImplementedError
 
     @property
@@ -110,14 +108,3 @@ class BlockFormat(DType):
 def reciprocal(x: Value) -> Value:
     """1 / x, or 0 where that would overflow: a block that small is stored as zeros."""
     return lang.select(abs(x) > 1e-37, 1.0 / x, 0.0)
-
-
-def larger_magnitude(a: Value, b: Value) -> Value:
-    return lang.select(abs(b) > abs(a), b, a)
-
-
-def extreme(x: Value) -> Value:
-    """The first lane with the largest magnitude, sign and all."""
-    while x.lanes > 1:  # pairs of neighbours, so that a tie goes to the earlier lane
-        x = larger_magnitude(lang.shuffle(x, range(0, x.lanes, 2)), lang.shuffle(x, range(1, x.lanes, 2)))
-    return x

@@ -1,51 +1,10 @@
 """K-quants: 256 elements, in groups with integer subscales under one f16 scale."""
 
-from collections.abc import Mapping
-
 from ggjit import lang
-from ggjit.dtypes.blocks import (
-    Block,
-    BlockFormat,
-    Elements,
-    Field,
-    bit_pairs,
-    bits,
-    extreme,
-    half,
-    larger_magnitude,
-    reciprocal,
-)
-from ggjit.lang import F32, I32, Value, Var
-
-
-def best_steps(elements: Elements, groups: int, size: int, reach: int) -> Value:
-    """For each group, a lane: the step that codes in -reach..reach-1 fit it best with, large elements counting most.
-
-    Each candidate rounds the group so that its extreme lands near -reach, and takes the least-squares step for those
-    codes under the weights x².
-    """
-
-    def column(at: Value) -> Value:
-        return elements(lang.ramp(0, groups) * size + at)
-
-    zeros = lang.const(0.0, F32.vector(groups))
-    largest, best, best_gain = Var(zeros), Var(zeros), Var(zeros)
-    with lang.loop(size) as at:
-        largest.value = larger_magnitude(largest.value, column(at))
-    unit = reciprocal(largest.value)  # the fit works on x / largest, whose fourth power cannot overflow or vanish
-    with lang.loop(-9, 10) as nudge:
-        stretch = nudge.cast(F32) * -0.1 - float(reach)
-        cross, square = Var(zeros), Var(zeros)
-        with lang.loop(size) as at:
-            x = column(at) * unit
-            code = lang.clamp(lang.rint(x * stretch), float(-reach), reach - 1.0)
-            cross.value += x * x * code * x
-            square.value += x * x * code * code
-        step = cross.value * reciprocal(square.value)
-        gain = step * cross.value  # how much of the weighted energy the fit explains
-        best.value = lang.select(gain > best_gain.value, step, best.value)
-        best_gain.value = lang.maximum(gain, best_gain.value)
-    return best.value * largest.value
+from ggjit.dtypes.blocks import Block, BlockFormat, Field, bit_pairs, bits, half, reciprocal
+from ggjit.dtypes.encoding import Run, pack, write_half
+from ggjit.dtypes.searches import Levels, fit_minimums, fit_subscales, weigh
+from ggjit.lang import F32, I32, U32, Value
 
 
 def bit_planes(block: Block, field: Field, quad: Value) -> Value:
@@ -87,6 +46,13 @@ class Q2_K(BlockFormat):
     def offset(self, block: Block, group: Value) -> Value:
         return -half(block, self.DMIN) * (bits(block, self.SCALES, group, 8) >> 4).bitcast(I32).cast(F32)
 
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale, drop, subscales, minimums, codes = fit_minimums(weigh(x, importance), self.group, Levels(0, 3), 15)
+        pack(block, self.SCALES, subscales.fill(lambda at: subscales[at] | minimums[at] << 4), 8, apart=16)
+        pack(block, self.QS, codes, 2, apart=32)
+        write_half(block, self.D, scale)
+        write_half(block, self.DMIN, drop)
+
 
 class Q3_K(BlockFormat):
     """SUBSCALES has two words of low nibbles and a word of high bit pairs; byte i of each serves every fourth group."""
@@ -105,6 +71,15 @@ class Q3_K(BlockFormat):
         high = block.read(self.SUBSCALES, 8, 4) >> group // 4 * 2 & 0x03030303
         return lang.byte(low | high << 4, group % 4) - 32
 
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale, subscales, codes = fit_subscales(weigh(x, importance), self.group, Levels(-4, 3), 32)
+        pack(block, self.HIGH, codes, 1, apart=32, shift=2)
+        pack(block, self.LOW, codes, 2, apart=32)
+        raised = subscales.codes(lambda each: each + 32)
+        pack(block, self.SUBSCALES, raised, 4, apart=8)
+        pack(block, self.SUBSCALES, raised, 2, apart=4, shift=4, start=8)
+        write_half(block, self.D, scale)
+
 
 class WithMinimums(BlockFormat):
     """Eight groups, each with a 6-bit subscale and a 6-bit minimum."""
@@ -120,6 +95,17 @@ class WithMinimums(BlockFormat):
     def offset(self, block: Block, group: Value) -> Value:
         return -half(block, self.DMIN) * six_bits(block, self.SCALES, group, 1).cast(F32)
 
+    def encode_scales(self, block: Block, x: Run, importance: Run | None) -> Run:
+        """Writes these three fields, and returns the codes."""
+        scale, drop, *both, codes = fit_minimums(weigh(x, importance), self.group, Levels(0, self.highest), 63)
+        write_half(block, self.D, scale)
+        write_half(block, self.DMIN, drop)
+        early, late = lang.ramp(0, 4), lang.ramp(4, 4)
+        for which, numbers in enumerate(both):
+            block.write(self.SCALES, 4 * which, numbers[early] | numbers[late] >> 4 << 6, 1)
+        block.write(self.SCALES, 8, both[0][late] & 15 | (both[1][late] & 15) << 4, 1)
+        return codes
+
 
 class Q4_K(WithMinimums):
     QS = Field(16, 128)
@@ -129,6 +115,9 @@ class Q4_K(WithMinimums):
     def codes(self, block: Block, quad: Value) -> Value:
         return long_nibbles(block, self.QS, quad)
 
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        pack(block, self.QS, self.encode_scales(block, x, importance), 4, apart=32)
+
 
 class Q5_K(WithMinimums):
     HIGH, LOW = Field(16, 32), Field(48, 128)
@@ -137,6 +126,11 @@ class Q5_K(WithMinimums):
 
     def codes(self, block: Block, quad: Value) -> Value:
         return long_nibbles(block, self.LOW, quad) | bit_planes(block, self.HIGH, quad) << 4
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        codes = self.encode_scales(block, x, importance)
+        pack(block, self.HIGH, codes, 1, apart=32, shift=4)
+        pack(block, self.LOW, codes, 4, apart=32)
 
 
 class Q6_K(BlockFormat):
@@ -157,26 +151,13 @@ class Q6_K(BlockFormat):
     def subscale(self, block: Block, group: Value) -> Value:
         return lang.byte(block.read(self.SUBSCALES, group // 4 * 4, 4), group % 4, signed=True)
 
-    def encode(self, elements: Elements) -> Mapping[Field, Value]:
-        steps = best_steps(elements, 16, 16, 32)
-        scale = extreme(steps) / -128.0
-        subscales = lang.minimum(lang.rint(steps * reciprocal(scale)), 127.0)
-        inverse = reciprocal(lang.from_half(lang.to_half(scale)) * subscales)
-
-        def codes(positions: list[int]) -> Value:
-            scaled = elements(lang.spread(lang.index(0), positions)) * lang.shuffle(
-                inverse, [p // 16 for p in positions]
-            )
-            return lang.clamp(lang.rint(scaled), -32.0, 31.0).cast(I32) + 32
-
-        low = [codes([i // 64 * 128 + i % 64 + 64 * upper for i in range(128)]) & 15 for upper in range(2)]
-        high = [codes([i // 32 * 128 + i % 32 + 32 * run for i in range(64)]) >> 4 << 2 * run for run in range(4)]
-        return {
-            self.LOW: low[0] | low[1] << 4,
-            self.HIGH: high[0] | high[1] | high[2] | high[3],
-            self.SUBSCALES: subscales.cast(I32),
-            self.D: lang.to_half(scale),
-        }
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        weighted = weigh(x, importance, favour_large=importance is None)  # as llama.cpp does, for this format alone
+        scale, subscales, codes = fit_subscales(weighted, self.group, Levels(-32, 31), 128)
+        pack(block, self.LOW, codes, 4, apart=64)
+        pack(block, self.HIGH, codes, 2, apart=32, shift=4)
+        pack(block, self.SUBSCALES, subscales, 8, apart=16)
+        write_half(block, self.D, scale)
 
 
 class Q8_K(BlockFormat):
@@ -190,6 +171,15 @@ class Q8_K(BlockFormat):
 
     def scale(self, block: Block) -> Value:
         return block.read(self.D, 0, 4).bitcast(F32)
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        extreme = x.extreme()
+        inverse = lang.select(abs(extreme) > 1e-34, -127.0 / extreme, 0.0)
+        codes = x.codes(lambda each: lang.rint(each * inverse))
+        block.write(self.D, 0, reciprocal(inverse).bitcast(U32), 4)
+        pack(block, self.QS, codes, 8, apart=32)
+        with lang.loop(16) as part:
+            block.write(self.SUMS, part * 2, codes.part(part, 16).sum(), 2)
 
 
 K_QUANTS = (

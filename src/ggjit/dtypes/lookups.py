@@ -1,12 +1,34 @@
 """Formats whose nibbles pick one of 16 unevenly spaced levels."""
 
+import itertools
+import math
+
 from ggjit import lang
 from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, half, nibbles
+from ggjit.dtypes.encoding import Run, pack, write_half
+from ggjit.dtypes.searches import Uneven, as_half, count_above, fit_step, fit_subscales, nearest_codes, weigh
 from ggjit.lang import F32, I32, U32, Value
 
 NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Twice the values of a 4-bit float (E2M1), raised by 12: unsigned codes are the faster to multiply on x86.
 E2M1 = tuple(12 + sign * level for sign in (1, -1) for level in (0, 1, 2, 3, 4, 6, 8, 12))
+LEVELS = Uneven(min(NONLINEAR), max(NONLINEAR), NONLINEAR)
+
+
+def float_codes(x: Run, step: Value, into: Run | None = None) -> Run:
+    """The nearest 4-bit floats, where `step` is the smallest above zero. A tie goes towards zero."""
+    borders = [step * ((a + b) / 2 - 12) for a, b in itertools.pairwise(E2M1[:8])]
+
+    def code(value: Value) -> Value:
+        size = lang.select(step > 0.0, count_above(abs(value), borders), 0)
+        return lang.select((value < 0.0) & (size > 0), size + 8, size)
+
+    return x.codes(code, into)
+
+
+def half_power(exponent: Value) -> Value:
+    """2^(exponent - 128), of which the two smallest are subnormal."""
+    return lang.select(exponent < 2, exponent + 1 << 21, exponent - 1 << 23).bitcast(F32)
 
 
 class IQ4_NL(BlockFormat):
@@ -18,6 +40,11 @@ class IQ4_NL(BlockFormat):
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D)
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale = as_half(fit_step(weigh(x, importance), LEVELS))
+        write_half(block, self.D, scale)
+        pack(block, self.QS, nearest_codes(x, LEVELS, scale), 4, apart=16)
 
 
 class IQ4_XS(BlockFormat):
@@ -35,6 +62,14 @@ class IQ4_XS(BlockFormat):
     def subscale(self, block: Block, group: Value) -> Value:
         return (bits(block, self.LOW, group, 4) | bits(block, self.HIGH, group, 2) << 4).bitcast(I32) - 32
 
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale, subscales, codes = fit_subscales(weigh(x, importance), self.group, LEVELS, 32)
+        raised = subscales.codes(lambda each: each + 32)
+        write_half(block, self.D, scale)
+        pack(block, self.HIGH, raised, 2, shift=4)
+        pack(block, self.LOW, raised, 4)
+        pack(block, self.QS, codes, 4, apart=16)
+
 
 class MXFP4(BlockFormat):
     """4-bit floats under a power of two."""
@@ -46,9 +81,16 @@ class MXFP4(BlockFormat):
         return lang.lookup(E2M1, nibbles(block, self.QS, quad))
 
     def scale(self, block: Block) -> Value:
-        """2^(exponent - 128), of which the two smallest are subnormal."""
-        exponent = block.read(self.EXPONENT, 0, 1)
-        return lang.select(exponent < 2, exponent + 1 << 21, exponent - 1 << 23).bitcast(F32)
+        return half_power(block.read(self.EXPONENT, 0, 1))
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        largest = x.magnitude().bitcast(I32)
+        # ggml floors an f32 logarithm, which just below a power of two has been rounded up to a whole number.
+        above, gap = (largest >> 23) - 126, (1 << 23) - (largest & 0x7FFFFF)
+        logarithm = above.cast(F32) - gap.cast(F32) * (2.0**-24 / math.log(2))
+        exponent = lang.maximum(lang.select(logarithm < above.cast(F32), above + 124, above + 125), 0)
+        block.write(self.EXPONENT, 0, exponent, 1)
+        pack(block, self.QS, float_codes(x, half_power(exponent)), 4, apart=16)
 
 
 class NVFP4(BlockFormat):
@@ -69,6 +111,20 @@ class NVFP4(BlockFormat):
         exponent, mantissa = stored >> 3 & 15, stored & 7
         units = lang.select(exponent.eq(0), mantissa, (mantissa | 8) << exponent >> 1)
         return lang.select(stored.eq(0x7F), lang.const(0, U32), units).bitcast(I32)  # ggml reads the NaN as zero
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        codes = Run.empty(x.size, I32)
+        with lang.loop(x.size // self.group) as number:
+            group = x.part(number, self.group)
+            wanted = lang.minimum(group.magnitude() / 6.0, 448.0)
+            # As ggml rounds it: ties go up, a subnormal never carries, and from 256 on all become 448.
+            subnormal = lang.minimum((wanted * 512.0 + 0.5).cast(I32), 7)
+            normal = (wanted.bitcast(I32) + (1 << 19) >> 20) - (120 << 3)
+            stored = lang.select(wanted < 2.0**-6, subnormal, lang.select(normal < 15 << 3, normal, 0x7E))
+            step = lang.select(stored < 8, stored.cast(F32) * 2.0**-10, (stored + (119 << 3) << 20).bitcast(F32))
+            block.write(self.SUBSCALES, number, stored, 1)
+            float_codes(group, step, codes.part(number, self.group))
+        pack(block, self.QS, codes, 4, apart=8)
 
 
 LOOKUPS = (IQ4_NL("iq4_nl", 32, 18), IQ4_XS("iq4_xs", 256, 136), MXFP4("mxfp4", 32, 17), NVFP4("nvfp4", 64, 36))

@@ -1,15 +1,33 @@
 """Formats of 32 elements under one f16 scale."""
 
-from collections.abc import Mapping
-
 from ggjit import lang
-from ggjit.dtypes.blocks import Block, BlockFormat, Elements, Field, bits, extreme, flags, half, nibbles, reciprocal
-from ggjit.lang import F32, I32, Value
+from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, flags, half, nibbles, reciprocal
+from ggjit.dtypes.encoding import Run, pack, rounded_codes, write_half
+from ggjit.dtypes.searches import Levels, as_half, fit_line, fit_step, nearest_codes, weigh
+from ggjit.lang import F32, Value
 
 
-def pack_nibbles(rounded_up: Value) -> Value:
-    codes = lang.clamp(rounded_up, 0.0, 15.0).cast(I32)
-    return lang.shuffle(codes, range(16)) | lang.shuffle(codes, range(16, 32)) << 4
+def around_zero(x: Run, importance: Run | None, zero: int) -> tuple[Value, Run]:
+    """The scale, and codes below 2 * zero. With no importance it is ggml's plain rounding."""
+    if importance:
+        levels = Levels(-zero, zero - 1)
+        scale = as_half(fit_step(weigh(x, importance), levels))
+        return scale, nearest_codes(x, levels, scale)
+    scale = x.extreme() / float(-zero)  # there is one more code below zero than above, so the extreme goes there
+    inverse = reciprocal(scale)
+    return scale, x.codes(lambda each: lang.clamp(each * inverse + (zero + 0.5), 0.0, 2 * zero - 1.0))
+
+
+def above_least(x: Run, importance: Run | None, highest: int) -> tuple[Value, Value, Run]:
+    """The scale, the offset, and codes up to `highest`. With no importance it is ggml's plain rounding."""
+    if importance:
+        levels = Levels(0, highest)
+        scale, least = map(as_half, fit_line(weigh(x, importance), levels, any_offset=True))
+        return scale, least, nearest_codes(x, levels, scale, least)
+    least = x.fold(lang.minimum)
+    scale = (x.fold(lang.maximum) - least) / float(highest)
+    inverse = reciprocal(scale)
+    return scale, least, x.codes(lambda each: lang.clamp((each - least) * inverse + 0.5, 0.0, float(highest)))
 
 
 class Q4_0(BlockFormat):
@@ -22,10 +40,10 @@ class Q4_0(BlockFormat):
     def scale(self, block: Block) -> Value:
         return half(block, self.D)
 
-    def encode(self, elements: Elements) -> Mapping[Field, Value]:
-        x = elements(lang.ramp(0, 32))
-        scale = extreme(x) / -8.0  # the codes reach -8 but only +7, so the extreme goes to the negative end
-        return {self.D: lang.to_half(scale), self.QS: pack_nibbles(x * reciprocal(scale) + 8.5)}
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale, codes = around_zero(x, importance, self.zero)
+        write_half(block, self.D, scale)
+        pack(block, self.QS, codes, 4, apart=16)
 
 
 class Q4_1(BlockFormat):
@@ -41,12 +59,11 @@ class Q4_1(BlockFormat):
     def offset(self, block: Block, group: Value) -> Value:
         return half(block, self.M)
 
-    def encode(self, elements: Elements) -> Mapping[Field, Value]:
-        x = elements(lang.ramp(0, 32))
-        least = lang.across_lanes(x, lang.minimum)
-        scale = (lang.across_lanes(x, lang.maximum) - least) / 15.0
-        codes = pack_nibbles((x - least) * reciprocal(scale) + 0.5)
-        return {self.D: lang.to_half(scale), self.M: lang.to_half(least), self.QS: codes}
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale, least, codes = above_least(x, importance, self.highest)
+        write_half(block, self.D, scale)
+        write_half(block, self.M, least)
+        pack(block, self.QS, codes, 4, apart=16)
 
 
 class Q5_0(BlockFormat):
@@ -58,6 +75,12 @@ class Q5_0(BlockFormat):
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D)
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale, codes = around_zero(x, importance, self.zero)
+        write_half(block, self.D, scale)
+        pack(block, self.HIGH, codes, 1, shift=4)
+        pack(block, self.QS, codes, 4, apart=16)
 
 
 class Q5_1(BlockFormat):
@@ -73,6 +96,13 @@ class Q5_1(BlockFormat):
     def offset(self, block: Block, group: Value) -> Value:
         return half(block, self.M)
 
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale, least, codes = above_least(x, importance, self.highest)
+        write_half(block, self.D, scale)
+        write_half(block, self.M, least)
+        pack(block, self.HIGH, codes, 1, shift=4)
+        pack(block, self.QS, codes, 4, apart=16)
+
 
 class Q8_0(BlockFormat):
     fields = D, QS = Field(0, 2), Field(2, 32)
@@ -84,13 +114,10 @@ class Q8_0(BlockFormat):
     def scale(self, block: Block) -> Value:
         return half(block, self.D)
 
-    def encode(self, elements: Elements) -> Mapping[Field, Value]:
-        x = elements(lang.ramp(0, 32))
-        scale = lang.across_lanes(abs(x), lang.maximum) / 127.0
-        scaled = x * reciprocal(scale)
-        whole = scaled.cast(I32)
-        codes = whole + ((scaled - whole.cast(F32)) * 2.0).cast(I32)  # ggml rounds ties away from zero
-        return {self.D: lang.to_half(scale), self.QS: codes}
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale = x.magnitude() / 127.0
+        write_half(block, self.D, scale)
+        pack(block, self.QS, rounded_codes(x, scale), 8, apart=32)
 
 
 class Q8_1(BlockFormat):
@@ -102,6 +129,13 @@ class Q8_1(BlockFormat):
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D)
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale = x.magnitude() / 127.0
+        codes = rounded_codes(x, scale)
+        write_half(block, self.D, scale)
+        write_half(block, self.SUM, codes.sum().cast(F32) * scale)
+        pack(block, self.QS, codes, 8, apart=32)
 
 
 SIMPLE = (

@@ -2,7 +2,8 @@
 
 from ggjit import lang
 from ggjit.dtypes.blocks import Block, BlockFormat, Field, bit_pairs, bits, flags, half
-from ggjit.lang import U32, Value
+from ggjit.dtypes.encoding import Run, lanes_for, pack, rounded_codes, write_half
+from ggjit.lang import F32, U32, Value
 
 
 class Q1_0(BlockFormat):
@@ -16,6 +17,13 @@ class Q1_0(BlockFormat):
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D)
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        total = lang.Var(lang.const(0.0, F32))
+        with lang.loop(x.size) as at:  # in ggml's order, so that the sum is rounded as it is there
+            total.value += abs(x[at])
+        write_half(block, self.D, total.value / float(x.size))
+        pack(block, self.QS, x.codes(lambda each: lang.select(each >= 0.0, 1.0, 0.0)), 1)
 
 
 class Q2_0(BlockFormat):
@@ -31,6 +39,11 @@ class Q2_0(BlockFormat):
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D)
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale = x.magnitude()
+        write_half(block, self.D, scale)
+        pack(block, self.QS, rounded_codes(x, scale, self.zero), 2)
 
 
 class TQ1_0(BlockFormat):
@@ -53,6 +66,16 @@ class TQ1_0(BlockFormat):
     def scale(self, block: Block) -> Value:
         return half(block, self.D)
 
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale = x.magnitude()
+        write_half(block, self.D, scale)
+        codes = rounded_codes(x, scale, self.zero)
+        for start, size, digits in ((0, 32, 5), (32, 16, 5), (48, 4, 4)):
+            with lang.loop(0, size, lanes_for(size)) as byte:
+                at = lang.ramp(byte + 5 * start, lanes_for(size))
+                terms = [codes[at + digit * size] * 3 ** (4 - digit) for digit in range(digits)]
+                block.write(self.QS, byte + start, (sum(terms[1:], terms[0]) * 256 + 242) // 243, 1)
+
 
 class TQ2_0(BlockFormat):
     fields = QS, D = Field(0, 64), Field(64, 2)
@@ -63,6 +86,11 @@ class TQ2_0(BlockFormat):
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D)
+
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
+        scale = x.magnitude()
+        write_half(block, self.D, scale)
+        pack(block, self.QS, rounded_codes(x, scale, self.zero), 2, apart=32)
 
 
 TERNARY = (Q1_0("q1_0", 128, 18), Q2_0("q2_0", 64, 18), TQ1_0("tq1_0", 256, 54), TQ2_0("tq2_0", 256, 66))

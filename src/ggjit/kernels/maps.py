@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ggjit import lang
 from ggjit.dtypes import BlockFormat, Scalar
+from ggjit.dtypes.encoding import Run
 from ggjit.kernels.grid import Share, gather, has_workgroups, share
 from ggjit.kernels.operands import Column, Operand, View, check
 from ggjit.kernels.sources import Computed, Source, Stored, parts
@@ -115,9 +116,9 @@ def encode_block(
     """
     format = target.dtype
     assert isinstance(format, BlockFormat)
-    block = target.block(target.place((*outer, first)))
-    for field, content in format.encode(gather(values, first, format.block).__getitem__).items():
-        block.write(field, 0, content, field.size // content.lanes)
+    x = Run(gather(values, first, format.block), format.block)
+    weights = Run(gather(importance, first, format.block), format.block) if importance else None
+    format.encode(target.block(target.place((*outer, first))), x, weights)
 
 
 def copy_blocks(output: Source, source: Source) -> None:

@@ -1,4 +1,4 @@
-"""The block formats that have no encoder. They share all but their decoders with the rest, so each has few kernels."""
+"""Reading the block formats beyond the common four. They share all but their decoders with the rest, so each has few kernels."""
 
 from collections.abc import Iterator
 

@@ -1,0 +1,113 @@
+"""What encoders are made of: passes over one block's elements, and the packing of codes into its fields.
+
+One thread encodes a block. Every pass is a loop over short vectors, so that a kernel stays small on a GPU, where each
+lane is a line of source.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ggjit import lang
+from ggjit.dtypes.blocks import Block, Field, reciprocal
+from ggjit.lang import F32, I32, Array, Index, Value, Var
+
+Term = Callable[[Value], Value]
+
+
+def lanes_for(count: int) -> int:
+    """How many of `count` numbers, a power of two, to take at once. A CPU gets several registers' worth."""
+    return min(count, 32 if lang.capabilities().lanes > 1 else 4)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Adjacent numbers of a private array: a block's elements or codes, a group's, or a number for each group."""
+
+    array: Array
+    size: int
+    start: Index = 0
+
+    @staticmethod
+    def empty(size: int, type: lang.Type = F32) -> Run:
+        return Run(lang.array(type, size), size)
+
+    def __getitem__(self, at: Index) -> Value:
+        return self.array[lang.index(at) + self.start]
+
+    def __setitem__(self, at: Index, value: Value) -> None:
+        self.array[lang.index(at) + self.start] = value
+
+    def part(self, number: Index, size: int) -> Run:
+        return Run(self.array, size, lang.index(number) * size + self.start)
+
+    def fill(self, term: Term) -> Run:
+        """Sets the number at each position to `term(position)`."""
+        with lang.loop(0, self.size, lanes_for(self.size)) as first:
+            at = lang.ramp(first, lanes_for(self.size))
+            self[at] = term(at)
+        return self
+
+    def codes(self, code: Term, into: Run | None = None) -> Run:
+        """`code` of each number, without its fraction."""
+        return (into or Run.empty(self.size, I32)).fill(lambda at: code(self[at]).cast(I32))
+
+    def fold(self, combine: lang.Combine, term: Term = lambda x: x) -> Value:
+        lanes = lanes_for(self.size)
+        total = Var(term(self[lang.ramp(0, lanes)]))
+        if lanes < self.size:
+            with lang.loop(lanes, self.size, lanes) as first:
+                total.value = combine(total.value, term(self[lang.ramp(first, lanes)]))
+        return lang.across_lanes(total.value, combine)
+
+    def sum(self, term: Term = lambda x: x) -> Value:
+        return self.fold(operator.add, term)
+
+    def magnitude(self) -> Value:
+        return self.fold(lang.maximum, abs)
+
+    def extreme(self) -> Value:
+        """The first number of the largest magnitude, sign and all."""
+        least, most = self.fold(lang.minimum), self.fold(lang.maximum)
+        found = Var(lang.select(-least > most, least, most))
+        with lang.when((-least).eq(most)):
+            found.value = lang.const(0.0, F32)
+            with lang.loop(self.size) as at:
+                found.value = lang.select(abs(self[at]) > abs(found.value), self[at], found.value)
+        return found.value
+
+
+def rounded_codes(x: Run, step: Value, zero: int = 0) -> Run:
+    """The nearest multiples of a step, plus `zero`. As in ggml, a tie goes away from zero."""
+    inverse = reciprocal(step)
+
+    def code(value: Value) -> Value:
+        whole = (value * inverse).cast(I32)
+        return whole + ((value * inverse - whole.cast(F32)) * 2.0).cast(I32) + zero
+
+    return x.codes(code)
+
+
+def write_half(block: Block, field: Field, value: Value) -> None:
+    block.write(field, 0, lang.to_half(value), 2)
+
+
+def pack(block: Block, field: Field, codes: Run, width: int, apart: int = 1, shift: int = 0, start: int = 0) -> None:
+    """Writes `width` bits of each code, from bit `shift` up, at byte `start` of a field.
+
+    The codes that share a byte are `apart` positions apart, the first in its lowest bits.
+    """
+    share, mask = 8 // width, (1 << width) - 1
+    if apart == 1:
+        count = min(codes.size, 4 * share)
+        places = lang.const(range(0, count * width, width), I32)
+        with lang.loop(codes.size // count) as word:
+            parts = (codes[lang.ramp(word * count, count)] >> shift & mask) << places
+            block.write(field, word * (count // share) + start, lang.across_lanes(parts, operator.or_), count // share)
+    else:
+        with lang.loop(0, codes.size // share, lanes_for(apart)) as byte:
+            at = lang.ramp(byte // apart * (apart * share) + byte % apart, lanes_for(apart))
+            bits = [(codes[at + n * apart] >> shift & mask) << n * width for n in range(share)]
+            block.write(field, byte + start, sum(bits[1:], bits[0]), 1)
