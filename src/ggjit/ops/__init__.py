@@ -18,12 +18,25 @@ from ggjit.ops.activations import (
 )
 from ggjit.ops.arithmetic import add, add_id, div, mul, neg, scale, sub
 from ggjit.ops.compiled import compile
-from ggjit.ops.convolution import conv_1d, conv_1d_dw, conv_1d_grouped, conv_2d, conv_2d_dw, conv_3d, im2col, im2col_3d
+from ggjit.ops.convolution import (
+    col2im_1d,
+    conv_1d,
+    conv_1d_dw,
+    conv_1d_grouped,
+    conv_2d,
+    conv_2d_dw,
+    conv_3d,
+    conv_transpose_1d,
+    conv_transpose_2d,
+    im2col,
+    im2col_3d,
+)
 from ggjit.ops.core import Tensor
 from ggjit.ops.creation import from_bytes, from_mapping, tensor
 from ggjit.ops.frames import pad, pad_reflect_1d, roll, win_part, win_unpart
 from ggjit.ops.gated import geglu, geglu_erf, geglu_quick, reglu, swiglu, swiglu_clamp, swiglu_oai
 from ggjit.ops.gradients import grad
+from ggjit.ops.images import pool_1d, pool_2d, upscale
 from ggjit.ops.inspection import Program
 from ggjit.ops.moves import concat, cont, get_rows, repeat, repeat_4d, set_rows
 from ggjit.ops.patterns import arange, diag, fill, tri
@@ -44,6 +57,7 @@ __all__ = [
     "arange",
     "ceil",
     "clamp",
+    "col2im_1d",
     "compile",
     "concat",
     "cont",
@@ -53,6 +67,8 @@ __all__ = [
     "conv_2d",
     "conv_2d_dw",
     "conv_3d",
+    "conv_transpose_1d",
+    "conv_transpose_2d",
     "cos",
     "creation",
     "define",
@@ -90,6 +106,8 @@ __all__ = [
     "pad",
     "pad_reflect_1d",
     "permute",
+    "pool_1d",
+    "pool_2d",
     "products",
     "reglu",
     "relu",
@@ -123,6 +141,7 @@ __all__ = [
     "transpose",
     "tri",
     "trunc",
+    "upscale",
     "views",
     "win_part",
     "win_unpart",

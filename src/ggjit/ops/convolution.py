@@ -1,4 +1,4 @@
-"""Convolutions of one, two and three axes. Each is `im2col` and then a matrix product.
+"""Convolutions of one, two and three axes, and their transposes.
 
 Kernels are (OC, IC / groups, *window) and inputs (N, IC, *sizes), or (IC, *sizes) alone. `stride`, `padding` and
 `dilation` are one integer, or one for each axis of the window. As in PyTorch, the kernel is not flipped.
@@ -6,31 +6,46 @@ Kernels are (OC, IC / groups, *window) and inputs (N, IC, *sizes), or (IC, *size
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
-from typing import Any, TypeAlias
 
-import numpy as np
-
-from ggjit import dtypes, lang
-from ggjit.dtypes import DType
+from ggjit import dtypes
+from ggjit.dtypes import BlockFormat, DType
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
-from ggjit.kernels.grid import unravel
-from ggjit.kernels.operands import Operand
-from ggjit.lang import F32, Value
+from ggjit.graph import Read, Schedule
+from ggjit.kernels import convolution, windows
 from ggjit.ops.core import Tensor
-from ggjit.ops.define import check_fixed, check_tensors, element_type, generated, index_map, whole_number
+from ggjit.ops.define import (
+    apply,
+    as_shape,
+    check_fixed,
+    check_tensors,
+    element_type,
+    float_type,
+    whole_number,
+    with_gradient,
+)
 from ggjit.ops.products import product
+from ggjit.ops.views import transpose
+from ggjit.ops.windows import (
+    Axis,
+    PerAxis,
+    along_rows,
+    folded,
+    geometry,
+    places_of,
+    staged,
+    taps_of,
+    unfolded,
+    windowed,
+)
 
-PerAxis: TypeAlias = int | Sequence[int]
-
-LIMIT = 1 << 31  # a padded axis is indexed by an i32
+CONVOLVE = Schedule("convolve", convolution.convolve, has_epilogue=True)
+FEW = 4  # outputs for one input channel: up to here most of a tile of CONVOLVE would be wasted
 
 
 def im2col_type(kernel: Tensor) -> DType:
-    """The type that every convolution rounds its input to. Only a kernel that is f16 itself may narrow it."""
+    """The type that a convolution rounds its input to. Only a kernel that is f16 itself may narrow it."""
     return dtypes.F16 if kernel.dtype is dtypes.F16 else dtypes.F32
 
 
@@ -55,7 +70,7 @@ def im2col(
     kind = im2col_type(kernel) if dtype is None else dtypes.dtype(dtype)
     if kind not in (dtypes.F32, dtypes.F16, dtypes.BF16):
         raise DTypeError(f"im2col makes f32, f16 or bf16, not {kind}")
-    patches = _patches("im2col", batch, kernel.shape[2:], stride, padding, dilation, kind)
+    patches = unfolded(batch, geometry("im2col", batch.shape[2:], kernel.shape[2:], stride, padding, dilation), kind)
     return patches if batch is x else patches[0]
 
 
@@ -129,6 +144,38 @@ def conv_3d(
     return _convolve("conv_3d", 3, kernel, x, stride, padding, dilation, groups)
 
 
+def conv_transpose_1d(
+    kernel: Tensor, x: Tensor, stride: PerAxis = 1, padding: PerAxis = 0, dilation: PerAxis = 1
+) -> Tensor:
+    """(IC, OC, K), (N, IC, L) -> (N, OC, (L - 1) * stride + (K - 1) * dilation + 1 - 2 * padding) in f32.
+
+    x[n, i, l] * kernel[i, o, k] is added to result[n, o, l * stride + k * dilation - padding]. As in ggml, the input
+    is not rounded, whatever the kernel's type.
+    """
+    return _transposed("conv_transpose_1d", 1, kernel, x, stride, padding, dilation)
+
+
+def conv_transpose_2d(
+    kernel: Tensor, x: Tensor, stride: PerAxis = 1, padding: PerAxis = 0, dilation: PerAxis = 1
+) -> Tensor:
+    """(IC, OC, KH, KW), (N, IC, H, W) -> (N, OC, OH, OW) in f32: `conv_transpose_1d` along both axes."""
+    return _transposed("conv_transpose_2d", 2, kernel, x, stride, padding, dilation)
+
+
+def col2im_1d(x: Tensor, stride: int, oc: int, padding: int = 0) -> Tensor:
+    """(..., T, oc * K) -> (..., oc, (T - 1) * stride + K - 2 * padding): overlaps and adds the columns of a product.
+
+    x[t, c * K + k] is added to result[c, t * stride + k - padding]. f16 and bf16 keep their type; others give f32.
+    """
+    check_tensors("col2im_1d", x, axes=2)
+    check_fixed("col2im_1d", *x.shape[-2:])
+    (*lead, places, columns), oc = x.shape, whole_number("oc", oc)
+    if oc < 1 or columns % oc:
+        raise ShapeError(f"col2im_1d: the rows of shape {x.shape} do not divide into {oc} channels")
+    axes = geometry("col2im_1d", [places], [columns // oc], stride, padding, transposed=True)
+    return folded(transpose(x).reshape(*lead, oc, columns // oc, places), axes, float_type(x))
+
+
 def _depthwise(name: str, kernel: Tensor) -> Tensor:
     check_tensors(name, kernel, axes=2)
     if kernel.shape[1] != 1:
@@ -155,61 +202,80 @@ def _convolve(
     groups: int | None,
 ) -> Tensor:
     batch = _batched(name, rank, kernel, x)
-    (outputs, per_group), (images, channels) = kernel.shape[:2], batch.shape[:2]
+    (outputs, per_group), channels = kernel.shape[:2], batch.shape[1]
     groups = max(channels // max(per_group, 1), 1) if groups is None else whole_number("groups", groups)
     if groups < 1:
         raise ArgumentError(f"{name} needs at least one group, not {groups}")
     if (per_group * groups != channels and (channels or outputs)) or outputs % groups:
         raise ShapeError(f"{name}: a kernel of shape {kernel.shape} does not fit input {x.shape} in {groups} group(s)")
-    patches = _patches(name, batch, kernel.shape[2:], stride, padding, dilation, im2col_type(kernel))
-    places, depth = patches.shape[1:-1], patches.shape[-1] // groups
-    patches = patches.reshape(images, math.prod(places), groups, depth).permute(0, 2, 1, 3)
-    # Decoded once, a quantized kernel may have any shape, and the input is not rounded to int8.
-    weights = kernel.astype(element_type(kernel)).reshape(groups, outputs // groups, depth)
-    result = product(patches, weights).reshape(images, outputs, *places)  # from (N, groups, OC / groups, places)
+    axes = geometry(name, batch.shape[2:], kernel.shape[2:], stride, padding, dilation)
+    weights = kernel.reshape(outputs, per_group * taps_of(axes))
+    result = _differentiable(name, weights, batch, axes, groups, im2col_type(kernel))
     return result if batch is x else result[0]
 
 
-def _per_axis(name: str, option: str, given: PerAxis, rank: int, lowest: int) -> list[int]:
-    listed: Any = given if np.iterable(given) and not isinstance(given, str) else [given] * rank
-    numbers = [whole_number(option, each) for each in listed]
-    if len(numbers) != rank or not all(lowest <= number < LIMIT for number in numbers):
-        raise ArgumentError(f"{name}: {option} must be one integer or {rank}, from {lowest} to 2^31, not {given}")
-    return numbers
-
-
-def _patches(
-    name: str, x: Tensor, window: Sequence[int], stride: PerAxis, padding: PerAxis, dilation: PerAxis, dtype: DType
+def _transposed(
+    name: str, rank: int, kernel: Tensor, x: Tensor, stride: PerAxis, padding: PerAxis, dilation: PerAxis
 ) -> Tensor:
-    rank, (images, channels, *sizes) = len(window), x.shape
-    strides, gaps = _per_axis(name, "stride", stride, rank, 1), _per_axis(name, "dilation", dilation, rank, 1)
-    pads, places = _per_axis(name, "padding", padding, rank, 0), []
-    for size, taps, step, pad, gap in zip(sizes, window, strides, pads, gaps, strict=True):
-        if not taps or (size and not gap * (taps - 1) < size + 2 * pad < LIMIT):
-            raise ShapeError(
-                f"{name}: a window of {tuple(window)} with dilation {tuple(gaps)} does not fit sizes {tuple(sizes)} "
-                f"with padding {tuple(pads)}"
-            )
-        places.append((size + 2 * pad - gap * (taps - 1) - 1) // step + 1 if size else 0)
-    columns = channels * math.prod(window)
-    table = generated("taps", _tap, (rank + 1, columns), dtypes.I32, x._ref.node.device, [*window, *gaps, *pads])
-    return index_map("im2col", _seen, (images, *places, columns), dtype, x, indices=[table], scalars=strides)
+    batch = _batched(name, rank, kernel, x)
+    if kernel.shape[0] != batch.shape[1]:
+        raise ShapeError(f"{name}: a kernel of shape {kernel.shape}, (IC, OC, ...), does not fit input {x.shape}")
+    axes = geometry(name, batch.shape[2:], kernel.shape[2:], stride, padding, dilation, transposed=True)
+    result = _scattered(name, kernel.reshape(kernel.shape[0], math.prod(kernel.shape[1:])), batch, axes, 1)
+    return result if batch is x else result[0]
 
 
-def _tap(at: Sequence[Value], *options: Value) -> Value:
-    """Each column's channel, then its offset along each axis. Dividing once here spares doing it at every place."""
-    (which, column), rank = at, len(options) // 3
-    window, gaps, pads = options[:rank], options[rank:-rank], options[-rank:]
-    found, *taps = unravel(column, (0, *window))
-    for axis, (tap, gap, pad) in enumerate(zip(taps, gaps, pads, strict=True)):
-        found = lang.select(which.eq(axis + 1), tap * gap - pad, found)
-    return found
+def _scattered(name: str, weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+    """The transpose of a convolution: each place's share for each tap is a convolution with a window of one."""
+    (outputs, depth), places, taps = weights.shape, places_of(axes), taps_of(axes)
+    turned = transpose(weights.reshape(groups, outputs // groups, depth)).reshape(groups * depth, outputs // groups)
+    row = x.reshape(*x.shape[:2], math.prod(places))
+    shares = _differentiable(name, turned, row, [Axis(row.shape[2], row.shape[2])], groups, dtypes.F32)
+    return folded(shares.reshape(x.shape[0], groups * depth // taps, taps, *places), axes)
 
 
-def _seen(at: Sequence[Value], x: Operand, table: Operand, *strides: Value) -> Value:
-    image, *place, column = at
-    channel, *offsets = (lang.index(table[row, column]) for row in range(len(at) - 1))
-    points = [i * step + offset for i, step, offset in zip(place, strides, offsets, strict=True)]
-    bounds = [(point >= 0) & (point < size) for point, size in zip(points, x.shape[2:], strict=True)]
-    inside = functools.reduce(operator.and_, bounds)
-    return lang.select(inside, x[image, channel, *(lang.select(inside, point, 0) for point in points)].cast(F32), 0.0)
+def _differentiable(name: str, weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int, dtype: DType) -> Tensor:
+    """(OC, IC / groups * taps), (N, IC, *sizes) -> (N, OC, *places), with the input rounded to `dtype`."""
+    (outputs, depth), columns = weights.shape, x.shape[0] * math.prod(places_of(axes))
+
+    def of_weights(g: Tensor) -> Tensor:
+        patches = unfolded(x, axes, dtype).reshape(columns, groups, depth).permute(1, 2, 0)
+        by_channel = g.permute(1, 0, *range(2, g.ndim)).reshape(groups, outputs // groups, columns)
+        return product(patches, by_channel).reshape(outputs, depth)
+
+    def of_x(g: Tensor) -> Tensor:
+        return _scattered(name, weights, g, axes, groups)
+
+    return with_gradient(name, _convolved(weights, x, axes, groups, dtype), (weights, of_weights), (x, of_x))
+
+
+def _convolved(weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int, dtype: DType) -> Tensor:
+    (outputs, depth), images, places = weights.shape, x.shape[0], places_of(axes)
+    shape, caps = as_shape((images, outputs, *places)), x._ref.node.device.caps
+    if 0 in shape:
+        return apply(CONVOLVE, shape, dtypes.F32, [(weights, Read.STORED), (x, Read.STORED)])
+    decoded = weights.astype(element_type(weights))
+    if groups == x.shape[1] and outputs <= FEW * groups:
+        return _by_channel(decoded, x, axes, dtype)
+    if math.prod(places) == 1:  # no tile would be filled
+        patches = unfolded(x, axes, dtype).reshape(images, groups, depth).permute(1, 0, 2)
+        return product(decoded.reshape(groups, outputs // groups, depth), patches).permute(1, 0, 2).reshape(shape)
+    # A CPU decodes a weight once for many places. The input is never rounded to int8.
+    is_packed = isinstance(weights.dtype, BlockFormat) and weights._ref.view.keeps_blocks(weights.dtype.block)
+    source = staged(x, axes, dtype, groups, adjacent=True)
+    inputs = [
+        (along_rows(each), Read.STORED) for each in (weights if is_packed and caps.lanes > 1 else decoded, source.rows)
+    ]
+    return apply(CONVOLVE, shape, dtypes.F32, inputs, source.lengths, indices=[source.offsets])
+
+
+def _by_channel(weights: Tensor, x: Tensor, axes: Sequence[Axis], dtype: DType) -> Tensor:
+    """A depthwise convolution. An input whose channels are adjacent gives such a result, as in ggml."""
+    (images, channels), places, inner = x.shape[:2], places_of(axes), range(2, x.ndim)
+    enough = windows.CHANNEL_VECTORS * x._ref.node.device.caps.lanes
+    if x._ref.view.strides[1] == 1 and weights.shape[0] == channels >= enough:
+        xs, shape = [along_rows(transpose(weights)), x.permute(0, *inner, 1).astype(dtype)], (images, *places, channels)
+        result = windowed("depthwise", windows.depthwise_channels_last, shape, dtypes.F32, xs, axes)
+        return result.permute(0, -1, *(axis - 1 for axis in inner))
+    xs, shape = [weights, along_rows(x.astype(dtype))], (images, weights.shape[0], *places)
+    return windowed("depthwise", windows.depthwise, shape, dtypes.F32, xs, axes)
