@@ -23,8 +23,8 @@ from ggjit.gguf import LazyTensors
 from ggjit.llm.speed import measure_speed
 from ggjit.models import llama
 from ggjit.models.checkpoint import ModelFile
-from ggjit.models.convert import tensor_type
 from ggjit.models.mapping import Config
+from ggjit.models.mixes import choose_types, mix_named
 from ggjit.progress import track
 
 # vocabulary, width, hidden, layers, heads, key heads
@@ -41,11 +41,13 @@ TOLERANCE = 1.25  # times the CPU's own error from rounding activations to int8
 def random_model(shape: str, quant: str, dequantized: bool = False) -> ModelFile:
     config = dict(zip((*KEYS, "num_key_value_heads"), SHAPES[shape], strict=True))
     model = llama.CHECKPOINT.translate(Config(config))
+    metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in model.settings.items()}}
+    choices = choose_types(mix_named(quant), metadata, {each.name: each.shape for each in model.weights})
 
     def make(number: int, name: str, sizes: tuple[int, ...]) -> gg.Tensor:
         if len(sizes) == 1:
             return gg.tensor(np.ones(sizes), "f32")
-        dtype, (rows, columns) = tensor_type(name, sizes, quant, tied=False), sizes
+        dtype, (rows, columns) = choices[name].dtype, sizes
         spread = 1.0 if name.startswith("token_embd") else 0.3 / math.sqrt(columns)
         values = spread * np.random.default_rng(number).standard_normal((DISTINCT_ROWS, columns), np.float32)
         tile = np.frombuffer(gg.tensor(values, dtype).tobytes(), np.uint8).reshape(DISTINCT_ROWS, -1)
@@ -53,7 +55,6 @@ def random_model(shape: str, quant: str, dequantized: bool = False) -> ModelFile
         return weights.astype("f32") if dequantized else weights
 
     makers = {each.name: functools.partial(make, n, each.name, each.shape) for n, each in enumerate(model.weights)}
-    metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in model.settings.items()}}
     return ModelFile(metadata, LazyTensors(makers))
 
 

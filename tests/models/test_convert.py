@@ -16,6 +16,7 @@ def read(path):
 
 @pytest.mark.parametrize("quant", ["f16", "bf16", "q8_0", "q4_0", "q4_1", "q6_k"])
 @pytest.mark.parametrize("case", tiny.TYPE_CASES)
+@pytest.mark.filterwarnings("ignore:tensors whose rows")
 def test_each_tensor_gets_the_type_that_llama_cpp_gives_it(tmp_path, case, quant):
     variant, changes = tiny.TYPE_CASES[case]
     model = open_model(tiny.build(tmp_path, variant, **changes), quant.upper())

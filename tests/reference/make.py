@@ -2,13 +2,15 @@
 
 Run by hand, with torch, transformers, llama-cpp-python and ggjit installed:
 
-    python tests/reference/make.py [tiny] [smollm2] [types]
+    python tests/reference/make.py [tiny] [smollm2] [types] [mixes]
 
 tiny.npz      see `support.tiny.reference`
 smollm2.npz   "text" and its "ids"; "logits" at every position for the token ids in "columns"; "argmax", "logsumexp"
               and "next_logit" (that of the following id) at each position; "question", its "prompt" ids through the
               chat template, and the greedy "answer" with its "answer_ids", end token included
 types.npz     "<variant>.<quant>": rows of a tensor's name and the type that llama.cpp's quantizer gave it
+mixes.npz     "<model>" of `support.mixes`: each tensor's type by mix, and by whether there was an importance matrix;
+              empty where llama.cpp refuses
 """
 
 import ctypes
@@ -112,8 +114,33 @@ def make_types(scratch):
     return stored
 
 
+def make_mixes(scratch):
+    import llama_cpp
+    from support import mixes
+
+    from ggjit.gguf import GGUF
+    from ggjit.models.mixes import FILE_TYPES
+
+    def types(source, shapes, mix, has_importance):
+        params, output = llama_cpp.llama_model_quantize_default_params(), scratch / "out.gguf"
+        params.ftype, ones = FILE_TYPES[mix], (ctypes.c_float * 4096)(*[1.0] * 4096)
+        entries = [(name.encode(), ones, int(np.prod(shape[:-2])) * shape[-1]) for name, shape in shapes.items()]
+        if has_importance:
+            params.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(output), ctypes.byref(params)):
+            return [""] * len(shapes)
+        infos = GGUF(output).infos
+        return [infos[name].type for name in shapes]
+
+    stored = {}
+    for model in mixes.MODELS:
+        source, shapes = mixes.write(model, scratch / f"{model}.gguf"), mixes.shapes(model)
+        stored[model] = np.array([[types(source, shapes, mix, has) for has in (0, 1)] for mix in mixes.MIXES], "S")
+    return stored
+
+
 if __name__ == "__main__":
-    makers = {"tiny": make_tiny, "smollm2": make_smollm2, "types": make_types}
+    makers = {"tiny": make_tiny, "smollm2": make_smollm2, "types": make_types, "mixes": make_mixes}
     for part in sys.argv[1:] or makers:
         with tempfile.TemporaryDirectory() as folder:
             np.savez_compressed(HERE / f"{part}.npz", **makers[part](Path(folder)))

@@ -16,7 +16,10 @@ def convert(
     output: Annotated[str, Option("--output", "--outfile", "-o", metavar="OUT.gguf", help="The file to write.")],
     quant: Quant = None,
     overwrite: Annotated[bool, Option("--overwrite", "--force", help="Replace the file if it exists.")] = False,
+    imatrix: Annotated[
+        str | None, Option("--imatrix", metavar="FILE", help="An importance matrix from llama.cpp, to guide --quant.")
+    ] = None,
 ) -> None:
     """Write a checkpoint or a GGUF as a GGUF file."""
-    written = conversion.convert(source.source, output, quant, overwrite)
+    written = conversion.convert(source.source, output, quant, overwrite, imatrix)
     note(f"Wrote {quoted(written)}: {written.stat().st_size:,} bytes")

@@ -12,7 +12,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Device = Annotated[str, Option("--device", "-dev", metavar="NAME", help="A name that `ggjit devices` lists.")]
 Quant = Annotated[
     str | None,
-    Option("--quant", metavar="TYPE", help="Convert the weights to a type such as q4_0, q8_0 or f16."),
+    Option("--quant", metavar="TYPE", help="Convert the weights to a type such as q4_k_m, q4_0, q8_0 or f16."),
 ]
 
 

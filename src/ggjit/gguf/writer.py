@@ -3,7 +3,7 @@
 import math
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,17 @@ def save_gguf(
     An int is stored as uint32, a list of ints as int32 and a float as float32; integers that do not fit get a type
     that holds them. NumPy scalars and arrays keep their type, as do values that were read from a GGUF file.
     """
+    write_gguf(path, tensors, metadata, lambda name: tensors[name], progress)
+
+
+def write_gguf(
+    path: str | os.PathLike[str],
+    tensors: Mapping[str, Tensor | npt.NDArray[Any]],
+    metadata: Mapping[str, Any],
+    content: Callable[[str], Tensor | npt.NDArray[Any]],
+    progress: bool,
+) -> None:
+    """`save_gguf`, with `tensors` only described. `content` gives each of them when its turn comes to be written."""
     target = as_path(path)
     for what, given, most in (("tensors", tensors, spec.MAX_TENSORS), ("metadata", metadata, spec.MAX_KEYS)):
         if not isinstance(given, Mapping):
@@ -66,7 +77,7 @@ def save_gguf(
         file.write(header + bytes(spec.padding(len(header), alignment)))
         for info in track(infos, f"Writing {target.name}", lambda info: info.nbytes) if progress else infos:
             # Looked up afresh and never named, so that a lazy mapping has one tensor in memory at a time.
-            written = file.write(_data(tensors[info.name]))
+            written = file.write(_data(content(info.name)))
             if written != info.nbytes:
                 raise ArgumentError(f"the tensor {quoted(info.name)} changed its size while being saved")
             file.write(bytes(spec.padding(written, alignment)))

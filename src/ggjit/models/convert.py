@@ -2,82 +2,122 @@
 
 import math
 import os
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from ggjit.dtypes import ALL, BlockFormat, dtype
-from ggjit.errors import DTypeError, FileError, FormatError, UnsupportedError
-from ggjit.gguf import GGUF, LazyTensors, save_gguf
+import numpy as np
+
+from ggjit import ops
+from ggjit.dtypes.searches import LARGEST_HALF
+from ggjit.errors import ArgumentError, FileError, FormatError, RangeError, UnsupportedError
+from ggjit.gguf import GGUF, LazyTensors
 from ggjit.gguf.files import as_path, quoted
+from ggjit.gguf.writer import write_gguf
 from ggjit.models.checkpoint import ModelFile, read_checkpoint
+from ggjit.models.importance import KEYS, Floats, Importance, read_importance
+from ggjit.models.mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
 from ggjit.models.registry import architecture
 from ggjit.models.sources import resolve
 from ggjit.models.weights import INTEGER_TYPES
 from ggjit.ops import Tensor
 
-# The values of `quant`, each with its number in general.file_type.
-FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7, "q4_0": 2, "q4_1": 3, "q6_k": 18}
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
 
-_NEXT_SMALLER_BLOCK = {"q6_k": "q8_0"}  # tried when a block does not divide the rows; f16 is the last resort
-# Matrices that stay f32: routers, where a small error picks another expert, and those that are not multiplied by.
-_DELICATE = ("_norm.", "ffn_gate_inp.", "position_embd.", "token_types.", "ssm_conv1d.")
+Location = str | os.PathLike[str]
 
 
-def open_model(source: str | os.PathLike[str], quant: str | None = None) -> ModelFile:
-    """The model at `source` (see `resolve`). `quant` is one of `FILE_TYPES`, or None to keep the weights' types."""
-    if quant is not None:
-        quant = str(quant).lower()
-        if any(each == quant and isinstance(each, BlockFormat) and not each.writable for each in ALL):
-            raise UnsupportedError(
-                f"{quant} is read-only for now; ggjit can convert a model to {', '.join(FILE_TYPES)}"
-            )
-        if quant not in FILE_TYPES:
-            raise DTypeError(f"ggjit cannot convert a model to {quant!r}; it can to {', '.join(FILE_TYPES)}")
-    path = resolve(source)
-    model = read_checkpoint(path) if path.is_dir() else _read_gguf(path)
-    if quant is None:
-        return model
-    tensors = LazyTensors({name: partial(_converted, model.tensors, name, quant) for name in model.tensors})
-    return ModelFile({**model.metadata, "general.file_type": FILE_TYPES[quant]}, tensors)
+def open_model(source: Location, quant: str | None = None) -> ModelFile:
+    """The model at `source` (see `resolve`), to be run. `quant` is a mix, or None to keep the weights' types."""
+    mix = None if quant is None else mix_named(quant)
+    model = _read(source, to_run=True)
+    return _mixed(model, mix) if mix else model
 
 
 def convert(
-    source: str | os.PathLike[str], output: str | os.PathLike[str], quant: str | None = None, overwrite: bool = False
+    source: Location,
+    output: Location,
+    quant: str | None = None,
+    overwrite: bool = False,
+    imatrix: Location | None = None,
 ) -> Path:
-    """Write the model at `source` to the GGUF file `output`, holding one tensor in memory at a time."""
-    target = as_path(output)
+    """Write the model at `source` to the GGUF file `output`, holding one tensor in memory at a time.
+
+    `imatrix` is a file from llama-imatrix, which says where quantizing should err least.
+    """
+    target, mix = as_path(output), None if quant is None else mix_named(quant)
     if os.path.isfile(target) and not overwrite:
         raise FileError(f"{quoted(target)} exists already; choose another name, or pass --overwrite")
-    model = open_model(source, quant)
+    if imatrix is not None and mix is None:
+        raise ArgumentError("an importance matrix guides quantizing, so --imatrix needs --quant")
+    importance = None if imatrix is None else read_importance(imatrix)
+    original = _read(source, to_run=False)
+    model = _mixed(original, mix, importance) if mix else original
     metadata = {**model.metadata, "general.quantization_version": QUANTIZATION_VERSION}
-    if "general.file_type" not in metadata and (main := _main_type(model.tensors)) in FILE_TYPES:
-        metadata["general.file_type"] = FILE_TYPES[main]
-    save_gguf(target, model.tensors, metadata, progress=True)
+    if "general.file_type" not in metadata and (main := _main_type(model.tensors)) in FILE_TYPES | ALIASES:
+        metadata["general.file_type"] = FILE_TYPES[mix_named(main)]
+
+    def content(name: str) -> Tensor:
+        tensor = model.tensors[name]
+        if tensor.dtype.block > 1 and tensor.dtype is not (old := original.tensors[name]).dtype:
+            _check_range(name, old, tensor)
+        return tensor
+
+    write_gguf(target, model.tensors, metadata, content, progress=True)
     return target
 
 
-def tensor_type(name: str, shape: tuple[int, ...], quant: str, tied: bool) -> str:
-    """The type of one float tensor in a file of type `quant`, as llama.cpp's quantizer chooses it.
+def _mixed(model: ModelFile, mix: str, importance: Importance | None = None) -> ModelFile:
+    """Its tensors are converted as they are looked up."""
+    shapes = {name: x.shape for name, x in model.tensors.items() if x.dtype.name not in INTEGER_TYPES}
+    choices = choose_types(mix, model.metadata, shapes, importance is not None)
+    metadata = {**model.metadata, "general.file_type": FILE_TYPES[mix]}
+    weights: dict[str, Floats | None] = {}
+    if importance:
+        weights = {name: importance.of(name, shapes[name]) for name in choices}
+        _check_coverage(importance.path, weights)
+        metadata = {key: value for key, value in metadata.items() if not key.startswith(KEYS)} | importance.metadata
+    _report_fallbacks(choices)
 
-    `tied` says that the embedding table is also the output matrix.
-    """
-    if math.prod(shape[:-1]) == 1 or not name.endswith(".weight") or any(part in name for part in _DELICATE):
-        return "f32"
-    is_output = name == ("token_embd.weight" if tied else "output.weight")
-    # No later layer averages out the output matrix's error, so it gets at least six bits.
-    chosen = "q6_k" if is_output and quant in ("q4_0", "q4_1") else quant
-    while shape[-1] % dtype(chosen).block:
-        chosen = _NEXT_SMALLER_BLOCK.get(chosen, "f16")
-    return chosen
+    def converted(name: str) -> Tensor:
+        tensor = model.tensors[name]
+        if name in choices:
+            return tensor.astype(choices[name].dtype, weights.get(name))
+        return tensor.astype("f32") if mix == "f32" and name in shapes else tensor
+
+    return ModelFile(metadata, LazyTensors({name: partial(converted, name) for name in model.tensors}))
 
 
-def _converted(tensors: Mapping[str, Tensor], name: str, quant: str) -> Tensor:
-    tensor = tensors[name]
-    chosen = tensor_type(name, tensor.shape, quant, tied="output.weight" not in tensors)
-    return tensor if tensor.dtype.name in (chosen, *INTEGER_TYPES) else tensor.astype(chosen)
+def _report_fallbacks(choices: Mapping[str, Choice]) -> None:
+    if counts := Counter(choice for choice in choices.values() if choice.instead_of):
+        changes = ", ".join(f"{count} as {each.dtype} instead of {each.instead_of}" for each, count in counts.items())
+        warnings.warn(f"tensors whose rows a block does not divide fall back: {changes}", stacklevel=5)
+
+
+def _check_coverage(path: Path, weights: Mapping[str, Floats | None]) -> None:
+    missing = [name for name, each in weights.items() if each is None]
+    if len(missing) == len(weights):
+        raise FormatError(f"{quoted(path)} names none of this model's matrices; it was made for another model")
+    # llama-imatrix leaves out the first and last matrices, unless it is asked for them.
+    if missing := [name for name in missing if name.startswith("blk.")]:
+        message = f"{quoted(path)} has no importance for {len(missing)} tensors, such as {quoted(missing[0])}"
+        warnings.warn(f"{message}; they are quantized without", stacklevel=4)
+
+
+def _check_range(name: str, tensor: Tensor, quantized: Tensor) -> None:
+    """A block's elements share a scale, so one bad number would spoil its neighbours unseen."""
+    if _largest_row_sum(tensor) <= LARGEST_HALF:
+        return
+    if not np.isfinite(tensor.numpy()).all():
+        raise RangeError(f"the tensor {quoted(name)} holds a NaN or an infinity, which cannot be quantized")
+    if not math.isfinite(_largest_row_sum(quantized)):
+        raise RangeError(f"the tensor {quoted(name)} holds numbers too large for {quantized.dtype}")
+
+
+def _largest_row_sum(x: Tensor) -> float:
+    return float(ops.sum_rows(ops.abs(x.astype("f32"))).numpy().max(initial=0))
 
 
 def _main_type(tensors: Mapping[str, Tensor]) -> str:
@@ -87,14 +127,18 @@ def _main_type(tensors: Mapping[str, Tensor]) -> str:
     return max(elements, key=elements.__getitem__, default="f32")
 
 
-def _read_gguf(path: Path) -> ModelFile:
+def _read(source: Location, to_run: bool) -> ModelFile:
+    path = resolve(source)
+    if path.is_dir():
+        return read_checkpoint(path)
     file = GGUF(path)
     name, role = file.metadata.get("general.architecture"), file.metadata.get("general.type")
     if role == "adapter":
         raise UnsupportedError(f"{quoted(path)} is an adapter, not a model; merge it into its base model first")
-    if role == "mmproj" or name == "clip":
+    if to_run and (role == "mmproj" or name == "clip"):
         raise UnsupportedError(f"{quoted(path)} is an image or audio projector; give the language model's own file")
     if not isinstance(name, str):
         raise FormatError(f"{quoted(path)} is not a model: it has no general.architecture")
-    architecture(name)
+    if to_run:
+        architecture(name)
     return ModelFile(file.metadata, file.tensors)
