@@ -4,10 +4,9 @@ A task is one split of one token's keys, for a group of query heads with one key
 time: scores, then their exponentials, then the weighted values, with a running maximum between stretches.
 """
 
-import operator
-
 from ggjit import lang
 from ggjit.kernels.grid import alone
+from ggjit.kernels.online import Softmax
 from ggjit.kernels.operands import LOWEST
 from ggjit.kernels.paging import PAGE, Attention, Pages, key_at, value_at
 from ggjit.lang import F32, Value
@@ -41,8 +40,8 @@ class _Task:
         self.problem, self.cache, self.pages = problem, problem.cache, pages
         self.head, self.first_query = team // problem.heads.groups, team * problem.heads.group
         self.size, self.group, self.lanes = problem.heads.size, problem.heads.group, lang.capabilities().lanes
-        self.queries, self.sums, self.scores = (lang.array(F32, self.group * n) for n in (self.size, self.size, KEYS))
-        self.peaks, self.weights, self.shrinks = (lang.array(F32, self.group) for _ in range(3))
+        self.queries, self.sums = (lang.array(F32, self.group * self.size) for _ in range(2))
+        self.softmax = Softmax(self.group, KEYS)
 
     def tiles(self) -> list[tuple[range, int]]:
         """Runs of query heads, each with as many lanes as leave registers for its operands."""
@@ -58,7 +57,7 @@ class _Task:
                 self.sums[d + row * self.size] = lang.const(0.0, F32)
 
             lang.strips(0, self.size, self.lanes, self.problem.q.row((token, self.first_query + row)).f32, keep)
-            self.peaks[row], self.weights[row] = lang.const(LOWEST, F32), lang.const(0.0, F32)
+            self.softmax.begin(row, LOWEST)
 
     def score(self, page: Value, following: Value, at: Value) -> None:
         for rows, width in self.tiles():
@@ -75,27 +74,14 @@ class _Task:
                     for row, total in zip(rows, totals, strict=True):
                         total.value = lang.fma(self.queries[d + row * self.size], keys, total.value)
                 for row, total in zip(rows, totals, strict=True):
-                    self.scores[lang.ramp(at + (row * KEYS + slot), width)] = total.value
+                    self.softmax.scores[lang.ramp(at + (row * KEYS + slot), width)] = total.value
 
     def soften(self, row: Value, seen: Value) -> None:
-        scores, lanes = self.scores, self.lanes
-
-        def at(key: Value) -> Value:
-            return lang.ramp(row * KEYS + key, lanes)
-
+        softmax, lanes = self.softmax, self.lanes
         last = (seen - 1) // lanes * lanes  # the last vector may reach into slots that this token must not see
         ahead = lang.const(range(lanes), lang.I32) >= (seen - last).cast(lang.I32)
-        scores[at(last)] = lang.select(ahead, LOWEST, scores[at(last)])
-        highest, total = lang.Var(lang.splat(self.peaks[row], lanes)), lang.Var(lang.const(0.0, F32.vector(lanes)))
-        with lang.loop(0, seen, lanes) as key:
-            highest.value = lang.maximum(scores[at(key)], highest.value)
-        peak = lang.across_lanes(highest.value, lang.maximum)
-        with lang.loop(0, seen, lanes) as key:
-            scores[at(key)] = weight = lang.exp(scores[at(key)] - peak)
-            total.value += weight
-        self.shrinks[row] = shrink = lang.exp(self.peaks[row] - peak)
-        self.peaks[row] = peak
-        self.weights[row] = self.weights[row] * shrink + lang.across_lanes(total.value, operator.add)
+        softmax.scores[softmax.at(row, last)] = lang.select(ahead, LOWEST, softmax.scores[softmax.at(row, last)])
+        softmax.add(row, seen)
 
     def add_values(self, start: Value, seen: Value) -> None:
         for rows, width in self.tiles():
@@ -106,13 +92,13 @@ class _Task:
                         self._add_tile(rows, lang.ramp(d, step), start, seen)
 
     def _add_tile(self, rows: range, dims: Value, start: Value, seen: Value) -> None:
-        totals = [lang.Var(self.sums[dims + row * self.size] * self.shrinks[row]) for row in rows]
+        totals = [lang.Var(self.sums[dims + row * self.size] * self.softmax.shrinks[row]) for row in rows]
         with lang.loop(0, seen, PAGE) as key:
             page = self.pages[start + key // PAGE]
             with lang.loop(lang.minimum(seen - key, PAGE)) as slot:
                 values = self.cache[value_at(page, self.head, slot, dims, self.size)]
                 for row, total in zip(rows, totals, strict=True):
-                    total.value = lang.fma(self.scores[key + slot + row * KEYS], values, total.value)
+                    total.value = lang.fma(self.softmax.scores[key + slot + row * KEYS], values, total.value)
         for row, total in zip(rows, totals, strict=True):
             self.sums[dims + row * self.size] = total.value
 
@@ -123,4 +109,4 @@ class _Task:
             lang.strips(
                 0, size, self.lanes, lambda d: self.sums[d + row * size], lambda d, x: out.__setitem__((*at, d), x)
             )
-            out[*at, size], out[*at, size + 1] = self.peaks[row], self.weights[row]
+            out[*at, size], out[*at, size + 1] = self.softmax.peaks[row], self.softmax.weights[row]

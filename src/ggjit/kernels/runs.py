@@ -22,3 +22,9 @@ def runs(size: int, width: int) -> Iterator[Value]:
     """The spans as vectors of indices."""
     for start, length in spans(size, width):
         yield lang.ramp(start, length)
+
+
+def vectors_of(start: Value, length: int) -> list[Value]:
+    """A span as indices for one register at a time."""
+    lanes = lang.capabilities().lanes
+    return [lang.ramp(start + offset, min(lanes, length - offset)) for offset in range(0, length, lanes)]

@@ -2,9 +2,10 @@
 
 from ggjit import lang
 from ggjit.dtypes import Interleaved
-from ggjit.kernels import attention_cpu, attention_gpu, product_cpu, product_gpu
+from ggjit.kernels import attention_cpu, attention_gpu, flash_gpu, flash_tiles, flash_token, product_cpu, product_gpu
 from ggjit.kernels.activations import PackedProduct
-from ggjit.kernels.grid import has_workgroups
+from ggjit.kernels.flash import MANY, Flash, Settings, Team
+from ggjit.kernels.grid import alone, has_workgroups
 from ggjit.kernels.paging import Attention, Heads
 from ggjit.kernels.sources import Source
 from ggjit.lang import Capabilities
@@ -41,3 +42,30 @@ def attend(*sources: Source, heads: Heads) -> None:
     else:
         with lang.without_cooperation():
             attention_cpu.attend(problem)
+
+
+def flash_splits(caps: Capabilities) -> tuple[int, int]:
+    """The most splits of a query's keys, and the number of partial results that keeps the device busy."""
+    return (8, 2048) if caps.lanes > 1 else (32, 8192)
+
+
+def flash(*sources: Source, settings: Settings) -> None:
+    problem = Flash(*sources, settings=settings)
+    if flash_gpu.suits(settings):
+        flash_gpu.attend(problem)
+        return
+    queries, heads = problem.tokens * problem.group, 1 if has_workgroups() else settings.heads
+    many = settings.many if flash_tiles.suits(settings) else False
+    tiled = queries >= MANY if many is None else lang.const(many, lang.BOOL)
+    taken = lang.select(tiled, problem.group, heads)
+    parts = lang.select(tiled, lang.ceil_div(queries, flash_tiles.TILE), problem.tokens)
+    # The queries come last, since neighbours then read the same keys.
+    grid = (*problem.batch, problem.heads // taken, problem.splits, parts)
+    with lang.without_cooperation(), alone(grid) as (*batch, number, split, part):
+        team = Team(problem, batch, number * taken, split)
+        if many is not False:
+            with lang.when(tiled):
+                flash_tiles.attend(team, part)
+        if many is not True:
+            with lang.when(~tiled):
+                flash_token.attend(team, part, heads)

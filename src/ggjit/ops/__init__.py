@@ -17,6 +17,7 @@ from ggjit.ops.activations import (
     xielu,
 )
 from ggjit.ops.arithmetic import add, add_id, div, mul, neg, scale, sub
+from ggjit.ops.attention import flash_attn_ext
 from ggjit.ops.compiled import compile
 from ggjit.ops.convolution import (
     col2im_1d,
@@ -78,6 +79,7 @@ __all__ = [
     "exp",
     "expm1",
     "fill",
+    "flash_attn_ext",
     "floor",
     "from_bytes",
     "from_mapping",

@@ -86,7 +86,8 @@ def timestep_embedding(timesteps: Tensor, dim: int, max_period: float = 10000) -
 
         def element(j: Value) -> Value:
             j, count = j.cast(lang.I32), half.cast(lang.I32)
-            sine, cosine = lang.sin_cos(time * lang.exp(lang.select(j < count, j, j - count).cast(F32) * decay))
+            rate = lang.exp(lang.select(j < count, j, j - count).cast(F32) * decay)
+            sine, cosine = lang.sin_cos(lang.small_angle(time * rate))
             return lang.select(j < count, cosine, lang.select(j < count * 2, sine, 0.0))
 
         return element

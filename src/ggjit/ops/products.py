@@ -124,15 +124,15 @@ def product(w: Tensor, x: Tensor, stored: Tensor | None = None) -> Tensor:
     def of_w(g: Tensor) -> Tensor:
         if w.ndim == 2:  # one product then sums over the batch too
             return _product(transpose(x.reshape(-1, x.shape[-1])), transpose(g.reshape(-1, g.shape[-1])))
-        return _ungrouped(_product(transpose(x), transpose(g)), w.shape)
+        return ungrouped(_product(transpose(x), transpose(g)), w.shape)
 
     def of_x(g: Tensor) -> Tensor:
-        return _ungrouped(_product(transpose(w), g), x.shape)
+        return ungrouped(_product(transpose(w), g), x.shape)
 
     return with_gradient("mul_mat", _product(w if stored is None else stored, x), (w, of_w), (x, of_x))
 
 
-def _ungrouped(g: Tensor, shape: Shape) -> Tensor:
+def ungrouped(g: Tensor, shape: Shape) -> Tensor:
     """Sums the matrices of each run that one matrix of `shape` served."""
     own = (1,) * (g.ndim - len(shape)) + tuple(shape)
     for axis, size in enumerate(own[:-2]):
