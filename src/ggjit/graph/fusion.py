@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ggjit.dtypes import BlockFormat
+from ggjit.graph.dims import bound
 from ggjit.graph.nodes import EMPTY, Node, Read, Ref, Schedule, ancestry
 from ggjit.graph.views import View
-from ggjit.kernels import maps
+from ggjit.kernels import maps, turning
 from ggjit.kernels.sources import Carried, Computed, Formula, Source, Stored, parts, reduces
 
 BUDGET = 32  # formulas in a kernel, counting each time that one is computed
@@ -117,6 +118,8 @@ class _Fuser:
         output, overwrites = stored(self.root), None
         if op.in_place:
             output, overwrites, sources = stored(node, refs[0].view), refs[0].node, sources[1:]
+        if op.template is maps.fill:
+            return replace(_filling(self._name(), self.root, output, sources[0]), overwrites=overwrites)
         if op.has_epilogue:
             sources = (epilogue, *sources)
         return Step(self._name(), self.root, op.template, output, sources, node.scalars, op.options, overwrites)
@@ -169,10 +172,28 @@ def _filling(name: str, node: Node, output: Stored, source: Source) -> Step:
             else:
                 shape, kept = [output.shape[axis], *shape], [axis, *kept]
 
-        def merged(part: Any) -> Any:
-            if isinstance(part, Stored):
-                return replace(part, shape=tuple(shape), strides=tuple(part.strides[axis] for axis in kept))
-            return replace(part, shape=tuple(shape), operands=tuple(map(merged, part.operands)))
-
-        output, source = merged(output), merged(source)
+        output, source = (_on_axes(each, kept, shape) for each in (output, source))
+        if order := _turning(output, source):
+            output, source = (_on_axes(each, order, [shape[axis] for axis in order]) for each in (output, source))
+            return Step(name, node, turning.turn, output, (source,))
     return Step(name, node, maps.fill, output, (source,))
+
+
+def _on_axes(part: Any, axes: Sequence[int], shape: Sequence[Any]) -> Any:
+    if isinstance(part, Stored):
+        return replace(part, shape=tuple(shape), strides=tuple(part.strides[axis] for axis in axes))
+    return replace(part, shape=tuple(shape), operands=tuple(_on_axes(each, axes, shape) for each in part.operands))
+
+
+def _turning(output: Stored, source: Source) -> list[int]:
+    """If output and source are contiguous along different axes, an order that ends with those two."""
+    views = [part for part in parts(source) if isinstance(part, Stored)]
+    long = [axis for axis, size in enumerate(output.shape) if bound(size) >= turning.LEAST]
+    written = [axis for axis in long if output.strides[axis] == 1]
+    read = [axis for axis in long if {view.strides[axis] for view in views} - {0} == {1}]
+    if not written or not read or written[-1] in read or any(view.dtype.block > 1 for view in views):
+        return []
+    if written[-1] == len(output.shape) - 1 and all(view.strides[-1] in (0, 1) for view in views):
+        return []
+    last = [written[-1], read[-1]]
+    return [axis for axis in range(len(output.shape)) if axis not in last] + last

@@ -81,7 +81,10 @@ class Node:
 
     @property
     def layout(self) -> Interleaved | None:
-        return self.storage.layout if self.storage else self.planned_layout
+        node = self  # a write has the layout of what it overwrites, which a product may have repacked since
+        while node.dtype.block > 1 and isinstance(node.op, Schedule) and node.op.in_place:
+            node = node.inputs[0].node
+        return node.storage.layout if node.storage else node.planned_layout
 
     def nbytes(self, resolve: Callable[[Size], int]) -> int:
         count = resolve(product(self.shape))

@@ -1,15 +1,15 @@
 """The templates that fill a tensor element by element or block by block. Most ops lower to one of these."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 from ggjit import lang
-from ggjit.dtypes import BlockFormat, Scalar
+from ggjit.dtypes import BlockFormat, Scalar, StoredBlock
 from ggjit.dtypes.encoding import Run
 from ggjit.kernels.grid import Share, gather, has_workgroups, share
-from ggjit.kernels.operands import Column, Operand, View, check
+from ggjit.kernels.operands import Column, Operand, Row, View
 from ggjit.kernels.sources import Computed, Source, Stored, parts
 from ggjit.lang import Index, Value
 
@@ -38,13 +38,17 @@ def store_run(target: View, outer: Sequence[Value], source: Source, mine: Share,
 
     if has_workgroups() or not _is_plain_copy(target.source, source):
         mine.each(bits, store)
-        return
-    lanes = lang.capabilities().lanes * max(4 // target.dtype.size, 1)
-    with lang.when(mine.stop - mine.start >= lanes), lang.loop(mine.start, mine.stop, lanes) as column:
-        first = lang.minimum(column, mine.stop - lanes)  # the last vector overlaps the one before, and leaves no tail
+    else:
+        _copy(mine.start, mine.stop, lang.capabilities().lanes * max(4 // target.dtype.size, 1), bits, store)
+
+
+def _copy(start: Value, stop: Value, lanes: int, bits: Column, store: Callable[[Value, Value], None]) -> None:
+    """`lang.strips` in which the last vector overlaps the one before, so that only a short run has a tail."""
+    with lang.when(stop - start >= lanes), lang.loop(start, stop, lanes) as column:
+        first = lang.minimum(column, stop - lanes)
         lang.strips(first, first + lanes, lanes, bits, store)
-    with lang.when(mine.stop - mine.start < lanes):
-        lang.strips(mine.start, mine.stop, 4, bits, store)
+    with lang.when(stop - start < lanes):
+        lang.strips(start, stop, max(lanes // 4, 1), bits, store)
 
 
 def _is_plain_copy(output: Source, source: Source) -> bool:
@@ -89,13 +93,23 @@ def sum_tiles(output: Source, source: Source) -> None:
             mine.each(total, store)
 
 
-def scatter_rows(output: Source, source: Source, rows: Source) -> None:
-    """output[rows[i]] = source[i], for (R, K), (N, K) and (N,)."""
+def add_to(output: Source, source: Source) -> None:
+    """output += source, in the output's type."""
     target, operand = View(output, writable=True), Operand(source)
-    with share(operand.shape, operand.reduces) as mine:
-        (row, good), values = check(Operand(rows)[mine.outer], target.shape[0]), operand.row(mine.outer)
-        with lang.when(good):
-            mine.each(values.bits, lambda column, bits: target.store_bits((row, column), bits))
+    with rows_of(target.shape, operand.reduces) as mine:
+        add_run(target, mine.outer, mine, operand.row(mine.outer))
+
+
+def add_run(target: View, outer: Sequence[Value], mine: Share, values: Row) -> None:
+    """Adds `values` to this thread's columns of one row of `target`."""
+    dtype = target.dtype
+    assert isinstance(dtype, Scalar)
+
+    def add(column: Value, value: Value) -> None:
+        old = target.buffer.load(dtype.bits, target.place((*outer, column)) * dtype.size, dtype.size)
+        target[(*outer, column)] = dtype.decode(old) + value.cast(dtype.register)
+
+    mine.each(values.__getitem__, add)
 
 
 def encode(output: Source, source: Source, importance: Source | None = None) -> None:
@@ -123,11 +137,33 @@ def encode_block(
 
 def copy_blocks(output: Source, source: Source) -> None:
     """Copies whole blocks between views, and between layouts: this is what repacks a matrix and what undoes that."""
-    target, origin, format = View(output, writable=True), View(source), output.dtype
+    target, origin = View(output, writable=True), View(source)
+    with rows_of((*target.shape[:-1], target.shape[-1] // output.dtype.block), run=256, bundle=32) as mine:
+        copy_run_of_blocks(target, mine.outer, origin, mine)
+
+
+def copy_run_of_blocks(target: View, outer: Sequence[Value], origin: View, mine: Share) -> None:
+    """Copies this thread's blocks of a row of `origin` to the row `outer` of `target`."""
+    format = target.dtype
     assert isinstance(format, BlockFormat)
-    with share((*target.shape[:-1], target.shape[-1] // format.block), run=256) as mine, mine.loop() as number:
-        old, new = (view.block(view.place((*mine.outer, number * format.block))) for view in (origin, target))
-        for field in format.fields:
-            width = math.gcd(4, field.size)
-            for at in range(0, field.size, width):
-                new.write(field, at, old.read(field, at, width), width)
+
+    def blocks(number: Value) -> list[StoredBlock]:
+        ends = (origin, mine.outer), (target, outer)
+        return [view.block(view.place((*row, number * format.block))) for view, row in ends]
+
+    if has_workgroups() or origin.source.layout or target.source.layout:
+        with mine.loop() as number:
+            old, new = blocks(number)
+            for field in format.fields:
+                width = math.gcd(4, field.size)
+                for at in range(0, field.size, width):
+                    new.write(field, at, old.read(field, at, width), width)
+        return
+    old, new = blocks(mine.start)  # the run is adjacent bytes on both sides
+    _copy(
+        lang.index(0),
+        (mine.stop - mine.start) * format.size,
+        4 * lang.capabilities().lanes,
+        lambda at: old.buffer.load(lang.U32, at + old.start, 1),
+        lambda at, bits: new.buffer.store(at + new.start, bits, 1),
+    )

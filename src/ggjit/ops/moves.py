@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
-from ggjit import dtypes, lang, ops
+from ggjit import dtypes, ops
 from ggjit.dtypes import BlockFormat, DType, Interleaved, Scalar
-from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
-from ggjit.graph import Dim, Read, Schedule, Shape, View
+from ggjit.errors import ArgumentError, DTypeError, ShapeError
+from ggjit.graph import Read, Schedule, Shape, Size, View
 from ggjit.graph.dims import bound, product, quotient
 from ggjit.kernels import maps
-from ggjit.kernels.operands import Operand, checked
-from ggjit.lang import Value
 from ggjit.ops.core import Tensor, viewed
 from ggjit.ops.creation import check_blocks
 from ggjit.ops.define import (
@@ -19,13 +18,10 @@ from ggjit.ops.define import (
     as_axis,
     as_shape,
     broadcast_shapes,
-    check_indices,
     check_tensors,
-    element_type,
     elementwise,
     empty,
     filled,
-    index_map,
     overwrite,
     spread,
     with_gradient,
@@ -38,14 +34,17 @@ COPY_BLOCKS = Schedule("copy_blocks", maps.copy_blocks, moves=True)
 PLACE = Schedule("place", maps.fill, in_place=True, moves=True)
 PLACE_BLOCKS = Schedule("place_blocks", maps.copy_blocks, in_place=True, moves=True)
 SUM_TILES = Schedule("sum_tiles", maps.sum_tiles)
-SET_ROWS = Schedule("set_rows", maps.scatter_rows, in_place=True, moves=True)
 
 
 def cont(x: Tensor) -> Tensor:
     """`x` in row-major memory of its own. A view that cuts through a format's blocks becomes f32."""
     check_tensors("cont", x)
-    if x._ref.is_whole:
-        return x
+    return x if x._ref.is_whole else dup(x)
+
+
+def dup(x: Tensor) -> Tensor:
+    """A copy of `x` in row-major memory: `cont`, even where `x` is contiguous already."""
+    check_tensors("dup", x)
     if isinstance(x.dtype, Scalar):
         result = elementwise("cont", lambda bits: bits, x.dtype, x, moves=True)
     else:
@@ -57,9 +56,22 @@ def unchanged(gradient: Tensor) -> Tensor:
     return gradient
 
 
+def zeros_for(gradient: Tensor, shape: Shape) -> Tensor:
+    """Zeros in the type in which such a gradient is summed."""
+    return convert(filled(gradient, 0.0, shape), dtypes.F64 if gradient.dtype is dtypes.F64 else dtypes.F32)
+
+
 def placed(part: Tensor, x: Tensor) -> Tensor:
-    """The whole of the tensor that `part` is a view of, with `x`, of the same scalar type and shape, in its place."""
-    return overwrite(PLACE, part, [(x, Read.ROW)])
+    """The whole of the tensor that `part` is a view of, with `x`, of the same type and shape, in its place."""
+    op, read = (PLACE, Read.ROW) if isinstance(x.dtype, Scalar) else (PLACE_BLOCKS, Read.STORED)
+    return overwrite(op, part, [(x, read)])
+
+
+def writable(name: str, x: Tensor) -> Tensor:
+    """`x` as all of a node, in that node's order."""
+    if isinstance(x.dtype, BlockFormat):
+        _check_whole_blocks(name, x, x.shape)
+    return x if x._ref.is_reshaped_whole else cont(x)
 
 
 def copy_blocks(x: Tensor, layout: Interleaved | None = None) -> Tensor:
@@ -116,12 +128,18 @@ def joined(tensors: Sequence[Tensor], axis: int, layout: Interleaved | None = No
         if isinstance(x.dtype, BlockFormat):
             _check_whole_blocks("concat", x, x.shape)
     shape = (*first.shape[:axis], sum(x.shape[axis] for x in tensors), *first.shape[axis + 1 :])
-    op, read = (PLACE, Read.ROW) if isinstance(first.dtype, Scalar) else (PLACE_BLOCKS, Read.STORED)
     result, start = empty(first._ref.node.device, first.dtype, shape, layout), 0
+    rules = []
     for x in tensors:
-        result = overwrite(op, viewed(result, View.of(shape).narrow(axis, start, x.shape[axis])), [(x, read)])
+        result = placed(viewed(result, View.of(shape).narrow(axis, start, x.shape[axis])), x)
+        rules.append((x, partial(_narrowed, axis, start, x.shape[axis])))
         start += x.shape[axis]
-    return result
+    return with_gradient("concat", result, *rules)
+
+
+def _narrowed(axis: int, start: Size, size: Size, x: Tensor) -> Tensor:
+    whole = cont(x)  # an offset of its own could not be added to one that varies
+    return viewed(whole, whole._ref.view.narrow(axis, start, size))
 
 
 def repeat(x: Tensor, shape: Tensor | Sequence[int]) -> Tensor:
@@ -169,54 +187,3 @@ def _sum_middle(x: Tensor) -> Tensor:
 def repeat_4d(x: Tensor, ne0: int, ne1: int, ne2: int, ne3: int) -> Tensor:
     """`repeat` with ggml's signature: the result's shape is (ne3, ne2, ne1, ne0)."""
     return repeat(x, (ne3, ne2, ne1, ne0))
-
-
-def get_rows(table: Tensor, ids: Tensor) -> Tensor:
-    """(V, K), (...) -> (..., K). Integers and f64 keep their type; the rest become f32, as in ggml.
-
-    An id outside the table is an error when the result is read.
-    """
-    check_tensors("get_rows", table)
-    check_indices("get_rows", ids)
-    if table.ndim != 2:
-        raise ShapeError(f"get_rows takes a table of shape (V, K), not {table.shape}")
-    if table.shape[0] == 0 and ids.size != 0:
-        raise RangeError(f"get_rows: every index is out of range for a table of shape {table.shape}")
-    dtype = dtypes.F32 if element_type(table).register == lang.F32 else table.dtype
-
-    may_be_empty = isinstance(table.shape[0], Dim)
-
-    def row(at: Sequence[Value], table: Operand, ids: Operand) -> Value:
-        number = Operand(ids.source)[at[:-1] or 0]  # as a number, even where the table's elements are only bits
-        number = checked(number, table.shape[0])
-        if may_be_empty:  # then not even the row that stands in for a bad one exists
-            return lang.choose(table.shape[0] > 0, lambda: table[number, at[-1]], lambda: 0)
-        return table[number, at[-1]]
-
-    shape = as_shape((*ids.shape, table.shape[1]))
-    return index_map("get_rows", row, shape, dtype, table, indices=[ids], moves=dtype is table.dtype)
-
-
-def _in_range(at: Sequence[Value], ids: Operand, rows: Value) -> Value:
-    return checked(ids[at], rows)
-
-
-def set_rows(table: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
-    """(V, K), (N, K), (N,) -> a new (V, K) in which row `ids[i]` is `rows[i]`. The ids must differ from one another.
-
-    In a compiled function that donates `table`, its memory is reused. An id outside it is an error.
-    """
-    check_tensors("set_rows", table, rows)
-    check_indices("set_rows", ids)
-    if table.ndim != 2 or ids.ndim != 1 or rows.shape != (*ids.shape, table.shape[1]):
-        raise ShapeError(
-            f"set_rows takes shapes (V, K), (N, K) and (N,), not {table.shape}, {rows.shape} and {ids.shape}"
-        )
-    if not isinstance(table.dtype, Scalar):
-        raise DTypeError(f"set_rows takes a table of a scalar type, not {table.dtype}")
-    if table.shape[0] == 0 and ids.size != 0:
-        raise RangeError(f"set_rows: every index is out of range for a table of shape {table.shape}")
-    if isinstance(table.shape[0], Dim):  # if it turns out empty the write is passed over, so that cannot check the ids
-        ids = index_map("check", _in_range, ids.shape, dtypes.I32, indices=[ids], scalars=[table.shape[0]])
-    target = table if table._ref.is_reshaped_whole else cont(table)
-    return viewed(overwrite(SET_ROWS, target, [(convert(rows, table.dtype), Read.ROW)], [ids]), target._ref.view)

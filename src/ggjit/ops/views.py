@@ -11,8 +11,8 @@ from ggjit.errors import ArgumentError, RangeError, ShapeError
 from ggjit.graph import Dim, Size, View
 from ggjit.graph.dims import product, quotient
 from ggjit.ops.core import Tensor, viewed
-from ggjit.ops.define import as_axis, as_shape, check_tensors, filled, whole_number, with_gradient
-from ggjit.ops.moves import cont, placed
+from ggjit.ops.define import as_axis, as_shape, check_tensors, whole_number, with_gradient
+from ggjit.ops.moves import cont, placed, zeros_for
 
 
 def reshape(x: Tensor, shape: Any) -> Tensor:
@@ -68,7 +68,8 @@ def subscript(x: Tensor, key: Any) -> Tensor:
     own = x.shape
 
     def backwards(g: Tensor) -> Tensor:
-        return reshape(g, own) if _picks_all(keys) else placed(subscript(filled(g, 0.0, own), key), g.astype("f32"))
+        zeros = zeros_for(g, own)
+        return reshape(g, own) if _picks_all(keys) else placed(subscript(zeros, key), g.astype(zeros.dtype))
 
     return with_gradient("a slice", reshape(viewed(x, view), shape), (x, backwards))
 
