@@ -39,12 +39,14 @@ from ggjit.ops.gated import geglu, geglu_erf, geglu_quick, reglu, swiglu, swiglu
 from ggjit.ops.gradients import grad
 from ggjit.ops.images import pool_1d, pool_2d, upscale
 from ggjit.ops.inspection import Program
-from ggjit.ops.moves import concat, cont, get_rows, repeat, repeat_4d, set_rows
+from ggjit.ops.moves import concat, cont, dup, repeat, repeat_4d
 from ggjit.ops.patterns import arange, diag, fill, tri
 from ggjit.ops.positions import add_rel_pos, get_rel_pos, timestep_embedding
 from ggjit.ops.products import mul_mat, mul_mat_id, out_prod
 from ggjit.ops.reductions import l2_norm, rms_norm, soft_max, sum, sum_rows
+from ggjit.ops.regions import acc, cpy, set, view
 from ggjit.ops.rotary import rope
+from ggjit.ops.rows import get_rows, set_rows
 from ggjit.ops.unary import abs, ceil, clamp, cos, exp, expm1, floor, log, round, sgn, sin, sqr, sqrt, step, trunc
 from ggjit.ops.views import permute, reshape, transpose
 
@@ -52,6 +54,7 @@ __all__ = [
     "Program",
     "Tensor",
     "abs",
+    "acc",
     "add",
     "add_id",
     "add_rel_pos",
@@ -71,10 +74,12 @@ __all__ = [
     "conv_transpose_1d",
     "conv_transpose_2d",
     "cos",
+    "cpy",
     "creation",
     "define",
     "diag",
     "div",
+    "dup",
     "elu",
     "exp",
     "expm1",
@@ -121,6 +126,7 @@ __all__ = [
     "rope",
     "round",
     "scale",
+    "set",
     "set_rows",
     "sgn",
     "sigmoid",
@@ -144,6 +150,7 @@ __all__ = [
     "tri",
     "trunc",
     "upscale",
+    "view",
     "views",
     "win_part",
     "win_unpart",

@@ -1,6 +1,5 @@
 """Arithmetic, activations and their gated forms."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,16 +7,19 @@ from typing import Any
 import numpy as np
 
 from ggjit import ops
-from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, specialized
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, refused, specialized
+from ggjit.conformance.cases.unary import gelu, gelu_erf, near, sigmoid
+from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Input, cycled, integers, normal
+from ggjit.conformance.inputs import Input, cycled, indices, integers, normal
+from ggjit.errors import RangeError
 
 ODD = (3, 37)
 EXTREMES = cycled([0, 1e-30, -1e-30, 20, -20, 87, -87, 100, -100, 1e4, -1e4, 1e10, -1e10])
 
 
 def cases() -> Iterator[Case]:
-    for family in (_binary, _unary, _gated):
+    for family in (_binary, _sums, _unary, _gated):
         yield from family()
 
 
@@ -74,6 +76,8 @@ def _combined(name: str, combine: Callable[[Any, Any], Any], roundings: int) -> 
     for a, b, gives in (("f16", "f16", "f16"), ("bf16", "bf16", "bf16"), ("f16", "f32", "f32"), ("f64", "f64", "f64")):
         yield case(FULL, Input(ODD, a), Input(ODD, b), gives)
     yield with_number(FULL, Input(ODD), 1.75, first=name in ("SUB", "DIV"))
+    for by in range(2):
+        yield differentiated(name, FULL, op, combine, Input((3, 1)), Input((5,), fill=integers(1, 4)), by=by)
     if name == "DIV":
         yield case(FULL, Input(ODD, "i32"), Input(ODD, "i16", fill=integers(1, 99)), "f32")
         return
@@ -87,21 +91,34 @@ def _combined(name: str, combine: Callable[[Any, Any], Any], roundings: int) -> 
         yield case(FULL, Input((2, 1, 3, 1, 2, 5)), Input((3, 1, 2, 1, 5), view="broadcast"), "f32")
 
 
-def _sigmoid(x: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-x)))
+def _sums() -> Iterator[Case]:
+    def biased(a: Array, b: Array, ids: Array) -> Near:
+        return Near(a + b[ids], U * np.abs(a + b[ids]))
 
+    a, b, ids = Input((2, 3, 37)), Input((5, 37)), [[4, 0, 4], [1, 2, 0]]
+    yield computed("ADD_ID", TINY, ops.add_id, biased, a, b, indices(ids, view="sliced"))
+    yield computed("ADD_ID", TINY, ops.add_id, biased, Input((0, 3, 37)), b, indices(np.zeros((0, 3))))
+    yield refused("ADD_ID", TINY, ops.add_id, RangeError, a, b, indices([[4, 0, 5], [1, 2, 0]]), note="id 5")
+    inputs = Input((2, 3, 37), view="transposed"), Input((5, 37), "f16"), indices(ids)
+    yield computed("ADD_ID", FULL, specialized(ops.add_id, 0, 2), biased, *inputs, note="compiled")
 
-def _near(values: Array, exponent: Array | float = 0.0) -> Near:
-    """A few roundings and one exponential, whose relative error grows with its argument's, and which may underflow."""
-    return Near(values, (16 + 6 * np.maximum(exponent, 0)) * U * np.abs(values) + 1e-34)
+    def cast(a: Array, b: Array, dtype: str) -> Near:
+        """q8_0 moves an element by half a step, and by what rounding the step to f16 does to 127 of them."""
+        peaks = np.abs(a + b).reshape(3, -1, 32).max(-1).repeat(32, -1)
+        return Near(a + b, peaks * (0.5 / 127 + 2.0**-10) if dtype == "q8_0" else U * np.abs(a + b))
+
+    for first, second, dtype in (("q8_0", "f32", "q8_0"), ("f16", "f16", "f32")):
+        yield computed(
+            "ADD", FULL, ops.add, cast, Input((3, 64), first), Input((64,), second), gives=dtype, dtype=dtype
+        )
 
 
 def _unary() -> Iterator[Case]:
     references: dict[str, Callable[[Array], Near]] = {
         "NEG": lambda x: Near(-x),
         "EXP": lambda x: Near(np.exp(x), 6 * U * np.exp(x) + 2.0**-125),
-        "SIGMOID": lambda x: _near(_sigmoid(x)),
-        "SILU": lambda x: _near(x * _sigmoid(x)),
+        "SIGMOID": lambda x: near(sigmoid(x)),
+        "SILU": lambda x: near(x * sigmoid(x)),
     }
     for name, reference in references.items():
         op = getattr(ops, name.lower())
@@ -128,36 +145,25 @@ def _unary() -> Iterator[Case]:
     ):
         yield computed("SCALE", level, ops.scale, scaled, x, gives=x.dtype, factor=-0.3)
         yield computed("SCALE", level, ops.scale, scaled, x, gives=x.dtype, factor=2.0, bias=0.7)
-
-
-def _geglu(gate: Array, up: Array) -> Near:
-    inner = math.sqrt(2 / math.pi) * gate * (1 + 0.044715 * gate**2)
-    # (1 + tanh) / 2 cancels even in float64, so the far tail takes its asymptote.
-    share = np.where(inner > -9, (1 + np.tanh(inner)) / 2, np.exp(2 * inner))
-    return _near(gate * share * up, -2 * inner)
-
-
-def _geglu_erf(gate: Array, up: Array) -> Near:
-    erfc = np.vectorize(math.erfc, [np.float64])
-    return _near(gate * erfc(-gate / math.sqrt(2)) / 2 * up, np.where(gate < 0, gate**2 / 2, 0))
+    yield differentiated("SCALE", FULL, ops.scale, scaled, Input((3, 5)), factor=-0.3, bias=0.7)
 
 
 def _swiglu_oai(gate: Array, up: Array, alpha: float = 1.702, limit: float = 7.0) -> Near:
     gate = np.minimum(gate, limit)
-    return _near(gate * _sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1), -alpha * gate)
+    return near(gate * sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1), -alpha * gate)
 
 
 def _swiglu_clamp(gate: Array, up: Array, limit: float = 7.0) -> Near:
     gate = np.minimum(gate, limit)
-    return _near(gate * _sigmoid(gate) * np.clip(up, -limit, limit))
+    return near(gate * sigmoid(gate) * np.clip(up, -limit, limit))
 
 
 GATED: dict[str, Callable[..., Near]] = {
-    "REGLU": lambda gate, up: _near(np.maximum(gate, 0) * up),
-    "GEGLU": _geglu,
-    "GEGLU_ERF": _geglu_erf,
-    "GEGLU_QUICK": lambda gate, up: _near(gate * _sigmoid(1.702 * gate) * up, -1.702 * gate),
-    "SWIGLU": lambda gate, up: _near(gate * _sigmoid(gate) * up),
+    "REGLU": lambda gate, up: near(np.maximum(gate, 0) * up),
+    "GEGLU": gelu,
+    "GEGLU_ERF": gelu_erf,
+    "GEGLU_QUICK": lambda gate, up: near(gate * sigmoid(1.702 * gate) * up, -1.702 * gate),
+    "SWIGLU": lambda gate, up: near(gate * sigmoid(gate) * up),
     "SWIGLU_OAI": _swiglu_oai,
     "SWIGLU_CLAMP": _swiglu_clamp,
 }
@@ -185,3 +191,4 @@ def _gated() -> Iterator[Case]:
         yield computed(name, FULL, op, split, Input(ODD, "f16", "transposed", wide), Input(ODD, "f16"), gives="f16")
         yield computed(name, FULL, op, fused, Input((2, 3, 74), "bf16", fill=wide), gives="bf16", swapped=True)
     yield computed("SWIGLU", FULL, ops.swiglu, GATED["SWIGLU"], Input(ODD, "f16"), Input(ODD))
+    yield differentiated("SWIGLU", FULL, ops.swiglu, _halved(GATED["SWIGLU"]), Input((3, 10), fill=wide), swapped=True)

@@ -34,12 +34,12 @@ def _views() -> Iterator[Case]:
         yield moved("TRANSPOSE", QUICK, ops.transpose, lambda x: x.swapaxes(-1, -2), x)
     yield moved("PERMUTE", FULL, ops.permute, np.transpose, Input((2, 3, 2, 3, 2, 5), "f16"), axes=(5, 0, 3, 1, 4, 2))
     yield moved("RESHAPE", TINY, ops.reshape, lambda x, shape: x.reshape(shape), Input((4, 0)), shape=(0, 7))
-    for op in ("CONT", "DUP"):
+    for op, run in (("CONT", ops.cont), ("DUP", ops.dup)):
         for dtype in SCALARS:
             level = WIDTHS.get(dtype, FULL)
             for view in STRIDED:
-                yield moved(op, level, ops.cont, np.asarray, Input((5, 7), dtype, view))
-            yield moved(op, FULL, ops.cont, np.asarray, Input((5, 37), dtype, "sliced"))
+                yield moved(op, level, run, np.asarray, Input((5, 7), dtype, view))
+            yield moved(op, FULL, run, np.asarray, Input((5, 37), dtype, "sliced"))
     yield moved("CONT", FULL, ops.cont, np.asarray, Input((5, 37), "i16", "broadcast"))
     yield moved("CONT", QUICK, ops.cont, np.asarray, Input((301, 4099), "i8", "transposed"))
     for dtype in WRITABLE:
