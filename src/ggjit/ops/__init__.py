@@ -37,16 +37,20 @@ from ggjit.ops.creation import from_bytes, from_mapping, tensor
 from ggjit.ops.frames import pad, pad_reflect_1d, roll, win_part, win_unpart
 from ggjit.ops.gated import geglu, geglu_erf, geglu_quick, reglu, swiglu, swiglu_clamp, swiglu_oai
 from ggjit.ops.gradients import grad
+from ggjit.ops.hyperconnections import dsv4_hc_comb, dsv4_hc_post, dsv4_hc_pre
 from ggjit.ops.images import pool_1d, pool_2d, upscale
+from ggjit.ops.indexer import lightning_indexer
 from ggjit.ops.inspection import Program
 from ggjit.ops.moves import concat, cont, dup, repeat, repeat_4d
 from ggjit.ops.patterns import arange, diag, fill, tri
 from ggjit.ops.positions import add_rel_pos, get_rel_pos, timestep_embedding
 from ggjit.ops.products import mul_mat, mul_mat_id, out_prod
+from ggjit.ops.recurrences import gated_delta_net, gated_linear_attn, rwkv_wkv6, rwkv_wkv7, ssm_conv, ssm_scan
 from ggjit.ops.reductions import l2_norm, rms_norm, soft_max, sum, sum_rows
 from ggjit.ops.regions import acc, cpy, set, view
 from ggjit.ops.rotary import rope
 from ggjit.ops.rows import get_rows, set_rows
+from ggjit.ops.triangular import solve_tri
 from ggjit.ops.unary import abs, ceil, clamp, cos, exp, expm1, floor, log, round, sgn, sin, sqr, sqrt, step, trunc
 from ggjit.ops.views import permute, reshape, transpose
 
@@ -79,6 +83,9 @@ __all__ = [
     "define",
     "diag",
     "div",
+    "dsv4_hc_comb",
+    "dsv4_hc_post",
+    "dsv4_hc_pre",
     "dup",
     "elu",
     "exp",
@@ -88,6 +95,8 @@ __all__ = [
     "floor",
     "from_bytes",
     "from_mapping",
+    "gated_delta_net",
+    "gated_linear_attn",
     "geglu",
     "geglu_erf",
     "geglu_quick",
@@ -103,6 +112,7 @@ __all__ = [
     "im2col_3d",
     "l2_norm",
     "leaky_relu",
+    "lightning_indexer",
     "log",
     "moves",
     "mul",
@@ -125,6 +135,8 @@ __all__ = [
     "roll",
     "rope",
     "round",
+    "rwkv_wkv6",
+    "rwkv_wkv7",
     "scale",
     "set",
     "set_rows",
@@ -134,8 +146,11 @@ __all__ = [
     "sin",
     "soft_max",
     "softplus",
+    "solve_tri",
     "sqr",
     "sqrt",
+    "ssm_conv",
+    "ssm_scan",
     "step",
     "sub",
     "sum",
