@@ -15,6 +15,7 @@ from ggjit.lang import Index, Value
 Column = Callable[[Value], Value]
 
 RUN = 2048  # elements that one accumulator takes before it joins the total, so that long sums stay accurate
+KEPT = 8192  # f32s that fill a first-level cache
 
 
 def scalar(number: Any) -> Value:
@@ -65,6 +66,23 @@ class Row:
 
     def max(self, term: Column) -> Value:
         return self.reduce(term, lang.maximum, lang.const(LOWEST, lang.F32))
+
+    def sum_keeping(self, term: Column) -> tuple[Value, Column]:
+        """The sum of a costly f32 term, and that term again: from a CPU's cache, if the row is short enough."""
+        if lang.capabilities().lanes == 1:
+            return self.sum(term), term
+        kept, fits = lang.array(lang.F32, KEPT), self.size <= KEPT
+
+        def keeping(column: Value) -> Value:
+            value = term(column)
+            with lang.when(fits):
+                kept[column] = value
+            return value
+
+        return self.sum(keeping), lambda column: lang.choose(fits, lambda: kept[column], lambda: term(column))
+
+    def part(self, start: Value, size: Value) -> Row:
+        return Row(size, self.type, lambda column: self.bits(column + start), self.raw)
 
 
 # Stands for minus infinity where a maximum starts. It is finite, so that subtracting it from itself gives no NaN.
@@ -156,6 +174,11 @@ class View:
     def __setitem__(self, at: Sequence[Index], value: Value) -> None:
         assert isinstance(self.dtype, Scalar)
         self.store_bits(at, self.dtype.encode(value))
+
+
+def narrowed(columns: Value, type: lang.Type = lang.I32) -> Value:
+    """Adjacent columns in another integer type, without a vector of the wide ones on the way."""
+    return lang.spread(columns.spread[0].cast(type), columns.spread[1]) if columns.spread else columns.cast(type)
 
 
 def checked(position: Value, limit: Index) -> Value:

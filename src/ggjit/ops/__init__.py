@@ -34,6 +34,7 @@ from ggjit.ops.convolution import (
 )
 from ggjit.ops.core import Tensor
 from ggjit.ops.creation import from_bytes, from_mapping, tensor
+from ggjit.ops.customs import custom, map_custom
 from ggjit.ops.frames import pad, pad_reflect_1d, roll, win_part, win_unpart
 from ggjit.ops.gated import geglu, geglu_erf, geglu_quick, reglu, swiglu, swiglu_clamp, swiglu_oai
 from ggjit.ops.gradients import grad
@@ -42,14 +43,17 @@ from ggjit.ops.images import pool_1d, pool_2d, upscale
 from ggjit.ops.indexer import lightning_indexer
 from ggjit.ops.inspection import Program
 from ggjit.ops.moves import concat, cont, dup, repeat, repeat_4d
+from ggjit.ops.norms import group_norm, l2_norm, norm, rms_norm, soft_max
+from ggjit.ops.order import argmax, argsort, top_k, top_k_mask
 from ggjit.ops.patterns import arange, diag, fill, tri
 from ggjit.ops.positions import add_rel_pos, get_rel_pos, timestep_embedding
 from ggjit.ops.products import mul_mat, mul_mat_id, out_prod
 from ggjit.ops.recurrences import gated_delta_net, gated_linear_attn, rwkv_wkv6, rwkv_wkv7, ssm_conv, ssm_scan
-from ggjit.ops.reductions import l2_norm, rms_norm, soft_max, sum, sum_rows
+from ggjit.ops.reductions import count_equal, cumsum, mean, sum, sum_rows
 from ggjit.ops.regions import acc, cpy, set, view
 from ggjit.ops.rotary import rope
 from ggjit.ops.rows import get_rows, set_rows
+from ggjit.ops.training import cross_entropy_loss, opt_step_adamw, opt_step_sgd
 from ggjit.ops.triangular import solve_tri
 from ggjit.ops.unary import abs, ceil, clamp, cos, exp, expm1, floor, log, round, sgn, sin, sqr, sqrt, step, trunc
 from ggjit.ops.views import permute, reshape, transpose
@@ -63,6 +67,8 @@ __all__ = [
     "add_id",
     "add_rel_pos",
     "arange",
+    "argmax",
+    "argsort",
     "ceil",
     "clamp",
     "col2im_1d",
@@ -78,8 +84,12 @@ __all__ = [
     "conv_transpose_1d",
     "conv_transpose_2d",
     "cos",
+    "count_equal",
     "cpy",
     "creation",
+    "cross_entropy_loss",
+    "cumsum",
+    "custom",
     "define",
     "diag",
     "div",
@@ -106,6 +116,7 @@ __all__ = [
     "get_rel_pos",
     "get_rows",
     "grad",
+    "group_norm",
     "hardsigmoid",
     "hardswish",
     "im2col",
@@ -114,11 +125,16 @@ __all__ = [
     "leaky_relu",
     "lightning_indexer",
     "log",
+    "map_custom",
+    "mean",
     "moves",
     "mul",
     "mul_mat",
     "mul_mat_id",
     "neg",
+    "norm",
+    "opt_step_adamw",
+    "opt_step_sgd",
     "out_prod",
     "pad",
     "pad_reflect_1d",
@@ -161,6 +177,8 @@ __all__ = [
     "tanh",
     "tensor",
     "timestep_embedding",
+    "top_k",
+    "top_k_mask",
     "transpose",
     "tri",
     "trunc",

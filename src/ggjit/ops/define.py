@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -138,8 +139,16 @@ def spread(x: Tensor, shape: Shape) -> Tensor:
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
     """Sums over the axes along which `shape` broadcasts to that of `x`."""
     padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
-    for axis in range(x.ndim):
-        if padded[axis] != x.shape[axis]:
+    axes: list[tuple[Size, bool]] = [(n, n != own) for n, own in zip(x.shape, padded, strict=True) if n != 1]
+    # Neighbours that are both summed, or both kept, are one axis if the strides allow.
+    runs = [(product(tuple(size for size, _ in run)), summed) for summed, run in groupby(axes, lambda axis: axis[1])]
+    if not any(summed for _, summed in runs):
+        return x.reshape(shape)
+    if x._ref.view.reshape(tuple(size for size, _ in runs)) is not None:
+        axes = runs
+    x = x.reshape([size for size, _ in axes])
+    for axis in reversed(range(x.ndim)):
+        if axes[axis][1]:
             order = [*range(axis), *range(axis + 1, x.ndim), axis]
             x = ops.sum_rows(x.permute(order)).permute(np.argsort(order))
     return x.reshape(shape)

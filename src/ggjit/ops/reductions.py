@@ -1,92 +1,123 @@
-"""Sums, norms and softmax: a reduction over each row, then a function of the row's elements."""
+"""Sums, means and counts. Types narrower than 32 bits are summed in, and become, f32 or i32."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from ggjit import dtypes, lang
+from ggjit.dtypes import Scalar
 from ggjit.errors import ShapeError
-from ggjit.kernels.operands import Column, Row
-from ggjit.lang import F32, Value
+from ggjit.graph import Read, Schedule
+from ggjit.graph.dims import bound
+from ggjit.kernels import sums
+from ggjit.kernels.operands import Column, Operand, Row
+from ggjit.lang import Value
 from ggjit.ops.core import Tensor
-from ggjit.ops.define import (
-    broadcast_shapes,
-    check_tensors,
-    element_type,
-    float_type,
-    real,
-    row_map,
-    spread,
-    with_gradient,
-)
+from ggjit.ops.define import apply, check_tensors, element_type, elementwise, index_map, row_map, spread, with_gradient
 
 SUM_TYPES = {each.register: each for each in (dtypes.F32, dtypes.F64, dtypes.I32, dtypes.I64)}
+
+SUM_PIECES = Schedule("sum_pieces", sums.sum_pieces)
+SUM_COLUMNS = Schedule("sum_columns", sums.sum_columns)
+SCAN = Schedule("cumsum", sums.scan)
+
+LONG_ROW, PIECE = 32768, 8192  # a longer row is worth a second kernel, and is cut into pieces of about this length
+COLUMN_PIECE = 64  # rows whose sum is one task's, in a sum down columns
+SHORT_ROW = 64  # a shorter one leaves most lanes or threads idle
+
+
+def _sum_type(x: Tensor) -> Scalar:
+    return SUM_TYPES[element_type(x).register]
+
+
+def _is_long(x: Tensor) -> bool:
+    return bound(x.shape[-1]) > LONG_ROW
+
+
+def _summed_pieces(x: Tensor) -> Tensor:
+    return apply(SUM_PIECES, (*x.shape[:-1], -(-bound(x.shape[-1]) // PIECE)), _sum_type(x), [(x, Read.ROW)])
+
+
+def _summed_columns(x: Tensor) -> Tensor:
+    """(..., K, C) -> (..., 1, C)."""
+    pieces = max(bound(x.shape[-2]) // COLUMN_PIECE, 1)
+    x = apply(SUM_COLUMNS, (*x.shape[:-2], pieces, x.shape[-1]), _sum_type(x), [(x, Read.STORED)])
+    return x if pieces == 1 else _summed_columns(x)
+
+
+def _summed_rows(x: Tensor) -> Tensor:
+    strides = x._ref.view.strides
+    adjacent = [axis for axis in range(x.ndim - 1) if strides[axis] == 1 and x.shape[axis] != 1]
+    if adjacent and strides[-1] not in (0, 1, -1):
+        order = [*(axis for axis in range(x.ndim) if axis != adjacent[-1]), adjacent[-1]]
+        return _summed_columns(x.permute(order)).permute(np.argsort(order))
+
+    def body(row: Row) -> Column:
+        total = row.sum(row.__getitem__, row.type.register)
+        return lambda _: total
+
+    x = _summed_pieces(x) if _is_long(x) else x
+    return row_map("sum_rows", body, (*x.shape[:-1], 1), _sum_type(x), x, reduces=True)
 
 
 def sum_rows(x: Tensor) -> Tensor:
     """(..., K) -> (..., 1). Types narrower than 32 bits are summed in, and become, f32 or i32."""
     check_tensors("sum_rows", x, axes=1)
-    register = element_type(x).register
-
-    def body(row: Row) -> Column:
-        total = row.sum(row.__getitem__, register)
-        return lambda _: total
-
     shape = x.shape
-    result = row_map("sum_rows", body, (*shape[:-1], 1), SUM_TYPES[register], x, reduces=True)
-    return with_gradient("sum_rows", result, (x, lambda g: spread(g, shape)))
+    return with_gradient("sum_rows", _summed_rows(x), (x, lambda g: spread(g, shape)))
 
 
 def sum(x: Tensor) -> Tensor:
     """The sum of all elements, as a tensor of no axes."""
     check_tensors("sum", x)
-    rows = sum_rows(x) if x.ndim > 1 else x
-    return sum_rows(rows.reshape(rows.size)).reshape(())
+    as_one_row = bound(x.size) > LONG_ROW and bound(x.shape[-1]) < SHORT_ROW and x._ref.view.is_contiguous
+    if x.ndim > 1 and not as_one_row:  # row by row, what makes `x` is fused
+        x = sum_rows(x)
+    return sum_rows(x.reshape(x.size)).reshape(())
 
 
-def _sum_of_squares(row: Row) -> Value:
-    return row.sum(lambda j: row.f32(j) * row.f32(j))
+def mean(x: Tensor) -> Tensor:
+    """(..., K) -> (..., 1): the mean of each row, in f32 (in f64 for f64)."""
+    check_tensors("mean", x, axes=1)
+    return sum_rows(x if element_type(x).is_float else x.astype(dtypes.F32)) / x.shape[-1]
 
 
-def rms_norm(x: Tensor, eps: float) -> Tensor:
-    """x / sqrt(mean(x²) + eps), over the last axis."""
-    check_tensors("rms_norm", x, axes=1)
+def _mirrored(x: Tensor) -> Tensor:
+    """`x[..., ::-1]`, which no view can say of a varying size."""
 
-    def body(row: Row, eps: Value) -> Column:
-        factor = 1.0 / lang.sqrt(_sum_of_squares(row) / row.size.cast(F32) + eps)
-        return lambda j: row.f32(j) * factor
+    def body(at: Sequence[Value], x: Operand) -> Value:
+        return x[(*at[:-1], -at[-1] + (x.shape[-1] - 1))]
 
-    return row_map("rms_norm", body, x.shape, float_type(x), x, scalars=[real("eps", eps)], reduces=True)
+    return index_map("mirror", body, x.shape, _sum_type(x), x)
 
 
-def l2_norm(x: Tensor, eps: float) -> Tensor:
-    """x / max(sqrt(sum(x²)), eps), over the last axis."""
-    check_tensors("l2_norm", x, axes=1)
-
-    def body(row: Row, eps: Value) -> Column:
-        factor = 1.0 / lang.maximum(eps, lang.sqrt(_sum_of_squares(row)))
-        return lambda j: row.f32(j) * factor
-
-    return row_map("l2_norm", body, x.shape, float_type(x), x, scalars=[real("eps", eps)], reduces=True)
+def cumsum(x: Tensor) -> Tensor:
+    """(..., K) -> (..., K): y[..., j] = x[..., 0] + ... + x[..., j], in the type that `sum_rows` gives."""
+    check_tensors("cumsum", x, axes=1)
+    pieces = [(_summed_pieces(x), Read.STORED)] if _is_long(x) else []
+    result = apply(SCAN, x.shape, _sum_type(x), [(x, Read.ROW), *pieces])
+    return with_gradient("cumsum", result, (x, lambda g: _mirrored(cumsum(_mirrored(g)))))
 
 
-def soft_max(x: Tensor, mask: Tensor | None = None, scale: float = 1.0) -> Tensor:
-    """softmax(x * scale + mask) over the last axis. `mask` broadcasts to `x`. A wholly masked row gives zeros."""
-    masks = [] if mask is None else [mask]
-    check_tensors("soft_max", x, *masks, axes=1)
-    if mask is not None and broadcast_shapes("soft_max", x.shape, mask.shape) != x.shape:
-        raise ShapeError(f"soft_max: a mask of shape {mask.shape} does not broadcast to {x.shape}")
+def count_equal(a: Tensor, b: Tensor) -> Tensor:
+    """How many elements of `a` equal the one in the same place of `b`, as a tensor of no axes.
 
-    def body(row: Row, *rest: Row | Value) -> Column:
-        *masks, scale = rest
+    The shapes must be the same. The count is an i32, which every device can compute with; an i64 for tensors of 2^31
+    elements or more. An integer and a float are equal only if they are the very same number.
+    """
+    check_tensors("count_equal", a, b)
+    if a.shape != b.shape:
+        raise ShapeError(f"count_equal takes tensors of one shape, not {a.shape} and {b.shape}")
 
-        def score(j: Value) -> Value:
-            assert isinstance(scale, Value)
-            scaled = row.f32(j) * scale
-            return scaled + masks[0].f32(j) if masks and isinstance(masks[0], Row) else scaled
+    def body(a: Value, b: Value) -> Value:
+        a, b = sorted((a, b), key=lambda each: (each.type.kind == "float", each.type.bits))
+        same = a.cast(b.type).eq(b)
+        if a.type.kind != b.type.kind:  # the integer may have been rounded
+            same &= b.cast(a.type).eq(a) & (b < 2.0 ** (a.type.bits - 1))
+        if b.type.scalar == lang.F32:
+            same &= ~lang.is_nan(b)
+        return lang.select(same, lang.const(1, lang.I32), 0)
 
-        peak = row.max(score)
-        total = row.sum(lambda j: lang.exp(score(j) - peak))
-        factor = lang.select(total.eq(0.0), 0.0, 1.0 / total)
-        return lambda j: lang.exp(score(j) - peak) * factor
-
-    operands = [x, *(spread(each, x.shape) for each in masks)]
-    return row_map("soft_max", body, x.shape, float_type(x), *operands, scalars=[real("scale", scale)], reduces=True)
+    return sum(elementwise("equal", body, dtypes.I32 if bound(a.size) < 1 << 31 else dtypes.I64, a, b))

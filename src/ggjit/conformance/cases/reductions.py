@@ -1,14 +1,14 @@
-"""Sums, norms and softmax."""
+"""Sums, means and counts."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from ggjit import ops
-from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, specialized, summed
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, computed, specialized, summed
+from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import Array
 from ggjit.conformance.inputs import Input, Shape, cycled, integers, normal
-from ggjit.ops import Tensor
 
 ODD = (3, 37)
 # Shorter than a vector, past a workgroup, and past the run that one accumulator takes.
@@ -23,18 +23,19 @@ SHAPES: tuple[tuple[Level, Shape], ...] = (
 
 
 def cases() -> Iterator[Case]:
-    for family in (_sums, _norms, _soft_max):
+    for family in (_sums, _long_and_leading, _means, _running_sums, _counts):
         yield from family()
 
 
-def _sums() -> Iterator[Case]:
-    def of_rows(x: Array) -> Near:
-        return Near(x.sum(-1, keepdims=True), summed(x.shape[-1], np.abs(x).sum(-1, keepdims=True)))
+def _of_rows(x: Array) -> Near:
+    return Near(x.sum(-1, keepdims=True), summed(x.shape[-1], np.abs(x).sum(-1, keepdims=True)))
 
+
+def _sums() -> Iterator[Case]:
     def of_all(x: Array) -> Near:
         return Near(np.asarray(x.sum()), summed(x.size, np.abs(x).sum()))
 
-    for name, op, reference in (("SUM_ROWS", ops.sum_rows, of_rows), ("SUM", ops.sum, of_all)):
+    for name, op, reference in (("SUM_ROWS", ops.sum_rows, _of_rows), ("SUM", ops.sum, of_all)):
         for level, shape in SHAPES:
             yield computed(name, level, op, reference, Input(shape))
         for x in (Input(ODD, view="transposed"), Input(ODD, view="sliced"), Input(ODD, view="broadcast")):
@@ -56,60 +57,60 @@ def _sums() -> Iterator[Case]:
     yield computed("SUM_ROWS", FULL, ops.sum_rows, lambda x: Near(x.sum(-1, keepdims=True)), many)
 
 
-def _normalized(x: Array, norm: Array) -> Near:
-    return Near(x / norm, summed(x.shape[-1], np.abs(x / norm)) + 12 * U * np.abs(x / norm))
+def _long_and_leading() -> Iterator[Case]:
+    def exactly(x: Array) -> Near:
+        return Near(x.sum(-1, keepdims=True))
+
+    small = integers(1, 9)
+    for level, shape in ((TINY, (5, 7)), (QUICK, (1061, 131)), (QUICK, (3, 9001)), (QUICK, (4, 0))):
+        yield computed("SUM_ROWS", level, ops.sum_rows, exactly, Input(shape, view="transposed", fill=small))
+    yield computed("SUM_ROWS", FULL, ops.sum_rows, exactly, Input((3, 40003), fill=small))
+    leading = specialized(lambda x: ops.sum_rows(x.T), 0)
+    yield computed("SUM_ROWS", FULL, leading, lambda x: exactly(x.T), Input((70, 37), fill=small), note="compiled")
+
+    def of_norm(x: Array) -> Near:
+        return _of_rows(x / np.sqrt((x * x).sum()))
+
+    long = Input((40003,), fill=small)
+    yield computed("SUM_ROWS", FULL, lambda x: ops.sum_rows(ops.l2_norm(x, 0)), of_norm, long, note="of a norm")
+    yield differentiated("SUM", FULL, ops.sum, np.sum, Input((3, 5)))
+    inputs = Input((2, 3, 4, 5)), Input((3, 1, 1))
+    yield differentiated("SUM_ROWS", FULL, ops.add, np.add, *inputs, by=1, note="of a bias for each channel")
 
 
-def _rms_norm(x: Array, eps: float) -> Near:
-    return _normalized(x, np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps))
-
-
-def _l2_norm(x: Array, eps: float) -> Near:
-    return _normalized(x, np.maximum(np.sqrt((x * x).sum(-1, keepdims=True)), eps))
-
-
-def _norms() -> Iterator[Case]:
-    for name, op, reference in (("RMS_NORM", ops.rms_norm, _rms_norm), ("L2_NORM", ops.l2_norm, _l2_norm)):
-        for level, shape in SHAPES:
-            yield computed(name, level, op, reference, Input(shape), eps=1e-6)
-        yield computed(name, TINY, op, reference, Input(ODD, fill=normal(0.01)), eps=0.5)
-        yield computed(name, TINY, op, reference, Input(ODD, fill=cycled([0])), eps=1e-6, note="zeros")
-        for x in (Input((2, 3, 37), view="transposed"), Input(ODD, "f16", fill=normal(1000)), Input(ODD, "bf16")):
-            yield computed(name, FULL, op, reference, x, gives=x.dtype, eps=1e-5)
-
-    def weighted(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
-        return ops.rms_norm(x * residual, 1e-5) * weight
-
-    def reference_weighted(x: Array, residual: Array, weight: Array) -> Near:
-        norm = _rms_norm(x * residual, 1e-5)
-        return Near(norm.values * weight, norm.slack * np.abs(weight))
-
-    inputs = Input((3, 576)), Input((3, 576)), Input((576,))
-    yield computed("RMS_NORM", FULL, weighted, reference_weighted, *inputs, note="fused")
-    yield computed("RMS_NORM", QUICK, specialized(weighted, 0, 1), reference_weighted, *inputs, note="compiled")
-
-
-def _softened(x: Array, mask: Array | float = 0.0, scale: float = 1.0) -> Near:
-    scores = x * scale + mask
-    seen = np.isfinite(scores)
-    peak = np.max(scores, -1, keepdims=True, where=seen, initial=-1e300)
-    weights = np.exp(scores - peak)
-    result = np.nan_to_num(weights / weights.sum(-1, keepdims=True))
-    # An error in a score is a relative error in its weight, and in the sum.
-    largest = np.max(np.abs(x * scale) + np.abs(mask), -1, keepdims=True, where=seen, initial=0)
-    return Near(result, summed(x.shape[-1], result) + (16 + 6 * largest) * U * result)
-
-
-def _soft_max() -> Iterator[Case]:
-    def causal(rng: np.random.Generator, shape: Shape) -> Array:
-        """The first row is wholly masked."""
-        return np.where(np.arange(shape[-1]) < 17 * np.arange(shape[-2])[:, None], rng.normal(size=shape), -np.inf)
+def _means() -> Iterator[Case]:
+    def reference(x: Array) -> Near:
+        total = _of_rows(x)
+        return Near(total.values / x.shape[-1], 2 * total.slack / x.shape[-1])
 
     for level, shape in SHAPES:
-        yield computed("SOFT_MAX", level, ops.soft_max, _softened, Input(shape, fill=normal(3)))
-    yield computed("SOFT_MAX", TINY, ops.soft_max, _softened, Input(ODD, fill=normal(100)), scale=-2.5)
-    for level, mask in ((TINY, "f32"), (FULL, "f16")):
-        inputs = Input((2, *ODD)), Input(ODD, mask, fill=causal)
-        yield computed("SOFT_MAX", level, ops.soft_max, _softened, *inputs, scale=0.25)
-    yield computed("SOFT_MAX", FULL, ops.soft_max, _softened, Input(ODD, "f16", "transposed"), gives="f16")
-    yield computed("SOFT_MAX", FULL, ops.soft_max, _softened, Input(ODD, view="sliced"), Input((3, 1)))
+        if shape[-1]:
+            yield computed("MEAN", level, ops.mean, reference, Input(shape))
+    yield computed("MEAN", FULL, ops.mean, reference, Input(ODD, "f16", "transposed", cycled([60000, 50000])))
+    yield computed("MEAN", FULL, ops.mean, reference, Input(ODD, "i32", fill=integers(2**30, 2**31 - 1)))
+    yield differentiated("MEAN", FULL, ops.mean, reference, Input((3, 5)))
+
+
+def _running_sums() -> Iterator[Case]:
+    def reference(x: Array) -> Near:
+        return Near(x.cumsum(-1), summed(x.shape[-1], np.abs(x).cumsum(-1)))
+
+    for level, shape in SHAPES:
+        yield computed("CUMSUM", level, ops.cumsum, reference, Input(shape))
+    yield computed("CUMSUM", TINY, ops.cumsum, reference, Input(ODD, fill=cycled([1] * 20 + [np.inf])), note="infinite")
+    yield computed("CUMSUM", QUICK, ops.cumsum, lambda x: Near(x.cumsum(-1)), Input((2, 70001), fill=integers(1, 9)))
+    yield computed("CUMSUM", FULL, ops.cumsum, reference, Input((2, *ODD), "f16", "transposed", normal(20000)))
+    large = Input(ODD, "i32", fill=integers(2**24, 2**25))
+    yield computed("CUMSUM", FULL, specialized(ops.cumsum, 0), reference, large, gives="i32", note="compiled")
+    yield differentiated("CUMSUM", FULL, ops.cumsum, reference, Input((2, 19)))
+
+
+def _counts() -> Iterator[Case]:
+    def counted(level: Level, a: Input, b: Input) -> Case:
+        return computed("COUNT_EQUAL", level, ops.count_equal, lambda a, b: Near(np.sum(a == b)), a, b, gives="i32")
+
+    near = integers(2**30, 2**30 + 2)  # all one number to an f32
+    for level, size in ((TINY, 37), (TINY, 0), (QUICK, 5003), (FULL, 70001)):
+        yield counted(level, Input((size,), "i32", fill=near), Input((size,), "i32", fill=near))
+    floats = Input((3, 70), fill=cycled([2**30, np.nan, 0.5, 2**30]))
+    yield counted(FULL, Input((3, 70), "i32", "transposed", near), floats)
