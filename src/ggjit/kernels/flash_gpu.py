@@ -5,15 +5,13 @@ are first keys, which they score for every query; then parts of a query's scores
 then dimensions, which they sum. A key that is hidden from all the queries is never read.
 """
 
-import functools
 import operator
 
 from ggjit import lang
 from ggjit.kernels.flash import FLOOR, Flash, Settings, Team, biased, capped, is_hidden
 from ggjit.kernels.grid import count, unravel, workgroup_size
 from ggjit.kernels.operands import LOWEST
-from ggjit.kernels.runs import spans
-from ggjit.lang import F32, Value
+from ggjit.lang import BOOL, F32, Value
 
 MOST_SUMS = 32  # in a thread's registers
 
@@ -47,11 +45,11 @@ def attend(problem: Flash) -> None:
     lang.barrier()
     with lang.loop(task.team.start, task.team.stop, task.threads) as first:
         lang.barrier()
-        seen = task.score(first)
+        task.score(first)
         lang.barrier()
         task.soften()
         lang.barrier()
-        task.add_values(seen)
+        task.add_values()
     lang.barrier()
     task.store()
 
@@ -88,32 +86,27 @@ class _Task:
         with lang.when(self.part.eq(0)):
             self.mask_rows[self.mine], self.slopes[self.mine] = self.team.mask_row(token, head), self.team.slope(head)
 
-    def score(self, first: Value) -> Value:
-        """Returns how many of the stretch's keys there are, up to the last that any query sees."""
-        team, numbers = self.team, range(self.count)
-        key = lang.minimum(first + self.me, team.stop - 1)
+    def score(self, first: Value) -> None:
+        team, key = self.team, lang.minimum(first + self.me, self.team.stop - 1)
         row, beyond = team.row(key), first + self.me >= team.stop
-        biases = [lang.select(beyond, LOWEST, team.bias(self.mask_rows[number], key, row)) for number in numbers]
-        shown = ~functools.reduce(operator.and_, map(is_hidden, biases))
-        totals = [lang.Var(lang.const(0.0, F32)) for _ in numbers]
-        with lang.when(shown):
-            for start, length in spans(self.key_size, 4):
-                for d in (start + offset for offset in range(length)):
-                    element = team.key(row, d)
-                    for number, total in enumerate(totals):
-                        total.value = lang.fma(self.queries[d * self.count + number], element, total.value)
-        for number, total in enumerate(totals):
-            self.scores[self.me + number * self.threads] = total.value
-        with (
-            lang.when(~self.problem.softcap.eq(0.0)),
-            lang.loop(self.me, self.count * self.threads, self.threads) as at,
-        ):
-            self.scores[at] = capped(self.scores[at], self.problem.softcap)
-        for number, bias in enumerate(biases):
+
+        def bias(number: Value) -> Value:
+            return lang.select(beyond, LOWEST, team.bias(self.mask_rows[number], key, row))
+
+        shown = lang.Var(lang.const(False, BOOL))
+        with lang.loop(self.count) as number:
+            shown.value |= ~is_hidden(bias(number))
+        self.rows[self.me] = lang.select(shown.value, row, -1)
+        totals = [lang.Var(lang.const(0.0, F32)) for _ in range(self.count)]
+        with lang.loop(lang.select(shown.value, self.key_size, 0)) as d:
+            element = team.key(row, d)
+            for each, total in enumerate(totals):
+                total.value = lang.fma(self.queries[d * self.count + each], element, total.value)
+        for each, total in enumerate(totals):
+            self.scores[self.me + each * self.threads] = total.value
+        with lang.loop(self.count) as number:
             at = self.me + number * self.threads
-            self.scores[at] = biased(self.scores[at], bias, self.slopes[number])
-        self.rows[self.me] = lang.select(shown, row, -1)
-        return lang.across_threads(lang.select(shown, self.me + 1, 0).cast(lang.I32), lang.maximum)
+            self.scores[at] = biased(capped(self.scores[at], self.problem.softcap), bias(number), self.slopes[number])
 
     def soften(self) -> None:
         start, stop = self.mine * self.threads + self.part, (self.mine + 1) * self.threads
@@ -132,11 +125,11 @@ class _Task:
         with lang.when(self.part.eq(0)):
             self.shrinks[self.mine] = shrink
 
-    def add_values(self, seen: Value) -> None:
+    def add_values(self) -> None:
         for number, sums in enumerate(self.sums):
             for each in sums:
                 each.value *= self.shrinks[number]
-        with lang.loop(seen) as slot, lang.when(self.rows[slot] >= 0):
+        with lang.loop(self.threads) as slot, lang.when(self.rows[slot] >= 0):
             values = [self.team.value(self.rows[slot], lang.minimum(d, self.value_size - 1)) for d in self.dims]
             for number, sums in enumerate(self.sums):
                 weight = self.scores[slot + number * self.threads]
@@ -145,12 +138,13 @@ class _Task:
                     each.value = lang.select(weight < 0.0, each.value, added) if self.problem.hides else added
 
     def store(self) -> None:
-        out, size = self.problem.out, self.value_size
+        out, size, here = self.problem.out, self.value_size, lang.minimum(self.all - self.first, self.count)
         weight = lang.across_threads(self.weight.value, operator.add, self.sharing)
-        with lang.when(self.part.eq(0) & (self.first + self.mine < self.all)):
+        with lang.when(self.part.eq(0) & (self.mine < here)):
             result = self.team.result(*self._query(self.mine))
             out[result, size], out[result, size + 1] = self.peak.value, weight
-        for number, sums in enumerate(self.sums):
-            for d, each in zip(self.dims, sums, strict=True):
-                with lang.when((d < size) & (self.first + number < self.all)):
-                    out[self.team.result(*self._query(number)), d] = each.value
+        for place, d in enumerate(self.dims):  # through the thread's own slots, so that a loop can store them
+            for each, sums in enumerate(self.sums):
+                self.scores[self.me + each * self.threads] = sums[place].value
+            with lang.loop(lang.select(d < size, here, 0)) as number:
+                out[self.team.result(*self._query(number)), d] = self.scores[self.me + number * self.threads]

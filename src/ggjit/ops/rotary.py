@@ -127,13 +127,14 @@ def _turned(
         def turned(j: Value) -> Value:
             own = j - start
             if apart:
-                partner = lang.choose(own < half, lambda: x.f32(j + half), lambda: x.f32(j - half))
+                partner = lang.choose(_below(own, half), lambda: x.f32(j + half), lambda: x.f32(j - half))
             else:
                 partner = x.f32(j + 1 - j % 2 * 2)
             return lang.fma(partner, sines[own], x.f32(j) * cosines[own])
 
         def partly(j: Value) -> Value:
-            return lang.choose((j >= start) & (j < start + width), lambda: turned(j), lambda: x.f32(j))
+            inside = _below(j, start + width) & ~_below(j, start) if start else _below(j, width)
+            return lang.choose(inside, lambda: turned(j), lambda: x.f32(j))
 
         return turned if whole else partly
 
@@ -141,6 +142,12 @@ def _turned(
     factors = index_map("rope_angles", factor, shape, dtypes.F32, rates, indices=places, scalars=gains)
     cosines, sines = (spread(factors[:, which : which + 1], (*x.shape[:-1], width)) for which in (0, 1))
     return row_map("rope", turn, x.shape, float_type(x), x, cosines, sines)
+
+
+def _below(j: Value, limit: int) -> Value:
+    """j < limit. Where the limit lies between vectors, this is one comparison for all the lanes."""
+    step = math.gcd(limit, 64)
+    return j // step < limit // step
 
 
 def _mode(mode: str | int) -> str:
