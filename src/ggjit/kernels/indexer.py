@@ -48,8 +48,9 @@ def score(
     with alone((sequences, lang.ceil_div(tokens, TOKENS), lang.ceil_div(count, width))) as (b, down, across):
         tile, results, first = lang.array(F32, size * width), lang.array(F32, width), across * width
         with lang.loop(width) as n, lang.loop(0, size, run) as start:
-            d = lang.ramp(start, run)
-            tile[d * width + n] = k.row((b, lang.minimum(first + n, count - 1))).f32(d)
+            elements = k.row((b, lang.minimum(first + n, count - 1))).f32(lang.ramp(start, run))
+            for lane in range(run):
+                tile[(start + lane) * width + n] = elements[lane]
         with lang.loop(down * TOKENS, lang.minimum(down * TOKENS + TOKENS, tokens)) as token:
             results[lang.ramp(0, width)] = total(b, token, lambda d: tile[lang.ramp(d * width, width)], width, 1)
             masks = m.row((b % m.shape[0], token))

@@ -92,15 +92,18 @@ def batch(output: Source, state: Source, *rest: Any, heads: Heads, streams: int,
     operands = [Operand(source) for source in rest[: streams + has_ids]]
     snapshots, *scalars = map(scalar, rest[streams + has_ids :])
     (sequences, tokens, count, _), area = operands[0].shape, heads.keys * heads.values
-    width = heads.keys if heads.rule.keys_last else heads.values
+    width, tiled = heads.keys if heads.rule.keys_last else heads.values, heads.rule.tiled
 
     def run(sequence: Value, head: Value) -> Run:
         slot = checked(operands[-1][sequence], first.shape[0]) if has_ids else sequence
 
         def outer(operand: Operand) -> Callable[[Value], Values]:
+            if operand is operands[0]:
+                return lambda token: (sequence, token, head)
             batches, _, own, _ = operand.shape
-            row = head % own if heads.rule.tiled else head // (count // own)
-            group = sequence // (sequences // batches)
+            # A head may be so small that dividing costs as much as its token does.
+            row = lang.choose(own.eq(count), lambda: head, lambda: head % own if tiled else head // (count // own))
+            group = lang.choose(batches.eq(sequences), lambda: sequence, lambda: sequence // (sequences // batches))
             return lambda token: (group, token, row)
 
         def load(at: Values) -> Value:
@@ -177,7 +180,7 @@ def _on_vectors(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: V
 
         def each_element(visit: Callable[[Values, Value], None]) -> None:
             rows, columns = (size, heads.keys) if rule.keys_last else (heads.keys, size)
-            step = key_lanes * value_lanes
+            step = math.gcd(columns, 4 * caps.lanes)
             with lang.loop(rows) as row, lang.loop(0, columns, step) as first:
                 column = lang.ramp(first, step)
                 visit((base + row, column) if rule.keys_last else (row, base + column), row * columns + column)

@@ -22,6 +22,7 @@ from ggjit.ops.define import (
     check_fixed,
     check_indices,
     check_tensors,
+    elementwise,
     filled,
     real,
     spread,
@@ -55,13 +56,13 @@ def _fading(state: Value, decay: Value, key: Value, value: Value) -> tuple[Value
     return new, new
 
 
-def _step_size(dt: Row) -> Value:
-    raw = dt.f32(0)
+def _step_size(dt: Value) -> Value:
+    raw = dt.cast(F32)
     return lang.select(raw > 20.0, raw, lang.log1p(lang.exp(raw)))
 
 
 def _mamba_1(x: Row, dt: Row, a: Row, b: Row, c: Row) -> Update:
-    step = _step_size(dt)
+    step = dt.f32(0)
     return Update(
         lambda i: (c.f32(i), lang.exp(step * a.f32(i)), b.f32(i)),
         lambda j, _: (x.f32(j) * step,),
@@ -70,7 +71,7 @@ def _mamba_1(x: Row, dt: Row, a: Row, b: Row, c: Row) -> Update:
 
 
 def _mamba_2(x: Row, dt: Row, a: Row, b: Row, c: Row) -> Update:
-    step = _step_size(dt)
+    step = dt.f32(0)
     decay = lang.exp(step * a.f32(0))
     return Update(
         lambda i: (c.f32(i), b.f32(i)),
@@ -106,7 +107,8 @@ def ssm_scan(
     if s.shape[0] == 0 and x.shape[0] != 0:
         raise RangeError(f"ssm_scan: every id is out of range for states of shape {s.shape}")
     rule = Rule(_mamba_2 if A.shape[1] == 1 else _mamba_1)
-    streams = [x, dt[..., None], spread(A, (*x.shape[:2], *A.shape)), B, C]
+    steps = elementwise("step_size", _step_size, dtypes.F32, dt)  # apart, where heads are the lanes
+    streams = [x, steps[..., None], spread(A, (*x.shape[:2], *A.shape)), B, C]
     return _recur("ssm_scan", rule, s, streams, snapshots=K, ids=picks)
 
 
