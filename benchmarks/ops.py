@@ -19,7 +19,7 @@ from op_cases import Case
 
 import ggjit as gg
 from ggjit.backends.system import usable_cores
-from ggjit.graph import realize
+from ggjit.graph import Program, realize
 
 ROUNDS, ROUND_SECONDS = 5, 0.05
 SETTLE_SECONDS = 0.03  # for the other side's workers to stop spinning
@@ -40,6 +40,11 @@ def seconds(run: Callable[[], object]) -> float:
 
 def prepared(case: Case, inputs: list[gg.Tensor], threads: int) -> Callable[[], object]:
     """The first input of a product is a constant, as a model's weights are, so that it is repacked only once."""
+    if not inputs:  # a compiled function would work it out once
+        node = case.ours()._ref.node
+        alone = Program(node.device, [], [node])
+        results = alone.allocate_outputs({})
+        return lambda: alone.run([], {}, threads, results)
     constants = inputs[:1] if case.op.startswith("MUL_MAT") else []
     arguments, donate = inputs[len(constants) :], [number - len(constants) for number in case.donate]
     program = gg.compile(lambda *xs: case.ours(*constants, *xs), donate).program(*arguments)._parts[0]

@@ -99,10 +99,19 @@ class BlockFormat(DType):
         return self.scale(block) if subscale is None else self.scale(block) * subscale.cast(F32)
 
     def element(self, block: Block, at: Value) -> Value:
-        code = lang.byte(self.codes(block, at // 4), (at % 4).cast(U32), self.lowest < 0)
-        value = self.step(block, at // self.group) * (code - self.zero).cast(F32)
+        value = self.step(block, at // self.group) * (self._code(block, at) - self.zero).cast(F32)
         offset = self.offset(block, at // self.group)
         return value if offset is None else value + offset
+
+    def _code(self, block: Block, at: Value) -> Value:
+        first, offsets = at.spread or (at, ())
+        if at.lanes % 4 or first.multiple % 4 or offsets != tuple(range(at.lanes)):
+            return lang.byte(self.codes(block, at // 4), (at % 4).cast(U32), self.lowest < 0)
+        # Whole quads: each word is decoded once, and widening loads spread its bytes over the lanes.
+        quads = lang.ramp(0, at.lanes // 4)
+        words = lang.array(U32, quads.lanes)
+        words[quads] = self.codes(block, quads + first // 4)
+        return words.buffer.load((lang.I32 if self.lowest < 0 else U32).vector(at.lanes), 0, 1).bitcast(lang.I32)
 
 
 def reciprocal(x: Value) -> Value:

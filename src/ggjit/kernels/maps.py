@@ -9,11 +9,14 @@ from ggjit import lang
 from ggjit.dtypes import BlockFormat, Scalar, StoredBlock
 from ggjit.dtypes.encoding import Run
 from ggjit.kernels.grid import Share, gather, has_workgroups, share
-from ggjit.kernels.operands import Column, Operand, Row, View
+from ggjit.kernels.operands import Column, Operand, Row, View, scalar
 from ggjit.kernels.sources import Computed, Source, Stored, parts
 from ggjit.lang import Index, Value
 
 BUNDLE = 1024  # elements in short rows that make one task on a CPU: enough to hide the divisions that find the first
+DECODED = 32  # elements of a block format that a CPU decodes together: as many as share a scale in most
+
+Store = Callable[[Value, Value], None]
 
 
 @contextmanager
@@ -36,30 +39,47 @@ def store_run(target: View, outer: Sequence[Value], source: Source, mine: Share,
     def store(column: Value, value: Value) -> None:
         target.store_bits((*outer, column), value)
 
-    if has_workgroups() or not _is_plain_copy(target.source, source):
+    everything, lanes = [target.source, *parts(source)], lang.capabilities().lanes
+    if has_workgroups() or not all(map(_streams, everything)):
         mine.each(bits, store)
+    elif any(part.dtype.block > 1 for part in everything):
+        _widely(mine, DECODED, bits, store)
+    elif all(part.formula.moves for part in everything if isinstance(part, Computed)):
+        _copy(mine.start, mine.stop, lanes * max(4 // target.dtype.size, 1), bits, store)
     else:
-        _copy(mine.start, mine.stop, lang.capabilities().lanes * max(4 // target.dtype.size, 1), bits, store)
+        _widely(mine, 2 * lanes, bits, store)
 
 
-def _copy(start: Value, stop: Value, lanes: int, bits: Column, store: Callable[[Value, Value], None]) -> None:
+def _streams(part: Source) -> bool:
+    """Whether adjacent columns are sure to be adjacent in memory, so that a wide vector is not a wide gather."""
+    if isinstance(part, Stored):
+        return part.strides[-1] in (0, 1) and scalar(part.offset).multiple % part.dtype.block == 0
+    return isinstance(part, Computed) and (part.formula.kind != "index" or part.formula.by_row or not part.operands)
+
+
+def _widely(mine: Share, lanes: int, bits: Column, store: Store) -> None:
+    """`Share.each` that begins with several registers at a time, in a loop that has no test for the tail."""
+    count = mine.stop - mine.start
+    whole = count // lanes * lanes
+    with lang.loop(mine.start, mine.start + whole, lanes) as first:
+        _vector(first, lanes, bits, store)
+    if count.multiple % lanes:
+        replace(mine, start=mine.start + whole).each(bits, store)
+
+
+def _copy(start: Value, stop: Value, lanes: int, bits: Column, store: Store) -> None:
     """`lang.strips` in which the last vector overlaps the one before, so that only a short run has a tail."""
-    with lang.when(stop - start >= lanes), lang.loop(start, stop, lanes) as column:
-        first = lang.minimum(column, stop - lanes)
-        lang.strips(first, first + lanes, lanes, bits, store)
-    with lang.when(stop - start < lanes):
+    with lang.when(stop - start >= lanes):
+        with lang.loop(start, stop - lanes, lanes) as first:
+            _vector(first, lanes, bits, store)
+        _vector(stop - lanes, lanes, bits, store)
+    with lang.otherwise():
         lang.strips(start, stop, max(lanes // 4, 1), bits, store)
 
 
-def _is_plain_copy(output: Source, source: Source) -> bool:
-    return all(
-        isinstance(part.dtype, Scalar) and part.strides[-1] in (0, 1)
-        if isinstance(part, Stored)
-        else isinstance(part, Computed)
-        and part.formula.moves
-        and (part.formula.kind == "element" or part.formula.by_row)
-        for part in (output, *parts(source))
-    )
+def _vector(first: Value, lanes: int, bits: Column, store: Store) -> None:
+    """Through `strips`, in case a formula chooses."""
+    lang.strips(0, lanes, lanes, lambda at: bits(at + first), lambda at, value: store(at + first, value))
 
 
 def fill(output: Source, source: Source) -> None:

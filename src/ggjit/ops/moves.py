@@ -27,7 +27,8 @@ from ggjit.ops.define import (
     with_gradient,
 )
 
-WIDE = 16  # columns, from which on a sum of rows has more to do in parallel across them than down them
+# A thread sums a column of tiles alone if there are this many columns, and no more tiles than one f32 sums accurately.
+WIDE, DEEP = 16, 4096
 
 ENCODE = Schedule("encode", maps.encode)
 COPY_BLOCKS = Schedule("copy_blocks", maps.copy_blocks, moves=True)
@@ -58,7 +59,15 @@ def unchanged(gradient: Tensor) -> Tensor:
 
 def zeros_for(gradient: Tensor, shape: Shape) -> Tensor:
     """Zeros in the type in which such a gradient is summed."""
-    return convert(filled(gradient, 0.0, shape), dtypes.F64 if gradient.dtype is dtypes.F64 else dtypes.F32)
+    return convert(
+        at_run_time(filled(gradient, 0.0, shape), gradient), dtypes.F64 if gradient.dtype is dtypes.F64 else dtypes.F32
+    )
+
+
+def at_run_time(generated: Tensor, like: Tensor) -> Tensor:
+    """Has a compiled function that traces `like` make a tensor in each run: that is cheaper than reading a constant."""
+    generated._ref.node.traced |= like._ref.node.traced and 0 not in generated.shape
+    return generated
 
 
 def placed(part: Tensor, x: Tensor) -> Tensor:
@@ -178,7 +187,7 @@ def untiled(x: Tensor, shape: Shape) -> Tensor:
 
 def _sum_middle(x: Tensor) -> Tensor:
     """(A, N, K) -> (A, K), or the same with an axis of 1."""
-    if bound(x.shape[2]) < WIDE:
+    if bound(x.shape[2]) < WIDE or bound(x.shape[1]) > DEEP:
         return ops.sum_rows(x.permute(0, 2, 1))
     dtype = dtypes.F64 if x.dtype is dtypes.F64 else dtypes.F32
     return apply(SUM_TILES, (x.shape[0], x.shape[2]), dtype, [(x, Read.STORED)])

@@ -17,7 +17,7 @@ from ggjit.ops.core import Tensor
 from ggjit.ops.creation import beside
 from ggjit.ops.define import as_shape, check_tensors, element_type, generated, index_map, real, with_gradient
 from ggjit.ops.elements import element
-from ggjit.ops.moves import repeat
+from ggjit.ops.moves import at_run_time, repeat
 
 # In the order of ggml's enum: which side of the diagonal is kept, and how far from it that begins.
 TRIANGLES = {"upper_diag": (1, 0), "upper": (1, 1), "lower_diag": (-1, 0), "lower": (-1, 1)}
@@ -30,7 +30,8 @@ def fill(x: Tensor, c: float) -> Tensor:
     number = element("fill's number", c, dtype)
     if dtype.size == 8:  # a kernel's scalar arguments have 32 bits
         return repeat(beside(number, x, dtype), x)
-    return generated("fill", lambda _, number: number, x.shape, dtype, x._ref.node.device, [number])
+    result = generated("fill", lambda _, number: number, x.shape, dtype, x._ref.node.device, [number])
+    return at_run_time(result, x)
 
 
 def arange(

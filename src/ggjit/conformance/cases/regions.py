@@ -77,8 +77,8 @@ def _writes() -> Iterator[Case]:
         "ACC", FULL, ops.acc, _acc, Input((30,)), Input((4, 9)), strides=(4, 1), offset=2, note="overlapping"
     )
 
-    def quantized(*xs: Array, **options: Any) -> Near:
-        return Near(_set(*xs, **options))
+    def quantized(a: Array, b: Array, **options: Any) -> Near:
+        return Near(_set(a, b, **options))
 
     a, b = Input((3, 96), "q8_0"), Input((2, 64), fill=_eighths(32))
     yield computed("SET", FULL, ops.set, quantized, a, b, gives="q8_0", strides=(96, 1), offset=128)

@@ -79,7 +79,7 @@ REFERENCES: dict[str, tuple[Callable[..., Near], list[float]]] = {
     "EXPM1": (lambda x: near(np.expm1(x)), INFINITE),
     "ELU": (lambda x: near(np.where(x > 0, x, np.expm1(x))), INFINITE),
     "SOFTPLUS": (lambda x: near(np.logaddexp(0, x)), INFINITE),
-    "LEAKY_RELU": (lambda x, negative_slope: near(np.where(x > 0, x, x * negative_slope)), INFINITE),
+    "LEAKY_RELU": (lambda x, negative_slope: near(np.maximum(x, 0) + np.minimum(x, 0) * negative_slope), INFINITE),
     "XIELU": (_xielu, FINITE),
     "GELU": (gelu, FINITE),
     "GELU_ERF": (gelu_erf, FINITE),
