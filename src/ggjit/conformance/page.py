@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from ggjit import ops
 from ggjit.conformance.surface import FAMILIES, OPS, support
 from ggjit.conformance.sweep import Outcome
 
@@ -14,7 +17,8 @@ UNCHECKED = "not checked"
 INTRODUCTION = """\
 # Ops
 
-Each of ggml's ops, and how much of it ggjit has on each backend. [tensors.md](tensors.md) says how to call them.
+Each of ggml's ops, its call in `ggjit`, and its state on each backend. `help(gg.rope)` gives the whole of an op's
+description, and [tensors.md](tensors.md) what all ops have in common.
 
 - **full**: it takes every type and option that ggml's CPU backend takes, and all its cases pass. Arithmetic on f64 and
   i64 is not counted: a device without it must raise `UnsupportedError`.
@@ -51,9 +55,21 @@ def with_column(page: str, column: str, how: str, outcomes: Sequence[Outcome]) -
 
     parts = [INTRODUCTION, _table(["Backend", "Checked on", "Full", "Partial", "None"], map(totals, COLUMNS))]
     for family, names in FAMILIES.items():
-        lines = [[op, *(cell(op, name) for name in COLUMNS)] for op in names.upper().split()]
-        parts += [f"## {family}\n", _table(["Op", *COLUMNS], lines)]
+        lines = [[op, *(cell(op, name) for name in COLUMNS), _call(op.lower())] for op in names.upper().split()]
+        parts += [f"## {family}\n", _table(["Op", *COLUMNS, "Call"], lines)]
     return "\n".join(parts)
+
+
+def _call(name: str) -> str:
+    """An op's signature, and the first paragraph of its docstring."""
+    if name.endswith("_back"):
+        return "Through `grad`."
+    function = getattr(ops, name)
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    summary = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
+    # Markdown would read a bar as the cell's end, and two stars as emphasis.
+    summary = re.sub(r"`[^`]*`|(\*)(?=\S)", lambda found: "\\*" if found[1] else found[0], summary).replace("|", "\\|")
+    return f"`{name}{inspect.Signature(bare)}` {summary}"
 
 
 def checked_on(page: str, column: str) -> str:
