@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
+from ggjit import kernel
 from ggjit.backends import devices
 from ggjit.errors import (
     ArgumentError,
@@ -226,6 +227,7 @@ __all__ = [
     "hardswish",
     "im2col",
     "im2col_3d",
+    "kernel",
     "l2_norm",
     "leaky_relu",
     "lightning_indexer",
