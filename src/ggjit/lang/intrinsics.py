@@ -6,7 +6,7 @@ from ggjit.lang.builder import current
 from ggjit.lang.control import barrier, thread, when, workgroup
 from ggjit.lang.ir import F32, I32, U32, Op
 from ggjit.lang.memory import array
-from ggjit.lang.values import Value, const, lanewise, minimum, select, shuffle
+from ggjit.lang.values import Value, const, lanewise, minimum, ramp, select, shuffle
 
 Combine = Callable[[Value, Value], Value]
 
@@ -77,7 +77,7 @@ def across_lanes(value: Value, combine: Combine) -> Value:
 
 
 def across_threads(value: Value, combine: Combine, group: int | None = None) -> Value:
-    """Combines a scalar over each `group` adjacent threads (all by default), and gives every one of them the result.
+    """Combines a value over each `group` adjacent threads (all by default), and gives every one of them the result.
 
     The whole workgroup must reach this call together. `group` is a power of two.
     """
@@ -88,14 +88,14 @@ def across_threads(value: Value, combine: Combine, group: int | None = None) -> 
     # What a subgroup cannot reach goes through shared memory, up to eight partial results in each round.
     while near < group:
         parts, me = min(group // near, 8), thread()
-        partial = array(value.type, workgroup() // near, "shared")
+        partial, lanes = array(value.type.scalar, workgroup() // near * value.lanes, "shared"), value.lanes
         barrier()  # in a loop, the reads of the pass before must be over
         with when((me % near).eq(0)):
-            partial[me // near] = value
+            partial[me // near * lanes] = value
         barrier()
         first = me // (near * parts) * parts
-        value = partial[first]
+        value = partial[ramp(first * lanes, lanes)]
         for part in range(1, parts):
-            value = combine(value, partial[first + part])
+            value = combine(value, partial[ramp((first + part) * lanes, lanes)])
         near *= parts
     return value
