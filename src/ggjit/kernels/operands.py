@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,23 +44,39 @@ class Row:
 
     def reduce(self, term: Column, combine: lang.Combine, neutral: Value) -> Value:
         """Combines `term(column)` over the row. Where threads cooperate, the whole workgroup takes part."""
-        total = lang.Var(neutral)
+        return self._reduce_each([term], combine, neutral)[0]
+
+    def _reduce_each(self, terms: Sequence[Column], combine: lang.Combine, neutral: Value) -> list[Value]:
         if lang.capabilities().shared_bytes:
+            together = lang.Var(lang.splat(neutral, len(terms)))
             with lang.loop(lang.thread(), self.size, lang.workgroup()) as column:
-                total.value = combine(total.value, term(column))
-            return lang.across_threads(total.value, combine)
-        lanes = lang.capabilities().lanes
+                together.value = combine(together.value, lang.pack([term(column) for term in terms]))
+            results = lang.across_threads(together.value, combine)
+            return [results[number] for number in range(len(terms))]
+        totals, lanes = [lang.Var(neutral) for _ in terms], lang.capabilities().lanes
         lanes *= 2 if lanes > 1 else 1  # two registers hide the adder's latency
         with lang.loop(0, self.size, RUN) as start:
-            partial = {count: lang.Var(lang.splat(neutral, count)) for count in (1, lanes)}
+            partial = {count: [lang.Var(lang.splat(neutral, count)) for _ in terms] for count in (1, lanes)}
+            values: list[Value] = []
 
-            def add(_: Value, value: Value) -> None:
-                partial[value.lanes].value = combine(partial[value.lanes].value, value)
+            def compute(column: Value) -> Value:
+                values[:] = [lang.splat(term(column), column.lanes) for term in terms]
+                return column
 
-            lang.strips(start, lang.minimum(start + RUN, self.size), lanes, term, add)
-            for each in partial.values():
-                total.value = combine(total.value, lang.across_lanes(each.value, combine))
-        return total.value
+            def add(column: Value, _: Value) -> None:
+                for each, value in zip(partial[column.lanes], values, strict=True):
+                    each.value = combine(each.value, value)
+
+            lang.strips(start, lang.minimum(start + RUN, self.size), lanes, compute, add)
+            for count, its in partial.items():
+                with lang.when(self.size >= count) if count > 1 else nullcontext():
+                    for total, each in zip(totals, its, strict=True):
+                        total.value = combine(total.value, lang.across_lanes(each.value, combine))
+        return [total.value for total in totals]
+
+    def sums(self, *terms: Column) -> list[Value]:
+        """Several f32 sums in one pass."""
+        return self._reduce_each(terms, operator.add, lang.const(0, lang.F32))
 
     def sum(self, term: Column, type: lang.Type = lang.F32) -> Value:
         return self.reduce(term, operator.add, lang.const(0, type))

@@ -23,14 +23,19 @@ def largest(type: Type) -> Value:
     return lang.const((1 << type.bits - 1) - 1, type.scalar)
 
 
+def is_nan(value: Value) -> Value:
+    type = Type("int", value.type.bits)
+    return value.bitcast(type) & largest(type) > (0x7F800000 if type.bits == 32 else 0x7FF << 52)
+
+
 def key(value: Value, flip: Value) -> Value:
     """An integer in the number's order, or if `flip` is -1 in the opposite one. NaN is last in both."""
     type = Type("int", value.type.bits)
     if value.type.kind != "float":
         return value ^ flip.cast(type)
-    bits, infinity = value.bitcast(type), 0x7F800000 if type.bits == 32 else 0x7FF << 52
+    bits = value.bitcast(type)
     magnitude, sign = bits & largest(type), bits >> type.bits - 1 ^ flip.cast(type)
-    return lang.select(magnitude > infinity, largest(type), (magnitude ^ sign) - sign)  # so that -0 is 0
+    return lang.select(is_nan(value), largest(type), (magnitude ^ sign) - sign)  # so that -0 is 0
 
 
 def _one(condition: Value, type: Type) -> Value:
@@ -128,19 +133,30 @@ def merge(output: Source, source: Source, size: Any, span: Any, kept: Any, steps
         right = left + lang.minimum(old, rest)
         end = right + lang.clamp(rest - span, 0, old)
         stop = lang.minimum(lang.minimum(end - left, new), done + stretch)
-        with lang.when(done < stop):
+
+        def bisected(done: Value) -> Value:
+            """Where the left run has got to, once `done` keys are merged."""
             low, high = lang.Var(lang.maximum(done - (end - right), 0)), lang.Var(lang.minimum(done, right - left))
             with lang.loop(steps), lang.when(low.value < high.value):
                 middle = (low.value + high.value) // 2
                 more = keys[left + middle] <= keys[right + done - 1 - middle]
                 low.value, high.value = lang.select(more, middle + 1, low.value), lang.select(more, high.value, middle)
-            first = lang.Var(left + low.value)
-            with lang.loop(done, stop) as at:
-                i = first.value
-                j = right + left + at - i
-                # Arithmetic in place of selects, which a compiler may turn into branches that cannot be predicted.
-                ahead = keys[lang.minimum(i, right - 1)] <= keys[lang.minimum(j, end - 1)]
-                from_left = _one((j >= end) | ((i < right) & ahead), i.type)
-                taken = j + (i - j & -from_left)
-                target[0, row, pair * new + at], target[1, row, pair * new + at] = keys[taken], columns[taken]
-                first.value = i + from_left
+            return left + low.value
+
+        def advanced(i: Value, at: Value) -> Value:
+            # Arithmetic in place of selects, which a compiler may turn into branches that cannot be predicted.
+            j = right + left + at - i
+            ahead = keys[lang.minimum(i, right - 1)] <= keys[lang.minimum(j, end - 1)]
+            from_left = _one((j >= end) | ((i < right) & ahead), i.type)
+            taken = j + (i - j & -from_left)
+            target[0, row, pair * new + at], target[1, row, pair * new + at] = keys[taken], columns[taken]
+            return i + from_left
+
+        with lang.when(done < stop):
+            # Each key waits for the comparison before it, so a CPU merges both halves of its stretch side by side.
+            count = stop - done if has_workgroups() else (stop - done + 1) // 2
+            starts = [done] if has_workgroups() else [done, stop - count]
+            cursors = [lang.Var(bisected(start)) for start in starts]
+            with lang.loop(count) as step:
+                for start, cursor in zip(starts, cursors, strict=True):
+                    cursor.value = advanced(cursor.value, start + step)

@@ -5,23 +5,23 @@ All are computed in f32; f16 and bf16 results keep their type.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph import Dim, Shape, Size
 from ggjit.graph.dims import quotient
+from ggjit.kernels import flash
 from ggjit.kernels.operands import Column, Row
 from ggjit.lang import F32, Value
 from ggjit.ops.core import Tensor, detached
-from ggjit.ops.creation import beside
 from ggjit.ops.define import (
     Body,
     check_fixed,
     check_tensors,
     float_type,
+    generated,
     real,
     row_map,
     spread,
@@ -44,27 +44,28 @@ def _normalized(name: str, body: Body, backwards: Body, x: Tensor, eps: float) -
 
 
 def _dot(a: Row, b: Row) -> Value:
-    return a.sum(lambda j: a.f32(j) * b.f32(j))
+    return a.sum(_times(a.f32, b.f32))
 
 
-def _mean(row: Row, term: Column) -> Value:
-    return row.sum(term) / row.size.cast(F32)
+def _means(row: Row, *terms: Column) -> list[Value]:
+    return [total / row.size.cast(F32) for total in row.sums(*terms)]
 
 
-def _inverse_rms(row: Row, term: Column, eps: Value) -> Value:
-    return 1.0 / lang.sqrt(_mean(row, lambda j: term(j) * term(j)) + eps)
+def _times(a: Column, b: Column) -> Column:
+    return lambda j: a(j) * b(j)
 
 
 def rms_norm(x: Tensor, eps: float) -> Tensor:
     """x / sqrt(mean(x²) + eps), over the last axis."""
 
     def body(row: Row, eps: Value) -> Column:
-        factor = _inverse_rms(row, row.f32, eps)
+        factor = 1.0 / lang.sqrt(_dot(row, row) / row.size.cast(F32) + eps)
         return lambda j: row.f32(j) * factor
 
     def backwards(g: Row, row: Row, eps: Value) -> Column:
-        factor = _inverse_rms(row, row.f32, eps)
-        along = _dot(g, row) / row.size.cast(F32) * factor * factor
+        square, product = _means(row, _times(row.f32, row.f32), _times(g.f32, row.f32))
+        factor = 1.0 / lang.sqrt(square + eps)
+        along = product * factor * factor
         return lambda j: (g.f32(j) - row.f32(j) * along) * factor
 
     return _normalized("rms_norm", body, backwards, x, eps)
@@ -78,34 +79,39 @@ def l2_norm(x: Tensor, eps: float) -> Tensor:
         return lambda j: row.f32(j) * factor
 
     def backwards(g: Row, row: Row, eps: Value) -> Column:
-        length = lang.sqrt(_dot(row, row))
-        factor = 1.0 / lang.maximum(eps, length)
-        along = lang.select(length < eps, 0.0, _dot(g, row) * factor * factor)
+        square, product = row.sums(_times(row.f32, row.f32), _times(g.f32, row.f32))
+        factor = 1.0 / lang.maximum(eps, lang.sqrt(square))
+        along = lang.select(lang.sqrt(square) < eps, 0.0, product * factor * factor)
         return lambda j: (g.f32(j) - row.f32(j) * along) * factor
 
     return _normalized("l2_norm", body, backwards, x, eps)
 
 
-def _centered(row: Row) -> Column:
-    """The row less its mean. A large mean has a rounding error as large as the deviations, so that is taken off too."""
-    rough = _mean(row, row.f32)
-    rest = _mean(row, lambda j: row.f32(j) - rough)
-    return lambda j: row.f32(j) - rough - rest
+def _nearly_centered(row: Row) -> Column:
+    """The row less its mean, whose rounding error may be as large as the deviations, and must be taken off too."""
+    (mean,) = _means(row, row.f32)
+    return lambda j: row.f32(j) - mean
+
+
+def _inverse_deviation(mean: Value, mean_square: Value, eps: Value) -> Value:
+    return 1.0 / lang.sqrt(lang.maximum(0.0, mean_square - mean * mean) + eps)
 
 
 def norm(x: Tensor, eps: float) -> Tensor:
     """(x - mean(x)) / sqrt(variance(x) + eps), over the last axis: a layer norm without its weight and bias."""
 
     def body(row: Row, eps: Value) -> Column:
-        centered = _centered(row)
-        factor = _inverse_rms(row, centered, eps)
-        return lambda j: centered(j) * factor
+        near = _nearly_centered(row)
+        rest, square = _means(row, near, _times(near, near))
+        factor = _inverse_deviation(rest, square, eps)
+        return lambda j: (near(j) - rest) * factor
 
     def backwards(g: Row, row: Row, eps: Value) -> Column:
-        centered = _centered(row)
-        factor, shift = _inverse_rms(row, centered, eps), _mean(g, g.f32)
-        along = _mean(g, lambda j: g.f32(j) * centered(j)) * factor * factor
-        return lambda j: (g.f32(j) - shift - centered(j) * along) * factor
+        near = _nearly_centered(row)
+        rest, square, shift, product = _means(row, near, _times(near, near), g.f32, _times(g.f32, near))
+        factor = _inverse_deviation(rest, square, eps)
+        along = (product - shift * rest) * factor * factor
+        return lambda j: (g.f32(j) - shift - (near(j) - rest) * along) * factor
 
     return _normalized("norm", body, backwards, x, eps)
 
@@ -160,7 +166,8 @@ def soft_max(
         if mask is None:
             raise ArgumentError("soft_max: max_bias scales the mask, so it needs one")
         check_fixed("soft_max with max_bias", heads)
-        slopes = beside(_slopes(heads, float(max_bias)).reshape(per_head), x)
+        scalars = [1 << max(heads.bit_length() - 1, 0), float(max_bias)]
+        slopes = generated("slopes", _slope, (heads,), dtypes.F32, x._ref.node.device, scalars).reshape(per_head)
     if sinks is not None:
         check_tensors("soft_max", sinks)
         if sinks.shape != (heads,):
@@ -181,9 +188,8 @@ def soft_max(
     return _softened(split(x), split(mask), slopes, sinks, scale).reshape(x.shape)
 
 
-def _slopes(heads: int, max_bias: float) -> Any:
-    power, head = 1 << max(heads.bit_length() - 1, 0), np.arange(heads)
-    return np.exp2(-max_bias / power * np.where(head < power, head + 1, head - power + 0.5)).astype(np.float32)
+def _slope(at: Sequence[Value], power: Value, max_bias: Value) -> Value:
+    return flash.slope(at[0], power, max_bias)
 
 
 def _fitted(mask: Tensor, shape: Shape) -> tuple[Tensor, list[Size | None]]:

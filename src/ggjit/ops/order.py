@@ -10,6 +10,7 @@ from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph import Dim, Read, Schedule, Size, View
 from ggjit.graph.dims import bound, product, quotient
 from ggjit.kernels import masking, sorting
+from ggjit.kernels.grid import has_workgroups
 from ggjit.kernels.operands import Column, Row, narrowed
 from ggjit.lang import Value
 from ggjit.ops.core import Tensor, detached, viewed
@@ -43,17 +44,25 @@ def _check_rows(name: str, x: Tensor) -> None:
 
 
 def argmax(x: Tensor) -> Tensor:
-    """(..., K) -> (...), i32: the index of each row's largest element. As in ggml the last of equals; NaN is least."""
+    """(..., K) -> (...), i32: the index of each row's largest element. As in ggml the last of equals; never a NaN.
+
+    A row of nothing but NaN gives 0.
+    """
     _check_rows("argmax", x)
     if x.shape[-1] == 0:
         raise ShapeError(f"argmax: the rows of shape {x.shape} are empty")
 
     def body(row: Row) -> Column:
-        def key(j: Value) -> Value:
-            return sorting.key(row[j], lang.index(FLIPS["desc"]))
+        type = row.type.register
+        lowest = lang.const(-math.inf if row.type.is_float else -(1 << type.bits - 1), type)
 
-        best = row.reduce(key, lang.minimum, sorting.largest(lang.Type("int", row.type.register.bits)))
-        last = row.reduce(lambda j: lang.select(key(j).eq(best), narrowed(j), 0), lang.maximum, lang.const(0, lang.I32))
+        def sound(j: Value) -> Value:
+            """A CPU's comparisons pass over NaN by themselves."""
+            return ~sorting.is_nan(row[j]) if row.type.is_float and has_workgroups() else lang.const(True, lang.BOOL)
+
+        peak = row.reduce(lambda j: lang.select(sound(j), row[j], lowest), lambda a, b: lang.maximum(b, a), lowest)
+        zero = lang.const(0, lang.I32)
+        last = row.reduce(lambda j: lang.select(row[j].eq(peak) & sound(j), narrowed(j), zero), lang.maximum, zero)
         return lambda _: last
 
     return row_map("argmax", body, (*x.shape[:-1], 1), dtypes.I32, x, reduces=True).reshape(x.shape[:-1])

@@ -38,8 +38,13 @@ def cross_entropy_loss(logits: Tensor, labels: Tensor) -> Tensor:
     shape = logits.shape
 
     def body(logits: Row, labels: Row) -> Column:
-        surprise = _surprise(logits)
-        loss = logits.sum(lambda j: lang.select(labels.f32(j).eq(0.0), 0.0, labels.f32(j) * surprise(j)))
+        peak = logits.max(logits.f32)
+        total, weight, gap = logits.sums(
+            lambda j: lang.exp(logits.f32(j) - peak),
+            labels.f32,
+            lambda j: lang.select(labels.f32(j).eq(0.0), 0.0, labels.f32(j) * (peak - logits.f32(j))),
+        )
+        loss = gap + lang.select(total.eq(0.0), 0.0, weight * lang.log(total))
         return lambda _: loss
 
     def of_logits(g: Row, logits: Row, labels: Row) -> Column:

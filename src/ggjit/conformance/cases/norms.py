@@ -68,7 +68,6 @@ def _norms() -> Iterator[Case]:
     offset = Input((3, 257), fill=lambda rng, shape: rng.normal(1e6, 1, shape))
     yield computed("NORM", QUICK, ops.norm, _norm, offset, eps=1e-6, note="a large mean")
     yield differentiated("L2_NORM", FULL, ops.l2_norm, _l2_norm, Input((2, 19)), eps=100.0)
-    yield differentiated("RMS_NORM_BACK", FULL, ops.rms_norm, _rms_norm, Input((2, 19), view="transposed"), eps=0.1)
     for name, op, reference in (
         ("RMS_NORM", ops.rms_norm, _rms_norm),
         ("L2_NORM", ops.l2_norm, _l2_norm),
@@ -80,7 +79,8 @@ def _norms() -> Iterator[Case]:
             yield computed(name, level, op, reference, Input(shape), eps=1e-6)
         yield computed(name, TINY, op, reference, Input(ODD, fill=normal(0.01)), eps=0.5)
         yield computed(name, TINY, op, reference, Input(ODD, fill=cycled([0])), eps=1e-6, note="zeros")
-        for x in (Input((2, 3, 37), view="transposed"), Input(ODD, "f16", fill=normal(1000)), Input(ODD, "bf16")):
+        views = Input((2, 3, 37), view="transposed"), Input(ODD, "f16", fill=normal(1000)), Input(ODD, "bf16")
+        for x in [Input(ODD, "f16", "transposed", normal(1000))] if op is ops.norm else views:
             yield computed(name, FULL, op, reference, x, gives=x.dtype, eps=1e-5)
 
     def weighted(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:

@@ -32,13 +32,15 @@ def _order(x: Array, order: str = "asc") -> Near:
 
 def _argmax() -> Iterator[Case]:
     def reference(x: Array) -> Near:
-        return Near(x.shape[-1] - 1 - _order(x[..., ::-1], "desc").values[..., 0])
+        last = x.shape[-1] - 1 - _order(x[..., ::-1], "desc").values[..., 0]
+        return Near(np.where(np.isnan(x).all(-1), 0, last))
 
     for level, x in (
         (TINY, Input(ODD)),
         (TINY, Input((2, 1))),
         (TINY, Input((0, 5))),
         (TINY, Input((9, 3), fill=AWKWARD)),
+        (TINY, Input((2, 37), fill=cycled([np.nan] * 50 + [-np.inf]))),
         (QUICK, Input((70, 257), fill=TIES)),
         (QUICK, Input((2, 150001))),
         (FULL, Input((2, *ODD), "f16", "transposed", AWKWARD)),
