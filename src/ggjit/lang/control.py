@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from ggjit.lang.builder import ACTIVE, Builder, current
@@ -92,6 +92,18 @@ def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[V
     node = current().emit(Op.LOOP, first.type, (first.node, last.node, stride.node))
     with current().inside(node):
         yield Value(node, math.gcd(first.multiple, stride.multiple))
+
+
+def rolled(start: int, stop: int | None = None, step: int = 1) -> AbstractContextManager[Value]:
+    """A `loop` that a GPU's driver cannot unroll, which for nested loops would take it seconds.
+
+    WGSL has no pragma for that, so the bound is hidden behind the sign of the task's number.
+    """
+    builder = current()
+    start, stop = (0, start) if stop is None else (start, stop)
+    if builder.caps.lanes > 1 or stop - start <= step:
+        return loop(start, stop, step)
+    return loop(start, (Value(builder.pure(Op.TASK, builder.caps.index)) >> builder.caps.index.bits - 1) + stop, step)
 
 
 @contextmanager
