@@ -28,6 +28,10 @@ class _Tensor(ctypes.Structure):
     _fields_ = (("type", ctypes.c_int), ("buffer", c_void_p), ("ne", c_int64 * 4), ("nb", c_size_t * 4))
 
 
+def function(symbol: str) -> Any:
+    return next(getattr(library, symbol) for library in _LIBRARIES if hasattr(library, symbol))
+
+
 def call(name: str, *args: Any, gives: Any = Pointer) -> Any:
     """`ggml_<name>`. A Python float is a C float, an integer any C integer or enum, and a list an array of int."""
 
@@ -36,9 +40,9 @@ def call(name: str, *args: Any, gives: Any = Pointer) -> Any:
             return (ctypes.c_int * len(arg))(*arg)
         return c_float(arg) if isinstance(arg, float) else c_int64(arg) if isinstance(arg, int) else arg
 
-    function = next(getattr(library, f"ggml_{name}") for library in _LIBRARIES if hasattr(library, f"ggml_{name}"))
-    function.restype = gives
-    return function(*map(converted, args))
+    found = function(f"ggml_{name}")
+    found.restype = gives
+    return found(*map(converted, args))
 
 
 def type_id(dtype: object) -> int:

@@ -53,9 +53,10 @@ def require_native() -> None:
         sys.exit(f"This CPU has {', '.join(missing)}, but llama.cpp was built without. Build it again:\n  {INSTALL}")
 
 
-def quantize(source: Path, output: Path, quant: str) -> Path:
+def quantize(source: Path, output: Path, quant: str, threads: int = 0) -> Path:
     """Have llama.cpp's quantizer write `output`, which appears only when it is whole."""
     params = llama_cpp.llama_model_quantize_default_params()
+    params.nthread = threads  # 0 is all
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant.upper()}")
     draft = output.with_suffix(f".{os.getpid()}.part")
     try:

@@ -4,6 +4,7 @@ import pickle
 import gguf
 import numpy as np
 import pytest
+from support import encoders, tiny
 
 import ggjit as gg
 from ggjit import dtypes
@@ -19,7 +20,7 @@ def samples():
     return np.concatenate([*rows, ties, rng.integers(-8, 9, (40, 256)) / 2, *special]).astype(np.float32)
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "f16", "bf16"])
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "tq1_0", "tq2_0", "f16", "bf16"])
 def test_encoders_give_the_bytes_of_the_gguf_package(name):
     x = samples()
     expected = gguf.quantize(x, gguf.GGMLQuantizationType[name.upper()]).tobytes()
@@ -27,24 +28,45 @@ def test_encoders_give_the_bytes_of_the_gguf_package(name):
     assert gg.tensor(x.astype(np.float64), name.upper()).tobytes() == expected
 
 
-# The errors of llama.cpp f5e6915's ggml_quantize_chunk on the same numbers. RandomState's streams never change.
-@pytest.mark.parametrize(
-    ("distribution", "parameters", "llama_cpp"),
-    [
-        ("normal", (), 0.0177736),
-        ("laplace", (), 0.0307244),
-        ("standard_t", (3,), 0.0450449),
-        ("uniform", (), 0.0075737),
-    ],
-)
-def test_q6_k_is_as_accurate_as_llama_cpp(distribution, parameters, llama_cpp):
-    x = getattr(np.random.RandomState(0), distribution)(*parameters, size=(64, 1024)).astype(np.float32)
-    raw = np.frombuffer(gg.tensor(x, "q6_k").tobytes(), np.uint8).reshape(64, -1)
-    error = gguf.dequantize(raw, gguf.GGMLQuantizationType.Q6_K) - x.astype(np.float64)
-    assert np.sqrt(np.mean(error**2)) <= 1.001 * llama_cpp
+@pytest.fixture(scope="module")
+def llama_cpp():
+    with np.load(tiny.REFERENCE / "encoders.npz") as stored:
+        return dict(stored)
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q6_k"])
+@pytest.mark.parametrize("name", encoders.ROUNDED)
+def test_rounded_formats_have_the_bytes_of_ggml_and_decode_as_there(llama_cpp, name):
+    ours = gg.tensor(encoders.exacting(), name)
+    assert [encoders.digest(ours.tobytes()), encoders.digest(ours.numpy().tobytes())] == llama_cpp[name].tolist()
+
+
+@pytest.mark.parametrize(("name", "weighted"), encoders.SEARCHES)
+def test_searched_formats_are_as_accurate_as_llama_cpp(llama_cpp, name, weighted):
+    importance = encoders.IMPORTANCE if weighted else None
+    x = encoders.distributions()
+    ours = gg.tensor(x).astype(name, importance).numpy()
+    np.testing.assert_array_less(encoders.errors(x, ours, importance), 1.02 * llama_cpp[f"{name}.{weighted}"])
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_k"])
+def test_only_the_proportions_of_an_importance_matter(name):
+    x = gg.tensor(encoders.distributions())
+    expected = x.astype(name, encoders.IMPORTANCE).tobytes()
+    for factor in (2.0**-60, 2.0**60):
+        assert x.astype(name, encoders.IMPORTANCE * factor).tobytes() == expected
+    even, none = (x.astype(name, encoders.IMPORTANCE * 0 + number).numpy() for number in (1, 0))
+    errors = [encoders.errors(x.numpy(), each, None) for each in (none, even)]
+    np.testing.assert_allclose(*errors, rtol=0.02)
+
+
+def test_an_importance_must_broadcast_to_the_tensor():
+    x = gg.tensor(np.ones((2, 32), np.float32))
+    for shape in ((31,), (3, 2, 32)):
+        with pytest.raises(gg.ShapeError, match="broadcast"):
+            x.astype("q4_0", np.ones(shape))
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q4_k", "q6_k", "iq4_nl"])
 def test_blocks_too_small_for_an_f16_scale_become_zeros(name):
     x = np.array([[1e-44], [1e-38], [1e-20]], np.float32) * np.linspace(-1, 1, 256, dtype=np.float32)
     assert not gg.tensor(x, name).numpy().any()

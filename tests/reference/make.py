@@ -2,7 +2,7 @@
 
 Run by hand, with torch, transformers, llama-cpp-python and ggjit installed:
 
-    python tests/reference/make.py [tiny] [smollm2] [types] [mixes]
+    python tests/reference/make.py [tiny] [smollm2] [types] [mixes] [encoders]
 
 tiny.npz      see `support.tiny.reference`
 smollm2.npz   "text" and its "ids"; "logits" at every position for the token ids in "columns"; "argmax", "logsumexp"
@@ -11,6 +11,8 @@ smollm2.npz   "text" and its "ids"; "logits" at every position for the token ids
 types.npz     "<variant>.<quant>": rows of a tensor's name and the type that llama.cpp's quantizer gave it
 mixes.npz     "<model>" of `support.mixes`: each tensor's type by mix, and by whether there was an importance matrix;
               empty where llama.cpp refuses
+encoders.npz  "<type>": digests of ggml's bytes for `support.encoders.exacting`, and of the values that it reads back;
+              "<type>.<weighted>": its error on each of `support.encoders.distributions`
 """
 
 import ctypes
@@ -139,8 +141,31 @@ def make_mixes(scratch):
     return stored
 
 
+def make_encoders(_):
+    sys.path.insert(0, str(HERE.parents[1] / "benchmarks"))
+    from quantize import their_bytes, their_values
+    from support import encoders
+
+    stored, x = {}, encoders.exacting()
+    for name in encoders.ROUNDED:
+        raw = their_bytes(x, name, None)
+        stored[name] = [encoders.digest(raw), encoders.digest(their_values(raw, name, x.shape).tobytes())]
+    x = encoders.distributions()
+    for name, weighted in encoders.SEARCHES:
+        importance = encoders.IMPORTANCE if weighted else None
+        values = their_values(their_bytes(x.reshape(-1, x.shape[-1]), name, importance), name, x.shape)
+        stored[f"{name}.{weighted}"] = encoders.errors(x, values, importance)
+    return stored
+
+
 if __name__ == "__main__":
-    makers = {"tiny": make_tiny, "smollm2": make_smollm2, "types": make_types, "mixes": make_mixes}
+    makers = {
+        "tiny": make_tiny,
+        "smollm2": make_smollm2,
+        "types": make_types,
+        "mixes": make_mixes,
+        "encoders": make_encoders,
+    }
     for part in sys.argv[1:] or makers:
         with tempfile.TemporaryDirectory() as folder:
             np.savez_compressed(HERE / f"{part}.npz", **makers[part](Path(folder)))

@@ -45,7 +45,7 @@ class Run:
 
     def fill(self, term: Term) -> Run:
         """Sets the number at each position to `term(position)`."""
-        with lang.loop(0, self.size, lanes_for(self.size)) as first:
+        with lang.rolled(0, self.size, lanes_for(self.size)) as first:
             at = lang.ramp(first, lanes_for(self.size))
             self[at] = term(at)
         return self
@@ -58,7 +58,7 @@ class Run:
         lanes = lanes_for(self.size)
         total = Var(term(self[lang.ramp(0, lanes)]))
         if lanes < self.size:
-            with lang.loop(lanes, self.size, lanes) as first:
+            with lang.rolled(lanes, self.size, lanes) as first:
                 total.value = combine(total.value, term(self[lang.ramp(first, lanes)]))
         return lang.across_lanes(total.value, combine)
 
@@ -74,7 +74,7 @@ class Run:
         found = Var(lang.select(-least > most, least, most))
         with lang.when((-least).eq(most)):
             found.value = lang.const(0.0, F32)
-            with lang.loop(self.size) as at:
+            with lang.rolled(self.size) as at:
                 found.value = lang.select(abs(self[at]) > abs(found.value), self[at], found.value)
         return found.value
 
@@ -103,11 +103,11 @@ def pack(block: Block, field: Field, codes: Run, width: int, apart: int = 1, shi
     if apart == 1:
         count = min(codes.size, 4 * share)
         places = lang.const(range(0, count * width, width), I32)
-        with lang.loop(codes.size // count) as word:
+        with lang.rolled(codes.size // count) as word:
             parts = (codes[lang.ramp(word * count, count)] >> shift & mask) << places
             block.write(field, word * (count // share) + start, lang.across_lanes(parts, operator.or_), count // share)
     else:
-        with lang.loop(0, codes.size // share, lanes_for(apart)) as byte:
+        with lang.rolled(0, codes.size // share, lanes_for(apart)) as byte:
             at = lang.ramp(byte // apart * (apart * share) + byte % apart, lanes_for(apart))
             bits = [(codes[at + n * apart] >> shift & mask) << n * width for n in range(share)]
             block.write(field, byte + start, sum(bits[1:], bits[0]), 1)

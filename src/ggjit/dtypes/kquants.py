@@ -178,7 +178,7 @@ class Q8_K(BlockFormat):
         codes = x.codes(lambda each: lang.rint(each * inverse))
         block.write(self.D, 0, reciprocal(inverse).bitcast(U32), 4)
         pack(block, self.QS, codes, 8, apart=32)
-        with lang.loop(16) as part:
+        with lang.rolled(16) as part:
             block.write(self.SUMS, part * 2, codes.part(part, 16).sum(), 2)
 
 

@@ -114,7 +114,7 @@ class NVFP4(BlockFormat):
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         codes = Run.empty(x.size, I32)
-        with lang.loop(x.size // self.group) as number:
+        with lang.rolled(x.size // self.group) as number:
             group = x.part(number, self.group)
             wanted = lang.minimum(group.magnitude() / 6.0, 448.0)
             # As ggml rounds it: ties go up, a subnormal never carries, and from 256 on all become 448.

@@ -90,7 +90,7 @@ class Weighted:
     def sums(self, lanes: int, terms: Callable[[Value, Value], Sequence[Value]], count: int) -> list[Value]:
         """The sum over the elements of each of the `count` values of `terms(x, weight)`."""
         totals = [Var(lang.const(0.0, F32.vector(lanes))) for _ in range(count)]
-        with lang.loop(self.x.size) as at:
+        with lang.rolled(self.x.size) as at:
             for total, term in zip(totals, terms(self.x[at], self.weights[at]), strict=True):
                 total.value += term
         return [total.value for total in totals]
@@ -121,7 +121,7 @@ def best(
     def better(a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
         return [lang.select(b[0] < a[0], new, old) for old, new in zip(a, b, strict=True)]
 
-    with lang.loop(0, count, lanes) as first:
+    with lang.rolled(0, count, lanes) as first:
         tried = trial(*(table[lang.ramp(first + n * count, lanes)].bitcast(F32) for n in range(len(candidates[0]))))
         for variable, value in zip(kept, better([each.value for each in kept], tried), strict=True):
             variable.value = value
@@ -165,7 +165,7 @@ def fit_line(group: Weighted, levels: Levels, any_offset: bool) -> tuple[Value, 
         """From the levels at which the two ends land."""
         stretch, shift = Var(top - bottom), Var(bottom)
         results = [Var(bottom) for _ in range(3)]
-        with lang.loop(2):  # the second round takes the codes that the first one's fit implies
+        with lang.rolled(2):  # the second round takes the codes that the first one's fit implies
             factor, addend = stretch.value, shift.value
 
             def terms(x: Value, weight: Value) -> Sequence[Value]:
@@ -218,10 +218,10 @@ def fit_subscales(block: Weighted, size: int, levels: Levels, reach: int) -> tup
     """An f16 scale, a subscale in -reach..reach-1 for each `size` elements, and the codes."""
     groups, unit = block.x.size // size, reciprocal(block.x.magnitude())
     steps, subscales, codes = Run.empty(groups), Run.empty(groups, I32), Run.empty(block.x.size, I32)
-    with lang.loop(groups) as number:
+    with lang.rolled(groups) as number:
         steps[number] = fit_step(block.part(number, size), levels)
     scale = _common_unit(steps, _group_weights(block, size), Levels(-reach, reach - 1))
-    with lang.loop(groups) as number:
+    with lang.rolled(groups) as number:
         group, near = block.part(number, size), lang.rint(steps[number] * reciprocal(scale))
 
         def trial(nudge: Value) -> Sequence[Value]:
@@ -242,12 +242,12 @@ def fit_minimums(block: Weighted, size: int, levels: Levels, top: int) -> tuple[
     groups, unit = block.x.size // size, reciprocal(block.x.magnitude())
     steps, depths = Run.empty(groups), Run.empty(groups)
     subscales, minimums, codes = Run.empty(groups, I32), Run.empty(groups, I32), Run.empty(block.x.size, I32)
-    with lang.loop(groups) as number:
+    with lang.rolled(groups) as number:
         step, offset = fit_line(block.part(number, size), levels, any_offset=False)
         steps[number], depths[number] = step, -offset
     weights = _group_weights(block, size)
     scale, drop = (_common_unit(each, weights, Levels(0, top)) for each in (steps, depths))
-    with lang.loop(groups) as number:
+    with lang.rolled(groups) as number:
         group = block.part(number, size)
         step, depth = steps[number] * reciprocal(scale), depths[number] * reciprocal(drop)
 
@@ -264,7 +264,7 @@ def fit_minimums(block: Weighted, size: int, levels: Levels, top: int) -> tuple[
 
 def _group_weights(block: Weighted, size: int) -> Run:
     totals = Run.empty(block.x.size // size)
-    with lang.loop(totals.size) as number:
+    with lang.rolled(totals.size) as number:
         totals[number] = block.weights.part(number, size).sum()
     return totals
 

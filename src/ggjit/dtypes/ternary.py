@@ -20,7 +20,7 @@ class Q1_0(BlockFormat):
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         total = lang.Var(lang.const(0.0, F32))
-        with lang.loop(x.size) as at:  # in ggml's order, so that the sum is rounded as it is there
+        with lang.rolled(x.size) as at:  # in ggml's order, so that the sum is rounded as it is there
             total.value += abs(x[at])
         write_half(block, self.D, total.value / float(x.size))
         pack(block, self.QS, x.codes(lambda each: lang.select(each >= 0.0, 1.0, 0.0)), 1)
@@ -71,7 +71,7 @@ class TQ1_0(BlockFormat):
         write_half(block, self.D, scale)
         codes = rounded_codes(x, scale, self.zero)
         for start, size, digits in ((0, 32, 5), (32, 16, 5), (48, 4, 4)):
-            with lang.loop(0, size, lanes_for(size)) as byte:
+            with lang.rolled(0, size, lanes_for(size)) as byte:
                 at = lang.ramp(byte + 5 * start, lanes_for(size))
                 terms = [codes[at + digit * size] * 3 ** (4 - digit) for digit in range(digits)]
                 block.write(self.QS, byte + start, (sum(terms[1:], terms[0]) * 256 + 242) // 243, 1)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ggjit import ops
 from ggjit.dtypes.searches import LARGEST_HALF
 from ggjit.errors import ArgumentError, FileError, FormatError, RangeError, UnsupportedError
 from ggjit.gguf import GGUF, LazyTensors
@@ -23,6 +22,7 @@ from ggjit.models.registry import architecture
 from ggjit.models.sources import resolve
 from ggjit.models.weights import INTEGER_TYPES
 from ggjit.ops import Tensor
+from ggjit.ops.creation import keep
 
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
 
@@ -61,9 +61,11 @@ def convert(
 
     def content(name: str) -> Tensor:
         tensor = model.tensors[name]
-        if tensor.dtype.block > 1 and tensor.dtype is not (old := original.tensors[name]).dtype:
+        if tensor.dtype is (old := original.tensors[name]).dtype:
+            return tensor
+        if tensor.dtype.block > 1:
             _check_range(name, old, tensor)
-        return tensor
+        return keep(tensor, lasting=False)  # which lets go of the source's pages
 
     write_gguf(target, model.tensors, metadata, content, progress=True)
     return target
@@ -108,16 +110,19 @@ def _check_coverage(path: Path, weights: Mapping[str, Floats | None]) -> None:
 
 def _check_range(name: str, tensor: Tensor, quantized: Tensor) -> None:
     """A block's elements share a scale, so one bad number would spoil its neighbours unseen."""
-    if _largest_row_sum(tensor) <= LARGEST_HALF:
-        return
-    if not np.isfinite(tensor.numpy()).all():
+    largest = _largest_magnitude(tensor)
+    if not math.isfinite(largest):
         raise RangeError(f"the tensor {quoted(name)} holds a NaN or an infinity, which cannot be quantized")
-    if not math.isfinite(_largest_row_sum(quantized)):
+    if largest > LARGEST_HALF and not math.isfinite(_largest_magnitude(quantized)):
         raise RangeError(f"the tensor {quoted(name)} holds numbers too large for {quantized.dtype}")
 
 
-def _largest_row_sum(x: Tensor) -> float:
-    return float(ops.sum_rows(ops.abs(x.astype("f32"))).numpy().max(initial=0))
+def _largest_magnitude(x: Tensor) -> float:
+    """Or NaN. By the bits, which are in the order of the magnitudes: NumPy is slow on 16-bit floats."""
+    values = x.numpy()
+    signed, sign = values.view(f"i{values.itemsize}"), 1 << 8 * values.itemsize - 1
+    bits = max(int(signed.max(initial=0)), int(values.view(f"u{values.itemsize}").max(initial=0)) - sign)
+    return float(np.array(bits, signed.dtype).view(values.dtype))
 
 
 def _main_type(tensors: Mapping[str, Tensor]) -> str:

@@ -136,10 +136,10 @@ def _stored(device: Device, dtype: DType, shape: Shape, buffer: Buffer, frozen: 
     return of_node(Node(device, dtype, shape).settle(Storage(buffer, frozen=frozen)))
 
 
-def keep(x: Tensor) -> Tensor:
-    """Computes `x` now, into memory meant for weights, and lets go of the mapped pages that it was made from."""
+def keep(x: Tensor, lasting: bool = True) -> Tensor:
+    """Computes `x` now, into memory meant for weights if `lasting`, and lets go of the mapped pages it came from."""
     sources = [node for node in ancestry([x._ref.node]) if node.storage]
-    realize(x._ref.node, lasting=True)
+    realize(x._ref.node, lasting)
     for node in sources:
         node.device.done_reading(realize(node).buffer)
     return detached(x)

@@ -1,0 +1,125 @@
+"""Compare quantizing with llama.cpp's: each encoder's error on SmolLM2's weights, and the time to convert a model.
+
+Errors are root mean squares, ours over llama.cpp's, for each tensor. Exits with 1 if one is above 1.02, or if a format
+that ggml rounds plainly has other bytes. Our time is that of the whole command, from an empty kernel cache. Both
+sides use every core that the process may: limit those with taskset.
+"""
+
+import argparse
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import files
+import ggml
+import numpy as np
+import peer
+
+import ggjit as gg
+from ggjit.backends.system import usable_cores
+
+BOUND = 1.02
+ROUNDED = ("q1_0", "q2_0", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q8_k", "tq1_0", "tq2_0", "mxfp4", "nvfp4")
+SEARCHED = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs")
+WEIGHTED = ("q4_0", "q4_1", "q5_0", "q5_1", *SEARCHED)
+MIXES = ("q8_0", "q4_0", "q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "q6_k", "iq4_xs")
+COLUMNS = 768  # SmolLM2's rows of 576 are regrouped, so that every block divides them
+
+
+def _address(array: np.ndarray | None) -> ctypes.c_void_p | None:
+    return None if array is None else ctypes.c_void_p(array.ctypes.data)
+
+
+def their_bytes(x: np.ndarray, dtype: str, importance: np.ndarray | None) -> bytes:
+    raw = np.zeros(gg.dtypes.dtype(dtype).nbytes(x.size), np.uint8)
+    if dtype in ("q8_1", "q8_k"):  # only ggml's products write these
+        ggml.function(f"quantize_row_{dtype.replace('k', 'K')}_ref")(_address(x), _address(raw), ctypes.c_int64(x.size))
+    else:
+        ggml.call("quantize_chunk", ggml.type_id(dtype), _address(x), _address(raw), 0, *x.shape, _address(importance))
+    return raw.tobytes()
+
+
+def their_values(raw: bytes, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    if dtype == "q8_1":  # ggml has no decoder for it, but Q8_0 is the same without the sums
+        raw, dtype = np.delete(np.frombuffer(raw, np.uint8).reshape(-1, 36), [2, 3], 1).tobytes(), "q8_0"
+    values = np.empty(shape, np.float32)
+    ggml.function(f"dequantize_row_{dtype.replace('_k', '_K')}")(raw, _address(values), ctypes.c_int64(values.size))
+    return values
+
+
+def compare(x: np.ndarray, dtype: str, importance: np.ndarray | None) -> tuple[float, bool, bool]:
+    """The ratio of the errors, whether the bytes are equal, and whether we decode ours as ggml does."""
+    ours = gg.tensor(x).astype(dtype, importance)
+    both = ours.tobytes(), their_bytes(x, dtype, importance)
+    values = [their_values(raw, dtype, x.shape) for raw in both]
+    errors = [
+        np.mean(np.square(each - x, dtype=np.float64) * (1 if importance is None else importance)) for each in values
+    ]
+    return float(np.sqrt(errors[0] / errors[1])), both[0] == both[1], np.array_equal(ours.numpy(), values[0])
+
+
+def errors(source: Path, rows: int) -> bool:
+    matrices = []
+    for tensor in gg.GGUF(source).tensors.values():
+        if tensor.ndim == 2:
+            x = tensor.numpy().reshape(-1, COLUMNS)
+            matrices.append(x[:: -(-len(x) // rows) if rows else 1].astype(np.float32))
+    # Mean squares of activations spread over orders of magnitude.
+    importances = np.random.default_rng(0).lognormal(0, 1.5, (len(matrices), COLUMNS)).astype(np.float32)
+    print("| Type | Importance | Median ratio | Worst ratio | Same bytes | Decodes alike |\n" + "| --- " * 6 + "|")
+    good = True
+    for dtype, weighted in [*((each, False) for each in ROUNDED + SEARCHED), *((each, True) for each in WEIGHTED)]:
+        results = [compare(x, dtype, w if weighted else None) for x, w in zip(matrices, importances, strict=True)]
+        ratios, same, alike = np.array(results).T
+        good &= bool(ratios.max() <= BOUND and alike.all() and (same.all() or weighted or dtype in SEARCHED))
+        counts = [f"{each.sum():.0f} of {len(each)}" for each in (same, alike)]
+        cells = [dtype, "yes" if weighted else "no", f"{np.median(ratios):.3f}", f"{ratios.max():.3f}", *counts]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return good
+
+
+def times(source: Path, mixes: list[str], scratch: Path) -> None:
+    print("\n| Mix | ggjit, s | llama.cpp, s | Speed ratio | Same types |\n" + "| --- " * 5 + "|")
+    ours, theirs = scratch / "ours.gguf", scratch / "theirs.gguf"
+    for mix in mixes:
+        command = [sys.executable, "-m", "ggjit", "convert", source, "-o", ours, "--quant", mix]
+        start = time.perf_counter()
+        subprocess.run(
+            command, env={**os.environ, "GGJIT_CACHE_DIR": str(scratch / mix)}, check=True, capture_output=True
+        )
+        middle = time.perf_counter()
+        peer.quantize(source, theirs, mix, usable_cores())
+        our_time, their_time = middle - start, time.perf_counter() - middle
+        types = [{name: info.type for name, info in gg.GGUF(path).infos.items()} for path in (ours, theirs)]
+        cells = [mix, *(f"{each:.2f}" for each in (our_time, their_time, their_time / our_time))]
+        print(f"| {' | '.join(cells)} | {'yes' if types[0] == types[1] else 'NO'} |", flush=True)
+        ours.unlink()
+        theirs.unlink()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=("errors", "times"), help="both by default")
+    parser.add_argument("--model", choices=files.TITLES, default="smollm2", help="the model that is timed")
+    parser.add_argument("--file", type=Path, help="an f16 GGUF file to use instead of making one")
+    parser.add_argument("--mixes", nargs="+", default=MIXES)
+    parser.add_argument("--rows", type=int, default=64, help="evenly spread rows of each tensor to compare; 0 for all")
+    options = parser.parse_args()
+    peer.require_native()
+
+    def source(model: str) -> Path:
+        return options.file or files.prepare(model, ["f16"])["f16"]
+
+    good = options.part == "times" or errors(source("smollm2"), options.rows)
+    if options.part != "errors":
+        with tempfile.TemporaryDirectory() as scratch:
+            times(source(options.model), options.mixes, Path(scratch))
+    return not good
+
+
+if __name__ == "__main__":
+    sys.exit(main())
