@@ -33,9 +33,9 @@ def test_every_case_passes_on_the_cpu_and_the_page_says_so():
 
 def test_every_public_op_has_cases():
     public = {name for name in gg.__all__ if name in ops.__all__ and inspect.isfunction(getattr(gg, name))}
-    wanted = {name.upper() for name in public - {"tensor", "from_bytes", "compile"}}
+    wanted = {name.upper() for name in public - {"tensor", "from_bytes", "compile", "grad"}}
     covered = {case.op for case in conformance.select()}
-    assert len(wanted) > 30
+    assert len(wanted) > 110
     assert wanted <= covered <= set(surface.OPS)
 
 

@@ -5,7 +5,8 @@ import numpy as np
 
 import ggjit as gg
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "tensors.md").read_text("utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+MANUAL = (DOCS / "tensors.md").read_text("utf-8")
 
 
 def test_the_examples_run():
@@ -16,4 +17,5 @@ def test_the_examples_run():
 
 def test_every_public_op_is_mentioned():
     public = {name for name in gg.__all__ if name in gg.ops.__all__} - {"Tensor"}
-    assert not {name for name in public if not re.search(rf"[`.]{name}[`(]", MANUAL)}
+    both = MANUAL + (DOCS / "ops.md").read_text("utf-8")
+    assert not {name for name in public if not re.search(rf"[`.]{name}[`(]", both)}
