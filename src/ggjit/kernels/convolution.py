@@ -82,7 +82,7 @@ def _by_tiles(p: _Problem) -> None:
         tiled = lang.ceil_div(channels, height) * height
         weights, sliver = lang.array(F32, CHANNELS * DEPTH), lang.array(F32, DEPTH * width)
         pitch = PLACES + width  # so that a tile's rows do not compete for the same lines of the cache
-        results, inputs = lang.array(F32, CHANNELS * pitch), p.x.row((image, group))
+        results = lang.array(F32, CHANNELS * pitch)
 
         def slot(channel: Index, place: Value) -> Value:
             return lang.ramp(place + lang.index(channel) * pitch, width)
@@ -97,7 +97,7 @@ def _by_tiles(p: _Problem) -> None:
             with lang.loop(0, places, width) as place:
                 with lang.loop(depth) as k:
                     point = start + place + lang.index(p.offsets[column + k])
-                    sliver[lang.ramp(k * width, width)] = padded(inputs, point, lang.index(1), width, 0.0)
+                    sliver[lang.ramp(k * width, width)] = padded(p.x, (image, group), point, lang.index(1), width, 0.0)
                     _prefetch(p.x, (image, group, point + 2 * width - 1))
                 with lang.loop(0, tiled, height) as channel:
                     sums = [lang.Var(results[slot(channel + i, place)]) for i in range(height)]

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from ggjit import lang
 from ggjit.kernels.grid import Share, alone, finish, has_workgroups, share, unravel
-from ggjit.kernels.operands import LOWEST, Column, Operand, Row, View, scalar
+from ggjit.kernels.operands import LOWEST, Column, Operand, View, scalar
 from ggjit.kernels.sources import Source, Stored
 from ggjit.lang import F32, I32, Index, Value
 
@@ -91,29 +91,45 @@ def _fill(
         store_run(target, mine.outer, mine.start, mine.stop, row.bits)
 
 
-def _picked(row: Row, columns: Sequence[Value]) -> Value:
-    """A gather whose addresses never pass through a vector."""
-    return row.type.decode(lang.pack([row.bits(column) for column in columns])).cast(F32)
+def padded(x: Operand, outer: Sequence[Value], first: Value, step: Value, lanes: int, outside: Value | float) -> Value:
+    """Every `step`th element of a row from column `first` on, with `outside` for those that the row lacks."""
+    row, view, last = x.row(outer), View(x.source), first + step * (lanes - 1)
 
+    def one(column: Value, other: Value | float) -> Value:
+        inside = _within(column, row.size)
+        return lang.select(inside, row.f32(lang.select(inside, column, 0)), other)
 
-def padded(row: Row, first: Value, step: Value, lanes: int, outside: Value | float) -> Value:
-    """Every `step`th element from column `first` on, with `outside` for those that the row lacks."""
-    columns = [first + step * lane for lane in range(lanes)]
+    def loaded(every: int) -> Value:
+        return row.f32(lang.ramp(0, lanes) * every + first)
+
+    def picked() -> Value:
+        """A gather whose addresses never pass through a vector."""
+        return row.type.decode(lang.pack([row.bits(first + step * lane) for lane in range(lanes)])).cast(F32)
 
     def interior() -> Value:
-        def loaded(every: int) -> Callable[[], Value]:
-            return lambda: row.f32(lang.ramp(0, lanes) * every + first)
+        return lang.choose(step.eq(1), lambda: loaded(1), lambda: lang.choose(step.eq(2), lambda: loaded(2), picked))
 
-        return lang.choose(
-            step.eq(1), loaded(1), lambda: lang.choose(step.eq(2), loaded(2), lambda: _picked(row, columns))
-        )
+    def masked() -> Value:
+        steps = lang.const(range(lanes), I32) * step.cast(I32)
+        before, beyond = (lang.saturate(column - first, I32) for column in (0, row.size))
+        values = lang.choose(step.eq(1), lambda: loaded(1), lambda: loaded(2))
+        return lang.select((steps >= before) & (steps < beyond), values, outside)
+
+    def one_by_one() -> Value:
+        values, every = lang.array(F32, lanes), lang.ramp(0, lanes)
+        values[every] = outside if isinstance(outside, Value) else lang.const(outside, F32)
+        with lang.loop(lanes) as lane:
+            values[lane] = one(first + step * lane, values[lane])
+        return values[every]
 
     def border() -> Value:
-        nearest = [lang.clamp(column, 0, row.size - 1) for column in columns]
-        inside = nearest[0].eq(first) if lanes == 1 else _within(lang.ramp(0, lanes) * step + first, row.size)
-        return lang.select(inside, _picked(row, nearest), outside)
+        """A load may run on into the neighbouring rows, as long as it stays in the buffer."""
+        if view.source.strides[-1] != 1 or view.dtype.block > 1:
+            return one_by_one()
+        start, end = view.place((*outer, 0)), view.place([size - 1 for size in view.shape])
+        return lang.choose((step <= 2) & (start + first >= 0) & (start + last <= end), masked, one_by_one)
 
-    return border() if lanes == 1 else lang.choose((first >= 0) & (columns[-1] < row.size), interior, border)
+    return one(first, outside) if lanes == 1 else lang.choose((first >= 0) & (last < row.size), interior, border)
 
 
 def stage(output: Source, epilogue: Source, source: Source, *numbers: Any) -> None:
@@ -127,8 +143,8 @@ def stage(output: Source, epilogue: Source, source: Source, *numbers: Any) -> No
         inside = lang.const(True, lang.BOOL)
         for point, size in zip(points, x.shape[2:], strict=False):
             inside &= _within(point, size)
-        row, stride = x.row((image, channel, *points)), axes[-1].stride
-        return lang.choose(inside, lambda: padded(row, column, stride, lanes, 0.0), lambda: 0.0)
+        row, stride = (image, channel, *points), axes[-1].stride
+        return lang.choose(inside, lambda: padded(x, row, column, stride, lanes, 0.0), lambda: 0.0)
 
     _fill(output, epilogue, compute)
 
@@ -171,8 +187,8 @@ def _along_rows(
     *others, last = axes
     lead = len(outer) - len(others)
     with _seen(others, outer[lead:], x.shape[lead:]) as (number, points), lang.loop(last.taps) as tap:
-        row, column = x.row((*outer[:lead], *points)), last.point(first, tap)
-        yield number * last.taps + tap, lambda outside: padded(row, column, last.stride, lanes, outside)
+        row, column = (*outer[:lead], *points), last.point(first, tap)
+        yield number * last.taps + tap, lambda outside: padded(x, row, column, last.stride, lanes, outside)
 
 
 def depthwise(output: Source, epilogue: Source, weights: Source, source: Source, *numbers: Any) -> None:
