@@ -1,8 +1,8 @@
 """Store what transformers and llama.cpp compute, so that the tests need neither.
 
-Run by hand, with torch, transformers, llama-cpp-python and ggjit installed:
+Run by hand, with torch, transformers, llama-cpp-python, Pillow and ggjit installed:
 
-    python tests/reference/make.py [tiny] [smollm2] [types] [mixes] [encoders]
+    python tests/reference/make.py [tiny] [smollm2] [types] [mixes] [resnet] [encoders]
 
 tiny.npz      see `support.tiny.reference`
 smollm2.npz   "text" and its "ids"; "logits" at every position for the token ids in "columns"; "argmax", "logsumexp"
@@ -13,9 +13,11 @@ mixes.npz     "<model>" of `support.mixes`: each tensor's type by mix, and by wh
               empty where llama.cpp refuses
 encoders.npz  "<type>": digests of ggml's bytes for `support.encoders.exacting`, and of the values that it reads back;
               "<type>.<weighted>": its error on each of `support.encoders.distributions`
+resnet.npz    the "logits" for the picture that examples/resnet.py draws
 """
 
 import ctypes
+import runpy
 import sys
 import tempfile
 from pathlib import Path
@@ -158,12 +160,25 @@ def make_encoders(_):
     return stored
 
 
+def make_resnet(scratch):
+    import torch
+    from transformers import ConvNextImageProcessorPil, ResNetForImageClassification
+
+    example = runpy.run_path(str(HERE.parents[1] / "examples" / "resnet.py"))
+    pixels = ConvNextImageProcessorPil.from_pretrained(example["MODEL"])(example["clock"](), return_tensors="pt")
+    model, report = ResNetForImageClassification.from_pretrained(example["MODEL"], output_loading_info=True)
+    assert not any(report.values()), report
+    with torch.no_grad():
+        return {"logits": model(**pixels).logits[0].numpy()}
+
+
 if __name__ == "__main__":
     makers = {
         "tiny": make_tiny,
         "smollm2": make_smollm2,
         "types": make_types,
         "mixes": make_mixes,
+        "resnet": make_resnet,
         "encoders": make_encoders,
     }
     for part in sys.argv[1:] or makers:
