@@ -11,7 +11,7 @@ import ggjit as gg
 from ggjit.backends.cpu import CpuDevice
 from ggjit.backends.cpu.pool import runner_text
 from ggjit.backends.cpu.target import Target, host
-from ggjit.conformance.formats import READ_ONLY
+from ggjit.conformance.formats import FURTHER
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = {"ssse3", "sse4.1", "avx", "avx2", "fma", "f16c"}
@@ -44,8 +44,8 @@ class WithSoftwareVnni(Target):
 def product(device, dtype):
     """A product with a remainder in rows and in tokens, and its expected value."""
     rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[dtype.upper()]
-    if dtype in READ_ONLY:
-        raw = READ_ONLY[dtype].random(rng, 37 * 256)
+    if dtype in FURTHER:
+        raw = FURTHER[dtype].random(rng, 37 * 256)
     else:
         raw = gg.tensor(rng.standard_normal((37, 256)), dtype).tobytes()
     w = gguf.quants.dequantize(np.frombuffer(raw, np.uint8).reshape(37, -1), kind)

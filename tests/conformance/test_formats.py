@@ -2,10 +2,10 @@ import gguf
 import numpy as np
 import pytest
 
-from ggjit.conformance.formats import BLOCKS, WRITABLE
+from ggjit.conformance.formats import BLOCKS, COMMON
 
 
-@pytest.mark.parametrize("name", WRITABLE)
+@pytest.mark.parametrize("name", COMMON)
 def test_the_reference_decodes_as_the_gguf_package_does(name):
     raw = BLOCKS[name].random(np.random.default_rng(0), 8 * 512)
     expected = gguf.dequantize(np.frombuffer(raw, np.uint8).reshape(8, -1), gguf.GGMLQuantizationType[name.upper()])

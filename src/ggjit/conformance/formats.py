@@ -64,7 +64,8 @@ def _q6_k(records: Array) -> Array:
 _D, _NIBBLES = ("d", "<f2", (1,)), ("qs", "u1", (16,))
 _Q6_K = [("low", "u1", (2, 64)), ("high", "u1", (2, 32)), ("scales", "i1", (16,)), _D]
 
-WRITABLE = {
+# Every op that moves or multiplies blocks is checked on these four. The rest differ only in decoders and encoders.
+COMMON = {
     "q4_0": Format(32, np.dtype([_D, _NIBBLES]), lambda r: r["d"] * (_nibbles(r["qs"]) - 8), 8),
     "q4_1": Format(32, np.dtype([_D, ("m", "<f2", (1,)), _NIBBLES]), lambda r: r["d"] * _nibbles(r["qs"]) + r["m"], 15),
     "q8_0": Format(32, np.dtype([_D, ("qs", "i1", (32,))]), lambda r: r["d"] * r["qs"].astype(np.float64), 128),
@@ -110,7 +111,7 @@ def _tame_iq1_m(records: Array) -> None:
 
 _BOTH = ("d", "<f2", (2,))  # the scale of the subscales, and that of the minimums
 
-READ_ONLY = {
+FURTHER = {
     "q1_0": Format(128, np.dtype([_D, _rest(16)]), lambda r: r["d"] * (2 * _small_numbers(r, 1) - 1), 1),
     "q2_0": Format(64, np.dtype([_D, _rest(16)]), lambda r: r["d"] * (_small_numbers(r, 2) - 1), 2),
     "q8_1": Format(32, np.dtype([_D, _rest(2), ("qs", "i1", (32,))]), _scaled_bytes, 128),
@@ -135,7 +136,7 @@ READ_ONLY = {
     **_from_gguf("iq3_xxs", 256, [_D, _rest(96)], 481),
     **_from_gguf("iq3_s", 256, [_D, _rest(108)], 31 * 15),
 }
-BLOCKS = WRITABLE | READ_ONLY
+BLOCKS = COMMON | FURTHER
 
 
 def block_of(dtype: str) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, computed, moved, refused, specialized
-from ggjit.conformance.formats import SCALARS, WRITABLE, Array, block_of
+from ggjit.conformance.formats import COMMON, SCALARS, Array, block_of
 from ggjit.conformance.inputs import Input, Shape, View, cycled, indices
 from ggjit.errors import RangeError
 from ggjit.ops import Tensor
@@ -42,7 +42,7 @@ def _views() -> Iterator[Case]:
             yield moved(op, FULL, run, np.asarray, Input((5, 37), dtype, "sliced"))
     yield moved("CONT", FULL, ops.cont, np.asarray, Input((5, 37), "i16", "broadcast"))
     yield moved("CONT", QUICK, ops.cont, np.asarray, Input((301, 4099), "i8", "transposed"))
-    for dtype in WRITABLE:
+    for dtype in COMMON:
         level, width = QUICK if dtype == "q4_0" else FULL, 3 * block_of(dtype)
         for view in ("sliced", "upside down"):
             yield moved("CONT", level, ops.cont, np.asarray, Input((5, width), dtype, view))
@@ -108,7 +108,7 @@ def _concats() -> Iterator[Case]:
     yield concat(TINY, 0, Input((0, 4)), Input((0, 4)))
     yield concat(FULL, -1, Input((70001,), "i8"), Input((3,), "i8"), Input((4097,), "i8"))
     yield concat(FULL, 1, *(Input((2, size, 3, 5), "f16") for size in (1, 2)))
-    for dtype in WRITABLE:
+    for dtype in COMMON:
         level, block = QUICK if dtype == "q8_0" else FULL, block_of(dtype)
         yield concat(level, 0, Input((3, block), dtype), Input((0, block), dtype), Input((2, block), dtype, "sliced"))
         yield concat(level, 1, Input((3, block), dtype), Input((3, 2 * block), dtype, "upside down"))
@@ -121,7 +121,7 @@ def _get_rows() -> Iterator[Case]:
     ids = indices([6, 0, 3, 3, 1])
     for dtype in ("f32", "i8", "i32", "i64", "f64"):
         yield moved("GET_ROWS", TINY if dtype == "f32" else FULL, ops.get_rows, _rows, Input((7, 37), dtype), ids)
-    for dtype in ("f16", "bf16", "f8_e4m3", *WRITABLE):
+    for dtype in ("f16", "bf16", "f8_e4m3", *COMMON):
         level = TINY if dtype == "q4_0" else FULL
         yield computed("GET_ROWS", level, ops.get_rows, picked, Input((7, 2 * max(block_of(dtype), 19)), dtype), ids)
     yield computed("GET_ROWS", FULL, ops.get_rows, picked, Input((7, 41), "q8_0", "cut"), ids)

@@ -8,7 +8,7 @@ import numpy as np
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, moved, specialized, summed
 from ggjit.conformance.differences import differentiated
-from ggjit.conformance.formats import WRITABLE, Array, block_of
+from ggjit.conformance.formats import COMMON, Array, block_of
 from ggjit.conformance.inputs import Input, Shape, cycled, indices
 from ggjit.ops import Tensor
 
@@ -17,7 +17,7 @@ Product = Callable[[Array, Array], Near]
 
 def cases() -> Iterator[Case]:
     yield from _dense()
-    for dtype in WRITABLE:
+    for dtype in COMMON:
         yield from _packed(dtype)
     for family in (_fused, _outer, _gradients):
         yield from family()

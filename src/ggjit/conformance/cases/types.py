@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed
-from ggjit.conformance.formats import SCALARS, WRITABLE, Array, block_of, is_float, rounded
+from ggjit.conformance.formats import COMMON, SCALARS, Array, block_of, is_float, rounded
 from ggjit.conformance.inputs import Fill, Input, Shape, cycled, integers, normal
 from ggjit.ops import Tensor
 
@@ -14,7 +14,7 @@ QUICK_CASTS = {("f32", "f16"), ("f16", "f32"), ("f32", "bf16"), ("i32", "i8"), (
 
 def cases() -> Iterator[Case]:
     yield from _scalars()
-    for dtype in WRITABLE:
+    for dtype in COMMON:
         yield from _blocks(dtype)
 
 

@@ -7,14 +7,14 @@ import numpy as np
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, Case, Near, computed, moved
 from ggjit.conformance.cases.products import on_whole_numbers, whole_numbers
-from ggjit.conformance.formats import READ_ONLY, block_of
+from ggjit.conformance.formats import FURTHER, block_of
 from ggjit.conformance.inputs import Input, indices
 
 QUICK_FORMATS = ("q4_k", "iq4_nl", "iq2_xxs")  # one of plain bits, one with a lookup and one with a codebook
 
 
 def cases() -> Iterator[Case]:
-    for dtype in READ_ONLY:
+    for dtype in FURTHER:
         level, block = QUICK if dtype in QUICK_FORMATS else FULL, block_of(dtype)
         w = Input((37, 768), dtype)
         yield computed("CPY", level, lambda w: w.astype("f32"), Near, w)
