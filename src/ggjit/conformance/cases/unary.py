@@ -77,7 +77,7 @@ REFERENCES: dict[str, tuple[Callable[..., Near], list[float]]] = {
     "COS": (lambda x: Near(np.cos(x), 1e-6), ANGLES),
     "TANH": (lambda x: near(np.tanh(x)), INFINITE),
     "EXPM1": (lambda x: near(np.expm1(x)), INFINITE),
-    "ELU": (lambda x: near(np.where(x > 0, x, np.expm1(x))), INFINITE),
+    "ELU": (lambda x: near(np.maximum(x, 0) + np.expm1(np.minimum(x, 0))), INFINITE),
     "SOFTPLUS": (lambda x: near(np.logaddexp(0, x)), INFINITE),
     "LEAKY_RELU": (lambda x, negative_slope: near(np.maximum(x, 0) + np.minimum(x, 0) * negative_slope), INFINITE),
     "XIELU": (_xielu, FINITE),
