@@ -24,7 +24,7 @@ def zeros_around(output: Source, source: Source, *before: Any) -> None:
         row = operand.row(outer)
         _run(target, source, mine, 0, left, lambda _: zero)
         _run(target, source, mine, left, left + width, lambda column: row.bits(column - left))
-        _run(target, source, mine, left + width, mine.stop, lambda _: zero)
+        _run(target, source, mine, left + width, None, lambda _: zero)
 
 
 def wrapped(output: Source, source: Source, *starts: Any) -> None:
@@ -51,10 +51,11 @@ def mirrored(output: Source, source: Source, before: Any) -> None:
         right = left + row.size
         _run(target, source, mine, 0, left, lambda column: row.bits(-column + left))
         _run(target, source, mine, left, right, lambda column: row.bits(column - left))
-        _run(target, source, mine, right, mine.stop, lambda column: row.bits(-column + (right + row.size - 2)))
+        _run(target, source, mine, right, None, lambda column: row.bits(-column + (right + row.size - 2)))
 
 
-def _run(target: View, source: Source, mine: Share, start: Index, stop: Index, bits: Column) -> None:
-    """Stores those of this thread's columns that lie from `start` to `stop`."""
-    part = replace(mine, start=lang.maximum(mine.start, start), stop=lang.minimum(mine.stop, stop), single=False)
+def _run(target: View, source: Source, mine: Share, start: Index, stop: Value | None, bits: Column) -> None:
+    """Stores those of this thread's columns that lie from `start` to `stop`, or to the end of the row."""
+    end = mine.stop if stop is None else lang.minimum(mine.stop, stop)
+    part = replace(mine, start=lang.maximum(mine.start, start), stop=end, single=False)
     store_run(target, mine.outer, source, part, bits)
