@@ -51,8 +51,10 @@ def _extreme(pick: lang.Combine) -> lang.Combine:
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     """Python's, except that integers give zeros for a divisor of 0."""
     if a.type.kind == "float":
-        whole = lang.floor(a / b)
-        rest = lang.fma(-whole, b, a)
+        whole, rest = lang.const(0, a.type), a
+        for _ in range(2):  # the second takes off what rounding a large quotient has left
+            more = lang.floor(rest / b)
+            whole, rest = whole + more, lang.select(more.eq(0.0), rest, lang.fma(-more, b, rest))
         past = (rest < 0.0) & (b > 0.0) | (rest > 0.0) & (b < 0.0)  # the quotient was rounded up to a whole number
         return lang.select(past, whole - 1.0, whole), lang.select(past, rest + b, rest)
     unsigned = Type("uint", a.type.bits)
@@ -82,6 +84,8 @@ def _power(a: Value, b: Value) -> Value:
 
 def _cast(x: Value, type: Type) -> Value:
     """A float that does not fit an integer becomes the nearest that does, and NaN becomes 0."""
+    if x.known is not None and type.kind == "float":
+        return x.cast(type) + 0.0  # no longer a constant, whose root or reciprocal WGSL might refuse
     if x.type.kind == "bool":
         return lang.select(x, lang.const(1, type), 0)
     if x.type.kind != "float" or type.kind == "float":

@@ -6,17 +6,21 @@ end to end in a tensor of shape (2, rows, width): the keys, then the columns tha
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from ggjit import lang
 from ggjit.kernels.grid import alone, has_workgroups
-from ggjit.kernels.operands import Operand, View, narrowed, scalar
+from ggjit.kernels.operands import Operand, Row, View, narrowed, scalar
 from ggjit.kernels.sources import Source
 from ggjit.lang import I32, Type, Value
 
 TILE = 256  # up to about here, comparing every pair is faster than merging
 FEW = 128  # the most keys that `least` keeps
+ROOMY_ROUNDS = 6  # of merging without a look at the runs' ends; each does about half of what is left
 
 
 def largest(type: Type) -> Value:
@@ -62,24 +66,21 @@ def _rank_by_threads(target: View, keys: Operand, kept: Value) -> None:
 
 def _rank_by_lanes(target: View, keys: Operand, kept: Value) -> None:
     (rows, size), type, lanes = keys.shape, keys.type.register, 4 * lang.capabilities().lanes
-    own, places, order = lang.array(type, TILE + lanes), lang.array(type, TILE), lang.array(I32, TILE)
+    own, smaller, ties, order = lang.array(type, TILE + lanes), *(lang.array(each, TILE) for each in (type, type, I32))
     with alone((rows, lang.ceil_div(size, TILE))) as (row, tile):
         count = lang.minimum(size - tile * TILE, TILE)
         lang.strips(0, count, lanes // 4, keys.row([row]).part(tile * TILE, count).__getitem__, own.__setitem__)
         own[lang.ramp(count, lanes)] = largest(type)
         with lang.loop(0, count, lanes) as first:
-            columns, stop = lang.ramp(first, lanes), lang.minimum(first + lanes, count)
-            mine, place = own[columns], lang.Var(lang.splat(first.cast(type), lanes))
-            with lang.loop(first) as at:
-                place.value -= _one(own[at] > mine, type)
-            with lang.loop(first, stop) as at:
-                tied = own[at].eq(mine) & (at.cast(type) < narrowed(columns, type))
-                place.value += _one((own[at] < mine) | tied, type)
-            with lang.loop(stop, count) as at:
-                place.value += _one(own[at] < mine, type)
-            places[columns] = place.value
-        with lang.loop(count) as at:
-            order[places[at]] = at.cast(I32)
+            columns, zeros = lang.ramp(first, lanes), lang.const([0] * lanes, type)
+            mine, total = own[columns], lang.Var(zeros)
+            with lang.loop(count) as at:
+                total.value += _one(own[at] < mine, type)
+            smaller[columns], ties[columns] = total.value, zeros
+        with lang.loop(count) as at:  # equal keys take the places after their first, in order
+            place = smaller[at]
+            earlier = ties[place]
+            order[place + earlier], ties[place] = at.cast(I32), earlier + 1
         start = tile * lang.minimum(kept, TILE)
         with lang.loop(lang.minimum(kept, count)) as at:
             column = lang.index(order[at])
@@ -122,41 +123,80 @@ def least(output: Source, source: Source, span: Any, kept: Any) -> None:
             target[1, row, number * kept + at] = columns[at + lanes]
 
 
+@dataclass(frozen=True)
+class _Pair:
+    """Two adjacent runs. A merge's state is `i`, its place in the left one, and `done`, the count of keys taken."""
+
+    keys: Row
+    columns: Row
+    left: Value
+    right: Value
+    end: Value
+
+    def other(self, i: Value, done: Value) -> Value:
+        return self.right + self.left + done - i
+
+    def bisected(self, done: Value, steps: Value) -> Value:
+        """`i`, once `done` keys are taken."""
+        low = lang.Var(self.left + lang.maximum(done - (self.end - self.right), 0))
+        high = lang.Var(lang.minimum(self.left + done, self.right))
+        with lang.loop(steps), lang.when(low.value < high.value):
+            middle = low.value + (high.value - low.value) // 2
+            more = self.keys[middle] <= self.keys[self.other(middle, done) - 1]
+            low.value, high.value = lang.select(more, middle + 1, low.value), lang.select(more, high.value, middle)
+        return low.value
+
+    def room(self, i: Value, done: Value) -> Value:
+        """How many keys can be taken before either run can be used up."""
+        return lang.minimum(self.right - i, self.end - self.other(i, done))
+
+    def take(self, i: Value, done: Value, has_room: bool) -> tuple[Value, Value]:
+        """Where the next key is, and the next `i`."""
+        j, keys = self.other(i, done), self.keys
+        if has_room:
+            ahead = keys[i] <= keys[j]
+        else:
+            ahead = keys[lang.minimum(i, self.right - 1)] <= keys[lang.minimum(j, self.end - 1)]
+            ahead = (j >= self.end) | (i < self.right) & ahead
+        # LLVM makes a select into a branch, which cannot be predicted here. Adding a zero hides that this is one.
+        from_left = _one(ahead, i.type) + (self.end >> i.type.bits - 1)
+        return j + (i - j & -from_left), i + from_left
+
+
 def merge(output: Source, source: Source, size: Any, span: Any, kept: Any, steps: Any) -> None:
     """Joins runs two by two. A thread finds where its stretch of the result starts in each, in `steps` bisections."""
     target, runs = View(output, writable=True), Operand(source)
     size, span, kept, steps = map(scalar, (size, span, kept, steps))
     old, new, stretch = lang.minimum(span, kept), lang.minimum(2 * span, kept), 8 if has_workgroups() else 2048
-    with alone((runs.shape[1], lang.ceil_div(size, 2 * span), lang.ceil_div(new, stretch))) as (row, pair, part):
-        keys, columns, rest = runs.row([0, row]), runs.row([1, row]), size - pair * 2 * span
-        left, done = pair * 2 * old, part * stretch
+    with alone((runs.shape[1], lang.ceil_div(size, 2 * span), lang.ceil_div(new, stretch))) as (row, number, part):
+        left, rest, first = number * 2 * old, size - number * 2 * span, part * stretch
         right = left + lang.minimum(old, rest)
-        end = right + lang.clamp(rest - span, 0, old)
-        stop = lang.minimum(lang.minimum(end - left, new), done + stretch)
+        pair = _Pair(runs.row([0, row]), runs.row([1, row]), left, right, right + lang.clamp(rest - span, 0, old))
+        stop = lang.minimum(lang.minimum(pair.end - left, new), first + stretch)
 
-        def bisected(done: Value) -> Value:
-            """Where the left run has got to, once `done` keys are merged."""
-            low, high = lang.Var(lang.maximum(done - (end - right), 0)), lang.Var(lang.minimum(done, right - left))
-            with lang.loop(steps), lang.when(low.value < high.value):
-                middle = (low.value + high.value) // 2
-                more = keys[left + middle] <= keys[right + done - 1 - middle]
-                low.value, high.value = lang.select(more, middle + 1, low.value), lang.select(more, high.value, middle)
-            return left + low.value
+        def store(done: Value, taken: Value) -> None:
+            at = number * new + done
+            target[0, row, at], target[1, row, at] = pair.keys[taken], pair.columns[taken]
 
-        def advanced(i: Value, at: Value) -> Value:
-            # Arithmetic in place of selects, which a compiler may turn into branches that cannot be predicted.
-            j = right + left + at - i
-            ahead = keys[lang.minimum(i, right - 1)] <= keys[lang.minimum(j, end - 1)]
-            from_left = _one((j >= end) | ((i < right) & ahead), i.type)
-            taken = j + (i - j & -from_left)
-            target[0, row, pair * new + at], target[1, row, pair * new + at] = keys[taken], columns[taken]
-            return i + from_left
+        with lang.when(first < stop):
+            _merge_stretch(pair, first, stop, steps, store)
 
-        with lang.when(done < stop):
-            # Each key waits for the comparison before it, so a CPU merges both halves of its stretch side by side.
-            count = stop - done if has_workgroups() else (stop - done + 1) // 2
-            starts = [done] if has_workgroups() else [done, stop - count]
-            cursors = [lang.Var(bisected(start)) for start in starts]
-            with lang.loop(count) as step:
-                for start, cursor in zip(starts, cursors, strict=True):
-                    cursor.value = advanced(cursor.value, start + step)
+
+def _merge_stretch(pair: _Pair, first: Value, stop: Value, steps: Value, store: Callable[[Value, Value], None]) -> None:
+    # Each key waits for the comparison before it, so a CPU merges both halves of its stretch side by side.
+    count = stop - first if has_workgroups() else (stop - first + 1) // 2
+    starts = [first] if has_workgroups() else [first, stop - count]
+    streams, merged = [(start, lang.Var(pair.bisected(start, steps))) for start in starts], lang.Var(lang.index(0))
+
+    def go_on(until: Value, has_room: bool) -> None:
+        with lang.loop(merged.value, until) as step:
+            for start, cursor in streams:
+                taken, cursor.value = pair.take(cursor.value, start + step, has_room)
+                store(start + step, taken)
+        merged.value = until
+
+    if not has_workgroups():
+        with lang.loop(ROOMY_ROUNDS):
+            room = functools.reduce(lang.minimum, (pair.room(i.value, start + merged.value) for start, i in streams))
+            go_on(lang.minimum(merged.value + room, count), has_room=True)
+    go_on(count, has_room=False)

@@ -72,14 +72,14 @@ def _operators() -> Iterator[Case]:
     def truly(a: Array, b: Array) -> Near:
         a = a[:, None]
         tests = [a == b, a != b, a < b, a >= b, np.maximum(a, b) > 0, np.minimum(a, b) < 9, np.where(a, 1, 2)]
-        return Near(np.stack(np.broadcast_arrays(*tests, np.nan_to_num(a).clip(-(2**31), 2**31 - 1).astype(int))))
+        return Near(np.stack(np.broadcast_arrays(*tests, True, np.nan_to_num(a).clip(-(2**31), 2**31 - 1).astype(int))))
 
     x = Input((len(INTEGERS),), "i32", fill=cycled(INTEGERS))
     yield computed("CUSTOM", FULL, _each(whole, 15), exactly, x, x, gives="i32", note="integers")
     x = Input((2 * len(FLOATS),), fill=cycled(FLOATS))
     yield computed("CUSTOM", FULL, _each(real, 15), nearly, x, x, note="floats")
     x = Input((9,), fill=cycled([np.nan, np.inf, -np.inf, 0, -2.5, 1, 3e9]))
-    run = _each(lambda lib, a, b: [*odd(lib, a, b), lib.to_int(a)], 8)
+    run = _each(lambda lib, a, b: [*odd(lib, a, b), lib.sqrt(lib.minimum(-1, 0)) != 0, lib.to_int(a)], 9)
     yield computed("CUSTOM", FULL, run, truly, x, x, gives="i32", note="NaN and infinities")
 
 
