@@ -152,7 +152,7 @@ class Q6_K(BlockFormat):
         return lang.byte(block.read(self.SUBSCALES, group // 4 * 4, 4), group % 4, signed=True)
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        weighted = weigh(x, importance, favour_large=importance is None)  # as llama.cpp does, for this format alone
+        weighted = weigh(x, importance, 0 if importance else 1)  # as llama.cpp does, for this format alone
         scale, subscales, codes = fit_subscales(weighted, self.group, Levels(-32, 31), 128)
         pack(block, self.LOW, codes, 4, apart=64)
         pack(block, self.HIGH, codes, 2, apart=32, shift=4)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Literal
 
 from ggjit import lang
 from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, half, nibbles
@@ -13,6 +14,8 @@ NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89
 # Twice the values of a 4-bit float (E2M1), raised by 12: unsigned codes are the faster to multiply on x86.
 E2M1 = tuple(12 + sign * level for sign in (1, -1) for level in (0, 1, 2, 3, 4, 6, 8, 12))
 LEVELS = Uneven(min(NONLINEAR), max(NONLINEAR), NONLINEAR)
+# Large elements must count for much here: with milder weights the squared error falls, but a model predicts worse.
+POWER: Literal[2] = 2
 
 
 def float_codes(x: Run, step: Value, into: Run | None = None) -> Run:
@@ -42,7 +45,7 @@ class IQ4_NL(BlockFormat):
         return half(block, self.D)
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        scale = as_half(fit_step(weigh(x, importance), LEVELS))
+        scale = as_half(fit_step(weigh(x, importance, 1 if importance else POWER), LEVELS))
         write_half(block, self.D, scale)
         pack(block, self.QS, nearest_codes(x, LEVELS, scale), 4, apart=16)
 
@@ -63,7 +66,9 @@ class IQ4_XS(BlockFormat):
         return (bits(block, self.LOW, group, 4) | bits(block, self.HIGH, group, 2) << 4).bitcast(I32) - 32
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        scale, subscales, codes = fit_subscales(weigh(x, importance), self.group, LEVELS, 32)
+        scale, subscales, codes = fit_subscales(
+            weigh(x, importance, 1 if importance else POWER), self.group, LEVELS, 32
+        )
         raised = subscales.codes(lambda each: each + 32)
         write_half(block, self.D, scale)
         pack(block, self.HIGH, raised, 2, shift=4)

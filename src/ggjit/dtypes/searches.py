@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -96,14 +97,18 @@ class Weighted:
         return [total.value for total in totals]
 
 
-def weigh(x: Run, importance: Run | None, favour_large: bool = True) -> Weighted:
-    """Weights of about 1 at most, so that no sum overflows. A model suffers more from an error in a large element."""
+def weigh(x: Run, importance: Run | None, power: Literal[0, 1, 2] = 1) -> Weighted:
+    """The importance times a power of each element's size: a model suffers more from an error in a large one.
+
+    The weights are about 1 at most, so that no sum overflows.
+    """
     unit = reciprocal(x.magnitude())
-    floor = x.sum(lambda each: (each * unit) * (each * unit)) * (2 / x.size) + 1e-6
+    mean = x.sum(lambda each: (each * unit) * (each * unit)) / float(x.size) + 1e-6
     share = reciprocal(importance.magnitude()) if importance else 1.0
 
     def weight(at: Value) -> Value:
-        size = lang.sqrt((x[at] * unit) * (x[at] * unit) + floor) if favour_large else lang.const(1.0, F32)
+        square = (x[at] * unit) * (x[at] * unit)
+        size = (lang.const(1.0, F32), lang.sqrt(square + mean * 2.0), square + mean * 0.5)[power]
         # Elements of no importance at all are still fitted, where nothing else in their group matters.
         return size * lang.maximum(importance[at] * share, 1e-12) if importance else size
 

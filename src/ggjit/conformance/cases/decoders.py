@@ -1,4 +1,4 @@
-"""Reading the block formats beyond the common four. They share all but their decoders with the rest, so each has few kernels."""
+"""Reading the formats beyond the common four. Only their decoders differ from those, so each has few kernels."""
 
 from collections.abc import Iterator
 
