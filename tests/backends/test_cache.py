@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import pytest
+from support import devices
 
-from ggjit.backends import cache
+import ggjit as gg
+from ggjit.backends import cache, get_device
 
 
 @pytest.fixture
@@ -40,3 +42,12 @@ def test_a_second_process_compiles_nothing(folder):
     forbid = "from ggjit.backends.cpu.target import Target; del Target.assemble; "
     for source in (script, forbid + script):
         assert subprocess.run([sys.executable, "-c", source], capture_output=True, text=True).stdout == "[3. 6.]\n"
+
+
+def test_opencl_loads_the_binary_that_it_cached(folder, monkeypatch):
+    device = get_device(devices.need("opencl"))
+    monkeypatch.setattr(device, "_has_own_cache", False)
+    for _ in range(2):
+        monkeypatch.setattr(device, "_compiled", {})
+        assert (gg.tensor([2.0], device=device) * 3).item() == 6
+        monkeypatch.setattr(device, "source", None)  # the second run must not need it

@@ -57,6 +57,8 @@ class OpenClDevice(GpuDevice):
         super().__init__(request, caps, f"{device.name.strip()} ({device.platform.name})", _kind(device), limits)
         self.arena_bytes, self._device = device.max_mem_alloc_size, device
         self._standard = "-cl-std=CL3.0" if version >= "3" else "-cl-std=CL2.0"
+        # Asked for a binary, PoCL compiles a second kernel, for any size of workgroup, that is never run.
+        self._has_own_cache = device.platform.name == "Portable Computing Language"
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
         fused = device.single_fp_config & cl.device_fp_config.FMA  # without the hardware, fma() is very slow
@@ -100,16 +102,19 @@ class OpenClDevice(GpuDevice):
         options = [*self._options, self._standard] if used & {Op.DOT, Op.EXCHANGE} else self._options
         built: list[Any] = []
 
-        def from_source() -> bytes:
+        def from_source() -> Any:
             built.append(cl.Program(self.context, self.source(kernel)).build(options))
-            return bytes(built[0].binaries[0])
+            return built[0]
 
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 target = f"{device.platform.version} {device.name} {device.driver_version} {options}"
-                binary = cached(target, kernel.digest, from_source)
-                program = built[0] if built else cl.Program(self.context, [device], [binary]).build(options)
+                if self._has_own_cache:
+                    program = from_source()
+                else:
+                    binary = cached(target, kernel.digest, lambda: bytes(from_source().binaries[0]))
+                    program = built[0] if built else cl.Program(self.context, [device], [binary]).build(options)
             compiled: Any = cl.Kernel(program, kernel.symbol)
             limit = compiled.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
             if limit < kernel.workgroup:
