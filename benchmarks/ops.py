@@ -21,8 +21,8 @@ import ggjit as gg
 from ggjit.backends.system import usable_cores
 from ggjit.graph import Program, realize
 
-ROUNDS, ROUND_SECONDS = 5, 0.05
-SETTLE_SECONDS = 0.03  # for the other side's workers to stop spinning
+ROUNDS, ROUND_SECONDS = 5, 0.02
+SETTLE_SECONDS = 0.015  # for the other side's workers to stop spinning
 TARGET = 0.8
 
 

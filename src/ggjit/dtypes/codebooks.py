@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit import lang
-from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, flags, half
+from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, half
 from ggjit.lang import I32, Value
 
 
@@ -24,11 +24,18 @@ def _points(name: str) -> NDArray[Any]:
     return np.asarray(format.grid, np.int8).reshape(format.grid_shape)
 
 
+def _seven(signs: Value) -> Value:
+    """Bit i of seven in the low nibble of byte i, and bit i + 4 in its high nibble."""
+    return (signs & 0x7F) * 0x00204081 & 0x11111111
+
+
+def _eight(signs: Value) -> Value:
+    return _seven(signs) | signs << 21 & 0x10000000
+
+
 def _with_parity(signs: Value) -> Value:
     """Seven stored signs, and the eighth that makes the count of negative elements even."""
-    parity = signs ^ signs >> 4
-    parity ^= parity >> 2
-    return signs | ((parity ^ parity >> 1) & 1) << 7
+    return _seven(signs) | _seven(signs) * 0x11111111 & 0x10000000
 
 
 def _odd(number: Value) -> Value:
@@ -44,18 +51,26 @@ class Signed(BlockFormat):
         raise NotImplementedError
 
     def signs(self, block: Block, octet: Value) -> Value:
+        """As `_seven` lays them out."""
         raise NotImplementedError
 
     def codes(self, block: Block, quad: Value) -> Value:
-        points = _points(self.name)
-        words = points.shape[1] // 4
-        magnitudes = lang.table(points.tobytes())[lang.index(self.point(block, quad)) * words + quad % words]
-        negative = flags(self.signs(block, quad // 2) >> quad % 2 * 4 & 15)
+        magnitudes = lang.table(_points(self.name).tobytes())[self.point(block, quad)]
+        negative = self.signs(block, quad // 2) >> quad % 2 * 4 & 0x01010101
         return (magnitudes ^ negative * 0xFF) + negative  # no magnitude is zero, so nothing carries into the next byte
 
 
 class IQ2(Signed):
-    lowest, highest = -43, 43
+    MAGNITUDES = (8, 25, 43)
+    lowest, highest, zero = 0, 86, 43
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        # A word for each point, with its second four elements in the high nibbles, halves the loads from the table.
+        levels = np.searchsorted(self.MAGNITUDES, _points(self.name)).astype(np.uint8) << 1
+        word = lang.table((levels[:, :4] | levels[:, 4:] << 4).tobytes())[self.point(block, quad)]
+        both = word | self.signs(block, quad // 2)
+        entries = [self.zero + sign * magnitude for magnitude in self.MAGNITUDES for sign in (1, -1)]
+        return lang.lookup([*entries, 0, 0], both >> quad % 2 * 4 & 0x07070707)
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D) * 0.125
@@ -70,7 +85,7 @@ class IQ2_XXS(IQ2):
         return block.read(self.QS, quad // 8 * 8, 4) >> quad // 2 % 4 * 8 & 0xFF
 
     def signs(self, block: Block, octet: Value) -> Value:
-        return _with_parity(block.read(self.QS, octet // 4 * 8 + 4, 4) >> octet % 4 * 7 & 0x7F)
+        return _with_parity(block.read(self.QS, octet // 4 * 8 + 4, 4) >> octet % 4 * 7)
 
     def subscale(self, block: Block, group: Value) -> Value:
         return _odd(block.read(self.QS, group * 8 + 4, 4) >> 28)
@@ -100,7 +115,7 @@ class IQ2_S(IQ2):
         return bits(block, self.LOW, quad // 2, 8) | bits(block, self.HIGH, quad // 2, 2) << 8
 
     def signs(self, block: Block, octet: Value) -> Value:
-        return bits(block, self.SIGNS, octet, 8)
+        return _eight(bits(block, self.SIGNS, octet, 8))
 
     def subscale(self, block: Block, group: Value) -> Value:
         return _odd(bits(block, self.SUBSCALES, group, 4))
@@ -116,7 +131,7 @@ class IQ3_XXS(Signed):
         return bits(block, self.POINTS, quad, 8)
 
     def signs(self, block: Block, octet: Value) -> Value:
-        return _with_parity(block.read(self.SIGNS, octet // 4 * 4, 4) >> octet % 4 * 7 & 0x7F)
+        return _with_parity(block.read(self.SIGNS, octet // 4 * 4, 4) >> octet % 4 * 7)
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D) * 0.25
@@ -133,7 +148,7 @@ class IQ3_S(Signed):
         return bits(block, self.LOW, quad, 8) | bits(block, self.HIGH, quad, 1) << 8
 
     def signs(self, block: Block, octet: Value) -> Value:
-        return bits(block, self.SIGNS, octet, 8)
+        return _eight(bits(block, self.SIGNS, octet, 8))
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D)

@@ -84,8 +84,9 @@ def rounded_codes(x: Run, step: Value, zero: int = 0) -> Run:
     inverse = reciprocal(step)
 
     def code(value: Value) -> Value:
-        whole = (value * inverse).cast(I32)
-        return whole + ((value * inverse - whole.cast(F32)) * 2.0).cast(I32) + zero
+        # The float just under a half: a half itself would carry 0.49999997 up to 1.
+        nudge = ((value * inverse).bitcast(I32) & -1 << 31 | 0x3EFFFFFF).bitcast(F32)
+        return (value * inverse + nudge).cast(I32) + zero
 
     return x.codes(code)
 

@@ -134,7 +134,7 @@ class PackedProduct:
         before, size = self._rows_before(panel), self.layout.rows
         group = lang.minimum(before // size + number, (before + self.rows - 1) // size)
         return dtypes.woven_block(
-            self.w.buffer, self.format, self.layout, group, row, chunk * CHUNK // self.format.block
+            self.w.buffer, self.format, self.layout, group, row, chunk // (self.format.block // CHUNK)
         )
 
     def decode(self, block: StoredBlock, chunk: Value) -> Weights:

@@ -89,6 +89,16 @@ def fill(output: Source, source: Source) -> None:
         store_run(target, mine.outer, source, mine, operand.row(mine.outer).bits)
 
 
+def side_by_side(output: Source, left: Source, right: Source) -> None:
+    """Joins two sources along the last axis, a row at a time: written apart, short rows would each be fetched twice."""
+    target, split = View(output, writable=True), scalar(left.shape[-1])
+    with rows_of(target.shape) as mine:
+        for source, start in ((left, lang.index(0)), (right, split)):
+            row = Operand(source).row(mine.outer)
+            own = replace(mine, start=lang.maximum(mine.start, start), stop=lang.minimum(mine.stop, start + row.size))
+            store_run(target, mine.outer, source, own, lambda column: row.bits(column - start))  # noqa: B023
+
+
 def sum_tiles(output: Source, source: Source) -> None:
     """output[a] = the sum over n of source[a, n], for (A, K) and (A, N, K)."""
     target, operand, lanes = View(output, writable=True), Operand(source), lang.capabilities().lanes

@@ -1,7 +1,7 @@
 """Matrix products on a CPU. A token's sums are taken in one order, however many tokens share the call."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ggjit import lang
 from ggjit.kernels.activations import CHUNK, PackedProduct, Weights
@@ -9,12 +9,13 @@ from ggjit.kernels.grid import count, unravel
 from ggjit.kernels.operands import Operand, Row, View
 from ggjit.kernels.panels import PANEL, Panels, panels_of
 from ggjit.kernels.sources import Source
-from ggjit.lang import F32, Index, Value
+from ggjit.lang import F32, U32, Index, Value
 
 CACHE_LINE = 64
 PREFETCH = 1280  # bytes beyond the current block: about what memory delivers during one access's latency
 STREAMS = 2  # distant runs of rows that a task reads side by side: one alone gets about 12% less bandwidth
 DENSE_ROWS, DENSE_PANEL = 16, 24  # a task of the dense product; both tiles below divide it
+DECODED_PANEL, DECODED_DEPTH = 96, 1056  # for block formats, which it decodes once; no power of two, to spread the rows
 OUTER_ROWS, OUTER_PANEL, OUTER_DEPTH = 64, 96, 128  # a task of the outer product, and the part of K that it copies
 
 
@@ -45,18 +46,19 @@ def packed(p: PackedProduct) -> None:
     def slot(stream: Index, token: Index) -> Value:
         return (lang.index(stream) * PANEL + token) * lanes
 
-    def decode(group: Value, chunk: Value) -> Weights:
-        block = p.block(panel, group, lang.ramp(0, lanes), chunk)
-        ahead = block.start + chunk % per_block * chunk_bytes + (p.format.size * lanes + PREFETCH)
+    def decode(group: Value, number: Value, part: Value) -> Weights:
+        block = p.block(panel, group, lang.ramp(0, lanes), number * per_block)
+        ahead = block.start + part * chunk_bytes + (p.format.size * lanes + PREFETCH)
         for line in range(0, chunk_bytes, CACHE_LINE):
             p.w.buffer.prefetch(ahead + line)
-        return p.decode(block, chunk)
+        return Weights(p.format, block, part)
 
     with lang.when(width.eq(1)):  # generation: the sums stay in registers
         sums, start = [lang.Var(zeros) for _ in range(STREAMS)], p.locate(panel, 0)[0]
-        with lang.loop(chunks) as chunk:
+        with lang.loop(0, chunks, per_block) as block, lang.cases(per_block) as part:
             for stream, total in enumerate(sums):
-                total.value = decode(group(stream), chunk).add_product(total.value, p.x, start + chunk * p.records.size)
+                decoded = decode(group(stream), block // per_block, part)
+                total.value = decoded.add_product(total.value, p.x, start + (block + part) * p.records.size)
         for stream, total in enumerate(sums):
             totals[lang.ramp(slot(stream, 0), lanes)] = total.value
     with lang.loop(STREAMS) as run, lang.when(group(run) < p.groups):
@@ -66,7 +68,7 @@ def packed(p: PackedProduct) -> None:
                 totals[lang.ramp(slot(run, token), lanes)] = zeros
                 starts[token] = p.locate(panel, token)[0]
             with lang.loop(chunks) as chunk:
-                decoded = decode(group(run), chunk)
+                decoded = decode(group(run), chunk // per_block, chunk % per_block)
                 with lang.loop(width) as token:
                     # Adjacent tokens need no list.
                     start = starts[token] if p.records.panel == 1 else p.locate(panel, token)[0]
@@ -80,21 +82,39 @@ def packed(p: PackedProduct) -> None:
 def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:
     """(..., M, K) times (..., N, K), of any types through any views, in f32. A vector's lanes run along K."""
     out, w, x = View(output, writable=True), Operand(weights), Operand(inputs)
-    panels, rows = panels_of(out, w, x, plan, DENSE_PANEL), out.shape[-1]
+    in_blocks = weights.dtype.block > 1
+    size = DECODED_PANEL if in_blocks else DENSE_PANEL
+    panels, rows = panels_of(out, w, x, plan, size), out.shape[-1]
     grid = (*panels.grid, lang.ceil_div(rows, DENSE_ROWS))
     *at, group = unravel(lang.tasks(count(grid)), grid)
     panel, first = panels[at], group * DENSE_ROWS
-    results, depth = lang.array(F32, PANEL * DENSE_ROWS), lang.select(panel.live, w.shape[-1], 0)
-    # The sums, a vector of each token and one of weights just fill the registers.
-    tile_rows, tile_tokens = 4, 6 if lang.capabilities().registers >= 32 else 3
-    tiled = panel.width // tile_tokens * tile_tokens
-    for begin, end, step in ((lang.index(0), tiled, tile_tokens), (tiled, panel.width, 1)):
-        with lang.loop(begin, end, step) as token:
-            x_rows = [x.row(panel.source(token + t)) for t in range(step)]
-            with lang.loop(0, lang.minimum(rows - first, DENSE_ROWS), tile_rows) as row:
-                w_rows = [w.row((*panel.matrix, lang.minimum(first + row + i, rows - 1))) for i in range(tile_rows)]
-                for (i, t), total in _dots(w_rows, x_rows, depth).items():
-                    results[(token + t) * DENSE_ROWS + row + i] = total
+    results, depth = lang.array(F32, max(size, PANEL) * DENSE_ROWS), lang.select(panel.live, w.shape[-1], 0)
+
+    def stored(row: Value) -> Row:
+        return w.row((*panel.matrix, lang.minimum(first + row, rows - 1)))
+
+    def multiply(w_row: Callable[[Value], Row], start: Value, steps: Value) -> None:
+        # The sums, a vector of each token and one of weights just fill the registers.
+        tile_rows, tile_tokens = 4, 6 if lang.capabilities().registers >= 32 else 3
+        tiled = panel.width // tile_tokens * tile_tokens
+        for begin, end, step in ((lang.index(0), tiled, tile_tokens), (tiled, panel.width, 1)):
+            with lang.loop(begin, end, step) as token:
+                x_rows = [x.row(panel.source(token + t)).part(start, steps) for t in range(step)]
+                with lang.loop(0, lang.minimum(rows - first, DENSE_ROWS), tile_rows) as row:
+                    for (i, t), total in _dots([w_row(row + i) for i in range(tile_rows)], x_rows, steps).items():
+                        slot = (token + t) * DENSE_ROWS + row + i
+                        results[slot] = lang.select(start > 0, results[slot] + total, total)
+
+    if not in_blocks:
+        multiply(stored, lang.index(0), depth)
+    else:
+        with lang.loop(0, lang.maximum(depth, 1), DECODED_DEPTH) as start:
+            steps, copy = lang.minimum(depth - start, DECODED_DEPTH), lang.array(U32, DENSE_ROWS * DECODED_DEPTH)
+            with lang.loop(DENSE_ROWS) as row:
+                lanes = CHUNK if steps.multiple % CHUNK == 0 else lang.capabilities().lanes
+                bits = stored(row).part(start, steps).bits
+                lang.strips(0, steps, lanes, bits, lambda k, value: copy.__setitem__(k + row * DECODED_DEPTH, value))
+            multiply(lambda row: Row(steps, w.type, lambda k: copy[k + row * DECODED_DEPTH]), start, steps)
     with lang.loop(panel.width) as token:
         _finish(out, Operand(epilogue), panel.target(token), first, DENSE_ROWS, results, token * DENSE_ROWS)
 

@@ -155,10 +155,10 @@ def _on_vectors(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: V
         accumulators: int,
         keys: Sequence[lang.Array],
         values: Sequence[lang.Array],
-        term: Callable[[Value, Values, Values], Value],
+        term: Callable[[Value, Value, Values, Values], Value],
         sums: lang.Array,
     ) -> None:
-        """Sums `term(place, keys, values)` times the first of `keys` over the key axis, for several values at once."""
+        """Sums `term(i, j, keys, values)` times the first of `keys` over the key axis, for several values at once."""
         count = math.gcd(size // value_lanes, accumulators, key_lanes if rule.keys_last else accumulators)
         with lang.loop(0, size, count * value_lanes) as first:
             columns = [lang.ramp(first + n * value_lanes, value_lanes) for n in range(count)]
@@ -168,7 +168,7 @@ def _on_vectors(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: V
                 i = lang.ramp(start, key_lanes)
                 shared = [each[i] for each in keys]
                 for j, own, total in zip(columns, owns, totals, strict=True):
-                    total.value = lang.fma(term(place(i, j), shared, own), shared[0], total.value)
+                    total.value = lang.fma(term(i, j, shared, own), shared[0], total.value)
             if rule.keys_last:
                 sums[lang.ramp(first, count)] = sums_of([total.value for total in totals])
             else:
@@ -185,25 +185,44 @@ def _on_vectors(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: V
                 column = lang.ramp(first, step)
                 visit((base + row, column) if rule.keys_last else (row, base + column), row * columns + column)
 
-        def advance(token: Value) -> None:
-            with lang.when(token + AHEAD < run.stop):
-                run.prefetch(token + AHEAD)
+        def outside(i: Value, j: Value) -> Values:
+            return (base + j, i) if rule.keys_last else (i, base + j)
+
+        def advance(token: Value, only: bool = False) -> None:
+            """The `only` token reads and writes the state where it lies, so that memory and arithmetic overlap."""
+
+            def probed(i: Value, j: Value, *_: Values) -> Value:
+                if only:
+                    state[place(i, j)] = run.load(outside(i, j))
+                return state[place(i, j)]
+
+            if not only:
+                with lang.when(token + AHEAD < run.stop):
+                    run.prefetch(token + AHEAD)
             update = rule.update(*run.rows(token), *scalars)
             keys = _staged(heads.keys, update.keys)
             if rule.probes:
-                sweep(8, keys[-1:], [], lambda at, *_: state[at], probes)
+                sweep(8, keys[-1:], [], probed, probes)
             values = _staged(size, lambda j: update.values(base + j, probes[j] if rule.probes else lang.const(0, F32)))
 
-            def element(at: Value, keys: Values, values: Values) -> Value:
-                state[at], seen = update.element(state[at], keys, values)
+            def element(i: Value, j: Value, keys: Values, values: Values) -> Value:
+                old = run.load(outside(i, j)) if only and not rule.probes else state[place(i, j)]
+                new, seen = update.element(old, keys, values)
+                if only:
+                    run.save(lang.index(0), outside(i, j), new)
+                else:
+                    state[place(i, j)] = new
                 return seen
 
             sweep(caps.registers // 4, keys, values, element, outputs)
             with lang.loop(0, size, lanes) as j:
                 run.emit(token, base + lang.ramp(j, lanes), outputs[lang.ramp(j, lanes)])
 
-        each_element(lambda at, own: state.__setitem__(own, run.load(at)))
-        _walk(run, snapshots, advance, lambda back: each_element(lambda at, own: run.save(back, at, state[own])))
+        with lang.when((run.stop - run.start).eq(1) & snapshots.eq(1)):
+            advance(run.start, only=True)
+        with lang.otherwise():
+            each_element(lambda at, own: state.__setitem__(own, run.load(at)))
+            _walk(run, snapshots, advance, lambda back: each_element(lambda at, own: run.save(back, at, state[own])))
 
 
 def _staged(size: int, numbers: Callable[[Value], Values]) -> list[lang.Array]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from ggjit.lang.builder import ACTIVE, Builder, current
@@ -104,6 +104,18 @@ def rolled(start: int, stop: int | None = None, step: int = 1) -> AbstractContex
     if builder.caps.lanes > 1 or stop - start <= step:
         return loop(start, stop, step)
     return loop(start, (Value(builder.pure(Op.TASK, builder.caps.index)) >> builder.caps.index.bits - 1) + stop, step)
+
+
+@contextmanager
+def cases(count: int) -> Iterator[Value]:
+    """`loop(count)`, for which a renderer may give each turn a branch of its own, in which the counter is a constant.
+
+    Unlike unrolling, that traces the body once, and lets no turn hold registers for the next.
+    """
+    with loop(count) if count > 1 else nullcontext(index(0)) as turn:
+        if count > 1:
+            turn.node.attr = count
+        yield turn
 
 
 @contextmanager

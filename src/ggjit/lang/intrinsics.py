@@ -35,11 +35,13 @@ def dot(codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: i
 
 
 def lookup(entries: Sequence[int], positions: Value) -> Value:
-    """Replaces each byte of a u32, which lies in 0..15, with that one of 16 signed or unsigned bytes."""
+    """Replaces each byte of a u32, with that one of 8 or 16 signed or unsigned bytes."""
     if has(Op.LOOKUP) and positions.lanes == current().caps.lanes:
-        return lanewise(Op.LOOKUP, U32, (positions,), tuple(entries))
+        return lanewise(Op.LOOKUP, U32, (positions,), (*entries, *entries)[:16])
     choices = [const((entry & 0xFF) * 0x01010101, U32) for entry in entries]
-    for bit in range(4):  # each bit of a position halves the choices, in all four bytes at once
+    for bit in range(
+        len(entries).bit_length() - 1
+    ):  # each bit of a position halves the choices, in all four bytes at once
         mask = (positions >> bit & 0x01010101) * 0xFF
         choices = [a ^ (a ^ b) & mask for a, b in zip(choices[::2], choices[1::2], strict=True)]
     return choices[0]

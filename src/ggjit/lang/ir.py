@@ -80,7 +80,7 @@ class Op(enum.StrEnum):
     GET = enum.auto()  # var
     SET = enum.auto()  # var, value
 
-    LOOP = enum.auto()  # start, stop, step. The node itself is the counter.
+    LOOP = enum.auto()  # start, stop, step; its turns, if it is `cases`. The node itself is the counter.
     IF = enum.auto()  # condition
     BARRIER = enum.auto()
 

@@ -31,6 +31,7 @@ from ggjit.ops.define import (
 WIDE, DEEP = 16, 4096
 
 ENCODE = Schedule("encode", maps.encode)
+SIDE_BY_SIDE = Schedule("concat", maps.side_by_side, moves=True)
 COPY_BLOCKS = Schedule("copy_blocks", maps.copy_blocks, moves=True)
 PLACE = Schedule("place", maps.fill, in_place=True, moves=True)
 PLACE_BLOCKS = Schedule("place_blocks", maps.copy_blocks, in_place=True, moves=True)
@@ -143,7 +144,15 @@ def joined(tensors: Sequence[Tensor], axis: int, layout: Interleaved | None = No
         result = placed(viewed(result, View.of(shape).narrow(axis, start, x.shape[axis])), x)
         rules.append((x, partial(_narrowed, axis, start, x.shape[axis])))
         start += x.shape[axis]
+    if len(tensors) == 2 and 0 < axis == first.ndim - 1 and all(map(_has_short_rows, tensors)):
+        result = apply(SIDE_BY_SIDE, shape, first.dtype, [(x, Read.STORED) for x in tensors])
     return with_gradient("concat", result, *rules)
+
+
+def _has_short_rows(x: Tensor) -> bool:
+    """Stored, and on a device whose threads take whole rows."""
+    node, plain = x._ref.node, isinstance(x.dtype, Scalar) and x._ref.view.strides[-1] == 1
+    return plain and node.op is None and node.device.caps.lanes > 1 and 0 < bound(x.shape[-1]) <= maps.BUNDLE
 
 
 def _narrowed(axis: int, start: Size, size: Size, x: Tensor) -> Tensor:

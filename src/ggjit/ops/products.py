@@ -11,7 +11,7 @@ from ggjit.graph import Read, Schedule, Shape, Size, dims, realize
 from ggjit.graph.dims import quotient
 from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.kernels import activations, panels, product_cpu, schedules
-from ggjit.ops.core import Tensor
+from ggjit.ops.core import Tensor, viewed
 from ggjit.ops.creation import keep
 from ggjit.ops.define import (
     apply,
@@ -153,6 +153,11 @@ def _product(w: Tensor, x: Tensor) -> Tensor:
     batch = [_grouped(m, n) for m, n in zip(a.shape[:-2], b.shape[:-2], strict=True)]
     if None in batch:
         raise ShapeError(f"mul_mat: the batch axes of {w.shape} and {x.shape} do not divide one another")
+    if b.ndim > 2 and 0 not in b.shape and (runs := quotient(b.shape[-3], a.shape[-3])) not in (None, 1):
+        # The heads that share a matrix become more of its tokens, and so share its loads.
+        merged = b._ref.view.reshape((*b.shape[:-3], a.shape[-3], runs * b.shape[-2], columns))
+        if merged is not None and isinstance(b.shape[-2], int) and b.shape[-2] < panels.PANEL:
+            return _product(a, viewed(b, merged)).reshape(*batch, x.shape[-2], rows)
     shape, (across, along) = (*(size or 0 for size in batch), x.shape[-2], rows), a._ref.view.strides[-2:]
     if (
         across == 1

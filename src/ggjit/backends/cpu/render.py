@@ -19,6 +19,9 @@ from ggjit.lang.ir import Access, Memory, Node, Op
 
 SCRATCH_BYTES = 1 << 20  # for each thread. Private arrays live there, since a thread's stack may be small.
 
+# Where the instruction is known to beat separate loads. On many Intel processors, microcode has made it far slower.
+FAST_GATHER = ("znver3",)
+
 # For signed, unsigned and float operands.
 INSTRUCTIONS = {
     Op.ADD: ("add", "add", "fadd"),
@@ -58,6 +61,7 @@ class Renderer(Function):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__()
         self.kernel, self.target = kernel, target
+        self.gathers = target.cpu in FAST_GATHER and "avx2" in target.features
         self.names: dict[Node, str] = {}
         self.bases: dict[Memory, str] = {}
 
@@ -116,7 +120,10 @@ class Renderer(Function):
         for node in nodes:
             if node.op is Op.LOOP:
                 with self.counting(*map(self.name, node.args)) as self.names[node]:
-                    self.block(node.blocks[0])
+                    if node.attr:
+                        self.cases(node)
+                    else:
+                        self.block(node.blocks[0])
             elif node.op is Op.IF:
                 *sides, after = self.label(), self.label(), self.label()
                 self.lines.append(f"br {self.typed(node.args[0])}, label %{sides[0]}, label %{sides[1]}")
@@ -129,6 +136,17 @@ class Renderer(Function):
                 self.statement(node)
             else:
                 self.names[node] = self.expression(node, node.type)
+
+    def cases(self, node: Node) -> None:
+        labels, after = [self.label() for _ in range(node.attr)], self.label()
+        targets = " ".join(f"i64 {turn}, label %{label}" for turn, label in enumerate(labels))
+        self.lines.append(f"switch {self.typed(node)}, label %{labels[0]} [{targets}]")
+        for turn, label in enumerate(labels):
+            self.lines.append(f"{label}:")
+            self.names[node] = str(turn)
+            self.block(node.blocks[0])
+            self.lines.append(f"br label %{after}")
+        self.lines.append(f"{after}:")
 
     def statement(self, node: Node) -> None:
         if node.op is Op.SET:
@@ -211,6 +229,13 @@ class Renderer(Function):
         stored, addresses = vector_of(element, type.lanes), self.addresses(node)
         if len(addresses) == 1:
             loaded = self.value(f"load {stored}, ptr {addresses[0]}, align 1")
+        elif self.gathers and node.attr.memory.space == "constant" and stored == "<8 x i32>":
+            table, offsets = (
+                f"ptr {self.bases[node.attr.memory]}",
+                self.convert("trunc", self.typed(node.args[0]), stored),
+            )
+            arguments = f"{stored} zeroinitializer", table, offsets, f"{stored} splat (i32 -1)", "i8 1"
+            loaded = self.call(stored, "llvm.x86.avx2.gather.d.d.256", *arguments)
         else:
             loaded = self.pack(
                 stored, [f"{element} {self.value(f'load {element}, ptr {at}, align 1')}" for at in addresses]
