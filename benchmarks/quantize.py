@@ -1,7 +1,7 @@
 """Compare quantizing with llama.cpp's: each encoder's error on SmolLM2's weights, and the time to convert a model.
 
 Errors are root mean squares, ours over llama.cpp's, for each tensor. Exits with 1 if one is above 1.02, or if a format
-that ggml rounds plainly has other bytes. Our time is that of the whole command, from an empty kernel cache. Both
+that ggml rounds plainly has other bytes. Our time starts from an empty kernel cache. Both
 sides use every core that the process may: limit those with taskset.
 """
 
@@ -82,23 +82,38 @@ def errors(source: Path, rows: int) -> bool:
     return good
 
 
-def times(source: Path, mixes: list[str], scratch: Path) -> None:
-    print("\n| Mix | ggjit, s | llama.cpp, s | Speed ratio | Same types |\n" + "| --- " * 5 + "|")
+# Both sides are timed around the library's call. Ours is a new process with an empty kernel cache, so it compiles.
+CONVERTING = """
+import sys, time
+from ggjit.models.convert import convert
+start = time.perf_counter()
+convert(*sys.argv[1:])
+print(time.perf_counter() - start)
+"""
+
+
+def times(source: Path, mixes: list[str], scratch: Path, rounds: int) -> None:
+    print("\n| Mix | ggjit, s | With Python's start | llama.cpp, s | Speed ratio | Same types |\n" + "| --- " * 6 + "|")
     ours, theirs = scratch / "ours.gguf", scratch / "theirs.gguf"
     for mix in mixes:
-        command = [sys.executable, "-m", "ggjit", "convert", source, "-o", ours, "--quant", mix]
-        start = time.perf_counter()
-        subprocess.run(
-            command, env={**os.environ, "GGJIT_CACHE_DIR": str(scratch / mix)}, check=True, capture_output=True
-        )
-        middle = time.perf_counter()
-        peer.quantize(source, theirs, mix, usable_cores())
-        our_time, their_time = middle - start, time.perf_counter() - middle
-        types = [{name: info.type for name, info in gg.GGUF(path).infos.items()} for path in (ours, theirs)]
-        cells = [mix, *(f"{each:.2f}" for each in (our_time, their_time, their_time / our_time))]
+        seconds = []
+        for number in range(rounds):
+            environment = {**os.environ, "GGJIT_CACHE_DIR": str(scratch / f"{mix}-{number}")}
+            start = time.perf_counter()
+            own = float(
+                subprocess.check_output(
+                    [sys.executable, "-Wignore", "-c", CONVERTING, source, ours, mix], env=environment
+                )
+            )
+            middle = time.perf_counter()
+            peer.quantize(source, theirs, mix, usable_cores())
+            their_time = time.perf_counter() - middle
+            seconds.append((own, middle - start, their_time, their_time / own))
+            types = [{name: info.type for name, info in gg.GGUF(path).infos.items()} for path in (ours, theirs)]
+            ours.unlink()
+            theirs.unlink()
+        cells = [mix, *(f"{each:.2f}" for each in np.median(seconds, 0))]
         print(f"| {' | '.join(cells)} | {'yes' if types[0] == types[1] else 'NO'} |", flush=True)
-        ours.unlink()
-        theirs.unlink()
 
 
 def main() -> int:
@@ -107,6 +122,7 @@ def main() -> int:
     parser.add_argument("--model", choices=files.TITLES, default="smollm2", help="the model that is timed")
     parser.add_argument("--file", type=Path, help="an f16 GGUF file to use instead of making one")
     parser.add_argument("--mixes", nargs="+", default=MIXES)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rows", type=int, default=64, help="evenly spread rows of each tensor to compare; 0 for all")
     options = parser.parse_args()
     peer.require_native()
@@ -117,7 +133,7 @@ def main() -> int:
     good = options.part == "times" or errors(source("smollm2"), options.rows)
     if options.part != "errors":
         with tempfile.TemporaryDirectory() as scratch:
-            times(source(options.model), options.mixes, Path(scratch))
+            times(source(options.model), options.mixes, Path(scratch), options.rounds)
     return not good
 
 

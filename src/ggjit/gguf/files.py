@@ -4,11 +4,15 @@ import contextlib
 import mmap
 import os
 import stat
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
 from ggjit.errors import ArgumentError, FileError, FormatError, NotFoundError
+
+SYNC_SECONDS = 0.1
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
@@ -55,6 +59,24 @@ def map_file(path: Path) -> mmap.mmap:
 
 
 @contextlib.contextmanager
+def _syncing(file: BinaryIO) -> Iterator[None]:
+    """Sends what has been written to the disk meanwhile, so that little is left to wait for at the end."""
+    done = threading.Event()
+
+    def sync() -> None:
+        while not done.wait(SYNC_SECONDS):
+            os.fsync(file.fileno())
+
+    with ThreadPoolExecutor(1) as beside:
+        syncs = beside.submit(sync)
+        try:
+            yield
+        finally:
+            done.set()
+    syncs.result()  # the system reports a failed write only once
+
+
+@contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` once the block ends well. Mappings of the old file stay valid."""
     target = Path(os.path.realpath(path))  # write through a symbolic link, as open() would
@@ -66,7 +88,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     draft = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.part")
     try:
         with draft.open("xb") as file:
-            yield file
+            with _syncing(file):
+                yield file
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave the new name on missing data
         with contextlib.suppress(OSError):

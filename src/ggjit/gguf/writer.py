@@ -1,5 +1,7 @@
 """Writing a GGUF file, a tensor at a time."""
 
+import contextlib
+import itertools
 import math
 import os
 import struct
@@ -139,6 +141,11 @@ def _count_elements(items: Any) -> int:
 def _encode(values: Any, kind: Kind, depth: int) -> bytes:
     """Values of one type, back to back. `depth` counts the arrays around them."""
     if kind == Kind.STRING:
+        with contextlib.suppress(TypeError, UnicodeError):  # quick, for a vocabulary; `_string` words the errors
+            encoded = list(map(str.encode, values))
+            if max(map(len, encoded), default=0) <= spec.MAX_STRING_BYTES:
+                lengths = map(struct.Struct("<Q").pack, map(len, encoded))
+                return b"".join(itertools.chain.from_iterable(zip(lengths, encoded, strict=True)))
         return b"".join(map(_string, values))
     if kind == Kind.ARRAY:
         if depth >= spec.MAX_NESTING or len(values) > spec.MAX_KEYS:

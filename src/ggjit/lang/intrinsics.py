@@ -39,9 +39,7 @@ def lookup(entries: Sequence[int], positions: Value) -> Value:
     if has(Op.LOOKUP) and positions.lanes == current().caps.lanes:
         return lanewise(Op.LOOKUP, U32, (positions,), (*entries, *entries)[:16])
     choices = [const((entry & 0xFF) * 0x01010101, U32) for entry in entries]
-    for bit in range(
-        len(entries).bit_length() - 1
-    ):  # each bit of a position halves the choices, in all four bytes at once
+    for bit in range(len(entries).bit_length() - 1):  # each bit of a position halves the choices, in all four bytes
         mask = (positions >> bit & 0x01010101) * 0xFF
         choices = [a ^ (a ^ b) & mask for a, b in zip(choices[::2], choices[1::2], strict=True)]
     return choices[0]
