@@ -14,7 +14,7 @@ def kernel_cache(tmp_path_factory):
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="run the tests that take a device on this one; may be repeated")
     parser.addoption(
-        "--exhaustive", action="store_true", help="add every conformance case on the GPU backends, and large tensors"
+        "--exhaustive", action="store_true", help="add the long tests, every conformance case on GPUs among them"
     )
 
 

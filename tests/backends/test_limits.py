@@ -102,6 +102,8 @@ def test_the_drivers_own_workgroup_limit_is_used():
     )
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_no_stray_access_or_race_under_oclgrind(tmp_path):
     if not shutil.which("oclgrind"):
         devices.absent("oclgrind is not installed")

@@ -5,7 +5,7 @@ import pytest
 
 import ggjit as gg
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.large]
+pytestmark = [pytest.mark.exhaustive, pytest.mark.slow]
 
 ROWS, COLUMNS = 33_000, 16_411  # of i32: 2.02 GiB
 LAST = slice(ROWS - 3, ROWS)
