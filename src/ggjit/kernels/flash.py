@@ -54,8 +54,13 @@ def splits_used(room: Index, queries: Index, keys: Index, most: int) -> Value:
     return lang.clamp(lang.minimum(fitting, lang.index(keys) // SPLIT_KEYS), 1, most)
 
 
+def alibi_power(heads: int) -> int:
+    """The largest power of two within the number of heads."""
+    return 1 << max(heads.bit_length() - 1, 0)
+
+
 def slope(head: Value, power: Value, max_bias: Value) -> Value:
-    """ALiBi's factor for a head's mask. `power` is the largest power of two within the number of heads."""
+    """ALiBi's factor for a head's mask. `power` is from `alibi_power`."""
     halves = lang.select(head < power, head * 2 + 2, (head - power) * 2 + 1)
     return lang.exp(halves.cast(F32) / power.cast(F32) * max_bias * (-0.5 * math.log(2)))
 

@@ -27,11 +27,6 @@ def largest(type: Type) -> Value:
     return lang.const((1 << type.bits - 1) - 1, type.scalar)
 
 
-def is_nan(value: Value) -> Value:
-    type = Type("int", value.type.bits)
-    return value.bitcast(type) & largest(type) > (0x7F800000 if type.bits == 32 else 0x7FF << 52)
-
-
 def key(value: Value, flip: Value) -> Value:
     """An integer in the number's order, or if `flip` is -1 in the opposite one. NaN is last in both."""
     type = Type("int", value.type.bits)
@@ -39,7 +34,7 @@ def key(value: Value, flip: Value) -> Value:
         return value ^ flip.cast(type)
     bits = value.bitcast(type)
     magnitude, sign = bits & largest(type), bits >> type.bits - 1 ^ flip.cast(type)
-    return lang.select(is_nan(value), largest(type), (magnitude ^ sign) - sign)  # so that -0 is 0
+    return lang.select(lang.is_nan(value), largest(type), (magnitude ^ sign) - sign)  # so that -0 is 0
 
 
 def _one(condition: Value, type: Type) -> Value:

@@ -41,7 +41,8 @@ def copysign(magnitude: Value, x: Value) -> Value:
 
 def is_nan(x: Value) -> Value:
     """By the bits, because GPU compilers assume that a float equals itself."""
-    return x.bitcast(U32) & 0x7FFFFFFF > 0x7F800000
+    bits, infinity = (U32, 0x7F800000) if x.type.bits == 32 else (U64, 0x7FF << 52)
+    return x.bitcast(bits) & (1 << bits.bits - 1) - 1 > infinity
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:

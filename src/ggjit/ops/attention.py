@@ -157,7 +157,7 @@ class _Call:
 
     @property
     def power(self) -> int:
-        return 1 << max(bound(self.q.shape[-3]).bit_length() - 1, 0)
+        return flash.alibi_power(bound(self.q.shape[-3]))
 
     @property
     def inner_scale(self) -> float:

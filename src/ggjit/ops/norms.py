@@ -166,7 +166,7 @@ def soft_max(
         if mask is None:
             raise ArgumentError("soft_max: max_bias scales the mask, so it needs one")
         check_fixed("soft_max with max_bias", heads)
-        scalars = [1 << max(heads.bit_length() - 1, 0), float(max_bias)]
+        scalars = [flash.alibi_power(heads), float(max_bias)]
         slopes = generated("slopes", _slope, (heads,), dtypes.F32, x._ref.node.device, scalars).reshape(per_head)
     if sinks is not None:
         check_tensors("soft_max", sinks)

@@ -58,7 +58,7 @@ def argmax(x: Tensor) -> Tensor:
 
         def sound(j: Value) -> Value:
             """A CPU's comparisons pass over NaN by themselves."""
-            return ~sorting.is_nan(row[j]) if row.type.is_float and has_workgroups() else lang.const(True, lang.BOOL)
+            return ~lang.is_nan(row[j]) if row.type.is_float and has_workgroups() else lang.const(True, lang.BOOL)
 
         peak = row.reduce(lambda j: lang.select(sound(j), row[j], lowest), lambda a, b: lang.maximum(b, a), lowest)
         zero = lang.const(0, lang.I32)
