@@ -69,6 +69,8 @@ def test_what_has_no_gradient_is_named():
         gg.grad(gg.sum(gg.mul_mat_id(w, w[0], gg.tensor([[0]] * 4))), [w])
     with pytest.raises(gg.UnsupportedError, match="through grad"):
         gg.grad(squares(gg.grad(squares(w), [w])[0]), [w])
+    with pytest.raises(gg.UnsupportedError, match="astype to q8_0"):
+        gg.grad(gg.sum(w.astype("q8_0")), [w])
     with pytest.raises(gg.ShapeError, match="one element"):
         gg.grad(w, [w])
     with pytest.raises(gg.DTypeError, match="i32"):
@@ -100,3 +102,34 @@ def test_large_tensors_are_forgotten_sooner_and_that_is_an_error(monkeypatch):
     y.numpy()
     with pytest.raises(gg.ArgumentError, match="forgotten"):
         gg.grad(gg.sum(y), [w])
+
+
+def test_a_prediction_that_was_read_holds_no_activations():
+    x = gg.tensor(X)
+    buffer = weakref.ref(gg.graph.realize(x._ref.node).buffer)
+    best = gg.argmax(gg.mul_mat(gg.tensor(W), x))
+    del x
+    np.testing.assert_array_equal(best.numpy(), (X @ W.T).argmax(-1))
+    gc.collect()
+    assert buffer() is None
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [
+        (gg.mul_mat, [(4, 0), (2, 3, 0)]),
+        (gg.mul_mat, [(0, 6), (3, 6)]),
+        (gg.out_prod, [(0, 4), (0, 3)]),
+        (gg.conv_2d_dw, [(0, 1, 2, 2), (1, 0, 4, 4)]),
+    ],
+)
+def test_an_empty_axis_gives_zeros(op, shapes):
+    xs = [gg.tensor(np.ones(shape, np.float32)) for shape in shapes]
+    for found, shape in zip(gg.grad(gg.sum(op(*xs)), xs), shapes, strict=True):
+        np.testing.assert_array_equal(found.numpy(), np.zeros(shape, np.float32), strict=True)
+
+
+def test_an_f64_loss_is_differentiated_in_f64():
+    x = gg.tensor(np.ones(2))
+    assert gg.grad(gg.sum(x / 3), [x])[0].numpy().tolist() == [1 / 3, 1 / 3]
+    assert gg.grad(x[0] * 0.1, [x])[0].numpy().tolist() == [0.1, 0.0]

@@ -30,10 +30,13 @@ def grad(loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
 
     def result(x: Tensor) -> Tensor:
         gradient = found[x._origin] if x._origin in found else filled(x, 0.0)
-        wide = gradient.astype(dtypes.F64 if x.dtype is dtypes.F64 else dtypes.F32)
-        return with_gradient("grad", wide, (x, None))
+        return with_gradient("grad", _widened(gradient, x), (x, None))
 
     return [result(x) for x in tensors]
+
+
+def _widened(gradient: Tensor, x: Tensor) -> Tensor:
+    return gradient.astype(dtypes.F64 if x.dtype is dtypes.F64 else dtypes.F32)
 
 
 def _backwards(loss: Tensor, wanted: set[Origin]) -> dict[Origin, Tensor]:
@@ -51,9 +54,11 @@ def _backwards(loss: Tensor, wanted: set[Origin]) -> dict[Origin, Tensor]:
             f"grad: part of this loss was read too long ago, and how it was made is forgotten (after {READS} reads, or "
             "2 of large tensors). Call grad before reading, or copy what is a constant with gg.tensor(x)"
         )
-    found = {loss._origin: filled(loss, 1.0)}
+    found = {loss._origin: _widened(filled(loss, 1.0), loss)}
     for origin in reversed(order):
-        for parent, rule in origin.parents if origin in found else ():
+        if origin not in found or 0 in found[origin].shape:  # an empty result adds nothing, whatever its op
+            continue
+        for parent, rule in origin.parents:
             if parent in leading:
                 if rule is None:
                     raise UnsupportedError(f"grad cannot pass through {origin.name}")

@@ -58,3 +58,5 @@ def note_read(origins: Iterable[Origin]) -> None:
             for parent, _ in origin.parents:
                 if parent.parents:
                     (pending if parent.read in (0, origin.read) else earlier).append(parent)
+            if not origin.is_real:  # so that a kept prediction does not hold the activations behind it
+                origin.parents = ()

@@ -117,7 +117,8 @@ def convert(x: Tensor, dtype: DType, importance: Tensor | None = None) -> Tensor
     dtypes.check_writable(dtype)
     check_blocks(dtype, x.shape)
     weights = [] if importance is None else [(spread(importance, x.shape), Read.STORED)]
-    return apply(ENCODE, x.shape, dtype, [(x, Read.ROW), *weights])
+    encoded = apply(ENCODE, x.shape, dtype, [(x, Read.ROW), *weights])
+    return with_gradient(f"astype to {dtype}", encoded, (x, None), *((each, None) for each, _ in weights))
 
 
 def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:

@@ -123,7 +123,8 @@ def product(w: Tensor, x: Tensor, stored: Tensor | None = None) -> Tensor:
 
     def of_w(g: Tensor) -> Tensor:
         if w.ndim == 2:  # one product then sums over the batch too
-            return _product(transpose(x.reshape(-1, x.shape[-1])), transpose(g.reshape(-1, g.shape[-1])))
+            rows = dims.product(x.shape[:-1])
+            return _product(*(transpose(each.reshape(rows, each.shape[-1])) for each in (x, g)))
         return ungrouped(_product(transpose(x), transpose(g)), w.shape)
 
     def of_x(g: Tensor) -> Tensor:
