@@ -133,3 +133,14 @@ def test_an_f64_loss_is_differentiated_in_f64():
     x = gg.tensor(np.ones(2))
     assert gg.grad(gg.sum(x / 3), [x])[0].numpy().tolist() == [1 / 3, 1 / 3]
     assert gg.grad(x[0] * 0.1, [x])[0].numpy().tolist() == [0.1, 0.0]
+
+
+def test_results_that_are_collected_do_not_each_hold_their_inputs(monkeypatch):
+    monkeypatch.setattr(history, "BYTES", 3 << 20)
+    results, buffers = [], []
+    for _ in range(12):
+        x = gg.tensor(np.ones(1 << 18, np.float32))
+        buffers.append(weakref.ref(gg.graph.realize(x._ref.node).buffer))
+        results.append(squares(x))
+        assert float(results[-1]) == 1 << 18
+    assert sum(buffer() is not None for buffer in buffers) <= 5

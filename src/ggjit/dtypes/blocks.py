@@ -105,7 +105,8 @@ class BlockFormat(DType):
 
     def _code(self, block: Block, at: Value) -> Value:
         first, offsets = at.spread or (at, ())
-        if at.lanes % 4 or first.multiple % 4 or offsets != tuple(range(at.lanes)):
+        whole = at.lanes % 4 == first.multiple % 4 == 0 and offsets == tuple(range(at.lanes))
+        if not whole or lang.capabilities().lanes == 1:
             return lang.byte(self.codes(block, at // 4), (at % 4).cast(U32), self.lowest < 0)
         # Whole quads: each word is decoded once, and widening loads spread its bytes over the lanes.
         quads = lang.ramp(0, at.lanes // 4)

@@ -75,7 +75,7 @@ class Compiled:
         trace, tensors, nodes, storages, sizes = self._prepare(args, kwargs)
         origin = Origin(THROUGH_COMPILED, [(each, None) for each in (trace.origin, *(x._origin for x in tensors))])
         with GRAPH_LOCK:
-            note_read([origin])
+            note_read(origin)
         return _replay(trace, nodes, storages, sizes, origin)
 
     def program(self, *args: Any, **kwargs: Any) -> inspection.Program:

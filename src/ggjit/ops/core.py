@@ -72,7 +72,7 @@ class Tensor:
         with GRAPH_LOCK:  # another thread's product may repack this tensor
             run = ops.moves.unpacked(self)._ref
             buffer = realize(run.node).buffer
-            note_read([self._origin])
+            note_read(self._origin)
         return run.node.device.read(buffer, self.dtype.nbytes(self.size), self.dtype.nbytes(bound(run.view.offset)))
 
     def item(self) -> Any:

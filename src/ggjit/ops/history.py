@@ -7,11 +7,13 @@ and updates a tensor would then keep its whole past, so each read forgets what l
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 READS = 16  # along any chain of ops, that are remembered
 BYTES = 256 << 20  # of results that are remembered from before the last two reads
+LARGE = 1 << 20  # bytes behind one read, from which it counts against BYTES even if no later read builds on it
 NEVER = -1  # as an origin's `read`: it belongs to a compiled function's trace, which lives as long as the function
 
 # From the gradient of an op's result to that of one operand, both in the shapes of the tensors themselves.
@@ -23,7 +25,7 @@ _clock = itertools.count(1)
 class Origin:
     """A tensor's identity, and its operands' origins. An operand with no rule cannot be differentiated by."""
 
-    __slots__ = ("born", "forgotten", "is_real", "name", "nbytes", "parents", "read")
+    __slots__ = ("__weakref__", "born", "forgotten", "is_real", "name", "nbytes", "parents", "read")
 
     def __init__(
         self,
@@ -37,26 +39,40 @@ class Origin:
         self.born, self.forgotten = next(_clock), False
         self.read = 0  # when it was first computed
 
+    def forget(self) -> None:
+        self.parents, self.forgotten = (), True
 
-def note_read(origins: Iterable[Origin]) -> None:
+
+_large: list[
+    tuple[weakref.ref[Origin], int]
+] = []  # reads, oldest first, with the bytes that each was the first to need
+
+
+def note_read(result: Origin) -> None:
     """Dates what is being computed for the first time, and forgets what lies too far behind it."""
-    now, nbytes, seen = next(_clock), 0, set()
-    earlier = [origin for origin in origins if origin.parents]
+    now, nbytes, fresh, seen = next(_clock), 0, 0, set()
+    earlier = [result] if result.parents else []
     for reads in itertools.count():
         pending, earlier = earlier, []
         if not pending:
-            return
+            break
         while pending:
             origin = pending.pop()
             if origin in seen or origin.read == NEVER:
                 continue
             seen.add(origin)
+            fresh += 0 if origin.read else origin.nbytes
             origin.read = origin.read or now
             nbytes += origin.nbytes if reads > 1 else 0
             if reads > READS or nbytes > BYTES:
-                origin.parents, origin.forgotten = (), True
+                origin.forget()
             for parent, _ in origin.parents:
                 if parent.parents:
                     (pending if parent.read in (0, origin.read) else earlier).append(parent)
             if not origin.is_real:  # so that a kept prediction does not hold the activations behind it
                 origin.parents = ()
+    if fresh >= LARGE:  # results that are merely collected must not each hold their activations
+        _large[:] = [*(each for each in _large if each[0]()), (weakref.ref(result), fresh)]
+        while sum(size for _, size in _large[:-2]) > BYTES:
+            if oldest := _large.pop(0)[0]():
+                oldest.forget()

@@ -70,6 +70,6 @@ def cases() -> Iterator[Case]:
     def as_in_a_model(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
         return specialized(lambda w, x, ids: -ops.mul_mat_id(w, x, ids), 1, 2)(experts, -x, ids)
 
-    for tokens in (0, 1, 45):
-        inputs = Input((6, 32, 256), "q4_k"), Input((tokens, 256)), _ids((tokens, 2), 6)
+    for dtype, tokens in (("f32", 0), ("q4_k", 1), ("q4_k", 45)):
+        inputs = Input((6, 32, 256), dtype), Input((tokens, 256)), _ids((tokens, 2), 6)
         yield computed("MUL_MAT_ID", FULL, as_in_a_model, _routed(in_int8), *inputs, note="compiled")
