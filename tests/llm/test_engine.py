@@ -86,7 +86,7 @@ def test_abandoned_streams_give_their_pages_back(model):
         streams[0].close()
         assert list(streams[0]) == []
         del streams, stream
-    assert model._engine.open_forward().cache.pages == FIRST_PAGES
+    assert model._engine.open_forward().cache.sizes["pages"] == FIRST_PAGES
 
 
 def test_a_new_prompt_length_compiles_nothing(model, monkeypatch):

@@ -147,7 +147,7 @@ def test_bad_files_are_named(folder, tmp_path):
     whole = path.read_bytes()
     entry = b"output_norm.weight" + struct.pack("<IQ", 1, 64)
     for content, kind, message in (
-        (whole[:-1000], gg.FormatError, "cut off at tensor 'output.weight': 1,000 bytes are missing"),
+        (whole[:-1000], gg.FormatError, "cut off at tensor 'blk.1.ffn_down.weight': 1,000 bytes are missing"),
         (whole[:500], gg.FormatError, "cut off"),
         (whole.replace(b"llama", b"vicun", 1), gg.UnsupportedError, "architecture 'vicun'"),
         (whole.replace(entry + bytes(4), entry + struct.pack("<I", 99)), gg.DTypeError, "output_norm.weight.*TYPE 99"),

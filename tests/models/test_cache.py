@@ -4,10 +4,11 @@ from hypothesis import strategies as st
 
 import ggjit as gg
 from ggjit.backends import get_device
+from ggjit.dtypes import F16, F32
 from ggjit.kernels.paging import PAGE
-from ggjit.models.cache import FIRST_PAGES, Cache, History
+from ggjit.models.cache import FIRST_PAGES, GONE, Cache, History, State
 
-SHAPES = [(1, 2, PAGE * 4)] * 2
+SHAPES = [State("blk.0", "pages", (1, 2, PAGE * 4), F16)] * 2
 PAGE_BYTES = 2 * 2 * PAGE * 4
 
 
@@ -27,20 +28,20 @@ def test_no_page_is_shared_or_lost(steps):
         held = [page for history in histories for page in history.pages]
         peak = max(peak, len(held))
         assert len(set(held)) == len(held)
-        assert all(0 <= page < cache.pages for page in held)
-        assert cache.pages <= max(FIRST_PAGES, 1.5 * peak)
+        assert all(0 <= page < cache.sizes["pages"] for page in held)
+        assert cache.sizes["pages"] <= max(FIRST_PAGES, 1.5 * peak)
 
 
 def test_a_page_in_transit_at_an_interruption_is_found_again():
     class Interrupted(list):
-        def append(self, page):
+        def __iadd__(self, pages):
             raise KeyboardInterrupt
 
     cache = Cache(get_device("cpu"), SHAPES)
     with pytest.raises(KeyboardInterrupt):
         cache.reserve(History(pages=Interrupted()), 1)
     cache.reserve(History(), FIRST_PAGES * PAGE)
-    assert cache.pages == FIRST_PAGES
+    assert cache.sizes["pages"] == FIRST_PAGES
 
 
 def test_short_of_memory_it_grows_by_no_more_than_it_must(monkeypatch):
@@ -57,3 +58,34 @@ def test_running_out_of_memory_names_the_size_and_leaves_the_cache_usable():
         cache.reserve(history, PAGE << 45)
     cache.reserve(history, PAGE)
     assert history.pages == [0]
+
+
+ACTIONS = st.tuples(st.sampled_from(["read", "read", "snapshot", "truncate"]), st.integers(0, 1), st.integers(1, 200))
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(ACTIONS, max_size=40), st.booleans())
+def test_whatever_a_history_rolls_back_to_is_intact(steps, recurrent):
+    """A dict stands in for the memory. Each place holds the tokens that led to its content."""
+    window, histories, memory, serial = 40, [History(), History()], {("slot", 0): ()}, 0
+    states = [State("blk.0", "window", (PAGE,), F16, window), *[State("blk.1", "slots", (4,), F32)] * recurrent]
+    cache = Cache(get_device("cpu"), states)
+    for action, which, count in steps:
+        history = histories[which]
+        if action == "snapshot":
+            history.snapshot()
+        elif action == "truncate":
+            marks = [each.tokens for each in history.snapshots if each.tokens <= count]
+            history.truncate(count)
+            assert max(marks, default=0) <= len(history.tokens) <= count
+        else:
+            start, tokens = len(history.tokens), [*history.tokens, *range(serial, serial := serial + count)]
+            cache.reserve(history, len(tokens))
+            memory |= {(history.window[at // PAGE], at % PAGE): tokens[at] for at in range(start, len(tokens))}
+            memory["slot", history.next_slot if recurrent else None] = tuple(tokens)
+            history.advance(tokens[start:])
+            assert sum(page != GONE for page in history.window) <= (window + count) // PAGE + 4
+        for each in histories:
+            seen = range(max(len(each.tokens) - window + 1, 0), len(each.tokens))
+            assert [memory[each.window[at // PAGE], at % PAGE] for at in seen] == each.tokens[seen.start :]
+            assert not recurrent or memory["slot", each.slot] == tuple(each.tokens)

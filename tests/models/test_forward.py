@@ -70,7 +70,7 @@ def test_a_pass_that_wants_no_rows_still_fills_the_cache(forward):
 
 def test_the_cache_keeps_its_content_as_it_grows(folder):
     forward, file = make_forward(folder), open_model(folder)
-    assert forward.cache.pages * PAGE == FIRST_PAGES * PAGE < len(IDS)
+    assert forward.cache.sizes["pages"] * PAGE == FIRST_PAGES * PAGE < len(IDS)
     logits = in_chunks(forward, IDS, 100)
     expected = numpy_llama.logits(file.metadata, {name: x.numpy() for name, x in file.tensors.items()}, IDS)
     assert (np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)).max() < 2e-3

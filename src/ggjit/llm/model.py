@@ -98,7 +98,7 @@ class Model:
     """Made by `load`. Threads may share one: their passes take turns."""
 
     def __init__(self, file: ModelFile, device: Device, threads: int | None, context: int | None, repack: bool) -> None:
-        network, self.trained_context = load_network(file, device, repack)
+        network, self.trained_context = load_network(file, device, repack, context)
         self._engine = Engine(Forward(network, device, threads))
         self.context = context or self.trained_context
         self.metadata, self.vocab_size, self.device = file.metadata, network.vocab, device.name
@@ -245,6 +245,8 @@ class Model:
                 unread, ended = prompt[completion.cached_tokens :], False
                 while len(completion.tokens) < room and not stops.stopped:
                     (logits,) = self._engine.read(history, unread, 1)
+                    if not completion.tokens:  # a next turn shares the prompt, if not the answer
+                        history.snapshot()
                     token = sampler(logits[0])
                     if ended := token in ends:
                         break

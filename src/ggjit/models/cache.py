@@ -1,73 +1,145 @@
-"""The attention cache's pages: who holds which, and the memory behind them."""
+"""What layers remember of a sequence, who holds which part of it, and the memory behind it.
+
+Attention keeps pages of tokens, whether of keys and values or of latents. A sliding window keeps pages too, and lets go
+of those behind it. A recurrence keeps one slot: a pass reads the sequence's slot and writes another, so a snapshot
+copies nothing, and a pass that fails spoils nothing.
+"""
+
+from __future__ import annotations
 
 import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
-from ggjit import dtypes
+import numpy as np
+
 from ggjit.backends import Device
+from ggjit.dtypes import DType
 from ggjit.errors import OutOfMemoryError
 from ggjit.kernels.paging import PAGE
 
-DTYPE = dtypes.F16
+Pool = Literal["pages", "window", "slots"]
+POOLS: tuple[Pool, ...] = get_args(Pool)
+
 FIRST_PAGES = 16
+BLANK = 0  # the slot of a sequence that has no tokens: all zeros, and never written
+GONE = -1  # in place of a page that has left the window
+SNAPSHOTS = 2  # that a sequence keeps, the latest
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """One tensor of a layer's memory: any number of pages, or of slots, of this shape."""
+
+    layer: str
+    pool: Pool
+    shape: tuple[int, ...]
+    dtype: DType
+    window: int = 0  # tokens that a sliding window sees, the newest among them
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(math.prod(self.shape))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    tokens: int = 0
+    slot: int = BLANK
+    window: tuple[int, ...] = ()
+    floor: int = 0
 
 
 @dataclass(eq=False)
 class History:
-    """One sequence: the tokens that the cache holds for it, and its pages in order."""
+    """One sequence: the tokens that the cache holds for it, and where."""
 
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
+    window: list[int] = field(default_factory=list)
+    floor: int = 0  # the fewest tokens that the window's pages can still serve
+    slot: int = BLANK
+    next_slot: int = BLANK  # that the coming pass writes
+    snapshots: list[Snapshot] = field(default_factory=list)
+
+    def snapshot(self) -> None:
+        """Makes the present length one that `truncate` can return to."""
+        earlier = [each for each in self.snapshots if each.tokens < len(self.tokens)]
+        self.snapshots = [*earlier, Snapshot(len(self.tokens), self.slot, tuple(self.window), self.floor)][-SNAPSHOTS:]
 
     def truncate(self, tokens: int) -> None:
-        """Forgets all but the first `tokens` tokens."""
-        del self.tokens[tokens:]
-        del self.pages[-(-tokens // PAGE) :]
+        """Rolls back to at most `tokens` tokens. A recurrence, or a window that has moved on, goes to a snapshot."""
+        self.snapshots = [each for each in self.snapshots if each.tokens <= tokens]
+        if tokens < len(self.tokens) and (self.slot != BLANK or tokens < self.floor):
+            last = self.snapshots[-1] if self.snapshots else Snapshot()
+            tokens, self.slot, self.window, self.floor = last.tokens, last.slot, list(last.window), last.floor
+        del self.tokens[tokens:], self.pages[-(-tokens // PAGE) :], self.window[-(-tokens // PAGE) :]
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """After a pass has read these."""
+        self.tokens += tokens
+        self.slot, self.next_slot = self.next_slot, BLANK
+
+    def held(self, pool: Pool) -> list[int]:
+        if pool == "window":
+            return [*self.window, *(page for each in self.snapshots for page in each.window)]
+        return self.pages if pool == "pages" else [self.slot, self.next_slot, *(each.slot for each in self.snapshots)]
 
 
 class Cache:
-    """A buffer of pages for each layer. It grows as sequences do, so a long context costs nothing until it is used.
+    """A buffer for each state. It grows as sequences do, so a long context costs nothing until it is used.
 
-    A page is free when no living history lists it. Nothing has to be handed back, so no interruption can lose a page.
+    A page or slot is free when no living history lists it. Nothing is handed back, so no interruption can lose one.
     """
 
-    def __init__(self, device: Device, page_shapes: Sequence[tuple[int, ...]]) -> None:
-        self._device = device
-        self._page_bytes = [DTYPE.nbytes(math.prod(shape)) for shape in page_shapes]
-        self.pages = FIRST_PAGES
-        self.buffers = [device.allocate(self.pages * nbytes) for nbytes in self._page_bytes]
+    def __init__(self, device: Device, states: Sequence[State]) -> None:
+        self._device, self._states, self._used = device, states, {state.pool for state in states}
+        self._window = max((state.window for state in states), default=0)
+        self.sizes: dict[Pool, int] = {"pages": FIRST_PAGES, "window": FIRST_PAGES, "slots": 3}
+        self.buffers = [device.allocate(self.sizes[state.pool] * state.nbytes) for state in states]
+        for state, buffer in zip(states, self.buffers, strict=True):
+            if state.pool == "slots":
+                device.write(buffer, np.zeros(state.nbytes, np.uint8))
         self._holders: weakref.WeakSet[History] = weakref.WeakSet()
-        self._free: list[int] = []  # some of the free pages, lowest last
+        self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # some of the free ones, lowest last
 
     def reserve(self, history: History, tokens: int) -> None:
-        """Makes room for the history to hold `tokens` in all."""
-        missing = -(-tokens // PAGE) - len(history.pages)
-        if missing <= 0:
-            return
+        """Makes room for a pass after which the history holds `tokens` in all."""
         self._holders.add(history)
-        if missing > len(self._free):
-            held = set[int]().union(*(holder.pages for holder in self._holders))
-            if len(held) + missing > self.pages:
-                self._grow(len(held) + missing)
-            self._free = [page for page in reversed(range(self.pages)) if page not in held]
-        for _ in range(missing):
-            history.pages.append(self._free.pop())
+        pages = -(-tokens // PAGE)
+        if "pages" in self._used:
+            history.pages += self._take("pages", pages - len(history.pages))
+        if "window" in self._used:
+            # One page more than the window needs is kept, so that a short roll-back needs no snapshot.
+            if (behind := (len(history.tokens) - self._window) // PAGE - 1) > 0 and history.window[behind - 1] != GONE:
+                history.floor, history.window[:behind] = behind * PAGE + self._window, [GONE] * behind
+            history.window += self._take("window", pages - len(history.window))
+        if "slots" in self._used and history.next_slot == BLANK:
+            (history.next_slot,) = self._take("slots", 1)
 
-    def _grow(self, needed: int) -> None:
-        for pages in (max(needed, self.pages + self.pages // 2), needed):  # with room to spare if there is any
+    def _take(self, pool: Pool, count: int) -> list[int]:
+        if count > len(self._free[pool]):
+            held = set[int]([BLANK] if pool == "slots" else []).union(*(each.held(pool) for each in self._holders))
+            if (needed := len(held - {GONE}) + count) > self.sizes[pool]:
+                self._grow(pool, needed)
+            self._free[pool] = [number for number in reversed(range(self.sizes[pool])) if number not in held]
+        return [self._free[pool].pop() for _ in range(count)]
+
+    def _grow(self, pool: Pool, needed: int) -> None:
+        old, mine = self.sizes[pool], {at: state for at, state in enumerate(self._states) if state.pool == pool}
+        for size in (max(needed, old + old // 2), needed):  # with room to spare if there is any
             try:
-                for layer, nbytes in enumerate(self._page_bytes):  # a layer at a time, so that little is held twice
-                    larger = self._device.allocate(pages * nbytes)
-                    self._device.copy(larger, self.buffers[layer], self.pages * nbytes)
-                    self.buffers[layer] = larger
+                for at, state in mine.items():  # a layer at a time, so that little is held twice
+                    larger = self._device.allocate(size * state.nbytes)
+                    self._device.copy(larger, self.buffers[at], old * state.nbytes)
+                    self.buffers[at] = larger
             except OutOfMemoryError as error:
                 reason = str(error)
             else:
-                self.pages = pages
+                self.sizes[pool] = size
                 return
-        raise OutOfMemoryError(
-            f"the attention cache cannot grow to {needed * PAGE:,} tokens, "
-            f"which take {needed * sum(self._page_bytes):,} bytes: {reason}"
-        )
+        what = f"{needed:,} recurrent states" if pool == "slots" else f"{needed * PAGE:,} tokens"
+        nbytes = needed * sum(state.nbytes for state in mine.values())
+        raise OutOfMemoryError(f"the cache cannot grow to {what}, which take {nbytes:,} bytes: {reason}")

@@ -52,18 +52,25 @@ def read_checkpoint(folder: Path) -> ModelFile:
         raise FileError(f"cannot read {quoted(folder)}: {error.strerror}") from error
     check_listing(names, quoted(folder))
     mapping, translation = translate(folder)
-    stored = _map_weights(folder)
+    stored = {_renamed(name, translation.prefixes): each for name, each in _map_weights(folder).items()}
 
     makers: dict[str, Callable[[], Tensor]] = {
         name: partial(ops.tensor, array) for name, array in translation.computed.items()
     }
+    used: set[str] = set()
     for weight in translation.weights:
-        if weight.source in stored:
-            _check(weight, stored[weight.source].info, folder)
-            makers[weight.name] = partial(_weight, weight, stored[weight.source])
-        elif not weight.optional:
-            raise FormatError(f"{quoted(folder)} lacks the tensor {weight.source!r}")
-    for name in sorted(stored.keys() - {weight.source for weight in translation.weights}):
+        if weight.name not in makers and not stored.keys().isdisjoint(weight.sources):
+            for source in weight.sources:
+                if source not in stored:
+                    raise FormatError(f"{quoted(folder)} lacks the tensor {source!r}")
+                _check(weight, stored[source].info, folder)
+            makers[weight.name] = partial(_weight, weight, [stored[source] for source in weight.sources])
+            used.update(weight.sources)
+    for weight in translation.weights:
+        if weight.name not in makers and not weight.optional:
+            names = " or ".join(repr(each.sources[0]) for each in translation.weights if each.name == weight.name)
+            raise FormatError(f"{quoted(folder)} lacks the tensor {names}")
+    for name in sorted(stored.keys() - used):
         if not any(fnmatch.fnmatchcase(name, pattern) for pattern in translation.ignored):
             raise UnsupportedError(
                 f"{quoted(folder)} has the tensor {quoted(name)}, for which a {mapping.architecture} model "
@@ -78,6 +85,10 @@ def read_checkpoint(folder: Path) -> ModelFile:
         **tokenizer_metadata(folder, translation.settings["vocab_size"]),
     }
     return ModelFile(metadata, LazyTensors(makers))
+
+
+def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
+    return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
 
 
 def check_listing(names: Collection[str], place: str) -> None:
@@ -179,19 +190,18 @@ def _info(name: str, entry: object, start: int, path: Path) -> TensorInfo:
 
 
 def _check(weight: Weight, info: TensorInfo, folder: Path) -> None:
-    subject = f"the tensor {weight.source!r} in {quoted(folder)}"
+    subject = f"the tensor {info.name!r} in {quoted(folder)}"
     if info.type not in _FLOAT_BYTES:
         raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads F16, BF16, F32 and F64")
     if info.shape != weight.shape:
         raise FormatError(f"{subject} has shape {info.shape}, but its {CONFIG} calls for {weight.shape}")
 
 
-def _weight(weight: Weight, stored: _Stored) -> Tensor:
-    tensor = mapped_tensor(stored.data, stored.info)
-    if weight.transform:
-        tensor = weight.transform(tensor)
+def _weight(weight: Weight, stored: list[_Stored]) -> Tensor:
+    sources = [mapped_tensor(each.data, each.info) for each in stored]
+    tensor = weight.transform(*sources) if weight.transform else sources[0]
     # ggml adds and multiplies by norms and biases only in f32, and has no products in f64.
-    return tensor.astype("f32") if len(tensor.shape) < 2 or stored.info.type == "f64" else tensor
+    return tensor.astype("f32") if len(tensor.shape) < 2 or tensor.dtype == "f64" else tensor
 
 
 def _model_name(folder: Path) -> str:

@@ -13,21 +13,22 @@ from ggjit import dtypes
 from ggjit.backends import Device
 from ggjit.errors import ArgumentError
 from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
-from ggjit.models import cache
-from ggjit.models.cache import Cache, History
+from ggjit.kernels import spans
+from ggjit.kernels.paging import PAGE
+from ggjit.models.cache import GONE, POOLS, Cache, History, Pool
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.network import Batch, Network
 from ggjit.models.registry import architecture
 from ggjit.models.weights import Weights
 from ggjit.ops.core import of_node
-from ggjit.ops.paged import Paging
+from ggjit.ops.ragged import Spans
 
 MAX_TOKENS = 512  # in one pass: temporaries are planned for this many
 TABLE_STEP = 32  # pages
 UNBOUNDED = 1 << 24  # for sizes that no temporary depends on
 
 TOKENS, ROWS, SEQUENCES = dim("tokens", MAX_TOKENS), dim("rows", MAX_TOKENS), dim("sequences", MAX_TOKENS)
-TABLE_WIDTH, PAGES = dim("table_width", UNBOUNDED), dim("pages", UNBOUNDED)
+TABLE_WIDTH, POOL_SIZES = dim("table_width", UNBOUNDED), {pool: dim(pool, UNBOUNDED) for pool in POOLS}
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,14 @@ class Part:
     wanted: int  # how many of the last tokens' logits
 
 
-def load_network(file: ModelFile, device: Device, repack: bool) -> tuple[Network, int]:
+def load_network(
+    file: ModelFile, device: Device, repack: bool, context: int | None = None, cache_type: dtypes.DType = dtypes.F16
+) -> tuple[Network, int]:
     """The network, and the context that it was trained for."""
-    weights = Weights(file, device, repack)
-    context = weights.settings.count("context_length")
+    weights = Weights(file, device, repack, context, cache_type)
     network: Network = architecture(file.metadata["general.architecture"]).load(weights)
     weights.check_all_used()
-    return network, context
+    return network, weights.trained_context
 
 
 class Forward:
@@ -55,24 +57,30 @@ class Forward:
         def argument(dtype: dtypes.DType, shape: Shape) -> Node:
             return placeholder(Node(device, dtype, shape))
 
-        self.vocab, self.layers, self.device, self.threads = network.vocab, len(network.layers), device, threads
-        shapes = [(TOKENS,), (TOKENS,), (TOKENS,), (SEQUENCES, TABLE_WIDTH), (ROWS,)]
-        indices = [argument(dtypes.I32, shape) for shape in shapes]
-        caches = [argument(cache.DTYPE, (PAGES, *layer.page_shape)) for layer in network.layers]
-        tokens, positions, sequences, table, rows = map(of_node, indices)
-        logits, written = network(Batch(tokens, Paging(positions, sequences, table), rows), list(map(of_node, caches)))
-        self.program = trace_program(indices + caches, [x._ref.node for x in (logits, *written)], donated=caches)
-        self.cache = Cache(device, [layer.page_shape for layer in network.layers])
+        self.vocab, self.device, self.threads, self._states = network.vocab, device, threads, network.states
+        self._pools: list[Pool] = [pool for pool in POOLS if any(state.pool == pool for state in network.states)]
+        self._paged = [pool for pool in self._pools if pool != "slots"]
+        shapes: list[Shape] = [(TOKENS,), (TOKENS,), (TOKENS,), (ROWS,), (SEQUENCES, spans.COLUMNS)]
+        indices = [argument(dtypes.I32, shape) for shape in shapes + [(SEQUENCES, TABLE_WIDTH)] * len(self._paged)]
+        caches = [argument(state.dtype, (POOL_SIZES[state.pool], *state.shape)) for state in network.states]
+        tokens, positions, sequences, rows, places, *tables = map(of_node, indices)
+        states = dict(zip(network.states, map(of_node, caches), strict=True))
+        paged = dict(zip(self._paged, tables, strict=True))
+        logits = network(Batch(tokens, positions, rows, Spans(sequences, places), paged, states))
+        outputs = [x._ref.node for x in (logits, *states.values())]
+        self.program = trace_program(indices + caches, outputs, donated=caches)
+        assert len(self.program.overwritten) == len(caches), "a layer copies its state, or does not write it"
+        self.cache = Cache(device, network.states)
         self._indices = [device.allocate(4 * MAX_TOKENS) for _ in indices]
         self._one_row = device.allocate(4 * self.vocab)
 
     def launches_per_layer(self) -> int:
         """The most from one layer's first use of its cache to the next layer's; for a single layer, all of them."""
-        firsts: dict[int, int] = {}
+        firsts: dict[str, int] = {}
         for number, launch in enumerate(self.program.launches):
             for position, _ in launch.buffers:
-                if isinstance(position, int) and 0 <= position - len(self._indices) < self.layers:
-                    firsts.setdefault(position, number)
+                if isinstance(position, int) and 0 <= (at := position - len(self._indices)) < len(self._states):
+                    firsts.setdefault(self._states[at].layer, number)
         return max((b - a for a, b in itertools.pairwise(firsts.values())), default=len(self.program.launches))
 
     def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
@@ -87,17 +95,22 @@ class Forward:
         positions: list[int] = []
         sequences: list[int] = []
         rows: list[int] = []
+        places: list[int] = []
         for number, part in enumerate(parts):
             start = len(part.history.tokens)
             self.cache.reserve(part.history, start + len(part.tokens))
+            places += len(tokens), len(part.tokens), part.history.slot, part.history.next_slot
             tokens += part.tokens
             positions += range(start, start + len(part.tokens))
             sequences += [number] * len(part.tokens)
             rows += range(len(tokens) - part.wanted, len(tokens))
         # Rounded up, so that the program's sizes stay the same from one token to the next.
-        width = -(-max(len(part.history.pages) for part in parts) // TABLE_STEP) * TABLE_STEP
-        table = [page for part in parts for page in part.history.pages + [0] * (width - len(part.history.pages))]
-        for slot, numbers in enumerate((tokens, positions, sequences, table, rows)):
+        width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
+        lists = [
+            [part.history.pages if pool == "pages" else part.history.window for part in parts] for pool in self._paged
+        ]
+        tables = [[page for pages in each for page in (pages + [GONE] * width)[:width]] for each in lists]
+        for slot, numbers in enumerate((tokens, positions, sequences, rows, places, *tables)):
             if self._indices[slot].nbytes < 4 * len(numbers):
                 self._indices[slot] = self.device.allocate(8 * len(numbers))
             self.device.write(self._indices[slot], np.array(numbers, np.int32).view(np.uint8))
@@ -107,12 +120,12 @@ class Forward:
             ROWS: len(rows),
             SEQUENCES: len(parts),
             TABLE_WIDTH: width,
-            PAGES: self.cache.pages,
+            **{POOL_SIZES[pool]: self.cache.sizes[pool] for pool in self._pools},
         }
         nbytes = 4 * len(rows) * self.vocab
         logits = self._one_row if len(rows) <= 1 else self.device.allocate(nbytes)
         values = {each.symbols[0]: size for each, size in sizes.items()}
         self.program.run(self._indices + self.cache.buffers, values, self.threads, into=[logits])
         for part in parts:  # only now, so that an interrupted pass leaves every history true
-            part.history.tokens += part.tokens
+            part.history.advance(part.tokens)
         return self.device.read(logits, nbytes).view(np.float32).reshape(len(rows), self.vocab)

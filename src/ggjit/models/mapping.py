@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ggjit.errors import FormatError, UnsupportedError
-from ggjit.ops import Tensor
+from ggjit.ops import Tensor, concat
 
 MAX_LAYERS = 1 << 12
 MAX_HEAD_SIZE = 1 << 11
@@ -29,12 +29,12 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, most: int = (1 << 31) - 1) -> int:
+    def count(self, key: str, default: int | None = None, most: int = (1 << 31) - 1, least: int = 1) -> int:
         value = self.get(key, default)
         if isinstance(value, float) and value.is_integer():  # JSON has one kind of number, and some writers give 8192.0
             value = int(value)
-        if isinstance(value, bool) or not isinstance(value, int) or not 0 < value <= most:
-            raise self.invalid(key, value, f"an integer from 1 to {most:,}")
+        if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+            raise self.invalid(key, value, f"an integer from {least} to {most:,}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -71,13 +71,17 @@ class Config:
 
 @dataclass(frozen=True)
 class Weight:
-    """One GGUF tensor, and the checkpoint tensor that it comes from."""
+    """One GGUF tensor, and the checkpoint tensors that it comes from. Of several with one name, any may be present."""
 
     name: str
-    source: str
-    shape: tuple[int, ...]  # that the source must have
-    transform: Callable[[Tensor], Tensor] | None = None
+    source: str | tuple[str, ...]
+    shape: tuple[int, ...]  # that each source must have
+    transform: Callable[..., Tensor] | None = None  # of the sources
     optional: bool = False
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.source,) if isinstance(self.source, str) else self.source
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ class Translation:
     weights: Sequence[Weight]
     computed: Mapping[str, npt.NDArray[np.float32]] = field(default_factory=dict)  # tensors that settings give rise to
     ignored: Sequence[str] = ()  # glob patterns
+    prefixes: Mapping[str, str] = field(default_factory=dict)  # that stored names may have, and what each stands for
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,11 @@ def linear(
     return weights
 
 
+def stacked(*tensors: Tensor) -> Tensor:
+    """Along a new first axis."""
+    return concat([each[None] for each in tensors])
+
+
 def pair_halves(heads: int) -> Callable[[Tensor], Tensor]:
     """Reorder each head's rows for RoPE: checkpoints rotate row i with row i + half, and GGUF rotates neighbours."""
 
@@ -119,27 +129,41 @@ def pair_halves(heads: int) -> Callable[[Tensor], Tensor]:
     return transform
 
 
-def rope(config: Config, size: int) -> tuple[dict[str, Any], dict[str, npt.NDArray[np.float32]]]:
-    """The settings and computed tensors for RoPE over all `size` elements of a head.
+def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, Any], dict[str, npt.NDArray[np.float32]]]:
+    """The settings and computed tensors for RoPE in a head of `size` elements.
 
     Older configs have `rope_theta` beside a `rope_scaling` object, whose kind the oldest call `type`. Newer ones keep
     everything in `rope_parameters`.
     """
-    if size % 2:
-        raise config.invalid("the head size", size, "even")
-    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    scaling = rope_section(config)
     for key, value in scaling.values.items():
         if isinstance(value, dict):
             raise UnsupportedError(f"{scaling.origin} has settings for {key!r:.80} layers alone, which ggjit lacks")
-    for place in (config, scaling):
-        place.choice("partial_rotary_factor", 1)
-    base = scaling.number("rope_theta", config.number("rope_theta", 10000.0))
-    kind = scaling.choice("rope_type" if scaling.get("rope_type") else "type", "default", "linear", "llama3")
+    if size % 2:
+        raise config.invalid("the head size", size, "even")
+    base = scaling.number("rope_theta", config.number("rope_theta", base))
+    kind = scaling.choice("rope_type" if scaling.get("rope_type") else "type", "default", "linear", "llama3", "yarn")
 
     settings: dict[str, Any] = {"rope.dimension_count": size, "rope.freq_base": base}
-    if kind == "linear":
-        settings |= {"rope.scaling.type": "linear", "rope.scaling.factor": scaling.number("factor")}
+    if kind in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": kind, "rope.scaling.factor": scaling.number("factor")}
+    if kind == "yarn":
+        trained = scaling.count("original_max_position_embeddings", config.get("max_position_embeddings"))
+        settings["rope.scaling.original_context_length"] = trained
+        for ours, theirs in (
+            ("attn_factor", "attention_factor"),
+            ("beta_fast", "beta_fast"),
+            ("beta_slow", "beta_slow"),
+        ):
+            if scaling.get(theirs) is not None:
+                settings[f"rope.scaling.yarn_{ours}"] = scaling.number(theirs)
+        if scaling.get("truncate") is not None:
+            settings["rope.scaling.yarn_truncate"] = scaling.flag("truncate")
     return settings, {"rope_freqs.weight": _llama3_divisors(scaling, base, size)} if kind == "llama3" else {}
+
+
+def rope_section(config: Config) -> Config:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
 def _llama3_divisors(scaling: Config, base: float, size: int) -> npt.NDArray[np.float32]:

@@ -1,42 +1,49 @@
 """What an architecture builds: `embed`, `layers` and `head`, over a ragged batch."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from ggjit.ops import Tensor
+from ggjit.models.cache import Pool, State
+from ggjit.ops import Tensor, get_rows
 from ggjit.ops.paged import Paging
+from ggjit.ops.ragged import Spans
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
     """Tokens of any number of sequences, side by side."""
 
     tokens: Tensor  # (T,)
-    paging: Paging
-    rows: Tensor  # (R,): the tokens whose logits are wanted
+    positions: Tensor  # (T,) within their sequences
+    rows: Tensor  # (R,): the tokens whose results are wanted
+    spans: Spans
+    tables: Mapping[Pool, Tensor]  # of pages
+    states: dict[State, Tensor]  # a layer replaces its own with what it has written
+    carried: dict[str, Tensor] = field(default_factory=dict)  # what a layer hands to the next, beside its result
+
+    def paging(self, state: State) -> Paging:
+        return Paging(self.positions, self.spans.sequences, self.tables[state.pool])
+
+    def wanted(self, x: Tensor, last: bool) -> Tensor:
+        """Once the last layer has mixed the tokens, the rest of them need no more work."""
+        return get_rows(x, self.rows) if last else x
 
 
-class Layer(Protocol):
-    @property
-    def page_shape(self) -> tuple[int, ...]:
-        """Of one page of its cache."""
-
-    def __call__(self, x: Tensor, cache: Tensor, batch: Batch, last: bool) -> tuple[Tensor, Tensor]:
-        """The new activations and cache. The last layer returns only `batch.rows`, and does less for the rest."""
+# (T, width) to (T, width); for the last layer, to (R, width).
+Layer = Callable[[Tensor, Batch, bool], Tensor]
 
 
 @dataclass(frozen=True)
 class Network:
     vocab: int
-    embed: Callable[[Tensor], Tensor]
+    embed: Callable[[Batch], Tensor]
     layers: Sequence[Layer]
     head: Callable[[Tensor], Tensor]
+    states: Sequence[State]
 
-    def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """(R, vocab) logits, and the caches with this batch's tokens in them."""
-        x, written = self.embed(batch.tokens), list[Tensor]()
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x, cache = layer(x, cache, batch, last=len(written) == len(caches) - 1)
-            written.append(cache)
-        return self.head(x), written
+    def __call__(self, batch: Batch) -> Tensor:
+        """(R, vocab) logits."""
+        x = self.embed(batch)
+        for number, layer in enumerate(self.layers, 1):
+            x = layer(x, batch, number == len(self.layers))
+        return self.head(x)

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from ggjit.backends import Device
+from ggjit.dtypes import DType
 from ggjit.errors import DTypeError, FormatError, ShapeError, UnsupportedError
+from ggjit.models.cache import State
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.mapping import MAX_LAYERS, Config
 from ggjit.ops import Tensor, from_bytes
@@ -30,16 +32,30 @@ def _for_all_layers(value: object) -> object:
 
 
 class Weights:
-    def __init__(self, file: ModelFile, device: Device, repack: bool) -> None:
-        self.device, self.repack, self._tensors = device, repack, file.tensors
+    def __init__(self, file: ModelFile, device: Device, repack: bool, context: int | None, cache_type: DType) -> None:
+        self.device, self.repack, self._tensors, self.cache_type = device, repack, file.tensors, cache_type
+        self.states: list[State] = []
         self._unused = set(file.tensors)
         self.settings, self._layers = _settings(file), layer_count(file)
+        self.trained_context = self.settings.count("context_length")
+        self.context = context or self.trained_context
+
+    def declare(self, state: State) -> State:
+        """Gives a layer's state a place in the cache."""
+        self.states.append(state)
+        return state
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def layer_names(self) -> Iterator[str]:
-        return track([f"blk.{number}" for number in range(self._layers)], "Loading")
+        """Layers that only predict further tokens come last, and are passed over."""
+        extra = self.settings.count("nextn_predict_layers", 0, least=0, most=self._layers - 1)
+        self.pass_over(*(f"blk.{number}." for number in range(self._layers - extra, self._layers)))
+        return track([f"blk.{number}" for number in range(self._layers - extra)], "Loading")
+
+    def pass_over(self, *prefixes: str) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
 
     def find(self, name: str, *shape: int | None) -> Tensor:
         """The tensor as the file has it. A size of None may be anything but 0."""
@@ -61,6 +77,10 @@ class Weights:
     def copy(self, vector: Tensor) -> Tensor:
         """A small tensor on the device, independent of the file. `stack` would plan a program for it."""
         return from_bytes(vector.tobytes(), vector.dtype, vector.shape, self.device)
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        """A small tensor by its name: a norm's weight, a bias, a scale."""
+        return self.copy(self.find(name, *shape))
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         """The rows of tensors of one type as a single tensor, in the device's best memory and layout."""

@@ -56,8 +56,12 @@ def cache_write(cache: Tensor, k: Tensor, v: Tensor, where: Paging) -> Tensor:
     return overwrite(CACHE_WRITE, cont(cache), [(k, Read.ROW), (v, Read.ROW)], where.indices(k.shape[0]))
 
 
-def paged_attention(q: Tensor, cache: Tensor, where: Paging, scale: float) -> Tensor:
+def paged_attention(
+    q: Tensor, cache: Tensor, where: Paging, scale: float, *, window: int = 0, sinks: Tensor | None = None
+) -> Tensor:
     """(T, H, D) -> (T, H, D) in f32. Each token attends to its own sequence, up to and including its own position."""
+    assert not window
+    assert sinks is None
     tokens, heads, size = q.shape
     group = quotient(heads, cache.shape[1])
     if not isinstance(group, int) or cache.shape[1:] != page_shape(cache.shape[1], size) or not cache.size:

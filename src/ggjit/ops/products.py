@@ -64,15 +64,20 @@ def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
     check_fixed("mul_mat_id", experts.shape[0])
     if experts.shape[0] == 0 and ids.size != 0:
         raise RangeError(f"mul_mat_id: every index is out of range for experts of shape {experts.shape}")
-    flat, shape = ids.reshape(ids.size), (*ids.shape, experts.shape[1])
+    stored = repacked(experts) if can_pack(experts, axes=3) and ids.size != 0 else experts
+    return with_gradient("mul_mat_id", routed_product(stored, rows, ids), (experts, None), (x, None), (ids, None))
+
+
+def routed_product(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
+    """`mul_mat_id` that takes `experts` in the layout that they have."""
+    rows, flat, shape = x[:, None] if x.ndim == 2 else x, ids.reshape(ids.size), (*ids.shape, experts.shape[1])
     counts = apply(COUNT_PAIRS, (experts.shape[0] + 1,), dtypes.I32, [], indices=[flat])
     plan = apply(ROUTE, (ids.size, panels.PLAN_COLUMNS), dtypes.I32, [], indices=[counts, flat])
-    if can_pack(experts, axes=3) and 0 not in shape:
-        result = _packed(repacked(experts), rows, shape, plan)
-    else:
-        operands = [(_along_rows(each), Read.STORED) for each in (experts, rows)]
-        result = apply(DENSE, shape, dtypes.F32, operands, indices=[plan])
-    return with_gradient("mul_mat_id", result, (experts, None), (x, None), (ids, None))
+    if experts._ref.node.layout and experts._ref.is_whole:
+        return _packed(experts, rows, shape, plan)
+    return apply(
+        DENSE, shape, dtypes.F32, [(_along_rows(each), Read.STORED) for each in (experts, rows)], indices=[plan]
+    )
 
 
 def out_prod(a: Tensor, b: Tensor) -> Tensor:
@@ -93,10 +98,12 @@ def can_pack(w: Tensor, axes: int = 2) -> bool:
 
 
 def pack(matrices: Sequence[Tensor]) -> Tensor:
-    """The rows of matrices of one type, one after another, in the layout that the device's product reads best."""
+    """The rows of matrices, or of each expert's, one after another, in the device's best layout for a product."""
     first = matrices[0]
     caps, packable = first._ref.node.device.caps, can_pack(first) or can_pack(first, axes=3)
-    return joined(matrices, 0, schedules.product_layout(caps, first.shape[-1]) if packable else None)
+    return joined(
+        matrices, max(first.ndim - 2, 0), schedules.product_layout(caps, first.shape[-1]) if packable else None
+    )
 
 
 def repacked(w: Tensor) -> Tensor:

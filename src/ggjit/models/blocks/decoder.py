@@ -1,0 +1,37 @@
+"""The frame of most decoders: layers that mix tokens and then apply an MLP, each after a norm and beside a residual."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ggjit.models.blocks.linear import Embedding, Norm
+from ggjit.models.network import Batch, Layer, Network
+from ggjit.models.weights import Weights
+from ggjit.ops import Tensor
+
+Map = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class DecoderLayer:
+    mixer_norm: Map
+    mixer: Callable[[Tensor, Batch], Tensor]
+    mlp_norm: Map
+    mlp: Map
+
+    def __call__(self, x: Tensor, batch: Batch, last: bool) -> Tensor:
+        x = batch.wanted(x + self.mixer(self.mixer_norm(x), batch), last)  # (tokens or rows, width)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+def decoder(weights: Weights, width: int, eps: float, layers: Sequence[Layer]) -> Network:
+    """The layers between a token table and a normed output matrix."""
+    norm, embedding = Norm.load(weights, "output_norm", width, eps), Embedding.load(weights, width)
+    return Network(
+        embedding.vocab,
+        lambda batch: embedding.lookup(batch.tokens),
+        layers,
+        lambda x: embedding.output(norm(x)),
+        weights.states,
+    )

@@ -1,0 +1,112 @@
+"""A mixture of experts: a router picks a few gated MLPs for each token, and their results are weighed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ggjit import ops
+from ggjit.models.blocks.linear import Gate, Linear
+from ggjit.models.mapping import Config
+from ggjit.models.weights import Weights
+from ggjit.ops import Tensor
+from ggjit.ops.products import routed_product
+from ggjit.ops.routing import picked, weighed
+
+MAX_EXPERTS = 1 << 12
+
+# From (tokens, width) to the ids of each token's experts and their shares, both (tokens, used).
+Route = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    count: int
+    used: int  # by each token
+    hidden: int
+
+    @staticmethod
+    def read(settings: Config) -> ExpertShape:
+        count = settings.count("expert_count", most=MAX_EXPERTS)
+        key = "expert_feed_forward_length" if settings.get("expert_feed_forward_length") else "feed_forward_length"
+        return ExpertShape(count, settings.count("expert_used_count", most=count), settings.count(key))
+
+
+@dataclass(frozen=True)
+class Router:
+    """Takes the highest scores. Their shares are a softmax among themselves if `normalized`, and else among all."""
+
+    scores: Linear
+    used: int
+    normalized: bool
+
+    @staticmethod
+    def load(weights: Weights, layer: str, width: int, shape: ExpertShape, normalized: bool = True) -> Router:
+        return Router(Linear.load(weights, f"{layer}.ffn_gate_inp", shape.count, width), shape.used, normalized)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        scores = self.scores(x)  # (tokens, count)
+        ids = ops.top_k(scores, self.used)
+        return ids, ops.soft_max(picked(scores, ids)) if self.normalized else picked(ops.soft_max(scores), ids)
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """One for each expert."""
+
+    matrices: Tensor  # (count, rows, columns)
+    biases: Tensor | None
+
+    @staticmethod
+    def load(weights: Weights, names: list[str], count: int, rows: int, columns: int) -> _Matrices:
+        matrices = weights.stack([weights.find(f"{name}.weight", count, rows, columns) for name in names])
+        if not any(f"{name}.bias" in weights for name in names):
+            return _Matrices(matrices, None)
+        biases = [weights.find(f"{name}.bias", count, rows).astype("f32") for name in names]
+        return _Matrices(matrices, weights.copy(ops.concat(biases, 1)))
+
+    def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
+        y = routed_product(self.matrices, x, ids)
+        return y if self.biases is None else ops.add_id(y, self.biases, ids)
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate_up: tuple[_Matrices, ...]  # one where the two can be stacked
+    down: _Matrices
+    gate: Gate
+
+    @staticmethod
+    def load(weights: Weights, layer: str, width: int, shape: ExpertShape, gate: Gate = ops.swiglu) -> Experts:
+        names, rows = [f"{layer}.ffn_gate_exps", f"{layer}.ffn_up_exps"], shape.hidden
+        if f"{layer}.ffn_gate_up_exps.weight" in weights:
+            names, rows = [f"{layer}.ffn_gate_up_exps"], 2 * rows
+        types = {weights.find(f"{name}.weight", shape.count, rows, width).dtype for name in names}
+        runs = [names] if weights.repack and len(types) == 1 else [[name] for name in names]
+        gate_up = tuple(_Matrices.load(weights, run, shape.count, rows, width) for run in runs)
+        down = _Matrices.load(weights, [f"{layer}.ffn_down_exps"], shape.count, width, shape.hidden)
+        return Experts(gate_up, down, gate)
+
+    def __call__(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+        """An id of -1 picks no expert."""
+        parts = [each(x, ids) for each in self.gate_up]
+        if len(parts) == 1:
+            hidden = parts[0].shape[-1] // 2
+            parts = [parts[0][..., :hidden], parts[0][..., hidden:]]
+        return weighed(self.down(self.gate(*parts), ids), shares)  # (tokens, used, width) -> (tokens, width)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    route: Route
+    experts: Experts
+
+    @staticmethod
+    def load(weights: Weights, layer: str, width: int, gate: Gate = ops.swiglu, normalized: bool = True) -> Mixture:
+        shape = ExpertShape.read(weights.settings)
+        return Mixture(
+            Router.load(weights, layer, width, shape, normalized), Experts.load(weights, layer, width, shape, gate)
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.experts(x, *self.route(x))

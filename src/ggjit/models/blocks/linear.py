@@ -1,0 +1,128 @@
+"""Norms, linear maps, the token table and the gated MLP."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from ggjit import ops
+from ggjit.models.weights import Weights
+from ggjit.ops import Tensor
+from ggjit.ops.products import product
+
+Gate = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    eps: float
+
+    @staticmethod
+    def load(weights: Weights, name: str, width: int, eps: float) -> Norm:
+        return Norm(weights.vector(f"{name}.weight", width), eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.eps) * self.weight
+
+
+@dataclass(frozen=True)
+class Product:
+    matrix: Tensor
+    bias: Tensor | None
+    sizes: tuple[int, ...]  # rows of each of the matrices that were stacked
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        y = product(self.matrix, x)
+        y = y if self.bias is None else y + self.bias
+        return [
+            y[..., end - size : end] for size, end in zip(self.sizes, itertools.accumulate(self.sizes), strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class Linears:
+    """Linear maps of the same input. Neighbours of one type are stacked, to run as one product."""
+
+    products: tuple[Product, ...]
+
+    @staticmethod
+    def load(weights: Weights, rows: Mapping[str, int], columns: int) -> Linears:
+        matrices = {name: weights.find(f"{name}.weight", size, columns) for name, size in rows.items()}
+
+        def kind(name: str) -> object:
+            return (matrices[name].dtype, f"{name}.bias" in weights) if weights.repack else name
+
+        products = []
+        for names in (list(run) for _, run in itertools.groupby(rows, kind)):
+            biases = [
+                weights.find(f"{name}.bias", rows[name]).astype("f32") for name in names if f"{name}.bias" in weights
+            ]
+            matrix = weights.stack([matrices[name] for name in names])
+            products.append(
+                Product(matrix, weights.stack(biases) if biases else None, tuple(rows[name] for name in names))
+            )
+        return Linears(tuple(products))
+
+    @staticmethod
+    def load_fused(weights: Weights, name: str, rows: Mapping[str, int], columns: int) -> Linears:
+        """`load`, for matrices that a file may instead hold one after another under one name."""
+        if f"{name}.weight" not in weights:
+            return Linears.load(weights, rows, columns)
+        (whole,) = Linears.load(weights, {name: sum(rows.values())}, columns).products
+        return Linears((replace(whole, sizes=tuple(rows.values())),))
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        return [y for each in self.products for y in each(x)]
+
+
+@dataclass(frozen=True)
+class Linear:
+    maps: Linears
+
+    @staticmethod
+    def load(weights: Weights, name: str, rows: int, columns: int) -> Linear:
+        return Linear(Linears.load(weights, {name: rows}, columns))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.maps(x)[0]
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """The token table and the output matrix. Tied, they are one tensor that both read."""
+
+    vocab: int
+    table: Tensor
+    matrix: Tensor
+
+    @staticmethod
+    def load(weights: Weights, width: int) -> Embedding:
+        table = weights.find("token_embd.weight", None, width)
+        vocab, tied = table.shape[0], "output.weight" not in weights
+        matrix = weights.stack([table if tied else weights.find("output.weight", vocab, width)])
+        return Embedding(vocab, matrix if tied else weights.place(table), matrix)
+
+    def lookup(self, tokens: Tensor) -> Tensor:
+        return ops.get_rows(self.table, tokens).astype("f32")
+
+    def output(self, x: Tensor) -> Tensor:
+        return product(self.matrix, x)
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    gate_up: Linears
+    down: Linear
+    gate: Gate
+
+    @staticmethod
+    def load(
+        weights: Weights, layer: str, width: int, hidden: int, gate: Gate = ops.swiglu, suffix: str = ""
+    ) -> GatedMlp:
+        gate_up = Linears.load(weights, {f"{layer}.ffn_gate{suffix}": hidden, f"{layer}.ffn_up{suffix}": hidden}, width)
+        return GatedMlp(gate_up, Linear.load(weights, f"{layer}.ffn_down{suffix}", width, hidden), gate)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.gate(*self.gate_up(x)))  # (tokens, hidden) -> (tokens, width)

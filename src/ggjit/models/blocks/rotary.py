@@ -1,0 +1,54 @@
+"""Rotary positions, as a file's settings describe them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ggjit import ops
+from ggjit.models.mapping import Config
+from ggjit.models.weights import Weights
+from ggjit.ops import Tensor
+
+
+@dataclass(frozen=True)
+class Rotary:
+    options: Mapping[str, Any]  # of `ops.rope`
+
+    @staticmethod
+    def load(weights: Weights, head_size: int, mode: str, base: float = 10000.0) -> Rotary:
+        settings = weights.settings
+        size = settings.count("rope.dimension_count", head_size, most=head_size)
+        if size % 2:
+            raise settings.invalid("rope.dimension_count", size, "even")
+        options = {"n_dims": size, "mode": mode, "freq_base": settings.number("rope.freq_base", base)}
+        if "rope_freqs.weight" in weights:
+            options["freq_factors"] = weights.vector("rope_freqs.weight", size // 2)
+        return Rotary(options | _scaling(settings))
+
+    def changed(self, **options: Any) -> Rotary:
+        return Rotary({**self.options, **options})
+
+    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        return ops.rope(x, positions, **self.options)
+
+
+def _scaling(settings: Config) -> dict[str, Any]:
+    kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "longrope")
+    key = "rope.scaling.factor" if settings.get("rope.scaling.factor") else "rope.scale_linear"
+    factor = settings.number(key) if settings.get(key) and kind != "none" else 1.0
+    options = {"freq_scale": 1 / factor, "attn_factor": settings.number("rope.scaling.attn_factor", 1.0)}
+    if kind != "yarn":
+        return options
+    usual = 1 + 0.1 * math.log(factor)  # the gain that `rope` applies by itself
+    return {
+        **options,
+        "attn_factor": options["attn_factor"] * settings.number("rope.scaling.yarn_attn_factor", usual) / usual,
+        "ext_factor": 1.0,
+        "n_ctx_orig": settings.count("rope.scaling.original_context_length", settings.count("context_length")),
+        "beta_fast": settings.number("rope.scaling.yarn_beta_fast", 32.0),
+        "beta_slow": settings.number("rope.scaling.yarn_beta_slow", 1.0),
+        "truncate": settings.flag("rope.scaling.yarn_truncate", True),
+    }

@@ -1,0 +1,41 @@
+"""Ops that look back along each sequence of a ragged batch, into state that earlier passes left in a slot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ggjit import dtypes, lang
+from ggjit.graph import Read, Schedule
+from ggjit.kernels import spans
+from ggjit.kernels.operands import Column, Operand, checked
+from ggjit.lang import Value
+from ggjit.ops.core import Tensor
+from ggjit.ops.define import index_map, overwrite
+
+REMEMBER = Schedule("remember", spans.remember, in_place=True)
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Which tokens of a batch are each sequence's, and where its state is."""
+
+    sequences: Tensor  # (T,) rows of the table
+    table: Tensor  # (S, 4): its first token, its count of tokens, the slot to read and another to write
+
+
+def recent(x: Tensor, state: Tensor, where: Spans) -> Tensor:
+    """(T, C), (slots, N, C) -> (T, N + 1, C) in f32: the N rows before each token in its sequence, and then its own."""
+
+    def row(at: Sequence[Value], x: Operand, state: Operand, sequences: Operand, table: Operand) -> Column:
+        token, tap = at
+        span = spans.Span(table, checked(sequences[token], table.shape[0]), x.shape[0], state.shape[0])
+        return span.row(x, state, lang.index(token) + tap - state.shape[1])
+
+    shape, indices = (x.shape[0], state.shape[1] + 1, x.shape[1]), [where.sequences, where.table]
+    return index_map("recent", row, shape, dtypes.F32, x, state, indices=indices, by_row=True)
+
+
+def remember(x: Tensor, state: Tensor, where: Spans) -> Tensor:
+    """The (slots, N, C) state, with each sequence's last N rows of the (T, C) `x` in the slot that it writes."""
+    return overwrite(REMEMBER, state, [(x, Read.STORED)], [where.table])

@@ -1,0 +1,35 @@
+"""What a mixture of experts does around its products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ggjit import dtypes, lang
+from ggjit.kernels.operands import Column, Operand, checked
+from ggjit.lang import F32, Value
+from ggjit.ops.core import Tensor
+from ggjit.ops.define import index_map
+
+
+def picked(scores: Tensor, ids: Tensor) -> Tensor:
+    """(T, E), (T, U) -> (T, U) in f32: each token's own scores at its ids."""
+
+    def element(at: Sequence[Value], scores: Operand, ids: Operand) -> Value:
+        return scores[at[0], checked(ids[at], scores.shape[1])].cast(F32)
+
+    return index_map("picked", element, ids.shape, dtypes.F32, scores, indices=[ids])
+
+
+def weighed(results: Tensor, shares: Tensor) -> Tensor:
+    """(T, U, C), (T, U) -> (T, C) in f32: the sum of each token's results, each times its share."""
+
+    def row(at: Sequence[Value], results: Operand, shares: Operand) -> Column:
+        def element(j: Value) -> Value:
+            total = lang.Var(lang.const(0.0, F32.vector(j.lanes)))
+            with lang.loop(results.shape[1]) as slot:
+                total.value = lang.fma(results.row([*at, slot]).f32(j), shares.row(at).f32(slot), total.value)
+            return total.value
+
+        return element
+
+    return index_map("weighed", row, (results.shape[0], results.shape[2]), dtypes.F32, results, shares, by_row=True)

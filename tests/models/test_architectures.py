@@ -1,0 +1,133 @@
+"""Each architecture's tiny model, against what transformers and llama.cpp's converter made of it."""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+from support import variants
+from support.variants import COLUMNS, IDS, TOLERANCE
+
+import ggjit as gg
+from ggjit.backends import get_device
+from ggjit.models.cache import History
+from ggjit.models.checkpoint import ModelFile
+from ggjit.models.convert import convert, open_model
+from ggjit.models.forward import Forward, Part, load_network
+
+VARIANTS = variants.everything()
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return functools.cache(lambda name: variants.build(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group("models")) for name in VARIANTS])
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def file(folders, name):
+    opened = open_model(folders(name))
+    return ModelFile(opened.metadata, dict(opened.tensors))
+
+
+def forward_of(file):
+    return Forward(load_network(file, get_device("cpu"), repack=True)[0], get_device("cpu"), None)
+
+
+@pytest.fixture(scope="module")
+def forward(file):
+    return forward_of(file)
+
+
+def in_chunks(forward, ids, size):
+    history, chunks = History(), [ids[start : start + size] for start in range(0, len(ids), size)]
+    return np.concatenate([forward([Part(history, chunk, len(chunk))]) for chunk in chunks])
+
+
+def error(logits, name):
+    return variants.error(logits[:, COLUMNS], variants.reference(name)["logits"])
+
+
+def test_from_the_checkpoint(forward, name):
+    assert error(in_chunks(forward, IDS, len(IDS)), name) < TOLERANCE
+
+
+def test_from_the_file_that_llama_cpps_converter_writes(file, name):
+    """Its tensors are shown to be ours, and then run under its settings."""
+    theirs = variants.reference(name)
+    assert set(file.tensors) == set(theirs["prints"])
+    for key, (shape, norm, total) in theirs["prints"].items():
+        assert variants.fingerprint(file.tensors[key].numpy()) == [shape, *(pytest.approx(each, abs=1e-5 * norm) for each in (norm, total))], key
+    metadata = {"general.architecture": file.metadata["general.architecture"], **theirs["metadata"]}
+    assert error(in_chunks(forward_of(ModelFile(metadata, file.tensors)), IDS, len(IDS)), name) < TOLERANCE
+
+
+def test_from_the_file_that_we_write(folders, name, forward, tmp_path):
+    with gg.load(convert(folders(name), tmp_path / "model.gguf"), device="cpu") as model:
+        assert variants.error(model.logits(IDS), in_chunks(forward, IDS, len(IDS))) < TOLERANCE / 3
+
+
+@pytest.mark.parametrize("size", [1, 7, 33])
+def test_chunks_give_the_bits_of_one_pass(forward, size):
+    np.testing.assert_array_equal(in_chunks(forward, IDS, size), in_chunks(forward, IDS, len(IDS)))
+
+
+def test_a_ragged_batch_with_passes_that_want_no_rows(forward):
+    texts, histories = [IDS, IDS[::-1], IDS[5:]], [History() for _ in range(3)]
+    alone = [in_chunks(forward, text, len(text)) for text in texts]
+    # For each pass, its parts as (sequence, new tokens, wanted rows).
+    for plan in ([(0, 35, 0), (1, 1, 0)], [(2, 2, 2), (0, 1, 1), (1, 40, 3)], [(1, 1, 1), (2, 50, 0), (0, 9, 9)]):
+        parts, expected = [], []
+        for number, count, wanted in plan:
+            end = len(histories[number].tokens) + count
+            parts.append(Part(histories[number], texts[number][end - count : end], wanted))
+            expected.append(alone[number][end - wanted : end])
+        np.testing.assert_array_equal(forward(parts), np.concatenate(expected))
+
+
+def test_rolling_back_to_a_snapshot(forward):
+    history, detour = History(), IDS[::-1] * 2
+    forward([Part(history, IDS[:45], 0)])
+    history.snapshot()
+    for _ in range(2):
+        for start in range(0, len(detour), 40):
+            forward([Part(history, detour[start : start + 40], 0)])
+        history.truncate(45)
+        assert history.tokens == IDS[:45]
+    np.testing.assert_array_equal(forward([Part(history, IDS[45:], 35)]), in_chunks(forward, IDS, len(IDS))[45:])
+
+
+def test_a_missing_or_misshapen_tensor_is_named(file):
+    kinds = {re.sub(r"\d+", "", key): key for key in file.tensors}
+    optional = ("output.weight", "rope_freqs.weight")
+    for key in kinds.values():
+        longer = gg.concat([file.tensors[key]] * 2, -1)
+        with pytest.raises(gg.Error, match=re.escape(key)):
+            load_network(ModelFile(file.metadata, {**file.tensors, key: longer}), get_device("cpu"), repack=False)
+        if key not in optional:
+            others = {other: tensor for other, tensor in file.tensors.items() if other != key}
+            with pytest.raises(gg.Error, match=re.escape(key)):
+                load_network(ModelFile(file.metadata, others), get_device("cpu"), repack=False)
+
+
+def test_a_missing_key_is_named_or_has_a_default(file):
+    prefix, named = f"{file.metadata['general.architecture']}.", set()
+    for key in [key for key in file.metadata if key.startswith(prefix)]:
+        others = {other: value for other, value in file.metadata.items() if other != key}
+        try:
+            load_network(ModelFile(others, file.tensors), get_device("cpu"), repack=False)
+        except gg.Error as raised:
+            named |= {key.removeprefix(prefix)} if key.removeprefix(prefix) in str(raised) else set()
+    assert named >= {"block_count", "context_length", "embedding_length"}
+
+
+@pytest.mark.parametrize("variant", [name for name, variant in VARIANTS.items() if variant.on_gpus])
+def test_on_a_gpu(gpu, folders, variant):
+    with gg.load(folders(variant), device=gpu) as model:
+        forward, history = model._engine.open_forward(), History()
+        chunks = [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]
+        assert error(np.concatenate([forward([Part(history, each, len(each))]) for each in chunks]), variant) < TOLERANCE

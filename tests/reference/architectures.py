@@ -1,0 +1,101 @@
+"""Holds each tiny model to transformers by three routes, and stores what the tests need to do without either peer.
+
+    python tests/reference/architectures.py LLAMA_CPP_SOURCE [VARIANT ...]
+
+The routes are ggjit on the checkpoint, ggjit on a GGUF that llama.cpp's converter wrote, and llama.cpp on the GGUF that
+ggjit wrote. It needs torch, transformers and llama-cpp-python, whose source package has llama.cpp's under vendor/.
+"""
+
+import json
+import logging
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parent
+SOURCE = Path(sys.argv[1])
+sys.path[:0] = map(str, (HERE.parent, HERE.parents[1] / "benchmarks", SOURCE, SOURCE / "gguf-py"))
+
+import conversion.base  # noqa: E402
+import peer  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from safetensors import safe_open  # noqa: E402
+from support import tiny, variants  # noqa: E402
+
+import ggjit as gg  # noqa: E402
+from ggjit.models.convert import convert  # noqa: E402
+
+
+def shapes_of(folder, variant):
+    folder.mkdir()
+    tiny.write_json(folder / "config.json", variant.config)
+    getattr(transformers, variant.config["architectures"][0])(
+        transformers.AutoConfig.from_pretrained(folder)
+    ).save_pretrained(folder)
+    with safe_open(folder / "model.safetensors", "np") as file:
+        return variant.published({name: file.get_slice(name).get_shape() for name in file.keys()})  # noqa: SIM118
+
+
+def expected(folder, variant):
+    model, report = getattr(transformers, variant.config["architectures"][0]).from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True, attn_implementation="eager"
+    )
+    assert not report["missing_keys"], report  # a weight that was not loaded would be random
+    with torch.no_grad():
+        return model(torch.tensor([variants.IDS])).logits[0].numpy()
+
+
+def their_file(folder, output, variant):
+    """The converter knows tokenizers by their hashes, so it is told that this one is GPT-2's."""
+    architecture = conversion.get_model_class(variant.config["architectures"][0])
+    architecture.set_vocab = conversion.base.TextModel._set_vocab_gpt2
+    architecture.get_vocab_base_pre = lambda *_: "gpt-2"
+    sys.argv = ["convert", str(folder), "--outfile", str(output), "--outtype", "f32", *variant.converter_flags]
+    runpy.run_path(str(SOURCE / "convert_hf_to_gguf.py"), run_name="__main__")
+    return output
+
+
+def our_logits(source):
+    with gg.load(source, device="cpu", threads=1) as model:
+        return model.logits(variants.IDS)
+
+
+def their_logits(path):
+    model = peer.Peer(path, 1, tiny.CONTEXT)
+    logits = model.logits(variants.IDS, flash=False)
+    model.close()
+    return logits
+
+
+def check(name, variant, scratch):
+    shapes = shapes_of(scratch / "saved", variant)
+    folder = variants.build(scratch / "model", name, shapes)
+    logits, path = expected(folder, variant), their_file(folder, scratch / "theirs.gguf", variant)
+    file = gg.GGUF(path)
+    prefix = file.metadata["general.architecture"]
+    described = {
+        "shapes": shapes,
+        "metadata": {key: value for key, value in file.metadata.items() if key.startswith(f"{prefix}.")},
+        "prints": {key: variants.fingerprint(tensor.numpy()) for key, tensor in file.tensors.items()},
+    }
+    text = np.frombuffer(json.dumps(described).encode(), np.uint8)
+    np.savez_compressed(variants.stored_path(name), json=text, logits=logits[:, variants.COLUMNS])
+    routes = our_logits(folder), our_logits(path), their_logits(convert(folder, scratch / "ours.gguf"))
+    errors = [variants.error(each, logits) for each in routes]
+    print(f"| {name} | {' | '.join(f'{each:.1e}' for each in errors)} | {variant.peer_differs}".strip(), flush=True)
+    return max(errors[:2] if variant.peer_differs else errors) < variants.TOLERANCE
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    names, passed = sys.argv[2:] or list(variants.everything()), True
+    print("| Variant | Checkpoint | llama.cpp's file | Our file in llama.cpp |\n| --- | --- | --- | --- |")
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            passed &= check(name, variants.everything()[name], Path(folder))
+    sys.exit(not passed)
