@@ -117,8 +117,8 @@ def test_whole_numbers_written_with_a_point(tmp_path):
         ({"rope.dimension_count": 15}, gg.FormatError, "dimension_count .* even"),
         ({"rope.dimension_count": 18}, gg.FormatError, "dimension_count .* from 1 to 16"),
         ({"rope.scaling.factor": np.float64(1e-320)}, gg.FormatError, "rope.scaling.factor"),
-        ({"rope.scaling.type": "yarn"}, gg.UnsupportedError, "yarn"),
-        ({"expert_count": 8}, gg.UnsupportedError, "mixture of experts"),
+        ({"rope.scaling.type": "dynamic"}, gg.UnsupportedError, "dynamic"),
+        ({"expert_count": 8}, gg.FormatError, "expert_used_count"),
     ],
 )
 def test_bad_settings_are_named(edited, settings, kind, message):
