@@ -23,7 +23,9 @@ def folders(tmp_path_factory):
     return functools.cache(lambda name: variants.build(tmp_path_factory.mktemp(name), name))
 
 
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group("models")) for name in VARIANTS])
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group("models")) for name in VARIANTS]
+)
 def name(request):
     return request.param
 
@@ -61,7 +63,10 @@ def test_from_the_file_that_llama_cpps_converter_writes(file, name):
     theirs = variants.reference(name)
     assert set(file.tensors) == set(theirs["prints"])
     for key, (shape, norm, total) in theirs["prints"].items():
-        assert variants.fingerprint(file.tensors[key].numpy()) == [shape, *(pytest.approx(each, abs=1e-5 * norm) for each in (norm, total))], key
+        assert variants.fingerprint(file.tensors[key].numpy()) == [
+            shape,
+            *(pytest.approx(each, abs=1e-5 * norm) for each in (norm, total)),
+        ], key
     metadata = {"general.architecture": file.metadata["general.architecture"], **theirs["metadata"]}
     assert error(in_chunks(forward_of(ModelFile(metadata, file.tensors)), IDS, len(IDS)), name) < TOLERANCE
 
@@ -130,4 +135,6 @@ def test_on_a_gpu(gpu, folders, variant):
     with gg.load(folders(variant), device=gpu) as model:
         forward, history = model._engine.open_forward(), History()
         chunks = [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]
-        assert error(np.concatenate([forward([Part(history, each, len(each))]) for each in chunks]), variant) < TOLERANCE
+        assert (
+            error(np.concatenate([forward([Part(history, each, len(each))]) for each in chunks]), variant) < TOLERANCE
+        )
