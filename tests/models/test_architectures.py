@@ -106,14 +106,14 @@ def test_rolling_back_to_a_snapshot(forward):
     np.testing.assert_array_equal(forward([Part(history, IDS[45:], 35)]), in_chunks(forward, IDS, len(IDS))[45:])
 
 
-def test_a_missing_or_misshapen_tensor_is_named(file):
+def test_a_missing_or_misshapen_tensor_is_named(file, name):
     kinds = {re.sub(r"\d+", "", key): key for key in file.tensors}
-    optional = ("output.weight", "rope_freqs.weight")
+    optional = ("rope_freqs.weight", *VARIANTS[name].optional)
     for key in kinds.values():
         longer = gg.concat([file.tensors[key]] * 2, -1)
         with pytest.raises(gg.Error, match=re.escape(key)):
             load_network(ModelFile(file.metadata, {**file.tensors, key: longer}), get_device("cpu"), repack=False)
-        if key not in optional:
+        if key != "output.weight" and not key.endswith(optional):
             others = {other: tensor for other, tensor in file.tensors.items() if other != key}
             with pytest.raises(gg.Error, match=re.escape(key)):
                 load_network(ModelFile(file.metadata, others), get_device("cpu"), repack=False)

@@ -35,6 +35,7 @@ class Weights:
     def __init__(self, file: ModelFile, device: Device, repack: bool, context: int | None, cache_type: DType) -> None:
         self.device, self.repack, self._tensors, self.cache_type = device, repack, file.tensors, cache_type
         self.states: list[State] = []
+        self._required: tuple[str, ...] = ()
         self._unused = set(file.tensors)
         self.settings, self._layers = _settings(file), layer_count(file)
         self.trained_context = self.settings.count("context_length")
@@ -46,7 +47,11 @@ class Weights:
         return state
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._tensors or name.endswith(self._required)
+
+    def require(self, *endings: str) -> None:
+        """Makes tensors that blocks take as optional, such as biases, ones whose absence is an error."""
+        self._required += endings
 
     def layer_names(self) -> Iterator[str]:
         """Layers that only predict further tokens come last, and are passed over."""

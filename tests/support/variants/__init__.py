@@ -44,6 +44,7 @@ class Variant:
     fills: dict = field(default_factory=dict)  # a glob of names, and a function of (random, shape) that fills them
     # From the names and shapes that transformers saves to those of a published checkpoint, where they differ.
     published: Callable[[dict], dict] = dict
+    optional: tuple = ()  # endings of the names of tensors that a file may lack
     converter_flags: tuple = ()
     peer_differs: str = ""  # why llama.cpp is known not to compute what transformers does
     on_gpus: bool = False  # it has kernels that no other variant checks there

@@ -7,7 +7,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 VARIANTS = {
     "llama3": Variant({**LLAMA, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 48}}),
-    "llama-yarn": Variant({**LLAMA, "rope_scaling": YARN, "attention_bias": True}),
+    "llama-yarn": Variant({**LLAMA, "rope_scaling": YARN, "attention_bias": True}, optional=(".bias",)),
     "mixtral": Variant(
         {
             **LLAMA,
