@@ -1,4 +1,4 @@
-"""Causal flash attention over the paged cache, with each thread working alone: on a CPU, or as a GPU's last resort.
+"""Flash attention over the paged cache, with each thread working alone: on a CPU, or as a GPU's last resort.
 
 A task is one split of one token's keys, for a group of query heads with one key head. It takes the keys a stretch at a
 time: scores, then their exponentials, then the weighted values, with a running maximum between stretches.
@@ -17,19 +17,20 @@ KEYS = STRETCH * PAGE
 
 def attend(problem: Attention) -> None:
     with alone(problem.grid) as (team, split, token):
-        pages = problem.pages(token)
-        used, first_page, end_page = pages.split(split, problem.heads.splits)
+        pages, sight = problem.pages(token)
+        used, first_page, end_page = sight.split(split, problem.heads.splits)
         with lang.when(used):
             task = _Task(problem, pages, team)
             task.begin(token)
             with lang.loop(first_page, end_page, STRETCH) as start:
                 stop = lang.minimum(start + STRETCH, end_page)
-                seen = lang.minimum(stop * PAGE, pages.position + 1) - start * PAGE
+                seen = lang.minimum(stop * PAGE, sight.last + 1) - start * PAGE
+                behind = sight.first - start * PAGE  # slots that the window has left, if positive
                 with lang.loop(start, stop) as number:
                     task.score(pages[number], pages[lang.minimum(number + 1, end_page - 1)], (number - start) * PAGE)
                 with lang.loop(task.group) as row:
-                    task.soften(row, seen)
-                task.add_values(start, seen)
+                    task.soften(row, behind, seen)
+                task.add_values(start, behind, seen)
             task.store(split, token)
 
 
@@ -76,26 +77,29 @@ class _Task:
                 for row, total in zip(rows, totals, strict=True):
                     self.softmax.scores[lang.ramp(at + (row * KEYS + slot), width)] = total.value
 
-    def soften(self, row: Value, seen: Value) -> None:
+    def soften(self, row: Value, behind: Value, seen: Value) -> None:
         softmax, lanes = self.softmax, self.lanes
         last = (seen - 1) // lanes * lanes  # the last vector may reach into slots that this token must not see
         ahead = lang.const(range(lanes), lang.I32) >= (seen - last).cast(lang.I32)
         softmax.scores[softmax.at(row, last)] = lang.select(ahead, LOWEST, softmax.scores[softmax.at(row, last)])
+        with lang.loop(0, behind, lanes) as key:
+            gone = lang.const(range(lanes), lang.I32) < (behind - key).cast(lang.I32)
+            softmax.scores[softmax.at(row, key)] = lang.select(gone, LOWEST, softmax.scores[softmax.at(row, key)])
         softmax.add(row, seen)
 
-    def add_values(self, start: Value, seen: Value) -> None:
+    def add_values(self, start: Value, behind: Value, seen: Value) -> None:
         for rows, width in self.tiles():
             whole = self.size // width * width
             for begin, end, step in ((0, whole, width), (whole, self.size, self.size - whole)):
                 if begin < end:
                     with lang.loop(begin, end, step) as d:
-                        self._add_tile(rows, lang.ramp(d, step), start, seen)
+                        self._add_tile(rows, lang.ramp(d, step), start, behind, seen)
 
-    def _add_tile(self, rows: range, dims: Value, start: Value, seen: Value) -> None:
+    def _add_tile(self, rows: range, dims: Value, start: Value, behind: Value, seen: Value) -> None:
         totals = [lang.Var(self.sums[dims + row * self.size] * self.softmax.shrinks[row]) for row in rows]
         with lang.loop(0, seen, PAGE) as key:
             page = self.pages[start + key // PAGE]
-            with lang.loop(lang.minimum(seen - key, PAGE)) as slot:
+            with lang.loop(lang.maximum(behind - key, 0), lang.minimum(seen - key, PAGE)) as slot:
                 values = self.cache[value_at(page, self.head, slot, dims, self.size)]
                 for row, total in zip(rows, totals, strict=True):
                     total.value = lang.fma(self.softmax.scores[key + slot + row * KEYS], values, total.value)

@@ -1,4 +1,4 @@
-"""Causal flash attention over the paged cache, on a GPU.
+"""Flash attention over the paged cache, on a GPU.
 
 A workgroup takes one split of one token's keys, for a group of query heads with one key head. Its threads are first
 keys, which they score, and then dimensions, which they sum; the weights pass between the two through shared memory.
@@ -24,15 +24,15 @@ def suits(heads: Heads) -> bool:
 def attend(problem: Attention) -> None:
     size, rows, threads, cache = problem.heads.size, range(problem.heads.group), _threads(problem.heads), problem.cache
     team, split, token = unravel(lang.tasks(count(problem.grid), threads), problem.grid)
-    head, me, pages = team // problem.heads.groups, lang.thread(), problem.pages(token)
-    used, first_page, end_page = pages.split(split, problem.heads.splits)
+    head, me, (pages, sight) = team // problem.heads.groups, lang.thread(), problem.pages(token)
+    used, first_page, end_page = sight.split(split, problem.heads.splits)
     queries, weights = lang.array(F32, len(rows) * size, "shared"), lang.array(F32, len(rows) * threads, "shared")
     zero = lang.const(0.0, F32)
     dims = [me + first for first in range(0, size, threads)]
     peaks, totals = [lang.Var(lang.const(LOWEST, F32)) for _ in rows], [lang.Var(zero) for _ in rows]
     sums = [[lang.Var(zero) for _ in dims] for _ in rows]
     # An unused split runs its loops no times: some drivers mishandle a barrier inside a branch.
-    end = lang.select(used, lang.minimum(end_page * PAGE, pages.position + 1), 0)
+    end = lang.select(used, lang.minimum(end_page * PAGE, sight.last + 1), 0)
 
     with lang.loop(lang.select(used, len(rows), 0)) as number:
         query = problem.q.row((token, team * len(rows) + number))
@@ -40,7 +40,7 @@ def attend(problem: Attention) -> None:
             queries[number * size + d] = query.f32(d) * problem.scale
     with lang.loop(first_page * PAGE, end, threads) as start:
         lang.barrier()
-        key, scores = lang.minimum(start + me, end - 1), [lang.Var(zero) for _ in rows]
+        key, scores = lang.clamp(start + me, sight.first, end - 1), [lang.Var(zero) for _ in rows]
         page = pages[key // PAGE]
         with lang.loop(size) as d:
             element = cache[key_at(page, head, key % PAGE, d)]
@@ -56,7 +56,7 @@ def attend(problem: Attention) -> None:
         seen = lang.minimum(end - start, threads)
         with lang.loop(0, seen, PAGE) as first:
             page = pages[(start + first) // PAGE]
-            with lang.loop(lang.minimum(seen - first, PAGE)) as slot:
+            with lang.loop(lang.maximum(sight.first - start - first, 0), lang.minimum(seen - first, PAGE)) as slot:
                 values = [cache[value_at(page, head, slot, lang.minimum(d, size - 1), size)] for d in dims]
                 for row in rows:
                     weight = weights[first + slot + row * threads]

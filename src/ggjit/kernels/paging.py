@@ -4,8 +4,8 @@ A cache is (pages, kv_heads, 2, PAGE * D). Within a page, keys lie as (D, PAGE) 
 or threads then take adjacent keys when scoring, and adjacent dimensions when summing, so neither sums across lanes.
 
 A token's keys are cut into splits that run in parallel. Each leaves a partial result: its weighted sum of values, then
-its largest score and its sum of weights. The cut depends on the token's position alone, so its result is the same in
-any batch.
+its largest score and its sum of weights. The cut depends only on which positions the token sees, so its result is the
+same in any batch.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from ggjit.lang import Index, Value
 PAGE = 32  # tokens
 SPLIT_PAGES = 4  # a split of fewer pages costs more to start and merge than it saves
 TAIL = 16  # floats after a partial result's sum: two are used, and the rest keep the next one aligned
+LARGEST_EXPONENT = 80.0  # of a sink's weight, which then stays finite
 MOST_HEADS = 8  # in a task: each takes registers, and shared or private memory
 
 
@@ -38,8 +39,22 @@ class Heads:
         return Heads(size, group, per_key_head // group, splits)
 
 
-def splits_used(position: Value, most: Index) -> Value:
-    return lang.clamp(position // (PAGE * SPLIT_PAGES) + 1, 1, most)
+class Sight:
+    """The positions that a token sees: from `first` up to and including `last`."""
+
+    def __init__(self, position: Value, last: Value, window: Value) -> None:
+        self.first, self.last = lang.clamp(position - window + 1, 0, last), last
+        self._page = self.first // PAGE
+        self._pages = last // PAGE - self._page + 1
+
+    def splits(self, most: Index) -> Value:
+        return lang.clamp((self._pages - 1) // SPLIT_PAGES + 1, 1, most)
+
+    def split(self, number: Value, most: int) -> tuple[Value, Value, Value]:
+        """Whether a split is used, its first page, and the page after its last."""
+        used = self.splits(most)
+        first, end = (self._page + each * self._pages // used for each in (number, number + 1))
+        return number < used, first, end
 
 
 class Pages:
@@ -59,10 +74,9 @@ class Pages:
         page, good = check(self._table[self._sequence, self.position // PAGE], self._pages)
         return page, good & self._good
 
-    def split(self, number: Value, most: int) -> tuple[Value, Value, Value]:
-        """Whether a split is used, its first page, and the page after its last."""
-        used, count = splits_used(self.position, most), self.position // PAGE + 1
-        return number < used, number * count // used, (number + 1) * count // used
+    def sight(self, last: Value | None, window: Value) -> Sight:
+        last = self.position if last is None else checked(last, self._table.shape[1] * PAGE)
+        return Sight(self.position, last, window)
 
 
 class Attention:
@@ -70,13 +84,14 @@ class Attention:
 
     def __init__(self, output: Source, queries: Source, cache: Source, *rest: Source, heads: Heads) -> None:
         self.out, self.q, self.cache, self.heads = View(output, writable=True), Operand(queries), Operand(cache), heads
-        *self._batch, scale = rest
-        self.scale = scalar(scale)
+        self._batch, self._limits = rest[:3], rest[3:-2]
+        self.scale, self._window = map(scalar, rest[-2:])
         # Tokens last, since neighbours then read the same pages.
         self.grid = (self.cache.shape[1] * heads.groups, heads.splits, self.q.shape[0])
 
-    def pages(self, token: Value) -> Pages:
-        return Pages(token, self.cache.shape[0], *self._batch)
+    def pages(self, token: Value) -> tuple[Pages, Sight]:
+        pages = Pages(token, self.cache.shape[0], *self._batch)
+        return pages, pages.sight(Operand(self._limits[0])[token] if self._limits else None, self._window)
 
     def prefetch(self, at: Sequence[Index]) -> None:
         view = View(self.cache.source)
@@ -104,16 +119,21 @@ def write(output: Source, keys: Source, values: Source, *batch: Source) -> None:
             mine.each(value.f32, lambda d, x: cache.__setitem__(value_at(page, head, slot, d, size), x))
 
 
-def merge(at: Sequence[Value], partial: Operand, positions: Operand, size: int) -> Value:
-    """An element of the (T, heads * size) result, from the (splits, T, heads, size + TAIL) partial results."""
+def merge(
+    at: Sequence[Value], partial: Operand, sinks: Operand | None, places: Sequence[Operand], window: Value, size: int
+) -> Value:
+    """An element of the (T, heads * size) result, from the (splits, T, heads, size + TAIL) partial results.
+
+    `places` are the positions, and then the limits if there are any.
+    """
     token, head, dimension = at[0], at[1] // size, at[1] % size
 
     def split(number: Index) -> list[Value]:
         return [partial[number, token, head, column] for column in (dimension, size, size + 1)]
 
     total, peak, weight = map(lang.Var, split(0))
-    position = lang.maximum(lang.index(positions[token]), 0)
-    with lang.loop(1, splits_used(position, partial.shape[0])) as number:
+    position, last = (lang.maximum(lang.index(each[token]), 0) for each in (places[0], places[-1]))
+    with lang.loop(1, Sight(position, last, window).splits(partial.shape[0])) as number:
         its_total, its_peak, its_weight = split(number)
         higher = its_peak > peak.value
         shrink = lang.exp(-abs(its_peak - peak.value))
@@ -121,4 +141,6 @@ def merge(at: Sequence[Value], partial: Operand, positions: Operand, size: int) 
         total.value = total.value * old + its_total * new
         weight.value = weight.value * old + its_weight * new
         peak.value = lang.maximum(its_peak, peak.value)
+    if sinks is not None:
+        weight.value += lang.exp(lang.minimum(sinks[head].cast(lang.F32) - peak.value, LARGEST_EXPONENT))
     return total.value * (1.0 / weight.value)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ggjit import dtypes
-from ggjit.errors import ShapeError
+from ggjit.errors import RangeError, ShapeError
 from ggjit.graph import Read, Schedule, Size
 from ggjit.graph.dims import quotient
 from ggjit.kernels import paging, schedules
@@ -20,10 +21,12 @@ from ggjit.ops.define import (
     index_map,
     overwrite,
     real,
+    whole_number,
 )
 from ggjit.ops.moves import cont
 
 CACHE_WRITE = Schedule("cache_write", paging.write, in_place=True)
+NO_WINDOW = (1 << 31) - 1  # longer than any sequence, and within every device's indices
 
 
 @dataclass(frozen=True)
@@ -57,23 +60,45 @@ def cache_write(cache: Tensor, k: Tensor, v: Tensor, where: Paging) -> Tensor:
 
 
 def paged_attention(
-    q: Tensor, cache: Tensor, where: Paging, scale: float, *, window: int = 0, sinks: Tensor | None = None
+    q: Tensor,
+    cache: Tensor,
+    where: Paging,
+    scale: float,
+    *,
+    window: int = 0,
+    sinks: Tensor | None = None,
+    limits: Tensor | None = None,
 ) -> Tensor:
-    """(T, H, D) -> (T, H, D) in f32. Each token attends to its own sequence, up to and including its own position."""
-    assert not window
-    assert sinks is None
+    """(T, H, D) -> (T, H, D) in f32. Each token attends to its own sequence, up to and including its own position.
+
+    With a `window` it looks back over only that many positions, its own among them. With (T,) `limits` it looks ahead
+    as far as that position. The table is read only for pages that a token sees. (H,) `sinks` are logits that join the
+    softmax's denominator.
+    """
     tokens, heads, size = q.shape
     group = quotient(heads, cache.shape[1])
     if not isinstance(group, int) or cache.shape[1:] != page_shape(cache.shape[1], size) or not cache.size:
         raise ShapeError(f"queries {q.shape} do not fit a cache of shape {cache.shape}")
+    if sinks is not None and sinks.shape != (heads,):
+        raise ShapeError(f"attention: sinks {sinks.shape} do not fit {heads} heads")
+    if limits is not None and limits.shape != (tokens,):
+        raise ShapeError(f"attention: limits {limits.shape} do not fit {tokens} tokens")
+    if whole_number("window", window) < 0:
+        raise RangeError(f"attention: a window of {window} is negative")
+    ahead, logits = () if limits is None else (limits,), () if sinks is None else (sinks,)
+    check_indices("attention", *ahead)
+    window, sunk = min(window or NO_WINDOW, NO_WINDOW), len(logits)
     splits = schedules.attention_splits(q._ref.node.device.caps)
     attend = Schedule("attention", schedules.attend, (("heads", paging.Heads.of(size, group, splits)),))
     inputs, shape = [(q, Read.ROW), (cache, Read.STORED)], (splits, tokens, heads, size + paging.TAIL)
-    partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale)], indices=where.indices(tokens))
+    indices = [*where.indices(tokens), *ahead]
+    partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)
 
-    def merge(at: Sequence[Value], partial: Operand, positions: Operand) -> Value:
-        return paging.merge(at, partial, positions, size)
+    def merge(at: Sequence[Value], partial: Operand, *rest: Any) -> Value:
+        return paging.merge(at, partial, rest[0] if sunk else None, rest[sunk:-1], rest[-1], size)
 
     # With the heads side by side, the merge fuses into the product that follows.
-    merged = index_map("merge", merge, (tokens, heads * size), dtypes.F32, partial, indices=[where.positions])
-    return merged.reshape(q.shape)
+    flat, places = (tokens, heads * size), [where.positions, *ahead]
+    return index_map("merge", merge, flat, dtypes.F32, partial, *logits, indices=places, scalars=[window]).reshape(
+        q.shape
+    )

@@ -24,6 +24,18 @@ class Spans:
     table: Tensor  # (S, 4): its first token, its count of tokens, the slot to read and another to write
 
 
+def last_positions(positions: Tensor, where: Spans, reach: int) -> Tensor:
+    """(T,) -> (T,): the position of the last token of each token's span, or the one `reach` ahead if that is nearer."""
+
+    def last(at: Sequence[Value], positions: Operand, sequences: Operand, table: Operand, reach: Value) -> Value:
+        row = table.row([checked(sequences[at[0]], table.shape[0])])
+        following = row[0].cast(lang.I32) + row[1].cast(lang.I32) - at[0].cast(lang.I32) - 1
+        return positions[at[0]].cast(lang.I32) + lang.minimum(following, reach.cast(lang.I32))
+
+    indices = [positions, where.sequences, where.table]
+    return index_map("last_positions", last, positions.shape, dtypes.I32, indices=indices, scalars=[reach])
+
+
 def recent(x: Tensor, state: Tensor, where: Spans) -> Tensor:
     """(T, C), (slots, N, C) -> (T, N + 1, C) in f32: the N rows before each token in its sequence, and then its own."""
 

@@ -14,21 +14,29 @@ from ggjit.ops.paged import Paging, cache_write, page_shape, paged_attention
 PAGE = page_shape(1, 1)[-1]
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, cache: Tensor, table: Tensor, *places: Tensor, scale: float) -> Tensor:
-    """`places` are the positions and sequences of the keys, and then those of the queries."""
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, cache: Tensor, table: Tensor, *places: Tensor, scale: float, window: int = 0
+) -> Tensor:
+    """`places` are the positions and sequences of the keys, and then of the queries; what `_batch` adds may follow."""
     cache = cache_write(cache, k, v, Paging(places[0], places[1], table))
-    return paged_attention(q, cache, Paging(places[2], places[3], table), scale)
+    table, sinks, limits = [*places[4:], *(table, None, None)[len(places) - 4 :]]
+    assert table is not None
+    where = Paging(places[2], places[3], table)
+    return paged_attention(q, cache, where, scale, window=window, sinks=sinks, limits=limits)
 
 
-def _attended(q: Array, k: Array, v: Array, _cache: Array, _table: Array, *places: Array, scale: float) -> Near:
+def _attended(
+    q: Array, k: Array, v: Array, _cache: Array, _table: Array, *places: Array, scale: float, window: int = 0
+) -> Near:
     k, v = (rounded(each, "f16").repeat(q.shape[1] // k.shape[1], 1) for each in (k, v))
     result, slack = np.zeros_like(q), np.zeros_like(q)
     for token, (position, sequence) in enumerate(zip(places[2], places[3], strict=True)):
-        seen = (places[1] == sequence) & (places[0] <= position)
+        first, last = position - window + 1 if window else 0, places[6][token] if len(places) > 6 else position
+        seen = (places[1] == sequence) & (first <= places[0]) & (places[0] <= last)
         terms = k[seen] * q[token] * scale  # (keys, heads, size)
         scores = terms.sum(-1, keepdims=True)
         weights = np.exp(scores - scores.max(0))
-        weights /= weights.sum(0)
+        weights /= weights.sum(0) + (np.exp(places[5][:, None] - scores.max(0)) if len(places) > 5 else 0)
         result[token], magnitude = (weights * v[seen]).sum(0), (weights * np.abs(v[seen])).sum(0)
         # An error in a score is a relative error in its weight, and in the sum.
         relative = 2 * summed(q.shape[-1], np.abs(terms).sum(-1, keepdims=True).max(0)) + 16 * U
@@ -36,13 +44,29 @@ def _attended(q: Array, k: Array, v: Array, _cache: Array, _table: Array, *place
     return Near(result, slack)
 
 
-def _batch(heads: tuple[int, int, int], sequences: Sequence[tuple[int, int]], sharpness: float = 1.0) -> list[Input]:
-    """For (query heads, key heads, size), and each sequence's length and number of last tokens that are queries."""
+def _batch(
+    heads: tuple[int, int, int],
+    sequences: Sequence[tuple[int, int]],
+    sharpness: float = 1.0,
+    window: int = 0,
+    ahead: int = 0,
+    sinks: bool = False,
+) -> list[Input]:
+    """For (query heads, key heads, size), and each sequence's length and number of last tokens that are queries.
+
+    A window adds the queries' own table, without the pages that none of them sees. Sinks and limits follow it.
+    """
     (queries, kv_heads, size), rng = heads, np.random.default_rng(0)
     width = max(-(-length // PAGE) for length, _ in sequences)
     table = rng.permutation(len(sequences) * width + 1)[1:].reshape(len(sequences), width)
     keys = rng.permutation([(at, number) for number, (length, _) in enumerate(sequences) for at in range(length)])
     asked = [(at, number) for number, (length, last) in enumerate(sequences) for at in range(length - last, length)]
+    limits = [min(at + ahead, sequences[number][0] - 1) for at, number in asked]
+    visible = np.full_like(table, -1)
+    for (at, number), last in zip(asked, limits, strict=True):
+        pages = slice(max(at - window + 1, 0) // PAGE if window else 0, last // PAGE + 1)
+        visible[number, pages] = table[number, pages]
+    more = [indices(visible), Input((queries,), fill=normal(3.0)), indices(limits)]
     return [
         Input((len(asked), queries, size), view="sliced", fill=normal(sharpness)),
         Input((len(keys), kv_heads, size)),
@@ -51,13 +75,22 @@ def _batch(heads: tuple[int, int, int], sequences: Sequence[tuple[int, int]], sh
         Input((table.size + 1, *page_shape(kv_heads, size)), "f16", fill=cycled([np.nan])),
         indices(table),
         *(indices(column) for places in (keys, asked) for column in np.reshape(places, (-1, 2)).T),
+        *more[: 3 if ahead else 2 if sinks else 1 if window else 0],
     ]
 
 
 def cases() -> Iterator[Case]:
-    def case(level: Level, heads: tuple[int, int, int], *sequences: tuple[int, int], sharpness: float = 1.0) -> Case:
-        inputs = _batch(heads, sequences, sharpness)
-        return computed("FLASH_ATTN_EXT", level, _attend, _attended, *inputs, scale=heads[2] ** -0.5)
+    def case(
+        level: Level,
+        heads: tuple[int, int, int],
+        *sequences: tuple[int, int],
+        sharpness: float = 1.0,
+        window: int = 0,
+        ahead: int = 0,
+        sinks: bool = False,
+    ) -> Case:
+        inputs = _batch(heads, sequences, sharpness, window, ahead, sinks)
+        return computed("FLASH_ATTN_EXT", level, _attend, _attended, *inputs, scale=heads[2] ** -0.5, window=window)
 
     yield case(TINY, (2, 1, 16), (1, 1), (35, 2))
     yield case(TINY, (2, 1, 16), (5, 0))
@@ -74,6 +107,13 @@ def cases() -> Iterator[Case]:
         yield case(level, heads, (32, 1), (33, 2), (129, 3), (1, 1), (700, 2))
         yield case(level, heads, (1400, 1))  # every split, each of more than one stretch
         yield case(level, heads, (1100, 3), sharpness=30.0)
+        yield case(level, heads, (70, 70), (900, 3), window=33)
+        yield case(level, heads, (1700, 2), (300, 1), window=1300)
+
+    yield case(TINY, (2, 1, 16), (40, 3), window=1)
+    yield case(QUICK, (2, 1, 16), (50, 50), (300, 5), window=20, ahead=19, sinks=True)
+    yield case(QUICK, (2, 1, 16), (200, 200), (3, 3), ahead=1000, sinks=True)
+    yield case(FULL, (9, 3, 64), (5, 5), (700, 2), window=128, sinks=True)
 
     def as_in_a_model(*tensors: Tensor, scale: float) -> Tensor:
         return specialized(_attend, 0, 7, 8)(*tensors, scale=scale)

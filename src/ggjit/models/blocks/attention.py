@@ -12,7 +12,8 @@ from ggjit.models.mapping import MAX_HEAD_SIZE, Config
 from ggjit.models.network import Batch
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
-from ggjit.ops.paged import cache_write, page_shape, paged_attention
+from ggjit.ops.paged import NO_WINDOW, cache_write, page_shape, paged_attention
+from ggjit.ops.ragged import last_positions
 
 # Attention's code is unrolled over the query heads that share a key head, so these bound its time to compile. Falcon's
 # 71 heads of 64 are the most in a published model.
@@ -50,24 +51,40 @@ class Attender:
     state: State
     scale: float
     sinks: Tensor | None
+    causal: bool = True
 
     @staticmethod
     def load(
-        weights: Weights, layer: str, shape: AttentionShape, window: int = 0, scale: float | None = None
+        weights: Weights,
+        layer: str,
+        shape: AttentionShape,
+        window: int = 0,
+        scale: float | None = None,
+        *,
+        causal: bool = True,
     ) -> Attender:
-        """With a `window`, a token sees only that many tokens, itself among them."""
+        """With a `window`, a token sees only that many tokens, itself among them.
+
+        Unless `causal`, it sees as far ahead as behind, so a sequence must be read whole in one pass.
+        """
         window = window if window < weights.context else 0
         pages = page_shape(shape.kv_heads, shape.size)
         state = weights.declare(State(layer, "window" if window else "pages", pages, weights.cache_type, window))
         name = f"{layer}.attn_sinks.weight"
         sinks = weights.vector(name, shape.heads) if name in weights else None
-        return Attender(state, shape.size**-0.5 if scale is None else scale, sinks)
+        return Attender(state, shape.size**-0.5 if scale is None else scale, sinks, causal)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """(tokens, heads, size) and twice (tokens, kv_heads, size), to (tokens, heads * size)."""
         paging = batch.paging(self.state)
         cache = batch.states[self.state] = cache_write(batch.states[self.state], k, v, paging)
-        attended = paged_attention(q, cache, paging, self.scale, window=self.state.window, sinks=self.sinks)
+        window, limits = self.state.window, None
+        if not self.causal:
+            reach = (window or NO_WINDOW) - 1
+            if (name := f"limits {reach}") not in batch.carried:
+                batch.carried[name] = last_positions(batch.positions, batch.spans, reach)
+            limits = batch.carried[name]
+        attended = paged_attention(q, cache, paging, self.scale, window=window, sinks=self.sinks, limits=limits)
         return attended.reshape(q.shape[0], -1)
 
 
