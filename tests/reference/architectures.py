@@ -24,7 +24,9 @@ import peer  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from safetensors import safe_open  # noqa: E402
+from safetensors.torch import load_file  # noqa: E402
 from support import tiny, variants  # noqa: E402
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # noqa: E402
 
 import ggjit as gg  # noqa: E402
 from ggjit.models.convert import convert  # noqa: E402
@@ -40,7 +42,20 @@ def shapes_of(folder, variant):
         return variant.published({name: file.get_slice(name).get_shape() for name in file.keys()})  # noqa: SIM118
 
 
+def dequantized(folder, config):
+    """By transformers' own function, which it will not call at load without the accelerate package."""
+    plain, tensors = folder.with_name("dequantized"), load_file(folder / "model.safetensors")
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_blocks")]:
+        parts = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")
+        tensors[name] = convert_moe_packed_tensors(*parts, dtype=torch.float32)
+    plain.mkdir()
+    tiny.write_json(plain / "config.json", {key: config[key] for key in config.keys() - {"quantization_config"}})
+    tiny.write_safetensors(plain / "model.safetensors", {name: tensor.numpy() for name, tensor in tensors.items()})
+    return plain
+
+
 def expected(folder, variant):
+    folder = dequantized(folder, variant.config) if "quantization_config" in variant.config else folder
     model, report = getattr(transformers, variant.config["architectures"][0]).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, attn_implementation="eager"
     )
@@ -54,6 +69,10 @@ def their_file(folder, output, variant):
     architecture = conversion.get_model_class(variant.config["architectures"][0])
     architecture.set_vocab = conversion.base.TextModel._set_vocab_gpt2
     architecture.get_vocab_base_pre = lambda *_: "gpt-2"
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokens = tokenizer["model"]["vocab"]  # filled up, since Gemma's converter drops the rows that have no token
+    tokens |= {f"spare{number}": number for number in range(len(tokens), tiny.VOCAB)}
+    tiny.write_json(folder / "tokenizer.json", tokenizer)
     sys.argv = ["convert", str(folder), "--outfile", str(output), "--outtype", "f32", *variant.converter_flags]
     runpy.run_path(str(SOURCE / "convert_hf_to_gguf.py"), run_name="__main__")
     return output

@@ -161,11 +161,14 @@ def _rounded(array, dtype):
 def write_safetensors(path, arrays, dtype="F32"):
     entries, data = {"__metadata__": {"format": "pt"}}, b""
     for name, array in arrays.items():
-        if dtype == "BF16":
+        kind = "U8" if array.dtype == np.uint8 else dtype
+        if kind == "U8":
+            raw = array.tobytes()
+        elif kind == "BF16":
             raw = (array.view(np.uint32) >> 16).astype("<u2").tobytes()
         else:
             raw = array.astype({"F16": "<f2", "F32": "<f4", "F64": "<f8", "I8": "i1"}[dtype]).tobytes()
-        entries[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [len(data), len(data) + len(raw)]}
+        entries[name] = {"dtype": kind, "shape": array.shape, "data_offsets": [len(data), len(data) + len(raw)]}
         data += raw
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)

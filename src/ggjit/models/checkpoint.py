@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from ggjit.gguf import LazyTensors, TensorInfo, spec
 from ggjit.gguf.files import map_file, quoted
 from ggjit.gguf.header import check_extents, is_addressable
 from ggjit.gguf.reader import mapped_tensor
+from ggjit.models import mxfp4
 from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
 from ggjit.models.registry import architecture_for
 from ggjit.ops import Tensor
@@ -28,6 +29,7 @@ INDEX = "model.safetensors.index.json"
 MAX_JSON_BYTES = 1 << 25  # the index of the largest published models takes under half of this
 
 _FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
+_BYTES = {**_FLOAT_BYTES, "u8": 1}
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def read_checkpoint(folder: Path) -> ModelFile:
             for source in weight.sources:
                 if source not in stored:
                     raise FormatError(f"{quoted(folder)} lacks the tensor {source!r}")
-                _check(weight, stored[source].info, folder)
+                _check(weight, source, stored[source].info, folder)
             makers[weight.name] = partial(_weight, weight, [stored[source] for source in weight.sources])
             used.update(weight.sources)
     for weight in translation.weights:
@@ -113,9 +115,10 @@ def translate(folder: Path) -> tuple[CheckpointMapping, Translation]:
     mapping: CheckpointMapping = architecture_for(config).CHECKPOINT
     if config.get("quantization_config"):
         method = config.section("quantization_config").get("quant_method", "an unnamed method")
-        raise UnsupportedError(
-            f"{config.origin} has a quantization_config ({method!r:.40}); get the unquantized checkpoint or a GGUF"
-        )
+        if method not in mapping.quant_methods:
+            raise UnsupportedError(
+                f"{config.origin} has a quantization_config ({method!r:.40}); get the unquantized checkpoint or a GGUF"
+            )
     return mapping, mapping.translate(config)
 
 
@@ -184,20 +187,25 @@ def _info(name: str, entry: object, start: int, path: Path) -> TensorInfo:
             info = TensorInfo(name, tuple(shape), kind.lower(), end - begin, start + begin)
         case _:
             raise FormatError(f"{damaged} has an invalid type, shape or place")
-    if info.type in _FLOAT_BYTES and info.nbytes != math.prod(info.shape) * _FLOAT_BYTES[info.type]:
+    if info.type in _BYTES and info.nbytes != math.prod(info.shape) * _BYTES[info.type]:
         raise FormatError(f"{damaged} takes {info.nbytes:,} bytes, which is not {info.type} of shape {info.shape}")
     return info
 
 
-def _check(weight: Weight, info: TensorInfo, folder: Path) -> None:
+def _check(weight: Weight, source: str, info: TensorInfo, folder: Path) -> None:
     subject = f"the tensor {info.name!r} in {quoted(folder)}"
-    if info.type not in _FLOAT_BYTES:
-        raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads F16, BF16, F32 and F64")
-    if info.shape != weight.shape:
-        raise FormatError(f"{subject} has shape {info.shape}, but its {CONFIG} calls for {weight.shape}")
+    if not (info.type == "u8" if weight.mxfp4 else info.type in _FLOAT_BYTES):
+        wanted = "MXFP4 as U8" if weight.mxfp4 else "F16, BF16, F32 and F64"
+        raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads {wanted}")
+    shape = mxfp4.stored_shapes(weight.shape)[weight.sources.index(source)] if weight.mxfp4 else weight.shape
+    if info.shape != shape:
+        raise FormatError(f"{subject} has shape {info.shape}, but its {CONFIG} calls for {shape}")
 
 
 def _weight(weight: Weight, stored: list[_Stored]) -> Tensor:
+    if weight.mxfp4:  # whose transform picks the same rows of both sources
+        parts = [mapped_tensor(each.data, replace(each.info, type="i8")) for each in stored]
+        return mxfp4.joined(*(map(weight.transform, parts) if weight.transform else parts))
     sources = [mapped_tensor(each.data, each.info) for each in stored]
     tensor = weight.transform(*sources) if weight.transform else sources[0]
     # ggml adds and multiplies by norms and biases only in f32, and has no products in f64.

@@ -15,6 +15,7 @@ from ggjit.ops import Tensor, concat
 
 MAX_LAYERS = 1 << 12
 MAX_HEAD_SIZE = 1 << 11
+LONGROPE = ("rope_factors_short.weight", "rope_factors_long.weight")
 _MIN_F32, _MAX_F32 = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
@@ -78,6 +79,7 @@ class Weight:
     shape: tuple[int, ...]  # that each source must have
     transform: Callable[..., Tensor] | None = None  # of the sources
     optional: bool = False
+    mxfp4: bool = False  # its two sources are the codes and the exponents of one tensor of `shape`
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -102,6 +104,7 @@ class CheckpointMapping:
     architecture: str  # GGUF's name for it
     classes: Mapping[str, str]  # transformers' class names, each with its model_type
     translate: Callable[[Config], Translation]
+    quant_methods: tuple[str, ...] = ()  # of a quantization_config, whose tensors `translate` accounts for
 
 
 def linear(
@@ -160,6 +163,23 @@ def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, An
         if scaling.get("truncate") is not None:
             settings["rope.scaling.yarn_truncate"] = scaling.flag("truncate")
     return settings, {"rope_freqs.weight": _llama3_divisors(scaling, base, size)} if kind == "llama3" else {}
+
+
+def longrope(config: Config, size: int, original: int) -> tuple[dict[str, Any], dict[str, npt.NDArray[np.float32]]]:
+    """`rope` for a config with two divisors of each frequency: for contexts up to `original`, and for longer ones."""
+    scaling = rope_section(config)
+    plain = Config({"rope_theta": scaling.get("rope_theta", config.get("rope_theta"))}, config.origin)
+    factor = scaling.number("factor", config.count("max_position_embeddings", original) / original)
+    gain = math.sqrt(1 + math.log(max(factor, 1), original))
+    settings = {**rope(plain, size)[0], "rope.scaling.attn_factor": scaling.number("attention_factor", gain)}
+
+    def divisors(key: str) -> npt.NDArray[np.float32]:
+        values = scaling.get(key)
+        if not isinstance(values, list) or len(values) != size // 2:
+            raise scaling.invalid(key, values, f"a list of {size // 2} numbers")
+        return np.array([Config({key: value}, scaling.origin).number(key) for value in values], np.float32)
+
+    return settings, dict(zip(LONGROPE, map(divisors, ("short_factor", "long_factor")), strict=True))
 
 
 def rope_section(config: Config) -> Config:

@@ -85,7 +85,8 @@ def build(folder, name, shapes=None):
     tiny.write_json(folder / "config.json", variant.config)
     tiny.write_tokenizer(folder)
     shapes = shapes or reference(name)["shapes"]
-    arrays = {key: _fill(variant, key, tuple(shape)).astype(np.float32) for key, shape in shapes.items()}
+    arrays = {key: _fill(variant, key, tuple(shape)) for key, shape in shapes.items()}
+    arrays = {key: array if array.dtype == np.uint8 else array.astype(np.float32) for key, array in arrays.items()}
     tiny.write_safetensors(folder / "model.safetensors", arrays)
     return folder
 

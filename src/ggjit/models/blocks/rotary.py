@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggjit import ops
-from ggjit.models.mapping import Config
+from ggjit.models.mapping import LONGROPE, Config
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
 
@@ -18,7 +18,8 @@ class Rotary:
     options: Mapping[str, Any]  # of `ops.rope`
 
     @staticmethod
-    def load(weights: Weights, head_size: int, mode: str, base: float = 10000.0) -> Rotary:
+    def load(weights: Weights, head_size: int, mode: str, base: float = 10000.0, truncate: bool = True) -> Rotary:
+        """`base` and YaRN's `truncate` are for a file that does not give them."""
         settings = weights.settings
         size = settings.count("rope.dimension_count", head_size, most=head_size)
         if size % 2:
@@ -26,7 +27,11 @@ class Rotary:
         options = {"n_dims": size, "mode": mode, "freq_base": settings.number("rope.freq_base", base)}
         if "rope_freqs.weight" in weights:
             options["freq_factors"] = weights.vector("rope_freqs.weight", size // 2)
-        return Rotary(options | _scaling(settings))
+        elif any(name in weights for name in LONGROPE):
+            # transformers changes over as a sequence grows, which would make every cached key stale.
+            short, long = (weights.vector(name, size // 2) for name in LONGROPE)
+            options["freq_factors"] = long if weights.context > _original_context(settings) else short
+        return Rotary(options | _scaling(settings, truncate))
 
     def changed(self, **options: Any) -> Rotary:
         return Rotary({**self.options, **options})
@@ -35,7 +40,11 @@ class Rotary:
         return ops.rope(x, positions, **self.options)
 
 
-def _scaling(settings: Config) -> dict[str, Any]:
+def _original_context(settings: Config) -> int:
+    return settings.count("rope.scaling.original_context_length", settings.count("context_length"))
+
+
+def _scaling(settings: Config, truncate: bool) -> dict[str, Any]:
     kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "longrope")
     key = "rope.scaling.factor" if settings.get("rope.scaling.factor") else "rope.scale_linear"
     factor = settings.number(key) if settings.get(key) and kind != "none" else 1.0
@@ -47,8 +56,8 @@ def _scaling(settings: Config) -> dict[str, Any]:
         **options,
         "attn_factor": options["attn_factor"] * settings.number("rope.scaling.yarn_attn_factor", usual) / usual,
         "ext_factor": 1.0,
-        "n_ctx_orig": settings.count("rope.scaling.original_context_length", settings.count("context_length")),
+        "n_ctx_orig": _original_context(settings),
         "beta_fast": settings.number("rope.scaling.yarn_beta_fast", 32.0),
         "beta_slow": settings.number("rope.scaling.yarn_beta_slow", 1.0),
-        "truncate": settings.flag("rope.scaling.yarn_truncate", True),
+        "truncate": settings.flag("rope.scaling.yarn_truncate", truncate),
     }
