@@ -128,6 +128,20 @@ def overwrite(
     return of_node(node) if all(0 in x.shape for x, _ in inputs) else written
 
 
+def overwrite_and_fill(
+    op: Schedule, whole: Tensor, shape: Shape, inputs: Sequence[tuple[Tensor, Read]], indices: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
+    """`overwrite`, and a second result in f32, all of which `op` writes: `template(output, second, *inputs)`.
+
+    The op is given empty memory, and a write with no kernel then takes that memory over. So the second result is
+    ordered after the op and lives from before it. That holds only within one program, so `whole` must be traced.
+    """
+    assert whole._ref.node.traced, "evaluated apart from the op, the second result would be empty memory"
+    memory = empty(whole._ref.node.device, dtypes.F32, shape)
+    written = overwrite(op, whole, [(memory, Read.STORED), *inputs], indices)
+    return written, overwrite(Schedule(op.name, None, in_place=True), memory, [(written, Read.STORED)])
+
+
 def spread(x: Tensor, shape: Shape) -> Tensor:
     """A broadcast view, for a shape that is known to fit."""
     if x.shape == shape:
