@@ -67,7 +67,8 @@ class Forward:
         states = dict(zip(network.states, map(of_node, caches), strict=True))
         paged = dict(zip(self._paged, tables, strict=True))
         logits = network(Batch(tokens, positions, rows, Spans(sequences, places), paged, states))
-        outputs = [x._ref.node for x in (logits, *states.values())]
+        # States first: a write that the logits do not need would else come last, and keep its inputs until then.
+        outputs = [x._ref.node for x in (*states.values(), logits)]
         self.program = trace_program(indices + caches, outputs, donated=caches)
         assert len(self.program.overwritten) == len(caches), "a layer copies its state, or does not write it"
         self.cache = Cache(device, network.states)
