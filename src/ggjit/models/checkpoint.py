@@ -197,7 +197,7 @@ def _check(weight: Weight, source: str, info: TensorInfo, folder: Path) -> None:
     if not (info.type == "u8" if weight.mxfp4 else info.type in _FLOAT_BYTES):
         wanted = "MXFP4 as U8" if weight.mxfp4 else "F16, BF16, F32 and F64"
         raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads {wanted}")
-    shape = mxfp4.stored_shapes(weight.shape)[weight.sources.index(source)] if weight.mxfp4 else weight.shape
+    shape = mxfp4.stored_shapes(weight.shape)[weight.sources.index(source)] if weight.mxfp4 else weight.shape_of(source)
     if info.shape != shape:
         raise FormatError(f"{subject} has shape {info.shape}, but its {CONFIG} calls for {shape}")
 

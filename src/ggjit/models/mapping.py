@@ -80,10 +80,14 @@ class Weight:
     transform: Callable[..., Tensor] | None = None  # of the sources
     optional: bool = False
     mxfp4: bool = False  # its two sources are the codes and the exponents of one tensor of `shape`
+    last: tuple[int, ...] | None = None  # the shape of the last source, if it differs
 
     @property
     def sources(self) -> tuple[str, ...]:
         return (self.source,) if isinstance(self.source, str) else self.source
+
+    def shape_of(self, source: str) -> tuple[int, ...]:
+        return self.last if self.last and source == self.sources[-1] else self.shape
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,10 @@ class Weights:
         self._unused.discard(name)
         return tensor
 
+    def axes(self, name: str) -> int:
+        """Of a tensor that files shape in more than one way; 0 if it is absent."""
+        return self._tensors[name].ndim if name in self._tensors else 0
+
     def place(self, tensor: Tensor) -> Tensor:
         """On the device. The CPU goes on reading a mapped file."""
         return tensor.to(self.device)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from ggjit import ops
+from ggjit.errors import FormatError
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
 from ggjit.ops.products import product
@@ -72,6 +73,18 @@ class Linears:
             return Linears.load(weights, rows, columns)
         (whole,) = Linears.load(weights, {name: sum(rows.values())}, columns).products
         return Linears((replace(whole, sizes=tuple(rows.values())),))
+
+    @staticmethod
+    def load_groups(weights: Weights, groups: Mapping[str, Mapping[str, int]], columns: int) -> Linears:
+        """`load_fused` for several groups of rows, which are stacked with one another too."""
+        stored: dict[str, int] = {}
+        for name, rows in groups.items():
+            if f"{name}.weight" not in weights and not any(f"{each}.weight" in weights for each in rows):
+                raise FormatError(f"the model lacks the tensor '{name}.weight', or else '{next(iter(rows))}.weight'")
+            stored |= {name: sum(rows.values())} if f"{name}.weight" in weights else rows
+        parts = iter([tuple(groups.get(name, {name: size}).values()) for name, size in stored.items()])
+        products = Linears.load(weights, stored, columns).products
+        return Linears(tuple(replace(each, sizes=sum((next(parts) for _ in each.sizes), ())) for each in products))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         return [y for each in self.products for y in each(x)]
