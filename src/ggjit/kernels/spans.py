@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ggjit import lang
+from ggjit.kernels import recurrence
 from ggjit.kernels.grid import share
 from ggjit.kernels.operands import Column, Operand, View, check, checked
 from ggjit.kernels.sources import Source
@@ -35,3 +38,35 @@ def remember(output: Source, source: Source, table: Source) -> None:
         row = span.row(x, Operand(output), span.end - state.shape[1] + tap)
         with lang.when(span.good):
             mine.each(row, lambda j, value: state.__setitem__((span.new, tap, j), value))
+
+
+def recur(output: Source, results: Source, *rest: Source, heads: recurrence.Heads) -> None:
+    """Runs each sequence from its old slot of the (slots, H, ., .) output to its new one, and fills (T, H, values).
+
+    `rest` is the rule's operands, each (T, H or a divisor of it, .), and then the table.
+    """
+    state, kept, target = View(output, writable=True), Operand(output), View(results, writable=True)
+    *streams, table = map(Operand, rest)
+    tokens, count, _ = target.shape
+
+    def run(sequence: Value, head: Value) -> recurrence.Run:
+        span = Span(table, sequence, tokens, state.shape[0])
+
+        def outer(own: Value) -> Callable[[Value], recurrence.Values]:
+            row = head % own if heads.rule.tiled else head // (count // own)
+            return lambda token: (token, row)
+
+        def save(_: Value, at: recurrence.Values, value: Value) -> None:
+            with lang.when(span.good):
+                state[span.new, head, *at] = value
+
+        return recurrence.Run(
+            span.first,
+            span.end,
+            [(each, outer(each.shape[1])) for each in streams],
+            lambda at: kept[span.old, head, *at],
+            save,
+            lambda token, j, value: target.__setitem__((token, head, j), value),
+        )
+
+    recurrence.recur(heads, (table.shape[0], count), run)

@@ -9,9 +9,11 @@ from ggjit import dtypes, lang
 from ggjit.graph import Read, Schedule
 from ggjit.kernels import spans
 from ggjit.kernels.operands import Column, Operand, checked
+from ggjit.kernels.recurrence import Heads
 from ggjit.lang import Value
 from ggjit.ops.core import Tensor
-from ggjit.ops.define import index_map, overwrite
+from ggjit.ops.define import index_map, overwrite, overwrite_and_fill
+from ggjit.ops.recurrences import DELTA_BY_HEAD
 
 REMEMBER = Schedule("remember", spans.remember, in_place=True)
 
@@ -51,3 +53,37 @@ def recent(x: Tensor, state: Tensor, where: Spans) -> Tensor:
 def remember(x: Tensor, state: Tensor, where: Spans) -> Tensor:
     """The (slots, N, C) state, with each sequence's last N rows of the (T, C) `x` in the slot that it writes."""
     return overwrite(REMEMBER, state, [(x, Read.STORED)], [where.table])
+
+
+def convolved(x: Tensor, taps: Tensor, state: Tensor, where: Spans) -> Tensor:
+    """(T, C), (N + 1, C), (slots, N, C) -> (T, C) in f32: the sum of `recent` times `taps`, which it never stores."""
+    before = state.shape[1]
+
+    def row(at: Sequence[Value], x: Operand, taps: Operand, state: Operand, ids: Operand, table: Operand) -> Column:
+        span = spans.Span(table, checked(ids[at[0]], table.shape[0]), x.shape[0], state.shape[0])
+        terms = [(span.row(x, state, lang.index(at[0]) + n - before), taps.row([n])) for n in range(before + 1)]
+
+        def element(j: Value) -> Value:
+            total = lang.const(0.0, lang.F32.vector(j.lanes))
+            for signal, weights in terms:
+                total = lang.fma(signal(j), weights.f32(j), total)
+            return total
+
+        return element
+
+    indices = [where.sequences, where.table]
+    return index_map("convolved", row, x.shape, dtypes.F32, x, taps, state, indices=indices, by_row=True)
+
+
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, where: Spans
+) -> tuple[Tensor, Tensor]:
+    """`gated_delta_net` along each sequence. q and k (T, Hk, Dk), v (T, H, Dv), g and beta (T, H, 1), and the state
+    (slots, H, Dv, Dk) -> the output (T, H, Dv), and the state with each sequence's new slot written.
+    """
+    options = (("heads", Heads(DELTA_BY_HEAD, k.shape[2], v.shape[2])),)
+    op = Schedule("delta_rule", spans.recur, options, in_place=True)
+    state, output = overwrite_and_fill(
+        op, state, v.shape, [(x, Read.STORED) for x in (v, g, beta, q, k)], [where.table]
+    )
+    return output, state

@@ -56,7 +56,7 @@ def _fading(state: Value, decay: Value, key: Value, value: Value) -> tuple[Value
     return new, new
 
 
-def _step_size(dt: Value) -> Value:
+def step_size(dt: Value) -> Value:
     raw = dt.cast(F32)
     return lang.select(raw > 20.0, raw, lang.log1p(lang.exp(raw)))
 
@@ -107,7 +107,7 @@ def ssm_scan(
     if s.shape[0] == 0 and x.shape[0] != 0:
         raise RangeError(f"ssm_scan: every id is out of range for states of shape {s.shape}")
     rule = Rule(_mamba_2 if A.shape[1] == 1 else _mamba_1)
-    steps = elementwise("step_size", _step_size, dtypes.F32, dt)  # apart, where heads are the lanes
+    steps = elementwise("step_size", step_size, dtypes.F32, dt)  # apart, where heads are the lanes
     streams = [x, steps[..., None], spread(A, (*x.shape[:2], *A.shape)), B, C]
     return _recur("ssm_scan", rule, s, streams, snapshots=K, ids=picks)
 
@@ -123,6 +123,9 @@ def _delta_by_head(v: Row, g: Row, beta: Row, q: Row, k: Row) -> Update:
         lambda j, known: ((v.f32(j) - known * decay) * rate,),
         lambda state, keys, values: _fading(state, decay, keys[1], values[0]),
     )
+
+
+DELTA_BY_HEAD = Rule(_delta_by_head, probes=True, tiled=True)
 
 
 def _delta_by_channel(v: Row, g: Row, beta: Row, q: Row, k: Row) -> Update:
@@ -163,7 +166,7 @@ def gated_delta_net(
         raise _misfit(
             "gated_delta_net", f"{wanted} and state (B, H, Dv, Dk), where Hk divides H", q, k, v, g, beta, state
         )
-    rule = Rule(_delta_by_head if g.shape[3] == 1 else _delta_by_channel, probes=True, tiled=True)
+    rule = DELTA_BY_HEAD if g.shape[3] == 1 else Rule(_delta_by_channel, probes=True, tiled=True)
     return _recur("gated_delta_net", rule, state, [v, g, beta, q, k], snapshots=K)
 
 

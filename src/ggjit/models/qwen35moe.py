@@ -1,0 +1,66 @@
+"""Qwen 3.5 with a mixture of experts, and beside it a shared expert that has a gate of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ggjit import ops
+from ggjit.models import qwen35
+from ggjit.models.blocks.experts import MAX_EXPERTS, Mixture
+from ggjit.models.blocks.linear import GatedMlp
+from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
+from ggjit.models.network import Network
+from ggjit.models.weights import Weights
+from ggjit.ops import Tensor
+from ggjit.ops.products import product
+
+
+@dataclass(frozen=True)
+class SharedMixture:
+    mixture: Mixture
+    shared: GatedMlp
+    gate: Tensor  # (1, width)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.mixture(x) + self.shared(x) * ops.sigmoid(product(self.gate, x))
+
+
+def load(weights: Weights) -> Network:
+    settings = weights.settings
+    settings.choice("expert_weights_scale", 0, 1)  # to llama.cpp, 0 means none
+    hidden = settings.count("expert_shared_feed_forward_length", settings.get("feed_forward_length"))
+
+    def mlp(layer: str, width: int) -> SharedMixture:
+        name = f"{layer}.ffn_gate_inp_shexp.weight"
+        # llama.cpp's converter writes one row, and its quantizer then drops that axis.
+        gate = weights.find(name, *(1, width)[-weights.axes(name) :]).reshape(1, width)
+        shared = GatedMlp.load(weights, layer, width, hidden, suffix="_shexp")
+        return SharedMixture(Mixture.load(weights, layer, width), shared, weights.copy(gate))
+
+    return qwen35.hybrid(weights, mlp)
+
+
+def _translate(config: Config) -> Translation:
+    model = qwen35.text_model(config, {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2})
+    text, width = model.config, model.width
+    experts, hidden = text.count("num_experts", 256, most=MAX_EXPERTS), text.count("moe_intermediate_size", 512)
+    shared = text.count("shared_expert_intermediate_size", 512)
+    settings = {
+        "expert_count": experts,
+        "expert_used_count": text.count("num_experts_per_tok", 8, most=experts),
+        "expert_feed_forward_length": hidden,
+        "expert_shared_feed_forward_length": shared,
+    }
+    mlps = []
+    for block, layer in model.layers():
+        mlps += [
+            Weight(f"{block}.ffn_gate_inp.weight", f"{layer}.mlp.gate.weight", (experts, width)),
+            *model.experts(block, f"{layer}.mlp.experts", experts, hidden),
+            Weight(f"{block}.ffn_gate_inp_shexp.weight", f"{layer}.mlp.shared_expert_gate.weight", (1, width)),
+            *model.mlp(block, f"{layer}.mlp.shared_expert", shared, suffix="_shexp"),
+        ]
+    return qwen35.translation(model, settings, mlps, joined=False)
+
+
+_CLASSES = {"Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe", "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text"}
+CHECKPOINT = CheckpointMapping("qwen35moe", _CLASSES, _translate)

@@ -1,0 +1,66 @@
+from support.variants import SIZES, Variant
+
+ROPE = {"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+TEXT = {
+    **SIZES,
+    "rms_norm_eps": 1e-6,  # llama.cpp uses this for DeltaNet's queries and keys too, where transformers has 1e-6
+    "num_hidden_layers": 3,
+    "rope_parameters": {**ROPE, "mrope_interleaved": True},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
+VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 64, "patch_size": 2}
+
+
+def _taps(random, shape):
+    """The first key head's are so small that its eps shows."""
+    taps = random.normal(0, 0.5, shape)
+    taps[64:96] *= 4e-4
+    return taps
+
+
+FILLS = {
+    "*.A_log": lambda random, shape: random.uniform(-4, 0, shape),  # slow decays, so that the distant past shows
+    "*.conv1d.weight": _taps,
+    "*linear_attn.norm.weight": lambda random, shape: random.uniform(0.5, 1.5, shape),
+    "*norm.weight": lambda random, shape: random.uniform(-0.5, 0.5, shape),  # stored less one
+}
+
+VARIANTS = {
+    "qwen35": Variant(
+        {
+            "architectures": ["Qwen3_5ForConditionalGeneration"],
+            "model_type": "qwen3_5",
+            "tie_word_embeddings": True,
+            "text_config": {
+                **TEXT,
+                "model_type": "qwen3_5_text",
+                "tie_word_embeddings": True,
+                "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+                "mtp_num_hidden_layers": 1,
+            },
+            "vision_config": {**VISION, "num_position_embeddings": 4},
+        },
+        FILLS,
+        published=lambda shapes: {**shapes, "mtp.fc.weight": [64, 128], "mtp.norm.weight": [64]},
+        converter_flags=("--no-mtp",),
+        on_gpus=True,
+    ),
+    "qwen35moe": Variant(
+        {
+            **TEXT,
+            "architectures": ["Qwen3_5MoeForCausalLM"],
+            "model_type": "qwen3_5_moe_text",
+            "full_attention_interval": 2,
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 160,
+            "shared_expert_intermediate_size": 96,
+        },
+        FILLS,
+        converter_flags=("--no-mtp",),
+    ),
+}
