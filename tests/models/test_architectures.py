@@ -68,6 +68,9 @@ def test_from_the_file_that_llama_cpps_converter_writes(file, name):
             *(pytest.approx(each, abs=1e-5 * norm) for each in (norm, total)),
         ], key
     metadata = {"general.architecture": file.metadata["general.architecture"], **theirs["metadata"]}
+    for key in (f"{metadata['general.architecture']}.{each}" for each in VARIANTS[name].unwritten):
+        assert key not in metadata
+        metadata[key] = file.metadata[key]
     assert error(in_chunks(forward_of(ModelFile(metadata, file.tensors)), IDS, len(IDS)), name) < TOLERANCE
 
 

@@ -12,6 +12,8 @@ import runpy
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -29,7 +31,7 @@ from support import tiny, variants  # noqa: E402
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # noqa: E402
 
 import ggjit as gg  # noqa: E402
-from ggjit.models.convert import convert  # noqa: E402
+from ggjit.models.convert import convert, open_model  # noqa: E402
 
 
 def shapes_of(folder, variant):
@@ -60,7 +62,10 @@ def expected(folder, variant):
         folder, dtype=torch.float32, output_loading_info=True, attn_implementation="eager"
     )
     assert not report["missing_keys"], report  # a weight that was not loaded would be random
-    with torch.no_grad():
+    with torch.no_grad(), safe_open(folder / "model.safetensors", "pt") as file:
+        for name, buffer in model.named_buffers():
+            if name.endswith("balancing_biases"):  # transformers resets Zaya's last one to -1 after loading it
+                buffer.copy_(file.get_tensor(name))
         return model(torch.tensor([variants.IDS])).logits[0].numpy()
 
 
@@ -73,8 +78,10 @@ def their_file(folder, output, variant):
     tokens = tokenizer["model"]["vocab"]  # filled up, since Gemma's converter drops the rows that have no token
     tokens |= {f"spare{number}": number for number in range(len(tokens), tiny.VOCAB)}
     tiny.write_json(folder / "tokenizer.json", tokenizer)
+    conversion.base.gguf.LlamaHfVocab = lambda _: SimpleNamespace(vocab_size=tiny.VOCAB)
     sys.argv = ["convert", str(folder), "--outfile", str(output), "--outtype", "f32", *variant.converter_flags]
-    runpy.run_path(str(SOURCE / "convert_hf_to_gguf.py"), run_name="__main__")
+    with mock.patch.dict(conversion.base.gguf.TensorNameMap.block_mappings_cfg):  # Zaya's names would stay in it
+        runpy.run_path(str(SOURCE / "convert_hf_to_gguf.py"), run_name="__main__")
     return output
 
 
@@ -103,6 +110,10 @@ def check(name, variant, scratch):
     }
     text = np.frombuffer(json.dumps(described).encode(), np.uint8)
     np.savez_compressed(variants.stored_path(name), json=text, logits=logits[:, variants.COLUMNS])
+    if variant.unwritten:
+        path, ours = scratch / "completed.gguf", open_model(folder).metadata
+        added = {f"{prefix}.{key}": ours[f"{prefix}.{key}"] for key in variant.unwritten}
+        gg.save_gguf(path, file.tensors, {**file.metadata, **added})
     routes = our_logits(folder), our_logits(path), their_logits(convert(folder, scratch / "ours.gguf"))
     errors = [variants.error(each, logits) for each in routes]
     print(f"| {name} | {' | '.join(f'{each:.1e}' for each in errors)} | {variant.peer_differs}".strip(), flush=True)

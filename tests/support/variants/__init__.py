@@ -46,6 +46,7 @@ class Variant:
     published: Callable[[dict], dict] = dict
     optional: tuple = ()  # endings of the names of tensors that a file may lack
     converter_flags: tuple = ()
+    unwritten: tuple = ()  # keys for what llama.cpp lacks: its converter's file is given ours
     peer_differs: str = ""  # why llama.cpp is known not to compute what transformers does
     on_gpus: bool = False  # it has kernels that no other variant checks there
     seed: int = 0
