@@ -33,3 +33,12 @@ def weighed(results: Tensor, shares: Tensor) -> Tensor:
         return element
 
     return index_map("weighed", row, (results.shape[0], results.shape[2]), dtypes.F32, results, shares, by_row=True)
+
+
+def skipping(ids: Tensor, experts: int) -> Tensor:
+    """The ids, with -1 for any that is past the last expert."""
+
+    def element(at: Sequence[Value], ids: Operand) -> Value:
+        return lang.select(ids[at] < experts, ids[at], -1)
+
+    return index_map("skipping", element, ids.shape, dtypes.I32, ids)

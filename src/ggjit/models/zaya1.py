@@ -1,0 +1,180 @@
+"""ZAYA1: convolutional attention, and at most one expert a token, picked by an MLP that hears from the layer before."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ggjit import ops
+from ggjit.errors import UnsupportedError
+from ggjit.models import mapping
+from ggjit.models.blocks.attention import AttentionShape
+from ggjit.models.blocks.convolved import MAX_TAPS, ConvolvedAttention
+from ggjit.models.blocks.decoder import decoder
+from ggjit.models.blocks.deep_router import DeepRouter
+from ggjit.models.blocks.experts import MAX_EXPERTS, Experts, ExpertShape
+from ggjit.models.blocks.linear import Norm
+from ggjit.models.blocks.rotary import Rotary
+from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight, linear
+from ggjit.models.network import Batch, Network
+from ggjit.models.outline import Outline
+from ggjit.models.weights import Weights
+from ggjit.models.windows import layer_windows, sliding_layers, window_settings
+from ggjit.ops import Tensor
+
+
+@dataclass(frozen=True)
+class Residual:
+    scale: Tensor  # of what is added
+    stream_scale: Tensor
+    bias: Tensor
+
+    @staticmethod
+    def load(weights: Weights, part: str, width: int) -> Residual:
+        names = ("res_scale_hs.weight", "resid_scale.weight", "resid_scale.bias")
+        return Residual(*(weights.vector(f"{part}_{name}", width) for name in names))
+
+    def __call__(self, stream: Tensor, added: Tensor) -> Tensor:
+        return added * self.scale + (stream * self.stream_scale + self.bias)
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm
+    attention: ConvolvedAttention
+    after_attention: Residual
+    experts_norm: Norm
+    route: DeepRouter
+    experts: Experts
+    after_experts: Residual
+
+    def __call__(self, x: Tensor, batch: Batch, last: bool) -> Tensor:
+        x = batch.wanted(self.after_attention(x, self.attention(self.attention_norm(x), batch)), last)
+        normed = self.experts_norm(x)
+        return self.after_experts(x, self.experts(normed, *self.route(normed, batch, last)))
+
+
+def load(weights: Weights) -> Network:
+    settings = weights.settings
+    width, eps = settings.count("embedding_length"), settings.number("attention.layer_norm_rms_epsilon")
+    shape, experts, windows = AttentionShape.read(settings, width), ExpertShape.read(settings), layer_windows(weights)
+    settings.choice("expert_used_count", 1)
+    full = Rotary.load(weights, shape.size, "neox")
+    sliding = full.changed(
+        freq_base=settings.number("rope.freq_base_swa", full.options["freq_base"]),
+        n_dims=settings.count("rope.dimension_count_swa", full.options["n_dims"], most=shape.size),
+    )
+
+    def layer(name: str) -> Layer:
+        return Layer(
+            Norm.load(weights, f"{name}.attn_norm", width, eps),
+            ConvolvedAttention.load(weights, name, width, shape, sliding if windows[name] else full, windows[name]),
+            Residual.load(weights, f"{name}.attn", width),
+            Norm.load(weights, f"{name}.ffn_norm", width, eps),
+            DeepRouter.load(weights, name, width, experts.count, eps, first=name == "blk.0"),
+            Experts.load(weights, name, width, experts),
+            Residual.load(weights, f"{name}.ffn", width),
+        )
+
+    scale, bias = (weights.vector(f"res_scale_in.{each}", width) for each in ("weight", "bias"))
+    network = decoder(weights, width, eps, [layer(name) for name in weights.layer_names()])
+    return replace(network, embed=lambda batch: (network.embed(batch) + bias) * scale)
+
+
+def _rope(config: Config, kind: str, head: int, base: float) -> dict[str, Any]:
+    """For the layers of one kind."""
+    given = config.get("rope_parameters") is not None
+    section = config.section("rope_parameters").section(kind)
+    size = int(head * section.number("partial_rotary_factor", 1.0 if given else 0.5))
+    if not 0 < size <= head:
+        raise section.invalid("partial_rotary_factor", section.get("partial_rotary_factor"), "a share of a head")
+    section.choice("rope_type", "default", "linear", "yarn")
+    own = {**config.values, "rope_scaling": None, "rope_parameters": section.values}
+    return mapping.rope(Config(own, config.origin), size, section.number("rope_theta", None if given else base))[0]
+
+
+def _translate(config: Config) -> Translation:
+    for key, only in (("hidden_act", "silu"), ("attention_bias", False), ("lm_head_bias", False)):
+        config.choice(key, only)
+    model, router = Outline.read(config, 128), config.count("router_hidden_size", 256)
+    experts, hidden = config.count("num_experts", 16, most=MAX_EXPERTS), config.count("moe_intermediate_size", 2048)
+    taps, grouped_taps = (config.count(f"cca_time{number}", 2, most=MAX_TAPS) for number in range(2))
+    slides = sliding_layers(config, [False] * model.depth, "hybrid", "hybrid_sliding")
+    settings = {
+        **model.settings(131072, 1e-5),
+        **_rope(config, "hybrid", model.head, 5e6),
+        **window_settings(config, slides),
+        "expert_count": experts,
+        "expert_used_count": int(config.choice("num_experts_per_tok", 1)),
+        "expert_feed_forward_length": hidden,
+        "ssm.conv_kernel": taps,
+        "router_hidden_size": router,
+    }
+    if any(slides):
+        rope = _rope(config, "hybrid_sliding", model.head, 1e4)
+        if "rope.scaling.type" in {**settings, **rope}:
+            raise UnsupportedError(f"{config.origin} has sliding layers and a scaled rope_type, which ggjit lacks")
+        settings |= {f"{key}_swa": value for key, value in rope.items()}
+
+    width, heads = model.width, model.heads + model.kv_heads
+    weights = model.ends(tied=True) + [
+        Weight(f"res_scale_in.{ours}", f"model.input_hidden_states_{theirs}", (width,))
+        for ours, theirs in (("weight", "scale"), ("bias", "bias"))
+    ]
+    for block, layer in model.layers():
+        qkv, gate, mlp = f"{layer}.self_attn.qkv_proj", f"{layer}.mlp.gate", f"{layer}.mlp.gate.router_mlp"
+        queries, keys, channels = (count * model.head for count in (model.heads, model.kv_heads, heads))
+        values = (f"{qkv}.v_proj_current.weight", f"{qkv}.v_proj_delayed.weight")
+        weights += [
+            *model.norms(block, layer),
+            *linear(f"{block}.attn_q", f"{qkv}.q_proj", (queries, width), False),
+            *linear(f"{block}.attn_k", f"{qkv}.k_proj", (keys, width), False),
+            Weight(f"{block}.attn_v.weight", values, (keys // 2, width), lambda *halves: ops.concat(halves)),
+            Weight(
+                f"{block}.ssm_conv1d.weight",
+                f"{qkv}.conv_qk_depthwise.weight",
+                (channels, 1, taps),
+                lambda w: w[:, 0].astype("f32"),
+            ),
+            Weight(f"{block}.ssm_conv1d.bias", f"{qkv}.conv_qk_depthwise.bias", (channels,)),
+            Weight(
+                f"{block}.cca_conv_grp.weight",
+                f"{qkv}.conv_qk_grouped.weight",
+                (channels, model.head, grouped_taps),
+                lambda w: w.reshape(heads, model.head, *w.shape[1:]).permute(3, 0, 1, 2).astype("f32"),
+            ),
+            Weight(f"{block}.cca_conv_grp.bias", f"{qkv}.conv_qk_grouped.bias", (channels,)),
+            Weight(f"{block}.cca_temp.weight", f"{layer}.self_attn.qk_norm.temp", (model.kv_heads,)),
+            *linear(f"{block}.attn_output", f"{layer}.self_attn.o_proj", (width, queries), False),
+            *_residual(f"{block}.attn", f"{layer}.post_attention_residual_scale", width),
+            *linear(f"{block}.ffn_gate_inp", f"{gate}.down_proj", (router, width), True, _f32),
+            Weight(f"{block}.ffn_router_eda.weight", f"{gate}.router_states_scale", (router,), None, block == "blk.0"),
+            Weight(f"{block}.ffn_router_norm.weight", f"{mlp}.norm.weight", (router,)),
+            *linear(f"{block}.ffn_router_fc1", f"{mlp}.fc1", (router, router), True, _f32),
+            *linear(f"{block}.ffn_router_fc2", f"{mlp}.fc2", (router, router), True, _f32),
+            *linear(f"{block}.ffn_router_out", f"{mlp}.out_proj", (experts + 1, router), False, _f32),
+            Weight(f"{block}.exp_probs_b.bias", f"{gate}.balancing_biases", (experts + 1,)),
+            Weight(
+                f"{block}.ffn_gate_up_exps.weight", f"{layer}.mlp.experts.gate_up_proj", (experts, 2 * hidden, width)
+            ),
+            Weight(f"{block}.ffn_down_exps.weight", f"{layer}.mlp.experts.down_proj", (experts, width, hidden)),
+            *_residual(f"{block}.ffn", f"{layer}.post_mlp_residual_scale", width),
+        ]
+    return Translation(settings, weights, ignored=["diffusion_output_layer.*", "diffusion_markov_head.*"])
+
+
+def _f32(x: Tensor) -> Tensor:
+    return x.astype("f32")
+
+
+def _residual(part: str, source: str, width: int) -> list[Weight]:
+    """A checkpoint adds a bias to each term before scaling it. GGUF has one bias, for their sum."""
+    names = tuple(f"{source}.{term}_{each}" for term in ("hidden_states", "residual") for each in ("scale", "bias"))
+    return [
+        Weight(f"{part}_res_scale_hs.weight", names[0], (width,)),
+        Weight(f"{part}_resid_scale.weight", names[2], (width,)),
+        Weight(f"{part}_resid_scale.bias", names, (width,), lambda a, b, c, d: _f32(a) * _f32(b) + _f32(c) * _f32(d)),
+    ]
+
+
+CHECKPOINT = CheckpointMapping("zaya1", {"ZayaForCausalLM": "zaya"}, _translate)
