@@ -59,6 +59,7 @@ def load(weights: Weights) -> Network:
     width, eps = settings.count("embedding_length"), settings.number("attention.layer_norm_rms_epsilon")
     shape, experts, windows = AttentionShape.read(settings, width), ExpertShape.read(settings), layer_windows(weights)
     settings.choice("expert_used_count", 1)
+    weights.require(".ffn_gate_up_exps.weight")
     full = Rotary.load(weights, shape.size, "neox")
     sliding = full.changed(
         freq_base=settings.number("rope.freq_base_swa", full.options["freq_base"]),

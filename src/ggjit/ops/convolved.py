@@ -40,7 +40,7 @@ def blended(convolved: Tensor, q: Tensor, k: Tensor) -> Tensor:
 
 
 def half_delayed(pairs: Tensor) -> Tensor:
-    """(T, 2, 2, C) -> (T, 2, C) in f32. Of the halves of a token's last two rows, its own first and the other's second."""
+    """(T, 2, 2, C) -> (T, 2, C) in f32: the first half of a token's row, and the second of the row before."""
 
     def row(at: Sequence[Value], pairs: Operand) -> Column:
         token, half = at
