@@ -91,33 +91,44 @@ def rope(
         yarn = _Yarn.of(dims, base, scale, float(ext_factor), n_ctx_orig, (beta_fast, beta_slow), bool(truncate))
         gain *= 1 - 0.1 * math.log(scale)
     rates, *axes = _tables(x._ref.node.device, _Pairs(width // 2, dims, mode, counts), base, scale, yarn)
+    series = [rates]
     if freq_factors is not None:
         check_tensors("rope", freq_factors)
         check_fixed("rope", *freq_factors.shape)
         if freq_factors.ndim != 1 or freq_factors[: width // 2].shape != rates.shape:
             raise ShapeError(f"rope needs freq_factors of shape {rates.shape}, not {freq_factors.shape}")
-        rates = rates / freq_factors[: width // 2]
+        series.append(freq_factors)  # a quotient would be a new tensor for each layer, and so would the angles
     places = [positions.reshape(SECTIONS, tokens), *axes] if counts else [positions]
 
     def turned(x: Tensor, direction: float) -> Tensor:
-        return _turned(x, rates, places, mode != "normal", start, width, (gain, gain * direction))
+        return _turned(x, series, places, mode != "normal", start, width, (gain, gain * direction))
 
-    constants = ((each, None) for each in (positions, rates))
+    constants = ((each, None) for each in (positions, *series))
     return with_gradient("rope", turned(x, 1.0), (x, lambda g: turned(g.astype(dtypes.F32), -1.0)), *constants)
 
 
 def _turned(
-    x: Tensor, rates: Tensor, places: list[Tensor], apart: bool, start: int, width: int, gains: tuple[float, float]
+    x: Tensor,
+    series: list[Tensor],
+    places: list[Tensor],
+    apart: bool,
+    start: int,
+    width: int,
+    gains: tuple[float, float],
 ) -> Tensor:
-    """`places` are the positions and, with sections, which of them each pair uses. `gains` are for cosine and sine."""
-    half = width // 2
+    """`series` are the pairs' rates and, if there are any, their divisors.
 
-    def factor(at: Sequence[Value], rates: Operand, positions: Operand, *rest: Any) -> Value:
+    `places` are the positions and, with sections, which of them each pair uses. `gains` are for cosine and sine.
+    """
+    half, divided = width // 2, len(series) - 1
+
+    def factor(at: Sequence[Value], rates: Operand, *rest: Any) -> Value:
         """Each element's cosine, then the sine that its partner is multiplied by."""
-        (token, which, j), (*axes, cosine_gain, sine_gain) = at, rest
+        (token, which, j), (positions, *axes, cosine_gain, sine_gain) = at, rest[divided:]
         pair = j % half if apart else j // 2
         position = lang.index(positions[*(axis[pair] for axis in axes), token])
-        sine, cosine = lang.sin_cos(position.cast(F32) * rates[pair].cast(F32))
+        rate = rates[pair] / rest[0][pair].cast(F32) if divided else rates[pair]
+        sine, cosine = lang.sin_cos(position.cast(F32) * rate)
         sine = lang.select(j < half if apart else (j % 2).eq(0), -sine, sine)
         return lang.select(which.eq(0), cosine * cosine_gain, sine * sine_gain)
 
@@ -139,7 +150,7 @@ def _turned(
         return turned if whole else partly
 
     shape = (x.shape[-3], 2, width)
-    factors = index_map("rope_angles", factor, shape, dtypes.F32, rates, indices=places, scalars=gains)
+    factors = index_map("rope_angles", factor, shape, dtypes.F32, *series, indices=places, scalars=gains)
     cosines, sines = (spread(factors[:, which : which + 1], (*x.shape[:-1], width)) for which in (0, 1))
     return row_map("rope", turn, x.shape, float_type(x), x, cosines, sines)
 
