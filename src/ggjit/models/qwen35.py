@@ -87,7 +87,7 @@ def hybrid(weights: Weights, mlp: Callable[[str, int], Map]) -> Network:
             mlp(name, width),
         )
 
-    return decoder(weights, width, eps, [layer(*each) for each in enumerate(weights.layer_names())])
+    return decoder(weights, width, eps, (layer(*each) for each in enumerate(weights.layer_names())))
 
 
 # transformers' defaults, for both architectures.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ggjit.models.blocks.linear import Embedding, Norm
@@ -25,13 +25,16 @@ class DecoderLayer:
         return x + self.mlp(self.mlp_norm(x))
 
 
-def decoder(weights: Weights, width: int, eps: float, layers: Sequence[Layer]) -> Network:
-    """The layers between a token table and a normed output matrix."""
+def decoder(weights: Weights, width: int, eps: float, layers: Iterable[Layer]) -> Network:
+    """The layers between a token table and a normed output matrix.
+
+    The table is held twice while it is repacked. If `layers` is lazy, that is over before they take any memory.
+    """
     norm, embedding = Norm.load(weights, "output_norm", width, eps), Embedding.load(weights, width)
     return Network(
         embedding.vocab,
         lambda batch: embedding.lookup(batch.tokens),
-        layers,
+        list(layers),
         lambda x: embedding.output(norm(x)),
         weights.states,
     )
