@@ -30,7 +30,7 @@ PROMPT_TOKENS = 256
 NEW_TOKENS = 64
 CONTEXT = 512
 PAUSE = 0.1  # seconds before each run, for the other side's workers to stop spinning
-TOKEN_IDS = range(1000, 40000)  # ordinary tokens in both vocabularies
+TOKEN_IDS = range(1000, 40000)  # ordinary tokens in every vocabulary
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,8 @@ def cores() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=list(files.TITLES), default=list(files.TITLES))
-    quants = ["q4_0", "q8_0", "q4_1", "q6_k", "f16", "bf16"]
-    parser.add_argument("--quants", nargs="+", type=str.lower, choices=quants, default=quants[:2])
+    quants = ["q4_0", "q8_0", "q4_k_m", "q4_1", "q6_k", "f16", "bf16"]
+    parser.add_argument("--quants", nargs="+", type=str.lower, choices=quants, help="default: two for each model")
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds, after one to warm up (default: 5)")
     parser.add_argument("--threads", type=int, default=cores(), help="default: the physical cores")
     parser.add_argument("--folder", type=Path, default=files.FOLDER, help="for model files (default: %(default)s)")
@@ -125,7 +125,7 @@ def main() -> None:
 
     cells = []
     for name in options.models:
-        for quant, path in files.prepare(name, options.quants, options.folder).items():
+        for quant, path in files.prepare(name, options.quants or files.usual_quants(name), options.folder).items():
             for cell in measure(name, quant, path, options.threads, options.repeats):
                 print(f"{name} {quant} {cell.test}: {cell.ratio:.2f}", file=sys.stderr)
                 cells.append(cell)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import peer
-import platformdirs
+import synthetic
+from synthetic import FOLDER, SMOLLM2
 
 from ggjit.gguf import save_gguf
 from ggjit.models import llama
@@ -16,9 +17,13 @@ from ggjit.models.mapping import Config
 from ggjit.models.sources import resolve
 from ggjit.text import tokenizer_metadata
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FOLDER = platformdirs.user_cache_path("ggjit-benchmarks")
-TITLES = {"smollm2": "SmolLM2-135M", "llama-1b": "Llama 3.2 1B shapes"}
+TITLES = {
+    "smollm2": "SmolLM2-135M",
+    "llama-1b": "Llama 3.2 1B shapes",
+    "qwen35-2b": "Qwen3.5-2B shapes",
+    "mixture": "4 layers of 128 experts",
+}
+_SYNTHETIC = {"qwen35-2b": synthetic.QWEN35_2B, "mixture": synthetic.MIXTURE}
 
 _LLAMA_1B = {
     "vocab_size": 128256,
@@ -34,11 +39,18 @@ _LLAMA_1B = {
 }
 
 
+def usual_quants(model: str) -> list[str]:
+    return ["q4_0", "q4_k_m" if model in _SYNTHETIC else "q8_0"]
+
+
 def prepare(model: str, quants: Sequence[str], folder: Path = FOLDER) -> dict[str, Path]:
-    """A file for each of `quants`, written by llama.cpp's quantizer from an f16 file that is then deleted."""
+    """A file for each of `quants`: written directly, or by llama.cpp's quantizer from a temporary f16 file."""
     paths = {quant: folder / f"{model}-{quant}.gguf" for quant in quants}
     missing = [quant for quant in quants if not paths[quant].exists()]
-    if missing:
+    if model in _SYNTHETIC:
+        for quant in missing:
+            synthetic.write(paths[quant], _SYNTHETIC[model], quant)
+    elif missing:
         print(f"Making {model} as {', '.join(missing)} in {folder}", file=sys.stderr)
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -1,0 +1,112 @@
+"""GGUF files with a published model's shapes and random weights, written one tensor at a time."""
+
+import functools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+import ggjit as gg
+from ggjit import dtypes
+from ggjit.backends import get_device
+from ggjit.gguf.writer import write_gguf
+from ggjit.models.convert import QUANTIZATION_VERSION
+from ggjit.models.mapping import Config, Weight
+from ggjit.models.mixes import FILE_TYPES, choose_types
+from ggjit.models.registry import architecture_for
+from ggjit.models.sources import resolve
+from ggjit.ops.define import empty
+from ggjit.text import tokenizer_metadata
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"  # whose tokenizer is padded to each model's size
+FOLDER = platformdirs.user_cache_path("ggjit-benchmarks")
+PERIOD = 4099  # runs of 256 weights, after which a tensor repeats. A prime keeps that many rows distinct.
+
+_QWEN35 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "tie_word_embeddings": True,
+}
+QWEN35_2B = _QWEN35 | {
+    "num_hidden_layers": 24,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+}
+QWEN35_4B = _QWEN35 | {
+    "num_hidden_layers": 32,
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 32,
+}
+# Qwen3-30B-A3B's experts in Qwen3.5-35B-A3B's layers. With so few of them, a full vocabulary would hide the experts.
+MIXTURE = _QWEN35 | {
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 49152,
+    "num_hidden_layers": 4,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 32,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "shared_expert_intermediate_size": 512,
+    "tie_word_embeddings": False,
+}
+
+
+def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
+    """The model that this config.json describes, with the types of `mix`."""
+    checkpoint = architecture_for(Config(config)).CHECKPOINT
+    model, cpu = checkpoint.translate(Config(config)), get_device("cpu")
+    metadata = {
+        "general.architecture": checkpoint.architecture,
+        "general.name": path.stem,
+        "general.file_type": FILE_TYPES[mix],
+        "general.quantization_version": QUANTIZATION_VERSION,
+        **{f"{checkpoint.architecture}.{key}": value for key, value in model.settings.items()},
+        **tokenizer_metadata(resolve(SMOLLM2), model.settings["vocab_size"]),
+    }
+    shapes = {weight.name: _shape(weight) for weight in model.weights if not weight.optional}
+    types = {name: choice.dtype for name, choice in choose_types(mix, metadata, shapes).items()}
+    random = np.random.default_rng(0)
+
+    def content(name: str) -> Any:
+        shape, dtype = shapes[name], dtypes.dtype(types.get(name, "f32"))
+        if len(shape) == 1:
+            return np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32)  # the first is a log of decay
+        # A large token table keeps tokens unlike, so that they spread over experts. Tied, it would swamp the logits.
+        is_large = "ssm_conv1d" in name or (name == "token_embd.weight" and "output.weight" in shapes)
+        run = np.roll(_run(dtype.name, 0.5 if is_large else 0.02), random.integers(PERIOD), axis=0)
+        return gg.from_bytes(np.resize(run, dtype.nbytes(math.prod(shape))), dtype.name, shape)
+
+    described = {name: empty(cpu, dtypes.dtype(types.get(name, "f32")), shape) for name, shape in shapes.items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_gguf(path, described, metadata, content, progress=True)
+    return path
+
+
+def _shape(weight: Weight) -> tuple[int, ...]:
+    """Ops are lazy, so a transform gives its shape without reading anything."""
+    sources = [empty(get_device("cpu"), dtypes.F32, weight.shape_of(source)) for source in weight.sources]
+    return weight.transform(*sources).shape if weight.transform else weight.shape
+
+
+@functools.cache
+def _run(dtype: str, deviation: float) -> np.ndarray:
+    values = np.random.default_rng(1).normal(0, deviation, (PERIOD, 256)).astype(np.float32)
+    return np.frombuffer(gg.tensor(values, dtype).tobytes(), np.uint8).reshape(PERIOD, -1)
