@@ -67,6 +67,24 @@ def quantize(source: Path, output: Path, quant: str, threads: int = 0) -> Path:
         draft.unlink(missing_ok=True)
 
 
+def embedding(path: Path, ids: Sequence[int], pooled: bool = True) -> npt.NDArray[np.float32]:
+    """An encoder's vector by the file's own pooling and not normalized, or else the state of each token."""
+    model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    if not model:
+        raise RuntimeError(f"llama.cpp could not open {path}")
+    params, width = llama_cpp.llama_context_default_params(), llama_cpp.llama_model_n_embd(model)
+    params.embeddings, params.pooling_type, params.flash_attn_type = True, -1 if pooled else 0, 0
+    params.n_threads = params.n_threads_batch = 1
+    context, tokens = llama_cpp.llama_init_from_model(model, params), (llama_cpp.llama_token * len(ids))(*ids)
+    if not context or llama_cpp.llama_encode(context, llama_cpp.llama_batch_get_one(tokens, len(ids))):
+        raise RuntimeError(f"llama.cpp could not run {path}")
+    found = llama_cpp.llama_get_embeddings_seq(context, 0) if pooled else llama_cpp.llama_get_embeddings(context)
+    result = np.ctypeslib.as_array(found, (width,) if pooled else (len(ids), width)).copy()
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(model)
+    return result
+
+
 class Peer:
     """A model on the CPU, with one context that uses flash attention and one that does not."""
 

@@ -2,20 +2,12 @@
 
 import numpy as np
 import pytest
-from support import tiny
-
-import ggjit as gg
+from support import hub, tiny
 
 
 @pytest.fixture(scope="module")
 def smollm2():
-    try:
-        model = gg.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
-    except gg.FileError as error:
-        if any(cause in str(error) for cause in ("the hub cannot be reached", "HF_HUB_OFFLINE", "try again later")):
-            pytest.skip(str(error))
-        raise
-    with model:
+    with hub.load("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
         yield model
 
 

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from support import variants
-from support.variants import COLUMNS, IDS, TOLERANCE
+from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
 from ggjit.backends import get_device
@@ -15,7 +15,10 @@ from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import convert, open_model
 from ggjit.models.forward import Forward, Part, load_network
 
-VARIANTS = variants.everything()
+# Encoders come last, so that a decoder has the same place in both lists and its fixtures are made once.
+VARIANTS = dict(sorted(variants.everything().items(), key=lambda item: item[1].encoder))
+NAMES = [pytest.param(name, marks=pytest.mark.xdist_group("models")) for name in VARIANTS]
+decoders = pytest.mark.parametrize("name", NAMES[: sum(not each.encoder for each in VARIANTS.values())], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +26,7 @@ def folders(tmp_path_factory):
     return functools.cache(lambda name: variants.build(tmp_path_factory.mktemp(name), name))
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group("models")) for name in VARIANTS]
-)
+@pytest.fixture(scope="module", params=NAMES)
 def name(request):
     return request.param
 
@@ -51,7 +52,7 @@ def in_chunks(forward, ids, size):
 
 
 def error(logits, name):
-    return variants.error(logits[:, COLUMNS], variants.reference(name)["logits"])
+    return variants.error(variants.sample(logits), variants.reference(name)["logits"])
 
 
 def test_from_the_checkpoint(forward, name):
@@ -76,14 +77,17 @@ def test_from_the_file_that_llama_cpps_converter_writes(file, name):
 
 def test_from_the_file_that_we_write(folders, name, forward, tmp_path):
     with gg.load(convert(folders(name), tmp_path / "model.gguf"), device="cpu") as model:
-        assert variants.error(model.logits(IDS), in_chunks(forward, IDS, len(IDS))) < TOLERANCE / 3
+        results = in_chunks(model._engine.open_forward(), IDS, len(IDS)) if forward.encoder else model.logits(IDS)
+        assert variants.error(results, in_chunks(forward, IDS, len(IDS))) < TOLERANCE / 3
 
 
+@decoders
 @pytest.mark.parametrize("size", [1, 7, 33])
 def test_chunks_give_the_bits_of_one_pass(forward, size):
     np.testing.assert_array_equal(in_chunks(forward, IDS, size), in_chunks(forward, IDS, len(IDS)))
 
 
+@decoders
 def test_a_ragged_batch_with_passes_that_want_no_rows(forward):
     texts, histories = [IDS, IDS[::-1], IDS[5:]], [History() for _ in range(3)]
     alone = [in_chunks(forward, text, len(text)) for text in texts]
@@ -97,6 +101,7 @@ def test_a_ragged_batch_with_passes_that_want_no_rows(forward):
         np.testing.assert_array_equal(forward(parts), np.concatenate(expected))
 
 
+@decoders
 def test_rolling_back_to_a_snapshot(forward):
     history, detour = History(), IDS[::-1] * 2
     forward([Part(history, IDS[:45], 0)])
@@ -137,7 +142,7 @@ def test_a_missing_key_is_named_or_has_a_default(file):
 def test_on_a_gpu(gpu, folders, variant):
     with gg.load(folders(variant), device=gpu) as model:
         forward, history = model._engine.open_forward(), History()
-        chunks = [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]
+        chunks = [IDS] if forward.encoder else [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]
         assert (
             error(np.concatenate([forward([Part(history, each, len(each))]) for each in chunks]), variant) < TOLERANCE
         )

@@ -31,7 +31,9 @@ from support import tiny, variants  # noqa: E402
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # noqa: E402
 
 import ggjit as gg  # noqa: E402
+from ggjit.models.cache import History  # noqa: E402
 from ggjit.models.convert import convert, open_model  # noqa: E402
+from ggjit.models.forward import Part  # noqa: E402
 
 
 def shapes_of(folder, variant):
@@ -66,7 +68,7 @@ def expected(folder, variant):
         for name, buffer in model.named_buffers():
             if name.endswith("balancing_biases"):  # transformers resets Zaya's last one to -1 after loading it
                 buffer.copy_(file.get_tensor(name))
-        return model(torch.tensor([variants.IDS])).logits[0].numpy()
+        return (model.base_model if variant.encoder else model)(torch.tensor([variants.IDS]))[0][0].numpy()
 
 
 def their_file(folder, output, variant):
@@ -79,6 +81,8 @@ def their_file(folder, output, variant):
     tokens |= {f"spare{number}": number for number in range(len(tokens), tiny.VOCAB)}
     tiny.write_json(folder / "tokenizer.json", tokenizer)
     conversion.base.gguf.LlamaHfVocab = lambda _: SimpleNamespace(vocab_size=tiny.VOCAB)
+    if architecture.__name__ == "GPT2Model":  # it stops at the masks that OpenAI's checkpoints store
+        architecture.filter_tensors = staticmethod(lambda item: None if item[0].endswith(".attn.bias") else item)
     sys.argv = ["convert", str(folder), "--outfile", str(output), "--outtype", "f32", *variant.converter_flags]
     with mock.patch.dict(conversion.base.gguf.TensorNameMap.block_mappings_cfg):  # Zaya's names would stay in it
         runpy.run_path(str(SOURCE / "convert_hf_to_gguf.py"), run_name="__main__")
@@ -87,10 +91,12 @@ def their_file(folder, output, variant):
 
 def our_logits(source):
     with gg.load(source, device="cpu", threads=1) as model:
-        return model.logits(variants.IDS)
+        return model._engine.open_forward()([Part(History(), variants.IDS, len(variants.IDS))])
 
 
 def their_logits(path):
+    if gg.GGUF(path).metadata["general.architecture"] == "bert":
+        return peer.embedding(path, variants.IDS, pooled=False)
     model = peer.Peer(path, 1, tiny.CONTEXT)
     logits = model.logits(variants.IDS, flash=False)
     model.close()
@@ -109,7 +115,7 @@ def check(name, variant, scratch):
         "prints": {key: variants.fingerprint(tensor.numpy()) for key, tensor in file.tensors.items()},
     }
     text = np.frombuffer(json.dumps(described).encode(), np.uint8)
-    np.savez_compressed(variants.stored_path(name), json=text, logits=logits[:, variants.COLUMNS])
+    np.savez_compressed(variants.stored_path(name), json=text, logits=variants.sample(logits))
     if variant.unwritten:
         path, ours = scratch / "completed.gguf", open_model(folder).metadata
         added = {f"{prefix}.{key}": ours[f"{prefix}.{key}"] for key in variant.unwritten}

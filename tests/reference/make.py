@@ -2,12 +2,14 @@
 
 Run by hand, with torch, transformers, llama-cpp-python, Pillow and ggjit installed:
 
-    python tests/reference/make.py [tiny] [smollm2] [types] [mixes] [resnet] [encoders]
+    python tests/reference/make.py [tiny] [smollm2] [gpt2] [minilm] [types] [mixes] [resnet] [encoders]
 
 tiny.npz      see `support.tiny.reference`
 smollm2.npz   "text" and its "ids"; "logits" at every position for the token ids in "columns"; "argmax", "logsumexp"
               and "next_logit" (that of the following id) at each position; "question", its "prompt" ids through the
               chat template, and the greedy "answer" with its "answer_ids", end token included
+gpt2.npz      "text", "ids", "columns" and "logits" likewise; "prompt", and the greedy "answer" with its "answer_ids"
+minilm.npz    "texts", all their "ids" end to end, and their "embeddings": the mean state, at unit length
 types.npz     "<variant>.<quant>": rows of a tensor's name and the type that llama.cpp's quantizer gave it
 mixes.npz     "<model>" of `support.mixes`: each tensor's type by mix, and by whether there was an importance matrix;
               empty where llama.cpp refuses
@@ -30,6 +32,8 @@ sys.path.insert(0, str(HERE.parent))
 from support import tiny  # noqa: E402
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 QUESTION = "What is the capital of France?"
 TEXT = (
     "A lighthouse keeper climbed 214 steps every evening to light the lamp. In winter the sea froze near the shore, "
@@ -97,6 +101,35 @@ def make_smollm2(scratch):
         "answer_ids": answer,
         "answer": tokenizer.decode(answer, skip_special_tokens=True),
     }
+
+
+def make_gpt2(_):
+    from transformers import AutoTokenizer
+
+    tokenizer, logits, prompt = AutoTokenizer.from_pretrained(GPT2), load(GPT2), "The lighthouse keeper said that"
+    ids, answer = tokenizer.encode(TEXT), greedy(logits, tokenizer.encode(prompt), 12)
+    columns = np.arange(0, len(tokenizer), 512, dtype=np.int32)
+    return {
+        "text": TEXT,
+        "ids": np.array(ids, np.int32),
+        "columns": columns,
+        "logits": logits(ids)[:, columns],
+        "prompt": prompt,
+        "answer_ids": answer,
+        "answer": tokenizer.decode(answer),
+    }
+
+
+def make_minilm(_):
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM, dtype=torch.float32)
+    texts = [QUESTION, TEXT, "", "Naïve RÉSUMÉS, 你好 and 🙂 unaffable!"]
+    lists = [tokenizer.encode(text) for text in texts]
+    with torch.no_grad():
+        means = torch.stack([model(torch.tensor([ids])).last_hidden_state[0].mean(0) for ids in lists])
+    return {"texts": texts, "ids": np.concatenate(lists), "embeddings": torch.nn.functional.normalize(means).numpy()}
 
 
 def make_types(scratch):
@@ -176,6 +209,8 @@ if __name__ == "__main__":
     makers = {
         "tiny": make_tiny,
         "smollm2": make_smollm2,
+        "gpt2": make_gpt2,
+        "minilm": make_minilm,
         "types": make_types,
         "mixes": make_mixes,
         "resnet": make_resnet,

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -62,6 +62,32 @@ class Engine:
                     self._chunk = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)
             if rows:
                 yield logits
+
+    def read_each(self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]) -> Iterator[NDArray[np.float32]]:
+        """For each text in turn, the results of its last `wanted(length)` tokens. Short texts share a pass."""
+        encoder = self.open_forward().encoder
+        for group in _groups(texts, MAX_TOKENS):
+            if len(group) == 1 and not encoder:
+                yield np.concatenate(list(self.read(History(), group[0], wanted(len(group[0])))))
+                continue
+            parts = [Part(History(), text, wanted(len(text))) for text in group]
+            with self._lock:
+                rows = self.open_forward()(parts)
+            yield from np.split(rows, np.cumsum([part.wanted for part in parts[:-1]], dtype=int))
+
+
+def _groups(texts: Sequence[Sequence[int]], most: int) -> Iterator[list[Sequence[int]]]:
+    """Runs of texts with at most `most` tokens in all. A longer text is alone."""
+    group: list[Sequence[int]] = []
+    tokens = 0
+    for text in texts:
+        if group and tokens + len(text) > most:
+            yield group
+            group, tokens = [], 0
+        group.append(text)
+        tokens += len(text)
+    if group:
+        yield group
 
 
 def _shared(a: Sequence[int], b: Sequence[int]) -> int:

@@ -6,7 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self, overload
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends import Device
-from ggjit.errors import ArgumentError, ContextError, OutOfMemoryError, RangeError
+from ggjit.errors import ArgumentError, ContextError, OutOfMemoryError, RangeError, UnsupportedError
 from ggjit.llm.engine import Engine
 from ggjit.llm.placement import model_device
 from ggjit.llm.sampler import Sampler, check_number
@@ -23,6 +23,7 @@ from ggjit.models.cache import History
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
 from ggjit.models.forward import Forward, load_network
+from ggjit.models.pooling import Pooling
 from ggjit.text import Tokenizer
 
 MAX_THREADS = 1024
@@ -100,6 +101,9 @@ class Model:
     def __init__(self, file: ModelFile, device: Device, threads: int | None, context: int | None, repack: bool) -> None:
         network, self.trained_context = load_network(file, device, repack, context)
         self._engine = Engine(Forward(network, device, threads))
+        self._embedder = self._engine if network.whole else None
+        if network.norm and file.metadata.get(f"{file.metadata['general.architecture']}.pooling_type"):
+            self._embedder = Engine(Forward(replace(network, head=network.norm), device, threads))
         self.context = context or self.trained_context
         self.metadata, self.vocab_size, self.device = file.metadata, network.vocab, device.name
 
@@ -109,6 +113,7 @@ class Model:
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """(len(ids), vocab): the scores of the token after each. It keeps no state."""
+        self._require_decoder()
         tokens = self._checked(ids)
         try:
             logits, row = np.empty((len(tokens), self.vocab_size), np.float32), 0
@@ -122,6 +127,7 @@ class Model:
 
     def log_probs(self, ids: Iterable[int], start: int = 1) -> NDArray[np.float64]:
         """The natural log of the probability of each of `ids[start:]`, given those before it. It keeps no state."""
+        self._require_decoder()
         tokens = self._checked(ids)
         check_number("start", start, 1, whole=True)
         targets, scores = tokens[start:], list[float]()
@@ -130,6 +136,32 @@ class Model:
                 row -= row.max()
                 scores.append(float(row[targets[len(scores)]]) - math.log(np.exp(row).sum(dtype=np.float64)))
         return np.array(scores, np.float64)
+
+    def embed(self, texts: str | Iterable[Prompt], normalize: bool | None = None) -> NDArray[np.float32]:
+        """(len(texts), width): a vector for each text or list of ids, by the model's own pooling. A str gives one.
+
+        `normalize` says whether vectors have unit length. By default they do if a sentence-transformers folder says so,
+        or if the model is a GGUF file that does not record it. A text is never cut short.
+        """
+        if self._embedder is None:
+            raise UnsupportedError("this model generates text and declares no pooling, so it gives no embeddings")
+        if isinstance(texts, str):
+            return np.asarray(self.embed([texts], normalize)[0])
+        if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | Mapping):
+            raise ArgumentError(f"expected a text, or a list of texts or of lists of ids, not {type(texts).__name__}")
+        pooling, lists = Pooling.read(self.metadata), list[list[int]]()
+        if normalize is not None:
+            pooling = replace(pooling, normalize=bool(normalize))
+        for number, text in enumerate(texts):
+            lists.append(
+                self._checked(self.tokenizer.encode(text) if isinstance(text, str) else text, f"text {number}")
+            )
+            if not lists[-1]:
+                raise ArgumentError(f"text {number} has no tokens, and an embedding needs at least one")
+        vectors = np.empty((len(lists), self._embedder.open_forward().columns), np.float32)
+        for number, states in enumerate(self._embedder.read_each(lists, pooling.rows)):
+            vectors[number] = pooling(states)
+        return vectors
 
     def generate(
         self,
@@ -159,6 +191,7 @@ class Model:
         ignore_eos: bool = False,
     ) -> Stream:
         """`generate`, yielding text as it comes."""
+        self._require_decoder()
         ids = self.tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids
         sampler = Sampler(temperature, top_k, top_p, min_p, seed)
         return self._start(ids, max_tokens, sampler, StopFilter(stop), ignore_eos, continuation=True)
@@ -179,9 +212,19 @@ class Model:
         stop: str | Iterable[str] | None = (),
         ignore_eos: bool = False,
         stream: bool = False,
+        **variables: Any,
     ) -> Completion | Stream:
-        """Answers `[{"role": "user", "content": ...}, ...]`. A further turn reads only what is new."""
-        ids, sampler = self.tokenizer.encode_chat(messages), Sampler(temperature, top_k, top_p, min_p, seed)
+        """Answers `[{"role": "user", "content": ...}, ...]`. A further turn reads only what is new.
+
+        Other keywords are variables that the chat template reads, such as `enable_thinking=False` or `tools=[...]`.
+        """
+        self._require_decoder()
+        if unread := sorted(name for name in variables if not self.tokenizer.chat_reads(name)):
+            raise ArgumentError(f"{unread[0]!r} is neither an option of chat nor read by this model's chat template")
+        ids, sampler = (
+            self.tokenizer.encode_chat(messages, **variables),
+            Sampler(temperature, top_k, top_p, min_p, seed),
+        )
         answer = self._start(ids, max_tokens, sampler, StopFilter(stop), ignore_eos, continuation=False)
         return answer if stream else answer.finish()
 
@@ -194,6 +237,8 @@ class Model:
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._engine.close()
+        if self._embedder:
+            self._embedder.close()
 
     def __enter__(self) -> Self:
         return self
@@ -201,7 +246,11 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _checked(self, ids: Iterable[int]) -> list[int]:
+    def _require_decoder(self) -> None:
+        if self._engine.open_forward().encoder:
+            raise UnsupportedError("this model is an encoder: it gives embeddings (Model.embed), not logits or text")
+
+    def _checked(self, ids: Iterable[int], subject: str = "the prompt") -> list[int]:
         self._engine.open_forward()
         if isinstance(ids, str | bytes | bytearray):  # bytes would pass for ids
             raise ArgumentError(f"expected token ids, not {type(ids).__name__}; Tokenizer.encode makes them from a str")
@@ -212,7 +261,7 @@ class Model:
         if (bad := next((token for token in tokens if not 0 <= token < self.vocab_size), None)) is not None:
             raise RangeError(f"token id {bad} is out of range for a vocabulary of {self.vocab_size}")
         if len(tokens) > self.context:
-            raise ContextError(f"the prompt has {len(tokens)} tokens, but the context holds {self.context}")
+            raise ContextError(f"{subject} has {len(tokens)} tokens, but the context holds {self.context}")
         return tokens
 
     def _start(

@@ -19,6 +19,7 @@ from ggjit.gguf.header import check_extents, is_addressable
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.models import mxfp4
 from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
+from ggjit.models.pooling import pooling_settings
 from ggjit.models.registry import architecture_for
 from ggjit.ops import Tensor
 from ggjit.text import tokenizer_metadata
@@ -79,11 +80,12 @@ def read_checkpoint(folder: Path) -> ModelFile:
                 f"with its {CONFIG} has no place"
             )
 
+    settings = {**translation.settings, **pooling_settings(folder)}
     metadata = {
         "general.architecture": mapping.architecture,
         "general.type": "model",
         "general.name": _model_name(folder),
-        **{f"{mapping.architecture}.{key}": value for key, value in translation.settings.items()},
+        **{f"{mapping.architecture}.{key}": value for key, value in settings.items()},
         **tokenizer_metadata(folder, translation.settings["vocab_size"]),
     }
     return ModelFile(metadata, LazyTensors(makers))

@@ -23,11 +23,10 @@ from ggjit.models.weights import Weights
 from ggjit.ops.core import of_node
 from ggjit.ops.ragged import Spans
 
-MAX_TOKENS = 512  # in one pass: temporaries are planned for this many
+MAX_TOKENS = 512  # in one pass: temporaries are planned for this many, or for an encoder's context
 TABLE_STEP = 32  # pages
 UNBOUNDED = 1 << 24  # for sizes that no temporary depends on
 
-TOKENS, ROWS, SEQUENCES = dim("tokens", MAX_TOKENS), dim("rows", MAX_TOKENS), dim("sequences", MAX_TOKENS)
 TABLE_WIDTH, POOL_SIZES = dim("table_width", UNBOUNDED), {pool: dim(pool, UNBOUNDED) for pool in POOLS}
 
 
@@ -60,8 +59,10 @@ class Forward:
         self.vocab, self.device, self.threads, self._states = network.vocab, device, threads, network.states
         self._pools: list[Pool] = [pool for pool in POOLS if any(state.pool == pool for state in network.states)]
         self._paged = [pool for pool in self._pools if pool != "slots"]
-        shapes: list[Shape] = [(TOKENS,), (TOKENS,), (TOKENS,), (ROWS,), (SEQUENCES, spans.COLUMNS)]
-        indices = [argument(dtypes.I32, shape) for shape in shapes + [(SEQUENCES, TABLE_WIDTH)] * len(self._paged)]
+        self.max_tokens, self.encoder = max(MAX_TOKENS, network.whole), network.whole > 0
+        self._counts = t, r, s = [dim(name, self.max_tokens) for name in ("tokens", "rows", "sequences")]
+        shapes: list[Shape] = [(t,), (t,), (t,), (r,), (s, spans.COLUMNS)]
+        indices = [argument(dtypes.I32, shape) for shape in shapes + [(s, TABLE_WIDTH)] * len(self._paged)]
         caches = [argument(state.dtype, (POOL_SIZES[state.pool], *state.shape)) for state in network.states]
         tokens, positions, sequences, rows, places, *tables = map(of_node, indices)
         states = dict(zip(network.states, map(of_node, caches), strict=True))
@@ -73,7 +74,8 @@ class Forward:
         assert len(self.program.overwritten) == len(caches), "a layer copies its state, or does not write it"
         self.cache = Cache(device, network.states)
         self._indices = [device.allocate(4 * MAX_TOKENS) for _ in indices]
-        self._one_row = device.allocate(4 * self.vocab)
+        self.columns: int = logits.shape[1]
+        self._one_row = device.allocate(4 * self.columns)
 
     def launches_per_layer(self) -> int:
         """The most from one layer's first use of its cache to the next layer's; for a single layer, all of them."""
@@ -85,9 +87,11 @@ class Forward:
         return max((b - a for a, b in itertools.pairwise(firsts.values())), default=len(self.program.launches))
 
     def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
-        """Appends each part's tokens to its history, and returns the wanted logits of all parts, as (rows, vocab)."""
-        if not 0 < sum(len(part.tokens) for part in parts) <= MAX_TOKENS:
-            raise ArgumentError(f"a pass takes from 1 to {MAX_TOKENS} tokens")
+        """Appends each part's tokens to its history, and returns the wanted logits of all, as (rows, columns)."""
+        if not 0 < sum(len(part.tokens) for part in parts) <= self.max_tokens:
+            raise ArgumentError(f"a pass takes from 1 to {self.max_tokens} tokens")
+        if self.encoder and any(part.history.tokens for part in parts):
+            raise ArgumentError("an encoder reads each sequence whole, in one pass")
         if not all(part.tokens and 0 <= part.wanted <= len(part.tokens) for part in parts):
             raise ArgumentError("each part of a pass needs a token, and gets logits only for its own tokens")
         if len({part.history for part in parts}) < len(parts):
@@ -117,16 +121,14 @@ class Forward:
             self.device.write(self._indices[slot], np.array(numbers, np.int32).view(np.uint8))
 
         sizes: dict[Dim, int] = {
-            TOKENS: len(tokens),
-            ROWS: len(rows),
-            SEQUENCES: len(parts),
+            **dict(zip(self._counts, (len(tokens), len(rows), len(parts)), strict=True)),
             TABLE_WIDTH: width,
             **{POOL_SIZES[pool]: self.cache.sizes[pool] for pool in self._pools},
         }
-        nbytes = 4 * len(rows) * self.vocab
+        nbytes = 4 * len(rows) * self.columns
         logits = self._one_row if len(rows) <= 1 else self.device.allocate(nbytes)
         values = {each.symbols[0]: size for each, size in sizes.items()}
         self.program.run(self._indices + self.cache.buffers, values, self.threads, into=[logits])
         for part in parts:  # only now, so that an interrupted pass leaves every history true
             part.history.advance(part.tokens)
-        return self.device.read(logits, nbytes).view(np.float32).reshape(len(rows), self.vocab)
+        return self.device.read(logits, nbytes).view(np.float32).reshape(len(rows), self.columns)

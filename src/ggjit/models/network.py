@@ -40,9 +40,11 @@ class Network:
     layers: Sequence[Layer]
     head: Callable[[Tensor], Tensor]
     states: Sequence[State]
+    norm: Callable[[Tensor], Tensor] | None = None  # the part of `head` that gives the states that embeddings pool
+    whole: int = 0  # of an encoder, which reads a sequence in one pass: the most tokens that it may have
 
     def __call__(self, batch: Batch) -> Tensor:
-        """(R, vocab) logits."""
+        """(R, vocab) logits, or an encoder's (R, width) states."""
         x = self.embed(batch)
         for number, layer in enumerate(self.layers, 1):
             x = layer(x, batch, number == len(self.layers))

@@ -10,6 +10,7 @@ from ggjit.errors import ArgumentError, Error, FileError, NotFoundError
 from ggjit.gguf.files import as_path, quoted
 from ggjit.gguf.reader import shard_names
 from ggjit.models import checkpoint
+from ggjit.models.pooling import MODULES, POOLING_FILE, pooling_settings
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 _SHARD_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
@@ -21,6 +22,7 @@ _SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    MODULES,
     *_VOCABULARIES,
 )
 # With no tag, the first of these that the repository has.
@@ -66,7 +68,11 @@ def _has_safetensors(names: Collection[str]) -> bool:
 
 def _small_files(names: Collection[str]) -> list[str]:
     """What a checkpoint needs beside its config and weights."""
-    return sorted(name for name in names if name in _SMALL_FILES or name.startswith("additional_chat_templates/"))
+    return sorted(
+        name
+        for name in names
+        if name in _SMALL_FILES or name.startswith("additional_chat_templates/") or POOLING_FILE.fullmatch(name)
+    )
 
 
 def _listed(names: list[str]) -> str:
@@ -125,12 +131,31 @@ def _cached(repo: str, tag: str | None) -> Path | None:
             present = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()}
             if tag is None and _has_safetensors(present):
                 needed = {*checkpoint.weight_files(snapshot), *_small_files(_known_files(snapshot))}
-                if needed <= present and present.intersection(_VOCABULARIES):
+                if needed <= present and present.intersection(_VOCABULARIES) and _pooling_is_known(snapshot, present):
                     return snapshot
             else:
                 whole = [name for name in present if present.issuperset(shard_names(name))]
                 return snapshot / _choose_gguf(whole, repo, tag)[0]
     return None
+
+
+def _pooling_is_known(snapshot: Path, present: Collection[str]) -> bool:
+    """transformers fetches an encoder without its pooling, and embeddings would then be wrong with no sign of it."""
+    if MODULES in present:
+        return any(map(POOLING_FILE.fullmatch, present))
+    return not _is_encoder(snapshot) or _absence_mark(snapshot, MODULES).exists() or bool(_known_files(snapshot))
+
+
+def _is_encoder(folder: Path) -> bool:
+    try:
+        return checkpoint.translate(folder)[1].settings.get("attention.causal") is False
+    except Error:  # which reading the checkpoint will report
+        return False
+
+
+def _absence_mark(snapshot: Path, name: str) -> Path:
+    """The empty file by which the hub's cache records that a commit has no such file."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
 
 
 def _known_files(snapshot: Path) -> set[str]:
@@ -162,6 +187,11 @@ def _download(repo: str, tag: str | None) -> Path:
     checkpoint.translate(folder)  # refuse a model that we cannot run before fetching gigabytes of it
     for name in _small_files(names):
         fetch(name)
+    pooling_settings(folder)
+    if MODULES not in names and _is_encoder(folder):
+        with contextlib.suppress(OSError):
+            _absence_mark(folder, MODULES).parent.mkdir(parents=True, exist_ok=True)
+            _absence_mark(folder, MODULES).touch()
     if checkpoint.WEIGHTS not in names:
         fetch(checkpoint.INDEX)
     # The weights come last, so that having them all means having everything.

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from ggjit.errors import Error, FileError, FormatError, NotFoundError, UnsupportedError
-from ggjit.text.pipeline import Json, byte_level_settings, framing, is_byte_level, sentencepiece_settings
+from ggjit.text.pipeline import (
+    Json,
+    byte_level_settings,
+    framing,
+    is_byte_level,
+    sentencepiece_settings,
+    wordpiece_settings,
+)
 from ggjit.text.sentencepiece_file import read_sentencepiece
 from ggjit.text.vocabulary import END_TEXTS, PREFIX, SPACE_MARK, TokenType
 
@@ -62,6 +69,9 @@ def _read_tokens(folder: Path, spec: Json, config: Json, size: int) -> tuple[dic
     if is_byte_level(spec):
         table = _table_from_json(spec["model"], size)
         keys = {"model": "gpt2", **byte_level_settings(spec), "merges": _merges(spec["model"])}
+    elif spec and _is_wordpiece(spec["model"]):
+        table = _table_from_ids(spec["model"]["vocab"], size)
+        keys = {"model": "bert", "pre": "default", **wordpiece_settings(spec)}
     elif model_file.is_file():
         model = read_sentencepiece(_read_bytes(model_file), str(model_file))
         table = _padding(len(model.pieces), size)
@@ -85,6 +95,10 @@ def _read_tokens(folder: Path, spec: Json, config: Json, size: int) -> tuple[dic
             table.tokens[token] = text if control else text.replace(SPACE_MARK, " ")
             table.types[token] = int(TokenType.CONTROL if control else TokenType.USER_DEFINED)
             table.scores[token] = _ADDED_SCORE
+    if keys["model"] == "bert":
+        for token, text in enumerate(table.tokens):
+            if table.types[token] == TokenType.NORMAL:
+                table.tokens[token] = text[2:] if text.startswith("##") else SPACE_MARK + text
     keys |= {"tokens": table.tokens, "token_type": table.types}
     if keys["model"] == "llama":
         keys["scores"] = table.scores
@@ -93,6 +107,11 @@ def _read_tokens(folder: Path, spec: Json, config: Json, size: int) -> tuple[dic
     if isinstance(config.get("clean_up_tokenization_spaces"), bool):
         keys["clean_spaces"] = config["clean_up_tokenization_spaces"]
     return keys, table
+
+
+def _is_wordpiece(model: Json) -> bool:
+    """Older files give their model no type."""
+    return model.get("type") == "WordPiece" or ("type" not in model and "max_input_chars_per_word" in model)
 
 
 def _padding(needed: int, size: int) -> _Table:
@@ -107,7 +126,10 @@ def _table_from_json(model: Json, size: int) -> _Table:
     for affix in ("continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(affix):
             raise UnsupportedError(f"tokenizer.json sets {affix}, which GGUF cannot express")
-    ids = model["vocab"]
+    return _table_from_ids(model["vocab"], size)
+
+
+def _table_from_ids(ids: Json, size: int) -> _Table:
     if min(ids.values()) < 0:
         raise FormatError("tokenizer.json gives a token a negative id")
     table = _padding(max(ids.values()) + 1, size)
@@ -179,6 +201,10 @@ def _special_ids(folder: Path, spec: Json, config: Json, table: _Table, kind: st
                 if table.types[token] != TokenType.NORMAL and table.tokens[token] not in END_TEXTS
             ]
             keys.update(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    if kind == "bert" and added.get("eos") in table.tokens:
+        keys["seperator_token_id"] = table.tokens.index(added["eos"] or "")
+    if kind == "bert" or "type_vocab_size" in model_config:  # llama.cpp loads no BERT without it
+        keys["token_type_count"] = int(model_config.get("type_vocab_size") or 2)
     # Always written, since a reader's default goes by the pre-tokenizer's name, which several models share.
     for role, default in (("bos", kind == "llama"), ("eos", False)):
         wanted = added[role] is not None if role in added else config.get(f"add_{role}_token", default)

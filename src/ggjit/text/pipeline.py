@@ -72,6 +72,22 @@ def sentencepiece_settings(spec: Json) -> dict[str, Any]:
     return settings
 
 
+def wordpiece_settings(spec: Json) -> dict[str, Any]:
+    """The same for WordPiece."""
+    if spec["model"].get("continuing_subword_prefix", "##") != "##":
+        raise UnsupportedError("tokenizer.json sets a continuing_subword_prefix other than ##")
+    if [step["type"] for step in steps(spec.get("pre_tokenizer"))] != ["BertPreTokenizer"]:
+        raise _unknown("pre-tokenizer", spec.get("pre_tokenizer") or {})
+    match steps(spec.get("normalizer")):
+        case [{"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, **step}]:
+            lowercase, strip = bool(step.get("lowercase", True)), step.get("strip_accents")
+            return {
+                "normalizer.lowercase": lowercase,
+                "normalizer.strip_accents": lowercase if strip is None else bool(strip),
+            }
+    raise _unknown("normalizer", spec.get("normalizer") or {})
+
+
 def framing(spec: Json) -> dict[str, str | None]:
     """The token that the post-processor adds as "bos" and as "eos": None for none, absent if it does not say."""
     found: dict[str, str | None] = {}

@@ -1,6 +1,7 @@
 """The tokenizer of a model: special tokens, BOS and chats, over one of the kinds of vocabulary."""
 
 import os
+import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -40,6 +41,7 @@ _KINDS: dict[str, Callable[[Mapping[str, Any], Vocabulary], Kind]] = {
     "llama": SentencePiece,
 }
 
+_SWITCHES = ("add_generation_prompt", "enable_thinking", "thinking", "reasoning_effort")
 _TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -122,6 +124,11 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return self._template is not None
+
+    def chat_reads(self, variable: str) -> bool:
+        """Whether a chat template mentions `variable`, or it is a switch that callers pass to any model."""
+        sources = [template.source for template in (self._template, self._tool_template) if template]
+        return variable in _SWITCHES or any(variable in re.findall(r"\w+", source) for source in sources)
 
     def render_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt for `messages` as text. Encoding it is no substitute for `encode_chat`, which guards content."""

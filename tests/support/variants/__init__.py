@@ -49,6 +49,7 @@ class Variant:
     unwritten: tuple = ()  # keys for what llama.cpp lacks: its converter's file is given ours
     peer_differs: str = ""  # why llama.cpp is known not to compute what transformers does
     on_gpus: bool = False  # it has kernels that no other variant checks there
+    encoder: bool = False  # its results are its last hidden states, and it reads a sequence whole
     seed: int = 0
 
 
@@ -96,6 +97,11 @@ def fingerprint(array):
     """The shape, the norm, and a sum that any reordering of the elements would change by about the norm."""
     flat = array.astype(np.float64).ravel()
     return [list(array.shape), math.sqrt(flat @ flat), float(flat @ np.random.RandomState(0).normal(size=flat.size))]
+
+
+def sample(results):
+    """The columns that are stored: of logits, or of an encoder's states."""
+    return results[:, COLUMNS] if results.shape[1] == tiny.VOCAB else results[:, ::2]
 
 
 def error(logits, expected):

@@ -110,12 +110,13 @@ class Attention:
         norm_eps: float | None = None,
         window: int = 0,
         scale: float | None = None,
+        causal: bool = True,
     ) -> Attention:
         queries, keys = shape.heads * shape.size, shape.kv_heads * shape.size
         rows = {f"{layer}.attn_q": queries, f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
         qkv = Linears.load_fused(weights, f"{layer}.attn_qkv", rows, width)
         norms = [Norm.load(weights, f"{layer}.attn_{each}_norm", shape.size, norm_eps) for each in "qk" if norm_eps]
-        attend = Attender.load(weights, layer, shape, window, scale)
+        attend = Attender.load(weights, layer, shape, window, scale, causal=causal)
         return Attention(
             shape, qkv, tuple(norms), rotary, attend, Linear.load(weights, f"{layer}.attn_output", width, queries)
         )

@@ -37,4 +37,5 @@ def decoder(weights: Weights, width: int, eps: float, layers: Iterable[Layer]) -
         list(layers),
         lambda x: embedding.output(norm(x)),
         weights.states,
+        norm=norm,
     )
