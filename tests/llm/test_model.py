@@ -157,3 +157,14 @@ def test_bad_files_are_named(folder, tmp_path):
             gg.load(path, device="cpu")
     with pytest.raises(gg.NotFoundError, match=r"absent\.gguf' does not exist"):
         gg.load(tmp_path / "absent.gguf", device="cpu")
+
+
+def test_chat_hands_variables_to_the_template(tmp_path):
+    template = "{{ messages[0].content }}{% if enable_thinking is false %}!{% endif %}{{ suffix }}"
+    (tiny.build(tmp_path) / "chat_template.jinja").write_text(template)
+    messages = [{"role": "user", "content": "x"}]
+    with gg.load(tmp_path, device="cpu") as model:
+        options = [{}, {"enable_thinking": False}, {"enable_thinking": True, "suffix": "??"}]
+        assert [model.chat(messages, 0, **each).prompt_tokens for each in options] == [1, 2, 3]
+        with pytest.raises(gg.ArgumentError, match="temprature"):
+            model.chat(messages, temprature=0)

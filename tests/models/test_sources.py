@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import huggingface_hub
 import pytest
 from huggingface_hub import errors as hub_errors
-from support import tiny
+from support import tiny, variants
 
 from ggjit.errors import ArgumentError, FileError, NotFoundError, UnsupportedError
 from ggjit.models.sources import resolve
@@ -213,3 +213,23 @@ def test_hub_failures_give_one_line(hub, failure, error, message):
     with pytest.raises(error, match=f"owner/name.*{message}") as caught:
         resolve("owner/name")
     assert "\n" not in str(caught.value)
+
+
+def test_an_embedding_model_comes_with_its_pooling(hub):
+    variants.build(hub.remote, "bert")
+    hub.add("1_Pooling/config.json", "vocab.txt", "sentence_bert_config.json", "openvino/config.json")
+    tiny.write_json(hub.remote / "1_Pooling/config.json", {"pooling_mode": "cls"})
+    tiny.write_json(hub.remote / "modules.json", [{"type": "Transformer"}, {"type": "Pooling", "path": "1_Pooling"}])
+    for name in CHECKPOINT_FILES:  # as transformers leaves it in the cache
+        hub.hf_hub_download("owner/name", name, hub.commit, os.environ["HF_HUB_CACHE"])
+    folder = resolve("owner/name")
+    assert set(hub.fetched) == CHECKPOINT_FILES | {"modules.json", "1_Pooling/config.json"}
+    hub.failure = ConnectionError()
+    assert resolve("owner/name") == folder
+
+
+def test_an_encoder_without_pooling_works_offline(hub):
+    variants.build(hub.remote, "bert")
+    folder = resolve("owner/name")
+    hub.failure = ConnectionError()
+    assert resolve("owner/name") == folder

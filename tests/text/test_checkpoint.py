@@ -184,3 +184,21 @@ def test_no_tokenizer(tmp_path):
     assert convert(tmp_path, config={}) == {"tokenizer.ggml.model": "none"}
     with pytest.raises(NotFoundError, match="absent"):
         convert(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(("lowercase", "ids"), [(True, [1, 3, 4, 5, 2]), (False, [1, 6, 4, 5, 2])])
+def test_wordpiece(tmp_path, lowercase, ids):
+    tokens = ["[UNK]", "[CLS]", "[SEP]", "a", "##b", "b", "Á"]
+    wordpiece = {
+        "added_tokens": [{"id": token, "content": tokens[token], "special": True} for token in range(3)],
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": True,
+            "handle_chinese_chars": True,
+            "lowercase": lowercase,
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
+        "model": {"type": "WordPiece", "vocab": {text: token for token, text in enumerate(tokens)}},
+    }
+    assert Tokenizer(convert(tmp_path, tokenizer=wordpiece)).encode("Áb b") == ids

@@ -16,7 +16,7 @@ def load(weights: Weights) -> Network:
     width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
     shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_epsilon")
     positions = Positions.load(weights, width)
-    weights.require(".bias")
+    weights.require(".bias", ".attn_qkv.weight")
 
     def layer(name: str) -> DecoderLayer:
         return DecoderLayer(
