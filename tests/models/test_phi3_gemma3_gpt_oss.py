@@ -72,6 +72,12 @@ def test_which_layers_slide(tmp_path, changes, settings, slides):
     assert [state.window for state in states] == [21 * each for each in slides]
 
 
+def test_yarns_gain_from_mscale(tmp_path):
+    scaling = {**VARIANTS["gpt-oss"].config["rope_scaling"], "mscale": 2.0, "mscale_all_dim": 0.5}
+    metadata = checkpoint(tmp_path, "gpt-oss", rope_scaling=scaling).metadata
+    assert metadata["gpt-oss.rope.scaling.yarn_attn_factor"] == pytest.approx(1.277259 / 1.069315)
+
+
 def test_mxfp4_keeps_its_bits(tmp_path):
     tensors, raw = checkpoint(tmp_path, "gpt-oss-mxfp4").tensors, (tmp_path / "model.safetensors").read_bytes()
     start = 8 + int.from_bytes(raw[:8], "little")

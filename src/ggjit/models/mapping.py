@@ -164,6 +164,10 @@ def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, An
         ):
             if scaling.get(theirs) is not None:
                 settings[f"rope.scaling.yarn_{ours}"] = scaling.number(theirs)
+        if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+            step = 0.1 * math.log(max(scaling.number("factor"), 1))
+            gain = (1 + step * scaling.number("mscale")) / (1 + step * scaling.number("mscale_all_dim"))
+            settings.setdefault("rope.scaling.yarn_attn_factor", gain)
         if scaling.get("truncate") is not None:
             settings["rope.scaling.yarn_truncate"] = scaling.flag("truncate")
     return settings, {"rope_freqs.weight": _llama3_divisors(scaling, base, size)} if kind == "llama3" else {}
