@@ -81,6 +81,8 @@ def test_gpu_layers_choose_the_device(ggjit, paris, monkeypatch, flags, kinds, c
         (["MODEL", "-p", "a", "-ngl", 1], 1, "would split the model's 2 layers"),
         (["MODEL", "-p", "a", "--device", "abacus"], 1, "abacus"),
         (["MODEL", "-p", "a", "--quant", "q9"], 1, "'q9'"),
+        (["MODEL", "-p", "a", "-ctk", "q4_0"], 1, "f16 or q8_0"),
+        (["MODEL", "-p", "a", "--cache-type", "q8_0"], 1, "head size that 32 divides"),
         (["MODEL", "-p", "a", "--temp", "nan"], 1, "temperature"),
         (["MODEL", "-p", "caf\ud800"], 1, "U+D800"),
         (["MODEL", "--raw", "-p", ""], 1, "prompt is empty"),

@@ -3,8 +3,8 @@
 import numpy as np
 
 
-def logits(metadata, arrays, ids):
-    """(len(ids), vocab). `arrays` maps GGUF's tensor names to NumPy arrays, dequantized."""
+def logits(metadata, arrays, ids, kept=np.asarray):
+    """(len(ids), vocab). `arrays` maps GGUF's tensor names to NumPy arrays, dequantized. `kept` rounds k and v."""
     arrays = {name: np.asarray(array).astype(np.float64) for name, array in arrays.items()}
     heads, kv_heads = metadata["llama.attention.head_count"], metadata["llama.attention.head_count_kv"]
     size, count = metadata["llama.rope.dimension_count"], len(ids)
@@ -28,7 +28,7 @@ def logits(metadata, arrays, ids):
         h = norm(x, f"{block}.attn_norm")
         q, k = rope(linear(h, f"{block}.attn_q")), rope(linear(h, f"{block}.attn_k"))
         v = linear(h, f"{block}.attn_v").reshape(count, kv_heads, size)
-        k, v = (each.repeat(heads // kv_heads, axis=1) for each in (k, v))
+        k, v = (kept(each).repeat(heads // kv_heads, axis=1) for each in (k, v))
         scores = np.where(np.tri(count, dtype=bool), np.einsum("thd,shd->hts", q, k) / np.sqrt(size), -np.inf)
         shares = np.exp(scores - scores.max(-1, keepdims=True))
         mixed = np.einsum("hts,shd->thd", shares / shares.sum(-1, keepdims=True), v)

@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Argument, BadParameter, Option
 
 from ggjit.backends import get_device
-from ggjit.cli.options import Device, Quant
+from ggjit.cli.options import CacheType, Device, Quant
 from ggjit.errors import UnsupportedError
 from ggjit.llm import Model
-from ggjit.llm.model import MAX_THREADS
+from ggjit.llm.model import MAX_THREADS, cache_dtype
 from ggjit.llm.placement import best_gpu, model_device
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
@@ -54,15 +54,18 @@ class ModelOptions(SourceOptions):
             help='0 for the CPU; "all", or a count that covers every layer, for the GPU; -1 leaves it to --device.',
         ),
     ] = "-1"
+    cache_type: CacheType = "f16"
 
     def load(self) -> Model:
-        source, wanted = self.source, self._wanted_gpu_layers()
+        source, wanted, cache_type = self.source, self._wanted_gpu_layers(), cache_dtype(self.cache_type)
         name = "cpu" if self.device.lower() == "none" else self.device.lower()
         if name != "auto":
             get_device(name)  # a misspelt device should not cost a download
         file = open_model(source, self.quant)
         device = model_device(name if wanted is None else _device_for(wanted, name, file))
-        model = Model(file, device, max(self.threads, 0) or None, max(self.context, 0) or None, repack=True)
+        model = Model(
+            file, device, max(self.threads, 0) or None, max(self.context, 0) or None, repack=True, cache_type=cache_type
+        )
         if model.context > model.trained_context:
             warnings.warn(f"the model was trained on {model.trained_context:,} tokens, fewer than -c", stacklevel=1)
         return model

@@ -14,6 +14,10 @@ Quant = Annotated[
     str | None,
     Option("--quant", metavar="TYPE", help="Convert the weights to a type such as q4_k_m, q4_0, q8_0 or f16."),
 ]
+CacheType = Annotated[
+    str,
+    Option("--cache-type", "-ctk", metavar="TYPE", help="Keep keys and values as f16, or as q8_0 in half the memory."),
+]
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

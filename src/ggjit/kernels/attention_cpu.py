@@ -2,17 +2,26 @@
 
 A task is one split of one token's keys, for a group of query heads with one key head. It takes the keys a stretch at a
 time: scores, then their exponentials, then the weighted values, with a running maximum between stretches.
+
+Adjacent tokens of a prompt that see the same pages form a party, and the first one's task does the work of all: a page
+is then fetched once for them, and their heads fill the registers. Each sum has the same terms in the same order either
+way, so a token's bits do not depend on its company.
 """
 
+import math
+from collections.abc import Callable, Iterator
+
 from ggjit import lang
-from ggjit.kernels.grid import alone
+from ggjit.kernels.grid import alone, has_workgroups
 from ggjit.kernels.online import Softmax
 from ggjit.kernels.operands import LOWEST
-from ggjit.kernels.paging import PAGE, Attention, Pages, key_at, value_at
-from ggjit.lang import F32, Value
+from ggjit.kernels.paging import BLOCK, KEY, PAGE, VALUE, Attention, Heads, Pages, Sight
+from ggjit.lang import F32, I32, Value
 
 STRETCH = 8  # pages
 KEYS = STRETCH * PAGE
+TILE = 4  # rows whose sums are in registers together
+RESIDENT = 2048  # f32s of queries, or of sums, that leave the first-level cache room for a page
 
 
 def attend(problem: Attention) -> None:
@@ -20,96 +29,180 @@ def attend(problem: Attention) -> None:
         pages, sight = problem.pages(token)
         used, first_page, end_page = sight.split(split, problem.heads.splits)
         with lang.when(used):
-            task = _Task(problem, pages, team)
-            task.begin(token)
-            with lang.loop(first_page, end_page, STRETCH) as start:
-                stop = lang.minimum(start + STRETCH, end_page)
-                seen = lang.minimum(stop * PAGE, sight.last + 1) - start * PAGE
-                behind = sight.first - start * PAGE  # slots that the window has left, if positive
-                with lang.loop(start, stop) as number:
-                    task.score(pages[number], pages[lang.minimum(number + 1, end_page - 1)], (number - start) * PAGE)
-                with lang.loop(task.group) as row:
-                    task.soften(row, behind, seen)
-                task.add_values(start, behind, seen)
-            task.store(split, token)
+            party = _Party(problem, token, pages, sight)
+            with lang.when(party.count > 0):
+                task = _Task(problem, party, team)
+                task.begin(token)
+                with lang.loop(first_page, end_page, STRETCH) as start:
+                    stop = lang.minimum(start + STRETCH, end_page)
+                    with lang.loop(start, stop) as number:
+                        following = pages[lang.minimum(number + 1, end_page - 1)]
+                        task.score(pages[number], following, (number - start) * PAGE)
+                    task.soften(start * PAGE, stop * PAGE)
+                    with lang.loop(start, stop) as number:
+                        task.add_values(pages[number], number * PAGE, (number - start) * PAGE)
+                task.store(split, token)
+
+
+def _party_size(heads: Heads) -> int:
+    """Its rows make whole tiles."""
+    if has_workgroups():
+        return 1
+    fitting = (size for size in (1, 2, 4) if size * heads.group * heads.size <= RESIDENT)
+    return max([TILE // math.gcd(TILE, heads.group), *fitting])
+
+
+class _Party:
+    """The tokens that a token's task works for: none, itself, or `size` from itself on."""
+
+    def __init__(self, problem: Attention, token: Value, pages: Pages, sight: Sight) -> None:
+        self.size = size = _party_size(problem.heads)
+        self.firsts, self.lasts = (lang.array(token.type, size) for _ in range(2))
+        rank = pages.position % size
+        together = lang.Var(lang.index(0))
+        if size > 1:
+            with lang.when((token >= rank) & (token - rank + size <= problem.q.shape[0])), lang.rolled(size) as member:
+                its_pages, its = problem.pages(token - rank + member)
+                follows = its_pages.sequence.eq(pages.sequence) & its_pages.position.eq(pages.position - rank + member)
+                together.value += lang.select(follows & its.has_pages_of(sight), lang.index(1), 0)
+                self.firsts[member], self.lasts[member] = its.first, its.last
+        self.firsts[0], self.lasts[0] = sight.first, sight.last
+        self.count = lang.select(together.value.eq(size), lang.select(rank.eq(0), lang.index(size), 0), 1)
 
 
 class _Task:
-    """Its arrays have a row for each query head."""
+    """Its arrays have a row for each query head of each token."""
 
-    def __init__(self, problem: Attention, pages: Pages, team: Value) -> None:
-        self.problem, self.cache, self.pages = problem, problem.cache, pages
+    def __init__(self, problem: Attention, party: _Party, team: Value) -> None:
+        self.problem, self.cache, self.party = problem, problem.cache, party
         self.head, self.first_query = team // problem.heads.groups, team * problem.heads.group
         self.size, self.group, self.lanes = problem.heads.size, problem.heads.group, lang.capabilities().lanes
-        self.queries, self.sums = (lang.array(F32, self.group * self.size) for _ in range(2))
-        self.softmax = Softmax(self.group, KEYS)
+        self.queries, self.sums = (lang.array(F32, party.size * self.group * self.size) for _ in range(2))
+        self.softmax, self.rows = Softmax(party.size * self.group, KEYS), party.count * self.group
 
-    def tiles(self) -> list[tuple[range, int]]:
-        """Runs of query heads, each with as many lanes as leave registers for its operands."""
-        runs = [range(first, min(first + 4, self.group)) for first in range(0, self.group, 4)]
-        vectors = [(lang.capabilities().registers - 2) // (len(rows) + 1) for rows in runs]
-        return [(rows, self.lanes << most.bit_length() - 1) for rows, most in zip(runs, vectors, strict=True)]
+    def tiles(self, first: Value, count: Value) -> Iterator[tuple[list[Value], int]]:
+        """Runs of the rows of one token or of all, each with as many lanes as leave registers for its operands."""
+
+        def tile(start: Value, rows: int) -> tuple[list[Value], int]:
+            vectors = (lang.capabilities().registers - 2) // (rows + 1)
+            return [start + row for row in range(rows)], self.lanes << vectors.bit_length() - 1
+
+        if self.party.size * self.group >= TILE:
+            with lang.loop(count // TILE) as number:
+                yield tile(first + number * TILE, TILE)
+        if rest := self.group % TILE:
+            with lang.when(count.eq(self.group)):
+                yield tile(first + (self.group - rest), rest)
 
     def begin(self, token: Value) -> None:
-        with lang.loop(self.group) as row:
+        with lang.loop(self.rows) as row:
 
             def keep(d: Value, x: Value) -> None:
                 self.queries[d + row * self.size] = x * self.problem.scale
                 self.sums[d + row * self.size] = lang.const(0.0, F32)
 
-            lang.strips(0, self.size, self.lanes, self.problem.q.row((token, self.first_query + row)).f32, keep)
+            query = self.problem.q.row((token + row // self.group, self.first_query + row % self.group))
+            lang.strips(0, self.size, self.lanes, query.f32, keep)
             self.softmax.begin(row, LOWEST)
 
     def score(self, page: Value, following: Value, at: Value) -> None:
-        for rows, width in self.tiles():
-            width = min(width, PAGE)
+        cache, scores = self.cache, self.softmax.scores
+        for rows, most in self.tiles(lang.index(0), self.rows):
+            width = min(most, PAGE)
             for slot in range(0, PAGE, width):
-                totals = [lang.Var(lang.const(0.0, F32.vector(width))) for _ in rows]
-                with lang.loop(self.size) as d:
-                    # A dimension's keys fill a cache line, so this loop can fetch a page at the pace that it reads one.
-                    if rows.start == 0 and slot == 0:
-                        self.problem.prefetch(key_at(following, self.head, 0, d))
-                    if rows.start == 0 and slot == PAGE - width:
-                        self.problem.prefetch(value_at(page, self.head, 0, d * PAGE, self.size))
-                    keys = self.cache[key_at(page, self.head, lang.ramp(slot, width), d)]
+                slots = lang.ramp(slot, width)
+                with lang.loop(0, self.size, cache.run) as first:
+                    totals = [lang.Var(lang.const(0.0, F32.vector(width))) for _ in rows]
+                    with lang.loop(first, first + cache.run) as d:
+                        # This loop fetches the page's values, and the next one's keys, at the pace that it reads.
+                        if slot == 0:
+                            cache.prefetch(following, self.head, KEY, d)
+                        if slot == PAGE - width:
+                            cache.prefetch(page, self.head, VALUE, d)
+                        keys = cache.element(page, self.head, KEY, slots, d)
+                        for row, total in zip(rows, totals, strict=True):
+                            total.value = lang.fma(self.queries[d + row * self.size], keys, total.value)
                     for row, total in zip(rows, totals, strict=True):
-                        total.value = lang.fma(self.queries[d + row * self.size], keys, total.value)
-                for row, total in zip(rows, totals, strict=True):
-                    self.softmax.scores[lang.ramp(at + (row * KEYS + slot), width)] = total.value
+                        place, score = slots + (at + row * KEYS), total.value
+                        if cache.quantized:
+                            earlier = lang.select(first > 0, scores[place], 0.0)
+                            score = lang.fma(score, cache.scale(page, self.head, KEY, slots, first), earlier)
+                        scores[place] = score
 
-    def soften(self, row: Value, behind: Value, seen: Value) -> None:
+    def soften(self, start: Value, stop: Value) -> None:
+        """Turns the scores of these positions into weights, and shrinks the sums so far to match."""
         softmax, lanes = self.softmax, self.lanes
-        last = (seen - 1) // lanes * lanes  # the last vector may reach into slots that this token must not see
-        ahead = lang.const(range(lanes), lang.I32) >= (seen - last).cast(lang.I32)
-        softmax.scores[softmax.at(row, last)] = lang.select(ahead, LOWEST, softmax.scores[softmax.at(row, last)])
-        with lang.loop(0, behind, lanes) as key:
-            gone = lang.const(range(lanes), lang.I32) < (behind - key).cast(lang.I32)
-            softmax.scores[softmax.at(row, key)] = lang.select(gone, LOWEST, softmax.scores[softmax.at(row, key)])
-        softmax.add(row, seen)
+        with lang.loop(self.rows) as row:
+            behind = self.party.firsts[row // self.group] - start
+            seen = lang.minimum(stop, self.party.lasts[row // self.group] + 1) - start
 
-    def add_values(self, start: Value, behind: Value, seen: Value) -> None:
-        for rows, width in self.tiles():
-            whole = self.size // width * width
-            for begin, end, step in ((0, whole, width), (whole, self.size, self.size - whole)):
-                if begin < end:
-                    with lang.loop(begin, end, step) as d:
-                        self._add_tile(rows, lang.ramp(d, step), start, behind, seen)
+            def hide(key: Value, hidden: Callable[[Value], Value]) -> None:
+                place = softmax.at(row, key)
+                softmax.scores[place] = lang.select(
+                    hidden(lang.const(range(lanes), I32)), LOWEST, softmax.scores[place]
+                )
 
-    def _add_tile(self, rows: range, dims: Value, start: Value, behind: Value, seen: Value) -> None:
-        totals = [lang.Var(self.sums[dims + row * self.size] * self.softmax.shrinks[row]) for row in rows]
-        with lang.loop(0, seen, PAGE) as key:
-            page = self.pages[start + key // PAGE]
-            with lang.loop(lang.maximum(behind - key, 0), lang.minimum(seen - key, PAGE)) as slot:
-                values = self.cache[value_at(page, self.head, slot, dims, self.size)]
-                for row, total in zip(rows, totals, strict=True):
-                    total.value = lang.fma(self.softmax.scores[key + slot + row * KEYS], values, total.value)
+            last = (seen - 1) // lanes * lanes  # the last vector may reach into slots that this token must not see
+            hide(last, lambda lane: lane >= (seen - last).cast(I32))
+            with lang.loop(0, behind, lanes) as key:
+                hide(key, lambda lane: lane < (behind - key).cast(I32))
+            softmax.add(row, seen)
+            base, shrink = row * self.size, softmax.shrinks[row]
+            lang.strips(base, base + self.size, lanes, lambda d: self.sums[d] * shrink, self.sums.__setitem__)
+
+    def add_values(self, page: Value, position: Value, at: Value) -> None:
+        """A page that some token sees only a part of is taken by each token alone."""
+        party, whole = self.party, lang.Var(lang.index(1))
+        with lang.loop(party.count) as member:
+            partly = (party.firsts[member] > position) | (party.lasts[member] < position + (PAGE - 1))
+            whole.value = lang.select(partly, 0, whole.value)
+        jointly = whole.value > 0
+        with lang.loop(lang.select(jointly, 1, party.count)) as member:
+            first, last = party.firsts[member] - position, party.lasts[member] - position
+            slots = lang.maximum(first, 0), lang.minimum(last + 1, PAGE)
+            for rows, width in self.tiles(member * self.group, lang.select(jointly, self.rows, self.group)):
+                (self._add_codes if self.cache.quantized else self._add_floats)(page, at, slots, rows, width)
+
+    def _add_floats(self, page: Value, at: Value, slots: tuple[Value, Value], rows: list[Value], width: int) -> None:
+        whole, starts = self.size // width * width, [at + row * KEYS for row in rows]
+        for begin, end, step in ((0, whole, width), (whole, self.size, self.size - whole)):
+            if begin < end:
+                with lang.loop(begin, end, step) as d:
+                    self._add_tile(page, slots, rows, lang.ramp(d, step), self.softmax.scores, starts)
+
+    def _add_codes(self, page: Value, at: Value, slots: tuple[Value, Value], rows: list[Value], width: int) -> None:
+        """The scales go into the weights, which are fewer than the values."""
+        weights, starts = lang.array(F32, len(rows) * PAGE), [lang.index(n * PAGE) for n in range(len(rows))]
+        with lang.loop(0, self.size, BLOCK) as first:
+            with lang.loop(0, PAGE, self.lanes) as slot:
+                some = lang.ramp(slot, self.lanes)
+                scales = self.cache.scale(page, self.head, VALUE, some, first)
+                for row, start in zip(rows, starts, strict=True):
+                    weights[some + start] = self.softmax.scores[some + (at + row * KEYS)] * scales
+            with lang.loop(first, first + BLOCK, min(width, BLOCK)) as d:
+                self._add_tile(page, slots, rows, lang.ramp(d, min(width, BLOCK)), weights, starts)
+
+    def _add_tile(
+        self,
+        page: Value,
+        slots: tuple[Value, Value],
+        rows: list[Value],
+        dims: Value,
+        weights: lang.Array,
+        starts: list[Value],
+    ) -> None:
+        totals = [lang.Var(self.sums[dims + row * self.size]) for row in rows]
+        with lang.loop(*slots) as slot:
+            values = self.cache.element(page, self.head, VALUE, slot, dims)
+            for start, total in zip(starts, totals, strict=True):
+                total.value = lang.fma(weights[start + slot], values, total.value)
         for row, total in zip(rows, totals, strict=True):
             self.sums[dims + row * self.size] = total.value
 
     def store(self, split: Value, token: Value) -> None:
         out, size = self.problem.out, self.size
-        with lang.loop(self.group) as row:
-            at = (split, token, self.first_query + row)
+        with lang.loop(self.rows) as row:
+            at = (split, token + row // self.group, self.first_query + row % self.group)
             lang.strips(
                 0, size, self.lanes, lambda d: self.sums[d + row * size], lambda d, x: out.__setitem__((*at, d), x)
             )

@@ -5,24 +5,34 @@ keys, which they score, and then dimensions, which they sum; the weights pass be
 """
 
 from ggjit import lang
-from ggjit.kernels.grid import count, unravel, workgroup_size
+from ggjit.kernels.grid import count, unravel
 from ggjit.kernels.operands import LOWEST
-from ggjit.kernels.paging import PAGE, Attention, Heads, key_at, value_at
-from ggjit.lang import F32
+from ggjit.kernels.paging import KEY, MOST_HEADS, PAGE, VALUE, Attention, Heads
+from ggjit.lang import F32, Capabilities, Value
 
 
-def _threads(heads: Heads) -> int:
-    return workgroup_size(64 if heads.size <= 64 else 128)
+def _threads(size: int, caps: Capabilities) -> int:
+    return min(64 if size <= 64 else 128, caps.workgroup)
+
+
+def _room(size: int, caps: Capabilities) -> int:
+    """How many heads' queries, weights and reductions fit in shared memory."""
+    threads = _threads(size, caps)
+    return (caps.shared_bytes - 8 * threads) // (4 * (size + 3 * threads)) if threads >= PAGE else 0
+
+
+def most_heads(size: int, caps: Capabilities) -> int:
+    """For one task. Fewer heads in a workgroup are far better than no workgroups."""
+    return room if 0 < (room := _room(size, caps)) < MOST_HEADS else MOST_HEADS
 
 
 def suits(heads: Heads) -> bool:
-    threads = _threads(heads)
-    shared = 4 * heads.group * (heads.size + 3 * threads) + 8 * threads  # queries, weights, and room for reductions
-    return threads >= PAGE and shared <= lang.capabilities().shared_bytes
+    return heads.group <= _room(heads.size, lang.capabilities())
 
 
 def attend(problem: Attention) -> None:
-    size, rows, threads, cache = problem.heads.size, range(problem.heads.group), _threads(problem.heads), problem.cache
+    size, rows, cache = problem.heads.size, range(problem.heads.group), problem.cache
+    threads = _threads(size, lang.capabilities())
     team, split, token = unravel(lang.tasks(count(problem.grid), threads), problem.grid)
     head, me, (pages, sight) = team // problem.heads.groups, lang.thread(), problem.pages(token)
     used, first_page, end_page = sight.split(split, problem.heads.splits)
@@ -34,6 +44,10 @@ def attend(problem: Attention) -> None:
     # An unused split runs its loops no times: some drivers mishandle a barrier inside a branch.
     end = lang.select(used, lang.minimum(end_page * PAGE, sight.last + 1), 0)
 
+    def value_at(page: Value, slot: Value, d: Value) -> Value:
+        element = cache.element(page, head, VALUE, slot, d)
+        return element * cache.scale(page, head, VALUE, slot, d) if cache.quantized else element
+
     with lang.loop(lang.select(used, len(rows), 0)) as number:
         query = problem.q.row((token, team * len(rows) + number))
         with lang.loop(me, size, threads) as d:
@@ -42,10 +56,13 @@ def attend(problem: Attention) -> None:
         lang.barrier()
         key, scores = lang.clamp(start + me, sight.first, end - 1), [lang.Var(zero) for _ in rows]
         page = pages[key // PAGE]
-        with lang.loop(size) as d:
-            element = cache[key_at(page, head, key % PAGE, d)]
-            for row in rows:
-                scores[row].value = lang.fma(queries[d + row * size], element, scores[row].value)
+        with lang.loop(0, size, cache.run) as first:
+            scale = cache.scale(page, head, KEY, key % PAGE, first) if cache.quantized else None
+            with lang.loop(first, first + cache.run) as d:
+                element = cache.element(page, head, KEY, key % PAGE, d)
+                element = element if scale is None else element * scale
+                for row in rows:
+                    scores[row].value = lang.fma(queries[d + row * size], element, scores[row].value)
         for row in rows:
             peak = lang.maximum(lang.across_threads(scores[row].value, lang.maximum), peaks[row].value)
             weights[me + row * threads] = lang.exp(scores[row].value - peak)
@@ -57,7 +74,7 @@ def attend(problem: Attention) -> None:
         with lang.loop(0, seen, PAGE) as first:
             page = pages[(start + first) // PAGE]
             with lang.loop(lang.maximum(sight.first - start - first, 0), lang.minimum(seen - first, PAGE)) as slot:
-                values = [cache[value_at(page, head, slot, lang.minimum(d, size - 1), size)] for d in dims]
+                values = [value_at(page, slot, lang.minimum(d, size - 1)) for d in dims]
                 for row in rows:
                     weight = weights[first + slot + row * threads]
                     totals[row].value += weight

@@ -21,8 +21,8 @@ def has_outer_product(caps: Capabilities) -> bool:
     return caps.lanes > 1
 
 
-def attention_splits(caps: Capabilities) -> int:
-    return 4 if caps.lanes > 1 else 8
+def attention_heads(caps: Capabilities, size: int, per_key_head: int) -> Heads:
+    return Heads.of(size, per_key_head, 4 if caps.lanes > 1 else 8, attention_gpu.most_heads(size, caps))
 
 
 def packed_product(*sources: Source) -> None:

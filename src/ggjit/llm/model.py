@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends import Device
+from ggjit.dtypes import F16, DType
 from ggjit.errors import ArgumentError, ContextError, OutOfMemoryError, RangeError, UnsupportedError
 from ggjit.llm.engine import Engine
 from ggjit.llm.placement import model_device
@@ -24,6 +25,7 @@ from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
 from ggjit.models.forward import Forward, load_network
 from ggjit.models.pooling import Pooling
+from ggjit.ops.paged import CACHE_TYPES
 from ggjit.text import Tokenizer
 
 MAX_THREADS = 1024
@@ -80,26 +82,42 @@ def load(
     context: int | None = None,
     *,
     repack: bool = True,
+    cache_type: str = "f16",
 ) -> Model:
     """Loads a .gguf file, a Hugging Face folder, "owner/name" or "owner/name-GGUF:Q4_0".
 
     `quant` converts the weights as they load. `context` is how many tokens a sequence may hold, by default the trained
     length; cache memory is taken only as it fills. With `repack=False` the CPU reads weights straight from the file,
-    which is slower but works for models larger than memory.
+    which is slower but works for models larger than memory. `cache_type="q8_0"` keeps keys and values in 8.5 bits
+    each, not 16.
     """
     if threads is not None:
         check_number("threads", threads, 1, MAX_THREADS, whole=True)
     if context is not None:
         check_number("context", context, 1, whole=True)
-    target = model_device(device)
-    return Model(open_model(source, quant), target, threads and int(threads), context and int(context), repack)
+    target, kept_as = model_device(device), cache_dtype(cache_type)
+    return Model(open_model(source, quant), target, threads and int(threads), context and int(context), repack, kept_as)
+
+
+def cache_dtype(name: str) -> DType:
+    if not isinstance(name, str) or name.lower() not in CACHE_TYPES:
+        raise ArgumentError(f"the cache type must be {' or '.join(CACHE_TYPES)}, not {name!r}")
+    return CACHE_TYPES[name.lower()]
 
 
 class Model:
     """Made by `load`. Threads may share one: their passes take turns."""
 
-    def __init__(self, file: ModelFile, device: Device, threads: int | None, context: int | None, repack: bool) -> None:
-        network, self.trained_context = load_network(file, device, repack, context)
+    def __init__(
+        self,
+        file: ModelFile,
+        device: Device,
+        threads: int | None,
+        context: int | None,
+        repack: bool,
+        cache_type: DType = F16,
+    ) -> None:
+        network, self.trained_context = load_network(file, device, repack, context, cache_type)
         self._engine = Engine(Forward(network, device, threads))
         self._embedder = self._engine if network.whole else None
         if network.norm and file.metadata.get(f"{file.metadata['general.architecture']}.pooling_type"):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggjit import dtypes
-from ggjit.errors import RangeError, ShapeError
+from ggjit.dtypes import DType
+from ggjit.errors import RangeError, ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule, Size
 from ggjit.graph.dims import quotient
 from ggjit.kernels import paging, schedules
@@ -26,6 +27,8 @@ from ggjit.ops.define import (
 from ggjit.ops.moves import cont
 
 CACHE_WRITE = Schedule("cache_write", paging.write, in_place=True)
+Q8_0 = dtypes.dtype("q8_0")
+CACHE_TYPES = {each.name: each for each in (dtypes.F16, Q8_0)}
 NO_WINDOW = (1 << 31) - 1  # longer than any sequence, and within every device's indices
 
 
@@ -48,13 +51,27 @@ class Paging:
 
 
 def page_shape(kv_heads: int, size: int) -> tuple[int, ...]:
-    """A cache is any number of these."""
+    """A cache of floats is any number of these."""
     return kv_heads, 2, PAGE * size
+
+
+def page_layout(kv_heads: int, size: int, cache_type: DType) -> tuple[tuple[int, ...], DType]:
+    """The shape of a page, and the type of the tensor of pages, that hold keys and values in `cache_type`."""
+    if cache_type != Q8_0:
+        return page_shape(kv_heads, size), cache_type
+    if size % paging.BLOCK:
+        raise UnsupportedError(f"a q8_0 cache needs a head size that {paging.BLOCK} divides, not {size}; use f16")
+    return (kv_heads, 2, cache_type.nbytes(PAGE * size) // paging.CODED.size), paging.CODED
+
+
+def _fits(cache: Tensor, kv_heads: int, size: int) -> bool:
+    cache_type = Q8_0 if cache.dtype == paging.CODED else cache.dtype
+    return cache.shape[1:] == page_layout(kv_heads, size, cache_type)[0] and bool(cache.size)
 
 
 def cache_write(cache: Tensor, k: Tensor, v: Tensor, where: Paging) -> Tensor:
     """The cache with (T, kv_heads, D) keys and values stored at their tokens' places."""
-    if k.ndim != 3 or k.shape != v.shape or cache.shape[1:] != page_shape(*k.shape[1:]) or not cache.size:
+    if k.ndim != 3 or k.shape != v.shape or not _fits(cache, *k.shape[1:]):
         raise ShapeError(f"keys {k.shape} and values {v.shape} do not fit a cache of shape {cache.shape}")
     return overwrite(CACHE_WRITE, cont(cache), [(k, Read.ROW), (v, Read.ROW)], where.indices(k.shape[0]))
 
@@ -77,7 +94,7 @@ def paged_attention(
     """
     tokens, heads, size = q.shape
     group = quotient(heads, cache.shape[1])
-    if not isinstance(group, int) or cache.shape[1:] != page_shape(cache.shape[1], size) or not cache.size:
+    if not isinstance(group, int) or not _fits(cache, cache.shape[1], size):
         raise ShapeError(f"queries {q.shape} do not fit a cache of shape {cache.shape}")
     if sinks is not None and sinks.shape != (heads,):
         raise ShapeError(f"attention: sinks {sinks.shape} do not fit {heads} heads")
@@ -88,9 +105,9 @@ def paged_attention(
     ahead, logits = () if limits is None else (limits,), () if sinks is None else (sinks,)
     check_indices("attention", *ahead)
     window, sunk = min(window or NO_WINDOW, NO_WINDOW), len(logits)
-    splits = schedules.attention_splits(q._ref.node.device.caps)
-    attend = Schedule("attention", schedules.attend, (("heads", paging.Heads.of(size, group, splits)),))
-    inputs, shape = [(q, Read.ROW), (cache, Read.STORED)], (splits, tokens, heads, size + paging.TAIL)
+    shared = schedules.attention_heads(q._ref.node.device.caps, size, group)
+    attend = Schedule("attention", schedules.attend, (("heads", shared),))
+    inputs, shape = [(q, Read.ROW), (cont(cache), Read.STORED)], (shared.splits, tokens, heads, size + paging.TAIL)
     indices = [*where.indices(tokens), *ahead]
     partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)
 
@@ -99,6 +116,5 @@ def paged_attention(
 
     # With the heads side by side, the merge fuses into the product that follows.
     flat, places = (tokens, heads * size), [where.positions, *ahead]
-    return index_map("merge", merge, flat, dtypes.F32, partial, *logits, indices=places, scalars=[window]).reshape(
-        q.shape
-    )
+    merged = index_map("merge", merge, flat, dtypes.F32, partial, *logits, indices=places, scalars=[window])
+    return merged.reshape(q.shape)

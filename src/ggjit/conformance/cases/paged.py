@@ -9,7 +9,7 @@ from ggjit.conformance.formats import Array, rounded
 from ggjit.conformance.inputs import Input, cycled, indices, normal
 from ggjit.errors import RangeError
 from ggjit.ops import Tensor
-from ggjit.ops.paged import Paging, cache_write, page_shape, paged_attention
+from ggjit.ops.paged import Q8_0, Paging, cache_write, page_layout, page_shape, paged_attention
 
 PAGE = page_shape(1, 1)[-1]
 
@@ -25,10 +25,34 @@ def _attend(
     return paged_attention(q, cache, where, scale, window=window, sinks=sinks, limits=limits)
 
 
+def _stored(x: Array, cache: Array) -> Array:
+    if cache.dtype.kind == "f":
+        return rounded(x, "f16")
+    blocks = x.reshape(len(x), -1, 32)
+    scales = np.abs(blocks).max(-1, keepdims=True) / 127
+    return (np.rint(blocks / scales) * rounded(scales, "f16")).reshape(x.shape)
+
+
+def _clear_of_ties(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Numbers whose Q8_0 codes and scales do not hang on the last bit of a quotient."""
+    codes = random.integers(-126, 127, (int(np.prod(shape)) // 32, 32)) + random.uniform(-0.45, 0.45, (1, 32))
+    codes[np.arange(len(codes)), random.integers(0, 32, len(codes))] = random.choice([-127, 127], len(codes))
+    scales = rounded(random.uniform(0.004, 0.03, (len(codes), 1)), "f16") * (1 + 2.0**-13)
+    return (codes * scales).reshape(shape)
+
+
+def _quantized(inputs: Sequence[Input]) -> list[Input]:
+    """A batch with a Q8_0 cache, whose unwritten scales are NaN."""
+    q, k, _, cache, *rest = inputs
+    page, dtype = page_layout(*k.shape[1:], Q8_0)
+    k = Input(k.shape, fill=_clear_of_ties)
+    return [q, k, k, Input((cache.shape[0], *page), dtype.name, fill=cycled([-1])), *rest]
+
+
 def _attended(
-    q: Array, k: Array, v: Array, _cache: Array, _table: Array, *places: Array, scale: float, window: int = 0
+    q: Array, k: Array, v: Array, cache: Array, _table: Array, *places: Array, scale: float, window: int = 0
 ) -> Near:
-    k, v = (rounded(each, "f16").repeat(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    k, v = (_stored(each, cache).repeat(q.shape[1] // k.shape[1], 1) for each in (k, v))
     result, slack = np.zeros_like(q), np.zeros_like(q)
     for token, (position, sequence) in enumerate(zip(places[2], places[3], strict=True)):
         first, last = position - window + 1 if window else 0, places[6][token] if len(places) > 6 else position
@@ -88,8 +112,10 @@ def cases() -> Iterator[Case]:
         window: int = 0,
         ahead: int = 0,
         sinks: bool = False,
+        q8_0: bool = False,
     ) -> Case:
         inputs = _batch(heads, sequences, sharpness, window, ahead, sinks)
+        inputs = _quantized(inputs) if q8_0 else inputs
         return computed("FLASH_ATTN_EXT", level, _attend, _attended, *inputs, scale=heads[2] ** -0.5, window=window)
 
     yield case(TINY, (2, 1, 16), (1, 1), (35, 2))
@@ -100,7 +126,7 @@ def cases() -> Iterator[Case]:
         (FULL, (2, 2, 128)),
         (FULL, (8, 1, 80)),
         (FULL, (10, 2, 22)),
-        (FULL, (4, 1, 256)),
+        (FULL, (8, 1, 256)),
         (FULL, (40, 2, 16)),  # more query heads for each key head than one task takes
     ):
         yield case(level, heads, (70, 70))
@@ -114,6 +140,9 @@ def cases() -> Iterator[Case]:
     yield case(QUICK, (2, 1, 16), (50, 50), (300, 5), window=20, ahead=19, sinks=True)
     yield case(QUICK, (2, 1, 16), (200, 200), (3, 3), ahead=1000, sinks=True)
     yield case(FULL, (9, 3, 64), (5, 5), (700, 2), window=128, sinks=True)
+    for level, heads in ((QUICK, (6, 2, 64)), (FULL, (2, 2, 32)), (FULL, (8, 1, 256))):
+        yield case(level, heads, (70, 70), (1, 1), (1100, 6), q8_0=True)
+        yield case(level, heads, (70, 70), (400, 9), window=45, q8_0=True)
 
     def as_in_a_model(*tensors: Tensor, scale: float) -> Tensor:
         return specialized(_attend, 0, 7, 8)(*tensors, scale=scale)

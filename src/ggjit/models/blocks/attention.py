@@ -12,7 +12,7 @@ from ggjit.models.mapping import MAX_HEAD_SIZE, Config
 from ggjit.models.network import Batch
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
-from ggjit.ops.paged import NO_WINDOW, cache_write, page_shape, paged_attention
+from ggjit.ops.paged import NO_WINDOW, cache_write, page_layout, paged_attention
 from ggjit.ops.ragged import last_positions
 
 # Attention's code is unrolled over the query heads that share a key head, so these bound its time to compile. Falcon's
@@ -68,8 +68,8 @@ class Attender:
         Unless `causal`, it sees as far ahead as behind, so a sequence must be read whole in one pass.
         """
         window = window if window < weights.context else 0
-        pages = page_shape(shape.kv_heads, shape.size)
-        state = weights.declare(State(layer, "window" if window else "pages", pages, weights.cache_type, window))
+        page, dtype = page_layout(shape.kv_heads, shape.size, weights.cache_type)
+        state = weights.declare(State(layer, "window" if window else "pages", page, dtype, window))
         name = f"{layer}.attn_sinks.weight"
         sinks = weights.vector(name, shape.heads) if name in weights else None
         return Attender(state, shape.size**-0.5 if scale is None else scale, sinks, causal)
