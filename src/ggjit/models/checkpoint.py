@@ -86,7 +86,7 @@ def read_checkpoint(folder: Path) -> ModelFile:
         "general.type": "model",
         "general.name": _model_name(folder),
         **{f"{mapping.architecture}.{key}": value for key, value in settings.items()},
-        **tokenizer_metadata(folder, translation.settings["vocab_size"]),
+        **tokenizer_metadata(folder, translation.settings["vocab_size"], mapping.gemma4_tokenizer),
     }
     return ModelFile(metadata, LazyTensors(makers))
 

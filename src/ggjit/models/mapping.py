@@ -109,6 +109,7 @@ class CheckpointMapping:
     classes: Mapping[str, str]  # transformers' class names, each with its model_type
     translate: Callable[[Config], Translation]
     quant_methods: tuple[str, ...] = ()  # of a quantization_config, whose tensors `translate` accounts for
+    gemma4_tokenizer: bool = False  # the kind that its BPE over characters is in GGUF, in place of SentencePiece
 
 
 def linear(

@@ -178,4 +178,4 @@ def _residual(part: str, source: str, width: int) -> list[Weight]:
     ]
 
 
-CHECKPOINT = CheckpointMapping("zaya1", {"ZayaForCausalLM": "zaya"}, _translate)
+CHECKPOINT = CheckpointMapping("zaya1", {"ZayaForCausalLM": "zaya"}, _translate, gemma4_tokenizer=True)

@@ -40,8 +40,11 @@ class _Table:
     scores: list[float]
 
 
-def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, Any]:
-    """The `tokenizer.*` keys for the checkpoint in `folder`, with the vocabulary padded to `vocab_size`."""
+def tokenizer_metadata(folder: Path, vocab_size: int, gemma4: bool = False) -> dict[str, Any]:
+    """The `tokenizer.*` keys for the checkpoint in `folder`, with the vocabulary padded to `vocab_size`.
+
+    Nothing in the files tells the `gemma4` kind from SentencePiece, so the architecture says which it has.
+    """
     folder = Path(folder)
     if not folder.is_dir():
         raise NotFoundError(f"there is no folder {folder}")
@@ -53,7 +56,7 @@ def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, Any]:
     try:
         spec = _read_json(folder / "tokenizer.json")
         config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
-        keys, table = _read_tokens(folder, spec, config, vocab_size)
+        keys, table = _read_tokens(folder, spec, config, vocab_size, gemma4)
         keys |= _special_ids(folder, spec, config, table, keys["model"])
         return {PREFIX + key: value for key, value in keys.items()} | _chat_templates(folder, config)
     except Error:
@@ -63,7 +66,7 @@ def tokenizer_metadata(folder: Path, vocab_size: int) -> dict[str, Any]:
         raise FormatError(f"the tokenizer files in {folder} are malformed: {error!r}") from error
 
 
-def _read_tokens(folder: Path, spec: Json, config: Json, size: int) -> tuple[dict[str, Any], _Table]:
+def _read_tokens(folder: Path, spec: Json, config: Json, size: int, gemma4: bool) -> tuple[dict[str, Any], _Table]:
     model_file = folder / "tokenizer.model"
     keys: dict[str, Any]
     if is_byte_level(spec):
@@ -72,6 +75,12 @@ def _read_tokens(folder: Path, spec: Json, config: Json, size: int) -> tuple[dic
     elif spec and _is_wordpiece(spec["model"]):
         table = _table_from_ids(spec["model"]["vocab"], size)
         keys = {"model": "bert", "pre": "default", **wordpiece_settings(spec)}
+    elif gemma4 and spec and spec["model"].get("byte_fallback"):
+        if sentencepiece_settings(spec)["add_space_prefix"]:
+            raise UnsupportedError("tokenizer.json puts a space before text, which the gemma4 kind cannot express")
+        table = _table_from_json(spec["model"], size)
+        _score_by_merges(table, spec["model"])
+        keys = {"model": "gemma4", "add_space_prefix": False, "merges": _merges(spec["model"])}
     elif model_file.is_file():
         model = read_sentencepiece(_read_bytes(model_file), str(model_file))
         table = _padding(len(model.pieces), size)
