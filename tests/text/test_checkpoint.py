@@ -6,6 +6,26 @@ import pytest
 from ggjit.errors import FormatError, NotFoundError, UnsupportedError
 from ggjit.text import Tokenizer, tokenizer_metadata
 
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+QWEN35 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + SPACES
+TEKKEN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
+)
+GPT4O = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
+)
+# DeepSeek's files have the line breaks themselves, not their escapes.
+DEEPSEEK_CODER = ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+")
+DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
+    " ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
 BYTES_ONLY = BYTE_LEVEL | {"use_regex": False}
 LLAMA3 = (
@@ -73,6 +93,25 @@ def test_byte_level_folder(tmp_path):
         (sequence(split(LLAMA3), BYTES_ONLY), True, "llama-bpe"),
         (sequence(split(LLAMA3, "Removed", invert=True), BYTES_ONLY), False, "dbrx"),
         (sequence(split(LLAMA3.replace("{1,3}", "")), BYTES_ONLY), False, "qwen2"),
+        (sequence(split(QWEN35), BYTES_ONLY), False, "qwen35"),
+        (sequence(split(TEKKEN), BYTES_ONLY), True, "tekken"),
+        (sequence(split(GPT4O), BYTES_ONLY), True, "gpt-4o"),
+        (sequence(*map(split, DEEPSEEK_V3), BYTES_ONLY), False, "deepseek-v3"),
+        (
+            sequence(*map(split, DEEPSEEK_CODER), {"type": "Digits", "individual_digits": True}, BYTES_ONLY),
+            False,
+            "deepseek-coder",
+        ),
+        (
+            sequence(
+                {"type": "Punctuation", "behavior": "Contiguous"},
+                BYTE_LEVEL,
+                {"type": "Digits", "individual_digits": False},
+                split("[0-9][0-9][0-9]"),
+            ),
+            False,
+            "falcon",
+        ),
     ],
 )
 def test_pre_tokenizers_are_known_by_structure(tmp_path, pre_tokenizer, ignore_merges, name):
