@@ -19,9 +19,8 @@ def _attend(
 ) -> Tensor:
     """`places` are the positions and sequences of the keys, and then of the queries; what `_batch` adds may follow."""
     cache = cache_write(cache, k, v, Paging(places[0], places[1], table))
-    table, sinks, limits = [*places[4:], *(table, None, None)[len(places) - 4 :]]
-    assert table is not None
-    where = Paging(places[2], places[3], table)
+    given = dict(enumerate(places))
+    where, sinks, limits = Paging(places[2], places[3], given.get(4, table)), given.get(5), given.get(6)
     return paged_attention(q, cache, where, scale, window=window, sinks=sinks, limits=limits)
 
 
@@ -30,7 +29,7 @@ def _stored(x: Array, cache: Array) -> Array:
         return rounded(x, "f16")
     blocks = x.reshape(len(x), -1, 32)
     scales = np.abs(blocks).max(-1, keepdims=True) / 127
-    return (np.rint(blocks / scales) * rounded(scales, "f16")).reshape(x.shape)
+    return np.reshape(np.rint(blocks / scales) * rounded(scales, "f16"), x.shape)
 
 
 def _clear_of_ties(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
@@ -44,7 +43,7 @@ def _clear_of_ties(random: np.random.Generator, shape: tuple[int, ...]) -> Array
 def _quantized(inputs: Sequence[Input]) -> list[Input]:
     """A batch with a Q8_0 cache, whose unwritten scales are NaN."""
     q, k, _, cache, *rest = inputs
-    page, dtype = page_layout(*k.shape[1:], Q8_0)
+    page, dtype = page_layout(k.shape[1], k.shape[2], Q8_0)
     k = Input(k.shape, fill=_clear_of_ties)
     return [q, k, k, Input((cache.shape[0], *page), dtype.name, fill=cycled([-1])), *rest]
 
