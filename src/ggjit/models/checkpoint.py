@@ -71,8 +71,8 @@ def read_checkpoint(folder: Path) -> ModelFile:
             used.update(weight.sources)
     for weight in translation.weights:
         if weight.name not in makers and not weight.optional:
-            names = " or ".join(repr(each.sources[0]) for each in translation.weights if each.name == weight.name)
-            raise FormatError(f"{quoted(folder)} lacks the tensor {names}")
+            choices = " or ".join(repr(each.sources[0]) for each in translation.weights if each.name == weight.name)
+            raise FormatError(f"{quoted(folder)} lacks the tensor {choices}")
     for name in sorted(stored.keys() - used):
         if not any(fnmatch.fnmatchcase(name, pattern) for pattern in translation.ignored):
             raise UnsupportedError(

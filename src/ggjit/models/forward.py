@@ -58,7 +58,7 @@ class Forward:
 
         self.vocab, self.device, self.threads, self._states = network.vocab, device, threads, network.states
         self._pools: list[Pool] = [pool for pool in POOLS if any(state.pool == pool for state in network.states)]
-        self._paged = [pool for pool in self._pools if pool != "slots"]
+        self._paged: list[Pool] = [pool for pool in self._pools if pool != "slots"]
         self.max_tokens, self.encoder = max(MAX_TOKENS, network.whole), network.whole > 0
         self._counts = t, r, s = [dim(name, self.max_tokens) for name in ("tokens", "rows", "sequences")]
         shapes: list[Shape] = [(t,), (t,), (t,), (r,), (s, spans.COLUMNS)]
