@@ -123,3 +123,14 @@ def route(output: Source, sizes: Source, ids: Source) -> None:
                 start.value += 1
                 with lang.when(is_last & ~lang.saturate(row[pair], I32).eq(SKIP)):
                     check(row[pair], experts)
+
+
+def plan_heads(output: Source, positions: Source) -> None:
+    """What `route` would write if every token's ids were 0, 1, 2 and so on. Only the count of `positions` matters."""
+    plan, tokens = View(output, writable=True), scalar(positions.shape[0])
+    heads, panels = plan.shape[0] // lang.maximum(tokens, 1), lang.ceil_div(tokens, PANEL)
+    with alone(plan.shape[:1]) as (row,):
+        head, first = lang.minimum(row // panels, heads), row % panels * PANEL
+        plan[row, PAIR], plan[row, EXPERT] = row % tokens * heads + row // tokens, head
+        plan[row, START] = lang.select(head < heads, head * tokens + first, 0)
+        plan[row, WIDTH] = lang.select(head < heads, lang.minimum(tokens - first, PANEL), 0)

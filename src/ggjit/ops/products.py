@@ -70,9 +70,15 @@ def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
 
 def routed_product(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
     """`mul_mat_id` that takes `experts` in the layout that they have."""
-    rows, flat, shape = x[:, None] if x.ndim == 2 else x, ids.reshape(ids.size), (*ids.shape, experts.shape[1])
+    flat = ids.reshape(ids.size)
     counts = apply(COUNT_PAIRS, (experts.shape[0] + 1,), dtypes.I32, [], indices=[flat])
     plan = apply(ROUTE, (ids.size, panels.PLAN_COLUMNS), dtypes.I32, [], indices=[counts, flat])
+    return planned_product(experts, x[:, None] if x.ndim == 2 else x, plan, ids.shape[1])
+
+
+def planned_product(experts: Tensor, rows: Tensor, plan: Tensor, slots: Size) -> Tensor:
+    """(E, M, K), (T, R, K) -> (T, slots, M), with the matrices that the plan picks."""
+    shape = (rows.shape[0], slots, experts.shape[1])
     if experts._ref.node.layout and experts._ref.is_whole:
         return _packed(experts, rows, shape, plan)
     return apply(

@@ -9,6 +9,7 @@ from ggjit.conformance.formats import Array, rounded
 from ggjit.conformance.inputs import Input, cycled, indices, normal
 from ggjit.errors import RangeError
 from ggjit.ops import Tensor
+from ggjit.ops.latent import latent_attention, latent_write
 from ggjit.ops.paged import Q8_0, Paging, cache_write, page_layout, page_shape, paged_attention
 
 PAGE = page_shape(1, 1)[-1]
@@ -102,6 +103,23 @@ def _batch(
     ]
 
 
+def _attend_latents(q: Tensor, k: Tensor, cache: Tensor, table: Tensor, *places: Tensor, rank: int) -> Tensor:
+    cache = latent_write(cache, k[:, 0, :rank], k[:, 0, rank:], Paging(places[0], places[1], table))
+    return latent_attention(q[..., :rank], q[..., rank:], cache, Paging(places[2], places[3], table), rank**-0.5)
+
+
+def _latents_attended(q: Array, k: Array, *rest: Array, rank: int) -> Near:
+    """It is attention with one key head, whose values are the start of its keys."""
+    whole = _attended(q, k, k, *rest, scale=rank**-0.5)
+    return Near(whole.values[..., :rank], np.asarray(whole.slack)[..., :rank])
+
+
+def _latent_case(heads: int, rank: int, rope: int, *sequences: tuple[int, int], sharpness: float = 1.0) -> Case:
+    q, k, _, paged, *places = _batch((heads, 1, rank + rope), sequences, sharpness)
+    inputs = q, k, Input((paged.shape[0], PAGE, rank + rope), "f16", fill=cycled([np.nan])), *places
+    return computed("FLASH_ATTN_EXT", FULL, _attend_latents, _latents_attended, *inputs, rank=rank, note="latents")
+
+
 def cases() -> Iterator[Case]:
     def case(
         level: Level,
@@ -153,3 +171,6 @@ def cases() -> Iterator[Case]:
         inputs = [indices(bad) if number == slot else each for number, each in enumerate(good)]
         note += " out of range"
         yield refused("FLASH_ATTN_EXT", TINY, lambda *xs: _attend(*xs, scale=1.0), RangeError, *inputs, note=note)
+    yield _latent_case(16, 512, 64, (33, 2), (1, 1), (140, 1))  # DeepSeek-V2-Lite's sizes
+    yield _latent_case(19, 37, 6, (32, 1), (40, 40), (129, 3))  # sizes that fill no vector, and no group of heads
+    yield _latent_case(19, 37, 6, (1400, 2), sharpness=30.0)
