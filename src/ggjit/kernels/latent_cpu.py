@@ -62,8 +62,8 @@ class _Task:
             for start, row in self.problem.query(token, first_head + head):
                 with lang.loop(row.size) as d:
                     self.queries[(d + start) * self.group + head] = row.f32(d) * self.problem.scale
-        with lang.loop(self.rank) as row:
-            self.sums[self.heads(row)] = lang.const(0.0, F32)
+        with lang.loop(self.rank) as column:
+            self.sums[self.heads(column)] = lang.const(0.0, F32)
         self.peaks[self.heads()], self.weights[self.heads()] = lang.const(LOWEST, F32), lang.const(0.0, F32)
 
     def convert(self, page: Value, seen: Value) -> None:
