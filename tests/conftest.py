@@ -1,12 +1,16 @@
+import os
+
 import pytest
-from support import devices
+from support import cuda_shim, devices
 
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
     """An empty kernel cache, for the tests and the processes that they start. The user's is never touched."""
-    folder = tmp_path_factory.mktemp("kernel-cache")
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernel-cache"  # one for all workers
     with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # else each of those processes compiles all of ggjit
         patch.setenv("GGJIT_CACHE_DIR", str(folder))
         yield folder
 
@@ -16,6 +20,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive", action="store_true", help="add the long tests, every conformance case on GPUs among them"
     )
+
+
+def pytest_configure(config):
+    if not config.getoption("exhaustive"):  # compiling is most of the time that the emulators take
+        os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
+        cuda_shim.FURTHER_ARCHITECTURES.clear()
 
 
 @pytest.hookimpl(tryfirst=True)

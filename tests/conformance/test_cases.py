@@ -18,11 +18,15 @@ def failures(outcomes):
 
 @pytest.mark.parametrize("op", sorted({case.op for case in conformance.select()}))
 def test_the_quick_set_passes(device, op):
-    cases = conformance.select(Level.QUICK, op)
+    """OpenCL and CUDA take a second for each kernel, so unless they are restricted they get an op's tiny cases."""
+    tiny = conformance.select(Level.TINY, op) if device in ("opencl", "cuda") else []
+    cases = tiny or conformance.select(Level.QUICK, op)
     assert cases
     assert not failures(conformance.sweep(device, cases))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_every_case_passes_on_the_cpu_and_the_page_says_so():
     outcomes = conformance.sweep("cpu", conformance.select())
     assert not failures(outcomes)

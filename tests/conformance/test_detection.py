@@ -77,9 +77,14 @@ def test_tolerances_are_tight():
     """An error of a thousandth fails every small f32 case, but for products with rounded activations."""
     device = Guarded(get_device("cpu"))
 
+    unspoilable = set()  # their results are all zeros or infinities
+
     def spoilt(case):
         def run(*tensors, **options):
-            return gg.tensor(case.run(*tensors, **options).numpy() * np.float32(1.001))
+            result = case.run(*tensors, **options).numpy()
+            if not np.any(np.isfinite(result) & (result != 0)):
+                unspoilable.add(str(case))
+            return gg.tensor(result * np.float32(1.001))
 
         return replace(case, run=run)
 
@@ -90,8 +95,9 @@ def test_tolerances_are_tight():
         return case.gives == "f32" and not (rounds or is_zero)
 
     cases = [case for case in conformance.select(Level.TINY) if counts(case)]
-    assert len(cases) > 90
-    assert not [str(case) for case in cases if check(spoilt(case), device).failure is None]
+    passing = {str(case) for case in cases if check(spoilt(case), device).failure is None}
+    assert passing == unspoilable
+    assert len(cases) - len(unspoilable) > 200
 
 
 def test_a_device_without_64_bits_must_decline_arithmetic_but_still_move():

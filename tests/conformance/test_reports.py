@@ -1,11 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 
-from ggjit import conformance, lang
+import ggjit as gg
+from ggjit import conformance
 from ggjit.cli import main
 from ggjit.conformance import Outcome, checked_on, with_column
-from ggjit.ops import activations
 
 
 def row(page, name):
@@ -16,7 +17,8 @@ def row(page, name):
 def test_a_sweep_replaces_its_own_column_only():
     failed = [Outcome(conformance.select(op="repeat")[0], "wrong")]
     page = with_column(with_column("", "CPU", "this machine", []), "OpenCL", "an emulator", failed)
-    assert row(page, "REPEAT") == ["full", "not checked", "partial (1 failing)", "not checked", ""]
+    assert row(page, "REPEAT")[:4] == ["full", "not checked", "partial (1 failing)", "not checked"]
+    assert row(page, "REPEAT")[4].startswith("`repeat(x, shape)` Tiles")
     assert [checked_on(page, name) for name in ("CPU", "OpenCL", "CUDA")] == [
         "this machine",
         "an emulator",
@@ -37,15 +39,16 @@ def test_the_command_lists_every_op(capsys):
     status, out, _ = run(capsys, "--json")
     table = json.loads(out)
     assert status == 0
-    assert set(table.values()) <= {"full", "partial", "none"}
-    assert (table["REPEAT"], table["SOFT_MAX"], table["SSM_SCAN"]) == ("full", "partial", "none")
-    assert "ALiBi" in run(capsys, "--op", "soft_max")[1]
+    assert set(table.values()) == {"full"}
+    assert {"REPEAT", "SSM_SCAN", "ROPE_BACK"} < set(table)
+    assert run(capsys, "--op", "soft_max")[1].split()[-2:] == ["SOFT_MAX", "full"]
 
 
 def test_the_command_fails_with_a_broken_op(capsys, monkeypatch):
     status, out, _ = run(capsys, "--check", "--op", "silu", "--json")
     assert (status, json.loads(out)) == (0, {"SILU": "full"})
-    monkeypatch.setattr(activations, "_silu", lambda x: lang.maximum(x, 0.0))
+    cases = [replace(case, run=gg.relu) for case in conformance.select(op="silu")]
+    monkeypatch.setattr(conformance, "select", lambda op: cases)
     status, out, err = run(capsys, "--check", "--op", "silu", "--json")
     assert (status, json.loads(out)) == (1, {"SILU": "partial"})
     assert "elements are wrong" in err

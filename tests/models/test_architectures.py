@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from support import variants
+from support import devices, variants
 from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
@@ -139,7 +139,17 @@ def test_a_missing_key_is_named_or_has_a_default(file):
 
 
 @pytest.mark.parametrize("variant", [name for name, variant in VARIANTS.items() if variant.on_gpus])
-def test_on_a_gpu(gpu, folders, variant):
+def test_on_webgpu(folders, variant):
+    check_on(devices.need("webgpu"), folders, variant)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_on_every_gpu(gpu, folders, variant):
+    check_on(gpu, folders, variant)
+
+
+def check_on(gpu, folders, variant):
     with gg.load(folders(variant), device=gpu) as model:
         forward, history = model._engine.open_forward(), History()
         chunks = [IDS] if forward.encoder else [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]

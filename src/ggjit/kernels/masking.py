@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from ggjit import lang
-from ggjit.kernels.grid import share
+from ggjit.kernels.grid import alone
 from ggjit.kernels.operands import LOWEST, Operand, View
 from ggjit.kernels.sources import Source
 from ggjit.lang import Value
@@ -24,15 +24,15 @@ def keep_cells(output: Source, *sources: Source, names: tuple[str, ...]) -> None
     target, given = View(output, writable=True), dict(zip(names, map(Operand, sources), strict=True))
     mask, picks, score, blocks = given["mask"], given["picks"], given.get("score"), given.get("blocks")
     limit = blocks.shape[0] if blocks else score.shape[-1] if score else mask.shape[-1]
-    with share(picks.shape) as mine:
-        cells = mask.row([at % size for at, size in zip(mine.outer, mask.shape, strict=False)])
+    with alone(picks.shape[:-1]) as outer:  # a row has one thread, because a cell may be picked twice
+        cells = mask.row([at % size for at, size in zip(outer, mask.shape, strict=False)])
 
         def keep(number: Value) -> None:
             with _within(number, cells.size) as cell:
-                target.store_bits((*mine.outer, cell), cells.bits(cell))
+                target.store_bits((*outer, cell), cells.bits(cell))
 
-        with mine.loop() as column, _within(picks[(*mine.outer, column)], limit) as pick:
-            its = score.row(mine.outer).f32(pick) if score else None
+        with lang.loop(picks.shape[-1]) as column, _within(picks[(*outer, column)], limit) as pick:
+            its = score.row(outer).f32(pick) if score else None
             with nullcontext() if its is None else lang.when((its >= LOWEST) & ~lang.is_nan(its)):
                 if blocks:
                     with lang.loop(blocks.shape[1]) as member:

@@ -288,7 +288,8 @@ def clamp(x: Value, lowest: Number, highest: Number) -> Value:
 
 def saturate(x: Value, type: Type) -> Value:
     """A signed integer in another such type, or the nearest that fits."""
-    if x.type.bits > type.bits and "i64" in current().caps.features:  # a device that cannot compare them must cast so
+    caps = current().caps
+    if x.type.bits > type.bits and ("i64" in caps.features or caps.index.bits == 64):  # else the device must cast so
         x = clamp(x, 1 - (1 << type.bits - 1), (1 << type.bits - 1) - 1)
     return x.cast(type)
 

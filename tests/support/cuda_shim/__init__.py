@@ -16,6 +16,7 @@ from pathlib import Path
 from ggjit.backends import cache
 
 HERE = Path(__file__).parent
+FURTHER_ARCHITECTURES = ["sm_90"]  # tests that are not exhaustive leave these out
 # A GPU faults on a misaligned access, so the shim does too.
 FLAGS = ["-O1", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-nostdlib", "-pipe"]
 FLAGS += ["-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error", "-include", str(HERE / "kernel.h")]
@@ -77,7 +78,8 @@ def install():
         if not target.exists():
             with ThreadPoolExecutor(1) as beside:
                 for_host = beside.submit(_compile, target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=source)
-                compiler.compile_source(kernel, source, "sm_90")
+                for architecture in FURTHER_ARCHITECTURES:
+                    compiler.compile_source(kernel, source, architecture)
                 for_host.result()
         return build_for_sm_80(device, kernel)
 
