@@ -9,11 +9,11 @@ from ggjit.models.blocks.attention import Attention, AttentionShape
 from ggjit.models.blocks.decoder import DecoderLayer, decoder
 from ggjit.models.blocks.linear import GatedMlp, Norm
 from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.blocks.windows import layer_windows, window_settings
 from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
 from ggjit.models.network import Network
 from ggjit.models.outline import Outline
 from ggjit.models.weights import Weights
+from ggjit.models.windows import layer_windows, periodic_settings
 from ggjit.ops import Tensor
 
 _PERIOD = 6
@@ -29,7 +29,7 @@ def load(weights: Weights) -> Network:
     settings = weights.settings
     width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
     shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_rms_epsilon")
-    windows = layer_windows(settings, settings.count("attention.sliding_window", 0, least=0), _PERIOD)
+    windows = layer_windows(weights, _PERIOD, 0)
     scale = _score_divisor(len(windows), width, shape.heads, shape.size) ** -0.5
     full = Rotary.load(weights, shape.size, "neox", _FULL_BASE)
     base = settings.number("rope.freq_base_swa", _SLIDING_BASE)
@@ -50,7 +50,7 @@ def load(weights: Weights) -> Network:
             lambda x: after_mlp(mlp(x)),
         )
 
-    plain = decoder(weights, width, eps, list(map(layer, weights.layer_names(), windows)))
+    plain = decoder(weights, width, eps, list(map(layer, weights.layer_names(), windows.values())))
     network = replace(plain, embed=lambda batch: plain.embed(batch) * width**0.5)
     if not settings.get("final_logit_softcapping"):
         return network
@@ -106,7 +106,7 @@ def _translate(whole: Config) -> Translation:
     settings = {
         **model.settings(),
         "feed_forward_length": hidden,
-        **window_settings(config, model.depth, config.count("sliding_window_pattern", _PERIOD)),
+        **periodic_settings(config, model.depth, config.count("sliding_window_pattern", _PERIOD)),
         **_rope(config, model.head),
     }
     if config.get("final_logit_softcapping"):

@@ -11,11 +11,11 @@ from ggjit.models.blocks.decoder import DecoderLayer, decoder
 from ggjit.models.blocks.experts import MAX_EXPERTS, Mixture
 from ggjit.models.blocks.linear import Norm
 from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.blocks.windows import layer_windows, window_settings
 from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
 from ggjit.models.network import Network
 from ggjit.models.outline import Outline
 from ggjit.models.weights import Weights
+from ggjit.models.windows import layer_windows, periodic_settings
 from ggjit.ops import Tensor
 
 _PERIOD = 2
@@ -27,7 +27,7 @@ def load(weights: Weights) -> Network:
     settings = weights.settings
     width = settings.count("embedding_length")
     shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_rms_epsilon")
-    windows = layer_windows(settings, settings.count("attention.sliding_window"), _PERIOD)
+    windows = layer_windows(weights, _PERIOD)
     # The first files are older than the key that says so, but no release rounds the ends of YaRN's ramp.
     full = Rotary.load(weights, shape.size, "neox", _BASE, truncate=False)
     sliding = full.changed(freq_base=settings.number("rope.freq_base_swa", full.options["freq_base"]))
@@ -42,7 +42,7 @@ def load(weights: Weights) -> Network:
             Mixture.load(weights, name, width, gate),
         )
 
-    return decoder(weights, width, eps, list(map(layer, weights.layer_names(), windows)))
+    return decoder(weights, width, eps, list(map(layer, weights.layer_names(), windows.values())))
 
 
 _DEFAULTS = {"head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128, "max_position_embeddings": 131_072}
@@ -84,7 +84,7 @@ def _translate(config: Config) -> Translation:
         "expert_feed_forward_length": hidden,
         "expert_count": experts,
         "expert_used_count": config.count("num_experts_per_tok", 4, most=experts),
-        **window_settings(config, model.depth, _PERIOD),
+        **periodic_settings(config, model.depth, _PERIOD),
         "rope.scaling.yarn_truncate": True,  # transformers' default, which is not `load`'s
         **rope_settings,
     }

@@ -67,7 +67,7 @@ def dense_translation(model: Outline, attention: Callable[[str, str], list[Weigh
     late = [number >= first for number in range(model.depth)]
     for block, layer in model.layers():
         weights += [*attention(block, layer), *model.mlp(block, f"{layer}.mlp", hidden)]
-    slides = sliding_layers(config, late, "full_attention", "sliding_attention")
+    slides = sliding_layers(config, late)
     return translation(model, slides, {"feed_forward_length": hidden}, weights)
 
 
