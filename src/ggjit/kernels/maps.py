@@ -70,7 +70,10 @@ def _widely(mine: Share, lanes: int, bits: Column, store: Store) -> None:
 def _copy(start: Value, stop: Value, lanes: int, bits: Column, store: Store) -> None:
     """`lang.strips` in which the last vector overlaps the one before, so that only a short run has a tail."""
     with lang.when(stop - start >= lanes):
-        with lang.loop(start, stop - lanes, lanes) as first:
+        fours = start + (stop - start - 1) // (4 * lanes) * (4 * lanes)
+        with lang.loop(start, fours, 4 * lanes) as first:  # four loads in flight before the first store
+            _vector(first, 4 * lanes, bits, store)
+        with lang.loop(fours, stop - lanes, lanes) as first:
             _vector(first, lanes, bits, store)
         _vector(stop - lanes, lanes, bits, store)
     with lang.otherwise():

@@ -49,7 +49,7 @@ def packed(p: PackedProduct) -> None:
     def decode(group: Value, number: Value, part: Value) -> Weights:
         block = p.block(panel, group, lang.ramp(0, lanes), number * per_block)
         ahead = block.start + part * chunk_bytes + (p.format.size * lanes + PREFETCH)
-        for line in range(0, chunk_bytes, CACHE_LINE):
+        for line in range(0, max(chunk_bytes - 8, 1), CACHE_LINE):  # a few bytes more are not worth another
             p.w.buffer.prefetch(ahead + line)
         return Weights(p.format, block, part)
 
