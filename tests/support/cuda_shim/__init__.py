@@ -80,6 +80,8 @@ def install():
                 for_host = beside.submit(_compile, target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=source)
                 for architecture in FURTHER_ARCHITECTURES:
                     compiler.compile_source(kernel, source, architecture)
+                if for_host.exception():  # if NVRTC refuses the source too, its error is the one that a user would get
+                    compiler.compile_source(kernel, source, "sm_80")
                 for_host.result()
         return build_for_sm_80(device, kernel)
 
