@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ggjit as gg
-from ggjit.llm.sampler import Sampler
+from ggjit.llm.sampler import Sampler, Sampling
 
 DRAWS = 2000
 
@@ -43,20 +43,24 @@ def test_draws_follow_the_filtered_distribution(size, temperature, top_k, top_p,
     # Likely tokens at the very end, and 2048 apart, where the search for the largest takes short cuts.
     logits[[-1, 7, (7 + 2048) % size]] = logits.max() + np.array([0.1, 0.2, 0.3])
     expected = probabilities(logits, temperature, top_k, top_p, min_p)
-    sampler = Sampler(temperature, top_k, top_p, min_p, seed=1)
-    counts = np.bincount([sampler(logits) for _ in range(DRAWS)], minlength=size)
+    sampler = Sampler(Sampling(temperature, top_k, top_p, min_p, seed=1), [], size)
+    counts = np.bincount([sampler(logits).token for _ in range(DRAWS)], minlength=size)
     assert not counts[expected == 0].any()
     assert (abs(counts - DRAWS * expected) <= 4 * np.sqrt(DRAWS * expected * (1 - expected)) + 1).all()
 
 
 def test_greedy_and_nearly_greedy():
     logits = np.array([0, 3, -np.inf, 2.999], np.float32)
-    assert {Sampler(temperature, 0, 1, 0, seed)(logits) for temperature in (0, 1e-300) for seed in range(20)} == {1}
+    assert {
+        Sampler(Sampling(temperature, 0, 1, 0, seed), [], 4)(logits).token
+        for temperature in (0, 1e-300)
+        for seed in range(20)
+    } == {1}
 
 
 def test_a_seed_repeats_and_none_does_not():
     def draws(seed):
-        sampler = Sampler(1, 0, 1, 0, seed)
+        sampler = Sampler(Sampling(1, 0, 1, 0, seed), [], 100)
         return [sampler(np.zeros(100, np.float32)) for _ in range(20)]
 
     assert draws(3) == draws(np.int64(3)) != draws(4)
@@ -80,4 +84,4 @@ def test_a_seed_repeats_and_none_does_not():
 )
 def test_bad_settings_are_named(name, value):
     with pytest.raises(gg.ArgumentError, match=name):
-        Sampler(**{"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0, name: value})
+        Sampling(**{"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "seed": 0, name: value})

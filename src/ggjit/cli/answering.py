@@ -8,7 +8,7 @@ from typer import Option
 
 from ggjit.cli.output import note, print_text
 from ggjit.llm import Completion, Model, Stream
-from ggjit.llm.sampler import Sampler
+from ggjit.llm.sampler import Sampling
 
 System = Annotated[
     str | None, Option("--system", "--system-prompt", "-sys", metavar="TEXT", help="A system prompt for the chat.")
@@ -45,7 +45,7 @@ class SamplingOptions:
             "min_p": self.min_p,
             "seed": None if self.seed < 0 else self.seed,
         }
-        Sampler(**sampling)  # refuses bad values before a model is downloaded
+        Sampling(**sampling)  # refuses bad values before a model is downloaded
         most = None if self.most < 0 else self.most
         return sampling | {"max_tokens": most, "stop": self.stop, "ignore_eos": self.ignore_eos}
 

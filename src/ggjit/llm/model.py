@@ -18,7 +18,7 @@ from ggjit.dtypes import F16, DType
 from ggjit.errors import ArgumentError, ContextError, OutOfMemoryError, RangeError, UnsupportedError
 from ggjit.llm.engine import Engine
 from ggjit.llm.placement import model_device
-from ggjit.llm.sampler import Sampler, check_number
+from ggjit.llm.sampler import Sampler, Sampling, check_number
 from ggjit.llm.stops import StopFilter
 from ggjit.models.cache import History
 from ggjit.models.checkpoint import ModelFile
@@ -211,8 +211,8 @@ class Model:
         """`generate`, yielding text as it comes."""
         self._require_decoder()
         ids = self.tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids
-        sampler = Sampler(temperature, top_k, top_p, min_p, seed)
-        return self._start(ids, max_tokens, sampler, StopFilter(stop), ignore_eos, continuation=True)
+        sampling = Sampling(temperature, top_k, top_p, min_p, seed)
+        return self._start(ids, max_tokens, sampling, StopFilter(stop), ignore_eos, continuation=True)
 
     @overload
     def chat(self, messages: Messages, *args: Any, stream: Literal[False] = False, **options: Any) -> Completion: ...
@@ -239,11 +239,11 @@ class Model:
         self._require_decoder()
         if unread := sorted(name for name in variables if not self.tokenizer.chat_reads(name)):
             raise ArgumentError(f"{unread[0]!r} is neither an option of chat nor read by this model's chat template")
-        ids, sampler = (
+        ids, sampling = (
             self.tokenizer.encode_chat(messages, **variables),
-            Sampler(temperature, top_k, top_p, min_p, seed),
+            Sampling(temperature, top_k, top_p, min_p, seed),
         )
-        answer = self._start(ids, max_tokens, sampler, StopFilter(stop), ignore_eos, continuation=False)
+        answer = self._start(ids, max_tokens, sampling, StopFilter(stop), ignore_eos, continuation=False)
         return answer if stream else answer.finish()
 
     def last_pass(self) -> PassReport:
@@ -286,7 +286,7 @@ class Model:
         self,
         ids: Iterable[int],
         max_tokens: int | None,
-        sampler: Sampler,
+        sampling: Sampling,
         stops: StopFilter,
         ignore_eos: bool,
         continuation: bool,
@@ -304,6 +304,7 @@ class Model:
         )
         decoder = tokenizer.stream_decoder(continuation=continuation) if tokenizer else None
         ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
+        sampler = Sampler(sampling, prompt, self.vocab_size, tokenizer, ends)
         completion, named = Completion(prompt_tokens=len(prompt)), len(tokenizer or ())
 
         def pieces() -> Iterator[str]:
@@ -314,7 +315,7 @@ class Model:
                     (logits,) = self._engine.read(history, unread, 1)
                     if not completion.tokens:  # a next turn shares the prompt, if not the answer
                         history.snapshot()
-                    token = sampler(logits[0])
+                    token = sampler(logits[0]).token
                     if ended := token in ends:
                         break
                     completion.tokens.append(token)
