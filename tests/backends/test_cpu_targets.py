@@ -94,7 +94,8 @@ class Reading(CpuDevice):
         (X86, "alderlake", AVX2 | {"avxvnni"}, r"vpdpbusd.*ymm"),
         (X86, "icelake-server", AVX512, r"vpdpbusd.*zmm"),
         (ARM, "neoverse-n1", {"neon", "dotprod"}, r"sdot\s+v\d+\.4s"),
-        (ARM, "cortex-a72", {"neon"}, r"mla|mul"),
+        (ARM, "neoverse-n2", {"neon", "dotprod", "i8mm"}, r"smmla\s+v\d+\.4s"),
+        (ARM, "cortex-a72", {"neon"}, r"smlal2\s+v\d+\.8h"),
     ],
 )
 def test_each_instruction_set_gets_its_dot_product(triple, cpu, features, pattern):

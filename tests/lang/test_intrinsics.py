@@ -71,6 +71,21 @@ def test_dot_does_not_overflow_at_the_ends_of_its_range(target, lowest, highest)
     assert np.array_equal(got, (codes * others).sum((0, 2)))
 
 
+def test_dot_pair_gives_each_token_its_own_sums(target):
+    rng, lanes = np.random.default_rng(0), get_device(target).caps.lanes
+    codes, tokens = rng.integers(-128, 128, (4, 2, 64, 4)), rng.integers(-127, 128, (4, 2, 2, 4))
+
+    def body():
+        at = lang.ramp(lang.tasks(64 // lanes) * lanes, lanes) * 4
+        words = [lang.argument(1).load(lang.U32, at + 256 * word) for word in range(8)]
+        pairs = [lang.argument(2).load(lang.U32.vector(4), lang.index(16 * pair)) for pair in range(4)]
+        for token, sums in enumerate(lang.dot_pair(words, pairs, -128, 127)):
+            lang.argument(0, constant=False).store(at + 256 * token, sums)
+
+    got = kernels.run(target, body, np.zeros((2, 64), np.int32), codes.astype(np.int8), tokens.astype(np.int8))
+    assert np.array_equal(got, np.einsum("pwrb,ptwb->tr", codes, tokens))
+
+
 def test_threads_combine_in_groups(target):
     threads = min(get_device(target).caps.workgroup, 256)
     groups = sorted({threads, min(threads, 32), min(threads, 2)})

@@ -89,22 +89,42 @@ class Weights:
 
     def add_product(self, total: Value, records: Buffer, at: Value) -> Value:
         """`total` plus the product with the record at byte `at`."""
+        words = _words(records, at, total.lanes)
+        dots = [lang.dot(self.codes[mine], words[mine], self.lowest, self.highest) for mine in self._parts()]
+        return self._add_scaled(total, dots, words)
 
-        def word(number: int) -> Value:
-            if total.lanes == 1:  # a thread reads 16 bytes at a time, where a vector broadcasts single words
-                return records.load(U32.vector(4), at + number // 4 * 16)[number % 4]
-            return records.load(U32, at + 4 * number)
+    def add_products(self, totals: Sequence[Value], records: Buffer, ats: Sequence[Value]) -> list[Value]:
+        """`add_product` for two tokens at once, with the same bits."""
+        a, b = tokens = [_words(records, at, totals[0].lanes) for at in ats]
+        dots = []
+        for mine in self._parts():
+            pairs = [lang.pack([*a[i : i + 2], *b[i : i + 2]]) for i in range(mine.start, mine.stop, 2)]
+            dots.append(lang.dot_pair(self.codes[mine], pairs, self.lowest, self.highest))
+        return [self._add_scaled(*each) for each in zip(totals, zip(*dots, strict=True), tokens, strict=True)]
 
+    def _parts(self) -> list[slice]:
+        """The words of each group."""
         quads = len(self.codes) // len(self.groups)
-        for part, (step, offset) in enumerate(self.groups):
-            mine = range(part * quads, (part + 1) * quads)
-            dot = lang.dot(
-                [self.codes[quad] for quad in mine], [word(quad) for quad in mine], self.lowest, self.highest
-            )
+        return [slice(first, first + quads) for first in range(0, len(self.codes), quads)]
+
+    def _add_scaled(self, total: Value, dots: Sequence[Value], words: Sequence[Value]) -> Value:
+        for part, (dot, (step, offset)) in enumerate(zip(dots, self.groups, strict=True)):
             if offset is not None:
-                total = lang.fma(offset, word(CHUNK // 4 + 1 + part).bitcast(F32), total)
-            total = lang.fma(dot.cast(F32), step * word(CHUNK // 4).bitcast(F32), total)
+                total = lang.fma(offset, words[CHUNK // 4 + 1 + part].bitcast(F32), total)
+            total = lang.fma(dot.cast(F32), step * words[CHUNK // 4].bitcast(F32), total)
         return total
+
+
+def _words(records: Buffer, at: Value, lanes: int) -> list[Value]:
+    """Of the record at byte `at`, as if it had the most groups. Words that are not used are not read."""
+
+    def word(number: int) -> Value:
+        # A thread reads 16 bytes at a time, and NEON multiplies by any word of a register. Wider vectors broadcast.
+        if lanes == 1 or (lanes == 4 and number < CHUNK // 4):
+            return records.load(U32.vector(4), at + number // 4 * 16)[number % 4]
+        return records.load(U32, at + 4 * number)
+
+    return [word(number) for number in range(CHUNK // 4 + 1 + CHUNK // 4)]
 
 
 class PackedProduct:

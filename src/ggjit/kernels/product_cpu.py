@@ -46,6 +46,9 @@ def packed(p: PackedProduct) -> None:
     def slot(stream: Index, token: Index) -> Value:
         return (lang.index(stream) * PANEL + token) * lanes
 
+    def record(token: Value) -> Value:
+        return starts[token] if p.records.panel == 1 else p.locate(panel, token)[0]  # adjacent tokens need no list
+
     def decode(group: Value, number: Value, part: Value) -> Weights:
         block = p.block(panel, group, lang.ramp(0, lanes), number * per_block)
         ahead = block.start + part * chunk_bytes + (p.format.size * lanes + PREFETCH)
@@ -69,11 +72,15 @@ def packed(p: PackedProduct) -> None:
                 starts[token] = p.locate(panel, token)[0]
             with lang.loop(chunks) as chunk:
                 decoded = decode(group(run), chunk // per_block, chunk % per_block)
-                with lang.loop(width) as token:
-                    # Adjacent tokens need no list.
-                    start = starts[token] if p.records.panel == 1 else p.locate(panel, token)[0]
+                paired = width // 2 * 2 if lang.has("dot_pair") else lang.index(0)
+                if lang.has("dot_pair"):
+                    with lang.loop(0, paired, 2) as token:
+                        both = [lang.ramp(slot(run, token + t), lanes) for t in range(2)]
+                        ats = [record(token + t) + chunk * pitch for t in range(2)]
+                        totals[both[0]], totals[both[1]] = decoded.add_products([totals[at] for at in both], p.x, ats)
+                with lang.loop(paired, width) as token:
                     mine = lang.ramp(slot(run, token), lanes)
-                    totals[mine] = decoded.add_product(totals[mine], p.x, start + chunk * pitch)
+                    totals[mine] = decoded.add_product(totals[mine], p.x, record(token) + chunk * pitch)
         with lang.loop(width) as token:
             column = p.first_row(panel, group(run))
             _finish(p.out, p.epilogue, panel.target(token), column, lanes, totals, slot(run, token))

@@ -18,7 +18,18 @@ from ggjit.lang.control import (
     without_cooperation,
     workgroup,
 )
-from ggjit.lang.intrinsics import Combine, across_lanes, across_threads, byte, dot, from_half, has, lookup, to_half
+from ggjit.lang.intrinsics import (
+    Combine,
+    across_lanes,
+    across_threads,
+    byte,
+    dot,
+    dot_pair,
+    from_half,
+    has,
+    lookup,
+    to_half,
+)
 from ggjit.lang.ir import BOOL, F32, F64, I32, I64, U32, U64, Capabilities, Kernel, Type
 from ggjit.lang.maths import (
     copysign,
@@ -94,6 +105,7 @@ __all__ = [
     "const",
     "copysign",
     "dot",
+    "dot_pair",
     "erfc",
     "exp",
     "expm1",

@@ -34,6 +34,19 @@ def dot(codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: i
     return sum(products[1:], products[0])
 
 
+def dot_pair(codes: Sequence[Value], pairs: Sequence[Value], lowest: int, highest: int) -> tuple[Value, Value]:
+    """`dot` of an even number of words of codes with each of two tokens, which are the same in every lane.
+
+    Each of `pairs` is a u32x4 that goes with two words of codes: two words of the first token, then two of the second.
+    """
+    lanes = current().caps.lanes
+    if has(Op.DOT_PAIR) and all(word.lanes == lanes for word in codes):
+        both = Value(current().pure(Op.DOT_PAIR, I32.vector(2 * lanes), tuple(word.node for word in (*codes, *pairs))))
+        return shuffle(both, range(lanes)), shuffle(both, range(lanes, 2 * lanes))
+    first, second = (dot(codes, [pair[at + i] for pair in pairs for i in (0, 1)], lowest, highest) for at in (0, 2))
+    return first, second
+
+
 def lookup(entries: Sequence[int], positions: Value) -> Value:
     """Replaces each byte of a u32, with that one of 8 or 16 signed or unsigned bytes."""
     if has(Op.LOOKUP) and positions.lanes == current().caps.lanes:

@@ -15,8 +15,26 @@ def render_dot(f: Function, target: Target, operands: list[str], lowest: int, hi
         pairs = [_move_sign(f, target, octets, *pair) for pair in pairs]
     if target.dot in ("avx2", "ssse3"):
         return _through_pairs(f, target, pairs, max(-lowest, highest))
+    if target.dot == "neon":
+        return _through_halves(f, pairs, max(-lowest, highest))
     function = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
     return reduce(lambda total, pair: f.call(words, function, f"{words} {total}", *pair), pairs, "zeroinitializer")
+
+
+def render_dot_pair(f: Function, operands: list[str]) -> str:
+    """smmla multiplies 8 bytes of two tokens by 8 bytes of two rows, so the four rows of a register take two."""
+    words, count = "<4 x i32>", len(operands) // 3 * 2
+    codes, pairs = operands[:count], operands[count:]
+    totals = []
+    for rows in ((0, 4, 1, 5), (2, 6, 3, 7)):
+        total = f"{words} zeroinitializer"
+        for first, second, pair in zip(codes[::2], codes[1::2], pairs, strict=True):
+            factors = [
+                f.convert("bitcast", each, "<16 x i8>") for each in (pair, f"{words} {f.shuffle(first, rows, second)}")
+            ]
+            total = f"{words} {f.call(words, 'llvm.aarch64.neon.smmla.v4i32.v16i8', total, *factors)}"
+        totals.append(total)
+    return f.shuffle(totals[0], (0, 1, 4, 5, 2, 3, 6, 7), totals[1])
 
 
 def _move_sign(f: Function, target: Target, octets: str, code: str, other: str) -> tuple[str, str]:
@@ -41,11 +59,24 @@ def _through_pairs(f: Function, target: Target, pairs: list[tuple[str, str]], ma
         if target.lanes == 8
         else ("llvm.x86.ssse3.pmadd.ub.sw.128", "llvm.x86.sse2.pmadd.wd")
     )
-
-    def add(type: str, values: list[str]) -> str:
-        return reduce(lambda a, b: f.value(f"add {type} {a}, {b}"), values)
-
     capacity = 32767 // (2 * magnitude * 127)
     products = [f.call(shorts, multiply, *pair) for pair in pairs]
-    sums = [add(shorts, products[first : first + capacity]) for first in range(0, len(products), capacity)]
-    return add(words, [f.call(words, widen, f"{shorts} {each}", f"{shorts} splat (i16 1)") for each in sums])
+    sums = [_add(f, shorts, products[first : first + capacity]) for first in range(0, len(products), capacity)]
+    return _add(f, words, [f.call(words, widen, f"{shorts} {each}", f"{shorts} splat (i16 1)") for each in sums])
+
+
+def _through_halves(f: Function, pairs: list[tuple[str, str]], magnitude: int) -> str:
+    """NEON without sdot: smlal adds products in 16 bits, two lanes at a time, while they cannot overflow."""
+    shorts, words, capacity = "<8 x i16>", "<4 x i32>", 32767 // (magnitude * 127)
+    halves = []
+    for half in (range(8), range(8, 16)):
+        factors = [[f"<8 x i8> {f.shuffle(each, half)}" for each in pair] for pair in pairs]
+        products = [f.call(shorts, "llvm.aarch64.neon.smull.v8i16", *pair) for pair in factors]
+        sums = [_add(f, shorts, products[first : first + capacity]) for first in range(0, len(products), capacity)]
+        widened = [f.call(words, "llvm.aarch64.neon.saddlp.v4i32.v8i16", f"{shorts} {each}") for each in sums]
+        halves.append(f"{words} {_add(f, words, widened)}")
+    return f.call(words, "llvm.aarch64.neon.addp.v4i32", *halves)
+
+
+def _add(f: Function, type: str, values: list[str]) -> str:
+    return reduce(lambda a, b: f.value(f"add {type} {a}, {b}"), values)

@@ -10,7 +10,7 @@ import struct
 
 import numpy as np
 
-from ggjit.backends.cpu.dot import render_dot
+from ggjit.backends.cpu.dot import render_dot, render_dot_pair
 from ggjit.backends.cpu.lookup import render_lookup
 from ggjit.backends.cpu.target import Target
 from ggjit.backends.cpu.text import Function, llvm_type, vector_of
@@ -193,6 +193,8 @@ class Renderer(Function):
                 return self.value(f"zext {self.convert('bitcast', half, vector_of('i16', lanes))} to {result}")
             case Op.DOT:
                 return render_dot(self, self.target, args, *node.attr)
+            case Op.DOT_PAIR:
+                return render_dot_pair(self, args)
             case Op.LOOKUP:
                 return render_lookup(self, self.target, args[0], node.attr)
         assert source is not None

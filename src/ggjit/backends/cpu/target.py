@@ -42,15 +42,17 @@ class Target:
     @cached_property
     def dot(self) -> str | None:
         """The best family of int8 instructions."""
-        return next(
-            (name for name in ("avx512vnni", "avxvnni", "avx2", "ssse3", "dotprod") if name in self.features), None
-        )
+        if self.is_arm:
+            return "dotprod" if "dotprod" in self.features else "neon"
+        return next((name for name in ("avx512vnni", "avxvnni", "avx2", "ssse3") if name in self.features), None)
 
     @cached_property
     def caps(self) -> Capabilities:
         features = {"f64", "i64", Op.PREFETCH.value}
         if self.dot:
             features |= {Op.DOT.value, "dot_u8"} if "vnni" in self.dot else {Op.DOT.value}
+        if self.is_arm and "i8mm" in self.features:
+            features.add(Op.DOT_PAIR.value)
         if self.is_arm or (self.dot and (self.lanes < 16 or "avx512bw" in self.features)):
             features.add(Op.LOOKUP.value)
         if self.is_arm or "f16c" in self.features:

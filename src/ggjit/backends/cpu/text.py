@@ -57,11 +57,13 @@ class Function:
             vector = self.value(f"insertelement {type} {vector}, {each}, i32 {lane}")
         return vector
 
-    def shuffle(self, typed: str, lanes: Sequence[int]) -> str:
+    def shuffle(self, typed: str, lanes: Sequence[int], second: str | None = None) -> str:
+        """The lanes of a second typed vector are numbered after those of the first."""
         if len(lanes) == 1:
             return self.value(f"extractelement {typed}, i32 {lanes[0]}")
         mask = ", ".join(f"i32 {lane}" for lane in lanes)
-        return self.value(f"shufflevector {typed}, {type_of(typed)} poison, <{len(lanes)} x i32> <{mask}>")
+        second = second or f"{type_of(typed)} poison"
+        return self.value(f"shufflevector {typed}, {second}, <{len(lanes)} x i32> <{mask}>")
 
     @contextmanager
     def counting(self, start: str, stop: str, step: str) -> Iterator[str]:
