@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ggjit import ops
 from ggjit.models.blocks.attention import Attention, AttentionShape
 from ggjit.models.blocks.learned import LayerNorm, Mlp, Positions
+from ggjit.models.blocks.linear import Table
 from ggjit.models.mapping import MAX_LAYERS, CheckpointMapping, Config, Translation, Weight, linear
 from ggjit.models.network import Batch, Network
 from ggjit.models.weights import Weights
@@ -28,7 +29,8 @@ def load(weights: Weights) -> Network:
     width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
     shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_epsilon")
     settings.choice("attention.causal", False)
-    positions, table = Positions.load(weights, width), weights.place(weights.find("token_embd.weight", None, width))
+    positions = Positions.load(weights, width)
+    table = Table.of(weights, weights.place(weights.find("token_embd.weight", None, width)))
     # A single text is all of the first type.
     typed = "token_types.weight" in weights
     first_type = weights.copy(weights.find("token_types.weight", None, width)[0].astype("f32")) if typed else None
@@ -37,7 +39,7 @@ def load(weights: Weights) -> Network:
     weights.require(".bias")
 
     def embed(batch: Batch) -> Tensor:
-        x = ops.get_rows(table, batch.tokens).astype("f32") + positions(batch.positions)
+        x = table(batch.tokens) + positions(batch.positions)
         return norm(x if first_type is None else x + first_type)
 
     def layer(name: str) -> EncoderLayer:
@@ -49,7 +51,7 @@ def load(weights: Weights) -> Network:
         )
 
     layers = [layer(name) for name in weights.layer_names()]
-    return Network(table.shape[0], embed, layers, lambda x: x, weights.states, whole=weights.context)
+    return Network(table.rows.shape[0], embed, layers, lambda x: x, weights.states, whole=weights.context)
 
 
 def _translate(config: Config) -> Translation:

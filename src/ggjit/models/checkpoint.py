@@ -18,6 +18,7 @@ from ggjit.gguf.files import map_file, quoted
 from ggjit.gguf.header import check_extents, is_addressable
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.models import mxfp4
+from ggjit.models.adapters import Adapter
 from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
 from ggjit.models.pooling import pooling_settings
 from ggjit.models.registry import architecture_for
@@ -39,6 +40,7 @@ class ModelFile:
 
     metadata: dict[str, Any]
     tensors: Mapping[str, Tensor]
+    adapters: tuple[Adapter, ...] = ()  # to be applied when it runs
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ggjit.errors import ArgumentError, FileError, FormatError, RangeError, Unsu
 from ggjit.gguf import GGUF, LazyTensors
 from ggjit.gguf.files import as_path, quoted
 from ggjit.gguf.writer import write_gguf
+from ggjit.models.adapters import Lora, read_adapters
 from ggjit.models.checkpoint import ModelFile, read_checkpoint
 from ggjit.models.importance import KEYS, Floats, Importance, read_importance
 from ggjit.models.mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
@@ -29,11 +31,12 @@ QUANTIZATION_VERSION = 2  # of ggml's block layouts
 Location = str | os.PathLike[str]
 
 
-def open_model(source: Location, quant: str | None = None) -> ModelFile:
+def open_model(source: Location, quant: str | None = None, lora: Lora = None) -> ModelFile:
     """The model at `source` (see `resolve`), to be run. `quant` is a mix, or None to keep the weights' types."""
     mix = None if quant is None else mix_named(quant)
+    adapters = read_adapters(lora)  # first, since a misspelt path should not cost a download
     model = _read(source, to_run=True)
-    return _mixed(model, mix) if mix else model
+    return replace(_mixed(model, mix) if mix else model, adapters=adapters)
 
 
 def convert(
@@ -139,7 +142,8 @@ def _read(source: Location, to_run: bool) -> ModelFile:
     file = GGUF(path)
     name, role = file.metadata.get("general.architecture"), file.metadata.get("general.type")
     if role == "adapter":
-        raise UnsupportedError(f"{quoted(path)} is an adapter, not a model; merge it into its base model first")
+        remedy = "load its base model, and give this with --lora or lora=" if to_run else "it is used as it is"
+        raise UnsupportedError(f"{quoted(path)} is an adapter, not a model; {remedy}")
     if to_run and (role == "mmproj" or name == "clip"):
         raise UnsupportedError(f"{quoted(path)} is an image or audio projector; give the language model's own file")
     if not isinstance(name, str):

@@ -1,10 +1,10 @@
 """What an architecture builds: `embed`, `layers` and `head`, over a ragged batch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ggjit.models.cache import Pool, State
-from ggjit.ops import Tensor, get_rows
+from ggjit.ops import Tensor, concat, get_rows
 from ggjit.ops.paged import Paging
 from ggjit.ops.ragged import Spans
 
@@ -42,10 +42,17 @@ class Network:
     states: Sequence[State]
     norm: Callable[[Tensor], Tensor] | None = None  # the part of `head` that gives the states that embeddings pool
     whole: int = 0  # of an encoder, which reads a sequence in one pass: the most tokens that it may have
+    every_layer: bool = False  # whether each layer's input comes before the head's result, in the same row
 
     def __call__(self, batch: Batch) -> Tensor:
         """(R, vocab) logits, or an encoder's (R, width) states."""
-        x = self.embed(batch)
+        x, inputs = self.embed(batch), []
         for number, layer in enumerate(self.layers, 1):
+            if self.every_layer:
+                inputs.append(batch.wanted(x, True))
             x = layer(x, batch, number == len(self.layers))
-        return self.head(x)
+        return concat([*inputs, self.head(x)], 1) if inputs else self.head(x)
+
+    def of_states(self, every_layer: bool) -> "Network":
+        """The same weights, giving (R, width) final states, or those of every layer as (R, (layers + 1) * width)."""
+        return replace(self, head=self.norm or self.head, every_layer=every_layer)

@@ -8,6 +8,7 @@ from ggjit import ops
 from ggjit.models import qwen35
 from ggjit.models.blocks.experts import MAX_EXPERTS, Mixture
 from ggjit.models.blocks.linear import GatedMlp
+from ggjit.models.blocks.low_rank import LowRank, adapted
 from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
 from ggjit.models.network import Network
 from ggjit.models.weights import Weights
@@ -20,9 +21,10 @@ class SharedMixture:
     mixture: Mixture
     shared: GatedMlp
     gate: Tensor  # (1, width)
+    change: LowRank | None  # of the gate
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.mixture(x) + self.shared(x) * ops.sigmoid(product(self.gate, x))
+        return self.mixture(x) + self.shared(x) * ops.sigmoid(adapted(product(self.gate, x), self.change, x))
 
 
 def load(weights: Weights) -> Network:
@@ -35,7 +37,8 @@ def load(weights: Weights) -> Network:
         # llama.cpp's converter writes one row, and its quantizer then drops that axis.
         gate = weights.find(name, *(1, width)[-weights.axes(name) :]).reshape(1, width)
         shared = GatedMlp.load(weights, layer, width, hidden, suffix="_shexp")
-        return SharedMixture(Mixture.load(weights, layer, width), shared, weights.copy(gate))
+        change = LowRank.load(weights, weights.changes.take(f"{layer}.ffn_gate_inp_shexp", 1, width))
+        return SharedMixture(Mixture.load(weights, layer, width), shared, weights.copy(gate), change)
 
     return qwen35.hybrid(weights, mlp)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ggjit.backends import Device
 from ggjit.dtypes import DType
 from ggjit.errors import DTypeError, FormatError, ShapeError, UnsupportedError
+from ggjit.models.adapters import OUTPUT, Changes
 from ggjit.models.cache import State
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.mapping import MAX_LAYERS, Config
@@ -40,6 +41,7 @@ class Weights:
         self.settings, self._layers = _settings(file), layer_count(file)
         self.trained_context = self.settings.count("context_length")
         self.context = context or self.trained_context
+        self.changes = Changes(file.adapters, file.metadata["general.architecture"], tied=OUTPUT not in file.tensors)
 
     def declare(self, state: State) -> State:
         """Gives a layer's state a place in the cache."""
@@ -89,13 +91,14 @@ class Weights:
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """A small tensor by its name: a norm's weight, a bias, a scale."""
-        return self.copy(self.find(name, *shape))
+        return self.copy(self.changes.norm(name, self.find(name, *shape)))
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         """The rows of tensors of one type as a single tensor, in the device's best memory and layout."""
         return keep(pack([self.place(tensor) for tensor in tensors])) if self.repack else self.place(*tensors)
 
     def check_all_used(self) -> None:
+        self.changes.check_all_taken(self._tensors)
         if self._unused:
             raise UnsupportedError(
                 f"the model has {len(self._unused)} tensors that ggjit would not use, such as {min(self._unused)!r}, "

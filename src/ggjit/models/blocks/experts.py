@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ggjit import ops
 from ggjit.models.blocks.linear import Gate, Linear
+from ggjit.models.blocks.low_rank import LowRank, adapted
 from ggjit.models.mapping import Config
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
@@ -56,17 +58,20 @@ class _Matrices:
 
     matrices: Tensor  # (count, rows, columns)
     biases: Tensor | None
+    change: LowRank | None
 
     @staticmethod
     def load(weights: Weights, names: list[str], count: int, rows: int, columns: int) -> _Matrices:
         matrices = weights.stack([weights.find(f"{name}.weight", count, rows, columns) for name in names])
+        change = LowRank.load(weights, weights.changes.take_stacked(dict.fromkeys(names, rows), columns, count), count)
         if not any(f"{name}.bias" in weights for name in names):
-            return _Matrices(matrices, None)
+            return _Matrices(matrices, None, change)
         biases = [weights.find(f"{name}.bias", count, rows).astype("f32") for name in names]
-        return _Matrices(matrices, weights.copy(ops.concat(biases, 1)))
+        return _Matrices(matrices, weights.copy(ops.concat(biases, 1)), change)
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
-        y = routed_product(self.matrices, x, ids)
+        times = partial(routed_product, ids=ids)
+        y = adapted(times(self.matrices, x), self.change, x, times)
         return y if self.biases is None else ops.add_id(y, self.biases, ids)
 
 
@@ -79,8 +84,11 @@ class Experts:
     @staticmethod
     def load(weights: Weights, layer: str, width: int, shape: ExpertShape, gate: Gate = ops.swiglu) -> Experts:
         names, rows = [f"{layer}.ffn_gate_exps", f"{layer}.ffn_up_exps"], shape.hidden
-        if f"{layer}.ffn_gate_up_exps.weight" in weights:
-            names, rows = [f"{layer}.ffn_gate_up_exps"], 2 * rows
+        both = f"{layer}.ffn_gate_up_exps"
+        fused = f"{both}.weight" in weights
+        weights.changes.regroup(both, dict.fromkeys(names, rows), width, shape.count, fused=fused)
+        if fused:
+            names, rows = [both], 2 * rows
         types = {weights.find(f"{name}.weight", shape.count, rows, width).dtype for name in names}
         runs = [names] if weights.repack and len(types) == 1 else [[name] for name in names]
         gate_up = tuple(_Matrices.load(weights, run, shape.count, rows, width) for run in runs)

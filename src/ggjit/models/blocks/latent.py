@@ -6,13 +6,16 @@ weighted mean of latents.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ggjit import ops
 from ggjit.dtypes import BlockFormat
 from ggjit.errors import UnsupportedError
 from ggjit.kernels.paging import PAGE
+from ggjit.models.adapters import Changes, Pair
 from ggjit.models.blocks.linear import Linear, Linears, Norm
+from ggjit.models.blocks.low_rank import LowRank, adapted
 from ggjit.models.blocks.rotary import Rotary
 from ggjit.models.cache import State
 from ggjit.models.mapping import MAX_HEAD_SIZE, Config
@@ -58,6 +61,16 @@ class LatentShape:
         keys = keys.astype("f16") if isinstance(keys.dtype, BlockFormat) else keys
         return keys.permute(0, 2, 1), heads[:, self.plain :]
 
+    def pairs(self, changes: Changes, name: str) -> tuple[list[Pair], list[Pair]]:
+        """Adapters' changes to the two results of `split`, whether they were made for those or for the whole."""
+        keys = changes.take(f"{name}_k_b", self.heads, self.rank, self.plain)
+        values = changes.take(f"{name}_v_b", self.heads, self.value, self.rank)
+        for whole in changes.take(f"{name}_kv_b", self.heads * (self.plain + self.value), self.rank):
+            heads = replace(whole, b=whole.b.reshape(self.heads, self.plain + self.value, -1))
+            keys.append(heads.rows(0, self.plain).transposed())
+            values.append(heads.rows(self.plain, self.value))
+        return keys, values
+
 
 @dataclass(frozen=True)
 class LatentAttention:
@@ -68,6 +81,7 @@ class LatentAttention:
     rotary: Rotary
     keys: Tensor
     values: Tensor
+    changes: tuple[LowRank | None, ...]  # of the keys and of the values
     state: State
     scale: float
     output: Linear
@@ -101,6 +115,7 @@ class LatentAttention:
             rotary,
             weights.stack([keys]),
             weights.stack([values]),
+            tuple(LowRank.load(weights, pairs, shape.heads) for pairs in shape.pairs(weights.changes, name)),
             weights.declare(State(layer, "pages", (PAGE, cached), weights.cache_type)),
             scale,
             Linear.load(weights, f"{name}_output", width, shape.heads * shape.value),
@@ -116,8 +131,9 @@ class LatentAttention:
         q = q.reshape(tokens, shape.heads, shape.plain + shape.rope)
         latents, key = self.norm(both[:, : shape.rank]), self.rotary(both[:, None, shape.rank :], batch.positions)
         cache = batch.states[self.state] = latent_write(batch.states[self.state], latents, key[:, 0], paging)
-        absorbed = planned_product(self.keys, q[..., : shape.plain], plan, shape.heads)  # (tokens, heads, rank)
+        times, plain = partial(planned_product, plan=plan, slots=shape.heads), q[..., : shape.plain]
+        absorbed = adapted(times(self.keys, plain), self.changes[0], plain, times)  # (tokens, heads, rank)
         means = latent_attention(
             absorbed, self.rotary(q[..., shape.plain :], batch.positions), cache, paging, self.scale
         )
-        return self.output(planned_product(self.values, means, plan, shape.heads).reshape(tokens, -1))
+        return self.output(adapted(times(self.values, means), self.changes[1], means, times).reshape(tokens, -1))

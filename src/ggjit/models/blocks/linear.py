@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from ggjit import ops
 from ggjit.errors import FormatError
+from ggjit.models.blocks.low_rank import LowRank, adapted
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
 from ggjit.ops.products import product
@@ -33,9 +34,10 @@ class Product:
     matrix: Tensor
     bias: Tensor | None
     sizes: tuple[int, ...]  # rows of each of the matrices that were stacked
+    change: LowRank | None = None
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        y = product(self.matrix, x)
+        y = adapted(product(self.matrix, x), self.change, x)
         y = y if self.bias is None else y + self.bias
         return [
             y[..., end - size : end] for size, end in zip(self.sizes, itertools.accumulate(self.sizes), strict=True)
@@ -61,14 +63,15 @@ class Linears:
                 weights.find(f"{name}.bias", rows[name]).astype("f32") for name in names if f"{name}.bias" in weights
             ]
             matrix = weights.stack([matrices[name] for name in names])
-            products.append(
-                Product(matrix, weights.stack(biases) if biases else None, tuple(rows[name] for name in names))
-            )
+            sizes = {name: rows[name] for name in names}
+            change = LowRank.load(weights, weights.changes.take_stacked(sizes, columns))
+            products.append(Product(matrix, weights.stack(biases) if biases else None, tuple(sizes.values()), change))
         return Linears(tuple(products))
 
     @staticmethod
     def load_fused(weights: Weights, name: str, rows: Mapping[str, int], columns: int) -> Linears:
         """`load`, for matrices that a file may instead hold one after another under one name."""
+        weights.changes.regroup(name, rows, columns, fused=f"{name}.weight" in weights)
         if f"{name}.weight" not in weights:
             return Linears.load(weights, rows, columns)
         (whole,) = Linears.load(weights, {name: sum(rows.values())}, columns).products
@@ -81,6 +84,7 @@ class Linears:
         for name, rows in groups.items():
             if f"{name}.weight" not in weights and not any(f"{each}.weight" in weights for each in rows):
                 raise FormatError(f"the model lacks the tensor '{name}.weight', or else '{next(iter(rows))}.weight'")
+            weights.changes.regroup(name, rows, columns, fused=f"{name}.weight" in weights)
             stored |= {name: sum(rows.values())} if f"{name}.weight" in weights else rows
         parts = iter([tuple(groups.get(name, {name: size}).values()) for name, size in stored.items()])
         products = Linears.load(weights, stored, columns).products
@@ -103,25 +107,44 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Table:
+    """A row for each token."""
+
+    rows: Tensor
+    change: LowRank | None  # whose `down` is (vocab, rank), to be looked up too
+
+    @staticmethod
+    def of(weights: Weights, rows: Tensor) -> Table:
+        pairs = [pair.transposed() for pair in weights.changes.take("token_embd", *rows.shape)]
+        change = LowRank.load(weights, pairs)
+        return Table(rows, change and replace(change, down=weights.copy(change.down.T)))
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        x, change = ops.get_rows(self.rows, tokens).astype("f32"), self.change
+        if change is None:
+            return x
+        return x + product(change.up, ops.get_rows(change.down, tokens).astype("f32") * change.scales)
+
+
+@dataclass(frozen=True)
 class Embedding:
     """The token table and the output matrix. Tied, they are one tensor that both read."""
 
     vocab: int
-    table: Tensor
+    lookup: Table
     matrix: Tensor
+    change: LowRank | None
 
     @staticmethod
     def load(weights: Weights, width: int) -> Embedding:
         table = weights.find("token_embd.weight", None, width)
         vocab, tied = table.shape[0], "output.weight" not in weights
         matrix = weights.stack([table if tied else weights.find("output.weight", vocab, width)])
-        return Embedding(vocab, matrix if tied else weights.place(table), matrix)
-
-    def lookup(self, tokens: Tensor) -> Tensor:
-        return ops.get_rows(self.table, tokens).astype("f32")
+        lookup = Table.of(weights, matrix if tied else weights.place(table))
+        return Embedding(vocab, lookup, matrix, LowRank.load(weights, weights.changes.take_output(vocab, width)))
 
     def output(self, x: Tensor) -> Tensor:
-        return product(self.matrix, x)
+        return adapted(product(self.matrix, x), self.change, x)
 
 
 @dataclass(frozen=True)
