@@ -31,14 +31,14 @@ def uncached(model, prompt, count):
 @pytest.fixture
 def passes(monkeypatch):
     """The number of tokens in each forward pass."""
-    sizes, call = [], Forward.__call__
+    sizes, call = [], Forward._run
 
-    def counted(self, parts):
-        logits = call(self, parts)
+    def counted(self, parts, into):
+        logits = call(self, parts, into)
         sizes.append(sum(len(part.tokens) for part in parts))
         return logits
 
-    monkeypatch.setattr(Forward, "__call__", counted)
+    monkeypatch.setattr(Forward, "_run", counted)
     return sizes
 
 
@@ -78,7 +78,8 @@ def test_threads_share_a_model(model):
     assert answers == [uncached(model, prompt, 12) for prompt in prompts]
 
 
-def test_abandoned_streams_give_their_pages_back(model):
+def test_abandoned_streams_give_their_pages_back(folder):
+    model = gg.load(folder, device="cpu", cache_ram=0)
     for start in range(30):
         streams = [model.stream(IDS[start + shift :][:100], **GREEDY) for shift in (0, 50)]
         for stream in streams:

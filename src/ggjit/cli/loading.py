@@ -10,7 +10,8 @@ from ggjit.backends import get_device
 from ggjit.cli.options import CacheType, Device, Quant
 from ggjit.errors import UnsupportedError
 from ggjit.llm import Model
-from ggjit.llm.model import MAX_THREADS, cache_dtype
+from ggjit.llm.drafts import MAX_DRAFT_TOKENS
+from ggjit.llm.model import CACHE_RAM, DRAFT_TOKENS, MAX_THREADS, PARALLEL, cache_dtype, engine_settings
 from ggjit.llm.placement import best_gpu, model_device
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
@@ -55,17 +56,27 @@ class ModelOptions(SourceOptions):
         ),
     ] = "-1"
     cache_type: CacheType = "f16"
+    cache_ram: Annotated[
+        int, Option("--cache-ram", "-cram", min=0, metavar="MIB", help="Memory for conversations that may go on.")
+    ] = CACHE_RAM
+    draft: Annotated[
+        str | None,
+        Option("--draft", "--model-draft", "-md", metavar="MODEL", help='Guess ahead by a smaller model, or "lookup".'),
+    ] = None
+    draft_tokens: Annotated[
+        int, Option("--draft-max", min=0, max=MAX_DRAFT_TOKENS, metavar="N", help="Tokens to guess at a time, at most.")
+    ] = DRAFT_TOKENS
 
-    def load(self) -> Model:
+    def load(self, parallel: int = PARALLEL) -> Model:
+        settings = engine_settings(parallel, self.cache_ram, self.draft_tokens)
         source, wanted, cache_type = self.source, self._wanted_gpu_layers(), cache_dtype(self.cache_type)
         name = "cpu" if self.device.lower() == "none" else self.device.lower()
         if name != "auto":
             get_device(name)  # a misspelt device should not cost a download
         file = open_model(source, self.quant)
         device = model_device(name if wanted is None else _device_for(wanted, name, file))
-        model = Model(
-            file, device, max(self.threads, 0) or None, max(self.context, 0) or None, repack=True, cache_type=cache_type
-        )
+        threads, context = max(self.threads, 0) or None, max(self.context, 0) or None
+        model = Model(file, device, threads, context, True, cache_type, settings, self.draft)
         if model.context > model.trained_context:
             warnings.warn(f"the model was trained on {model.trained_context:,} tokens, fewer than -c", stacklevel=1)
         return model

@@ -1,5 +1,7 @@
 """Sampling, the engine that feeds a model, and `Model`."""
 
-from ggjit.llm.model import Completion, Model, Stream, load
+from ggjit.llm.answers import Completion
+from ggjit.llm.model import Model, load
+from ggjit.llm.stream import Stream
 
 __all__ = ["Completion", "Model", "Stream", "load"]

@@ -1,51 +1,101 @@
-"""Runs sequences through a forward pass: chunked prompts, prefix reuse, and sharing between threads."""
+"""Shares one forward pass among threads and tasks.
 
+There is no thread of the engine's own while callers wait: one of them runs the passes, for everybody, until its own
+answer is ready, and then another takes over. So a single caller pays for no hand-over, and Ctrl-C reaches the work.
+Only for asyncio's readers, which cannot run passes, is a thread started.
+"""
+
+from __future__ import annotations
+
+import atexit
+import itertools
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.errors import ArgumentError
+from ggjit.errors import ArgumentError, Error
+from ggjit.llm.drafts import Drafter
+from ggjit.llm.jobs import Job
+from ggjit.llm.prefixes import Kept
+from ggjit.llm.scheduler import CHUNK_STEP, Scheduler, Settings, Stats
 from ggjit.models.cache import History
 from ggjit.models.forward import MAX_TOKENS, Forward, Part
 
-# Python sees Ctrl-C only between passes, so a prompt is cut into passes of about this long.
+# Ctrl-C, a new request and an answer's next token all wait for the pass, so prompts are cut into passes this long.
 PASS_SECONDS = 0.5
-CHUNK_STEP = 32  # tokens; fewer would leave a product's panel part empty
+
+_with_threads: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Engine:
-    def __init__(self, forward: Forward) -> None:
-        self._forward: Forward | None = forward
-        self._lock = threading.Lock()
+    def __init__(self, forward: Forward, settings: Settings | None = None, drafter: Drafter | None = None) -> None:
+        self._scheduler: Scheduler | None = Scheduler(forward, settings or Settings(), drafter)
         self._chunk = CHUNK_STEP
-        # The last generation's history. An abandoned stream hands its own in from the garbage collector, with no lock.
-        self._idle: deque[History] = deque(maxlen=1)
+        self._turn = threading.Lock()  # for the pass and the cache
+        self._gate = threading.Lock()  # held by one who waits for a turn, so that generation cannot keep it for ever
+        self._changed = threading.Condition()  # guards the three below
+        self._jobs: dict[Job, None] = {}  # in order of arrival
+        self._driver: int | None = None  # the thread that is running passes
+        self._thread: threading.Thread | None = None
 
     def open_forward(self) -> Forward:
         """The forward pass, unless the model is closed."""
-        if (forward := self._forward) is None:
-            raise ArgumentError("the model is closed")
-        return forward
+        return self._open().forward
 
     def close(self) -> None:
         """A pass in flight keeps what it needs, so this need not wait, and a signal handler may call it."""
-        self._forward = None
+        self._scheduler = None
 
-    @contextmanager
-    def history(self, prompt: Sequence[int]) -> Iterator[History]:
-        """A sequence of one's own, which holds as much of the prompt as the last generation left in the cache."""
-        with self._lock:
-            history = self._idle.pop() if self._idle else History()
-        history.truncate(_shared(history.tokens, prompt[:-1]))  # the last token is always read again, for its logits
-        try:
-            yield history
-        finally:
-            self._idle.append(history)
+    def submit(self, jobs: Iterable[Job]) -> None:
+        with self._changed:
+            self._jobs.update(dict.fromkeys(jobs))
+
+    def wait(self, job: Job) -> None:
+        """Returns when a job is ready."""
+        if self._driver == threading.get_ident():
+            raise ArgumentError("a callback cannot generate with the model that called it")
+        self._open()
+        self._drive(lambda: job.ready)
+
+    def wake(self) -> None:
+        """For a job that was ended outside a pass."""
+        with self._changed:
+            self._changed.notify_all()
+
+    def attend(self) -> None:
+        """Sees to it that passes run for as long as a job with a listener needs them."""
+        with self._changed:
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.Thread(target=self._serve, name="ggjit-engine", daemon=True)
+                _with_threads.add(self)
+                self._thread.start()
+
+    def stats(self) -> Stats:
+        scheduler = self._open()
+        with self._changed:
+            jobs = [job for job in self._jobs if not job.done]
+        running = min(sum(job.runnable for job in jobs), scheduler.settings.parallel)
+        nbytes = scheduler.forward.cache.nbytes
+        return replace(scheduler.totals, running=running, waiting=len(jobs) - running, cache_bytes=nbytes)
+
+    def latest(self, tokens: list[int] | None = None) -> Kept | None:
+        """The last conversation to end, or the last that began with these tokens."""
+        with self._gate, self._turn:
+            scheduler = self._open()
+            scheduler.retire()
+            kept = reversed(scheduler.prefixes.kept)
+            return next((each for each in kept if not tokens or each.tokens[: len(tokens)] == tokens), None)
+
+    def restore(self, kept: Kept) -> None:
+        with self._gate, self._turn:
+            scheduler = self._open()
+            scheduler.retire()
+            scheduler.prefixes.keep(kept)
 
     def read(self, history: History, tokens: Sequence[int], wanted: int) -> Iterator[NDArray[np.float32]]:
         """Appends tokens to a history, and yields the logits of the last `wanted` of them, a pass at a time."""
@@ -54,12 +104,7 @@ class Engine:
             chunk = tokens[start : start + self._chunk]
             start += len(chunk)
             rows = min(len(chunk), max(0, start - (len(tokens) - wanted)))
-            with self._lock:
-                began = time.perf_counter()
-                logits = self.open_forward()([Part(history, chunk, rows)])
-                if len(chunk) >= CHUNK_STEP:
-                    fitting = int(len(chunk) * PASS_SECONDS / (time.perf_counter() - began))
-                    self._chunk = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)
+            logits = self._read([Part(history, chunk, rows)])
             if rows:
                 yield logits
 
@@ -71,9 +116,108 @@ class Engine:
                 yield np.concatenate(list(self.read(History(), group[0], wanted(len(group[0])))))
                 continue
             parts = [Part(History(), text, wanted(len(text))) for text in group]
-            with self._lock:
-                rows = self.open_forward()(parts)
-            yield from np.split(rows, np.cumsum([part.wanted for part in parts[:-1]], dtype=int))
+            yield from np.split(self._read(parts), np.cumsum([part.wanted for part in parts[:-1]], dtype=int))
+
+    def _open(self) -> Scheduler:
+        if (scheduler := self._scheduler) is None:
+            raise ArgumentError("the model is closed")
+        return scheduler
+
+    def _read(self, parts: Sequence[Part]) -> NDArray[np.float32]:
+        with self._gate, self._turn:
+            scheduler, began = self._open(), time.perf_counter()
+            for part in parts:
+                scheduler.prefixes.reserve(part.history, len(part.history.tokens) + len(part.tokens))
+            logits = scheduler.forward(parts)
+            self._pace(parts, time.perf_counter() - began)
+        return logits
+
+    def _pace(self, parts: Sequence[Part], seconds: float) -> None:
+        if (tokens := sum(len(part.tokens) for part in parts)) >= CHUNK_STEP:
+            fitting = int(tokens * PASS_SECONDS / seconds)
+            self._chunk = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)
+
+    def _drive(self, over: Callable[[], bool]) -> None:
+        me = threading.get_ident()
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: over() or self._driver is None)
+                if over():
+                    return
+                self._driver = me
+            while not over():
+                self._step()
+        finally:
+            if self._driver == me:
+                with self._changed:
+                    self._driver = None
+                    self._changed.notify_all()
+
+    def _step(self) -> None:
+        scheduler = self._open()
+        with self._changed:
+            jobs = self._next_jobs(scheduler.settings.parallel)
+        with self._gate:
+            pass
+        with self._turn:
+            try:
+                shares = scheduler.plan(jobs, self._chunk) if jobs else []
+                if shares:
+                    parts, began = [each.part for each in shares], time.perf_counter()
+                    rows = scheduler.forward.run(parts)
+                    self._pace(parts, time.perf_counter() - began)
+            except Error as error:  # the device's, and so no one request's
+                for job in jobs:
+                    job.end(error)
+                shares = []
+        if shares:
+            scheduler.sample(shares, rows)
+        for job in jobs:
+            if job.ready:
+                job.tell()
+        if any(job.done for job in jobs):
+            with self._turn:
+                scheduler.retire()
+        if any(job.ready for job in jobs):
+            self.wake()
+
+    def _next_jobs(self, most: int) -> list[Job]:
+        jobs, over = list[Job](), []
+        for job in itertools.takewhile(lambda _: len(jobs) < most, self._jobs):
+            if job.done:
+                over.append(job)
+            elif job.runnable:
+                jobs.append(job)
+        for job in over:
+            del self._jobs[job]
+        return jobs
+
+    def _serve(self) -> None:
+        def idle() -> bool:
+            with self._changed:
+                return not any(job.listener and job.runnable for job in self._jobs)
+
+        while True:
+            try:
+                self._drive(idle)
+            except Exception as error:
+                with self._changed:
+                    for job in self._jobs:
+                        if job.listener:
+                            job.end(error)
+            with self._changed:
+                if idle():
+                    self._thread = None
+                    return
+
+
+@atexit.register
+def _stop_threads() -> None:
+    """A pass must not be in flight while the interpreter frees its code and memory."""
+    for engine in list(_with_threads):
+        if thread := engine._thread:
+            engine.close()
+            thread.join()
 
 
 def _groups(texts: Sequence[Sequence[int]], most: int) -> Iterator[list[Sequence[int]]]:
@@ -88,7 +232,3 @@ def _groups(texts: Sequence[Sequence[int]], most: int) -> Iterator[list[Sequence
         tokens += len(text)
     if group:
         yield group
-
-
-def _shared(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -6,7 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal, Self, overload
 
@@ -15,11 +15,17 @@ from numpy.typing import NDArray
 
 from ggjit.backends import Device
 from ggjit.dtypes import F16, DType
-from ggjit.errors import ArgumentError, ContextError, OutOfMemoryError, RangeError, UnsupportedError
+from ggjit.errors import ArgumentError, ContextError, Error, OutOfMemoryError, RangeError, UnsupportedError
+from ggjit.llm.answers import Completion, Writer
+from ggjit.llm.drafts import MAX_DRAFT_TOKENS, load_drafter
 from ggjit.llm.engine import Engine
+from ggjit.llm.jobs import Job
 from ggjit.llm.placement import model_device
+from ggjit.llm.prefixes import Kept, shared
 from ggjit.llm.sampler import Sampler, Sampling, check_number
+from ggjit.llm.scheduler import MAX_PARALLEL, Settings, Stats
 from ggjit.llm.stops import StopFilter
+from ggjit.llm.stream import Stream, finish_all
 from ggjit.models.cache import History
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
@@ -29,21 +35,16 @@ from ggjit.ops.paged import CACHE_TYPES
 from ggjit.text import Tokenizer
 
 MAX_THREADS = 1024
+PARALLEL, CACHE_RAM, DRAFT_TOKENS = 16, 1024, 8
+
+SAMPLING_OPTIONS = frozenset(each.name for each in fields(Sampling) if each.kw_only)
 
 Prompt = str | Iterable[int]
 Messages = Sequence[Mapping[str, Any]]
 
 
-@dataclass
-class Completion:
-    text: str = ""
-    tokens: list[int] = field(default_factory=list)  # the new ones, without the token that ended the answer
-    finish_reason: Literal["stop", "length"] | None = None  # "length" is max_tokens, or the end of the context
-    prompt_tokens: int = 0
-    cached_tokens: int = 0  # of the prompt's, those that were already in the cache
-
-    def __str__(self) -> str:
-        return self.text
+class UnknownOptionError(ArgumentError, TypeError):
+    """A TypeError too, as for any function's unexpected keyword."""
 
 
 @dataclass(frozen=True)
@@ -53,25 +54,17 @@ class PassReport:
     host_seconds: float  # in Python, launching them and not waiting
 
 
-class Stream(Iterator[str]):
-    """Text as it is generated, in whole characters. `completion` holds what has been generated so far."""
+@dataclass(frozen=True, eq=False, repr=False)
+class State:
+    """A conversation that `Model.save_state` holds in the cache, for as long as this object lives."""
 
-    def __init__(self, pieces: Iterator[str], completion: Completion) -> None:
-        self._pieces, self.completion = pieces, completion
+    _kept: Kept
+    _engine: Engine
 
-    def __next__(self) -> str:
-        piece = next(self._pieces)
-        self.completion.text += piece
-        return piece
-
-    def close(self) -> None:
-        """Stops generating."""
-        self._pieces = iter(())
-
-    def finish(self) -> Completion:
-        for _ in self:
-            pass
-        return self.completion
+    @property
+    def tokens(self) -> list[int]:
+        """The prompt's and the answer's."""
+        return list(self._kept.tokens)
 
 
 def load(
@@ -83,6 +76,10 @@ def load(
     *,
     repack: bool = True,
     cache_type: str = "f16",
+    parallel: int = PARALLEL,
+    cache_ram: int = CACHE_RAM,
+    draft: str | os.PathLike[str] | None = None,
+    draft_tokens: int = DRAFT_TOKENS,
 ) -> Model:
     """Loads a .gguf file, a Hugging Face folder, "owner/name" or "owner/name-GGUF:Q4_0".
 
@@ -90,13 +87,25 @@ def load(
     length; cache memory is taken only as it fills. With `repack=False` the CPU reads weights straight from the file,
     which is slower but works for models larger than memory. `cache_type="q8_0"` keeps keys and values in 8.5 bits
     each, not 16.
+
+    Up to `parallel` requests share each pass, and others wait. Finished conversations stay in the cache, up to
+    `cache_ram` MiB of them. `draft` guesses up to `draft_tokens` ahead, which changes the speed and not the answer: it
+    is "lookup", to guess from the text so far, or a smaller model with the same tokens.
     """
     if threads is not None:
         check_number("threads", threads, 1, MAX_THREADS, whole=True)
     if context is not None:
         check_number("context", context, 1, whole=True)
     target, kept_as = model_device(device), cache_dtype(cache_type)
-    return Model(open_model(source, quant), target, threads and int(threads), context and int(context), repack, kept_as)
+    settings, file = engine_settings(parallel, cache_ram, draft_tokens), open_model(source, quant)
+    return Model(file, target, threads and int(threads), context and int(context), repack, kept_as, settings, draft)
+
+
+def engine_settings(parallel: int = PARALLEL, cache_ram: int = CACHE_RAM, draft_tokens: int = DRAFT_TOKENS) -> Settings:
+    check_number("parallel", parallel, 1, MAX_PARALLEL, whole=True)
+    check_number("cache_ram", cache_ram, 0, whole=True)
+    check_number("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS, whole=True)
+    return Settings(int(parallel), int(cache_ram) << 20, int(draft_tokens))
 
 
 def cache_dtype(name: str) -> DType:
@@ -106,7 +115,7 @@ def cache_dtype(name: str) -> DType:
 
 
 class Model:
-    """Made by `load`. Threads may share one: their passes take turns."""
+    """Made by `load`. Threads and tasks may share one, and their requests are batched."""
 
     def __init__(
         self,
@@ -116,9 +125,13 @@ class Model:
         context: int | None,
         repack: bool,
         cache_type: DType = F16,
+        settings: Settings | None = None,
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
         network, self.trained_context = load_network(file, device, repack, context, cache_type)
-        self._engine = Engine(Forward(network, device, threads))
+        forward, settings = Forward(network, device, threads), settings or engine_settings()
+        drafter = None if draft is None else load_drafter(draft, file, forward, context, settings.cache_bytes)
+        self._engine, self.parallel = Engine(forward, settings, drafter), settings.parallel
         self._embedder = self._engine if network.whole else None
         if network.norm and file.metadata.get(f"{file.metadata['general.architecture']}.pooling_type"):
             self._embedder = Engine(Forward(replace(network, head=network.norm), device, threads))
@@ -192,9 +205,31 @@ class Model:
         seed: int | None = None,
         stop: str | Iterable[str] | None = (),
         ignore_eos: bool = False,
+        **options: Any,
     ) -> Completion:
-        """Continues a text, or ids that are taken as given. `max_tokens=None` goes on to the end of the context."""
-        return self.stream(text_or_ids, max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos).finish()
+        """Continues a text, or ids that are taken as given. `max_tokens=None` goes on to the end of the context.
+
+        The options are `repeat_penalty`, `repeat_last_n`, `presence_penalty`, `frequency_penalty`, `logit_bias`,
+        `logits_processor`, `logprobs`, and one of `json_schema`, `regex` and `grammar`.
+        """
+        arguments = max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos
+        return self.stream(text_or_ids, *arguments, **options).finish()
+
+    def generate_many(self, prompts: Iterable[Prompt], *args: Any, **options: Any) -> list[Completion]:
+        """`generate` for each text or list of ids, in shared passes. Each gets the answer that it would get alone."""
+        self._require_decoder()
+        if isinstance(prompts, str | bytes | bytearray | Mapping) or not isinstance(prompts, Iterable):
+            raise ArgumentError(f"expected a list of texts or of lists of ids, not {type(prompts).__name__}")
+        args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)  # stop strings, read often
+        options = {name: list(each) if isinstance(each, Iterator) else each for name, each in options.items()}
+        self.stream([0], *args, **options)  # so that an error in the options is not laid to a prompt
+        streams = []
+        for number, prompt in enumerate(prompts):
+            try:
+                streams.append(self.stream(prompt, *args, **options))
+            except Error as error:
+                raise type(error)(f"prompt {number}: {error}") from None
+        return finish_all(streams)
 
     def stream(
         self,
@@ -207,11 +242,14 @@ class Model:
         seed: int | None = None,
         stop: str | Iterable[str] | None = (),
         ignore_eos: bool = False,
+        **options: Any,
     ) -> Stream:
         """`generate`, yielding text as it comes."""
         self._require_decoder()
         ids = self.tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids
-        sampling = Sampling(temperature, top_k, top_p, min_p, seed)
+        if unknown := sorted(options.keys() - SAMPLING_OPTIONS):
+            raise UnknownOptionError(f"there is no option {unknown[0]!r}")
+        sampling = Sampling(temperature, top_k, top_p, min_p, seed, **options)
         return self._start(ids, max_tokens, sampling, StopFilter(stop), ignore_eos, continuation=True)
 
     @overload
@@ -234,17 +272,41 @@ class Model:
     ) -> Completion | Stream:
         """Answers `[{"role": "user", "content": ...}, ...]`. A further turn reads only what is new.
 
-        Other keywords are variables that the chat template reads, such as `enable_thinking=False` or `tools=[...]`.
+        It takes `generate`'s options. Other keywords are variables that the chat template reads,
+        such as `enable_thinking=False` or `tools=[...]`.
         """
         self._require_decoder()
+        options = {name: variables.pop(name) for name in SAMPLING_OPTIONS & variables.keys()}
         if unread := sorted(name for name in variables if not self.tokenizer.chat_reads(name)):
             raise ArgumentError(f"{unread[0]!r} is neither an option of chat nor read by this model's chat template")
-        ids, sampling = (
-            self.tokenizer.encode_chat(messages, **variables),
-            Sampling(temperature, top_k, top_p, min_p, seed),
-        )
-        answer = self._start(ids, max_tokens, sampling, StopFilter(stop), ignore_eos, continuation=False)
+        sampling = Sampling(temperature, top_k, top_p, min_p, seed, **options)
+        ids = self.tokenizer.encode_chat(messages, **variables)
+        marks = self._partings(ids, messages, variables) if self._engine.open_forward().cache.forgets else []
+        answer = self._start(ids, max_tokens, sampling, StopFilter(stop), ignore_eos, continuation=False, marks=marks)
         return answer if stream else answer.finish()
+
+    def save_state(self, prompt: Prompt | None = None) -> State:
+        """Holds on to the last conversation that ended, or else reads a prompt and holds on to that."""
+        tokens = None
+        if prompt is not None:
+            tokens = self._checked(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
+        while True:
+            if tokens is not None:
+                self.generate(tokens, 1, temperature=0, ignore_eos=True)
+            if kept := self._engine.latest(tokens):
+                return State(Kept(tokens or kept.tokens, kept.history), self._engine)
+            if tokens is None:  # with a prompt, another thread's request has pushed it out
+                raise ArgumentError("there is no state to save: the cache holds no conversation that has ended")
+
+    def restore_state(self, state: State) -> None:
+        """Makes a saved conversation the last again: a prompt that begins with its tokens reads only the rest."""
+        if not isinstance(state, State) or state._engine is not self._engine:
+            raise ArgumentError("restore_state takes what save_state of this same model returned")
+        self._engine.restore(state._kept)
+
+    def stats(self) -> Stats:
+        """Counts of requests, tokens and passes."""
+        return self._engine.stats()
 
     def last_pass(self) -> PassReport:
         """What the latest forward pass cost the host."""
@@ -282,6 +344,19 @@ class Model:
             raise ContextError(f"{subject} has {len(tokens)} tokens, but the context holds {self.context}")
         return tokens
 
+    def _partings(self, ids: list[int], messages: Messages, variables: Mapping[str, Any]) -> list[int]:
+        """Where the prompts for another last message, and for a next turn, would part from this one.
+
+        Templates rewrite earlier turns, so that only trying tells.
+        """
+        question, marks = {"role": "user", "content": "\N{SECTION SIGN}"}, []
+        for other in ([*messages[:-1], question], [*messages, question | {"role": "assistant"}, question]):
+            try:
+                marks.append(shared(ids, self.tokenizer.encode_chat(other, **variables)))
+            except Error:  # it refuses that order of roles
+                marks.append(len(ids))
+        return marks if len(messages) > 1 else marks[1:]
+
     def _start(
         self,
         ids: Iterable[int],
@@ -290,6 +365,7 @@ class Model:
         stops: StopFilter,
         ignore_eos: bool,
         continuation: bool,
+        marks: Sequence[int] = (),
     ) -> Stream:
         prompt = self._checked(ids)
         if not prompt:
@@ -297,34 +373,12 @@ class Model:
         room = self.context - len(prompt) + 1  # the last new token is never read, so it takes no place
         if max_tokens is not None:
             check_number("max_tokens", max_tokens, 0, whole=True)
-            room = min(room, max_tokens)
+            room = min(room, int(max_tokens))
         # A model with no tokenizer can still continue ids.
         tokenizer = (
             None if self.metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab") else self.tokenizer
         )
-        decoder = tokenizer.stream_decoder(continuation=continuation) if tokenizer else None
         ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
-        sampler = Sampler(sampling, prompt, self.vocab_size, tokenizer, ends)
-        completion, named = Completion(prompt_tokens=len(prompt)), len(tokenizer or ())
-
-        def pieces() -> Iterator[str]:
-            with self._engine.history(prompt) as history:
-                completion.cached_tokens = len(history.tokens)
-                unread, ended = prompt[completion.cached_tokens :], False
-                while len(completion.tokens) < room and not stops.stopped:
-                    (logits,) = self._engine.read(history, unread, 1)
-                    if not completion.tokens:  # a next turn shares the prompt, if not the answer
-                        history.snapshot()
-                    token = sampler(logits[0]).token
-                    if ended := token in ends:
-                        break
-                    completion.tokens.append(token)
-                    unread = [token]
-                    if decoder and token < named and (text := stops.push(decoder.push(token))):
-                        yield text
-            rest = "" if stops.stopped or not decoder else stops.push(decoder.flush()) + stops.held
-            completion.finish_reason = "stop" if ended or stops.stopped else "length"
-            if rest:
-                yield rest
-
-        return Stream(pieces(), completion)
+        sampler = Sampler(sampling, tuple(prompt), self.vocab_size, tokenizer, ends)
+        writer = Writer(tokenizer, ends, stops, continuation)
+        return Stream(self._engine, Job(prompt, room, sampler, writer, marks or [len(prompt)]))

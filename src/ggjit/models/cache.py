@@ -2,14 +2,14 @@
 
 Attention keeps pages of tokens, whether of keys and values or of latents. A sliding window keeps pages too, and lets go
 of those behind it. A recurrence keeps one slot: a pass reads the sequence's slot and writes another, so a snapshot
-copies nothing, and a pass that fails spoils nothing.
+copies nothing, and a pass that fails spoils nothing. Sequences that begin alike share their pages and slots.
 """
 
 from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -26,7 +26,7 @@ POOLS: tuple[Pool, ...] = get_args(Pool)
 FIRST_PAGES = 16
 BLANK = 0  # the slot of a sequence that has no tokens: all zeros, and never written
 GONE = -1  # in place of a page that has left the window
-SNAPSHOTS = 2  # that a sequence keeps, the latest
+SNAPSHOTS = 4  # that a sequence keeps: its first, which is likely to follow a system prompt, and the latest
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +50,7 @@ class Snapshot:
     slot: int = BLANK
     window: tuple[int, ...] = ()
     floor: int = 0
+    passing: bool = False  # it serves until the next snapshot, to take back a guess
 
 
 @dataclass(eq=False)
@@ -63,19 +64,37 @@ class History:
     slot: int = BLANK
     next_slot: int = BLANK  # that the coming pass writes
     snapshots: list[Snapshot] = field(default_factory=list)
+    shared: int = 0  # to write at a position below this, it must first copy the page
 
-    def snapshot(self) -> None:
+    def snapshot(self, passing: bool = False) -> None:
         """Makes the present length one that `truncate` can return to."""
-        earlier = [each for each in self.snapshots if each.tokens < len(self.tokens)]
-        self.snapshots = [*earlier, Snapshot(len(self.tokens), self.slot, tuple(self.window), self.floor)][-SNAPSHOTS:]
+        earlier = [each for each in self.snapshots if not each.passing and (passing or each.tokens < len(self.tokens))]
+        if len(earlier) >= SNAPSHOTS and not passing:
+            del earlier[1]
+        self.snapshots = [*earlier, Snapshot(len(self.tokens), self.slot, tuple(self.window), self.floor, passing)]
+
+    def reach(self, tokens: int) -> int:
+        """What `truncate` would leave. A recurrence, or a window that has moved on, can only go to a snapshot."""
+        return last.tokens if (last := self._snapshot_for(tokens)) else min(tokens, len(self.tokens))
 
     def truncate(self, tokens: int) -> None:
-        """Rolls back to at most `tokens` tokens. A recurrence, or a window that has moved on, goes to a snapshot."""
-        self.snapshots = [each for each in self.snapshots if each.tokens <= tokens]
-        if tokens < len(self.tokens) and (self.slot != BLANK or tokens < self.floor):
-            last = self.snapshots[-1] if self.snapshots else Snapshot()
+        """Rolls back to at most `tokens` tokens."""
+        if last := self._snapshot_for(tokens):
             tokens, self.slot, self.window, self.floor = last.tokens, last.slot, list(last.window), last.floor
+            if last.window:  # they may be pages that it has since left to others
+                self.shared = max(self.shared, tokens + 1)
+        self.snapshots = [each for each in self.snapshots if each.tokens <= tokens]
         del self.tokens[tokens:], self.pages[-(-tokens // PAGE) :], self.window[-(-tokens // PAGE) :]
+
+    def settle(self) -> None:
+        """Lets go of what only a further pass would need."""
+        self.truncate(len(self.tokens))
+        self.snapshots, self.next_slot = [each for each in self.snapshots if not each.passing], BLANK
+
+    def _snapshot_for(self, tokens: int) -> Snapshot | None:
+        if tokens >= len(self.tokens) or (self.slot == BLANK and tokens >= self.floor):
+            return None
+        return next((each for each in reversed(self.snapshots) if each.tokens <= tokens), Snapshot())
 
     def advance(self, tokens: Sequence[int]) -> None:
         """After a pass has read these."""
@@ -98,6 +117,7 @@ class Cache:
         self._device, self._states, self._used = device, states, {state.pool for state in states}
         self._window = max((state.window for state in states), default=0)
         self.sizes: dict[Pool, int] = {"pages": FIRST_PAGES, "window": FIRST_PAGES, "slots": 3}
+        self._unit_bytes = {pool: sum(state.nbytes for state in states if state.pool == pool) for pool in POOLS}
         self.buffers = [device.allocate(self.sizes[state.pool] * state.nbytes) for state in states]
         for state, buffer in zip(states, self.buffers, strict=True):
             if state.pool == "slots":
@@ -105,9 +125,37 @@ class Cache:
         self._holders: weakref.WeakSet[History] = weakref.WeakSet()
         self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # some of the free ones, lowest last
 
+    @property
+    def forgets(self) -> bool:
+        """Whether going back in a sequence can need a snapshot."""
+        return bool(self._used - {"pages"})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes[pool] * self._unit_bytes[pool] for pool in POOLS)
+
+    def held_bytes(self, histories: Sequence[History]) -> int:
+        return sum(len(_held(histories, pool)) * self._unit_bytes[pool] for pool in self._used)
+
+    def fork(self, history: History, tokens: int) -> History:
+        """A new sequence with as many of a history's first `tokens` as it can go back to."""
+        fork = History([*history.tokens], [*history.pages], [*history.window], history.floor, history.slot)
+        fork.snapshots = history.snapshots
+        fork.truncate(tokens)
+        fork.settle()
+        # The rest of a last page that is partly filled stays the elder's.
+        history.shared, fork.shared = max(history.shared, len(fork.tokens)), len(fork.tokens) + 1
+        self._holders.add(fork)
+        return fork
+
     def reserve(self, history: History, tokens: int) -> None:
         """Makes room for a pass after which the history holds `tokens` in all."""
         self._holders.add(history)
+        if (start := len(history.tokens)) < history.shared:
+            if start % PAGE:
+                self._copy_page("pages", history.pages, start // PAGE)
+                self._copy_page("window", history.window, start // PAGE)
+            history.shared = start - start % PAGE
         pages = -(-tokens // PAGE)
         if "pages" in self._used:
             history.pages += self._take("pages", pages - len(history.pages))
@@ -119,10 +167,19 @@ class Cache:
         if "slots" in self._used and history.next_slot == BLANK:
             (history.next_slot,) = self._take("slots", 1)
 
+    def _copy_page(self, pool: Pool, pages: list[int], at: int) -> None:
+        if pool in self._used:
+            (new,) = self._take(pool, 1)
+            for state, buffer in zip(self._states, self.buffers, strict=True):
+                if state.pool == pool:
+                    content = self._device.read(buffer, state.nbytes, pages[at] * state.nbytes)
+                    self._device.write(buffer, content, new * state.nbytes)
+            pages[at] = new
+
     def _take(self, pool: Pool, count: int) -> list[int]:
         if count > len(self._free[pool]):
-            held = set[int]([BLANK] if pool == "slots" else []).union(*(each.held(pool) for each in self._holders))
-            if (needed := len(held - {GONE}) + count) > self.sizes[pool]:
+            held = _held(self._holders, pool) | ({BLANK} if pool == "slots" else set())
+            if (needed := len(held) + count) > self.sizes[pool]:
                 self._grow(pool, needed)
             self._free[pool] = [number for number in reversed(range(self.sizes[pool])) if number not in held]
         return [self._free[pool].pop() for _ in range(count)]
@@ -141,5 +198,9 @@ class Cache:
                 self.sizes[pool] = size
                 return
         what = f"{needed:,} recurrent states" if pool == "slots" else f"{needed * PAGE:,} tokens"
-        nbytes = needed * sum(state.nbytes for state in mine.values())
+        nbytes = needed * self._unit_bytes[pool]
         raise OutOfMemoryError(f"the cache cannot grow to {what}, which take {nbytes:,} bytes: {reason}")
+
+
+def _held(histories: Iterable[History], pool: Pool) -> set[int]:
+    return set[int]().union(*(each.held(pool) for each in histories)) - {BLANK if pool == "slots" else GONE}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit import dtypes
-from ggjit.backends import Device
+from ggjit.backends import Buffer, Device
 from ggjit.errors import ArgumentError
 from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
 from ggjit.kernels import spans
@@ -37,6 +37,23 @@ class Part:
     history: History
     tokens: Sequence[int]
     wanted: int  # how many of the last tokens' logits
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A pass's results, still on the device."""
+
+    device: Device
+    buffer: Buffer
+    count: int
+    columns: int
+
+    def __getitem__(self, row: int) -> NDArray[np.float32]:
+        return self.device.read(self.buffer, 4 * self.columns, 4 * self.columns * row).view(np.float32)
+
+    def numpy(self) -> NDArray[np.float32]:
+        flat = self.device.read(self.buffer, 4 * self.count * self.columns)
+        return flat.view(np.float32).reshape(self.count, self.columns)
 
 
 def load_network(
@@ -75,7 +92,7 @@ class Forward:
         self.cache = Cache(device, network.states)
         self._indices = [device.allocate(4 * MAX_TOKENS) for _ in indices]
         self.columns: int = logits.shape[1]
-        self._one_row = device.allocate(4 * self.columns)
+        self._results = device.allocate(4 * self.columns)
 
     def launches_per_layer(self) -> int:
         """The most from one layer's first use of its cache to the next layer's; for a single layer, all of them."""
@@ -88,6 +105,16 @@ class Forward:
 
     def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
         """Appends each part's tokens to its history, and returns the wanted logits of all, as (rows, columns)."""
+        rows = sum(max(part.wanted, 0) for part in parts)
+        return self._run(parts, self.device.allocate(4 * max(rows, 1) * self.columns)).numpy()
+
+    def run(self, parts: Sequence[Part]) -> Rows:
+        """The same, into a buffer that the next `run` overwrites."""
+        if (nbytes := 4 * sum(part.wanted for part in parts) * self.columns) > self._results.nbytes:
+            self._results = self.device.allocate(nbytes)
+        return self._run(parts, self._results)
+
+    def _run(self, parts: Sequence[Part], logits: Buffer) -> Rows:
         if not 0 < sum(len(part.tokens) for part in parts) <= self.max_tokens:
             raise ArgumentError(f"a pass takes from 1 to {self.max_tokens} tokens")
         if self.encoder and any(part.history.tokens for part in parts):
@@ -125,10 +152,8 @@ class Forward:
             TABLE_WIDTH: width,
             **{POOL_SIZES[pool]: self.cache.sizes[pool] for pool in self._pools},
         }
-        nbytes = 4 * len(rows) * self.columns
-        logits = self._one_row if len(rows) <= 1 else self.device.allocate(nbytes)
         values = {each.symbols[0]: size for each, size in sizes.items()}
         self.program.run(self._indices + self.cache.buffers, values, self.threads, into=[logits])
         for part in parts:  # only now, so that an interrupted pass leaves every history true
             part.history.advance(part.tokens)
-        return self.device.read(logits, nbytes).view(np.float32).reshape(len(rows), self.columns)
+        return Rows(self.device, logits, len(rows), self.columns)

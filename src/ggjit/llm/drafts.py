@@ -1,0 +1,112 @@
+"""Guesses at the next tokens, which one pass then checks together.
+
+The model still samples every token itself, with the request's own random numbers, and a guess only lets the pass go on
+to the next position. So guesses change the speed and never the answer.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+
+from ggjit.errors import ArgumentError
+from ggjit.llm.jobs import Job
+from ggjit.llm.prefixes import Kept, Prefixes, shared
+from ggjit.models.cache import History
+from ggjit.models.checkpoint import ModelFile
+from ggjit.models.convert import open_model
+from ggjit.models.forward import MAX_TOKENS, Forward, Part, load_network
+
+MAX_DRAFT_TOKENS = 31  # a sliding window can go back by a page with no snapshot
+MOST_RENAMED = 256  # tokens: models of one family name their spare control tokens differently
+NGRAMS = (4, 2)  # lengths of the endings that are looked up, in this order
+LEAST_ODDS = 0.3  # that a draft model gives a whole guess; a further token in a pass costs about this share of one
+
+
+class Drafter(Protocol):
+    def guess(self, most: Mapping[Job, int]) -> dict[Job, list[int]]:
+        """For each job, up to that many tokens."""
+
+    def forget(self, job: Job) -> None: ...
+
+
+def load_drafter(
+    source: str | os.PathLike[str], file: ModelFile, target: Forward, context: int | None, budget: int
+) -> Drafter:
+    if isinstance(source, str) and source == "lookup":
+        return Lookup()
+    draft = open_model(source, None)
+    ours, theirs = (each.metadata.get("tokenizer.ggml.tokens", []) for each in (file, draft))
+    if (different := sum(a != b for a, b in zip(ours, theirs, strict=False))) > min(MOST_RENAMED, len(ours) // 10):
+        raise ArgumentError(f"a draft model needs the main model's tokens, but {different:,} of them differ")
+    network, _ = load_network(draft, target.device, True, context)
+    if network.whole:
+        raise ArgumentError("a draft model must generate text, and this one is an encoder")
+    return DraftModel(Forward(network, target.device, target.threads), target.vocab, budget // 4)
+
+
+class Lookup:
+    """Guesses that the text goes on as it did when it last ended in the same tokens."""
+
+    def __init__(self) -> None:
+        self._indices: dict[Job, tuple[int, dict[tuple[int, ...], int]]] = {}
+
+    def guess(self, most: Mapping[Job, int]) -> dict[Job, list[int]]:
+        return {job: self._guess(job, count) for job, count in most.items()}
+
+    def forget(self, job: Job) -> None:
+        self._indices.pop(job, None)
+
+    def _guess(self, job: Job, most: int) -> list[int]:
+        tokens, (seen, follows) = job.tokens, self._indices.get(job, (0, {}))
+        for size in NGRAMS:
+            follows.update((tuple(tokens[at - size : at]), at) for at in range(max(seen, size), len(tokens)))
+        self._indices[job] = len(tokens), follows
+        at = next((at for size in NGRAMS if (at := follows.get(tuple(tokens[-size:])))), 0)
+        # A match is trusted for about as far ahead as it reaches back.
+        behind = shared(tokens[max(at - most - 1, 0) : at][::-1], tokens[-most - 1 :][::-1])
+        return [tokens[at + ahead % (len(tokens) - at)] for ahead in range(behind - 1)]
+
+
+class DraftModel:
+    """Guesses what a smaller model with the same tokens would say."""
+
+    def __init__(self, forward: Forward, vocab: int, budget: int) -> None:
+        self._forward, self._vocab = forward, min(vocab, forward.vocab)  # they may be padded to different sizes
+        self._prefixes = Prefixes(forward.cache, budget)
+        self._histories: dict[Job, tuple[History, int]] = {}  # and how much of each is known to be the job's
+
+    def guess(self, most: Mapping[Job, int]) -> dict[Job, list[int]]:
+        guesses: dict[Job, list[int]] = {job: [] for job in most}
+        odds, unread = dict.fromkeys(most, 1.0), {job: self._catch_up(job, MAX_TOKENS // len(most)) for job in most}
+        while unread:
+            parts = [Part(self._histories[job][0], tokens, 1) for job, tokens in unread.items()]
+            for job, part, row in zip(list(unread), parts, self._forward(parts), strict=True):
+                if not guesses[job]:
+                    part.history.snapshot(passing=True)
+                token = int(row[: self._vocab].argmax())
+                odds[job] /= float(np.exp(row - row[token]).sum())
+                if odds[job] >= LEAST_ODDS:
+                    guesses[job].append(token)
+                unread[job] = [token]
+                if not odds[job] >= LEAST_ODDS or len(guesses[job]) == most[job]:
+                    del unread[job]
+        return guesses
+
+    def forget(self, job: Job) -> None:
+        if entry := self._histories.pop(job, None):
+            self._prefixes.keep(Kept(entry[0].tokens, entry[0]))
+
+    def _catch_up(self, job: Job, most: int) -> list[int]:
+        """Drops wrong guesses, reads all but the job's last `most` tokens, and returns those."""
+        history, known = self._histories.get(job) or (self._prefixes.start(job.tokens), 0)
+        history.truncate(min(known + shared(history.tokens[known:], job.tokens[known:]), len(job.tokens) - 1))
+        self._histories[job] = history, len(history.tokens)
+        unread = [token if token < self._vocab else 0 for token in job.tokens[len(history.tokens) :]]
+        earlier = unread[:-most]
+        for start in range(0, len(earlier), MAX_TOKENS):
+            self._forward([Part(history, earlier[start : start + MAX_TOKENS], 0)])
+        return unread[-most:]

@@ -1,0 +1,56 @@
+"""One request, as the engine and the request's reader share it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from ggjit.llm.answers import Delta, FinishReason, Writer
+from ggjit.llm.sampler import Choice, Sampler
+from ggjit.models.cache import History
+
+BACKLOG = 32  # tokens by which an answer may run ahead of its reader; then it waits, and takes no place in a pass
+
+
+class Job:
+    def __init__(
+        self, prompt: list[int], room: int, sampler: Sampler, writer: Writer, marks: Sequence[int] = ()
+    ) -> None:
+        self.tokens, self.prompt_tokens, self.cached_tokens = prompt, len(prompt), 0  # `tokens` grows by the answer
+        self.room, self.sampler, self._writer = room, sampler, writer
+        self.marks = set(marks)  # lengths of the prompt at which a later request may part from it
+        self.history: History | None = None  # from its first pass on
+        self.outbox: deque[Delta] = deque([] if room else [Delta(finish_reason="length")])
+        self.error: BaseException | None = None
+        self.done = not room  # any thread may set this, and the engine then lets go of the job
+        self.whole = False  # its reader wants nothing until it is done
+        self.listener: Callable[[], object] | None = None  # of a reader that does not run passes itself
+
+    @property
+    def ready(self) -> bool:
+        return self.done or (bool(self.outbox) and not self.whole)
+
+    @property
+    def runnable(self) -> bool:
+        return not self.done and (self.whole or len(self.outbox) < BACKLOG)
+
+    def append(self, choice: Choice) -> None:
+        self.room -= 1
+        last: FinishReason | None = "stop" if self.sampler.done else None if self.room else "length"
+        delta = self._writer.write(choice, last)
+        self.tokens += delta.tokens
+        self.outbox.append(delta)
+        if delta.finish_reason:
+            self.done = True
+
+    def end(self, error: BaseException | None = None) -> None:
+        if not self.done:
+            self.error, self.done = error, True
+            self.tell()
+
+    def tell(self) -> None:
+        if listener := self.listener:
+            try:
+                listener()
+            except RuntimeError:  # its event loop has been closed
+                self.done = True

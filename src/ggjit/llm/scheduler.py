@@ -1,0 +1,162 @@
+"""Continuous batching: what each pass holds, and what becomes of its logits.
+
+Every answer under way gets its next token in each pass, and prompts fill the rest in their order of arrival.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ggjit.errors import Error
+from ggjit.llm.drafts import Drafter
+from ggjit.llm.jobs import Job
+from ggjit.llm.prefixes import Kept, Prefixes, shared
+from ggjit.models.forward import MAX_TOKENS, Forward, Part, Rows
+
+CHUNK_STEP = 32  # tokens; fewer would leave a product's panel part empty
+MAX_PARALLEL = 256
+
+
+@dataclass
+class Stats:
+    """The first three are of this moment, and the others are totals since the model was loaded."""
+
+    running: int = 0  # requests that are in the passes
+    waiting: int = 0
+    cache_bytes: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of those, the ones that did not have to be read
+    generated_tokens: int = 0
+    passes: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
+
+
+@dataclass(frozen=True)
+class Settings:
+    parallel: int = 1
+    cache_bytes: int = 0  # for conversations that are over
+    draft_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Share:
+    job: Job
+    part: Part
+    guesses: Sequence[int] = ()  # the last of the part's tokens
+
+
+class Scheduler:
+    """Not for two threads at once. It can be interrupted anywhere outside a job's sampler and writer."""
+
+    def __init__(self, forward: Forward, settings: Settings, drafter: Drafter | None) -> None:
+        self.forward, self.settings, self._drafter = forward, settings, drafter
+        self.prefixes, self.totals = Prefixes(forward.cache, settings.cache_bytes), Stats()
+        self._begun: list[Job] = []
+
+    def plan(self, jobs: Sequence[Job], chunk: int) -> list[Share]:
+        """The next pass: about `chunk` tokens, from these jobs."""
+        self.retire()
+        for job in jobs:
+            if job.history and len(job.history.tokens) >= len(job.tokens):  # wrong guesses, or logits never used
+                job.history.truncate(len(job.tokens) - 1)
+        answering = [job for job in jobs if job.history and len(job.history.tokens) == len(job.tokens) - 1]
+        guesses = self._guesses(answering, len(jobs))
+        shares = [self._share(job, 1, guesses.get(job, ())) for job in answering]
+        used = sum(len(each.part.tokens) for each in shares if each)
+        room = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
+        for job in jobs:
+            if room and job not in answering and (job.history or self._begin(job, jobs)):
+                shares.append(share := self._share(job, room))
+                room -= len(share.part.tokens) if share else 0
+        return [each for each in shares if each]
+
+    def sample(self, shares: Sequence[Share], rows: Rows) -> None:
+        self.totals.passes += 1
+        firsts = itertools.accumulate((each.part.wanted for each in shares), initial=0)
+        for share, first in zip(shares, firsts, strict=False):
+            job = share.job
+            if self.forward.cache.forgets and len(share.part.history.tokens) in job.marks:
+                share.part.history.snapshot()
+            try:
+                self._advance(share, rows, first)
+            except Exception as error:  # a user's callback may raise anything, and only its own request hears of it
+                job.end(error)
+            except BaseException:
+                job.end(Error("the thread that was sampling for this request was interrupted"))
+                raise
+
+    def retire(self) -> None:
+        """Lets go of the jobs that are over. What they have read stays for others."""
+        for job in [job for job in self._begun if job.done]:
+            self._begun.remove(job)
+            history, job.history = job.history, None
+            if history and not job.error:
+                history.truncate(len(job.tokens))
+                history.settle()
+                if history.tokens:
+                    self.prefixes.keep(Kept(job.tokens, history))
+            if self._drafter:
+                self._drafter.forget(job)
+
+    def _advance(self, share: Share, rows: Rows, first: int) -> None:
+        job = share.job
+        self.totals.drafted_tokens += len(share.guesses)
+        for row, guess in zip(range(first, first + share.part.wanted), (*share.guesses, None), strict=False):
+            if job.done:
+                return
+            choice = job.sampler(rows[row])
+            job.append(choice)
+            self.totals.generated_tokens += 1
+            if choice.token != guess or job.done:
+                break
+            self.totals.accepted_tokens += 1
+        if share.guesses:  # at once, since the next request may fork this history
+            share.part.history.truncate(len(job.tokens) - 1)
+
+    def _guesses(self, answering: Sequence[Job], jobs: int) -> dict[Job, list[int]]:
+        # Once a pass has a panel of tokens it is bound by arithmetic, and a guess costs as much as a token.
+        most = min(self.settings.draft_tokens, CHUNK_STEP // max(jobs, 1) - 1)
+        wanted = {job: min(most, job.room - 1) for job in answering if job.room > 1}
+        return self._drafter.guess(wanted) if self._drafter and most > 0 and wanted else {}
+
+    def _begin(self, job: Job, jobs: Sequence[Job]) -> bool:
+        """Gives a job its history, unless another is about to read much of the same prompt for it."""
+        others = [each for each in jobs if each is not job]
+        common = [min(shared(each.tokens, job.tokens), len(job.tokens) - 1) for each in others]
+        for other, length in zip(others, common, strict=True):
+            if other.history and not other.done and len(other.history.tokens) + CHUNK_STEP <= length:
+                other.marks.add(length)
+                return False
+        running = [each.history for each in self._begun if each.history]
+        self._begun.append(job)
+        job.history = self.prefixes.start(job.tokens, running)
+        job.cached_tokens = len(job.history.tokens)
+        self.totals.prompt_tokens += job.prompt_tokens
+        self.totals.cached_tokens += job.cached_tokens
+        if self.forward.cache.forgets:
+            # Later prompts are likely to part from this one where it parts from others, or near its end.
+            common += [shared(each.tokens, job.tokens[:-1]) for each in self.prefixes.kept]
+            likely = (max(common, default=0), (job.prompt_tokens - 1) // CHUNK_STEP * CHUNK_STEP)
+            job.marks |= {mark for mark in likely if mark >= CHUNK_STEP}
+        return True
+
+    def _share(self, job: Job, most: int, guesses: Sequence[int] = ()) -> Share | None:
+        history = job.history
+        assert history is not None
+        start = len(history.tokens)
+        marks = [mark for mark in job.marks if mark > start and self.forward.cache.forgets]
+        end = min(start + most, len(job.tokens), *marks)
+        if end in marks:
+            guesses = ()  # a snapshot can only be taken where a pass ends
+        try:
+            self.prefixes.reserve(history, end + len(guesses))
+        except Error as error:
+            job.end(error.with_traceback(None))
+            return None
+        if guesses:
+            history.snapshot(passing=True)
+        wanted = 1 + len(guesses) if end == len(job.tokens) else 0
+        return Share(job, Part(history, [*job.tokens[start:end], *guesses], wanted), guesses)

@@ -1,0 +1,125 @@
+"""Reading an answer while it is generated."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Self
+
+from ggjit.llm.answers import Completion, Delta, extend
+from ggjit.llm.engine import Engine
+from ggjit.llm.jobs import Job
+
+
+class Stream(Iterator[str], AsyncIterator[str]):
+    """Text as it is generated, in whole characters, for `for` or `async for`. Work begins with the first read.
+
+    `completion` holds what has been read so far.
+    """
+
+    def __init__(self, engine: Engine, job: Job) -> None:
+        self._engine, self._job, self._submitted, self._closed = engine, job, False, False
+        self.completion = Completion(prompt_tokens=job.prompt_tokens)
+        weakref.finalize(self, job.end)
+
+    def __next__(self) -> str:
+        for delta in self.deltas():
+            if delta.text:
+                return delta.text
+        raise StopIteration
+
+    async def __anext__(self) -> str:
+        async for delta in self.deltas():
+            if delta.text:
+                return delta.text
+        raise StopAsyncIteration
+
+    def deltas(self) -> Deltas:
+        """The same stream, with all that each token adds: reasoning, pieces of tool calls, log-probabilities."""
+        return Deltas(self)
+
+    def close(self) -> None:
+        """Stops generating, and gives the request's place to the next. Any thread may call it."""
+        self._closed = True
+        self._job.end()
+        self._engine.wake()
+
+    def finish(self) -> Completion:
+        """Waits for the rest."""
+        self._job.whole = True
+        for _ in self.deltas():
+            pass
+        return self.completion
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """A reader that is interrupted or cancelled takes its request with it."""
+        try:
+            if not self._submitted:
+                self._submitted = True
+                self._engine.submit([self._job])
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _take(self) -> Delta | None:
+        job = self._job
+        if job.outbox and not self._closed:
+            self.completion.cached_tokens = job.cached_tokens
+            extend(self.completion, delta := job.outbox.popleft())
+            return delta
+        if job.error and not self._closed:
+            self._closed = True
+            raise job.error
+        return None
+
+
+class Deltas(Iterator[Delta], AsyncIterator[Delta]):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def __next__(self) -> Delta:
+        stream = self._stream
+        if not stream._job.ready:
+            with stream._waiting():
+                stream._engine.wait(stream._job)
+        if (delta := stream._take()) is None:
+            raise StopIteration
+        return delta
+
+    async def __anext__(self) -> Delta:
+        import asyncio  # takes longer than a token, and a program that gets here has it already
+
+        stream, job = self._stream, self._stream._job
+        while not job.ready:
+            with stream._waiting():
+                changed = asyncio.Event()
+                job.listener = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
+                stream._engine.attend()
+                if not job.ready:
+                    await changed.wait()
+        if (delta := stream._take()) is None:
+            raise StopAsyncIteration
+        return delta
+
+
+def finish_all(streams: Sequence[Stream]) -> list[Completion]:
+    """Runs them together. If one fails, the others are stopped."""
+    try:
+        for stream in streams:
+            stream._job.whole = True
+            with stream._waiting():
+                pass
+        return [stream.finish() for stream in streams]
+    finally:
+        for stream in streams:
+            stream.close()
