@@ -1,28 +1,37 @@
-"""Choosing the next token. The filters apply in llama.cpp's order: top-k, top-p, min-p, then the temperature."""
+"""Choosing the next token: the bias, the penalties, the callbacks, a constraint, then the filters and the draw."""
+
+from __future__ import annotations
 
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ggjit.errors import ArgumentError, FormatError
+from ggjit.errors import ArgumentError, FormatError, RangeError, UnsupportedError
+from ggjit.llm.filters import Filters, Logits, largest, total_odds
+from ggjit.llm.penalties import Penalties
 from ggjit.text import Tokenizer
 
-COLUMNS = 2048
+if TYPE_CHECKING:
+    from ggjit.llm.constraints import Constraint
+
 MAX_TEMPERATURE = 1_000_000  # as good as uniform
+MAX_CHANGE = 1e15  # of a bias or a penalty: together they stay within f32
+LEADERS = 64  # the first of the ranking, which are tried before the whole row is
+CHECKS = (4, 16, 44, LEADERS)  # after a constraint has judged this many, see whether the draw is settled
+CONSTRAINTS = ("json_schema", "regex", "grammar")
+
+LogitsProcessor = Callable[[NDArray[np.int32], Logits], ArrayLike | None]
 
 
 def check_number(name: str, value: object, lowest: float, highest: float = math.inf, whole: bool = False) -> None:
     if not isinstance(value, numbers.Integral if whole else numbers.Real) or not lowest <= value <= highest:  # type: ignore[operator]
         span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
         raise ArgumentError(f"{name} must be {'an integer' if whole else 'a number'} {span}, not {value!r:.60}")
-
-
-LogitsProcessor = Callable[[Sequence[int], NDArray[np.float32]], ArrayLike]
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,51 @@ class Sampling:
         check_number("min_p", self.min_p, 0, 1)
         if self.seed is not None:
             check_number("seed", self.seed, 0, whole=True)
+        check_number("repeat_penalty", self.repeat_penalty, 1 / MAX_CHANGE, MAX_CHANGE)
+        check_number("repeat_last_n", self.repeat_last_n, -1, whole=True)
+        check_number("presence_penalty", self.presence_penalty, -MAX_CHANGE, MAX_CHANGE)
+        check_number("frequency_penalty", self.frequency_penalty, -MAX_CHANGE, MAX_CHANGE)
+        if isinstance(self.logprobs, bool):  # as a switch, it asks for no alternatives
+            object.__setattr__(self, "logprobs", 0 if self.logprobs else None)
+        if self.logprobs is not None:
+            check_number("logprobs", self.logprobs, 0, whole=True)
+        self.bias()
+        self.processors()
+        self.constraint()
+
+    def bias(self) -> dict[int, float]:
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise ArgumentError(f"logit_bias must be a dict from token ids to numbers, not {self.logit_bias!r:.60}")
+        checked = {}
+        for key, bias in (self.logit_bias or {}).items():
+            token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key  # as JSON has them
+            check_number("a token id in logit_bias", token, 0, whole=True)
+            bias = -math.inf if bias is False else bias  # llama.cpp's way to ban a token in JSON
+            check_number(f"logit_bias[{token}]", bias, -math.inf, MAX_CHANGE)
+            checked[int(token)] = float(bias) if bias > -1e38 else -math.inf
+        return checked
+
+    def processors(self) -> tuple[LogitsProcessor, ...]:
+        given: Any = self.logits_processor
+        each = () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
+        if not all(map(callable, each)):
+            raise ArgumentError(f"logits_processor must be a function or a list of functions, not {given!r:.60}")
+        return each
+
+    def constraint(self) -> tuple[str, str] | None:
+        """The name of the option that constrains the answer, and its text."""
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if not given:
+            return None
+        if len(given) > 1:
+            raise ArgumentError(f"an answer follows one constraint, but {' and '.join(given)} are given")
+        if self.json_schema is not None:
+            from ggjit.llm.constraints import schema_text
+
+            return "json_schema", schema_text(self.json_schema)
+        if not isinstance(source := getattr(self, given[0]), str):
+            raise ArgumentError(f"{given[0]} must be a string, not {source!r:.60}")
+        return given[0], source
 
 
 @dataclass(frozen=True)
@@ -69,8 +123,20 @@ class Choice(NamedTuple):
     logprob: TokenLogprob | None = None
 
 
+@dataclass(frozen=True)
+class Shortlist:
+    """A row of logits that lies on a device: the first of its ranking, and the means to fetch it all."""
+
+    ids: NDArray[np.int32]
+    logits: Logits  # a NaN in the row counts as infinity
+    whole: Callable[[], Logits] = field(repr=False)
+
+
 class Sampler:
-    """Chooses one answer's tokens: it is called once for each, in order. A token in `ends` finishes the answer."""
+    """Chooses one answer's tokens: it is called once for each, in order. A token in `ends` finishes the answer.
+
+    `continuation` is the decoder's: whether a space in front of the answer is part of its text.
+    """
 
     def __init__(
         self,
@@ -79,34 +145,135 @@ class Sampler:
         vocab_size: int,
         tokenizer: Tokenizer | None = None,
         ends: Collection[int] = (),
+        continuation: bool = True,
     ) -> None:
-        self._temperature, self._top_k = float(sampling.temperature), int(sampling.top_k)
-        self._top_p, self._min_p = float(sampling.top_p), float(sampling.min_p)
-        self._random = np.random.default_rng(sampling.seed)
-        self.done = False  # whether a constraint can accept nothing more
+        top_k, bias = int(sampling.top_k) if 0 < sampling.top_k < vocab_size else vocab_size, sampling.bias()
+        if max(bias, default=0) >= vocab_size:
+            raise RangeError(f"token id {max(bias)} in logit_bias is out of range for a vocabulary of {vocab_size}")
+        if sum(each == -math.inf for each in bias.values()) == vocab_size:
+            raise ArgumentError("logit_bias bans every token")
+        self._filters = Filters(float(sampling.temperature), top_k, float(sampling.top_p), float(sampling.min_p))
+        repeat = float(sampling.repeat_penalty), int(sampling.repeat_last_n)
+        counted = float(sampling.presence_penalty), float(sampling.frequency_penalty)
+        self._penalties, self._processors = Penalties(prompt, bias, *repeat, *counted), sampling.processors()
+        self._vocab_size, self._alternatives = vocab_size, sampling.logprobs
+        self._random = np.random.default_rng(sampling.seed) if sampling.temperature else None
+        self._constraint: Constraint | None = None
+        if constraint := sampling.constraint():
+            if tokenizer is None:
+                raise UnsupportedError(f"the model has no tokenizer, so {constraint[0]} cannot constrain its text")
+            from ggjit.llm import constraints
 
-    def __call__(self, logits: NDArray[np.float32]) -> Choice:
-        best = int(logits.argmax())  # or the first NaN
-        if not math.isfinite(logits[best]):
-            raise FormatError("the model's logits are not finite; its weights may be damaged")
-        if self._temperature == 0:
-            return Choice(best)
-        ids = _largest(logits, self._top_k if 0 < self._top_k < logits.size else logits.size)
-        gaps = logits[ids].astype(np.float64)
-        gaps -= gaps[0]
-        odds = np.exp(gaps)
-        running = odds.cumsum()
-        kept = min(running.searchsorted(self._top_p * running[-1]) + 1, np.count_nonzero(odds >= self._min_p))
-        running = np.exp(gaps[:kept] / max(self._temperature, 1e-30)).cumsum()
-        return Choice(int(ids[running.searchsorted(self._random.random() * running[-1])]))
+            self._constraint = constraints.Constraint(*constraint, tokenizer, ends, continuation)
+        # Tokens that are only ever lowered cannot overtake a shortlist from outside it.
+        self.needs_whole_row = not self._penalties.only_lower or bool(self._processors) or sampling.logprobs is not None
+
+    @property
+    def done(self) -> bool:
+        """Whether a constraint can accept nothing more."""
+        return self._constraint is not None and self._constraint.done
+
+    def __call__(self, logits: Logits | Shortlist) -> Choice:
+        """It neither changes `logits` nor keeps them."""
+        share = self._random.random() if self._random else 0.0
+        token, logprob = None, None
+        if isinstance(logits, Shortlist) and not self.needs_whole_row:
+            token = self._from_shortlist(logits, share)
+        if token is None:
+            row = logits.whole() if isinstance(logits, Shortlist) else logits
+            token = self._from_row(self._changed(row), share)
+            if self._alternatives is not None:
+                logprob = _logprob(row, token, int(self._alternatives))
+        self._penalties.add(token)
+        if self._constraint:
+            self._constraint.advance(token)
+        return Choice(token, logprob)
+
+    def _from_shortlist(self, shortlist: Shortlist, share: float) -> int | None:
+        ids, logits = shortlist.ids, shortlist.logits
+        _check_finite(logits[0])
+        ceiling = float(logits[-1])
+        if self._penalties.active:
+            row = np.zeros(self._vocab_size, np.float32)
+            row[ids] = logits
+            self._penalties.apply(row)
+            ids = np.sort(ids[row[ids] > ceiling])
+            ids = ids[(-row[ids]).argsort(kind="stable")]
+            logits = row[ids]
+        return self._from_leaders(ids.tolist(), logits.tolist(), ceiling, share)
+
+    def _from_leaders(self, ids: list[int], logits: list[float], ceiling: float, share: float) -> int | None:
+        """The token, if the first of the ranking settle it. No other token's logit is above `ceiling`."""
+        if self._constraint is None:
+            rank = self._filters.among_leaders(logits, ceiling, share) if ids else None
+            return None if rank is None else ids[rank]
+        allowed: list[int] = []
+        for place, token in enumerate(ids):
+            if logits[place] > -math.inf and self._constraint.allows(token):
+                allowed.append(place)
+            seen = place + 1
+            if allowed and (seen in CHECKS or seen == len(ids) or not self._random):
+                rest = logits[seen] if seen < len(ids) else ceiling
+                if (rank := self._filters.among_leaders([logits[at] for at in allowed], rest, share)) is not None:
+                    return ids[allowed[rank]]
+        return None
+
+    def _changed(self, row: Logits) -> Logits:
+        if not (self._penalties.active or self._processors):
+            return row
+        _check_finite(row.max())
+        row = row.copy()
+        self._penalties.apply(row)
+        for processor in self._processors:
+            row = _processed(processor(self._penalties.ids.copy(), row), row)
+        if not math.isfinite(row.max()):
+            raise ArgumentError("logit_bias, the penalties and logits_processor leave no token with a finite logit")
+        return row
+
+    def _from_row(self, row: Logits, share: float) -> int:
+        if not self._random:
+            best = int(row.argmax())  # or the first NaN
+            _check_finite(row[best])
+            if self._constraint is None or self._constraint.allows(best):
+                return best
+        if self._constraint or self._filters.top_k <= LEADERS:
+            ids = largest(row, LEADERS if self._constraint else self._filters.top_k)
+            logits = row[ids].tolist()
+            _check_finite(logits[0] if logits else math.nan)
+            if (token := self._from_leaders(ids.tolist(), logits, logits[-1], share)) is not None:
+                return token
+        else:
+            _check_finite(row.max())
+        if self._constraint is None:
+            return self._filters.of_row(row, share)
+        ids = self._constraint.allowed()
+        if not ids.size or (row := row[ids]).max() == -math.inf:
+            raise ArgumentError("the constraint allows no token here that the model has and that is not banned")
+        return int(ids[self._filters.of_row(row, share)])
 
 
-def _largest(logits: NDArray[np.float32], count: int) -> NDArray[np.intp]:
-    """The ids of the `count` largest logits, largest first."""
-    if count > COLUMNS or logits.size < COLUMNS:
-        return np.argsort(-logits, kind="stable")[:count]
-    # `count` columns reach the `count`th largest of the columns' maxima, so nothing below it is needed. Two vectorized
-    # passes are several times faster than partitioning a whole vocabulary.
-    peaks = logits[: logits.size // COLUMNS * COLUMNS].reshape(-1, COLUMNS).max(axis=0)
-    ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+def _check_finite(best: float | np.float32) -> None:
+    if not math.isfinite(best):
+        raise FormatError("the model's logits are not finite; its weights may be damaged")
+
+
+def _processed(result: ArrayLike | None, given: Logits) -> Logits:
+    """What a callback returned, checked. None means that it changed `given` in place."""
+    try:
+        with np.errstate(over="ignore"):
+            row = given if result is None or result is given else np.asarray(result).astype(np.float32)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"logits_processor must return an array of logits, not {result!r:.60}") from None
+    if row.shape != given.shape:
+        raise ArgumentError(f"logits_processor must return logits of shape {given.shape}, not {row.shape}")
+    if not row.max() < math.inf:
+        raise ArgumentError("logits_processor returned a NaN or infinity; only minus infinity, which bans, is allowed")
+    return row
+
+
+def _logprob(row: Logits, token: int, alternatives: int) -> TokenLogprob:
+    best = row.max()
+    scale = float(best) + math.log(total_odds(row, best))
+    ids = largest(row, alternatives) if alternatives else np.empty(0, np.intp)
+    top = tuple((each, logit - scale) for each, logit in zip(ids.tolist(), row[ids].tolist(), strict=True))
+    return TokenLogprob(token, float(row[token]) - scale, top)

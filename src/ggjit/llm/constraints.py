@@ -1,0 +1,223 @@
+"""JSON Schemas, regular expressions and grammars, which llguidance matches against an answer as it grows."""
+
+from __future__ import annotations
+
+import json
+import re
+import threading
+from collections.abc import Collection, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.errors import ArgumentError, UnsupportedError
+from ggjit.llm.gbnf import to_lark
+from ggjit.text import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+KEPT_GRAMMARS = 32  # for each tokenizer
+STEP_ITEMS = 1 << 24  # of the parser, for one mask: recursive GBNF takes a few for each node of the trie
+SPECIAL = b"\xff"  # what llguidance knows a special token by; no text holds this byte
+LARK = "%llguidance"
+
+# Forcing would narrow a mask to the tokenizer's own way to cut the text, which a check of one token knows nothing of.
+NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+# A model that may write any amount of white space can write nothing else.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+_SUBJECTS = {"json_schema": "the JSON schema", "regex": "the regular expression", "grammar": "the grammar"}
+
+
+def schema_text(schema: object) -> str:
+    """A dict, JSON text or a pydantic class, as JSON with the bounds on white space."""
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        parsed = {} if parsed is True else parsed
+        if isinstance(parsed, Mapping):
+            options = {"x-guidance": LAYOUT | parsed.get("x-guidance", {})}
+            return json.dumps({**parsed, **options}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"json_schema is not valid JSON: {error}") from None
+    raise ArgumentError(f"json_schema must be a dict, the JSON text of one, or a pydantic class, not {schema!r:.60}")
+
+
+def _llguidance() -> ModuleType:
+    try:
+        import llguidance
+    except ImportError:
+        raise UnsupportedError(
+            "JSON schemas, regular expressions and grammars need llguidance: pip install 'ggjit[server]'"
+        ) from None
+    return llguidance
+
+
+class _Spellings:
+    """The tokens as llguidance takes them. It never forces text, so it never has any to encode."""
+
+    bos_token_id = None
+
+    def __init__(self, tokens: list[bytes]) -> None:
+        self.tokens, self.eos_token_id = tokens, len(tokens) - 1
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []
+
+
+class _Trie:
+    """A tokenizer's trie, and the grammars that were compiled for it.
+
+    Its first entries are the tokens. Then come second spellings of some: a marker such as `<think>` as plain text, and
+    a word without the space that decoding drops from the start of a reply. The last is an end that no model has.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        library, vocabulary, self.size = _llguidance(), tokenizer._vocabulary, len(tokenizer)
+        pieces = [tokenizer.piece(token) for token in range(self.size)]
+        entries = [b"" if SPECIAL in piece else piece for piece in pieces]
+        controls = {*vocabulary.controls.values(), *tokenizer.stop_tokens}
+        markers = {token for text, token in vocabulary.user_defined.items() if re.fullmatch("<.+>", text)}
+        for token in controls | markers:
+            entries[token] = SPECIAL + pieces[token]
+        self.specials = controls | markers
+        self.plain = np.arange(self.size)  # each token's entry, if markers are text
+        for token in markers - controls:
+            self.plain[token] = len(entries)
+            entries.append(pieces[token])
+        spaced = range(self.size) if tokenizer._kind.drops_first_space else ()
+        self.spaced = [token for token in spaced if entries[token].startswith(b" ")]
+        self.spaces = [token for token in self.spaced if entries[token] == b" "]
+        self.bare = np.arange(len(self.spaced)) + len(entries)
+        entries += [entries[token][1:] for token in self.spaced]
+        self.empty = np.array([not entry for entry in entries])
+        wrapper = library.TokenizerWrapper(_Spellings([*entries, SPECIAL + b"<[end]>"]))
+        self._tokenizer = library.LLTokenizer(wrapper, slices=library.LLTokenizer.json_slices())
+        self._grammars: dict[tuple[str, str], tuple[LLMatcher, bool]] = {}
+
+    def matcher(self, kind: str, source: str, tokenizer: Tokenizer) -> tuple[LLMatcher, bool]:
+        """A matcher at the start of the grammar, and whether markers are text to it."""
+        with _lock:
+            found = self._grammars.get((kind, source))
+        found = found or self._compile(kind, source, tokenizer)
+        with _lock:
+            self._grammars.pop((kind, source), None)
+            self._grammars[kind, source] = found
+            if len(self._grammars) > KEPT_GRAMMARS:
+                del self._grammars[next(iter(self._grammars))]
+            return found[0].deep_copy(), found[1]
+
+    def _compile(self, kind: str, source: str, tokenizer: Tokenizer) -> tuple[LLMatcher, bool]:
+        def token_of(text: str) -> int:
+            ids = tokenizer.encode(text, add_special=False, parse_special=True)
+            if len(ids) != 1:
+                raise ArgumentError(f"the grammar names {text:.60} as a token, but the model has no such token")
+            return ids[0]
+
+        library, subject = _llguidance(), _SUBJECTS[kind]
+        if re.search("[\ud800-\udfff]", source):
+            raise ArgumentError(f"{subject} holds half of a surrogate pair")
+        if kind == "json_schema":
+            lark, strict = f"start: %json {source}", True
+        elif kind == "regex":
+            lark, strict = f"start: /{library.regex_to_lark(source or '()', 'dw')}/", False
+        elif source.lstrip().startswith(LARK):
+            lark, strict = source, True
+        else:
+            lark, strict = to_lark(source, token_of)
+        limits = library.LLParserLimits(step_max_items=STEP_ITEMS, verbose_errors=False)
+        matcher = library.LLMatcher(self._tokenizer, lark + NO_FORCING, log_level=0, limits=limits)
+        if matcher.is_error():
+            problem = _problem(matcher, located=lark is source)
+            lacking = re.search("Unimplemented|Unknown format|not supported", problem)
+            raise (UnsupportedError if lacking else ArgumentError)(f"{subject} cannot be used: {problem}")
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()
+        if trial.is_error() and not matcher.is_accepting():
+            raise ArgumentError(f"{subject} cannot be used: {_problem(trial)}")
+        return matcher, not strict
+
+
+def _problem(matcher: LLMatcher, located: bool = False) -> str:
+    """llguidance's message, without the lines that it quotes. Its places help only those who wrote the Lark."""
+    message = re.split(r"\n +\d+ \||\n<non-verbose|; following special", matcher.get_error())[0]
+    if not located:
+        message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
+    return "no text can satisfy it" if message.startswith("NoExtension") else f"{' '.join(message.split()):.400}"
+
+
+_tries: WeakKeyDictionary[Tokenizer, _Trie] = WeakKeyDictionary()
+_lock, _building = threading.Lock(), threading.Lock()
+
+
+class Constraint:
+    """Where one answer stands in its grammar. A token in `ends` may come wherever the text so far is complete.
+
+    `kind` is the name of the option. `continuation` says that a space in front of the answer is part of its text.
+    """
+
+    def __init__(
+        self, kind: str, source: str, tokenizer: Tokenizer, ends: Collection[int], continuation: bool = True
+    ) -> None:
+        with _building:
+            if tokenizer not in _tries:
+                _tries[tokenizer] = _Trie(tokenizer)
+            self._trie = trie = _tries[tokenizer]
+        self._subject, self._ends = _SUBJECTS[kind], frozenset(ends)
+        self._matcher, plain = trie.matcher(kind, source, tokenizer)
+        self._later: NDArray[Any] = trie.plain if plain else np.arange(trie.size)
+        self._entries, self._free = self._later, list[int]()  # free tokens add nothing to the text
+        if trie.spaced and not continuation:
+            self._entries, self._free = self._later.copy(), trie.spaces
+            self._entries[trie.spaced] = trie.bare
+        self.done = False
+        self._settle()
+
+    def allows(self, token: int) -> bool:
+        if token in self._free or (token in self._ends and self._matcher.is_accepting()):
+            return True
+        if token >= self._trie.size or (token in self._ends and token not in self._trie.specials):
+            return False
+        entry = self._entries.item(token)
+        return not self._trie.empty[entry] and self._matcher.validate_tokens([entry]) == 1
+
+    def allowed(self) -> NDArray[np.intp]:
+        """Every token that `allows` is true of, in order."""
+        complete, trie = self._matcher.is_accepting(), self._trie
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if not complete:
+            self._check()
+        entries = np.unpackbits(bits, count=trie.empty.size, bitorder="little").view(bool) & ~trie.empty
+        # Without second spellings an entry is a token, which saves gathering them.
+        mask = entries if entries.size == trie.size else entries.take(self._entries)
+        for token in self._ends:
+            if token < trie.size:
+                mask[token] = complete or (mask[token] and token in trie.specials)
+        if self._free:
+            mask[self._free] = True
+        return np.flatnonzero(mask)
+
+    def advance(self, token: int) -> None:
+        if token in self._ends:
+            self.done = True
+            return
+        if token not in self._free:
+            self._matcher.consume_token(self._entries.item(token))
+            self._check()
+        self._entries, self._free = self._later, []
+        self._settle()
+
+    def _settle(self) -> None:
+        self.done = self._matcher.is_stopped()
+        # Some grammars are known to be over only once their mask is empty. An end token would be drawn then.
+        if not self.done and not self._ends and self._matcher.is_accepting():
+            self.done = not self.allowed().size
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ArgumentError(f"{self._subject} cannot be followed further: {_problem(self._matcher)}")
