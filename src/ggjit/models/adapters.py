@@ -83,7 +83,8 @@ def _path_and_scale(given: Any) -> tuple[Path, float]:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value <= _LARGEST and -value <= _LARGEST
+    number = value.item() if isinstance(value, np.generic) else value
+    return isinstance(number, int | float) and not isinstance(number, bool) and abs(number) <= _LARGEST
 
 
 def _read(path: Path, scale: float) -> Adapter:
