@@ -1,15 +1,19 @@
+import ctypes
 import linecache
 import os
 import subprocess
 import sys
+import threading
 import time
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from ggjit import lang
-from ggjit.backends import Launch, get_device
-from ggjit.backends.cpu.pool import pool
+from ggjit.backends import Launch, get_device, system
+from ggjit.backends.cpu.pool import Pool, _runner, pool
 
 
 def mixing():
@@ -21,7 +25,8 @@ def mixing():
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 9])
-def test_each_task_runs_once_and_steps_run_in_order(threads):
+def test_each_task_runs_once_and_steps_run_in_order(threads, monkeypatch):
+    monkeypatch.setattr(system, "cpu_quota", lambda: None)
     cpu, size, repeats = get_device(), 300, 40
     kernel, buffers = lang.build("mixing", cpu.caps, mixing), [cpu.upload(np.zeros(4 * size, np.uint8)) for _ in "ab"]
     counts = np.random.default_rng(threads).choice([0, 1, 2, 5, 17, 100, size], 50).tolist()
@@ -43,18 +48,98 @@ def test_a_profile_repeats_the_last_run_and_times_each_launch():
     assert cpu.read(counted, 16).view(np.uint32).tolist() == [2 * (1 + 3)] * 4
 
 
-def test_idle_workers_go_to_sleep():
-    (worker,) = pool(2)._workers
-    pool(2).run(0, 0)
-    deadline = time.monotonic() + 30
-    while "acquire" not in _line_of(worker):
+def test_the_chunks_of_a_thread_that_never_comes_are_done_by_the_others():
+    runs, absent = [], Pool(4, replace(_runner(), serve=lambda *_: None))
+    run_python(absent, lambda first, end: runs.append(range(first, end)), 1000)
+    absent.close()
+    assert sorted(task for run in runs for task in run) == list(range(1000))
+    assert max(map(len, runs)) <= 32  # an eighth of a thread's share
+    assert len(runs[-1]) <= 8
+
+
+def test_a_fast_core_takes_over_from_a_stalled_one():
+    caller, done, mine, rest_done = threading.get_ident(), [], [], threading.Event()
+
+    def kernel(first, end):
+        done.extend(range(first, end))
+        if len(done) == 640:
+            rest_done.set()
+        if threading.get_ident() == caller:
+            mine.extend(range(first, end))
+            assert rest_done.wait(60)
+
+    with closing(Pool(2)) as both:
+        run_python(both, kernel, 640)
+    assert sorted(done) == list(range(640))
+    assert len(mine) <= 40
+
+
+def run_python(threads, kernel, tasks):
+    """One step, whose kernel is a Python function of its first task and its end."""
+    function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(lambda _, first, end, __: kernel(first, end))
+    table = np.array([ctypes.cast(function, ctypes.c_void_p).value, 0, tasks, 0], np.int64)
+    threads.run(table.ctypes.data, 1)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs each thread's CPU clock")
+def test_idle_workers_use_no_cpu():
+    with closing(Pool(3)) as three:
+        run_python(three, lambda *_: None, 100)
+        eventually(lambda: all("acquire" in _line_of(worker) for worker in three._workers))
+        clocks = [time.pthread_getcpuclockid(worker.ident) for worker in three._workers]
+
+        def stand_still():
+            before = list(map(time.clock_gettime_ns, clocks))
+            time.sleep(0.2)
+            return list(map(time.clock_gettime_ns, clocks)) == before
+
+        eventually(stand_still)
 
 
 def _line_of(thread):
     frame = sys._current_frames()[thread.ident]
     return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+
+
+def test_a_long_wait_for_one_task_is_slept_through_and_the_job_ends_without_the_sleeper():
+    caller, asleep, over = threading.get_ident(), threading.Event(), threading.Event()
+    woken = []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_uint32)
+    def sleep(_):
+        if threading.get_ident() != caller and began.is_set():
+            asleep.set()
+            woken.append(over.wait(30))
+
+    def kernel(*_):
+        began.set()
+        slept.append(asleep.wait(30))
+
+    def serve(*arguments):
+        began.wait(30)  # so that the one task is the caller's
+        _runner().serve(*arguments)
+
+    began, slept = threading.Event(), []
+    functions = _runner().waiting_functions[0], ctypes.cast(sleep, ctypes.c_void_p).value
+    with closing(Pool(2, replace(_runner(), serve=serve, waiting_functions=functions))) as both:
+        run_python(both, kernel, 1)
+        over.set()
+    assert slept == [True]
+    assert all(woken)
+
+
+def test_no_more_threads_start_than_a_quota_can_pay_for(monkeypatch):
+    monkeypatch.setattr(system, "cpu_quota", lambda: 2)
+    monkeypatch.setattr("ggjit.backends.cpu.pool._pools", {})
+    with closing(pool(4)) as four:
+        assert (four.threads, len(four._workers), pool(1).threads) == (2, 1, 1)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

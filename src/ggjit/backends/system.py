@@ -6,23 +6,102 @@ import math
 import mmap
 import os
 import re
+import struct
 import sys
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 
 def usable_cores() -> int:
     """Physical cores that this process may run on, within its container's quota."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    allowed = os.sched_getaffinity(0)
-    count = len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    return min(count, math.ceil(int(quota) / int(period))) if quota.isdigit() else count
+    cores = _physical_cores() or os.cpu_count() or 1
+    return min(cores, cpu_quota() or cores)
+
+
+def _physical_cores() -> int:
+    """0 if the system does not say."""
+    if sys.platform == "darwin":  # it has no affinity
+        return _sysctl("hw.physicalcpu")
+    if sys.platform == "win32":
+        return _windows_cores(ctypes.windll.kernel32)
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    return len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
+
+
+def _windows_cores(kernel32: Any) -> int:
+    size, mine, every = ctypes.c_uint32(), ctypes.c_size_t(), ctypes.c_size_t()
+    kernel32.GetLogicalProcessorInformationEx(0, None, ctypes.pointer(size))  # 0 asks for a record of each core
+    records = ctypes.create_string_buffer(size.value)
+    if not kernel32.GetLogicalProcessorInformationEx(0, records, ctypes.pointer(size)):
+        return 0
+    kernel32.GetProcessAffinityMask(ctypes.c_void_p(-1), ctypes.pointer(mine), ctypes.pointer(every))
+    count = at = 0
+    while at < size.value:
+        length, mask, group = struct.unpack_from("<4xI24xQH", records, at)
+        # A process with an affinity lives in one group of 64 processors. The first stands for it.
+        count += mine.value == every.value or (group == 0 and mask & mine.value != 0)
+        at += length
+    return count
+
+
+def cpu_quota() -> int | None:
+    """The cores' worth of time, rounded up, that the tightest of this process's cgroups and their parents allows."""
+    shares = []
+    for folder in _cpu_cgroups():
+        words = _read(f"{folder}/cpu.max").split() or [_read(f"{folder}/cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if len(words) == 2 and all(map(str.isdigit, words)):  # no limit is "max" in version 2, and -1 in version 1
+            shares.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(shares, default=None)
+
+
+def _cpu_cgroups() -> Iterator[PurePosixPath]:
+    """The folders of this process's groups, and of their parents as far up as is mounted."""
+    paths: dict[str, PurePosixPath] = {}
+    for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _read("/proc/self/cgroup"), re.MULTILINE):
+        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))  # version 2 names no controller
+    mounts = re.findall(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S+ (\S+)$", _read("/proc/self/mountinfo"), re.M)
+    for root, point, second, options in mounts:
+        path = paths.get("" if second else "cpu")
+        if path and (second or "cpu" in options.split(",")):
+            root, point = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), each) for each in (root, point))
+            inner = path.relative_to(root) if path.is_relative_to(root) else PurePosixPath()
+            yield from (point / each for each in (inner, *inner.parents))
+
+
+def arm_extensions() -> dict[str, bool]:
+    """Whether this Arm processor has each int8 extension, by LLVM's names. LLVM does not ask for them everywhere."""
+    if sys.platform == "darwin":
+        # Every Apple processor has dotprod, but macOS 11 has no name for it.
+        return {"dotprod": True, "i8mm": bool(_sysctl("hw.optional.arm.FEAT_I8MM"))}
+    if sys.platform == "win32":
+        present = ctypes.windll.kernel32.IsProcessorFeaturePresent
+        # PF_ARM_V82_DP, PF_ARM_V82_I8MM, and PF_ARM_SVE_I8MM, which implies it and which Windows has known for longer
+        return {"dotprod": bool(present(43)), "i8mm": bool(present(66) or present(57))}
+    lines = re.findall(r"^Features\s*:(.*)$", _read("/proc/cpuinfo"), re.MULTILINE) or [""]
+    common = set.intersection(*(set(line.split()) for line in lines))  # a thread may move to any core
+    return {"dotprod": "asimddp" in common, "i8mm": "i8mm" in common}
+
+
+def largest_cache() -> int:
+    """Bytes in all of the processors' outermost caches; 0 if the system does not say."""
+    if sys.platform == "darwin":
+        return max(_sysctl("hw.l3cachesize"), _sysctl("hw.l2cachesize"))
+    caches = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")
+    sizes = {_read(f"{each}/shared_cpu_list"): _read(f"{each}/size").removesuffix("K") for each in caches}
+    return sum(1024 * int(size) for size in sizes.values() if size.isdigit())
+
+
+def _sysctl(name: str) -> int:
+    """0 for a name that this macOS does not know."""
+    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.pointer(value), ctypes.pointer(size), None, ctypes.c_size_t())
+    return value.value
 
 
 def _read(path: str) -> str:
     try:
-        return Path(path).read_text().strip()
+        return Path(path).read_text("utf-8", "surrogateescape").strip()
     except OSError:
         return ""
 
@@ -45,13 +124,13 @@ def unique_llvms() -> set[str]:
     return set(filter(has_unique_symbols, paths))
 
 
-def yield_address() -> int:
-    """A C function of no arguments that lets another thread have this core."""
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
+def waiting_functions() -> list[int]:
+    """The addresses of two C functions: one lets another thread have this core, and one sleeps some microseconds."""
+    if sys.platform == "win32":  # its shortest sleep can take 16 ms
+        functions = [ctypes.windll.kernel32.SwitchToThread] * 2
     else:
-        function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+        functions = [ctypes.CDLL(None).sched_yield, ctypes.CDLL(None).usleep]
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 
 
 def map_memory(nbytes: int, huge: bool) -> mmap.mmap:

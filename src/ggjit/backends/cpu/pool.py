@@ -7,7 +7,9 @@ import ctypes
 import hashlib
 import os
 import threading
-from functools import cache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,13 @@ from ggjit.backends.cache import cached
 from ggjit.backends.cpu.render import SCRATCH_BYTES
 from ggjit.backends.cpu.target import Target, host
 
-THREADS, YIELD, COMING, FIRST_STEP, PROFILING = 0, 1, 2, 6, 8  # words of the pool's first line
+THREADS, YIELD, COMING, FIRST_STEP, PROFILING, SLEEP = 0, 1, 2, 6, 8, 9  # words of the pool's first line
 LINE_BYTES = 128
 TUNING = {
-    "CHUNKS_PER_THREAD": 8,  # more balance uneven cores better; each costs an atomic operation and a call
+    "CHUNKS_PER_THREAD": 32,  # claimed in 12 goes, each of which costs an atomic operation and a call
     "PATIENCE": 8,  # turns of waiting before a thread takes another's chunks, so that short steps stay where they are
+    "TURNS_BEFORE_YIELD": 512,  # some microseconds: longer than the usual wait at the end of a step
+    "NAP_MICROSECONDS": 50,
     "TURNS_BEFORE_SLEEP": 100_000,  # a few milliseconds: longer than Python takes between two tokens
 }
 
@@ -35,24 +39,36 @@ def runner_text(target: Target) -> str:
     return text
 
 
+@dataclass(frozen=True)
+class Runner:
+    """runner.ll's two functions, and what they need from the process that they run in."""
+
+    run: Callable[[int, int, int, int], None]
+    serve: Callable[[int, int, int], None]
+    waiting_functions: Sequence[int]
+    zeroed_memory: Callable[[int], Any]
+
+
 @cache
-def _runner() -> tuple[Any, Any]:
+def _runner() -> Runner:
     target = host()
     text = runner_text(target)
     code = cached(target.key, hashlib.sha256(text.encode()).hexdigest(), lambda: target.assemble(text))
-    run, serve = target.load(code, "ggjit_run", "ggjit_serve")
+    addresses = target.load(code, "ggjit_run", "ggjit_serve")
     # ctypes releases the GIL around a call through CFUNCTYPE.
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(run), ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(serve)
+    run, serve = (ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * n)(at) for n, at in zip((4, 3), addresses, strict=True))
+    return Runner(run, serve, system.waiting_functions(), partial(system.map_memory, huge=False))
 
 
 class Pool:
     """`threads - 1` workers and the thread that calls `run`."""
 
-    def __init__(self, threads: int) -> None:
-        self._run, self._serve = _runner()
+    def __init__(self, threads: int, runner: Runner | None = None) -> None:
+        runner = runner or _runner()
+        self.threads, self._run, self._serve = threads, runner.run, runner.serve
         header = (3 + threads) * LINE_BYTES
-        self._words = np.frombuffer(system.map_memory(header + threads * SCRATCH_BYTES, huge=False), np.int64)
-        self._words[[THREADS, YIELD, FIRST_STEP]] = threads, system.yield_address(), 1
+        self._words = np.frombuffer(runner.zeroed_memory(header + threads * SCRATCH_BYTES), np.int64)
+        self._words[[THREADS, FIRST_STEP, YIELD, SLEEP]] = threads, 1, *runner.waiting_functions
         self._address = self._words.ctypes.data
         self._scratch = self._address + header
         self._busy = threading.Lock()
@@ -96,9 +112,10 @@ _starting = threading.Lock()
 
 
 def pool(threads: int) -> Pool:
+    """A quota counts spinning and stalls as work, so threads beyond it would only use it up. They are not started."""
     with _starting:
         if threads not in _pools:
-            _pools[threads] = Pool(threads)
+            _pools[threads] = Pool(min(threads, system.cpu_quota() or threads))
         return _pools[threads]
 
 

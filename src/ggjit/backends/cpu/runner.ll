@@ -1,12 +1,13 @@
 ; Runs a table of steps on a pool of threads, without returning to Python in between.
 ;
 ; A step's tasks are cut into chunks, and each thread owns a run of them, so that it streams through adjacent memory.
-; A thread that has finished its own takes what others have not started. A step is over when its chunks are done, not
-; when every thread has arrived, so a thread that is asleep or descheduled holds nobody up.
+; A thread that has finished its own takes what others have not started. Chunks are claimed several at a time while
+; many are left, and singly at the end, so that fast and slow cores finish together. A step is over when its chunks are
+; done, not when every thread has arrived, so a thread that is asleep or descheduled holds nobody up.
 ;
 ; The pool is an array of 128-byte lines; pool.py names the words that Python sets.
 ;   line 0   threads, yield function, "a job is coming", open job (0 if none), step table, step count, first step's
-;            number, chunks done before the job, profiling
+;            number, chunks done before the job, profiling, sleep function
 ;   line 1   workers inside the job
 ;   line 2   chunks done, ever
 ;   line 3+  a cursor for each thread: a step's number << 16 | how many of that thread's chunks are taken
@@ -17,6 +18,7 @@
 
 declare void @PAUSE(PAUSE_TYPE)
 declare i64 @llvm.umin.i64(i64, i64)
+declare i64 @llvm.umax.i64(i64, i64)
 declare i64 @llvm.readcyclecounter()
 
 define internal i64 @setting(ptr %pool, i64 %word) alwaysinline {
@@ -31,17 +33,30 @@ define internal void @set(ptr %pool, i64 %word, i64 %value) alwaysinline {
   ret void
 }
 
-; One turn of a waiting loop. Now and then it offers the core, in case the awaited thread needs it.
-define internal i64 @wait(ptr %pool, i64 %turns) alwaysinline {
+; One turn of a waiting loop. Now and then it offers the core, in case the awaited thread needs it, and once the wait is
+; long it sleeps at each turn. A worker steps out of the job meanwhile, so that the job can end without it.
+define internal i64 @wait(ptr %pool, i64 %turns, i1 %worker) alwaysinline {
+entry:
   call void @PAUSE(PAUSE_ARGUMENT)
   %next = add i64 %turns, 1
-  %low = and i64 %next, 511
-  %offer = icmp eq i64 %low, 0
+  %low = urem i64 %next, TURNS_BEFORE_YIELD
+  %due = icmp eq i64 %low, 0
+  %long = icmp ugt i64 %next, TURNS_BEFORE_SLEEP
+  %offer = or i1 %due, %long
   br i1 %offer, label %yield, label %end
 yield:
-  %address = call i64 @setting(ptr %pool, i64 1)
+  %word = select i1 %long, i64 9, i64 1
+  %address = call i64 @setting(ptr %pool, i64 %word)
   %function = inttoptr i64 %address to ptr
-  call void %function()
+  br i1 %worker, label %outside, label %plain
+outside:
+  %inside = getelementptr %line, ptr %pool, i64 1
+  atomicrmw sub ptr %inside, i64 1 seq_cst
+  call void %function(i32 NAP_MICROSECONDS)
+  atomicrmw add ptr %inside, i64 1 seq_cst
+  br label %end
+plain:
+  call void %function(i32 NAP_MICROSECONDS)
   br label %end
 end:
   ret i64 %next
@@ -62,6 +77,8 @@ entry:
   %after = add i64 %owner, 1
   %first = call i64 @boundary(i64 %owner, i64 %threads, i64 %chunks)
   %end = call i64 @boundary(i64 %after, i64 %threads, i64 %chunks)
+  %own = sub i64 %end, %first
+  %eighth = udiv i64 %own, 8
   %line = add i64 %owner, 3
   %cursor = getelementptr %line, ptr %pool, i64 %line
   %fresh = shl i64 %number, 16
@@ -81,16 +98,20 @@ look:
   %left = icmp ult i64 %chunk, %end
   br i1 %left, label %claim, label %finish
 claim:
-  %claimed = add i64 %state, 1
+  %rest = sub i64 %end, %chunk
+  %third = udiv i64 %rest, 3
+  %capped = call i64 @llvm.umin.i64(i64 %third, i64 %eighth)
+  %several = call i64 @llvm.umax.i64(i64 %capped, i64 1)
+  %claimed = add i64 %state, %several
   %swap = cmpxchg ptr %cursor, i64 %seen, i64 %claimed monotonic monotonic
   %won = extractvalue { i64, i1 } %swap, 1
   br i1 %won, label %run, label %look
 run:
-  %following = add i64 %chunk, 1
+  %following = add i64 %chunk, %several
   %from = call i64 @boundary(i64 %chunk, i64 %chunks, i64 %tasks)
   %to = call i64 @boundary(i64 %following, i64 %chunks, i64 %tasks)
   call void %kernel(ptr %words, i64 %from, i64 %to, ptr %scratch)
-  %ran.more = add i64 %ran, 1
+  %ran.more = add i64 %ran, %several
   br label %look
 finish:
   %any = icmp ne i64 %ran, 0
@@ -103,7 +124,7 @@ leave:
   ret void
 }
 
-; Takes part in each step of the open job. Returns the count of chunks done, ever, at its end.
+; Takes part in each step of the open job. The caller of a job gets the count of chunks done, ever, at its end.
 define internal i64 @work(ptr %pool, i64 %me, ptr %scratch, i1 %profile) {
 entry:
   %threads = call i64 @setting(ptr %pool, i64 0)
@@ -112,6 +133,7 @@ entry:
   %steps = call i64 @setting(ptr %pool, i64 5)
   %first = call i64 @setting(ptr %pool, i64 6)
   %before = call i64 @setting(ptr %pool, i64 7)
+  %worker = icmp ne i64 %me, 0
   %most = mul i64 %threads, CHUNKS_PER_THREAD
   %done = getelementptr %line, ptr %pool, i64 2
   br label %next
@@ -132,12 +154,16 @@ begin:
   call void @drain(ptr %pool, i64 %threads, i64 %me, ptr %step, i64 %number, i64 %chunks, ptr %scratch)
   br label %check
 check:
-  %turns = phi i64 [ 0, %begin ], [ %turns.next, %idle ], [ %turns.next, %steal ]
+  %turns = phi i64 [ 0, %begin ], [ %turns.next, %stay ], [ %turns.next, %steal ]
   %count = load atomic i64, ptr %done acquire, align 8
   %complete = icmp uge i64 %count, %goal
   br i1 %complete, label %over, label %idle
 idle:
-  %turns.next = call i64 @wait(ptr %pool, i64 %turns)
+  %turns.next = call i64 @wait(ptr %pool, i64 %turns, i1 %worker)
+  %job = call i64 @setting(ptr %pool, i64 3)
+  %open = icmp eq i64 %job, %first
+  br i1 %open, label %stay, label %leave
+stay:
   %distance = sub i64 %turns.next, PATIENCE
   %unvisited = icmp ult i64 %distance, %threads
   br i1 %unvisited, label %steal, label %check
@@ -183,7 +209,7 @@ check:
   %empty = icmp eq i64 %inside, 0
   br i1 %empty, label %leave, label %idle
 idle:
-  %turns.next = call i64 @wait(ptr %pool, i64 %turns)
+  %turns.next = call i64 @wait(ptr %pool, i64 %turns, i1 false)
   br label %check
 leave:
   %job.next = add i64 %job, %steps
@@ -215,7 +241,7 @@ part:
   atomicrmw sub ptr %inside, i64 1 seq_cst
   br label %look
 idle:
-  %turns.next = call i64 @wait(ptr %pool, i64 %turns)
+  %turns.next = call i64 @wait(ptr %pool, i64 %turns, i1 false)
   %coming = call i64 @setting(ptr %pool, i64 2)
   %expected = icmp ne i64 %coming, 0
   %patient = icmp ult i64 %turns.next, TURNS_BEFORE_SLEEP

@@ -10,11 +10,11 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
+from ggjit.backends import system
 from ggjit.lang import Capabilities
 from ggjit.lang.ir import Op
 
-# Recent Arm cores have these, but LLVM cannot ask for them on macOS.
-APPLE_SILICON = frozenset({"neon", "dotprod"})
+ARM = ("aarch64", "arm64")
 
 _loading = threading.Lock()
 
@@ -32,7 +32,7 @@ class Target:
 
     @property
     def is_arm(self) -> bool:
-        return self.triple.startswith(("aarch64", "arm64"))
+        return self.triple.startswith(ARM)
 
     @cached_property
     def lanes(self) -> int:
@@ -108,7 +108,7 @@ def host() -> Target:
         flags = dict(binding.get_host_cpu_features())
     except RuntimeError:
         flags = {}
+    if triple.startswith(ARM):
+        flags |= {"neon": True, **system.arm_extensions()}
     present = frozenset(name for name, has in flags.items() if has)
-    if triple.startswith(("arm64-apple", "aarch64-apple")):
-        present |= APPLE_SILICON
     return Target(triple, binding.get_host_cpu_name(), present, frozenset(flags) - present)
