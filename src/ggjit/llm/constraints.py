@@ -113,23 +113,8 @@ class _Trie:
             return found[0].deep_copy(), found[1]
 
     def _compile(self, kind: str, source: str, tokenizer: Tokenizer) -> tuple[LLMatcher, bool]:
-        def token_of(text: str) -> int:
-            ids = tokenizer.encode(text, add_special=False, parse_special=True)
-            if len(ids) != 1:
-                raise ArgumentError(f"the grammar names {text:.60} as a token, but the model has no such token")
-            return ids[0]
-
         library, subject = _llguidance(), _SUBJECTS[kind]
-        if re.search("[\ud800-\udfff]", source):
-            raise ArgumentError(f"{subject} holds half of a surrogate pair")
-        if kind == "json_schema":
-            lark, strict = f"start: %json {source}", True
-        elif kind == "regex":
-            lark, strict = f"start: /{library.regex_to_lark(source or '()', 'dw')}/", False
-        elif source.lstrip().startswith(LARK):
-            lark, strict = source, True
-        else:
-            lark, strict = to_lark(source, token_of)
+        lark, strict = lark_of(kind, source, tokenizer)
         limits = library.LLParserLimits(step_max_items=STEP_ITEMS, verbose_errors=False)
         matcher = library.LLMatcher(self._tokenizer, lark + NO_FORCING, log_level=0, limits=limits)
         if matcher.is_error():
@@ -141,6 +126,29 @@ class _Trie:
         if trial.is_error() and not matcher.is_accepting():
             raise ArgumentError(f"{subject} cannot be used: {_problem(trial)}")
         return matcher, not strict
+
+
+def lark_of(kind: str, source: str, tokenizer: Tokenizer) -> tuple[str, bool]:
+    """A constraint in Lark, and whether markers such as `<think>` are tokens to it, and not text."""
+
+    def token_of(text: str) -> int:
+        ids = tokenizer.encode(text, add_special=False, parse_special=True)
+        if len(ids) != 1:
+            raise ArgumentError(f"the grammar names {text:.60} as a token, but the model has no such token")
+        return ids[0]
+
+    library, subject = _llguidance(), _SUBJECTS[kind]
+    if re.search("[\ud800-\udfff]", source):
+        raise ArgumentError(f"{subject} holds half of a surrogate pair")
+    if kind == "json_schema":
+        lark, strict = f"start: %json {source}", True
+    elif kind == "regex":
+        lark, strict = f"start: /{library.regex_to_lark(source or '()', 'dw')}/", False
+    elif source.lstrip().startswith(LARK):
+        lark, strict = source, True
+    else:
+        lark, strict = to_lark(source, token_of)
+    return lark, strict
 
 
 def _problem(matcher: LLMatcher, located: bool = False) -> str:
