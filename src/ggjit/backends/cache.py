@@ -3,12 +3,13 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 import platformdirs
+
+from ggjit import origin
 
 CHECKSUM_BYTES = 32
 
@@ -20,29 +21,41 @@ def folder() -> Path:
 @cache
 def _renderers() -> str:
     """Identifies the code that turns IR into machine code, so that a change to it retires what it made."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return origin.digest(Path(__file__).parent)
 
 
 def cached(target: str, digest: str, make: Callable[[], bytes]) -> bytes:
     """The code for the IR with this digest. `target` names the device's features and its compiler's version."""
-    key = hashlib.sha256(f"{_renderers()} {target} {digest}".encode())
-    path = folder() / key.hexdigest()
-
-    def checksum(code: bytes) -> bytes:
-        return hashlib.sha256(key.digest() + code).digest()
-
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:CHECKSUM_BYTES] == checksum(stored[CHECKSUM_BYTES:]):
-            return stored[CHECKSUM_BYTES:]
-    code = make()
-    with contextlib.suppress(OSError):
-        _write_whole(path, checksum(code) + code)
+    key = f"{_renderers()} {target} {digest}"
+    if (code := fetch(key)) is None:
+        store(key, code := make())
     return code
 
 
+def fetch(key: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        stored = _path(key).read_bytes()
+        if stored[:CHECKSUM_BYTES] == _checksum(key, stored[CHECKSUM_BYTES:]):
+            return stored[CHECKSUM_BYTES:]
+    return None
+
+
+def store(key: str, content: bytes) -> None:
+    with contextlib.suppress(OSError):
+        _write_whole(_path(key), _checksum(key, content) + content)
+
+
+def _path(key: str) -> Path:
+    return folder() / hashlib.sha256(key.encode()).hexdigest()
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(hashlib.sha256(key.encode()).digest() + content).digest()
+
+
 def _write_whole(path: Path, content: bytes) -> None:
+    import tempfile  # slow to import, and a warm start writes nothing
+
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
     try:

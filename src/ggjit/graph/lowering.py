@@ -16,6 +16,7 @@ from ggjit.errors import OutOfMemoryError
 from ggjit.graph.dims import Dim, Size, bound, multiple, product
 from ggjit.graph.fusion import Step
 from ggjit.graph.nodes import Node
+from ggjit.graph.recipes import recall
 from ggjit.kernels.sources import Arg, Carried, Computed, Source, Stored, parts
 from ggjit.lang import Capabilities, Kernel
 
@@ -79,7 +80,10 @@ def _compile(build: Callable[[Capabilities], Kernel], device: Device, caps: Capa
 def _build(
     name: str, template: Callable[..., None], arguments: tuple[Any, ...], options: tuple[Any, ...], caps: Capabilities
 ) -> Kernel:
-    return lang.build(name, caps, lambda: template(*arguments, **dict(options)))
+    def trace() -> Kernel:
+        return lang.build(name, caps, lambda: template(*arguments, **dict(options)))
+
+    return recall((name, template, arguments, options, caps), trace)
 
 
 class _Binder:

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from ggjit.backends import Device
 from ggjit.dtypes import DType
 from ggjit.errors import DTypeError, FormatError, ShapeError, UnsupportedError
+from ggjit.graph.repeats import Plans
 from ggjit.models.adapters import OUTPUT, Changes
 from ggjit.models.cache import State
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.mapping import MAX_LAYERS, Config
 from ggjit.ops import Tensor, from_bytes
 from ggjit.ops.creation import keep
-from ggjit.ops.products import pack
+from ggjit.ops.stacking import keep_packed
 from ggjit.progress import track
 
 INTEGER_TYPES = ("i8", "i16", "i32", "i64")
@@ -37,7 +38,7 @@ class Weights:
         self.device, self.repack, self._tensors, self.cache_type = device, repack, file.tensors, cache_type
         self.states: list[State] = []
         self._required: tuple[str, ...] = ()
-        self._unused = set(file.tensors)
+        self._unused, self._plans = set(file.tensors), Plans()
         self.settings, self._layers = _settings(file), layer_count(file)
         self.trained_context = self.settings.count("context_length")
         self.context = context or self.trained_context
@@ -83,11 +84,15 @@ class Weights:
 
     def place(self, tensor: Tensor) -> Tensor:
         """On the device. The CPU goes on reading a mapped file."""
-        return tensor.to(self.device)
+        return self._computed(tensor).to(self.device)
+
+    def _computed(self, tensor: Tensor) -> Tensor:
+        """Converted now if it is to be, so that the pages that it comes from can go."""
+        return keep(tensor, self.device.name == tensor.device, self._plans) if tensor._ref.node.op else tensor
 
     def copy(self, vector: Tensor) -> Tensor:
         """A small tensor on the device, independent of the file. `stack` would plan a program for it."""
-        return from_bytes(vector.tobytes(), vector.dtype, vector.shape, self.device)
+        return from_bytes(keep(vector, False, self._plans).tobytes(), vector.dtype, vector.shape, self.device)
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """A small tensor by its name: a norm's weight, a bias, a scale."""
@@ -95,7 +100,9 @@ class Weights:
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         """The rows of tensors of one type as a single tensor, in the device's best memory and layout."""
-        return keep(pack([self.place(tensor) for tensor in tensors])) if self.repack else self.place(*tensors)
+        if not self.repack:
+            return self.place(*tensors)
+        return keep_packed([tensor.to(self.device) for tensor in tensors], self._plans)
 
     def check_all_used(self) -> None:
         self.changes.check_all_taken(self._tensors)

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit import dtypes
-from ggjit.backends import Buffer, Bytes, Device, get_device
+from ggjit.backends import Buffer, Bytes, Device, get_device, system
 from ggjit.dtypes import DType, Scalar
 from ggjit.errors import DTypeError, OutOfMemoryError, RangeError, ShapeError
 from ggjit.graph import Node, Shape, Storage, View, realize
 from ggjit.graph.dims import bound, product, quotient
 from ggjit.graph.nodes import ancestry
+from ggjit.graph.repeats import Plans
 from ggjit.lang.memory import ALIGNMENT
 from ggjit.ops.core import Tensor, detached, of_node, viewed
 from ggjit.ops.define import as_shape, check_fixed
@@ -95,9 +96,16 @@ def from_mapping(mapping: mmap.mmap, offset: int, dtype: str | DType, shape: Any
     nbytes = _nbytes(kind, shape)
     if not 0 <= offset <= len(mapping) - nbytes:
         raise RangeError(f"{nbytes} bytes at offset {offset} lie outside a mapping of {len(mapping)}")
-    if offset % ALIGNMENT:  # kernels count on it, and a file may ask for less
-        return _stored(device, kind, shape, device.upload(np.frombuffer(mapping, np.uint8, nbytes, offset)))
-    return _stored(device, kind, shape, device.adopt(mapping, offset, nbytes), frozen=True)
+    before = offset % ALIGNMENT  # kernels count on aligned buffers, and a file may ask for less
+    if not before:
+        return _stored(device, kind, shape, device.adopt(mapping, offset, nbytes), frozen=True)
+    if isinstance(kind, Scalar) and before % kind.size == 0:  # most safetensors files: a view of a buffer that is
+        buffer = device.adopt(mapping, offset - before, before + nbytes)
+        wider = _stored(device, kind, (buffer.nbytes // kind.size,), buffer, frozen=True)
+        return detached(viewed(wider, View.of(shape, before // kind.size)))
+    copy = device.upload(np.frombuffer(mapping, np.uint8, nbytes, offset))
+    system.release_pages(mapping, offset, nbytes)
+    return _stored(device, kind, shape, copy)
 
 
 def snapshot(x: Tensor) -> tuple[Bytes, DType, Shape, View]:
@@ -136,10 +144,10 @@ def _stored(device: Device, dtype: DType, shape: Shape, buffer: Buffer, frozen: 
     return of_node(Node(device, dtype, shape).settle(Storage(buffer, frozen=frozen)))
 
 
-def keep(x: Tensor, lasting: bool = True) -> Tensor:
+def keep(x: Tensor, lasting: bool = True, plans: Plans | None = None) -> Tensor:
     """Computes `x` now, into memory meant for weights if `lasting`, and lets go of the mapped pages it came from."""
     sources = [node for node in ancestry([x._ref.node]) if node.storage]
-    realize(x._ref.node, lasting)
+    (plans.realize if plans else realize)(x._ref.node, lasting)
     for node in sources:
         node.device.done_reading(realize(node).buffer)
     return detached(x)

@@ -1,0 +1,36 @@
+"""Packing weights as they load, with no more than a piece of them in memory twice."""
+
+from collections.abc import Sequence
+
+from ggjit.graph import Node, Program, Storage, View
+from ggjit.graph.dims import bound
+from ggjit.graph.repeats import Plans
+from ggjit.ops.core import Tensor, of_node, viewed
+from ggjit.ops.creation import keep
+from ggjit.ops.moves import placed
+from ggjit.ops.products import pack
+
+PIECE_BYTES = 32 << 20
+
+
+def keep_packed(matrices: Sequence[Tensor], plans: Plans | None = None) -> Tensor:
+    """`keep(pack(matrices))`."""
+    packed = pack(matrices)
+    node = packed._ref.node
+    if node.nbytes(bound) <= PIECE_BYTES:
+        return keep(packed, plans=plans)
+    buffer, axis, start = node.device.allocate(node.nbytes(bound), lasting=True), max(packed.ndim - 2, 0), 0
+    result = Node(node.device, node.dtype, node.shape, layout=node.layout)
+    for matrix in matrices:
+        # What is still to be computed would be computed whole for each piece.
+        source = keep(matrix, lasting=False) if matrix._ref.node.op else matrix
+        storage, place = source._ref.node.storage, View.of(node.shape).narrow(axis, start, matrix.shape[axis])
+        assert storage is not None
+        step = max(1, len(matrix) * PIECE_BYTES // matrix.dtype.nbytes(matrix.size))
+        for first in range(0, len(matrix), step):
+            count = min(step, len(matrix) - first)
+            written = placed(viewed(of_node(result), place.narrow(0, first, count)), source[first : first + count])
+            Program(node.device, [result], [written._ref.node], donated=[result]).run([buffer], {})
+            node.device.done_reading(storage.buffer)
+        start += matrix.shape[axis]
+    return of_node(result.settle(Storage(buffer, node.layout)))
