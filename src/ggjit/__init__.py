@@ -3,6 +3,9 @@
 The names in `__all__` are the public interface. Every submodule is internal.
 """
 
+from ggjit import origin as origin  # first, since it notes the time before the rest is read
+
+# isort: split
 from ggjit import kernel
 from ggjit.backends import devices
 from ggjit.errors import (

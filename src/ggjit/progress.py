@@ -1,6 +1,7 @@
 """Progress bars on stderr, shown only to a person at a terminal."""
 
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -15,20 +16,33 @@ def visible() -> bool:
         return False
 
 
-def track(items: Iterable[T], description: str, weight: Callable[[T], float] | None = None) -> Iterator[T]:
-    """Yield `items` under a bar that is erased at the end. `weight` gives an item's share of the work."""
+def track(
+    items: Iterable[T], description: str, weight: Callable[[T], float] | None = None, after: float = 0.0
+) -> Iterator[T]:
+    """Yield `items` under a bar that is erased at the end. `weight` gives an item's share of the work.
+
+    Work that is over within `after` seconds gets no bar.
+    """
     if not visible():
         yield from items
         return
 
-    # rich takes tens of milliseconds to import, which a piped run should not pay.
+    work, done = [(item, weight(item) if weight else 1.0) for item in items], 0
+    deadline = time.monotonic() + after
+    while done < len(work) and time.monotonic() < deadline:
+        yield work[done][0]
+        done += 1
+    if done == len(work):
+        return
+
+    # rich takes tens of milliseconds to import, which a piped or a short run should not pay.
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-    work = [(item, weight(item) if weight else 1.0) for item in items]
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=sum(share for _, share in work))
-        for item, share in work:
+        bar.advance(task, sum(share for _, share in work[:done]))
+        for item, share in work[done:]:
             yield item
             bar.advance(task, share)

@@ -16,6 +16,8 @@ from ggjit.gguf.values import NUMPY_TYPES, Kind, remember
 
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")  # "ggml", "ggmf", "ggjt" and "ggla" as little-endian words
 
+_WINDOW, _FEW = 1 << 16, 256  # bytes of strings that are read at once, and strings that are read singly in between
+
 
 @dataclass(frozen=True)
 class TensorInfo:
@@ -79,7 +81,32 @@ class _Cursor:
         return self.take(self.limit(self.unsigned(8), most, "bytes of text")).decode("utf-8", "surrogateescape")
 
     def strings(self, count: int) -> list[str]:
-        """`string` many times over, with the calls inlined: nearly all the time of opening a model is spent here."""
+        """`string` many times over: nearly all the time of opening a model is spent here."""
+        strings: list[str] = []
+        while (left := count - len(strings)) > 0:
+            strings += self._short_strings(left) if left > _FEW else []
+            strings += self._any_strings(min(count - len(strings), _FEW))
+        return strings
+
+    def _short_strings(self, most: int) -> list[str]:
+        """With no loop in Python, the next run of strings that have from 1 to 255 bytes, none of them zero."""
+        raw = np.frombuffer(self.data[self.at : min(self.at + _WINDOW, spec.MAX_HEADER_BYTES)], np.uint8).copy()
+        if raw.size < 8 or self.order != "<":
+            return []
+        words = np.ndarray((raw.size - 7,), "<u8", raw, strides=(1,)).copy()  # the one that starts at each byte
+        starts = np.flatnonzero((words > 0) & (words < 256))[:most]
+        stops = starts + 8 + raw[starts]
+        follows = (starts == np.append(0, stops[:-1])) & (stops <= raw.size)
+        count = int(np.argmin(np.append(follows, False)))
+        run = raw[: stops[count - 1] if count else 0]
+        run[starts[:count]] = 0
+        if np.count_nonzero(run) != run.size - 8 * count:
+            return []
+        self.at += run.size
+        return run.tobytes().decode("utf-8", "surrogateescape").split("\0" * 8)[1:]
+
+    def _any_strings(self, count: int) -> list[str]:
+        """`string`, with the calls inlined."""
         data, at, length_at = self.data, self.at, struct.Struct(self.order + "Q").unpack_from
         end, most = min(len(data), spec.MAX_HEADER_BYTES), spec.MAX_STRING_BYTES
         strings = []

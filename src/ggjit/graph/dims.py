@@ -6,6 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from numbers import Integral
 from typing import TypeAlias
 
@@ -27,6 +28,8 @@ class Dim:
     rest: Size = 0  # the lesser terms, in the order of `_total`
 
     def __mul__(self, other: Size) -> Size:
+        if type(other) is int and other:  # most of tracing's arithmetic, which leaves the terms in their order
+            return self if other == 1 else Dim(self.symbols, self.factor * other, self.rest * other)
         return _total(((*a, *b), m * n) for a, m in terms(self) for b, n in terms(other))
 
     __rmul__ = __mul__
@@ -82,8 +85,13 @@ def quotient(size: Size, divisor: Size) -> Size | None:
         return None
     if not isinstance(size, Dim) and not isinstance(divisor, Dim):
         return None if size % divisor else size // divisor
+    return _long_division(size, divisor)
+
+
+@lru_cache(maxsize=1024)  # every layer asks the same
+def _long_division(size: Size, divisor: Size) -> Size | None:
     (symbols, factor), found = terms(divisor)[0], []
-    while size != 0:  # long division, by the leading terms
+    while size != 0:  # by the leading terms
         own, number = terms(size)[0]
         if number % factor or Counter(symbols) - Counter(own):
             return None

@@ -5,9 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ggjit.graph.dims import Size, product, quotient
+from ggjit.graph.dims import Size, quotient
 
 Shape = tuple[Size, ...]
+
+
+def _row_major(shape: Shape) -> Shape:
+    strides: Shape = (1,) if shape else ()
+    for size in shape[:0:-1]:
+        strides = (size * strides[0], *strides)
+    return strides
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +26,7 @@ class View:
     @staticmethod
     def of(shape: Shape, offset: Size = 0) -> View:
         """Row-major."""
-        return View(shape, tuple(product(shape[axis + 1 :]) for axis in range(len(shape))), offset)
+        return View(shape, _row_major(shape), offset)
 
     @property
     def is_empty(self) -> bool:
@@ -27,8 +34,10 @@ class View:
 
     @property
     def is_contiguous(self) -> bool:
-        wanted = View.of(self.shape).strides
-        return self.is_empty or all(a == b or n == 1 for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
+        wanted = _row_major(self.shape)
+        if self.strides == wanted or self.is_empty:
+            return True
+        return all(a == b or n == 1 for n, a, b in zip(self.shape, self.strides, wanted, strict=True))
 
     def covers(self, shape: Shape) -> bool:
         """Whether it is the whole of a row-major tensor of this shape, in that same shape."""

@@ -60,7 +60,7 @@ class Weights:
         """Layers that only predict further tokens come last, and are passed over."""
         extra = self.settings.count("nextn_predict_layers", 0, least=0, most=self._layers - 1)
         self.pass_over(*(f"blk.{number}." for number in range(self._layers - extra, self._layers)))
-        return track([f"blk.{number}" for number in range(self._layers - extra)], "Loading")
+        return track([f"blk.{number}" for number in range(self._layers - extra)], "Loading", after=0.5)
 
     def pass_over(self, *prefixes: str) -> None:
         self._unused = {name for name in self._unused if not name.startswith(prefixes)}

@@ -1,0 +1,43 @@
+"""Taking plain values of options as they are. To check even one, typer imports pydantic: a sixth of a warm start."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args
+
+from typer.core import TyperCommand
+
+_NUMBERS = {int: re.compile(r"-?[0-9]{1,18}"), float: re.compile(r"-?[0-9]{1,18}(\.[0-9]{1,18})?")}
+_UNSURE = object()
+
+
+class PlainCommand(TyperCommand):
+    """Whatever is in doubt, and so every error, is still left to typer. The callback comes from `with_groups`."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for parameter in self.params:
+            kind, *marks = get_args(self.callback.__annotations__[parameter.name]) or [None]
+            if len(marks) == 1 and not (parameter.required or parameter.callback or marks[0].parser):
+                shortcut = partial(_process, parameter.process_value, kind, marks[0])
+                parameter.process_value = shortcut  # type: ignore[method-assign, assignment]
+
+
+def _process(careful: Callable[[Any, Any], Any], kind: Any, option: Any, context: Any, value: Any) -> Any:
+    plain = _plain(kind, option, value)
+    return careful(context, value) if plain is _UNSURE else plain
+
+
+def _plain(kind: Any, option: Any, value: Any) -> Any:
+    if value is None:
+        return None
+    if kind in (str, str | None) and type(value) is str and not re.search("[\ud800-\udfff]", value):
+        return value
+    if kind in (list[str], list[str] | None) and isinstance(value, list | tuple):
+        return list(value) if all(_plain(str, option, each) is each for each in value) else _UNSURE
+    for number, spelling in _NUMBERS.items():
+        if kind in (number, number | None) and spelling.fullmatch(str(value)):
+            found = number(value)
+            if (option.min is None or option.min <= found) and (option.max is None or found <= option.max):
+                return found
+    return value if kind in (bool, bool | None) and type(value) is bool else _UNSURE
