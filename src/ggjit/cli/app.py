@@ -1,5 +1,8 @@
 """The list of commands, and the one place where an error becomes a message and an exit status."""
 
+import atexit
+import gc
+import importlib
 import os
 import sys
 import warnings
@@ -8,27 +11,25 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ggjit.cli.bench import bench
-from ggjit.cli.chat import chat
-from ggjit.cli.convert import convert
-from ggjit.cli.devices import devices
-from ggjit.cli.inspect import inspect
-from ggjit.cli.ops import ops
 from ggjit.cli.options import with_groups
 from ggjit.cli.output import note, prepare_streams
-from ggjit.cli.perplexity import perplexity
-from ggjit.cli.run import run
-from ggjit.cli.tokenize import tokenize
+from ggjit.cli.plain import PlainCommand, PlainGroup
 from ggjit.errors import Error
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+COMMANDS = (
+    "run",
+    "chat",
+    "convert",
+    "inspect",
+    "tokenize",
+    "perplexity",
+    "bench",
+    "devices",
+    "ops",
+)  # each a function in the file of its name
+YOUNG_OBJECTS = (
+    100_000  # between collections. Python's 700 has it search, again and again, modules and graphs that stay
 )
-for command in (run, chat, convert, inspect, tokenize, perplexity, bench, devices, ops):
-    app.command()(with_groups(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -39,7 +40,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _top(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
@@ -48,9 +48,28 @@ def _top(
     """Run language models on kernels that are compiled from Python."""
 
 
+def _app(words: Sequence[str]) -> typer.Typer:
+    """With only the command that `words` begin with, if they begin with one."""
+    app = typer.Typer(
+        cls=PlainGroup,
+        callback=_top,
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name in [name for name in COMMANDS if name in words[:1]] or COMMANDS:
+        app.command(cls=PlainCommand)(with_groups(getattr(importlib.import_module(f"ggjit.cli.{name}"), name)))
+    return app
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command and exits: with 1 for an error, 2 for a misused option and 130 for Ctrl-C."""
     prepare_streams()
+    if arguments is None:  # the process is ours
+        gc.set_threshold(YOUNG_OBJECTS)
+        atexit.register(gc.freeze)  # what is left needs no search for cycles
+    app = _app(sys.argv[1:] if arguments is None else arguments)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"ggjit: warning: {message}")

@@ -5,10 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 _NUMBERS = {int: re.compile(r"-?[0-9]{1,18}"), float: re.compile(r"-?[0-9]{1,18}(\.[0-9]{1,18})?")}
 _UNSURE = object()
+
+
+class PlainGroup(TyperGroup):
+    def get_help_option(self, ctx: Any) -> Any:
+        return _off_by_default(super().get_help_option(ctx))
 
 
 class PlainCommand(TyperCommand):
@@ -17,10 +22,20 @@ class PlainCommand(TyperCommand):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         for parameter in self.params:
-            kind, *marks = get_args(self.callback.__annotations__[parameter.name]) or [None]
+            kind, *marks = get_args(self.callback.__annotations__[parameter.name]) or [Any]
             if len(marks) == 1 and not (parameter.required or parameter.callback or marks[0].parser):
                 shortcut = partial(_process, parameter.process_value, kind, marks[0])
-                parameter.process_value = shortcut  # type: ignore[method-assign, assignment]
+                parameter.process_value = shortcut  # type: ignore[method-assign]
+
+    def get_help_option(self, ctx: Any) -> Any:
+        return _off_by_default(super().get_help_option(ctx))
+
+
+def _off_by_default(flag: Any) -> Any:
+    """typer checks a flag only if it is not a bool, as an absent --help is not."""
+    if flag is not None:
+        flag.default = False
+    return flag
 
 
 def _process(careful: Callable[[Any, Any], Any], kind: Any, option: Any, context: Any, value: Any) -> Any:
