@@ -22,9 +22,9 @@ class PlainCommand(TyperCommand):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         for parameter in self.params:
-            kind, *marks = get_args(self.callback.__annotations__[parameter.name]) or [Any]
-            if len(marks) == 1 and not (parameter.required or parameter.callback or marks[0].parser):
-                shortcut = partial(_process, parameter.process_value, kind, marks[0])
+            parts = get_args(self.callback.__annotations__[parameter.name])  # of Annotated[type, Option(...)]
+            if len(parts) == 2 and not (parameter.required or parameter.callback or getattr(parts[1], "parser", True)):
+                shortcut = partial(_process, parameter.process_value, *parts)
                 parameter.process_value = shortcut  # type: ignore[method-assign]
 
     def get_help_option(self, ctx: Any) -> Any:
