@@ -1,5 +1,6 @@
 """The options that name a model and say how to load it, with llama.cpp's spellings and conventions."""
 
+import os
 import warnings
 from dataclasses import dataclass
 from typing import Annotated
@@ -66,6 +67,12 @@ class ModelOptions(SourceOptions):
     draft_tokens: Annotated[
         int, Option("--draft-max", min=0, max=MAX_DRAFT_TOKENS, metavar="N", help="Tokens to guess at a time, at most.")
     ] = DRAFT_TOKENS
+    lora: Annotated[
+        list[str] | None, Option("--lora", metavar="FILE", help="Apply a LoRA adapter in GGUF form. May be repeated.")
+    ] = None
+    lora_scaled: Annotated[
+        list[str] | None, Option("--lora-scaled", metavar="FILE:SCALE", help="--lora, with a scale other than 1.")
+    ] = None
 
     def load(self, parallel: int = PARALLEL) -> Model:
         settings = engine_settings(parallel, self.cache_ram, self.draft_tokens)
@@ -73,13 +80,24 @@ class ModelOptions(SourceOptions):
         name = "cpu" if self.device.lower() == "none" else self.device.lower()
         if name != "auto":
             get_device(name)  # a misspelt device should not cost a download
-        file = open_model(source, self.quant)
+        file = open_model(source, self.quant, self._adapters())
         device = model_device(name if wanted is None else _device_for(wanted, name, file))
         threads, context = max(self.threads, 0) or None, max(self.context, 0) or None
         model = Model(file, device, threads, context, True, cache_type, settings, self.draft)
         if model.context > model.trained_context:
             warnings.warn(f"the model was trained on {model.trained_context:,} tokens, fewer than -c", stacklevel=1)
         return model
+
+    def _adapters(self) -> list[tuple[str, float]]:
+        """As in llama.cpp, a value may list several with commas, unless it names a file as it is."""
+        adapters = [(path, 1.0) for each in self.lora or () for path in _listed(each, each)]
+        for given in (item for each in self.lora_scaled or () for item in _listed(each, each.rpartition(":")[0])):
+            path, _, scale = given.rpartition(":")
+            try:
+                adapters.append((path, float(scale if path else "")))
+            except ValueError:
+                raise BadParameter(f"--lora-scaled takes FILE:SCALE, such as style.gguf:0.5, not {given!r}") from None
+        return adapters
 
     def _wanted_gpu_layers(self) -> float | None:
         words = {"auto": None, "-1": None, "all": float("inf"), "-2": float("inf")}
@@ -88,6 +106,10 @@ class ModelOptions(SourceOptions):
         if not self.gpu_layers.isdecimal():
             raise BadParameter(f'-ngl takes a count of layers, "all" or -1, not {self.gpu_layers!r}')
         return float(self.gpu_layers)
+
+
+def _listed(value: str, path: str) -> list[str]:
+    return [value] if os.path.exists(os.path.expanduser(path)) else value.split(",")
 
 
 def _device_for(gpu_layers: float, name: str, file: ModelFile) -> str:

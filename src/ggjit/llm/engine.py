@@ -47,6 +47,12 @@ class Engine:
         """The forward pass, unless the model is closed."""
         return self._open().forward
 
+    def beside(self, forward: Forward) -> Engine:
+        """For another pass on the same device, which takes turns with this one."""
+        other = Engine(forward)
+        other._turn, other._gate = self._turn, self._gate
+        return other
+
     def close(self) -> None:
         """A pass in flight keeps what it needs, so this need not wait, and a signal handler may call it."""
         self._scheduler = None

@@ -6,7 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal, Self, overload
 
@@ -24,8 +24,10 @@ from ggjit.llm.placement import model_device
 from ggjit.llm.prefixes import Kept, shared
 from ggjit.llm.sampler import Sampler, Sampling, check_number
 from ggjit.llm.scheduler import MAX_PARALLEL, Settings, Stats
+from ggjit.llm.states import States
 from ggjit.llm.stops import StopFilter
 from ggjit.llm.stream import Stream, finish_all
+from ggjit.models.adapters import Lora
 from ggjit.models.cache import History
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
@@ -80,6 +82,7 @@ def load(
     cache_ram: int = CACHE_RAM,
     draft: str | os.PathLike[str] | None = None,
     draft_tokens: int = DRAFT_TOKENS,
+    lora: Lora = None,
 ) -> Model:
     """Loads a .gguf file, a Hugging Face folder, "owner/name" or "owner/name-GGUF:Q4_0".
 
@@ -91,13 +94,15 @@ def load(
     Up to `parallel` requests share each pass, and others wait. Finished conversations stay in the cache, up to
     `cache_ram` MiB of them. `draft` guesses up to `draft_tokens` ahead, which changes the speed and not the answer: it
     is "lookup", to guess from the text so far, or a smaller model with the same tokens.
+
+    `lora` applies adapters in GGUF form: a path, a (path, scale), a list of those, or a {path: scale}.
     """
     if threads is not None:
         check_number("threads", threads, 1, MAX_THREADS, whole=True)
     if context is not None:
         check_number("context", context, 1, whole=True)
     target, kept_as = model_device(device), cache_dtype(cache_type)
-    settings, file = engine_settings(parallel, cache_ram, draft_tokens), open_model(source, quant)
+    settings, file = engine_settings(parallel, cache_ram, draft_tokens), open_model(source, quant, lora)
     return Model(file, target, threads and int(threads), context and int(context), repack, kept_as, settings, draft)
 
 
@@ -132,9 +137,7 @@ class Model:
         forward, settings = Forward(network, device, threads), settings or engine_settings()
         drafter = None if draft is None else load_drafter(draft, file, forward, context, settings.cache_bytes)
         self._engine, self.parallel = Engine(forward, settings, drafter), settings.parallel
-        self._embedder = self._engine if network.whole else None
-        if network.norm and file.metadata.get(f"{file.metadata['general.architecture']}.pooling_type"):
-            self._embedder = Engine(Forward(replace(network, head=network.norm), device, threads))
+        self._states = States(network, self._engine)
         self.context = context or self.trained_context
         self.metadata, self.vocab_size, self.device = file.metadata, network.vocab, device.name
 
@@ -168,31 +171,35 @@ class Model:
                 scores.append(float(row[targets[len(scores)]]) - math.log(np.exp(row).sum(dtype=np.float64)))
         return np.array(scores, np.float64)
 
-    def embed(self, texts: str | Iterable[Prompt], normalize: bool | None = None) -> NDArray[np.float32]:
+    def embed(
+        self, texts: str | Iterable[Prompt], normalize: bool | None = None, *, pooling: str | None = None
+    ) -> NDArray[np.float32]:
         """(len(texts), width): a vector for each text or list of ids, by the model's own pooling. A str gives one.
 
         `normalize` says whether vectors have unit length. By default they do if a sentence-transformers folder says so,
-        or if the model is a GGUF file that does not record it. A text is never cut short.
+        or if the model is a GGUF file that does not record it. A text is never cut short. `pooling` is "mean", "last"
+        or "cls": a model that generates and declares none needs it.
         """
-        if self._embedder is None:
-            raise UnsupportedError("this model generates text and declares no pooling, so it gives no embeddings")
         if isinstance(texts, str):
-            return np.asarray(self.embed([texts], normalize)[0])
+            return np.asarray(self.embed([texts], normalize, pooling=pooling)[0])
+        pool = Pooling.read(self.metadata, self._engine.open_forward().encoder, pooling, normalize)
         if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | Mapping):
             raise ArgumentError(f"expected a text, or a list of texts or of lists of ids, not {type(texts).__name__}")
-        pooling, lists = Pooling.read(self.metadata), list[list[int]]()
-        if normalize is not None:
-            pooling = replace(pooling, normalize=bool(normalize))
+        lists = list[list[int]]()
         for number, text in enumerate(texts):
             lists.append(
                 self._checked(self.tokenizer.encode(text) if isinstance(text, str) else text, f"text {number}")
             )
             if not lists[-1]:
                 raise ArgumentError(f"text {number} has no tokens, and an embedding needs at least one")
-        vectors = np.empty((len(lists), self._embedder.open_forward().columns), np.float32)
-        for number, states in enumerate(self._embedder.read_each(lists, pooling.rows)):
-            vectors[number] = pooling(states)
-        return vectors
+        return self._states.pooled(lists, pool)
+
+    def hidden_states(self, ids: Iterable[int], layers: int | Iterable[int] | None = None) -> NDArray[np.float32]:
+        """(layers, len(ids), width), numbered as in transformers: 0 is the embedding, and -1 is after the final norm.
+
+        `layers` is one such number, a list of them, or None for all. It keeps no state.
+        """
+        return self._states.of_layers(self._checked(ids), layers)
 
     def generate(
         self,
@@ -317,8 +324,7 @@ class Model:
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._engine.close()
-        if self._embedder:
-            self._embedder.close()
+        self._states.close()
 
     def __enter__(self) -> Self:
         return self

@@ -101,7 +101,10 @@ def check_listing(names: Collection[str], place: str) -> None:
     """Refuse a folder or repository whose file names show that it holds no checkpoint that we can read."""
     if CONFIG not in names:
         if "adapter_config.json" in names:
-            raise UnsupportedError(f"{place} holds an adapter, not a model; merge it into its base model first")
+            raise UnsupportedError(
+                f"{place} holds an adapter, not a model; convert it with llama.cpp's convert_lora_to_gguf.py, "
+                "and give the result to its base model with --lora or lora="
+            )
         raise NotFoundError(f"{place} holds no model: it has neither a {CONFIG} nor a .gguf file")
     if WEIGHTS not in names and INDEX not in names:
         for name in sorted(names):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.errors import FileError, FormatError, UnsupportedError
+from ggjit.errors import ArgumentError, FileError, FormatError, UnsupportedError
 from ggjit.gguf.files import quoted
 from ggjit.models.mapping import Config
 
@@ -20,6 +20,7 @@ MODULES = "modules.json"
 POOLING_FILE = re.compile(r"\d+_Pooling/config\.json")
 NONE, MEAN, FIRST, LAST = range(4)  # GGUF's pooling_type
 _MODES = {"mean": MEAN, "mean_tokens": MEAN, "cls": FIRST, "cls_token": FIRST, "lasttoken": LAST}
+_CHOICES = {"mean": MEAN, "last": LAST, "cls": FIRST}
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,22 @@ class Pooling:
     normalize: bool
 
     @staticmethod
-    def read(metadata: Mapping[str, Any]) -> Pooling:
-        """With no pooling, the mean, as in sentence-transformers.
+    def read(metadata: Mapping[str, Any], encoder: bool, chosen: str | None, normalize: bool | None) -> Pooling:
+        """The model's own, but for what is chosen. An encoder with none takes the mean, as in sentence-transformers.
 
         Only ggjit's files record normalization. Others' vectors get unit length, as from llama.cpp's tools.
         """
         settings, name = Config(metadata, "the model's metadata"), metadata["general.architecture"]
-        kind = settings.choice(f"{name}.pooling_type", NONE, MEAN, FIRST, LAST)
-        return Pooling(kind or MEAN, settings.flag(f"{name}.pooling_normalize", True))
+        if chosen is not None and (not isinstance(chosen, str) or chosen not in _CHOICES):
+            raise ArgumentError(f'pooling must be "mean", "last", "cls" or None, not {chosen!r:.40}')
+        kind = _CHOICES[chosen] if chosen else settings.choice(f"{name}.pooling_type", NONE, MEAN, FIRST, LAST)
+        if kind == NONE and not encoder:
+            raise UnsupportedError(
+                "this model generates text and declares no pooling, so it gives no embeddings of its own; "
+                'load an embedding model, or give Model.embed pooling="mean" or pooling="last"'
+            )
+        unit = settings.flag(f"{name}.pooling_normalize", True) if normalize is None else bool(normalize)
+        return Pooling(kind or MEAN, unit)
 
     def rows(self, tokens: int) -> int:
         """How many of a text's last states it needs."""

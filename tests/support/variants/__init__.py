@@ -19,6 +19,7 @@ import numpy as np
 from support import tiny
 
 IDS, COLUMNS = tiny.IDS, tiny.COLUMNS[::2]
+STATES = np.s_[:, 1::26, ::4]  # of (layers, tokens, width), those that are stored
 TOLERANCE = 3e-3
 # Kernels are specialized on sizes, so variants that share these compile few of their own.
 SIZES = {

@@ -1,0 +1,91 @@
+"""A model's inner states for given tokens: pooled into embeddings, or layer by layer."""
+
+from __future__ import annotations
+
+import numbers
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.errors import ArgumentError, OutOfMemoryError, RangeError
+from ggjit.llm.engine import Engine
+from ggjit.models.cache import History
+from ggjit.models.forward import Forward
+from ggjit.models.network import Network
+from ggjit.models.pooling import Pooling
+
+RECURRENT_TEXTS = 16  # in a pass: however short, each takes a whole state of tens of megabytes
+
+
+class States:
+    """Its passes share the model's weights. Each is traced at its first use, so generating pays for none."""
+
+    def __init__(self, network: Network, own: Engine) -> None:
+        self._network: Network | None = network
+        self._own, self._depth, self._lock = own, len(network.layers), threading.Lock()
+        self._engines = {False: own} if network.whole else {}  # by whether they give every layer
+        self._together = RECURRENT_TEXTS if any(state.pool == "slots" for state in network.states) else sys.maxsize
+
+    def close(self) -> None:
+        self._network = None
+        for engine in list(self._engines.values()):
+            engine.close()
+
+    def pooled(self, texts: Sequence[Sequence[int]], pooling: Pooling) -> NDArray[np.float32]:
+        engine = self._engine(every_layer=False)
+        vectors = np.empty((len(texts), engine.open_forward().columns), np.float32)
+        for first in range(0, len(texts), self._together):
+            for number, states in enumerate(engine.read_each(texts[first : first + self._together], pooling.rows)):
+                vectors[first + number] = pooling(states)
+        return vectors
+
+    def of_layers(self, tokens: Sequence[int], layers: int | Iterable[int] | None) -> NDArray[np.float32]:
+        """(layers, tokens, width)"""
+        picked = self._picked(layers)
+        every_layer = any(layer != self._depth for layer in picked)
+        engine, given = self._engine(every_layer), self._depth + 1 if every_layer else 1
+        forward = engine.open_forward()
+        shape = len(picked), len(tokens), forward.columns // given
+        try:
+            states, row = np.empty(shape, np.float32), 0
+        except MemoryError:
+            raise OutOfMemoryError(
+                f"hidden states of shape {shape} do not fit in memory; ask for fewer layers"
+            ) from None
+        if not states.size:
+            return states
+        whole = forward.encoder
+        for part in engine.read_each([tokens], lambda n: n) if whole else engine.read(History(), tokens, len(tokens)):
+            by_layer = part.reshape(len(part), given, -1)
+            for number, layer in enumerate(picked):
+                states[number, row : row + len(part)] = by_layer[:, layer if every_layer else 0]
+            row += len(part)
+        return states
+
+    def _picked(self, layers: int | Iterable[int] | None) -> list[int]:
+        count = self._depth + 1
+        if layers is None:
+            return list(range(count))
+        given = layers.tolist() if isinstance(layers, np.ndarray) else layers
+        picked = []
+        for layer in given if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]:
+            if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
+                raise ArgumentError(f"layers must be an integer, a list of integers or None, not {layers!r:.60}")
+            if not -count <= int(layer) < count:
+                raise RangeError(f"layer {layer} is out of range: this model has states 0 (embedding) to {self._depth}")
+            picked.append(int(layer) % count)
+        return picked
+
+    def _engine(self, every_layer: bool) -> Engine:
+        with self._lock:
+            if (network := self._network) is not None and every_layer not in self._engines:
+                own = self._own.open_forward()
+                forward = Forward(network.of_states(every_layer), own.device, own.threads)
+                self._engines[every_layer] = self._own.beside(forward)
+            if self._network is None:  # before the tracing, or during it
+                self.close()
+                raise ArgumentError("the model is closed")
+            return self._engines[every_layer]
