@@ -17,6 +17,7 @@ from ggjit.backends import Device
 from ggjit.dtypes import F16, DType
 from ggjit.errors import ArgumentError, ContextError, Error, OutOfMemoryError, RangeError, UnsupportedError
 from ggjit.llm.answers import Completion, Writer
+from ggjit.llm.chatting import Chat, prepare_chat
 from ggjit.llm.drafts import MAX_DRAFT_TOKENS, load_drafter
 from ggjit.llm.engine import Engine
 from ggjit.llm.jobs import Job
@@ -275,21 +276,23 @@ class Model:
         stop: str | Iterable[str] | None = (),
         ignore_eos: bool = False,
         stream: bool = False,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = "auto",
+        parallel_tool_calls: bool | None = True,
         **variables: Any,
     ) -> Completion | Stream:
         """Answers `[{"role": "user", "content": ...}, ...]`. A further turn reads only what is new.
 
-        It takes `generate`'s options. Other keywords are variables that the chat template reads,
-        such as `enable_thinking=False` or `tools=[...]`.
+        It takes `generate`'s options, and tools in OpenAI's form. `tool_choice` is "auto", "none", "required" or the
+        tool to call. Other keywords are variables that the chat template reads, such as `enable_thinking=False`.
         """
         self._require_decoder()
         options = {name: variables.pop(name) for name in SAMPLING_OPTIONS & variables.keys()}
-        if unread := sorted(name for name in variables if not self.tokenizer.chat_reads(name)):
-            raise ArgumentError(f"{unread[0]!r} is neither an option of chat nor read by this model's chat template")
         sampling = Sampling(temperature, top_k, top_p, min_p, seed, **options)
-        ids = self.tokenizer.encode_chat(messages, **variables)
-        marks = self._partings(ids, messages, variables) if self._engine.open_forward().cache.forgets else []
-        answer = self._start(ids, max_tokens, sampling, StopFilter(stop), ignore_eos, continuation=False, marks=marks)
+        chat = prepare_chat(self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls)
+        marks = self._partings(chat.ids, messages, chat.variables) if self._engine.open_forward().cache.forgets else []
+        answer = self._start(chat.ids, max_tokens, sampling, StopFilter(stop), ignore_eos, False, marks, chat)
         return answer if stream else answer.finish()
 
     def save_state(self, prompt: Prompt | None = None) -> State:
@@ -372,6 +375,7 @@ class Model:
         ignore_eos: bool,
         continuation: bool,
         marks: Sequence[int] = (),
+        chat: Chat | None = None,
     ) -> Stream:
         prompt = self._checked(ids)
         if not prompt:
@@ -385,6 +389,7 @@ class Model:
             None if self.metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab") else self.tokenizer
         )
         ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
+        sampling, parser = chat.reading(sampling, self.tokenizer, room) if chat else (sampling, None)
         sampler = Sampler(sampling, tuple(prompt), self.vocab_size, tokenizer, ends)
-        writer = Writer(tokenizer, ends, stops, continuation)
+        writer = Writer(tokenizer, ends, stops, continuation, parser)
         return Stream(self._engine, Job(prompt, room, sampler, writer, marks or [len(prompt)]))

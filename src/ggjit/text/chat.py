@@ -40,10 +40,14 @@ class ChatTemplate:
 
     def render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt for `messages`. `variables` are JSON-like values for the template, such as `tools`."""
+        return self.fill(check_messages(messages), add_generation_prompt, variables)
+
+    def fill(self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: Mapping[str, Any]) -> str:
+        """`render`, for messages that have been checked."""
         context = {"tools": None, "documents": None} | plain_data(variables)
-        context.update(messages=check_messages(messages), add_generation_prompt=add_generation_prompt)
+        context.update(messages=messages, add_generation_prompt=add_generation_prompt)
         if not _reads_parts(self.source):
-            context["messages"] = [_join_text_parts(message) for message in context["messages"]]
+            context["messages"] = [join_text_parts(message) for message in messages]
         template = self._compiled
         try:
             return template.render(context)
@@ -110,7 +114,7 @@ def _reads_parts(source: str) -> bool:
     return any(access in source for access in (".text", "'text'", '"text"'))
 
 
-def _join_text_parts(message: dict[str, Any]) -> dict[str, Any]:
+def join_text_parts(message: dict[str, Any]) -> dict[str, Any]:
     parts = message.get("content")
     if not isinstance(parts, list):
         return message

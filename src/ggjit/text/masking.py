@@ -42,8 +42,8 @@ class Mask:
         self._unused = _unused_characters(context, controls)
         self._stand_ins: dict[str, str] = {}
 
-    def hide(self, text: str) -> str:
-        starts = set(self._controls.starts(text))
+    def hide(self, text: str, only: ControlTokens | None = None) -> str:
+        starts = set((only or self._controls).starts(text))
         if not starts:
             return text
         chars = list(text)

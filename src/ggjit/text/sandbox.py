@@ -1,6 +1,7 @@
 """The Jinja environment that chat templates are written for. Importing it loads Jinja."""
 
 import json
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -40,6 +41,7 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter, escapes no HTML and keeps the order of keys."""
+    value = list(value) if isinstance(value, Iterator) else value  # what `map` and `select` give
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

@@ -13,7 +13,9 @@ from ggjit.gguf import GGUF
 from ggjit.text.byte_level import ByteLevel
 from ggjit.text.chat import CHATML, ChatTemplate, Messages, check_messages, plain_data
 from ggjit.text.decoding import Pieces, StreamDecoder
-from ggjit.text.masking import ControlTokens, Mask
+from ggjit.text.dialect import Dialect
+from ggjit.text.masking import Mask
+from ggjit.text.replies.parser import Format
 from ggjit.text.sentencepiece import Gemma4, SentencePiece
 from ggjit.text.specials import SpecialTokens
 from ggjit.text.vocabulary import PREFIX, Vocabulary, read_value, read_vocabulary
@@ -41,6 +43,7 @@ _KINDS: dict[str, Callable[[Mapping[str, Any], Vocabulary], Kind]] = {
     "llama": SentencePiece,
 }
 
+_PROMPT_END = 32  # tokens: enough for a marker of reasoning, spelled in bytes, and the space after it
 _SWITCHES = ("add_generation_prompt", "enable_thinking", "thinking", "reasoning_effort")
 _TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -69,7 +72,7 @@ class Tokenizer:
         self._swallowing = _swallowing_tokens(metadata, vocabulary)
         self._user_defined = SpecialTokens(vocabulary.user_defined)
         self._specials = SpecialTokens(vocabulary.user_defined | vocabulary.controls)
-        self._controls = ControlTokens(vocabulary.controls)
+        self._dialects: dict[ChatTemplate, Dialect] = {}
         self._pieces = {special: Pieces(vocabulary, kind.to_bytes, special) for special in (False, True)}
         self._template, self._tool_template = (
             ChatTemplate(source) if (source := read_value(metadata, key, str, "")) else None
@@ -132,26 +135,32 @@ class Tokenizer:
 
     def render_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt for `messages` as text. Encoding it is no substitute for `encode_chat`, which guards content."""
-        template = self._choose_template(variables)
-        return template.render(messages, add_generation_prompt, **(self._template_tokens | variables))
+        dialect = self._dialect(self._choose_template(variables))
+        shaped = dialect.reshape(check_messages(messages))
+        return dialect.render(shaped, add_generation_prompt, self._template_tokens | variables)
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
         """The ids of the prompt for `messages`. Control tokens come from the template only, never from its input."""
-        template = self._choose_template(variables)
-        checked, variables = check_messages(messages), plain_data(variables)
-        mask = Mask(self._controls, [template.source, checked, variables])
+        dialect = self._dialect(self._choose_template(variables))
+        shaped, variables = dialect.reshape(check_messages(messages)), plain_data(variables)
+        controls, in_answers, unguarded = dialect.guarded
+        mask = Mask(controls, [dialect.template.source, shaped, variables])
         guarded = {
             name: value if name in _TEMPLATE_TOKENS else plain_data(value, mask.hide)
             for name, value in (self._template_tokens | variables).items()
         }
-        prompt = template.render(plain_data(checked, mask.hide), add_generation_prompt, **guarded)
+        hidden = plain_data(shaped, mask.hide)
+        for message, original in zip(hidden, shaped, strict=True):
+            if message["role"] == "assistant" and "content" in message:
+                message["content"] = plain_data(original["content"], lambda text: mask.hide(text, in_answers))
+        prompt = dialect.render(hidden, add_generation_prompt, guarded)
         parts: list[str | int] = []
         for part in self._specials.split(prompt):
             if isinstance(part, int):
                 parts.append(part)
             else:
                 # A stand-in may have hidden a user-defined token that merely begins as a control token does.
-                parts += self._user_defined.split(mask.reveal(part))
+                parts += unguarded.split(mask.reveal(part))
         ids = self._encode_parts(parts, self._prepend_scheme)
         self._add_bos(ids)
         return ids
@@ -183,6 +192,11 @@ class Tokenizer:
             return self._tool_template
         return self._template or self._fallback_template
 
+    def _dialect(self, template: ChatTemplate) -> Dialect:
+        if template not in self._dialects:
+            self._dialects[template] = Dialect(template, self._vocabulary, self._template_tokens)
+        return self._dialects[template]
+
     @cached_property
     def _fallback_template(self) -> ChatTemplate:
         warnings.warn("the model has no chat template, so ChatML is used; it may not be a chat model", stacklevel=5)
@@ -192,6 +206,12 @@ class Tokenizer:
     def _template_tokens(self) -> dict[str, Any]:
         tokens, roles = self._vocabulary.tokens, self._vocabulary.roles
         return {name: tokens[roles[role]] for name, role in _TEMPLATE_TOKENS.items() if role in roles}
+
+
+def reply_format(tokenizer: Tokenizer, prompt: list[int], variables: Mapping[str, Any]) -> Format:
+    """How the model writes its reply to `prompt`, which `encode_chat` made with `variables`."""
+    end = tokenizer.decode(prompt[-_PROMPT_END:], special=True)
+    return tokenizer._dialect(tokenizer._choose_template(variables)).reply_format(end)
 
 
 def _framing(

@@ -1,0 +1,155 @@
+"""Grammars, in llguidance's Lark, for a reply that must be a call or must have content of a given form.
+
+Names and schemas enter them only as JSON: in string literals, and after `%json`.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from ggjit.errors import ArgumentError
+from ggjit.text.replies import harmony
+from ggjit.text.replies.family import Tags
+from ggjit.text.replies.parser import Format
+from ggjit.text.replies.tools import Schema, Tools, branches, types_of
+
+MOST_CALLS = 8  # in one forced reply; a small model might otherwise never choose to stop
+
+_ANY = "/(?s:.*)/"
+_NOTES = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
+_OBJECT_KEYS = {"properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
+_COMBINATIONS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
+
+
+class Grammar:
+    """`schema_text` writes a schema for `%json`. Reasoning is brought to an end after `thinking` tokens."""
+
+    def __init__(self, form: Format, schema_text: Callable[[Schema], str], thinking: int) -> None:
+        self._form, self._schema_text, self._thinking = form, schema_text, max(thinking, 1)
+        self._rules: list[str] = []
+
+    def lark(self, answers: list[str], may_reason: bool) -> str:
+        """The whole grammar. `may_reason` lets the model open reasoning that the prompt has not."""
+        form, start = self._form, ""
+        if form.family.channels:
+            start = f"({self._fixed(harmony.ANALYSIS)} {self._thought(harmony.END)} {self._fixed(harmony.AGAIN)})?"
+        elif form.thought and form.opened:
+            start = rf"{self._thought(form.thought[1])} /\n{{1,2}}/?"
+        elif form.thought and form.reasons and may_reason:
+            start = rf"({self._fixed(form.thought[0])} {self._thought(form.thought[1])} /\n{{1,2}}/?)?"
+        return "\n".join(["%llguidance {}", f"start: {start} ({' | '.join(answers)})", *self._rules, ""])
+
+    def content(self, lark: str) -> str:
+        """An answer in words, which match a grammar of their own."""
+        header = self._fixed(harmony.FINAL) if self._form.family.channels else ""
+        return f"{header} {self._rule(f'%lark {{{chr(10)}{lark}{chr(10)}}}')}"
+
+    def calls(self, tools: Tools, parallel: bool) -> str:
+        """An answer that is a call to one of `tools`, or with `parallel` several."""
+        family = self._form.family
+        each = (
+            f"{_literal(family.spell(name))} {self._fixed(family.middle)} {self._arguments(name, schema)}"
+            for name, schema in tools.items()
+        )
+        call = self._rule(f"{self._fixed(family.head)} ({' | '.join(each)}) {self._fixed(family.tail)}")
+        if parallel and family.between is not None:
+            call += f" ({self._fixed(family.between)} {call}){{0,{MOST_CALLS - 1}}}"
+        return f"{self._fixed(family.before)} {call} {self._fixed(family.after)}"
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def _fixed(self, text: str) -> str:
+        """A family's own syntax, in which markers are tokens where the model has them."""
+        tokens = self._form.tokens
+        parts = re.split(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})", text)
+        return " ".join(f"<[{tokens[part]}]>" if part in tokens else _literal(part) for part in parts if part)
+
+    def _text_before(self, closer: str, most: int | None = None, least: int = 0) -> str:
+        """Any text, and then `closer`, of which it holds no spelling."""
+        free = f"/(?s:.{{{least},{'' if most is None else most}}})/"
+        spelled = closer.strip("\n")
+        if any(token in closer for token in self._form.tokens):
+            # Text could not tell the closer's first characters from its own, so it is read with them.
+            lead = re.split("|".join(map(re.escape, self._form.tokens)), closer)[0]
+            text = f"({free} & ~({_ANY} {_literal(spelled)} {_ANY})) {_literal(lead) if lead else ''}"
+            return f"{self._terminal(text)} {self._fixed(closer.removeprefix(lead))}"
+        return self._terminal(f"({free} & ~({_ANY} {_literal(spelled)} {_ANY})) {_literal(closer)}")
+
+    def _terminal(self, body: str) -> str:
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name
+
+    def _thought(self, closer: str) -> str:
+        if closer not in self._form.tokens:  # spelled, it is part of the text, whose bound is then in characters
+            return self._text_before(closer, self._thinking)
+        text = self._terminal(f"{_ANY} & ~({_ANY} {_literal(closer)} {_ANY})")
+        return f"{self._rule(text, f'[max_tokens={self._thinking}]')} {self._fixed(closer)}"
+
+    def _json(self, schema: Schema) -> str:
+        return self._rule(f"%json {self._schema_text(schema)}")
+
+    def _arguments(self, name: str, schema: Schema) -> str:
+        if "object" not in types_of(schema, schema):
+            raise ArgumentError(f"the parameters of the tool {name!r} should be the JSON Schema of an object")
+        schema = _closed({"properties": {}} | schema if schema.keys() <= _NOTES else schema) | {"type": "object"}
+        schema.pop("x-guidance", None)
+        tags, properties = self._form.family.tags, schema.get("properties", {})
+        required = schema.get("required", [])
+        plain = schema.keys() <= _NOTES | _OBJECT_KEYS and schema.get("additionalProperties") is False
+        if tags and plain and all(isinstance(key, str) and key in properties for key in required):
+            values = {key: self._value(value, schema, tags) for key, value in properties.items()}
+            if all(values.values()):
+                return " ".join(
+                    f"({self._fixed(tags.key)} {_literal(str(key))} {value}){'' if key in required else '?'}"
+                    for key, value in values.items()
+                )
+        return self._json(schema)  # what tags cannot hold to its schema is written as one JSON object
+
+    def _value(self, schema: Any, root: Schema, tags: Tags) -> str:
+        """What follows an argument's name, or "" if tags cannot say it without doubt."""
+        if not isinstance(schema, dict) or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema)):
+            return ""
+        types, options = types_of(schema, root), branches(schema, root)
+        strings = [option for option in options if "string" in types_of(option, root)]
+        end = self._fixed(tags.end)
+        simple = types <= {"string", "null"} and schema.keys() <= _NOTES | {"anyOf", "$ref"}
+        if len(strings) == 1 and ((simple and "allOf" not in schema) or (options == [schema] and types == {"string"})):
+            rules = {key: value for key, value in strings[0].items() if key not in _NOTES}
+            null = f" | {self._fixed(tags.value + 'null' + tags.end)}" if "null" in types else ""
+            if rules.keys() <= {"minLength", "maxLength"} and all(type(n) is int and n >= 0 for n in rules.values()):
+                text = self._text_before(tags.end, rules.get("maxLength"), rules.get("minLength", 0))
+                return f"({self._fixed(tags.text)} {text}{null})"
+            words = rules.get("enum") if rules.keys() == {"enum"} else None
+            if isinstance(words, list) and words and all(isinstance(w, str) and "</" not in w for w in words):
+                return f"({self._fixed(tags.text)} ({' | '.join(map(_literal, words))}) {end}{null})"
+        if strings and tags.text == tags.value:
+            return ""
+        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        return f"{self._fixed(tags.value)} {self._json(schema | definitions)} {end}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _closed(schema: Any) -> Any:
+    """`schema` with no room for properties that it does not list, unless it asks for them. No function takes those."""
+    if not isinstance(schema, dict):
+        return schema
+    closed = dict(schema)
+    for key in ("properties", "$defs", "definitions"):
+        if isinstance(schema.get(key), dict):
+            closed[key] = {name: _closed(inner) for name, inner in schema[key].items()}
+    if "items" in schema:
+        closed["items"] = _closed(schema["items"])
+    if isinstance(schema.get("anyOf"), list) and "properties" not in schema:
+        closed["anyOf"] = [_closed(inner) for inner in schema["anyOf"]]
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(listed, dict) and isinstance(required, list) and not schema.keys() & _COMBINATIONS:
+        closed.setdefault("additionalProperties", not all(str(key) in listed for key in required))
+    return closed

@@ -1,0 +1,56 @@
+"""gpt-oss: a reply is a series of messages, each with a header that names its channel and perhaps a recipient."""
+
+import re
+
+from ggjit.text.replies.family import Family
+from ggjit.text.replies.reader import Step
+from ggjit.text.replies.reply import Reply
+
+START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+_CONSTRAIN = "<|constrain|>"
+_ENDS = (END, "<|call|>", "<|return|>")
+
+ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
+AGAIN = f"{START}assistant"
+FINAL = f"{CHANNEL}final{MESSAGE}"
+
+
+def _messages(reply: Reply) -> Step[None]:
+    while not reply.done and (yield from reply.peek()):
+        start, parts = reply.at, list[str]()
+        yield from reply.space()
+        if (yield from reply.sees(START, CHANNEL, MESSAGE, "to=")):
+            if (yield from reply.until((MESSAGE, *_ENDS), parts.append)) != MESSAGE:
+                # A header with no message: worth keeping only if it has more than the usual words.
+                if not re.fullmatch(r"(<\|\w+\|>|assistant|analysis|commentary|final|\s)*", "".join(parts)):
+                    reply.content("".join(parts))
+                continue
+        else:
+            reply.at = start
+        yield from _body(reply, "".join(parts))
+
+
+def _body(reply: Reply, header: str) -> Step[None]:
+    names = (name for name in reply.tools if re.search(rf"to=(functions\.)?{re.escape(name)}(\s|<\||$)", header))
+    if (name := max(names, key=len, default=None)) is not None:
+        reply.paragraph("content")
+        if (yield from reply.attempt(reply.json_arguments(name), reply.at)):
+            yield from reply.closing(*_ENDS)
+            return
+        sink = reply.content
+    else:
+        thinking = re.search(re.escape(CHANNEL) + r"\s*analysis", header)
+        reply.paragraph("reasoning" if thinking else "content")
+        sink = reply.reasoning if thinking else reply.content
+    if (found := (yield from reply.until((*_ENDS, START, CHANNEL), sink))) in (START, CHANNEL):
+        reply.at -= len(found)
+
+
+HARMONY = Family(
+    (START, CHANNEL, MESSAGE, _CONSTRAIN, *_ENDS),
+    f"{CHANNEL}commentary to=functions.",
+    f" {_CONSTRAIN}json{MESSAGE}",
+    "",
+    between=None,
+    channels=_messages,
+)

@@ -1,0 +1,171 @@
+"""A reply as it is being read: where its pieces go, and the parts of calls that families share."""
+
+import json
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from ggjit.text.replies.reader import MalformedError, Reader, Step
+from ggjit.text.replies.tools import Tools
+
+
+class Piece(NamedTuple):
+    """A "call" has a tool's name as its text. "arguments" go on with the latest call, and "withdrawn" says that it
+    turned out malformed: its text then follows as content."""
+
+    kind: Literal["content", "reasoning", "call", "arguments", "withdrawn"]
+    text: str = ""
+
+
+class Reply(Reader):
+    def __init__(self, tools: Tools, parallel: bool) -> None:
+        super().__init__()
+        self.tools, self.parallel = tools, parallel
+        self.pieces: list[Piece] = []
+        self.cut = False  # the text ended for want of room, not because the model had finished
+        self.calls = 0  # complete ones
+        self.fenced = False  # the content has opened a block of code
+        self._open = False  # a call is announced, and its arguments are not complete
+        self._spaces = {"content": "", "reasoning": ""}  # held back, since a marker may follow
+        self._begun: set[str] = set()
+        self._ticks = 0
+
+    @property
+    def done(self) -> bool:
+        return self.calls > 0 and not self.parallel
+
+    def content(self, text: str) -> None:
+        if not self.tools:
+            self._add("content", text)
+            return
+        for char in text:
+            self._ticks = self._ticks + 1 if char == "`" else 0
+            self.fenced ^= self._ticks == 3
+        self._add_trimmed("content", text)
+
+    def reasoning(self, text: str) -> None:
+        self._add_trimmed("reasoning", text if "reasoning" in self._begun else text.lstrip())
+
+    def paragraph(self, kind: Literal["content", "reasoning"]) -> None:
+        """Sets what comes next apart from any earlier text of its kind."""
+        if kind in self._begun:
+            self._spaces[kind] = "\n"
+
+    def end_content(self) -> None:
+        if self._spaces["content"] and not self.calls and not self._open:
+            self.pieces.append(Piece("content", self._spaces["content"]))
+
+    def begin_call(self, name: str) -> None:
+        if not self._open:
+            self._open = True
+            self.pieces.append(Piece("call", name))
+
+    def arguments(self, text: str) -> None:
+        self._add("arguments", text)
+
+    def end_call(self) -> None:
+        self._open = False
+        self.calls += 1
+        if "content" not in self._begun:
+            self._spaces["content"] = ""
+
+    def attempt(self, call: Step[None], start: int) -> Step[bool]:
+        """Reads a call whose text began at `start`. If it is none, that text is content."""
+        calls = self.calls
+        try:
+            yield from call
+        except MalformedError:
+            if self.calls > calls:
+                return True
+            if self._open and self.cut and self.starved:
+                self.at = len(self.text)
+                return True
+            if self._open:
+                self._open = False
+                self.pieces.append(Piece("withdrawn"))
+            self.content(self.text[start : self.at])
+            return False
+        return True
+
+    def tool_name(self, *endings: str) -> Step[str]:
+        """Reads the name of a tool, and one of `endings` after it."""
+        names = {name + ending: name for name in self.tools for ending in endings}
+        return names[(yield from self.expect(*sorted(names, key=len, reverse=True)))]
+
+    def json_arguments(self, name: str) -> Step[None]:
+        """Reads a whole call's arguments. It is announced at the first key, by when most that are not JSON show it."""
+        held: list[str] = []
+
+        def announce() -> None:
+            self.begin_call(name)
+            self.arguments("".join(held))
+            held.clear()
+
+        yield from self.space()
+        if (yield from self.peek()) != "{":
+            raise MalformedError
+        yield from self.json(lambda text: self.arguments(text) if self._open else held.append(text), announce)
+        announce()
+        self.end_call()
+
+    def whole_call(self, name: str, arguments: str) -> None:
+        self.begin_call(name)
+        self.arguments(arguments)
+        self.end_call()
+
+    def json_call(self) -> Step[None]:
+        """Reads `{"name": ..., "arguments": {...}}`, in either order. Llama writes "parameters"."""
+        name, arguments, calls = None, "{}", self.calls
+        following = yield from self.expect("{")
+        while following != "}":
+            yield from self.space()
+            if self.calls > calls:
+                key = yield from self.json_text()
+            else:
+                key = yield from self.expect('"name"', '"function"', '"arguments"', '"parameters"', '"type"', '"id"')
+            yield from self.space()
+            yield from self.expect(":")
+            yield from self.space()
+            if self.calls > calls or key in ('"type"', '"id"'):
+                yield from self.json_text()
+            elif key in ('"name"', '"function"'):
+                parts: list[str] = []
+                yield from self.json_string(parts.append)
+                if (name := json.loads("".join(parts))) not in self.tools:
+                    raise MalformedError
+            elif name is not None and (yield from self.peek()) == "{":
+                yield from self.json_arguments(name)
+            else:
+                arguments = _object_text((yield from self.json_text()))
+            yield from self.space()
+            following = yield from self.expect(",", "}")
+        if name is None:
+            raise MalformedError
+        if self.calls == calls:
+            self.whole_call(name, arguments)
+
+    def _add(self, kind: Literal["content", "reasoning", "arguments"], text: str) -> None:
+        if text:
+            self._begun.add(kind)
+            self.pieces.append(Piece(kind, self._spaces.pop(kind, "") + text))
+            self._spaces[kind] = ""
+
+    def _add_trimmed(self, kind: Literal["content", "reasoning"], text: str) -> None:
+        words = text.rstrip()
+        self._add(kind, words)
+        self._spaces[kind] += text[len(words) :]
+
+
+CallReader = Callable[[Reply], Step[None]]
+
+
+def _object_text(value: str) -> str:
+    """Arguments that were written as an object, as null, or as a string that holds an object."""
+    if value.startswith('"'):
+        inner = Reader()
+        inner.text, inner.ended = json.loads(value).strip() or "{}", True
+        parts: list[str] = []
+        next(inner.json(parts.append), None)
+        value = "".join(parts) if inner.at == len(inner.text) else ""
+    if value != "null" and not value.startswith("{"):
+        raise MalformedError
+    return "{}" if value == "null" else value

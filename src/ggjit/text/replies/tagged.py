@@ -1,0 +1,112 @@
+"""Arguments that are written one to a tag, turned into JSON text as they come."""
+
+import ast
+import json
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ggjit.text.replies.family import Tags
+from ggjit.text.replies.reader import MalformedError, Sink, Step
+from ggjit.text.replies.reply import Reply
+from ggjit.text.replies.tools import JSON_TYPES, branches, to_json, types_of
+
+_LONGEST_LITERAL = 100_000  # characters; Python's parser is not made for untrusted text of any size
+
+
+def tagged_arguments(reply: Reply, name: str, tags: Tags, closer: str) -> Step[None]:
+    """Reads the arguments of a call to `name`, and `closer`. They may also be one JSON object."""
+    yield from reply.space()
+    if (yield from reply.peek()) == "{":
+        yield from reply.json_arguments(name)
+        yield from reply.closing(closer)
+        return
+    root, separator = reply.tools[name], "{"
+    properties = {
+        key: schema
+        for branch in [root, *branches(root, root)]
+        if isinstance(branch.get("properties"), dict)
+        for key, schema in branch["properties"].items()
+    }
+    endings = (tags.text.rstrip("\n"), tags.value.rstrip("\n"))
+    known = {f"{key}{ending}": (str(key), ending) for key in properties for ending in endings}
+    while (yield from reply.expect(tags.key, closer)) == tags.key:
+        if found := (yield from reply.accept(*sorted(known, key=len, reverse=True))):
+            key, ending = known[found]
+        else:
+            parts: list[str] = []
+            if (ending := (yield from reply.until((*endings, "\n"), parts.append))) not in endings:
+                raise MalformedError
+            key = "".join(parts)
+        if tags.text == tags.value:
+            types = types_of(properties.get(key), root)
+            yield from reply.accept("\n")
+        else:
+            types = frozenset(["string"] if ending == tags.text else JSON_TYPES.values())
+        reply.begin_call(name)
+        reply.arguments(f"{separator}{to_json(key)}: ")
+        separator = ", "
+        yield from _value(reply, types, tags, lambda sink: _text(reply, tags, closer, sink))
+    reply.begin_call(name)
+    reply.arguments("{}" if separator == "{" else "}")
+    reply.end_call()
+
+
+def _value(reply: Reply, types: frozenset[str], tags: Tags, read: Callable[[Sink], Step[None]]) -> Step[None]:
+    if types == {"string"} or (types == {"string", "null"} and not (yield from reply.sees("null", "None"))):
+        reply.arguments('"')
+        yield from read(lambda text: reply.arguments(to_json(text)[1:-1]))
+        reply.arguments('"')
+        return
+    start = reply.at
+    try:  # the closing tag may occur inside the strings of a JSON value
+        yield from reply.space()
+        yield from reply.json_text()
+    except MalformedError:
+        reply.at = start
+    parts = [reply.text[start : reply.at]]
+    try:
+        yield from read(parts.append)
+    except MalformedError:
+        reply.arguments("".join(parts))
+        raise
+    # Where the tag says that it holds JSON, quotes are JSON's. Elsewhere they belong to the string.
+    reply.arguments(_typed("".join(parts), types - {"string"} if tags.text == tags.value else types))
+
+
+def _text(reply: Reply, tags: Tags, closer: str, sink: Sink) -> Step[None]:
+    """Reads up to the closing tag that another argument or `closer` follows: bare text has no way to escape one."""
+    ends = (tags.end.rstrip("\n"), tags.end.strip("\n"))
+    while end := (yield from reply.until(ends, sink)):
+        after = reply.at
+        yield from reply.space()
+        if (yield from reply.sees(tags.key, closer)) or closer.startswith(reply.text[reply.at :]):
+            return
+        reply.at = after
+        sink(end)
+    raise MalformedError
+
+
+def python_literal(source: str, pick: Callable[[Any], Any] = ast.literal_eval) -> Any:
+    """What `pick` makes of a Python expression, which is parsed and never run."""
+    if len(source) > _LONGEST_LITERAL:
+        raise MalformedError
+    try:
+        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
+            value = pick(ast.parse(source.strip(), mode="eval").body)
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        raise MalformedError from None
+
+
+def _typed(text: str, types: frozenset[str]) -> str:
+    """JSON for `text`, if it reads as one of `types`, and else for the string. Templates teach `True` and `None`."""
+    try:
+        value = json.loads(text, strict=False)
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        try:
+            value = python_literal(text)
+        except MalformedError:
+            return to_json(text)
+    return to_json(value if JSON_TYPES[type(value)] in types else text)

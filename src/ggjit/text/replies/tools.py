@@ -1,0 +1,109 @@
+"""The tools of a request, checked, and what their schemas say."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ggjit.errors import ArgumentError
+from ggjit.text.chat import plain_data
+
+Schema = dict[str, Any]
+Tools = Mapping[str, Schema]  # each tool's name, and the schema of its arguments
+
+JSON_TYPES = {
+    type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object",
+}  # fmt: skip
+
+
+def function_of(entry: Any) -> dict[str, Any]:
+    """The inner dict of a tool or a call in OpenAI's form, which transformers lets stand alone. Else {}."""
+    function = entry.get("function", entry) if isinstance(entry, dict) else None
+    return function if isinstance(function, dict) and isinstance(function.get("name"), str) else {}
+
+
+def check_tools(tools: object) -> dict[str, Schema]:
+    if tools is None:
+        return {}
+    if not isinstance(tools, list | tuple):
+        raise ArgumentError(f"tools should be a list, not {type(tools).__name__}")
+    checked: dict[str, Schema] = {}
+    for index, tool in enumerate(plain_data(tools)):
+        function = function_of(tool)
+        if not function.get("name") or tool.get("type", "function") != "function":
+            raise ArgumentError(f"tools[{index}] should be {{'type': 'function', 'function': {{'name': ..., ...}}}}")
+        name, schema = function["name"], function.get("parameters")
+        if name in checked:
+            raise ArgumentError(f"two tools are named {name!r}")
+        if not isinstance(function.get("description"), str | None):
+            raise ArgumentError(f"the description of the tool {name!r} should be a string")
+        schema = {} if schema is None else schema
+        if not (
+            isinstance(schema, dict)
+            and isinstance(schema.get("properties", {}), dict)
+            and isinstance(schema.get("required", []), list)
+        ):
+            raise ArgumentError(
+                f"the parameters of the tool {name!r} should be the JSON Schema of an object: "
+                "a dict, in which 'properties' is a dict and 'required' a list"
+            )
+        checked[name] = schema
+    return checked
+
+
+def check_choice(choice: object, tools: Tools) -> tuple[Tools, bool]:
+    """The tools that `tool_choice` leaves to the model, and whether it must call one."""
+    if choice is None or choice in ("auto", "none"):
+        return {} if choice == "none" else tools, False
+    name = choice if isinstance(choice, str) else function_of(plain_data(choice)).get("name")
+    if name is None:
+        raise ArgumentError(
+            "tool_choice should be 'auto', 'none', 'required', a tool's name or "
+            f"{{'type': 'function', 'function': {{'name': ...}}}}, not {choice!r:.80}"
+        )
+    if not tools:
+        raise ArgumentError(f"tool_choice is {name!r:.80}, but no tools are given")
+    if choice == "required":
+        return tools, True
+    if name not in tools:
+        raise ArgumentError(f"tool_choice names {name!r:.80}, but the tools are {', '.join(map(repr, tools)):.200}")
+    return {name: tools[name]}, True
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """The alternatives that `schema` offers, through `$ref`, `anyOf` and their like."""
+    found, pending, seen = [], [schema], set()
+    while pending:
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if not isinstance(node, dict):
+            found.append(Schema())
+        elif isinstance(node.get("$ref"), str):
+            target: Any = root
+            for key in node["$ref"].split("/")[1:]:
+                target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            pending.append(target)
+        elif "type" not in node and isinstance(of := node.get("anyOf") or node.get("oneOf") or node.get("allOf"), list):
+            pending += of
+        else:
+            found.append(node)
+    return found
+
+
+def types_of(schema: Any, root: Schema) -> frozenset[str]:
+    """The JSON types that a value may have: all of them where `schema` does not say."""
+    types: set[str] = set()
+    for branch in branches(schema, root):
+        named, values = branch.get("type"), [branch["const"]] if "const" in branch else branch.get("enum")
+        if named:
+            types.update(map(str, named if isinstance(named, list) else [named]))
+        elif isinstance(values, list):
+            types.update(JSON_TYPES[type(value)] for value in values)
+        else:
+            types.update(JSON_TYPES.values())
+    return frozenset(types | {"integer", "number"} if types & {"integer", "number"} else types)
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
