@@ -124,6 +124,10 @@ class Device(ABC):
         system.release_pages(mapping, offset, nbytes)
         return buffer
 
+    def in_place(self, buffer: Buffer) -> Bytes | None:
+        """A buffer's own bytes, where the host can read them with no copy."""
+        return None
+
     def done_reading(self, buffer: Buffer) -> None:  # noqa: B027
         """Hints that a buffer will not be read again soon."""
 

@@ -82,6 +82,9 @@ class CpuDevice(Device):
     def adopt(self, mapping: mmap.mmap, offset: int, nbytes: int) -> Buffer:
         return host_buffer(np.frombuffer(mapping, np.uint8, nbytes, offset), (mapping, offset))
 
+    def in_place(self, buffer: Buffer) -> Bytes:
+        return _host(buffer).array
+
     def done_reading(self, buffer: Buffer) -> None:
         if mapped := _host(buffer).mapped:
             system.release_pages(*mapped, buffer.nbytes)
