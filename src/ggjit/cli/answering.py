@@ -1,12 +1,14 @@
 """What `run` and `chat` share: the sampling options, and showing an answer as it comes."""
 
+import re
 import time
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 from ggjit.cli.output import note, print_text
+from ggjit.cli.reading import read_lines
 from ggjit.llm import Completion, Model, Stream
 from ggjit.llm.sampler import Sampling
 
@@ -35,6 +37,35 @@ class SamplingOptions:
         list[str] | None, Option("--stop", metavar="TEXT", help="End the answer before this text. May be repeated.")
     ] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end tokens.")] = False
+    repeat_penalty: Annotated[
+        float, Option("--repeat-penalty", metavar="X", help="Weaken recent tokens by this factor; 1 is off.")
+    ] = 1.0
+    repeat_last_n: Annotated[
+        int, Option("--repeat-last-n", min=-1, metavar="N", help="How many tokens are recent; -1 is all.")
+    ] = 64
+    presence_penalty: Annotated[
+        float, Option("--presence-penalty", metavar="X", help="Take X from the logit of each token in the answer.")
+    ] = 0.0
+    frequency_penalty: Annotated[
+        float, Option("--frequency-penalty", metavar="X", help="Take X from it for each time that it has come.")
+    ] = 0.0
+    logit_bias: Annotated[
+        list[str] | None,
+        Option("--logit-bias", "-l", metavar="ID+X", help="Such as 15043+1, or 15043-inf to ban. May be repeated."),
+    ] = None
+    json_schema: Annotated[
+        str | None, Option("--json-schema", "-j", metavar="JSON", help="Answer in JSON that fits this schema.")
+    ] = None
+    json_schema_file: Annotated[
+        str | None, Option("--json-schema-file", "-jf", metavar="FILE", help="A file with the schema.")
+    ] = None
+    grammar: Annotated[str | None, Option("--grammar", metavar="GBNF", help="Answer in this grammar.")] = None
+    grammar_file: Annotated[str | None, Option("--grammar-file", metavar="FILE", help="A file with the grammar.")] = (
+        None
+    )
+    regex: Annotated[
+        str | None, Option("--regex", metavar="PATTERN", help="Answer with text that matches this as a whole.")
+    ] = None
 
     def arguments(self) -> dict[str, Any]:
         """For `Model.stream` and `Model.chat`."""
@@ -44,10 +75,37 @@ class SamplingOptions:
             "top_p": self.top_p,
             "min_p": self.min_p,
             "seed": None if self.seed < 0 else self.seed,
+            "repeat_penalty": self.repeat_penalty,
+            "repeat_last_n": self.repeat_last_n,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": _biases(self.logit_bias or []),
+            "json_schema": _given("--json-schema", self.json_schema, self.json_schema_file),
+            "grammar": _given("--grammar", self.grammar, self.grammar_file),
+            "regex": self.regex,
         }
         Sampling(**sampling)  # refuses bad values before a model is downloaded
         most = None if self.most < 0 else self.most
         return sampling | {"max_tokens": most, "stop": self.stop, "ignore_eos": self.ignore_eos}
+
+
+def _biases(entries: list[str]) -> dict[int, float]:
+    biases: dict[int, float] = {}
+    for entry in entries:
+        try:
+            token, bias = re.split("(?=[+-])", entry, maxsplit=1)
+            biases[int(token)] = biases.get(int(token), 0.0) + float(bias)
+        except ValueError:
+            raise BadParameter(
+                f"--logit-bias takes a token id and a signed number, as 15043+1, not {entry!r}"
+            ) from None
+    return biases
+
+
+def _given(flag: str, text: str | None, file: str | None) -> str | None:
+    if text is not None and file is not None:
+        raise BadParameter(f"give {flag} or {flag}-file, not both")
+    return text if file is None else "".join(read_lines(file))
 
 
 def system_messages(system: str | None) -> list[dict[str, str]]:
