@@ -20,9 +20,10 @@ class Job:
         self.room, self.sampler, self._writer = room, sampler, writer
         self.marks = set(marks)  # lengths of the prompt at which a later request may part from it
         self.history: History | None = None  # from its first pass on
-        self.outbox: deque[Delta] = deque([] if room else [Delta(finish_reason="length")])
+        over: FinishReason | None = "stop" if sampler.done else None if room else "length"
+        self.outbox: deque[Delta] = deque([Delta(finish_reason=over)] if over else [])
         self.error: BaseException | None = None
-        self.done = not room  # any thread may set this, and the engine then lets go of the job
+        self.done = bool(over)  # any thread may set this, and the engine then lets go of the job
         self.whole = False  # its reader wants nothing until it is done
         self.listener: Callable[[], object] | None = None  # of a reader that does not run passes itself
 

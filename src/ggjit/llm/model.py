@@ -390,6 +390,6 @@ class Model:
         )
         ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
         sampling, parser = chat.reading(sampling, self.tokenizer, room) if chat else (sampling, None)
-        sampler = Sampler(sampling, tuple(prompt), self.vocab_size, tokenizer, ends)
+        sampler = Sampler(sampling, tuple(prompt), self.vocab_size, tokenizer, ends, continuation)
         writer = Writer(tokenizer, ends, stops, continuation, parser)
         return Stream(self._engine, Job(prompt, room, sampler, writer, marks or [len(prompt)]))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ggjit.errors import Error
+from ggjit.llm.candidates import Candidates, Source
 from ggjit.llm.drafts import Drafter
 from ggjit.llm.jobs import Job
 from ggjit.llm.prefixes import Kept, Prefixes, shared
@@ -55,6 +56,7 @@ class Scheduler:
         self.forward, self.settings, self._drafter = forward, settings, drafter
         self.prefixes, self.totals = Prefixes(forward.cache, settings.cache_bytes), Stats()
         self._begun: list[Job] = []
+        self._candidates = Candidates()
 
     def plan(self, jobs: Sequence[Job], chunk: int) -> list[Share]:
         """The next pass: about `chunk` tokens, from these jobs."""
@@ -75,13 +77,14 @@ class Scheduler:
 
     def sample(self, shares: Sequence[Share], rows: Rows) -> None:
         self.totals.passes += 1
+        source = self._candidates.of(rows)
         firsts = itertools.accumulate((each.part.wanted for each in shares), initial=0)
         for share, first in zip(shares, firsts, strict=False):
             job = share.job
             if self.forward.cache.forgets and len(share.part.history.tokens) in job.marks:
                 share.part.history.snapshot()
             try:
-                self._advance(share, rows, first)
+                self._advance(share, source, first)
             except Exception as error:  # a user's callback may raise anything, and only its own request hears of it
                 job.end(error)
             except BaseException:
@@ -101,13 +104,13 @@ class Scheduler:
             if self._drafter:
                 self._drafter.forget(job)
 
-    def _advance(self, share: Share, rows: Rows, first: int) -> None:
+    def _advance(self, share: Share, source: Source, first: int) -> None:
         job = share.job
         self.totals.drafted_tokens += len(share.guesses)
         for row, guess in zip(range(first, first + share.part.wanted), (*share.guesses, None), strict=False):
             if job.done:
                 return
-            choice = job.sampler(rows[row])
+            choice = job.sampler(source(row, job.sampler))
             job.append(choice)
             self.totals.generated_tokens += 1
             if choice.token != guess or job.done:
