@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -27,6 +27,9 @@ class Program:
 
     If any input has a symbolic size, the other sizes are taken as fixed for good, and kernels are specialized on them.
     """
+
+    # Called after each run, with the buffers and the values that the recording was given, and the sizes.
+    watcher: Callable[[Sequence[Buffer], NDArray[np.int64], Mapping[Symbol, int]], None] | None = None
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class Program:
 
         specialize = any(isinstance(size, Dim) for node in inputs for size in node.shape)
         running = [piece for step in steps if step.template and not _is_empty(step) for piece in split(step, device)]
+        self.launched = [step for step, _ in running]  # the step of each launch
         self._values: dict[Hashable, int] = {}
         self.launches = [
             self._launch(step, lower(step, device, specialize), spans, homes, places) for step, spans in running
@@ -130,6 +134,8 @@ class Program:
         if self.launches:
             with self._lock:  # the arenas serve one run at a time
                 self.recording.run(buffers, self._evaluate(sizes), threads)
+                if self.watcher:
+                    self.watcher(buffers, self._evaluate(sizes), sizes)
         return [buffers[position] for position in self._results]
 
 

@@ -126,6 +126,11 @@ class Cache:
         self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # some of the free ones, lowest last
 
     @property
+    def states(self) -> Sequence[State]:
+        """In the order of `buffers`."""
+        return self._states
+
+    @property
     def forgets(self) -> bool:
         """Whether going back in a sequence can need a snapshot."""
         return bool(self._used - {"pages"})
