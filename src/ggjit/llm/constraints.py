@@ -143,6 +143,8 @@ def lark_of(kind: str, source: str, tokenizer: Tokenizer) -> tuple[str, bool]:
     if kind == "json_schema":
         lark, strict = f"start: %json {source}", True
     elif kind == "regex":
+        if (len(source) - len(source.rstrip("\\"))) % 2:
+            raise ArgumentError(f"{subject} ends in a backslash that escapes nothing")
         lark, strict = f"start: /{library.regex_to_lark(source or '()', 'dw')}/", False
     elif source.lstrip().startswith(LARK):
         lark, strict = source, True
