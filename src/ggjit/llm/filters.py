@@ -5,7 +5,8 @@ the ranked distribution. So the first few of the ranking often settle it, and ev
 """
 
 import math
-from bisect import bisect_left
+import operator
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -36,7 +37,7 @@ class Filters:
             return 0
         best, logits = logits[0], logits[: self.top_k]
         odds, unseen, edge = [math.exp(x - best) for x in logits], self.top_k - len(logits), math.exp(ceiling - best)
-        kept = sum(x >= self.min_p for x in odds)
+        kept = bisect_right(odds, -self.min_p, key=operator.neg)
         if unseen and ceiling > -math.inf and edge >= self.min_p:
             kept += 1  # or more
         if self.top_p < 1:
@@ -100,22 +101,18 @@ def _sorted_from(row: Logits, best: np.float32, temperature: float, odds: float)
 
 def largest(row: Logits, count: int) -> NDArray[np.intp]:
     """The first `count` ids of the ranking, without those at minus infinity. There are none if the row holds a NaN."""
-    whole = row.size // COLUMNS * COLUMNS
-    if count > COLUMNS // 4 or not whole:
-        if math.isnan(row.max()):
-            return np.empty(0, np.intp)
-        floor = np.partition(row, -count)[-count] if count < row.size else LOWEST
-        ids = np.flatnonzero(row >= max(floor, LOWEST))
+    if count > COLUMNS // 4 or row.size < COLUMNS:
+        peaks = row.copy()
     else:
-        # `count` columns reach the `count`th largest of the columns' maxima, so no other column is needed, and one
-        # vectorized pass over the row is enough.
-        peaks, rest = row[:whole].reshape(-1, COLUMNS).max(axis=0), row.size - whole
-        np.maximum(peaks[:rest], row[whole:], out=peaks[:rest])
-        ranked = np.sort(peaks)
-        if math.isnan(ranked[-1]):
-            return np.empty(0, np.intp)
-        floor = max(ranked[-count], LOWEST)
-        ids = (np.arange(0, row.size, COLUMNS)[:, None] + (peaks >= floor).nonzero()[0]).ravel()
-        ids = ids[: ids.searchsorted(row.size)]
-        ids = ids[row[ids] >= floor]
+        # `count` columns reach the `count`th largest of the columns' maxima, so nothing below it is needed. Two
+        # vectorized passes are several times faster than partitioning a whole vocabulary.
+        rest = row.size % COLUMNS
+        peaks = np.maximum.reduce(row[: row.size - rest].reshape(-1, COLUMNS))
+        if rest:
+            np.maximum(peaks[:rest], row[-rest:], out=peaks[:rest])
+    first = max(peaks.size - count, 0)
+    peaks.partition(first)
+    if math.isnan(np.maximum.reduce(peaks[first:])):
+        return np.empty(0, np.intp)
+    ids = (row >= max(peaks[first], LOWEST)).nonzero()[0]
     return ids[(-row[ids]).argsort(kind="stable")[:count]]
