@@ -138,3 +138,29 @@ def test_bench_says_when_a_device_is_an_emulator(ggjit, folder, monkeypatch):
 
 def test_bench_refuses_a_test_longer_than_the_context(ggjit, folder):
     assert "300 tokens does not fit the context of 256" in ggjit("bench", folder, "-n", 300).err
+
+
+def test_bench_at_a_depth_reads_only_the_tokens_that_follow(ggjit, folder, monkeypatch):
+    done, generate = [], gg.Model.generate
+    monkeypatch.setattr(
+        gg.Model, "generate", lambda *arguments, **options: done.append(generate(*arguments, **options))
+    )
+    report = strict_json(ggjit("bench", folder, "-p", 9, "-n", 3, "-r", 2, "-d", 70, "--json").out)
+    tests = [(each.prompt_tokens, each.cached_tokens, len(each.tokens)) for each in done]
+    assert tests == [(70, 0, 1)] + [(79, 70, 1), (71, 70, 3)] * 3
+    assert report["depth"] == 70
+    assert "profile" not in report
+    assert "at a depth of 250 does not fit" in ggjit("bench", folder, "-p", 7, "-n", 0, "--depth", 250).err
+
+
+def test_bench_lists_each_kernel_against_the_limit(ggjit, folder, monkeypatch):
+    monkeypatch.setattr("ggjit.llm.profile.read_bandwidth", lambda *_: 25e9)
+    arguments = "bench", folder, "-p", 0, "-n", 2, "-r", 1, "--profile"
+    report, text = strict_json(ggjit(*arguments, "--json").out), ggjit(*arguments).out
+    assert (report["profile"]["prompt"], report["profile"]["read_bytes_per_second"]) == (None, 25e9)
+    assert report["profile"]["generation"]["total"]["launches"] == report["launches_per_token"]
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "limit 25.0 GB/s, the measured read bandwidth" in lines
+    assert "kernel type shape launches ms of pass MB GB/s of limit" in lines
+    for each in report["profile"]["generation"]["kernels"]:
+        assert any(line.startswith("{name} {type} {shape} {launches} ".format(**each)) for line in lines)

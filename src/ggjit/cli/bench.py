@@ -5,13 +5,18 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from ggjit.backends import get_device
+from ggjit.backends import get_device, system
 from ggjit.cli.loading import ModelOptions
 from ggjit.cli.options import Json
 from ggjit.cli.output import print_json, print_table
+from ggjit.llm.profile import PassProfile, measure_profile
 from ggjit.llm.speed import measure_speed
 
 EMULATED = "This device is an emulator that runs on the CPU. These figures are the emulator's, and no GPU's."
+WAITED = (
+    "Each kernel was launched alone and waited for. Its time includes that, so short ones seem slower than they are."
+)
+COLUMNS = ("kernel", "type", "shape", "launches", "ms", "of pass", "MB", "GB/s", "of limit")
 
 
 def bench(
@@ -20,22 +25,30 @@ def bench(
     new_tokens: Annotated[int, Option("--n-gen", "-n", min=0, metavar="N", help="Tokens to generate.")] = 64,
     repetitions: Annotated[int, Option("--repetitions", "-r", min=1, metavar="N", help="Timed runs of each.")] = 5,
     as_json: Json = False,
+    depth: Annotated[int, Option("--depth", "-d", min=0, metavar="N", help="Tokens already in the cache.")] = 0,
+    profile: Annotated[bool, Option("--profile", help="List each kernel's time, GB/s and share of the limit.")] = False,
 ) -> None:
     """Time reading a prompt and generating, sampling included."""
     if not prompt_tokens and not new_tokens:
         raise BadParameter("with -p 0 and -n 0 there is nothing to time")
     with loading.load() as model:
         info = get_device(model.device).info()
-        speed = measure_speed(model, prompt_tokens, new_tokens, repetitions)
+        speed = measure_speed(model, prompt_tokens, new_tokens, repetitions, depth)
+        found = measure_profile(model, prompt_tokens, new_tokens, repetitions, depth) if profile else None
     threads = (loading.threads if loading.threads > 0 else info.limits["threads"]) if info.kind == "cpu" else None
     warning = EMULATED if info.kind == "software" else None
     if as_json:
         about = {"device": info.name, "hardware": info.hardware, "kind": info.kind, "threads": threads}
-        print_json({"model": loading.source, **about, **asdict(speed), "warning": warning})
+        more = {"profile": asdict(found)} if found else {}
+        print_json({"model": loading.source, **about, **asdict(speed), "warning": warning, **more})
         return
     rows = [("model", loading.source), ("device", f"{info.name}: {info.hardware}")]
     if threads:
         rows.append(("threads", str(threads)))
+    if threads and (quota := system.cpu_quota()) and quota < threads:
+        rows[-1] = ("threads", f"{threads}, of which the CPU quota lets {quota} run")
+    if depth:
+        rows.append(("depth", f"{depth:,} tokens already in the cache"))
     for test, tokens, rate in (
         ("prompt", prompt_tokens, speed.prompt_tokens_per_second),
         ("generation", new_tokens, speed.generation_tokens_per_second),
@@ -45,6 +58,28 @@ def bench(
     rows.append(("launches", f"{speed.launches_per_token:,} a token, {speed.launches_per_layer} a layer"))
     if speed.host_seconds_per_token is not None:
         rows.append(("host time", f"{speed.host_seconds_per_token * 1e3:.3f} ms a token"))
+    if found:
+        rows.append(("limit", f"{found.read_bytes_per_second / 1e9:,.1f} GB/s, the measured read bandwidth"))
     print_table(rows)
+    if found:
+        _print_kernels("The prompt", found.prompt)
+        _print_kernels("One generated token", found.generation)
+        if found.waits_for_each_launch:
+            print(f"\n{WAITED}")
     if warning:
         print(warning)
+
+
+def _print_kernels(title: str, profile: PassProfile | None) -> None:
+    if profile is None:
+        return
+    rows = [
+        (
+            *(each.name, each.type, each.shape, f"{each.launches:8,}", f"{each.seconds * 1e3:9,.3f}"),
+            *(f"{each.share_of_pass:7.1%}", f"{each.bytes / 1e6:9,.3f}", f"{each.bytes_per_second / 1e9:7,.1f}"),
+            f"{each.share_of_limit:8.1%}",
+        )
+        for each in (*profile.kernels, profile.total)
+    ]
+    print(f"\n{title}:")
+    print_table(rows, [*COLUMNS[:3], *map(str.rjust, COLUMNS[3:], map(len, rows[-1][3:]))])

@@ -21,14 +21,32 @@ class Speed:
     launches_per_token: int
     launches_per_layer: int
     host_seconds_per_token: float | None
+    depth: int = 0
 
 
-def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, repetitions: int) -> Speed:
-    """Times a prompt that is read at once, and tokens that are generated after a prompt of one."""
-    if (longest := max(prompt_tokens, new_tokens)) > model.context:
-        raise ContextError(f"a test of {longest:,} tokens does not fit the context of {model.context:,}")
+def check_fits(model: Model, tokens: int, depth: int) -> None:
+    if depth + tokens > model.context:
+        test = f"a test of {tokens:,} tokens" + (f" at a depth of {depth:,}" if depth else "")
+        raise ContextError(f"{test} does not fit the context of {model.context:,}")
+
+
+def some_ids(model: Model, first: int, count: int) -> list[int]:
+    return [(first + 7 * at) % model.vocab_size for at in range(count)]
+
+
+def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, repetitions: int, depth: int = 0) -> Speed:
+    """Times a prompt that is read at once, and tokens that are generated after a prompt of one.
+
+    Both follow `depth` tokens that are already in the cache.
+    """
+    check_fits(model, max(prompt_tokens, new_tokens), depth)
+    before = some_ids(model, 0, depth)
+    state = model.save_state(before) if depth else None
 
     def seconds(ids: list[int], count: int) -> float:
+        if state:
+            model.restore_state(state)
+        ids = before + ids
         began = perf_counter()
         model.generate(ids, max_tokens=count, seed=0, ignore_eos=True)
         return perf_counter() - began
@@ -38,7 +56,7 @@ def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, repetitions
     host: list[float] = []
     for turn in track(range(1 + repetitions), "Timing"):
         # Each prompt starts unlike the sequence before it, so none of it is found in the cache.
-        ids = [(turn + 1 + 7 * at) % model.vocab_size for at in range(prompt_tokens)]
+        ids = some_ids(model, turn + 1, prompt_tokens)
         if prompt_tokens:
             prompt.append(prompt_tokens / seconds(ids, 1))
         if new_tokens:
@@ -47,6 +65,5 @@ def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, repetitions
     # The first turn only warms up: it touches the memory, and finds how long a pass may be.
     reading, writing, launching = (median(each[1:]) if each else None for each in (prompt, generation, host))
     last = model.last_pass()
-    return Speed(
-        prompt_tokens, new_tokens, repetitions, reading, writing, last.launches, last.launches_per_layer, launching
-    )
+    launches = last.launches, last.launches_per_layer
+    return Speed(prompt_tokens, new_tokens, repetitions, reading, writing, *launches, launching, depth)
