@@ -20,7 +20,9 @@ from ggjit.models.forward import Forward, Part, load_network
 pytestmark = pytest.mark.xdist_group("models")
 
 USUAL = ("llama3", "deepseek-v3")
-EVERY = [name if name in USUAL else pytest.param(name, marks=pytest.mark.exhaustive) for name in variants.everything()]
+# The slow ones have code of their own for adapters.
+MARKS = dict.fromkeys(USUAL, ()) | dict.fromkeys(("bert", "qwen35moe"), (pytest.mark.exhaustive, pytest.mark.slow))
+EVERY = [pytest.param(name, marks=MARKS.get(name, pytest.mark.exhaustive)) for name in variants.everything()]
 Q, V, UP = (f"blk.0.{name}.weight" for name in ("attn_q", "attn_v", "ffn_up"))
 
 
@@ -115,6 +117,22 @@ def test_a_quantized_model_is_not_quantized_again(folders, adapter):
     halves = {name: tensor.numpy() for name, tensor in gg.GGUF(path).tensors.items()}
     expected = run(Forward(states, get_device("cpu"), None)) @ adapters.change(halves, "output.weight", 0.01).T
     assert error(run(forward_of(file, (path, 0.01))) - run(forward_of(file)), expected) < 1e-3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["qwen3", "mixtral", "deepseek-v3", "qwen35"])
+@pytest.mark.parametrize("repack", [True, False])
+@pytest.mark.filterwarnings("ignore:tensors whose rows")
+def test_every_matrix_of_a_quantized_model(folders, adapter, name, repack):
+    """The merged model is in f32, so the yardstick is what rounding activations to int8 costs with no adapter."""
+    file = open_model(folders(name), "q4_0")
+    path = adapter(file, dtype="f16")
+
+    def distance(ours, merged):  # the scales
+        results = run(forward_of(file, (path, ours), repack=repack))
+        return np.median(list(map(error, results, run(forward_of(adapters.merged(file, path, merged))))))
+
+    assert distance(1, 1) < TOLERANCE + 2 * distance(0, 0) < distance(0, 1) / 5
 
 
 def test_a_tied_table(llama, adapter):
