@@ -41,8 +41,9 @@ def test_shares_and_rates_follow_from_times_and_bytes(device, tmp_path):
         assert sum(seconds) == pytest.approx(part.total.seconds)
         assert sum(each.share_of_pass for each in part.kernels) == pytest.approx(1)
         assert part.total.share_of_limit == pytest.approx(part.total.bytes / part.total.seconds / 1e9)
-    (head,) = rows(profile.generation, "mul_mat", f"{tiny.VOCAB} x 64")
-    assert head.bytes == gg.dtype(head.type).nbytes(tiny.VOCAB * 64) + 4 * 64 + 4 * tiny.VOCAB
+    (projections,) = rows(profile.generation, "mul_mat", "128 x 64")  # queries, keys and values, in three layers
+    assert (projections.type, projections.launches) == ("bf16", 3)
+    assert 128 * 64 * 2 + 4 * 128 < projections.bytes / 3 <= 128 * 64 * 2 + 4 * 128 + 4 * 64
 
 
 def test_only_the_rows_and_the_pages_that_are_read_count(model):
@@ -52,8 +53,8 @@ def test_only_the_rows_and_the_pages_that_are_read_count(model):
     assert per_launch(deep.generation, "attention") - per_launch(shallow.generation, "attention") == 3 * page
     assert per_launch(deep.generation, "cache_write") == per_launch(shallow.generation, "cache_write") < page / 4
     # The prompt takes two passes, and only the second has logits.
-    (lookup,), (head,) = (rows(shallow.prompt, name, f"{tiny.VOCAB} x 64") for name in ("get_rows", "mul_mat"))
-    assert (lookup.launches, lookup.bytes, head.launches) == (2, 600 * (4 + row + row), 1)
+    (lookup,), (last,) = (rows(shallow.prompt, "get_rows", shape) for shape in (f"{tiny.VOCAB} x 64", "rows x 64"))
+    assert (lookup.launches, lookup.bytes, last.launches) == (2, 600 * (4 + row + row), 1)
 
 
 def test_only_the_chosen_experts_and_the_pages_in_a_window_count(tmp_path):

@@ -62,8 +62,8 @@ class Traffic:
 
     def label(self, step: Step) -> Label:
         views = [part for source in step.inputs for part in parts(source) if isinstance(part, Stored)]
-        if matrices := [view.buffer for view in views if view.buffer.storage and len(view.buffer.shape) > 1]:
-            largest = max(matrices, key=lambda node: node.nbytes(bound))
+        if matrices := [view for view in views if view.buffer.storage and len(view.shape) - view.strides.count(0) > 1]:
+            largest = max(matrices, key=lambda view: view.buffer.nbytes(bound))
             dtype, shape = largest.dtype, largest.shape
         else:
             first = next((each for each in step.inputs if not _is_epilogue(each)), step.output)
