@@ -12,9 +12,12 @@ from ggjit.text import Tokenizer
 from ggjit.text.chat import Messages
 from ggjit.text.replies.parser import Format, ReplyParser
 from ggjit.text.replies.tools import Tools, check_choice, check_tools
-from ggjit.text.tokenizer import reply_format
+from ggjit.text.tokenizer import dialect_of
 
 ANSWER_TOKENS = 1024  # kept from reasoning for a constrained answer, or half of the room if that is less
+CALL_TOKENS = 100  # a grammar allows a call for each so many tokens of room, so that the last is not cut short
+MOST_CALLS = 16
+PROMPT_END = 32  # tokens: enough for a marker of reasoning, spelled in bytes, and the space after it
 
 
 @dataclass(frozen=True)
@@ -34,22 +37,23 @@ class Chat:
             return sampling, ReplyParser(form, self.tools, self.parallel)
         # The grammar now says where reasoning is, and how many calls there are.
         reasons = form.opened or (self.forced and form.reasons)
-        form = replace(form, thought=form.thought if reasons else None, interruptions=())
+        form = replace(form, thought=form.thought if reasons else None, interruptions=(), exact=not self.forced)
         if self.tools or form.opened or form.family.channels:
-            grammar = self._grammar(constraint, tokenizer, room - min(room // 2, ANSWER_TOKENS))
+            grammar = self._grammar(form, constraint, tokenizer, room)
             sampling = replace(sampling, json_schema=None, regex=None, grammar=grammar)
         return sampling, ReplyParser(form, self.tools)
 
-    def _grammar(self, constraint: tuple[str, str] | None, tokenizer: Tokenizer, thinking: int) -> str:
+    def _grammar(self, form: Format, constraint: tuple[str, str] | None, tokenizer: Tokenizer, room: int) -> str:
         from ggjit.llm.constraints import Constraint, lark_of, schema_text
         from ggjit.text.replies.grammar import Grammar
 
-        grammar = Grammar(self.form, schema_text, thinking)
-        answers = [grammar.calls(self.tools, self.parallel)] if self.tools else []
+        grammar = Grammar(form, schema_text, thinking=room - min(room // 2, ANSWER_TOKENS))
+        most = min(room // CALL_TOKENS, MOST_CALLS) if self.parallel else 1
+        answers = [grammar.calls(self.tools, most)] if self.tools else []
         if constraint and not self.forced:
             Constraint(*constraint, tokenizer, ())  # alone first, so that an error in it is told in its own terms
             answers.append(grammar.content(lark_of(*constraint, tokenizer)[0]))
-        lark = grammar.lark(answers, may_reason=self.forced)
+        lark = grammar.lark(answers)
         try:
             Constraint("grammar", lark, tokenizer, ())  # it is kept compiled, for the sampler
         except Error as error:
@@ -74,6 +78,8 @@ def prepare_chat(
     # A model that is shown tools calls them, so with "none" it is shown none.
     given = {**variables, "tools": tools} if allowed else dict(variables)
     ids = tokenizer.encode_chat(messages, **given)
-    named = forced and tool_choice != "required"
-    parallel = parallel_tool_calls is not False and not named
-    return Chat(ids, given, reply_format(tokenizer, ids, given), allowed, forced, parallel)
+    dialect = dialect_of(tokenizer, given)
+    form = dialect.reply_format(tokenizer.decode(ids[-PROMPT_END:], special=True))
+    # A model that never learnt to call tools, once made to, goes on calling them.
+    single = parallel_tool_calls is False or (forced and (tool_choice != "required" or not dialect.knows_tools))
+    return Chat(ids, given, form, allowed, forced, not single)

@@ -6,7 +6,7 @@ Templates differ in what they can show and in the form they want it. None says s
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any
@@ -49,8 +49,12 @@ class Dialect:
         tokens = {text: token for text, token in tokens.items() if token in hidden or text.startswith("<")}
         end = prompt_end.rstrip()
         reasons = (closing in self.template.source or closing in tokens) and not end.endswith(closing)
-        opened = end.endswith(opening)
-        return Format(self.family, tokens, hidden, self._thought, reasons, opened, self.family.interruptions)
+        opened, gap = end.endswith(opening), "\n\n" if prompt_end.endswith("\n") else ""
+        return Format(self.family, tokens, hidden, self._thought, reasons, opened, self.family.interruptions, gap)
+
+    @property
+    def knows_tools(self) -> bool:
+        return self._shows_tools or bool(self._forms)
 
     @cached_property
     def guarded(self) -> tuple[ControlTokens, ControlTokens, SpecialTokens]:
@@ -106,7 +110,7 @@ class Dialect:
         empty = self._empty if any("content" not in message for message in messages) else ""
         try:
             return self.template.fill(
-                [{"content": empty if "tool_calls" in message else ""} | message for message in messages],
+                [m | {"content": m.get("content", empty if "tool_calls" in m else "")} for m in messages],
                 add_generation_prompt,
                 variables,
             )
@@ -213,7 +217,7 @@ class Dialect:
             return [messages[0] | {"content": f"{text}\n\n{_text(messages[0])}"}, *messages[1:]]
         return [{"role": "system", "content": text}, *messages]
 
-    def _describe(self, tools: list[Message]) -> str:
+    def _describe(self, tools: Sequence[Message]) -> str:
         listed = "\n".join(to_json(function_of(tool)) for tool in tools)
         example = self.family.write([("tool_name", {"argument_name": "value"})])
         return (
@@ -254,8 +258,9 @@ def _completed(tool: Message) -> Message:
 def _results_as_user(messages: list[Message]) -> Iterator[Message]:
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{_text(message)}\n</tool_response>" for message in group)
-            yield {"role": "user", "content": "\n".join(results)}
+            # In words, since a model that was never taught tags for them answers by repeating the tags.
+            results = (f"The tool {message.get('name', 'call')} returned:\n{_text(message)}" for message in group)
+            yield {"role": "user", "content": "\n\n".join(results)}
         else:
             yield from group
 

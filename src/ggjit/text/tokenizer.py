@@ -15,7 +15,6 @@ from ggjit.text.chat import CHATML, ChatTemplate, Messages, check_messages, plai
 from ggjit.text.decoding import Pieces, StreamDecoder
 from ggjit.text.dialect import Dialect
 from ggjit.text.masking import Mask
-from ggjit.text.replies.parser import Format
 from ggjit.text.sentencepiece import Gemma4, SentencePiece
 from ggjit.text.specials import SpecialTokens
 from ggjit.text.vocabulary import PREFIX, Vocabulary, read_value, read_vocabulary
@@ -43,7 +42,6 @@ _KINDS: dict[str, Callable[[Mapping[str, Any], Vocabulary], Kind]] = {
     "llama": SentencePiece,
 }
 
-_PROMPT_END = 32  # tokens: enough for a marker of reasoning, spelled in bytes, and the space after it
 _SWITCHES = ("add_generation_prompt", "enable_thinking", "thinking", "reasoning_effort")
 _TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -208,10 +206,9 @@ class Tokenizer:
         return {name: tokens[roles[role]] for name, role in _TEMPLATE_TOKENS.items() if role in roles}
 
 
-def reply_format(tokenizer: Tokenizer, prompt: list[int], variables: Mapping[str, Any]) -> Format:
-    """How the model writes its reply to `prompt`, which `encode_chat` made with `variables`."""
-    end = tokenizer.decode(prompt[-_PROMPT_END:], special=True)
-    return tokenizer._dialect(tokenizer._choose_template(variables)).reply_format(end)
+def dialect_of(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Dialect:
+    """That of the template which `encode_chat` uses with `variables`."""
+    return tokenizer._dialect(tokenizer._choose_template(variables))
 
 
 def _framing(

@@ -14,9 +14,9 @@ from ggjit.text.replies.family import Tags
 from ggjit.text.replies.parser import Format
 from ggjit.text.replies.tools import Schema, Tools, branches, types_of
 
-MOST_CALLS = 8  # in one forced reply; a small model might otherwise never choose to stop
-
 _ANY = "/(?s:.*)/"
+_GAP = r"/\n{1,2}/?"
+_LENGTHS = range(33)  # the lexer runs out of states if it must count further while it watches for a closing tag
 _NOTES = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
 _OBJECT_KEYS = {"properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 _COMBINATIONS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
@@ -29,32 +29,32 @@ class Grammar:
         self._form, self._schema_text, self._thinking = form, schema_text, max(thinking, 1)
         self._rules: list[str] = []
 
-    def lark(self, answers: list[str], may_reason: bool) -> str:
-        """The whole grammar. `may_reason` lets the model open reasoning that the prompt has not."""
+    def lark(self, answers: list[str]) -> str:
+        """The whole grammar."""
         form, start = self._form, ""
         if form.family.channels:
             start = f"({self._fixed(harmony.ANALYSIS)} {self._thought(harmony.END)} {self._fixed(harmony.AGAIN)})?"
         elif form.thought and form.opened:
-            start = rf"{self._thought(form.thought[1])} /\n{{1,2}}/?"
-        elif form.thought and form.reasons and may_reason:
-            start = rf"({self._fixed(form.thought[0])} {self._thought(form.thought[1])} /\n{{1,2}}/?)?"
+            start = f"{self._thought(form.thought[1])} {self._fixed(form.gap) if form.exact else _GAP}"
+        elif form.thought and form.reasons:
+            start = f"({self._fixed(form.thought[0])} {self._thought(form.thought[1])} {_GAP})?"
         return "\n".join(["%llguidance {}", f"start: {start} ({' | '.join(answers)})", *self._rules, ""])
 
     def content(self, lark: str) -> str:
         """An answer in words, which match a grammar of their own."""
         header = self._fixed(harmony.FINAL) if self._form.family.channels else ""
-        return f"{header} {self._rule(f'%lark {{{chr(10)}{lark}{chr(10)}}}')}"
+        return header + " " + self._rule(f"%lark {{\n{lark}\n}}")
 
-    def calls(self, tools: Tools, parallel: bool) -> str:
-        """An answer that is a call to one of `tools`, or with `parallel` several."""
+    def calls(self, tools: Tools, most: int) -> str:
+        """An answer that is a call to one of `tools`, or up to `most` of them."""
         family = self._form.family
         each = (
             f"{_literal(family.spell(name))} {self._fixed(family.middle)} {self._arguments(name, schema)}"
             for name, schema in tools.items()
         )
         call = self._rule(f"{self._fixed(family.head)} ({' | '.join(each)}) {self._fixed(family.tail)}")
-        if parallel and family.between is not None:
-            call += f" ({self._fixed(family.between)} {call}){{0,{MOST_CALLS - 1}}}"
+        if most > 1 and family.between is not None:
+            call += f" ({self._fixed(family.between)} {call}){{0,{most - 1}}}"
         return f"{self._fixed(family.before)} {call} {self._fixed(family.after)}"
 
     def _rule(self, body: str, options: str = "") -> str:
@@ -65,19 +65,20 @@ class Grammar:
     def _fixed(self, text: str) -> str:
         """A family's own syntax, in which markers are tokens where the model has them."""
         tokens = self._form.tokens
-        parts = re.split(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})", text)
-        return " ".join(f"<[{tokens[part]}]>" if part in tokens else _literal(part) for part in parts if part)
+        return " ".join(
+            f"<[{tokens[part]}]>" if part in tokens else _literal(part) for part in self._split(text) if part
+        )
+
+    def _split(self, text: str) -> list[str]:
+        return re.split(f"({'|'.join(map(re.escape, self._form.tokens)) or '(?!)'})", text)
 
     def _text_before(self, closer: str, most: int | None = None, least: int = 0) -> str:
         """Any text, and then `closer`, of which it holds no spelling."""
         free = f"/(?s:.{{{least},{'' if most is None else most}}})/"
-        spelled = closer.strip("\n")
-        if any(token in closer for token in self._form.tokens):
-            # Text could not tell the closer's first characters from its own, so it is read with them.
-            lead = re.split("|".join(map(re.escape, self._form.tokens)), closer)[0]
-            text = f"({free} & ~({_ANY} {_literal(spelled)} {_ANY})) {_literal(lead) if lead else ''}"
-            return f"{self._terminal(text)} {self._fixed(closer.removeprefix(lead))}"
-        return self._terminal(f"({free} & ~({_ANY} {_literal(spelled)} {_ANY})) {_literal(closer)}")
+        # The lexer is greedy, so what the closer has before its first token must be part of the same lexeme.
+        lead = self._split(closer)[0]
+        text = self._terminal(f"({free} & ~({_ANY} {_literal(closer.strip())} {_ANY})) {_literal(lead)}")
+        return f"{text} {self._fixed(closer.removeprefix(lead))}"
 
     def _terminal(self, body: str) -> str:
         name = f"TEXT_{len(self._rules)}"
@@ -86,18 +87,18 @@ class Grammar:
 
     def _thought(self, closer: str) -> str:
         if closer not in self._form.tokens:  # spelled, it is part of the text, whose bound is then in characters
-            return self._text_before(closer, self._thinking)
+            return self._rule(f"/(?s:.{{0,{self._thinking}}})/ {_literal(closer)}", "[lazy]")
         text = self._terminal(f"{_ANY} & ~({_ANY} {_literal(closer)} {_ANY})")
         return f"{self._rule(text, f'[max_tokens={self._thinking}]')} {self._fixed(closer)}"
 
     def _json(self, schema: Schema) -> str:
-        return self._rule(f"%json {self._schema_text(schema)}")
+        # Tools' schemas are often generated, with formats and keywords that no grammar can hold a model to.
+        return self._rule("%json " + self._schema_text(schema | {"x-guidance": {"lenient": True}}))
 
     def _arguments(self, name: str, schema: Schema) -> str:
         if "object" not in types_of(schema, schema):
             raise ArgumentError(f"the parameters of the tool {name!r} should be the JSON Schema of an object")
         schema = _closed({"properties": {}} | schema if schema.keys() <= _NOTES else schema) | {"type": "object"}
-        schema.pop("x-guidance", None)
         tags, properties = self._form.family.tags, schema.get("properties", {})
         required = schema.get("required", [])
         plain = schema.keys() <= _NOTES | _OBJECT_KEYS and schema.get("additionalProperties") is False
@@ -121,7 +122,9 @@ class Grammar:
         if len(strings) == 1 and ((simple and "allOf" not in schema) or (options == [schema] and types == {"string"})):
             rules = {key: value for key, value in strings[0].items() if key not in _NOTES}
             null = f" | {self._fixed(tags.value + 'null' + tags.end)}" if "null" in types else ""
-            if rules.keys() <= {"minLength", "maxLength"} and all(type(n) is int and n >= 0 for n in rules.values()):
+            if rules.keys() <= {"minLength", "maxLength"} and all(
+                type(n) is int and n in _LENGTHS for n in rules.values()
+            ):
                 text = self._text_before(tags.end, rules.get("maxLength"), rules.get("minLength", 0))
                 return f"({self._fixed(tags.text)} {text}{null})"
             words = rules.get("enum") if rules.keys() == {"enum"} else None

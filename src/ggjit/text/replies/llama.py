@@ -13,17 +13,21 @@ _TAG = "<|python_tag|>"
 
 
 def _bare(reply: Reply) -> Step[None]:
-    if reply.fenced:  # JSON in a block of code is an example
+    if reply.quoting:
         raise MalformedError
     reply.at -= 1
+    yield from _json(reply)
+
+
+def _json(reply: Reply) -> Step[None]:
     yield from reply.json_call()
     yield from reply.closing(";", ",", "<|eom_id|>")
 
 
 def _tagged(reply: Reply) -> Step[None]:
     yield from reply.space()
-    if (yield from reply.accept("{")):
-        yield from _bare(reply)
+    if (yield from reply.sees("{")):
+        yield from _json(reply)
     elif (yield from reply.accept("<function=")):
         yield from _function(reply)
     else:

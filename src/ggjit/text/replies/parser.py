@@ -20,6 +20,8 @@ class Format:
     reasons: bool = False  # the model is one that may begin with reasoning here
     opened: bool = False  # the prompt has begun the reasoning
     interruptions: tuple[str, ...] = ()  # the family's
+    gap: str = ""  # what the model would write between reasoning that the prompt opened and its answer
+    exact: bool = False  # the content follows a grammar, so any white space after `gap` belongs to it
 
 
 class ReplyParser:
@@ -56,7 +58,9 @@ def _read(reply: Reply, form: Format) -> Step[None]:
         if found == opening or (form.opened and not found):
             end = yield from reply.until((closing, *(form.interruptions if reply.tools else ())), reply.reasoning)
             reply.at -= len(end) if end != closing else 0
-        if found or form.opened:
+        if form.exact:
+            yield from reply.accept(form.gap)
+        elif found or form.opened:
             yield from reply.space()
         else:
             reply.at = 0

@@ -23,15 +23,19 @@ class Reply(Reader):
         self.pieces: list[Piece] = []
         self.cut = False  # the text ended for want of room, not because the model had finished
         self.calls = 0  # complete ones
-        self.fenced = False  # the content has opened a block of code
         self._open = False  # a call is announced, and its arguments are not complete
         self._spaces = {"content": "", "reasoning": ""}  # held back, since a marker may follow
         self._begun: set[str] = set()
-        self._ticks = 0
+        self._ticks, self._fenced, self._braces = 0, False, 0
 
     @property
     def done(self) -> bool:
         return self.calls > 0 and not self.parallel
+
+    @property
+    def quoting(self) -> bool:
+        """Whether the content is inside a block of code or a JSON object."""
+        return self._fenced or self._braces > 0
 
     def content(self, text: str) -> None:
         if not self.tools:
@@ -39,7 +43,8 @@ class Reply(Reader):
             return
         for char in text:
             self._ticks = self._ticks + 1 if char == "`" else 0
-            self.fenced ^= self._ticks == 3
+            self._fenced ^= self._ticks == 3
+            self._braces = max(0, self._braces + (char == "{") - (char == "}"))
         self._add_trimmed("content", text)
 
     def reasoning(self, text: str) -> None:

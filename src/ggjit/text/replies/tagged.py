@@ -2,7 +2,6 @@
 
 import ast
 import json
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -92,8 +91,7 @@ def python_literal(source: str, pick: Callable[[Any], Any] = ast.literal_eval) -
     if len(source) > _LONGEST_LITERAL:
         raise MalformedError
     try:
-        with warnings.catch_warnings(action="ignore", category=SyntaxWarning):
-            value = pick(ast.parse(source.strip(), mode="eval").body)
+        value = pick(ast.parse(source.strip(), mode="eval").body)
         return json.loads(json.dumps(value, allow_nan=False))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise MalformedError from None
@@ -106,6 +104,8 @@ def _typed(text: str, types: frozenset[str]) -> str:
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         try:
+            if not text.lstrip().startswith(("True", "False", "None", "[", "{")):
+                raise MalformedError from None
             value = python_literal(text)
         except MalformedError:
             return to_json(text)

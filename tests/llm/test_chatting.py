@@ -1,0 +1,160 @@
+import json
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+from support.chats import CONTROL, END, FAMILIES, QUESTION, SPELLED, USER_DEFINED, family, tool, written
+
+import ggjit as gg
+from ggjit.llm.sampler import Sampler, Sampling
+
+SHORT = {"type": "string", "maxLength": 5}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+ODD = 'a"b> /x/ | %json {\\'
+TOOLS = [
+    tool("find", ["city", "days"], city=SHORT, days=DIGIT, unit={"enum": ["c", "1"]}, hot={"type": "boolean"}),
+    tool("find_all", ["note", "at"], note={"anyOf": [SHORT, {"type": "null"}]}, at={"$ref": "#/$defs/place"}),
+    tool("code", ["zip"], zip={"type": "string", "pattern": "^[0-9]{3}$"}),
+    tool(ODD, [ODD], **{ODD: {"enum": [ODD]}}),
+    {"type": "function", "function": {"name": "now"}},
+]
+TOOLS[1]["function"]["parameters"]["$defs"] = {"place": {"type": "object", "properties": {"x": DIGIT}}}
+SCHEMAS = {each["function"]["name"]: each["function"].get("parameters", {"const": {}}) for each in TOOLS}
+
+
+def steered(tokenizer, seed=0, wish="", room=2000, sampling=None, **options):
+    """The reply of a model that says `wish` as far as it is let, and otherwise anything at all."""
+    random, wished = np.random.default_rng(seed), [*tokenizer.encode(wish, parse_special=True), END] if wish else []
+
+    def choose(sampling):
+        sampler = Sampler(sampling, [0], len(tokenizer), tokenizer, tokenizer.stop_tokens)
+        for step in range(room):
+            logits = random.normal(size=len(tokenizer)).astype(np.float32)
+            logits[wished[step : step + 1]] = 100
+            token = sampler(logits).token
+            yield token, "stop" if sampler.done else "length" if step == room - 1 else None
+
+    return written(tokenizer, choose, Sampling(temperature=0, **sampling or {}), room, **options)[0]
+
+
+@pytest.mark.parametrize("kind", [CONTROL, SPELLED])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_model_that_says_anything_makes_valid_calls(name, kind):
+    for seed, choice in enumerate(["required", *SCHEMAS]):
+        wish = "<|channel|>c" if name == "harmony" else ""  # no reasoning, which would be long
+        answer = steered(family(name, kind, "</think>"), seed, wish, tools=TOOLS, tool_choice=choice)
+        assert (answer.finish_reason, answer.content) == ("tool_calls", ""), answer.text
+        assert choice == "required" or [call.name for call in answer.tool_calls] == [choice]
+        for call in answer.tool_calls:
+            jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+
+
+CALL = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+
+
+@pytest.mark.parametrize("kind", [CONTROL, USER_DEFINED, SPELLED])
+@pytest.mark.parametrize(
+    ("name", "wish", "count"),
+    [
+        ("qwen", f"<think>\nHm <b>\n</think>\n\n{CALL}\n{CALL}", 2),
+        (
+            "coder",
+            "<think>Hm <b></think>\n\n<tool_call>\n<function=find>\n<parameter=city>\n<a\n\n</parameter>\n"
+            "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
+            1,
+        ),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>Hm <b><|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}",
+            1,
+        ),
+    ],
+)
+def test_a_forced_call_is_in_the_familys_own_words(name, wish, count, kind):
+    tokenizer = family(name, kind, "{# </think> #}")
+    answer = steered(tokenizer, wish=wish, tools=TOOLS, tool_choice="required")
+    assert tokenizer.decode(answer.tokens, special=True) == wish
+    assert (answer.reasoning, len(answer.tool_calls)) == ("Hm <b>", count)
+    single = steered(tokenizer, wish=wish, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+    assert len(single.tool_calls) == 1
+
+
+@pytest.mark.parametrize("kind", [CONTROL, SPELLED])
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"json_schema": DIGIT},
+        {"regex": "[0-9]"},
+        {"grammar": "root ::= [0-9]"},
+        {"grammar": '%llguidance {}\nstart: "7"'},
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "prompt_end", "wish"),
+    [("qwen", "<think>\n", "Hm\n</think>\n\nNo"), ("harmony", "", "<|channel|>analysis<|message|>Hm<|end|>No")],
+)
+def test_a_constraint_is_on_the_content(name, prompt_end, wish, constraint, kind):
+    answer = steered(family(name, kind, prompt_end), wish=wish, sampling=constraint)
+    assert (answer.reasoning, answer.finish_reason) == ("Hm", "stop")
+    assert re.fullmatch("[0-9]", answer.content)
+
+
+@pytest.mark.parametrize("kind", [USER_DEFINED, SPELLED])
+def test_endless_reasoning_leaves_room_for_the_call(kind):
+    answer = steered(family("qwen", kind, "<think>"), wish="m" * 500, room=200, tools=TOOLS, tool_choice="now")
+    assert (answer.reasoning, answer.finish_reason) == ("m" * 100, "tool_calls")
+
+
+def test_white_space_that_a_constraint_asks_for_is_content():
+    answer = steered(family("qwen", USER_DEFINED, "<think>\n"), wish="Hm</think>", sampling={"regex": r"\n a "})
+    assert answer.content == "\n a "
+
+
+def test_a_format_that_no_grammar_knows_does_not_prevent_a_call():
+    tools = [tool("open", ["path"], path=SHORT | {"format": "file-path"})]
+    assert len(steered(family("plain"), tools=tools, tool_choice="open").tool_calls) == 1
+
+
+def test_with_a_schema_and_tools_the_model_gives_either():
+    options = {"tools": TOOLS, "sampling": {"json_schema": DIGIT}}
+    assert steered(family("qwen"), wish="7", **options).content == "7"
+    assert [call.name for call in steered(family("qwen"), wish=CALL, **options).tool_calls] == ["now"]
+
+
+def test_a_loop_with_a_model_that_knows_no_tools(model):
+    messages = list(QUESTION)
+    for choice in ("required", {"type": "function", "function": {"name": "find"}}):
+        stream = model.chat(messages, tools=TOOLS[:1], tool_choice=choice, seed=1, stream=True)
+        streamed = "".join(piece.arguments for delta in stream.deltas() for piece in delta.tool_calls)
+        (call,) = stream.completion.tool_calls
+        assert (call.arguments, stream.completion.finish_reason) == (streamed, "tool_calls")
+        jsonschema.validate(json.loads(streamed), SCHEMAS["find"])
+        messages += [stream.completion.message, {"role": "tool", "tool_call_id": call.id, "content": "rain"}]
+    assert stream.completion.cached_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"tools": TOOLS[0]}, "should be a list"),
+        ({"tools": [{"type": "function"}]}, r"tools\[0\]"),
+        ({"tools": TOOLS[:1] * 2}, "two tools are named 'find'"),
+        ({"tools": [{"name": "f", "parameters": []}]}, "parameters of the tool 'f'"),
+        ({"tools": [{"name": "f", "parameters": SHORT}], "tool_choice": "f"}, "parameters of the tool 'f'"),
+        ({"tools": [tool("f", ["x"], x={"type": "word"})], "tool_choice": "f"}, "tools' parameters cannot be used"),
+        ({"tool_choice": "required"}, "no tools are given"),
+        ({"tools": TOOLS, "tool_choice": "lose"}, "names 'lose'"),
+        ({"tools": TOOLS, "tool_choice": 1}, "tool_choice should be"),
+        ({"tools": TOOLS, "parallel_tool_calls": "no"}, "True or False"),
+        ({"tools": TOOLS, "regex": "("}, "regular expression"),
+    ],
+)
+def test_bad_options(options, words):
+    with pytest.raises(gg.ArgumentError, match=words):
+        steered(
+            family("qwen"),
+            sampling={"regex": options.get("regex")},
+            **{k: options[k] for k in options.keys() - {"regex"}},
+        )
