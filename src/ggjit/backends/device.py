@@ -131,6 +131,9 @@ class Device(ABC):
     def done_reading(self, buffer: Buffer) -> None:  # noqa: B027
         """Hints that a buffer will not be read again soon."""
 
+    def done_compiling(self) -> None:  # noqa: B027
+        """Hints that a program is about to run for long, with no more kernels to compile."""
+
     def __repr__(self) -> str:
         return self.name
 

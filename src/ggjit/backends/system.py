@@ -159,3 +159,11 @@ def release_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:
     start = offset - offset % mmap.PAGESIZE
     if nbytes and hasattr(mmap, "MADV_DONTNEED"):
         mapping.madvise(mmap.MADV_DONTNEED, start, offset + nbytes - start)
+
+
+def release_code(library: str) -> None:
+    """Drops a loaded library's instructions from this process's memory. Running them maps them again."""
+    pattern = rf"^(\w+)-(\w+) r-xp .*/{re.escape(library)}[^/\s]*$"  # nothing was written to these, so nothing is lost
+    for start, stop in re.findall(pattern, _read("/proc/self/maps"), re.MULTILINE):
+        first, size = ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(stop, 16) - int(start, 16))
+        ctypes.CDLL(None).madvise(first, size, mmap.MADV_DONTNEED)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ggjit.backends import system
 from ggjit.dtypes import dtype
 from ggjit.errors import DTypeError, Error, FormatError, NotFoundError, UnsupportedError
 from ggjit.gguf import spec
@@ -108,7 +109,9 @@ def shard_names(name: str) -> list[str]:
 
 def _open_shard(path: Path) -> _Shard:
     data = map_file(path)
-    return _Shard(path, data, read_header(data, path))
+    header = read_header(data, path)
+    system.release_pages(data, 0, len(data))  # a vocabulary takes up to 16 MB
+    return _Shard(path, data, header)
 
 
 def _place(shard: _Shard) -> tuple[int, int]:

@@ -45,7 +45,9 @@ def trace_program(inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequ
         realize_all(constants)
         for node in constants:
             realize(node).frozen = True
-        return Program(outputs[0].device, inputs, outputs, donated)
+        program = Program(outputs[0].device, inputs, outputs, donated)
+        program.device.done_compiling()
+        return program
 
 
 def placeholder(like: Node) -> Node:

@@ -73,6 +73,9 @@ class CpuDevice(Device):
         with self._lock:
             slab = self._slab() if self._slab else None
             if slab is None or self._slab_used + nbytes > SLAB_BYTES:
+                if slab is not None:  # or its last huge page would be partly wasted: up to 3% of a model
+                    end = self._slab_used + -self._slab_used % mmap.PAGESIZE
+                    system.release_pages(slab, end, SLAB_BYTES - end)
                 slab = system.map_memory(SLAB_BYTES, huge=True)
                 self._slab, self._slab_used = weakref.ref(slab), 0
             array = np.frombuffer(slab, np.uint8, nbytes, self._slab_used)
@@ -88,6 +91,9 @@ class CpuDevice(Device):
     def done_reading(self, buffer: Buffer) -> None:
         if mapped := _host(buffer).mapped:
             system.release_pages(*mapped, buffer.nbytes)
+
+    def done_compiling(self) -> None:
+        system.release_code("libllvmlite")
 
     def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
         _host(buffer).array[offset : offset + data.size] = data
