@@ -47,6 +47,7 @@ def start(source: str, repeats: int) -> bool:
 
 
 def growth(path: Path, prompt: int) -> bool:
+    memory.apart(memory.measure, path, 1)  # so that neither has kernels to compile
     short, long = (memory.apart(memory.measure, path, tokens) for tokens in (prompt, 10 * prompt))
     print(f"  {short}\n  {long}")
     print(
