@@ -19,6 +19,7 @@ from ggjit.errors import Error
 COMMANDS = (
     "run",
     "chat",
+    "serve",
     "convert",
     "inspect",
     "tokenize",

@@ -1,0 +1,120 @@
+"""The routes."""
+
+import time
+from importlib.resources import files
+
+from fastapi import Depends, FastAPI, Request, Response
+from prometheus_client.exposition import choose_encoder
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from ggjit.llm import Model
+from ggjit.server import schemas
+from ggjit.server.chat import chat
+from ggjit.server.completions import complete
+from ggjit.server.embeddings import embed
+from ggjit.server.errors import ApiError, explain
+from ggjit.server.exchange import Exchange, Handler, Json, S
+from ggjit.server.guards import SiteGuard, check_key
+from ggjit.server.metrics import Counting
+from ggjit.server.service import Service
+from ggjit.server.settings import Settings
+from ggjit.server.tokens import detokenize, tokenize
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_PAGE_HEADERS = {
+    # Trusted types make the browser refuse any string that a script gives it as markup.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def create_app(model: Model, settings: Settings) -> FastAPI:
+    """An ASGI app that serves `model`, which stays the caller's to close. It may be mounted under a prefix."""
+    app = FastAPI(openapi_url=None, redirect_slashes=False)  # FastAPI's own pages load their scripts from a CDN
+    app.state.service = service = Service(model, settings)
+    _add_interface(app, service)
+    for path, (name, kind) in _PAGE.items():
+        _add_file(app, path, name, kind)
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.api_route("/v1/health", methods=["GET", "HEAD"])
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    for failure in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(failure, _failed)
+    if settings.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+            allow_private_network=True,
+        )
+    app.add_middleware(SiteGuard, settings=settings)
+    app.add_middleware(Counting, metrics=service.metrics)
+    return app
+
+
+def _add_interface(app: FastAPI, service: Service) -> None:
+    """The routes that need the key."""
+    settings, model = service.settings, service.model
+
+    async def authorize(request: Request) -> None:
+        check_key(request.headers, settings.api_key or "")
+
+    keyed = [Depends(authorize)] if settings.api_key else []
+
+    def post(path: str, schema: type[S], handler: Handler[S]) -> None:
+        @app.post(path, dependencies=keyed)
+        async def exchange() -> Response:
+            return Exchange(service, schema, handler)
+
+    post("/v1/chat/completions", schemas.ChatRequest, chat)
+    post("/v1/completions", schemas.CompletionRequest, complete)
+    post("/v1/embeddings", schemas.EmbeddingRequest, embed)
+    post("/tokenize", schemas.TokenizeRequest, tokenize)
+    post("/detokenize", schemas.DetokenizeRequest, detokenize)
+    meta = {"n_ctx": model.context, "n_ctx_train": model.trained_context, "n_vocab": model.vocab_size}
+    card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "ggjit", "meta": meta}
+
+    @app.get("/v1/models", dependencies=keyed)
+    async def models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}", dependencies=keyed)
+    async def one_model(name: str) -> Json:
+        if name != settings.name:
+            message = f"there is no model {name!r:.100}; this server has {settings.name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return card
+
+    @app.get("/metrics", dependencies=keyed)
+    def metrics(request: Request) -> Response:
+        encode, kind = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(service.metrics.registry), media_type=kind)
+
+
+def _add_file(app: FastAPI, path: str, name: str, kind: str) -> None:
+    content = (files("ggjit.server") / "page" / name).read_bytes()
+
+    @app.api_route(path, methods=["GET", "HEAD"])
+    async def file() -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
+
+
+async def _failed(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {request.scope['path']!r:.100}"
+        error = ApiError(error.status_code, message, headers=error.headers)
+    return explain(error, generating=False).response()

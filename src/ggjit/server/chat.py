@@ -1,0 +1,152 @@
+"""`/v1/chat/completions`."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from contextlib import aclosing
+from functools import partial
+
+from ggjit.llm import Completion, Model
+from ggjit.llm.answers import Delta
+from ggjit.llm.sampler import Sampling, TokenLogprob
+from ggjit.server.errors import ApiError
+from ggjit.server.exchange import Answer, Events, Json
+from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage
+from ggjit.server.schemas import ChatRequest, Message
+from ggjit.server.service import Ticket
+from ggjit.text import Tokenizer
+
+# `Model.chat` would take these as its own options, and a template would write the tokens' names as control tokens.
+_NOT_VARIABLES = {
+    *inspect.signature(Model.chat).parameters,
+    *(field.name for field in dataclasses.fields(Sampling)),
+    *("bos_token", "eos_token", "unk_token", "pad_token"),
+}
+
+
+async def chat(ticket: Ticket, request: ChatRequest) -> Answer:
+    ticket.admit(request.n)
+    model, choices = ticket.model, choice_arguments(request, ticket.settings.defaults)
+    shared = await ticket.work(lambda: _chat_arguments(request, model.tokenizer))
+    await ticket.open(lambda arguments: model.chat(stream=True, **shared, **arguments), choices)
+    if request.stream:
+        return _chunks(ticket, request)
+    await ticket.finish()
+    return partial(_whole, ticket, request)
+
+
+def _chat_arguments(request: ChatRequest, tokenizer: Tokenizer) -> Json:
+    variables = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+    if taken := sorted(_NOT_VARIABLES.intersection(request.chat_template_kwargs)):
+        raise ApiError(400, f"chat_template_kwargs may not set {taken[0]!r}", "chat_template_kwargs")
+    # Clients send the same variables to any model.
+    variables |= {name: value for name, value in request.chat_template_kwargs.items() if tokenizer.chat_reads(name)}
+    arguments: Json = {"messages": [_message(each) for each in request.messages]}
+    if request.logprobs:
+        arguments["logprobs"] = request.top_logprobs
+    return variables | arguments | _tool_arguments(request)
+
+
+def _message(message: Message) -> Json:
+    plain = message.model_dump(exclude={"content", "refusal"}, exclude_none=True)
+    if message.role == "developer":  # OpenAI's newer name for it, which few templates know
+        plain["role"] = "system"
+    if message.content is not None:
+        plain["content"] = "".join(getattr(part, part.type) for part in message.content)
+    elif not message.tool_calls:
+        plain["content"] = message.refusal or ""
+    if not message.tool_calls:
+        plain.pop("tool_calls", None)  # templates test whether the key is there
+    return plain
+
+
+def _tool_arguments(request: ChatRequest) -> Json:
+    tools, choice = request.tools, request.tool_choice
+    wanted: str | Json = choice.type
+    if choice.type == "function" and choice.function:
+        wanted = {"type": "function", "function": {"name": choice.function.name}}
+    elif choice.type == "allowed_tools" and choice.allowed_tools:
+        names = {tool.function.name for tool in choice.allowed_tools.tools}
+        if unknown := sorted(names - {tool.function.name for tool in tools}):
+            raise ApiError(400, f"tool_choice allows {unknown[0]!r:.80}, which is not among the tools", "tool_choice")
+        tools, wanted = [tool for tool in tools if tool.function.name in names], choice.allowed_tools.mode
+    if not tools:
+        if wanted not in ("auto", "none"):
+            raise ApiError(400, "tool_choice asks for a call, but there are no tools", "tool_choice")
+        return {}
+    return {
+        "tools": [tool.model_dump(exclude_none=True) for tool in tools],
+        "tool_choice": wanted,
+        "parallel_tool_calls": request.parallel_tool_calls,
+    }
+
+
+def _whole(ticket: Ticket, request: ChatRequest) -> Json:
+    choices = [
+        {
+            "index": index,
+            "message": _reply(stream.completion),
+            "logprobs": _logprobs(ticket.model.tokenizer, stream.completion.logprobs) if request.logprobs else None,
+            "finish_reason": stream.completion.finish_reason,
+        }
+        for index, stream in enumerate(ticket.streams)
+    ]
+    return heading(ticket, "chatcmpl", "chat.completion") | {"choices": choices, "usage": usage(ticket, request.n)}
+
+
+def _reply(completion: Completion) -> Json:
+    reply: Json = {"role": "assistant", "content": completion.content, "refusal": None}
+    if completion.reasoning:
+        reply["reasoning_content"] = completion.reasoning
+    if completion.tool_calls:
+        reply["content"] = completion.content or None
+        reply["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in completion.tool_calls
+        ]
+    return reply
+
+
+async def _chunks(ticket: Ticket, request: ChatRequest) -> Events:
+    head, counted = heading(ticket, "chatcmpl", "chat.completion.chunk"), request.stream_options.include_usage
+    if counted:
+        head["usage"] = None
+
+    def chunk(index: int, change: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
+        return head | {"choices": [{"index": index, "delta": change, "logprobs": logprobs, "finish_reason": reason}]}
+
+    for index in range(request.n):
+        yield chunk(index, {"role": "assistant", "content": ""})
+    async with aclosing(ticket.deltas()) as deltas:
+        async for index, delta in deltas:
+            if delta is None:
+                yield chunk(index, {}, reason=ticket.streams[index].completion.finish_reason)
+            elif delta.logprobs:
+                yield chunk(index, _change(delta), _logprobs(ticket.model.tokenizer, delta.logprobs))
+            elif change := _change(delta):
+                yield chunk(index, change)
+    if counted:
+        yield head | {"choices": [], "usage": usage(ticket, request.n)}
+
+
+def _change(delta: Delta) -> Json:
+    calls = []
+    for call in delta.tool_calls:
+        # Clients join the strings of a call's deltas, so its id and name come once.
+        first = {"id": call.id, "type": "function"} if call.id else {}
+        function = ({"name": call.name} if call.name else {}) | {"arguments": call.arguments or ""}
+        calls.append({"index": call.index, **first, "function": function})
+    parts = {"reasoning_content": delta.reasoning, "content": delta.content, "tool_calls": calls}
+    return {name: part for name, part in parts.items() if part}
+
+
+def _logprobs(tokenizer: Tokenizer, logprobs: Sequence[TokenLogprob] | None) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        piece = token_bytes(tokenizer, token)
+        return {"token": token_text(piece), "logprob": max(IMPOSSIBLE, logprob), "bytes": list(piece)}
+
+    content = [
+        entry(each.token, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]}
+        for each in logprobs or ()
+    ]
+    return {"content": content, "refusal": None}

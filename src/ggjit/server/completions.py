@@ -1,0 +1,139 @@
+"""`/v1/completions`, which continues raw text."""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ggjit.llm import Model
+from ggjit.llm.sampler import TokenLogprob
+from ggjit.server.errors import ApiError
+from ggjit.server.exchange import Answer, Events, Json
+from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage
+from ggjit.server.schemas import CompletionRequest
+from ggjit.server.service import Ticket
+from ggjit.text import Tokenizer
+
+DEFAULT_TOKENS = 16  # OpenAI's
+MAX_ECHOED_LOGITS = 1 << 28  # 1 GiB of them
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    text: str  # empty if it came as ids and the answer does not need it
+    added_bos: bool  # the first id stands for nothing in the text
+    scores: Sequence[TokenLogprob] = ()  # of each id after the first, if they are to be echoed
+
+
+class Choice:
+    """Lays out the parts of one answer, keeping count of where in the prompt and the answer each token starts."""
+
+    def __init__(self, model: Model, request: CompletionRequest, index: int, prompt: Prompt) -> None:
+        self._index, self._prompt, self._echo = index, prompt, request.echo
+        self._tokenizer = model.tokenizer if request.logprobs is not None else None
+        self._decoder = self._tokenizer.stream_decoder(continuation=True) if self._tokenizer else None
+        self._offset = len(prompt.text)
+
+    def part(self, text: str, logprobs: Sequence[TokenLogprob] | None, reason: str | None = None) -> Json:
+        """The next part. An echoed prompt leads the first."""
+        echo, self._echo, table = self._echo, False, None
+        if self._tokenizer and self._decoder:
+            rows = self._prompt_rows(self._tokenizer) if echo else []
+            for each in logprobs or ():
+                rows.append(_row(self._tokenizer, each, self._offset))
+                self._offset += len(self._decoder.push(each.token)) if each.token < len(self._tokenizer) else 0
+            columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+            table = {name: [row[at] for row in rows] for at, name in enumerate(columns)}
+        text = self._prompt.text + text if echo else text
+        return {"index": self._index, "text": text, "logprobs": table, "finish_reason": reason}
+
+    def _prompt_rows(self, tokenizer: Tokenizer) -> list[tuple[object, ...]]:
+        prompt, decoder = self._prompt, tokenizer.stream_decoder(special=True)
+        first = prompt.ids[0]
+        rows: list[tuple[object, ...]] = [(token_text(token_bytes(tokenizer, first)), None, None, 0)]
+        offset = 0 if prompt.added_bos else len(decoder.push(first))
+        for each in prompt.scores:
+            rows.append(_row(tokenizer, each, min(offset, len(prompt.text))))
+            offset += len(decoder.push(each.token))
+        return rows
+
+
+def _row(tokenizer: Tokenizer, scored: TokenLogprob, offset: int) -> tuple[object, ...]:
+    """The alternatives always include the token itself, as OpenAI's do."""
+    text, logprob = token_text(token_bytes(tokenizer, scored.token)), max(IMPOSSIBLE, scored.logprob)
+    top: dict[str, float] = {}
+    for token, value in (*scored.top, (scored.token, logprob)):
+        top.setdefault(token_text(token_bytes(tokenizer, token)), max(IMPOSSIBLE, value))
+    return text, logprob, top, offset
+
+
+async def complete(ticket: Ticket, request: CompletionRequest) -> Answer:
+    ticket.admit(len(request.prompt) * request.n)
+    model, arguments = ticket.model, choice_arguments(request, ticket.settings.defaults, DEFAULT_TOKENS)
+    prompts = [await ticket.work(partial(_prompt, model, request, given)) for given in request.prompt]
+    calls: list[Json] = [each | {"text_or_ids": prompt.ids} for prompt in prompts for each in arguments]
+    await ticket.open(lambda call: model.stream(logprobs=request.logprobs, **call), calls)
+    if request.echo and request.logprobs is not None:
+        prompts = [await ticket.compute(partial(_scored, model, prompt, request.logprobs)) for prompt in prompts]
+    choices = [Choice(model, request, index, prompts[index // request.n]) for index in range(len(ticket.streams))]
+    if request.stream:
+        return _chunks(ticket, request, choices)
+    await ticket.finish()
+    return partial(_whole, ticket, request, choices)
+
+
+def _prompt(model: Model, request: CompletionRequest, given: str | list[int]) -> Prompt:
+    if not isinstance(given, str):
+        needed = request.echo or request.logprobs is not None
+        return Prompt(given, model.tokenizer.decode(given, special=True) if needed else "", False)
+    tokenizer = model.tokenizer
+    ids = tokenizer.encode(given, parse_special=True)  # a raw prompt is the one way to write a template by hand
+    added = ids[:1] == [tokenizer.bos] and not given.encode().startswith(tokenizer.piece(ids[0]))
+    return Prompt(ids, given, added)
+
+
+def _scored(model: Model, prompt: Prompt, alternatives: int) -> Prompt:
+    ids = prompt.ids
+    if not alternatives or len(ids) == 1:
+        scores = [
+            TokenLogprob(token, float(score), ()) for token, score in zip(ids[1:], model.log_probs(ids), strict=True)
+        ]
+        return replace(prompt, scores=scores)
+    if len(ids) > (most := MAX_ECHOED_LOGITS // model.vocab_size):
+        message = f"the prompt has {len(ids)} tokens, but at most {most} are echoed with alternatives; use logprobs=0"
+        raise ApiError(400, message, "logprobs")
+    scores = []
+    for token, row in zip(ids[1:], model.logits(ids[:-1]), strict=True):
+        row -= row.max()
+        row -= np.log(np.exp(row).sum(dtype=np.float64))
+        best = np.argpartition(-row, min(alternatives, row.size) - 1)[:alternatives]
+        top = sorted(zip(best.tolist(), row[best].tolist(), strict=True), key=lambda pair: -pair[1])
+        scores.append(TokenLogprob(token, float(row[token]), tuple(top)))
+    return replace(prompt, scores=scores)
+
+
+def _whole(ticket: Ticket, request: CompletionRequest, choices: list[Choice]) -> Json:
+    answers = [stream.completion for stream in ticket.streams]
+    parts = [
+        choice.part(each.text, each.logprobs, each.finish_reason) for choice, each in zip(choices, answers, strict=True)
+    ]
+    return heading(ticket, "cmpl", "text_completion") | {"choices": parts, "usage": usage(ticket, request.n)}
+
+
+async def _chunks(ticket: Ticket, request: CompletionRequest, choices: list[Choice]) -> Events:
+    head, counted = heading(ticket, "cmpl", "text_completion"), request.stream_options.include_usage
+    if counted:
+        head["usage"] = None
+    for choice in choices if request.echo else ():
+        yield head | {"choices": [await ticket.work(partial(choice.part, "", ()))]}
+    async with aclosing(ticket.deltas()) as deltas:
+        async for index, delta in deltas:
+            if delta is None:
+                yield head | {"choices": [choices[index].part("", (), ticket.streams[index].completion.finish_reason)]}
+            elif delta.text or delta.logprobs:
+                yield head | {"choices": [choices[index].part(delta.text, delta.logprobs)]}
+    if counted:
+        yield head | {"choices": [], "usage": usage(ticket, request.n)}

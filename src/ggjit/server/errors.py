@@ -1,0 +1,55 @@
+"""Every failure as a status and a body in OpenAI's shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from ggjit.errors import ArgumentError, ContextError, DeviceError, Error
+
+logger = logging.getLogger("ggjit.server")
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code, self.headers = status, param, code, headers
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        message = str(self).encode("utf-8", "backslashreplace").decode()  # it may quote a damaged file
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, self.headers)
+
+
+def unsupported(what: str, param: str) -> ApiError:
+    return ApiError(400, f"ggjit does not support {what}", param, "unsupported_parameter")
+
+
+def explain(error: Exception, generating: bool) -> ApiError:
+    """What the client is told. `Model` checks a request before it generates, so later errors are seldom its fault."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ContextError):
+        return ApiError(400, str(error), code="context_length_exceeded")
+    if isinstance(error, MemoryError):
+        return ApiError(503, str(error) or "the machine ran out of memory", code="out_of_memory")
+    if not isinstance(error, Error):
+        logger.error("a request failed", exc_info=error)
+        return ApiError(500, "the server failed on this request; its log has the cause")
+    if isinstance(error, DeviceError) or (generating and not isinstance(error, ArgumentError)):
+        logger.error("a request failed: %s", error)
+        return ApiError(500, str(error))
+    return ApiError(400, str(error))

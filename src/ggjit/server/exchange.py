@@ -1,0 +1,114 @@
+"""One request from its body to its last byte, and the ways in which that is cut short."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, Generic, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ggjit.server.errors import ApiError, explain
+from ggjit.server.metrics import CLIENT_LEFT, OUTCOME
+from ggjit.server.schemas import Schema
+from ggjit.server.service import Service, Ticket
+
+S = TypeVar("S", bound=Schema)
+Json = dict[str, Any]
+Events = AsyncGenerator[Json]
+Answer = Callable[[], Json] | Events  # a whole answer is built off the event loop, since it may be large
+Handler = Callable[[Ticket, S], Awaitable[Answer]]
+
+_INLINE_BODY = 16 << 10  # bytes that are parsed sooner than a thread would wake
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+
+
+def _encoded(value: Json) -> bytes:
+    """In ASCII, because some clients also end a line at U+2028 or U+0085."""
+    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
+
+
+class Exchange(Response, Generic[S]):
+    """Does all of a request's work as its response, in a task that the client's leaving or a shutdown cancels."""
+
+    def __init__(self, service: Service, schema: type[S], handler: Handler[S]) -> None:
+        super().__init__()
+        self._service, self._schema, self._handler = service, schema, handler
+        self._ticket, self._started, self._streaming, self._sent = Ticket(service), False, False, False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        task = asyncio.create_task(self._answer(scope, receive, send))
+        self._service.tasks.add(task)
+        if self._service.stopping:
+            task.cancel()
+        try:
+            await asyncio.wait([task])
+        finally:
+            task.cancel()
+            self._service.tasks.discard(task)
+            self._ticket.close()
+        error = None if task.cancelled() else task.exception()
+        if self._sent:
+            return
+        if task.cancelled() and self._service.stopping:
+            failure = ApiError(503, "the server is shutting down", code="shutting_down")
+        elif isinstance(error, Exception) and not isinstance(error, ClientDisconnect):
+            failure = explain(error, self._ticket.generating)
+        else:
+            failure = ApiError(CLIENT_LEFT, "the client closed the connection")
+        scope[OUTCOME] = failure.status
+        if self._streaming:
+            await send({"type": "http.response.body", "body": b"data: %s\n\n" % _encoded(failure.body())})
+        elif not self._started:
+            await failure.response()(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body, ticket = await self._read(Request(scope, receive)), self._ticket
+        ticket.body_size = len(body)
+        watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
+        try:
+            read = self._schema.read
+            request = read(body) if len(body) <= _INLINE_BODY else await ticket.work(lambda: read(body))
+            answer = await self._handler(ticket, request)
+            if isinstance(answer, AsyncGenerator):
+                await self._send_events(answer, send)
+            else:
+                content = await ticket.work(lambda: _encoded(answer()))
+                ticket.close()  # before the client can send its next request
+                self._started = True
+                await Response(content, media_type="application/json")(scope, receive, send)
+            self._sent = True
+        finally:
+            watcher.cancel()
+
+    async def _read(self, request: Request) -> bytes:
+        most, body = self._service.settings.max_body, bytearray()
+        too_large = ApiError(413, f"the body is larger than the limit of {most} bytes", code="request_too_large")
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large
+        async for chunk in request.stream():  # a chunked body declares no length
+            body += chunk
+            if len(body) > most:
+                raise too_large
+        return bytes(body)
+
+    async def _send_events(self, events: Events, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
+        self._streaming = True
+        async with aclosing(events):
+            async for event in events:
+                await send({"type": "http.response.body", "body": b"data: %s\n\n" % _encoded(event), "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any] | None) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    if task:
+        task.cancel()

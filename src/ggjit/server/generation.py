@@ -1,0 +1,70 @@
+"""What chats and completions share: the arguments for `Model`, and the frame of an answer."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ggjit.llm.sampler import CONSTRAINTS
+from ggjit.server.errors import ApiError
+from ggjit.server.exchange import Json
+from ggjit.server.schemas import Generation, Sampled
+from ggjit.server.service import Ticket
+from ggjit.text import Tokenizer
+
+IMPOSSIBLE = -9999.0  # OpenAI's log-probability for it, since JSON has no infinity
+SEEDS = 1 << 64
+
+
+def choice_arguments(request: Generation, defaults: Mapping[str, Any], most: int | None = None) -> list[Json]:
+    """The keywords of `Model.stream` for each of the `n` choices. `most` tokens are the limit if nobody sets one."""
+    arguments = {"max_tokens": most} | {name: value for name, value in defaults.items() if value is not None}
+    arguments |= {name: value for name in Sampled.model_fields if (value := getattr(request, name)) is not None}
+    if (limit := next((each for each in request.limits() if each is not None), None)) is not None:
+        arguments["max_tokens"] = None if limit < 0 else limit
+    if request.stop is not None:
+        arguments["stop"] = [text for text in request.stop if text]
+    if constraints := _constraints(request):
+        arguments |= dict.fromkeys(CONSTRAINTS) | constraints  # in place of the server's own
+    seed = arguments.get("seed") if request.seed is None else request.seed
+    # -1 is llama.cpp's random seed. OpenAI's seeds may be negative, and the choices must differ.
+    return [arguments | {"seed": None if seed in (None, -1) else (seed + at) % SEEDS} for at in range(request.n)]
+
+
+def _constraints(request: Generation) -> Json:
+    schema = request.response_format.constraint() if request.response_format else None
+    if schema is not None and request.json_schema is not None:
+        raise ApiError(400, "give either response_format or json_schema, not both", "json_schema")
+    schema = request.json_schema if schema is None else schema
+    given = {"json_schema": schema, "grammar": request.grammar or None, "regex": request.regex or None}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def heading(ticket: Ticket, prefix: str, kind: str) -> Json:
+    name = ticket.settings.name
+    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": name}
+
+
+def usage(ticket: Ticket, n: int) -> Json:
+    """A prompt counts once, however many choices continue it."""
+    answers = [stream.completion for stream in ticket.streams]
+    prompt, generated = sum(each.prompt_tokens for each in answers[::n]), sum(len(each.tokens) for each in answers)
+    cached = sum(min(each.cached_tokens for each in answers[at : at + n]) for at in range(0, len(answers), n))
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    return tokenizer.piece(token) if token < len(tokenizer) else b""  # a model may have more rows than tokens
+
+
+def token_text(piece: bytes) -> str:
+    """OpenAI's spelling, in which a part of a character is `bytes:\\xe2\\x80`."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

@@ -1,0 +1,295 @@
+"""The bodies of requests. A null is a field left out, unknown fields are ignored, and no type is coerced."""
+
+import codecs
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from ggjit.server.errors import ApiError, unsupported
+
+MAX_CHOICES = 128
+MAX_INPUTS = 2048  # prompts, or texts to embed, in a request
+MAX_ALTERNATIVES = 20
+MAX_STOPS = 64
+
+T = TypeVar("T")
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value  # JSON has one kind of number
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _prompts(value: Any) -> list[str | list[int]]:
+    def are_ids(items: Any) -> bool:
+        return isinstance(items, list) and all(type(item) is int for item in items)
+
+    prompts = [value] if isinstance(value, str) or (value and are_ids(value)) else value
+    if not isinstance(prompts, list) or not all(isinstance(each, str) or are_ids(each) for each in prompts):
+        raise ValueError("should be a string, a list of token ids, or a list of either")
+    return prompts
+
+
+def _biases(value: Any) -> Any:
+    """Also llama.cpp's form: a list of [id, bias], where a bias of false bans the token."""
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        value = {str(token): -100 if bias is False else bias for token, bias in value}
+    if not isinstance(value, dict) or not all(key.isdecimal() and len(key) < 20 for key in value):
+        raise ValueError("should map token ids to biases")
+    return {int(key): bias for key, bias in value.items()}
+
+
+def _parts(value: Any) -> Any:
+    if not isinstance(value, str | list):
+        raise ValueError("should be a string or a list of parts")
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+Items = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong items would cost an error each
+Integer = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=-1), BeforeValidator(_whole)]  # -1 is no limit, as in llama.cpp
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES), BeforeValidator(_whole)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Prompts = Annotated[list[Any], Field(min_length=1, max_length=MAX_INPUTS), BeforeValidator(_prompts)]
+Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_biases)]
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("should be an object")
+        return {key: value for key, value in data.items() if value is not None}
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:  # this parser refuses lone surrogates and deep nesting too
+            data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"the body is not valid JSON in UTF-8: {error}", code="invalid_json") from None
+        try:
+            return cls.model_validate(data)
+        except ValidationError as errors:
+            first = errors.errors(include_url=False, include_input=False)[0]
+        param = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"]).removeprefix(".")
+        raise ApiError(400, f"{param or 'the body'}: {first['msg'].removeprefix('Value error, ')}", param or None)
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+
+
+class JsonSchema(Schema):
+    value: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Schema):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    value: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp also takes it
+
+    def constraint(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        if self.type == "json_schema" and self.json_schema is None and self.value is None:
+            raise ApiError(400, "response_format.json_schema is missing", "response_format.json_schema")
+        schema = (self.json_schema or self).value
+        return {"type": "object"} if schema is None else schema
+
+
+class Sampled(Schema):
+    """The fields that `Model.stream` takes under the same names. None leaves one to the server's default."""
+
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_k: Count | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: Count | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: Biases | None = None
+    ignore_eos: bool | None = None
+
+
+class Generation(Sampled):
+    model: str | None = None
+    max_tokens: Count | None = None
+    n_predict: Count | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(_whole)] = 1
+    seed: Integer | None = None
+    stop: Annotated[Items[str], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+    json_schema: dict[str, Any] | None = None
+    grammar: str = ""
+    regex: str = ""
+
+    def limits(self) -> tuple[int | None, ...]:
+        """The fields that limit an answer's tokens. The first that is given counts."""
+        return self.max_tokens, self.n_predict
+
+
+class CompletionRequest(Generation):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    suffix: str = ""
+    best_of: Integer = 1
+
+    @model_validator(mode="after")
+    def _honoured(self) -> Self:
+        if self.suffix:
+            raise unsupported("filling in before a suffix", "suffix")
+        if self.best_of not in (1, self.n):
+            raise unsupported("a best_of other than n", "best_of")
+        if len(self.prompt) * self.n > MAX_INPUTS:
+            raise ApiError(400, f"{len(self.prompt)} prompts times n={self.n} is more than {MAX_INPUTS} choices", "n")
+        return self
+
+
+class Part(Schema):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    @model_validator(mode="after")
+    def _honoured(self) -> Self:
+        if self.type not in ("text", "refusal"):
+            raise unsupported(f"content of type {self.type!r:.40}, only text", "messages")
+        if getattr(self, self.type) is None:
+            raise ValueError(f"has no {self.type}")
+        return self
+
+
+class Called(Schema):
+    name: str
+    arguments: Any = "{}"  # JSON text, though some clients send the object
+
+    @model_validator(mode="after")
+    def _checked(self) -> Self:
+        if not isinstance(self.arguments, str | dict):
+            raise ValueError("its arguments should be a string of JSON")
+        return self
+
+
+class Call(Schema):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Called
+
+
+class Message(Schema):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Items[Part], BeforeValidator(_parts)] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Items[Call] | None = None
+    tool_call_id: str | None = None
+    audio: Any = Field(None, exclude=True)
+    function_call: Any = Field(None, exclude=True)
+
+    @model_validator(mode="after")
+    def _honoured(self) -> Self:
+        if self.audio is not None:
+            raise unsupported("audio", "messages")
+        if self.function_call is not None:
+            raise unsupported("the deprecated function_call; use tool_calls", "messages")
+        if self.content is None and self.role != "assistant":
+            raise ValueError("has no content")
+        return self
+
+
+class Function(Schema):
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Schema):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Schema):
+    mode: Literal["auto", "required"]
+    tools: Items[Tool]
+
+
+class ToolChoice(Schema):
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type in ("function", "allowed_tools") and getattr(self, self.type) is None:
+            raise ValueError(f"has no {self.type}")
+        return self
+
+
+def _choice(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
+
+
+class ChatRequest(Generation):
+    messages: Annotated[Items[Message], Field(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tools: Items[Tool] = []
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_choice)] = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    modalities: Items[str] = []
+    audio: Any = None
+    functions: Any = None
+    function_call: Any = None
+    web_search_options: Any = None
+    moderation: Any = None
+
+    def limits(self) -> tuple[int | None, ...]:
+        return self.max_completion_tokens, *super().limits()
+
+    @model_validator(mode="after")
+    def _honoured(self) -> Self:
+        for name in ("audio", "web_search_options", "moderation"):
+            if getattr(self, name) is not None:
+                raise unsupported(name, name)
+        if set(self.modalities) - {"text"}:
+            raise unsupported("modalities other than text", "modalities")
+        if self.functions or self.function_call not in (None, "none", "auto"):
+            raise unsupported("the deprecated functions and function_call; use tools and tool_choice", "functions")
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        return self
+
+
+class EmbeddingRequest(Schema):
+    model: str | None = None
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1), BeforeValidator(_whole)] | None = None
+
+
+class TokenizeRequest(Schema):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class DetokenizeRequest(Schema):
+    tokens: Items[int]

@@ -1,0 +1,116 @@
+"""What requests share, and what each holds of it: places in the queue, worker threads and the model's streams."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+from ggjit.llm import Model, Stream
+from ggjit.llm.answers import Delta
+from ggjit.server.errors import ApiError
+from ggjit.server.metrics import Metrics
+from ggjit.server.settings import Settings
+
+T = TypeVar("T")
+
+LARGE_BODY = 256 << 10  # bytes, which take a noticeable time to tokenize
+
+
+class Service:
+    """Only the event loop's thread changes it."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model, self.settings, self.metrics = model, settings, Metrics(model)
+        self.places = 0  # that requests hold, running or waiting
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.stopping = False
+        # Few threads, as each competes with the engine for the GIL. Slow work has its own, and delays only its like.
+        self.small_work = ThreadPoolExecutor(4, "ggjit-request")
+        self.large_work = ThreadPoolExecutor(1, "ggjit-large-request")
+        self.model_work = ThreadPoolExecutor(2, "ggjit-passes")
+
+    def stop(self) -> None:
+        """Ends every request with an error that says why."""
+        self.stopping = True
+        for task in self.tasks:
+            task.cancel()
+
+
+class Ticket:
+    """One request's holdings. However the request ends, `close` gives them all back."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self.model, self.settings = service, service.model, service.settings
+        self.streams: list[Stream] = []
+        self.body_size, self.generating = 0, False
+        self._places, self._began = 0, time.perf_counter()
+
+    def admit(self, sequences: int) -> None:
+        """Takes places. An idle server admits even a request for more than it has, which no retry would help."""
+        service, queue = self._service, self.settings.queue_size
+        if service.places and service.places + sequences > self.model.parallel + queue:
+            message = f"the server is busy: it runs {self.model.parallel} sequences at once, and {queue} may wait"
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        service.places += sequences
+        self._places += sequences
+
+    async def work(self, function: Callable[[], T]) -> T:
+        """Runs Python that may be slow, off the event loop."""
+        threads = self._service.large_work if self.body_size > LARGE_BODY else self._service.small_work
+        return await asyncio.wrap_future(threads.submit(function))
+
+    async def compute(self, function: Callable[[], T]) -> T:
+        """Runs a call that waits for the model's passes."""
+        return await asyncio.wrap_future(self._service.model_work.submit(function))
+
+    async def open(self, make: Callable[[T], Stream], choices: Iterable[T]) -> None:
+        """Makes the streams, in a turn each so that other requests get theirs in between."""
+        for choice in choices:  # one that is made after the client has left is never read, and so never runs
+            self.streams.append(await self.work(partial(make, choice)))
+
+    async def deltas(self) -> AsyncGenerator[tuple[int, Delta | None]]:
+        """The streams' deltas as they come, each with its stream's index. None says that a stream has ended."""
+        self.generating = True
+        arrived = asyncio.Queue[tuple[int, Delta | Exception | None]](len(self.streams))
+
+        async def forward(index: int, stream: Stream) -> None:
+            try:
+                async for delta in stream.deltas():
+                    await arrived.put((index, delta))
+            except Exception as error:
+                await arrived.put((index, error))
+            else:
+                await arrived.put((index, None))
+
+        tasks = [asyncio.create_task(forward(*each)) for each in enumerate(self.streams)]
+        try:
+            left, first = len(tasks), True
+            while left:
+                index, item = await arrived.get()
+                if isinstance(item, Exception):
+                    raise item
+                if first:
+                    self._service.metrics.first_token.observe(time.perf_counter() - self._began)
+                    first = False
+                if item is None:
+                    left -= 1
+                    self._give_back(1)
+                yield index, item
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def finish(self) -> None:
+        async for _ in self.deltas():
+            pass
+
+    def close(self) -> None:
+        for stream in self.streams:
+            stream.close()
+        self._give_back(self._places)
+
+    def _give_back(self, places: int) -> None:
+        self._places -= places
+        self._service.places -= places
