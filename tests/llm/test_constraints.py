@@ -135,6 +135,29 @@ def test_gbnf_accepts_what_the_same_regular_expression_does(tokenizer, grammar, 
         assert accepts(tokenizer, "grammar", grammar + recursive, text) == bool(re.fullmatch(pattern, text)), text
 
 
+def test_gbnf_may_be_deeper_than_a_usual_stack(tokenizer):
+    rules = "".join(f'r{depth} ::= r{depth + 1} "a"\n' for depth in range(4000))
+    for text, fits in (("b" + "a" * 4000, True), ("ba", False)):
+        assert accepts(tokenizer, "grammar", f'root ::= r0\n{rules}r4000 ::= "b"', text) == fits
+
+
+@pytest.mark.parametrize(
+    ("more", "fits"),
+    [
+        ({}, False),
+        ({"additionalProperties": True}, True),
+        ({"required": ["b"]}, True),
+        ({"allOf": [{"properties": {"b": {}}}]}, True),
+        ({"anyOf": [{"properties": {"b": {}}}]}, True),
+    ],
+)
+def test_an_object_gets_only_the_properties_that_its_schema_asks_for(tokenizer, more, fits):
+    inner = {"type": "object", "properties": {"a": {}}} | more
+    _, source = Sampling(json_schema={"type": "array", "items": inner}).constraint()
+    assert accepts(tokenizer, "json_schema", source, '[{"a":1,"b":2}]') == fits
+    assert inner == {"type": "object", "properties": {"a": {}}} | more
+
+
 def test_gbnf_recurses(tokenizer):
     for text, fits in (("(a(é())b)", True), ("(a(b)", False), ("()()", False), ("(" * 200 + ")" * 200, True)):
         assert accepts(tokenizer, "grammar", NESTED, text) == fits
@@ -162,6 +185,7 @@ def test_grammars_name_special_tokens(tokenizer, grammar):
         ({"json_schema": {"$ref": "#"}}, gg.ArgumentError, "no text can satisfy"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, gg.ArgumentError, "Unsatisfiable"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, gg.UnsupportedError, "uniqueItems"),
+        ({"regex": "(a)" * 30_001}, gg.ArgumentError, "too large"),
         ({"regex": "(a"}, gg.ArgumentError, "unclosed group"),
         ({"regex": "(?=a)a"}, gg.UnsupportedError, "look-around"),
         ({"regex": "a\\"}, gg.ArgumentError, "regular expression"),
@@ -200,7 +224,6 @@ def test_what_is_missing_is_named(tokenizer, monkeypatch):
 class Pet(pydantic.BaseModel):
     kind: Literal["cat", "dog"]
     legs: int = pydantic.Field(ge=0, le=4)
-    model_config = pydantic.ConfigDict(extra="forbid")
 
 
 def test_a_random_model_writes_valid_json(model):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import re
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 KEPT_GRAMMARS = 32  # for each tokenizer
 STEP_ITEMS = 1 << 24  # of the parser, for one mask: recursive GBNF takes a few for each node of the trie
+ROW_ITEMS = 20_000  # alternatives that may be open at once
+MOST_PARTS, PARTS_PER_MEGABYTE = 30_000, 128  # of a grammar, and of the stack that compiles it
 SPECIAL = b"\xff"  # what llguidance knows a special token by; no text holds this byte
 LARK = "%llguidance"
 
@@ -30,22 +34,56 @@ NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 # A model that may write any amount of white space can write nothing else.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
+_OPENINGS = re.compile(r"[\n(]|(?<!\\x)\{|(?<!/)\[")  # their count bounds how deep a grammar goes
+_OBJECT_KEYS = {"properties", "patternProperties", "additionalProperties", "required", "minProperties"}
 _SUBJECTS = {"json_schema": "the JSON schema", "regex": "the regular expression", "grammar": "the grammar"}
 
 
 def schema_text(schema: object) -> str:
-    """A dict, JSON text or a pydantic class, as JSON with the bounds on white space."""
+    """A dict, JSON text or a pydantic class, as JSON with bounds on white space and on unlisted properties."""
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         parsed = {} if parsed is True else parsed
         if isinstance(parsed, Mapping):
-            options = {"x-guidance": LAYOUT | parsed.get("x-guidance", {})}
-            return json.dumps({**parsed, **options}, allow_nan=False)
+            own = json.loads(json.dumps(dict(parsed), allow_nan=False))
+            _close_objects(own)
+            return json.dumps(own | {"x-guidance": {**LAYOUT, **own.get("x-guidance", {})}})
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"json_schema is not valid JSON: {error}") from None
     raise ArgumentError(f"json_schema must be a dict, the JSON text of one, or a pydantic class, not {schema!r:.60}")
+
+
+def _close_objects(schema: dict[str, Any]) -> None:
+    """As in llama.cpp, an object that lists properties gets no others unless it says so: a model would invent them."""
+    parts = list(_parts(schema))
+    for part in parts:
+        # Where several schemas describe one object, each must leave room for the others' properties.
+        alternatives = part.keys() & {"anyOf", "oneOf", "$ref"}
+        if "allOf" in part or len(alternatives) + bool(part.keys() & _OBJECT_KEYS) > 1:
+            return
+        if "oneOf" in part and "discriminator" not in part:  # closing could hide that two branches overlap
+            return
+    for part in parts:
+        listed, required = part.get("properties"), part.get("required", [])
+        lists_all = listed and isinstance(listed, dict) and all(name in listed for name in required)
+        if lists_all and not part.keys() & {"patternProperties", "minProperties"}:
+            part.setdefault("additionalProperties", False)
+
+
+def _parts(schema: object) -> Iterator[dict[str, Any]]:
+    """A schema and those within it."""
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _parts(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+                yield from _parts(list(value.values()))
+            elif key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf"):
+                yield from _parts(value)
 
 
 def _llguidance() -> ModuleType:
@@ -115,8 +153,11 @@ class _Trie:
     def _compile(self, kind: str, source: str, tokenizer: Tokenizer) -> tuple[LLMatcher, bool]:
         library, subject = _llguidance(), _SUBJECTS[kind]
         lark, strict = lark_of(kind, source, tokenizer)
-        limits = library.LLParserLimits(step_max_items=STEP_ITEMS, verbose_errors=False)
-        matcher = library.LLMatcher(self._tokenizer, lark + NO_FORCING, log_level=0, limits=limits)
+        if (parts := len(_OPENINGS.findall(lark))) > MOST_PARTS:
+            raise ArgumentError(f"{subject} is too large: it has {parts:,} rules and groups, and {MOST_PARTS:,} fit")
+        limits = library.LLParserLimits(max_items_in_row=ROW_ITEMS, step_max_items=STEP_ITEMS, verbose_errors=False)
+        build = partial(library.LLMatcher, self._tokenizer, lark + NO_FORCING, log_level=0, limits=limits)
+        matcher = _on_deep_stack(build, parts)
         if matcher.is_error():
             problem = _problem(matcher, located=lark is source)
             lacking = re.search("Unimplemented|Unknown format|not supported", problem)
@@ -151,6 +192,19 @@ def lark_of(kind: str, source: str, tokenizer: Tokenizer) -> tuple[str, bool]:
     else:
         lark, strict = to_lark(source, token_of)
     return lark, strict
+
+
+def _on_deep_stack(build: Callable[[], LLMatcher], parts: int) -> LLMatcher:
+    """llguidance recurses along chains of rules or of `$ref`s, and running out of stack would end the process."""
+    pool = ThreadPoolExecutor(1, "ggjit-grammar")
+    with _lock:
+        usual = threading.stack_size((8 + parts // PARTS_PER_MEGABYTE) << 20)
+        try:
+            built = pool.submit(build)
+        finally:
+            threading.stack_size(usual)
+    pool.shutdown(wait=False)
+    return built.result()
 
 
 def _problem(matcher: LLMatcher, located: bool = False) -> str:

@@ -12,6 +12,9 @@ from typing import NoReturn
 
 from ggjit.errors import ArgumentError
 
+# Of a grammar written out with no rules. llguidance's own limits on work do not cover building a lexeme.
+LEXEME_WORDS, LEXEME_DEPTH = 100_000, 64
+
 _CHARACTER = r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\[^xuU]|[^\\]"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {mark: mark for mark in '\\"[]-'}
 _WORD = re.compile(
@@ -32,16 +35,26 @@ def to_lark(source: str, token_of: Callable[[str], int]) -> tuple[str, bool]:
     rules = _rules(source)
     if "root" not in rules:
         raise ArgumentError('the grammar has no rule named "root", where GBNF starts')
-    uses = {name: [word["name"] for word in words if word["name"]] for name, words in rules.items()}
     names_tokens = any(word["token"] for words in rules.values() for word in words)
-    try:
-        graphlib.TopologicalSorter(uses).prepare()
-        prefix = "r" if names_tokens else "R"  # Lark's lexemes have capitals
-    except graphlib.CycleError:
-        prefix = "r"
+    prefix = "R" if not names_tokens and _fits_a_lexeme(rules) else "r"  # Lark's lexemes have capitals
     names = {name: f"{prefix}{number}" for number, name in enumerate(rules)}
     lines = [f"{names[name]}: {_body(words, names, token_of)}" for name, words in rules.items()]
     return "\n".join([f"start: {names['root']}", *lines]), names_tokens
+
+
+def _fits_a_lexeme(rules: dict[str, list[re.Match[str]]]) -> bool:
+    uses = {name: [word["name"] for word in words if word["name"] in rules] for name, words in rules.items()}
+    sizes: dict[str, int] = {}
+    depths: dict[str, int] = {}
+    try:
+        for name in graphlib.TopologicalSorter(uses).static_order():
+            sizes[name] = len(rules[name]) + sum(sizes[used] for used in uses[name])
+            depths[name] = 1 + max((depths[used] for used in uses[name]), default=0)
+            if sizes[name] > LEXEME_WORDS or depths[name] > LEXEME_DEPTH:
+                return False
+    except graphlib.CycleError:
+        return False
+    return True
 
 
 def _fail(source: str, at: int, problem: str) -> NoReturn:
