@@ -52,9 +52,9 @@ def test_only_the_rows_and_the_pages_that_are_read_count(model):
     assert per_launch(deep.generation, "get_rows", f"{tiny.VOCAB} x 64") == 4 + row + row
     assert per_launch(deep.generation, "attention") - per_launch(shallow.generation, "attention") == 3 * page
     assert per_launch(deep.generation, "cache_write") == per_launch(shallow.generation, "cache_write") < page / 4
-    # The prompt takes two passes, and only the second has logits.
+    # The prompt takes two passes, and only the second has logits. The first has more tokens than there are rows.
     (lookup,), (last,) = (rows(shallow.prompt, "get_rows", shape) for shape in (f"{tiny.VOCAB} x 64", "rows x 64"))
-    assert (lookup.launches, lookup.bytes, last.launches) == (2, 600 * (4 + row + row), 1)
+    assert (lookup.launches, lookup.bytes, last.launches) == (2, 600 * (4 + row) + (tiny.VOCAB + 88) * row, 1)
 
 
 def test_only_the_chosen_experts_and_the_pages_in_a_window_count(tmp_path):
