@@ -66,6 +66,10 @@ def test_a_template_without_tools_has_them_written_in():
     )
 
 
+def test_without_tools_earlier_calls_are_told_in_words():
+    assert '[assistant]I asked find about {"a": 1}.[user]' in tokenizer_with(PLAIN).render_chat(turn({"a": 1}))
+
+
 def test_a_tool_needs_no_description():
     template = "{% for t in tools %}{{ t.function.name + ':' + t.function.description }}{% endfor %}"
     assert tokenizer_with(template).render_chat(QUESTION, tools=[{"name": "now"}]) == "now:"

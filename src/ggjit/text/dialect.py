@@ -104,7 +104,7 @@ class Dialect:
             elif not self._try([_USER], [{"type": "function", "function": {"name": "probe_tool"}}]):
                 variables = {**variables, "tools": [_completed(tool) for tool in tools]}
         if any("tool_calls" in message for message in messages):
-            messages = [self._show_calls(message) if "tool_calls" in message else message for message in messages]
+            messages = [self._show_calls(m, bool(tools)) if "tool_calls" in m else m for m in messages]
         if any(message["role"] == "tool" for message in messages) and not self._shows_results:
             messages = list(_results_as_user(messages))
         empty = self._empty if any("content" not in message for message in messages) else ""
@@ -226,7 +226,7 @@ class Dialect:
             "If no tool is needed, answer in words."
         )
 
-    def _show_calls(self, message: Message) -> Message:
+    def _show_calls(self, message: Message, may_call: bool) -> Message:
         if self._forms and not message.get("content"):
             return {key: value for key, value in message.items() if key != "content"}
         if self._forms and self._try_calls(self._forms[0], content="Words"):
@@ -235,7 +235,9 @@ class Dialect:
             thinking = f"{message['thinking']}\n{_text(message)}"  # gpt-oss has one place for both
             return message | {"content": "", "thinking": thinking, "reasoning_content": thinking}
         calls = [(function["name"], function["arguments"]) for function in map(function_of, message["tool_calls"])]
-        content = "\n".join(filter(None, [_text(message), self.family.write(calls)]))
+        # A model imitates its earlier turns, so one that may not call sees no call's syntax in them.
+        words = (f"I asked {name} about {it if isinstance(it, str) else to_json(it)}." for name, it in calls)
+        content = "\n".join(filter(None, [_text(message), *([self.family.write(calls)] if may_call else words)]))
         return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
 
