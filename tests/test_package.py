@@ -24,3 +24,11 @@ def test_importing_loads_nothing_slow_or_optional():
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
     assert "numpy" in loaded
     assert not SLOW_OR_OPTIONAL.intersection(loaded)
+    assert "ggjit.ops.further" not in loaded
+
+
+def test_names_that_are_imported_late_are_listed_at_once():
+    code = "import ggjit; assert set(ggjit.__all__) <= set(dir(ggjit)); from ggjit import *; conv_2d, kernel.exp"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert not hasattr(gg, "conv_9d")
+    assert not hasattr(gg.ops, "conv_9d")

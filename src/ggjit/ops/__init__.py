@@ -1,5 +1,10 @@
 """`Tensor` and the ops, a file for each family."""
 
+# ruff: noqa: F405
+
+import importlib
+from typing import TYPE_CHECKING
+
 from ggjit.ops import creation, define, moves, products, views
 from ggjit.ops.activations import (
     elu,
@@ -17,46 +22,28 @@ from ggjit.ops.activations import (
     xielu,
 )
 from ggjit.ops.arithmetic import add, add_id, div, mul, neg, scale, sub
-from ggjit.ops.attention import flash_attn_ext
-from ggjit.ops.compiled import compile
-from ggjit.ops.convolution import (
-    col2im_1d,
-    conv_1d,
-    conv_1d_dw,
-    conv_1d_grouped,
-    conv_2d,
-    conv_2d_dw,
-    conv_3d,
-    conv_transpose_1d,
-    conv_transpose_2d,
-    im2col,
-    im2col_3d,
-)
 from ggjit.ops.core import Tensor
 from ggjit.ops.creation import from_bytes, from_mapping, tensor
-from ggjit.ops.customs import custom, map_custom
-from ggjit.ops.frames import pad, pad_reflect_1d, roll, win_part, win_unpart
 from ggjit.ops.gated import geglu, geglu_erf, geglu_quick, reglu, swiglu, swiglu_clamp, swiglu_oai
-from ggjit.ops.gradients import grad
-from ggjit.ops.hyperconnections import dsv4_hc_comb, dsv4_hc_post, dsv4_hc_pre
-from ggjit.ops.images import pool_1d, pool_2d, upscale
-from ggjit.ops.indexer import lightning_indexer
-from ggjit.ops.inspection import Program
 from ggjit.ops.moves import concat, cont, dup, repeat, repeat_4d
 from ggjit.ops.norms import group_norm, l2_norm, norm, rms_norm, soft_max
-from ggjit.ops.order import argmax, argsort, top_k, top_k_mask
-from ggjit.ops.patterns import arange, diag, fill, tri
-from ggjit.ops.positions import add_rel_pos, get_rel_pos, timestep_embedding
 from ggjit.ops.products import mul_mat, mul_mat_id, out_prod
-from ggjit.ops.recurrences import gated_delta_net, gated_linear_attn, rwkv_wkv6, rwkv_wkv7, ssm_conv, ssm_scan
 from ggjit.ops.reductions import count_equal, cumsum, mean, sum, sum_rows
-from ggjit.ops.regions import acc, cpy, set, view
 from ggjit.ops.rotary import rope
 from ggjit.ops.rows import get_rows, set_rows
-from ggjit.ops.training import cross_entropy_loss, opt_step_adamw, opt_step_sgd
-from ggjit.ops.triangular import solve_tri
 from ggjit.ops.unary import abs, ceil, clamp, cos, exp, expm1, floor, log, round, sgn, sin, sqr, sqrt, step, trunc
 from ggjit.ops.views import permute, reshape, transpose
+
+if TYPE_CHECKING:
+    from ggjit.ops.further import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module("ggjit.ops.further"), name)
+        return globals()[name]
+
 
 __all__ = [
     "Program",
