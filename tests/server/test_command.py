@@ -75,10 +75,9 @@ def test_a_port_in_use_is_found_before_the_model_is_loaded(capsys):
 
 def test_without_the_extra(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert refusal(capsys, "--port", "0") == (
-        1,
-        "ggjit: error: the server needs uvicorn: pip install 'ggjit[server]'\n",
-    )
+    status, message = refusal(capsys, "--port", "0")
+    assert status == 1
+    assert 'needs uvicorn; run `pip install ".[server]"`' in message
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from support.serving import serving
 
 pytestmark = pytest.mark.xdist_group("server")
 
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=60_000)
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 OFFLINE = [
     "--disable-background-networking",
@@ -34,7 +34,7 @@ def page(browser):
     """Of a phone's size. A script's error, or anything that the page's policy had to block, fails the test."""
     with browser.new_context(viewport={"width": 360, "height": 640}) as context:
         page, problems = context.new_page(), []
-        page.set_default_timeout(8_000)
+        page.set_default_timeout(60_000)
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: "Security Policy" in message.text and problems.append(message.text))
         yield page

@@ -180,3 +180,9 @@ def test_allowed_sites(endless):
             response = server.http.post(CHAT, json=ONE, headers=site | {"X-Api-Key": key, "Host": "llm.example:443"})
             assert (response.status_code, response.headers["access-control-allow-origin"]) == (status, site["Origin"])
         error_of(server.http.get("/health", headers={"Origin": "https://other.example"}), 403)
+
+
+def test_a_large_body_is_answered_like_any_other(served):
+    padding = {"unused": "x" * 300_000}
+    assert served.http.post(CHAT, json=ONE | padding).json()["usage"]["prompt_tokens"] == 10
+    assert "n: " in error_of(served.http.post(CHAT, json=ONE | padding | {"n": 0}), 400).message

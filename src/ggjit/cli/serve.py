@@ -59,7 +59,9 @@ def serve(
     if options.api_key is not None and not re.fullmatch("[!-~]+", options.api_key):
         raise BadParameter("the API key should be printable ASCII with no spaces, and not empty")
     if missing := [module for module in EXTRA if find_spec(module) is None]:
-        raise UnsupportedError(f"the server needs {', '.join(missing)}: pip install 'ggjit[server]'")
+        raise UnsupportedError(
+            f'the server needs {", ".join(missing)}; run `pip install ".[server]"` in ggjit\'s folder'
+        )
     from ggjit.server import Settings, create_app
     from ggjit.server.running import Server, address_of, bind
 

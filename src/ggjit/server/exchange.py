@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ggjit.server.errors import ApiError, explain
 from ggjit.server.metrics import CLIENT_LEFT, OUTCOME
 from ggjit.server.schemas import Schema
-from ggjit.server.service import Service, Ticket
+from ggjit.server.service import LARGE_BODY, Service, Ticket
 
 S = TypeVar("S", bound=Schema)
 Json = dict[str, Any]
@@ -71,6 +71,8 @@ class Exchange(Response, Generic[S]):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, ticket = await self._read(Request(scope, receive)), self._ticket
         ticket.body_size = len(body)
+        if len(body) > LARGE_BODY:  # or any number of them could wait to be parsed
+            ticket.admit(1)
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
         try:
             read = self._schema.read

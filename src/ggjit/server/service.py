@@ -1,11 +1,12 @@
 """What requests share, and what each holds of it: places in the queue, worker threads and the model's streams."""
 
 import asyncio
+import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ggjit.llm import Model, Stream
 from ggjit.llm.answers import Delta
@@ -18,6 +19,27 @@ T = TypeVar("T")
 LARGE_BODY = 256 << 10  # bytes, which take a noticeable time to tokenize
 
 
+class _Abandonable(Executor):
+    """Runs one call at a time. Unlike a `ThreadPoolExecutor`, it does not make the process's exit wait for one."""
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future = Future[T]()
+
+        def run() -> None:
+            with self._turn:
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(function(*args, **kwargs))
+                    except Exception as error:
+                        future.set_exception(error)
+
+        threading.Thread(target=run, name="ggjit-large-request", daemon=True).start()
+        return future
+
+
 class Service:
     """Only the event loop's thread changes it."""
 
@@ -28,7 +50,7 @@ class Service:
         self.stopping = False
         # Few threads, as each competes with the engine for the GIL. Slow work has its own, and delays only its like.
         self.small_work = ThreadPoolExecutor(4, "ggjit-request")
-        self.large_work = ThreadPoolExecutor(1, "ggjit-large-request")
+        self.large_work = _Abandonable()
         self.model_work = ThreadPoolExecutor(2, "ggjit-passes")
 
     def stop(self) -> None:
@@ -48,13 +70,13 @@ class Ticket:
         self._places, self._began = 0, time.perf_counter()
 
     def admit(self, sequences: int) -> None:
-        """Takes places. An idle server admits even a request for more than it has, which no retry would help."""
+        """Holds this many places. An idle server admits even a request for more than it has, as no retry would help."""
         service, queue = self._service, self.settings.queue_size
-        if service.places and service.places + sequences > self.model.parallel + queue:
+        others = service.places - self._places
+        if others and others + sequences > self.model.parallel + queue:
             message = f"the server is busy: it runs {self.model.parallel} sequences at once, and {queue} may wait"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        service.places += sequences
-        self._places += sequences
+        service.places, self._places = others + sequences, sequences
 
     async def work(self, function: Callable[[], T]) -> T:
         """Runs Python that may be slow, off the event loop."""
