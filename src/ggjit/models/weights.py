@@ -102,7 +102,8 @@ class Weights:
         """The rows of tensors of one type as a single tensor, in the device's best memory and layout."""
         if not self.repack:
             return self.place(*tensors)
-        return keep_packed([tensor.to(self.device) for tensor in tensors], self._plans)
+        here = [tensor if tensor.device == self.device.name else self.place(tensor) for tensor in tensors]
+        return keep_packed(here, self._plans)
 
     def check_all_used(self) -> None:
         self.changes.check_all_taken(self._tensors)
