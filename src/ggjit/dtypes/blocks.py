@@ -70,6 +70,7 @@ class BlockFormat(DType):
     highest: ClassVar[int]
     zero: ClassVar[int] = 0
     group: ClassVar[int] = 32  # adjacent elements that share a subscale and an offset
+    subscale_bits: ClassVar[int] = 8  # that hold any subscale, with its sign
 
     def codes(self, block: Block, quad: Value) -> Value:
         """The codes of elements 4 * quad to 4 * quad + 3."""

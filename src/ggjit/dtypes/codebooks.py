@@ -4,7 +4,7 @@ The codebooks were found by search, so no formula gives them: they come from the
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,10 @@ def _points(name: str) -> NDArray[Any]:
     format = getattr(quants, name.upper())
     format.init_grid()
     return np.asarray(format.grid, np.int8).reshape(format.grid_shape)
+
+
+def _folded(levels: NDArray[Any]) -> lang.Array:
+    return lang.table((levels[:, :4] | levels[:, 4:] << 4).tobytes())
 
 
 def _seven(signs: Value) -> Value:
@@ -42,32 +46,57 @@ def _odd(number: Value) -> Value:
     return (number * 2 + 1).bitcast(I32)
 
 
-class Signed(BlockFormat):
-    """The codebook holds magnitudes, and each 8 elements have a byte of signs."""
+class Codebook(BlockFormat):
+    """Decoding has three stages, which a schedule may run apart: a point's number, its word, and then codes."""
 
-    D = Field(0, 2)
+    quads: ClassVar[int] = 2  # in a point
 
     def point(self, block: Block, quad: Value) -> Value:
         raise NotImplementedError
+
+    def words(self) -> lang.Array:
+        """One for each point. If it has eight elements, the second four are in the high nibbles."""
+        raise NotImplementedError
+
+    def codes_from(self, word: Value, block: Block, quad: Value) -> Value:
+        raise NotImplementedError
+
+    def codes(self, block: Block, quad: Value) -> Value:
+        return self.codes_from(self.words()[self.point(block, quad)], block, quad)
+
+
+class Signed(Codebook):
+    """The codebook holds magnitudes, and each 8 elements have a byte of signs."""
+
+    D = Field(0, 2)
 
     def signs(self, block: Block, octet: Value) -> Value:
         """As `_seven` lays them out."""
         raise NotImplementedError
 
-    def codes(self, block: Block, quad: Value) -> Value:
-        magnitudes = lang.table(_points(self.name).tobytes())[self.point(block, quad)]
+
+class IQ3(Signed):
+    """Codes are unsigned, about a zero that is a power of two: x86 multiplies those in fewer steps."""
+
+    UNIT: ClassVar[int]  # that divides every magnitude
+    quads = 1
+
+    def words(self) -> lang.Array:
+        return lang.table((_points(self.name) // self.UNIT + self.zero).tobytes())
+
+    def codes_from(self, word: Value, block: Block, quad: Value) -> Value:
         negative = self.signs(block, quad // 2) >> quad % 2 * 4 & 0x01010101
-        return (magnitudes ^ negative * 0xFF) + negative  # no magnitude is zero, so nothing carries into the next byte
+        return (word ^ negative * self.highest) + negative
 
 
 class IQ2(Signed):
     MAGNITUDES = (8, 25, 43)
     lowest, highest, zero = 0, 86, 43
 
-    def codes(self, block: Block, quad: Value) -> Value:
-        # A word for each point, with its second four elements in the high nibbles, halves the loads from the table.
-        levels = np.searchsorted(self.MAGNITUDES, _points(self.name)).astype(np.uint8) << 1
-        word = lang.table((levels[:, :4] | levels[:, 4:] << 4).tobytes())[self.point(block, quad)]
+    def words(self) -> lang.Array:
+        return _folded(np.searchsorted(self.MAGNITUDES, _points(self.name)).astype(np.uint8) << 1)
+
+    def codes_from(self, word: Value, block: Block, quad: Value) -> Value:
         both = word | self.signs(block, quad // 2)
         entries = [self.zero + sign * magnitude for magnitude in self.MAGNITUDES for sign in (1, -1)]
         return lang.lookup([*entries, 0, 0], both >> quad % 2 * 4 & 0x07070707)
@@ -121,11 +150,11 @@ class IQ2_S(IQ2):
         return _odd(bits(block, self.SUBSCALES, group, 4))
 
 
-class IQ3_XXS(Signed):
+class IQ3_XXS(IQ3):
     """Each 32 elements have eight points, and a word of signs and subscale like IQ2_XXS's."""
 
     fields = _, POINTS, SIGNS = Signed.D, Field(2, 64), Field(66, 32)
-    lowest, highest = -62, 62
+    lowest, highest, zero, UNIT = 0, 63, 32, 2
 
     def point(self, block: Block, quad: Value) -> Value:
         return bits(block, self.POINTS, quad, 8)
@@ -134,15 +163,15 @@ class IQ3_XXS(Signed):
         return _with_parity(block.read(self.SIGNS, octet // 4 * 4, 4) >> octet % 4 * 7)
 
     def scale(self, block: Block) -> Value:
-        return half(block, self.D) * 0.25
+        return half(block, self.D) * 0.5
 
     def subscale(self, block: Block, group: Value) -> Value:
         return _odd(block.read(self.SIGNS, group * 4, 4) >> 28)
 
 
-class IQ3_S(Signed):
+class IQ3_S(IQ3):
     fields = _, LOW, HIGH, SIGNS, SUBSCALES = Signed.D, Field(2, 64), Field(66, 8), Field(74, 32), Field(106, 4)
-    lowest, highest = -15, 15
+    lowest, highest, zero, UNIT = 0, 31, 16, 1
 
     def point(self, block: Block, quad: Value) -> Value:
         return bits(block, self.LOW, quad, 8) | bits(block, self.HIGH, quad, 1) << 8
@@ -157,16 +186,21 @@ class IQ3_S(Signed):
         return _odd(bits(block, self.SUBSCALES, group, 4))
 
 
-class IQ1(BlockFormat):
+class IQ1(Codebook):
     """A point is eight of -1, 0 and 1, all moved up or down by an eighth. Codes count eighths."""
 
     lowest, highest, zero = 0, 18, 9
 
-    def moved(self, point: Value, down: Value, quad: Value) -> Value:
-        # A word for each point, with its second four elements in the high nibbles, halves the table.
-        levels = _points(self.name) + 1
-        word = lang.table((levels[:, :4] | levels[:, 4:] << 4).tobytes())[point]
-        return (word >> quad % 2 * 4 & 0x03030303) << 3 | (down ^ 1) * 0x02020202
+    def words(self) -> lang.Array:
+        return _folded(_points(self.name) + 1)
+
+    def down(self, block: Block, quad: Value) -> Value:
+        """1 or 0."""
+        raise NotImplementedError
+
+    def codes_from(self, word: Value, block: Block, quad: Value) -> Value:
+        eighths = lang.select((quad % 2).eq(0), word << 3, word >> 1) & 0x18181818
+        return eighths | (self.down(block, quad) ^ 1) * 0x02020202
 
 
 class IQ1_S(IQ1):
@@ -174,9 +208,12 @@ class IQ1_S(IQ1):
 
     fields = D, LOW, HIGH = Field(0, 2), Field(2, 32), Field(34, 16)
 
-    def codes(self, block: Block, quad: Value) -> Value:
+    def point(self, block: Block, quad: Value) -> Value:
         high = bits(block, self.HIGH, quad // 8, 16)
-        return self.moved(bits(block, self.LOW, quad // 2, 8) | (high >> quad // 2 % 4 * 3 & 7) << 8, high >> 15, quad)
+        return bits(block, self.LOW, quad // 2, 8) | (high >> quad // 2 % 4 * 3 & 7) << 8
+
+    def down(self, block: Block, quad: Value) -> Value:
+        return bits(block, self.HIGH, quad // 8, 16) >> 15
 
     def scale(self, block: Block) -> Value:
         return half(block, self.D) * 0.125
@@ -191,9 +228,11 @@ class IQ1_M(IQ1):
     fields = LOW, HIGH, SCALES = Field(0, 32), Field(32, 16), Field(48, 8)
     group = 16
 
-    def codes(self, block: Block, quad: Value) -> Value:
-        high = bits(block, self.HIGH, quad // 2, 4)
-        return self.moved(bits(block, self.LOW, quad // 2, 8) | (high & 7) << 8, high >> 3, quad)
+    def point(self, block: Block, quad: Value) -> Value:
+        return bits(block, self.LOW, quad // 2, 8) | (bits(block, self.HIGH, quad // 2, 4) & 7) << 8
+
+    def down(self, block: Block, quad: Value) -> Value:
+        return bits(block, self.HIGH, quad // 2, 4) >> 3
 
     def scale(self, block: Block) -> Value:
         a, b, c, d = (bits(block, self.SCALES, lang.index(4 * part + 3), 4) << 4 * part for part in range(4))

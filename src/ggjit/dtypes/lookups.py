@@ -103,6 +103,7 @@ class NVFP4(BlockFormat):
 
     fields = SUBSCALES, QS = Field(0, 4), Field(4, 32)
     lowest, highest, zero, group = 0, 24, 12, 16
+    subscale_bits = 19
 
     def codes(self, block: Block, quad: Value) -> Value:
         word = block.read(self.QS, quad // 4 * 8 + quad % 2 * 4, 4)

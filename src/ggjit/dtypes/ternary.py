@@ -60,6 +60,9 @@ class TQ1_0(BlockFormat):
         digit = by_run(quad // 8, quad // 4 - 10, quad % 4)
         power = lang.select(digit < 4, lang.const(0x1B090301, U32) >> digit % 4 * 8 & 0xFF, 81)  # 3 ** digit
         # Alternate bytes, so that each product has 16 bits to itself.
+        if lang.has("halves") and word.lanes == lang.capabilities().lanes:
+            low, high = lang.times_halves(word, power << 8), lang.times_halves(word & 0xFF00FF00, power)
+            return lang.times_halves(low, 3, high=True) | lang.times_halves(high, 3, high=True) << 8
         even, odd = (((word >> shift & 0x00FF00FF) * power & 0x00FF00FF) * 3 & 0x03000300 for shift in (0, 8))
         return even >> 8 | odd
 

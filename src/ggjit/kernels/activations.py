@@ -9,7 +9,7 @@ read tokens in any order, so for them a panel is one token.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ggjit import dtypes, lang
@@ -22,6 +22,8 @@ from ggjit.kernels.sources import Source
 from ggjit.lang import F32, I32, U32, Buffer, Index, Value
 
 CHUNK = 32
+
+Codes = Callable[[StoredBlock, Value], Value]  # in place of a format's own `codes`
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,12 @@ def quantize(output: Source, source: Source, *, records: Records) -> None:
 class Weights:
     """32 columns of a block, decoded once and then multiplied with any number of tokens' records."""
 
-    def __init__(self, format: BlockFormat, block: StoredBlock, chunk: Index) -> None:
+    def __init__(self, format: BlockFormat, block: StoredBlock, chunk: Index, codes: Codes | None = None) -> None:
         self.lowest, self.highest, zero = format.lowest, format.highest, format.zero
-        self.codes = [format.codes(block, lang.index(chunk) * (CHUNK // 4) + quad) for quad in range(CHUNK // 4)]
+        quads = [lang.index(chunk) * (CHUNK // 4) + quad for quad in range(CHUNK // 4)]
+        self.codes = [(codes or format.codes)(block, quad) for quad in quads]
         if self.lowest < 0 and lang.has("dot_u8"):
-            self.codes = [codes ^ 0x80808080 for codes in self.codes]
+            self.codes = [word ^ 0x80808080 for word in self.codes]
             self.lowest, self.highest, zero = self.lowest + 128, self.highest + 128, zero + 128
         self.groups: list[tuple[Value, Value | None]] = []  # element = step * code + offset
         for part in range(CHUNK // format.group):
@@ -86,12 +89,23 @@ class Weights:
             if zero:
                 offset = step * -zero if offset is None else lang.fma(step, -zero, offset)
             self.groups.append((step, offset))
+        # Where it is free, groups are weighted by their subscales as integers, and then share one conversion.
+        self._scale, self._subscales = format.scale(block), list[Value]()
+        if len(self.groups) > 1 and format.subscale_bits <= 16 and lang.has("dot_times"):
+            found = [format.subscale(block, quad // (format.group // 4)) for quad in quads[:: format.group // 4]]
+            self._subscales = [each for each in found if each is not None]
 
     def add_product(self, total: Value, records: Buffer, at: Value) -> Value:
         """`total` plus the product with the record at byte `at`."""
         words = _words(records, at, total.lanes)
+        if self._subscales:
+            first, *rest = (
+                lang.dot_times(factor, self.codes[mine], words[mine], self.lowest, self.highest)
+                for factor, mine in zip(self._subscales, self._parts(), strict=True)
+            )
+            return self._add_scaled(total, [(sum(rest, first), self._scale)], words)
         dots = [lang.dot(self.codes[mine], words[mine], self.lowest, self.highest) for mine in self._parts()]
-        return self._add_scaled(total, dots, words)
+        return self._add_scaled(total, self._with_steps(dots), words)
 
     def add_products(self, totals: Sequence[Value], records: Buffer, ats: Sequence[Value]) -> list[Value]:
         """`add_product` for two tokens at once, with the same bits."""
@@ -100,17 +114,22 @@ class Weights:
         for mine in self._parts():
             pairs = [lang.pack([*a[i : i + 2], *b[i : i + 2]]) for i in range(mine.start, mine.stop, 2)]
             dots.append(lang.dot_pair(self.codes[mine], pairs, self.lowest, self.highest))
-        return [self._add_scaled(*each) for each in zip(totals, zip(*dots, strict=True), tokens, strict=True)]
+        terms = map(self._with_steps, zip(*dots, strict=True))
+        return [self._add_scaled(*each) for each in zip(totals, terms, tokens, strict=True)]
 
     def _parts(self) -> list[slice]:
         """The words of each group."""
         quads = len(self.codes) // len(self.groups)
         return [slice(first, first + quads) for first in range(0, len(self.codes), quads)]
 
-    def _add_scaled(self, total: Value, dots: Sequence[Value], words: Sequence[Value]) -> Value:
-        for part, (dot, (step, offset)) in enumerate(zip(dots, self.groups, strict=True)):
+    def _with_steps(self, dots: Sequence[Value]) -> list[tuple[Value, Value]]:
+        return [(dot, step) for dot, (step, _) in zip(dots, self.groups, strict=True)]
+
+    def _add_scaled(self, total: Value, terms: Sequence[tuple[Value, Value]], words: Sequence[Value]) -> Value:
+        for part, (_, offset) in enumerate(self.groups):
             if offset is not None:
                 total = lang.fma(offset, words[CHUNK // 4 + 1 + part].bitcast(F32), total)
+        for dot, step in terms:
             total = lang.fma(dot.cast(F32), step * words[CHUNK // 4].bitcast(F32), total)
         return total
 

@@ -4,7 +4,9 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ggjit import lang
-from ggjit.kernels.activations import CHUNK, PackedProduct, Weights
+from ggjit.dtypes import StoredBlock
+from ggjit.dtypes.codebooks import Codebook
+from ggjit.kernels.activations import CHUNK, Codes, PackedProduct, Weights
 from ggjit.kernels.grid import count, unravel
 from ggjit.kernels.operands import Operand, Row, View
 from ggjit.kernels.panels import PANEL, Panels, panels_of
@@ -28,14 +30,43 @@ def _finish(
     lang.strips(start, stop, lang.capabilities().lanes, row.bits, lambda j, bits: output.store_bits((*outer, j), bits))
 
 
+class _Points:
+    """The numbers of a whole block's points in a codebook, worked out as vectors and then read one by one.
+
+    Reading them straight after they are stored would stall, and take twice as long.
+    """
+
+    def __init__(self, format: Codebook, lanes: int) -> None:
+        self._format, self._lanes, self._count = format, lanes, format.block // 4 // format.quads
+        self._numbers = lang.array(U32, STREAMS * self._count * lanes)
+
+    def _first(self, stream: Index, quad: Value) -> Value:
+        return (quad // self._format.quads + lang.index(stream) * self._count) * self._lanes
+
+    def find(self, stream: Index, block: StoredBlock) -> None:
+        for quad in map(lang.index, range(0, self._format.block // 4, self._format.quads)):
+            self._numbers[lang.ramp(self._first(stream, quad), self._lanes)] = self._format.point(block, quad)
+
+    def codes(self, stream: Index) -> Codes:
+        table, words = self._format.words(), list[Value]()
+
+        def codes(block: StoredBlock, quad: Value) -> Value:
+            if (quad % self._format.quads).known == 0:
+                first = self._first(stream, quad)
+                words.append(lang.pack([table[self._numbers[first + lane]] for lane in range(self._lanes)]))
+            return self._format.codes_from(words[-1], block, quad)
+
+        return codes
+
+
 def packed(p: PackedProduct) -> None:
     """A vector's lanes are rows, so no lanes are ever summed.
 
     A block is decoded once into registers, and a panel of tokens streams past it.
     """
     grid = (*p.panels.grid, lang.ceil_div(p.groups, STREAMS))
-    *at, first = unravel(lang.tasks(count(grid)), grid)
-    panel, lanes, per_block = p.panels[at], p.layout.rows, p.format.block // CHUNK
+    *outer, first = unravel(lang.tasks(count(grid)), grid)
+    panel, lanes, per_block = p.panels[outer], p.layout.rows, p.format.block // CHUNK
     width, chunks = panel.width, lang.select(panel.live, p.chunks, 0)
     totals, starts = lang.array(F32, STREAMS * PANEL * lanes), lang.array(lang.capabilities().index, PANEL)
     zeros, chunk_bytes = lang.const(0.0, F32.vector(lanes)), p.format.size * lanes // per_block
@@ -49,38 +80,54 @@ def packed(p: PackedProduct) -> None:
     def record(token: Value) -> Value:
         return starts[token] if p.records.panel == 1 else p.locate(panel, token)[0]  # adjacent tokens need no list
 
-    def decode(group: Value, number: Value, part: Value) -> Weights:
-        block = p.block(panel, group, lang.ramp(0, lanes), number * per_block)
+    # Two tokens a turn halve the loop's overhead, unless x86 must hold the codes' signs in registers as well.
+    unroll = 1 if p.format.lowest < 0 and lang.has("dot_times") else 2
+    points = _Points(p.format, lanes) if isinstance(p.format, Codebook) else None
+
+    def stored(stream: Index, chunk: Value) -> StoredBlock:
+        return p.block(panel, group(stream), lang.ramp(0, lanes), chunk)
+
+    def decode(stream: Index, first_chunk: Value, part: Value) -> Weights:
+        block = stored(stream, first_chunk)
         ahead = block.start + part * chunk_bytes + (p.format.size * lanes + PREFETCH)
         for line in range(0, max(chunk_bytes - 8, 1), CACHE_LINE):  # a few bytes more are not worth another
             p.w.buffer.prefetch(ahead + line)
-        return Weights(p.format, block, part)
+        return Weights(p.format, block, part, points.codes(stream) if points else None)
 
-    with lang.when(width.eq(1)):  # generation: the sums stay in registers
-        sums, start = [lang.Var(zeros) for _ in range(STREAMS)], p.locate(panel, 0)[0]
-        with lang.loop(0, chunks, per_block) as block, lang.cases(per_block) as part:
+    def add(decoded: Weights, tokens: list[tuple[Value, Value]]) -> None:
+        """Each token is the place of its sums, and that of its record."""
+        if lang.has("dot_pair") and len(tokens) > 1:
+            for pair in zip(tokens[::2], tokens[1::2], strict=True):
+                a, b = (lang.ramp(at, lanes) for at, _ in pair)
+                totals[a], totals[b] = decoded.add_products([totals[a], totals[b]], p.x, [at for _, at in pair])
+        else:
+            for at, place in tokens:
+                totals[lang.ramp(at, lanes)] = decoded.add_product(totals[lang.ramp(at, lanes)], p.x, place)
+
+    alone = lang.const(False, lang.BOOL) if points else width.eq(1)  # a codebook leaves no registers for two streams
+    if not points:
+        with lang.when(alone):  # generation: the sums stay in registers
+            sums, start = [lang.Var(zeros) for _ in range(STREAMS)], p.locate(panel, 0)[0]
+            with lang.loop(0, chunks, per_block) as block, lang.cases(per_block) as part:
+                for stream, total in enumerate(sums):
+                    place = start + (block + part) * p.records.size
+                    total.value = decode(stream, block, part).add_product(total.value, p.x, place)
             for stream, total in enumerate(sums):
-                decoded = decode(group(stream), block // per_block, part)
-                total.value = decoded.add_product(total.value, p.x, start + (block + part) * p.records.size)
-        for stream, total in enumerate(sums):
-            totals[lang.ramp(slot(stream, 0), lanes)] = total.value
+                totals[lang.ramp(slot(stream, 0), lanes)] = total.value
     with lang.loop(STREAMS) as run, lang.when(group(run) < p.groups):
-        with lang.when(width > 1):
+        with lang.when(~alone):
             pitch = p.locate(panel, 0)[1]
             with lang.loop(width) as token:
                 totals[lang.ramp(slot(run, token), lanes)] = zeros
                 starts[token] = p.locate(panel, token)[0]
-            with lang.loop(chunks) as chunk:
-                decoded = decode(group(run), chunk // per_block, chunk % per_block)
-                paired = width // 2 * 2 if lang.has("dot_pair") else lang.index(0)
-                if lang.has("dot_pair"):
-                    with lang.loop(0, paired, 2) as token:
-                        both = [lang.ramp(slot(run, token + t), lanes) for t in range(2)]
-                        ats = [record(token + t) + chunk * pitch for t in range(2)]
-                        totals[both[0]], totals[both[1]] = decoded.add_products([totals[at] for at in both], p.x, ats)
-                with lang.loop(paired, width) as token:
-                    mine = lang.ramp(slot(run, token), lanes)
-                    totals[mine] = decoded.add_product(totals[mine], p.x, record(token) + chunk * pitch)
+            with lang.loop(0, chunks, per_block) as block:
+                if points:
+                    points.find(run, stored(run, block))
+                with lang.loop(per_block) as part:
+                    decoded, at, unrolled = decode(run, block, part), (block + part) * pitch, width // unroll * unroll
+                    for begin, end, step in ((lang.index(0), unrolled, unroll), (unrolled, width, 1))[:unroll]:
+                        with lang.loop(begin, end, step) as token:
+                            add(decoded, [(slot(run, token + t), record(token + t) + at) for t in range(step)])
         with lang.loop(width) as token:
             column = p.first_row(panel, group(run))
             _finish(p.out, p.epilogue, panel.target(token), column, lanes, totals, slot(run, token))

@@ -25,9 +25,11 @@ from ggjit.lang.intrinsics import (
     byte,
     dot,
     dot_pair,
+    dot_times,
     from_half,
     has,
     lookup,
+    times_halves,
     to_half,
 )
 from ggjit.lang.ir import BOOL, F32, F64, I32, I64, U32, U64, Capabilities, Kernel, Type
@@ -106,6 +108,7 @@ __all__ = [
     "copysign",
     "dot",
     "dot_pair",
+    "dot_times",
     "erfc",
     "exp",
     "expm1",
@@ -144,6 +147,7 @@ __all__ = [
     "tanh",
     "tasks",
     "thread",
+    "times_halves",
     "to_half",
     "when",
     "without_cooperation",

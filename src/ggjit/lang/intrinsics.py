@@ -34,6 +34,22 @@ def dot(codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: i
     return sum(products[1:], products[0])
 
 
+def dot_times(factor: Value, codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: int) -> Value:
+    """`dot`, times an i32 that fits in 16 bits. Where sums of 16 bits must be widened anyway, that costs nothing."""
+    if has(Op.DOT_TIMES):
+        return lanewise(Op.DOT_TIMES, I32, (factor, *codes, *others), (lowest, highest))
+    return dot(codes, others, lowest, highest) * factor
+
+
+def times_halves(word: Value, factor: Value | int, high: bool = False) -> Value:
+    """Multiplies each 16 bits of a u32 by a factor of 16 bits, and keeps the low or the high half of each product."""
+    factor = const(factor, U32) if isinstance(factor, int) else factor
+    if has(Op.HALVES) and word.lanes == current().caps.lanes:
+        return lanewise(Op.HALVES, U32, (word, factor * 0x00010001), high)
+    first, second = (word & 0xFFFF) * factor, (word >> 16) * factor
+    return first >> 16 | second & 0xFFFF0000 if high else first & 0xFFFF | second << 16
+
+
 def dot_pair(codes: Sequence[Value], pairs: Sequence[Value], lowest: int, highest: int) -> tuple[Value, Value]:
     """`dot` of an even number of words of codes with each of two tokens, which are the same in every lane.
 

@@ -86,6 +86,8 @@ class Op(enum.StrEnum):
 
     # Intrinsics: only where Capabilities.features names them. intrinsics.py has their meanings and fallbacks.
     DOT = enum.auto()  # n words of codes, n words of int8; the codes' (lowest, highest)
+    DOT_TIMES = enum.auto()  # a factor, then as for DOT
+    HALVES = enum.auto()  # two words; whether the products' high halves are wanted
     DOT_PAIR = enum.auto()  # n words of codes, n / 2 pairs. The result has one token's lanes, then the other's.
     LOOKUP = enum.auto()  # a whole register of positions; the 16 entries
     FROM_HALF = enum.auto()
@@ -95,7 +97,9 @@ class Op(enum.StrEnum):
 
 
 EFFECTS = frozenset({Op.STORE, Op.BARRIER, Op.PREFETCH})
-INTRINSICS = frozenset({Op.DOT, Op.DOT_PAIR, Op.LOOKUP, Op.FROM_HALF, Op.TO_HALF, Op.PREFETCH, Op.EXCHANGE})
+INTRINSICS = frozenset(
+    {Op.DOT, Op.DOT_TIMES, Op.DOT_PAIR, Op.HALVES, Op.LOOKUP, Op.FROM_HALF, Op.TO_HALF, Op.PREFETCH, Op.EXCHANGE}
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,12 +1,14 @@
-"""`lang.dot` in each family of int8 instructions."""
+"""Products of narrow integers: `lang.dot` in each family of int8 instructions, and `lang.times_halves`."""
 
 from functools import reduce
 
 from ggjit.backends.cpu.target import Target
 from ggjit.backends.cpu.text import Function, vector_of
 
+MULTIPLY_HIGH = {4: "llvm.x86.sse2.pmulhu.w", 8: "llvm.x86.avx2.pmulhu.w", 16: "llvm.x86.avx512.pmulhu.w.512"}
 
-def render_dot(f: Function, target: Target, operands: list[str], lowest: int, highest: int) -> str:
+
+def render_dot(f: Function, target: Target, operands: list[str], lowest: int, highest: int, factor: str = "") -> str:
     lanes, count = target.lanes, len(operands) // 2
     octets, words = vector_of("i8", 4 * lanes), vector_of("i32", lanes)
     as_octets = [f.convert("bitcast", operand, octets) for operand in operands]
@@ -14,7 +16,7 @@ def render_dot(f: Function, target: Target, operands: list[str], lowest: int, hi
     if lowest < 0 and target.is_x86:
         pairs = [_move_sign(f, target, octets, *pair) for pair in pairs]
     if target.dot in ("avx2", "ssse3"):
-        return _through_pairs(f, target, pairs, max(-lowest, highest))
+        return _through_pairs(f, target, pairs, max(-lowest, highest), factor)
     if target.dot == "neon":
         return _through_halves(f, pairs, max(-lowest, highest))
     function = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
@@ -37,6 +39,13 @@ def render_dot_pair(f: Function, operands: list[str]) -> str:
     return f.shuffle(totals[0], (0, 1, 4, 5, 2, 3, 6, 7), totals[1])
 
 
+def render_halves(f: Function, target: Target, word: str, factor: str, high: bool) -> str:
+    shorts = vector_of("i16", 2 * target.lanes)
+    a, b = (f.convert("bitcast", each, shorts) for each in (word, factor))
+    product = f.call(shorts, MULTIPLY_HIGH[target.lanes], a, b) if high else f.value(f"mul {a}, {b.split()[-1]}")
+    return f.value(f"bitcast {shorts} {product} to {vector_of('i32', target.lanes)}")
+
+
 def _move_sign(f: Function, target: Target, octets: str, code: str, other: str) -> tuple[str, str]:
     """x86 multiplies unsigned bytes by signed ones, so the code's sign goes over to the other factor."""
     magnitude = f.call(octets, f"llvm.abs.v{4 * target.lanes}i8", code, "i1 0")
@@ -51,7 +60,7 @@ def _move_sign(f: Function, target: Target, octets: str, code: str, other: str) 
     return f"{octets} {magnitude}", f"{octets} {signed}"
 
 
-def _through_pairs(f: Function, target: Target, pairs: list[tuple[str, str]], magnitude: int) -> str:
+def _through_pairs(f: Function, target: Target, pairs: list[tuple[str, str]], magnitude: int, factor: str) -> str:
     """pmaddubsw sums two products into 16 bits. As many of those as cannot overflow are added, then widened."""
     shorts, words = vector_of("i16", 2 * target.lanes), vector_of("i32", target.lanes)
     multiply, widen = (
@@ -62,7 +71,9 @@ def _through_pairs(f: Function, target: Target, pairs: list[tuple[str, str]], ma
     capacity = 32767 // (2 * magnitude * 127)
     products = [f.call(shorts, multiply, *pair) for pair in pairs]
     sums = [_add(f, shorts, products[first : first + capacity]) for first in range(0, len(products), capacity)]
-    return _add(f, words, [f.call(words, widen, f"{shorts} {each}", f"{shorts} splat (i16 1)") for each in sums])
+    twice = [lane & ~1 for lane in range(2 * target.lanes)]
+    factors = f.shuffle(f.convert("bitcast", factor, shorts), twice) if factor else "splat (i16 1)"
+    return _add(f, words, [f.call(words, widen, f"{shorts} {each}", f"{shorts} {factors}") for each in sums])
 
 
 def _through_halves(f: Function, pairs: list[tuple[str, str]], magnitude: int) -> str:

@@ -10,17 +10,14 @@ import struct
 
 import numpy as np
 
-from ggjit.backends.cpu.dot import render_dot, render_dot_pair
-from ggjit.backends.cpu.lookup import render_lookup
+from ggjit.backends.cpu.dot import render_dot, render_dot_pair, render_halves
+from ggjit.backends.cpu.lookup import define_table, render_lookup, render_words
 from ggjit.backends.cpu.target import Target
 from ggjit.backends.cpu.text import Function, llvm_type, vector_of
 from ggjit.lang import Kernel, Type
-from ggjit.lang.ir import Access, Memory, Node, Op
+from ggjit.lang.ir import U32, Access, Memory, Node, Op
 
 SCRATCH_BYTES = 1 << 20  # for each thread. Private arrays live there, since a thread's stack may be small.
-
-# Where the instruction is known to beat separate loads. On many Intel processors, microcode has made it far slower.
-FAST_GATHER = ("znver3",)
 
 # For signed, unsigned and float operands.
 INSTRUCTIONS = {
@@ -61,7 +58,6 @@ class Renderer(Function):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__()
         self.kernel, self.target = kernel, target
-        self.gathers = target.cpu in FAST_GATHER and "avx2" in target.features
         self.names: dict[Node, str] = {}
         self.bases: dict[Memory, str] = {}
 
@@ -72,9 +68,7 @@ class Renderer(Function):
             if memory.space in ("argument", "status"):
                 self.bases[memory] = f"%buffer{memory.index + 1 if memory.space == 'argument' else 0}"
             elif memory.space == "constant":
-                name = self.bases[memory] = f"@table{memory.index}"
-                words = ", ".join(f"i32 {word}" for word in memory.words)
-                self.declarations.add(f"{name} = private constant [{memory.nbytes // 4} x i32] [{words}]")
+                self.bases[memory] = define_table(self, f"@table{memory.index}", memory.words)
             else:
                 self.bases[memory] = self.value(f"getelementptr i8, ptr %scratch, i64 {used}")
                 used += -(-memory.nbytes // 64) * 64
@@ -179,6 +173,8 @@ class Renderer(Function):
                 return self.call(result, f"llvm.{function}.{f'v{lanes}' if lanes > 1 else ''}f{type.bits}", *args)
             case Op.PACK if len(args) == 1:
                 return self.shuffle(f"{result} {self.pack(result, args)}", [0] * lanes)
+            case Op.PACK if self.target.is_x86 and lanes >= 8 and all(map(_is_table_word, node.args)):
+                return render_words(self, [self.addresses(arg)[0] for arg in node.args])
             case Op.PACK:
                 return self.pack(result, args)
             case Op.SHUFFLE:
@@ -193,6 +189,10 @@ class Renderer(Function):
                 return self.value(f"zext {self.convert('bitcast', half, vector_of('i16', lanes))} to {result}")
             case Op.DOT:
                 return render_dot(self, self.target, args, *node.attr)
+            case Op.DOT_TIMES:
+                return render_dot(self, self.target, args[1:], node.attr[0], node.attr[1], args[0])
+            case Op.HALVES:
+                return render_halves(self, self.target, args[0], args[1], node.attr)
             case Op.DOT_PAIR:
                 return render_dot_pair(self, args)
             case Op.LOOKUP:
@@ -231,13 +231,6 @@ class Renderer(Function):
         stored, addresses = vector_of(element, type.lanes), self.addresses(node)
         if len(addresses) == 1:
             loaded = self.value(f"load {stored}, ptr {addresses[0]}, align 1")
-        elif self.gathers and node.attr.memory.space == "constant" and stored == "<8 x i32>":
-            table, offsets = (
-                f"ptr {self.bases[node.attr.memory]}",
-                self.convert("trunc", self.typed(node.args[0]), stored),
-            )
-            arguments = f"{stored} zeroinitializer", table, offsets, f"{stored} splat (i32 -1)", "i8 1"
-            loaded = self.call(stored, "llvm.x86.avx2.gather.d.d.256", *arguments)
         else:
             loaded = self.pack(
                 stored, [f"{element} {self.value(f'load {element}, ptr {at}, align 1')}" for at in addresses]
@@ -255,6 +248,10 @@ class Renderer(Function):
         for lane, address in enumerate(addresses):
             part = data if len(addresses) == 1 else f"{element} {self.shuffle(data, [lane])}"
             self.lines.append(f"store {part}, ptr {address}, align 1")
+
+
+def _is_table_word(node: Node) -> bool:
+    return node.op is Op.LOAD and node.attr.memory.space == "constant" and node.attr.width == 4 and node.type == U32
 
 
 def stored_element(type: Type, access: Access) -> str:

@@ -51,6 +51,10 @@ class Target:
         features = {"f64", "i64", Op.PREFETCH.value}
         if self.dot:
             features |= {Op.DOT.value, "dot_u8"} if "vnni" in self.dot else {Op.DOT.value}
+        if self.is_x86 and (self.lanes < 16 or "avx512bw" in self.features):
+            features.add(Op.HALVES.value)
+        if self.dot in ("avx2", "ssse3"):
+            features.add(Op.DOT_TIMES.value)
         if self.is_arm and "i8mm" in self.features:
             features.add(Op.DOT_PAIR.value)
         if self.is_arm or (self.dot and (self.lanes < 16 or "avx512bw" in self.features)):
@@ -71,7 +75,10 @@ class Target:
     def machine(self) -> Any:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
-        return binding.Target.from_triple(self.triple).create_target_machine(self.cpu, self.flags, opt=2, jit=True)
+        # The default model reaches each constant through a register. The small one needs an object to lie in one piece.
+        model = {"codemodel": "small", "reloc": "pic"} if self.is_x86 and "linux" in self.triple else {}
+        target = binding.Target.from_triple(self.triple)
+        return target.create_target_machine(self.cpu, self.flags, opt=2, jit=True, **model)
 
     def optimize(self, text: str) -> tuple[Any, Any]:
         """The machine, and the optimized module that it can emit as an object or as assembly."""
@@ -91,7 +98,7 @@ class Target:
 
     @cached_property
     def _engine(self) -> Any:
-        return binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine())
+        return binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine(), use_lmm=True)
 
     def load(self, code: bytes, *symbols: str) -> list[int]:
         """Maps an object into this process, for good, and returns the addresses of its functions."""
