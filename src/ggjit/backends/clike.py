@@ -13,6 +13,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -35,13 +36,15 @@ def memory_name(memory: Memory) -> str:
 
 def is_wide(access: Access, type: Type) -> bool:
     """Whether adjacent lanes can be read 16 bytes at a time."""
-    return access.memory.space != "private" and access.width == 4 and access.align >= 16 and type.lanes % 4 == 0
+    whole = access.width <= 4 and type.lanes * access.width % 16 == 0
+    return access.memory.space != "private" and access.align >= 16 and whole
 
 
 class Renderer(ABC):
     TYPES: ClassVar[dict[Type, str]]
     CALLS: ClassVar[dict[str, str]]  # a format for each function, intrinsic and built-in value
     LONG_SUFFIX: ClassVar[str] = "l"
+    WIDE_STORE: ClassVar[str] = ""  # makes a vector of four words, if `write` takes one
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -227,15 +230,22 @@ class Renderer(ABC):
         if len(offsets) == 1 and is_wide(access, type):
             vectors = [
                 self.let(U32.vector(4), self.read(access.memory, plus(offsets[0], at), 16))
-                for at in range(0, 4 * type.lanes, 16)
+                for at in range(0, access.width * type.lanes, 16)
             ]
             return [
-                self.let(type.scalar, self.bitcast(f"{each}.{part}", U32, type.scalar))
+                self.let(type.scalar, self.field(f"{each}.{part}", first, 8 * access.width, type.scalar))
                 for each in vectors
                 for part in "xyzw"
+                for first in range(0, 32, 8 * access.width)
             ]
         places = offsets if len(offsets) > 1 else [plus(offsets[0], lane * access.width) for lane in range(type.lanes)]
         return [self.let(type.scalar, self.element(access, type.scalar, place)) for place in places]
+
+    def field(self, word: str, first: int, bits: int, type: Type) -> str:
+        """Some bits of a word, with their sign if `type` has one."""
+        if bits == 32:
+            return self.bitcast(word, U32, type)
+        return f"{self.bitcast(f'({word} << {32 - bits - first}u)', U32, type)} >> {32 - bits}u"
 
     def element(self, access: Access, type: Type, offset: str) -> str:
         piece = min(access.width, access.align, 4)
@@ -267,6 +277,11 @@ class Renderer(ABC):
                 f"(({each} & {(1 << 8 * width) - 1}u) << {8 * width * (n % together)}u)" for n, each in enumerate(words)
             ]
             words, width = [" | ".join(fields[n : n + together]) for n in range(0, len(fields), together)], 4
+        if self.WIDE_STORE and len(offsets) == 1 and is_wide(replace(access, width=width), U32.vector(len(words))):
+            for first in range(0, len(words), 4):
+                vector = self.WIDE_STORE.format(", ".join(words[first : first + 4]))
+                self.line(self.write(access.memory, plus(offsets[0], 4 * first), vector, 16) + ";")
+            return
         piece = min(width, access.align, 4)
         for lane, value in enumerate(words):
             offset = offsets[lane] if len(offsets) > 1 else plus(offsets[0], lane * width)

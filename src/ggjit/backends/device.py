@@ -48,6 +48,7 @@ class Launch:
     scalars: tuple[int, ...]  # positions among the values
     tasks: int  # likewise
     touched: tuple[range, ...] = ()  # if given, the only bytes of each argument that it uses
+    others: tuple[tuple[Kernel, int], ...] = ()  # GPU kernels for other sizes, and their tasks. Only one has any.
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Device(ABC):
     caps: Capabilities
     arena_bytes: int = 1 << 62  # most that temporaries may share as one buffer; 0 keeps those that are live apart
     bindings: int = 32  # buffers that one kernel can use
+    driver_version: str = ""
 
     @abstractmethod
     def info(self) -> DeviceInfo: ...

@@ -7,6 +7,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -109,7 +110,12 @@ class GpuRecording(Recording):
     WORD: ClassVar[type[np.integer[Any]]] = np.int64
 
     def __init__(self, device: GpuDevice, launches: Sequence[Launch], align: int = 1) -> None:
-        self.device, self.launches = device, launches
+        self.device = device
+        self.launches = launches = [
+            replace(launch, kernel=kernel, tasks=tasks)
+            for launch in launches
+            for kernel, tasks in ((launch.kernel, launch.tasks), *launch.others)
+        ]
         self.starts: list[int] = []  # of each launch's words
         words: list[int] = []
         numbers: list[tuple[int, int]] = []  # a word, and the position of its value

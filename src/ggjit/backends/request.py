@@ -6,13 +6,14 @@ import re
 from dataclasses import dataclass, replace
 
 from ggjit.errors import DeviceError
-from ggjit.lang import Capabilities
+from ggjit.lang import WARP, Capabilities
 from ggjit.lang.ir import Op
 
 SWITCHES = {
     "no-subgroups": {Op.EXCHANGE},
     "no-f16": {Op.FROM_HALF, Op.TO_HALF},
     "no-dot": {Op.DOT},
+    "no-matrix": {Op.MATRIX},
     "portable": set(),
 }
 # Each with its least value: threads in a workgroup, bytes in a binding, bindings in a kernel, workgroups along an axis.
@@ -49,8 +50,8 @@ class Request:
     def restrict(self, caps: Capabilities) -> Capabilities:
         features = caps.features.difference(*(SWITCHES[switch] for switch in self.switches))
         workgroup = power_of_two(self.limit("workgroup", caps.workgroup))
-        subgroup = min(caps.subgroup, workgroup) if Op.EXCHANGE in features else 1
-        caps = replace(caps, features=features, workgroup=workgroup, subgroup=subgroup)
+        caps = replace(caps, features=features, workgroup=workgroup, subgroup=min(caps.subgroup, workgroup))
+        caps = caps.without(*([Op.MATRIX] if workgroup < WARP else []))
         return caps.portable() if "portable" in self.switches else caps
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ggjit.dtypes import BlockFormat
 from ggjit.graph.dims import bound
-from ggjit.graph.nodes import EMPTY, Node, Read, Ref, Schedule, ancestry
+from ggjit.graph.nodes import EMPTY, Node, Read, Ref, Schedule, Tuned, ancestry
 from ggjit.graph.views import View
 from ggjit.kernels import maps, turning
 from ggjit.kernels.sources import Carried, Computed, Formula, Source, Stored, parts, reduces
@@ -34,6 +34,7 @@ class Step:
     scalars: tuple[Any, ...] = ()
     options: tuple[tuple[str, Any], ...] = ()
     overwrites: Node | None = None  # the node whose content the output starts from
+    tuned: Tuned | None = None
 
     @property
     def reads(self) -> list[Node]:
@@ -122,7 +123,7 @@ class _Fuser:
             return replace(_filling(self._name(), self.root, output, sources[0]), overwrites=overwrites)
         if op.has_epilogue:
             sources = (epilogue, *sources)
-        return Step(self._name(), self.root, op.template, output, sources, node.scalars, op.options, overwrites)
+        return Step(self._name(), self.root, op.template, output, sources, node.scalars, op.options, overwrites, op.tuned)
 
     def _computed(self, node: Node, read: Read, passes: int) -> Computed:
         formula = node.op

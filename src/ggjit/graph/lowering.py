@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 from ggjit import lang
 from ggjit.backends import Device
 from ggjit.backends.device import BuildError, WorkgroupError
 from ggjit.errors import OutOfMemoryError
+from ggjit.graph import trials
 from ggjit.graph.dims import Dim, Size, bound, multiple, product
 from ggjit.graph.fusion import Step
 from ggjit.graph.nodes import Node
@@ -30,6 +31,7 @@ class Lowered:
     kernel: Kernel
     buffers: tuple[Node, ...]
     scalars: tuple[float | Size, ...]
+    others: tuple[Kernel, ...] = ()  # for other sizes, with the same arguments
 
 
 def lower(step: Step, device: Device, specialize: bool) -> Lowered:
@@ -38,8 +40,16 @@ def lower(step: Step, device: Device, specialize: bool) -> Lowered:
     binder = _Binder(specialize)
     arguments = (*map(binder.source, (step.output, *step.inputs)), *map(binder.number, step.scalars))
     caps = device.caps if device.caps.index == lang.I64 or _fits_32_bits(step, binder) else _widened(device, step)
-    kernel = _compile(partial(_build, step.name, step.template, arguments, step.options), device, caps)
-    return Lowered(kernel, tuple(binder.buffers), tuple(binder.scalars))
+    template, tuned = step.template, step.tuned
+
+    def forms(caps: Capabilities) -> Sequence[Callable[..., None]]:
+        return tuned.forms(caps, *arguments, **dict(step.options)) if tuned and tuned.forms else ()
+
+    def build(caps: Capabilities) -> list[Kernel]:
+        return [_build(step.name, each, arguments, step.options, caps) for each in forms(caps) or [template]]
+
+    kernel, *others = _compile(build, device, trials.proven(device, caps, tuned, bool(forms(caps))))
+    return Lowered(kernel, tuple(binder.buffers), tuple(binder.scalars), tuple(others))
 
 
 def _fits_32_bits(step: Step, binder: _Binder) -> bool:
@@ -58,16 +68,17 @@ def _widened(device: Device, step: Step) -> Capabilities:
     return device.caps
 
 
-def _compile(build: Callable[[Capabilities], Kernel], device: Device, caps: Capabilities) -> Kernel:
+def _compile(build: Callable[[Capabilities], list[Kernel]], device: Device, caps: Capabilities) -> list[Kernel]:
     """The best kernel that the device accepts: with fewer threads if it must be, and failing that the portable one."""
-    kernel = build(caps)
+    kernels = build(caps)
     try:
-        device.compile(kernel)
-        return kernel
+        for kernel in kernels:
+            device.compile(kernel)
+        return kernels
     except BuildError as error:
         if isinstance(error, WorkgroupError) and error.limit:
             return _compile(build, device, replace(caps, workgroup=1 << error.limit.bit_length() - 1))
-        if build(caps.portable()).digest == kernel.digest:
+        if build(caps.portable())[0].digest == kernel.digest:
             raise
         portable = _compile(build, device, caps.portable())
         if device not in _warned:

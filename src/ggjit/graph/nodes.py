@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ggjit.backends import Buffer, Device
@@ -25,6 +25,16 @@ class Read(enum.IntEnum):
 
 
 @dataclass(frozen=True)
+class Tuned:
+    """How a schedule proves itself on a GPU, and the kernels that may do its work there faster. See trials.py."""
+
+    subject: str  # what it computes, which names the verdict
+    trial: Callable[[Device], Any] = field(compare=False)  # runs it on a small problem, and returns a NumPy array
+    # From the capabilities and the template's arguments to other templates, of which one has tasks at any size.
+    forms: Callable[..., Sequence[Callable[..., None]]] | None = None
+
+
+@dataclass(frozen=True)
 class Schedule:
     """An op with a kernel of its own: `template(output, [epilogue,] *inputs, *scalars, **options)`."""
 
@@ -34,6 +44,7 @@ class Schedule:
     in_place: bool = False  # the result is the first input's node with that view overwritten; the view is `output`
     has_epilogue: bool = False  # it can apply elementwise ops to its result before storing it
     moves: bool = False  # it does no arithmetic on elements
+    tuned: Tuned | None = None
 
 
 EMPTY = Schedule("empty", None)

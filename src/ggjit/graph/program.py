@@ -101,9 +101,10 @@ class Program:
             return self._values.setdefault(value, len(self._values))
 
         scalars = tuple(map(_word, lowered.scalars))
-        tasks = (lowered.kernel, scalars, dims.product(step.output.shape))
+        elements = dims.product(step.output.shape)
+        first, *others = ((each, position((each, scalars, elements))) for each in (lowered.kernel, *lowered.others))
         buffers, touched = tuple(map(place, lowered.buffers)), tuple(spans[node] for node in lowered.buffers if spans)
-        return Launch(lowered.kernel, buffers, tuple(map(position, scalars)), position(tasks), touched)
+        return Launch(lowered.kernel, buffers, tuple(map(position, scalars)), first[1], touched, tuple(others))
 
     def _evaluate(self, sizes: Mapping[Symbol, int]) -> NDArray[np.int64]:
         """The numbers that launches name: scalar arguments, and counts of tasks."""

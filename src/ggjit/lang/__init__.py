@@ -51,6 +51,7 @@ from ggjit.lang.maths import (
     sqrt,
     tanh,
 )
+from ggjit.lang.matrices import WARP, load_tiles, multiply_tiles, tile_place
 from ggjit.lang.memory import Array, Buffer, argument, array, report_bad_index, table
 from ggjit.lang.values import (
     Index,
@@ -81,6 +82,10 @@ __all__ = [
     "I64",
     "U32",
     "U64",
+    "WARP",
+    "load_tiles",
+    "multiply_tiles",
+    "tile_place",
     "Array",
     "Buffer",
     "Capabilities",

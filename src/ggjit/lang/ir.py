@@ -94,11 +94,14 @@ class Op(enum.StrEnum):
     TO_HALF = enum.auto()
     PREFETCH = enum.auto()  # byte offset; Access
     EXCHANGE = enum.auto()  # value; the mask that is XORed with the position in the subgroup
+    MATRIX = enum.auto()  # words of a, words of b, sums; the elements' type. See matrices.py.
+    TILES = enum.auto()  # byte offset, whether to transpose; Access. It comes with MATRIX.
 
 
 EFFECTS = frozenset({Op.STORE, Op.BARRIER, Op.PREFETCH})
 INTRINSICS = frozenset(
     {Op.DOT, Op.DOT_TIMES, Op.DOT_PAIR, Op.HALVES, Op.LOOKUP, Op.FROM_HALF, Op.TO_HALF, Op.PREFETCH, Op.EXCHANGE}
+    | {Op.MATRIX}
 )
 
 
@@ -114,9 +117,13 @@ class Capabilities:
     subgroup: int = 1  # threads that EXCHANGE is sure to reach
     features: frozenset[str] = frozenset()  # intrinsics, "f64", "i64", and "dot_u8" if DOT is fastest on 0..255
 
+    def without(self, *features: str) -> Capabilities:
+        kept = self.features.difference(features)
+        return replace(self, features=kept, subgroup=self.subgroup if Op.EXCHANGE in kept else 1)
+
     def portable(self) -> Capabilities:
         """The same device, for kernels that ask as little as they can of its compiler."""
-        return replace(self, shared_bytes=0, subgroup=1, features=self.features - {Op.DOT, Op.EXCHANGE})
+        return replace(self.without(Op.DOT, Op.EXCHANGE, Op.MATRIX), shared_bytes=0)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Makes the device `cuda` work without a GPU, for checking logic: never inline PTX, NVIDIA's driver, or speed.
+"""Makes the device `cuda` work without a GPU, for checking logic: never NVIDIA's driver or hardware, or speed.
 
 Every kernel is compiled by NVRTC for sm_80 and sm_90, and by g++ for the stand-in driver to run.
 """
@@ -7,6 +7,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -38,6 +39,24 @@ def _compile(target, *arguments, source=None):
     done = subprocess.run(["g++", *arguments, "-o", partial], input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     partial.replace(target)
+
+
+def on_host(source):
+    """Turns each line of inline PTX into a call of its emulation in matrices.h, by the instruction's own text.
+
+    Each group of operands in that text is an argument, so their order is checked too.
+    """
+
+    def call(match):
+        name, groups, constraints = match.groups()
+        operands = re.split(r'(?:, | : )"=?[rf]"', constraints.removesuffix(' : "memory"'))[1:]
+        outputs, *inputs = (
+            ", ".join(operands[int(number)] for number in re.findall(r"%(\d+)", group))
+            for group in re.findall(r"[{[](.*?)[]}]", groups)
+        )
+        return f"{name.replace('.', '_')}({outputs}, {', '.join(f'{{{each}}}' for each in inputs)});"
+
+    return re.sub(r'asm volatile\("(\S+) (.*?);"(.*)\);', call, source)
 
 
 class Counters:
@@ -77,7 +96,7 @@ def install():
         source, target = device.source(kernel), folder / f"{kernel.symbol}.so"
         if not target.exists():
             with ThreadPoolExecutor(1) as beside:
-                for_host = beside.submit(_compile, target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=source)
+                for_host = beside.submit(_compile, target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=on_host(source))
                 for architecture in FURTHER_ARCHITECTURES:
                     compiler.compile_source(kernel, source, architecture)
                 if for_host.exception():  # if NVRTC refuses the source too, its error is the one that a user would get

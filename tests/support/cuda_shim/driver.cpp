@@ -1,9 +1,12 @@
 // A stand-in for libcuda.so.1 that runs kernels on the CPU, so that the real bindings and the real runtime are tested.
 // A module must be an ELF cubin, but what runs is the same source built by g++, found by the kernel's name.
 
+#undef _FORTIFY_SOURCE  // which forbids a jump to another stack
 #include <dlfcn.h>
+#include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -17,12 +20,14 @@ using Kernel = void (*)(void*, void*, void*);
 struct Launch { Kernel kernel; unsigned grid, threads; void* arguments[3]; };
 using Graph = std::vector<Launch>;
 struct Position { unsigned x; };
+constexpr unsigned OFFER = 8;  // words, as in kernel.h
 
 extern "C" {
 Position threadIdx, blockIdx;
 // Tests read and set these.
 long long shim_kernel_launches, shim_graph_launches, shim_captures, shim_bytes_to_host, shim_bytes_to_device;
 long long shim_bytes_held, shim_memory = 8ll << 30, shim_error, shim_kernel_threads = 1024, shim_version = 13000;
+long long shim_fault;  // see kernel.h
 char shim_folder[4096];
 }
 
@@ -30,59 +35,73 @@ static thread_local int contexts;
 static Graph* capture;
 static std::map<void*, size_t> allocations;
 
-// Threads. Each runs to its next barrier in turn, last first, so that a missing barrier tends to give a wrong answer.
+// Threads. A warp runs to the workgroup's next barrier before the next warp starts, and its threads take turns between
+// the instructions that they share. The last goes first. So a missing barrier tends to give a wrong answer.
 
 constexpr size_t STACK = 256 << 10;
-struct Fiber { ucontext_t context; char* stack; bool done; unsigned long long offered[2]; unsigned exchanges; };
+enum Wait { UNSTARTED, FOR_WARP, FOR_WORKGROUP, DONE };
+struct Fiber { jmp_buf place; char* stack; Wait wait; unsigned offers; };
 static Fiber fibers[1024];
-static ucontext_t scheduler;
+static unsigned offered[2][1024][OFFER];  // twice, since a thread offers again before the others have read
+static jmp_buf scheduler;
 static const Launch* running;
-static bool has_barriers;
 
-static void enter() {
-  running->kernel(running->arguments[0], running->arguments[1], running->arguments[2]);
-  fibers[threadIdx.x].done = true;
+static void call() { running->kernel(running->arguments[0], running->arguments[1], running->arguments[2]); }
+
+static void wait(Wait reason) {
+  fibers[threadIdx.x].wait = reason;
+  if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
 }
 
-extern "C" void __syncthreads() {
-  has_barriers = true;
-  swapcontext(&fibers[threadIdx.x].context, &scheduler);
+extern "C" void __syncthreads() { wait(FOR_WORKGROUP); }
+
+extern "C" const unsigned* shim_offer(const void* words, unsigned bytes, unsigned lanes) {
+  unsigned me = threadIdx.x, first = me / 32 * 32, turn = fibers[me].offers++ % 2;
+  if (first + lanes > running->threads) shim_error = LAUNCH_FAILED;
+  memcpy(offered[turn][me], words, bytes);
+  wait(FOR_WARP);
+  return offered[turn][first];
 }
 
-extern "C" unsigned long long shim_exchange(unsigned members, unsigned long long bits, int mask) {
-  unsigned me = threadIdx.x, partner = me ^ mask, turn = fibers[me].exchanges++ % 2;
-  if (mask >= 32 || partner >= running->threads || !(members >> partner % 32 & 1)) shim_error = LAUNCH_FAILED;
-  fibers[me].offered[turn] = bits;
-  __syncthreads();
-  return fibers[partner % running->threads].offered[turn];
-}
-
-static void start(unsigned thread) {
-  Fiber& fiber = fibers[thread];
+static void __attribute__((noinline)) resume(unsigned thread) {
+  Fiber& fiber = fibers[threadIdx.x = thread];
+  if (_setjmp(scheduler)) return;
+  if (fiber.wait != UNSTARTED) _longjmp(fiber.place, 1);
   if (!fiber.stack) fiber.stack = (char*)malloc(STACK);
-  getcontext(&fiber.context);
-  fiber.context.uc_stack = {fiber.stack, 0, STACK};
-  fiber.context.uc_link = &scheduler;
-  fiber.done = false, fiber.exchanges = 0;
-  makecontext(&fiber.context, enter, 0);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fiber.stack, 0, STACK};
+  makecontext(&context, [] { call(), wait(DONE); }, 0);
+  setcontext(&context);
+}
+
+static Wait run_warp(unsigned first, unsigned end) {
+  for (;;) {
+    bool is_new = fibers[end - 1].wait == UNSTARTED;
+    resume(end - 1);
+    Wait reason = fibers[end - 1].wait;
+    for (unsigned thread = end - 1; thread-- > first;) {
+      if (is_new && reason == DONE) {
+        threadIdx.x = thread, call();  // the first thread waited for nobody, so none will, and this is much faster
+      } else if (resume(thread), fibers[thread].wait != reason) {
+        return UNSTARTED;  // they have parted ways
+      }
+    }
+    if (reason != FOR_WARP) return reason;
+  }
 }
 
 static void run(const Launch& launch) {
   running = &launch;
   for (blockIdx.x = 0; blockIdx.x < launch.grid; blockIdx.x++) {
-    has_barriers = false;
-    for (unsigned round = 0, done = 0; done == 0; round++) {
-      for (unsigned thread = launch.threads; thread-- > 0;) {
-        threadIdx.x = thread;
-        if (round == 0 && thread + 1 < launch.threads && !has_barriers) {
-          enter();  // the first thread met no barrier, so none will, and a plain call is much faster
-        } else {
-          if (round == 0) start(thread);
-          swapcontext(&scheduler, &fibers[thread].context);
-        }
-        done += fibers[thread].done;
+    for (unsigned thread = 0; thread < launch.threads; thread++) fibers[thread].wait = UNSTARTED, fibers[thread].offers = 0;
+    for (Wait all = UNSTARTED; all != DONE;) {
+      all = UNSTARTED;
+      for (unsigned warp = (launch.threads + 31) / 32; warp-- > 0;) {
+        Wait reason = run_warp(warp * 32, std::min(warp * 32 + 32, launch.threads));
+        if (reason == UNSTARTED || (all != UNSTARTED && reason != all)) return (void)(shim_error = LAUNCH_FAILED);
+        all = reason;
       }
-      if (done && done != launch.threads) shim_error = LAUNCH_FAILED;  // some left while others wait at a barrier
     }
   }
 }

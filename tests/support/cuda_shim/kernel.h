@@ -14,8 +14,12 @@ struct Position { unsigned x; };
 extern "C" {
 extern Position threadIdx, blockIdx;
 void __syncthreads();
-unsigned long long shim_exchange(unsigned members, unsigned long long bits, int mask);
+extern long long shim_fault, shim_error;
+// Waits for the warp, which must have this many lanes. Returns what each lane offered, OFFER words apart.
+const unsigned* shim_offer(const void* words, unsigned bytes, unsigned lanes);
 }
+constexpr unsigned OFFER = 8;
+enum { WRONG_SHUFFLE = 1, WRONG_DOT, WRONG_MMA, WRONG_LDMATRIX };  // what a test may set shim_fault to
 
 template <class To, class From> static inline To reinterpret(From from) {
   To to{};
@@ -24,7 +28,10 @@ template <class To, class From> static inline To reinterpret(From from) {
 }
 
 template <class T> static inline T __shfl_xor_sync(unsigned members, T value, int mask) {
-  return reinterpret<T>(shim_exchange(members, reinterpret<unsigned long long>(value), mask));
+  unsigned partner = threadIdx.x % 32 ^ (shim_fault == WRONG_SHUFFLE && mask == 2 ? 1 : mask);
+  if (partner >= 32 || !(members >> partner & 1)) shim_error = 719;
+  __builtin_memcpy(&value, shim_offer(&value, sizeof value, partner + 1) + partner % 32 * OFFER, sizeof value);
+  return value;
 }
 
 template <class T> static inline T __ldg(const T* address) { return *address; }
@@ -41,8 +48,10 @@ static inline unsigned to_half(float value) { return reinterpret<unsigned short>
 
 static inline int __dp4a(int a, int b, int total) {
   for (int shift = 0; shift < 32; shift += 8) total += (signed char)(a >> shift) * (signed char)(b >> shift);
-  return total;
+  return total + (shim_fault == WRONG_DOT ? a & 0x700 : 0);
 }
+
+#include "matrices.h"
 
 #define BOTH_WIDTHS(name)                                                  \
   static inline float name(float x) { return __builtin_##name##f(x); }     \

@@ -1,10 +1,11 @@
 """IR to CUDA C. NVRTC has no headers, so the code includes none."""
 
+import itertools
 from typing import ClassVar
 
 from ggjit.backends import clike
 from ggjit.lang import BOOL, F32, F64, I32, I64, U32, U64, Type
-from ggjit.lang.ir import Memory, Op
+from ggjit.lang.ir import Memory, Node, Op
 
 PRELUDE = """#ifdef __CUDA_ARCH__
 __device__ __forceinline__ float from_half(unsigned bits) {
@@ -19,6 +20,13 @@ __device__ __forceinline__ unsigned to_half(float value) {
 }
 #endif
 """
+# By the elements and the tiles of b: the variant of mma.sync, and the constraint on its sums.
+MATRICES = {
+    ("i8", 1): ("m16n8k16.row.col.s32.s8.s8.s32", "r"),
+    ("i8", 2): ("m16n8k32.row.col.s32.s8.s8.s32", "r"),
+    ("f16", 2): ("m16n8k16.row.col.f32.f16.f16.f32", "f"),
+    ("tf32", 2): ("m16n8k8.row.col.f32.tf32.tf32.f32", "f"),
+}
 UNITS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 16: "uint4"}
 BITCASTS = {
     (F32, U32): "__float_as_uint({})",
@@ -52,6 +60,7 @@ class Renderer(clike.Renderer):
         Op.TO_HALF: "to_half({})",
     }
     LONG_SUFFIX = "ll"
+    WIDE_STORE = "uint4{{{}}}"
 
     def source(self) -> str:
         """Addresses come from the table, as offsets from a null `origin`, so a graph outlives any change of buffers.
@@ -69,7 +78,7 @@ class Renderer(clike.Renderer):
         return "\n".join(
             [
                 PRELUDE,
-                *self.tables("static __device__ const unsigned {0}[{1}] = {{{2}}};"),
+                *self.tables("static __device__ __align__(16) const unsigned {0}[{1}] = {{{2}}};"),
                 f"#define MEMBERS {(1 << min(kernel.workgroup, 32)) - 1:#x}u",
                 f"static __device__ __forceinline__ void body({', '.join([fixed, *parameters])}) {{",
                 self.body(),
@@ -81,6 +90,30 @@ class Renderer(clike.Renderer):
             ]
         )
 
+    def values(self, node: Node, args: list[list[str]]) -> list[str]:
+        if node.op is Op.MATRIX:
+            a, b, sums = args
+            variant, kind = MATRICES[node.attr, len(b)]
+            groups = [[("r", each) for each in a], [("r", each) for each in b], [(kind, each) for each in sums]]
+            return self.instruction(node, f"mma.sync.aligned.{variant}", kind, groups)
+        if node.op is Op.TILES:
+            address = f"(unsigned)__cvta_generic_to_shared(&{self.place(node.attr.memory, args[0][0], 4)})"
+            name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * node.args[1].attr[0]}.shared.b16"
+            return self.instruction(node, name, "r", [[("r", address)]])
+        return super().values(node, args)
+
+    def instruction(self, node: Node, name: str, kind: str, groups: list[list[tuple[str, str]]]) -> list[str]:
+        """Inline PTX with four results, and groups of operands that each have a constraint. A load's is an address."""
+        assert node.type is not None
+        results, numbers = [self.let(node.type.scalar, "0", mutable=True) for _ in range(4)], itertools.count()
+        opening, closing, touched = ("[", "]", ' : "memory"') if node.op is Op.TILES else ("{", "}", "")
+        first, *rest = (", ".join(f"%{next(numbers)}" for _ in group) for group in (results, *groups))
+        text = ", ".join([f"{name} {{{first}}}", *(opening + each + closing for each in rest)])
+        outputs = ", ".join(f'"={kind}"({each})' for each in results)
+        inputs = ", ".join(f'"{constraint}"({each})' for group in groups for constraint, each in group)
+        self.line(f'asm volatile("{text};" : {outputs} : {inputs}{touched});')
+        return results
+
     def bitcast(self, value: str, source: Type, type: Type) -> str:
         if source == type:
             return value
@@ -88,10 +121,12 @@ class Renderer(clike.Renderer):
 
     def place(self, memory: Memory, offset: str, width: int) -> str:
         name = clike.memory_name(memory)
+        if memory.space == "shared":
+            return f"*({UNITS[width]}*)((unsigned char*){name} + (unsigned)({offset}))"
         return f"{name}[({offset}) >> 2]" if memory.nbytes else f"*({UNITS[width]}*)({name} + ({offset}))"
 
     def read(self, memory: Memory, offset: str, width: int) -> str:
-        if memory.nbytes and width == 16:
+        if memory.space == "constant" and width == 16:
             return f"*(const uint4*)&{self.place(memory, offset, 4)}"
         place = self.place(memory, offset, width)
         # Through the read-only cache, which the compiler does not pick by itself for addresses from a table.

@@ -69,13 +69,14 @@ class CudaDevice(GpuDevice):
             workgroup=attribute("MAX_THREADS_PER_BLOCK"),
             shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
             subgroup=attribute("WARP_SIZE"),
-            features=FEATURES,
+            features=FEATURES | ({Op.MATRIX} if capability >= 80 else set()),
         )
         name = call(cu.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace")
         processors = attribute("MULTIPROCESSOR_COUNT")  # an emulator has none
         kind: Any = "software" if not processors else "integrated" if attribute("INTEGRATED") else "discrete"
         limits = {"memory_bytes": int(call(cu.cuDeviceTotalMem, device)), "multiprocessors": processors}
         super().__init__(request, caps, f"{name} (sm_{capability})", kind, limits)
+        self.driver_version = f"{call(cu.cuDriverGetVersion)} nvrtc {compiler.version()}"
         self.context = call(cu.cuDevicePrimaryCtxRetain, device)
         with self.driver():
             self.stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
@@ -156,7 +157,7 @@ class CudaRecording(GpuRecording):
 
     def __init__(self, device: CudaDevice, launches: Sequence[Launch]) -> None:
         super().__init__(device, launches)
-        self._functions = [device.compile(launch.kernel) for launch in launches]
+        self._functions = [device.compile(launch.kernel) for launch in self.launches]
         self._graphs: dict[tuple[int, ...], _Graph] = {}
         self._last: tuple[list[int], _Graph] | None = None
         self._has_run = False

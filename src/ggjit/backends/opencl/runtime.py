@@ -55,6 +55,7 @@ class OpenClDevice(GpuDevice):
         )
         limits = {"memory_bytes": device.global_mem_size, "buffer_bytes": device.max_mem_alloc_size}
         super().__init__(request, caps, f"{device.name.strip()} ({device.platform.name})", _kind(device), limits)
+        self.driver_version = f"{device.platform.version} {device.driver_version}"
         self.arena_bytes, self._device = device.max_mem_alloc_size, device
         self._standard = "-cl-std=CL3.0" if version >= "3" else "-cl-std=CL2.0"
         # Asked for a binary, PoCL compiles a second kernel, for any size of workgroup, that is never run.
@@ -140,7 +141,7 @@ class OpenClRecording(GpuRecording):
     def __init__(self, device: OpenClDevice, launches: Sequence[Launch]) -> None:
         super().__init__(device, launches)
         self._queue = device.queue
-        self._kernels = [cl.Kernel(device.compile(launch.kernel), launch.kernel.symbol) for launch in launches]
+        self._kernels = [cl.Kernel(device.compile(launch.kernel), launch.kernel.symbol) for launch in self.launches]
 
     def bind(self, number: int, arguments: list[Any]) -> None:
         table, *others = (buffer.handle for buffer in (self.table, self.status, *arguments))

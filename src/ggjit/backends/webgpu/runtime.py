@@ -58,6 +58,7 @@ class WebGpuDevice(GpuDevice):
         )
         limits = {"binding_bytes": self.segment_bytes, "bindings": self.bindings, "grid": self.grid}
         super().__init__(request, caps, f"{info['device']} ({info['backend_type']})", kind, limits)
+        self.driver_version = f"{info['vendor']} {info['description']} wgpu {wgpu.__version__}"
         self._pipelines: dict[tuple[str, Segments], Any] = {}
         self._constants: dict[Memory, Any] = {}
         self._staged = 0  # bytes written since the last wait

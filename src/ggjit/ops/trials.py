@@ -1,0 +1,91 @@
+"""The small problems on which a GPU's tuned schedules are compared with the portable ones. See graph/trials.py.
+
+Each reaches every one of its schedule's kernels, with ragged edges. Results are as (cases, columns).
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit import dtypes
+from ggjit.backends import Device
+from ggjit.dtypes import BlockFormat, DType
+from ggjit.graph.nodes import Tuned
+from ggjit.kernels import attention_tiles, product_tiles
+from ggjit.kernels.activations import CHUNK, Records
+from ggjit.kernels.paging import PAGE
+from ggjit.ops.creation import from_bytes, tensor
+
+if TYPE_CHECKING:
+    from ggjit.ops.core import Tensor
+
+ROWS, COLUMNS = 140, 768
+TOKENS = (1, 19, product_tiles.MANY + 3)
+
+
+def of_product(dtype: DType, packed: bool, routed: bool) -> Tuned:
+    subject = f"products with {'repacked ' * packed}{dtype} {'experts' if routed else 'matrices'}"
+    forms = product_tiles.packed_forms if packed else product_tiles.dense_forms
+    return Tuned(subject, partial(_products, dtype, packed, routed), forms)
+
+
+def of_rounding(group: int) -> Tuned:
+    return Tuned(f"rounding to int8 in groups of {group}", partial(_rounding, group))
+
+
+def of_attention(size: int, group: int, cache: DType) -> Tuned:
+    subject = f"attention with groups of {group} heads of size {size} and a cache of {cache}"
+    return Tuned(subject, partial(_attention, size, group, cache), attention_tiles.forms)
+
+
+def _normal(device: Device, *shape: int, dtype: DType = dtypes.F32) -> Tensor:
+    return tensor(np.random.default_rng(shape).standard_normal(shape, np.float32), dtype, device)
+
+
+def _products(dtype: DType, packed: bool, routed: bool, device: Device) -> NDArray[Any]:
+    from ggjit.ops import products
+
+    shape = (2, ROWS, COLUMNS) if routed else (ROWS, COLUMNS)
+    if isinstance(dtype, BlockFormat):  # any bytes will do, if no scale has the highest exponents
+        raw = np.random.default_rng(0).integers(0, 256, dtype.nbytes(int(np.prod(shape))), np.uint8) & 0xBF
+        w = from_bytes(raw, dtype, shape, device)
+    else:
+        w = _normal(device, *shape, dtype=dtype)
+    w, results = products.repacked(w) if packed else w, []
+    for tokens in TOKENS:
+        x, ids = _normal(device, tokens, COLUMNS), tensor(np.arange(tokens)[:, None] % 3 % 2, dtypes.I32, device)
+        y = products.routed_product(w, x, ids) if routed else products.product(w, x)
+        results.append(y.numpy().reshape(tokens, ROWS))
+    return np.concatenate(results)
+
+
+def _rounding(group: int, device: Device) -> NDArray[Any]:
+    from ggjit.ops import products
+
+    records = Records(COLUMNS * 2, group, 16, 1)
+    words = products.rounded(_normal(device, 3, records.columns), records).numpy().reshape(-1, records.size // 4)
+    codes, floats = np.split(words[:, : CHUNK // 4 + 1 + CHUNK // group], [CHUNK // 4], 1)
+    return np.hstack([codes.copy().view(np.int8), floats.copy().view(np.float32)])
+
+
+def _attention(size: int, group: int, cache_type: DType, device: Device) -> NDArray[Any]:
+    from ggjit.ops import paged
+
+    def where(positions: NDArray[Any]) -> paged.Paging:
+        table = np.arange(pages)[None, ::-1]
+        return paged.Paging(*(tensor(each, dtypes.I32, device) for each in (positions, positions * 0, table)))
+
+    pages, results = 6, []
+    length, (shape, dtype) = pages * PAGE - 5, paged.page_layout(1, size, cache_type)
+    keys, values = _normal(device, 2, length, 1, size)[0], _normal(device, length, 1, size)
+    empty = tensor(np.zeros((pages, *shape), dtype.numpy if isinstance(dtype, dtypes.Scalar) else None), dtype, device)
+    cache = paged.cache_write(empty, keys, values, where(np.arange(length)))
+    for tokens in (1, attention_tiles.FEW + 9):
+        q = _normal(device, tokens, group, size)
+        y = paged.paged_attention(q, cache, where(np.arange(length - tokens, length)), size**-0.5)
+        results.append(y.numpy().reshape(-1, size))
+    return np.concatenate(results)
