@@ -15,6 +15,14 @@ def kernel_cache(tmp_path_factory):
         yield folder
 
 
+@pytest.fixture(scope="session", autouse=True)
+def schedules_on_trust():
+    """A schedule that stepped aside would hide its fault from the tests. tests/graph/test_trials.py undoes this."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ggjit.graph.trials.level_of", lambda device, tuned, best: best)
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", action="append", help="run the tests that take a device on this one; may be repeated")
     parser.addoption(

@@ -123,7 +123,9 @@ class _Fuser:
             return replace(_filling(self._name(), self.root, output, sources[0]), overwrites=overwrites)
         if op.has_epilogue:
             sources = (epilogue, *sources)
-        return Step(self._name(), self.root, op.template, output, sources, node.scalars, op.options, overwrites, op.tuned)
+        return Step(
+            self._name(), self.root, op.template, output, sources, node.scalars, op.options, overwrites, op.tuned
+        )
 
     def _computed(self, node: Node, read: Read, passes: int) -> Computed:
         formula = node.op

@@ -36,7 +36,7 @@ class Level(enum.IntEnum):
     MATRICES = 2
 
 
-_verdicts: dict[tuple[str, str], int] = {}  # by device and subject. Two threads may both run a trial, which is harmless.
+_verdicts: dict[tuple[str, str], int] = {}  # by device and subject. No lock: a trial may safely run twice.
 _on_trial: ContextVar[Mapping[str, Level]] = ContextVar("on_trial", default=MappingProxyType({}))
 
 

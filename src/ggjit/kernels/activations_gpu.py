@@ -18,7 +18,7 @@ def suits() -> bool:
 
 
 def quantize(output: Source, source: Source, *, records: Records) -> None:
-    """A long row takes several workgroups. Each works out the row's norm again, which is quicker than waiting for it."""
+    """A long row takes several workgroups. Each works out the row's norm again, sooner than wait for it."""
     buffer, x, threads = View(output, writable=True).buffer, Operand(source), workgroup_size()
     grid = (*x.shape[:-1], -(-records.columns // (4 * threads)))
     *outer, piece = unravel(lang.tasks(count(grid), threads), grid)

@@ -2,7 +2,7 @@
 
 A workgroup takes one split of the keys, for one key head and up to ROWS queries: a group of heads for each of some
 adjacent tokens. It stages a page at a time, while the next is on its way, and each warp takes 16 of the queries.
-Queries and weights are each the sum of two f16s, scaled to the top of that type's range, so results are as good as f32's.
+Queries and weights are each the sum of two f16s, scaled to the top of that range, for the accuracy of f32.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ggjit.kernels.grid import count, has_matrices, unravel
 from ggjit.kernels.operands import LOWEST, View
 from ggjit.kernels.paging import KEY, PAGE, VALUE, Attention, Heads, Pages, Sight
 from ggjit.kernels.sources import Source
-from ggjit.lang import BOOL, F32, I32, U32, WARP, Capabilities, Index, Value
+from ggjit.lang import BOOL, F32, I32, U32, WARP, Capabilities, Value
 
 ROWS, THREADS = 64, 128
 LARGEST = 128  # head size: a warp keeps its queries and its sums in registers
@@ -133,14 +133,16 @@ class Task:
 
     def _fetch(self, page: Value) -> list[Value]:
         starts = [self.cache.place((page, self.team // self.problem.heads.groups, half, 0)) for half in (KEY, VALUE)]
-        return [self.cache.buffer.load(U32.vector(4), (at + piece * 8) * 2) for at in starts for piece in self._pieces()]
+        return [
+            self.cache.buffer.load(U32.vector(4), (at + piece * 8) * 2) for at in starts for piece in self._pieces()
+        ]
 
     def _stage(self, vectors: list[Value], low: Value, high: Value) -> None:
         """Values outside the slots from `low` to `high` become zeros: they may be NaNs, which no weight would hide."""
         pieces = self._pieces()
         for piece, keys, values in zip(pieces, vectors, vectors[len(pieces) :], strict=False):
             self.shared.store(piece // (PAGE // 8) * KEY_PITCH + piece % (PAGE // 8) * 16, keys)
-            slot, part = divmod_(piece, self.size // 8)
+            slot, part = unravel(piece, (PAGE, self.size // 8))
             seen = (low <= slot.cast(I32)) & (slot.cast(I32) <= high)
             self.shared.store(slot * self.value_pitch + part * 16 + self.values_at, lang.select(seen, values, 0))
 
@@ -185,7 +187,10 @@ class Warp:
 
     def _weigh(self, half: int, scores: list[Value], position: Value) -> tuple[Value, list[tuple[Value, Value]]]:
         """By how much a row's earlier sums shrink, and its weights."""
-        (first, last), keys = self.limits[half], [position + self.column.cast(I32) * 2 + n * 8 for n in range(len(scores))]
+        (first, last), keys = (
+            self.limits[half],
+            [position + self.column.cast(I32) * 2 + n * 8 for n in range(len(scores))],
+        )
         seen = [(first <= key + i) & (key + i <= last) for key in keys for i in range(2)]
         scaled = [each[2 * half + i] * self.scales[half] for each in scores for i in range(2)]
         masked = [lang.select(is_seen, score, LOWEST) for is_seen, score in zip(seen, scaled, strict=True)]
@@ -224,7 +229,7 @@ def _operands(pairs: Sequence[Sequence[tuple[Value, Value]]]) -> list[list[list[
 
 
 def _multiply(sums: list[Value], a: list[list[list[Value]]], b: Callable[[int, int], list[list[Value]]]) -> None:
-    """Adds to `sums`, one for each 8 columns, the product of `_operands` with the staged matrix whose tiles `b` gives."""
+    """Adds to `sums`, one for each 8 columns, `_operands` times the staged matrix whose tiles `b` gives."""
     for step, parts in enumerate(a):
         for first in range(0, len(sums), 2):
             tiles = b(16 * step, 8 * first)

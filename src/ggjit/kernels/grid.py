@@ -18,6 +18,12 @@ def has_workgroups() -> bool:
     return lang.capabilities().lanes == 1
 
 
+def has_matrices(caps: lang.Capabilities) -> bool:
+    """Whether a device has matrix tiles, and what the schedules that use them take besides."""
+    roomy = caps.workgroup >= WORKGROUP and caps.shared_bytes >= 48 << 10
+    return roomy and "matrix" in caps.features and caps.subgroup == lang.WARP
+
+
 def workgroup_size(wanted: int = WORKGROUP) -> int:
     return min(wanted, lang.capabilities().workgroup)
 

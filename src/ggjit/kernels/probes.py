@@ -52,7 +52,10 @@ def _matrices(me: Value) -> list[Value]:
     whole = lang.pack([_word(me, number).bitcast(I32) >> 24 for number in range(4, 8)])
     products = [lang.multiply_tiles("i8", a[: 2 * count], b[:count], whole) for count in (1, 2)]
     # Numbers from 1 to 2 of either sign, with few bits: their sums are exact in any order.
-    halves, singles = ([word & mask | one for word in (*a, *b[2:])] for mask, one in ((0x83808380, 0x3C003C00), (0x80700000, 0x3F800000)))
+    halves, singles = (
+        [word & mask | one for word in (*a, *b[2:])]
+        for mask, one in ((0x83808380, 0x3C003C00), (0x80700000, 0x3F800000))
+    )
     products.append(lang.multiply_tiles("f16", halves[:4], halves[4:], whole.cast(F32)) * 64.0)
     products.append(lang.multiply_tiles("tf32", singles[:4], singles[4:], whole.cast(F32)) * 64.0)
     return [*a, *b, *(each[number].cast(I32) for each in products for number in range(4))]

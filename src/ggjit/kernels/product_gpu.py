@@ -84,23 +84,34 @@ def packed_portable(p: PackedProduct) -> None:
             finish(p.out, panel.target(token), column, p.epilogue, total)
 
 
-def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:
+def dense(
+    output: Source,
+    epilogue: Source,
+    weights: Source,
+    inputs: Source,
+    plan: Source | None = None,
+    *,
+    wanted: Value | None = None,
+) -> None:
     """(..., M, K) times (..., N, K), of any types through any views. Threads form teams of ROWS, which read along K."""
     out, after, w, x = View(output, writable=True), Operand(epilogue), Operand(weights), Operand(inputs)
     panels, rows, threads = panels_of(out, w, x, plan), out.shape[-1], workgroup_size()
     teams, few, zero = threads // ROWS, panels.tokens <= FEW, lang.const(0.0, F32)
     across = lang.select(few, lang.ceil_div(rows, teams), lang.ceil_div(rows, ROWS))
     grid = (*panels.grid[:-1], across, panels.grid[-1])
-    *batch, group, number = unravel(lang.tasks(count(grid), threads), grid)
+    tasks = count(grid) if wanted is None else lang.select(wanted, count(grid), 0)
+    *batch, group, number = unravel(lang.tasks(tasks, threads), grid)
     panel, team, lane = panels[*batch, number], lang.thread() // ROWS, lang.thread() % ROWS
     size = lang.select(panel.live, w.shape[-1], 0)
 
-    # Few tokens: a team for each row.
+    # Few tokens: a team for each row, and 16 bytes or more for a thread where a model's sizes allow it.
+    run = 8 if w.shape[-1].multiple % 8 == 0 and weights.dtype.block == 1 else 1
     with lang.loop(lang.select(few, panel.width, 0)) as token:
-        row, total, own = group * teams + team, lang.Var(zero), x.row(panel.source(token))
-        with lang.loop(lane, lang.select(row < rows, size, 0), ROWS) as k:
-            total.value = lang.fma(w.row((*panel.matrix, row)).f32(k), own.f32(k), total.value)
-        result = lang.across_threads(total.value, operator.add, ROWS)
+        row, total, own = group * teams + team, lang.Var(lang.splat(zero, run)), x.row(panel.source(token))
+        with lang.loop(lane * run, lang.select(row < rows, size, 0), ROWS * run) as k:
+            some = lang.ramp(k, run)
+            total.value = lang.fma(w.row((*panel.matrix, row)).f32(some), own.f32(some), total.value)
+        result = lang.across_threads(lang.across_lanes(total.value, operator.add), operator.add, ROWS)
         with lang.when((row < rows) & lane.eq(0)):
             finish(out, panel.target(token), row, after, result)
         lang.barrier()  # without it PoCL merges that branch with what follows, and has every thread take it

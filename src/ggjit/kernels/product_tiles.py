@@ -15,17 +15,19 @@ from ggjit.dtypes import BlockFormat
 from ggjit.dtypes.blocks import Block, Field
 from ggjit.kernels import product_gpu
 from ggjit.kernels.activations import CHUNK, PackedProduct
+from ggjit.kernels.ahead import Ahead, run_of
 from ggjit.kernels.grid import count, finish, has_matrices, unravel
 from ggjit.kernels.operands import Operand, Row, View
 from ggjit.kernels.panels import PANEL, Panel, Panels, panels_of
 from ggjit.kernels.product_gpu import ROWS
 from ggjit.kernels.sources import Source
-from ggjit.lang import F32, I32, U32, WARP, Buffer, Capabilities, Index, Value
+from ggjit.lang import F32, I32, U32, WARP, Capabilities, Index, Value
 from ggjit.lang.matrices import TF32
 
 FEW = 2  # tokens, up to which reading the weights once for each is faster than staging them
 MANY = 128  # tokens, past which a wide block pays even if it leaves some of the device idle
 BUSY = 96  # wide blocks that are enough for a large GPU
+SHORT = 2048  # rows, below which a task of generation takes fewer
 DENSE_FEW, DENSE_DEPTH = 8, 64  # tokens and columns. Shorter sums are held to less error than two tf32s have.
 RECORD = 48  # bytes: 32 codes and four floats. Eight records in a row lie in different banks.
 LINE, DENSE_CHUNK = 80, 16  # bytes, likewise, and the f32s in them
@@ -117,7 +119,6 @@ class Sums:
                 first, *others = (self.shared.load(F32, place * 4) for place in places)
                 return sum(others, first)
 
-            # A matrix that does not fill a group of rows has its own count of them, which 4 need not divide.
             lang.strips(
                 lang.maximum(start, 0),
                 lang.minimum(start + 4, out.shape[-1]),
@@ -138,61 +139,33 @@ def _task(panels: Panels, blocks: Value, threads: int, wanted: Value) -> tuple[V
 
 
 def streamed(*sources: Source) -> None:
-    """For generation. Half a group of rows makes a task, so that 4,096 rows are enough for a large GPU.
+    """For generation. Part of a group of rows makes a task, so that a few thousand rows are enough for a large GPU.
 
-    Threads share out each row in runs of adjacent chunks, whose loads are all in flight together.
+    Threads share out each row in runs of adjacent chunks, and load the next run while they multiply this one.
     """
-    p, threads, rows = PackedProduct(*sources), 256, ROWS // 2
-    block, panel = _task(p.panels, p.groups * 2, threads, p.panels.tokens <= FEW)
+    p, threads = PackedProduct(*sources), 256
+    rows = ROWS // 4 if (p.rows.known or SHORT) < SHORT else ROWS // 2
+    block, panel = _task(p.panels, p.groups * (ROWS // rows), threads, p.panels.tokens <= FEW)
     me, run = lang.thread(), next(size for size in (4, 2, 1) if p.chunks % size == 0)
-    group, row = block // 2, block % 2 * rows + me % rows
+    group, row = block * rows // ROWS, block * rows % ROWS + me % rows
     column, partial_sums = p.first_row(panel, group) + row, lang.array(F32, threads, "shared")
+    mine, step = me // rows * run, threads // rows * run
     with lang.loop(panel.width) as token:
         total, (start, pitch) = lang.Var(lang.const(0.0, F32)), p.locate(panel, token)
-        with lang.loop(me // rows * run, lang.select(panel.live, p.chunks, 0), threads // rows * run) as first:
-            for i, (stored, chunk) in enumerate(_blocks(p, panel, group, row, first, run)):
-                total.value = p.decode(stored, chunk).add_product(total.value, p.x, start + (first + i) * pitch)
+        ahead = Ahead(partial(p.block, panel, group, row), p.decode, run_of(mine, run, p.chunks))
+        with lang.loop(mine, lang.select(panel.live, p.chunks, 0), step) as first:
+            blocks = ahead.take()
+            with lang.when(first + step < p.chunks):
+                ahead.fetch(run_of(first + step, run, p.chunks))
+            for i, stored in enumerate(blocks):
+                chunk = first + i
+                total.value = p.decode(stored, chunk).add_product(total.value, p.x, start + chunk * pitch)
         partial_sums[me] = total.value
         lang.barrier()
         with lang.when((me < rows) & (column >= 0) & (column < p.rows)):
             result = sum((partial_sums[me + other] for other in range(rows, threads, rows)), total.value)
             finish(p.out, panel.target(token), column, p.epilogue, result)
         lang.barrier()
-
-
-def _blocks(
-    p: PackedProduct, panel: Panel, group: Value, row: Value, first: Value, run: int
-) -> Iterator[tuple[dtypes.StoredBlock, Value]]:
-    for chunk in _run(first, run, p.chunks):
-        yield p.block(panel, group, row, chunk), chunk
-
-
-def _run(first: Value, run: int, chunks: int) -> list[Value]:
-    """Adjacent chunks. A row's last stand in for any beyond it."""
-    if chunks % run:
-        return [lang.minimum(first + i, chunks - 1) for i in range(run)]
-    return [lang.minimum(first, chunks - run) + i for i in range(run)]
-
-
-class _Noted:
-    """A block that only notes what a decoder reads, so that the loads can be made a stage before they are needed."""
-
-    def __init__(self, block: Block, words: list[Value]) -> None:
-        self._block, self._words, self.write = block, words, block.write
-
-    def read(self, field: Field, at: Index, width: int) -> Value:
-        self._words.append(self._block.read(field, at, width))
-        return self._words[-1]
-
-
-class _Replayed:
-    """Gives a decoder the words that `_Noted` read for it, in turn."""
-
-    def __init__(self, block: Block, words: Iterator[Value]) -> None:
-        self._words, self.write = words, block.write
-
-    def read(self, field: Field, at: Index, width: int) -> Value:
-        return next(self._words)
 
 
 def _record(format: BlockFormat, block: Block, chunk: Value) -> list[Value]:
@@ -224,29 +197,27 @@ def packed(tiling: Tiling, *sources: Source) -> None:
     w_first, x_first = me() // tiling.rows % (tiling.stage // w_run) * w_run, me() // tiling.tokens * x_run
     start, pitch = p.records.locate(x.shape[:-1], panel.source(lang.maximum(lang.minimum(token, panel.width - 1), 0)))
 
-    def blocks(first: Value) -> Iterator[tuple[Block, Value]]:
-        return _blocks(p, panel, block * groups + row // ROWS, row % ROWS, first + w_first, w_run)
+    def chunks(first: Index) -> list[Value]:
+        return run_of(w_first + first, w_run, p.chunks)
 
-    def fetch(first: Value) -> list[Value]:
-        words: list[Value] = []
-        for stored, chunk in blocks(first):
-            _record(p.format, _Noted(stored, words), chunk)
-        places = [start + chunk * pitch for chunk in _run(first + x_first, x_run, p.chunks)]
-        return words + [p.x.load(U32.vector(4), place + at) for place in places for at in range(0, RECORD, 16)]
+    def inputs(first: Index) -> list[Value]:
+        places = [start + chunk * pitch for chunk in run_of(x_first + first, x_run, p.chunks)]
+        return [p.x.load(U32.vector(RECORD // 4), place) for place in places]
 
-    fetched = [lang.Var(word) for word in fetch(lang.index(0))]
+    stored = partial(p.block, panel, block * groups + row // ROWS, row % ROWS)
+    weights, fetched = Ahead(stored, partial(_record, p.format), chunks(0)), [lang.Var(each) for each in inputs(0)]
     with lang.loop(0, lang.select(panel.live & (panel.width > 0), p.chunks, 0), tiling.stage) as first:
-        words = iter([each.value for each in fetched])
-        for i, (stored, chunk) in enumerate(blocks(first)):
-            record = _record(p.format, _Replayed(stored, words), chunk)
+        for i, (each, chunk) in enumerate(zip(weights.take(), chunks(first), strict=True)):
+            record = _record(p.format, each, chunk)
             padding = [lang.const(0, U32)] * (RECORD // 4 - len(record))
             sums.shared.store(((w_first + i) * tiling.rows + row) * RECORD, lang.pack(record + padding))
-        for i, vector in enumerate(words):
-            sums.shared.store(((x_first + i // 3) * tiling.tokens + token) * RECORD + i % 3 * 16 + inputs_at, vector)
+        for i, variable in enumerate(fetched):
+            sums.shared.store(((x_first + i) * tiling.tokens + token) * RECORD + inputs_at, variable.value)
         lang.barrier()
         with lang.when(first + tiling.stage < p.chunks):
-            for each, word in zip(fetched, fetch(first + tiling.stage), strict=True):
-                each.value = word
+            weights.fetch(chunks(first + tiling.stage))
+            for variable, words in zip(fetched, inputs(first + tiling.stage), strict=True):
+                variable.value = words
         with lang.loop(*sums.chunks(p.chunks - first if p.chunks % tiling.stage else tiling.stage)) as chunk:
             places = chunk * tiling.rows * RECORD, chunk * tiling.tokens * RECORD + inputs_at
             _multiply_records(sums, *places, CHUNK // p.format.group, len(record) - CHUNK // 4)
@@ -277,11 +248,9 @@ def _multiply_records(sums: Sums, w_at: Value, x_at: Value, parts: int, floats: 
             total.value = lang.pack(results)
 
 
-def _is_tiled(output: Source, weights: Source) -> Value:
-    out = Operand(output)
-    return (out.shape[-2] * (out.shape[0] if len(out.shape) == 3 else 1) > DENSE_FEW) & (
-        Operand(weights).shape[-1] >= DENSE_DEPTH
-    )
+def _is_tiled(output: Source, _epilogue: Source, weights: Source, _inputs: Source, plan: Source | None = None) -> Value:
+    tokens = Operand(output).shape[-2 if plan is None else 0]
+    return (tokens > DENSE_FEW) & (Operand(weights).shape[-1] >= DENSE_DEPTH)
 
 
 def _dense_few(*sources: Source) -> None:
@@ -291,7 +260,8 @@ def _dense_few(*sources: Source) -> None:
 def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:
     """Each input is the sum of two tf32s, which keeps f32's range and all but a bit of its precision."""
     out, w, x = View(output, writable=True), Operand(weights), Operand(inputs)
-    tiling, rows, wanted = DENSE if plan is None else DENSE_ROUTED, out.shape[-1], _is_tiled(output, epilogue, weights, inputs, plan)
+    tiling, rows = DENSE if plan is None else DENSE_ROUTED, out.shape[-1]
+    wanted = _is_tiled(output, epilogue, weights, inputs, plan)
     panels = panels_of(out, w, x, plan, tiling.tokens)
     block, panel = _task(panels, lang.ceil_div(rows, tiling.rows), tiling.threads, wanted)
     lines, columns = tiling.rows + 2 * tiling.tokens, tiling.stage * DENSE_CHUNK  # weights, then high and low inputs

@@ -2,10 +2,20 @@
 
 from ggjit import lang
 from ggjit.dtypes import Interleaved
-from ggjit.kernels import attention_cpu, attention_gpu, flash_gpu, flash_tiles, flash_token, product_cpu, product_gpu
-from ggjit.kernels.activations import PackedProduct
+from ggjit.kernels import (
+    activations,
+    activations_gpu,
+    attention_cpu,
+    attention_gpu,
+    flash_gpu,
+    flash_tiles,
+    flash_token,
+    product_cpu,
+    product_gpu,
+)
+from ggjit.kernels.activations import PackedProduct, Records
 from ggjit.kernels.flash import MANY, Flash, Settings, Team
-from ggjit.kernels.grid import alone, has_workgroups
+from ggjit.kernels.grid import alone, has_matrices, has_workgroups
 from ggjit.kernels.paging import Attention, Heads
 from ggjit.kernels.sources import Source
 from ggjit.lang import Capabilities
@@ -22,7 +32,12 @@ def has_outer_product(caps: Capabilities) -> bool:
 
 
 def attention_heads(caps: Capabilities, size: int, per_key_head: int) -> Heads:
-    return Heads.of(size, per_key_head, 4 if caps.lanes > 1 else 8, attention_gpu.most_heads(size, caps))
+    splits = 4 if caps.lanes > 1 else 16 if has_matrices(caps) else 8  # for 8 key heads, about a large GPU's processors
+    return Heads.of(size, per_key_head, splits, attention_gpu.most_heads(size, caps))
+
+
+def quantize(*sources: Source, records: Records) -> None:
+    (activations_gpu if activations_gpu.suits() else activations).quantize(*sources, records=records)
 
 
 def packed_product(*sources: Source) -> None:

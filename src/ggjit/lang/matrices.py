@@ -26,7 +26,7 @@ def tile_place() -> tuple[Value, Value]:
 
 
 def load_tiles(shared: Buffer, start: Callable[[Value, Value], Value], transposed: bool = False) -> list[Value]:
-    """Four tiles, whose rows are the 16 aligned bytes at `start(tile, row)`. Transposing takes them as 8 by 8 halves."""
+    """Four tiles, whose rows are the 16 aligned bytes at `start(tile, row)`. They transpose as 8 by 8 halves."""
     if has(Op.MATRIX):
         at, access = start(thread() % WARP // 8, thread() % 8), Access(shared.memory, 4, 16)
         words = Value(current().emit(Op.TILES, U32.vector(4), (at.node, const(transposed, U32).node), access))

@@ -15,6 +15,7 @@ from ggjit.kernels import paging, schedules
 from ggjit.kernels.operands import Operand
 from ggjit.kernels.paging import PAGE
 from ggjit.lang import Value
+from ggjit.ops import trials
 from ggjit.ops.core import Tensor
 from ggjit.ops.define import (
     apply,
@@ -106,7 +107,8 @@ def paged_attention(
     check_indices("attention", *ahead)
     window, sunk = min(window or NO_WINDOW, NO_WINDOW), len(logits)
     shared = schedules.attention_heads(q._ref.node.device.caps, size, group)
-    attend = Schedule("attention", schedules.attend, (("heads", shared),))
+    tuned = trials.of_attention(size, shared.group, Q8_0 if cache.dtype == paging.CODED else cache.dtype)
+    attend = Schedule("attention", schedules.attend, (("heads", shared),), tuned=tuned)
     inputs, shape = [(q, Read.ROW), (cont(cache), Read.STORED)], (shared.splits, tokens, heads, size + paging.TAIL)
     indices = [*where.indices(tokens), *ahead]
     partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ggjit import dtypes
 from ggjit.dtypes import BlockFormat, Scalar
@@ -11,6 +12,7 @@ from ggjit.graph import Read, Schedule, Shape, Size, dims, realize
 from ggjit.graph.dims import quotient
 from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.kernels import activations, panels, product_cpu, schedules
+from ggjit.ops import trials
 from ggjit.ops.core import Tensor, viewed
 from ggjit.ops.creation import keep
 from ggjit.ops.define import (
@@ -81,9 +83,7 @@ def planned_product(experts: Tensor, rows: Tensor, plan: Tensor, slots: Size) ->
     shape = (rows.shape[0], slots, experts.shape[1])
     if experts._ref.node.layout and experts._ref.is_whole:
         return _packed(experts, rows, shape, plan)
-    return apply(
-        DENSE, shape, dtypes.F32, [(_along_rows(each), Read.STORED) for each in (experts, rows)], indices=[plan]
-    )
+    return _dense(experts, rows, shape, plan)
 
 
 def out_prod(a: Tensor, b: Tensor) -> Tensor:
@@ -180,17 +180,28 @@ def _product(w: Tensor, x: Tensor) -> Tensor:
         and schedules.has_outer_product(w._ref.node.device.caps)
     ):
         return apply(OUTER, shape, dtypes.F32, [(transpose(a), Read.STORED), (b.astype(dtypes.F32), Read.STORED)])
-    return apply(DENSE, shape, dtypes.F32, [(_along_rows(a), Read.STORED), (_along_rows(b), Read.STORED)])
+    return _dense(a, b, shape)
 
 
 def _packed(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
     layout = w._ref.node.layout
     assert isinstance(w.dtype, BlockFormat)
     assert layout is not None
-    records = activations.records_for(w.dtype, layout, routed=bool(plan))
-    quantize = Schedule("quantize", activations.quantize, (("records", records),))
-    rounded = apply(quantize, (*x.shape[:-1], records.words), dtypes.I32, [(x, Read.ROW)])
-    return apply(PACKED, shape, dtypes.F32, [(w, Read.STORED), (rounded, Read.STORED)], indices=plan)
+    codes = rounded(x, activations.records_for(w.dtype, layout, routed=bool(plan)))
+    schedule = replace(PACKED, tuned=trials.of_product(w.dtype, packed=True, routed=bool(plan)))
+    return apply(schedule, shape, dtypes.F32, [(w, Read.STORED), (codes, Read.STORED)], indices=plan)
+
+
+def rounded(x: Tensor, records: activations.Records) -> Tensor:
+    quantize = Schedule(
+        "quantize", schedules.quantize, (("records", records),), tuned=trials.of_rounding(records.group)
+    )
+    return apply(quantize, (*x.shape[:-1], records.words), dtypes.I32, [(x, Read.ROW)])
+
+
+def _dense(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
+    schedule = replace(DENSE, tuned=trials.of_product(w.dtype, packed=False, routed=bool(plan)))
+    return apply(schedule, shape, dtypes.F32, [(_along_rows(each), Read.STORED) for each in (w, x)], indices=plan)
 
 
 def _along_rows(x: Tensor) -> Tensor:

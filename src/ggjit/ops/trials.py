@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ggjit import dtypes
 from ggjit.backends import Device
-from ggjit.dtypes import BlockFormat, DType
+from ggjit.dtypes import BlockFormat, DType, Scalar
 from ggjit.graph.nodes import Tuned
 from ggjit.kernels import attention_tiles, product_tiles
 from ggjit.kernels.activations import CHUNK, Records
@@ -43,7 +43,8 @@ def of_attention(size: int, group: int, cache: DType) -> Tuned:
 
 
 def _normal(device: Device, *shape: int, dtype: DType = dtypes.F32) -> Tensor:
-    return tensor(np.random.default_rng(shape).standard_normal(shape, np.float32), dtype, device)
+    values = np.random.default_rng(shape).standard_normal(shape, np.float32)
+    return tensor(values if isinstance(dtype, Scalar) and dtype.is_float else (8 * values).astype(np.int8), dtype, device)
 
 
 def _products(dtype: DType, packed: bool, routed: bool, device: Device) -> NDArray[Any]:
@@ -82,7 +83,7 @@ def _attention(size: int, group: int, cache_type: DType, device: Device) -> NDAr
     pages, results = 6, []
     length, (shape, dtype) = pages * PAGE - 5, paged.page_layout(1, size, cache_type)
     keys, values = _normal(device, 2, length, 1, size)[0], _normal(device, length, 1, size)
-    empty = tensor(np.zeros((pages, *shape), dtype.numpy if isinstance(dtype, dtypes.Scalar) else None), dtype, device)
+    empty = tensor(np.zeros((pages, *shape), np.int16), dtype, device)
     cache = paged.cache_write(empty, keys, values, where(np.arange(length)))
     for tokens in (1, attention_tiles.FEW + 9):
         q = _normal(device, tokens, group, size)

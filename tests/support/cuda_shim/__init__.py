@@ -96,7 +96,9 @@ def install():
         source, target = device.source(kernel), folder / f"{kernel.symbol}.so"
         if not target.exists():
             with ThreadPoolExecutor(1) as beside:
-                for_host = beside.submit(_compile, target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=on_host(source))
+                for_host = beside.submit(
+                    _compile, target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=on_host(source)
+                )
                 for architecture in FURTHER_ARCHITECTURES:
                     compiler.compile_source(kernel, source, architecture)
                 if for_host.exception():  # if NVRTC refuses the source too, its error is the one that a user would get

@@ -34,6 +34,11 @@ def architecture_for(capability: int) -> str:
 
 
 def compile_source(kernel: Kernel, source: str, architecture: str) -> bytes:
+    return compile_with_report(kernel, source, architecture)[0]
+
+
+def compile_with_report(kernel: Kernel, source: str, architecture: str) -> tuple[bytes, str]:
+    """The code, and what the assembler says of its registers and spills."""
     program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", 0, [], [])
 
     def fetch(size: Any, content: Any) -> bytes:
@@ -44,11 +49,13 @@ def compile_source(kernel: Kernel, source: str, architecture: str) -> bytes:
     try:
         # Kernels say where to fuse a multiplication. NVRTC's own cache would start the driver, and we have ours.
         options = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false", b"--no-cache", b"-w"]
-        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise build_error(kernel, log.rstrip(b"\0").decode(errors="replace"))
+        options.append(b"--ptxas-options=-v")
+        status = nvrtc.nvrtcCompileProgram(program, len(options), options)[0]
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise build_error(kernel, log)
         if architecture.startswith("sm_"):
-            return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+            return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+        return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)

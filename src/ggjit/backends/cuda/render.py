@@ -27,6 +27,7 @@ MATRICES = {
     ("f16", 2): ("m16n8k16.row.col.f32.f16.f16.f32", "f"),
     ("tf32", 2): ("m16n8k8.row.col.f32.tf32.tf32.f32", "f"),
 }
+IMMEDIATE = 1 << 23  # bytes that a load can add to its address
 UNITS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 16: "uint4"}
 BITCASTS = {
     (F32, U32): "__float_as_uint({})",
@@ -100,6 +101,10 @@ class Renderer(clike.Renderer):
             address = f"(unsigned)__cvta_generic_to_shared(&{self.place(node.attr.memory, args[0][0], 4)})"
             name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * node.args[1].attr[0]}.shared.b16"
             return self.instruction(node, name, "r", [[("r", address)]])
+        if node.op is Op.LOAD and len(args[0]) == 1 and node.args[0].op is Op.ADD:
+            base, addend = node.args[0].args
+            if addend.op is Op.CONST and 0 < addend.attr[0] < IMMEDIATE:  # added as signed, it joins the instruction
+                args = [[clike.plus(self.lanes(base)[0], addend.attr[0])]]
         return super().values(node, args)
 
     def instruction(self, node: Node, name: str, kind: str, groups: list[list[tuple[str, str]]]) -> list[str]:

@@ -173,7 +173,7 @@ class WebGpuRecording(GpuRecording):
         longest = max((1 + len(launch.buffers) + len(launch.scalars) for launch in launches), default=1)
         slot = max(device.handle.limits["min-uniform-buffer-offset-alignment"] // 4, 2 * power_of_two(longest), 4)
         super().__init__(device, launches, slot)
-        self._prepared: list[Any] = [None] * len(launches)
+        self._prepared: list[Any] = [None] * len(self.launches)
 
     def bind(self, number: int, arguments: list[Any]) -> None:
         launch, device = self.launches[number], self.device
