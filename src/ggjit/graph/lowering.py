@@ -28,10 +28,12 @@ _warned: weakref.WeakSet[Device] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Lowered:
-    kernel: Kernel
+    kernels: tuple[Kernel, ...]  # with the same arguments. At any size, one has tasks.
     buffers: tuple[Node, ...]
     scalars: tuple[float | Size, ...]
-    others: tuple[Kernel, ...] = ()  # for other sizes, with the same arguments
+    extents: tuple[
+        Size, ...
+    ] = ()  # if given, the kernels have 32-bit indices until one of these is LARGEST_32, then 64
 
 
 def lower(step: Step, device: Device, specialize: bool) -> Lowered:
@@ -48,8 +50,18 @@ def lower(step: Step, device: Device, specialize: bool) -> Lowered:
     def build(caps: Capabilities) -> list[Kernel]:
         return [_build(step.name, each, arguments, step.options, caps) for each in forms(caps) or [template]]
 
-    kernel, *others = _compile(build, device, trials.proven(device, caps, tuned, bool(forms(caps))))
-    return Lowered(kernel, tuple(binder.buffers), tuple(binder.scalars), tuple(others))
+    caps = trials.proven(device, caps, tuned, bool(forms(caps)))
+    # A cache's bound is far past its usual size, so the fastest kernels are built for both widths of index.
+    both = specialize and caps.index != device.caps.index and forms(caps)
+    widths = [replace(caps, index=device.caps.index), caps] if both else [caps]
+    kernels = tuple(kernel for each in widths for kernel in _compile(build, device, each))
+    return Lowered(kernels, tuple(binder.buffers), tuple(binder.scalars), _extents(step, binder) if both else ())
+
+
+def _extents(step: Step, binder: _Binder) -> tuple[Size, ...]:
+    counts = [product(part.shape) for source in (step.output, *step.inputs) for part in parts(source)]
+    nbytes = [product((*node.shape, -(-node.dtype.size // node.dtype.block))) for node in binder.buffers]
+    return tuple(dict.fromkeys(counts + nbytes))
 
 
 def _fits_32_bits(step: Step, binder: _Binder) -> bool:

@@ -14,7 +14,7 @@ from ggjit.errors import ArgumentError
 from ggjit.graph import dims, memory
 from ggjit.graph.dims import Dim, Size, Symbol
 from ggjit.graph.fusion import Step, fuse
-from ggjit.graph.lowering import Lowered, lower
+from ggjit.graph.lowering import LARGEST_32, Lowered, lower
 from ggjit.graph.nodes import Node
 from ggjit.graph.ordering import order_steps
 from ggjit.graph.splitting import split
@@ -102,18 +102,20 @@ class Program:
 
         scalars = tuple(map(_word, lowered.scalars))
         elements = dims.product(step.output.shape)
-        first, *others = ((each, position((each, scalars, elements))) for each in (lowered.kernel, *lowered.others))
+        first, *others = ((each, position((each, scalars, elements, lowered.extents))) for each in lowered.kernels)
         buffers, touched = tuple(map(place, lowered.buffers)), tuple(spans[node] for node in lowered.buffers if spans)
-        return Launch(lowered.kernel, buffers, tuple(map(position, scalars)), first[1], touched, tuple(others))
+        return Launch(first[0], buffers, tuple(map(position, scalars)), first[1], touched, tuple(others))
 
     def _evaluate(self, sizes: Mapping[Symbol, int]) -> NDArray[np.int64]:
         """The numbers that launches name: scalar arguments, and counts of tasks."""
         if self._evaluated is None or self._evaluated[0] != sizes:
 
-            def number(value: Size | tuple[Kernel, tuple[Size, ...], Size]) -> int:
+            def number(value: Size | tuple[Kernel, tuple[Size, ...], Size, tuple[Size, ...]]) -> int:
                 if not isinstance(value, tuple):
                     return dims.resolve(value, sizes)
-                kernel, scalars, elements = value
+                kernel, scalars, elements, extents = value
+                if extents and (max(map(number, extents)) < LARGEST_32) != (kernel.index == self.device.caps.index):
+                    return 0
                 return evaluate(kernel.tasks, [number(each) for each in scalars]) if number(elements) else 0
 
             self._evaluated = dict(sizes), np.array([number(value) for value in self._values], np.int64)  # type: ignore[arg-type]

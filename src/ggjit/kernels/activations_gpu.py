@@ -20,7 +20,7 @@ def suits() -> bool:
 def quantize(output: Source, source: Source, *, records: Records) -> None:
     """A long row takes several workgroups. Each works out the row's norm again, sooner than wait for it."""
     buffer, x, threads = View(output, writable=True).buffer, Operand(source), workgroup_size()
-    grid = (*x.shape[:-1], -(-records.columns // (4 * threads)))
+    grid = (*x.shape[:-1], lang.ceil_div(records.columns, 4 * threads))
     *outer, piece = unravel(lang.tasks(count(grid), threads), grid)
     row, (first, pitch) = x.row(outer), records.locate(x.shape[:-1], outer)
     word = piece * threads + lang.thread()

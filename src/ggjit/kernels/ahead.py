@@ -17,7 +17,9 @@ def run_of(first: Value, run: int, chunks: int) -> list[Value]:
 class Ahead:
     """Holds in registers what `decode(block, chunk)` reads, for a run of chunks."""
 
-    def __init__(self, block: Callable[[Value], Block], decode: Callable[[Block, Value], object], chunks: list[Value]) -> None:
+    def __init__(
+        self, block: Callable[[Value], Block], decode: Callable[[Block, Value], object], chunks: list[Value]
+    ) -> None:
         self._block, self._decode = block, decode
         self._words = [[lang.Var(word) for word in words] for words in self._load(chunks)]
 
@@ -60,5 +62,3 @@ class _Replayed:
 
     def write(self, field: Field, at: Index, value: Value, width: int) -> None:
         raise TypeError("a decoder only reads")
-
-

@@ -8,7 +8,7 @@ Queries and weights are each the sum of two f16s, scaled to the top of that rang
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -92,8 +92,9 @@ class Task:
         self.start, self.team, self.split = start, team, split
         self.size, self.group = size, _ = problem.heads.size, problem.heads.group
         self.query_pitch, self.value_pitch, self.values_at = 4 * size + 32, 2 * size + 16, size * KEY_PITCH
-        # The queries pass through it first, and then each page's keys and values.
-        nbytes = max(ROWS * self.query_pitch, self.values_at + PAGE * self.value_pitch)
+        self.lows_at = self.values_at + PAGE * self.value_pitch
+        # The queries pass through it first. Then it has a page's keys and values, and the queries' low halves.
+        nbytes = max(ROWS * self.query_pitch, self.lows_at + ROWS * size * 2)
         self.shared = lang.array(U32, nbytes // 4, "shared").buffer
 
     def query(self, first: Value, row: Value) -> tuple[Value, Value]:
@@ -171,14 +172,20 @@ class Warp:
             exponent = lang.clamp(largest >> 23, TOP + 1, 254) - TOP  # biased, of the factor that is taken out
             self.scales.append((exponent << 23).bitcast(F32) * task.problem.scale)
             pairs.append([_halves(pair * (254 - exponent << 23).bitcast(F32)) for pair in loaded])
-        self.queries = _operands(pairs)
+        lows, self.highs = zip(*_operands(pairs), strict=True)
+        self.lows_at = [lang.thread() * 16 + (task.lows_at + step * THREADS * 16) for step in range(len(lows))]
+        lang.barrier()
+        for at, words in zip(self.lows_at, lows, strict=True):  # registers would not hold them too
+            task.shared.store(at, lang.pack(words))
         self.peaks = [lang.Var(lang.const(LOWEST, F32)) for _ in rows]
         self.totals = [lang.Var(lang.const(0.0, F32)) for _ in rows]
         self.sums = [lang.Var(lang.const(0.0, F32.vector(4))) for _ in range(task.size // 8)]
 
     def add_page(self, position: Value) -> None:
         task, scores = self.task, [lang.const(0.0, F32.vector(4))] * (PAGE // 8)
-        _multiply(scores, self.queries, partial(task.tiles, 0, KEY_PITCH))
+        lows = (task.shared.load(U32.vector(4), at) for at in self.lows_at)
+        queries = ([[low[i] for i in range(4)], high] for low, high in zip(lows, self.highs, strict=True))
+        _multiply(scores, queries, partial(task.tiles, 0, KEY_PITCH))
         shrinks, pairs = zip(*(self._weigh(half, scores, position) for half in range(2)), strict=True)
         sums = [each.value * lang.pack([shrinks[i // 2] for i in range(4)]) for each in self.sums]
         _multiply(sums, _operands(pairs), partial(task.tiles, task.values_at, task.value_pitch))
@@ -187,10 +194,8 @@ class Warp:
 
     def _weigh(self, half: int, scores: list[Value], position: Value) -> tuple[Value, list[tuple[Value, Value]]]:
         """By how much a row's earlier sums shrink, and its weights."""
-        (first, last), keys = (
-            self.limits[half],
-            [position + self.column.cast(I32) * 2 + n * 8 for n in range(len(scores))],
-        )
+        first, last = self.limits[half]
+        keys = [position + self.column.cast(I32) * 2 + n * 8 for n in range(len(scores))]
         seen = [(first <= key + i) & (key + i <= last) for key in keys for i in range(2)]
         scaled = [each[2 * half + i] * self.scales[half] for each in scores for i in range(2)]
         masked = [lang.select(is_seen, score, LOWEST) for is_seen, score in zip(seen, scaled, strict=True)]
@@ -228,7 +233,7 @@ def _operands(pairs: Sequence[Sequence[tuple[Value, Value]]]) -> list[list[list[
     ]
 
 
-def _multiply(sums: list[Value], a: list[list[list[Value]]], b: Callable[[int, int], list[list[Value]]]) -> None:
+def _multiply(sums: list[Value], a: Iterable[list[list[Value]]], b: Callable[[int, int], list[list[Value]]]) -> None:
     """Adds to `sums`, one for each 8 columns, `_operands` times the staged matrix whose tiles `b` gives."""
     for step, parts in enumerate(a):
         for first in range(0, len(sums), 2):

@@ -6,13 +6,13 @@ multiplies its part of them into sums in registers. Those go back through shared
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat
-from ggjit.dtypes.blocks import Block, Field
+from ggjit.dtypes.blocks import Block
 from ggjit.kernels import product_gpu
 from ggjit.kernels.activations import CHUNK, PackedProduct
 from ggjit.kernels.ahead import Ahead, run_of
@@ -27,6 +27,7 @@ from ggjit.lang.matrices import TF32
 FEW = 2  # tokens, up to which reading the weights once for each is faster than staging them
 MANY = 128  # tokens, past which a wide block pays even if it leaves some of the device idle
 BUSY = 96  # wide blocks that are enough for a large GPU
+IN_FLIGHT = 160  # bytes of weights that a thread of generation holds: more would leave registers for fewer threads
 SHORT = 2048  # rows, below which a task of generation takes fewer
 DENSE_FEW, DENSE_DEPTH = 8, 64  # tokens and columns. Shorter sums are held to less error than two tf32s have.
 RECORD = 48  # bytes: 32 codes and four floats. Eight records in a row lie in different banks.
@@ -141,12 +142,13 @@ def _task(panels: Panels, blocks: Value, threads: int, wanted: Value) -> tuple[V
 def streamed(*sources: Source) -> None:
     """For generation. Part of a group of rows makes a task, so that a few thousand rows are enough for a large GPU.
 
-    Threads share out each row in runs of adjacent chunks, and load the next run while they multiply this one.
+    Threads share out each row in runs of adjacent chunks, whose loads are all in flight together.
     """
     p, threads = PackedProduct(*sources), 256
     rows = ROWS // 4 if (p.rows.known or SHORT) < SHORT else ROWS // 2
     block, panel = _task(p.panels, p.groups * (ROWS // rows), threads, p.panels.tokens <= FEW)
-    me, run = lang.thread(), next(size for size in (4, 2, 1) if p.chunks % size == 0)
+    longest = min(p.chunks * rows // threads, IN_FLIGHT * p.format.block // (p.format.size * CHUNK))
+    me, run = lang.thread(), max(size for size in (1, 2, 4, 8) if p.chunks % size == 0 and size <= max(longest, 1))
     group, row = block * rows // ROWS, block * rows % ROWS + me % rows
     column, partial_sums = p.first_row(panel, group) + row, lang.array(F32, threads, "shared")
     mine, step = me // rows * run, threads // rows * run

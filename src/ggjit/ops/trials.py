@@ -44,7 +44,9 @@ def of_attention(size: int, group: int, cache: DType) -> Tuned:
 
 def _normal(device: Device, *shape: int, dtype: DType = dtypes.F32) -> Tensor:
     values = np.random.default_rng(shape).standard_normal(shape, np.float32)
-    return tensor(values if isinstance(dtype, Scalar) and dtype.is_float else (8 * values).astype(np.int8), dtype, device)
+    return tensor(
+        values if isinstance(dtype, Scalar) and dtype.is_float else (8 * values).astype(np.int8), dtype, device
+    )
 
 
 def _products(dtype: DType, packed: bool, routed: bool, device: Device) -> NDArray[Any]:

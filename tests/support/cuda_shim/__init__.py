@@ -11,7 +11,6 @@ import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ggjit.backends import cache
@@ -90,21 +89,20 @@ def install():
         _compile(driver, "-O2", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", HERE / "driver.cpp")
     library = ctypes.CDLL(str(driver), ctypes.RTLD_GLOBAL)
     (ctypes.c_char * 4096).in_dll(library, "shim_folder").value = os.fsencode(folder)
-    build_for_sm_80 = runtime.CudaDevice.build
+    build_for_sm_80, sources = runtime.CudaDevice.build, {}
 
     def build(device, kernel):
-        source, target = device.source(kernel), folder / f"{kernel.symbol}.so"
-        if not target.exists():
-            with ThreadPoolExecutor(1) as beside:
-                for_host = beside.submit(
-                    _compile, target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=on_host(source)
-                )
-                for architecture in FURTHER_ARCHITECTURES:
-                    compiler.compile_source(kernel, source, architecture)
-                if for_host.exception():  # if NVRTC refuses the source too, its error is the one that a user would get
-                    compiler.compile_source(kernel, source, "sm_80")
-                for_host.result()
+        sources[kernel.symbol] = source = functools.partial(device.source, kernel)
+        for architecture in () if (folder / f"{kernel.symbol}.so").exists() else FURTHER_ARCHITECTURES:
+            compiler.compile_source(kernel, source(), architecture)
         return build_for_sm_80(device, kernel)
 
+    @ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+    def build_for_host(name):
+        if not (target := folder / f"{name.decode()}.so").exists():
+            _compile(target, *FLAGS, "-x", "c++", "-", "-lm", "-lgcc", source=on_host(sources[name.decode()]()))
+
+    library.build_for_host = build_for_host  # kept alive
+    ctypes.c_void_p.in_dll(library, "shim_build").value = ctypes.cast(build_for_host, ctypes.c_void_p).value
     runtime.CudaDevice.build = build
     return Counters(library)

@@ -17,6 +17,7 @@ enum { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE = 200, INVALID_CONTE
        CAPTURE_UNSUPPORTED = 900 };
 
 using Kernel = void (*)(void*, void*, void*);
+struct Function { std::string name; Kernel kernel; };
 struct Launch { Kernel kernel; unsigned grid, threads; void* arguments[3]; };
 using Graph = std::vector<Launch>;
 struct Position { unsigned x; };
@@ -29,6 +30,7 @@ long long shim_kernel_launches, shim_graph_launches, shim_captures, shim_bytes_t
 long long shim_bytes_held, shim_memory = 8ll << 30, shim_error, shim_kernel_threads = 1024, shim_version = 13000;
 long long shim_fault;  // see kernel.h
 char shim_folder[4096];
+void (*shim_build)(const char* name);  // called at a kernel's first launch, since many are never launched
 }
 
 static thread_local int contexts;
@@ -163,16 +165,21 @@ int cuModuleLoadData(void** module, void* image) {
   return memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : SUCCESS;
 }
 int cuModuleGetFunction(void** function, void*, const char* name) {
-  void* library = dlopen((std::string(shim_folder) + "/" + name + ".so").c_str(), RTLD_NOW);
-  return library && (*function = dlsym(library, name)) ? SUCCESS : NOT_FOUND;
+  *function = new Function{name};
+  return SUCCESS;
 }
 int cuFuncGetAttribute(int* value, int attribute, void*) { *value = shim_kernel_threads; return attribute ? INVALID_VALUE : SUCCESS; }
 
-int cuLaunchKernel(void* function, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned threads_y,
+int cuLaunchKernel(Function* function, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned threads_y,
                    unsigned threads_z, unsigned, void*, void*** parameters, void**) {
   IN_CONTEXT;
   if (!grid || !threads || threads > 1024 || grid_y * grid_z * threads_y * threads_z != 1) return INVALID_VALUE;
-  Launch launch{(Kernel)function, grid, threads, {*parameters[0], *parameters[1], *parameters[2]}};
+  if (!function->kernel) {
+    shim_build(function->name.c_str());
+    void* library = dlopen((std::string(shim_folder) + "/" + function->name + ".so").c_str(), RTLD_NOW);
+    if (!library || !(function->kernel = (Kernel)dlsym(library, function->name.c_str()))) return NOT_FOUND;
+  }
+  Launch launch{function->kernel, grid, threads, {*parameters[0], *parameters[1], *parameters[2]}};
   if (capture) capture->push_back(launch);
   else shim_kernel_launches++, run(launch);
   return SUCCESS;

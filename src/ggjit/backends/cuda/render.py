@@ -112,7 +112,7 @@ class Renderer(clike.Renderer):
         assert node.type is not None
         results, numbers = [self.let(node.type.scalar, "0", mutable=True) for _ in range(4)], itertools.count()
         opening, closing, touched = ("[", "]", ' : "memory"') if node.op is Op.TILES else ("{", "}", "")
-        first, *rest = (", ".join(f"%{next(numbers)}" for _ in group) for group in (results, *groups))
+        first, *rest = (", ".join(f"%{next(numbers)}" for _ in range(size)) for size in (4, *map(len, groups)))
         text = ", ".join([f"{name} {{{first}}}", *(opening + each + closing for each in rest)])
         outputs = ", ".join(f'"={kind}"({each})' for each in results)
         inputs = ", ".join(f'"{constraint}"({each})' for group in groups for constraint, each in group)
