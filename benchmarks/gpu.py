@@ -1,7 +1,8 @@
 """Check and time every GPU of this machine. It downloads nothing: the models have random weights.
 
 For each device it runs every conformance case, compares a small model's logits with the CPU's, and reports launches and
-host time for a token. On real hardware it also measures read bandwidth, and a full-sized model's prompt and generation.
+host time for a token. On real hardware it also measures read bandwidth, and a full-sized model: generation as a share
+of that bandwidth, and on CUDA a prompt as a share of PyTorch's rate in bf16.
 An emulator is used only if it is named, and gets no speeds. Exits with 1 if a check fails.
 """
 
@@ -9,22 +10,24 @@ import argparse
 import functools
 import json
 import math
+import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
 import ggjit as gg
-from ggjit import conformance
+from ggjit import conformance, dtypes
 from ggjit.backends import get_device
 from ggjit.gguf import LazyTensors
 from ggjit.llm.speed import measure_speed
 from ggjit.models import llama
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.mapping import Config
-from ggjit.models.mixes import choose_types, mix_named
+from ggjit.models.mixes import FILE_TYPES, Choice, choose_types, mix_named
 from ggjit.progress import track
 
 # vocabulary, width, hidden, layers, heads, key heads
@@ -38,11 +41,25 @@ DISTINCT_ROWS = 509  # a matrix repeats after this many, since speed does not de
 TOLERANCE = 1.25  # times the CPU's own error from rounding activations to int8
 
 
-def random_model(shape: str, quant: str, dequantized: bool = False) -> ModelFile:
+def outline(shape: str, quant: str) -> tuple[dict[str, Any], dict[str, tuple[int, ...]], dict[str, Choice]]:
+    """A model's metadata, and its tensors' shapes and types."""
     config = dict(zip((*KEYS, "num_key_value_heads"), SHAPES[shape], strict=True))
     model = llama.CHECKPOINT.translate(Config(config))
     metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in model.settings.items()}}
-    choices = choose_types(mix_named(quant), metadata, {each.name: each.shape for each in model.weights})
+    shapes = {each.name: each.shape for each in model.weights}
+    return metadata, shapes, choose_types(mix_named(quant), metadata, shapes)
+
+
+def bytes_per_token(shape: str, quant: str) -> int:
+    """Of the matrices that a token reads: all but the table, of which it takes one row."""
+    _, shapes, choices = outline(shape, quant)
+    unread = "token_embd.weight" if "output.weight" in shapes else None
+    matrices = [name for name, sizes in shapes.items() if len(sizes) > 1 and name != unread]
+    return sum(dtypes.dtype(choices[name].dtype).nbytes(math.prod(shapes[name])) for name in matrices)
+
+
+def random_model(shape: str, quant: str, dequantized: bool = False) -> ModelFile:
+    metadata, shapes, choices = outline(shape, quant)
 
     def make(number: int, name: str, sizes: tuple[int, ...]) -> gg.Tensor:
         if len(sizes) == 1:
@@ -54,7 +71,7 @@ def random_model(shape: str, quant: str, dequantized: bool = False) -> ModelFile
         weights = gg.from_bytes(np.resize(tile, (rows, tile.shape[1])), dtype, sizes)
         return weights.astype("f32") if dequantized else weights
 
-    makers = {each.name: functools.partial(make, n, each.name, each.shape) for n, each in enumerate(model.weights)}
+    makers = {name: functools.partial(make, n, name, sizes) for n, (name, sizes) in enumerate(shapes.items())}
     return ModelFile(metadata, LazyTensors(makers))
 
 
@@ -92,14 +109,38 @@ def read_bandwidth(device: str) -> float:
     return 4 * x.size / median(times[1:]) / 1e9
 
 
-def time_model(device: str, shape: str, quant: str) -> dict[str, Any]:
-    with load(random_model(shape, quant), device) as model:
-        speed = measure_speed(model, 256, 64, 5)
-    return {
-        "prompt_tokens_per_second": speed.prompt_tokens_per_second,
-        "generation_tokens_per_second": speed.generation_tokens_per_second,
-        "host_ms_per_token": 1e3 * (speed.host_seconds_per_token or 0),
-    }
+def time_pytorch(device: str, options: argparse.Namespace) -> dict[str, Any]:
+    """Its figures, or why there are none."""
+    if not device.startswith(("cuda", "cpu")):
+        return {"not_measured": "PyTorch is compared only on cuda"}
+    numbers = map(str, (options.prompt, *SHAPES[options.shape]))
+    command = [options.torch, Path(__file__).with_name("gpu_peer.py"), device.split("/")[0], *numbers]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True)
+    except OSError as error:
+        return {"not_measured": str(error)}
+    return {"not_measured": done.stderr.strip().rpartition("\n")[2]} if done.returncode else json.loads(done.stdout)
+
+
+def time_models(device: str, options: argparse.Namespace) -> dict[str, Any]:
+    pytorch = time_pytorch(device, options)
+    # The better of two measurements, so that a slow kernel of ours cannot flatter the share.
+    bandwidth = max(read_bandwidth(device), pytorch.get("read_gb_per_second", 0))
+    report = {"shape": options.shape, "prompt_tokens": options.prompt, "read_gb_per_second": bandwidth}
+    for quant in options.quants:
+        file = random_model(options.shape, quant)
+        with load(file, device) as model:
+            speed = measure_speed(model, options.prompt, 64, 5)
+        prompt, generation = speed.prompt_tokens_per_second or 0, speed.generation_tokens_per_second or 0
+        theirs = pytorch.get("prompt_tokens_per_second")
+        report[quant] = {
+            "prompt_tokens_per_second": prompt,
+            "prompt_share_of_pytorch_bf16": prompt / theirs if theirs else None,
+            "generation_tokens_per_second": generation,
+            "generation_share_of_bandwidth": generation * bytes_per_token(options.shape, quant) / 1e9 / bandwidth,
+            "host_ms_per_token": 1e3 * (speed.host_seconds_per_token or 0),
+        }
+    return report | {"pytorch_bf16": pytorch}
 
 
 def examine(device: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -114,8 +155,7 @@ def examine(device: str, options: argparse.Namespace) -> dict[str, Any]:
     if info.kind == "software":
         report["speed"] = "not measured: this device is an emulator"
     else:
-        speeds = {quant: time_model(device, options.shape, quant) for quant in options.quants}
-        report["speed"] = {"read_gb_per_second": read_bandwidth(device), "shape": options.shape, **speeds}
+        report["speed"] = time_models(device, options)
     return report
 
 
@@ -123,7 +163,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--devices", nargs="+", help="default: every real GPU, through each backend")
     parser.add_argument("--shape", choices=SHAPES, default="1b", help="Llama 3.2 1B's or Llama 3.1 8B's (default: 1b)")
-    parser.add_argument("--quants", nargs="+", default=["q4_0", "q8_0"], choices=["q4_0", "q4_1", "q8_0", "q6_k"])
+    parser.add_argument(
+        "--quants", nargs="+", default=["q4_0", "q4_k_m"], choices=[each for each in FILE_TYPES if "q" in each]
+    )
+    parser.add_argument("--prompt", type=int, default=512, help="tokens (default: 512)")
+    parser.add_argument("--torch", default=sys.executable, help="a Python that has PyTorch (default: this one)")
     parser.add_argument("--cases", choices=["tiny", "quick", "full"], default="full")
     options = parser.parse_args()
     devices = options.devices or [

@@ -13,10 +13,12 @@ import numpy as np
 import ggjit as gg
 from ggjit.backends import Buffer, Device, Recording, get_device
 from ggjit.gguf import LazyTensors
+from ggjit.graph import Node, placeholder, trace_program
 from ggjit.models import llama
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.forward import Forward, load_network
 from ggjit.models.mapping import Config
+from ggjit.ops.core import of_node
 from support import devices
 
 CONFIG = {"vocab_size": 1024, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 1}
@@ -45,8 +47,15 @@ class Idle(Device, Recording):
     info = source = copy = compile = run = write
 
 
-def program(dtype, **others):
-    """Of one layer. `others` give the types of some matrices, by their names."""
+def product(dtype, rows, columns):
+    device, kind = Idle(devices.need("cuda")), gg.dtypes.dtype(dtype)
+    w = gg.from_bytes(np.zeros(kind.nbytes(rows * columns), np.uint8), kind, (rows, columns), device)
+    x = placeholder(Node(device, gg.dtypes.F32, (gg.dim("tokens", 512), columns)))
+    return trace_program([x], [gg.mul_mat(w, of_node(x))._ref.node], [])
+
+
+def layer(dtype, **others):
+    """A model of one layer. `others` give the types of some matrices, by their names."""
     model, device = llama.CHECKPOINT.translate(Config(CONFIG)), Idle(devices.need("cuda"))
     metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in model.settings.items()}}
 

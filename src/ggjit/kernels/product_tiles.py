@@ -148,6 +148,7 @@ def streamed(*sources: Source) -> None:
     rows = ROWS // 4 if (p.rows.known or SHORT) < SHORT else ROWS // 2
     block, panel = _task(p.panels, p.groups * (ROWS // rows), threads, p.panels.tokens <= FEW)
     longest = min(p.chunks * rows // threads, IN_FLIGHT * p.format.block // (p.format.size * CHUNK))
+    longest = longest if p.chunks <= 8 * threads // rows else min(longest, 4)  # two runs may be held at once
     me, run = lang.thread(), max(size for size in (1, 2, 4, 8) if p.chunks % size == 0 and size <= max(longest, 1))
     group, row = block * rows // ROWS, block * rows % ROWS + me % rows
     column, partial_sums = p.first_row(panel, group) + row, lang.array(F32, threads, "shared")

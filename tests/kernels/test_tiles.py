@@ -1,0 +1,62 @@
+"""One program reaches the kernel for each size, on a GPU that has matrix tiles."""
+
+import numpy as np
+import pytest
+from support import devices, tiny
+
+import ggjit as gg
+from ggjit.conformance.cases.products import in_f32, on_whole_numbers, whole_numbers
+from ggjit.graph import program
+
+LONG = [pytest.mark.exhaustive, pytest.mark.slow]
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The kernels that have had tasks."""
+    from ggjit.backends.cuda.runtime import CudaRecording
+
+    devices.need("cuda")
+    kernels, submit = [], CudaRecording.submit
+
+    def noting(recording):
+        kernels.extend(each.kernel for each, tasks in zip(recording.launches, recording.tasks, strict=True) if tasks)
+        submit(recording)
+
+    monkeypatch.setattr(CudaRecording, "submit", noting)
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "columns", "forms"),
+    [
+        ("q4_k", 133, 768, 3),
+        pytest.param("q6_k", 260, 4352, 3, marks=LONG),
+        pytest.param("q4_0", 2052, 608, 3, marks=LONG),
+        pytest.param("bf16", 132, 136, 2, marks=LONG),
+    ],
+)
+def test_a_product_for_any_count_of_tokens(launched, dtype, rows, columns, forms):
+    random = np.random.default_rng(0)
+    w = gg.tensor(random.standard_normal((rows, columns)), dtype).to("cuda")
+    exact, run = w.numpy().astype(float), gg.compile(lambda x: gg.mul_mat(w, x), dynamic={0: {0: gg.dim("n", 512)}})
+    for tokens in (1, 2, 3, 45, 129):
+        x = (
+            whole_numbers(random, (tokens, columns))
+            if forms == 3
+            else random.standard_normal((tokens, columns), np.float32)
+        )
+        expected = (on_whole_numbers if forms == 3 else in_f32)(exact, x)
+        assert np.all(np.abs(run(gg.tensor(x, "f32", "cuda")).numpy() - expected.values) <= expected.slack)
+    products = [kernel.digest for kernel in launched if kernel.name == "mul_mat"]
+    assert (len(products), len(set(products))) == (5, forms)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.parametrize(("largest", "bits"), [(program.LARGEST_32, 32), (1000, 64)])
+def test_attention_takes_64_bit_indices_only_for_a_large_cache(launched, monkeypatch, tmp_path, largest, bits):
+    monkeypatch.setattr(program, "LARGEST_32", largest)
+    with gg.load(tiny.build(tmp_path, "bf16"), device="cuda") as model:
+        assert tiny.logits_error(model.logits(tiny.IDS), "bf16") < 2e-3
+    assert {kernel.index.bits for kernel in launched if "attention" in kernel.name} == {bits}
