@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat
 from ggjit.dtypes.blocks import Block
 from ggjit.kernels import product_gpu
-from ggjit.kernels.activations import CHUNK, PackedProduct
+from ggjit.kernels.activations import CHUNK, PackedProduct, Weights
 from ggjit.kernels.ahead import Ahead, run_of
 from ggjit.kernels.grid import count, finish, has_matrices, unravel
 from ggjit.kernels.operands import Operand, Row, View
@@ -152,17 +153,18 @@ def streamed(*sources: Source) -> None:
     me, run = lang.thread(), max(size for size in (1, 2, 4, 8) if p.chunks % size == 0 and size <= max(longest, 1))
     group, row = block * rows // ROWS, block * rows % ROWS + me % rows
     column, partial_sums = p.first_row(panel, group) + row, lang.array(F32, threads, "shared")
+    decode = cast("Callable[[Block, Value], Weights]", p.decode)  # it only reads the block
     mine, step = me // rows * run, threads // rows * run
     with lang.loop(panel.width) as token:
         total, (start, pitch) = lang.Var(lang.const(0.0, F32)), p.locate(panel, token)
-        ahead = Ahead(partial(p.block, panel, group, row), p.decode, run_of(mine, run, p.chunks))
+        ahead = Ahead(partial(p.block, panel, group, row), decode, run_of(mine, run, p.chunks))
         with lang.loop(mine, lang.select(panel.live, p.chunks, 0), step) as first:
             blocks = ahead.take()
             with lang.when(first + step < p.chunks):
                 ahead.fetch(run_of(first + step, run, p.chunks))
             for i, stored in enumerate(blocks):
                 chunk = first + i
-                total.value = p.decode(stored, chunk).add_product(total.value, p.x, start + chunk * pitch)
+                total.value = decode(stored, chunk).add_product(total.value, p.x, start + chunk * pitch)
         partial_sums[me] = total.value
         lang.barrier()
         with lang.when((me < rows) & (column >= 0) & (column < p.rows)):
