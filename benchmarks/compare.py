@@ -11,8 +11,9 @@ import json
 import os
 import random
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -25,12 +26,21 @@ import peer
 from llvmlite import binding
 
 import ggjit as gg
+from ggjit.llm.bandwidth import read_bandwidth
 
 PROMPT_TOKENS = 256
 NEW_TOKENS = 64
-CONTEXT = 512
+CONTEXT = 512  # after what is already in the cache
 PAUSE = 0.1  # seconds before each run, for the other side's workers to stop spinning
 TOKEN_IDS = range(1000, 40000)  # ordinary tokens in every vocabulary
+USUAL = [  # a model, its types, and the tokens that are already in the cache
+    ("llama-1b", ["q4_0", "q8_0", "q4_k_m"], 0),
+    ("smollm2", ["q4_0", "q8_0"], 0),
+    ("qwen35-2b", ["q4_k_m"], 0),
+    ("mixture", ["q4_k_m"], 0),
+    ("llama-1b", ["q4_0"], 4096),
+    ("smollm2", ["q4_0"], 4096),
+]
 
 
 @dataclass(frozen=True)
@@ -39,64 +49,93 @@ class Cell:
 
     model: str
     quant: str
+    depth: int
     test: str
     ggjit: float
     llama_cpp: float
     flash_attention: bool  # llama.cpp's faster setting
     ratio: float
     ratios: list[float]  # one a round
+    bandwidth: float | None = None  # bytes a second, measured in each round
+    share_of_bandwidth: float | None = None  # at which ggjit reads the weights
 
 
-def time_ours(model: Any, ids: list[int], new_tokens: int) -> float:
-    start = time.perf_counter()
-    completion = model.generate(ids, max_tokens=new_tokens, ignore_eos=True)
+def time_ours(model: Any, before: list[int], ids: list[int], new_tokens: int) -> float:
+    prompt, start = before + ids, time.perf_counter()
+    completion = model.generate(prompt, max_tokens=new_tokens, ignore_eos=True)
     seconds = time.perf_counter() - start
-    if len(completion.tokens) != new_tokens:
-        raise RuntimeError(f"ggjit gave {len(completion.tokens)} tokens, not {new_tokens}")
+    if (found := (len(completion.tokens), completion.cached_tokens)) != (new_tokens, len(before)):
+        raise RuntimeError(f"ggjit's new and cached tokens were {found}, not {new_tokens, len(before)}")
     return seconds
 
 
-def measure(name: str, quant: str, path: Path, threads: int, repeats: int) -> Iterator[Cell]:
+def one_round(turn: int, runs: Mapping[str, Callable[[], float]], found: dict[str, list[float]]) -> None:
+    """The order alternates. The first round compiles kernels and touches pages, and does not count."""
+    for side in reversed(list(runs)) if turn % 2 else runs:
+        time.sleep(PAUSE)
+        figure = runs[side]()
+        if turn:
+            found.setdefault(side, []).append(figure)
+
+
+def measure(name: str, quant: str, depth: int, path: Path, threads: int, repeats: int) -> Iterator[Cell]:
     draw = random.Random(0)
     first_tokens = itertools.cycle(TOKEN_IDS)  # a new one each round, or ggjit would reuse the prefix in its cache
+    before = draw.choices(TOKEN_IDS, k=depth)
     with (
-        gg.load(path, device="cpu", threads=threads, context=CONTEXT) as ours,
-        closing(peer.Peer(path, threads, CONTEXT)) as theirs,
+        gg.load(path, device="cpu", threads=threads, context=depth + CONTEXT) as ours,
+        closing(peer.Peer(path, threads, depth + CONTEXT)) as theirs,
     ):
+        if depth:
+            ours.generate(before, 1)
+            for flash in (True, False):
+                theirs.seconds([before], flash)
         for test, count in (("prompt", PROMPT_TOKENS), ("generation", NEW_TOKENS)):
-            speeds: dict[str, list[float]] = {"ours": [], "flash": [], "plain": []}
+            found: dict[str, list[float]] = {}
             for turn in range(1 + repeats):
                 ids = [next(first_tokens), *draw.choices(TOKEN_IDS, k=count - 1)]
                 # Either way each side puts `count` tokens through the model: all at once, or one by one.
                 batches = [ids] if test == "prompt" else [[token] for token in ids]
-                runs = [
-                    ("flash", partial(theirs.seconds, batches, flash=True)),
-                    ("ours", partial(time_ours, ours, batches[0], len(batches))),
-                    ("plain", partial(theirs.seconds, batches, flash=False)),
-                ]
-                for side, run in reversed(runs) if turn % 2 else runs:
-                    time.sleep(PAUSE)
-                    seconds = run()
-                    if turn:  # the first round compiles kernels and touches pages
-                        speeds[side].append(count / seconds)
-            best = max(("flash", "plain"), key=lambda side: median(speeds[side]))
-            ratios = [mine / other for mine, other in zip(speeds["ours"], speeds[best], strict=True)]
-            yield Cell(
-                name, quant, test, median(speeds["ours"]), median(speeds[best]), best == "flash", median(ratios), ratios
+                runs = {
+                    "flash": partial(theirs.seconds, batches, flash=True, kept=depth),
+                    "ours": partial(time_ours, ours, before, batches[0], len(batches)),
+                    "bandwidth": partial(read_bandwidth, "cpu", threads),
+                    "plain": partial(theirs.seconds, batches, flash=False, kept=depth),
+                }
+                if (name, test, depth) != ("llama-1b", "generation", 0):  # there a token reads the whole file, once
+                    del runs["bandwidth"]
+                one_round(turn, runs, found)
+            best, limits = min(("flash", "plain"), key=lambda side: median(found[side])), ()
+            ratios = [other / mine for mine, other in zip(found["ours"], found[best], strict=True)]
+            if "bandwidth" in found:
+                nbytes = count * sum(x.dtype.nbytes(x.size) for x in gg.GGUF(path).tensors.values())
+                shares = [nbytes / mine / limit for mine, limit in zip(found["ours"], found["bandwidth"], strict=True)]
+                limits = median(found["bandwidth"]), median(shares)
+            speeds = count / median(found["ours"]), count / median(found[best])
+            cell = Cell(name, quant, depth, test, *speeds, best == "flash", median(ratios), ratios, *limits)
+            print(
+                f"{name} {quant} {depth} {test}: {speeds[0]:.1f} / {speeds[1]:.1f} = {cell.ratio:.2f}", file=sys.stderr
             )
+            yield cell
+
+
+def title(cell: Cell) -> str:
+    name = f"{files.TITLES[cell.model]}, {cell.quant.upper()}" if cell.model else cell.quant.upper()
+    return f"{name}, after {cell.depth:,} tokens" if cell.depth else name
 
 
 def table(cells: list[Cell]) -> str:
+    def columns(cell: Cell) -> str:
+        spread = f"{min(cell.ratios):.2f} to {max(cell.ratios):.2f}"
+        return f"{cell.ggjit:.1f} / {cell.llama_cpp:.1f} | **{cell.ratio:.2f}** ({spread})"
+
     lines = [
-        "| Model | Type | Test | ggjit, tokens/s | llama.cpp, tokens/s | Its flash attention | Ratio | Range |",
-        "| --- | --- | --- | ---: | ---: | --- | ---: | --- |",
+        "| Work | Prompt, tokens/s | Ratio | Generation, tokens/s | Ratio | Of read bandwidth |",
+        "| --- | ---: | ---: | ---: | ---: | ---: |",
     ]
-    for cell in cells:
-        lines.append(
-            f"| {files.TITLES[cell.model]} | {cell.quant.upper()} | {cell.test} | {cell.ggjit:.1f} "
-            f"| {cell.llama_cpp:.1f} | {'on' if cell.flash_attention else 'off'} | {cell.ratio:.2f} "
-            f"| {min(cell.ratios):.2f} to {max(cell.ratios):.2f} |"
-        )
+    for prompt, new in zip(cells[::2], cells[1::2], strict=True):
+        share = f"{new.share_of_bandwidth:.0%} of {new.bandwidth / 1e9:.1f} GB/s" if new.bandwidth else ""
+        lines.append(f"| {title(prompt)} | {columns(prompt)} | {columns(new)} | {share} |")
     return "\n".join(lines)
 
 
@@ -112,8 +151,10 @@ def cores() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", nargs="+", choices=list(files.TITLES), default=list(files.TITLES))
-    quants = ["q4_0", "q8_0", "q4_k_m", "q4_1", "q6_k", "f16", "bf16"]
-    parser.add_argument("--quants", nargs="+", type=str.lower, choices=quants, help="default: two for each model")
+    parser.add_argument("--quants", nargs="+", type=str.lower, help="default: the usual ones for each model")
+    parser.add_argument("--depth", type=int, help="tokens already in the cache (default: 0, and 4096 for two models)")
+    parser.add_argument("--formats", nargs="*", choices=files.FORMATS, help="instead, a model in each of these, or all")
+    parser.add_argument("--chart", type=Path, help="draw the ratios in this SVG file, with matplotlib")
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds, after one to warm up (default: 5)")
     parser.add_argument("--threads", type=int, default=cores(), help="default: the physical cores")
     parser.add_argument("--folder", type=Path, default=files.FOLDER, help="for model files (default: %(default)s)")
@@ -123,12 +164,21 @@ def main() -> None:
         parser.error("--repeats and --threads must be at least 1")
     peer.require_native()
 
-    cells = []
-    for name in options.models:
-        for quant, path in files.prepare(name, options.quants or files.usual_quants(name), options.folder).items():
-            for cell in measure(name, quant, path, options.threads, options.repeats):
-                print(f"{name} {quant} {cell.test}: {cell.ratio:.2f}", file=sys.stderr)
-                cells.append(cell)
+    cells: list[Cell] = []
+    if options.formats is not None:
+        for format in options.formats or files.FORMATS:
+            with tempfile.TemporaryDirectory() as folder:
+                path = files.write_one_format(Path(folder) / "model.gguf", format)
+                cells += measure("", format, 0, path, options.threads, options.repeats)
+    else:
+        for name, quants, depth in USUAL:
+            if name in options.models and (options.depth is None or not depth):
+                for quant, path in files.prepare(name, options.quants or quants, options.folder).items():
+                    cells += measure(name, quant, options.depth or depth, path, options.threads, options.repeats)
+    if options.chart:
+        import chart
+
+        chart.draw(options.chart, [title(cell) for cell in cells[::2]], [cell.ratio for cell in cells])
 
     setup = {
         "cpu": binding.get_host_cpu_name(),

@@ -3,14 +3,18 @@
 import math
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import peer
 import synthetic
 from synthetic import FOLDER, SMOLLM2
 
+import ggjit as gg
+from ggjit import dtypes
+from ggjit.conformance.formats import BLOCKS
 from ggjit.gguf import save_gguf
 from ggjit.models import llama
 from ggjit.models.mapping import Config
@@ -23,6 +27,7 @@ TITLES = {
     "qwen35-2b": "Qwen3.5-2B shapes",
     "mixture": "4 layers of 128 experts",
 }
+FORMATS = ["f16", "bf16", *(name for name in BLOCKS if name not in ("q8_1", "q8_k"))]  # ggml has no weights in those
 _SYNTHETIC = {"qwen35-2b": synthetic.QWEN35_2B, "mixture": synthetic.MIXTURE}
 
 _LLAMA_1B = {
@@ -37,10 +42,6 @@ _LLAMA_1B = {
     "rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 32.0},
     "tie_word_embeddings": True,
 }
-
-
-def usual_quants(model: str) -> list[str]:
-    return ["q4_0", "q4_k_m" if model in _SYNTHETIC else "q8_0"]
 
 
 def prepare(model: str, quants: Sequence[str], folder: Path = FOLDER) -> dict[str, Path]:
@@ -68,19 +69,38 @@ def _write_smollm2(path: Path) -> None:
 
 
 def _write_llama_1b(path: Path) -> None:
-    """Random weights, since speed does not depend on their values, and SmolLM2's tokenizer padded to size."""
-    model = llama.CHECKPOINT.translate(Config(_LLAMA_1B))
-    shapes = {weight.name: weight.shape for weight in model.weights if not weight.optional}
+    """Random weights, since speed does not depend on their values."""
     # Drawing 1.2 billion numbers is slow, so each matrix is a window on one repeating run. Its length is a prime,
     # which keeps the rows of a matrix distinct.
     period = 4_000_037
     random = np.random.default_rng(0)
     run = (0.02 * random.standard_normal(period, np.float32)).astype(np.float16)
-    pool = np.resize(run, period + max(map(math.prod, shapes.values())))
+    pool = np.resize(run, period + _LLAMA_1B["vocab_size"] * _LLAMA_1B["hidden_size"])
+    _write_llama(path, _LLAMA_1B, lambda shape: pool[random.integers(period) :][: math.prod(shape)].reshape(shape), 1)
+
+
+def write_one_format(path: Path, format: str) -> Path:
+    """Two layers of the 1B shapes, with every matrix in one format. Its blocks are random: not all can be encoded."""
+    random, count = np.random.default_rng(0), 256 * synthetic.PERIOD
+    if format in BLOCKS:
+        run = np.frombuffer(BLOCKS[format].random(random, count), np.uint8)
+    else:
+        run = np.frombuffer(gg.tensor(random.uniform(-1, 1, count), format).tobytes(), np.uint8)
+
+    def matrix(shape: tuple[int, ...]) -> gg.Tensor:
+        return gg.from_bytes(np.resize(run, dtypes.dtype(format).nbytes(math.prod(shape))), format, shape)
+
+    # These weights are near 1, so small norms keep activations at their usual size.
+    _write_llama(path, _LLAMA_1B | {"num_hidden_layers": 2, "vocab_size": 49152}, matrix, 0.04)
+    return path
+
+
+def _write_llama(path: Path, config: dict[str, Any], matrix: Callable[[tuple[int, ...]], Any], norm: float) -> None:
+    """With SmolLM2's tokenizer, padded to size."""
+    model = llama.CHECKPOINT.translate(Config(config))
     tensors = dict(model.computed)
-    for name, shape in shapes.items():
-        window = pool[random.integers(period) :][: math.prod(shape)]
-        tensors[name] = window.reshape(shape) if len(shape) > 1 else np.ones(shape, np.float32)
+    for name, shape in ((weight.name, weight.shape) for weight in model.weights if not weight.optional):
+        tensors[name] = matrix(shape) if len(shape) > 1 else np.full(shape, norm, np.float32)
     metadata = {
         "general.architecture": "llama",
         "general.name": TITLES["llama-1b"],

@@ -88,7 +88,7 @@ def embedding(path: Path, ids: Sequence[int], pooled: bool = True) -> npt.NDArra
 class Peer:
     """A model on the CPU, with one context that uses flash attention and one that does not."""
 
-    def __init__(self, path: Path, threads: int, context: int) -> None:
+    def __init__(self, path: Path, threads: int, context: int, sequences: int = 1) -> None:
         model_params = llama_cpp.llama_model_default_params()
         model_params.n_gpu_layers = 0
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), model_params)
@@ -101,6 +101,7 @@ class Peer:
             params = llama_cpp.llama_context_default_params()
             params.n_ctx = params.n_batch = context
             params.n_threads = params.n_threads_batch = threads
+            params.n_seq_max = sequences
             params.flash_attn_type = int(flash)
             params.op_offload = params.offload_kqv = False  # a build with a GPU backend must still use the CPU
             self._contexts[flash] = llama_cpp.llama_init_from_model(self._model, params)
@@ -113,25 +114,42 @@ class Peer:
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_model_free(self._model)
 
-    def seconds(self, batches: Sequence[Sequence[int]], flash: bool, every_row: bool = False) -> float:
-        """The time inside llama_decode to read `batches` as one new sequence. Nothing is sampled."""
-        context, batch = self._contexts[flash], self._batch
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), False)
-        position, total = 0, 0.0
+    def seconds(self, batches: Sequence[Sequence[int]], flash: bool, every_row: bool = False, kept: int = 0) -> float:
+        """The time inside llama_decode to read `batches` as one sequence, after the first `kept` tokens of the last."""
+        memory = llama_cpp.llama_get_memory(self._contexts[flash])
+        if not kept:
+            llama_cpp.llama_memory_clear(memory, False)
+        elif not llama_cpp.llama_memory_seq_rm(memory, 0, kept, -1):
+            raise RuntimeError("llama.cpp cannot roll this model's cache back")
+        position, total = kept, 0.0
         for ids in batches:
-            batch.n_tokens = len(ids)
-            for row, token in enumerate(ids):
-                batch.token[row], batch.pos[row] = token, position + row
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
-                batch.logits[row] = every_row or row == len(ids) - 1
+            last = len(ids) - 1
+            total += self._decode([(0, position + at, id, every_row or at == last) for at, id in enumerate(ids)], flash)
             position += len(ids)
-            start = time.perf_counter()
-            status = llama_cpp.llama_decode(context, batch)
-            llama_cpp.llama_synchronize(context)
-            total += time.perf_counter() - start
-            if status:
-                raise RuntimeError(f"llama_decode returned {status}")
         return total
+
+    def seconds_together(self, streams: Sequence[Sequence[int]], flash: bool) -> float:
+        """The same for new sequences of one length, with a token of each in every batch."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._contexts[flash]), False)
+        return sum(
+            self._decode([(sequence, position, id, True) for sequence, id in enumerate(ids)], flash)
+            for position, ids in enumerate(zip(*streams, strict=True))
+        )
+
+    def _decode(self, rows: Sequence[tuple[int, int, int, bool]], flash: bool) -> float:
+        """Each row is a sequence, a position, a token, and whether its logits are wanted. Nothing is sampled."""
+        context, batch = self._contexts[flash], self._batch
+        batch.n_tokens = len(rows)
+        for row, (sequence, position, token, wanted) in enumerate(rows):
+            batch.token[row], batch.pos[row], batch.logits[row] = token, position, wanted
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+        start = time.perf_counter()
+        status = llama_cpp.llama_decode(context, batch)
+        llama_cpp.llama_synchronize(context)
+        seconds = time.perf_counter() - start
+        if status:
+            raise RuntimeError(f"llama_decode returned {status}")
+        return seconds
 
     def logits(self, ids: Sequence[int], flash: bool = True) -> npt.NDArray[np.float32]:
         """(len(ids), vocab)"""

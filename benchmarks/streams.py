@@ -1,0 +1,63 @@
+"""Generate 8 streams at once, and print their speed beside one stream's and beside llama.cpp's batched decoding.
+
+As in compare.py, ggjit's time includes sampling and llama.cpp's does not, and the sides take turns.
+"""
+
+import argparse
+import itertools
+import random
+import time
+from contextlib import closing
+from functools import partial
+from statistics import median
+
+import files
+import peer
+from compare import CONTEXT, NEW_TOKENS, TOKEN_IDS, cores, one_round
+
+import ggjit as gg
+
+
+def time_ours(model: gg.Model, firsts: list[int]) -> float:
+    start = time.perf_counter()
+    answers = model.generate_many([[token] for token in firsts], NEW_TOKENS, ignore_eos=True)
+    seconds = time.perf_counter() - start
+    if any(len(answer.tokens) != NEW_TOKENS for answer in answers):
+        raise RuntimeError(f"ggjit gave fewer than {NEW_TOKENS} tokens")
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", choices=list(files.TITLES), default="llama-1b")
+    parser.add_argument("--quant", type=str.lower, default="q4_0")
+    parser.add_argument("--streams", type=int, default=8)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=cores())
+    options = parser.parse_args()
+    peer.require_native()
+    path, count = files.prepare(options.model, [options.quant])[options.quant], options.streams
+    draw, fresh, found = random.Random(0), itertools.cycle(TOKEN_IDS), dict[str, list[float]]()
+    with (
+        gg.load(path, device="cpu", threads=options.threads, context=CONTEXT, parallel=count) as ours,
+        closing(peer.Peer(path, options.threads, count * CONTEXT, count)) as theirs,
+    ):
+        for turn in range(1 + options.repeats):
+            streams = [draw.choices(TOKEN_IDS, k=NEW_TOKENS) for _ in range(count)]
+            runs = {
+                "flash": partial(theirs.seconds_together, streams, flash=True),
+                "one": partial(time_ours, ours, [next(fresh)]),
+                "ours": partial(time_ours, ours, [next(fresh) for _ in streams]),
+                "plain": partial(theirs.seconds_together, streams, flash=False),
+            }
+            one_round(turn, runs, found)
+    found["one"] = [seconds * count for seconds in found["one"]]  # for as many tokens as the others
+    best = min(("flash", "plain"), key=lambda side: median(found[side]))
+    print("| Work | Tokens/s | ggjit's batch is faster by |", "| --- | ---: | ---: |", sep="\n")
+    for side, name in (("ours", f"ggjit, {count} streams"), ("one", "ggjit, 1 stream"), (best, f"llama.cpp, {count}")):
+        ratio = median(other / mine for mine, other in zip(found["ours"], found[side], strict=True))
+        print(f"| {name} | {count * NEW_TOKENS / median(found[side]):.1f} | {ratio:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
