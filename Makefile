@@ -30,8 +30,10 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml | $(BIN)/pip
 	$(INSTALL) .
+	@$(BIN)/python -m compileall -q src
 	@touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[dev]'
+	@$(BIN)/python -m compileall -q src
 	@touch $@ .venv/installed

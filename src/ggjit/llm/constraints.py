@@ -91,7 +91,8 @@ def _llguidance() -> ModuleType:
         import llguidance
     except ImportError:
         raise UnsupportedError(
-            "JSON schemas, regular expressions and grammars need llguidance: pip install 'ggjit[server]'"
+            "JSON schemas, regular expressions and grammars need llguidance; "
+            'run `pip install ".[server]"` in ggjit\'s folder'
         ) from None
     return llguidance
 
