@@ -30,7 +30,7 @@ def check(kernel, tasks, tokens, architecture, folder):
         # Narrow loads are of scales and of the launch's own words.
         assert 16 * used["LDG.E.128"] > 4 * (4 * used["LDG.E"] + 2 * used["LDG.E.U16"] + used["LDG.E.U8"])
         if tokens == 1:
-            assert tasks >= 0.95 * PROCESSORS
+            assert tasks >= 0.95 * PROCESSORS  # Q4_K_M's matrix of values has only 1,024 rows
             assert report["registers"] <= 128  # two workgroups for each processor
         else:
             (instruction,) = {name for name in used if re.match("[IH]MMA", name)}

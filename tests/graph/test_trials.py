@@ -114,7 +114,13 @@ def test_a_wrong_schedule_of_workgroups_steps_aside(new_driver, schedules_on_tri
     new_driver("webgpu")
     device = get_device("webgpu")
     monkeypatch.setattr(device, "_info", replace(device.info(), kind="discrete"))
-    monkeypatch.setattr(product_gpu, "PANEL", 8)  # so that it leaves tokens out
+    packed = product_gpu.packed
+
+    def stopping_short(problem):
+        problem.chunks -= 1
+        packed(problem)
+
+    monkeypatch.setattr(product_gpu, "packed", stopping_short)
     (message,) = product("webgpu", 20)
     assert "products with repacked q4_0 matrices" in message
 

@@ -40,7 +40,7 @@ def test_a_product_for_any_count_of_tokens(launched, dtype, rows, columns, forms
     random = np.random.default_rng(0)
     w = gg.tensor(random.standard_normal((rows, columns)), dtype).to("cuda")
     exact, run = w.numpy().astype(float), gg.compile(lambda x: gg.mul_mat(w, x), dynamic={0: {0: gg.dim("n", 512)}})
-    for tokens in (1, 2, 3, 45, 129):
+    for tokens in (1, 2, 7, 45, 129):
         x = (
             whole_numbers(random, (tokens, columns))
             if forms == 3

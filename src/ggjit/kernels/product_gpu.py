@@ -92,11 +92,17 @@ def dense(
     plan: Source | None = None,
     *,
     wanted: Value | None = None,
+    only_few: bool = False,
 ) -> None:
-    """(..., M, K) times (..., N, K), of any types through any views. Threads form teams of ROWS, which read along K."""
+    """(..., M, K) times (..., N, K), of any types through any views. Threads form teams of ROWS, which read along K.
+
+    Where another kernel takes some sizes, this one has tasks only if it is `wanted`, perhaps for `only_few` tokens.
+    """
     out, after, w, x = View(output, writable=True), Operand(epilogue), Operand(weights), Operand(inputs)
     panels, rows, threads = panels_of(out, w, x, plan), out.shape[-1], workgroup_size()
     teams, few, zero = threads // ROWS, panels.tokens <= FEW, lang.const(0.0, F32)
+    if only_few:
+        few = lang.const(True, lang.BOOL)
     across = lang.select(few, lang.ceil_div(rows, teams), lang.ceil_div(rows, ROWS))
     grid = (*panels.grid[:-1], across, panels.grid[-1])
     tasks = count(grid) if wanted is None else lang.select(wanted, count(grid), 0)

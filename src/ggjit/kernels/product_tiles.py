@@ -259,7 +259,8 @@ def _is_tiled(output: Source, _epilogue: Source, weights: Source, _inputs: Sourc
 
 
 def _dense_few(*sources: Source) -> None:
-    product_gpu.dense(*sources, wanted=~_is_tiled(*sources))
+    is_deep = (Operand(sources[2]).shape[-1].known or 0) >= DENSE_DEPTH
+    product_gpu.dense(*sources, wanted=~_is_tiled(*sources), only_few=is_deep)
 
 
 def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:

@@ -126,8 +126,8 @@ class Renderer(clike.Renderer):
 
     def place(self, memory: Memory, offset: str, width: int) -> str:
         name = clike.memory_name(memory)
-        if memory.space == "shared":
-            return f"*({UNITS[width]}*)((unsigned char*){name} + (unsigned)({offset}))"
+        if memory.space == "shared":  # as an array of bytes, whose bounds a sanitizer can still check
+            return f"*({UNITS[width]}*)&((unsigned char(&)[{memory.nbytes}]){name})[(int)({offset})]"
         return f"{name}[({offset}) >> 2]" if memory.nbytes else f"*({UNITS[width]}*)({name} + ({offset}))"
 
     def read(self, memory: Memory, offset: str, width: int) -> str:
