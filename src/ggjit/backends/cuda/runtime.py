@@ -23,7 +23,7 @@ from ggjit.lang import I32, Capabilities, Kernel
 from ggjit.lang.ir import Op
 
 FEATURES = frozenset({"f64", "i64", Op.DOT, Op.EXCHANGE, Op.FROM_HALF, Op.TO_HALF})
-GRAPHS = 8  # that a recording keeps, for the sizes that it ran with last
+GRAPHS = 32  # that a recording keeps, for its latest sizes: a batch of up to 16 tokens alone has 12
 REFUSED_CODE = ("IMAGE", "PTX", "NO_BINARY", "NOT_FOUND", "INVALID_SOURCE", "JIT")  # in the names of such errors
 REMEDY = "Install NVIDIA's driver (release 580 or later), or use another device"
 
