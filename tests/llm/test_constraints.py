@@ -217,7 +217,7 @@ def test_what_is_missing_is_named(tokenizer, monkeypatch):
     with pytest.raises(gg.UnsupportedError, match="no tokenizer"):
         Sampler(Sampling(regex="a"), [], SIZE)
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(gg.UnsupportedError, match=r"ggjit\[server\]"):
+    with pytest.raises(gg.UnsupportedError, match=r"\.\[server\]"):
         Sampler(Sampling(regex="never compiled"), [], SIZE, tokenizer)
 
 
