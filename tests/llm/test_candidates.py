@@ -30,8 +30,8 @@ def test_only_the_leaders_leave_a_gpu(gpu, monkeypatch):
         source = candidates.of(on(gpu, logits[:count]))
         for row in range(min(count, 2)):
             shortlist = source(row, Sampler(Sampling(), [], SIZE))
-            assert shortlist.ids.tolist() == np.argsort(-logits[row], kind="stable")[:64].tolist()
-            assert shortlist.logits.tolist() == logits[row, shortlist.ids].tolist()
+            assert shortlist.ids == np.argsort(-logits[row], kind="stable")[:64].tolist()
+            assert shortlist.logits == logits[row, shortlist.ids].tolist()
             draw(source, row)
             draw(source, row, temperature=0, repeat_penalty=1.2)
     assert max(sizes) < 4 * SIZE
@@ -44,7 +44,7 @@ def test_only_the_leaders_leave_a_gpu(gpu, monkeypatch):
 
 def test_a_cpu_reads_rows_in_place():
     rows = on("cpu", np.arange(8, dtype=np.float32).reshape(2, 4))
-    row = Candidates().of(rows)(1, Sampler(Sampling(), [], 4))
+    row = Candidates().of(rows)(1, Sampler(Sampling(logprobs=0), [], 4))
     assert row.tolist() == [4, 5, 6, 7]
     assert np.shares_memory(row, rows.buffer.array)
 

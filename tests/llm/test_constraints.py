@@ -93,7 +93,11 @@ def test_checking_the_leaders_draws_what_masking_first_would(tokenizer, option, 
             logits[random.choice(allowed, 2)] += 2 * spread
             masked[allowed], leaders = logits[allowed], np.argsort(-logits)[:64]
             token = plain(masked).token
-            assert whole(logits).token == short(Shortlist(leaders, logits[leaders], logits.copy)).token == token
+            assert (
+                whole(logits).token
+                == short(Shortlist(leaders.tolist(), logits[leaders].tolist(), logits.copy)).token
+                == token
+            )
             masks.advance(token)
         assert whole.done
 

@@ -128,7 +128,7 @@ def drawn(logits, share, temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, **_)
 
 def shortlist(logits):
     ids = np.argsort(-logits, kind="stable")[:64]
-    return Shortlist(ids.astype(np.int32), logits[ids], lambda: logits)
+    return Shortlist(ids.tolist(), logits[ids].tolist(), lambda: logits)
 
 
 @pytest.mark.parametrize(

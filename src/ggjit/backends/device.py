@@ -126,9 +126,15 @@ class Device(ABC):
         system.release_pages(mapping, offset, nbytes)
         return buffer
 
-    def in_place(self, buffer: Buffer) -> Bytes | None:
-        """A buffer's own bytes, where the host can read them with no copy."""
-        return None
+    # These two serve between passes, when the processor's caches are cold and a call into NumPy costs 20 to 50 µs.
+
+    def write_indices(self, buffer: Buffer, numbers: list[int]) -> None:
+        """As i32."""
+        self.write(buffer, np.array(numbers, np.int32).view(np.uint8))
+
+    def floats(self, buffer: Buffer, first: int, count: int) -> memoryview:
+        """Some of a buffer's f32s, to look at until it is next written. They need not be a copy."""
+        return self.read(buffer, 4 * count, 4 * first).view(np.float32).data
 
     def done_reading(self, buffer: Buffer) -> None:  # noqa: B027
         """Hints that a buffer will not be read again soon."""
@@ -140,7 +146,7 @@ class Device(ABC):
         return self.name
 
 
-def check_status(status: NDArray[np.int32]) -> None:
+def check_status(status: NDArray[np.int32] | Sequence[int]) -> None:
     """Raises for what `lang.report_bad_index` recorded."""
     if status[0]:
         index = "an index of more than 31 bits" if abs(int(status[1])) == 2**31 - 1 else f"index {status[1]}"

@@ -137,7 +137,8 @@ def map_memory(nbytes: int, huge: bool) -> mmap.mmap:
     """Zeroed pages, which take memory only once they are touched. Huge ones spare the TLB when weights stream by."""
     if sys.platform == "win32":
         return mmap.mmap(-1, nbytes)
-    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    # Linux aligns a mapping for huge pages only if its size is a multiple of them.
+    memory = mmap.mmap(-1, nbytes + (-nbytes % (2 << 20) if huge else 0), flags=mmap.MAP_PRIVATE)
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # the kernel was built without them
             memory.madvise(mmap.MADV_HUGEPAGE)

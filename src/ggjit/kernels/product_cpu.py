@@ -14,7 +14,7 @@ from ggjit.kernels.sources import Source
 from ggjit.lang import F32, U32, Index, Value
 
 CACHE_LINE = 64
-PREFETCH = 1280  # bytes beyond the current block: about what memory delivers during one access's latency
+PREFETCH = 512  # bytes, and two blocks: about what memory delivers during one access's latency. Twice that is slower.
 STREAMS = 2  # distant runs of rows that a task reads side by side: one alone gets about 12% less bandwidth
 DENSE_ROWS, DENSE_PANEL = 16, 24  # a task of the dense product; both tiles below divide it
 DECODED_PANEL, DECODED_DEPTH = 96, 1056  # for block formats, which it decodes once; no power of two, to spread the rows
@@ -89,7 +89,7 @@ def packed(p: PackedProduct) -> None:
 
     def decode(stream: Index, first_chunk: Value, part: Value) -> Weights:
         block = stored(stream, first_chunk)
-        ahead = block.start + part * chunk_bytes + (p.format.size * lanes + PREFETCH)
+        ahead = block.start + part * chunk_bytes + (2 * p.format.size * lanes + PREFETCH)
         for line in range(0, max(chunk_bytes - 8, 1), CACHE_LINE):  # a few bytes more are not worth another
             p.w.buffer.prefetch(ahead + line)
         return Weights(p.format, block, part, points.codes(stream) if points else None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import median
 from time import perf_counter
 
 import numpy as np
@@ -28,7 +29,7 @@ GPU_LAPS = 8  # in one submission, beside which the launch and the wait are shor
 
 
 def read_bandwidth(device: str | Device | None = None, threads: int | None = None, nbytes: int | None = None) -> float:
-    """Bytes a second: the best that any of several ways of reading reaches, on `nbytes` that no cache can hold."""
+    """Bytes a second: what the best of several ways of reading keeps up, on `nbytes` that no cache can hold."""
     device = get_device(device)
     buffers = _filled(device, threads, nbytes or _wanted(device))
     total, laps = sum(each.nbytes for each in buffers), GPU_LAPS if device.info().kind == "discrete" else 1
@@ -36,17 +37,17 @@ def read_bandwidth(device: str | Device | None = None, threads: int | None = Non
     ways = itertools.product(STREAMS, AHEAD if "prefetch" in device.caps.features else (0,))
     runs = [prepare(device, partial(read, *way), buffers * laps, sums, threads) for way in ways]
 
-    def fastest(run: Callable[[], None], tries: int) -> float:
+    def typical(run: Callable[[], None], tries: int) -> float:
         seconds = []
         for _ in range(tries):
             began = perf_counter()
             run()
             seconds.append(perf_counter() - began)
-        return min(seconds)
+        return median(seconds)
 
-    first = {run: fastest(run, TRIES) for run in runs}
-    finalists = sorted(runs, key=first.__getitem__)[:FINALISTS]
-    return laps * total / min(min(first[run], fastest(run, FINAL_TRIES)) for run in finalists)
+    # A median, as for the speeds that it is compared with: on a shared machine a lucky run is far above the rest.
+    finalists = sorted(runs, key=partial(typical, tries=TRIES))[:FINALISTS]
+    return laps * total / min(typical(run, FINAL_TRIES) for run in finalists)
 
 
 def read(streams: int, ahead: int) -> None:

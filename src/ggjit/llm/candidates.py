@@ -1,10 +1,8 @@
-"""How a pass's logits reach the samplers: in place on a CPU, and from a GPU as each row's likeliest tokens."""
+"""How a pass's logits reach the samplers: as each row's likeliest tokens, which the device finds."""
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
-
-import numpy as np
+from functools import partial
 
 from ggjit import dtypes, lang, ops
 from ggjit.graph import Node, dim, placeholder, trace_program
@@ -23,46 +21,44 @@ class _Ranking:
     """(rows, columns) -> (rows, 2, leaders): the ids that lead each row, which f32 holds exactly, and their logits."""
 
     def __init__(self, like: Rows) -> None:
-        self.most, self._leaders = max(FEWEST_ROWS, 1 << (like.count - 1).bit_length()), min(LEADERS, like.columns)
+        self.most, self.leaders = max(FEWEST_ROWS, 1 << (like.count - 1).bit_length()), min(LEADERS, like.columns)
         self._count = count = dim("ranked_rows", self.most)
         argument = placeholder(Node(like.device, dtypes.F32, (count, like.columns)))
         logits = of_node(argument)
         # A NaN would come last, and the sampler must hear of it.
         ranked = elementwise("nan_first", lambda x: lang.select(lang.is_nan(x), math.inf, x), dtypes.F32, logits)
-        ids = ops.top_k(ranked, self._leaders)
-        chosen = ops.get_rows(logits.reshape(count, like.columns, 1), ids).reshape(count, self._leaders)
+        ids = ops.top_k(ranked, self.leaders)
+        chosen = ops.get_rows(logits.reshape(count, like.columns, 1), ids).reshape(count, self.leaders)
         both = ops.concat([ids.astype(dtypes.F32), chosen], axis=1)
         self._program = trace_program([argument], [both._ref.node], donated=[])
-        self._result = like.device.allocate(8 * self.most * self._leaders)
+        self._result = like.device.allocate(8 * self.most * self.leaders)
 
-    def __call__(self, rows: Rows) -> Logits:
-        self._program.run([rows.buffer], {self._count.symbols[0]: rows.count}, into=[self._result])
-        flat = rows.device.read(self._result, 8 * rows.count * self._leaders)
-        return flat.view(np.float32).reshape(rows.count, 2, self._leaders)
+    def __call__(self, rows: Rows, threads: int | None) -> memoryview:
+        self._program.run([rows.buffer], {self._count.symbols[0]: rows.count}, threads, into=[self._result])
+        return rows.device.floats(self._result, 0, 2 * rows.count * self.leaders)
 
 
 class Candidates:
     """For one model's passes, and not for two threads at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int | None = None) -> None:
         self._ranking: _Ranking | None = None
+        self._threads = threads
 
     def of(self, rows: Rows) -> Source:
         """The function that gives a sampler its row. What it gives holds until the next pass."""
-        if (memory := rows.device.in_place(rows.buffer)) is not None:
-            logits = memory[: 4 * rows.count * rows.columns].view(np.float32).reshape(rows.count, rows.columns)
-            return lambda row, _: logits[row]
-        ranked = cache(lambda: self._rank(rows))  # all rows at once, if any sampler can use it
+        ranked = None  # all rows at once, if any sampler can use it
 
         def given(row: int, sampler: Sampler) -> Logits | Shortlist:
+            nonlocal ranked
             if sampler.needs_whole_row:
                 return rows[row]
-            ids, logits = ranked()[row]
-            return Shortlist(ids.astype(np.int32), logits, partial(rows.__getitem__, row))
+            if self._ranking is None or self._ranking.most < rows.count:
+                self._ranking = _Ranking(rows)
+            if ranked is None:
+                ranked = self._ranking(rows, self._threads)
+            count = self._ranking.leaders
+            both = ranked[2 * row * count : 2 * (row + 1) * count].tolist()
+            return Shortlist(list(map(int, both[:count])), list(both[count:]), partial(rows.__getitem__, row))
 
         return given
-
-    def _rank(self, rows: Rows) -> Logits:
-        if self._ranking is None or self._ranking.most < rows.count:
-            self._ranking = _Ranking(rows)
-        return self._ranking(rows)

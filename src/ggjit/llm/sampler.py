@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_TEMPERATURE = 1_000_000  # as good as uniform
 MAX_CHANGE = 1e15  # of a bias or a penalty: together they stay within f32
+DRAWS = 64  # random numbers that are made at a time
 LEADERS = 64  # the first of the ranking, which are tried before the whole row is
 CHECKS = (4, 16, 44, LEADERS)  # after a constraint has judged this many, see whether the draw is settled
 CONSTRAINTS = ("json_schema", "regex", "grammar")
@@ -127,8 +128,8 @@ class Choice(NamedTuple):
 class Shortlist:
     """A row of logits that lies on a device: the first of its ranking, and the means to fetch it all."""
 
-    ids: NDArray[np.int32]
-    logits: Logits  # a NaN in the row counts as infinity
+    ids: list[int]
+    logits: list[float]  # a NaN in the row counts as infinity
     whole: Callable[[], Logits] = field(repr=False)
 
 
@@ -158,6 +159,7 @@ class Sampler:
         self._penalties, self._processors = Penalties(prompt, bias, *repeat, *counted), sampling.processors()
         self._vocab_size, self._alternatives = vocab_size, sampling.logprobs
         self._random = np.random.default_rng(sampling.seed) if sampling.temperature else None
+        self._shares: list[float] = []  # the next ones, last first
         self._constraint: Constraint | None = None
         if constraint := sampling.constraint():
             if tokenizer is None:
@@ -175,7 +177,9 @@ class Sampler:
 
     def __call__(self, logits: Logits | Shortlist) -> Choice:
         """It neither changes `logits` nor keeps them."""
-        share = self._random.random() if self._random else 0.0
+        if self._random and not self._shares:
+            self._shares = self._random.random(DRAWS).tolist()[::-1]
+        share = self._shares.pop() if self._random else 0.0
         token, logprob = None, None
         if isinstance(logits, Shortlist) and not self.needs_whole_row:
             token = self._from_shortlist(logits, share)
@@ -184,23 +188,23 @@ class Sampler:
             token = self._from_row(self._changed(row), share)
             if self._alternatives is not None:
                 logprob = _logprob(row, token, int(self._alternatives))
-        self._penalties.add(token)
+        if self._penalties.active or self._processors:
+            self._penalties.add(token)
         if self._constraint:
             self._constraint.advance(token)
         return Choice(token, logprob)
 
     def _from_shortlist(self, shortlist: Shortlist, share: float) -> int | None:
-        ids, logits = shortlist.ids, shortlist.logits
-        _check_finite(logits[0])
-        ceiling = float(logits[-1])
-        if self._penalties.active:
-            row = np.zeros(self._vocab_size, np.float32)
-            row[ids] = logits
-            self._penalties.apply(row)
-            ids = np.sort(ids[row[ids] > ceiling])
-            ids = ids[(-row[ids]).argsort(kind="stable")]
-            logits = row[ids]
-        return self._from_leaders(ids.tolist(), logits.tolist(), ceiling, share)
+        _check_finite(shortlist.logits[0])
+        ceiling = shortlist.logits[-1]
+        if not self._penalties.active:
+            return self._from_leaders(shortlist.ids, shortlist.logits, ceiling, share)
+        ids, row = np.array(shortlist.ids), np.zeros(self._vocab_size, np.float32)
+        row[ids] = shortlist.logits
+        self._penalties.apply(row)
+        ids = np.sort(ids[row[ids] > ceiling])
+        ids = ids[(-row[ids]).argsort(kind="stable")]
+        return self._from_leaders(ids.tolist(), row[ids].tolist(), ceiling, share)
 
     def _from_leaders(self, ids: list[int], logits: list[float], ceiling: float, share: float) -> int | None:
         """The token, if the first of the ranking settle it. No other token's logit is above `ceiling`."""

@@ -56,7 +56,7 @@ class Scheduler:
         self.forward, self.settings, self._drafter = forward, settings, drafter
         self.prefixes, self.totals = Prefixes(forward.cache, settings.cache_bytes), Stats()
         self._begun: list[Job] = []
-        self._candidates = Candidates()
+        self._candidates = Candidates(forward.threads)
 
     def plan(self, jobs: Sequence[Job], chunk: int) -> list[Share]:
         """The next pass: about `chunk` tokens, from these jobs."""

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
 from ggjit.errors import ArgumentError
-from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
+from ggjit.graph import Node, Shape, dim, placeholder, trace_program
 from ggjit.kernels import spans
 from ggjit.kernels.paging import PAGE
-from ggjit.models.cache import GONE, POOLS, Cache, History, Pool
+from ggjit.models.cache import GONE, POOLS, Cache, History
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.network import Batch, Network
 from ggjit.models.registry import architecture
@@ -49,7 +49,8 @@ class Rows:
     columns: int
 
     def __getitem__(self, row: int) -> NDArray[np.float32]:
-        return self.device.read(self.buffer, 4 * self.columns, 4 * self.columns * row).view(np.float32)
+        """It holds until the next pass."""
+        return np.asarray(self.device.floats(self.buffer, self.columns * row, self.columns))
 
     def numpy(self) -> NDArray[np.float32]:
         flat = self.device.read(self.buffer, 4 * self.count * self.columns)
@@ -74,10 +75,9 @@ class Forward:
             return placeholder(Node(device, dtype, shape))
 
         self.vocab, self.device, self.threads, self._states = network.vocab, device, threads, network.states
-        self._pools: list[Pool] = [pool for pool in POOLS if any(state.pool == pool for state in network.states)]
-        self._paged: list[Pool] = [pool for pool in self._pools if pool != "slots"]
+        self._paged = [pool for pool in POOLS if pool != "slots" and any(each.pool == pool for each in network.states)]
         self.max_tokens, self.encoder = max(MAX_TOKENS, network.whole), network.whole > 0
-        self._counts = t, r, s = [dim(name, self.max_tokens) for name in ("tokens", "rows", "sequences")]
+        t, r, s = (dim(name, self.max_tokens) for name in ("tokens", "rows", "sequences"))
         shapes: list[Shape] = [(t,), (t,), (t,), (r,), (s, spans.COLUMNS)]
         indices = [argument(dtypes.I32, shape) for shape in shapes + [(s, TABLE_WIDTH)] * len(self._paged)]
         caches = [argument(state.dtype, (POOL_SIZES[state.pool], *state.shape)) for state in network.states]
@@ -93,6 +93,8 @@ class Forward:
         self._indices = [device.allocate(4 * MAX_TOKENS) for _ in indices]
         self.columns: int = logits.shape[1]
         self._results = device.allocate(4 * self.columns)
+        varying = t, r, s, TABLE_WIDTH, *(POOL_SIZES[pool] for pool in self.cache.sizes)
+        self._symbols = [each.symbols[0] for each in varying]
 
     def launches_per_layer(self) -> int:
         """The most from one layer's first use of its cache to the next layer's; for a single layer, all of them."""
@@ -115,44 +117,43 @@ class Forward:
         return self._run(parts, self._results)
 
     def _run(self, parts: Sequence[Part], logits: Buffer) -> Rows:
-        if not 0 < sum(len(part.tokens) for part in parts) <= self.max_tokens:
-            raise ArgumentError(f"a pass takes from 1 to {self.max_tokens} tokens")
-        if self.encoder and any(part.history.tokens for part in parts):
-            raise ArgumentError("an encoder reads each sequence whole, in one pass")
-        if not all(part.tokens and 0 <= part.wanted <= len(part.tokens) for part in parts):
-            raise ArgumentError("each part of a pass needs a token, and gets logits only for its own tokens")
-        if len({part.history for part in parts}) < len(parts):
-            raise ArgumentError("a sequence can have only one part in a pass")
         tokens: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
         rows: list[int] = []
         places: list[int] = []
         for number, part in enumerate(parts):
-            start = len(part.history.tokens)
-            self.cache.reserve(part.history, start + len(part.tokens))
-            places += len(tokens), len(part.tokens), part.history.slot, part.history.next_slot
+            history, count = part.history, len(part.tokens)
+            if not count or not 0 <= part.wanted <= count:
+                raise ArgumentError("each part of a pass needs a token, and gets logits only for its own tokens")
+            if (start := len(history.tokens)) and self.encoder:
+                raise ArgumentError("an encoder reads each sequence whole, in one pass")
+            if len(tokens) + count > self.max_tokens:
+                raise ArgumentError(f"a pass takes from 1 to {self.max_tokens} tokens")
+            self.cache.reserve(history, start + count)
+            places += len(tokens), count, history.slot, history.next_slot
             tokens += part.tokens
-            positions += range(start, start + len(part.tokens))
-            sequences += [number] * len(part.tokens)
+            positions += range(start, start + count)
+            sequences += [number] * count
             rows += range(len(tokens) - part.wanted, len(tokens))
+        if not parts:
+            raise ArgumentError(f"a pass takes from 1 to {self.max_tokens} tokens")
+        if len(parts) > 1 and len({part.history for part in parts}) < len(parts):
+            raise ArgumentError("a sequence can have only one part in a pass")
         # Rounded up, so that the program's sizes stay the same from one token to the next.
         width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
-        lists = [
-            [part.history.pages if pool == "pages" else part.history.window for part in parts] for pool in self._paged
-        ]
-        tables = [[page for pages in each for page in (pages + [GONE] * width)[:width]] for each in lists]
-        for slot, numbers in enumerate((tokens, positions, sequences, rows, places, *tables)):
+        lists = [tokens, positions, sequences, rows, places]
+        for pool in self._paged:
+            lists.append([])
+            for part in parts:
+                lists[-1] += ((part.history.pages if pool == "pages" else part.history.window) + [GONE] * width)[:width]
+        for slot, numbers in enumerate(lists):
             if self._indices[slot].nbytes < 4 * len(numbers):
                 self._indices[slot] = self.device.allocate(8 * len(numbers))
-            self.device.write(self._indices[slot], np.array(numbers, np.int32).view(np.uint8))
+            self.device.write_indices(self._indices[slot], numbers)
 
-        sizes: dict[Dim, int] = {
-            **dict(zip(self._counts, (len(tokens), len(rows), len(parts)), strict=True)),
-            TABLE_WIDTH: width,
-            **{POOL_SIZES[pool]: self.cache.sizes[pool] for pool in self._pools},
-        }
-        values = {each.symbols[0]: size for each, size in sizes.items()}
+        sizes = len(tokens), len(rows), len(parts), width, *self.cache.sizes.values()
+        values = dict(zip(self._symbols, sizes, strict=True))
         self.program.run(self._indices + self.cache.buffers, values, self.threads, into=[logits])
         for part in parts:  # only now, so that an interrupted pass leaves every history true
             part.history.advance(part.tokens)

@@ -67,9 +67,9 @@ class Pool:
         runner = runner or _runner()
         self.threads, self._run, self._serve = threads, runner.run, runner.serve
         header = (3 + threads) * LINE_BYTES
-        self._words = np.frombuffer(runner.zeroed_memory(header + threads * SCRATCH_BYTES), np.int64)
-        self._words[[THREADS, FIRST_STEP, YIELD, SLEEP]] = threads, 1, *runner.waiting_functions
-        self._address = self._words.ctypes.data
+        words = np.frombuffer(runner.zeroed_memory(header + threads * SCRATCH_BYTES), np.int64)
+        words[[THREADS, FIRST_STEP, YIELD, SLEEP]] = threads, 1, *runner.waiting_functions
+        self._words, self._address = words.data, words.ctypes.data
         self._scratch = self._address + header
         self._busy = threading.Lock()
         self._closing = False

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import array as arrays
 import mmap
 import threading
 import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +34,10 @@ class HostBuffer(Buffer):
     array: Bytes
     address: int
     mapped: tuple[mmap.mmap, int] | None = None
+
+    @cached_property
+    def view(self) -> memoryview:
+        return self.array.data
 
 
 def host_buffer(array: Bytes, mapped: tuple[mmap.mmap, int] | None = None) -> HostBuffer:
@@ -62,7 +68,7 @@ class CpuDevice(Device):
             if lasting and nbytes <= SLAB_BYTES // 2:
                 return host_buffer(self._from_slab(nbytes))
             if lasting:
-                return host_buffer(np.frombuffer(system.map_memory(nbytes, huge=True), np.uint8))
+                return host_buffer(np.frombuffer(system.map_memory(nbytes, huge=True), np.uint8, nbytes))
             array = np.empty(nbytes + CACHE_LINE, np.uint8)
         except (MemoryError, OSError, OverflowError, ValueError):
             raise OutOfMemoryError(f"the CPU's memory has no room for {nbytes:,} more bytes") from None
@@ -85,8 +91,11 @@ class CpuDevice(Device):
     def adopt(self, mapping: mmap.mmap, offset: int, nbytes: int) -> Buffer:
         return host_buffer(np.frombuffer(mapping, np.uint8, nbytes, offset), (mapping, offset))
 
-    def in_place(self, buffer: Buffer) -> Bytes:
-        return _host(buffer).array
+    def write_indices(self, buffer: Buffer, numbers: list[int]) -> None:
+        _host(buffer).view[: 4 * len(numbers)].cast("i")[:] = arrays.array("i", numbers)
+
+    def floats(self, buffer: Buffer, first: int, count: int) -> memoryview:
+        return _host(buffer).view[4 * first : 4 * (first + count)].cast("f")  # type: ignore[return-value]
 
     def done_reading(self, buffer: Buffer) -> None:
         if mapped := _host(buffer).mapped:
@@ -123,14 +132,14 @@ class CpuRecording(Recording):
 
     def __init__(self, device: CpuDevice, launches: Sequence[Launch]) -> None:
         self._device, self._launches = device, launches  # the launches keep their buffers alive
-        self._status = np.zeros(4, np.int32)
+        self._status = arrays.array("i", [0] * 4)
         words = [0] * (STEP_WORDS * len(launches))
         pointers: list[tuple[int, int, int]] = []  # a word, the position of its buffer, an offset
         numbers: list[tuple[int, int]] = []  # a word, the position of its value
         for step, launch in zip(range(0, len(words), STEP_WORDS), launches, strict=True):
             words[step : step + 2] = device.compile(launch.kernel), 8 * len(words)
             numbers.append((step + 2, launch.tasks))
-            words.append(self._status.ctypes.data)
+            words.append(self._status.buffer_info()[0])
             for buffer, offset in launch.buffers[: launch.kernel.buffer_count]:
                 if isinstance(buffer, int):
                     pointers.append((len(words), buffer, offset))
