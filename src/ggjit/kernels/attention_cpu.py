@@ -10,6 +10,7 @@ way, so a token's bits do not depend on its company.
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ggjit import lang
 from ggjit.kernels.grid import alone, has_workgroups
@@ -18,9 +19,10 @@ from ggjit.kernels.operands import LOWEST
 from ggjit.kernels.paging import BLOCK, KEY, PAGE, VALUE, Attention, Heads, Pages, Sight
 from ggjit.lang import F32, I32, Value
 
-STRETCH = 8  # pages
+STRETCH = 3  # pages: what is prefetched for a longer one has left the first-level cache by the time it is read
 KEYS = STRETCH * PAGE
 TILE = 4  # rows whose sums are in registers together
+UNROLL = 4  # turns of an inner loop, whose counting would otherwise be a quarter of its instructions
 RESIDENT = 2048  # f32s of queries, or of sums, that leave the first-level cache room for a page
 
 
@@ -36,11 +38,11 @@ def attend(problem: Attention) -> None:
                 with lang.loop(first_page, end_page, STRETCH) as start:
                     stop = lang.minimum(start + STRETCH, end_page)
                     with lang.loop(start, stop) as number:
-                        following = pages[lang.minimum(number + 1, end_page - 1)]
-                        task.score(pages[number], following, (number - start) * PAGE)
+                        task.score(pages[number], (number - start) * PAGE)
                     task.soften(start * PAGE, stop * PAGE)
                     with lang.loop(start, stop) as number:
-                        task.add_values(pages[number], number * PAGE, (number - start) * PAGE)
+                        later = pages[lang.minimum(number + STRETCH, end_page - 1)]
+                        task.add_values(pages[number], later, number * PAGE, (number - start) * PAGE)
                 task.store(split, token)
 
 
@@ -70,6 +72,13 @@ class _Party:
         self.count = lang.select(together.value.eq(size), lang.select(rank.eq(0), lang.index(size), 0), 1)
 
 
+class _Visit(NamedTuple):
+    page: Value
+    later: Value
+    first: Value  # slot
+    end: Value
+
+
 class _Task:
     """Its arrays have a row for each query head of each token."""
 
@@ -77,6 +86,7 @@ class _Task:
         self.problem, self.cache, self.party = problem, problem.cache, party
         self.head, self.first_query = team // problem.heads.groups, team * problem.heads.group
         self.size, self.group, self.lanes = problem.heads.size, problem.heads.group, lang.capabilities().lanes
+        self.unroll = 1 if has_workgroups() else math.gcd(UNROLL, self.size)
         self.queries, self.sums = (lang.array(F32, party.size * self.group * self.size) for _ in range(2))
         self.softmax, self.rows = Softmax(party.size * self.group, KEYS), party.count * self.group
 
@@ -105,7 +115,7 @@ class _Task:
             lang.strips(0, self.size, self.lanes, query.f32, keep)
             self.softmax.begin(row, LOWEST)
 
-    def score(self, page: Value, following: Value, at: Value) -> None:
+    def score(self, page: Value, at: Value) -> None:
         cache, scores = self.cache, self.softmax.scores
         for rows, most in self.tiles(lang.index(0), self.rows):
             width = min(most, PAGE)
@@ -113,15 +123,15 @@ class _Task:
                 slots = lang.ramp(slot, width)
                 with lang.loop(0, self.size, cache.run) as first:
                     totals = [lang.Var(lang.const(0.0, F32.vector(width))) for _ in rows]
-                    with lang.loop(first, first + cache.run) as d:
-                        # This loop fetches the page's values, and the next one's keys, at the pace that it reads.
-                        if slot == 0:
-                            cache.prefetch(following, self.head, KEY, d)
-                        if slot == PAGE - width:
-                            cache.prefetch(page, self.head, VALUE, d)
-                        keys = cache.element(page, self.head, KEY, slots, d)
-                        for row, total in zip(rows, totals, strict=True):
-                            total.value = lang.fma(self.queries[d + row * self.size], keys, total.value)
+                    with lang.loop(first, first + cache.run, self.unroll) as dims:
+                        for step in range(self.unroll):
+                            d = dims + step
+                            # The passes over a page share out the fetching of its values.
+                            if step % (PAGE // width) == slot // width % self.unroll:
+                                cache.prefetch(page, self.head, VALUE, d)
+                            keys = cache.element(page, self.head, KEY, slots, d)
+                            for row, total in zip(rows, totals, strict=True):
+                                total.value = lang.fma(self.queries[d + row * self.size], keys, total.value)
                     for row, total in zip(rows, totals, strict=True):
                         place, score = slots + (at + row * KEYS), total.value
                         if cache.quantized:
@@ -150,8 +160,11 @@ class _Task:
             base, shrink = row * self.size, softmax.shrinks[row]
             lang.strips(base, base + self.size, lanes, lambda d: self.sums[d] * shrink, self.sums.__setitem__)
 
-    def add_values(self, page: Value, position: Value, at: Value) -> None:
-        """A page that some token sees only a part of is taken by each token alone."""
+    def add_values(self, page: Value, later: Value, position: Value, at: Value) -> None:
+        """A page that some token sees only a part of is taken by each token alone.
+
+        Meanwhile it fetches the keys of a `later` page, so that memory is never idle.
+        """
         party, whole = self.party, lang.Var(lang.index(1))
         with lang.loop(party.count) as member:
             partly = (party.firsts[member] > position) | (party.lasts[member] < position + (PAGE - 1))
@@ -161,41 +174,41 @@ class _Task:
             first, last = party.firsts[member] - position, party.lasts[member] - position
             slots = lang.maximum(first, 0), lang.minimum(last + 1, PAGE)
             for rows, width in self.tiles(member * self.group, lang.select(jointly, self.rows, self.group)):
-                (self._add_codes if self.cache.quantized else self._add_floats)(page, at, slots, rows, width)
+                add = self._add_codes if self.cache.quantized else self._add_floats
+                add(_Visit(page, later, *slots), at, rows, width)
 
-    def _add_floats(self, page: Value, at: Value, slots: tuple[Value, Value], rows: list[Value], width: int) -> None:
+    def _add_floats(self, visit: _Visit, at: Value, rows: list[Value], width: int) -> None:
         whole, starts = self.size // width * width, [at + row * KEYS for row in rows]
         for begin, end, step in ((0, whole, width), (whole, self.size, self.size - whole)):
             if begin < end:
                 with lang.loop(begin, end, step) as d:
-                    self._add_tile(page, slots, rows, lang.ramp(d, step), self.softmax.scores, starts)
+                    self._add_tile(visit, rows, lang.ramp(d, step), self.softmax.scores, starts)
 
-    def _add_codes(self, page: Value, at: Value, slots: tuple[Value, Value], rows: list[Value], width: int) -> None:
+    def _add_codes(self, visit: _Visit, at: Value, rows: list[Value], width: int) -> None:
         """The scales go into the weights, which are fewer than the values."""
         weights, starts = lang.array(F32, len(rows) * PAGE), [lang.index(n * PAGE) for n in range(len(rows))]
         with lang.loop(0, self.size, BLOCK) as first:
             with lang.loop(0, PAGE, self.lanes) as slot:
                 some = lang.ramp(slot, self.lanes)
-                scales = self.cache.scale(page, self.head, VALUE, some, first)
+                scales = self.cache.scale(visit.page, self.head, VALUE, some, first)
                 for row, start in zip(rows, starts, strict=True):
                     weights[some + start] = self.softmax.scores[some + (at + row * KEYS)] * scales
             with lang.loop(first, first + BLOCK, min(width, BLOCK)) as d:
-                self._add_tile(page, slots, rows, lang.ramp(d, min(width, BLOCK)), weights, starts)
+                self._add_tile(visit, rows, lang.ramp(d, min(width, BLOCK)), weights, starts)
 
     def _add_tile(
-        self,
-        page: Value,
-        slots: tuple[Value, Value],
-        rows: list[Value],
-        dims: Value,
-        weights: lang.Array,
-        starts: list[Value],
+        self, visit: _Visit, rows: list[Value], dims: Value, weights: lang.Array, starts: list[Value]
     ) -> None:
         totals = [lang.Var(self.sums[dims + row * self.size]) for row in rows]
-        with lang.loop(*slots) as slot:
-            values = self.cache.element(page, self.head, VALUE, slot, dims)
-            for start, total in zip(starts, totals, strict=True):
-                total.value = lang.fma(weights[start + slot], values, total.value)
+        whole = visit.end - lang.maximum(visit.end - visit.first, 0) % self.unroll
+        for begin, end, count in ((visit.first, whole, self.unroll), (whole, visit.end, 1))[: self.unroll]:
+            with lang.loop(begin, end, count) as slot:
+                for part in range(count * dims.lanes // PAGE):
+                    self.cache.prefetch(visit.later, self.head, KEY, dims[0] + slot * dims.lanes // PAGE + part)
+                for step in range(count):
+                    values = self.cache.element(visit.page, self.head, VALUE, slot + step, dims)
+                    for start, total in zip(starts, totals, strict=True):
+                        total.value = lang.fma(weights[start + slot + step], values, total.value)
         for row, total in zip(rows, totals, strict=True):
             self.sums[dims + row * self.size] = total.value
 
