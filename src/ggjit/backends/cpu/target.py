@@ -72,16 +72,23 @@ class Target:
     def key(self) -> str:
         return f"llvmlite {llvmlite.__version__} {self.triple} {self.cpu} {self.flags}"
 
+    @property
+    def _small(self) -> bool:
+        """The default code model reaches each constant through a register. This one needs an object in one piece."""
+        return self.is_x86 and "linux" in self.triple
+
     def machine(self) -> Any:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
-        # The default model reaches each constant through a register. The small one needs an object to lie in one piece.
-        model = {"codemodel": "small", "reloc": "pic"} if self.is_x86 and "linux" in self.triple else {}
+        model = {"codemodel": "small", "reloc": "pic"} if self._small else {}
         target = binding.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.flags, opt=2, jit=True, **model)
 
     def optimize(self, text: str) -> tuple[Any, Any]:
         """The machine, and the optimized module that it can emit as an object or as assembly."""
+        # A call into the C library needs a table of addresses. llvmlite aborts unless the object has writable data, in
+        # whose page there is room for that.
+        text += "\n@ggjit.writable = weak global i8 1\n" * self._small
         machine, module = self.machine(), binding.parse_assembly(text, binding.create_context())
         module.triple, module.data_layout = self.triple, str(machine.target_data)
         module.verify()
@@ -98,7 +105,7 @@ class Target:
 
     @cached_property
     def _engine(self) -> Any:
-        return binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine(), use_lmm=True)
+        return binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine(), use_lmm=self._small or None)
 
     def load(self, code: bytes, *symbols: str) -> list[int]:
         """Maps an object into this process, for good, and returns the addresses of its functions."""
