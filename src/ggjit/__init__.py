@@ -26,7 +26,7 @@ from ggjit.errors import (
     UnsupportedError,
 )
 from ggjit.gguf import GGUF, save_gguf
-from ggjit.graph import dim
+from ggjit.graph import dim, strict
 from ggjit.llm import Completion, Model, load
 from ggjit.text import Tokenizer
 
@@ -295,6 +295,7 @@ __all__ = [
     "ssm_conv",
     "ssm_scan",
     "step",
+    "strict",
     "sub",
     "sum",
     "sum_rows",

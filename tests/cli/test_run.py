@@ -4,12 +4,10 @@ import signal
 import sys
 
 import pytest
-from support import scripted
+from support import devices, scripted
 
 import ggjit as gg
-from ggjit.backends import DeviceInfo
-from ggjit.cli import loading
-from ggjit.llm import placement
+from ggjit.llm import choosing
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
 
@@ -52,23 +50,26 @@ def test_a_context_beyond_training_is_warned_of(ggjit, folder):
 
 
 @pytest.mark.parametrize(
-    ("flags", "kinds", "chosen"),
+    ("flags", "found", "said"),
     [
-        ([], ["integrated", "discrete"], "auto"),
-        (["-ngl", 0], ["discrete"], "cpu"),
-        (["-ngl", 2], ["software", "integrated", "discrete"], "gpu:2"),
-        (["-ngl", "all"], ["software", "integrated"], "gpu:1"),
-        (["-ngl", 99], ["software"], "cpu"),
-        (["-ngl", 99, "--device", "CPU"], ["discrete"], "cpu"),
+        ([], [], ""),
+        ([], ["webgpu"], "ggjit: layers 0 to 1 on webgpu\n"),
+        (["-ngl", 0], ["webgpu"], ""),
+        (["-ngl", 1], ["webgpu"], "ggjit: layer 0 on cpu, layer 1 on webgpu\n"),
+        (["-ngl", "all"], ["webgpu"], "ggjit: layers 0 to 1 on webgpu\n"),
+        (["-ngl", 99], [], "finds none, so the CPU is used"),
+        (["-ngl", 99, "--device", "CPU"], ["webgpu"], ""),
+        (["--device", "webgpu,cpu"], [], "ggjit: layer 0 on webgpu, layer 1 on cpu\n"),
+        (["--device", "webgpu,cpu", "-ts", "0,1", "--cpu-moe", "--no-repack"], [], ""),
     ],
 )
-def test_gpu_layers_choose_the_device(ggjit, paris, monkeypatch, flags, kinds, chosen):
-    found, asked = [DeviceInfo(f"gpu:{index}", "", kind, {}, ()) for index, kind in enumerate(kinds)], []
-    monkeypatch.setattr(placement, "gpus", lambda: found)
-    monkeypatch.setattr(loading, "model_device", lambda name: asked.append(name) or placement.model_device("cpu"))
+@pytest.mark.xdist_group("webgpu")
+def test_flags_place_the_layers(ggjit, paris, monkeypatch, flags, found, said):
+    devices.need("webgpu")
+    monkeypatch.setattr(choosing, "best_gpus", lambda raced: found)
     result = ggjit("run", paris, "-p", "Where?", *flags)
-    assert (result.out, asked) == ("Paris.\n", [chosen])
-    assert ("finds none, so the CPU is used" in result.err) == (kinds == ["software"])
+    assert result.out == "Paris.\n"
+    assert said in result.err if said else not result.err
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,9 @@ def test_gpu_layers_choose_the_device(ggjit, paris, monkeypatch, flags, kinds, c
         (["MODEL", "-f", "absent.txt"], 1, "'absent.txt' does not exist"),
         (["MODEL", "-f", "MODEL"], 1, "cannot read"),
         (["MODEL", "-p", "x" * 30, "-c", 16], 1, "the context holds 16"),
-        (["MODEL", "-p", "a", "-ngl", 1], 1, "would split the model's 2 layers"),
+        (["MODEL", "-p", "a", "--device", "cpu,auto"], 1, "a list of names"),
+        (["MODEL", "-p", "a", "--device", "cpu", "-ts", "1,2"], 1, "2 shares, but 1 devices"),
+        (["MODEL", "-p", "a", "-ts", "half"], 2, "such as 3,1"),
         (["MODEL", "-p", "a", "--device", "abacus"], 1, "abacus"),
         (["MODEL", "-p", "a", "--quant", "q9"], 1, "'q9'"),
         (["MODEL", "-p", "a", "-ctk", "q4_0"], 1, "f16 or q8_0"),

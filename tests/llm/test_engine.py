@@ -129,7 +129,7 @@ def test_ctrl_c_stops_the_work_and_leaves_the_model_usable(model, passes, stage)
 
 def test_other_threads_run_during_a_pass(folder, monkeypatch):
     model = gg.load(folder, device="cpu", threads=1)
-    recording = model._engine.open_forward().program.recording
+    recording = model._engine.open_forward().stage.program.recording
     ticks, gained, done, run = [], [], threading.Event(), recording.run
 
     def watched(*arguments):

@@ -11,7 +11,6 @@ from support import tiny, variants
 from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
-from ggjit.llm import states as module
 from ggjit.models.convert import open_model
 from ggjit.models.forward import Forward
 
@@ -118,7 +117,8 @@ def test_beside_generation(folders, models):
 
 def test_its_pass_is_traced_once_when_needed_and_freed_on_closing(folders, monkeypatch):
     made = []
-    monkeypatch.setattr(module, "Forward", lambda *given: made.append(weakref.ref(one := Forward(*given))) or one)
+    of_states = Forward.of_states
+    monkeypatch.setattr(Forward, "of_states", lambda *given: made.append(weakref.ref(one := of_states(*given))) or one)
     model = gg.load(folders("llama3"), device="cpu")
     model.generate(IDS, 2)
     assert not made

@@ -55,11 +55,11 @@ def adapter(tmp_path_factory):
 
 
 def network_of(file, lora=None, device="cpu", repack=True):
-    return load_network(replace(file, adapters=read_adapters(lora)), get_device(device), repack)[0]
+    return load_network(replace(file, adapters=read_adapters(lora)), get_device(device), repack)
 
 
 def forward_of(file, lora=None, device="cpu", repack=True):
-    return Forward(network_of(file, lora, device, repack), get_device(device), None)
+    return Forward(network_of(file, lora, device, repack))
 
 
 def run(forward, size=1000):
@@ -115,7 +115,7 @@ def test_a_quantized_model_is_not_quantized_again(folders, adapter):
     file = open_model(folders("llama3"), "q4_0")
     path, states = adapter(file, ["output.weight"]), network_of(file).of_states(every_layer=False)
     halves = {name: tensor.numpy() for name, tensor in gg.GGUF(path).tensors.items()}
-    expected = run(Forward(states, get_device("cpu"), None)) @ adapters.change(halves, "output.weight", 0.01).T
+    expected = run(Forward(states)) @ adapters.change(halves, "output.weight", 0.01).T
     assert error(run(forward_of(file, (path, 0.01))) - run(forward_of(file)), expected) < 1e-3
 
 
@@ -192,7 +192,7 @@ def test_a_norm_in_an_adapter_replaces_the_models(llama, adapter):
 
 def test_a_scale_of_zero_adds_no_kernel(llama, adapter):
     plain, zero = forward_of(llama), forward_of(llama, (adapter(llama), 0))
-    assert len(zero.program.launches) == len(plain.program.launches)
+    assert len(zero.stage.program.launches) == len(plain.stage.program.launches)
     np.testing.assert_array_equal(run(zero), run(plain))
 
 

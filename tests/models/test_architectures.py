@@ -38,7 +38,7 @@ def file(folders, name):
 
 
 def forward_of(file):
-    return Forward(load_network(file, get_device("cpu"), repack=True)[0], get_device("cpu"), None)
+    return Forward(load_network(file, get_device("cpu"), repack=True))
 
 
 @pytest.fixture(scope="module")

@@ -6,16 +6,20 @@ import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.dtypes import F16, F32
 from ggjit.kernels.paging import PAGE
-from ggjit.models.cache import FIRST_PAGES, GONE, Cache, History, State
+from ggjit.models.cache import FIRST_PAGES, GONE, Cache, History, Memory, State
 
-SHAPES = [State("blk.0", "pages", (1, 2, PAGE * 4), F16)] * 2
+SHAPES = [State(f"blk.{number}", "pages", (1, 2, PAGE * 4), F16) for number in range(2)]
 PAGE_BYTES = 2 * 2 * PAGE * 4
+
+
+def cache_of(states):
+    return Cache(states, Memory(dict.fromkeys(states, get_device("cpu"))))
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from(["reserve", "truncate", "drop"]), st.integers(0, 3), st.integers(0, 900))))
 def test_no_page_is_shared_or_lost(steps):
-    cache, histories, peak = Cache(get_device("cpu"), SHAPES), [History() for _ in range(4)], 0
+    cache, histories, peak = cache_of(SHAPES), [History() for _ in range(4)], 0
     for action, which, tokens in steps:
         if action == "reserve":
             cache.reserve(histories[which], tokens)
@@ -37,7 +41,7 @@ def test_a_page_in_transit_at_an_interruption_is_found_again():
         def __iadd__(self, pages):
             raise KeyboardInterrupt
 
-    cache = Cache(get_device("cpu"), SHAPES)
+    cache = cache_of(SHAPES)
     with pytest.raises(KeyboardInterrupt):
         cache.reserve(History(pages=Interrupted()), 1)
     cache.reserve(History(), FIRST_PAGES * PAGE)
@@ -46,14 +50,14 @@ def test_a_page_in_transit_at_an_interruption_is_found_again():
 
 def test_short_of_memory_it_grows_by_no_more_than_it_must(monkeypatch):
     device = get_device("cpu")
-    cache, allocate = Cache(device, SHAPES), device.allocate
+    cache, allocate = cache_of(SHAPES), device.allocate
     monkeypatch.setattr(device, "allocate", lambda nbytes: allocate(nbytes if nbytes <= 20 * PAGE_BYTES else 1 << 62))
     cache.reserve(History(), 17 * PAGE)
-    assert [buffer.nbytes for buffer in cache.buffers] == [17 * PAGE_BYTES] * 2
+    assert [buffer.nbytes for buffer in cache._store.buffers] == [17 * PAGE_BYTES] * 2
 
 
 def test_running_out_of_memory_names_the_size_and_leaves_the_cache_usable():
-    cache, history = Cache(get_device("cpu"), SHAPES), History()
+    cache, history = cache_of(SHAPES), History()
     with pytest.raises(gg.OutOfMemoryError, match=f"take {2 * PAGE_BYTES << 45:,} bytes"):
         cache.reserve(history, PAGE << 45)
     cache.reserve(history, PAGE)
@@ -69,7 +73,7 @@ def test_whatever_a_history_rolls_back_to_is_intact(steps, recurrent):
     """A dict stands in for the memory. Each place holds the tokens that led to its content."""
     window, histories, memory, serial = 40, [History(), History()], {("slot", 0): ()}, 0
     states = [State("blk.0", "window", (PAGE,), F16, window), *[State("blk.1", "slots", (4,), F32)] * recurrent]
-    cache = Cache(get_device("cpu"), states)
+    cache = cache_of(states)
     for action, which, count in steps:
         history = histories[which]
         if action == "snapshot":

@@ -27,7 +27,7 @@ def file(tmp_path_factory):
 
 def errors(file, repack=True):
     """Of each token."""
-    forward = Forward(load_network(file, get_device("cpu"), repack)[0], get_device("cpu"), None)
+    forward = Forward(load_network(file, get_device("cpu"), repack))
     logits, expected = forward([Part(History(), IDS, len(IDS))])[:, COLUMNS], variants.reference(NAME)["logits"]
     return [variants.error(*pair) for pair in zip(logits, expected, strict=True)]
 
@@ -51,7 +51,7 @@ def test_without_room_for_splits(file, monkeypatch):
 
 
 def test_a_token_takes_one_latent_and_one_key(file):
-    states = load_network(file, get_device("cpu"), repack=False)[0].states
+    states = load_network(file, get_device("cpu"), repack=False).states
     assert [state.nbytes for state in states] == [32 * (64 + 16) * 2] * 2
 
 

@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
 
 def make_forward(folder, quant=None, threads=2):
     device = get_device("cpu")
-    return Forward(load_network(open_model(folder, quant), device, repack=True)[0], device, threads)
+    return Forward(load_network(open_model(folder, quant), device, repack=True), threads)
 
 
 @pytest.fixture(params=[None, "q4_0"])
@@ -78,7 +78,7 @@ def test_the_cache_keeps_its_content_as_it_grows(folder):
 
 def test_what_a_page_held_before_never_shows(forward):
     expected = in_chunks(forward, IDS[:45], 45)
-    for buffer in forward.cache.buffers:
+    for buffer in forward.stage.memory.buffers:
         forward.device.write(buffer, np.full(buffer.nbytes, 0xFF, np.uint8))  # NaN in every element
     np.testing.assert_array_equal(in_chunks(forward, IDS[:45], 5), expected)
 

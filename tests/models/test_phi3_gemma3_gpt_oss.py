@@ -23,7 +23,7 @@ def checkpoint(folder, name, shapes=None, **changes):
 def network(file, context=None, **settings):
     prefix = file.metadata["general.architecture"]
     metadata = {**file.metadata, **{f"{prefix}.{key}": value for key, value in settings.items()}}
-    return load_network(ModelFile(metadata, file.tensors), get_device("cpu"), repack=False, context=context)[0]
+    return load_network(ModelFile(metadata, file.tensors), get_device("cpu"), repack=False, context=context)
 
 
 @pytest.mark.parametrize(("context", "key"), [(48, "short_factor"), (49, "long_factor"), (None, "long_factor")])
@@ -35,8 +35,8 @@ def test_the_context_chooses_longropes_factors(tmp_path, context, key):
 
 
 def test_layers_with_divided_frequencies_share_one_table_of_angles(tmp_path):
-    forward = Forward(network(checkpoint(tmp_path, "phi3-long")), get_device("cpu"), None)
-    assert str(gg.Program._of([forward.program])).count("rope_angles(") == 1
+    forward = Forward(network(checkpoint(tmp_path, "phi3-long")))
+    assert str(gg.Program._of([forward.stage.program])).count("rope_angles(") == 1
 
 
 def test_gemmas_score_divisor_goes_into_the_queries_norm(tmp_path):

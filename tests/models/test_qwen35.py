@@ -25,7 +25,7 @@ def file(tmp_path_factory):
 
 
 def forward_of(metadata, tensors):
-    return Forward(load_network(ModelFile(metadata, tensors), get_device("cpu"), True)[0], get_device("cpu"), None)
+    return Forward(load_network(ModelFile(metadata, tensors), get_device("cpu"), True))
 
 
 def test_an_older_file_with_split_matrices_an_interval_and_a_prediction_layer(file):
@@ -49,7 +49,7 @@ def test_a_layers_temporaries_do_not_outlive_it(file):
         first = {name.removeprefix("blk.0."): x for name, x in file.tensors.items() if name.startswith("blk.0.")}
         tensors |= {f"blk.{number}.{name}": x for number in range(layers) for name, x in first.items()}
         settings = {"qwen35.block_count": layers, "qwen35.attention.recurrent_layers": [True] * layers}
-        return sum(arena.nbytes for arena in forward_of(file.metadata | settings, tensors).program.arenas)
+        return sum(arena.nbytes for arena in forward_of(file.metadata | settings, tensors).stage.program.arenas)
 
     assert arena_bytes(8) < 1.5 * arena_bytes(2)
 

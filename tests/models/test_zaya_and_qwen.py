@@ -71,7 +71,7 @@ def test_zayas_convolutions_may_be_longer(tmp_path):
         get_device("cpu"),
         History(),
     )
-    forward = Forward(load_network(longer, cpu, repack=True)[0], cpu, None)
+    forward = Forward(load_network(longer, cpu, repack=True))
     logits = np.concatenate([forward([Part(history, variants.IDS[at : at + 2], 2)]) for at in range(0, 20, 2)])
     assert variants.error(logits[:, variants.COLUMNS], variants.reference("zaya1")["logits"][:20]) < variants.TOLERANCE
 

@@ -64,8 +64,8 @@ def layer(dtype, **others):
         return gg.from_bytes(np.zeros(kind.nbytes(math.prod(shape)), np.uint8), kind, shape)
 
     makers = {each.name: functools.partial(make, each.name, each.shape) for each in model.weights}
-    network, _ = load_network(ModelFile(metadata, LazyTensors(makers)), device, repack=True)
-    return Forward(network, device, None).program
+    network = load_network(ModelFile(metadata, LazyTensors(makers)), device, repack=True)
+    return Forward(network).stage.program
 
 
 def launched(program, tokens):

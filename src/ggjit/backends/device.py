@@ -79,6 +79,7 @@ class Device(ABC):
     arena_bytes: int = 1 << 62  # most that temporaries may share as one buffer; 0 keeps those that are live apart
     bindings: int = 32  # buffers that one kernel can use
     driver_version: str = ""
+    maps_files: bool = False  # `adopt` takes no memory
 
     @abstractmethod
     def info(self) -> DeviceInfo: ...
@@ -110,6 +111,10 @@ class Device(ABC):
     @abstractmethod
     def source(self, kernel: Kernel) -> str:
         """The code that this backend generates for a kernel."""
+
+    def free_bytes(self) -> int | None:
+        """About how much more could be allocated. None if there is no telling."""
+        return None
 
     def bindings_for(self, nbytes: int) -> int:
         """How many of a kernel's bindings a buffer of this size takes."""

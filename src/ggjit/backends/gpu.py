@@ -93,6 +93,11 @@ class GpuDevice(Device):
                     f"The driver said: {str(error).strip()}"
                 ) from None
 
+    def free_bytes(self) -> int | None:
+        """A driver that says only how much memory it has is taken to have all of it free."""
+        host = None if self._info.kind == "discrete" else system.free_memory()
+        return min((each for each in (host, self._info.limits.get("memory_bytes")) if each is not None), default=None)
+
     def check_room(self, nbytes: int) -> None:
         """Drivers that take the host's memory tend to crash when it runs out, so they are not let get that far."""
         if self._info.kind != "discrete" and not system.has_room(nbytes + HEADROOM):

@@ -48,22 +48,22 @@ def _windows_cores(kernel32: Any) -> int:
 def cpu_quota() -> int | None:
     """The cores' worth of time, rounded up, that the tightest of this process's cgroups and their parents allows."""
     shares = []
-    for folder in _cpu_cgroups():
+    for folder in _cgroups("cpu"):
         words = _read(f"{folder}/cpu.max").split() or [_read(f"{folder}/cpu.cfs_{n}_us") for n in ("quota", "period")]
         if len(words) == 2 and all(map(str.isdigit, words)):  # no limit is "max" in version 2, and -1 in version 1
             shares.append(math.ceil(int(words[0]) / int(words[1])))
     return min(shares, default=None)
 
 
-def _cpu_cgroups() -> Iterator[PurePosixPath]:
+def _cgroups(controller: str) -> Iterator[PurePosixPath]:
     """The folders of this process's groups, and of their parents as far up as is mounted."""
     paths: dict[str, PurePosixPath] = {}
     for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _read("/proc/self/cgroup"), re.MULTILINE):
         paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))  # version 2 names no controller
     mounts = re.findall(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S+ (\S+)$", _read("/proc/self/mountinfo"), re.M)
     for root, point, second, options in mounts:
-        path = paths.get("" if second else "cpu")
-        if path and (second or "cpu" in options.split(",")):
+        path = paths.get("" if second else controller)
+        if path and (second or controller in options.split(",")):
             root, point = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), each) for each in (root, point))
             inner = path.relative_to(root) if path.is_relative_to(root) else PurePosixPath()
             yield from (point / each for each in (inner, *inner.parents))
@@ -151,8 +151,35 @@ def has_room(nbytes: int) -> bool:
         map_memory(nbytes, huge=False).close()
     except (OSError, OverflowError):
         return False
-    available = re.search(r"MemAvailable: +(\d+) kB", _read("/proc/meminfo"))
-    return available is None or nbytes <= 1024 * int(available[1])
+    free = _free_in_machine()
+    return free is None or nbytes <= free
+
+
+def free_memory() -> int | None:
+    """Bytes that this process could still fill, within its container's limit and its own. None if nothing says."""
+    if sys.platform == "darwin":  # it swaps and compresses as needed
+        return _sysctl("hw.memsize") or None
+    if sys.platform == "win32":
+        status = ctypes.create_string_buffer(struct.pack("<I", 64), 64)
+        known = ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return struct.unpack_from("<32xQ", status)[0] if known else None  # what can still be committed
+    limits = [_free_in_machine()]
+    for folder in _cgroups("memory"):
+        for names in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
+            most, used = (_read(f"{folder}/memory.{name}") for name in names)
+            if most.isdigit() and used.isdigit():  # cached files count as used, but give way
+                files = dict(
+                    re.findall(r"^(?:total_)?((?:in)?active)_file (\d+)$", _read(f"{folder}/memory.stat"), re.M)
+                )
+                limits.append(int(most) - int(used) + sum(map(int, files.values())))
+    if cap := re.search(r"^Max address space +(\d+)", _read("/proc/self/limits"), re.MULTILINE):
+        limits.append(int(cap[1]) - mmap.PAGESIZE * int(_read("/proc/self/statm").split()[0]))
+    return min((max(each, 0) for each in limits if each is not None), default=None)
+
+
+def _free_in_machine() -> int | None:
+    found = dict(re.findall(r"^(MemAvailable|SwapFree): +(\d+) kB", _read("/proc/meminfo"), re.MULTILINE))
+    return 1024 * sum(map(int, found.values())) if "MemAvailable" in found else None
 
 
 def release_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:

@@ -1,22 +1,21 @@
 """The options that name a model and say how to load it, with llama.cpp's spellings and conventions."""
 
 import os
+import re
 import warnings
 from dataclasses import dataclass
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from ggjit.backends import get_device
-from ggjit.cli.options import CacheType, Device, Quant
-from ggjit.errors import UnsupportedError
+from ggjit import progress
+from ggjit.cli.options import CacheType, Quant
+from ggjit.cli.output import note
 from ggjit.llm import Model
 from ggjit.llm.drafts import MAX_DRAFT_TOKENS
 from ggjit.llm.model import CACHE_RAM, DRAFT_TOKENS, MAX_THREADS, PARALLEL, cache_dtype, engine_settings
-from ggjit.llm.placement import best_gpu, model_device
-from ggjit.models.checkpoint import ModelFile
+from ggjit.llm.placement import Placement
 from ggjit.models.convert import open_model
-from ggjit.models.weights import layer_count
 
 SOURCES = "A .gguf file, a Hugging Face folder, owner/name or owner/name-GGUF:Q4_0."
 
@@ -45,7 +44,10 @@ class ModelOptions(SourceOptions):
     threads: Annotated[
         int, Option("--threads", "-t", min=-1, max=MAX_THREADS, metavar="N", help="CPU threads; -1 is one a core.")
     ] = -1
-    device: Device = "auto"
+    device: Annotated[
+        str,
+        Option("--device", "-dev", metavar="NAMES", help="One that `ggjit devices` lists, or a,b to share the layers."),
+    ] = "auto"
     gpu_layers: Annotated[
         str,
         Option(
@@ -53,9 +55,19 @@ class ModelOptions(SourceOptions):
             "--gpu-layers",
             "-ngl",
             metavar="N",
-            help='0 for the CPU; "all", or a count that covers every layer, for the GPU; -1 leaves it to --device.',
+            help='Layers to put on the GPU, or "all"; -1 leaves it to --device.',
         ),
     ] = "-1"
+    tensor_split: Annotated[
+        str | None, Option("--tensor-split", "-ts", metavar="N,N", help="Each --device's share of the layers.")
+    ] = None
+    cpu_moe: Annotated[bool, Option("--cpu-moe", "-cmoe", help="Keep the experts on the CPU.")] = False
+    cpu_moe_layers: Annotated[
+        int, Option("--n-cpu-moe", "-ncmoe", min=0, metavar="N", help="Keep the first N layers' experts on the CPU.")
+    ] = 0
+    no_repack: Annotated[
+        bool, Option("--no-repack", "-nr", help="Read weights from the file: slower, but it may exceed memory.")
+    ] = False
     cache_type: CacheType = "f16"
     cache_ram: Annotated[
         int, Option("--cache-ram", "-cram", min=0, metavar="MIB", help="Memory for conversations that may go on.")
@@ -76,14 +88,15 @@ class ModelOptions(SourceOptions):
 
     def load(self, parallel: int = PARALLEL) -> Model:
         settings = engine_settings(parallel, self.cache_ram, self.draft_tokens)
-        source, wanted, cache_type = self.source, self._wanted_gpu_layers(), cache_dtype(self.cache_type)
-        name = "cpu" if self.device.lower() == "none" else self.device.lower()
-        if name != "auto":
-            get_device(name)  # a misspelt device should not cost a download
+        source, placement, cache_type = self.source, self._placement(), cache_dtype(self.cache_type)
         file = open_model(source, self.quant, self._adapters())
-        device = model_device(name if wanted is None else _device_for(wanted, name, file))
         threads, context = max(self.threads, 0) or None, max(self.context, 0) or None
-        model = Model(file, device, threads, context, True, cache_type, settings, self.draft)
+        model = Model(file, placement, threads, context, not self.no_repack, cache_type, settings, self.draft)
+        chose = not placement.devices and (
+            model.device != "cpu" or progress.visible()
+        )  # scripts need not hear of a CPU
+        if chose or "," in model.placement:
+            note(f"ggjit: {model.placement}")
         if model.context > model.trained_context:
             warnings.warn(f"the model was trained on {model.trained_context:,} tokens, fewer than -c", stacklevel=1)
         return model
@@ -99,29 +112,18 @@ class ModelOptions(SourceOptions):
                 raise BadParameter(f"--lora-scaled takes FILE:SCALE, such as style.gguf:0.5, not {given!r}") from None
         return adapters
 
-    def _wanted_gpu_layers(self) -> float | None:
-        words = {"auto": None, "-1": None, "all": float("inf"), "-2": float("inf")}
-        if self.gpu_layers in words:
-            return words[self.gpu_layers]
-        if not self.gpu_layers.isdecimal():
+    def _placement(self) -> Placement:
+        words = {"auto": None, "-1": None, "all": -1, "-2": -1}
+        if self.gpu_layers not in words and not re.fullmatch("[0-9]{1,18}", self.gpu_layers):
             raise BadParameter(f'-ngl takes a count of layers, "all" or -1, not {self.gpu_layers!r}')
-        return float(self.gpu_layers)
+        layers = words[self.gpu_layers] if self.gpu_layers in words else int(self.gpu_layers)
+        try:
+            shares = None if self.tensor_split is None else [float(n) for n in re.split("[,/]", self.tensor_split)]
+        except ValueError:
+            raise BadParameter(f"--tensor-split takes shares such as 3,1, not {self.tensor_split!r}") from None
+        device = "cpu" if self.device.lower() == "none" else self.device
+        return Placement.parse(device, layers, self.cpu_moe or self.cpu_moe_layers, shares)
 
 
 def _listed(value: str, path: str) -> list[str]:
     return [value] if os.path.exists(os.path.expanduser(path)) else value.split(",")
-
-
-def _device_for(gpu_layers: float, name: str, file: ModelFile) -> str:
-    if gpu_layers == 0:
-        return "cpu"
-    if gpu_layers < (layers := layer_count(file)):
-        raise UnsupportedError(
-            f"-ngl {gpu_layers:.0f} would split the model's {layers} layers between the GPU and the CPU, which ggjit "
-            f"cannot do; give -ngl 0 or -ngl {layers}"
-        )
-    if name != "auto":
-        return name
-    if (gpu := best_gpu("discrete", "integrated")) is None:  # scripts for llama.cpp pass -ngl 99 on any machine
-        warnings.warn("-ngl asks for a GPU, but `ggjit devices` finds none, so the CPU is used", stacklevel=1)
-    return gpu or "cpu"

@@ -21,7 +21,7 @@ Each of ggml's ops, its call in `ggjit`, and its state on each backend. `help(gg
 description, and [tensors.md](tensors.md) what all ops have in common.
 
 - **full**: it takes every type and option that ggml's CPU backend takes, and all its cases pass. Arithmetic on f64 and
-  i64 is not counted: a device without it must raise `UnsupportedError`.
+  i64 is not counted: on a device without it, those ops run on the CPU.
 - **partial**: some of its cases fail.
 - **none**: ggjit does not have it.
 

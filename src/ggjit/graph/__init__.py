@@ -3,7 +3,9 @@
 from ggjit.graph.dims import Dim, Size, dim
 from ggjit.graph.evaluate import placeholder, realize, realize_all, trace_program
 from ggjit.graph.nodes import EMPTY, Node, Read, Ref, Schedule, Storage
+from ggjit.graph.placement import strict
 from ggjit.graph.program import Program
+from ggjit.graph.spanning import Spanning, plan
 from ggjit.graph.views import Shape, View
 
 __all__ = [
@@ -16,11 +18,14 @@ __all__ = [
     "Schedule",
     "Shape",
     "Size",
+    "Spanning",
     "Storage",
     "View",
     "dim",
     "placeholder",
+    "plan",
     "realize",
     "realize_all",
+    "strict",
     "trace_program",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ggjit.errors import ArgumentError
 from ggjit.graph.nodes import EMPTY, Node, Storage, ancestry
 from ggjit.graph.program import Program
+from ggjit.graph.spanning import Spanning, plan
 
 # Settling a node changes it, and another thread may be planning a graph that holds it.
 GRAPH_LOCK = threading.RLock()
@@ -30,14 +31,14 @@ def realize_all(nodes: Sequence[Node], lasting: bool = False) -> None:
         # What is needed a second time is kept. Else a loop that updates a tensor would redo its whole past each turn.
         again = [ref.node for node in graph if not node.evaluated for ref in node.inputs if ref.node.evaluated]
         outputs = list(dict.fromkeys(wanted + [node for node in again if node.op not in (None, EMPTY)]))
-        buffers = Program(wanted[0].device, [], outputs, lasting=lasting).run([], {})
+        buffers = plan([], outputs, lasting=lasting).run([], {})
         for node in graph:
             node.evaluated = True
         for node, buffer in zip(outputs, buffers, strict=True):
             node.settle(Storage(buffer, node.layout))
 
 
-def trace_program(inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequence[Node]) -> Program:
+def trace_program(inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequence[Node]) -> Program | Spanning:
     """The program for a traced function. Whatever does not depend on its inputs is computed now, once."""
     with GRAPH_LOCK:
         used = [ref.node for node in ancestry(outputs) if node.traced for ref in node.inputs]
@@ -45,8 +46,9 @@ def trace_program(inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequ
         realize_all(constants)
         for node in constants:
             realize(node).frozen = True
-        program = Program(outputs[0].device, inputs, outputs, donated)
-        program.device.done_compiling()
+        program = plan(inputs, outputs, donated)
+        for device in {each.device for each in program.programs}:
+            device.done_compiling()
         return program
 
 

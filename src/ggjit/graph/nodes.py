@@ -66,6 +66,7 @@ class Node:
         "op",
         "planned_layout",
         "reads",
+        "runs_on",
         "scalars",
         "shape",
         "storage",
@@ -85,6 +86,7 @@ class Node:
     ) -> None:
         self.device, self.dtype, self.shape, self.planned_layout = device, dtype, shape, layout
         self.op, self.inputs, self.reads, self.scalars = op, inputs, reads, scalars
+        self.runs_on = device  # another, if its own cannot do its op
         self.storage: Storage | None = None
         self.evaluated = False  # it has been computed on the way to some result, and not kept
         # Whether it depends on a compiled function's arguments, and so has no value of its own.
@@ -103,8 +105,12 @@ class Node:
 
     def settle(self, storage: Storage) -> Node:
         """Gives the node its value, and lets go of the graph that made it."""
-        self.storage, self.op, self.inputs, self.reads = storage, None, (), ()
+        self.storage, self.op, self.inputs, self.reads, self.runs_on = storage, None, (), (), self.device
         return self
+
+    def copy(self, device: Device, inputs: tuple[Ref, ...]) -> Node:
+        """The same op, of other inputs."""
+        return Node(device, self.dtype, self.shape, self.op, inputs, self.reads, self.scalars, self.layout)
 
     def whole(self) -> Ref:
         return Ref(self, View.of(self.shape))

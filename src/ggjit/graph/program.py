@@ -48,8 +48,8 @@ class Program:
                 homes[step.node] = homes.get(step.overwrites, step.overwrites)
         # A run is given the inputs' buffers, then one for each output that does not take over an input's.
         output_homes = [homes.get(node, node) for node in outputs]
-        self._fresh = [home for home in output_homes if home not in inputs]
-        positions = {node: position for position, node in enumerate([*inputs, *self._fresh])}
+        self.fresh = [node for node, home in zip(outputs, output_homes, strict=True) if home not in inputs]
+        positions = {homes.get(node, node): position for position, node in enumerate([*inputs, *self.fresh])}
         self._results = [positions[home] for home in output_homes]
         self.overwritten = sorted({positions[home] for home in homes.values() if home in inputs})
         places: dict[Node, tuple[Buffer | int, int]] = {node: (position, 0) for node, position in positions.items()}
@@ -64,6 +64,14 @@ class Program:
         ]
         self.recording = device.record(self.launches)
         self._evaluated: tuple[Mapping[Symbol, int], NDArray[np.int64]] | None = None
+
+    @property
+    def programs(self) -> list[Program]:
+        """As `Spanning` has, with `given`."""
+        return [self]
+
+    def given(self, program: Program) -> Sequence[Node]:
+        return self.inputs
 
     def _place_temporaries(
         self, steps: list[Step], homes: dict[Node, Node], placed: Collection[Node]
@@ -92,9 +100,7 @@ class Program:
             if (home := homes.get(node, node)) in places:
                 return places[home]
             if home.storage is None:
-                raise ArgumentError(
-                    "a tensor has no value: it was donated to a compiled function, or belongs to the tracing of one"
-                )
+                raise no_value()
             return home.storage.buffer, 0
 
         def position(value: Hashable) -> int:
@@ -123,7 +129,7 @@ class Program:
 
     def allocate_outputs(self, sizes: Mapping[Symbol, int]) -> list[Buffer]:
         resolve = partial(dims.resolve, values=sizes)
-        return [self.device.allocate(node.nbytes(resolve), self._lasting) for node in self._fresh]
+        return [self.device.allocate(node.nbytes(resolve), self._lasting) for node in self.fresh]
 
     def run(
         self,
@@ -140,6 +146,12 @@ class Program:
                 if self.watcher:
                     self.watcher(buffers, self._evaluate(sizes), sizes)
         return [buffers[position] for position in self._results]
+
+
+def no_value() -> ArgumentError:
+    return ArgumentError(
+        "a tensor has no value: it was donated to a compiled function, or belongs to the tracing of one"
+    )
 
 
 def _is_empty(step: Step) -> bool:

@@ -19,7 +19,8 @@ class Plans:
         """As `evaluate.realize`."""
         with GRAPH_LOCK:
             nodes = ancestry([root])
-            if root.op is None or root.traced or any(node.op is None and node.storage is None for node in nodes):
+            unusual = any(not (node.op or node.storage) or node.runs_on is not root.device for node in nodes)
+            if root.op is None or root.traced or unusual:
                 return realize(root, lasting)
             numbers = {node: number for number, node in enumerate(nodes)}
             form = (lasting, *(_form(node, numbers) for node in nodes))
@@ -40,7 +41,6 @@ def _plan(nodes: list[Node], lasting: bool) -> Program:
     """For a copy of the graph, in which what is stored is an argument."""
     copies: dict[Node, Node] = {}
     for node in nodes:
-        inputs = tuple(Ref(copies[ref.node], ref.view) for ref in node.inputs)
-        copies[node] = Node(node.device, node.dtype, node.shape, node.op, inputs, node.reads, node.scalars, node.layout)
+        copies[node] = node.copy(node.device, tuple(Ref(copies[ref.node], ref.view) for ref in node.inputs))
     arguments = [copies[node] for node in nodes if node.storage]
     return Program(nodes[-1].device, arguments, [copies[nodes[-1]]], lasting=lasting)

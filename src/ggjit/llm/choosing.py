@@ -1,4 +1,4 @@
-"""Which device a model goes on when the user does not say."""
+"""Which GPUs a model goes on when the user does not say."""
 
 import time
 from statistics import median
@@ -6,7 +6,7 @@ from statistics import median
 import numpy as np
 
 from ggjit import ops
-from ggjit.backends import Device, DeviceInfo, get_device, system
+from ggjit.backends import DeviceInfo, get_device, system
 from ggjit.backends.cache import cached
 from ggjit.backends.registry import devices_of
 from ggjit.errors import Error
@@ -17,30 +17,23 @@ MARGIN = 1.2  # by which an integrated GPU must win, since the race leaves out i
 
 
 def gpus() -> list[DeviceInfo]:
-    """Real GPUs, up to the first discrete one."""
-    found = []
+    """Up to the first backend that has a discrete GPU. The next would list the same cards again."""
+    found: list[DeviceInfo] = []
     for backend in BACKENDS if system.may_have_gpu() else ():
-        for device in devices_of(backend):
-            found.append(device.info())
-            if found[-1].kind == "discrete":
-                return found
+        found += [device.info() for device in devices_of(backend)]
+        if any(info.kind == "discrete" for info in found):
+            break
     return found
 
 
-def best_gpu(*kinds: str) -> str | None:
-    """The name of the first device of the first of `kinds` that this machine has."""
+def best_gpus(raced: bool) -> list[str]:
+    """The discrete GPUs, or else an integrated one: if `raced`, only if it beats the CPU. Never an emulator."""
     found = gpus()
-    return next((info.name for kind in kinds for info in found if info.kind == kind), None)
-
-
-def model_device(name: str) -> Device:
-    """With "auto": a discrete GPU; an integrated one only if it beats the CPU, as many do not; never an emulator."""
-    if str(name).lower() != "auto":
-        return get_device(name)
-    gpu = best_gpu("discrete")
-    if gpu is None and (gpu := best_gpu("integrated")) and not beats_cpu(gpu):
-        gpu = None
-    return get_device(gpu)
+    if discrete := [info for info in found if info.kind == "discrete"]:
+        # WebGPU may list a card once for each of the system's interfaces, and it cannot tell free memory.
+        return [info.name for info in discrete if info is discrete[0] or "memory_bytes" in info.limits]
+    integrated = [info.name for info in found if info.kind == "integrated"][:1]
+    return [name for name in integrated if not raced or beats_cpu(name)]
 
 
 def beats_cpu(name: str) -> bool:

@@ -18,7 +18,7 @@ from ggjit.llm.prefixes import Kept, Prefixes, shared
 from ggjit.models.cache import History
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
-from ggjit.models.forward import MAX_TOKENS, Forward, Part, load_network
+from ggjit.models.forward import MAX_TOKENS, Forward, Part, Passes, load_network
 
 MAX_DRAFT_TOKENS = 31  # a sliding window can go back by a page with no snapshot
 MOST_RENAMED = 256  # tokens: models of one family name their spare control tokens differently
@@ -34,7 +34,7 @@ class Drafter(Protocol):
 
 
 def load_drafter(
-    source: str | os.PathLike[str], file: ModelFile, target: Forward, context: int | None, budget: int
+    source: str | os.PathLike[str], file: ModelFile, target: Passes, context: int | None, budget: int
 ) -> Drafter:
     if isinstance(source, str) and source == "lookup":
         return Lookup()
@@ -42,10 +42,10 @@ def load_drafter(
     ours, theirs = (each.metadata.get("tokenizer.ggml.tokens", []) for each in (file, draft))
     if (different := sum(a != b for a, b in zip(ours, theirs, strict=False))) > min(MOST_RENAMED, len(ours) // 10):
         raise ArgumentError(f"a draft model needs the main model's tokens, but {different:,} of them differ")
-    network, _ = load_network(draft, target.device, True, context)
+    network = load_network(draft, target.device, True, context)
     if network.whole:
         raise ArgumentError("a draft model must generate text, and this one is an encoder")
-    return DraftModel(Forward(network, target.device, target.threads), target.vocab, budget // 4)
+    return DraftModel(Forward(network, target.threads), target.vocab, budget // 4)
 
 
 class Lookup:

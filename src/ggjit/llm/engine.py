@@ -24,16 +24,17 @@ from ggjit.llm.jobs import Job
 from ggjit.llm.prefixes import Kept
 from ggjit.llm.scheduler import CHUNK_STEP, Scheduler, Settings, Stats
 from ggjit.models.cache import History
-from ggjit.models.forward import MAX_TOKENS, Forward, Part
+from ggjit.models.forward import MAX_TOKENS, CacheLostError, Part, Passes
 
 # Ctrl-C, a new request and an answer's next token all wait for the pass, so prompts are cut into passes this long.
 PASS_SECONDS = 0.5
+RETRIES = 2  # of a request whose cache was lost with a stage; more, and it may be what kills the stage
 
 _with_threads: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Engine:
-    def __init__(self, forward: Forward, settings: Settings | None = None, drafter: Drafter | None = None) -> None:
+    def __init__(self, forward: Passes, settings: Settings | None = None, drafter: Drafter | None = None) -> None:
         self._scheduler: Scheduler | None = Scheduler(forward, settings or Settings(), drafter)
         self._chunk = CHUNK_STEP
         self._turn = threading.Lock()  # for the pass and the cache
@@ -43,11 +44,11 @@ class Engine:
         self._driver: int | None = None  # the thread that is running passes
         self._thread: threading.Thread | None = None
 
-    def open_forward(self) -> Forward:
+    def open_forward(self) -> Passes:
         """The forward pass, unless the model is closed."""
         return self._open().forward
 
-    def beside(self, forward: Forward) -> Engine:
+    def beside(self, forward: Passes) -> Engine:
         """For another pass on the same device, which takes turns with this one."""
         other = Engine(forward)
         other._turn, other._gate = self._turn, self._gate
@@ -105,12 +106,14 @@ class Engine:
 
     def read(self, history: History, tokens: Sequence[int], wanted: int) -> Iterator[NDArray[np.float32]]:
         """Appends tokens to a history, and yields the logits of the last `wanted` of them, a pass at a time."""
-        start = 0
+        start, before = 0, len(history.tokens)
         while start < len(tokens):
             chunk = tokens[start : start + self._chunk]
             start += len(chunk)
             rows = min(len(chunk), max(0, start - (len(tokens) - wanted)))
             logits = self._read([Part(history, chunk, rows)])
+            if len(history.tokens) != before + start:
+                raise CacheLostError("the model lost its cache while it was reading these tokens; try again")
             if rows:
                 yield logits
 
@@ -167,17 +170,20 @@ class Engine:
             pass
         with self._turn:
             try:
-                shares = scheduler.plan(jobs, self._chunk) if jobs else []
-                if shares:
-                    parts, began = [each.part for each in shares], time.perf_counter()
-                    rows = scheduler.forward.run(parts)
-                    self._pace(parts, time.perf_counter() - began)
+                if flight := scheduler.next_flight(jobs, self._chunk):
+                    rows = flight.rows()
+                    self._pace([each.part for each in flight.shares], time.perf_counter() - flight.began)
             except Error as error:  # the device's, and so no one request's
+                scheduler.abandon()
                 for job in jobs:
-                    job.end(error)
-                shares = []
-        if shares:
-            scheduler.sample(shares, rows)
+                    job.losses += 1
+                    if not isinstance(error, CacheLostError) or job.losses > RETRIES:
+                        job.end(error)
+                flight = None
+        if flight:
+            scheduler.sample(flight.shares, rows)
+            if scheduler.forward.depth > 1:  # it may have been started for jobs that have since lost their places
+                jobs = list({*jobs, *(each.job for each in flight.shares)})
         for job in jobs:
             if job.ready:
                 job.tell()

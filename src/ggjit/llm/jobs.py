@@ -22,6 +22,7 @@ class Job:
         self.history: History | None = None  # from its first pass on
         over: FinishReason | None = "stop" if sampler.done else None if room else "length"
         self.outbox: deque[Delta] = deque([Delta(finish_reason=over)] if over else [])
+        self.losses = 0  # of passes that failed under it
         self.error: BaseException | None = None
         self.done = bool(over)  # any thread may set this, and the engine then lets go of the job
         self.whole = False  # its reader wants nothing until it is done

@@ -21,7 +21,7 @@ from ggjit.llm.chatting import Chat, prepare_chat
 from ggjit.llm.drafts import MAX_DRAFT_TOKENS, load_drafter
 from ggjit.llm.engine import Engine
 from ggjit.llm.jobs import Job
-from ggjit.llm.placement import model_device
+from ggjit.llm.placement import Devices, Loading, Placement
 from ggjit.llm.prefixes import Kept, shared
 from ggjit.llm.sampler import Sampler, Sampling, check_number
 from ggjit.llm.scheduler import MAX_PARALLEL, Settings, Stats
@@ -32,8 +32,9 @@ from ggjit.models.adapters import Lora
 from ggjit.models.cache import History
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
-from ggjit.models.forward import Forward, load_network
+from ggjit.models.forward import PassReport
 from ggjit.models.pooling import Pooling
+from ggjit.models.weights import trained_context
 from ggjit.ops.paged import CACHE_TYPES
 from ggjit.text import Tokenizer
 
@@ -48,13 +49,6 @@ Messages = Sequence[Mapping[str, Any]]
 
 class UnknownOptionError(ArgumentError, TypeError):
     """A TypeError too, as for any function's unexpected keyword."""
-
-
-@dataclass(frozen=True)
-class PassReport:
-    launches: int  # of kernels, the embedding's and the head's among them
-    launches_per_layer: int
-    host_seconds: float  # in Python, launching them and not waiting
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +67,7 @@ class State:
 def load(
     source: str | os.PathLike[str],
     quant: str | None = None,
-    device: str = "auto",
+    device: Devices = "auto",
     threads: int | None = None,
     context: int | None = None,
     *,
@@ -84,6 +78,9 @@ def load(
     draft: str | os.PathLike[str] | None = None,
     draft_tokens: int = DRAFT_TOKENS,
     lora: Lora = None,
+    gpu_layers: int | None = None,
+    cpu_moe: bool | int = False,
+    tensor_split: Sequence[float] | None = None,
 ) -> Model:
     """Loads a .gguf file, a Hugging Face folder, "owner/name" or "owner/name-GGUF:Q4_0".
 
@@ -97,12 +94,15 @@ def load(
     is "lookup", to guess from the text so far, or a smaller model with the same tokens.
 
     `lora` applies adapters in GGUF form: a path, a (path, scale), a list of those, or a {path: scale}.
+
+    A list of devices shares the layers, evenly or as `tensor_split` says. `gpu_layers` puts only that many on GPUs, or
+    all if it is -1. `cpu_moe` keeps the experts on the CPU: all, or those of that many layers. "auto" fits what it can.
     """
     if threads is not None:
         check_number("threads", threads, 1, MAX_THREADS, whole=True)
     if context is not None:
         check_number("context", context, 1, whole=True)
-    target, kept_as = model_device(device), cache_dtype(cache_type)
+    target, kept_as = Placement.parse(device, gpu_layers, cpu_moe, tensor_split), cache_dtype(cache_type)
     settings, file = engine_settings(parallel, cache_ram, draft_tokens), open_model(source, quant, lora)
     return Model(file, target, threads and int(threads), context and int(context), repack, kept_as, settings, draft)
 
@@ -126,7 +126,7 @@ class Model:
     def __init__(
         self,
         file: ModelFile,
-        device: Device,
+        device: Device | Placement,
         threads: int | None,
         context: int | None,
         repack: bool,
@@ -134,13 +134,15 @@ class Model:
         settings: Settings | None = None,
         draft: str | os.PathLike[str] | None = None,
     ) -> None:
-        network, self.trained_context = load_network(file, device, repack, context, cache_type)
-        forward, settings = Forward(network, device, threads), settings or engine_settings()
+        placement = device if isinstance(device, Placement) else Placement((device,))
+        self.trained_context, settings = trained_context(file), settings or engine_settings()
+        forward = placement.load(file, Loading(threads, context, repack, cache_type))
         drafter = None if draft is None else load_drafter(draft, file, forward, context, settings.cache_bytes)
         self._engine, self.parallel = Engine(forward, settings, drafter), settings.parallel
-        self._states = States(network, self._engine)
+        self._states = States(self._engine)
         self.context = context or self.trained_context
-        self.metadata, self.vocab_size, self.device = file.metadata, network.vocab, device.name
+        self.metadata, self.vocab_size, self.device = file.metadata, forward.vocab, forward.device_names
+        self.placement = forward.placement
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -320,9 +322,7 @@ class Model:
 
     def last_pass(self) -> PassReport:
         """What the latest forward pass cost the host."""
-        forward = self._engine.open_forward()
-        program = forward.program
-        return PassReport(len(program.launches), forward.launches_per_layer(), program.recording.host_seconds)
+        return self._engine.open_forward().report()
 
     def close(self) -> None:
         """Frees the weights and the cache."""

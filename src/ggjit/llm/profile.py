@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends import Buffer, Recording
-from ggjit.graph import Node
+from ggjit.errors import UnsupportedError
+from ggjit.graph import Node, Program
 from ggjit.graph.dims import Symbol
 from ggjit.llm.bandwidth import read_bandwidth
 from ggjit.llm.model import Model
@@ -61,7 +62,9 @@ def measure_profile(model: Model, prompt_tokens: int, new_tokens: int, repetitio
     model._require_decoder()
     check_fits(model, max(prompt_tokens, new_tokens), depth)
     forward, before = model._engine.open_forward(), History()
-    limit, meter = read_bandwidth(forward.device, forward.threads), _Meter(forward)
+    if not isinstance(forward, Forward) or not isinstance(forward.stage.program, Program):
+        raise UnsupportedError(f"a profile is of one device's kernels, and this model has {forward.placement}")
+    limit, meter = read_bandwidth(forward.device, forward.threads), _Meter(forward, forward.stage.program)
     for chunk in _chunks(some_ids(model, 0, depth), MAX_TOKENS):
         forward([Part(before, chunk, 0)])
 
@@ -102,8 +105,8 @@ def _summary(labels: Sequence[Label], figures: Floats, limit: float) -> PassProf
 class _Meter:
     """Runs a pass, and then again to look at each launch. A pass changes nothing that it has read, so it can repeat."""
 
-    def __init__(self, forward: Forward) -> None:
-        self._forward, self._program, self._traffic = forward, forward.program, Traffic(forward)
+    def __init__(self, forward: Forward, program: Program) -> None:
+        self._forward, self._program, self._traffic = forward, program, Traffic(program, forward.stage.memory.states)
         self.labels = [self._traffic.label(step) for step in self._program.launched]
         self._clocked = getattr(self._program.recording, "profile", None)  # where the device times launches itself
         self.waits = self._clocked is None
@@ -144,7 +147,7 @@ class _Meter:
         seen = []
         self._program.watcher = lambda *given: seen.append(given)
         try:
-            self._forward.run([part])
+            self._forward.start([part])
         finally:
             self._program.watcher = None
         return seen[0]

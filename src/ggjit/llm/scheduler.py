@@ -6,7 +6,9 @@ Every answer under way gets its next token in each pass, and prompts fill the re
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ggjit.errors import Error
@@ -14,7 +16,7 @@ from ggjit.llm.candidates import Candidates, Source
 from ggjit.llm.drafts import Drafter
 from ggjit.llm.jobs import Job
 from ggjit.llm.prefixes import Kept, Prefixes, shared
-from ggjit.models.forward import MAX_TOKENS, Forward, Part, Rows
+from ggjit.models.forward import MAX_TOKENS, Part, Passes, Rows
 
 CHUNK_STEP = 32  # tokens; fewer would leave a product's panel part empty
 MAX_PARALLEL = 256
@@ -49,28 +51,56 @@ class Share:
     guesses: Sequence[int] = ()  # the last of the part's tokens
 
 
+@dataclass(frozen=True)
+class Flight:
+    """A pass that has been started."""
+
+    shares: list[Share]
+    began: float
+    rows: Callable[[], Rows]
+
+
 class Scheduler:
     """Not for two threads at once. It can be interrupted anywhere outside a job's sampler and writer."""
 
-    def __init__(self, forward: Forward, settings: Settings, drafter: Drafter | None) -> None:
+    def __init__(self, forward: Passes, settings: Settings, drafter: Drafter | None) -> None:
         self.forward, self.settings, self._drafter = forward, settings, drafter
         self.prefixes, self.totals = Prefixes(forward.cache, settings.cache_bytes), Stats()
         self._begun: list[Job] = []
         self._candidates = Candidates(forward.threads)
+        self._flights: deque[Flight] = deque()
 
-    def plan(self, jobs: Sequence[Job], chunk: int) -> list[Share]:
-        """The next pass: about `chunk` tokens, from these jobs."""
+    def next_flight(self, jobs: Sequence[Job], chunk: int) -> Flight | None:
+        """Starts as many passes as the model can work on at once, and hands over the oldest."""
+        while len(self._flights) < self.forward.depth:
+            busy = {each.job for flight in self._flights for each in flight.shares if each.part.wanted}
+            if not (shares := self.plan(jobs, chunk, busy)):
+                break
+            began = time.perf_counter()
+            self._flights.append(Flight(shares, began, self.forward.start([each.part for each in shares])))
+            for each in shares:
+                if self.forward.cache.forgets and len(each.part.history.tokens) in each.job.marks:
+                    each.part.history.snapshot()
+        return self._flights.popleft() if self._flights else None
+
+    def abandon(self) -> None:
+        """After a pass has failed. Jobs that go on will ask for their logits again."""
+        self._flights.clear()
+
+    def plan(self, everyone: Sequence[Job], chunk: int, busy: Collection[Job] = ()) -> list[Share]:
+        """The next pass: about `chunk` tokens, from its share of the jobs. Those that are `busy` await another."""
         self.retire()
+        jobs, most = [job for job in everyone if job not in busy], -(-len(everyone) // self.forward.depth)
         for job in jobs:
             if job.history and len(job.history.tokens) >= len(job.tokens):  # wrong guesses, or logits never used
                 job.history.truncate(len(job.tokens) - 1)
         answering = [job for job in jobs if job.history and len(job.history.tokens) == len(job.tokens) - 1]
-        guesses = self._guesses(answering, len(jobs))
-        shares = [self._share(job, 1, guesses.get(job, ())) for job in answering]
+        guesses = self._guesses(answering[:most], most)
+        shares = [self._share(job, 1, guesses.get(job, ())) for job in answering[:most]]
         used = sum(len(each.part.tokens) for each in shares if each)
         room = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
         for job in jobs:
-            if room and job not in answering and (job.history or self._begin(job, jobs)):
+            if room and job not in answering and (job.history or self._begin(job, everyone)):
                 shares.append(share := self._share(job, room))
                 room -= len(share.part.tokens) if share else 0
         return [each for each in shares if each]
@@ -81,8 +111,6 @@ class Scheduler:
         firsts = itertools.accumulate((each.part.wanted for each in shares), initial=0)
         for share, first in zip(shares, firsts, strict=False):
             job = share.job
-            if self.forward.cache.forgets and len(share.part.history.tokens) in job.marks:
-                share.part.history.snapshot()
             try:
                 self._advance(share, source, first)
             except Exception as error:  # a user's callback may raise anything, and only its own request hears of it

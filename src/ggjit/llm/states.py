@@ -13,8 +13,6 @@ from numpy.typing import NDArray
 from ggjit.errors import ArgumentError, OutOfMemoryError, RangeError
 from ggjit.llm.engine import Engine
 from ggjit.models.cache import History
-from ggjit.models.forward import Forward
-from ggjit.models.network import Network
 from ggjit.models.pooling import Pooling
 
 RECURRENT_TEXTS = 16  # in a pass: however short, each takes a whole state of tens of megabytes
@@ -23,14 +21,14 @@ RECURRENT_TEXTS = 16  # in a pass: however short, each takes a whole state of te
 class States:
     """Its passes share the model's weights. Each is traced at its first use, so generating pays for none."""
 
-    def __init__(self, network: Network, own: Engine) -> None:
-        self._network: Network | None = network
-        self._own, self._depth, self._lock = own, len(network.layers), threading.Lock()
-        self._engines = {False: own} if network.whole else {}  # by whether they give every layer
-        self._together = RECURRENT_TEXTS if any(state.pool == "slots" for state in network.states) else sys.maxsize
+    def __init__(self, own: Engine) -> None:
+        forward = own.open_forward()
+        self._own, self._depth, self._lock, self._closed = own, forward.layers, threading.Lock(), False
+        self._engines = {False: own} if forward.encoder else {}  # by whether they give every layer
+        self._together = RECURRENT_TEXTS if forward.cache.recurs else sys.maxsize
 
     def close(self) -> None:
-        self._network = None
+        self._closed = True
         for engine in list(self._engines.values()):
             engine.close()
 
@@ -81,11 +79,9 @@ class States:
 
     def _engine(self, every_layer: bool) -> Engine:
         with self._lock:
-            if (network := self._network) is not None and every_layer not in self._engines:
-                own = self._own.open_forward()
-                forward = Forward(network.of_states(every_layer), own.device, own.threads)
-                self._engines[every_layer] = self._own.beside(forward)
-            if self._network is None:  # before the tracing, or during it
+            if not self._closed and every_layer not in self._engines:
+                self._engines[every_layer] = self._own.beside(self._own.open_forward().of_states(every_layer))
+            if self._closed:  # before the tracing, or during it
                 self.close()
                 raise ArgumentError("the model is closed")
             return self._engines[every_layer]

@@ -7,18 +7,17 @@ no token chose, a row that no id names, a page or a slot of the cache that is no
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from ggjit.graph import Node, Shape, Size
+from ggjit.graph import Node, Program, Shape, Size
 from ggjit.graph.dims import Symbol, bound, resolve
 from ggjit.graph.fusion import Step
 from ggjit.kernels.paging import CODED, PAGE, SPLIT_PAGES
 from ggjit.kernels.sources import Carried, Computed, Source, Stored, parts
 from ggjit.models.cache import State
-from ggjit.models.forward import Forward
 from ggjit.ops.products import COUNT_PAIRS, ROUTE
 
 PICKERS = ("get_rows", "picked")  # formulas that read one element of their first operand for each of their own
@@ -47,8 +46,7 @@ class Pass:
 
 
 class Traffic:
-    def __init__(self, forward: Forward) -> None:
-        program, states = forward.program, forward.cache.states
+    def __init__(self, program: Program, states: Collection[State]) -> None:
         self._states = dict(zip(program.inputs[len(program.inputs) - len(states) :], states, strict=True))
         self._counts: dict[Node, Node] = {}  # that each plan was made from
         self._partials: dict[Node, State] = {}  # attention's results for each split, and the cache that it reads

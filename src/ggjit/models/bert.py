@@ -51,7 +51,9 @@ def load(weights: Weights) -> Network:
         )
 
     layers = [layer(name) for name in weights.layer_names()]
-    return Network(table.rows.shape[0], embed, layers, lambda x: x, weights.states, whole=weights.context)
+    return Network(
+        table.rows.shape[0], embed, layers, lambda x: x, weights.states, weights.split, whole=weights.context
+    )
 
 
 def _translate(config: Config) -> Translation:

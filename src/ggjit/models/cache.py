@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, Protocol, get_args
 
 import numpy as np
 
@@ -24,6 +24,7 @@ Pool = Literal["pages", "window", "slots"]
 POOLS: tuple[Pool, ...] = get_args(Pool)
 
 FIRST_PAGES = 16
+FIRST_SIZES: Mapping[Pool, int] = {"pages": FIRST_PAGES, "window": FIRST_PAGES, "slots": 3}
 BLANK = 0  # the slot of a sequence that has no tokens: all zeros, and never written
 GONE = -1  # in place of a page that has left the window
 SNAPSHOTS = 4  # that a sequence keeps: its first, which is likely to follow a system prompt, and the latest
@@ -42,6 +43,11 @@ class State:
     @property
     def nbytes(self) -> int:
         return self.dtype.nbytes(math.prod(self.shape))
+
+    def nbytes_for(self, tokens: int) -> int:
+        """What one sequence of that length needs at the least."""
+        kept = min(tokens, self.window + 2 * PAGE) if self.window else tokens
+        return self.nbytes * (FIRST_SIZES["slots"] if self.pool == "slots" else -(-kept // PAGE))
 
 
 @dataclass(frozen=True)
@@ -107,28 +113,63 @@ class History:
         return self.pages if pool == "pages" else [self.slot, self.next_slot, *(each.slot for each in self.snapshots)]
 
 
+class Store(Protocol):
+    """What a `Cache` needs of its memory, which may be in other processes."""
+
+    def grow(self, pool: Pool, size: int) -> None: ...
+
+    def copy(self, pool: Pool, source: int, target: int) -> None: ...
+
+
+class Memory:
+    """A buffer for each state, on its layer's device."""
+
+    def __init__(self, states: Mapping[State, Device]) -> None:
+        self.states, self.sizes = states, dict(FIRST_SIZES)
+        self.buffers = [device.allocate(self.sizes[state.pool] * state.nbytes) for state, device in states.items()]
+        for (state, device), buffer in zip(states.items(), self.buffers, strict=True):
+            if state.pool == "slots":
+                device.write(buffer, np.zeros(state.nbytes, np.uint8))
+
+    def grow(self, pool: Pool, size: int) -> None:
+        """A layer at a time, so that little is held twice."""
+        for at, (state, device) in enumerate(self.states.items()):
+            if state.pool == pool:
+                larger = device.allocate(size * state.nbytes)
+                device.copy(larger, self.buffers[at], min(size, self.sizes[pool]) * state.nbytes)
+                self.buffers[at] = larger
+        self.sizes[pool] = size
+
+    def copy(self, pool: Pool, source: int, target: int) -> None:
+        for (state, device), buffer in zip(self.states.items(), self.buffers, strict=True):
+            if state.pool == pool:
+                device.write(buffer, device.read(buffer, state.nbytes, source * state.nbytes), target * state.nbytes)
+
+
 class Cache:
-    """A buffer for each state. It grows as sequences do, so a long context costs nothing until it is used.
+    """Hands out pages and slots. It grows as sequences do, so a long context costs nothing until it is used.
 
     A page or slot is free when no living history lists it. Nothing is handed back, so no interruption can lose one.
     """
 
-    def __init__(self, device: Device, states: Sequence[State]) -> None:
-        self._device, self._states, self._used = device, states, {state.pool for state in states}
+    def __init__(self, states: Collection[State], store: Store) -> None:
+        self._store, self._used = store, {state.pool for state in states}
         self._window = max((state.window for state in states), default=0)
-        self.sizes: dict[Pool, int] = {"pages": FIRST_PAGES, "window": FIRST_PAGES, "slots": 3}
+        self.sizes = dict(FIRST_SIZES)
+        self.paged = [pool for pool in POOLS if pool != "slots" and pool in self._used]
         self._unit_bytes = {pool: sum(state.nbytes for state in states if state.pool == pool) for pool in POOLS}
-        self.buffers = [device.allocate(self.sizes[state.pool] * state.nbytes) for state in states]
-        for state, buffer in zip(states, self.buffers, strict=True):
-            if state.pool == "slots":
-                device.write(buffer, np.zeros(state.nbytes, np.uint8))
         self._holders: weakref.WeakSet[History] = weakref.WeakSet()
         self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # some of the free ones, lowest last
 
+    def clear(self) -> None:
+        """For a store that has lost its content and starts afresh. Every history is left with no tokens."""
+        for history in list(self._holders):
+            vars(history).update(vars(History()))
+        self.sizes, self._free = dict(FIRST_SIZES), {pool: [] for pool in POOLS}
+
     @property
-    def states(self) -> Sequence[State]:
-        """In the order of `buffers`."""
-        return self._states
+    def recurs(self) -> bool:
+        return "slots" in self._used
 
     @property
     def forgets(self) -> bool:
@@ -175,10 +216,7 @@ class Cache:
     def _copy_page(self, pool: Pool, pages: list[int], at: int) -> None:
         if pool in self._used:
             (new,) = self._take(pool, 1)
-            for state, buffer in zip(self._states, self.buffers, strict=True):
-                if state.pool == pool:
-                    content = self._device.read(buffer, state.nbytes, pages[at] * state.nbytes)
-                    self._device.write(buffer, content, new * state.nbytes)
+            self._store.copy(pool, pages[at], new)
             pages[at] = new
 
     def _take(self, pool: Pool, count: int) -> list[int]:
@@ -190,13 +228,10 @@ class Cache:
         return [self._free[pool].pop() for _ in range(count)]
 
     def _grow(self, pool: Pool, needed: int) -> None:
-        old, mine = self.sizes[pool], {at: state for at, state in enumerate(self._states) if state.pool == pool}
+        old = self.sizes[pool]
         for size in (max(needed, old + old // 2), needed):  # with room to spare if there is any
             try:
-                for at, state in mine.items():  # a layer at a time, so that little is held twice
-                    larger = self._device.allocate(size * state.nbytes)
-                    self._device.copy(larger, self.buffers[at], old * state.nbytes)
-                    self.buffers[at] = larger
+                self._store.grow(pool, size)
             except OutOfMemoryError as error:
                 reason = str(error)
             else:

@@ -1,9 +1,9 @@
-"""A network's forward pass as one program, which serves every batch size and sequence length."""
+"""A model's forward pass: from each sequence's new tokens to the indices that its stages need, and back to logits."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,23 +11,23 @@ from numpy.typing import NDArray
 
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
-from ggjit.errors import ArgumentError
-from ggjit.graph import Node, Shape, dim, placeholder, trace_program
-from ggjit.kernels import spans
+from ggjit.errors import ArgumentError, DeviceError
+from ggjit.graph.dims import bound
 from ggjit.kernels.paging import PAGE
-from ggjit.models.cache import GONE, POOLS, Cache, History
+from ggjit.models.cache import GONE, Cache, History
 from ggjit.models.checkpoint import ModelFile
-from ggjit.models.network import Batch, Network
+from ggjit.models.network import STREAM, Network
 from ggjit.models.registry import architecture
-from ggjit.models.weights import Weights
-from ggjit.ops.core import of_node
-from ggjit.ops.ragged import Spans
+from ggjit.models.splits import Split
+from ggjit.models.stage import MAX_TOKENS as MAX_TOKENS
+from ggjit.models.stage import Indices, Stage
+from ggjit.models.weights import Weights, layer_count
 
-MAX_TOKENS = 512  # in one pass: temporaries are planned for this many, or for an encoder's context
 TABLE_STEP = 32  # pages
-UNBOUNDED = 1 << 24  # for sizes that no temporary depends on
 
-TABLE_WIDTH, POOL_SIZES = dim("table_width", UNBOUNDED), {pool: dim(pool, UNBOUNDED) for pool in POOLS}
+
+class CacheLostError(DeviceError):
+    """A pass failed, and every history is now empty. Reading their tokens again may succeed."""
 
 
 @dataclass(frozen=True)
@@ -57,66 +57,76 @@ class Rows:
         return flat.view(np.float32).reshape(self.count, self.columns)
 
 
+@dataclass(frozen=True)
+class PassReport:
+    launches: int  # of kernels, the embedding's and the head's among them
+    launches_per_layer: int
+    host_seconds: float  # in Python, launching them and not waiting
+
+    @staticmethod
+    def of(stage: Stage) -> PassReport:
+        programs = stage.program.programs
+        seconds = sum(each.recording.host_seconds for each in programs)
+        return PassReport(sum(len(each.launches) for each in programs), stage.launches_per_layer(), seconds)
+
+
 def load_network(
-    file: ModelFile, device: Device, repack: bool, context: int | None = None, cache_type: dtypes.DType = dtypes.F16
-) -> tuple[Network, int]:
-    """The network, and the context that it was trained for."""
-    weights = Weights(file, device, repack, context, cache_type)
+    file: ModelFile,
+    where: Device | Split,
+    repack: bool,
+    context: int | None = None,
+    cache_type: dtypes.DType = dtypes.F16,
+) -> Network:
+    split = where if isinstance(where, Split) else Split((where,) * layer_count(file))
+    return build_network(file, Weights(file, split, repack, context, cache_type))
+
+
+def build_network(file: ModelFile, weights: Weights) -> Network:
     network: Network = architecture(file.metadata["general.architecture"]).load(weights)
     weights.check_all_used()
-    return network, weights.trained_context
+    return network
 
 
-class Forward:
-    """Not for two threads at once."""
+class Passes(ABC):
+    """What the engine needs of a model, wherever its layers are. Not for two threads at once."""
 
-    def __init__(self, network: Network, device: Device, threads: int | None) -> None:
-        def argument(dtype: dtypes.DType, shape: Shape) -> Node:
-            return placeholder(Node(device, dtype, shape))
+    cache: Cache
+    device: Device  # that has the results
+    threads: int | None
+    vocab: int
+    columns: int  # of the results
+    layers: int
+    whole: int  # as in `Network`
+    placement: str  # in words
+    device_names: str
+    depth = 1  # passes that it takes to keep all of the model busy
 
-        self.vocab, self.device, self.threads, self._states = network.vocab, device, threads, network.states
-        self._paged = [pool for pool in POOLS if pool != "slots" and any(each.pool == pool for each in network.states)]
-        self.max_tokens, self.encoder = max(MAX_TOKENS, network.whole), network.whole > 0
-        t, r, s = (dim(name, self.max_tokens) for name in ("tokens", "rows", "sequences"))
-        shapes: list[Shape] = [(t,), (t,), (t,), (r,), (s, spans.COLUMNS)]
-        indices = [argument(dtypes.I32, shape) for shape in shapes + [(s, TABLE_WIDTH)] * len(self._paged)]
-        caches = [argument(state.dtype, (POOL_SIZES[state.pool], *state.shape)) for state in network.states]
-        tokens, positions, sequences, rows, places, *tables = map(of_node, indices)
-        states = dict(zip(network.states, map(of_node, caches), strict=True))
-        paged = dict(zip(self._paged, tables, strict=True))
-        logits = network(Batch(tokens, positions, rows, Spans(sequences, places), paged, states))
-        # States first: a write that the logits do not need would else come last, and keep its inputs until then.
-        outputs = [x._ref.node for x in (*states.values(), logits)]
-        self.program = trace_program(indices + caches, outputs, donated=caches)
-        assert len(self.program.overwritten) == len(caches), "a layer copies its state, or does not write it"
-        self.cache = Cache(device, network.states)
-        self._indices = [device.allocate(4 * MAX_TOKENS) for _ in indices]
-        self.columns: int = logits.shape[1]
-        self._results = device.allocate(4 * self.columns)
-        varying = t, r, s, TABLE_WIDTH, *(POOL_SIZES[pool] for pool in self.cache.sizes)
-        self._symbols = [each.symbols[0] for each in varying]
+    @property
+    def encoder(self) -> bool:
+        return self.whole > 0
 
-    def launches_per_layer(self) -> int:
-        """The most from one layer's first use of its cache to the next layer's; for a single layer, all of them."""
-        firsts: dict[str, int] = {}
-        for number, launch in enumerate(self.program.launches):
-            for position, _ in launch.buffers:
-                if isinstance(position, int) and 0 <= (at := position - len(self._indices)) < len(self._states):
-                    firsts.setdefault(self._states[at].layer, number)
-        return max((b - a for a, b in itertools.pairwise(firsts.values())), default=len(self.program.launches))
+    @abstractmethod
+    def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
+        """Appends each part's tokens to its history. The function waits for the wanted rows of all, and returns them.
 
+        Passes take effect in the order in which they were started. Rows hold until the next ones are returned.
+        """
+
+    @abstractmethod
     def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
-        """Appends each part's tokens to its history, and returns the wanted logits of all, as (rows, columns)."""
-        rows = sum(max(part.wanted, 0) for part in parts)
-        return self._run(parts, self.device.allocate(4 * max(rows, 1) * self.columns)).numpy()
+        """A whole pass, whose (rows, columns) are the caller's own. It leaves the rows of other passes alone."""
 
-    def run(self, parts: Sequence[Part]) -> Rows:
-        """The same, into a buffer that the next `run` overwrites."""
-        if (nbytes := 4 * sum(part.wanted for part in parts) * self.columns) > self._results.nbytes:
-            self._results = self.device.allocate(nbytes)
-        return self._run(parts, self._results)
+    @abstractmethod
+    def of_states(self, every_layer: bool) -> Passes:
+        """See `Network.of_states`."""
 
-    def _run(self, parts: Sequence[Part], logits: Buffer) -> Rows:
+    @abstractmethod
+    def report(self) -> PassReport:
+        """Of the latest pass."""
+
+    def _indices(self, parts: Sequence[Part]) -> tuple[Indices, tuple[int, int, int, int]]:
+        """Makes room for the parts in the cache, and returns what `Stage.run` takes."""
+        most = max(MAX_TOKENS, self.whole)
         tokens: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
@@ -128,8 +138,8 @@ class Forward:
                 raise ArgumentError("each part of a pass needs a token, and gets logits only for its own tokens")
             if (start := len(history.tokens)) and self.encoder:
                 raise ArgumentError("an encoder reads each sequence whole, in one pass")
-            if len(tokens) + count > self.max_tokens:
-                raise ArgumentError(f"a pass takes from 1 to {self.max_tokens} tokens")
+            if len(tokens) + count > most:
+                raise ArgumentError(f"a pass takes from 1 to {most} tokens")
             self.cache.reserve(history, start + count)
             places += len(tokens), count, history.slot, history.next_slot
             tokens += part.tokens
@@ -137,24 +147,49 @@ class Forward:
             sequences += [number] * count
             rows += range(len(tokens) - part.wanted, len(tokens))
         if not parts:
-            raise ArgumentError(f"a pass takes from 1 to {self.max_tokens} tokens")
+            raise ArgumentError(f"a pass takes from 1 to {most} tokens")
         if len(parts) > 1 and len({part.history for part in parts}) < len(parts):
             raise ArgumentError("a sequence can have only one part in a pass")
         # Rounded up, so that the program's sizes stay the same from one token to the next.
         width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
-        lists = [tokens, positions, sequences, rows, places]
-        for pool in self._paged:
-            lists.append([])
+        indices = {"tokens": tokens, "positions": positions, "sequences": sequences, "rows": rows, "spans": places}
+        for pool in self.cache.paged:
+            table = indices[pool] = []
             for part in parts:
-                lists[-1] += ((part.history.pages if pool == "pages" else part.history.window) + [GONE] * width)[:width]
-        for slot, numbers in enumerate(lists):
-            if self._indices[slot].nbytes < 4 * len(numbers):
-                self._indices[slot] = self.device.allocate(8 * len(numbers))
-            self.device.write_indices(self._indices[slot], numbers)
+                table += ((part.history.pages if pool == "pages" else part.history.window) + [GONE] * width)[:width]
+        return indices, (len(tokens), len(rows), len(parts), width)
 
-        sizes = len(tokens), len(rows), len(parts), width, *self.cache.sizes.values()
-        values = dict(zip(self._symbols, sizes, strict=True))
-        self.program.run(self._indices + self.cache.buffers, values, self.threads, into=[logits])
+
+class Forward(Passes):
+    """A model that this process holds whole."""
+
+    def __init__(self, network: Network, threads: int | None = None) -> None:
+        self._network, self.stage, self.threads = network, Stage(network, threads), threads
+        self.vocab, self.layers, self.whole = network.vocab, len(network.layers), network.whole
+        self.placement, self.device_names = str(network.split), ",".join(map(str, network.split.devices))
+        self.cache, self.device = Cache(network.states, self.stage.memory), self.stage.last
+        self.columns = bound(self.stage.results[STREAM][1])
+        self._results = self.device.allocate(4 * self.columns)
+
+    def of_states(self, every_layer: bool) -> Forward:
+        return Forward(self._network.of_states(every_layer), self.threads)
+
+    def report(self) -> PassReport:
+        return PassReport.of(self.stage)
+
+    def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
+        rows = sum(max(part.wanted, 0) for part in parts)
+        return self._run(parts, self.device.allocate(4 * max(rows, 1) * self.columns)).numpy()
+
+    def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
+        if (nbytes := 4 * sum(part.wanted for part in parts) * self.columns) > self._results.nbytes:
+            self._results = self.device.allocate(nbytes)
+        rows = self._run(parts, self._results)
+        return lambda: rows
+
+    def _run(self, parts: Sequence[Part], logits: Buffer) -> Rows:
+        indices, counts = self._indices(parts)
+        self.stage.run(indices, counts, [], [logits])
         for part in parts:  # only now, so that an interrupted pass leaves every history true
             part.history.advance(part.tokens)
-        return Rows(self.device, logits, len(rows), self.columns)
+        return Rows(self.device, logits, counts[1], self.columns)

@@ -27,13 +27,16 @@ def load(weights: Weights) -> Network:
         )
 
     layers = [layer(name) for name in weights.layer_names()]
-    norm, embedding = LayerNorm.load(weights, "output_norm", width, eps), Embedding.load(weights, width)
+    with weights.at_output():
+        norm = LayerNorm.load(weights, "output_norm", width, eps)
+    embedding = Embedding.load(weights, width)
     return Network(
         embedding.vocab,
         lambda batch: embedding.lookup(batch.tokens) + positions(batch.positions),
         layers,
         lambda x: embedding.output(norm(x)),
         weights.states,
+        weights.split,
         norm=norm,
     )
 

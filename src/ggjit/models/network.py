@@ -3,15 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ggjit.backends import Device
 from ggjit.models.cache import Pool, State
+from ggjit.models.splits import Split
 from ggjit.ops import Tensor, concat, get_rows
 from ggjit.ops.paged import Paging
 from ggjit.ops.ragged import Spans
 
+STREAM = "stream"  # among what a stage hands on: the last layer's result, or at the end the head's
+
 
 @dataclass
 class Batch:
-    """Tokens of any number of sequences, side by side."""
+    """Tokens of any number of sequences, side by side, as one device has them."""
 
     tokens: Tensor  # (T,)
     positions: Tensor  # (T,) within their sequences
@@ -20,6 +24,7 @@ class Batch:
     tables: Mapping[Pool, Tensor]  # of pages
     states: dict[State, Tensor]  # a layer replaces its own with what it has written
     carried: dict[str, Tensor] = field(default_factory=dict)  # what a layer hands to the next, beside its result
+    derived: dict[str, Tensor] = field(default_factory=dict)  # from the batch alone, by the first layer to need it
 
     def paging(self, state: State) -> Paging:
         return Paging(self.positions, self.spans.sequences, self.tables[state.pool])
@@ -39,19 +44,30 @@ class Network:
     embed: Callable[[Batch], Tensor]
     layers: Sequence[Layer]
     head: Callable[[Tensor], Tensor]
-    states: Sequence[State]
+    states: Mapping[State, Device]
+    split: Split
     norm: Callable[[Tensor], Tensor] | None = None  # the part of `head` that gives the states that embeddings pool
     whole: int = 0  # of an encoder, which reads a sequence in one pass: the most tokens that it may have
     every_layer: bool = False  # whether each layer's input comes before the head's result, in the same row
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """(R, vocab) logits, or an encoder's (R, width) states."""
-        x, inputs = self.embed(batch), []
-        for number, layer in enumerate(self.layers, 1):
-            if self.every_layer:
-                inputs.append(batch.wanted(x, True))
-            x = layer(x, batch, number == len(self.layers))
-        return concat([*inputs, self.head(x)], 1) if inputs else self.head(x)
+    def __call__(self, batches: Mapping[Device, Batch], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From what the stage before hands on to what this one does. The first is given nothing.
+
+        The last gives only STREAM: (R, vocab) logits, or an encoder's (R, width) states.
+        """
+        carried = dict(given)
+        x = carried.pop(STREAM) if given else self.embed(batches[self.split.devices[0]])
+        for number, (layer, device) in enumerate(zip(self.layers, self.split.layers, strict=True)):
+            if device:
+                batch, x = batches[device], x.to(device)
+                batch.carried = carried = {name: each.to(device) for name, each in carried.items()}
+                if self.every_layer:
+                    carried[f"input {number}"] = batch.wanted(x, True)
+                x = layer(x, batch, number == len(self.layers) - 1)
+        if not self.split.layers[-1]:
+            return {**carried, STREAM: x}
+        inputs = [carried[f"input {number}"] for number in range(len(self.layers)) if self.every_layer]
+        return {STREAM: concat([*inputs, self.head(x)], 1) if inputs else self.head(x)}
 
     def of_states(self, every_layer: bool) -> "Network":
         """The same weights, giving (R, width) final states, or those of every layer as (R, (layers + 1) * width)."""

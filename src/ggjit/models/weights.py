@@ -1,8 +1,9 @@
 """A model file's tensors, checked against the shapes that its settings imply and made ready on a device."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
-from ggjit.backends import Device
+from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType
 from ggjit.errors import DTypeError, FormatError, ShapeError, UnsupportedError
 from ggjit.graph.repeats import Plans
@@ -10,8 +11,10 @@ from ggjit.models.adapters import OUTPUT, Changes
 from ggjit.models.cache import State
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.mapping import MAX_LAYERS, Config
+from ggjit.models.splits import Split
 from ggjit.ops import Tensor, from_bytes
 from ggjit.ops.creation import keep
+from ggjit.ops.products import pack
 from ggjit.ops.stacking import keep_packed
 from ggjit.progress import track
 
@@ -19,7 +22,14 @@ INTEGER_TYPES = ("i8", "i16", "i32", "i64")
 
 
 def layer_count(file: ModelFile) -> int:
-    return _settings(file).count("block_count", most=MAX_LAYERS)
+    """Of those that run. Layers that only predict further tokens come last, and are passed over."""
+    settings = _settings(file)
+    stored = settings.count("block_count", most=MAX_LAYERS)
+    return stored - settings.count("nextn_predict_layers", 0, least=0, most=stored - 1)
+
+
+def trained_context(file: ModelFile) -> int:
+    return _settings(file).count("context_length")
 
 
 def _settings(file: ModelFile) -> Config:
@@ -34,19 +44,47 @@ def _for_all_layers(value: object) -> object:
 
 
 class Weights:
-    def __init__(self, file: ModelFile, device: Device, repack: bool, context: int | None, cache_type: DType) -> None:
-        self.device, self.repack, self._tensors, self.cache_type = device, repack, file.tensors, cache_type
-        self.states: list[State] = []
+    """What is loaded goes to the first layer's device, except within `layer_names` and `on`.
+
+    A part that another process holds is checked like any other, but its tensors stay lazy and take no memory.
+    """
+
+    def __init__(self, file: ModelFile, split: Split, repack: bool, context: int | None, cache_type: DType) -> None:
+        self.split, self.repack, self._tensors, self.cache_type = split, repack, file.tensors, cache_type
+        self._home, self._experts_home = split.layers[0], split.experts(0)
+        self.states: dict[State, Device] = {}
+        self.declared: list[State] = []  # other processes' too
         self._required: tuple[str, ...] = ()
         self._unused, self._plans = set(file.tensors), Plans()
-        self.settings, self._layers = _settings(file), layer_count(file)
-        self.trained_context = self.settings.count("context_length")
+        self.settings = _settings(file)
+        self.trained_context = trained_context(file)
         self.context = context or self.trained_context
         self.changes = Changes(file.adapters, file.metadata["general.architecture"], tied=OUTPUT not in file.tensors)
 
+    @property
+    def device(self) -> Device:
+        return self._home or get_device()
+
+    @contextmanager
+    def on(self, device: Device | None) -> Iterator[None]:
+        before, self._home = self._home, device
+        try:
+            yield
+        finally:
+            self._home = before
+
+    def at_output(self) -> AbstractContextManager[None]:
+        return self.on(self.split.layers[-1])
+
+    def at_experts(self) -> AbstractContextManager[None]:
+        """Those of the layer that is being loaded."""
+        return self.on(self._experts_home)
+
     def declare(self, state: State) -> State:
         """Gives a layer's state a place in the cache."""
-        self.states.append(state)
+        self.declared.append(state)
+        if self._home:
+            self.states[state] = self._home
         return state
 
     def __contains__(self, name: str) -> bool:
@@ -57,10 +95,13 @@ class Weights:
         self._required += endings
 
     def layer_names(self) -> Iterator[str]:
-        """Layers that only predict further tokens come last, and are passed over."""
-        extra = self.settings.count("nextn_predict_layers", 0, least=0, most=self._layers - 1)
-        self.pass_over(*(f"blk.{number}." for number in range(self._layers - extra, self._layers)))
-        return track([f"blk.{number}" for number in range(self._layers - extra)], "Loading", after=0.5)
+        """What is loaded before the next name is taken goes to this layer's device."""
+        count = len(self.split.layers)
+        self.pass_over(*(f"blk.{number}." for number in range(count, self.settings.count("block_count"))))
+        for number in track(range(count), "Loading", after=0.5) if self.split.devices else range(count):
+            self._experts_home = self.split.experts(number)
+            with self.on(self.split.layers[number]):
+                yield f"blk.{number}"
 
     def pass_over(self, *prefixes: str) -> None:
         self._unused = {name for name in self._unused if not name.startswith(prefixes)}
@@ -84,7 +125,7 @@ class Weights:
 
     def place(self, tensor: Tensor) -> Tensor:
         """On the device. The CPU goes on reading a mapped file."""
-        return self._computed(tensor).to(self.device)
+        return self._computed(tensor).to(self._home) if self._home else tensor
 
     def _computed(self, tensor: Tensor) -> Tensor:
         """Converted now if it is to be, so that the pages that it comes from can go."""
@@ -92,6 +133,8 @@ class Weights:
 
     def copy(self, vector: Tensor) -> Tensor:
         """A small tensor on the device, independent of the file. `stack` would plan a program for it."""
+        if not self.split.devices:
+            return vector
         return from_bytes(keep(vector, False, self._plans).tobytes(), vector.dtype, vector.shape, self.device)
 
     def vector(self, name: str, *shape: int) -> Tensor:
@@ -102,6 +145,8 @@ class Weights:
         """The rows of tensors of one type as a single tensor, in the device's best memory and layout."""
         if not self.repack:
             return self.place(*tensors)
+        if not self._home:
+            return pack(tensors)
         here = [tensor if tensor.device == self.device.name else self.place(tensor) for tensor in tensors]
         return keep_packed(here, self._plans)
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from ggjit.backends import Buffer
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
-from ggjit.graph import Dim, Node, Program, Ref, Shape, Storage, View, placeholder, realize, trace_program
+from ggjit.graph import Dim, Node, Program, Ref, Shape, Spanning, Storage, View, placeholder, realize, trace_program
 from ggjit.graph.dims import Symbol, resolve
 from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.ops import inspection
@@ -33,13 +33,14 @@ _tracing = ContextVar("tracing", default=False)
 @dataclass(frozen=True)
 class _Trace:
     inputs: list[Node]
-    programs: list[tuple[Program, list[Node]]]  # one for each device, with its outputs
+    outputs: list[Node]
+    program: Program | Spanning | None  # None if it computes nothing
     result: Any  # what the function returned, with its traced tensors
     origin: Origin  # leads to the tensors that the function closes over
 
 
 class Compiled:
-    """A function of tensors that runs as one recorded program on each device that it uses."""
+    """A function of tensors that runs as one recorded program, or as several where it passes between devices."""
 
     def __init__(
         self, function: Callable[..., Any], donate: Iterable[Slot], dynamic: Mapping[Slot, Mapping[int, Dim]]
@@ -80,7 +81,8 @@ class Compiled:
 
     def program(self, *args: Any, **kwargs: Any) -> inspection.Program:
         """What a call with these arguments would run. Nothing is run, and nothing donated."""
-        return inspection.Program._of([program for program, _ in self._prepare(args, kwargs)[0].programs])
+        program = self._prepare(args, kwargs)[0].program
+        return inspection.Program._of(program.programs if program else [])
 
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -144,13 +146,10 @@ class Compiled:
                 realize(node).frozen = True  # every call returns this same tensor
         outputs = [node for node in returned if node.traced and node not in inputs]
         reusable = [node for node in donated if node not in returned]
-        programs = []
-        for device in dict.fromkeys(node.device for node in outputs):
-            own = [node for node in outputs if node.device is device]
-            programs.append((trace_program([node for node in inputs if node.device is device], own, reusable), own))
+        program = trace_program(inputs, outputs, reusable) if outputs else None
         origin = Origin(THROUGH_COMPILED, [(each, None) for each in origins])
         origin.read = NEVER
-        return _Trace(inputs, programs, result, origin)
+        return _Trace(inputs, outputs, program, result, origin)
 
 
 def _in_order(x: Tensor) -> Node:
@@ -177,14 +176,11 @@ def _replay(trace: _Trace, nodes: list[Node], storages: list[Storage], sizes: di
         return tuple(resolve(size, sizes) for size in shape)
 
     actual = dict(zip(trace.inputs, nodes, strict=True))
-    for program, outputs in trace.programs:
-        given = [
-            (node, storage) for node, storage in zip(nodes, storages, strict=True) if node.device is program.device
-        ]
-        buffers = [storage.buffer for _, storage in given]
+    if program := trace.program:
+        buffers = [storage.buffer for storage in storages]
         for number in program.overwritten:
-            buffers[number] = _writable(*given[number], nodes)
-        for node, buffer in zip(outputs, program.run(buffers, sizes), strict=True):
+            buffers[number] = _writable(nodes[number], storages[number], nodes)
+        for node, buffer in zip(trace.outputs, program.run(buffers, sizes), strict=True):
             actual[node] = Node(node.device, node.dtype, fixed(node.shape)).settle(Storage(buffer, node.layout))
 
     def result(leaf: Any) -> Any:

@@ -84,7 +84,8 @@ class Tensor:
         target = get_device(device)
         if target is (home := self._ref.node.device):
             return self
-        return ops.define.with_gradient("to", ops.creation.transfer(self, target), (self, lambda g: g.to(home)))
+        there = (ops.moves.crossed if self._ref.node.traced else ops.creation.transfer)(self, target)
+        return ops.define.with_gradient("to", there, (self, lambda g: g.to(home)))
 
     def astype(self, dtype: str | DType, importance: Operand | None = None) -> Tensor:
         """Converts, quantizes or dequantizes.

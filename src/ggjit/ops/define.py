@@ -13,9 +13,10 @@ import numpy as np
 from ggjit import dtypes, ops
 from ggjit.backends import Device
 from ggjit.dtypes import DType, Interleaved, Scalar
-from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError, UnsupportedError
+from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from ggjit.graph import EMPTY, Dim, Node, Read, Schedule, Shape, Size
 from ggjit.graph.dims import bound, product
+from ggjit.graph.placement import able_device
 from ggjit.kernels.sources import Formula
 from ggjit.ops.core import Tensor, of_node, viewed
 from ggjit.ops.history import Origin, Rule
@@ -42,11 +43,11 @@ def apply(
     device, *others = dict.fromkeys(ref.node.device for ref in refs)
     if others:
         raise ArgumentError(f"{op.name} has operands on {device} and on {others[0]}; move one with .to(device)")
-    if not op.moves:
-        check_arithmetic(op.name, device, dtype, *(x.dtype for x, _ in inputs))
+    runs_on = device if op.moves else able_device(op.name, device, (dtype, *(x.dtype for x, _ in inputs)))
     if 0 in shape:
         return empty(device, dtype, shape, layout)
     node = Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), tuple(scalars), layout)
+    node.runs_on = runs_on
     return with_gradient(op.name, of_node(node), *((x, None) for x, _ in operands))
 
 
@@ -58,15 +59,6 @@ def with_gradient(name: str, result: Tensor, *operands: tuple[Tensor, Rule | Non
     node, is_real = result._ref.node, element_type(result).is_float
     nbytes = 0 if any(x._ref.node is node for x, _ in operands) else node.nbytes(bound)
     return Tensor(result._ref, Origin(name, [(x._origin, rule) for x, rule in operands], is_real, nbytes))
-
-
-def check_arithmetic(name: str, device: Device, *types: DType) -> None:
-    for dtype in types:
-        if dtype in (dtypes.F64, dtypes.I64) and dtype.name not in device.caps.features:
-            raise UnsupportedError(
-                f"{name}: {device} can move {dtype} but not compute with it or convert it; make the tensor with "
-                f'dtype="{dtype.name[0]}32", or use the CPU'
-            )
 
 
 def empty(device: Device, dtype: DType, shape: Shape, layout: Interleaved | None = None) -> Tensor:
@@ -107,10 +99,12 @@ def index_map(
 
 def generated(name: str, body: Body, shape: Shape, dtype: DType, device: Device, scalars: Scalars = ()) -> Tensor:
     """A tensor of `body(at, *scalars)`, with no operands."""
-    check_arithmetic(name, device, dtype)
+    runs_on = able_device(name, device, [dtype])
     if 0 in shape:
         return empty(device, dtype, shape)
-    return of_node(Node(device, dtype, shape, Formula(name, "index", body), scalars=tuple(scalars)))
+    node = Node(device, dtype, shape, Formula(name, "index", body), scalars=tuple(scalars))
+    node.runs_on = runs_on
+    return of_node(node)
 
 
 def filled(like: Tensor, number: float, shape: Shape | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from ggjit import dtypes, lang
 from ggjit.dtypes import DType
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph.dims import bound
+from ggjit.graph.placement import able_device
 from ggjit.kernels import windows
 from ggjit.kernels.operands import Operand
 from ggjit.lang import F32, I32, Value
@@ -20,7 +21,6 @@ from ggjit.ops.core import Tensor
 from ggjit.ops.creation import tensor
 from ggjit.ops.define import (
     as_shape,
-    check_arithmetic,
     check_fixed,
     check_tensors,
     element_type,
@@ -154,7 +154,7 @@ def upscale(
     if 0 in target:
         return with_gradient("upscale", empty(x._ref.node.device, dtype, target), (x, lambda g: filled(x, 0.0)))
     if mode != "nearest":
-        check_arithmetic("upscale", x._ref.node.device, x.dtype)
+        able_device("upscale", x._ref.node.device, [x.dtype])  # also where no axis changes
     grows = [old != new and old < new for old, new in zip(x.shape, target, strict=True)]
     # An axis at a time. The last axis is gathered and the others are not, so it goes when the tensor is smallest.
     for axis in sorted(range(x.ndim), key=lambda axis: 1 if axis == x.ndim - 1 else 2 * grows[axis]):

@@ -27,8 +27,7 @@ class Program:
             raise ArgumentError("a function that is being traced has no program yet; use function.program(*arguments)")
         with GRAPH_LOCK:
             lazy = [node for node in nodes if node.op is not None]
-            devices = dict.fromkeys(node.device for node in lazy)
-            self._parts = [graph.Program(each, [], [node for node in lazy if node.device is each]) for each in devices]
+            self._parts = graph.plan([], lazy).programs if lazy else []
 
     @classmethod
     def _of(cls, parts: Sequence[graph.Program]) -> Program:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from ggjit import dtypes, ops
+from ggjit.backends import Device
 from ggjit.dtypes import BlockFormat, DType, Interleaved, Scalar
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Read, Schedule, Shape, Size, View
 from ggjit.graph.dims import bound, product, quotient
+from ggjit.graph.placement import moved
 from ggjit.kernels import maps
-from ggjit.ops.core import Tensor, viewed
+from ggjit.ops.core import Tensor, of_node, viewed
 from ggjit.ops.creation import check_blocks
 from ggjit.ops.define import (
     apply,
@@ -86,6 +88,18 @@ def writable(name: str, x: Tensor) -> Tensor:
 
 def copy_blocks(x: Tensor, layout: Interleaved | None = None) -> Tensor:
     return apply(COPY_BLOCKS, x.shape, x.dtype, [(x, Read.STORED)], layout=layout)
+
+
+def crossed(x: Tensor, device: Device) -> Tensor:
+    """A traced tensor on another device. Only its own elements cross, unless its view cuts through blocks."""
+    view = View.of(x.shape)
+    if isinstance(x.dtype, Scalar):
+        whole = writable("to", x)
+    elif x._ref.view.keeps_blocks(x.dtype.block):
+        whole = copy_blocks(x)  # since a product may yet repack it for the device that it is leaving
+    else:
+        whole, view = copy_blocks(of_node(x._ref.node)), x._ref.view
+    return viewed(of_node(moved(whole._ref.node, device)), view)
 
 
 def unpacked(x: Tensor) -> Tensor:

@@ -127,6 +127,7 @@ int cuDriverGetVersion(int* version) { *version = shim_version; return SUCCESS; 
 int cuDeviceGetCount(int* count) { *count = 1; return SUCCESS; }
 int cuDeviceGet(int* device, int index) { *device = index; return SUCCESS; }
 int cuDeviceGetName(char* name, int size, int) { strncpy(name, "CPU shim", size); return SUCCESS; }
+int cuMemGetInfo(size_t* free, size_t* total) { *free = 6ll << 30; *total = 8ll << 30; return SUCCESS; }
 int cuDeviceTotalMem(size_t* bytes, int) { *bytes = 8ll << 30; return SUCCESS; }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   // Threads and shared bytes in a block, warp size, multiprocessors, integrated, compute capability.

@@ -50,6 +50,8 @@ def _host(buffer: Buffer) -> HostBuffer:
 
 
 class CpuDevice(Device):
+    maps_files = True
+
     def __init__(self, target: Target) -> None:
         self.name, self.target, self.caps = "cpu", target, target.caps
         self.threads = system.usable_cores()
@@ -62,6 +64,9 @@ class CpuDevice(Device):
         limits = {"threads": self.threads, "vector_bits": 32 * self.caps.lanes}
         features = (*sorted(self.caps.features), *filter(None, [self.target.dot]))
         return DeviceInfo(self.name, f"{self.target.cpu} ({self.target.triple})", "cpu", limits, features)
+
+    def free_bytes(self) -> int | None:
+        return system.free_memory()
 
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         try:

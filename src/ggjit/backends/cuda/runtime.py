@@ -93,6 +93,11 @@ class CudaDevice(GpuDevice):
     def is_out_of_memory(self, error: Exception) -> bool:
         return "OUT_OF_MEMORY" in str(error)
 
+    def free_bytes(self) -> int | None:
+        with self.driver():
+            error, free, _ = cu.cuMemGetInfo()
+        return super().free_bytes() if error else int(free)
+
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         if nbytes > self.info().limits["memory_bytes"]:
             raise self.out_of_memory(f"{nbytes:,} bytes are needed")

@@ -81,9 +81,9 @@ class Attender:
         window, limits = self.state.window, None
         if not self.causal:
             reach = (window or NO_WINDOW) - 1
-            if (name := f"limits {reach}") not in batch.carried:
-                batch.carried[name] = last_positions(batch.positions, batch.spans, reach)
-            limits = batch.carried[name]
+            if (name := f"limits {reach}") not in batch.derived:
+                batch.derived[name] = last_positions(batch.positions, batch.spans, reach)
+            limits = batch.derived[name]
         attended = paged_attention(q, cache, paging, self.scale, window=window, sinks=self.sinks, limits=limits)
         return attended.reshape(q.shape[0], -1)
 

@@ -30,12 +30,15 @@ def decoder(weights: Weights, width: int, eps: float, layers: Iterable[Layer]) -
 
     The table is held twice while it is repacked. If `layers` is lazy, that is over before they take any memory.
     """
-    norm, embedding = Norm.load(weights, "output_norm", width, eps), Embedding.load(weights, width)
+    with weights.at_output():
+        norm = Norm.load(weights, "output_norm", width, eps)
+    embedding = Embedding.load(weights, width)
     return Network(
         embedding.vocab,
         lambda batch: embedding.lookup(batch.tokens),
         list(layers),
         lambda x: embedding.output(norm(x)),
         weights.states,
+        weights.split,
         norm=norm,
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ggjit import ops
+from ggjit.backends import Device
 from ggjit.models.blocks.linear import Gate, Linear
 from ggjit.models.blocks.low_rank import LowRank, adapted
 from ggjit.models.mapping import Config
@@ -80,6 +81,7 @@ class Experts:
     gate_up: tuple[_Matrices, ...]  # one where the two can be stacked
     down: _Matrices
     gate: Gate
+    device: Device  # which may not be the layer's
 
     @staticmethod
     def load(weights: Weights, layer: str, width: int, shape: ExpertShape, gate: Gate = ops.swiglu) -> Experts:
@@ -91,17 +93,20 @@ class Experts:
             names, rows = [both], 2 * rows
         types = {weights.find(f"{name}.weight", shape.count, rows, width).dtype for name in names}
         runs = [names] if weights.repack and len(types) == 1 else [[name] for name in names]
-        gate_up = tuple(_Matrices.load(weights, run, shape.count, rows, width) for run in runs)
-        down = _Matrices.load(weights, [f"{layer}.ffn_down_exps"], shape.count, width, shape.hidden)
-        return Experts(gate_up, down, gate)
+        with weights.at_experts():
+            gate_up = tuple(_Matrices.load(weights, run, shape.count, rows, width) for run in runs)
+            down = _Matrices.load(weights, [f"{layer}.ffn_down_exps"], shape.count, width, shape.hidden)
+            return Experts(gate_up, down, gate, weights.device)
 
     def __call__(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         """An id of -1 picks no expert."""
+        home = x._ref.node.device
+        x, ids, shares = (each.to(self.device) for each in (x, ids, shares))
         parts = [each(x, ids) for each in self.gate_up]
         if len(parts) == 1:
             hidden = parts[0].shape[-1] // 2
             parts = [parts[0][..., :hidden], parts[0][..., hidden:]]
-        return weighed(self.down(self.gate(*parts), ids), shares)  # (tokens, used, width) -> (tokens, width)
+        return weighed(self.down(self.gate(*parts), ids), shares).to(home)  # (tokens, used, width) -> (tokens, width)
 
 
 @dataclass(frozen=True)

@@ -123,9 +123,9 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         shape, tokens, paging = self.shape, x.shape[0], batch.paging(self.state)
-        if "head_plan" not in batch.carried:
-            batch.carried["head_plan"] = head_plan(batch.positions, shape.heads)
-        plan, (q, both) = batch.carried["head_plan"], self.down(x)
+        if "head_plan" not in batch.derived:
+            batch.derived["head_plan"] = head_plan(batch.positions, shape.heads)
+        plan, (q, both) = batch.derived["head_plan"], self.down(x)
         for step in self.query_up or ():
             q = step(q)
         q = q.reshape(tokens, shape.heads, shape.plain + shape.rope)

@@ -128,7 +128,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Embedding:
-    """The token table and the output matrix. Tied, they are one tensor that both read."""
+    """The token table and the output matrix. Tied and on one device, they are one tensor that both read."""
 
     vocab: int
     lookup: Table
@@ -139,9 +139,12 @@ class Embedding:
     def load(weights: Weights, width: int) -> Embedding:
         table = weights.find("token_embd.weight", None, width)
         vocab, tied = table.shape[0], "output.weight" not in weights
-        matrix = weights.stack([table if tied else weights.find("output.weight", vocab, width)])
-        lookup = Table.of(weights, matrix if tied else weights.place(table))
-        return Embedding(vocab, lookup, matrix, LowRank.load(weights, weights.changes.take_output(vocab, width)))
+        with weights.at_output():
+            matrix = weights.stack([table if tied else weights.find("output.weight", vocab, width)])
+        together = tied and weights.split.layers[0] is weights.split.layers[-1]
+        lookup = Table.of(weights, matrix if together else weights.place(table))
+        with weights.at_output():
+            return Embedding(vocab, lookup, matrix, LowRank.load(weights, weights.changes.take_output(vocab, width)))
 
     def output(self, x: Tensor) -> Tensor:
         return adapted(product(self.matrix, x), self.change, x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ggjit import ops
@@ -16,6 +16,7 @@ from ggjit.ops import Tensor
 @dataclass(frozen=True)
 class Rotary:
     options: Mapping[str, Any]  # of `ops.rope`
+    _placed: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # those, for each device that has layers
 
     @staticmethod
     def load(weights: Weights, head_size: int, mode: str, base: float = 10000.0, truncate: bool = True) -> Rotary:
@@ -37,7 +38,12 @@ class Rotary:
         return Rotary({**self.options, **options})
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        return ops.rope(x, positions, **self.options)
+        if x.device not in self._placed:
+            there = {
+                name: each.to(x._ref.node.device) for name, each in self.options.items() if isinstance(each, Tensor)
+            }
+            self._placed[x.device] = {**self.options, **there}
+        return ops.rope(x, positions, **self._placed[x.device])
 
 
 def _original_context(settings: Config) -> int:
