@@ -79,7 +79,9 @@ def test_the_bandwidth_kernel_reads_every_word_once(device, streams):
     assert opened.read(sums, sums.nbytes).view(np.uint32).sum(dtype=np.uint32) == words.sum(dtype=np.uint32)
 
 
-def test_bandwidth_is_the_bytes_over_the_shortest_time(monkeypatch):
-    clock = iter(np.cumsum([0, 4] * 7 + [0, 2] + [0, 4] * 100).tolist())
+def test_bandwidth_is_the_bytes_over_the_best_ways_usual_time(monkeypatch):
+    tries, ways = bandwidth.FINAL_TRIES, len(bandwidth.STREAMS) * len(bandwidth.AHEAD)
+    seconds = [4] * ways * bandwidth.TRIES + [1] + [2] * (tries - 1) + [4] * tries * bandwidth.FINALISTS
+    clock = iter(np.cumsum([[0, each] for each in seconds]).tolist())
     monkeypatch.setattr(bandwidth, "perf_counter", lambda: next(clock))
     assert read_bandwidth("cpu", 2, 3 * bandwidth.GRAIN) == 3 * bandwidth.GRAIN / 2

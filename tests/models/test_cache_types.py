@@ -55,7 +55,7 @@ def test_it_is_near_f16_in_about_half_the_memory_and_chunks_change_no_bit(name, 
         forwards = [model._engine.open_forward() for model in (f16, q8_0)]
         wide, narrow = (sum(buffer.nbytes for buffer in forward.stage.memory.buffers) for forward in forwards)
         assert narrow / wide == 8.5 / 16
-        assert forwards[0].launches_per_layer() == forwards[1].launches_per_layer()
+        assert forwards[0].stage.launches_per_layer() == forwards[1].stage.launches_per_layer()
         whole = in_chunks(q8_0, len(IDS))
         assert 0 < error(whole, f16.logits(IDS)) < 4 / 127
         for size in (1, 7, 33):

@@ -115,14 +115,15 @@ class Program:
     def _evaluate(self, sizes: Mapping[Symbol, int]) -> NDArray[np.int64]:
         """The numbers that launches name: scalar arguments, and counts of tasks."""
         if self._evaluated is None or self._evaluated[0] != sizes:
+            size, index = partial(dims.resolve, values=sizes), self.device.caps.index
 
             def number(value: Size | tuple[Kernel, tuple[Size, ...], Size, tuple[Size, ...]]) -> int:
                 if not isinstance(value, tuple):
-                    return dims.resolve(value, sizes)
+                    return size(value)
                 kernel, scalars, elements, extents = value
-                if extents and (max(map(number, extents)) < LARGEST_32) != (kernel.index == self.device.caps.index):
+                if extents and (max(map(size, extents)) < LARGEST_32) != (kernel.index == index):
                     return 0
-                return evaluate(kernel.tasks, [number(each) for each in scalars]) if number(elements) else 0
+                return evaluate(kernel.tasks, [size(each) for each in scalars]) if size(elements) else 0
 
             self._evaluated = dict(sizes), np.array([number(value) for value in self._values], np.int64)  # type: ignore[arg-type]
         return self._evaluated[1]

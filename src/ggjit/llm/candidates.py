@@ -5,12 +5,14 @@ from collections.abc import Callable
 from functools import partial
 
 from ggjit import dtypes, lang, ops
+from ggjit.backends import Device
 from ggjit.graph import Node, dim, placeholder, trace_program
 from ggjit.llm.filters import Logits
 from ggjit.llm.sampler import LEADERS, Sampler, Shortlist
 from ggjit.models.forward import Rows
 from ggjit.ops.core import of_node
 from ggjit.ops.define import elementwise
+from ggjit.ops.order import top_k
 
 FEWEST_ROWS = 16  # that a program is planned for; its temporaries take about twice the bytes of that many rows
 
@@ -20,18 +22,18 @@ Source = Callable[[int, Sampler], Logits | Shortlist]
 class _Ranking:
     """(rows, columns) -> (rows, 2, leaders): the ids that lead each row, which f32 holds exactly, and their logits."""
 
-    def __init__(self, like: Rows) -> None:
-        self.most, self.leaders = max(FEWEST_ROWS, 1 << (like.count - 1).bit_length()), min(LEADERS, like.columns)
+    def __init__(self, device: Device, rows: int, columns: int) -> None:
+        self.most, self.leaders = max(FEWEST_ROWS, 1 << (rows - 1).bit_length()), min(LEADERS, columns)
         self._count = count = dim("ranked_rows", self.most)
-        argument = placeholder(Node(like.device, dtypes.F32, (count, like.columns)))
+        argument = placeholder(Node(device, dtypes.F32, (count, columns)))
         logits = of_node(argument)
         # A NaN would come last, and the sampler must hear of it.
         ranked = elementwise("nan_first", lambda x: lang.select(lang.is_nan(x), math.inf, x), dtypes.F32, logits)
-        ids = ops.top_k(ranked, self.leaders)
-        chosen = ops.get_rows(logits.reshape(count, like.columns, 1), ids).reshape(count, self.leaders)
+        ids = top_k(ranked, self.leaders)
+        chosen = ops.get_rows(logits.reshape(count, columns, 1), ids).reshape(count, self.leaders)
         both = ops.concat([ids.astype(dtypes.F32), chosen], axis=1)
         self._program = trace_program([argument], [both._ref.node], donated=[])
-        self._result = like.device.allocate(8 * self.most * self.leaders)
+        self._result = device.allocate(8 * self.most * self.leaders)
 
     def __call__(self, rows: Rows, threads: int | None) -> memoryview:
         self._program.run([rows.buffer], {self._count.symbols[0]: rows.count}, threads, into=[self._result])
@@ -45,6 +47,11 @@ class Candidates:
         self._ranking: _Ranking | None = None
         self._threads = threads
 
+    def prepare(self, device: Device, rows: int, columns: int) -> _Ranking:
+        if self._ranking is None or self._ranking.most < rows:
+            self._ranking = _Ranking(device, rows, columns)
+        return self._ranking
+
     def of(self, rows: Rows) -> Source:
         """The function that gives a sampler its row. What it gives holds until the next pass."""
         ranked = None  # all rows at once, if any sampler can use it
@@ -53,11 +60,10 @@ class Candidates:
             nonlocal ranked
             if sampler.needs_whole_row:
                 return rows[row]
-            if self._ranking is None or self._ranking.most < rows.count:
-                self._ranking = _Ranking(rows)
+            ranking = self.prepare(rows.device, rows.count, rows.columns)
             if ranked is None:
-                ranked = self._ranking(rows, self._threads)
-            count = self._ranking.leaders
+                ranked = ranking(rows, self._threads)
+            count = ranking.leaders
             both = ranked[2 * row * count : 2 * (row + 1) * count].tolist()
             return Shortlist(list(map(int, both[:count])), list(both[count:]), partial(rows.__getitem__, row))
 

@@ -8,6 +8,7 @@ import numbers
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType
@@ -49,7 +50,7 @@ class Placement:
     ) -> Placement:
         """From `load`'s arguments. It opens the devices, since a misspelt one should not cost a download."""
         given = device.split(",") if isinstance(device, str) else device
-        listed = list(given) if isinstance(given, list | tuple) else [given]
+        listed: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         names = [each.strip().lower() if isinstance(each, str) else each for each in listed]
         if not names or ("auto" in names and len(names) > 1):
             raise ArgumentError(f'device must be "auto", a name or a list of names, not {device!r:.80}')
@@ -117,7 +118,7 @@ def _shares(given: Sequence[float] | None, devices: Sequence[Device]) -> tuple[f
     if given is None:
         return None
     shares = tuple(given) if isinstance(given, list | tuple) else ()
-    if not all(isinstance(each, numbers.Real) and 0 <= each < 1e30 for each in shares) or not any(shares):
+    if not all(isinstance(each, numbers.Real) and 0 <= float(each) < 1e30 for each in shares) or not any(shares):
         raise ArgumentError(f"tensor_split must be a list of shares, such as [3, 1], not {given!r:.60}")
     if len(shares) != len(devices):
         raise ArgumentError(f"tensor_split has {len(shares)} shares, but {len(devices)} devices were named")

@@ -68,6 +68,8 @@ class Scheduler:
         self.prefixes, self.totals = Prefixes(forward.cache, settings.cache_bytes), Stats()
         self._begun: list[Job] = []
         self._candidates = Candidates(forward.threads)
+        if forward.columns == forward.vocab:  # it gives logits, and a first request should compile nothing
+            self._candidates.prepare(forward.device, 1, forward.columns)
         self._flights: deque[Flight] = deque()
 
     def next_flight(self, jobs: Sequence[Job], chunk: int) -> Flight | None:

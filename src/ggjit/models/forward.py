@@ -124,32 +124,35 @@ class Passes(ABC):
     def report(self) -> PassReport:
         """Of the latest pass."""
 
+    def _check(self, parts: Sequence[Part]) -> None:
+        total, most = 0, max(MAX_TOKENS, self.whole)
+        for part in parts:
+            total += (count := len(part.tokens))
+            if not count or not 0 <= part.wanted <= count:
+                raise ArgumentError("each part of a pass needs a token, and gets logits only for its own tokens")
+            if self.whole and part.history.tokens:
+                raise ArgumentError("an encoder reads each sequence whole, in one pass")
+        if not 0 < total <= most:
+            raise ArgumentError(f"a pass takes from 1 to {most} tokens")
+        if len(parts) > 1 and len({part.history for part in parts}) < len(parts):
+            raise ArgumentError("a sequence can have only one part in a pass")
+
     def _indices(self, parts: Sequence[Part]) -> tuple[Indices, tuple[int, int, int, int]]:
         """Makes room for the parts in the cache, and returns what `Stage.run` takes."""
-        most = max(MAX_TOKENS, self.whole)
+        self._check(parts)
         tokens: list[int] = []
         positions: list[int] = []
         sequences: list[int] = []
         rows: list[int] = []
         places: list[int] = []
         for number, part in enumerate(parts):
-            history, count = part.history, len(part.tokens)
-            if not count or not 0 <= part.wanted <= count:
-                raise ArgumentError("each part of a pass needs a token, and gets logits only for its own tokens")
-            if (start := len(history.tokens)) and self.encoder:
-                raise ArgumentError("an encoder reads each sequence whole, in one pass")
-            if len(tokens) + count > most:
-                raise ArgumentError(f"a pass takes from 1 to {most} tokens")
+            history, count, start = part.history, len(part.tokens), len(part.history.tokens)
             self.cache.reserve(history, start + count)
             places += len(tokens), count, history.slot, history.next_slot
             tokens += part.tokens
             positions += range(start, start + count)
             sequences += [number] * count
             rows += range(len(tokens) - part.wanted, len(tokens))
-        if not parts:
-            raise ArgumentError(f"a pass takes from 1 to {most} tokens")
-        if len(parts) > 1 and len({part.history for part in parts}) < len(parts):
-            raise ArgumentError("a sequence can have only one part in a pass")
         # Rounded up, so that the program's sizes stay the same from one token to the next.
         width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
         indices = {"tokens": tokens, "positions": positions, "sequences": sequences, "rows": rows, "spans": places}

@@ -36,7 +36,7 @@ class Stage:
         t, r, s = (dim(name, max(MAX_TOKENS, network.whole)) for name in ("tokens", "rows", "sequences"))
         paged: list[Pool] = [pool for pool in POOLS if pool != "slots" and pool in (e.pool for e in network.states)]
         shapes: dict[str, Shape] = {"tokens": (t,), "positions": (t,), "sequences": (t,), "rows": (r,)}
-        shapes |= {"spans": (s, spans.COLUMNS), **dict.fromkeys(paged, (s, TABLE_WIDTH))}
+        shapes |= {"spans": (s, spans.COLUMNS), **{str(pool): (s, TABLE_WIDTH) for pool in paged}}
         # Each device is told of the batch by the host, so that only activations pass from one to the next.
         indices = {(d, name): argument(d, dtypes.I32, shape) for d in devices for name, shape in shapes.items()}
         handed = {name: argument(devices[0], dtypes.F32, shape) for name, shape in (given or {}).items()}
