@@ -98,14 +98,15 @@ class Weights:
     def add_product(self, total: Value, records: Buffer, at: Value) -> Value:
         """`total` plus the product with the record at byte `at`."""
         words = _words(records, at, total.lanes)
-        if self._subscales:
-            first, *rest = (
-                lang.dot_times(factor, self.codes[mine], words[mine], self.lowest, self.highest)
-                for factor, mine in zip(self._subscales, self._parts(), strict=True)
-            )
-            return self._add_scaled(total, [(sum(rest, first), self._scale)], words)
-        dots = [lang.dot(self.codes[mine], words[mine], self.lowest, self.highest) for mine in self._parts()]
-        return self._add_scaled(total, self._with_steps(dots), words)
+        return self._add_scaled(total, self._dots(words), words)
+
+    def dots(self, records: Buffer, at: Value) -> list[Value]:
+        """The integer half of `add_product`."""
+        return self._dots(_words(records, at, self.codes[0].lanes))
+
+    def add_dots(self, total: Value, dots: Sequence[Value], records: Buffer, at: Value) -> Value:
+        """Its other half."""
+        return self._add_scaled(total, dots, _words(records, at, total.lanes))
 
     def add_products(self, totals: Sequence[Value], records: Buffer, ats: Sequence[Value]) -> list[Value]:
         """`add_product` for two tokens at once, with the same bits."""
@@ -114,22 +115,28 @@ class Weights:
         for mine in self._parts():
             pairs = [lang.pack([*a[i : i + 2], *b[i : i + 2]]) for i in range(mine.start, mine.stop, 2)]
             dots.append(lang.dot_pair(self.codes[mine], pairs, self.lowest, self.highest))
-        terms = map(self._with_steps, zip(*dots, strict=True))
-        return [self._add_scaled(*each) for each in zip(totals, terms, tokens, strict=True)]
+        return [self._add_scaled(*each) for each in zip(totals, zip(*dots, strict=True), tokens, strict=True)]
 
     def _parts(self) -> list[slice]:
         """The words of each group."""
         quads = len(self.codes) // len(self.groups)
         return [slice(first, first + quads) for first in range(0, len(self.codes), quads)]
 
-    def _with_steps(self, dots: Sequence[Value]) -> list[tuple[Value, Value]]:
-        return [(dot, step) for dot, (step, _) in zip(dots, self.groups, strict=True)]
+    def _dots(self, words: Sequence[Value]) -> list[Value]:
+        if self._subscales:
+            first, *rest = (
+                lang.dot_times(factor, self.codes[mine], words[mine], self.lowest, self.highest)
+                for factor, mine in zip(self._subscales, self._parts(), strict=True)
+            )
+            return [sum(rest, first)]
+        return [lang.dot(self.codes[mine], words[mine], self.lowest, self.highest) for mine in self._parts()]
 
-    def _add_scaled(self, total: Value, terms: Sequence[tuple[Value, Value]], words: Sequence[Value]) -> Value:
+    def _add_scaled(self, total: Value, dots: Sequence[Value], words: Sequence[Value]) -> Value:
+        steps = [self._scale] if self._subscales else [step for step, _ in self.groups]
         for part, (_, offset) in enumerate(self.groups):
             if offset is not None:
                 total = lang.fma(offset, words[CHUNK // 4 + 1 + part].bitcast(F32), total)
-        for dot, step in terms:
+        for dot, step in zip(dots, steps, strict=True):
             total = lang.fma(dot.cast(F32), step * words[CHUNK // 4].bitcast(F32), total)
         return total
 

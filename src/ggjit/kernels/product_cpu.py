@@ -67,7 +67,7 @@ def packed(p: PackedProduct) -> None:
     grid = (*p.panels.grid, lang.ceil_div(p.groups, STREAMS))
     *outer, first = unravel(lang.tasks(count(grid)), grid)
     panel, lanes, per_block = p.panels[outer], p.layout.rows, p.format.block // CHUNK
-    width, chunks = panel.width, lang.select(panel.live, p.chunks, 0)
+    width, chunks = panel.width, lang.select(panel.live & (panel.width > 0), p.chunks, 0)
     totals, starts = lang.array(F32, STREAMS * PANEL * lanes), lang.array(lang.capabilities().index, PANEL)
     zeros, chunk_bytes = lang.const(0.0, F32.vector(lanes)), p.format.size * lanes // per_block
 
@@ -80,8 +80,6 @@ def packed(p: PackedProduct) -> None:
     def record(token: Value) -> Value:
         return starts[token] if p.records.panel == 1 else p.locate(panel, token)[0]  # adjacent tokens need no list
 
-    # Two tokens a turn halve the loop's overhead, unless x86 must hold the codes' signs in registers as well.
-    unroll = 1 if p.format.lowest < 0 and lang.has("dot_times") else 2
     points = _Points(p.format, lanes) if isinstance(p.format, Codebook) else None
 
     def stored(stream: Index, chunk: Value) -> StoredBlock:
@@ -94,24 +92,41 @@ def packed(p: PackedProduct) -> None:
             p.w.buffer.prefetch(ahead + line)
         return Weights(p.format, block, part, points.codes(stream) if points else None)
 
-    def add(decoded: Weights, tokens: list[tuple[Value, Value]]) -> None:
-        """Each token is the place of its sums, and that of its record."""
-        if lang.has("dot_pair") and len(tokens) > 1:
-            for pair in zip(tokens[::2], tokens[1::2], strict=True):
-                a, b = (lang.ramp(at, lanes) for at, _ in pair)
-                totals[a], totals[b] = decoded.add_products([totals[a], totals[b]], p.x, [at for _, at in pair])
-        else:
-            for at, place in tokens:
-                totals[lang.ramp(at, lanes)] = decoded.add_product(totals[lang.ramp(at, lanes)], p.x, place)
+    def in_turn(decoded: Weights, stream: Index, at: Value) -> None:
+        """A token's sums are scaled while the next one's are being made. Else waiting floats clog the processor."""
+
+        def scale(token: Value) -> None:
+            place, dots = lang.ramp(slot(stream, token), lanes), [each.value for each in pending]
+            totals[place] = decoded.add_dots(totals[place], dots, p.x, record(token) + at)
+
+        pending = [lang.Var(each) for each in decoded.dots(p.x, record(lang.index(0)) + at)]
+        with lang.loop(width - 1) as token:
+            following = [lang.in_order(each) for each in decoded.dots(p.x, record(token + 1) + at)]
+            scale(token)
+            for variable, dot in zip(pending, following, strict=True):
+                variable.value = dot
+        scale(width - 1)
+
+    def in_pairs(decoded: Weights, stream: Index, at: Value) -> None:
+        with lang.loop(0, width // 2 * 2, 2) as token:
+            a, b = (lang.ramp(slot(stream, token + t), lanes) for t in range(2))
+            places = [record(token + t) + at for t in range(2)]
+            totals[a], totals[b] = decoded.add_products([totals[a], totals[b]], p.x, places)
+        with lang.loop(width // 2 * 2, width) as token:
+            last = lang.ramp(slot(stream, token), lanes)
+            totals[last] = decoded.add_product(totals[last], p.x, record(token) + at)
 
     alone = lang.const(False, lang.BOOL) if points else width.eq(1)  # a codebook leaves no registers for two streams
     if not points:
         with lang.when(alone):  # generation: the sums stay in registers
             sums, start = [lang.Var(zeros) for _ in range(STREAMS)], p.locate(panel, 0)[0]
             with lang.loop(0, chunks, per_block) as block, lang.cases(per_block) as part:
-                for stream, total in enumerate(sums):
-                    place = start + (block + part) * p.records.size
-                    total.value = decode(stream, block, part).add_product(total.value, p.x, place)
+                place, both = start + (block + part) * p.records.size, []
+                for stream in range(STREAMS):  # as in `in_turn`, the floats wait until all integers are under way
+                    decoded = decode(stream, block, part)
+                    both.append((decoded, [lang.in_order(each) for each in decoded.dots(p.x, place)]))
+                for total, (decoded, dots) in zip(sums, both, strict=True):
+                    total.value = decoded.add_dots(total.value, dots, p.x, place)
             for stream, total in enumerate(sums):
                 totals[lang.ramp(slot(stream, 0), lanes)] = total.value
     with lang.loop(STREAMS) as run, lang.when(group(run) < p.groups):
@@ -124,10 +139,8 @@ def packed(p: PackedProduct) -> None:
                 if points:
                     points.find(run, stored(run, block))
                 with lang.loop(per_block) as part:
-                    decoded, at, unrolled = decode(run, block, part), (block + part) * pitch, width // unroll * unroll
-                    for begin, end, step in ((lang.index(0), unrolled, unroll), (unrolled, width, 1))[:unroll]:
-                        with lang.loop(begin, end, step) as token:
-                            add(decoded, [(slot(run, token + t), record(token + t) + at) for t in range(step)])
+                    stream_past = in_pairs if lang.has("dot_pair") else in_turn
+                    stream_past(decode(run, block, part), run, (block + part) * pitch)
         with lang.loop(width) as token:
             column = p.first_row(panel, group(run))
             _finish(p.out, p.epilogue, panel.target(token), column, lanes, totals, slot(run, token))

@@ -69,6 +69,13 @@ def barrier() -> None:
         current().emit(Op.BARRIER, None)
 
 
+def in_order(vector: Value) -> Value:
+    """Hints that a register's worth of lanes be computed before the loads that follow, and not among them."""
+    if Op.IN_ORDER in current().caps.features:
+        current().emit(Op.IN_ORDER, None, (vector.node,))
+    return vector
+
+
 class Var:
     """A register that can be assigned again."""
 

@@ -93,12 +93,13 @@ class Op(enum.StrEnum):
     FROM_HALF = enum.auto()
     TO_HALF = enum.auto()
     PREFETCH = enum.auto()  # byte offset; Access
+    IN_ORDER = enum.auto()
     EXCHANGE = enum.auto()  # value; the mask that is XORed with the position in the subgroup
     MATRIX = enum.auto()  # words of a, words of b, sums; the elements' type. See matrices.py.
     TILES = enum.auto()  # byte offset, whether to transpose; Access. It comes with MATRIX.
 
 
-EFFECTS = frozenset({Op.STORE, Op.BARRIER, Op.PREFETCH})
+EFFECTS = frozenset({Op.STORE, Op.BARRIER, Op.PREFETCH, Op.IN_ORDER})
 INTRINSICS = frozenset(
     {Op.DOT, Op.DOT_TIMES, Op.DOT_PAIR, Op.HALVES, Op.LOOKUP, Op.FROM_HALF, Op.TO_HALF, Op.PREFETCH, Op.EXCHANGE}
     | {Op.MATRIX}
