@@ -116,20 +116,30 @@ def packed(p: PackedProduct) -> None:
             last = lang.ramp(slot(stream, token), lanes)
             totals[last] = decoded.add_product(totals[last], p.x, record(token) + at)
 
-    alone = lang.const(False, lang.BOOL) if points else width.eq(1)  # a codebook leaves no registers for two streams
-    if not points:
-        with lang.when(alone):  # generation: the sums stay in registers
-            sums, start = [lang.Var(zeros) for _ in range(STREAMS)], p.locate(panel, 0)[0]
-            with lang.loop(0, chunks, per_block) as block, lang.cases(per_block) as part:
-                place, both = start + (block + part) * p.records.size, []
-                for stream in range(STREAMS):  # as in `in_turn`, the floats wait until all integers are under way
+    def generate(streams: Sequence[Index]) -> None:
+        """For one token, whose sums stay in registers."""
+        sums, start = [lang.Var(zeros) for _ in streams], p.locate(panel, 0)[0]
+        with lang.loop(0, chunks, per_block) as block:
+            if points:
+                points.find(streams[0], stored(streams[0], block))
+            with (lang.loop if points else lang.cases)(per_block) as part:
+                place, each_stream = start + (block + part) * p.records.size, []
+                for stream in streams:  # as in `in_turn`, the floats wait until all integers are under way
                     decoded = decode(stream, block, part)
-                    both.append((decoded, [lang.in_order(each) for each in decoded.dots(p.x, place)]))
-                for total, (decoded, dots) in zip(sums, both, strict=True):
+                    each_stream.append((decoded, [lang.in_order(each) for each in decoded.dots(p.x, place)]))
+                for total, (decoded, dots) in zip(sums, each_stream, strict=True):
                     total.value = decoded.add_dots(total.value, dots, p.x, place)
-            for stream, total in enumerate(sums):
-                totals[lang.ramp(slot(stream, 0), lanes)] = total.value
+        for stream, total in zip(streams, sums, strict=True):
+            totals[lang.ramp(slot(stream, 0), lanes)] = total.value
+
+    alone = width.eq(1)
+    if not points:
+        with lang.when(alone):
+            generate(range(STREAMS))
     with lang.loop(STREAMS) as run, lang.when(group(run) < p.groups):
+        if points:  # a codebook leaves no registers for two streams
+            with lang.when(alone):
+                generate([run])
         with lang.when(~alone):
             pitch = p.locate(panel, 0)[1]
             with lang.loop(width) as token:
