@@ -7,7 +7,7 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
-from support import raw_gguf, scripted, tiny
+from support import devices, raw_gguf, scripted, tiny
 
 import ggjit as gg
 from ggjit.backends import get_device
@@ -134,6 +134,12 @@ def test_bench_says_when_a_device_is_an_emulator(ggjit, folder, monkeypatch):
     monkeypatch.setattr(cpu, "info", lambda: pretended)
     assert "the emulator's, and no GPU's" in ggjit(*arguments).out
     assert "emulator" in strict_json(ggjit(*arguments, "--json").out)["warning"]
+
+
+def test_bench_takes_a_split_model_but_does_not_profile_it(ggjit, folder):
+    arguments = ("bench", folder, "-p", 0, "-n", 2, "-r", 1, "--device", f"cpu,{devices.need('webgpu')}")
+    assert strict_json(ggjit(*arguments, "--json").out)["device"] == "cpu,webgpu"
+    assert "a profile is of one device's kernels" in ggjit(*arguments, "--profile").err
 
 
 def test_bench_refuses_a_test_longer_than_the_context(ggjit, folder):

@@ -32,17 +32,19 @@ def bench(
     if not prompt_tokens and not new_tokens:
         raise BadParameter("with -p 0 and -n 0 there is nothing to time")
     with loading.load() as model:
-        info = get_device(model.device).info()
+        infos = [get_device(name).info() for name in model.device.split(",")]
         speed = measure_speed(model, prompt_tokens, new_tokens, repetitions, depth)
         found = measure_profile(model, prompt_tokens, new_tokens, repetitions, depth) if profile else None
-    threads = (loading.threads if loading.threads > 0 else info.limits["threads"]) if info.kind == "cpu" else None
-    warning = EMULATED if info.kind == "software" else None
+    usable = next((each.limits["threads"] for each in infos if each.kind == "cpu"), None)
+    threads = loading.threads if usable and loading.threads > 0 else usable
+    warning = EMULATED if any(each.kind == "software" for each in infos) else None
     if as_json:
-        about = {"device": info.name, "hardware": info.hardware, "kind": info.kind, "threads": threads}
+        hardware, kind = ", ".join(each.hardware for each in infos), ",".join(each.kind for each in infos)
+        about = {"device": model.device, "hardware": hardware, "kind": kind, "threads": threads}
         more = {"profile": asdict(found)} if found else {}
         print_json({"model": loading.source, **about, **asdict(speed), "warning": warning, **more})
         return
-    rows = [("model", loading.source), ("device", f"{info.name}: {info.hardware}")]
+    rows = [("model", loading.source), *(("device", f"{each.name}: {each.hardware}") for each in infos)]
     if threads:
         rows.append(("threads", str(threads)))
     if threads and (quota := system.cpu_quota()) and quota < threads:

@@ -92,10 +92,8 @@ class ModelOptions(SourceOptions):
         file = open_model(source, self.quant, self._adapters())
         threads, context = max(self.threads, 0) or None, max(self.context, 0) or None
         model = Model(file, placement, threads, context, not self.no_repack, cache_type, settings, self.draft)
-        chose = not placement.devices and (
-            model.device != "cpu" or progress.visible()
-        )  # scripts need not hear of a CPU
-        if chose or "," in model.placement:
+        heard = model.device != "cpu" or progress.visible()  # a script need not be told of the CPU
+        if (heard and not placement.devices) or "," in model.placement:
             note(f"ggjit: {model.placement}")
         if model.context > model.trained_context:
             warnings.warn(f"the model was trained on {model.trained_context:,} tokens, fewer than -c", stacklevel=1)
