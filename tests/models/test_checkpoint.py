@@ -151,7 +151,7 @@ def test_damaged_entries(tmp_path, change, message):
         ("model.safetensors", lambda whole: b"\xff" * 8 + whole[8:], "the limit"),
         ("model.safetensors", lambda whole: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("config.json", lambda whole: whole[:-5], "valid JSON"),
-        ("config.json", lambda whole: b"[" * 100_000, "valid JSON"),
+        ("config.json", lambda whole: b"[" * 100_000, "limit of 64 levels"),
         ("config.json", lambda whole: b"[]", "JSON object"),
     ],
 )

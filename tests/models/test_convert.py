@@ -48,7 +48,7 @@ def test_weights_are_rounded_as_the_gguf_package_rounds_them(tmp_path, quant):
 def test_from_a_gguf_as_from_its_checkpoint(tmp_path):
     middle = convert(tiny.build(tmp_path, "wide"), tmp_path / "bf16.gguf")
     direct = convert(tmp_path, tmp_path / "direct.gguf", "q4_0")
-    metadata, arrays = read(convert(middle, middle, "q4_0", overwrite=True))
+    metadata, arrays = read(convert(middle, tmp_path / "again.gguf", "q4_0"))
     assert metadata == read(direct)[0]
     np.testing.assert_equal(arrays, read(direct)[1])
 

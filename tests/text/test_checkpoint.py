@@ -193,7 +193,7 @@ def test_a_sentencepiece_file_cut_anywhere_is_refused(tmp_path):
     data = sentencepiece_model()
     for size in range(len(data)):
         (tmp_path / "tokenizer.model").write_bytes(data[:size])
-        with pytest.raises(FormatError, match="cut short"):
+        with pytest.raises(FormatError, match="cut short" if size else "is empty"):
             convert(tmp_path)
 
 

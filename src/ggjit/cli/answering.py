@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import BadParameter, Option
 
 from ggjit.cli.output import note, print_text
-from ggjit.cli.reading import read_lines
+from ggjit.cli.reading import read_text
 from ggjit.llm import Completion, Model, Stream
 from ggjit.llm.sampler import Sampling
 
@@ -105,7 +105,7 @@ def _biases(entries: list[str]) -> dict[int, float]:
 def _given(flag: str, text: str | None, file: str | None) -> str | None:
     if text is not None and file is not None:
         raise BadParameter(f"give {flag} or {flag}-file, not both")
-    return text if file is None else "".join(read_lines(file))
+    return text if file is None else read_text(file)
 
 
 def system_messages(system: str | None) -> list[dict[str, str]]:

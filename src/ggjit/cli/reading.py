@@ -1,5 +1,6 @@
 """Text that users bring: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ends."""
 
+import contextlib
 import io
 import json
 import sys
@@ -9,32 +10,55 @@ from typing import Annotated, cast
 
 from typer import BadParameter, Option
 
-from ggjit.errors import FileError, FormatError, NotFoundError
-from ggjit.gguf.files import as_path, quoted
+from ggjit.errors import FormatError
+from ggjit.gguf.files import as_path, quoted, unreadable
 
 STDIN = "-"
+MAX_TEXT_BYTES = 1 << 26
+MAX_LINE = 1 << 24  # characters
+
+
+def read_text(name: str) -> str:
+    """All of a file, or of stdin."""
+    with _opened(name) as stream:
+        data = stream.read(MAX_TEXT_BYTES + 1)
+        if len(data) > MAX_TEXT_BYTES:
+            raise FormatError(f"{_subject(name)} is longer than the limit of {MAX_TEXT_BYTES:,} bytes; give a part")
+        # JSON's rule serves any text: a byte-order mark, or else the places of the zero bytes at the start.
+        return _checked(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read(), name)
 
 
 def read_lines(name: str) -> Iterator[str]:
-    """The lines of a file or of stdin, each as soon as it arrives."""
-    subject = "the input" if name == STDIN else quoted(name)
+    """The same by lines, each as soon as it arrives."""
+    with _opened(name) as stream, io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4])) as text:
+        while line := text.readline(MAX_LINE + 1):
+            if len(line) > MAX_LINE:
+                raise FormatError(f"{_subject(name)} has a line longer than the limit of {MAX_LINE:,} characters")
+            yield _checked(line, name)
+
+
+@contextlib.contextmanager
+def _opened(name: str) -> Iterator[io.BufferedReader]:
+    if name == STDIN and sys.stdin.closed:
+        raise BadParameter("stdin can be read only once; give the other text as a file")
     try:
-        # JSON's rule serves any text: a byte-order mark, or else the places of the zero bytes at the start.
-        with (
-            cast(io.BufferedReader, sys.stdin.buffer) if name == STDIN else as_path(name).open("rb") as stream,
-            io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4])) as text,
-        ):
-            for line in text:
-                if "\0" in line:
-                    raise FormatError(f"{subject} is not text: it holds a zero byte")
-                yield line
+        with cast(io.BufferedReader, sys.stdin.buffer) if name == STDIN else as_path(name).open("rb") as stream:
+            yield stream
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise FormatError(f"{subject} is not {error.encoding.upper()} near {near!r}; save it as UTF-8") from None
-    except FileNotFoundError:
-        raise NotFoundError(f"{subject} does not exist") from None
+        raise FormatError(f"{_subject(name)} is not {error.encoding.upper()} near {near!r}; save it as UTF-8") from None
     except OSError as error:
-        raise FileError(f"cannot read {subject}: {error.strerror or error}") from None
+        raise unreadable(as_path("stdin" if name == STDIN else name), error) from None
+
+
+def _checked(text: str, name: str) -> str:
+    if "\0" in text:
+        raise FormatError(f"{_subject(name)} is not text: it holds a zero byte")
+    return text
+
+
+def _subject(name: str) -> str:
+    return "the input" if name == STDIN else quoted(name)
 
 
 @dataclass(frozen=True)
@@ -52,4 +76,4 @@ class TextOptions:
         if self.file is None and sys.stdin.isatty():
             raise BadParameter("give the text with -p TEXT or -f FILE, or pipe it in")
         # The newline that ends a file's last line is no part of what its writer meant.
-        return "".join(read_lines(STDIN if self.file is None else self.file)).removesuffix("\n")
+        return read_text(STDIN if self.file is None else self.file).removesuffix("\n")

@@ -53,6 +53,7 @@ def write_gguf(
     metadata: Mapping[str, Any],
     content: Callable[[str], Tensor | npt.NDArray[Any]],
     progress: bool,
+    overwrite: bool = True,
 ) -> None:
     """`save_gguf`, with `tensors` only described. `content` gives each of them when its turn comes to be written."""
     target = as_path(path)
@@ -75,9 +76,11 @@ def write_gguf(
         offset += infos[-1].nbytes + spec.padding(infos[-1].nbytes, alignment)
     header = _header(metadata, infos)
 
-    with replacing(target) as file:
+    with replacing(target, overwrite) as file:
         file.write(header + bytes(spec.padding(len(header), alignment)))
-        for info in track(infos, f"Writing {target.name}", lambda info: info.nbytes) if progress else infos:
+        for info in (
+            track(infos, f"Writing {quoted(target.name)[1:-1]}", lambda info: info.nbytes) if progress else infos
+        ):
             # Looked up afresh and never named, so that a lazy mapping has one tensor in memory at a time.
             written = file.write(_data(content(info.name)))
             if written != info.nbytes:

@@ -1,7 +1,6 @@
 """Reading a Hugging Face folder as though it were a GGUF file."""
 
 import fnmatch
-import json
 import math
 import mmap
 import os
@@ -12,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ggjit import ops
-from ggjit.errors import DTypeError, FileError, FormatError, NotFoundError, UnsupportedError
+from ggjit.backends import system
+from ggjit.errors import DTypeError, FormatError, NotFoundError, UnsupportedError
 from ggjit.gguf import LazyTensors, TensorInfo, spec
-from ggjit.gguf.files import map_file, quoted
+from ggjit.gguf.files import as_path, map_file, quoted, unreadable
 from ggjit.gguf.header import check_extents, is_addressable
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.models import mxfp4
@@ -24,12 +24,18 @@ from ggjit.models.pooling import pooling_settings
 from ggjit.models.registry import architecture_for
 from ggjit.ops import Tensor
 from ggjit.text import tokenizer_metadata
+from ggjit.text.checkpoint import MAX_VOCABULARY
+from ggjit.text.json_files import SETTINGS, parse_json, read_json
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-MAX_JSON_BYTES = 1 << 25  # the index of the largest published models takes under half of this
+SUFFIXES = (".json", ".safetensors", ".jinja", ".model")  # of the files that a checkpoint is read from
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
+MAX_HEADERS_BYTES = 1 << 27  # in all shards together
+_COMPARED_BYTES = 1 << 18  # at a time
 
+_HEADLESS = {"lm_head.": "lm_head.", "model.": "model.", "": "model."}  # prefixes
 _FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
 _BYTES = {**_FLOAT_BYTES, "u8": 1}
 
@@ -41,6 +47,7 @@ class ModelFile:
     metadata: dict[str, Any]
     tensors: Mapping[str, Tensor]
     adapters: tuple[Adapter, ...] = ()  # to be applied when it runs
+    paths: tuple[Path, ...] = ()  # the files, or the folder, that it is read from
 
 
 @dataclass(frozen=True)
@@ -50,14 +57,17 @@ class _Stored:
 
 
 def read_checkpoint(folder: Path) -> ModelFile:
-    """The model in `folder`. Every tensor's presence, shape, type and place is checked now; none is read."""
+    """The model in `folder`. Every tensor's presence, shape, type and place is checked now."""
     try:
         names = os.listdir(folder)
     except OSError as error:
-        raise FileError(f"cannot read {quoted(folder)}: {error.strerror}") from error
+        raise unreadable(folder, error) from error
     check_listing(names, quoted(folder))
     mapping, translation = translate(folder)
     stored = {_renamed(name, translation.prefixes): each for name, each in _map_weights(folder).items()}
+    if "embed_tokens.weight" in stored:  # saved from the model without its head, as embedding models are
+        stored = {_renamed(name, _HEADLESS): stored[name] for name in stored}
+    _keep_one_of_tied(stored, translation)
 
     makers: dict[str, Callable[[], Tensor]] = {
         name: partial(ops.tensor, array) for name, array in translation.computed.items()
@@ -90,7 +100,39 @@ def read_checkpoint(folder: Path) -> ModelFile:
         **{f"{mapping.architecture}.{key}": value for key, value in settings.items()},
         **tokenizer_metadata(folder, translation.settings["vocab_size"], mapping.gemma4_tokenizer),
     }
-    return ModelFile(metadata, LazyTensors(makers))
+    return ModelFile(metadata, LazyTensors(makers), paths=(folder,))
+
+
+def own_files(folder: Path) -> list[Path]:
+    """The files that the checkpoint in `folder` may be read from."""
+    try:
+        return [path for path in (*folder.glob("*"), *folder.glob("*/*")) if path.suffix.lower() in SUFFIXES]
+    except OSError as error:
+        raise unreadable(folder, error) from error
+
+
+def _keep_one_of_tied(stored: dict[str, _Stored], translation: Translation) -> None:
+    """Savers keep a tied matrix under either name, or both. As in transformers, two that differ are not tied."""
+    ends = {each.name: each for each in translation.weights if each.name in ("token_embd.weight", "output.weight")}
+    if len(ends) < 2 or not ends["output.weight"].optional:
+        return
+    table, output = ends["token_embd.weight"].sources[0], ends["output.weight"].sources[0]
+    if output in stored and (table not in stored or _are_equal(stored[table], stored[output])):
+        stored.setdefault(table, stored.pop(output))
+
+
+def _are_equal(one: _Stored, other: _Stored) -> bool:
+    if (one.info.type, one.info.shape, one.info.nbytes) != (other.info.type, other.info.shape, other.info.nbytes):
+        return False
+
+    def part(each: _Stored, at: int) -> bytes:
+        start, size = each.info.offset + at, min(_COMPARED_BYTES, each.info.nbytes - at)
+        return each.data[start : start + size]
+
+    equal = all(part(one, at) == part(other, at) for at in range(0, one.info.nbytes, _COMPARED_BYTES))
+    for each in (one, other):
+        system.release_pages(each.data, each.info.offset, each.info.nbytes)
+    return equal
 
 
 def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
@@ -99,21 +141,27 @@ def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
 
 def check_listing(names: Collection[str], place: str) -> None:
     """Refuse a folder or repository whose file names show that it holds no checkpoint that we can read."""
+    if CONFIG in names and (WEIGHTS in names or INDEX in names):
+        return
+    if "adapter_config.json" in names:
+        raise UnsupportedError(
+            f"{place} holds an adapter, not a model; convert it with llama.cpp's convert_lora_to_gguf.py, "
+            "and give the result to its base model with --lora or lora="
+        )
+    if safe := sorted(name for name in names if name.endswith((".safetensors", INDEX))):
+        if CONFIG not in names:
+            raise NotFoundError(f"{place} has weights ({quoted(safe[0])}) but no {CONFIG}; download that too")
+        raise NotFoundError(
+            f"{place} has {quoted(safe[0])} but no {INDEX}; download that too, or name a lone file {WEIGHTS}"
+        )
+    if pickles := sorted(name for name in names if name.lower().endswith(PICKLES) and name != "training_args.bin"):
+        raise UnsupportedError(
+            f"{place} has its weights as a pickle ({quoted(pickles[0])}), which can run code and is never loaded; "
+            "get a safetensors or GGUF version"
+        )
     if CONFIG not in names:
-        if "adapter_config.json" in names:
-            raise UnsupportedError(
-                f"{place} holds an adapter, not a model; convert it with llama.cpp's convert_lora_to_gguf.py, "
-                "and give the result to its base model with --lora or lora="
-            )
         raise NotFoundError(f"{place} holds no model: it has neither a {CONFIG} nor a .gguf file")
-    if WEIGHTS not in names and INDEX not in names:
-        for name in sorted(names):
-            if name.endswith((".bin", ".pt", ".pth", ".ckpt")) and name != "training_args.bin":
-                raise UnsupportedError(
-                    f"{place} has its weights as a pickle ({quoted(name)}), which can run code and is never loaded; "
-                    "get a safetensors or GGUF version"
-                )
-        raise NotFoundError(f"{place} has no weights: it lacks both {WEIGHTS} and {INDEX}")
+    raise NotFoundError(f"{place} has no weights: it lacks both {WEIGHTS} and {INDEX}; download them")
 
 
 def translate(folder: Path) -> tuple[CheckpointMapping, Translation]:
@@ -126,53 +174,51 @@ def translate(folder: Path) -> tuple[CheckpointMapping, Translation]:
             raise UnsupportedError(
                 f"{config.origin} has a quantization_config ({method!r:.40}); get the unquantized checkpoint or a GGUF"
             )
-    return mapping, mapping.translate(config)
+    translation = mapping.translate(config)
+    Config(translation.settings, config.origin).count("vocab_size", most=MAX_VOCABULARY)
+    return mapping, translation
 
 
 def weight_files(folder: Path) -> list[str]:
     """The names of the folder's safetensors files: those that its index lists, if it is sharded."""
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+    if os.path.lexists(folder / WEIGHTS) or not os.path.lexists(folder / INDEX):
         return [WEIGHTS]
     places = read_json(folder / INDEX).get("weight_map")
     if not isinstance(places, dict) or not places:
-        raise FormatError(f"{quoted(folder / INDEX)} has no weight_map")
+        raise FormatError(f"{quoted(folder / INDEX)} has no weight_map; download it again")
     for name in places.values():
-        if not isinstance(name, str) or not name.endswith(".safetensors") or set(name) & set("/\\:\0"):
+        if not isinstance(name, str) or not name.endswith(".safetensors") or not is_plain_name(name):
             raise FormatError(f"{quoted(folder / INDEX)} lists {name!r:.80}, which is not a safetensors file beside it")
-    return sorted(set(places.values()))
+    names = sorted(set(places.values()))
+    if len(names) > spec.MAX_SHARDS:
+        raise FormatError(f"{quoted(folder / INDEX)} lists {len(names):,} shards, and the limit is {spec.MAX_SHARDS:,}")
+    return names
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file, which may have a byte-order mark."""
-    with map_file(path) as data:
-        return _parse_json(data, 0, len(data), path)
-
-
-def _parse_json(data: mmap.mmap, start: int, size: int, path: Path) -> dict[str, Any]:
-    if size > MAX_JSON_BYTES:
-        raise FormatError(f"{quoted(path)} claims {size:,} bytes of JSON, and the limit is {MAX_JSON_BYTES:,}")
-    if start + size > len(data):
-        missing = start + size - len(data)
-        raise FormatError(
-            f"{quoted(path)} is cut off in its header, with at least {missing:,} bytes missing; download it again"
-        )
-    try:
-        value = json.loads(data[start : start + size])
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{quoted(path)} does not hold valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise FormatError(f"{quoted(path)} does not hold a JSON object")
-    return value
+def is_plain_name(name: str) -> bool:
+    """Whether a name from outside can only mean an entry of the folder at hand, on any system, and is safe to show."""
+    return name.isprintable() and bool(name.strip(". ")) and not any(mark in name for mark in "/\\:")
 
 
 def _map_weights(folder: Path) -> dict[str, _Stored]:
     stored: dict[str, _Stored] = {}
-    for file_name in weight_files(folder):
-        path = folder / file_name
+    paths, header_bytes = [folder / as_path(f"./{name}") for name in weight_files(folder)], 0
+    if len(paths) > 1 and (missing := [path for path in paths if not os.path.lexists(path)]):
+        raise NotFoundError(
+            f"{quoted(folder)} is missing {len(missing)} of its {len(paths)} shards: "
+            f"download {quoted(missing[0].name)}{' and the rest' * (len(missing) > 1)} too"
+        )
+    for path in paths:
         data = map_file(path)
-        size = int.from_bytes(data[:8], "little")
-        entries = _parse_json(data, 8, size, path)
+        size = _header_size(data, path)
+        entries = parse_json(data, 8, size, path)
         entries.pop("__metadata__", None)
+        header_bytes += size
+        if header_bytes > MAX_HEADERS_BYTES or len(stored) + len(entries) > spec.MAX_TENSORS:
+            raise FormatError(
+                f"{quoted(path)} takes the checkpoint past the limit of {spec.MAX_TENSORS:,} tensors, "
+                f"or of {MAX_HEADERS_BYTES:,} bytes of headers"
+            )
         infos = {name: _info(name, entry, 8 + size, path) for name, entry in entries.items()}
         check_extents(infos, len(data), path)
         for name, info in infos.items():
@@ -182,14 +228,30 @@ def _map_weights(folder: Path) -> dict[str, _Stored]:
     return stored
 
 
+def _header_size(data: mmap.mmap, path: Path) -> int:
+    size = int.from_bytes(data[:8], "little")
+    if data[:4] == b"PK\x03\x04" or data[:4] == b"\x80\x02\x8a\x0a":  # what torch.save writes, and once wrote
+        raise UnsupportedError(
+            f"{quoted(path)} is a pickle under another name, which can run code and is never loaded; "
+            "get a safetensors or GGUF version"
+        )
+    if data[8:9].strip() not in (b"{", b""):
+        raise FormatError(f"{quoted(path)} is not a safetensors file: it starts with {data[:16]!r}; download it again")
+    if size <= SETTINGS.size and (missing := 8 + size - len(data)) > 0:
+        raise FormatError(
+            f"{quoted(path)} is cut off in its header, with at least {missing:,} bytes missing; download it again"
+        )
+    return size
+
+
 def _info(name: str, entry: object, start: int, path: Path) -> TensorInfo:
     damaged = f"{quoted(path)} is damaged: the tensor {quoted(name)}"
     match entry:
-        case {"dtype": str(kind), "shape": list(shape), "data_offsets": [int(begin), int(end)]} if (
+        case {"dtype": str(kind), "shape": list(shape), "data_offsets": [begin, end]} if (
             len(shape) <= spec.MAX_AXES
-            and all(type(size) is int and size >= 0 for size in shape)
+            and all(type(size) is int and size >= 0 for size in (*shape, begin, end))
             and is_addressable(tuple(shape))
-            and 0 <= begin <= end < 1 << 63
+            and begin <= end < 1 << 63
         ):
             info = TensorInfo(name, tuple(shape), kind.lower(), end - begin, start + begin)
         case _:
@@ -200,7 +262,7 @@ def _info(name: str, entry: object, start: int, path: Path) -> TensorInfo:
 
 
 def _check(weight: Weight, source: str, info: TensorInfo, folder: Path) -> None:
-    subject = f"the tensor {info.name!r} in {quoted(folder)}"
+    subject = f"the tensor {quoted(info.name)} in {quoted(folder)}"
     if not (info.type == "u8" if weight.mxfp4 else info.type in _FLOAT_BYTES):
         wanted = "MXFP4 as U8" if weight.mxfp4 else "F16, BF16, F32 and F64"
         raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads {wanted}")
@@ -222,4 +284,5 @@ def _weight(weight: Weight, stored: list[_Stored]) -> Tensor:
 def _model_name(folder: Path) -> str:
     """The folder's name; but in the hub's cache that is a commit, under "models--owner--name/snapshots"."""
     folder = folder.resolve()
-    return folder.parents[1].name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
+    name = folder.parents[1].name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
+    return os.fsencode(name).decode(errors="replace")  # other readers take only UTF-8

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,10 @@ import numpy as np
 from ggjit.dtypes.searches import LARGEST_HALF
 from ggjit.errors import ArgumentError, FileError, FormatError, RangeError, UnsupportedError
 from ggjit.gguf import GGUF, LazyTensors
-from ggjit.gguf.files import as_path, quoted
+from ggjit.gguf.files import as_path, check_writable, quoted
 from ggjit.gguf.writer import write_gguf
 from ggjit.models.adapters import Lora, read_adapters
-from ggjit.models.checkpoint import ModelFile, read_checkpoint
+from ggjit.models.checkpoint import SUFFIXES, ModelFile, own_files, read_checkpoint
 from ggjit.models.importance import KEYS, Floats, Importance, read_importance
 from ggjit.models.mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
 from ggjit.models.registry import architecture
@@ -51,12 +51,13 @@ def convert(
     `imatrix` is a file from llama-imatrix, which says where quantizing should err least.
     """
     target, mix = as_path(output), None if quant is None else mix_named(quant)
-    if os.path.isfile(target) and not overwrite:
-        raise FileError(f"{quoted(target)} exists already; choose another name, or pass --overwrite")
+    _check_apart(target, [as_path(each) for each in (source, imatrix) if each is not None])
+    check_writable(target, overwrite)  # before a download
     if imatrix is not None and mix is None:
         raise ArgumentError("an importance matrix guides quantizing, so --imatrix needs --quant")
     importance = None if imatrix is None else read_importance(imatrix)
     original = _read(source, to_run=False)
+    _check_apart(target, original.paths)
     model = _mixed(original, mix, importance) if mix else original
     metadata = {**model.metadata, "general.quantization_version": QUANTIZATION_VERSION}
     if "general.file_type" not in metadata and (main := _main_type(model.tensors)) in FILE_TYPES | ALIASES:
@@ -70,8 +71,31 @@ def convert(
             _check_range(name, old, tensor)
         return keep(tensor, lasting=False)  # which lets go of the source's pages
 
-    write_gguf(target, model.tensors, metadata, content, progress=True)
+    write_gguf(target, model.tensors, metadata, content, progress=True, overwrite=overwrite)
     return target
+
+
+def _check_apart(target: Path, sources: Iterable[Path]) -> None:
+    """Refuse to write over a source under any of its names, or to add a file that its checkpoint would then read."""
+    real = Path(os.path.realpath(target))
+    for source in sources:
+        if os.path.isdir(source):
+            inside = Path(os.path.realpath(source)) in real.parents[:2] and real.suffix.lower() in SUFFIXES
+            clashes = inside or any(_is_same(target, each) for each in own_files(source))
+        else:
+            clashes = _is_same(target, source)
+        if clashes:
+            raise FileError(
+                f"writing {quoted(target)} would change the source {quoted(source)}, "
+                "which even --overwrite does not allow; choose another name"
+            )
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return False
 
 
 def _mixed(model: ModelFile, mix: str, importance: Importance | None = None) -> ModelFile:
@@ -137,7 +161,7 @@ def _main_type(tensors: Mapping[str, Tensor]) -> str:
 
 def _read(source: Location, to_run: bool) -> ModelFile:
     path = resolve(source)
-    if path.is_dir():
+    if os.path.isdir(path):
         return read_checkpoint(path)
     file = GGUF(path)
     name, role = file.metadata.get("general.architecture"), file.metadata.get("general.type")
@@ -150,4 +174,4 @@ def _read(source: Location, to_run: bool) -> ModelFile:
         raise FormatError(f"{quoted(path)} is not a model: it has no general.architecture")
     if to_run:
         architecture(name)
-    return ModelFile(file.metadata, file.tensors)
+    return ModelFile(file.metadata, file.tensors, paths=file.paths)

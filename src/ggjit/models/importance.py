@@ -80,7 +80,7 @@ def _from_dat(path: Path, data: mmap.mmap) -> Importance:
     wrong = FormatError(f"{quoted(path)} is not an importance matrix, or is cut short; llama-imatrix makes one")
 
     def take(size: int) -> bytes:
-        if not 0 <= size <= len(data) - data.tell():
+        if not 0 <= size <= min(len(data) - data.tell(), spec.MAX_STRING_BYTES):
             raise wrong
         return data.read(size)
 
@@ -88,7 +88,9 @@ def _from_dat(path: Path, data: mmap.mmap) -> Importance:
         return int.from_bytes(take(4), "little", signed=True)
 
     entries = {}
-    for _ in range(number()):
+    if (count := number()) > spec.MAX_TENSORS:
+        raise wrong
+    for _ in range(count):
         name, calls = take(number()).decode(errors="surrogateescape"), number()
         entries[name] = np.frombuffer(take(4 * number()), "<f4") / np.float32(max(calls, 1))
         if not entries[name].size:

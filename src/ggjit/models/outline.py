@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ggjit.errors import FormatError
 from ggjit.models import mapping
 from ggjit.models.mapping import Config, Weight, linear, pair_halves, stacked
 from ggjit.ops import Tensor
+
+MAX_ALL_EXPERTS = 1 << 17  # over all layers; the largest published models have about 30,000
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,11 @@ class Outline:
         self, block: str, source: str, count: int, hidden: int, names: str = "gate_proj up_proj down_proj"
     ) -> list[Weight]:
         """A checkpoint has three matrices for each expert, or all experts in two tensors."""
+        if self.depth * count > MAX_ALL_EXPERTS:
+            raise FormatError(
+                f"{self.config.origin} has {self.depth:,} layers of {count:,} experts, "
+                f"and the limit is {MAX_ALL_EXPERTS:,} experts in all"
+            )
         gate, up, down = (f"{block}.ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
         gates, ups, downs = (tuple(f"{source}.{n}.{name}.weight" for n in range(count)) for name in names.split())
         return [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.errors import ArgumentError, FileError, FormatError, UnsupportedError
+from ggjit.errors import ArgumentError, FormatError, UnsupportedError
 from ggjit.gguf.files import quoted
 from ggjit.models.mapping import Config
+from ggjit.text.json_files import read_json
 
 MODULES = "modules.json"
-POOLING_FILE = re.compile(r"\d+_Pooling/config\.json")
+POOLING_FILE = re.compile(r"[0-9]{1,4}_Pooling/config\.json")
 NONE, MEAN, FIRST, LAST = range(4)  # GGUF's pooling_type
 _MODES = {"mean": MEAN, "mean_tokens": MEAN, "cls": FIRST, "cls_token": FIRST, "lasttoken": LAST}
 _CHOICES = {"mean": MEAN, "last": LAST, "cls": FIRST}
@@ -58,9 +59,9 @@ class Pooling:
 
 def pooling_settings(folder: Path) -> dict[str, Any]:
     """The metadata, less the architecture's prefix, for the modules that a folder declares after its transformer."""
-    if not (folder / MODULES).is_file():
+    if not os.path.lexists(folder / MODULES):
         return {}
-    modules = _read(folder / MODULES, list)
+    modules = read_json(folder / MODULES, kind=list)
     if not all(isinstance(each, dict) and isinstance(each.get("type"), str) for each in modules):
         raise FormatError(f"{quoted(folder / MODULES)} lists a module that has no type")
     kinds = [each["type"].rpartition(".")[2] for each in modules]
@@ -70,7 +71,7 @@ def pooling_settings(folder: Path) -> dict[str, Any]:
         )
     if not POOLING_FILE.fullmatch(name := f"{modules[1].get('path')}/config.json"):
         raise FormatError(f"{quoted(folder / MODULES)} has its pooling in {name!r:.80}, not in a folder like 1_Pooling")
-    config, old = _read(folder / name, dict), "pooling_mode_"
+    config, old = read_json(folder / name), "pooling_mode_"
     modes = config.get("pooling_mode") or [
         key.removeprefix(old) for key in config if key.startswith(old) and config[key]
     ]
@@ -78,15 +79,3 @@ def pooling_settings(folder: Path) -> dict[str, Any]:
         case str(mode) | [str(mode)] if mode in _MODES:
             return {"pooling_type": _MODES[mode], "pooling_normalize": "Normalize" in kinds}
     raise UnsupportedError(f"{quoted(folder / name)} pools by {modes!r:.80}; ggjit has one of mean, cls and lasttoken")
-
-
-def _read(path: Path, kind: type) -> Any:
-    try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise FileError(f"cannot read {quoted(path)}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{quoted(path)} does not hold valid JSON: {error}") from None
-    if not isinstance(value, kind):
-        raise FormatError(f"{quoted(path)} should hold a {kind.__name__}, not a {type(value).__name__}")
-    return value

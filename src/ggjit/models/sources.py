@@ -1,19 +1,26 @@
 """From what a user calls a model to a file or folder on this machine, downloading it if need be."""
 
 import contextlib
+import errno
 import os
 import re
+import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ggjit.errors import ArgumentError, Error, FileError, NotFoundError
-from ggjit.gguf.files import as_path, quoted
+from ggjit.errors import ArgumentError, Error, FileError, FormatError, NotFoundError
+from ggjit.gguf import spec
+from ggjit.gguf.files import as_path, map_file, quoted, unreadable
 from ggjit.gguf.reader import shard_names
 from ggjit.models import checkpoint
 from ggjit.models.pooling import MODULES, POOLING_FILE, pooling_settings
+from ggjit.text.checkpoint import MAX_TEMPLATES
+from ggjit.text.json_files import read_json
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 _SHARD_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_TEMPLATE_FILE = re.compile(r"additional_chat_templates/[^/.][^/]*\.jinja")
+_MAX_POOLINGS = 4
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model")
 _SMALL_FILES = (
     "generation_config.json",
@@ -36,24 +43,38 @@ def resolve(source: str | os.PathLike[str]) -> Path:
     so it is not updated when its repository is.
     """
     path = as_path(source)
-    if os.path.isdir(path):
-        return _in_folder(path)
-    if os.path.exists(path):
-        return path
+    try:
+        return _in_folder(path) if stat.S_ISDIR(path.stat().st_mode) else _lone_file(path)
+    except Error:
+        raise
+    except OSError as error:  # Windows finds a colon invalid
+        absent = isinstance(error, FileNotFoundError | NotADirectoryError) or error.errno == errno.EINVAL
+        if os.path.lexists(path) or not (absent or (not path.is_absolute() and not os.path.isdir(os.curdir))):
+            raise unreadable(path, error) from error
     name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-    if name is None or (name[2] is None and path.suffix.lower() in (".gguf", ".safetensors", ".bin")):
+    if name is None or (name[2] is None and path.suffix.lower() in (".gguf", ".safetensors", *checkpoint.PICKLES)):
         raise NotFoundError(
             f"{quoted(path)} does not exist; a model is a .gguf file, a Hugging Face folder, or a name like owner/name"
         )
     return _cached(name[1], name[2]) or _download(name[1], name[2])
 
 
+def _lone_file(path: Path) -> Path:
+    """The file, unless its name shows that it is part of a checkpoint. The GGUF reader judges all else by content."""
+    if path.name in (checkpoint.CONFIG, checkpoint.INDEX, "adapter_config.json") or path.suffix == ".safetensors":
+        with map_file(path) as data:
+            if data[:4] == spec.MAGIC:
+                return path
+        checkpoint.check_listing(os.listdir(path.parent), f"the folder of {quoted(path)}")
+        raise FormatError(
+            f"{quoted(path)} is one file of a safetensors checkpoint; give its folder, {quoted(path.parent)}"
+        )
+    return path
+
+
 def _in_folder(folder: Path) -> Path:
     """The folder if it is a checkpoint, or else the one GGUF model in it."""
-    try:
-        names = os.listdir(folder)
-    except OSError as error:
-        raise FileError(f"cannot read {quoted(folder)}: {error.strerror}") from error
+    names = os.listdir(folder)
     models = _gguf_models(names)
     if _has_safetensors(names) or not models:
         return folder
@@ -68,11 +89,9 @@ def _has_safetensors(names: Collection[str]) -> bool:
 
 def _small_files(names: Collection[str]) -> list[str]:
     """What a checkpoint needs beside its config and weights."""
-    return sorted(
-        name
-        for name in names
-        if name in _SMALL_FILES or name.startswith("additional_chat_templates/") or POOLING_FILE.fullmatch(name)
-    )
+    templates = sorted(filter(_TEMPLATE_FILE.fullmatch, names))[: MAX_TEMPLATES + 1]  # reading refuses so many
+    poolings = sorted(filter(POOLING_FILE.fullmatch, names))[:_MAX_POOLINGS]
+    return sorted([*(name for name in _SMALL_FILES if name in names), *templates, *poolings])
 
 
 def _listed(names: list[str]) -> str:
@@ -80,8 +99,11 @@ def _listed(names: list[str]) -> str:
 
 
 def _gguf_models(names: Collection[str]) -> list[str]:
-    """The first shard of each model among `names`, leaving out projectors and importance matrices."""
-    others = re.compile(r"mmproj|imatrix\.gguf$", re.IGNORECASE)
+    """The first shard of each model among `names`, leaving out projectors and importance matrices.
+
+    macOS puts a "._" file beside each file on a foreign disk.
+    """
+    others = re.compile(r"mmproj|imatrix\.gguf$|(^|/)\._", re.IGNORECASE)
     return sorted({shard_names(name)[0] for name in names if _SHARD_SUFFIX.search(name) and not others.search(name)})
 
 
@@ -161,7 +183,7 @@ def _absence_mark(snapshot: Path, name: str) -> Path:
 def _known_files(snapshot: Path) -> set[str]:
     """The repository's files, where another program's download left a listing of them."""
     try:
-        files = checkpoint.read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json").get("files")
+        files = read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json").get("files")
     except Error:
         return set()
     return set(files) if isinstance(files, dict) else set()
@@ -172,9 +194,15 @@ def _download(repo: str, tag: str | None) -> Path:
 
     with _hub_errors(repo):
         info = huggingface_hub.model_info(repo, timeout=30)
-    names = {sibling.rfilename for sibling in info.siblings or ()}
+    if not isinstance(info.sha, str) or not re.fullmatch("[0-9a-f]{40}", info.sha):
+        raise FileError(f"the hub's answer for {repo} names no commit; check HF_ENDPOINT and any proxy")
+    # These become paths in the cache, and labels of the hub's progress bars.
+    listed = (sibling.rfilename for sibling in info.siblings or ())
+    names = {name for name in listed if isinstance(name, str) and all(map(checkpoint.is_plain_name, name.split("/")))}
 
     def fetch(name: str) -> Path:
+        if name not in names:
+            raise NotFoundError(f"{repo} lacks its own file {quoted(name)}; tell its owner, or use another copy")
         with _hub_errors(repo):  # all from one commit, even if the repository changes meanwhile
             return Path(huggingface_hub.hf_hub_download(repo, name, revision=info.sha, cache_dir=_cache_folder()))
 
@@ -216,7 +244,10 @@ def _hub_errors(repo: str) -> Iterator[None]:
             "and if it is private, run `hf auth login` or set HF_TOKEN"
         ) from error
     except errors.OfflineModeIsEnabled as error:
-        raise FileError(f"{repo} is not fully downloaded, and HF_HUB_OFFLINE forbids fetching it") from error
+        raise FileError(
+            f"{repo} is no path here and is not fully downloaded, and HF_HUB_OFFLINE forbids fetching it; "
+            "check the spelling, or unset that"
+        ) from error
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         if status == 404:
@@ -229,5 +260,6 @@ def _hub_errors(repo: str) -> Iterator[None]:
             raise FileError(f"cannot store {repo} in {quoted(_cache_folder())}: {error.strerror}") from error
         reason = quoted(f"{type(error).__name__}: {error}".splitlines()[0])
         raise FileError(
-            f"{repo} is not fully downloaded, and the hub cannot be reached ({reason}); check the network and try again"
+            f"{repo} is no path here and is not fully downloaded, and the hub cannot be reached ({reason}); "
+            "check the network and try again"
         ) from error

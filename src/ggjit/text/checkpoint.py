@@ -1,12 +1,14 @@
 """The GGUF tokenizer metadata for a Hugging Face folder."""
 
-import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggjit.errors import Error, FileError, FormatError, NotFoundError, UnsupportedError
+from ggjit.errors import Error, FormatError, NotFoundError, UnsupportedError
+from ggjit.gguf.files import map_file, quoted
+from ggjit.text.json_files import SETTINGS, TOKENIZER, Limits, read_json
 from ggjit.text.pipeline import (
     Json,
     byte_level_settings,
@@ -17,6 +19,11 @@ from ggjit.text.pipeline import (
 )
 from ggjit.text.sentencepiece_file import read_sentencepiece
 from ggjit.text.vocabulary import END_TEXTS, PREFIX, SPACE_MARK, TokenType
+
+MAX_VOCABULARY = 1 << 20  # four times Gemma's
+MAX_SENTENCEPIECE_BYTES = 1 << 25
+MAX_TEMPLATE_BYTES = 1 << 20
+MAX_TEMPLATES = 64
 
 # The names of special tokens in a checkpoint, and in GGUF.
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
@@ -46,24 +53,26 @@ def tokenizer_metadata(folder: Path, vocab_size: int, gemma4: bool = False) -> d
     Nothing in the files tells the `gemma4` kind from SentencePiece, so the architecture says which it has.
     """
     folder = Path(folder)
-    if not folder.is_dir():
-        raise NotFoundError(f"there is no folder {folder}")
-    if not (folder / "tokenizer.json").is_file() and not (folder / "tokenizer.model").is_file():
+    if not os.path.isdir(folder):
+        raise NotFoundError(f"there is no folder {quoted(folder)}")
+    if not os.path.lexists(folder / "tokenizer.json") and not os.path.lexists(folder / "tokenizer.model"):
         for name in _OTHER_TOKENIZER_FILES:
-            if (folder / name).is_file():
-                raise UnsupportedError(f"{folder} has its tokenizer as {name}; save it as a tokenizer.json")
+            if os.path.lexists(folder / name):
+                raise UnsupportedError(f"{quoted(folder)} has its tokenizer as {name}; save it as a tokenizer.json")
         return {PREFIX + "model": "none"}
     try:
-        spec = _read_json(folder / "tokenizer.json")
+        spec = _read_json(folder / "tokenizer.json", TOKENIZER)
         config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
         keys, table = _read_tokens(folder, spec, config, vocab_size, gemma4)
         keys |= _special_ids(folder, spec, config, table, keys["model"])
         return {PREFIX + key: value for key, value in keys.items()} | _chat_templates(folder, config)
     except Error:
         raise
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         # The files have hundreds of fields; any of them may be absent or of the wrong type.
-        raise FormatError(f"the tokenizer files in {folder} are malformed: {error!r}") from error
+        raise FormatError(
+            f"the tokenizer files in {quoted(folder)} are malformed ({error!r:.200}); download them again"
+        ) from error
 
 
 def _read_tokens(folder: Path, spec: Json, config: Json, size: int, gemma4: bool) -> tuple[dict[str, Any], _Table]:
@@ -81,8 +90,8 @@ def _read_tokens(folder: Path, spec: Json, config: Json, size: int, gemma4: bool
         table = _table_from_json(spec["model"], size)
         _score_by_merges(table, spec["model"])
         keys = {"model": "gemma4", "add_space_prefix": False, "merges": _merges(spec["model"])}
-    elif model_file.is_file():
-        model = read_sentencepiece(_read_bytes(model_file), str(model_file))
+    elif os.path.lexists(model_file):
+        model = read_sentencepiece(_read_bytes(model_file, MAX_SENTENCEPIECE_BYTES), quoted(model_file), size)
         table = _padding(len(model.pieces), size)
         for token, piece in enumerate(model.pieces):
             table.tokens[token], table.scores[token], table.types[token] = piece
@@ -94,7 +103,8 @@ def _read_tokens(folder: Path, spec: Json, config: Json, size: int, gemma4: bool
         keys = {"model": "llama", "pre": "default", **sentencepiece_settings(spec)}
     else:
         raise UnsupportedError(
-            f"tokenizer.json has a {spec['model'].get('type')!r} model with neither byte-level tokens nor byte fallback"
+            f"tokenizer.json has a {spec['model'].get('type')!r:.40} model "
+            "with neither byte-level tokens nor byte fallback"
         )
 
     for token, (text, special) in _added_tokens(folder, spec, config).items():
@@ -125,13 +135,13 @@ def _is_wordpiece(model: Json) -> bool:
 
 def _padding(needed: int, size: int) -> _Table:
     if needed > size:
-        raise FormatError(f"the tokenizer has {needed} tokens, but the model's vocab_size is {size}")
+        raise FormatError(f"the tokenizer has {needed!r:.20} tokens, but the model's vocab_size is {size}")
     return _Table([f"[PAD{token}]" for token in range(size)], [int(TokenType.UNUSED)] * size, [_PADDING_SCORE] * size)
 
 
 def _table_from_json(model: Json, size: int) -> _Table:
     if model.get("type", "BPE") != "BPE":
-        raise UnsupportedError(f"tokenizer.json has a {model['type']!r} model; only BPE is supported")
+        raise UnsupportedError(f"tokenizer.json has a {model['type']!r:.40} model; only BPE is supported")
     for affix in ("continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(affix):
             raise UnsupportedError(f"tokenizer.json sets {affix}, which GGUF cannot express")
@@ -179,7 +189,7 @@ def _added_tokens(folder: Path, spec: Json, config: Json) -> dict[int, tuple[str
     found = {}
     for token, entry in added.items():
         if not isinstance(text := entry["content"], str):
-            raise FormatError(f"the text of added token {token} in {folder} is not a string")
+            raise FormatError(f"the text of added token {token} in {quoted(folder)} is not a string")
         found[token] = text, bool(entry.get("special", text in named))
     return found
 
@@ -223,44 +233,37 @@ def _special_ids(folder: Path, spec: Json, config: Json, table: _Table, kind: st
 
 def _chat_templates(folder: Path, config: Json) -> dict[str, Any]:
     found = _read_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
-    named = {"default": found} if isinstance(found, str) else {entry["name"]: entry["template"] for entry in found}
-    if (folder / "chat_template.jinja").is_file():
+    if isinstance(found, list):
+        found = {entry["name"]: entry["template"] for entry in found}
+    named = found if isinstance(found, dict) else {"default": found}
+    if os.path.lexists(folder / "chat_template.jinja"):
         named = {"default": _read_text(folder / "chat_template.jinja")}
-    named |= {path.stem: _read_text(path) for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    others = sorted(folder.glob("additional_chat_templates/[!.]*.jinja"))
+    if (count := len(named) + len(others)) > MAX_TEMPLATES:
+        raise FormatError(f"{quoted(folder)} has {count:,} chat templates, and the limit is {MAX_TEMPLATES}")
+    named |= {path.stem: _read_text(path) for path in others}
     if not all(isinstance(source, str) for source in named.values()):
-        raise FormatError(f"a chat template in {folder} is not a string")
+        raise FormatError(f"a chat template in {quoted(folder)} is not a string")
     keys: dict[str, Any] = {"tokenizer.chat_template": named.pop("default")} if "default" in named else {}
     named = {re.sub("[^A-Za-z0-9]", "_", name): source for name, source in named.items()}
     keys |= {f"tokenizer.chat_template.{name}": source for name, source in named.items()}
     return keys | ({"tokenizer.chat_templates": list(named)} if named else {})
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from error
-    if data.startswith(b"version https://git-lfs"):
-        raise FormatError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
-    return data
+def _read_bytes(path: Path, most: int) -> bytes:
+    with map_file(path) as data:
+        if len(data) > most:
+            raise FormatError(f"{quoted(path)} has {len(data):,} bytes, and the limit is {most:,}")
+        return data[:]
 
 
 def _read_text(path: Path) -> str:
     try:
-        return _read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+        return _read_bytes(path, MAX_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise FormatError(f"{path} is not UTF-8 text: {error}") from None
+        raise FormatError(f"{quoted(path)} is not UTF-8 text ({error}); save it as UTF-8") from None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    """The object in `path`, or an empty one if there is no such file."""
-    if not path.is_file():
-        return {}
-    data = _read_bytes(path)
-    try:
-        value = json.loads(data)  # given bytes, it honours a byte-order mark
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise FormatError(f"{path} should hold a JSON object, not a {type(value).__name__}")
-    return value
+def _read_json(path: Path, limits: Limits = SETTINGS) -> dict[str, Any]:
+    """The object in `path`, or an empty one if nothing has that name. A broken link is an error."""
+    return read_json(path, limits) if os.path.lexists(path) else {}

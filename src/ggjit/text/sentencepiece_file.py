@@ -9,6 +9,8 @@ from ggjit.text.vocabulary import TokenType
 
 _ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
 _FIXED_SIZES = {1: 8, 5: 4}  # bytes, by wire type
+_SPARE_FIELDS = 16  # a piece has three, and a model four beside its pieces
+_MAX_SETTINGS = 1 << 17  # fields, one for each symbol that the trainer was given
 
 
 @dataclass(frozen=True)
@@ -17,23 +19,27 @@ class SentencePieceModel:
     space_prefix: bool
 
 
-def read_sentencepiece(data: bytes, name: str) -> SentencePieceModel:
-    """The model in `data`. `name` is the file's, for errors."""
-    pieces = []
-    trainer: dict[int, int | bytes] = {}
-    normalizer: dict[int, int | bytes] = {}
+def read_sentencepiece(data: bytes, name: str, vocab_size: int) -> SentencePieceModel:
+    """The model in `data`, which may have `vocab_size` pieces. `name` is the file's, for errors."""
+    pieces: list[tuple[str, float, int]] = []
+    sections: dict[int, int | bytes] = {}
     try:
-        for number, value in _fields(data):
+        for count, (number, value) in enumerate(_fields(data, len(data))):
             if number == 1:
                 pieces.append(_piece(value))
-            elif number == 2:
-                trainer = dict(_fields(value))
-            elif number == 3:
-                normalizer = dict(_fields(value))
+            else:
+                sections[number] = value
+            if len(pieces) > vocab_size:
+                raise FormatError(f"{name} has more tokens than the model's vocab_size, which is {vocab_size}")
+            if count - len(pieces) >= _SPARE_FIELDS:
+                raise ValueError("it has too many sections")
+        trainer, normalizer = (dict(_fields(sections.get(number, b""), _MAX_SETTINGS)) for number in (2, 3))
         if not pieces or not trainer:
             raise ValueError("it ends before its settings")
+    except FormatError:
+        raise
     except (ValueError, IndexError, struct.error) as error:
-        raise FormatError(f"{name} is cut short or is not a SentencePiece model: {error}") from None
+        raise FormatError(f"{name} is cut short or is not a SentencePiece model ({error}); download it again") from None
     algorithm = trainer.get(3, 1)
     if algorithm != 2:
         found = _ALGORITHMS.get(algorithm, "unknown") if isinstance(algorithm, int) else "unknown"
@@ -42,19 +48,21 @@ def read_sentencepiece(data: bytes, name: str) -> SentencePieceModel:
 
 
 def _piece(message: int | bytes) -> tuple[str, float, int]:
-    fields = dict(_fields(message))
+    fields = dict(_fields(message, _SPARE_FIELDS))
     text, score, kind = fields.get(1), fields.get(2, bytes(4)), fields.get(3, int(TokenType.NORMAL))
     if not (isinstance(text, bytes) and isinstance(score, bytes) and isinstance(kind, int) and 1 <= kind <= 6):
         raise ValueError("a piece is malformed")
     return text.decode("utf-8", "surrogateescape"), struct.unpack("<f", score)[0], kind
 
 
-def _fields(message: int | bytes) -> Iterator[tuple[int, int | bytes]]:
+def _fields(message: int | bytes, most: int) -> Iterator[tuple[int, int | bytes]]:
     """The number and the value of each field."""
     if not isinstance(message, bytes):
         raise ValueError("a number stands where a message should")
     at = 0
     while at < len(message):
+        if (most := most - 1) < 0:
+            raise ValueError("a message has too many fields")
         key, at = _varint(message, at)
         number, wire_type = key >> 3, key & 7
         if wire_type == 0:
