@@ -157,12 +157,14 @@ if TYPE_CHECKING:
         win_unpart,
         xielu,
     )
+    from ggjit.scaling import BatchWorker, serve_app
 else:  # running a model needs few of the ops, and should not wait for the others
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = importlib.import_module("ggjit.kernel") if name == "kernel" else getattr(ops, name)
+        home = importlib.import_module("ggjit.scaling") if name in ("BatchWorker", "serve_app") else ops
+        globals()[name] = importlib.import_module("ggjit.kernel") if name == "kernel" else getattr(home, name)
         return globals()[name]
 
     def __dir__():
@@ -172,6 +174,7 @@ else:  # running a model needs few of the ops, and should not wait for the other
 __all__ = [
     "GGUF",
     "ArgumentError",
+    "BatchWorker",
     "Completion",
     "ContextError",
     "DTypeError",
@@ -281,6 +284,7 @@ __all__ = [
     "rwkv_wkv7",
     "save_gguf",
     "scale",
+    "serve_app",
     "set",
     "set_rows",
     "sgn",

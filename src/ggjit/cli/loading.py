@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
@@ -13,7 +13,7 @@ from ggjit.cli.options import CacheType, Quant
 from ggjit.cli.output import note
 from ggjit.llm import Model
 from ggjit.llm.drafts import MAX_DRAFT_TOKENS
-from ggjit.llm.model import CACHE_RAM, DRAFT_TOKENS, MAX_THREADS, PARALLEL, cache_dtype, engine_settings
+from ggjit.llm.model import CACHE_RAM, DRAFT_TOKENS, MAX_THREADS, PARALLEL, cache_dtype, engine_settings, placement_of
 from ggjit.llm.placement import Placement
 from ggjit.models.convert import open_model
 
@@ -85,15 +85,23 @@ class ModelOptions(SourceOptions):
     lora_scaled: Annotated[
         list[str] | None, Option("--lora-scaled", metavar="FILE:SCALE", help="--lora, with a scale other than 1.")
     ] = None
+    stages: Annotated[
+        int | None, Option("--stages", min=1, metavar="N", help="Spread the layers over this many Ray actors.")
+    ] = None
+    ray_address: Annotated[
+        str | None,
+        Option("--ray-address", metavar="HOST:PORT", help="The cluster for --stages; by default a private one."),
+    ] = None
 
     def load(self, parallel: int = PARALLEL) -> Model:
         settings = engine_settings(parallel, self.cache_ram, self.draft_tokens)
-        source, placement, cache_type = self.source, self._placement(), cache_dtype(self.cache_type)
+        source, cache_type = self.source, cache_dtype(self.cache_type)
+        placement = placement_of(source, self.quant, self._placing(), self.stages, self.ray_address)
         file = open_model(source, self.quant, self._adapters())
         threads, context = max(self.threads, 0) or None, max(self.context, 0) or None
         model = Model(file, placement, threads, context, not self.no_repack, cache_type, settings, self.draft)
         heard = model.device != "cpu" or progress.visible()  # a script need not be told of the CPU
-        if (heard and not placement.devices) or "," in model.placement:
+        if not isinstance(placement, Placement) or (heard and not placement.devices) or "," in model.placement:
             note(f"ggjit: {model.placement}")
         if model.context > model.trained_context:
             warnings.warn(f"the model was trained on {model.trained_context:,} tokens, fewer than -c", stacklevel=1)
@@ -110,7 +118,7 @@ class ModelOptions(SourceOptions):
                 raise BadParameter(f"--lora-scaled takes FILE:SCALE, such as style.gguf:0.5, not {given!r}") from None
         return adapters
 
-    def _placement(self) -> Placement:
+    def _placing(self) -> dict[str, Any]:
         words = {"auto": None, "-1": None, "all": -1, "-2": -1}
         if self.gpu_layers not in words and not re.fullmatch("[0-9]{1,18}", self.gpu_layers):
             raise BadParameter(f'-ngl takes a count of layers, "all" or -1, not {self.gpu_layers!r}')
@@ -120,7 +128,8 @@ class ModelOptions(SourceOptions):
         except ValueError:
             raise BadParameter(f"--tensor-split takes shares such as 3,1, not {self.tensor_split!r}") from None
         device = "cpu" if self.device.lower() == "none" else self.device
-        return Placement.parse(device, layers, self.cpu_moe or self.cpu_moe_layers, shares)
+        cpu_moe = self.cpu_moe or self.cpu_moe_layers
+        return {"device": device, "gpu_layers": layers, "cpu_moe": cpu_moe, "tensor_split": shares}
 
 
 def _listed(value: str, path: str) -> list[str]:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,9 @@ from ggjit.models.pooling import Pooling
 from ggjit.models.weights import trained_context
 from ggjit.ops.paged import CACHE_TYPES
 from ggjit.text import Tokenizer
+
+if TYPE_CHECKING:
+    from ggjit.llm.pipeline import Staging
 
 MAX_THREADS = 1024
 PARALLEL, CACHE_RAM, DRAFT_TOKENS = 16, 1024, 8
@@ -81,6 +84,8 @@ def load(
     gpu_layers: int | None = None,
     cpu_moe: bool | int = False,
     tensor_split: Sequence[float] | None = None,
+    stages: int | None = None,
+    ray_address: str | None = None,
 ) -> Model:
     """Loads a .gguf file, a Hugging Face folder, "owner/name" or "owner/name-GGUF:Q4_0".
 
@@ -97,14 +102,34 @@ def load(
 
     A list of devices shares the layers, evenly or as `tensor_split` says. `gpu_layers` puts only that many on GPUs, or
     all if it is -1. `cpu_moe` keeps the experts on the CPU: all, or those of that many layers. "auto" fits what it can.
+
+    `stages` spreads the layers over that many Ray actors, within each of which those four apply, and `threads`. They
+    run on the cluster that this process has joined, or on the one at `ray_address`, or else on a private one.
     """
     if threads is not None:
         check_number("threads", threads, 1, MAX_THREADS, whole=True)
     if context is not None:
         check_number("context", context, 1, whole=True)
-    target, kept_as = Placement.parse(device, gpu_layers, cpu_moe, tensor_split), cache_dtype(cache_type)
+    placing = {"device": device, "gpu_layers": gpu_layers, "cpu_moe": cpu_moe, "tensor_split": tensor_split}
+    target, kept_as = placement_of(source, quant, placing, stages, ray_address), cache_dtype(cache_type)
     settings, file = engine_settings(parallel, cache_ram, draft_tokens), open_model(source, quant, lora)
     return Model(file, target, threads and int(threads), context and int(context), repack, kept_as, settings, draft)
+
+
+def placement_of(
+    source: str | os.PathLike[str],
+    quant: str | None,
+    placing: Mapping[str, Any],
+    stages: int | None,
+    address: str | None,
+) -> Placement | Staging:
+    if stages is None:
+        if address is not None:
+            raise ArgumentError("a Ray address is for a model in stages; give their number with --stages or stages=")
+        return Placement.parse(**placing)
+    from ggjit.llm.pipeline import Staging  # a model in one process should not wait for it
+
+    return Staging(stages, address, source, quant, placing)
 
 
 def engine_settings(parallel: int = PARALLEL, cache_ram: int = CACHE_RAM, draft_tokens: int = DRAFT_TOKENS) -> Settings:
@@ -126,7 +151,7 @@ class Model:
     def __init__(
         self,
         file: ModelFile,
-        device: Device | Placement,
+        device: Device | Placement | Staging,
         threads: int | None,
         context: int | None,
         repack: bool,
@@ -134,7 +159,7 @@ class Model:
         settings: Settings | None = None,
         draft: str | os.PathLike[str] | None = None,
     ) -> None:
-        placement = device if isinstance(device, Placement) else Placement((device,))
+        placement = Placement((device,)) if isinstance(device, Device) else device
         self.trained_context, settings = trained_context(file), settings or engine_settings()
         forward = placement.load(file, Loading(threads, context, repack, cache_type))
         drafter = None if draft is None else load_drafter(draft, file, forward, context, settings.cache_bytes)
@@ -326,8 +351,14 @@ class Model:
 
     def close(self) -> None:
         """Frees the weights and the cache."""
+        try:
+            forward = self._engine.open_forward()
+        except ArgumentError:  # it is closed already
+            forward = None
         self._engine.close()
         self._states.close()
+        if forward:
+            forward.close()
 
     def __enter__(self) -> Self:
         return self

@@ -6,9 +6,9 @@ import bisect
 import itertools
 import numbers
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType
@@ -19,13 +19,15 @@ from ggjit.models.checkpoint import ModelFile
 from ggjit.models.forward import Forward, load_network
 from ggjit.models.mapping import MAX_LAYERS
 from ggjit.models.needs import Needs, size
+from ggjit.models.network import Network
 from ggjit.models.splits import Split
-from ggjit.models.weights import trained_context
+from ggjit.models.weights import layer_count, trained_context
 
 FITTED_TOKENS = 4096  # of cache that a GPU keeps room for, where no context is given
 RESERVE = 1 << 30  # of a GPU's memory, or a quarter if that is less: for temporaries, the driver and the desktop
 RETREAT = 0.7  # the share that is tried next, of what a GPU turned out not to have room for
 
+T = TypeVar("T")
 Devices = str | Device | Sequence[str | Device]
 
 
@@ -65,30 +67,33 @@ class Placement:
         )
 
     def load(self, file: ModelFile, loading: Loading) -> Forward:
-        """What will not fit is refused before anything is loaded."""
-        splits = self.splits(file, loading)
+        return self.build(file, loading, lambda network: Forward(network, loading.threads))
+
+    def build(self, file: ModelFile, loading: Loading, use: Callable[[Network], T], layers: range | None = None) -> T:
+        """Loads all layers, or a stage's. What will not fit is refused before anything is loaded."""
+        count = layer_count(file)
+        splits = ((_among(each, layers, count), why) for each, why in self.splits(file, loading, layers))
         split, fitted = next(splits)
         while True:
             try:
-                forward = Forward(
-                    load_network(file, split, loading.repack, loading.context, loading.cache_type), loading.threads
-                )
+                result = use(load_network(file, split, loading.repack, loading.context, loading.cache_type))
                 break
             except OutOfMemoryError:
                 if (smaller := next(splits, None)) is None:
                     raise
                 split, fitted = smaller
         if fitted:
-            warnings.warn(f"{fitted}, so it has {split}", RuntimeWarning, stacklevel=4)
-        return forward
+            warnings.warn(f"{fitted}, so it has {split}", RuntimeWarning, stacklevel=5)
+        return result
 
-    def splits(self, file: ModelFile, loading: Loading) -> Iterator[tuple[Split, str]]:
+    def splits(self, file: ModelFile, loading: Loading, own: range | None = None) -> Iterator[tuple[Split, str]]:
         """The split to try, with the reason if it was cut to fit. Further ones are for a GPU that then has no room."""
         cpu, devices = get_device(), self.devices or self._chosen()
         gpus = [each for each in devices if not each.maps_files]
         fitting = bool(gpus) and not self.devices and self.gpu_layers is None
         tokens = loading.context or (min(trained_context(file), FITTED_TOKENS) if fitting else 0)
         needs = Needs.of(file, tokens, loading.cache_type)
+        needs = needs if own is None else _of_stage(needs, own)
         count, cpu_moe = len(needs.layers), self.cpu_moe if any(needs.experts) else 0
         if fitting:
             yield from _fitted(needs, gpus, cpu_moe, loading.repack)
@@ -97,9 +102,9 @@ class Placement:
         if self.gpu_layers is None or not gpus:
             layers = _spread(count, devices, shares)
         else:
-            own = [share for share, each in zip(shares, devices, strict=True) if each in gpus]
+            theirs = [share for share, each in zip(shares, devices, strict=True) if each in gpus]
             there = min(self.gpu_layers, count)
-            layers = (cpu,) * (count - there) + _spread(there, gpus, own if any(own) else [1] * len(own))
+            layers = (cpu,) * (count - there) + _spread(there, gpus, theirs if any(theirs) else [1] * len(theirs))
         needs.check(split := Split(layers, cpu_moe), loading.repack)
         yield split, ""
 
@@ -109,9 +114,24 @@ class Placement:
         found = choosing.best_gpus(raced=self.gpu_layers is None)
         if self.gpu_layers and not found:  # scripts for llama.cpp pass -ngl 99 on any machine
             warnings.warn(
-                "layers were asked onto a GPU, but `ggjit devices` finds none, so the CPU is used", stacklevel=6
+                "layers were asked onto a GPU, but `ggjit devices` finds none, so the CPU is used", stacklevel=8
             )
         return tuple(map(get_device, found)) or (get_device(),)
+
+
+def _of_stage(needs: Needs, own: range) -> Needs:
+    """As if those layers were a whole model."""
+    first, last, part = own.start == 0, own.stop == len(needs.layers), slice(own.start, own.stop)
+    needs = replace(needs, layers=needs.layers[part], experts=needs.experts[part], caches=needs.caches[part])
+    return replace(needs, table=needs.table * first, output=needs.output * last, tied=needs.tied and first and last)
+
+
+def _among(split: Split, own: range | None, count: int) -> Split:
+    """A stage's split, among the layers of other stages."""
+    if own is None:
+        return split
+    layers = (None,) * own.start + split.layers + (None,) * (count - own.stop)
+    return Split(layers, split.cpu_moe and own.start + split.cpu_moe)
 
 
 def _shares(given: Sequence[float] | None, devices: Sequence[Device]) -> tuple[float, ...] | None:

@@ -124,6 +124,9 @@ class Passes(ABC):
     def report(self) -> PassReport:
         """Of the latest pass."""
 
+    def close(self) -> None:  # noqa: B027
+        """Ends what it has in other processes."""
+
     def _check(self, parts: Sequence[Part]) -> None:
         total, most = 0, max(MAX_TOKENS, self.whole)
         for part in parts:
