@@ -28,7 +28,10 @@ def test_the_quick_set_passes(device, op):
 @pytest.mark.exhaustive
 @pytest.mark.slow
 def test_every_case_passes_on_the_cpu_and_the_page_says_so():
-    outcomes = conformance.sweep("cpu", conformance.select())
+    """Between unreadable pages: if this dies of a segmentation fault, a kernel touched a byte outside an argument."""
+    cpu = conformance.Fenced()
+    outcomes = conformance.sweep(cpu, conformance.select())
+    assert cpu.runs > len(outcomes)
     assert not failures(outcomes)
     assert not any(outcome.declined for outcome in outcomes)
     page = PAGE.read_text("utf-8")

@@ -49,6 +49,7 @@ class Launch:
     tasks: int  # likewise
     touched: tuple[range, ...] = ()  # if given, the only bytes of each argument that it uses
     others: tuple[tuple[Kernel, int], ...] = ()  # GPU kernels for other sizes, and their tasks. Only one has any.
+    lengths: tuple[int, ...] = ()  # if the device wants them, the positions among the values of each argument's bytes
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Device(ABC):
     bindings: int = 32  # buffers that one kernel can use
     driver_version: str = ""
     maps_files: bool = False  # `adopt` takes no memory
+    wants_lengths: bool = False  # see `Launch.lengths`
 
     @abstractmethod
     def info(self) -> DeviceInfo: ...

@@ -2,6 +2,7 @@
 
 from ggjit.conformance.case import Case, Level
 from ggjit.conformance.cases import select
+from ggjit.conformance.fence import Fenced
 from ggjit.conformance.guard import Guarded, StrayWriteError
 from ggjit.conformance.page import checked_on, with_column
 from ggjit.conformance.surface import Support, support
@@ -9,6 +10,7 @@ from ggjit.conformance.sweep import Outcome, check, sweep
 
 __all__ = [
     "Case",
+    "Fenced",
     "Guarded",
     "Level",
     "Outcome",

@@ -52,6 +52,7 @@ class Guarded(Device):
     def __init__(self, inner: Device) -> None:
         self.inner, self.name, self.caps, self.bindings = inner, inner.name, inner.caps, inner.bindings
         self.arena_bytes = 0  # so that temporaries have margins too
+        self.wants_lengths = inner.wants_lengths
         self.launches = 0
         self.kernels: set[str] = set()  # digests
         # Each is a NaN in every float type. They differ, so that copying from one margin to another is seen.

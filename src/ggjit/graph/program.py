@@ -110,16 +110,17 @@ class Program:
         elements = dims.product(step.output.shape)
         first, *others = ((each, position((each, scalars, elements, lowered.extents))) for each in lowered.kernels)
         buffers, touched = tuple(map(place, lowered.buffers)), tuple(spans[node] for node in lowered.buffers if spans)
-        return Launch(first[0], buffers, tuple(map(position, scalars)), first[1], touched, tuple(others))
+        lengths = tuple(map(position, lowered.buffers)) if self.device.wants_lengths else ()
+        return Launch(first[0], buffers, tuple(map(position, scalars)), first[1], touched, tuple(others), lengths)
 
     def _evaluate(self, sizes: Mapping[Symbol, int]) -> NDArray[np.int64]:
         """The numbers that launches name: scalar arguments, and counts of tasks."""
         if self._evaluated is None or self._evaluated[0] != sizes:
             size, index = partial(dims.resolve, values=sizes), self.device.caps.index
 
-            def number(value: Size | tuple[Kernel, tuple[Size, ...], Size, tuple[Size, ...]]) -> int:
+            def number(value: Size | Node | tuple[Kernel, tuple[Size, ...], Size, tuple[Size, ...]]) -> int:
                 if not isinstance(value, tuple):
-                    return size(value)
+                    return value.nbytes(size) if isinstance(value, Node) else size(value)
                 kernel, scalars, elements, extents = value
                 if extents and (max(map(size, extents)) < LARGEST_32) != (kernel.index == index):
                     return 0

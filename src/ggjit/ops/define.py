@@ -13,7 +13,7 @@ import numpy as np
 from ggjit import dtypes, ops
 from ggjit.backends import Device
 from ggjit.dtypes import DType, Interleaved, Scalar
-from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
+from ggjit.errors import ArgumentError, DTypeError, OutOfMemoryError, RangeError, ShapeError
 from ggjit.graph import EMPTY, Dim, Node, Read, Schedule, Shape, Size
 from ggjit.graph.dims import bound, product
 from ggjit.graph.placement import able_device
@@ -23,6 +23,7 @@ from ggjit.ops.history import Origin, Rule
 
 MAX_AXES = 6
 MAX_ELEMENTS = 1 << 59  # so that the bytes of any type can be counted in an i64
+MAX_VISITED = 1 << 40  # elements that an op reads or writes: more than any memory holds, so only a broadcast has more
 
 Body = Callable[..., Any]
 Scalars = Sequence[float | Size]
@@ -46,9 +47,17 @@ def apply(
     runs_on = device if op.moves else able_device(op.name, device, (dtype, *(x.dtype for x, _ in inputs)))
     if 0 in shape:
         return empty(device, dtype, shape, layout)
+    _check_visited(op.name, shape, *(ref.view.shape for ref in refs))
     node = Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), tuple(scalars), layout)
     node.runs_on = runs_on
     return with_gradient(op.name, of_node(node), *((x, None) for x, _ in operands))
+
+
+def _check_visited(name: str, *shapes: Shape) -> None:
+    """Ctrl-C is not seen until a kernel ends, and one over so many elements would run for days."""
+    for shape in shapes:
+        if Dim not in map(type, shape) and bound(product(shape)) > MAX_VISITED:
+            raise OutOfMemoryError(f"{name}: shape {shape} has over 2^40 elements, too many to go through; slice it")
 
 
 def with_gradient(name: str, result: Tensor, *operands: tuple[Tensor, Rule | None]) -> Tensor:
