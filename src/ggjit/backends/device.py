@@ -133,6 +133,9 @@ class Device(ABC):
         system.release_pages(mapping, offset, nbytes)
         return buffer
 
+    def watch(self, mapping: mmap.mmap) -> None:  # noqa: B027
+        """For the CPU: makes it safe to read a file's mapping even while the file is being cut short."""
+
     # These two serve between passes, when the processor's caches are cold and a call into NumPy costs 20 to 50 µs.
 
     def write_indices(self, buffer: Buffer, numbers: list[int]) -> None:

@@ -145,14 +145,18 @@ def map_memory(nbytes: int, huge: bool) -> mmap.mmap:
     return memory
 
 
-def has_room(nbytes: int) -> bool:
-    """Whether this process could take, and fill, that much more memory."""
+def can_map(nbytes: int) -> bool:
+    """Whether this process has that much address space left."""
     try:
         map_memory(nbytes, huge=False).close()
     except (OSError, OverflowError):
         return False
-    free = _free_in_machine()
-    return free is None or nbytes <= free
+    return True
+
+
+def has_room(nbytes: int) -> bool:
+    """Whether this process could take, and fill, that much more memory."""
+    return can_map(nbytes) and ((free := _free_in_machine()) is None or nbytes <= free)
 
 
 def free_memory() -> int | None:
@@ -186,7 +190,8 @@ def release_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:
     """Drops part of a read-only file mapping from this process's memory. Reading it again maps it again."""
     start = offset - offset % mmap.PAGESIZE
     if nbytes and hasattr(mmap, "MADV_DONTNEED"):
-        mapping.madvise(mmap.MADV_DONTNEED, start, offset + nbytes - start)
+        with contextlib.suppress(OSError):  # the program has locked its memory
+            mapping.madvise(mmap.MADV_DONTNEED, start, offset + nbytes - start)
 
 
 def release_code(library: str) -> None:

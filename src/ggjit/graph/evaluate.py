@@ -1,15 +1,15 @@
 """Giving lazy nodes their values."""
 
-import threading
 from collections.abc import Sequence
 
+from ggjit.backends import process
 from ggjit.errors import ArgumentError
 from ggjit.graph.nodes import EMPTY, Node, Storage, ancestry
 from ggjit.graph.program import Program
 from ggjit.graph.spanning import Spanning, plan
 
 # Settling a node changes it, and another thread may be planning a graph that holds it.
-GRAPH_LOCK = threading.RLock()
+GRAPH_LOCK = process.rlock()
 
 
 def realize(node: Node, lasting: bool = False) -> Storage:
@@ -23,7 +23,7 @@ def realize(node: Node, lasting: bool = False) -> Storage:
 def realize_all(nodes: Sequence[Node], lasting: bool = False) -> None:
     if any(node.traced for node in nodes):
         raise ArgumentError("a tensor that depends on a compiled function's arguments has no value while it is traced")
-    with GRAPH_LOCK:
+    with GRAPH_LOCK, process.needing_memory("compute a tensor"):
         wanted = [node for node in nodes if node.op is not None]
         if not wanted:
             return
@@ -40,7 +40,7 @@ def realize_all(nodes: Sequence[Node], lasting: bool = False) -> None:
 
 def trace_program(inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequence[Node]) -> Program | Spanning:
     """The program for a traced function. Whatever does not depend on its inputs is computed now, once."""
-    with GRAPH_LOCK:
+    with GRAPH_LOCK, process.needing_memory("compile a function"):
         used = [ref.node for node in ancestry(outputs) if node.traced for ref in node.inputs]
         constants = [node for node in used if not node.traced and node.op is not EMPTY]
         realize_all(constants)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends import Buffer, Device, Launch
+from ggjit.backends import Buffer, Device, Launch, process
 from ggjit.errors import ArgumentError
 from ggjit.graph import dims, memory
 from ggjit.graph.dims import Dim, Size, Symbol
@@ -39,7 +38,7 @@ class Program:
         donated: Collection[Node] = (),
         lasting: bool = False,
     ) -> None:
-        self.device, self._lasting, self._lock = device, lasting, threading.Lock()
+        self.device, self._lasting, self._lock = device, lasting, process.lock()
         steps = order_steps(fuse(outputs, device.bindings - 1), outputs, set(donated))  # one is for the status record
         self.inputs, self.outputs, self.steps = inputs, outputs, steps
         homes: dict[Node, Node] = {}  # the node whose buffer each overwriting node takes

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
-from ggjit.backends import Buffer, Device
+from ggjit.backends import Buffer, Device, process
 from ggjit.graph.dims import Symbol, resolve
 from ggjit.graph.nodes import Node, ancestry
 from ggjit.graph.placement import Segment, carry, cut
@@ -20,7 +19,7 @@ class Spanning:
     def __init__(
         self, inputs: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = (), lasting: bool = False
     ) -> None:
-        self.inputs, self._lasting, self._lock = inputs, lasting, threading.Lock()
+        self.inputs, self._lasting, self._lock = inputs, lasting, process.lock()
         pieces, self._results = cut(outputs, donated)
         self.moves = [each for each in pieces if isinstance(each, Node)]
         self._work: list[tuple[list[Node], Program | None, list[Node]]] = []  # what it reads, and the memory it needs

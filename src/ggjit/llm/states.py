@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numbers
 import sys
-import threading
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggjit.backends import process
 from ggjit.errors import ArgumentError, OutOfMemoryError, RangeError
 from ggjit.llm.engine import Engine
 from ggjit.models.cache import History
@@ -23,7 +23,7 @@ class States:
 
     def __init__(self, own: Engine) -> None:
         forward = own.open_forward()
-        self._own, self._depth, self._lock, self._closed = own, forward.layers, threading.Lock(), False
+        self._own, self._depth, self._lock, self._closed = own, forward.layers, process.lock(), False
         self._engines = {False: own} if forward.encoder else {}  # by whether they give every layer
         self._together = RECURRENT_TEXTS if forward.cache.recurs else sys.maxsize
 

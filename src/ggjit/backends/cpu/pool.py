@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import hashlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -15,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ggjit.backends import system
-from ggjit.backends.cache import cached
+from ggjit.backends import process, system
 from ggjit.backends.cpu.render import SCRATCH_BYTES
 from ggjit.backends.cpu.target import Target, host
 
@@ -52,34 +50,38 @@ class Runner:
 @cache
 def _runner() -> Runner:
     target = host()
-    text = runner_text(target)
-    code = cached(target.key, hashlib.sha256(text.encode()).hexdigest(), lambda: target.assemble(text))
-    addresses = target.load(code, "ggjit_run", "ggjit_serve")
+    addresses = target.load_text(runner_text(target), "ggjit_run", "ggjit_serve")
     # ctypes releases the GIL around a call through CFUNCTYPE.
     run, serve = (ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * n)(at) for n, at in zip((4, 3), addresses, strict=True))
     return Runner(run, serve, system.waiting_functions(), partial(system.map_memory, huge=False))
 
 
 class Pool:
-    """`threads - 1` workers and the thread that calls `run`."""
+    """`threads - 1` workers, or as many as the system allows, and the thread that calls `run`."""
 
     def __init__(self, threads: int, runner: Runner | None = None) -> None:
         runner = runner or _runner()
-        self.threads, self._run, self._serve = threads, runner.run, runner.serve
+        self._run, self._serve = runner.run, runner.serve
         header = (3 + threads) * LINE_BYTES
-        words = np.frombuffer(runner.zeroed_memory(header + threads * SCRATCH_BYTES), np.int64)
-        words[[THREADS, FIRST_STEP, YIELD, SLEEP]] = threads, 1, *runner.waiting_functions
+        try:
+            words = np.frombuffer(runner.zeroed_memory(header + threads * SCRATCH_BYTES), np.int64)
+        except OSError:
+            raise process.no_memory(f"work on {threads} threads") from None
+        words[[FIRST_STEP, YIELD, SLEEP]] = 1, *runner.waiting_functions
         self._words, self._address = words.data, words.ctypes.data
         self._scratch = self._address + header
-        self._busy = threading.Lock()
+        self._busy = process.rlock()  # a signal handler may compute, just before or after the native call
         self._closing = False
-        self._bells = [threading.Lock() for _ in range(threads - 1)]  # a worker sleeps while its bell is locked
-        self._workers = [
-            threading.Thread(target=self._work, args=(me, bell), name=f"ggjit-{me}", daemon=True)
-            for me, bell in enumerate(self._bells, 1)
-        ]
-        for worker in self._workers:
-            worker.start()
+        self._bells: list[threading.Lock] = []  # a worker sleeps while its bell is locked
+        self._workers: list[threading.Thread] = []
+        for me in range(1, threads):
+            bell = threading.Lock()
+            worker = threading.Thread(target=self._work, args=(me, bell), name=f"ggjit-{me}", daemon=True)
+            if not process.start_thread(worker):
+                break
+            self._bells.append(bell)
+            self._workers.append(worker)
+        self.threads = self._words[THREADS] = 1 + len(self._workers)
 
     def _work(self, me: int, bell: threading.Lock) -> None:
         while bell.acquire() and not self._closing:
@@ -108,7 +110,7 @@ class Pool:
 
 
 _pools: dict[int, Pool] = {}
-_starting = threading.Lock()
+_starting = process.rlock()
 
 
 def pool(threads: int) -> Pool:
@@ -121,7 +123,7 @@ def pool(threads: int) -> Pool:
 
 @atexit.register
 def _close_pools() -> None:
-    for each in _pools.values():
+    for each in list(_pools.values()):
         each.close()
 
 

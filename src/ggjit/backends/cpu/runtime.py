@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import array as arrays
 import mmap
-import threading
 import time
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends import system
+from ggjit.backends import process, system
 from ggjit.backends.cache import cached
+from ggjit.backends.cpu import bus
 from ggjit.backends.cpu.pool import pool
 from ggjit.backends.cpu.render import render
 from ggjit.backends.cpu.target import Target, host
 from ggjit.backends.device import Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
+from ggjit.backends.mappings import MappedFile, reading
 from ggjit.backends.request import Request
 from ggjit.errors import DeviceError, OutOfMemoryError
 from ggjit.lang import Kernel
@@ -35,6 +37,10 @@ class HostBuffer(Buffer):
     address: int
     mapped: tuple[mmap.mmap, int] | None = None
 
+    def __post_init__(self) -> None:
+        self.file = self.mapped[0] if self.mapped and isinstance(self.mapped[0], MappedFile) else None
+        self.place = (self.address, self.serial) if self.file else self.address  # a recording binds it anew if it differs
+
     @cached_property
     def view(self) -> memoryview:
         return self.array.data
@@ -49,6 +55,10 @@ def _host(buffer: Buffer) -> HostBuffer:
     return buffer
 
 
+def _reading(buffer: Buffer) -> AbstractContextManager[None]:
+    return reading(file) if (file := _host(buffer).file) else nullcontext()
+
+
 class CpuDevice(Device):
     maps_files = True
 
@@ -56,7 +66,7 @@ class CpuDevice(Device):
         self.name, self.target, self.caps = "cpu", target, target.caps
         self.threads = system.usable_cores()
         self._addresses: dict[str, int] = {}
-        self._lock = threading.Lock()
+        self._lock = process.rlock()
         self._slab: weakref.ref[mmap.mmap] | None = None
         self._slab_used = 0
 
@@ -94,7 +104,12 @@ class CpuDevice(Device):
             return array
 
     def adopt(self, mapping: mmap.mmap, offset: int, nbytes: int) -> Buffer:
+        self.watch(mapping)
         return host_buffer(np.frombuffer(mapping, np.uint8, nbytes, offset), (mapping, offset))
+
+    def watch(self, mapping: mmap.mmap) -> None:
+        if isinstance(mapping, MappedFile):
+            bus.guard(mapping)
 
     def write_indices(self, buffer: Buffer, numbers: list[int]) -> None:
         _host(buffer).view[: 4 * len(numbers)].cast("i")[:] = arrays.array("i", numbers)
@@ -113,10 +128,12 @@ class CpuDevice(Device):
         _host(buffer).array[offset : offset + data.size] = data
 
     def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
-        return _host(buffer).array[offset : offset + nbytes].copy()
+        with _reading(buffer), process.needing_memory(f"copy {nbytes:,} bytes"):
+            return _host(buffer).array[offset : offset + nbytes].copy()
 
     def copy(self, target: Buffer, source: Buffer, nbytes: int) -> None:
-        self.write(target, _host(source).array[:nbytes])
+        with _reading(source):
+            self.write(target, _host(source).array[:nbytes])
 
     def source(self, kernel: Kernel) -> str:
         return render(kernel, self.target)
@@ -157,24 +174,36 @@ class CpuRecording(Recording):
         self._steps[:, 1] += self._address
         self._pointers = np.array(pointers, np.int64).reshape(-1, 3).T.copy()
         self._numbers = np.array(numbers, np.int64).reshape(-1, 2).T.copy()
-        self._addresses: list[int] | None = None
+        own = (_host(each) for launch in launches for each, _ in launch.buffers if not isinstance(each, int))
+        self._files = {each.file for each in own if each.file}
+        self._from_files: list[int] = []  # positions among a run's buffers
+        self._places: list[object] | None = None
         self._values: NDArray[np.int64] | None = None
 
     def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
         start = time.perf_counter()
-        addresses = [buffer.address for buffer in buffers]  # type: ignore[attr-defined]
-        if addresses != self._addresses:
+        given: Sequence[HostBuffer] = buffers  # type: ignore[assignment]
+        places: list[object] = [buffer.place for buffer in given]
+        if places != self._places:
             word, position, offset = self._pointers
-            self._addresses = None  # should Ctrl-C land here, the next run fills the table again
-            self._table[word] = np.array(addresses, np.int64)[position] + offset
-            self._addresses = addresses
+            self._places = None  # should Ctrl-C land here, the next run fills the table again
+            self._table[word] = np.array([buffer.address for buffer in given], np.int64)[position] + offset
+            self._from_files = [at for at, buffer in enumerate(given) if buffer.file]
+            self._places = places
         if values is not self._values:
             self._values = None
             self._table[self._numbers[0]] = values[self._numbers[1]]
             self._values = values
         self._status[0] = 0
+        files = self._files
+        if self._from_files:
+            files = files.union(filter(None, (given[at].file for at in self._from_files)))
+        for file in files:
+            file.check()
         self.host_seconds = time.perf_counter() - start
         pool(threads or self._device.threads).run(self._address, len(self._steps))
+        for file in files:
+            file.check()
         check_status(self._status)
 
     def profile(self, threads: int | None = None, repeats: int = 1) -> list[float]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+import hashlib
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -10,13 +10,17 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from ggjit.backends import system
+from ggjit.backends import process, system
+from ggjit.backends.cache import cached
+from ggjit.errors import DeviceError
 from ggjit.lang import Capabilities
 from ggjit.lang.ir import Op
 
 ARM = ("aarch64", "arm64")
 
-_loading = threading.Lock()
+# LLVM aborts when an allocation fails, so it is entered only with this much to spare.
+COMPILING_BYTES, BYTES_PER_CHARACTER = 32 << 20, 200  # the second, for each character of IR
+LOADING_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -102,22 +106,43 @@ class Target:
         return machine, module
 
     def assemble(self, text: str) -> bytes:
+        with process.in_compiler():
+            if not system.has_room(COMPILING_BYTES + BYTES_PER_CHARACTER * len(text)):
+                raise process.no_memory("compile a kernel")
+            return self._emit(text)  # whose objects are freed as it returns, which is a call to LLVM too
+
+    def _emit(self, text: str) -> bytes:
         machine, module = self.optimize(text)
         return bytes(machine.emit_object(module))
 
     @cached_property
     def _engine(self) -> Any:
+        try:
+            binding.check_jit_execution()
+        except OSError:
+            raise DeviceError(
+                "this system forbids running code that was compiled at run time; allow it for Python "
+                "(SELinux's execmem, systemd's MemoryDenyWriteExecute)"
+            ) from None
         return binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine(), use_lmm=self._small or None)
 
     def load(self, code: bytes, *symbols: str) -> list[int]:
         """Maps an object into this process, for good, and returns the addresses of its functions."""
-        with _loading:
+        with process.in_compiler():
+            if not system.can_map(LOADING_BYTES + 4 * len(code)):
+                raise process.no_memory("load a kernel")
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
             return [self._engine.get_function_address(symbol) for symbol in symbols]
 
+    def load_text(self, text: str, *symbols: str) -> list[int]:
+        """`load`, for IR that was not rendered from a kernel."""
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        return self.load(cached(self.key, digest, lambda: self.assemble(text)), *symbols)
+
 
 @cache
+@process.in_compiler()
 def host() -> Target:
     triple = binding.get_process_triple()
     try:

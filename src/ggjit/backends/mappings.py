@@ -1,0 +1,79 @@
+"""Mapped files that notice being changed in place, as by `cp` over a model or a download that starts again."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from ggjit.backends.registry import get_device
+from ggjit.errors import FileError
+
+
+class MappedFile(mmap.mmap):
+    """All of a file, read-only. Deleting, renaming or replacing the file does it no harm."""
+
+    _path: str
+    _opened: os.stat_result
+    _spoilt = False
+    # Set by the CPU, once it catches this mapping's bus errors.
+    faulted: Callable[[], bool] | None = None
+    before_unmapping: Callable[[], None] | None = None
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> Self:
+        with open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            mapping = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping._path, mapping._opened = os.path.abspath(path), status
+        return mapping
+
+    def close(self) -> None:
+        self._unlist()
+        super().close()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._unlist()
+
+    def _unlist(self) -> None:
+        unlist, self.faulted, self.before_unmapping = self.before_unmapping, None, None
+        if unlist:
+            unlist()
+
+    def check(self) -> None:
+        """Before reading, and after it, since only then is it known that what was read is the file's old content."""
+        if self._spoilt or self._has_changed() or (self.faulted and self.faulted()):
+            self._spoilt = True
+            raise FileError(
+                f"{self._path!r} was changed or became unreadable while it was in use; load it again. "
+                "To replace a file that is in use, write a new one and rename it"
+            )
+
+    def _has_changed(self) -> bool:
+        try:
+            now = os.stat(self._path)  # by name, since a second descriptor would halve the shards that can be open
+        except OSError:
+            now = None
+        if now and os.path.samestat(now, self._opened):
+            return now.st_size != len(self) or now.st_mtime_ns != self._opened.st_mtime_ns
+        try:
+            return self.size() < len(self)
+        except OSError:  # a network's file has gone
+            return True
+
+
+@contextmanager
+def reading(mapping: mmap.mmap) -> Iterator[None]:
+    """Around a copy out of a mapping."""
+    if not isinstance(mapping, MappedFile):
+        yield
+        return
+    mapping.check()
+    get_device().watch(mapping)
+    yield
+    mapping.check()
