@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import threading
+import atexit
 import time
+import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends import system
+from ggjit.backends import process, system
 from ggjit.backends.device import Buffer, BuildError, Device, DeviceInfo, Launch, Recording, check_status
 from ggjit.backends.request import Request
 from ggjit.errors import DeviceError, Error, OutOfMemoryError
@@ -21,11 +22,14 @@ from ggjit.lang import Capabilities, Kernel
 from ggjit.lang.memory import ALIGNMENT, STATUS_BYTES
 
 Kind = Literal["discrete", "integrated", "software"]
+Holder = TypeVar("Holder")
 BEST_FIRST: tuple[Kind, ...] = ("discrete", "integrated", "software")  # the order of a backend's devices
 
 HEADROOM = 256 << 20  # bytes for a driver's own needs: staging, and its compiler
+COMPILING_BYTES = 128 << 20  # of the host's address space: drivers' compilers abort when it runs out
 
 _USABLE: dict[type, bool] = {}  # for each backend, as found when it loaded its drivers
+_devices: weakref.WeakSet[GpuDevice] = weakref.WeakSet()
 
 
 def padded(nbytes: int) -> int:
@@ -48,7 +52,10 @@ class GpuDevice(Device):
         own = {"workgroup": self.caps.workgroup, "subgroup": self.caps.subgroup, "shared_bytes": self.caps.shared_bytes}
         self._info = DeviceInfo(self.name, hardware, kind, own | limits, tuple(sorted(map(str, self.caps.features))))
         self._compiled: dict[str, Any] = {}
-        self._lock = threading.RLock()
+        self._lock, self.is_inherited = process.rlock(), False
+        self._holders: weakref.WeakSet[object] = weakref.WeakSet([self])
+        process.tell_of_forks(self)
+        _devices.add(self)
         llvms = system.unique_llvms() if kind == "software" else set()
         self._usable = _USABLE.setdefault(type(self), len(llvms) < 2)
 
@@ -61,6 +68,19 @@ class GpuDevice(Device):
     @abstractmethod
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
+    def drain(self) -> None:
+        """Waits for what has been submitted, where the driver's threads would otherwise outlive what they use."""
+
+    def holding(self, holder: Holder) -> Holder:
+        """Notes something whose end frees objects of the driver's."""
+        self._holders.add(holder)
+        return holder
+
+    def after_fork(self) -> None:
+        """The driver's threads are gone and its locks may be held, so even freeing a buffer could hang."""
+        self.is_inherited = True
+        process.never_free(list(self._holders))
+
     def compile(self, kernel: Kernel) -> Any:
         if not self._usable:
             raise DeviceError(
@@ -69,6 +89,8 @@ class GpuDevice(Device):
             )
         with self.driver():
             if kernel.digest not in self._compiled:
+                if not system.can_map(COMPILING_BYTES):
+                    raise process.no_memory(f"compile a kernel for {self}")
                 try:
                     self._compiled[kernel.digest] = self.build(kernel)
                 except BuildError as error:  # each layer of a model would try again
@@ -81,9 +103,16 @@ class GpuDevice(Device):
     def driver(self) -> Iterator[None]:
         """Around every call to the driver."""
         with self._lock:
+            if self.is_inherited:
+                raise process.forked_error(self)
+            process.stop_if_exiting()
             try:
                 yield
             except Error:
+                raise
+            except (KeyboardInterrupt, SystemExit):
+                with suppress(Exception):
+                    self.drain()
                 raise
             except self.DRIVER_ERRORS as error:
                 if self.is_out_of_memory(error):
@@ -92,6 +121,8 @@ class GpuDevice(Device):
                     f"{self} failed or was lost; restart the program, update the driver, or use another device. "
                     f"The driver said: {str(error).strip()}"
                 ) from None
+            except MemoryError:
+                raise self.out_of_memory("the host's has run out") from None
 
     def free_bytes(self) -> int | None:
         """A driver that says only how much memory it has is taken to have all of it free."""
@@ -109,6 +140,15 @@ class GpuDevice(Device):
         )
 
 
+@atexit.register
+def _leave_drivers() -> None:
+    """A driver must be idle while its library is unloaded, and daemon threads go on running until then."""
+    process.begin_exit()
+    for device in list(_devices):
+        with suppress(Exception), device.driver():
+            device.drain()
+
+
 class GpuRecording(Recording):
     """Every launch's words lie in one table on the device, which is written again only when they change."""
 
@@ -116,6 +156,7 @@ class GpuRecording(Recording):
 
     def __init__(self, device: GpuDevice, launches: Sequence[Launch], align: int = 1) -> None:
         self.device = device
+        device.holding(self)
         self.launches = launches = [
             replace(launch, kernel=kernel, tasks=tasks)
             for launch in launches

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from ggjit.backends.registry import get_device
+from ggjit.backends import process
+from ggjit.backends.registry import get_device, is_open
 from ggjit.errors import FileError
 
 
@@ -26,8 +28,17 @@ class MappedFile(mmap.mmap):
     def open(cls, path: str | os.PathLike[str]) -> Self:
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
-            mapping = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+            try:
+                mapping = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except ValueError:  # since the caller looked
+                raise _changed(os.path.abspath(path)) from None
+            except OSError as error:
+                if error.errno != errno.ENOMEM:
+                    raise
+                raise process.no_memory(f"map the {status.st_size:,} bytes of {os.fspath(path)!r}") from None
         mapping._path, mapping._opened = os.path.abspath(path), status
+        if is_open("cpu"):  # reading a header alone is not worth loading LLVM for
+            get_device().watch(mapping)
         return mapping
 
     def close(self) -> None:
@@ -49,10 +60,7 @@ class MappedFile(mmap.mmap):
         """Before reading, and after it, since only then is it known that what was read is the file's old content."""
         if self._spoilt or self._has_changed() or (self.faulted and self.faulted()):
             self._spoilt = True
-            raise FileError(
-                f"{self._path!r} was changed or became unreadable while it was in use; load it again. "
-                "To replace a file that is in use, write a new one and rename it"
-            )
+            raise _changed(self._path)
 
     def _has_changed(self) -> bool:
         try:
@@ -65,6 +73,13 @@ class MappedFile(mmap.mmap):
             return self.size() < len(self)
         except OSError:  # a network's file has gone
             return True
+
+
+def _changed(path: str) -> FileError:
+    return FileError(
+        f"{path!r} was changed or became unreadable while it was in use; load it again. "
+        "To replace a file that is in use, write a new one and rename it"
+    )
 
 
 @contextmanager

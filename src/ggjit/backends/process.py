@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from ggjit.backends import system
-from ggjit.errors import Error, OutOfMemoryError
+from ggjit.errors import DeviceError, Error, OutOfMemoryError
 
 THREAD_BYTES = 16 << 20  # for a stack and first frames: `Thread.start` waits for ever if only the stack fits
 
@@ -43,6 +43,13 @@ def rlock() -> threading.RLock:
 
 def tell_of_forks(owner: Forkable) -> None:
     _told.add(owner)
+
+
+def forked_error(device: object) -> DeviceError:
+    return DeviceError(
+        f"{device} cannot be used in a process that was forked after its driver was loaded; "
+        "use the CPU here, or start processes with multiprocessing's spawn method"
+    )
 
 
 def start_thread(thread: threading.Thread) -> bool:

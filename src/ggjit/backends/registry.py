@@ -2,18 +2,23 @@
 
 import importlib
 import itertools
-import threading
+import os
 from collections.abc import Iterator
 
+from ggjit.backends import process, system
 from ggjit.backends.device import Device, DeviceInfo
 from ggjit.backends.request import Request
-from ggjit.errors import DeviceError
+from ggjit.errors import DeviceError, OutOfMemoryError
 
 # Each name's package, which is also its extra. Its `open_device(request)` raises DeviceError for an absent one.
 BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "webgpu", "metal": "webgpu", "opencl": "opencl"}
+# The address space that each one's libraries take as they start. They abort without it.
+STARTING_BYTES = {"cpu": 192 << 20, "cuda": 256 << 20, "webgpu": 512 << 20, "opencl": 512 << 20}
 
 _opened: dict[Request, Device] = {}
-_opening = threading.RLock()
+_opening = process.rlock()
+_started: set[str] = set()  # packages whose drivers this process has loaded
+_inherited: set[str] = set()  # those that a parent had
 
 
 def get_device(name: str | Device | None = None) -> Device:
@@ -25,6 +30,11 @@ def get_device(name: str | Device | None = None) -> Device:
     with _opening:
         if request not in _opened:
             package = BACKENDS[request.backend]
+            if package in _inherited:
+                raise process.forked_error(request)
+            if package not in _started and not system.can_map(STARTING_BYTES[package]):
+                raise process.no_memory(f"load the compiler for {request}")
+            _started.add(package)
             try:
                 backend = importlib.import_module(f"ggjit.backends.{package}")
             except (ImportError, OSError) as error:
@@ -36,11 +46,25 @@ def get_device(name: str | Device | None = None) -> Device:
         return _opened[request]
 
 
+def is_open(name: str) -> bool:
+    return Request(name) in _opened
+
+
+def _after_fork() -> None:
+    _inherited.update(_started - {"cpu"})
+    for request in [each for each in _opened if BACKENDS[each.backend] in _inherited]:
+        del _opened[request]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def devices_of(backend: str) -> Iterator[Device]:
     for index in itertools.count():
         try:
             yield get_device(f"{backend}:{index}")
-        except DeviceError:
+        except (DeviceError, OutOfMemoryError):
             return
 
 

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
+from ggjit.backends.mappings import MappedFile
 from ggjit.errors import ArgumentError, FileError, FormatError, NotFoundError
 
 SYNC_SECONDS = 0.1
@@ -61,8 +62,7 @@ def map_file(path: Path) -> mmap.mmap:
             raise FileError(f"{quoted(path)} is not a regular file, so it cannot be mapped; save its content as one")
         if status.st_size == 0:
             raise FormatError(f"{quoted(path)} is empty; download it again")
-        with path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping = MappedFile.open(path)
     except FileError:
         raise
     except OSError as error:

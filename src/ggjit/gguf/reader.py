@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ggjit.backends import system
+from ggjit.backends.mappings import reading
 from ggjit.dtypes import dtype
 from ggjit.errors import DTypeError, Error, FormatError, NotFoundError, UnsupportedError
 from ggjit.gguf import spec
@@ -165,7 +166,8 @@ def mapped_tensor(data: mmap.mmap, info: TensorInfo) -> Tensor:
     """The little-endian tensor at a checked place in `data`; a copy only if its elements are not aligned there."""
     size = spec.TENSOR_TYPES[spec.TYPE_IDS[info.type]].size
     if info.nbytes == 0 or info.offset % min(size & -size, 8):
-        return from_bytes(data[info.offset : info.offset + info.nbytes], info.type, info.shape)
+        with reading(data):
+            return from_bytes(data[info.offset : info.offset + info.nbytes], info.type, info.shape)
     return from_mapping(data, info.offset, info.type, info.shape)
 
 
@@ -176,7 +178,8 @@ def _swapped(shard: _Shard, info: TensorInfo) -> bytes:
             f"the tensor {quoted(info.name)} in {quoted(shard.path)} is big-endian {info.type.upper()}, "
             "which ggjit cannot read; get the little-endian file"
         )
-    raw = bytearray(shard.data[info.offset : info.offset + info.nbytes])
+    with reading(shard.data):
+        raw = bytearray(shard.data[info.offset : info.offset + info.nbytes])
     blocks = np.frombuffer(raw, np.uint8).reshape(-1, kind.size)
     for start, size in kind.words:
         blocks[:, start : start + size] = blocks[:, start : start + size][:, ::-1]

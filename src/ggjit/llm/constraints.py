@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from ggjit.backends import process
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.llm.gbnf import to_lark
 from ggjit.text import Tokenizer
@@ -217,7 +218,7 @@ def _problem(matcher: LLMatcher, located: bool = False) -> str:
 
 
 _tries: WeakKeyDictionary[Tokenizer, _Trie] = WeakKeyDictionary()
-_lock, _building = threading.Lock(), threading.Lock()
+_lock, _building = process.lock(), process.lock()
 
 
 class Constraint:

@@ -13,12 +13,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.errors import ArgumentError, Error
+from ggjit.backends import process
+from ggjit.errors import ArgumentError, DeviceError, Error
 from ggjit.llm.drafts import Drafter
 from ggjit.llm.jobs import Job
 from ggjit.llm.prefixes import Kept
@@ -37,12 +39,25 @@ class Engine:
     def __init__(self, forward: Passes, settings: Settings | None = None, drafter: Drafter | None = None) -> None:
         self._scheduler: Scheduler | None = Scheduler(forward, settings or Settings(), drafter)
         self._chunk = CHUNK_STEP
-        self._turn = threading.Lock()  # for the pass and the cache
-        self._gate = threading.Lock()  # held by one who waits for a turn, so that generation cannot keep it for ever
-        self._changed = threading.Condition()  # guards the three below
+        self._turn = process.rlock()  # for the pass and the cache
+        self._gate = process.rlock()  # held by one who waits for a turn, so that generation cannot keep it for ever
+        self._changed = threading.Condition(process.rlock())  # guards the three below
         self._jobs: dict[Job, None] = {}  # in order of arrival
         self._driver: int | None = None  # the thread that is running passes
         self._thread: threading.Thread | None = None
+        process.tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        """Other threads' requests end. If one of those threads was running passes, any request may be half updated."""
+        if self._driver == threading.get_ident():  # a callback has forked
+            return
+        for job in self._jobs:
+            if self._driver or job.whole or job.listener:
+                job.listener = None
+                job.end(Error("this process was forked while another thread ran this request; make it again"))
+        self._driver = self._thread = None
+        if scheduler := self._scheduler:
+            scheduler.abandon()
 
     def open_forward(self) -> Passes:
         """The forward pass, unless the model is closed."""
@@ -66,6 +81,7 @@ class Engine:
         """Returns when a job is ready."""
         if self._driver == threading.get_ident():
             raise ArgumentError("a callback cannot generate with the model that called it")
+        self._check_not_in_pass()
         self._open()
         self._drive(lambda: job.ready)
 
@@ -78,9 +94,14 @@ class Engine:
         """Sees to it that passes run for as long as a job with a listener needs them."""
         with self._changed:
             if self._thread is None or not self._thread.is_alive():
-                self._thread = threading.Thread(target=self._serve, name="ggjit-engine", daemon=True)
+                thread = threading.Thread(target=self._serve, name="ggjit-engine", daemon=True)
                 _with_threads.add(self)
-                self._thread.start()
+                if not process.start_thread(thread):
+                    raise DeviceError(
+                        "the system would not start a thread for `async for`; "
+                        "raise its limit on threads or on memory, or read with `for`"
+                    )
+                self._thread = thread
 
     def stats(self) -> Stats:
         scheduler = self._open()
@@ -92,14 +113,14 @@ class Engine:
 
     def latest(self, tokens: list[int] | None = None) -> Kept | None:
         """The last conversation to end, or the last that began with these tokens."""
-        with self._gate, self._turn:
+        with self._alone():
             scheduler = self._open()
             scheduler.retire()
             kept = reversed(scheduler.prefixes.kept)
             return next((each for each in kept if not tokens or each.tokens[: len(tokens)] == tokens), None)
 
     def restore(self, kept: Kept) -> None:
-        with self._gate, self._turn:
+        with self._alone():
             scheduler = self._open()
             scheduler.retire()
             scheduler.prefixes.keep(kept)
@@ -132,8 +153,18 @@ class Engine:
             raise ArgumentError("the model is closed")
         return scheduler
 
+    def _check_not_in_pass(self) -> None:
+        if self._turn._is_owned():  # type: ignore[attr-defined]
+            raise ArgumentError("a signal handler cannot run the model that it interrupted; it can only close it")
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        self._check_not_in_pass()
+        with self._gate, self._turn, process.needing_memory("run the model"):
+            yield
+
     def _read(self, parts: Sequence[Part]) -> NDArray[np.float32]:
-        with self._gate, self._turn:
+        with self._alone():
             scheduler, began = self._open(), time.perf_counter()
             for part in parts:
                 scheduler.prefixes.reserve(part.history, len(part.history.tokens) + len(part.tokens))
@@ -173,7 +204,7 @@ class Engine:
                 if flight := scheduler.next_flight(jobs, self._chunk):
                     rows = flight.rows()
                     self._pace([each.part for each in flight.shares], time.perf_counter() - flight.began)
-            except Error as error:  # the device's, and so no one request's
+            except (Error, MemoryError) as error:  # the device's, and so no one request's
                 scheduler.abandon()
                 for job in jobs:
                     job.losses += 1
@@ -212,7 +243,7 @@ class Engine:
         while True:
             try:
                 self._drive(idle)
-            except Exception as error:
+            except (Exception, SystemExit) as error:  # a callback's, or the interpreter's end
                 with self._changed:
                     for job in self._jobs:
                         if job.listener:

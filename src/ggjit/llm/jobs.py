@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from ggjit.backends import process
+from ggjit.errors import Error
 from ggjit.llm.answers import Delta, FinishReason, Writer
 from ggjit.llm.sampler import Choice, Sampler
 from ggjit.models.cache import History
@@ -47,6 +49,8 @@ class Job:
 
     def end(self, error: BaseException | None = None) -> None:
         if not self.done:
+            if isinstance(error, MemoryError) and not isinstance(error, Error):
+                error = process.no_memory("run the model")
             self.error, self.done = error, True
             self.tell()
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ggjit import dtypes
 from ggjit.backends import Buffer, Bytes, Device, get_device, system
+from ggjit.backends.mappings import reading
 from ggjit.dtypes import DType, Scalar
 from ggjit.errors import DTypeError, OutOfMemoryError, RangeError, ShapeError
 from ggjit.graph import Node, Shape, Storage, View, realize
@@ -103,7 +104,8 @@ def from_mapping(mapping: mmap.mmap, offset: int, dtype: str | DType, shape: Any
         buffer = device.adopt(mapping, offset - before, before + nbytes)
         wider = _stored(device, kind, (buffer.nbytes // kind.size,), buffer, frozen=True)
         return detached(viewed(wider, View.of(shape, before // kind.size)))
-    copy = device.upload(np.frombuffer(mapping, np.uint8, nbytes, offset))
+    with reading(mapping):
+        copy = device.upload(np.frombuffer(mapping, np.uint8, nbytes, offset))
     system.release_pages(mapping, offset, nbytes)
     return _stored(device, kind, shape, copy)
 

@@ -39,7 +39,9 @@ class HostBuffer(Buffer):
 
     def __post_init__(self) -> None:
         self.file = self.mapped[0] if self.mapped and isinstance(self.mapped[0], MappedFile) else None
-        self.place = (self.address, self.serial) if self.file else self.address  # a recording binds it anew if it differs
+        self.place = (
+            (self.address, self.serial) if self.file else self.address
+        )  # a recording binds it anew if it differs
 
     @cached_property
     def view(self) -> memoryview:

@@ -39,11 +39,12 @@ def call(function: Any, *args: Any) -> Any:
     return results[0] if results else None
 
 
-def _release(context: Any, function: Any, handle: Any) -> None:
+def _release(device: CudaDevice, function: Any, handle: Any) -> None:
     """Runs from the garbage collector, on any thread. A lost device has nothing left to free."""
-    cu.cuCtxPushCurrent(context)
-    function(handle)
-    cu.cuCtxPopCurrent()
+    if not device.is_inherited:
+        cu.cuCtxPushCurrent(device.context)
+        function(handle)
+        cu.cuCtxPopCurrent()
 
 
 @dataclass(eq=False)
@@ -103,7 +104,7 @@ class CudaDevice(GpuDevice):
             raise self.out_of_memory(f"{nbytes:,} bytes are needed")
         with self.driver():
             buffer = CudaBuffer(nbytes, int(call(cu.cuMemAlloc, padded(nbytes))))
-        weakref.finalize(buffer, _release, self.context, cu.cuMemFree, buffer.address).atexit = False
+        weakref.finalize(buffer, _release, self, cu.cuMemFree, buffer.address).atexit = False
         return buffer
 
     def write(self, buffer: Any, data: Bytes, offset: int = 0) -> None:
@@ -202,7 +203,7 @@ class CudaRecording(GpuRecording):
             graph = _Graph(call(cu.cuGraphInstantiate, captured, 0))
         finally:
             cu.cuGraphDestroy(captured)
-        weakref.finalize(graph, _release, self.device.context, cu.cuGraphExecDestroy, graph.handle).atexit = False
+        weakref.finalize(graph, _release, self.device, cu.cuGraphExecDestroy, graph.handle).atexit = False
         return graph
 
 

@@ -71,12 +71,15 @@ class OpenClDevice(GpuDevice):
     def is_out_of_memory(self, error: Any) -> bool:
         return isinstance(error, cl.MemoryError) or getattr(error, "code", None) in NO_MEMORY
 
+    def drain(self) -> None:
+        self.queue.finish()
+
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         if padded(nbytes) > self.arena_bytes:
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and its buffers hold {self.arena_bytes:,}")
         self.check_room(nbytes)
         with self.driver():
-            return ClBuffer(nbytes, cl.Buffer(self.context, cl.mem_flags.READ_WRITE, padded(nbytes)))
+            return self.holding(ClBuffer(nbytes, cl.Buffer(self.context, cl.mem_flags.READ_WRITE, padded(nbytes))))
 
     def write(self, buffer: Any, data: Bytes, offset: int = 0) -> None:
         if data.size:
@@ -115,7 +118,11 @@ class OpenClDevice(GpuDevice):
                     program = from_source()
                 else:
                     binary = cached(target, kernel.digest, lambda: bytes(from_source().binaries[0]))
-                    program = built[0] if built else cl.Program(self.context, [device], [binary]).build(options)
+                    try:
+                        program = built[0] if built else cl.Program(self.context, [device], [binary]).build(options)
+                    except cl.Error:  # the driver has changed, and kept its version
+                        cached(target, kernel.digest, lambda: bytes(from_source().binaries[0]), anew=True)
+                        program = built[0]
             compiled: Any = cl.Kernel(program, kernel.symbol)
             limit = compiled.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
             if limit < kernel.workgroup:
