@@ -17,7 +17,7 @@ Message = dict[str, str]
 
 def chat(loading: ModelOptions, sampling: SamplingOptions, system: System = None, verbose: Verbose = False) -> None:
     """Talk with a model. Each line is a turn; /clear starts over and /exit ends."""
-    arguments, at_terminal = sampling.arguments(), sys.stdin.isatty()
+    at_terminal, arguments = sys.stdin.isatty(), sampling.arguments()
     messages = system_messages(system)
     with loading.load() as model:
         for line in _typed_lines() if at_terminal else read_lines(STDIN):

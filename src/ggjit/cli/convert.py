@@ -1,5 +1,7 @@
 """`ggjit convert`."""
 
+import signal
+import sys
 from typing import Annotated
 
 from typer import Option
@@ -21,5 +23,9 @@ def convert(
     ] = None,
 ) -> None:
     """Write a checkpoint or a GGUF as a GGUF file."""
-    written = conversion.convert(source.source, output, quant, overwrite, imatrix)
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that a draft is removed
+    try:
+        written = conversion.convert(source.source, output, quant, overwrite, imatrix)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     note(f"Wrote {quoted(written)}: {written.stat().st_size:,} bytes")

@@ -7,7 +7,9 @@ import re
 import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ggjit import progress
 from ggjit.errors import ArgumentError, Error, FileError, FormatError, NotFoundError
 from ggjit.gguf import spec
 from ggjit.gguf.files import as_path, map_file, quoted, unreadable
@@ -16,6 +18,9 @@ from ggjit.models import checkpoint
 from ggjit.models.pooling import MODULES, POOLING_FILE, pooling_settings
 from ggjit.text.checkpoint import MAX_TEMPLATES
 from ggjit.text.json_files import read_json
+
+if TYPE_CHECKING:
+    from logging import LogRecord
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 _SHARD_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
@@ -47,9 +52,12 @@ def resolve(source: str | os.PathLike[str]) -> Path:
         return _in_folder(path) if stat.S_ISDIR(path.stat().st_mode) else _lone_file(path)
     except Error:
         raise
-    except OSError as error:  # Windows finds a colon invalid
-        absent = isinstance(error, FileNotFoundError | NotADirectoryError) or error.errno == errno.EINVAL
-        if os.path.lexists(path) or not (absent or (not path.is_absolute() and not os.path.isdir(os.curdir))):
+    except OSError as error:
+        absent = (
+            isinstance(error, FileNotFoundError | NotADirectoryError) or error.errno == errno.EINVAL
+        )  # Windows, for ':'
+        is_hidden = not path.is_absolute() and not os.path.isdir(os.curdir)  # by a working folder that is shut to us
+        if os.path.lexists(path) or not (absent or is_hidden):
             raise unreadable(path, error) from error
     name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
     if name is None or (name[2] is None and path.suffix.lower() in (".gguf", ".safetensors", *checkpoint.PICKLES)):
@@ -192,7 +200,7 @@ def _known_files(snapshot: Path) -> set[str]:
 def _download(repo: str, tag: str | None) -> Path:
     import huggingface_hub
 
-    with _hub_errors(repo):
+    with _hub_errors(repo), _tame_hub_log():
         info = huggingface_hub.model_info(repo, timeout=30)
     if not isinstance(info.sha, str) or not re.fullmatch("[0-9a-f]{40}", info.sha):
         raise FileError(f"the hub's answer for {repo} names no commit; check HF_ENDPOINT and any proxy")
@@ -203,7 +211,7 @@ def _download(repo: str, tag: str | None) -> Path:
     def fetch(name: str) -> Path:
         if name not in names:
             raise NotFoundError(f"{repo} lacks its own file {quoted(name)}; tell its owner, or use another copy")
-        with _hub_errors(repo):  # all from one commit, even if the repository changes meanwhile
+        with _hub_errors(repo), _tame_hub_log():  # all from one commit, even if the repository changes
             return Path(huggingface_hub.hf_hub_download(repo, name, revision=info.sha, cache_dir=_cache_folder()))
 
     if tag is not None or (_gguf_models(names) and not _has_safetensors(names)):
@@ -226,6 +234,26 @@ def _download(repo: str, tag: str | None) -> Path:
     for name in checkpoint.weight_files(folder):
         fetch(name)
     return folder
+
+
+@contextlib.contextmanager
+def _tame_hub_log() -> Iterator[None]:
+    """huggingface_hub logs a server's words as they are, and each retry, which only a person who waits wants."""
+    from huggingface_hub import logging
+
+    def tame(record: "LogRecord") -> bool:
+        message = record.getMessage()
+        record.msg, record.args = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message), ()
+        return progress.visible() or not re.search("Trying to resume|Retrying in|thrown while requesting", message)
+
+    handlers = list(logging.get_logger().handlers)
+    for handler in handlers:
+        handler.addFilter(tame)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(tame)
 
 
 @contextlib.contextmanager
@@ -261,5 +289,5 @@ def _hub_errors(repo: str) -> Iterator[None]:
         reason = quoted(f"{type(error).__name__}: {error}".splitlines()[0])
         raise FileError(
             f"{repo} is no path here and is not fully downloaded, and the hub cannot be reached ({reason}); "
-            "check the network and try again"
+            "check the network and try again, which keeps the files that are whole"
         ) from error
