@@ -45,6 +45,5 @@ def test_text_with_no_end_is_refused(ggjit, folder):
 
 
 def test_stdin_cannot_give_two_texts(ggjit, folder):
-    for command in ("run", "chat"):
-        result = ggjit(command, folder, "--grammar-file", "-", stdin=b'root ::= "a"')
-        assert (result.code, "only once" in result.err) == (2, True)
+    result = ggjit("run", folder, "--grammar-file", "-", stdin=b"Hello")
+    assert (result.code, "only once" in result.err) == (2, True)

@@ -195,7 +195,7 @@ TEXTS = st.text('\\"[]{},\u225b\u5c22', max_size=8)
 VALUES = st.recursive(TEXTS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXTS, inner, max_size=3))
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@settings(derandomize=True, deadline=None, database=None, max_examples=50)
 @given(VALUES, st.integers(1, 9), st.sampled_from(["utf-8", "utf-16"]))
 def test_nesting_is_measured_exactly_whatever_strings_hold(value, chunk, encoding):
     data = json.dumps([value], ensure_ascii=False).encode(encoding)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ggjit import ops
+from ggjit.errors import UnsupportedError
 from ggjit.models import mapping
 from ggjit.models.blocks.attention import Attention, AttentionShape
 from ggjit.models.blocks.decoder import DecoderLayer, decoder
@@ -79,7 +80,8 @@ def _rope(config: Config, head: int) -> dict[str, Any]:
     """Newer configs have a section for each kind of layer. In older ones, the usual keys are for the full layers."""
     sections = config.section("rope_parameters")
     for key in sections.values.keys() - {"full_attention", "sliding_attention"}:
-        sections.choice(key, None)
+        if sections.get(key) is not None:
+            raise UnsupportedError(f"{sections.origin} has {key!r:.80}, not full_attention or sliding_attention")
     sliding = sections.section("sliding_attention")
     sliding.choice("rope_type" if sliding.get("rope_type") else "type", "default")
     full = {**sections.section("full_attention").values, **config.section("rope_scaling").values}

@@ -36,6 +36,7 @@ class Pooling:
         Only ggjit's files record normalization. Others' vectors get unit length, as from llama.cpp's tools.
         """
         settings, name = Config(metadata, "the model's metadata"), metadata["general.architecture"]
+        chosen = chosen.lower() if isinstance(chosen, str) else chosen
         if chosen is not None and (not isinstance(chosen, str) or chosen not in _CHOICES):
             raise ArgumentError(f'pooling must be "mean", "last", "cls" or None, not {chosen!r:.40}')
         kind = _CHOICES[chosen] if chosen else settings.choice(f"{name}.pooling_type", NONE, MEAN, FIRST, LAST)

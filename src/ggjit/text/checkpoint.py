@@ -149,8 +149,8 @@ def _table_from_json(model: Json, size: int) -> _Table:
 
 
 def _table_from_ids(ids: Json, size: int) -> _Table:
-    if min(ids.values()) < 0:
-        raise FormatError("tokenizer.json gives a token a negative id")
+    if set(map(type, ids.values())) != {int} or min(ids.values()) < 0:
+        raise FormatError("tokenizer.json gives a token an id that is negative or no integer; download it again")
     table = _padding(max(ids.values()) + 1, size)
     normal = int(TokenType.NORMAL)
     for text, token in ids.items():
@@ -259,7 +259,7 @@ def _read_bytes(path: Path, most: int) -> bytes:
 
 def _read_text(path: Path) -> str:
     try:
-        return _read_bytes(path, MAX_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n")
+        return _read_bytes(path, MAX_TEMPLATE_BYTES).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise FormatError(f"{quoted(path)} is not UTF-8 text ({error}); save it as UTF-8") from None
 
