@@ -102,7 +102,11 @@ class Target:
         # Kernels say what is a vector and what is unrolled.
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
         passes = binding.create_pass_builder(machine, tuning)
-        passes.getModulePassManager().run(module, passes)
+        manager = passes.getModulePassManager()
+        manager.run(module, passes)
+        # llvmlite's own `close` misses this method, and would leave megabytes behind for each kernel.
+        binding.newpassmanagers.NewPassManager._dispose(manager)
+        manager.detach()
         return machine, module
 
     def assemble(self, text: str) -> bytes:
