@@ -135,14 +135,19 @@ def change_value(header, random):
 def change_type(header, random):
     key = random.choice(header.keys)
     if random.random() < 0.3:  # a value for each layer
-        key[1:] = ARRAY, [key[1], [key[2]] * random.randrange(1, 5) + [_any_value(random, key[1])] * random.randrange(2)]
+        key[1:] = (
+            ARRAY,
+            [key[1], [key[2]] * random.randrange(1, 5) + [_any_value(random, key[1])] * random.randrange(2)],
+        )
     else:
         key[1:] = (kind := _any_kind(random)), _any_value(random, kind)
 
 
 def add_key(header, random):
     name, kind = random.choice(KEYS), _any_kind(random)
-    name = name if name.startswith((b"general.", b"tokenizer.", b"split.", b"adapter.")) else _prefix(header) + b"." + name
+    name = (
+        name if name.startswith((b"general.", b"tokenizer.", b"split.", b"adapter.")) else _prefix(header) + b"." + name
+    )
     header.keys = [key for key in header.keys if key[0] != name] + [[name, kind, _any_value(random, kind)]]
 
 

@@ -46,8 +46,10 @@ def work(folder, seconds):
 
     def mutate(data, most, seed):
         chance = random.Random(seed)
-        try:
-            return atheris.Mutate(data, most) if chance.random() < 0.2 else mutations.mutate(data, chance)[:most]
+        if (draw := chance.random()) < 0.15:
+            return atheris.Mutate(data, most)
+        try:  # most of the corpus is refused early, and so would be whatever came of it
+            return mutations.mutate(chance.choice(target.sound) if draw < 0.6 and target.sound else data, chance)[:most]
         except ValueError:
             return atheris.Mutate(data, most)
 

@@ -9,6 +9,7 @@ import signal
 import time
 import traceback
 import warnings
+import zlib
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -17,12 +18,14 @@ import numpy as np
 from seeds import BASE
 
 import ggjit as gg
+from ggjit.models.convert import convert
 
 WEIGHTS = np.random.RandomState(0).normal(0, 0.1, 1 << 19).astype(np.float32).tobytes()
 TEXT = "Hi the world<|im_end|> \u00e9\n"
 HANG_SECONDS = 20  # of processor time
 LARGE_KIB = 300 << 10  # by which one input may raise the peak
-SHARES = {"tensors": 0.1, "run": 0.35}  # of the time, for the steps that compile
+SHARES = {"tensors": 0.05, "convert": 0.05, "run": 0.35}  # of the time, for the steps that compile
+OPTIONS = [{}] * 5 + [{"context": 100}, {"cache_type": "q8_0"}, {"quant": "q4_k_m"}]
 
 
 class Hang(BaseException):
@@ -45,6 +48,7 @@ class Target:
     def __init__(self, folder, everything=False):
         self.folder, self.everything, self.start = folder, everything, time.monotonic()
         self.counts, self.seconds = Counter(), Counter()
+        self.sound = []  # the inputs that loaded
         signal.signal(signal.SIGPROF, _hang)
         warnings.simplefilter("ignore")
 
@@ -59,9 +63,12 @@ class Target:
             return
         self.step("tensors", _read_tensors, file)
         self.step("tokenizer", _use_tokenizer, file)
-        options = {"lora": path} if file.metadata.get("general.type") == "adapter" else {}
-        source = path.with_name(BASE) if options else path
+        self.step("convert", convert, path, path.with_name("output.gguf"), "q4_k_m" if len(data) % 2 else None, True)
+        source, options = path, OPTIONS[zlib.crc32(data) % len(OPTIONS)]
+        if file.metadata.get("general.type") == "adapter":
+            source, options = path.with_name(BASE), {"lora": path}
         if self.step("trace", _trace, source, options):
+            self.sound.append(data)
             self.step("run", _run, source, options)
 
     def step(self, name, function, *args):
@@ -112,7 +119,7 @@ def _use_tokenizer(file):
 
 def _trace(source, options):
     with mock.patch("ggjit.models.stage.trace_program", side_effect=Traced), contextlib.suppress(Traced):
-        gg.load(source, device="cpu", threads=1, repack=False, **options)
+        gg.load(source, device="cpu", threads=1, repack=False, **options | {"quant": None})
     return True
 
 

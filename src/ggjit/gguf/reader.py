@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from ggjit.backends.mappings import reading
 from ggjit.dtypes import dtype
 from ggjit.errors import DTypeError, Error, FormatError, NotFoundError, UnsupportedError
 from ggjit.gguf import spec
+from ggjit.gguf.cursor import damaged
 from ggjit.gguf.files import as_path, map_file, quoted
 from ggjit.gguf.header import Header, TensorInfo, read_header
 from ggjit.ops import Tensor, from_bytes, from_mapping
@@ -72,27 +74,26 @@ class GGUF:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = as_path(path)
-        shards = _whole_set(_open_shard(self.path))
+        shards = _whole_set(self.path)
         self.paths = tuple(shard.path for shard in shards)
-        self.version = shards[0].header.version
-        self.metadata: dict[str, Any] = shards[0].header.metadata
+        first = shards[0].header
+        self.version, alignment = first.version, first.alignment()
 
         infos: dict[str, TensorInfo] = {}
         makers: dict[str, Callable[[], Tensor]] = {}
         for shard in shards:
-            for name, info in shard.header.infos.items():
+            for name, info in shard.header.infos(shard.header.alignment(alignment)).items():
                 if name in infos:
-                    raise FormatError(f"{quoted(shard.path)} repeats the tensor {quoted(name)} of an earlier shard")
+                    raise damaged(shard.path, f"it repeats the tensor {quoted(name)} of an earlier shard")
                 infos[name], makers[name] = info, partial(_tensor, shard, info)
         self.infos: Mapping[str, TensorInfo] = MappingProxyType(infos)
         self.tensors: Mapping[str, Tensor] = LazyTensors(makers)
 
+        if len(shards) > 1 and (expected := first.number("split.tensors.count", len(infos))) != len(infos):
+            raise damaged(self.path, f"its shards hold {len(infos)} tensors, but should hold {expected}")
+        self.metadata: dict[str, Any] = first.metadata()
+        system.release_pages(shards[0].data, 0, len(shards[0].data))  # a vocabulary takes up to 16 MB
         if len(shards) > 1:
-            expected = self.metadata.get("split.tensors.count", len(infos))
-            if expected != len(infos):
-                raise FormatError(
-                    f"the shards of {quoted(self.path)} hold {len(infos)} tensors, but should hold {expected!r:.40}"
-                )
             for key in _SPLIT_KEYS:  # they describe one shard, and would make a saved copy look incomplete
                 self.metadata.pop(key, None)
 
@@ -108,23 +109,22 @@ def shard_names(name: str) -> list[str]:
     return [f"{match[1]}-{number:05}-of-{match[3]}{match[4]}" for number in range(1, int(match[3]) + 1)]
 
 
-def _open_shard(path: Path) -> _Shard:
+def _open_shard(path: Path, totals: Counter[str]) -> _Shard:
     data = map_file(path)
-    header = read_header(data, path)
-    system.release_pages(data, 0, len(data))  # a vocabulary takes up to 16 MB
-    return _Shard(path, data, header)
+    return _Shard(path, data, read_header(data, path, totals))
 
 
 def _place(shard: _Shard) -> tuple[int, int]:
     """The shard's index, and the number of shards."""
-    index, count = (shard.header.metadata.get(key, 0) for key in _SPLIT_KEYS[:2])
-    if not (isinstance(index, int) and isinstance(count, int) and 0 <= index < max(count, 1) <= spec.MAX_SHARDS):
-        raise FormatError(f"{quoted(shard.path)} is damaged: split.no is {index!r:.40} and split.count {count!r:.40}")
+    index, count = (shard.header.number(key, 0) for key in _SPLIT_KEYS[:2])
+    if not 0 <= index < max(count, 1) <= spec.MAX_SHARDS:
+        raise damaged(shard.path, f"split.no is {index} and split.count {count}, of at most {spec.MAX_SHARDS:,}")
     return index, max(count, 1)  # merging shards leaves a count of 0
 
 
-def _whole_set(given: _Shard) -> list[_Shard]:
-    index, count = _place(given)
+def _whole_set(path: Path) -> list[_Shard]:
+    totals = Counter[str]()
+    index, count = _place(given := _open_shard(path, totals))
     if count == 1:
         return [given]
     for known in (given.path, given.path.resolve()):  # a link to a shard may have any name
@@ -140,11 +140,11 @@ def _whole_set(given: _Shard) -> list[_Shard]:
     for position, name in enumerate(names):
         path = known.with_name(name)
         try:
-            shard = given if position == index else _open_shard(path)
+            shard = given if position == index else _open_shard(path, totals)
         except NotFoundError:
             raise NotFoundError(f"shard {position + 1} of {count} is missing: download {quoted(path)} too") from None
         if _place(shard) != (position, count):
-            raise FormatError(f"{quoted(path)} is not shard {position + 1} of {count}, although its name says so")
+            raise damaged(path, f"it is not shard {position + 1} of {count}, although its name says so")
         shards.append(shard)
     return shards
 
@@ -155,7 +155,7 @@ def _tensor(shard: _Shard, info: TensorInfo) -> Tensor:
     except DTypeError:
         raise DTypeError(
             f"the tensor {quoted(info.name)} in {quoted(shard.path)} is stored as {info.type.upper()}, "
-            "which ggjit cannot read"
+            "which ggjit cannot read; get the model in another type"
         ) from None
     if shard.header.big_endian:
         return from_bytes(_swapped(shard, info), element, info.shape)

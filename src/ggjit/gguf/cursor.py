@@ -1,0 +1,173 @@
+"""Stepping through a GGUF header.
+
+Text and arrays are only located as they are met, and become Python values once the whole header has been checked. So a
+file that is refused has cost little memory, however much came before its fault.
+"""
+
+import mmap
+import struct
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.errors import FormatError
+from ggjit.gguf import spec
+from ggjit.gguf.files import quoted
+from ggjit.gguf.values import NUMPY_TYPES, Kind, remember
+
+Later = Callable[[], Any]
+
+_WINDOW, _FEW = 1 << 16, 256  # bytes of strings that are read at once, and strings that are read singly in between
+_KINDS = list(Kind)
+
+
+class Cursor:
+    """Reads values one after another, and knows what it is reading so that errors can say.
+
+    `totals` counts what is limited in sum. The shards of a model share one.
+    """
+
+    def __init__(self, data: mmap.mmap, path: Path, totals: Counter[str]) -> None:
+        self.data, self.path, self.totals = data, path, totals
+        self.at, self.order, self.subject = 0, "<", "the header"
+        self.end = min(len(data), spec.MAX_HEADER_BYTES)
+
+    def damaged(self, problem: str) -> FormatError:
+        return damaged(self.path, f"{self.subject} {problem}")
+
+    def limit(self, count: int, most: int, what: str) -> int:
+        if count > most:
+            raise self.damaged(f"claims {count:,} {what}, and the limit is {most:,}")
+        return count
+
+    def spend(self, count: int, most: int, what: str) -> int:
+        self.totals[what] = self.limit(self.totals[what] + count, most, what)
+        return count
+
+    def skip(self, size: int) -> int:
+        """Returns where the bytes begin."""
+        start, self.at = self.at, self.at + size
+        if self.at <= self.end:
+            return start
+        if self.at <= len(self.data):
+            raise self.damaged(f"takes the header past the limit of {spec.MAX_HEADER_BYTES:,} bytes")
+        raise FormatError(
+            f"{quoted(self.path)} is cut off in {self.subject}, with at least {self.at - len(self.data):,} bytes "
+            "missing; download it again"
+        )
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        layout = self.order + layout
+        return struct.unpack_from(layout, self.data, self.skip(struct.calcsize(layout)))
+
+    def name(self) -> str:
+        """Of a key or a tensor."""
+        size = self.limit(self.unpack("Q")[0], spec.MAX_NAME_BYTES, "bytes of text")
+        return self._text(self.skip(self.spend(size, spec.MAX_NAMES_BYTES, "bytes of names")), size)
+
+    def value(self) -> Any:
+        """A number, or a function that gives the text or the list."""
+        kind = self._kind(*self.unpack("I"))
+        if kind == Kind.STRING:
+            return self._string()
+        if kind == Kind.ARRAY:
+            return self._array(1)
+        return remember(self._numbers(kind, 1, self.skip(NUMPY_TYPES[kind].itemsize))[0], kind)
+
+    def _kind(self, number: int) -> Kind:
+        if number >= len(_KINDS):
+            raise self.damaged(f"has the unknown value type {number}")
+        return _KINDS[number]
+
+    def _array(self, depth: int) -> Later:
+        self.limit(depth, spec.MAX_NESTING, "levels of nested arrays")
+        number, count = self.unpack("IQ")
+        kind = self._kind(number)
+        self.spend(count, spec.MAX_ELEMENTS, "array elements")
+        if kind == Kind.ARRAY:
+            inner = [self._array(depth + 1) for _ in range(self.spend(count, spec.MAX_NESTED, "nested arrays"))]
+            return lambda: remember([each() for each in inner], kind)
+        if kind == Kind.STRING:
+            return partial(_joined, self._strings(count))
+        start = self.skip(count * NUMPY_TYPES[kind].itemsize)
+        return lambda: remember(self._numbers(kind, count, start), kind)
+
+    def _numbers(self, kind: Kind, count: int, start: int) -> list[Any]:
+        numpy_type = NUMPY_TYPES[kind].newbyteorder("<" if self.order == "<" else ">")
+        numbers: list[Any] = np.frombuffer(self.data[start : start + count * numpy_type.itemsize], numpy_type).tolist()
+        return numbers
+
+    def _text(self, start: int, size: int) -> str:
+        return self.data[start : start + size].decode("utf-8", "surrogateescape")
+
+    def _string(self) -> Later:
+        size = self.limit(self.unpack("Q")[0], spec.MAX_STRING_BYTES, "bytes of text")
+        return partial(self._text, self.skip(size), size)
+
+    def _strings(self, left: int) -> list[Later]:
+        """Runs of them. Nearly all the time of opening a model is spent on these."""
+        runs, singly = list[Later](), _FEW
+        while left:
+            if left > _FEW and self.order == "<":
+                start, starts = self.at, self._skip_short_strings(left)
+                runs.append(partial(self._short_strings, start, self.at, starts))
+                left -= len(starts)
+                singly = _FEW if len(starts) > 4 * _FEW else 2 * singly  # a try that gains little is made less often
+            count = min(left, singly)
+            runs.append(partial(self._any_strings, self.at, count))
+            self._skip_any_strings(count)
+            left -= count
+        return runs
+
+    def _skip_short_strings(self, most: int) -> NDArray[np.uint16]:
+        """With no loop in Python, where each begins in a run of strings of 1 to 255 bytes, none of them zero."""
+        raw = np.frombuffer(self.data[self.at : min(self.at + _WINDOW, self.end)], np.uint8)
+        words = np.ndarray((max(raw.size - 7, 0),), "<u8", raw, strides=(1,)).copy()  # one starts at each byte
+        starts = np.flatnonzero((words > 0) & (words < 256))[:most]
+        stops = starts + 8 + raw[starts]
+        follows = (starts == np.append(0, stops[:-1])) & (stops <= raw.size)
+        count = int(np.argmin(np.append(follows, False)))
+        size = int(stops[count - 1]) if count else 0
+        if np.count_nonzero(raw[:size]) != size - 7 * count:
+            count = size = 0
+        self.at += size
+        return starts[:count].astype(np.uint16)
+
+    def _short_strings(self, start: int, stop: int, starts: NDArray[np.uint16]) -> list[str]:
+        run = bytearray(self.data[start:stop])
+        np.frombuffer(run, np.uint8)[starts] = 0
+        return run.decode("utf-8", "surrogateescape").split("\0" * 8)[1:]
+
+    def _skip_any_strings(self, count: int) -> None:
+        data, at, end, most = self.data, self.at, self.end - 8, spec.MAX_STRING_BYTES
+        size_at = struct.Struct(self.order + "Q").unpack_from
+        for _ in range(count):
+            if at > end or (size := size_at(data, at)[0]) > most or at + size > end:
+                self.at = at
+                self._string()  # which words the error
+            at += 8 + size
+        self.at = at
+
+    def _any_strings(self, at: int, count: int) -> list[str]:
+        data, size_at, strings = self.data, struct.Struct(self.order + "Q").unpack_from, []
+        for _ in range(count):
+            start = at + 8
+            at = start + size_at(data, at)[0]
+            strings.append(data[start:at].decode("utf-8", "surrogateescape"))
+        return strings
+
+
+def _joined(runs: list[Later]) -> Any:
+    strings: list[str] = []
+    for run in runs:
+        strings += run()
+    return remember(strings, Kind.STRING)
+
+
+def damaged(path: Path, problem: str) -> FormatError:
+    return FormatError(f"{quoted(path)} is damaged: {problem}; download or convert it again")
