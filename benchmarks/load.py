@@ -122,6 +122,7 @@ async def crowd(client: openai.AsyncOpenAI, requests: list[Request], clients: in
 
 async def run(options: argparse.Namespace) -> dict[str, Any]:
     requests, model = make_requests(options.requests), (options.model, "--device", options.device)
+    model += ("--threads", str(options.threads)) if options.threads else ()
     async with server(*model, "--cache-ram", str(options.cache_ram)) as client:
         answers, report = await crowd(client, requests, options.clients)
     async with server(*model, "--parallel", "1", "--cache-ram", "0") as client:
@@ -147,6 +148,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int)
     parser.add_argument("--cache-ram", type=int, default=64, help="MiB; little enough to fill early in the run")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()

@@ -59,6 +59,19 @@ def test_flags_and_an_orderly_end(endless_folder, sent, status):
         assert (process.communicate(timeout=120), process.returncode) == (("", ""), status)
 
 
+def test_the_log_has_no_control_codes(endless_folder):
+    with started(endless_folder, "-v", "--pooling", "last") as (process, http):
+        assert http.post("/v1/embeddings", json={"input": "a"}).status_code == 200
+        with socket.create_connection(("127.0.0.1", http.base_url.port)) as connection:
+            connection.sendall(b"GET /%1b%0a HTTP/1.1\r\nHost: localhost\r\nX-Forwarded-For: \x1b[2J\x9b\r\n\r\n")
+            assert connection.recv(12) == b"HTTP/1.1 404"
+        process.terminate()
+        embedded, absent = process.communicate(timeout=120)[1].splitlines()
+    assert "/v1/embeddings" in embedded
+    assert absent.isprintable()
+    assert "404" in absent
+
+
 def refusal(capsys, *arguments):
     with pytest.raises(SystemExit) as ended:
         main(["serve", "absent.gguf", *arguments])
@@ -81,7 +94,8 @@ def test_without_the_extra(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flag", "value"), [("--api-key", ""), ("--allow-origin", "app.example"), ("--allow-host", "a.example:80")]
+    ("flag", "value"),
+    [("--api-key", ""), ("--allow-origin", "app.example"), ("--allow-host", "a.example:80"), ("--pooling", "max")],
 )
 def test_a_misused_flag(capsys, flag, value):
     assert refusal(capsys, "--port", "0", flag, value)[0] == 2

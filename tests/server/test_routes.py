@@ -60,7 +60,15 @@ def test_bad_embedding_requests(bert, body, words):
 
 def test_a_model_of_the_other_kind(bert, served):
     assert "encoder" in error_of(bert.http.post(CHAT, json={"messages": HELLO}), 400).message
-    assert "no embeddings" in error_of(served.http.post("/v1/embeddings", json={"input": "a"}), 400).message
+    assert "--pooling" in error_of(served.http.post("/v1/embeddings", json={"input": "a"}), 400).message
+
+
+@pytest.mark.parametrize(("pooling", "rows"), [("mean", np.s_[:]), ("last", np.s_[-1:]), ("cls", np.s_[:1])])
+def test_a_pooling_for_a_model_that_generates(served, pooling, rows):
+    expected = served.model.hidden_states(tiny.IDS[:9], -1)[0, rows].mean(0)
+    with serving(served.model, pooling=pooling) as server:
+        vector = embed(server, tiny.IDS[:9]).data[0].embedding
+    np.testing.assert_allclose(vector, expected / np.linalg.norm(expected), atol=1e-6)
 
 
 def test_models(bert):

@@ -21,6 +21,7 @@ from ggjit.errors import UnsupportedError
 from ggjit.llm.model import PARALLEL
 
 EXTRA = ("fastapi", "uvicorn", "prometheus_client")
+POOLINGS = ("mean", "last", "cls")
 YOUNG_OBJECTS = 2000  # between collections; far fewer than suits a command that soon ends
 
 
@@ -45,6 +46,16 @@ class ServerOptions:
         list[str] | None,
         Option("--allow-host", metavar="NAME", help="Answer to this host name; * is any. May be repeated."),
     ] = None
+    pooling: Annotated[
+        str | None, Option("--pooling", metavar="KIND", help="Of embeddings: mean, last or cls. Default: the model's.")
+    ] = None
+
+
+class _PlainLog(logging.Formatter):
+    """A record may quote a request or a model's file, whose text must neither act on a terminal nor pass for a line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "ggjit: " + printable(super().format(record), keep="\n").replace("\n", "\n  ")
 
 
 def serve(
@@ -58,6 +69,8 @@ def serve(
     origins, hosts = tuple(map(_origin, options.origins or ())), tuple(map(_host, options.hosts or ()))
     if options.api_key is not None and not re.fullmatch("[!-~]+", options.api_key):
         raise BadParameter("the API key should be printable ASCII with no spaces, and not empty")
+    if options.pooling not in (None, *POOLINGS):
+        raise BadParameter(f"--pooling takes {', '.join(POOLINGS)}, not {options.pooling!r}")
     if missing := [module for module in EXTRA if find_spec(module) is None]:
         raise UnsupportedError(
             f'the server needs {", ".join(missing)}; run `pip install ".[server]"` in ggjit\'s folder'
@@ -65,7 +78,9 @@ def serve(
     from ggjit.server import Settings, create_app
     from ggjit.server.running import Server, address_of, bind
 
-    logging.basicConfig(format="ggjit: %(message)s")
+    log = logging.StreamHandler()
+    log.setFormatter(_PlainLog())
+    logging.basicConfig(handlers=[log])
     logging.getLogger("uvicorn.access").setLevel(logging.INFO if verbose else logging.WARNING)
     before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn hands it on once it has shut down
     try:
@@ -74,7 +89,8 @@ def serve(
             if not local and not options.api_key:
                 warnings.warn("anyone who can reach this machine can use the server; --api-key limits it", stacklevel=1)
             hosts = (*hosts, options.host.lower()) if local or hosts else ("*",)
-            settings = Settings(name, options.api_key, origins, hosts, options.queue_size, options.max_body, defaults)
+            sizes = options.queue_size, options.max_body
+            settings = Settings(name, options.api_key, origins, hosts, *sizes, defaults, options.pooling)
             with loading.load(parallel=options.parallel) as model:
                 gc.freeze()  # what is loaded stays, and a request's garbage may hold a large body
                 gc.set_threshold(YOUNG_OBJECTS)

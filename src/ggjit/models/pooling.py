@@ -24,6 +24,10 @@ _MODES = {"mean": MEAN, "mean_tokens": MEAN, "cls": FIRST, "cls_token": FIRST, "
 _CHOICES = {"mean": MEAN, "last": LAST, "cls": FIRST}
 
 
+class NoPoolingError(UnsupportedError):
+    """Its own class, since the remedy differs in a server."""
+
+
 @dataclass(frozen=True)
 class Pooling:
     kind: int
@@ -41,7 +45,7 @@ class Pooling:
             raise ArgumentError(f'pooling must be "mean", "last", "cls" or None, not {chosen!r:.40}')
         kind = _CHOICES[chosen] if chosen else settings.choice(f"{name}.pooling_type", NONE, MEAN, FIRST, LAST)
         if kind == NONE and not encoder:
-            raise UnsupportedError(
+            raise NoPoolingError(
                 "this model generates text and declares no pooling, so it gives no embeddings of its own; "
                 'load an embedding model, or give Model.embed pooling="mean" or pooling="last"'
             )

@@ -12,9 +12,11 @@ from ggjit.llm.sampler import Sampling, TokenLogprob
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage
+from ggjit.server.limits import SLICE, check_text_fits
 from ggjit.server.schemas import ChatRequest, Message
 from ggjit.server.service import Ticket
 from ggjit.text import Tokenizer
+from ggjit.text.replies.tools import check_tools
 
 # `Model.chat` would take these as its own options, and a template would write the tokens' names as control tokens.
 _NOT_VARIABLES = {
@@ -28,6 +30,8 @@ async def chat(ticket: Ticket, request: ChatRequest) -> Answer:
     ticket.admit(request.n)
     model, choices = ticket.model, choice_arguments(request, ticket.settings.defaults)
     shared = await ticket.work(lambda: _chat_arguments(request, model.tokenizer))
+    if ticket.body_size > SLICE:
+        await ticket.work(partial(_check_fits, model, shared))
     await ticket.open(lambda arguments: model.chat(stream=True, **shared, **arguments), choices)
     if request.stream:
         return _chunks(ticket, request)
@@ -47,10 +51,19 @@ def _chat_arguments(request: ChatRequest, tokenizer: Tokenizer) -> Json:
     return variables | arguments | _tool_arguments(request)
 
 
+def _check_fits(model: Model, arguments: Json) -> None:
+    """It is the rendered prompt that counts, since a template may leave out much, such as earlier reasoning."""
+    hidden = {"logprobs", "tool_choice", "parallel_tool_calls"}
+    if arguments.get("tool_choice") == "none":
+        hidden.add("tools")
+    elif "tools" in arguments:
+        check_tools(arguments["tools"])
+    text = model.tokenizer.render_chat(**{name: value for name, value in arguments.items() if name not in hidden})
+    check_text_fits(model, text, "the prompt")
+
+
 def _message(message: Message) -> Json:
     plain = message.model_dump(exclude={"content", "refusal"}, exclude_none=True)
-    if message.role == "developer":  # OpenAI's newer name for it, which few templates know
-        plain["role"] = "system"
     if message.content is not None:
         plain["content"] = "".join(getattr(part, part.type) for part in message.content)
     elif not message.tool_calls:

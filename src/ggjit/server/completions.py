@@ -12,6 +12,7 @@ from ggjit.llm.sampler import TokenLogprob
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage
+from ggjit.server.limits import check_ids_fit, check_text_fits, longest_first
 from ggjit.server.schemas import CompletionRequest
 from ggjit.server.service import Ticket
 from ggjit.text import Tokenizer
@@ -73,7 +74,7 @@ def _row(tokenizer: Tokenizer, scored: TokenLogprob, offset: int) -> tuple[objec
 async def complete(ticket: Ticket, request: CompletionRequest) -> Answer:
     ticket.admit(len(request.prompt) * request.n)
     model, arguments = ticket.model, choice_arguments(request, ticket.settings.defaults, DEFAULT_TOKENS)
-    prompts = [await ticket.work(partial(_prompt, model, request, given)) for given in request.prompt]
+    prompts = await ticket.work(lambda: longest_first(partial(_prompt, model, request), request.prompt))
     calls: list[Json] = [each | {"text_or_ids": prompt.ids} for prompt in prompts for each in arguments]
     await ticket.open(lambda call: model.stream(logprobs=request.logprobs, **call), calls)
     if request.echo and request.logprobs is not None:
@@ -85,14 +86,17 @@ async def complete(ticket: Ticket, request: CompletionRequest) -> Answer:
     return partial(_whole, ticket, request, choices)
 
 
-def _prompt(model: Model, request: CompletionRequest, given: str | list[int]) -> Prompt:
+def _prompt(model: Model, request: CompletionRequest, index: int) -> Prompt:
+    given, subject = request.prompt[index], f"prompt {index}" if len(request.prompt) > 1 else "the prompt"
     if not isinstance(given, str):
+        check_ids_fit(model, given, subject)
         needed = request.echo or request.logprobs is not None
         return Prompt(given, model.tokenizer.decode(given, special=True) if needed else "", False)
+    check_text_fits(model, given, subject)
     tokenizer = model.tokenizer
     ids = tokenizer.encode(given, parse_special=True)  # a raw prompt is the one way to write a template by hand
     added = ids[:1] == [tokenizer.bos] and not given.encode().startswith(tokenizer.piece(ids[0]))
-    return Prompt(ids, given, added)
+    return Prompt(check_ids_fit(model, ids, subject), given, added)
 
 
 def _scored(model: Model, prompt: Prompt, alternatives: int) -> Prompt:

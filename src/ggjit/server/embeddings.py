@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.errors import ContextError
 from ggjit.llm import Model
+from ggjit.models.pooling import NoPoolingError
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Json
+from ggjit.server.limits import check_ids_fit, check_text_fits, longest_first
 from ggjit.server.schemas import EmbeddingRequest
 from ggjit.server.service import Ticket
 
@@ -19,11 +20,19 @@ BATCH_TOKENS = 1024  # a call cannot be cancelled, so this is about the most tha
 
 async def embed(ticket: Ticket, request: EmbeddingRequest) -> Answer:
     ticket.admit(1)
-    model = ticket.model
-    inputs = await ticket.work(lambda: [_ids(model, given, at) for at, given in enumerate(request.input)])
+    model, pooling = ticket.model, ticket.settings.pooling
+    try:
+        await ticket.work(partial(model.embed, [], pooling=pooling))
+    except NoPoolingError:
+        message = (
+            "this model generates text and declares no pooling, so it gives no embeddings of its own; "
+            "serve an embedding model, or start the server with --pooling mean or --pooling last"
+        )
+        raise ApiError(400, message) from None
+    inputs = await ticket.work(lambda: longest_first(lambda at: _ids(model, request.input[at], at), request.input))
     vectors: list[NDArray[np.float32]] = []
     for batch in _batches(inputs):
-        vectors.extend(await ticket.compute(partial(model.embed, batch, normalize=True)))
+        vectors.extend(await ticket.compute(partial(model.embed, batch, normalize=True, pooling=pooling)))
         if (request.dimensions or 0) > (width := len(vectors[0])):
             raise ApiError(
                 400, f"dimensions is {request.dimensions}, but this model's vectors have {width}", "dimensions"
@@ -44,10 +53,10 @@ def _ids(model: Model, given: str | list[int], index: int) -> list[int]:
     """Checked here, so that a bad input costs no passes for those before it, and is named by its place."""
     if not given:
         raise ApiError(400, f"input {index} is empty", "input")
-    ids = model.tokenizer.encode(given) if isinstance(given, str) else given
-    if len(ids) > model.context:
-        raise ContextError(f"input {index} has {len(ids)} tokens, but the context holds {model.context}")
-    return ids
+    if isinstance(given, str):
+        check_text_fits(model, given, f"input {index}")
+        given = model.tokenizer.encode(given)
+    return check_ids_fit(model, given, f"input {index}")
 
 
 def _batches(inputs: list[list[int]]) -> Iterator[list[list[int]]]:

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ggjit.server.errors import ApiError, explain
+from ggjit.server.limits import READ_SECONDS, too_large
 from ggjit.server.metrics import CLIENT_LEFT, OUTCOME
 from ggjit.server.schemas import Schema
 from ggjit.server.service import LARGE_BODY, Service, Ticket
@@ -71,8 +72,6 @@ class Exchange(Response, Generic[S]):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, ticket = await self._read(Request(scope, receive)), self._ticket
         ticket.body_size = len(body)
-        if len(body) > LARGE_BODY:  # or any number of them could wait to be parsed
-            ticket.admit(1)
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
         try:
             read = self._schema.read
@@ -91,13 +90,21 @@ class Exchange(Response, Generic[S]):
 
     async def _read(self, request: Request) -> bytes:
         most, body = self._service.settings.max_body, bytearray()
-        too_large = ApiError(413, f"the body is larger than the limit of {most} bytes", code="request_too_large")
+        excess = f"the body is larger than the limit of {most} bytes"
         if int(request.headers.get("content-length", 0)) > most:
-            raise too_large
-        async for chunk in request.stream():  # a chunked body declares no length
-            body += chunk
-            if len(body) > most:
-                raise too_large
+            raise too_large(excess)
+        try:
+            async with asyncio.timeout(READ_SECONDS) as patience:
+                async for chunk in request.stream():  # a chunked body declares no length
+                    body += chunk
+                    if len(body) > most:
+                        raise too_large(excess)
+                    if len(body) > LARGE_BODY:  # or any number of them could fill the memory
+                        self._ticket.admit(1)
+                    patience.reschedule(asyncio.get_running_loop().time() + READ_SECONDS)
+        except TimeoutError:
+            message = f"no more of the body came for {READ_SECONDS} seconds"
+            raise ApiError(408, message, code="request_timeout", headers={"Connection": "close"}) from None
         return bytes(body)
 
     async def _send_events(self, events: Events, send: Send) -> None:

@@ -44,6 +44,7 @@ class Server(uvicorn.Server):
             app,
             log_config=None,
             lifespan="off",
+            http="h11",  # httptools, which uvicorn prefers if it is installed, puts no limit on headers
             ws="none",
             server_header=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,

@@ -1,17 +1,28 @@
 """The bodies of requests. A null is a field left out, unknown fields are ignored, and no type is coerced."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json, to_json
 
 from ggjit.server.errors import ApiError, unsupported
-
-MAX_CHOICES = 128
-MAX_INPUTS = 2048  # prompts, or texts to embed, in a request
-MAX_ALTERNATIVES = 20
-MAX_STOPS = 64
+from ggjit.server.limits import (
+    MAX_ALTERNATIVES,
+    MAX_BIASES,
+    MAX_CHOICES,
+    MAX_GRAMMAR,
+    MAX_IDS,
+    MAX_INPUTS,
+    MAX_MESSAGES,
+    MAX_PIECES_BYTES,
+    MAX_REGEX,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+    MAX_TOOLS,
+    MAX_VALUES,
+    check_json_size,
+)
 
 T = TypeVar("T")
 
@@ -36,11 +47,19 @@ def _prompts(value: Any) -> list[str | list[int]]:
 
 def _biases(value: Any) -> Any:
     """Also llama.cpp's form: a list of [id, bias], where a bias of false bans the token."""
+    if isinstance(value, list | dict) and len(value) > MAX_BIASES:
+        raise ValueError(f"should have at most {MAX_BIASES} tokens, not {len(value)}")
     if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         value = {str(token): -100 if bias is False else bias for token, bias in value}
     if not isinstance(value, dict) or not all(key.isdecimal() and len(key) < 20 for key in value):
         raise ValueError("should map token ids to biases")
     return {int(key): bias for key, bias in value.items()}
+
+
+def _compilable(schema: dict[str, Any]) -> dict[str, Any]:
+    if (size := len(to_json(schema))) > MAX_GRAMMAR:
+        raise ValueError(f"should have at most {MAX_GRAMMAR} bytes as JSON, not {size}")
+    return schema
 
 
 def _parts(value: Any) -> Any:
@@ -55,12 +74,15 @@ Count = Annotated[int, Field(ge=-1), BeforeValidator(_whole)]  # -1 is no limit,
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES), BeforeValidator(_whole)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Constraint = Annotated[dict[str, Any], AfterValidator(_compilable)]
+Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Prompts = Annotated[list[Any], Field(min_length=1, max_length=MAX_INPUTS), BeforeValidator(_prompts)]
 Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_biases)]
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+    most_values: ClassVar[int] = MAX_IDS
 
     @model_validator(mode="before")
     @classmethod
@@ -71,6 +93,7 @@ class Schema(BaseModel):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
+        check_json_size([body], cls.most_values)
         try:  # this parser refuses lone surrogates and deep nesting too
             data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
@@ -88,13 +111,13 @@ class StreamOptions(Schema):
 
 
 class JsonSchema(Schema):
-    value: dict[str, Any] | None = Field(None, alias="schema")
+    value: Constraint | None = Field(None, alias="schema")
 
 
 class ResponseFormat(Schema):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    value: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp also takes it
+    value: Constraint | None = Field(None, alias="schema")  # where llama.cpp also takes it
 
     def constraint(self) -> dict[str, Any] | None:
         if self.type == "text":
@@ -126,13 +149,13 @@ class Generation(Sampled):
     n_predict: Count | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(_whole)] = 1
     seed: Integer | None = None
-    stop: Annotated[Items[str], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] | None = None
+    stop: Annotated[Items[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    json_schema: dict[str, Any] | None = None
-    grammar: str = ""
-    regex: str = ""
+    json_schema: Constraint | None = None
+    grammar: Annotated[str, Field(max_length=MAX_GRAMMAR)] = ""
+    regex: Annotated[str, Field(max_length=MAX_REGEX)] = ""
 
     def limits(self) -> tuple[int | None, ...]:
         """The fields that limit an answer's tokens. The first that is given counts."""
@@ -194,7 +217,7 @@ class Message(Schema):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Items[Call] | None = None
+    tool_calls: Annotated[Items[Call], Field(max_length=MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
     audio: Any = Field(None, exclude=True)
     function_call: Any = Field(None, exclude=True)
@@ -213,7 +236,7 @@ class Message(Schema):
 class Function(Schema):
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Constraint | None = None
     strict: bool | None = None
 
 
@@ -244,11 +267,13 @@ def _choice(value: Any) -> Any:
 
 
 class ChatRequest(Generation):
-    messages: Annotated[Items[Message], Field(min_length=1)]
+    most_values = MAX_VALUES
+
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Items[Tool] = []
+    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -276,6 +301,15 @@ class ChatRequest(Generation):
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         return self
 
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        """Arguments are JSON within strings, which is parsed for most templates."""
+        arguments = [call.function.arguments for each in self.messages for call in each.tool_calls or ()]
+        if len(arguments) > MAX_MESSAGES:
+            raise ApiError(400, f"the messages have {len(arguments)} tool calls, but {MAX_MESSAGES} fit", "messages")
+        check_json_size([each.encode() for each in arguments if isinstance(each, str)], MAX_VALUES, "the tool calls")
+        return self
+
 
 class EmbeddingRequest(Schema):
     model: str | None = None
@@ -289,6 +323,12 @@ class TokenizeRequest(Schema):
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if self.with_pieces and (size := len(self.content.encode())) > MAX_PIECES_BYTES:
+            raise ApiError(400, f"content has {size} bytes, but with_pieces takes up to {MAX_PIECES_BYTES}", "content")
+        return self
 
 
 class DetokenizeRequest(Schema):

@@ -14,3 +14,4 @@ class Settings:
     queue_size: int = 256  # sequences that may wait while `Model.parallel` run
     max_body: int = 8 << 20  # bytes
     defaults: Mapping[str, Any] = field(default_factory=dict)  # arguments of `Model.stream` that a request leaves out
+    pooling: str | None = None  # of embeddings, in place of the model's own

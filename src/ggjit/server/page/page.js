@@ -100,7 +100,7 @@ function noteEvent(answer, { choices, usage }) {
     answer.first ??= answer.last;
     answer.tokens += 1; // near enough until the server's own count comes
   }
-  if (choices[0]?.finish_reason === "length") answer.ending = "cut short by the limit on tokens";
+  if (choices[0]?.finish_reason === "length") answer.ending = "cut short by the token limit";
   if (usage) answer.tokens = usage.completion_tokens;
 }
 
