@@ -138,11 +138,11 @@ def test_data_that_contains_itself():
         ("{{ raise_exception('roles must alternate') }}", ArgumentError, "roles must alternate"),
         ("\n{% if %}", FormatError, "line 2"),
         ("{{ 1 // 0 }}", FormatError, "ZeroDivisionError"),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", FormatError, "RecursionError"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", FormatError, "nests calls"),
         ("{{ ''.__class__.__mro__ }}", FormatError, "SecurityError"),
         ("{{ messages.append(1) }}", FormatError, "SecurityError"),
         ("{{ dict.clear(messages[0]) }}", FormatError, "clear"),
-        ("{% include 'other' %}", FormatError, "loader"),
+        ("{% include 'other' %}", FormatError, "include"),
     ],
 )
 def test_template_faults(source, error, words):

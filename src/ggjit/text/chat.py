@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ggjit.errors import ArgumentError, Error, FormatError
+from ggjit.text.budget import REMEDY, Budget, Steps
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from ggjit.text.sandbox import Renderer
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -29,28 +30,38 @@ class ChatTemplate:
         self.source = source
 
     @cached_property
-    def _compiled(self) -> "Template":
+    def _compiled(self) -> "Renderer | str":
+        """The template, or why it cannot be used: finding that out again for each trial would add up."""
         from ggjit.text.sandbox import compile_template
 
         try:
             return compile_template(self.source)
+        except Error as error:
+            return str(error)
         except Exception as error:  # Python's own compiler and stack refuse some templates that Jinja parses
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-            raise FormatError(f"the chat template is not valid Jinja{line}: {_describe(error)}") from error
+            return f"the chat template is not valid Jinja{line}: {_describe(error)}; {REMEDY}"
 
     def render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt for `messages`. `variables` are JSON-like values for the template, such as `tools`."""
         return self.fill(check_messages(messages), add_generation_prompt, variables)
 
-    def fill(self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: Mapping[str, Any]) -> str:
-        """`render`, for messages that have been checked."""
+    def fill(
+        self,
+        messages: list[dict[str, Any]],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+        shared: Steps | None = None,
+    ) -> str:
+        """`render`, for messages that have been checked. It may draw on steps that are `shared` with others."""
         context = {"tools": None, "documents": None} | plain_data(variables)
         context.update(messages=messages, add_generation_prompt=add_generation_prompt)
         if not _reads_parts(self.source):
             context["messages"] = [join_text_parts(message) for message in messages]
-        template = self._compiled
+        if isinstance(render := self._compiled, str):
+            raise FormatError(render)
         try:
-            return template.render(context)
+            return render(context, Budget(context, shared))
         except Error:
             raise
         except Exception as error:  # a template is a program, and can fail in any way that Python can

@@ -6,12 +6,14 @@ Templates differ in what they can show and in the form they want it. None says s
 import hashlib
 import json
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any
 
 from ggjit.errors import ArgumentError, Error, FormatError
+from ggjit.text.budget import Steps
 from ggjit.text.chat import ChatTemplate, join_text_parts, plain_data
 from ggjit.text.masking import ControlTokens
 from ggjit.text.replies.detection import detect_family
@@ -39,6 +41,7 @@ class Dialect:
         self.family = detect_family(template.source, self._specials)
         self._thought = next((pair for pair in THOUGHTS if pair[1] in template.source), THOUGHTS[0])
         self._trials: dict[str, str] = {}
+        self._steps, self._trying = Steps(), threading.Lock()  # all the trials together get one rendering's steps
 
     def reply_format(self, prompt_end: str) -> Format:
         """How the model answers a prompt whose last characters, control tokens among them, are `prompt_end`."""
@@ -123,12 +126,16 @@ class Dialect:
 
     def _try(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         """The prompt for a trial, or "" if the template fails on it."""
-        if (key := repr((messages, tools))) not in self._trials:
-            try:
-                self._trials[key] = self.template.fill(messages, True, {**self._variables, "tools": tools})
-            except Error:
-                self._trials[key] = ""
-        return self._trials[key]
+        with self._trying:
+            if (key := repr((messages, tools))) not in self._trials:
+                try:
+                    variables = {**self._variables, "tools": tools}
+                    self._trials[key] = self.template.fill(messages, True, variables, self._steps)
+                except Error:
+                    if self._steps.left < 0:
+                        raise
+                    self._trials[key] = ""
+            return self._trials[key]
 
     def _try_calls(self, form: type, count: int = 1, length: int = _ID_LENGTH, **fields: Any) -> str:
         arguments = _ARGUMENTS if form is dict else to_json(_ARGUMENTS)
