@@ -24,6 +24,7 @@ Scaled = Location | tuple[Location, float]
 Lora = Scaled | Sequence[Scaled] | Mapping[Any, float] | None
 
 TABLE, OUTPUT = "token_embd.weight", "output.weight"
+MAX_RANK = 1 << 13
 _HALVES = (".lora_a", ".lora_b")
 _LARGEST = float(np.finfo(np.float32).max)
 _ADVICE = "it may have been made for another model"
@@ -134,6 +135,8 @@ def _halves(file: GGUF, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
     if not (2 <= a.ndim <= 3 and 2 <= b.ndim <= 3 and a.size and b.size and a.shape[-2] == b.shape[-1]):
         shapes = " and ".join(str(file.tensors[name + half].shape) for half in _HALVES)
         raise ShapeError(f"the halves of {quoted(name)} in {quoted(file.path)} have shapes {shapes}, of no one rank")
+    if (rank := b.shape[-1]) > MAX_RANK:
+        raise UnsupportedError(f"{quoted(name)} in {quoted(file.path)} has rank {rank:,}; the limit is {MAX_RANK:,}")
     return a, b
 
 

@@ -11,6 +11,8 @@ from ggjit.models.network import Batch, Network
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
 
+MAX_CONTEXT = 1 << 17  # a text is read in one pass, whose memory is planned for the longest
+
 
 @dataclass(frozen=True)
 class EncoderLayer:
@@ -29,6 +31,7 @@ def load(weights: Weights) -> Network:
     width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
     shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_epsilon")
     settings.choice("attention.causal", False)
+    settings.count("context_length", most=MAX_CONTEXT)
     positions = Positions.load(weights, width)
     table = Table.of(weights, weights.place(weights.find("token_embd.weight", None, width)))
     # A single text is all of the first type.

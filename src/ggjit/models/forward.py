@@ -84,6 +84,7 @@ def load_network(
 def build_network(file: ModelFile, weights: Weights) -> Network:
     network: Network = architecture(file.metadata["general.architecture"]).load(weights)
     weights.check_all_used()
+    weights.check_cache()
     return network
 
 

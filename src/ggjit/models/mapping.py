@@ -13,7 +13,8 @@ import numpy.typing as npt
 from ggjit.errors import FormatError, UnsupportedError
 from ggjit.ops import Tensor, concat
 
-MAX_LAYERS = 1 << 12
+MAX_LAYERS = 1 << 10
+MAX_HEADS = 1 << 10
 MAX_HEAD_SIZE = 1 << 11
 LONGROPE = ("rope_factors_short.weight", "rope_factors_long.weight")
 _MIN_F32, _MAX_F32 = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
@@ -34,6 +35,8 @@ class Config:
         value = self.get(key, default)
         if isinstance(value, float) and value.is_integer():  # JSON has one kind of number, and some writers give 8192.0
             value = int(value)
+        if isinstance(value, list) and len(value) > 1 and all(type(each) is int for each in value):
+            raise self.invalid(key, value, "one integer: ggjit lacks models in which it differs between layers")
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
             raise self.invalid(key, value, f"an integer from {least} to {most:,}")
         return int(value)

@@ -6,9 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType
 from ggjit.errors import DTypeError, FormatError, ShapeError, UnsupportedError
+from ggjit.gguf.files import quoted
 from ggjit.graph.repeats import Plans
 from ggjit.models.adapters import OUTPUT, Changes
-from ggjit.models.cache import State
+from ggjit.models.cache import FIRST_SIZES, State
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.mapping import MAX_LAYERS, Config
 from ggjit.models.splits import Split
@@ -19,6 +20,13 @@ from ggjit.ops.stacking import keep_packed
 from ggjit.progress import track
 
 INTEGER_TYPES = ("i8", "i16", "i32", "i64")
+
+# A matrix with one very short side is small in a file, but a pass keeps its long side for each of hundreds of tokens.
+MAX_SIDE = 1 << 18
+MAX_ROWS = 1 << 22  # of a table of tokens or positions
+# An empty cache may take this many bytes, and this many times the weights'. In published models it is less than they.
+FIRST_CACHE_BYTES, FIRST_CACHE_RATIO = 1 << 27, 4
+_TABLES = ("token_embd.weight", "position_embd.weight", OUTPUT)
 
 
 def layer_count(file: ModelFile) -> int:
@@ -35,12 +43,15 @@ def trained_context(file: ModelFile) -> int:
 def _settings(file: ModelFile) -> Config:
     prefix = f"{file.metadata['general.architecture']}."
     own = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
-    return Config({key: _for_all_layers(value) for key, value in own.items()}, f"the model's {prefix}* metadata")
+    return Config({key: _for_all_layers(key, value) for key, value in own.items()}, f"the model's {prefix}* metadata")
 
 
-def _for_all_layers(value: object) -> object:
+def _for_all_layers(key: str, value: object) -> object:
     """A file may give a setting once for each layer, even if they all agree."""
-    return value[0] if isinstance(value, list) and value and value.count(value[0]) == len(value) else value
+    if not isinstance(value, list) or not value or value.count(value[0]) < len(value):
+        return value
+    # In a list these are flags, whatever their type. Alone, an integer would be a period.
+    return bool(value[0]) if key.endswith("_pattern") and value[0] in (0, 1) else value[0]
 
 
 class Weights:
@@ -55,6 +66,7 @@ class Weights:
         self.states: dict[State, Device] = {}
         self.declared: list[State] = []  # other processes' too
         self._required: tuple[str, ...] = ()
+        self._found_bytes = 0
         self._unused, self._plans = set(file.tensors), Plans()
         self.settings = _settings(file)
         self.trained_context = trained_context(file)
@@ -109,13 +121,17 @@ class Weights:
     def find(self, name: str, *shape: int | None) -> Tensor:
         """The tensor as the file has it. A size of None may be anything but 0."""
         if name not in self._tensors:
-            raise FormatError(f"the model lacks the tensor {name!r}")
+            raise FormatError(f"the model lacks the tensor {name!r}; download or convert it again")
         tensor = self._tensors[name]
         if tensor.ndim != len(shape) or any(n != (m or n or 1) for n, m in zip(tensor.shape, shape, strict=True)):
             wanted = ", ".join(str(size or "any") for size in shape)
             raise ShapeError(f"the tensor {name!r} has shape {tensor.shape}, but the model's settings imply ({wanted})")
         if tensor.dtype.name in INTEGER_TYPES:
             raise DTypeError(f"the tensor {name!r} holds integers ({tensor.dtype.name}), which are not weights")
+        for axis, size in enumerate(tensor.shape):
+            if size > (most := MAX_ROWS if axis == 0 and name in _TABLES else MAX_SIDE):
+                raise UnsupportedError(f"the tensor {name!r} has an axis of {size:,}, and the limit is {most:,}")
+        self._found_bytes += tensor.dtype.nbytes(tensor.size) * (name in self._unused)
         self._unused.discard(name)
         return tensor
 
@@ -154,6 +170,15 @@ class Weights:
         self.changes.check_all_taken(self._tensors)
         if self._unused:
             raise UnsupportedError(
-                f"the model has {len(self._unused)} tensors that ggjit would not use, such as {min(self._unused)!r}, "
-                "so its answers would be wrong"
+                f"the model has {len(self._unused)} tensors that ggjit would not use, such as "
+                f"{quoted(min(self._unused))}, so its answers would be wrong"
+            )
+
+    def check_cache(self) -> None:
+        """A small file must not take a great deal of memory before it has read a token."""
+        first = sum(FIRST_SIZES[state.pool] * state.nbytes for state in self.declared)
+        if first > (most := FIRST_CACHE_BYTES + FIRST_CACHE_RATIO * self._found_bytes):
+            raise UnsupportedError(
+                f"this model's cache would take {first:,} bytes when empty, "
+                f"and the limit beside {self._found_bytes:,} bytes of weights is {most:,}"
             )

@@ -105,7 +105,7 @@ _OTHER_SPELLINGS: dict[tuple[str, ...], str] = {
 def find_pre_tokenizer(name: str) -> PreTokenizer:
     if name not in PRE_TOKENIZERS:
         known = ", ".join(sorted(PRE_TOKENIZERS))
-        raise UnsupportedError(f"unknown pre-tokenizer {name!r} in tokenizer.ggml.pre; known are {known}")
+        raise UnsupportedError(f"unknown pre-tokenizer {name!r:.80} in tokenizer.ggml.pre; known are {known}")
     return PRE_TOKENIZERS[name]
 
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator, Mapping
 
+_FEW_STARTS = 256  # with more, trying each in turn is slower than looking at every place in the text
+
 
 class SpecialTokens:
     """A set of tokens that are matched as literal text.
@@ -14,7 +16,10 @@ class SpecialTokens:
     def __init__(self, ids: Mapping[str, int]) -> None:
         self.ids = ids
         self._lengths = sorted(set(map(len, ids)), reverse=True)
-        self._start = re.compile("|".join(map(re.escape, sorted({text[:2] for text in ids}))) or "(?!)")
+        if len(starts := {text[:2] for text in ids}) <= _FEW_STARTS:
+            self._start = re.compile("|".join(map(re.escape, sorted(starts))) or "(?!)")
+        else:
+            self._start = re.compile(".", re.DOTALL)
 
     def find(self, text: str, start: int = 0) -> tuple[int, str] | None:
         """The first token at or after `start`, the longest where several begin together, and its position."""

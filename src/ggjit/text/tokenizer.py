@@ -57,7 +57,7 @@ class Tokenizer:
         if name in ("none", "no_vocab"):
             raise UnsupportedError("the model has no tokenizer, so it takes token ids but not text")
         if name not in _KINDS:
-            raise UnsupportedError(f"unknown tokenizer {name!r} in {PREFIX}model; known are {', '.join(_KINDS)}")
+            raise UnsupportedError(f"unknown tokenizer {name!r:.80} in {PREFIX}model; known are {', '.join(_KINDS)}")
         self._vocabulary = vocabulary = read_vocabulary(metadata, name)
         self._kind = kind = _KINDS[name](metadata, vocabulary)
         self.bos: int | None = vocabulary.roles.get("bos")

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 PREFIX = "tokenizer.ggml."
 SPACE_MARK = "\u2581"  # how SentencePiece and WordPiece vocabularies write the space before a word
+MAX_TOKEN_LENGTH = 1 << 12  # characters. Matching text takes time in the length of the longest.
 
 
 class TokenType(IntEnum):
@@ -62,8 +63,10 @@ class Vocabulary:
 def read_value(metadata: Mapping[str, Any], key: str, kind: type[T], default: T) -> T:
     """The value of `key`, which must be a `kind` where present."""
     value = metadata.get(key, default)
+    if kind in (bool, int) and isinstance(value, int) and (kind is int or value in (0, 1)):
+        value = kind(value)  # type: ignore[call-arg]  # writers differ on the width, and some have no flags
     if not isinstance(value, kind):
-        raise FormatError(f"{key} should be a {kind.__name__}, but is a {type(value).__name__}")
+        raise FormatError(f"{key} should be a {kind.__name__}, but is {value!r:.40}")
     return value
 
 
@@ -83,6 +86,8 @@ def read_vocabulary(metadata: Mapping[str, Any], kind: str) -> Vocabulary:
     tokens = read_list(metadata, PREFIX + "tokens", str)
     if not tokens:
         raise FormatError(f"{PREFIX}tokens is empty")
+    if (longest := max(map(len, tokens))) > MAX_TOKEN_LENGTH:
+        raise FormatError(f"{PREFIX}tokens has one of {longest:,} characters, and the limit is {MAX_TOKEN_LENGTH:,}")
     if PREFIX + "token_type" in metadata:
         types = read_list(metadata, PREFIX + "token_type", int, length=len(tokens))
     else:

@@ -8,7 +8,7 @@ from ggjit.errors import UnsupportedError
 from ggjit.models.blocks.linear import Linear, Linears, Norm
 from ggjit.models.blocks.rotary import Rotary
 from ggjit.models.cache import State
-from ggjit.models.mapping import MAX_HEAD_SIZE, Config
+from ggjit.models.mapping import MAX_HEAD_SIZE, MAX_HEADS, Config
 from ggjit.models.network import Batch
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
@@ -29,7 +29,7 @@ class AttentionShape:
 
     @staticmethod
     def read(settings: Config, width: int) -> AttentionShape:
-        heads = settings.count("attention.head_count")
+        heads = settings.count("attention.head_count", most=MAX_HEADS)
         kv_heads = settings.count("attention.head_count_kv", heads)
         size = settings.count("attention.key_length", width // heads, most=MAX_HEAD_SIZE)
         if heads % kv_heads:

@@ -16,7 +16,7 @@ from ggjit.kernels.recurrence import MAX_KEYS
 from ggjit.lang import Value
 from ggjit.models.blocks.linear import Linear, Linears, Norm
 from ggjit.models.cache import State
-from ggjit.models.mapping import Config, Weight
+from ggjit.models.mapping import MAX_HEADS, Config, Weight
 from ggjit.models.network import Batch
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
@@ -37,7 +37,7 @@ class DeltaShape:
 
     @staticmethod
     def read(settings: Config) -> DeltaShape:
-        key_heads, heads = settings.count("ssm.group_count"), settings.count("ssm.time_step_rank")
+        key_heads, heads = settings.count("ssm.group_count"), settings.count("ssm.time_step_rank", most=MAX_HEADS)
         size = settings.count("ssm.state_size", most=MAX_KEYS)
         if heads % key_heads:
             raise settings.invalid("ssm.group_count", key_heads, f"a divisor of the {heads} value heads")

@@ -8,6 +8,7 @@ from functools import partial
 
 from ggjit import ops
 from ggjit.backends import Device
+from ggjit.errors import UnsupportedError
 from ggjit.models.blocks.linear import Gate, Linear
 from ggjit.models.blocks.low_rank import LowRank, adapted
 from ggjit.models.mapping import Config
@@ -17,6 +18,7 @@ from ggjit.ops.products import routed_product
 from ggjit.ops.routing import picked, weighed
 
 MAX_EXPERTS = 1 << 12
+MAX_ROUTED = 1 << 20  # elements that a token's experts take or give together; published models have up to 60,000
 
 # From (tokens, width) to the ids of each token's experts and their shares, both (tokens, used).
 Route = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -85,6 +87,10 @@ class Experts:
 
     @staticmethod
     def load(weights: Weights, layer: str, width: int, shape: ExpertShape, gate: Gate = ops.swiglu) -> Experts:
+        if (routed := shape.used * max(width, shape.hidden)) > MAX_ROUTED:
+            raise UnsupportedError(
+                f"the {shape.used:,} experts of each token have {routed:,} elements, and the limit is {MAX_ROUTED:,}"
+            )
         names, rows = [f"{layer}.ffn_gate_exps", f"{layer}.ffn_up_exps"], shape.hidden
         both = f"{layer}.ffn_gate_up_exps"
         fused = f"{both}.weight" in weights

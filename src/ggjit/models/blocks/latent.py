@@ -18,7 +18,7 @@ from ggjit.models.blocks.linear import Linear, Linears, Norm
 from ggjit.models.blocks.low_rank import LowRank, adapted
 from ggjit.models.blocks.rotary import Rotary
 from ggjit.models.cache import State
-from ggjit.models.mapping import MAX_HEAD_SIZE, Config
+from ggjit.models.mapping import MAX_HEAD_SIZE, MAX_HEADS, Config
 from ggjit.models.network import Batch
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
@@ -45,7 +45,7 @@ class LatentShape:
         suffix = "_mla" if settings.get("attention.key_length_mla") else ""
         rope = settings.count("rope.dimension_count", most=MAX_ROPE)
         return LatentShape(
-            settings.count("attention.head_count"),
+            settings.count("attention.head_count", most=MAX_HEADS),
             settings.count("attention.q_lora_rank", 0, least=0),
             settings.count("attention.kv_lora_rank", most=MAX_RANK),
             settings.count(f"attention.key_length{suffix}", most=MAX_HEAD_SIZE, least=rope + 1) - rope,

@@ -58,6 +58,8 @@ def _scaling(settings: Config, truncate: bool) -> dict[str, Any]:
     if kind != "yarn":
         return options
     usual = 1 + 0.1 * math.log(factor)  # the gain that `rope` applies by itself
+    if usual <= 0:
+        raise settings.invalid(key, factor, "large enough for YaRN's gain to be positive")
     return {
         **options,
         "attn_factor": options["attn_factor"] * settings.number("rope.scaling.yarn_attn_factor", usual) / usual,
