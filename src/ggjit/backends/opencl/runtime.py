@@ -107,7 +107,8 @@ class OpenClDevice(GpuDevice):
         built: list[Any] = []
 
         def from_source() -> Any:
-            built.append(cl.Program(self.context, self.source(kernel)).build(options))
+            # pyopencl's own cache holds pickles, checks nobody's ownership, and has no bound.
+            built.append(cl.Program(self.context, self.source(kernel)).build(options, cache_dir=False))  # type: ignore[arg-type]
             return built[0]
 
         try:

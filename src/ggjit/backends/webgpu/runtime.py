@@ -66,6 +66,13 @@ class WebGpuDevice(GpuDevice):
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower()
 
+    def drain(self) -> None:
+        self.handle._poll_wait()  # an abandoned read's callback would else be called after it was freed
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        wgpu.GPUObjectBase.__del__ = lambda _: None  # also for what a read has left to the garbage collector
+
     def bindings_for(self, nbytes: int) -> int:
         return -(-padded(nbytes) // self.segment_bytes)
 
