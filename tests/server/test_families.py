@@ -1,4 +1,4 @@
-"""Each family's calls and reasoning through the server. The model has Qwen 3.5's recurrence, and says what it is told."""
+"""Each family's calls and reasoning through the server. The model is a tiny Qwen 3.5 that says what it is told."""
 
 import json
 
