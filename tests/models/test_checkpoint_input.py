@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from support import tiny, variants
 
 import ggjit as gg
+from ggjit.models.checkpoint import translate
 from ggjit.models.convert import convert, open_model
 from ggjit.text import json_files
 
@@ -60,6 +61,36 @@ def test_a_stored_head_that_differs_is_used(tmp_path):
     arrays[HEAD][-1, -1] += 1
     tiny.write_safetensors(tiny.build(tmp_path, "tied") / "model.safetensors", arrays)
     np.testing.assert_array_equal(open_model(tmp_path).tensors["output.weight"].numpy(), arrays[HEAD])
+
+
+def respelt(config):
+    """The config with its RoPE settings in each of the spellings that transformers reads alike."""
+    outer = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    rope = {key: config.pop(key) for key in outer if key in config}
+    rope |= {**(config.pop("rope_scaling", None) or {}), **config.pop("rope_parameters", {})}
+    rope["rope_type"] = rope.pop("type", rope.get("rope_type", "default"))
+    inner = {"type" if key == "rope_type" else key: value for key, value in rope.items() if key not in outer}
+    yield config | {"rope_parameters": rope, "rope_scaling": None}
+    yield config | {key: rope[key] for key in outer if key in rope} | {"rope_scaling": inner}
+    if rope["rope_type"] == "yarn" and rope["factor"] * rope[outer[2]] == config["max_position_embeddings"]:
+        yield config | {"rope_parameters": rope | {"factor": None}}
+
+
+@pytest.mark.parametrize(
+    "name", ["llama3", "llama-yarn", "mixtral", "qwen2", "qwen3moe", "qwen35", "phi3-long", "gpt-oss", "deepseek-v3"]
+)
+def test_older_and_newer_spellings_of_rope(tmp_path, name):
+    def read():
+        translation = translate(tmp_path)[1]
+        return translation.settings, {key: array.tolist() for key, array in translation.computed.items()}
+
+    config = dict(variants.everything()[name].config)
+    config = config.pop("text_config", {}) | config
+    tiny.write_json(tmp_path / "config.json", config)
+    clean = read()
+    for spelling in respelt(config):
+        tiny.write_json(tmp_path / "config.json", spelling)
+        assert read() == clean
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
@@ -240,11 +271,13 @@ PAST_A_LIMIT = [
     (lambda path: edit(path / "tokenizer.json", model={"vocab": {"a": 2**40}}), "vocab_size is 320"),
     (lambda path: sentencepiece(path, b"\n\3\n\1a" * 2_000_000), "more tokens"),
     (lambda path: sentencepiece(path, b"\x20\0" * 2_000_000), "too many sections"),
+    (lambda path: (path / "config.json").write_bytes(b'{"' + b"\\" * 9_000_000), "more backslashes"),
     (templates, "65 chat templates"),
 ]
 CAPPED = """
 import json, re, resource, sys, time
 import ggjit
+from ggjit.models.checkpoint import translate
 from ggjit.models.convert import open_model
 
 def status(key):

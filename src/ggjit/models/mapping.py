@@ -195,7 +195,15 @@ def longrope(config: Config, size: int, original: int) -> tuple[dict[str, Any], 
 
 
 def rope_section(config: Config) -> Config:
-    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    """With what transformers fills in: the original context, which may stand outside it, and YaRN's factor."""
+    section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    kind, key = section.get("rope_type", section.get("type")), "original_max_position_embeddings"
+    if kind not in ("llama3", "yarn") or config.get("max_position_embeddings") is None:
+        return section
+    context = config.count("max_position_embeddings")
+    original = config.count(key, section.count(key, context))
+    factor = section.get("factor", context / original if kind == "yarn" else None)
+    return Config({**section.values, key: original, "factor": factor}, section.origin)
 
 
 def _llama3_divisors(scaling: Config, base: float, size: int) -> npt.NDArray[np.float32]:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import mmap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ggjit.errors import FormatError
 from ggjit.gguf.files import map_file, quoted
 
 MAX_NESTING = 64
+MAX_BACKSLASHES = 1 << 23  # each slows the measuring; a vocabulary that was saved as ASCII may have 2 million
 _CHUNK = 1 << 18  # bytes
 _UNMARKED = bytes(sorted(set(range(256)) - set(b'"[]{},')))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)  # in depth
@@ -49,19 +51,32 @@ def parse_json(data: mmap.mmap, start: int, size: int, path: Path, limits: Limit
     return value
 
 
+def _without_escapes(chunk: bytes) -> tuple[bytes, bytes]:
+    """`chunk` with each escaped byte blanked, and a backslash if its last one escapes a byte that is yet to come."""
+    raw = np.frombuffer(chunk + b" ", np.uint8).copy()
+    places = np.flatnonzero(raw == ord("\\"))
+    runs = np.maximum.accumulate(np.where(np.diff(places, prepend=-2) > 1, places, 0))  # where each one's run starts
+    raw[places[(places - runs) & 1 == 0] + 1] = 0
+    return raw.tobytes(), b"" if raw[-1] else b"\\"
+
+
 def _check_structure(data: mmap.mmap, start: int, stop: int, path: Path, most: int) -> None:
     """Counts the brackets and commas that are outside strings, a chunk at a time."""
-    chunks = (data[at : min(at + _CHUNK, stop)] for at in range(start, stop, _CHUNK))
-    values, depth, in_string, escape = 0, 0, False, b""
-    for text in codecs.iterdecode(chunks, json.detect_encoding(data[start : start + 4])):
-        plain = (escape + text.encode()).replace(b"\\\\", b"")
-        escape = b"\\" * plain.endswith(b"\\")
-        marks = np.frombuffer(plain.replace(b'\\"', b"").translate(None, _UNMARKED), np.uint8)
+    chunks: Iterable[bytes] = (data[at : min(at + _CHUNK, stop)] for at in range(start, stop, _CHUNK))
+    if not (encoding := json.detect_encoding(data[start : start + 4])).startswith("utf-8"):
+        chunks = map(str.encode, codecs.iterdecode(chunks, encoding))
+    values, backslashes, depth, in_string, escape = 0, 0, 0, False, b""
+    for chunk in chunks:
+        backslashes += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\\")))
+        if backslashes > MAX_BACKSLASHES:
+            raise FormatError(f"{quoted(path)} has more backslashes than the limit of {MAX_BACKSLASHES:,}")
+        plain, escape = _without_escapes(escape + chunk)
+        marks = np.frombuffer(plain.translate(None, _UNMARKED), np.uint8)
         if not marks.size:
             continue
         quotes = marks == ord('"')
         inside = np.logical_xor.accumulate(quotes) ^ in_string
-        steps = _STEPS[marks[~(inside | quotes)]]
+        steps = _STEPS.take(marks.compress(~(inside | quotes)))
         values += int(np.count_nonzero(steps >= 0))
         if depth + steps.cumsum().max(initial=0) > MAX_NESTING:
             raise FormatError(f"{quoted(path)} nests its JSON past the limit of {MAX_NESTING} levels")
