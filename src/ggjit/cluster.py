@@ -54,6 +54,14 @@ def private() -> Iterator[None]:
         yield
 
 
+def confine_replica() -> None:
+    """Within a Ray Serve replica, which is about to open a port on every interface even if its node is on loopback."""
+    if ipaddress.ip_address(own := require().util.get_node_ip_address()).is_loopback:
+        replica, place = require("ray.serve._private.replica"), f"[{own}]:0" if ":" in own else f"{own}:0"
+        listen = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: listen(server, place)
+
+
 @contextmanager
 def _on_loopback() -> Iterator[None]:
     """As on a laptop. Else Ray takes the address that leads to a public DNS server, and listens on every interface."""

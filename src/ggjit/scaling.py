@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 TASKS = ("generate", "chat", "embed")
 ROW_ERRORS = (ArgumentError, FormatError, RangeError)  # any other is no one row's, and fails the batch
-SPARE_REQUESTS = 64  # that Serve hands a replica beyond its queue, so that a full one can refuse them and give metrics
 
 
 class BatchWorker:
@@ -127,7 +126,7 @@ def serve_app(
     from ggjit.server import Settings
 
     check_number("replicas", replicas, 1, whole=True)
-    check_number("queue_size", queue_size, 0, whole=True)
+    check_number("queue_size", queue_size, 1, whole=True)
     check_number("max_body", max_body, 1, whole=True)
     if api_key is not None and not (isinstance(api_key, str) and re.fullmatch("[!-~]+", api_key)):
         raise ArgumentError("the API key should be printable ASCII with no spaces, and not empty")
@@ -136,13 +135,20 @@ def serve_app(
     settings = Settings(
         name or str(source), api_key, _lower(origins), _lower(hosts), queue_size, max_body, dict(defaults or {})
     )
-    most = engine_settings(load.get("parallel", PARALLEL)).parallel + queue_size + SPARE_REQUESTS
-    options = {"name": "ggjit", "num_replicas": replicas, "max_ongoing_requests": most, "max_queued_requests": most}
+    options = {
+        "name": "ggjit",
+        "num_replicas": replicas,
+        # Requests wait in the proxy, which would else send them all to the queue of the nearest replica.
+        "max_ongoing_requests": engine_settings(load.get("parallel", PARALLEL)).parallel,
+        "max_queued_requests": queue_size,
+        "backpressure_config": {"status_code": 429, "retry_after_s": 1},
+    }
     return serve.deployment(**options | deployment)(serve.ingress()(Replica)).bind(source, load, settings)
 
 
 class Replica:
     def __init__(self, source: str | os.PathLike[str], load: Mapping[str, Any], settings: Settings) -> None:
+        cluster.confine_replica()
         self._model, self._settings = _load(source, load), settings
 
     def __serve_build_asgi_app__(self) -> Any:
