@@ -179,6 +179,16 @@ def test_without_a_home_nothing_is_written(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.exhaustive
+@posix
+def test_opencl_works_where_no_cache_can_be_written(tmp_path):
+    script = f"import ggjit as gg; print((gg.tensor([1.0], device={devices.need('opencl')!r}) * 3).item())"
+    environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
+    environment |= {"HOME": os.devnull, "TMPDIR": str(tmp_path)}
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, env=environment).stdout == b"3.0\n"
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_processes_that_write_and_trim_at_once_read_only_whole_entries(folder):
     script = """
 from ggjit.backends import cache

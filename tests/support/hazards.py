@@ -192,7 +192,7 @@ def _read_past_the_end(path):
 
 
 def running_out_of_address_space(folder, device):
-    """Under ever higher caps, each in a fresh child with no kernels."""
+    """Under ever higher caps, each in a fresh child with no kernel cache."""
     import resource
 
     def attempt(spare):
@@ -207,7 +207,7 @@ def running_out_of_address_space(folder, device):
 
     gg.load, gg.tensor([1.0], device=device)
     codes = []
-    for megabytes in range(0, 1024, int(os.environ.get("STEP", 12))):
+    for megabytes in range(0, 1024, 12):
         codes.append(in_child(lambda: attempt(megabytes << 20)))  # noqa: B023
         if not codes[-1]:
             break

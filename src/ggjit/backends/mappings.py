@@ -6,12 +6,12 @@ import errno
 import mmap
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from ggjit.backends import process
 from ggjit.backends.registry import get_device, is_open
-from ggjit.errors import FileError
+from ggjit.errors import Error, FileError
 
 
 class MappedFile(mmap.mmap):
@@ -38,7 +38,8 @@ class MappedFile(mmap.mmap):
                 raise process.no_memory(f"map the {status.st_size:,} bytes of {os.fspath(path)!r}") from None
         mapping._path, mapping._opened = os.path.abspath(path), status
         if is_open("cpu"):  # reading a header alone is not worth loading LLVM for
-            get_device().watch(mapping)
+            with suppress(Error):  # a broken file should be named even where there is no room to compile
+                get_device().watch(mapping)
         return mapping
 
     def close(self) -> None:

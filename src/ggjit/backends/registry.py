@@ -13,7 +13,7 @@ from ggjit.errors import DeviceError, OutOfMemoryError
 # Each name's package, which is also its extra. Its `open_device(request)` raises DeviceError for an absent one.
 BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "webgpu", "metal": "webgpu", "opencl": "opencl"}
 # The address space that each one's libraries take as they start. They abort without it.
-STARTING_BYTES = {"cpu": 192 << 20, "cuda": 256 << 20, "webgpu": 512 << 20, "opencl": 512 << 20}
+STARTING_BYTES = {"cpu": 168 << 20, "cuda": 256 << 20, "webgpu": 1 << 30, "opencl": 512 << 20}
 
 _opened: dict[Request, Device] = {}
 _opening = process.rlock()

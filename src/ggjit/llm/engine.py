@@ -30,6 +30,7 @@ from ggjit.models.forward import MAX_TOKENS, CacheLostError, Part, Passes
 
 # Ctrl-C, a new request and an answer's next token all wait for the pass, so prompts are cut into passes this long.
 PASS_SECONDS = 0.5
+EXIT_SECONDS = 10  # a user's callback may never return. The devices wait for their own work.
 RETRIES = 2  # of a request whose cache was lost with a stage; more, and it may be what kills the stage
 
 _with_threads: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -260,7 +261,7 @@ def _stop_threads() -> None:
     for engine in list(_with_threads):
         if thread := engine._thread:
             engine.close()
-            thread.join()
+            thread.join(EXIT_SECONDS)
 
 
 def _groups(texts: Sequence[Sequence[int]], most: int) -> Iterator[list[Sequence[int]]]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends import Device
+from ggjit.backends import Device, process
 from ggjit.dtypes import F16, DType
 from ggjit.errors import ArgumentError, ContextError, Error, OutOfMemoryError, RangeError, UnsupportedError
 from ggjit.llm.answers import Completion, Writer
@@ -67,6 +67,7 @@ class State:
         return list(self._kept.tokens)
 
 
+@process.needing_memory("load the model")
 def load(
     source: str | os.PathLike[str],
     quant: str | None = None,

@@ -29,7 +29,7 @@ class _Handler:
         words = np.frombuffer(system.map_memory(8 * (ENTRIES + ENTRY_WORDS * MOST_MAPPINGS), huge=False), np.int64)
         process.never_free(words)
         functions = libc.mmap, libc.sigaction, libc["raise"]
-        words[FUNCTIONS:EARLIER] = [ctypes.cast(each, ctypes.c_void_p).value for each in functions]
+        words[FUNCTIONS:EARLIER] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
         ctypes.CFUNCTYPE(None, ctypes.c_int64)(give_list)(words.ctypes.data)
         action = struct.pack("Q128xi12x", handle, SA_SIGINFO)  # glibc's and musl's, on x86-64 and on Arm
         libc.sigaction(signal.SIGBUS, action, ctypes.c_void_p(words[EARLIER:].ctypes.data))

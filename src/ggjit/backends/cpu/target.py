@@ -19,7 +19,7 @@ from ggjit.lang.ir import Op
 ARM = ("aarch64", "arm64")
 
 # LLVM aborts when an allocation fails, so it is entered only with this much to spare.
-COMPILING_BYTES, BYTES_PER_CHARACTER = 32 << 20, 200  # the second, for each character of IR
+COMPILING_BYTES, BYTES_PER_CHARACTER = 32 << 20, 64  # a kernel with 1.3 MB of IR took 18 for each character
 LOADING_BYTES = 8 << 20
 
 
@@ -128,7 +128,12 @@ class Target:
                 "this system forbids running code that was compiled at run time; allow it for Python "
                 "(SELinux's execmem, systemd's MemoryDenyWriteExecute)"
             ) from None
-        return binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine(), use_lmm=self._small or None)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine(), use_lmm=self._small or None)
+        # Without SSE4.1, rounding calls a function that only glibc has, and LLVM aborts on a missing one.
+        for name, twin in (("roundevenf", "rintf"), ("roundeven", "rint")):
+            if address := binding.address_of_symbol(twin):
+                binding.add_symbol(name, address)
+        return engine
 
     def load(self, code: bytes, *symbols: str) -> list[int]:
         """Maps an object into this process, for good, and returns the addresses of its functions."""

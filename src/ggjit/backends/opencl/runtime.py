@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import os
+import shutil
+import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -163,7 +169,25 @@ class OpenClRecording(GpuRecording):
                 cl.enqueue_nd_range_kernel(self._queue, kernel, (tasks * threads,), (threads,))
 
 
+def _shelter_pocl() -> None:
+    """PoCL lists no device if it cannot write its cache, and without a home it shares one with all users."""
+    if "POCL_CACHE_DIR" in os.environ or os.name != "posix":
+        return
+    home = os.environ.get("HOME")
+    if base := os.environ.get("XDG_CACHE_HOME") or (home and os.path.join(home, ".cache")):
+        nearest = Path(base, "pocl", "kcache").absolute()
+        while not os.path.lexists(nearest):
+            nearest = nearest.parent
+        if os.path.isdir(nearest) and os.access(nearest, os.W_OK):
+            return
+    with contextlib.suppress(OSError):
+        os.environ["POCL_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="ggjit-pocl-")
+        maker = os.getpid()
+        atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == maker else None)
+
+
 def open_device(request: Request) -> Device:
+    _shelter_pocl()
     found = []
     try:
         for platform in cl.get_platforms():
