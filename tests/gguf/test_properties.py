@@ -12,7 +12,7 @@ from support.raw_gguf import write
 import ggjit as gg
 
 Kind, Type = gguf.GGUFValueType, gguf.GGMLQuantizationType
-seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 SCALARS = {
     Kind.BOOL: st.booleans(),

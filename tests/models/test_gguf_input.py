@@ -154,7 +154,7 @@ def test_a_files_text_reaches_no_kernel_and_no_import(tmp_path, model, clean, mo
 
 
 BROKEN = {
-    "cut": (lambda whole: whole[:-100], r"at tensor 'output\.weight': 100 bytes are missing; download it again"),
+    "cut": (lambda whole: whole[:-100], r"at tensor 'blk\.1\.ffn_down\.weight': 100 bytes are missing; download it again"),
     "cut in the header": (lambda whole: whole[:2000], r"cut off in the key 'tokenizer\.ggml\..*download it again"),
     "empty": (lambda _: b"", "is empty; download it again"),
     "zeros": (lambda whole: bytes(len(whole)), "unfinished download"),

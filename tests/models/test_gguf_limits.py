@@ -104,7 +104,7 @@ CASES = {
     "gain": (model(**{"rope.scaling.type": "yarn", "rope.scaling.factor": np.exp(-10)}), "gain to be positive"),
     "states": (delta_states, "cache would take 201,474,048 bytes when empty"),
     "positions": (changed("bert", {"bert.context_length": (1 << 17) + 1}), "context_length.* to 131,072"),
-    "token": (changed("mistral", {"tokenizer.ggml.tokens": ["x" * 4097]}), "limit is 4,096"),
+    "token": (changed("mistral", {"tokenizer.ggml.tokens": ["x" * 16385]}), "limit is 16,384"),
     "long name": (changed("mistral", {"tokenizer.ggml.pre": "x" * 10**6}), "^unknown pre-tokenizer.{0,999}$"),
 }
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 PREFIX = "tokenizer.ggml."
 SPACE_MARK = "\u2581"  # how SentencePiece and WordPiece vocabularies write the space before a word
-MAX_TOKEN_LENGTH = 1 << 12  # characters. Matching text takes time in the length of the longest.
+MAX_TOKEN_LENGTH = 1 << 14  # characters
 
 
 class TokenType(IntEnum):

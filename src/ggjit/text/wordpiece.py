@@ -32,7 +32,7 @@ class WordPiece:
         self._strip_accents = read_value(metadata, PREFIX + "normalizer.strip_accents", bool, self._lowercase)
         self._ids = vocabulary.ordinary
         self._unknown = vocabulary.roles.get("unknown")
-        self._longest = max(map(len, vocabulary.tokens))
+        self._lengths = sorted(set(map(len, self._ids)), reverse=True)
         self._cache: dict[str, list[int]] = {}
 
     def encode(self, text: str) -> list[int]:
@@ -56,7 +56,7 @@ class WordPiece:
         found = []
         start = 0
         while start < len(marked):
-            ends = range(min(len(marked), start + self._longest), start, -1)
+            ends = (start + length for length in self._lengths if start + length <= len(marked))
             end = next((end for end in ends if marked[start:end] in self._ids), None)
             if end is None:
                 if self._unknown is None:
