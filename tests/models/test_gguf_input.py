@@ -154,7 +154,10 @@ def test_a_files_text_reaches_no_kernel_and_no_import(tmp_path, model, clean, mo
 
 
 BROKEN = {
-    "cut": (lambda whole: whole[:-100], r"at tensor 'blk\.1\.ffn_down\.weight': 100 bytes are missing; download it again"),
+    "cut": (
+        lambda whole: whole[:-100],
+        r"at tensor 'blk\.1\.ffn_down\.weight': 100 bytes are missing; download it again",
+    ),
     "cut in the header": (lambda whole: whole[:2000], r"cut off in the key 'tokenizer\.ggml\..*download it again"),
     "empty": (lambda _: b"", "is empty; download it again"),
     "zeros": (lambda whole: bytes(len(whole)), "unfinished download"),
@@ -176,6 +179,11 @@ def test_a_broken_file_is_named_with_its_remedy(tmp_path, clean, case):
     for use in (gg.load, gg.Tokenizer.from_gguf, lambda path: convert(path, tmp_path / "out.gguf")):
         with pytest.raises(gg.Error, match=r"x\.gguf.*" + message):
             use(path)
+
+
+def test_a_path_in_place_of_metadata(clean):
+    with pytest.raises(gg.ArgumentError, match="from_gguf"):
+        gg.Tokenizer(str(clean))
 
 
 def test_other_kinds_of_gguf_given_as_a_model(tmp_path):

@@ -130,6 +130,12 @@ def test_the_largest_context_and_window_take_no_memory_until_used(tmp_path):
         assert loaded._engine.open_forward().cache.nbytes < 1 << 20
 
 
+def test_what_could_not_be_read_back_is_not_written(tmp_path):
+    for metadata in (dict.fromkeys("ab", [[]] * spec.MAX_NESTED), {f"{n:60000}": 0 for n in range(100)}):
+        with pytest.raises(gg.ArgumentError, match="could not be read back"):
+            gg.save_gguf(tmp_path / "x.gguf", {}, metadata)
+
+
 def test_very_many_special_tokens():
     tokens = [chr(0x4E00 + number // 300) + chr(0x4E00 + number % 300) for number in range(90_000)]
     own = {"model": "llama", "tokens": ["a", *tokens], "token_type": [1] + [4] * len(tokens), "add_space_prefix": False}

@@ -115,7 +115,7 @@ def _data(value: Tensor | npt.NDArray[Any]) -> bytes:
 
 def _header(metadata: Mapping[str, Any], infos: list[TensorInfo]) -> bytes:
     parts = [spec.MAGIC, struct.pack("<IQQ", max(spec.VERSIONS), len(infos), len(metadata))]
-    elements = 0
+    elements = nested = 0
     for key, value in metadata.items():
         parts.append(_string(key, spec.MAX_NAME_BYTES))
         try:
@@ -124,6 +124,7 @@ def _header(metadata: Mapping[str, Any], infos: list[TensorInfo]) -> bytes:
         except ArgumentError as error:
             raise ArgumentError(f"cannot save the key {quoted(key)}: {error}") from None
         elements += _count_elements(value) if kind == Kind.ARRAY else 0
+        nested += _count_nested(value) if kind == Kind.ARRAY else 0
     for info in infos:
         axes = len(info.shape)
         parts.append(_string(info.name, spec.MAX_NAME_BYTES))
@@ -134,7 +135,21 @@ def _header(metadata: Mapping[str, Any], infos: list[TensorInfo]) -> bytes:
             f"the metadata has {elements:,} array elements in {len(header):,} bytes, and could not be read back: "
             f"the limits are {spec.MAX_ELEMENTS:,} and {spec.MAX_HEADER_BYTES:,}"
         )
+    names = sum(len(_string(name)) - 8 for name in (*metadata, *(info.name for info in infos)))
+    if nested > spec.MAX_NESTED or names > spec.MAX_NAMES_BYTES:
+        raise ArgumentError(
+            f"the file would have {nested:,} nested arrays and {names:,} bytes of names, and could not be read back: "
+            f"the limits are {spec.MAX_NESTED:,} and {spec.MAX_NAMES_BYTES:,}"
+        )
     return header
+
+
+def _count_nested(items: Any) -> int:
+    return len(items) + sum(map(_count_nested, items)) if _is_nested(items) else 0
+
+
+def _is_nested(items: Any) -> bool:
+    return len(items) > 0 and kind_of(items[0]) == Kind.ARRAY
 
 
 def _count_elements(items: Any) -> int:
@@ -151,8 +166,8 @@ def _encode(values: Any, kind: Kind, depth: int) -> bytes:
                 return b"".join(itertools.chain.from_iterable(zip(lengths, encoded, strict=True)))
         return b"".join(map(_string, values))
     if kind == Kind.ARRAY:
-        if depth >= spec.MAX_NESTING or len(values) > spec.MAX_KEYS:
-            raise ArgumentError(f"arrays may nest {spec.MAX_NESTING} deep and hold {spec.MAX_KEYS:,} others at most")
+        if depth >= spec.MAX_NESTING or len(values) > spec.MAX_NESTED:
+            raise ArgumentError(f"arrays may nest {spec.MAX_NESTING} deep and hold {spec.MAX_NESTED:,} others at most")
         parts = []
         for items in values:
             inner = element_kind(items)

@@ -53,6 +53,8 @@ class Tokenizer:
     """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
+        if not isinstance(metadata, Mapping):
+            raise ArgumentError(f"expected GGUF metadata, not {type(metadata).__name__}; from_gguf takes a path")
         name = read_value(metadata, PREFIX + "model", str, "none")
         if name in ("none", "no_vocab"):
             raise UnsupportedError("the model has no tokenizer, so it takes token ids but not text")
