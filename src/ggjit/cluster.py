@@ -48,9 +48,10 @@ def private() -> Iterator[None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"  # for good, since Ray Data looks at it for each job
     # Without a token, any user of this machine could run code as the one who started the cluster.
     settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    settings["RAY_enable_worker_prestart"] = "0"  # or each core would get an idle Python process
     # Even with the dashboard and usage reports off, this process would probe three clouds' metadata addresses.
     with _on_loopback(), _environment(settings), mock.patch("ray._private.node.Node.start_api_server"):
-        reset_auth_token_state()  # type: ignore[no-untyped-call]
+        reset_auth_token_state()
         yield
 
 

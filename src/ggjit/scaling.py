@@ -168,12 +168,7 @@ def _lower(names: Iterable[str]) -> tuple[str, ...]:
 
 def _load(source: str | os.PathLike[str], options: Mapping[str, Any]) -> llm.Model:
     """In an actor, with a thread for each CPU that Ray has given it: its neighbours have the others."""
-    ray, given = sys.modules.get("ray"), {}
-    if (
-        ray
-        and ray.is_initialized()
-        and (context := ray.get_runtime_context()).get_actor_id()
-        and not options.get("stages")
-    ):
-        given = {"threads": max(int(context.get_assigned_resources().get("CPU", 1)), 1)}
-    return llm.load(source, **given | dict(options))
+    ray, options = sys.modules.get("ray"), dict(options)
+    if ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id() and not options.get("stages"):
+        options.setdefault("threads", max(int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)), 1))
+    return llm.load(source, **options)

@@ -13,7 +13,7 @@ from ggjit import cluster
 
 
 def add_node(nodes):
-    # With no worker started ahead, and no monitor for an autoscaler, since each process costs a second.
+    # With no monitors, since each process costs a second.
     return nodes.add_node(num_cpus=2, no_monitor=True, include_log_monitor=False, **cluster.node_options())
 
 
@@ -23,7 +23,6 @@ def two_nodes():
     with tempfile.TemporaryDirectory(prefix="gg") as folder, pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("RAY_TMPDIR", folder)
-        patch.setenv("RAY_enable_worker_prestart", "0")
         with cluster.private():
             import ray
             from ray.cluster_utils import Cluster
