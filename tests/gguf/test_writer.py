@@ -151,7 +151,7 @@ def test_bad_arguments(tmp_path, path):
     with pytest.raises(DTypeError, match="'w' is uint8"):
         save_gguf(path, {"w": np.zeros(3, np.uint8)}, {})
     with pytest.raises(ArgumentError, match="'w' must be a Tensor"):
-        save_gguf(path, {"w": [1.0]}, {})
+        save_gguf(path, {"w": "1.0"}, {})
     with pytest.raises(ShapeError, match="7 axes"):
         save_gguf(path, {"w": np.zeros((1,) * 7)}, {})
     with pytest.raises(ArgumentError, match="alignment is 3"):

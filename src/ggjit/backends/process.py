@@ -9,14 +9,17 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ggjit.backends import system
 from ggjit.errors import DeviceError, Error, OutOfMemoryError
 
 THREAD_BYTES = 16 << 20  # for a stack and first frames: `Thread.start` waits for ever if only the stack fits
+LARGE_STACK_BYTES = 12 << 20
+
+T = TypeVar("T")
 
 
 class Forkable(Protocol):
@@ -61,6 +64,35 @@ def start_thread(thread: threading.Thread) -> bool:
     except (RuntimeError, MemoryError):
         pass
     return False
+
+
+_sizing = lock()
+
+
+def on_large_stack(work: Callable[[], T]) -> T:
+    """On a thread of its own; or on this one, if no other can be started."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="ggjit-compiler", daemon=True)
+    with _sizing:  # the size is the whole process's
+        usual = threading.stack_size(LARGE_STACK_BYTES)
+        try:
+            started = start_thread(thread)
+        finally:
+            threading.stack_size(usual)
+    if not started:
+        return work()
+    thread.join()
+    if errors:
+        raise errors.pop()
+    return results[0]
 
 
 def never_free(thing: object) -> None:

@@ -17,6 +17,7 @@ from ggjit.gguf.files import as_path, quoted, replacing
 from ggjit.gguf.header import TensorInfo
 from ggjit.gguf.values import NUMPY_TYPES, Kind, element_kind, kind_of
 from ggjit.ops import Tensor
+from ggjit.ops.creation import plain_array, tensor
 from ggjit.progress import track
 
 _ARRAY_TYPES = {
@@ -82,21 +83,31 @@ def write_gguf(
             track(infos, f"Writing {quoted(target.name)[1:-1]}", lambda info: info.nbytes) if progress else infos
         ):
             # Looked up afresh and never named, so that a lazy mapping has one tensor in memory at a time.
-            written = file.write(_data(content(info.name)))
+            written = file.write(_data(_plain(info.name, content(info.name))))
             if written != info.nbytes:
                 raise ArgumentError(f"the tensor {quoted(info.name)} changed its size while being saved")
             file.write(bytes(spec.padding(written, alignment)))
 
 
+def _plain(name: str, value: Any) -> Tensor | npt.NDArray[Any]:
+    """Lists and Python's numbers get the types that `gg.tensor` gives them."""
+    if isinstance(value, list | tuple | range | int | float) and not isinstance(value, np.generic):
+        return tensor(value)
+    if not isinstance(value, np.generic | memoryview) and not hasattr(value, "__dlpack__"):
+        raise ArgumentError(f"the tensor {name!r} must be a Tensor, an array or a list, not {type(value).__name__}")
+    if isinstance(value, np.ndarray):
+        return np.asanyarray(np.ma.getdata(value))
+    return value if isinstance(value, Tensor) else plain_array(value)
+
+
 def _describe(name: str, value: Tensor | npt.NDArray[Any], offset: int) -> TensorInfo:
-    if isinstance(value, np.ndarray | np.generic):
+    value = _plain(name, value)
+    if isinstance(value, np.ndarray):
         if value.dtype.name not in _ARRAY_TYPES:
             raise DTypeError(f"the tensor {name!r} is {value.dtype.name}; GGUF stores {', '.join(_ARRAY_TYPES)}")
         type_name = _ARRAY_TYPES[value.dtype.name]
-    elif isinstance(value, Tensor):
-        type_name = value.dtype.name
     else:
-        raise ArgumentError(f"the tensor {name!r} must be a Tensor or a NumPy array, not {type(value).__name__}")
+        type_name = value.dtype.name
     if type_name not in spec.TYPE_IDS:
         raise DTypeError(f"the tensor {name!r} is {type_name}, which GGUF cannot store")
     kind, shape = spec.TENSOR_TYPES[spec.TYPE_IDS[type_name]], tuple(value.shape)

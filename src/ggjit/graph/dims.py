@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TypeAlias
 
 from ggjit.errors import ArgumentError, ShapeError
@@ -30,6 +30,10 @@ class Dim:
     def __mul__(self, other: Size) -> Size:
         if type(other) is int and other:  # most of tracing's arithmetic, which leaves the terms in their order
             return self if other == 1 else Dim(self.symbols, self.factor * other, self.rest * other)
+        if not isinstance(other, Dim | Integral):
+            if isinstance(other, Real):
+                raise ShapeError(f"a varying size can only be multiplied by integers, so {self} * {other} is not one")
+            return NotImplemented
         return _total(((*a, *b), m * n) for a, m in terms(self) for b, n in terms(other))
 
     __rmul__ = __mul__
@@ -54,7 +58,7 @@ Size: TypeAlias = int | Dim
 def terms(size: Size) -> list[Term]:
     if isinstance(size, Dim):
         return [(size.symbols, size.factor), *terms(size.rest)]
-    return [((), size)] if size else []
+    return [((), int(size))] if size else []
 
 
 def _total(parts: Iterable[Term]) -> Size:
@@ -70,9 +74,11 @@ def _total(parts: Iterable[Term]) -> Size:
 
 def dim(name: str, bound: int) -> Dim:
     """A size from 0 to `bound`, for `compile(..., dynamic=...)`."""
-    if not isinstance(bound, int) or bound < 1:
-        raise ArgumentError(f"the bound of {name!r} must be a positive integer, not {bound!r}")
-    return Dim(((name, bound),))
+    if not isinstance(name, str):
+        raise ArgumentError(f"a varying size's name must be a str, not {type(name).__name__}")
+    if not isinstance(bound, Integral | int) or not 0 < bound < 1 << 63:
+        raise ArgumentError(f"the bound of {name!r} must be a positive integer below 2^63, not {bound!r}")
+    return Dim(((name, int(bound)),))
 
 
 def product(sizes: tuple[Size, ...]) -> Size:

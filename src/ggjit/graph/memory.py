@@ -4,7 +4,11 @@ from bisect import insort
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ggjit.backends import system
+from ggjit.errors import OutOfMemoryError
+
 ALIGNMENT = 256  # what every GPU accepts for a binding, and more than a cache line
+WORTH_ASKING = 64 << 20  # bytes, from which asking how much is free costs nothing beside filling them
 
 
 @dataclass(frozen=True)
@@ -12,6 +16,14 @@ class Lifetime:
     nbytes: int
     first: int  # the step that writes it first
     last: int  # the step that uses it last
+
+
+def check_room(nbytes: int, task: str) -> None:
+    """For the CPU's memory. Linux grants more than it has, and then kills the process that fills it."""
+    if nbytes >= WORTH_ASKING and (free := system.free_memory()) is not None and nbytes > free:
+        raise OutOfMemoryError(
+            f"the CPU's memory has no room for {task}: {nbytes:,} bytes, of {free:,} free; work in smaller parts"
+        )
 
 
 def plan(lifetimes: Sequence[Lifetime], limit: int) -> tuple[list[tuple[int, int]], list[int]]:

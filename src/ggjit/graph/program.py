@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends import Buffer, Device, Launch, process
-from ggjit.errors import ArgumentError
+from ggjit.errors import ArgumentError, RangeError
 from ggjit.graph import dims, memory
 from ggjit.graph.dims import Dim, Size, Symbol
 from ggjit.graph.fusion import Step, fuse
@@ -84,6 +84,9 @@ class Program:
                     spans[home][1] = number
         lifetimes = [memory.Lifetime(node.nbytes(dims.bound), *span) for node, span in spans.items()]
         places, sizes = memory.plan(lifetimes, self.device.arena_bytes)
+        # Most of what is planned at a symbol's bound is never touched.
+        if self.device.maps_files and not any(isinstance(n, Dim) for step in steps for n in step.node.shape):
+            memory.check_room(sum(sizes) + sum(node.nbytes(dims.bound) for node in self.fresh), "this computation")
         self.arenas = [self.device.allocate(size) for size in sizes]
         return {node: (self.arenas[arena], offset) for node, (arena, offset) in zip(spans, places, strict=True)}
 
@@ -125,7 +128,10 @@ class Program:
                     return 0
                 return evaluate(kernel.tasks, [size(each) for each in scalars]) if size(elements) else 0
 
-            self._evaluated = dict(sizes), np.array([number(value) for value in self._values], np.int64)  # type: ignore[arg-type]
+            try:
+                self._evaluated = dict(sizes), np.array([number(value) for value in self._values], np.int64)  # type: ignore[arg-type]
+            except OverflowError:
+                raise RangeError("a number that is worked out from a varying size does not fit 64 bits") from None
         return self._evaluated[1]
 
     def allocate_outputs(self, sizes: Mapping[Symbol, int]) -> list[Buffer]:

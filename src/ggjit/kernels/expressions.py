@@ -15,6 +15,7 @@ from ggjit import lang
 from ggjit.kernels.grid import count
 from ggjit.kernels.operands import Column, Operand, Row, narrowed
 from ggjit.lang import BOOL, I32, Type, Value
+from ggjit.lang.builder import metered
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +130,7 @@ REDUCTIONS: dict[str, tuple[lang.Combine, Callable[[Type], float]]] = {
 }
 
 
+@metered()
 def _computed(term: Term, args: Sequence[Value], scalars: Sequence[Value]) -> Value:
     match term.op:
         case "constant":
@@ -177,6 +179,7 @@ def of_rows(terms: Expression, rows: Sequence[Row], scalars: Sequence[Value]) ->
 Fault = tuple[Value, Value, Value]
 
 
+@metered()
 def _pick(condition: Value, first: Fault | None, second: Fault | None) -> Fault | None:
     if first is None and second is None:
         return None
@@ -190,6 +193,7 @@ def _first(faults: Sequence[Fault | None]) -> Fault | None:
     return functools.reduce(lambda a, b: _pick(a[0], a, b) or a, found) if found else None
 
 
+@metered()
 def _load(x: Operand, indices: Sequence[Value]) -> tuple[Value, Fault | None]:
     at = [_cast(Value(i.node, spread=i.spread if _is_short(i) else None), lang.capabilities().index) for i in indices]
     faults: list[Fault] = []

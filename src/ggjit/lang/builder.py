@@ -7,7 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from ggjit.errors import UnsupportedError
 from ggjit.lang.ir import Capabilities, Memory, Node, Op, Type
+
+MOST_METERED = 40_000  # nodes, each of which takes about a third of a millisecond to compile
 
 
 class Builder:
@@ -19,6 +22,7 @@ class Builder:
         self.tasks: Node | None = None
         self.workgroup = 1
         self.retry: Node | None = None  # the variable that lanes which disagree must set; see control.strips
+        self._metering, self._metered = False, 0
         self._known: list[dict[Hashable, Node]] = [{}]
         self._constants: dict[Hashable, Node] = {}
 
@@ -29,6 +33,12 @@ class Builder:
         return self._constants[key]
 
     def emit(self, op: Op, type: Type | None, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
+        self._metered += self._metering
+        if self._metered > MOST_METERED:
+            raise UnsupportedError(
+                f"custom ops come to over {MOST_METERED:,} instructions in one kernel, too many to compile; "
+                "split them, and keep what lies between with gg.tensor(x)"
+            )
         node = Node(op, type, args, attr)
         self.blocks[-1].append(node)
         return node
@@ -60,3 +70,14 @@ class Builder:
 
 ACTIVE: ContextVar[Builder] = ContextVar("builder")
 current = ACTIVE.get
+
+
+@contextmanager
+def metered() -> Iterator[None]:
+    """Around code whose length a user decides. A kernel may hold only so much of it."""
+    builder = current()
+    before, builder._metering = builder._metering, True
+    try:
+        yield
+    finally:
+        builder._metering = before

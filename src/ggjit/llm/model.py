@@ -35,6 +35,7 @@ from ggjit.models.convert import open_model
 from ggjit.models.forward import PassReport
 from ggjit.models.pooling import Pooling
 from ggjit.models.weights import trained_context
+from ggjit.ops.creation import plain_array
 from ggjit.ops.paged import CACHE_TYPES
 from ggjit.text import Tokenizer
 
@@ -375,6 +376,8 @@ class Model:
         self._engine.open_forward()
         if isinstance(ids, str | bytes | bytearray):  # bytes would pass for ids
             raise ArgumentError(f"expected token ids, not {type(ids).__name__}; Tokenizer.encode makes them from a str")
+        if isinstance(ids, memoryview) or hasattr(ids, "__dlpack__"):
+            ids = plain_array(ids)
         try:
             tokens = [operator.index(token) for token in ids]
         except TypeError:

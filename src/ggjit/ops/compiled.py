@@ -46,7 +46,10 @@ class Compiled:
         self, function: Callable[..., Any], donate: Iterable[Slot], dynamic: Mapping[Slot, Mapping[int, Dim]]
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._signature = function, inspect.signature(function)
+        try:
+            self._function, self._signature = function, inspect.signature(function)
+        except ValueError:
+            raise DTypeError(f"compile cannot tell what arguments {function!r} takes; wrap it in a lambda") from None
         kinds = {name: parameter.kind for name, parameter in self._signature.parameters.items()}
         positional = [name for name, kind in kinds.items() if kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
         self._positions = {name: position for position, name in enumerate(positional)}
@@ -87,7 +90,10 @@ class Compiled:
     def _prepare(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[_Trace, list[Tensor], list[Node], list[Storage], dict[Symbol, int]]:
-        call = self._signature.bind(*args, **kwargs)
+        try:
+            call = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise DTypeError(f"the arguments do not fit the compiled function: {error}") from None
         tensors: list[Tensor] = []
         slots: list[Slot] = []  # of each tensor
         outline = []

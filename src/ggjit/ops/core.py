@@ -15,6 +15,7 @@ from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Node, Ref, View, realize
 from ggjit.graph.dims import bound, product
 from ggjit.graph.evaluate import GRAPH_LOCK
+from ggjit.graph.memory import check_room
 from ggjit.ops.history import Origin, note_read
 
 Operand: TypeAlias = "Tensor | float | NDArray[Any]"
@@ -29,6 +30,8 @@ class Tensor:
     __array_ufunc__ = None  # so that `array + tensor` is a tensor
 
     def __init__(self, ref: Ref, origin: Origin | None = None) -> None:
+        if not isinstance(ref, Ref):
+            raise DTypeError("make a tensor with gg.tensor, not gg.Tensor")
         self._ref, self._origin = ref, origin or Origin()
 
     @property
@@ -64,7 +67,9 @@ class Tensor:
 
     def tobytes(self) -> bytes:
         """The elements in row-major order, in ggml's byte layout."""
-        return self._bytes().tobytes()
+        data = self._bytes()
+        check_room(data.size, "a copy of this tensor")
+        return data.tobytes()
 
     def _bytes(self) -> Bytes:
         if 0 in self.shape and not self._ref.node.traced:
@@ -73,7 +78,8 @@ class Tensor:
             run = ops.moves.unpacked(self)._ref
             buffer = realize(run.node).buffer
             note_read(self._origin)
-        return run.node.device.read(buffer, self.dtype.nbytes(self.size), self.dtype.nbytes(bound(run.view.offset)))
+        check_room(nbytes := self.dtype.nbytes(self.size), "a copy of this tensor")
+        return run.node.device.read(buffer, nbytes, self.dtype.nbytes(bound(run.view.offset)))
 
     def item(self) -> Any:
         if self.size != 1:

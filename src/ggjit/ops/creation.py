@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit import dtypes
-from ggjit.backends import Buffer, Bytes, Device, get_device, system
+from ggjit.backends import Buffer, Bytes, Device, get_device, process, system
 from ggjit.backends.mappings import reading
 from ggjit.dtypes import DType, Scalar
 from ggjit.errors import DTypeError, OutOfMemoryError, RangeError, ShapeError
 from ggjit.graph import Node, Shape, Storage, View, realize
 from ggjit.graph.dims import bound, product, quotient
+from ggjit.graph.memory import check_room
 from ggjit.graph.nodes import ancestry
 from ggjit.graph.repeats import Plans
 from ggjit.lang.memory import ALIGNMENT
@@ -38,6 +39,8 @@ def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | 
     wanted, shape, target = own if dtype is None else dtypes.dtype(dtype), as_shape(data.shape), get_device(device)
     dtypes.check_writable(wanted)
     check_blocks(wanted, shape)
+    copies = 1 if data.flags.c_contiguous and own is wanted else 2
+    check_room(copies * wanted.nbytes(data.size), f"a {wanted} tensor of shape {shape}")
     # NumPy would turn what is too large for f8 into NaN, where ggml saturates.
     if not isinstance(wanted, Scalar) or (wanted is dtypes.F8_E4M3 and own is not wanted):
         encoded = tensor(data, dtypes.F32).astype(wanted)
@@ -55,13 +58,21 @@ def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | 
     return _stored(target, wanted, shape, target.upload(raw))
 
 
-def _as_array(array: Any) -> tuple[NDArray[Any], Scalar]:
+def plain_array(array: Any) -> NDArray[Any]:
+    """What `np.asarray` makes of anything, and of an object that only has DLPack too. A mask is left behind."""
     only_dlpack = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
     try:
-        data = np.from_dlpack(array) if only_dlpack else np.asarray(array)
-    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        if isinstance(array, range):  # NumPy first lists its numbers as Python's
+            check_room(48 * max((array.stop - array.start) // array.step, 0), "a tensor of this range")
+        with process.needing_memory(f"make an array of this {type(array).__name__}"):
+            return np.from_dlpack(array) if only_dlpack else np.asarray(array)
+    except (ValueError, TypeError, BufferError, RuntimeError, OverflowError) as error:
         kind = ShapeError if isinstance(error, ValueError) else DTypeError
         raise kind(f"cannot make a tensor of this {type(array).__name__}: {error}") from None
+
+
+def _as_array(array: Any) -> tuple[NDArray[Any], Scalar]:
+    data = plain_array(array)
     own = dtypes.from_numpy(data.dtype) or WIDENED.get(data.dtype.name)
     if own is None:
         raise DTypeError(f"cannot make a tensor of elements of type {data.dtype}")
@@ -79,16 +90,20 @@ def beside(value: Any, other: Tensor, dtype: DType | None = None) -> Tensor:
 
 
 def from_bytes(raw: Any, dtype: str | DType, shape: Any, device: str | Device | None = None) -> Tensor:
-    """A copy of bytes in ggml's layout."""
+    """A copy of bytes in ggml's layout. An array's bytes are its elements', in row-major order and little-endian."""
     kind, shape, target = dtypes.dtype(dtype), as_shape(shape), get_device(device)
     try:
-        flat = np.ascontiguousarray(raw).reshape(-1).view(np.uint8) if isinstance(raw, np.ndarray) else raw
-        data = np.frombuffer(flat, np.uint8)
-    except (TypeError, ValueError, BufferError):
-        raise DTypeError(f"from_bytes takes contiguous bytes, not {type(raw).__name__}") from None
-    if data.size != (needed := _nbytes(kind, shape)):
-        raise ShapeError(f"a {kind} tensor of shape {shape} takes {needed} bytes, not {data.size}")
-    return _stored(target, kind, shape, target.upload(data))
+        is_array = isinstance(raw, np.ndarray | np.generic) or hasattr(raw, "__dlpack__")
+        data = plain_array(raw if is_array else memoryview(raw))
+    except (TypeError, ValueError):
+        data = None
+    if data is None or data.dtype.hasobject:
+        raise DTypeError(f"from_bytes takes bytes or an array of numbers, not this {type(raw).__name__}; use gg.tensor")
+    if data.nbytes != (needed := _nbytes(kind, shape)):
+        raise ShapeError(f"a {kind} tensor of shape {shape} takes {needed} bytes, not {data.nbytes}")
+    check_room(needed * (1 if data.flags.c_contiguous else 2), f"a {kind} tensor of shape {shape}")
+    flat = np.ascontiguousarray(data, data.dtype if data.dtype.isnative else data.dtype.newbyteorder("<")).reshape(-1)
+    return _stored(target, kind, shape, target.upload(flat.view(np.uint8)))
 
 
 def from_mapping(mapping: mmap.mmap, offset: int, dtype: str | DType, shape: Any) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from ggjit import dtypes
 from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType, Scalar
-from ggjit.errors import ArgumentError, DTypeError, ShapeError
+from ggjit.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from ggjit.kernels import expressions
 from ggjit.kernels.expressions import REDUCTIONS, Expression
 from ggjit.lang import F32, I64
@@ -31,6 +31,8 @@ from ggjit.ops.define import (
     with_gradient,
 )
 from ggjit.ops.tracing import Elements, Number, Tape
+
+MOST_OPERANDS = 256
 
 Backwards: TypeAlias = Callable[..., Tensor | Sequence[Tensor | None]]
 
@@ -118,6 +120,8 @@ def _traced(
     name: str, tape: Tape, fn: Callable[..., Any], args: Sequence[Any], xs: Sequence[Tensor], dtype: str | DType | None
 ) -> tuple[Expression, Scalar]:
     """What `fn` computes, and the type to store it in."""
+    if len(xs) > MOST_OPERANDS:
+        raise UnsupportedError(f"{name} takes up to {MOST_OPERANDS} tensors, not {len(xs)}; split it into several ops")
     _check_callable(name, fn, len(args))
     result = fn(*args)
     if result is None or isinstance(result, tuple | list):

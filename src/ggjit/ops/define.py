@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from ggjit.ops.core import Tensor, of_node, viewed
 from ggjit.ops.history import Origin, Rule
 
 MAX_AXES = 6
+MAX_LISTED = 64  # numbers in an argument that has one for each axis
 MAX_ELEMENTS = 1 << 59  # so that the bytes of any type can be counted in an i64
 MAX_VISITED = 1 << 40  # elements that an op reads or writes: more than any memory holds, so only a broadcast has more
 
@@ -47,17 +49,17 @@ def apply(
     runs_on = device if op.moves else able_device(op.name, device, (dtype, *(x.dtype for x, _ in inputs)))
     if 0 in shape:
         return empty(device, dtype, shape, layout)
-    _check_visited(op.name, shape, *(ref.view.shape for ref in refs))
+    check_visited(op.name, shape, *(ref.view.shape for ref in refs))
     node = Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), tuple(scalars), layout)
     node.runs_on = runs_on
     return with_gradient(op.name, of_node(node), *((x, None) for x, _ in operands))
 
 
-def _check_visited(name: str, *shapes: Shape) -> None:
+def check_visited(name: str, *shapes: Shape) -> None:
     """Ctrl-C is not seen until a kernel ends, and one over so many elements would run for days."""
     for shape in shapes:
-        if Dim not in map(type, shape) and bound(product(shape)) > MAX_VISITED:
-            raise OutOfMemoryError(f"{name}: shape {shape} has over 2^40 elements, too many to go through; slice it")
+        if math.prod([size for size in shape if type(size) is int]) > MAX_VISITED:
+            raise OutOfMemoryError(f"{name}: there is no room or time for shape {shape}, over 2^40 elements; slice it")
 
 
 def with_gradient(name: str, result: Tensor, *operands: tuple[Tensor, Rule | None]) -> Tensor:
@@ -72,6 +74,8 @@ def with_gradient(name: str, result: Tensor, *operands: tuple[Tensor, Rule | Non
 
 def empty(device: Device, dtype: DType, shape: Shape, layout: Interleaved | None = None) -> Tensor:
     """A tensor of undefined content: one with no elements, or one that ops go on to write all of."""
+    if 0 in shape and math.prod(size or 1 for size in shape if type(size) is int) > MAX_ELEMENTS:
+        raise ShapeError(f"shape {shape} has sizes too large even for a tensor of no elements")
     return of_node(Node(device, dtype, shape, EMPTY, layout=layout))
 
 
@@ -212,6 +216,7 @@ def check_fixed(name: str, *sizes: Size) -> None:
 
 
 def real(name: str, number: object) -> float:
+    number = number[()] if isinstance(number, np.ndarray) else number
     if not isinstance(number, numbers.Real):
         raise DTypeError(f"{name} must be a number, not {type(number).__name__}")
     try:
@@ -222,15 +227,29 @@ def real(name: str, number: object) -> float:
 
 def whole_number(name: str, number: Any) -> int:
     try:
-        return operator.index(number)
+        whole = operator.index(number)
     except TypeError:
-        raise DTypeError(f"{name} must be an integer, not {number!r}") from None
+        raise DTypeError(f"{name} must be an integer, not {number!r:.60}") from None
+    if whole.bit_length() > 2048:  # Python refuses to print a few times as many digits
+        raise RangeError(f"{name} is far too large: it has {whole.bit_length()} bits")
+    return whole
+
+
+def is_list(given: Any) -> bool:
+    return np.iterable(given) and not isinstance(given, str)
+
+
+def listed(name: str, given: Any, times: int = 1) -> list[Any]:
+    """The items of a short list, tuple, range or array; or anything else, so many times."""
+    items = list(islice(given, MAX_LISTED + 1)) if is_list(given) else [given] * times
+    if len(items) > MAX_LISTED:
+        raise ArgumentError(f"{name} has over {MAX_LISTED} entries; give at most one for each axis")
+    return items
 
 
 def as_shape(sizes: Any, lowest: int = 0) -> Shape:
-    listed = sizes if np.iterable(sizes) else [sizes]
-    shape = tuple(size if isinstance(size, Dim) else whole_number("a size", size) for size in listed)
-    if len(shape) > MAX_AXES or any(isinstance(size, int) and size < lowest for size in shape):
+    shape = tuple(size if isinstance(size, Dim) else whole_number("a size", size) for size in listed("a shape", sizes))
+    if len(shape) > MAX_AXES or any(size < lowest if isinstance(size, int) else size.factor < 0 for size in shape):
         raise ShapeError(f"{shape} is not a shape: it may have up to {MAX_AXES} sizes, none of them negative")
     if bound(product(tuple(size for size in shape if size not in (0, -1)))) > MAX_ELEMENTS:
         raise ShapeError(f"shape {shape} has too many elements")

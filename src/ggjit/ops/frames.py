@@ -22,6 +22,8 @@ from ggjit.ops.define import (
     check_tensors,
     element_type,
     index_map,
+    is_list,
+    listed,
     whole_number,
     with_gradient,
 )
@@ -36,10 +38,6 @@ def _framed(op: Schedule, x: Tensor, shape: Shape, numbers: Sequence[int]) -> Te
     return apply(op, shape, element_type(x), [(x, Read.STORED)], numbers)
 
 
-def _listed(numbers: Any) -> list[Any]:
-    return list(numbers) if isinstance(numbers, Sequence) else [numbers]
-
-
 def pad(x: Tensor, padding: int | Sequence[int | tuple[int, int]], circular: bool = False) -> Tensor:
     """Adds zeros around `x`, or with `circular` the elements from its other side.
 
@@ -47,7 +45,7 @@ def pad(x: Tensor, padding: int | Sequence[int | tuple[int, int]], circular: boo
     added after. So `pad(x, [(1, 1), 2])` is (..., H, W) -> (..., H + 2, W + 2). A negative number cuts elements off.
     """
     check_tensors("pad", x, axes=1)
-    entries = [each if isinstance(each, Sequence) else (0, each) for each in _listed(padding)]
+    entries = [listed("padding", each) if is_list(each) else [0, each] for each in listed("padding", padding)]
     if len(entries) > x.ndim or any(len(each) != 2 for each in entries):
         raise ArgumentError(f"pad takes a number or a pair for each of the last axes of {x.shape}, not {padding!r}")
     if not isinstance(circular, int | np.bool_):
@@ -87,8 +85,8 @@ def roll(x: Tensor, shift: int | Sequence[int], axis: int | Sequence[int] | None
     Both may be lists. With no `axis`, the shifts are those of the last axes, in NumPy's order.
     """
     check_tensors("roll", x, axes=1)
-    amounts = [whole_number("a shift", each) for each in _listed(shift)]
-    axes = [as_axis(each, x) for each in (range(-len(amounts), 0) if axis is None else _listed(axis))]
+    amounts = [whole_number("a shift", each) for each in listed("shift", shift)]
+    axes = [as_axis(each, x) for each in (range(-len(amounts), 0) if axis is None else listed("axis", axis))]
     if len(axes) != len(amounts):
         raise ArgumentError(f"roll has {len(amounts)} shifts for {len(axes)} axes")
     shifts = [sum(n for n, its in zip(amounts, axes, strict=True) if its == each) for each in range(x.ndim)]

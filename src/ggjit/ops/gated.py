@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.lang import F32, Value
@@ -38,6 +40,8 @@ def _within(gate: Value, up: Value, limit: Value, by_gate: Value, by_up: Value) 
 
 
 def _gated(name: str, form: Gate, gate: Tensor, up: Tensor | None, swapped: bool, *scalars: float) -> Tensor:
+    if not isinstance(swapped, int | np.bool_):
+        raise ArgumentError(f"{name}: swapped is True or False, not {swapped!r:.60}")
     if up is None:
         return _halved(name, form, gate, swapped, *scalars)
     if swapped:

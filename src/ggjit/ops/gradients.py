@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from ggjit import dtypes
@@ -20,7 +21,8 @@ def grad(loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """
     if not isinstance(tensors, Sequence):
         raise DTypeError(f"grad takes a list of tensors, not {type(tensors).__name__}")
-    check_tensors("grad", loss, *tensors)
+    for x in itertools.chain([loss], tensors):
+        check_tensors("grad", x)
     if loss.size != 1:
         raise ShapeError(f"grad needs a loss of one element, not one of shape {loss.shape}; use gg.sum")
     for x in (loss, *tensors):

@@ -19,6 +19,7 @@ from ggjit.ops.core import Tensor
 from ggjit.ops.define import apply, check_fixed, check_tensors, index_map, real, whole_number
 
 MAX_STREAMS = 8  # in dsv4_hc_comb, whose matrix is kept in registers
+MAX_ROUNDS = 1 << 16  # models use 20, and Ctrl-C waits for them all
 
 
 def _mixed(x: Operand, token: Value, column: Value, weight: Callable[[Value], Value], first: Value) -> Value:
@@ -119,8 +120,8 @@ def dsv4_hc_comb(mixes: Tensor, scale: Tensor, base: Tensor, eps: float = 1e-6, 
         )
     if streams > MAX_STREAMS:
         raise UnsupportedError(f"dsv4_hc_comb takes up to {MAX_STREAMS} streams, not {streams}")
-    if not 0 < (rounds := whole_number("n_iter", n_iter)) < 1 << 31:
-        raise ArgumentError(f"dsv4_hc_comb takes a positive n_iter that fits 32 bits, not {rounds}")
+    if not 0 < (rounds := whole_number("n_iter", n_iter)) <= MAX_ROUNDS:
+        raise ArgumentError(f"dsv4_hc_comb takes a positive n_iter up to {MAX_ROUNDS}, not {rounds}")
     op = Schedule("dsv4_hc_comb", _sinkhorn, (("streams", streams),))
     inputs = [(x, Read.STORED) for x in (mixes, scale, base)]
     return apply(op, (mixes.shape[0], streams, streams), dtypes.F32, inputs, [real("eps", eps), rounds])

@@ -13,6 +13,7 @@ from ggjit import dtypes, lang
 from ggjit.dtypes import DType
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph.dims import bound
+from ggjit.graph.memory import check_room
 from ggjit.graph.placement import able_device
 from ggjit.kernels import windows
 from ggjit.kernels.operands import Operand
@@ -29,6 +30,7 @@ from ggjit.ops.define import (
     float_type,
     generated,
     index_map,
+    listed,
     real,
     spread,
     with_gradient,
@@ -36,6 +38,7 @@ from ggjit.ops.define import (
 from ggjit.ops.reductions import sum_rows
 from ggjit.ops.windows import (
     LIMIT,
+    TABLE_BYTES,
     Axis,
     PerAxis,
     along_rows,
@@ -94,7 +97,7 @@ def _windows(
     check_fixed(name, *x.shape[-rank:])
     if not isinstance(op, str) or op not in ("max", "avg"):
         raise ArgumentError(f'{name}: op must be "max" or "avg", not {op!r}')
-    given = padding if np.iterable(padding) and not isinstance(padding, str) else [padding] * rank
+    given = listed("padding", padding, rank)
     both = [2 * real("padding", each) for each in given]
     if len(both) != rank or not all(0 <= each < LIMIT for each in both):
         raise ArgumentError(f"{name}: padding must be one number or {rank}, from 0 to 2^30, not {padding}")
@@ -187,6 +190,8 @@ def _target(x: Tensor, scale_factor: float | None, shape: Sequence[int] | None) 
 
 def _filter(how: str, old: int, new: int, align_corners: bool) -> tuple[Array, Array | None]:
     """The (taps, new) points that make each result, and their weights. Positions are rounded to f32 as ggml's are."""
+    entries = {"nearest": new, "antialias": 3 * (old + new)}.get(how, 4 * new)
+    check_room(TABLE_BYTES * entries, f"upscaling from {old} to {new}")
     f32 = np.float32
     ratio = f32(new - 1) / f32(old - 1) if align_corners and min(old, new) > 1 else f32(new) / f32(old)
     half = f32(0.0 if align_corners else 0.5)
@@ -213,6 +218,7 @@ def _turned(points: Array, weights: Array, old: int) -> tuple[Array, Array]:
     order = np.argsort(points, axis=None, kind="stable")
     sources = points.ravel()[order]
     taps = np.arange(sources.size) - np.searchsorted(sources, sources)
+    check_room(TABLE_BYTES * (int(taps.max()) + 1) * old, "upscale's gradient")
     new_points, new_weights = (np.zeros((taps.max() + 1, old), kind) for kind in (np.int64, np.float64))
     new_points[taps, sources], new_weights[taps, sources] = order % points.shape[1], weights.ravel()[order]
     return new_points, new_weights

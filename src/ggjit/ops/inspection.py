@@ -59,6 +59,8 @@ class Program:
             Path(path).expanduser().write_text(self.to_dot(), "utf-8")
         except OSError as error:
             raise FileError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from None
+        except (TypeError, ValueError):
+            raise ArgumentError(f"{path!r} is not a path") from None
 
     def __str__(self) -> str:
         return printing.as_text(self._parts)

@@ -139,7 +139,8 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Joins tensors of one type along an axis, bit for bit. Block formats join on block boundaries."""
     if not isinstance(tensors, Sequence) or not tensors:
         raise ArgumentError("concat takes a list of at least one tensor")
-    check_tensors("concat", *tensors, axes=1)
+    for x in tensors:
+        check_tensors("concat", x, axes=1)
     return joined(tensors, as_axis(axis, tensors[0]))
 
 

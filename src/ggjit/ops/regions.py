@@ -6,6 +6,7 @@ Strides and offsets count elements of the tensor in row-major order, where ggml'
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from ggjit import dtypes
 from ggjit.dtypes import Scalar
 from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from ggjit.graph import Dim, Read, Schedule, Shape, Size, View
-from ggjit.graph.dims import bound, product, resolve
+from ggjit.graph.dims import bound, product, resolve, terms
+from ggjit.graph.memory import check_room
 from ggjit.kernels import maps
 from ggjit.ops.core import Tensor, viewed
 from ggjit.ops.define import (
@@ -24,6 +26,8 @@ from ggjit.ops.define import (
     check_tensors,
     element_type,
     filled,
+    is_list,
+    listed,
     overwrite,
     whole_number,
     with_gradient,
@@ -33,6 +37,7 @@ from ggjit.ops.patterns import arange
 from ggjit.ops.rows import scattered
 
 ADD_TO = Schedule("acc", maps.add_to, in_place=True)
+MOST_INSTANCES = 1 << 18  # a few seconds' work
 
 Offset = int | Sequence[int]
 
@@ -142,20 +147,21 @@ def _target(name: str, a: Tensor, b: Tensor, strides: Sequence[int] | None, offs
     if b.ndim > a.ndim:
         raise ShapeError(f"{name}: shape {b.shape} has more axes than {a.shape}, so it needs strides")
     region = _region(name, a.shape, b.shape, View.of(a.shape).strides[a.ndim - b.ndim :], offset)
-    if isinstance(offset, Sequence):
-        for start, size, room in zip(offset[::-1], b.shape[::-1], a.shape[::-1], strict=False):
+    if is_list(offset):
+        corner = [int(each) for each in listed("offset", offset)]
+        for start, size, room in zip(corner[::-1], b.shape[::-1], a.shape[::-1], strict=False):
             if start + bound(size) > bound(room):
-                raise RangeError(f"{name}: shape {b.shape} at {tuple(offset)} reaches outside shape {a.shape}")
+                raise RangeError(f"{name}: shape {b.shape} at {tuple(corner)} reaches outside shape {a.shape}")
     return region
 
 
 def _region(name: str, whole: Shape, shape: Shape, strides: Any, offset: Offset) -> View:
-    if not isinstance(strides, Sequence) or len(strides) != len(shape):
+    if not is_list(strides) or len(strides := listed("strides", strides)) != len(shape):
         raise ArgumentError(f"{name} takes a stride for each axis of shape {shape}, not {strides!r}")
     steps = tuple(step if isinstance(step, Dim) else whole_number("a stride", step) for step in strides)
     first: Size
-    if isinstance(offset, Sequence):
-        corner = [whole_number("an offset", each) for each in offset]
+    if is_list(offset):
+        corner = [whole_number("an offset", each) for each in listed("offset", offset)]
         if len(corner) != len(whole) or not all(0 <= i <= bound(size) for i, size in zip(corner, whole, strict=True)):
             raise RangeError(f"{name}: {tuple(corner)} is not a place in shape {whole}")
         first = sum(i * step for i, step in zip(corner, View.of(whole).strides, strict=True))
@@ -175,13 +181,15 @@ def _instances(region: View, size: Size = 0) -> list[tuple[View, int]]:
 
     What is linear in a symbol is at its extremes when the symbol is.
     """
-    terms = [size, region.offset, *(n * (step or 1) for n, step in zip(region.shape, region.strides, strict=True))]
-    powers = [term.symbols for term in terms if isinstance(term, Dim)]
+    sizes = [size, region.offset, *(n * (step or 1) for n, step in zip(region.shape, region.strides, strict=True))]
+    powers = [symbols for each in sizes for symbols, _ in terms(each)]
     symbols = list(dict.fromkeys(itertools.chain(*powers)))
     ranges = [
         range(symbol[1] + 1) if any(each.count(symbol) > 1 for each in powers) else (0, 1, symbol[1])
         for symbol in symbols
     ]
+    if math.prod(map(len, ranges)) > MOST_INSTANCES:
+        raise ShapeError(f"a region of shape {region.shape} cannot be checked at so many sizes; lower their bounds")
     found = []
     for numbers in itertools.product(*ranges):
         values = dict(zip(symbols, numbers, strict=True))
@@ -207,6 +215,7 @@ def _overlaps(region: View) -> bool:
             return False
         if bound(product(fixed.shape)) > reaches[-1] + 1:
             return True
+        check_room(24 * bound(product(fixed.shape)), "checking these strides for overlaps")
         places = sum(np.ix_(*(np.arange(n) * step for step, n in axes)), np.zeros((), np.int64))  # axes that interleave
         return bool(np.unique(places).size < places.size)
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ggjit import dtypes, lang
 from ggjit.backends import Device
 from ggjit.errors import ArgumentError, ShapeError
+from ggjit.graph.memory import check_room
 from ggjit.kernels.operands import Column, Operand, Row
 from ggjit.lang import F32, Value
 from ggjit.ops.core import Tensor
@@ -24,6 +25,7 @@ from ggjit.ops.define import (
     check_tensors,
     float_type,
     index_map,
+    listed,
     real,
     row_map,
     spread,
@@ -86,6 +88,8 @@ def rope(
     base, scale, gain = real("freq_base", freq_base), real("freq_scale", freq_scale), real("attn_factor", attn_factor)
     if not base > 0:
         raise ArgumentError(f"rope takes a positive freq_base, not {base}")
+    if not isinstance(truncate, int | np.bool_):
+        raise ArgumentError(f"rope: truncate is True or False, not {truncate!r:.60}")
     yarn = None
     if real("ext_factor", ext_factor):
         yarn = _Yarn.of(dims, base, scale, float(ext_factor), n_ctx_orig, (beta_fast, beta_slow), bool(truncate))
@@ -172,7 +176,7 @@ def _sections(sections: Sequence[int] | None, mode: str, size: int) -> tuple[int
     """Four counts, or none in a mode that has one position for a token."""
     counts: tuple[int, ...] = ()
     if sections is not None:
-        counts = tuple(whole_number("a section", each) for each in (sections if np.iterable(sections) else [sections]))
+        counts = tuple(whole_number("a section", each) for each in listed("sections", sections))
     if mode in ("normal", "neox"):
         if any(counts):
             raise ArgumentError(f"rope: mode {mode!r} has no sections")
@@ -236,6 +240,8 @@ class _Pairs:
 @lru_cache(maxsize=64)
 def _tables(device: Device, pairs: _Pairs, base: float, scale: float, yarn: _Yarn | None) -> tuple[Tensor, ...]:
     """Each pair's rate and, with sections, its axis. Equal settings get the same tensors, and so the same angles."""
-    scales = scale + (1 - scale) * yarn.mix(pairs.count) if yarn else scale
-    rates = tensor(scales * base ** (-2 * pairs.steps() / max(pairs.dims, 1)), dtypes.F32, device)
+    check_room(64 * pairs.count, "rope's table of rates")
+    with np.errstate(all="ignore"):
+        scales = scale + (1 - scale) * yarn.mix(pairs.count) if yarn else scale
+        rates = tensor(scales * base ** (-2 * pairs.steps() / max(pairs.dims, 1)), dtypes.F32, device)
     return (rates, tensor(pairs.axes(), dtypes.I32, device)) if pairs.sections else (rates,)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
+from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError, UnsupportedError
 from ggjit.graph import Dim, Size
 from ggjit.graph.dims import bound
 from ggjit.kernels.expressions import REDUCTIONS, Term
@@ -21,6 +21,7 @@ from ggjit.ops.define import element_type, real
 Number: TypeAlias = "Value | float"
 
 WIDTHS = (BOOL, I32, I64, F32)  # each holds those before it, as Python sees it
+MOST_TERMS = 4096  # the time that compiling takes grows faster than their count
 MOST_MULTIPLIED = 64  # the largest exponent that is done by squaring
 
 
@@ -34,7 +35,8 @@ class Tape:
     def add(self, op: str, type: Type, *args: Value, number: int = 0) -> Value:
         varies = op == "element" or (op not in REDUCTIONS and any(arg._term.varies for arg in args))
         term = Term(op, type, tuple(self.terms[arg._term] for arg in args), number, varies)
-        self.terms.setdefault(term, len(self.terms))
+        if self.terms.setdefault(term, len(self.terms)) >= MOST_TERMS:
+            raise UnsupportedError(f"a custom op may have up to {MOST_TERMS} operations; split it into several ops")
         return Value(self, term)
 
     def scalar(self, number: float | Size, type: Type) -> Value:

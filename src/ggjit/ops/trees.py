@@ -6,15 +6,18 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from ggjit.dtypes import DType
-from ggjit.errors import DTypeError
+from ggjit.errors import ArgumentError, DTypeError
 from ggjit.graph import Dim
 from ggjit.ops.core import Tensor
 
+MAX_DEPTH = 64
 
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
+
+def map_leaves(tree: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     """A tree of the same containers, with `change` applied to everything else."""
+    _check_depth(depth)
     if isinstance(tree, list | tuple):
-        items = [map_leaves(item, change) for item in tree]
+        items = [map_leaves(item, change, depth + 1) for item in tree]
         return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
     members = _members(tree)
     if members is None:
@@ -22,23 +25,29 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     # A copy keeps the class, and runs no constructor that would expect real values.
     rebuilt, assign = copy.copy(tree), type(tree).__setitem__ if isinstance(tree, dict) else object.__setattr__
     for key, item in members.items():
-        assign(rebuilt, key, map_leaves(item, change))
+        assign(rebuilt, key, map_leaves(item, change, depth + 1))
     return rebuilt
 
 
-def flatten(tree: Any, tensors: list[Tensor]) -> Hashable:
+def flatten(tree: Any, tensors: list[Tensor], depth: int = 0) -> Hashable:
     """Appends a tree's tensors to `tensors`, in the order of `map_leaves`, and returns a key for all the rest of it."""
     if isinstance(tree, Tensor):
         tensors.append(tree)
         return ()
+    _check_depth(depth)
     kind: Any = type(tree)
     if isinstance(tree, list | tuple):
-        return kind, *(flatten(item, tensors) for item in tree)
+        return kind, *(flatten(item, tensors, depth + 1) for item in tree)
     if (members := _members(tree)) is not None:
-        return kind, *(flatten(pair, tensors) for pair in members.items())
+        return kind, *(flatten(pair, tensors, depth) for pair in members.items())
     if not isinstance(tree, Hashable):
         raise DTypeError(f"a compiled function takes tensors and constants, not {kind.__name__}; use gg.tensor")
     return kind, repr(tree) if isinstance(tree, float) else tree  # 0.0 equals -0.0, and a NaN nothing
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ArgumentError(f"a compiled function's arguments and results may be nested {MAX_DEPTH} deep; flatten them")
 
 
 def _members(tree: Any) -> dict[Any, Any] | None:

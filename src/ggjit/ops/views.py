@@ -11,7 +11,7 @@ from ggjit.errors import ArgumentError, RangeError, ShapeError
 from ggjit.graph import Dim, Size, View
 from ggjit.graph.dims import product, quotient
 from ggjit.ops.core import Tensor, viewed
-from ggjit.ops.define import as_axis, as_shape, check_tensors, whole_number, with_gradient
+from ggjit.ops.define import as_axis, as_shape, check_tensors, listed, whole_number, with_gradient
 from ggjit.ops.moves import cont, placed, zeros_for
 
 
@@ -32,7 +32,7 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
 def permute(x: Tensor, axes: Iterable[int]) -> Tensor:
     """Axis i of the result is axis `axes[i]` of `x`, as in NumPy's `transpose`."""
     check_tensors("permute", x)
-    order = [as_axis(axis, x) for axis in (axes if np.iterable(axes) else [axes])]
+    order = [as_axis(axis, x) for axis in listed("permute", axes)]
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"permute: {tuple(order)} does not name each axis of shape {x.shape} once")
     return with_gradient("permute", viewed(x, x._ref.view.permute(order)), (x, lambda g: permute(g, np.argsort(order))))
@@ -88,7 +88,7 @@ def _span(key: Any, size: int | Dim, axis: int) -> tuple[int, int, int]:
     if isinstance(size, Dim):
         raise ShapeError(f"axis {axis} has the varying size {size}, so it cannot be sliced; use get_rows")
     if not isinstance(key, slice):
-        if not -size <= key < size:
+        if not -size <= whole_number("an index", key) < size:
             raise RangeError(f"index {key} is out of range for axis {axis} of size {size}")
         return int(key) % size, 1, 1
     ends = [end if end is None else whole_number("a slice's bound", end) for end in (key.start, key.stop, key.step)]

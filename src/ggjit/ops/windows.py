@@ -13,15 +13,17 @@ from ggjit import dtypes
 from ggjit.dtypes import DType
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph import Read, Schedule, dims
+from ggjit.graph.memory import check_room
 from ggjit.kernels import windows
 from ggjit.ops.core import Tensor
 from ggjit.ops.creation import tensor
-from ggjit.ops.define import apply, as_shape, empty, whole_number, with_gradient
+from ggjit.ops.define import apply, as_shape, empty, listed, whole_number, with_gradient
 from ggjit.ops.moves import cont
 
 PerAxis: TypeAlias = int | Sequence[int]
 
 LIMIT = 1 << 31  # a padded axis is indexed by an i32
+TABLE_BYTES = 64  # that NumPy takes at most, on the way, for each entry of a table
 
 UNFOLD = Schedule("im2col", windows.unfold, moves=True)
 
@@ -39,8 +41,7 @@ class Axis:
 
 
 def per_axis(name: str, option: str, given: Any, rank: int, lowest: int) -> list[int]:
-    listed: Any = given if np.iterable(given) and not isinstance(given, str) else [given] * rank
-    numbers = [whole_number(option, each) for each in listed]
+    numbers = [whole_number(option, each) for each in listed(option, given, rank)]
     if len(numbers) != rank or not all(lowest <= number < LIMIT for number in numbers):
         raise ArgumentError(f"{name}: {option} must be one integer or {rank}, from {lowest} to 2^31, not {given}")
     return numbers
@@ -139,6 +140,7 @@ def staged(x: Tensor, axes: Sequence[Axis], dtype: DType, groups: int, adjacent:
         volume, window = x[:, :, *[None] * spare], [*[Axis(1, 1)] * spare, *copies]
         shape = (*x.shape[:2], taps_of(window), *places_of(window))
         rows = windowed("stage", windows.stage, shape, dtype, [volume], window)
+    check_room(TABLE_BYTES * channels * taps_of(axes), "the table of this window's taps")
     numbers, shifts = np.arange(channels), np.zeros(channels, np.int64)
     for axis, copy, pitch in zip(axes, copies, pitches, strict=True):
         taps = np.arange(axis.taps)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import threading
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -21,6 +22,8 @@ ARM = ("aarch64", "arm64")
 # LLVM aborts when an allocation fails, so it is entered only with this much to spare.
 COMPILING_BYTES, BYTES_PER_CHARACTER = 32 << 20, 64  # a kernel with 1.3 MB of IR took 18 for each character
 LOADING_BYTES = 8 << 20
+
+SHALLOW_CHARACTERS = 100_000  # of a kernel that any main thread's stack is enough for
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,12 @@ class Target:
         return machine, module
 
     def assemble(self, text: str) -> bytes:
+        """LLVM recurses along chains of instructions, and the caller's stack may be small."""
+        if threading.current_thread() is threading.main_thread() and len(text) < SHALLOW_CHARACTERS:
+            return self._assemble(text)
+        return process.on_large_stack(lambda: self._assemble(text))
+
+    def _assemble(self, text: str) -> bytes:
         with process.in_compiler():
             if not system.has_room(COMPILING_BYTES + BYTES_PER_CHARACTER * len(text)):
                 raise process.no_memory("compile a kernel")
