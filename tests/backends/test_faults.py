@@ -61,7 +61,7 @@ def test_a_kernel_that_cannot_be_built_at_all(broken, empty_cache):
 def test_too_large_a_tensor(device):
     x = gg.tensor([1.0], device=device)
     with pytest.raises(gg.OutOfMemoryError, match="memory"):
-        gg.repeat(x, (1 << 22, 1 << 23)).numpy()
+        gg.repeat(x, (1 << 20, 1 << 20)).numpy()
     assert (x + x).item() == 2
 
 

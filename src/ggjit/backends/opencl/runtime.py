@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import os
-import shutil
-import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +13,7 @@ import pyopencl as cl
 from ggjit.backends.cache import cached
 from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
 from ggjit.backends.gpu import BEST_FIRST, GpuDevice, GpuRecording, Kind, build_error, padded
+from ggjit.backends.opencl import caches
 from ggjit.backends.opencl.render import Renderer
 from ggjit.backends.request import Request
 from ggjit.errors import DeviceError
@@ -113,8 +108,7 @@ class OpenClDevice(GpuDevice):
         built: list[Any] = []
 
         def from_source() -> Any:
-            # pyopencl's own cache holds pickles, checks nobody's ownership, and has no bound.
-            built.append(cl.Program(self.context, self.source(kernel)).build(options, cache_dir=False))  # type: ignore[arg-type]
+            built.append(cl.Program(self.context, self.source(kernel)).build(options))
             return built[0]
 
         try:
@@ -169,25 +163,8 @@ class OpenClRecording(GpuRecording):
                 cl.enqueue_nd_range_kernel(self._queue, kernel, (tasks * threads,), (threads,))
 
 
-def _shelter_pocl() -> None:
-    """PoCL lists no device if it cannot write its cache, and without a home it shares one with all users."""
-    if "POCL_CACHE_DIR" in os.environ or os.name != "posix":
-        return
-    home = os.environ.get("HOME")
-    if base := os.environ.get("XDG_CACHE_HOME") or (home and os.path.join(home, ".cache")):
-        nearest = Path(base, "pocl", "kcache").absolute()
-        while not os.path.lexists(nearest):
-            nearest = nearest.parent
-        if os.path.isdir(nearest) and os.access(nearest, os.W_OK):
-            return
-    with contextlib.suppress(OSError):
-        os.environ["POCL_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="ggjit-pocl-")
-        maker = os.getpid()
-        atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == maker else None)
-
-
 def open_device(request: Request) -> Device:
-    _shelter_pocl()
+    caches.tame()
     found = []
     try:
         for platform in cl.get_platforms():
