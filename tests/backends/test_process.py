@@ -4,6 +4,7 @@ import ast
 import asyncio
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -117,3 +118,20 @@ def test_a_bare_memory_error_in_a_pass_becomes_ours_and_the_model_goes_on(folder
                 with pytest.raises(gg.OutOfMemoryError, match="too little memory"):
                     use(hazards.PROMPT)
         assert len(model.generate(hazards.PROMPT, 3, **hazards.GREEDY).tokens) == 3
+
+
+def test_closing_from_a_callback_ends_the_request(folder):
+    model = gg.load(folder, device="cpu")
+    with pytest.raises(gg.ArgumentError, match="the model is closed"):
+        model.generate(hazards.PROMPT, logits_processor=lambda _, logits: model.close() or logits, **hazards.GREEDY)
+
+
+def test_threads_that_share_a_compiled_function_each_get_their_own_results(device):
+    shifted = gg.compile(lambda x: x - gg.sum(x), dynamic={0: {0: gg.dim("n", 64)}})
+
+    def work(count):
+        x = np.arange(count, dtype=np.float32)
+        return all(np.array_equal(shifted(gg.tensor(x, device=device)).numpy(), x - x.sum()) for _ in range(10))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(work, range(2, 14)))
