@@ -103,6 +103,8 @@ def test_without_threads_a_model_is_slower_and_asyncio_is_refused(folder, monkey
     with gg.load(folder, device="cpu", threads=4) as model:
         with pytest.raises(gg.DeviceError, match="would not start a thread"):
             asyncio.run(read())
+        with pytest.raises(gg.OutOfMemoryError, match="start the thread"):
+            model.generate("Hello", regex="a+")
         assert np.array_equal(model.logits(hazards.PROMPT), expected)
         assert model.stats().running == 0
 

@@ -203,6 +203,8 @@ def _on_deep_stack(build: Callable[[], LLMatcher], parts: int) -> LLMatcher:
         usual = threading.stack_size((8 + parts // PARTS_PER_MEGABYTE) << 20)
         try:
             built = pool.submit(build)
+        except RuntimeError:
+            raise process.no_memory("start the thread that compiles a grammar") from None
         finally:
             threading.stack_size(usual)
     pool.shutdown(wait=False)

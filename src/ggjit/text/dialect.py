@@ -6,12 +6,12 @@ Templates differ in what they can show and in the form they want it. None says s
 import hashlib
 import json
 import re
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any
 
+from ggjit.backends import process
 from ggjit.errors import ArgumentError, Error, FormatError
 from ggjit.text.budget import Steps
 from ggjit.text.chat import ChatTemplate, join_text_parts, plain_data
@@ -41,7 +41,7 @@ class Dialect:
         self.family = detect_family(template.source, self._specials)
         self._thought = next((pair for pair in THOUGHTS if pair[1] in template.source), THOUGHTS[0])
         self._trials: dict[str, str] = {}
-        self._steps, self._trying = Steps(), threading.Lock()  # all the trials together get one rendering's steps
+        self._steps, self._trying = Steps(), process.lock()  # all the trials together get one rendering's steps
 
     def reply_format(self, prompt_end: str) -> Format:
         """How the model answers a prompt whose last characters, control tokens among them, are `prompt_end`."""
