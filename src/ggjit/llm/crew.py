@@ -34,7 +34,7 @@ class Crew:
         self.actors: list[Any] = []
         self._cluster = ray.get_runtime_context().get_node_id()
         self.close = weakref.finalize(self, _dismiss, ray, self._cluster, self._group, self.actors)
-        actor = ray.remote(num_cpus=CPU_CLAIM, num_gpus=gpus, max_restarts=-1)(StageActor)
+        actor = ray.remote(num_cpus=CPU_CLAIM, num_gpus=gpus, max_restarts=-1, enable_task_events=False)(StageActor)
         for number in range(len(layers)):
             place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, number)
             self.actors.append(actor.options(scheduling_strategy=place).remote())
