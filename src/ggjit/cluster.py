@@ -1,5 +1,6 @@
 """Joining a Ray cluster, or starting a private one that contacts no other address. Ray is imported only when needed."""
 
+import functools
 import importlib
 import ipaddress
 import logging
@@ -107,12 +108,21 @@ def connect(address: str | None = None) -> None:
             options = node_options()
         elif address != "auto" and _reach(address).is_loopback:
             stack.enter_context(_on_loopback())
+        _keep_off_stdout()
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
         except Exception as error:
             ray.shutdown()
             what = "start Ray" if address == "local" else f"join the Ray cluster at {address}"
             raise DeviceError(f"cannot {what}: {str(error).strip():.300}") from error
+
+
+@functools.cache
+def _keep_off_stdout() -> None:
+    """Ray would print its notice of a stage's death there, in the middle of an answer."""
+    worker = require("ray._private.worker")
+    show = worker.print_to_stdstream
+    worker.print_to_stdstream = lambda data, ignore_prefix: show({**data, "is_err": True}, ignore_prefix)
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -29,7 +29,7 @@ def check_whole(staged, whole):
 @pytest.mark.parametrize(
     ("name", "stage"), [("qwen", 0), pytest.param("llama", 1, marks=[pytest.mark.exhaustive, pytest.mark.slow])]
 )
-def test_requests_outlive_a_stage_that_is_killed_under_them(pair, name, stage):
+def test_requests_outlive_a_stage_that_is_killed_under_them(pair, name, stage, capsys):
     staged, whole = pair(name)
     streams = [staged.stream(each, **OPTIONS) for each in PROMPTS]
     for each in streams:
@@ -39,6 +39,7 @@ def test_requests_outlive_a_stage_that_is_killed_under_them(pair, name, stage):
     assert outline([each.finish() for each in streams]) == outline(whole.generate_many(PROMPTS, **OPTIONS))
     assert cluster.stages(staged)[stage].pid != pid
     check_whole(staged, whole)
+    assert capsys.readouterr().out == ""  # which is the answer's
 
 
 def test_a_stage_that_restarted_while_idle_is_noticed_by_each_kind_of_pass(pair):
