@@ -27,6 +27,7 @@ description, and [tensors.md](tensors.md) what all ops have in common.
 
 A case runs with its outputs filled with NaNs and 256 guard bytes on both sides of each buffer. Ops that only move data
 must match NumPy bit for bit; the rest must match it in float64, within a bound worked out from f32's rounding.
+For the CPU's column each kernel also runs between unreadable pages, where reading one byte outside a tensor is fatal.
 
 ```sh
 ggjit ops --check --device webgpu                 # every case, on your own device
