@@ -21,7 +21,8 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / "tests")]
 
 WATCHED = ("gguf", "text", "models", "llm")  # counting the compiler's branches too would slow it several times over
-ADDRESS_SPACE = 6 << 30
+# atheris never frees the result of comparing NumPy arrays, which here is about 0.2 MB for each input.
+ADDRESS_SPACE = 12 << 30
 MAX_HEADER = 1 << 16
 
 
@@ -53,7 +54,7 @@ def work(folder, seconds):
         except ValueError:
             return atheris.Mutate(data, most)
 
-    flags = [f"-max_total_time={seconds}", f"-max_len={MAX_HEADER}", "-timeout=180", "-rss_limit_mb=3000"]
+    flags = [f"-max_total_time={seconds}", f"-max_len={MAX_HEADER}", "-timeout=180", "-rss_limit_mb=8000"]
     flags += ["-mutate_depth=2", "-reduce_inputs=0", "-report_slow_units=180", f"-artifact_prefix={folder}/findings/"]
     atheris.Setup([sys.argv[0], *flags, str(folder / "corpus")], test, custom_mutator=mutate)
     atheris.Fuzz()

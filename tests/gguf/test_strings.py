@@ -22,6 +22,16 @@ def test_a_long_array_of_strings_is_read_exactly(tmp_path, rarity):
     assert gg.GGUF(tmp_path / "x.gguf").metadata == {"texts": expected, "after": "end"}
 
 
+@pytest.mark.parametrize("size", [2**26 + 1, 2**63, 2**64 - 8])
+def test_a_length_past_the_limit_among_them_is_refused(tmp_path, size):
+    content = packed([b""] * 700 + [b"odd"] + [b""] * 700).replace(raw_gguf.string(b"odd"), struct.pack("<Q", size))
+    with (tmp_path / "x.gguf").open("wb") as file:
+        file.write(content)
+        file.truncate(2**26 + 2**20)
+    with pytest.raises(gg.FormatError, match=f"claims {size:,} bytes of text"):
+        gg.GGUF(tmp_path / "x.gguf")
+
+
 @pytest.mark.parametrize("kept", [60, 5000, 5003, 5011])
 def test_one_that_is_cut_off_is_refused(tmp_path, kept):
     (tmp_path / "x.gguf").write_bytes(packed([b"token"] * 1000)[:kept])

@@ -4,6 +4,8 @@ Text and arrays are only located as they are met, and become Python values once 
 file that is refused has cost little memory, however much came before its fault.
 """
 
+import contextlib
+import itertools
 import mmap
 import struct
 from collections import Counter
@@ -24,6 +26,7 @@ Later = Callable[[], Any]
 
 _WINDOW, _FEW = 1 << 16, 256  # bytes of strings that are read at once, and strings that are read singly in between
 _KINDS = list(Kind)
+_CODES = "BbHhIif?--Qqd"  # `struct`'s, for each kind of number
 
 
 class Cursor:
@@ -35,10 +38,14 @@ class Cursor:
     def __init__(self, data: mmap.mmap, path: Path, totals: Counter[str]) -> None:
         self.data, self.path, self.totals = data, path, totals
         self.at, self.order, self.subject = 0, "<", "the header"
+        self.named: str | None = None  # the subject's name, once that is read
         self.end = min(len(data), spec.MAX_HEADER_BYTES)
 
     def damaged(self, problem: str) -> FormatError:
-        return damaged(self.path, f"{self.subject} {problem}")
+        return damaged(self.path, f"{self._where()} {problem}")
+
+    def _where(self) -> str:
+        return self.subject if self.named is None else f"{self.subject} {quoted(self.named)}"
 
     def limit(self, count: int, most: int, what: str) -> int:
         if count > most:
@@ -57,7 +64,7 @@ class Cursor:
         if self.at <= len(self.data):
             raise self.damaged(f"takes the header past the limit of {spec.MAX_HEADER_BYTES:,} bytes")
         raise FormatError(
-            f"{quoted(self.path)} is cut off in {self.subject}, with at least {self.at - len(self.data):,} bytes "
+            f"{quoted(self.path)} is cut off in {self._where()}, with at least {self.at - len(self.data):,} bytes "
             "missing; download it again"
         )
 
@@ -65,10 +72,12 @@ class Cursor:
         layout = self.order + layout
         return struct.unpack_from(layout, self.data, self.skip(struct.calcsize(layout)))
 
-    def name(self) -> str:
-        """Of a key or a tensor."""
+    def name(self, subject: str) -> str:
+        """Of a key or a tensor, which errors then call `subject`."""
         size = self.limit(self.unpack("Q")[0], spec.MAX_NAME_BYTES, "bytes of text")
-        return self._text(self.skip(self.spend(size, spec.MAX_NAMES_BYTES, "bytes of names")), size)
+        name = self._text(self.skip(self.spend(size, spec.MAX_NAMES_BYTES, "bytes of names")), size)
+        self.subject, self.named = subject, name
+        return name
 
     def value(self) -> Any:
         """A number, or a function that gives the text or the list."""
@@ -77,7 +86,7 @@ class Cursor:
             return self._string()
         if kind == Kind.ARRAY:
             return self._array(1)
-        return remember(self._numbers(kind, 1, self.skip(NUMPY_TYPES[kind].itemsize))[0], kind)
+        return remember(self.unpack(_CODES[kind])[0], kind)
 
     def _kind(self, number: int) -> Kind:
         if number >= len(_KINDS):
@@ -118,7 +127,7 @@ class Cursor:
                 runs.append(partial(self._short_strings, start, self.at, starts))
                 left -= len(starts)
                 singly = _FEW if len(starts) > 4 * _FEW else 2 * singly  # a try that gains little is made less often
-            count = min(left, singly)
+            count = min(left, singly, _WINDOW)
             runs.append(partial(self._any_strings, self.at, count))
             self._skip_any_strings(count)
             left -= count
@@ -144,14 +153,15 @@ class Cursor:
         return run.decode("utf-8", "surrogateescape").split("\0" * 8)[1:]
 
     def _skip_any_strings(self, count: int) -> None:
-        data, at, end, most = self.data, self.at, self.end - 8, spec.MAX_STRING_BYTES
-        size_at = struct.Struct(self.order + "Q").unpack_from
-        for _ in range(count):
-            if at > end or (size := size_at(data, at)[0]) > most or at + size > end:
+        data, at, size_at = self.data, self.at, struct.Struct(self.order + "Q").unpack_from
+        with contextlib.suppress(struct.error, OverflowError):
+            for _ in itertools.repeat(None, count):
+                at += 8 + size_at(data, at)[0]
+            if at <= min(self.end, self.at + spec.MAX_STRING_BYTES):
                 self.at = at
-                self._string()  # which words the error
-            at += 8 + size
-        self.at = at
+                return
+        for _ in range(count):  # one may be faulty, and the careful path words the error
+            self._string()
 
     def _any_strings(self, at: int, count: int) -> list[str]:
         data, size_at, strings = self.data, struct.Struct(self.order + "Q").unpack_from, []

@@ -89,16 +89,15 @@ def read_header(data: mmap.mmap, path: Path, totals: Counter[str]) -> Header:
 
     values: dict[str, Any] = {}
     for index in range(key_count):
-        cursor.subject = f"metadata key {index + 1} of {key_count}"
-        key = cursor.name()
-        cursor.subject = f"the key {quoted(key)}"
+        cursor.subject, cursor.named = f"metadata key {index + 1} of {key_count}", None
+        key = cursor.name("the key")
         if key in values:
             raise cursor.damaged("appears twice")
         values[key] = cursor.value()
 
     entries = []
     for index in range(tensor_count):
-        cursor.subject = f"the entry of tensor {index + 1} of {tensor_count}"
+        cursor.subject, cursor.named = f"the entry of tensor {index + 1} of {tensor_count}", None
         entries.append(_read_entry(cursor))
     return Header(path, len(data), cursor.at, version, cursor.order == ">", values, entries)
 
@@ -128,8 +127,7 @@ def _check_magic(data: mmap.mmap, path: Path) -> None:
 
 
 def _read_entry(cursor: Cursor) -> TensorInfo:
-    name = cursor.name()
-    cursor.subject = f"the entry of tensor {quoted(name)}"
+    name = cursor.name("the entry of tensor")
     axes = cursor.limit(cursor.unpack("I")[0], spec.MAX_AXES, "axes")
     *sizes, number, offset = cursor.unpack(f"{axes}QIQ")
     shape = tuple(reversed(sizes))

@@ -10,10 +10,10 @@ DEFAULT_ALIGNMENT = 32
 # Each limit is many times what published files need, and keeps a damaged count from costing time or memory.
 # Counts are of all of a model's shards together.
 MAX_KEYS = 1 << 15
-MAX_TENSORS = 1 << 16
+MAX_TENSORS = 1 << 15
 MAX_SHARDS = 1 << 12
 MAX_ELEMENTS = 1 << 22  # in all of a file's arrays together; a large vocabulary with its merges has about 1.3 million
-MAX_NESTED = 1 << 15  # arrays within others
+MAX_NESTED = 1 << 14  # arrays within others
 MAX_NAME_BYTES = (1 << 16) - 1
 MAX_NAMES_BYTES = 1 << 22
 MAX_STRING_BYTES = 1 << 26  # some files embed a whole tokenizer.json
