@@ -37,10 +37,10 @@ def llama(path, width=2, hidden=2, heads=1, vocab=4, experts=0, layers=1, **sett
     gg.save_gguf(path, {f"{name}.weight": np.ones(shape, "f2") for name, shape in shapes.items()}, metadata)
 
 
-def changed(name, changes, shapes=()):
+def changed(name, changes):
     def write(path):
         file = open_model(variants.build(path.parent / name, name))
-        tensors = {key: np.zeros(dict(shapes).get(key, x.shape), "f2") for key, x in file.tensors.items()}
+        tensors = {key: np.zeros(x.shape, "f2") for key, x in file.tensors.items()}
         gg.save_gguf(path, tensors, file.metadata | changes)
 
     return write
@@ -60,6 +60,16 @@ def shards(path):
         content = pack([*keys, array(b"a", 0, spec.MAX_ELEMENTS, b"\0")])
         (shard := path.with_name(f"m-0000{number}-of-00002.gguf")).write_bytes(content)
     path.symlink_to(shard)
+
+
+def crowded(path):
+    keys = [
+        array(b"a", 8, spec.MAX_ELEMENTS - spec.MAX_NESTED, string(b"")),
+        array(b"b", 9, spec.MAX_NESTED, bytes(12)),
+    ]
+    keys += [key(b"%d" % number, 0, b"\0") for number in range(spec.MAX_KEYS - 2)]
+    entries = [entry(b"%d" % number, [0]) for number in range(spec.MAX_TENSORS - 1)]
+    path.write_bytes(pack(keys, [*entries, entry(b"last", [1] * 7)]))
 
 
 def wide_text():
@@ -88,6 +98,7 @@ CASES = {
     "shards": (shards, "array elements"),
     "nested": (header(lambda: [array(b"%d" % n, 9, spec.MAX_NESTED, bytes(12)) for n in range(60)]), "nested arrays"),
     "header": (header(lambda: [key(name, 8, wide_text()) for name in (b"a", b"b")]), "header past the limit"),
+    "everything": (crowded, "7 axes"),
     "names": (header(lambda: [key(b"%60000d" % n, 0, b"\0") for n in range(100)]), "bytes of names"),
     "keys": (header(lambda: [key(b"%d" % n, 0, b"\0") for n in range(spec.MAX_KEYS + 1)]), "keys, and the limit"),
     "tensors": (header(list, range(spec.MAX_TENSORS + 1)), "tensors, and the limit"),
@@ -104,6 +115,7 @@ CASES = {
     "gain": (model(**{"rope.scaling.type": "yarn", "rope.scaling.factor": np.exp(-10)}), "gain to be positive"),
     "states": (delta_states, "cache would take 201,474,048 bytes when empty"),
     "positions": (changed("bert", {"bert.context_length": (1 << 17) + 1}), "context_length.* to 131,072"),
+    "odd rotation": (changed("zaya1-sliding", {"zaya1.rope.dimension_count_swa": 9}), "dimension_count_swa.*even"),
     "token": (changed("mistral", {"tokenizer.ggml.tokens": ["x" * 16385]}), "limit is 16,384"),
     "long name": (changed("mistral", {"tokenizer.ggml.pre": "x" * 10**6}), "^unknown pre-tokenizer.{0,999}$"),
 }

@@ -33,6 +33,7 @@ INDEX = "model.safetensors.index.json"
 SUFFIXES = (".json", ".safetensors", ".jinja", ".model")  # of the files that a checkpoint is read from
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 MAX_HEADERS_BYTES = 1 << 27  # in all shards together
+MAX_TENSORS = 1 << 18  # more than in GGUF, since each expert is stored apart
 _COMPARED_BYTES = 1 << 18  # at a time
 
 _HEADLESS = {"lm_head.": "lm_head.", "model.": "model.", "": "model."}  # prefixes
@@ -214,9 +215,9 @@ def _map_weights(folder: Path) -> dict[str, _Stored]:
         entries = parse_json(data, 8, size, path)
         entries.pop("__metadata__", None)
         header_bytes += size
-        if header_bytes > MAX_HEADERS_BYTES or len(stored) + len(entries) > spec.MAX_TENSORS:
+        if header_bytes > MAX_HEADERS_BYTES or len(stored) + len(entries) > MAX_TENSORS:
             raise FormatError(
-                f"{quoted(path)} takes the checkpoint past the limit of {spec.MAX_TENSORS:,} tensors, "
+                f"{quoted(path)} takes the checkpoint past the limit of {MAX_TENSORS:,} tensors, "
                 f"or of {MAX_HEADERS_BYTES:,} bytes of headers"
             )
         infos = {name: _info(name, entry, 8 + size, path) for name, entry in entries.items()}

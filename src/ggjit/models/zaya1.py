@@ -65,6 +65,8 @@ def load(weights: Weights) -> Network:
         freq_base=settings.number("rope.freq_base_swa", full.options["freq_base"]),
         n_dims=settings.count("rope.dimension_count_swa", full.options["n_dims"], most=shape.size),
     )
+    if sliding.options["n_dims"] % 2:
+        raise settings.invalid("rope.dimension_count_swa", sliding.options["n_dims"], "even")
 
     def layer(name: str) -> Layer:
         return Layer(

@@ -66,7 +66,7 @@ def read_value(metadata: Mapping[str, Any], key: str, kind: type[T], default: T)
     if kind in (bool, int) and isinstance(value, int) and (kind is int or value in (0, 1)):
         value = kind(value)  # type: ignore[call-arg]  # writers differ on the width, and some have no flags
     if not isinstance(value, kind):
-        raise FormatError(f"{key} should be a {kind.__name__}, but is {value!r:.40}")
+        raise FormatError(f"{key} should be of type {kind.__name__}, but is {value!r:.40}")
     return value
 
 
