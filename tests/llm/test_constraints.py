@@ -189,7 +189,7 @@ def test_grammars_name_special_tokens(tokenizer, grammar):
         ({"json_schema": {"$ref": "#"}}, gg.ArgumentError, "no text can satisfy"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, gg.ArgumentError, "Unsatisfiable"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, gg.UnsupportedError, "uniqueItems"),
-        ({"regex": "(a)" * 30_001}, gg.ArgumentError, "too large"),
+        ({"regex": "(a)" * 100_000}, gg.ArgumentError, "too large"),
         ({"regex": "(a"}, gg.ArgumentError, "unclosed group"),
         ({"regex": "(?=a)a"}, gg.UnsupportedError, "look-around"),
         ({"regex": "a\\"}, gg.ArgumentError, "regular expression"),

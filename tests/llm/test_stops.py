@@ -1,4 +1,5 @@
 import random
+import time
 
 from ggjit.llm.stops import StopFilter
 
@@ -26,3 +27,9 @@ def test_many_stops_and_a_long_one():
     stop_filter = StopFilter([long + "x" * 1_000_000, *(f"<{number}>" for number in range(50_000))])
     assert "".join(map(stop_filter.push, long + "<50000> <49999>")) == long + "<50000> "
     assert stop_filter.stopped
+
+
+def test_text_that_keeps_nearly_matching_a_long_stop():
+    stop_filter, start = StopFilter(["a" * 10_000 + "b", "ac"]), time.process_time()
+    assert "".join(map(stop_filter.push, ["aaaa"] * 5_000 + ["b"])) == "a" * 10_000
+    assert time.process_time() - start < 5  # seconds; trying every place that is held takes minutes

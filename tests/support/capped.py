@@ -13,7 +13,7 @@ HEADROOM = 200 << 20
 needs_a_cap = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on a process's data")
 
 
-def outcomes(path, timeout=300):
+def outcomes(path, timeout=120):
     """Runs the file at `path`, which calls `report`. Gives each case's error, its message, and its CPU seconds."""
     tests = str(Path(__file__).parents[1])
     code = f"import runpy, sys; sys.path.insert(0, {tests!r}); runpy.run_path({path!r}, None, '__main__')"

@@ -1,4 +1,5 @@
 import json
+import time
 from itertools import groupby, pairwise
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chats import CONTROL, SPELLED, USER_DEFINED, family, replied, tokenizer_with, tool, wide
 
+from ggjit.text.chat import plain_data
 from ggjit.text.replies.parser import ReplyParser
 from ggjit.text.replies.tools import check_tools
 from ggjit.text.tokenizer import dialect_of
@@ -107,7 +109,7 @@ def parsed(name, parts, cut):
     return [(kind, "".join(piece.text for piece in run)) for kind, run in groupby(pieces, lambda piece: piece.kind)]
 
 
-@settings(max_examples=200, deadline=None)
+@settings(max_examples=200, derandomize=True, database=None, deadline=None)
 @given(st.sampled_from(REPLIES), st.lists(st.integers(0, 250), min_size=2, max_size=20), st.booleans())
 def test_any_split_of_any_damaged_reply_gives_the_same(reply, places, cut):
     name, whole = reply[:2]
@@ -198,3 +200,40 @@ def test_the_template_decides_the_family_before_the_vocabulary():
     tagged = ["<|python_tag|>"]
     assert calls_of(replied(tokenizer_with("x", tagged), LLAMA, tools=TOOLS)[0]) == [FIND]
     assert calls_of(replied(tokenizer_with("<tool_call>", tagged), LLAMA, tools=TOOLS)[0]) == []
+
+
+OPEN_VALUE = "<tool_call>\n<function=find>\n<parameter=tags>\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "run"),
+    [
+        ("qwen", "", "<tool_call>"),
+        ("qwen", "", '<tool_call>{"name": "'),
+        ("qwen", '<tool_call>{"name": "find", "arguments": {"a": ', "["),
+        ("qwen", "<think>", " "),
+        ("coder", OPEN_VALUE, "\n</parameter>  "),
+        ("coder", OPEN_VALUE, '["\n</parameter>\n<parameter=tags>\n'),
+        ("coder", "", "<function=find><parameter="),
+        ("llama", "", '{"name": "find"}'),
+        ("llama", "", '}{"id":['),
+        ("llama", "<|python_tag|>find.call(a=", "-"),
+        ("llama", "<|python_tag|>find.call(a=", "1+"),
+        ("v3", "", wide("<|tool~call~begin|>function")),
+        ("harmony", "", "<|start|>to=find<|message|>{"),
+        ("harmony", "<|channel|>", "to=find "),
+    ],
+)
+def test_long_adversarial_replies_take_no_quadratic_time(name, head, run):
+    text, start = head + run * (60_000 // len(run)) + "1)", time.process_time()
+    assert parsed(name, [text[at : at + 7] for at in range(0, len(text), 7)], False) == parsed(name, [text], False)
+    assert time.process_time() - start < 5  # seconds; linear work takes under a tenth of that
+
+
+@pytest.mark.parametrize(
+    "value", ['["\\ud800"]', f"[{'9' * 400} + 1j]", "[" * 150 + "]" * 150, "[" * 5000 + "]" * 5000]
+)
+def test_any_value_makes_arguments_that_can_be_sent_and_sent_back(value):
+    (_, name), (_, arguments) = parsed("coder", [coder(tags=value)], False)
+    assert name == "find"
+    assert plain_data(json.loads(arguments.encode())) in ({"tags": value}, {"tags": ["\ud800"]})

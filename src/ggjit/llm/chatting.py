@@ -58,7 +58,8 @@ class Chat:
             Constraint("grammar", lark, tokenizer, ())  # it is kept compiled, for the sampler
         except Error as error:
             subject = "the tools' parameters" if self.tools else "the constraint"
-            raise type(error)(str(error).replace("the grammar", subject, 1)) from None
+            message = str(error).replace("the grammar is too large", f"the grammar of {subject} is too large", 1)
+            raise type(error)(message.replace("the grammar cannot", f"{subject} cannot", 1)) from None
         return lark
 
 

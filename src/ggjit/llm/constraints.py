@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 from ggjit.backends import process
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.llm.gbnf import to_lark
+from ggjit.llm.grammar_size import LONGEST_SOURCE, TooLargeError, check_lark
 from ggjit.text import Tokenizer
+from ggjit.text.chat import check_size
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -26,7 +28,8 @@ if TYPE_CHECKING:
 KEPT_GRAMMARS = 32  # for each tokenizer
 STEP_ITEMS = 1 << 24  # of the parser, for one mask: recursive GBNF takes a few for each node of the trie
 ROW_ITEMS = 20_000  # alternatives that may be open at once
-MOST_PARTS, PARTS_PER_MEGABYTE = 30_000, 128  # of a grammar, and of the stack that compiles it
+PARTS_PER_MEGABYTE = 128  # of the stack that compiles a grammar
+MOST_VALUES = 200_000  # in a schema
 SPECIAL = b"\xff"  # what llguidance knows a special token by; no text holds this byte
 LARK = "%llguidance"
 
@@ -35,7 +38,6 @@ NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 # A model that may write any amount of white space can write nothing else.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
-_OPENINGS = re.compile(r"[\n(]|(?<!\\x)\{|(?<!/)\[")  # their count bounds how deep a grammar goes
 _OBJECT_KEYS = {"properties", "patternProperties", "additionalProperties", "required", "minProperties"}
 _SUBJECTS = {"json_schema": "the JSON schema", "regex": "the regular expression", "grammar": "the grammar"}
 
@@ -44,16 +46,30 @@ def schema_text(schema: object) -> str:
     """A dict, JSON text or a pydantic class, as JSON with bounds on white space and on unlisted properties."""
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
+    if isinstance(schema, str):
+        _check_length("json_schema", schema)
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
+        check_size(parsed, "the JSON schema", MOST_VALUES, LONGEST_SOURCE)
         parsed = {} if parsed is True else parsed
         if isinstance(parsed, Mapping):
             own = json.loads(json.dumps(dict(parsed), allow_nan=False))
             _close_objects(own)
             return json.dumps(own | {"x-guidance": {**LAYOUT, **own.get("x-guidance", {})}})
+    except ArgumentError:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"json_schema is not valid JSON: {error}") from None
     raise ArgumentError(f"json_schema must be a dict, the JSON text of one, or a pydantic class, not {schema!r:.60}")
+
+
+def _check_length(kind: str, source: str) -> None:
+    if len(source) > LONGEST_SOURCE:
+        raise _too_large(kind, f"it has {len(source):,} characters, and {LONGEST_SOURCE:,} fit")
+
+
+def _too_large(kind: str, reason: object) -> ArgumentError:
+    return ArgumentError(f"{_SUBJECTS[kind]} is too large: {reason}; use a simpler one, and check the rest afterwards")
 
 
 def _close_objects(schema: dict[str, Any]) -> None:
@@ -155,8 +171,10 @@ class _Trie:
     def _compile(self, kind: str, source: str, tokenizer: Tokenizer) -> tuple[LLMatcher, bool]:
         library, subject = _llguidance(), _SUBJECTS[kind]
         lark, strict = lark_of(kind, source, tokenizer)
-        if (parts := len(_OPENINGS.findall(lark))) > MOST_PARTS:
-            raise ArgumentError(f"{subject} is too large: it has {parts:,} rules and groups, and {MOST_PARTS:,} fit")
+        try:
+            parts = check_lark(lark)
+        except TooLargeError as reason:
+            raise _too_large(kind, reason) from None
         limits = library.LLParserLimits(max_items_in_row=ROW_ITEMS, step_max_items=STEP_ITEMS, verbose_errors=False)
         build = partial(library.LLMatcher, self._tokenizer, lark + NO_FORCING, log_level=0, limits=limits)
         matcher = _on_deep_stack(build, parts)
@@ -181,6 +199,7 @@ def lark_of(kind: str, source: str, tokenizer: Tokenizer) -> tuple[str, bool]:
         return ids[0]
 
     library, subject = _llguidance(), _SUBJECTS[kind]
+    _check_length(kind, source)
     if re.search("[\ud800-\udfff]", source):
         raise ArgumentError(f"{subject} holds half of a surrogate pair")
     if kind == "json_schema":
@@ -216,6 +235,10 @@ def _problem(matcher: LLMatcher, located: bool = False) -> str:
     message = re.split(r"\n +\d+ \||\n<non-verbose|; following special", matcher.get_error())[0]
     if not located:
         message = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message)
+    if "is not present in a registry" in message:
+        return "a $ref names another document, and none is ever read; copy that schema into $defs"
+    if message.startswith("panic"):
+        return "llguidance cannot handle it; use a simpler one"
     return "no text can satisfy it" if message.startswith("NoExtension") else f"{' '.join(message.split()):.400}"
 
 

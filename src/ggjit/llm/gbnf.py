@@ -13,16 +13,17 @@ from typing import NoReturn
 from ggjit.errors import ArgumentError
 
 # Of a grammar written out with no rules. llguidance's own limits on work do not cover building a lexeme.
-LEXEME_WORDS, LEXEME_DEPTH = 100_000, 64
+LEXEME_WORDS, LEXEME_DEPTH, LEXEME_OPTIONS = 100_000, 64, 2_000
+MOST_WORDS, DEEPEST = 100_000, 100  # each character of a literal is a word
 
 _CHARACTER = r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|\\[^xuU]|[^\\]"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {mark: mark for mark in '\\"[]-'}
 _WORD = re.compile(
-    r"""(?P<blank>(?:\s|\#[^\r\n]*)+)
+    r"""(?P<blank>(?:\s++|\#[^\r\n]*+)++)
       | (?P<rule>[\w-]+)[ \t]*::=
       | (?P<name>[\w-]+)
-      | "(?P<text>(?:\\.|[^"\\])*)"
-      | \[(?P<set>(?:\\.|[^\]\\])*)\]
+      | "(?P<text>(?:\\.|[^"\\])*+)"
+      | \[(?P<set>(?:\\.|[^\]\\])*+)\]
       | (?P<token>!?<[^>]+>)
       | (?P<count>[*+?]|\{\s*[0-9]{1,9}\s*(?:,\s*[0-9]{0,9}\s*)?\})
       | (?P<mark>[()|.])""",
@@ -46,15 +47,25 @@ def _fits_a_lexeme(rules: dict[str, list[re.Match[str]]]) -> bool:
     uses = {name: [word["name"] for word in words if word["name"] in rules] for name, words in rules.items()}
     sizes: dict[str, int] = {}
     depths: dict[str, int] = {}
+    options: dict[str, int] = {}
     try:
         for name in graphlib.TopologicalSorter(uses).static_order():
             sizes[name] = len(rules[name]) + sum(sizes[used] for used in uses[name])
             depths[name] = 1 + max((depths[used] for used in uses[name]), default=0)
-            if sizes[name] > LEXEME_WORDS or depths[name] > LEXEME_DEPTH:
+            options[name] = _options(rules[name]) + sum(options[used] for used in uses[name])
+            if sizes[name] > LEXEME_WORDS or depths[name] > LEXEME_DEPTH or options[name] > LEXEME_OPTIONS:
                 return False
     except graphlib.CycleError:
         return False
     return True
+
+
+def _options(words: list[re.Match[str]]) -> int:
+    """At least as many as the places where a rule may match nothing."""
+    signs = "(" + "".join(
+        word[0] if word["mark"] else "?" if word["count"] or word[0] == '""' else "a" for word in words
+    )
+    return signs.count("?") + len(re.findall(r"[(|](?=[|)]|$)", signs))
 
 
 def _fail(source: str, at: int, problem: str) -> NoReturn:
@@ -64,10 +75,12 @@ def _fail(source: str, at: int, problem: str) -> NoReturn:
 
 def _rules(source: str) -> dict[str, list[re.Match[str]]]:
     rules: dict[str, list[re.Match[str]]] = {}
-    words, at = None, 0
+    words, at, count = None, 0, 0
     while at < len(source):
         if not (word := _WORD.match(source, at)):
             _fail(source, at, "something unclosed or unknown")
+        if (count := count + len(word["text"] or word["set"] or " ") - bool(word["blank"])) > MOST_WORDS:
+            raise ArgumentError(f"the grammar is too large: {MOST_WORDS:,} names, signs and quoted characters fit")
         if word["rule"]:
             words = rules[word["rule"]] = []
         elif not word["blank"]:
@@ -86,6 +99,8 @@ def _body(words: list[re.Match[str]], names: dict[str, str], token_of: Callable[
 
     for word in words:
         items = groups[-1][-1]
+        if len(groups) > DEEPEST or (items and items[-1].startswith("(" * DEEPEST)):
+            _fail(word.string, word.start(), f"nesting more than {DEEPEST} deep")
         if word[0] == "(":
             groups.append([[]])
         elif word[0] == "|":

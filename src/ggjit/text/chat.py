@@ -94,6 +94,23 @@ def plain_data(value: Any, on_text: Callable[[str], str] = str.__str__, depth: i
     raise ArgumentError(f"a chat template takes strings, numbers, lists and dicts, not {type(value).__name__}")
 
 
+def check_size(data: object, subject: str, most_values: int, most_characters: int) -> None:
+    """A list that is used twice counts twice, as it does in a copy or in JSON."""
+    pending, characters = [data], 0
+    for value in pending:
+        if isinstance(value, str):
+            characters += len(value)
+        elif isinstance(value, list | tuple):
+            pending += value[:most_values]
+        elif isinstance(value, Mapping):
+            pending += [*value, *value.values()]
+        if len(pending) > most_values or characters > most_characters:
+            raise ArgumentError(
+                f"{subject} is too large or nested in itself: "
+                f"at most {most_values:,} keys and values with {most_characters:,} characters fit"
+            )
+
+
 def check_messages(messages: object) -> list[dict[str, Any]]:
     """`messages` as plain data, in the form that templates expect."""
     if not isinstance(messages, list | tuple):

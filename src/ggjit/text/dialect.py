@@ -68,11 +68,9 @@ class Dialect:
         """
         controls, defined = self._vocabulary.controls, self._vocabulary.user_defined
         written = (self.template.source + "".join(self.family.markers)).replace("/", "")
-        tags = {
-            text: token
-            for text, token in defined.items()
-            if re.fullmatch(r"[<\[\uff5c].+[>\]\uff5c]", text) and text.replace("/", "") in written
-        }
+        bare = {text: text.replace("/", "") for text in defined if re.fullmatch(r"[<\[\uff5c].+[>\]\uff5c]", text)}
+        used = SpecialTokens(dict.fromkeys(bare.values(), 0)).occurring(written)
+        tags = {text: defined[text] for text in bare if bare[text] in used}
         own = (*self._thought, *self.family.markers) if not self.family.channels else ()
         return (
             ControlTokens(controls | tags),

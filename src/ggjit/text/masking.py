@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from ggjit.errors import ArgumentError
-from ggjit.text.specials import SpecialTokens
+from ggjit.text.specials import SpecialTokens, any_of
 
 # Rare ideographs: printable, caseless and no white space, so that trim, upper and repr leave them alone.
 _STAND_INS = range(0x20000, 0x2A6D7)
@@ -20,18 +20,15 @@ _JSON_ESCAPE = re.compile(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
 
 class ControlTokens(SpecialTokens):
     @cached_property
-    def _beginnings(self) -> frozenset[str]:
-        return frozenset(text[:end] for text in self.ids for end in range(1, len(text)))
+    def _firsts(self) -> re.Pattern[str]:
+        return re.compile(any_of({text[0] for text in self.ids}) if self.ids else "(?!)")
 
     def starts(self, text: str) -> Iterator[int]:
         """Where a control token begins in `text`, or could once the template has joined it to what follows."""
-        start = 0
-        while found := self.find(text, start):
-            yield found[0]
-            start = found[0] + 1
-        longest = self._lengths[0] if self._lengths else 0
+        yield from (at for at, _ in self.find_all(text))
         for end in {len(text), len(text.rstrip())}:
-            yield from (at for at in range(max(0, end - longest), end) if text[at:end] in self._beginnings)
+            places = (match.start() for match in self._firsts.finditer(text, max(0, end - self._longest), end))
+            yield from (at for at in places if self._lexicon.continues(text[at:end]))
 
 
 class Mask:

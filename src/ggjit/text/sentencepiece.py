@@ -6,6 +6,7 @@ from typing import Any
 
 from ggjit.errors import ArgumentError
 from ggjit.text.merging import encode_words, merge
+from ggjit.text.specials import any_of
 from ggjit.text.vocabulary import PREFIX, SPACE_MARK, Vocabulary, read_list, read_value
 
 
@@ -23,7 +24,7 @@ class _CharacterMerges:
         # These kinds merge over the whole text. But no merge crosses into a space from a character that precedes
         # one in no token, so cutting there changes nothing and lets words be cached.
         binding = {*re.findall(f"([^\0])(?={SPACE_MARK})", "\0".join(self._ids)), "\0"}
-        self._boundary = re.compile(f"(?={SPACE_MARK})(?<![{re.escape(''.join(sorted(binding)))}])")
+        self._boundary = re.compile(f"(?={SPACE_MARK})(?<!{any_of(binding)})")
 
     def encode(self, text: str) -> list[int]:
         return encode_words(self._boundary.split(text.replace(" ", SPACE_MARK)), self._encode_word, self._cache)

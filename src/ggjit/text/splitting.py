@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import Literal
 
 # Unicode's White_Space property. Python's own \s also takes the separators U+001C to U+001F.
 WHITE_SPACE = (
@@ -22,7 +23,23 @@ _STAND_INS = {
     for index, category in enumerate(("Lu", "Ll", "Lt", "Lm", "Lo", "M", "N", "P", "S", "other"))
 }
 
+_LONG_RUN = 200
 _ATOM = re.compile(r"\\p\{\w+\}|\\.|.", re.DOTALL)
+
+
+def normalize(form: Literal["NFC", "NFD"], text: str) -> str:
+    """Python orders a run of combining marks by insertion, in quadratic time, so long runs are put in order first."""
+
+    def in_order(run: re.Match[str]) -> str:
+        if len(run[0]) <= _LONG_RUN:
+            return run[0]
+        return "".join(sorted("".join(map(marks.__getitem__, run[0])), key=unicodedata.combining))
+
+    if len(text) > _LONG_RUN and not text.isascii():
+        parts = {char: unicodedata.normalize("NFD", char) for char in set(text)}
+        if marks := {char: part for char, part in parts.items() if unicodedata.combining(part[0])}:
+            text = re.sub(f"[{''.join(sorted(marks))}]++", in_order, text)
+    return unicodedata.normalize(form, text)
 
 
 def _stand_in(char: str) -> str:

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -17,6 +16,7 @@ from ggjit.text.dialect import Dialect
 from ggjit.text.masking import Mask
 from ggjit.text.sentencepiece import Gemma4, SentencePiece
 from ggjit.text.specials import SpecialTokens
+from ggjit.text.splitting import normalize
 from ggjit.text.vocabulary import PREFIX, Vocabulary, read_value, read_vocabulary
 from ggjit.text.wordpiece import WordPiece
 
@@ -173,7 +173,7 @@ class Tokenizer:
                 continue
             text = part.lstrip(" \t\n\v\f\r") if ids and ids[-1] in self._swallowing else part
             if self._nfc:
-                text = unicodedata.normalize("NFC", text)
+                text = normalize("NFC", text)
             if text and self._kind.space_prefix and _takes_space(text, index, prepend_scheme):
                 text = " " + text
             try:

@@ -7,7 +7,8 @@ from typing import Any
 
 from ggjit.errors import ArgumentError
 from ggjit.text.merging import encode_words
-from ggjit.text.splitting import WHITE_SPACE
+from ggjit.text.specials import Lexicon
+from ggjit.text.splitting import WHITE_SPACE, normalize
 from ggjit.text.vocabulary import PREFIX, SPACE_MARK, Vocabulary, read_value
 
 # Each ideograph is a word. Extension E starts at U+2B820, but the tokenizers that models are used with say U+2B920.
@@ -32,12 +33,12 @@ class WordPiece:
         self._strip_accents = read_value(metadata, PREFIX + "normalizer.strip_accents", bool, self._lowercase)
         self._ids = vocabulary.ordinary
         self._unknown = vocabulary.roles.get("unknown")
-        self._lengths = sorted(set(map(len, self._ids)), reverse=True)
+        self._lexicon = Lexicon(self._ids)
         self._cache: dict[str, list[int]] = {}
 
     def encode(self, text: str) -> list[int]:
         if self._strip_accents:
-            text = unicodedata.normalize("NFD", text)
+            text = normalize("NFD", text)
         words = text.translate({ord(char): self._normalize(char) for char in set(text)}).split()
         return encode_words(words, self._encode_word, self._cache)
 
@@ -56,14 +57,12 @@ class WordPiece:
         found = []
         start = 0
         while start < len(marked):
-            ends = (start + length for length in self._lengths if start + length <= len(marked))
-            end = next((end for end in ends if marked[start:end] in self._ids), None)
-            if end is None:
+            if not (piece := self._lexicon.longest(marked, start)):
                 if self._unknown is None:
                     raise ArgumentError(f"the vocabulary cannot spell {word[:40]!r}, and has no token for unknown text")
                 return [self._unknown]
-            found.append(self._ids[marked[start:end]])
-            start = end
+            found.append(self._ids[piece])
+            start += len(piece)
         return found
 
     def to_bytes(self, token: str) -> bytes:

@@ -6,6 +6,7 @@ Names and schemas enter them only as JSON: in string literals, and after `%json`
 import json
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 from ggjit.errors import ArgumentError
@@ -13,6 +14,10 @@ from ggjit.text.replies import harmony
 from ggjit.text.replies.family import Tags
 from ggjit.text.replies.parser import Format
 from ggjit.text.replies.tools import Schema, Tools, branches, types_of
+
+MOST_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
+_MOST_TAGS = 1_000  # arguments of one tool
+_COPIED_DEFINITIONS = 500_000  # characters; in tags, each argument that has a $ref needs its own copy of $defs
 
 _ANY = "/(?s:.*)/"
 _GAP = r"/\n{1,2}/?"
@@ -28,6 +33,8 @@ class Grammar:
     def __init__(self, form: Format, schema_text: Callable[[Schema], str], thinking: int) -> None:
         self._form, self._schema_text, self._thinking = form, schema_text, max(thinking, 1)
         self._rules: list[str] = []
+        self._schemas: dict[str, str] = {}  # the rule of each
+        self._copied = 0
 
     def lark(self, answers: list[str]) -> str:
         """The whole grammar."""
@@ -49,8 +56,8 @@ class Grammar:
         """An answer that is a call to one of `tools`, or up to `most` of them."""
         family = self._form.family
         each = (
-            f"{_literal(family.spell(name))} {self._fixed(family.middle)} {self._arguments(name, schema)}"
-            for name, schema in tools.items()
+            f"{_literal(family.spell(name))} {self._fixed(family.middle)} {self._arguments(name, schema, later)}"
+            for (name, schema), later in zip(tools.items(), reversed(range(len(tools))), strict=True)
         )
         call = self._rule(f"{self._fixed(family.head)} ({' | '.join(each)}) {self._fixed(family.tail)}")
         if most > 1 and family.between is not None:
@@ -93,27 +100,41 @@ class Grammar:
 
     def _json(self, schema: Schema) -> str:
         # Tools' schemas are often generated, with formats and keywords that no grammar can hold a model to.
-        return self._rule("%json " + self._schema_text(schema | {"x-guidance": {"lenient": True}}))
+        meant = {key: value for key, value in schema.items() if key == "type" or key not in _NOTES}
+        if (text := self._schema_text(meant | {"x-guidance": {"lenient": True}})) not in self._schemas:
+            self._schemas[text] = self._rule("%json " + text)
+        return self._schemas[text]
 
-    def _arguments(self, name: str, schema: Schema) -> str:
+    def _arguments(self, name: str, schema: Schema, later: int) -> str:
+        """Each of the `later` tools may need a schema of its own."""
         if "object" not in types_of(schema, schema):
             raise ArgumentError(f"the parameters of the tool {name!r} should be the JSON Schema of an object")
         schema = _closed({"properties": {}} | schema if schema.keys() <= _NOTES else schema) | {"type": "object"}
         tags, properties = self._form.family.tags, schema.get("properties", {})
         required = schema.get("required", [])
         plain = schema.keys() <= _NOTES | _OBJECT_KEYS and schema.get("additionalProperties") is False
+        plain = plain and len(properties) <= _MOST_TAGS
         if tags and plain and all(isinstance(key, str) and key in properties for key in required):
-            values = {key: self._value(value, schema, tags) for key, value in properties.items()}
-            if all(values.values()):
+            rules, schemas = len(self._rules), dict(self._schemas)
+            written = (self._value(value, schema, tags) for value in properties.values())
+            values = dict(zip(properties, takewhile(bool, written), strict=False))
+            fits = len(self._schemas) <= max(MOST_SCHEMAS - later, len(schemas))
+            if fits and len(values) == len(properties):
                 return " ".join(
                     f"({self._fixed(tags.key)} {_literal(str(key))} {value}){'' if key in required else '?'}"
                     for key, value in values.items()
                 )
+            self._rules, self._schemas = self._rules[:rules], schemas
         return self._json(schema)  # what tags cannot hold to its schema is written as one JSON object
 
     def _value(self, schema: Any, root: Schema, tags: Tags) -> str:
         """What follows an argument's name, or "" if tags cannot say it without doubt."""
-        if not isinstance(schema, dict) or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', json.dumps(schema)):
+        written = json.dumps(schema)
+        if not isinstance(schema, dict) or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', written):
+            return ""
+        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root and '"$ref"' in written}
+        self._copied += len(json.dumps(definitions))
+        if self._copied > _COPIED_DEFINITIONS:
             return ""
         types, options = types_of(schema, root), branches(schema, root)
         strings = [option for option in options if "string" in types_of(option, root)]
@@ -132,7 +153,6 @@ class Grammar:
                 return f"({self._fixed(tags.text)} ({' | '.join(map(_literal, words))}) {end}{null})"
         if strings and tags.text == tags.value:
             return ""
-        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
         return f"{self._fixed(tags.value)} {self._json(schema | definitions)} {end}"
 
 

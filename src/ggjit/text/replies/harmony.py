@@ -31,7 +31,8 @@ def _messages(reply: Reply) -> Step[None]:
 
 
 def _body(reply: Reply, header: str) -> Step[None]:
-    names = (name for name in reply.tools if re.search(rf"to=(functions\.)?{re.escape(name)}(\s|<\||$)", header))
+    named = (name for name in reply.tools if name in header) if "to=" in header else ()
+    names = (name for name in named if re.search(rf"to=(functions\.)?{re.escape(name)}(\s|<\||$)", header))
     if (name := max(names, key=len, default=None)) is not None:
         reply.paragraph("content")
         if (yield from reply.attempt(reply.json_arguments(name), reply.at)):

@@ -17,7 +17,7 @@ _PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
 _ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _WORD = re.compile(r"[-+.\w]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_DEEPEST_JSON = 90  # a call must fit in a later prompt, whose data may nest 100 deep
+DEEPEST_JSON = 90  # a call must fit in a later prompt, whose data may nest 100 deep
 
 
 class MalformedError(Exception):
@@ -82,7 +82,11 @@ class Reader:
             start = self.at
             yield from self.space()
             if not (yield from self.accept(marker)):
-                self.at = len(self.text) if marker.startswith(self.text[self.at :]) else start
+                self.at = len(self.text) if self.ends_within(marker) else start
+
+    def ends_within(self, marker: str) -> bool:
+        """Whether all that is left is a beginning of `marker`."""
+        return marker.startswith(self.text[self.at : self.at + len(marker) + 1])
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Step[str]:
         """Gives `sink` the text before the first of `markers`, and reads and returns that marker: "" at the end."""
@@ -121,7 +125,7 @@ class Reader:
         first = yield from self.peek()
         if first == '"':
             yield from self.json_string(sink)
-        elif first in ("{", "[") and depth < _DEEPEST_JSON:
+        elif first in ("{", "[") and depth < DEEPEST_JSON:
             last = "}" if first == "{" else "]"
             sink((yield from self.expect(first)))
             sink((yield from self.space()))

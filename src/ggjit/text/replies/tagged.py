@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ggjit.text.replies.family import Tags
-from ggjit.text.replies.reader import MalformedError, Sink, Step
+from ggjit.text.replies.reader import DEEPEST_JSON, MalformedError, Sink, Step
 from ggjit.text.replies.reply import Reply
 from ggjit.text.replies.tools import JSON_TYPES, branches, to_json, types_of
 
@@ -79,7 +79,7 @@ def _text(reply: Reply, tags: Tags, closer: str, sink: Sink) -> Step[None]:
     while end := (yield from reply.until(ends, sink)):
         after = reply.at
         yield from reply.space()
-        if (yield from reply.sees(tags.key, closer)) or closer.startswith(reply.text[reply.at :]):
+        if (yield from reply.sees(tags.key, closer)) or reply.ends_within(closer):
             return
         reply.at = after
         sink(end)
@@ -93,7 +93,7 @@ def python_literal(source: str, pick: Callable[[Any], Any] = ast.literal_eval) -
     try:
         value = pick(ast.parse(source.strip(), mode="eval").body)
         return json.loads(json.dumps(value, allow_nan=False))
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    except (ValueError, TypeError, OverflowError, SyntaxError, RecursionError, MemoryError):
         raise MalformedError from None
 
 
@@ -109,4 +109,16 @@ def _typed(text: str, types: frozenset[str]) -> str:
             value = python_literal(text)
         except MalformedError:
             return to_json(text)
-    return to_json(value if JSON_TYPES[type(value)] in types else text)
+    return to_json(value if JSON_TYPES[type(value)] in types and _depth(value) < DEEPEST_JSON else text)
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [
+        it
+        for part in level
+        if isinstance(part, list | dict)
+        for it in (part.values() if isinstance(part, dict) else part)
+    ]:
+        depth += 1
+    return depth

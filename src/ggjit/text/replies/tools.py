@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggjit.errors import ArgumentError
-from ggjit.text.chat import plain_data
+from ggjit.text.chat import check_size, plain_data
 
 Schema = dict[str, Any]
 Tools = Mapping[str, Schema]  # each tool's name, and the schema of its arguments
+
+MOST_TOOLS, MOST_VALUES, MOST_CHARACTERS = 4_096, 300_000, 8_000_000  # in one list
 
 JSON_TYPES = {
     type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object",
@@ -26,6 +28,9 @@ def check_tools(tools: object) -> dict[str, Schema]:
         return {}
     if not isinstance(tools, list | tuple):
         raise ArgumentError(f"tools should be a list, not {type(tools).__name__}")
+    if len(tools) > MOST_TOOLS:
+        raise ArgumentError(f"there are {len(tools):,} tools, and at most {MOST_TOOLS:,} fit")
+    check_size(tools, "the list of tools", MOST_VALUES, MOST_CHARACTERS)
     checked: dict[str, Schema] = {}
     for index, tool in enumerate(plain_data(tools)):
         function = function_of(tool)
@@ -106,4 +111,5 @@ def types_of(schema: Any, root: Schema) -> frozenset[str]:
 
 
 def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    """Half of a surrogate pair stays escaped, since UTF-8 has no way to write it."""
+    return json.dumps(value, ensure_ascii=False).encode("utf-8", "backslashreplace").decode()
