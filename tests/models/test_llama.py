@@ -99,7 +99,7 @@ def test_whole_numbers_written_with_a_point(tmp_path):
     [
         ({"block_count": None}, gg.FormatError, "lacks block_count"),
         ({"block_count": 0}, gg.FormatError, "block_count .* is 0"),
-        ({"block_count": 1 << 40}, gg.FormatError, "block_count .* from 1 to 4,096"),
+        ({"block_count": 1 << 40}, gg.FormatError, "block_count .* from 1 to 1,024"),
         ({"block_count": True}, gg.FormatError, "block_count .* is True"),
         ({"block_count": 3}, gg.FormatError, "lacks the tensor 'blk.2.attn_norm.weight'"),
         ({"block_count": 1}, gg.UnsupportedError, "9 tensors that ggjit would not use, such as 'blk.1"),
@@ -109,7 +109,7 @@ def test_whole_numbers_written_with_a_point(tmp_path):
         ({"feed_forward_length": 1 << 30}, gg.ShapeError, r"ffn_gate.weight' has shape \(160, 64\)"),
         ({"feed_forward_length": [160, 128]}, gg.FormatError, r"feed_forward_length .* is \[160, 128\]"),
         ({"attention.head_count": "four"}, gg.FormatError, "head_count .* is 'four'"),
-        ({"attention.head_count": 1 << 30}, gg.UnsupportedError, "query heads"),
+        ({"attention.head_count": 1 << 10}, gg.UnsupportedError, "query heads"),
         ({"attention.head_count_kv": 3}, gg.FormatError, "a divisor of the 4 attention heads"),
         ({"attention.key_length": 1 << 20}, gg.FormatError, "key_length"),
         ({"attention.value_length": 8}, gg.UnsupportedError, "keys and values differ"),
