@@ -1,3 +1,5 @@
+import os
+
 import gguf
 import numpy as np
 import pytest
@@ -51,10 +53,11 @@ def test_without_repacking_the_weights_are_read_from_the_file(tmp_path):
     path = convert(tiny.build(tmp_path / "model", "biases"), tmp_path / "model.gguf", "q4_0")
     model = gg.load(path, device="cpu", repack=False)
     assert error(model.logits(tiny.IDS), dequantized_logits(path)) < 2e-3  # activations stay in f32
-    matrix = gg.GGUF(path).infos["output.weight"]
+    matrix, before = gg.GGUF(path).infos["output.weight"], path.stat()
     with path.open("r+b") as file:
         file.seek(matrix.offset)
         file.write(bytes(matrix.nbytes))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # or the change would be noticed and refused
     assert not model.logits(tiny.IDS).any()
 
 
