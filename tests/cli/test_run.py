@@ -56,7 +56,7 @@ def test_a_context_beyond_training_is_warned_of(ggjit, folder):
         ([], ["webgpu"], "ggjit: layers 0 to 1 on webgpu\n"),
         (["-ngl", 0], ["webgpu"], ""),
         (["-ngl", 1], ["webgpu"], "ggjit: layer 0 on cpu, layer 1 on webgpu\n"),
-        (["-ngl", "all"], ["webgpu"], "ggjit: layers 0 to 1 on webgpu\n"),
+        (["-ngl", "ALL"], ["webgpu"], "ggjit: layers 0 to 1 on webgpu\n"),
         (["-ngl", 99], [], "finds none, so the CPU is used"),
         (["-ngl", 99, "--device", "CPU"], ["webgpu"], ""),
         (["--device", "webgpu,cpu"], [], "ggjit: layer 0 on webgpu, layer 1 on cpu\n"),

@@ -134,6 +134,7 @@ def test_names_never_reach_a_kernels_source(device):
 
     compiled, x = gg.compile(named(step), dynamic={0: {0: gg.dim(name, 8)}}), gg.tensor([1.0, 2.0], device=device)
     assert compiled(x, name).numpy().tolist() == [4, 6]
-    source = compiled.program(x, name).source()
-    assert "custom" in source
-    assert "marker" not in source
+    program = compiled.program(x, name)
+    assert "custom" in " ".join(program.kernels)
+    assert len(program.source()) > 100
+    assert "marker" not in program.source()

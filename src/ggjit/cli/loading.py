@@ -119,10 +119,10 @@ class ModelOptions(SourceOptions):
         return adapters
 
     def _placing(self) -> dict[str, Any]:
-        words = {"auto": None, "-1": None, "all": -1, "-2": -1}
-        if self.gpu_layers not in words and not re.fullmatch("[0-9]{1,18}", self.gpu_layers):
+        words, given = {"auto": None, "-1": None, "all": -1, "-2": -1}, self.gpu_layers.lower()
+        if given not in words and not re.fullmatch("[0-9]{1,18}", given):
             raise BadParameter(f'-ngl takes a count of layers, "all" or -1, not {self.gpu_layers!r}')
-        layers = words[self.gpu_layers] if self.gpu_layers in words else int(self.gpu_layers)
+        layers = words[given] if given in words else int(given)
         try:
             shares = None if self.tensor_split is None else [float(n) for n in re.split("[,/]", self.tensor_split)]
         except ValueError:

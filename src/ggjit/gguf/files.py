@@ -86,12 +86,15 @@ def _syncing(file: BinaryIO) -> Iterator[None]:
             os.fsync(file.fileno())
 
     with ThreadPoolExecutor(1) as beside:
-        syncs = beside.submit(sync)
+        syncs = None
+        with contextlib.suppress(RuntimeError):  # no thread is to be had, so all is sent at the end
+            syncs = beside.submit(sync)
         try:
             yield
         finally:
             done.set()
-    syncs.result()  # the system reports a failed write only once
+    if syncs:
+        syncs.result()  # the system reports a failed write only once
 
 
 def check_writable(path: Path, overwrite: bool) -> Path:

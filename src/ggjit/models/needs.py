@@ -28,6 +28,7 @@ class Needs:
     table: int
     output: int
     tied: bool
+    converted: bool = False  # the table is not as the file has it, so even a CPU must hold it
 
     @staticmethod
     def of(file: ModelFile, tokens: int, cache_type: DType) -> Needs:
@@ -44,7 +45,8 @@ class Needs:
             for state in weights.declared:
                 caches[_layer_of(state.layer) or 0] += state.nbytes_for(tokens)
         table = ends.get(TABLE, 0)
-        return Needs(layers, experts, caches, tokens, table, ends.get(OUTPUT, table), OUTPUT not in ends)
+        converted = TABLE in ends and file.tensors[TABLE]._ref.node.op is not None
+        return Needs(layers, experts, caches, tokens, table, ends.get(OUTPUT, table), OUTPUT not in ends, converted)
 
     def of_layer(self, number: int) -> int:
         """With its cache and experts, and with the output matrix if it is the last."""
@@ -60,7 +62,7 @@ class Needs:
             caches[device] += self.caches[number]
         first, last = split.layers[0], split.layers[-1]
         weights[last] += self.output
-        if first and not first.maps_files and not (self.tied and first is last):
+        if first and (self.converted or not first.maps_files) and not (self.tied and first is last):
             weights[first] += self.table
         return {each: (weights[each] if repack or not each.maps_files else 0, caches[each]) for each in weights if each}
 
