@@ -21,8 +21,9 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / "tests")]
 
 WATCHED = ("gguf", "text", "models", "llm")  # counting the compiler's branches too would slow it several times over
-# atheris never frees the result of comparing NumPy arrays, which here is about 0.2 MB for each input.
 ADDRESS_SPACE = 12 << 30
+# For each worker. atheris never frees the result of comparing NumPy arrays, and a worker grows 0.25 MB an input.
+INPUTS = 12_000
 MAX_HEADER = 1 << 16
 
 
@@ -55,13 +56,14 @@ def work(folder, seconds):
             return atheris.Mutate(data, most)
 
     flags = [f"-max_total_time={seconds}", f"-max_len={MAX_HEADER}", "-timeout=180", "-rss_limit_mb=8000"]
+    flags += [f"-runs={INPUTS}"]
     flags += ["-mutate_depth=2", "-reduce_inputs=0", "-report_slow_units=180", f"-artifact_prefix={folder}/findings/"]
     atheris.Setup([sys.argv[0], *flags, str(folder / "corpus")], test, custom_mutator=mutate)
     atheris.Fuzz()
 
 
 def supervise(folder, minutes):
-    """Starts the worker again if an input kills it."""
+    """Starts another worker when one has had its inputs, or an input kills it."""
     if not (folder / "corpus").exists():
         from seeds import write_seeds
 
