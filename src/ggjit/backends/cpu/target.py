@@ -108,8 +108,9 @@ class Target:
         manager = passes.getModulePassManager()
         manager.run(module, passes)
         # llvmlite's own `close` misses this method, and would leave megabytes behind for each kernel.
-        binding.newpassmanagers.NewPassManager._dispose(manager)
-        manager.detach()
+        if dispose := getattr(binding.newpassmanagers.NewPassManager, "_dispose", None):
+            dispose(manager)
+            manager.detach()
         return machine, module
 
     def assemble(self, text: str) -> bytes:
