@@ -122,7 +122,7 @@ def packed(p: PackedProduct) -> None:
         with lang.loop(0, chunks, per_block) as block:
             if points:
                 points.find(streams[0], stored(streams[0], block))
-            with (lang.loop if points else lang.cases)(per_block) as part:
+            with lang.cases(per_block) as part:
                 place, each_stream = start + (block + part) * p.records.size, []
                 for stream in streams:  # as in `in_turn`, the floats wait until all integers are under way
                     decoded = decode(stream, block, part)
