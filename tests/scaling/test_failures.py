@@ -1,5 +1,6 @@
 """Stages that die, freeze or fail."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -120,7 +121,11 @@ def test_a_stage_moves_when_its_node_leaves(nodes, pair):
     staged, whole = pair("llama")
     stream = staged.stream(PROMPTS[0], **OPTIONS)
     next(stream.deltas())
-    nodes.remove_node(next(iter(nodes.worker_nodes)), allow_graceful=False)
+    leaving = next(iter(nodes.worker_nodes))
+    (doomed,) = [each.pid for each in cluster.stages(staged) if each.node == leaving.node_id]
+    nodes.remove_node(leaving, allow_graceful=False)
+    with contextlib.suppress(ProcessLookupError):  # as a machine's would; on this one it outlives its node for a moment
+        os.kill(doomed, signal.SIGKILL)
     try:
         assert outline([stream.finish()]) == outline([whole.generate(PROMPTS[0], **OPTIONS)])
         assert len({each.node for each in cluster.stages(staged)}) == 1

@@ -133,7 +133,7 @@ def test_other_architectures(nodes, tmp_path, name):
 def test_each_stages_peak_memory_is_about_its_share(nodes, tmp_path_factory, pair, quant):
     folder = tmp_path_factory.getbasetemp() / "large"
     if not folder.exists():
-        tiny.build(folder, "wide", width=1024, hidden=4096, heads=16, kv_heads=4, layers=10)
+        tiny.build(folder, "wide", width=1024, hidden=4096, heads=16, kv_heads=4, layers=16)  # conversion adds 30 MB
     size = sum(each.dtype.nbytes(each.size) for each in open_model(folder, quant).tensors.values())
     gg.load(folder, quant, "cpu").generate(IDS[:8], 2)  # so that the stages find their kernels compiled
     empty = max(each.peak for each in cluster.stages(pair("llama")[0]))

@@ -145,7 +145,8 @@ class Weights:
 
     def _computed(self, tensor: Tensor) -> Tensor:
         """Converted now if it is to be, so that the pages that it comes from can go."""
-        return keep(tensor, self.device.name == tensor.device, self._plans) if tensor._ref.node.op else tensor
+        node = tensor._ref.node
+        return keep(tensor, node.device is self.device, self._plans) if node.op else tensor
 
     def copy(self, vector: Tensor) -> Tensor:
         """A small tensor on the device, independent of the file. `stack` would plan a program for it."""
@@ -163,7 +164,7 @@ class Weights:
             return self.place(*tensors)
         if not self._home:
             return pack(tensors)
-        here = [tensor if tensor.device == self.device.name else self.place(tensor) for tensor in tensors]
+        here = [tensor if tensor._ref.node.device is self.device else self.place(tensor) for tensor in tensors]
         return keep_packed(here, self._plans)
 
     def check_all_used(self) -> None:
