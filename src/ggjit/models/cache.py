@@ -156,7 +156,7 @@ class Cache:
         self._store, self._used = store, {state.pool for state in states}
         self._window = max((state.window for state in states), default=0)
         self.sizes = dict(FIRST_SIZES)
-        self.paged = [pool for pool in POOLS if pool != "slots" and pool in self._used]
+        self.paged = paged_pools(states)
         self._unit_bytes = {pool: sum(state.nbytes for state in states if state.pool == pool) for pool in POOLS}
         self._holders: weakref.WeakSet[History] = weakref.WeakSet()
         self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # some of the free ones, lowest last
@@ -240,6 +240,11 @@ class Cache:
         what = f"{needed:,} recurrent states" if pool == "slots" else f"{needed * PAGE:,} tokens"
         nbytes = needed * self._unit_bytes[pool]
         raise OutOfMemoryError(f"the cache cannot grow to {what}, which take {nbytes:,} bytes: {reason}")
+
+
+def paged_pools(states: Collection[State]) -> list[Pool]:
+    """Those for which a pass needs a table."""
+    return [pool for pool in POOLS if pool != "slots" and any(state.pool == pool for state in states)]
 
 
 def _held(histories: Iterable[History], pool: Pool) -> set[int]:

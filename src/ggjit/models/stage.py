@@ -10,7 +10,7 @@ from ggjit.backends import Buffer, Device
 from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
 from ggjit.graph.dims import Symbol
 from ggjit.kernels import spans
-from ggjit.models.cache import POOLS, Memory, Pool
+from ggjit.models.cache import POOLS, Memory, paged_pools
 from ggjit.models.network import Batch, Network
 from ggjit.ops.core import of_node
 from ggjit.ops.moves import writable
@@ -34,7 +34,7 @@ class Stage:
 
         devices, self.threads = network.split.devices, threads
         t, r, s = (dim(name, max(MAX_TOKENS, network.whole)) for name in ("tokens", "rows", "sequences"))
-        paged: list[Pool] = [pool for pool in POOLS if pool != "slots" and pool in (e.pool for e in network.states)]
+        paged = paged_pools(network.states)
         shapes: dict[str, Shape] = {"tokens": (t,), "positions": (t,), "sequences": (t,), "rows": (r,)}
         shapes |= {"spans": (s, spans.COLUMNS), **{str(pool): (s, TABLE_WIDTH) for pool in paged}}
         # Each device is told of the batch by the host, so that only activations pass from one to the next.
