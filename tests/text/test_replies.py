@@ -10,7 +10,6 @@ from support.chats import CONTROL, SPELLED, USER_DEFINED, family, replied, token
 from ggjit.text.chat import plain_data
 from ggjit.text.replies.parser import ReplyParser
 from ggjit.text.replies.tools import check_tools
-from ggjit.text.tokenizer import dialect_of
 
 STRING = {"type": "string"}
 TOOLS = [
@@ -104,7 +103,7 @@ def test_replies(name, text, content, reasoning, calls):
 
 
 def parsed(name, parts, cut):
-    parser = ReplyParser(dialect_of(family(name), {}).reply_format(""), check_tools(TOOLS))
+    parser = ReplyParser(family(name).prompts.dialect({}).reply_format(""), check_tools(TOOLS))
     pieces = [piece for part in parts for piece in parser.feed(part)] + parser.finish(cut)
     return [(kind, "".join(piece.text for piece in run)) for kind, run in groupby(pieces, lambda piece: piece.kind)]
 

@@ -12,7 +12,6 @@ from ggjit.text import Tokenizer
 from ggjit.text.chat import Messages
 from ggjit.text.replies.parser import Format, ReplyParser
 from ggjit.text.replies.tools import Tools, check_choice, check_tools
-from ggjit.text.tokenizer import dialect_of
 
 ANSWER_TOKENS = 1024  # kept from reasoning for a constrained answer, or half of the room if that is less
 CALL_TOKENS = 100  # a grammar allows a call for each so many tokens of room, so that the last is not cut short
@@ -71,7 +70,7 @@ def prepare_chat(
     tool_choice: object = "auto",
     parallel_tool_calls: object = True,
 ) -> Chat:
-    if unread := sorted(name for name in variables if not tokenizer.chat_reads(name)):
+    if unread := sorted(name for name in variables if not tokenizer.prompts.reads(name)):
         raise ArgumentError(f"{unread[0]!r} is neither an option of chat nor read by this model's chat template")
     if not isinstance(parallel_tool_calls, bool | None):
         raise ArgumentError(f"parallel_tool_calls should be True or False, not {parallel_tool_calls!r:.60}")
@@ -79,7 +78,7 @@ def prepare_chat(
     # A model that is shown tools calls them, so with "none" it is shown none.
     given = {**variables, "tools": tools} if allowed else dict(variables)
     ids = tokenizer.encode_chat(messages, **given)
-    dialect = dialect_of(tokenizer, given)
+    dialect = tokenizer.prompts.dialect(given)
     form = dialect.reply_format(tokenizer.decode(ids[-PROMPT_END:], special=True))
     # A model that never learnt to call tools, once made to, goes on calling them.
     single = parallel_tool_calls is False or (forced and (tool_choice != "required" or not dialect.knows_tools))

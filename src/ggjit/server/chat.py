@@ -44,7 +44,7 @@ def _chat_arguments(request: ChatRequest, tokenizer: Tokenizer) -> Json:
     if taken := sorted(_NOT_VARIABLES.intersection(request.chat_template_kwargs)):
         raise ApiError(400, f"chat_template_kwargs may not set {taken[0]!r}", "chat_template_kwargs")
     # Clients send the same variables to any model.
-    variables |= {name: value for name, value in request.chat_template_kwargs.items() if tokenizer.chat_reads(name)}
+    variables |= {name: value for name, value in request.chat_template_kwargs.items() if tokenizer.prompts.reads(name)}
     arguments: Json = {"messages": [_message(each) for each in request.messages]}
     if request.logprobs:
         arguments["logprobs"] = request.top_logprobs

@@ -1,19 +1,15 @@
 """The tokenizer of a model: special tokens, BOS and chats, over one of the kinds of vocabulary."""
 
 import os
-import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any, Protocol, Self, SupportsIndex
 
 from ggjit.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
 from ggjit.gguf import GGUF
 from ggjit.text.byte_level import ByteLevel
-from ggjit.text.chat import CHATML, ChatTemplate, Messages, check_messages, plain_data
+from ggjit.text.chat import Messages
 from ggjit.text.decoding import Pieces, StreamDecoder
-from ggjit.text.dialect import Dialect
-from ggjit.text.masking import Mask
+from ggjit.text.prompts import Prompts
 from ggjit.text.sentencepiece import Gemma4, SentencePiece
 from ggjit.text.specials import SpecialTokens
 from ggjit.text.splitting import normalize
@@ -41,8 +37,6 @@ _KINDS: dict[str, Callable[[Mapping[str, Any], Vocabulary], Kind]] = {
     "gpt2": ByteLevel,
     "llama": SentencePiece,
 }
-
-_SWITCHES = ("add_generation_prompt", "enable_thinking", "thinking", "reasoning_effort")
 _TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 
@@ -72,12 +66,10 @@ class Tokenizer:
         self._swallowing = _swallowing_tokens(metadata, vocabulary)
         self._user_defined = SpecialTokens(vocabulary.user_defined)
         self._specials = SpecialTokens(vocabulary.user_defined | vocabulary.controls)
-        self._dialects: dict[ChatTemplate, Dialect] = {}
         self._pieces = {special: Pieces(vocabulary, kind.to_bytes, special) for special in (False, True)}
-        self._template, self._tool_template = (
-            ChatTemplate(source) if (source := read_value(metadata, key, str, "")) else None
-            for key in ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
-        )
+        roles = vocabulary.roles
+        named = {name: vocabulary.tokens[roles[role]] for name, role in _TEMPLATE_TOKENS.items() if role in roles}
+        self.prompts = Prompts(metadata, vocabulary, self._specials, named)
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Self:
@@ -126,42 +118,15 @@ class Tokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
-
-    def chat_reads(self, variable: str) -> bool:
-        """Whether a chat template mentions `variable`, or it is a switch that callers pass to any model."""
-        sources = [template.source for template in (self._template, self._tool_template) if template]
-        return variable in _SWITCHES or any(variable in re.findall(r"\w+", source) for source in sources)
+        return self.prompts.has_template
 
     def render_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt for `messages` as text. Encoding it is no substitute for `encode_chat`, which guards content."""
-        dialect = self._dialect(self._choose_template(variables))
-        shaped = dialect.reshape(check_messages(messages))
-        return dialect.render(shaped, add_generation_prompt, self._template_tokens | variables)
+        return self.prompts.render(messages, add_generation_prompt, variables)
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
         """The ids of the prompt for `messages`. Control tokens come from the template only, never from its input."""
-        dialect = self._dialect(self._choose_template(variables))
-        shaped, variables = dialect.reshape(check_messages(messages)), plain_data(variables)
-        controls, in_answers, unguarded = dialect.guarded
-        mask = Mask(controls, [dialect.template.source, shaped, variables])
-        guarded = {
-            name: value if name in _TEMPLATE_TOKENS else plain_data(value, mask.hide)
-            for name, value in (self._template_tokens | variables).items()
-        }
-        hidden = plain_data(shaped, mask.hide)
-        for message, original in zip(hidden, shaped, strict=True):
-            if message["role"] == "assistant" and "content" in message:
-                message["content"] = plain_data(original["content"], lambda text: mask.hide(text, in_answers))
-        prompt = dialect.render(hidden, add_generation_prompt, guarded)
-        parts: list[str | int] = []
-        for part in self._specials.split(prompt):
-            if isinstance(part, int):
-                parts.append(part)
-            else:
-                # A stand-in may have hidden a user-defined token that merely begins as a control token does.
-                parts += unguarded.split(mask.reveal(part))
-        ids = self._encode_parts(parts, self._prepend_scheme)
+        ids = self._encode_parts(self.prompts.parts(messages, add_generation_prompt, variables), self._prepend_scheme)
         self._add_bos(ids)
         return ids
 
@@ -186,31 +151,6 @@ class Tokenizer:
     def _add_bos(self, ids: list[int]) -> None:
         if self._first is not None and ids[:1] != [self._first]:
             ids.insert(0, self._first)
-
-    def _choose_template(self, variables: Mapping[str, Any]) -> ChatTemplate:
-        if self._tool_template is not None and variables.get("tools") is not None:
-            return self._tool_template
-        return self._template or self._fallback_template
-
-    def _dialect(self, template: ChatTemplate) -> Dialect:
-        if template not in self._dialects:
-            self._dialects[template] = Dialect(template, self._vocabulary, self._template_tokens)
-        return self._dialects[template]
-
-    @cached_property
-    def _fallback_template(self) -> ChatTemplate:
-        warnings.warn("the model has no chat template, so ChatML is used; it may not be a chat model", stacklevel=5)
-        return ChatTemplate(CHATML)
-
-    @cached_property
-    def _template_tokens(self) -> dict[str, Any]:
-        tokens, roles = self._vocabulary.tokens, self._vocabulary.roles
-        return {name: tokens[roles[role]] for name, role in _TEMPLATE_TOKENS.items() if role in roles}
-
-
-def dialect_of(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Dialect:
-    """That of the template which `encode_chat` uses with `variables`."""
-    return tokenizer._dialect(tokenizer._choose_template(variables))
 
 
 def _framing(
