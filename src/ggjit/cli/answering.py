@@ -20,35 +20,42 @@ Verbose = Annotated[bool, Option("--verbose", "-v", help="Report counts of token
 
 @dataclass(frozen=True)
 class SamplingOptions:
+    """One that is left out is the model's own recommendation, or else llama.cpp's default."""
+
     most: Annotated[
         int,
         Option("--n-predict", "-n", min=-2, metavar="N", help="New tokens at most; -1 is all that the context holds."),
     ] = -1
-    temperature: Annotated[float, Option("--temp", "--temperature", metavar="X", help="0 or less is greedy.")] = 0.8
-    top_k: Annotated[int, Option("--top-k", metavar="N", help="Keep the N likeliest tokens; 0 keeps all.")] = 40
+    temperature: Annotated[
+        float | None, Option("--temp", "--temperature", metavar="X", help="0 or less is greedy.")
+    ] = None
+    top_k: Annotated[int | None, Option("--top-k", metavar="N", help="Keep the N likeliest tokens; 0 keeps all.")] = (
+        None
+    )
     top_p: Annotated[
-        float, Option("--top-p", min=0, max=1, metavar="X", help="Keep the likeliest that add up to X.")
-    ] = 0.95
+        float | None, Option("--top-p", min=0, max=1, metavar="X", help="Keep the likeliest that add up to X.")
+    ] = None
     min_p: Annotated[
-        float, Option("--min-p", min=0, max=1, metavar="X", help="Keep those X times as likely as the best.")
-    ] = 0.05
+        float | None, Option("--min-p", min=0, max=1, metavar="X", help="Keep those X times as likely as the best.")
+    ] = None
     seed: Annotated[int, Option("--seed", "-s", min=-1, metavar="N", help="-1 is a random one.")] = -1
     stop: Annotated[
         list[str] | None, Option("--stop", metavar="TEXT", help="End the answer before this text. May be repeated.")
     ] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end tokens.")] = False
     repeat_penalty: Annotated[
-        float, Option("--repeat-penalty", metavar="X", help="Weaken recent tokens by this factor; 1 is off.")
-    ] = 1.0
+        float | None, Option("--repeat-penalty", metavar="X", help="Weaken recent tokens by this factor; 1 is off.")
+    ] = None
     repeat_last_n: Annotated[
-        int, Option("--repeat-last-n", min=-1, metavar="N", help="How many tokens are recent; -1 is all.")
-    ] = 64
+        int | None, Option("--repeat-last-n", min=-1, metavar="N", help="How many tokens are recent; -1 is all.")
+    ] = None
     presence_penalty: Annotated[
-        float, Option("--presence-penalty", metavar="X", help="Take X from the logit of each token in the answer.")
-    ] = 0.0
+        float | None,
+        Option("--presence-penalty", metavar="X", help="Take X from the logit of each token in the answer."),
+    ] = None
     frequency_penalty: Annotated[
-        float, Option("--frequency-penalty", metavar="X", help="Take X from it for each time that it has come.")
-    ] = 0.0
+        float | None, Option("--frequency-penalty", metavar="X", help="Take X from it for each time that it has come.")
+    ] = None
     logit_bias: Annotated[
         list[str] | None,
         Option("--logit-bias", "-l", metavar="ID+X", help="Such as 15043+1, or 15043-inf to ban. May be repeated."),
@@ -70,8 +77,8 @@ class SamplingOptions:
     def arguments(self) -> dict[str, Any]:
         """For `Model.stream` and `Model.chat`."""
         sampling: dict[str, Any] = {
-            "temperature": max(self.temperature, 0.0),
-            "top_k": max(self.top_k, 0),
+            "temperature": self.temperature and max(self.temperature, 0.0),
+            "top_k": self.top_k and max(self.top_k, 0),
             "top_p": self.top_p,
             "min_p": self.min_p,
             "seed": None if self.seed < 0 else self.seed,
@@ -84,6 +91,7 @@ class SamplingOptions:
             "grammar": _given("--grammar", self.grammar, self.grammar_file),
             "regex": self.regex,
         }
+        sampling = {name: value for name, value in sampling.items() if value is not None}
         Sampling(**sampling)  # refuses bad values before a model is downloaded
         most = None if self.most < 0 else self.most
         return sampling | {"max_tokens": most, "stop": self.stop, "ignore_eos": self.ignore_eos}

@@ -18,7 +18,9 @@ from ggjit.dtypes import F16, DType
 from ggjit.errors import ArgumentError, ContextError, Error, OutOfMemoryError, RangeError, UnsupportedError
 from ggjit.llm.answers import Completion, Writer
 from ggjit.llm.chatting import Chat, prepare_chat
+from ggjit.llm.defaults import ModelDefaults
 from ggjit.llm.drafts import MAX_DRAFT_TOKENS, load_drafter
+from ggjit.llm.embeddings import Embedder
 from ggjit.llm.engine import Engine
 from ggjit.llm.jobs import Job
 from ggjit.llm.placement import Devices, Loading, Placement
@@ -33,7 +35,6 @@ from ggjit.models.cache import History
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
 from ggjit.models.forward import PassReport
-from ggjit.models.pooling import Pooling
 from ggjit.models.weights import trained_context
 from ggjit.ops.creation import plain_array
 from ggjit.ops.paged import CACHE_TYPES
@@ -167,6 +168,7 @@ class Model:
         drafter = None if draft is None else load_drafter(draft, file, forward, context, settings.cache_bytes)
         self._engine, self.parallel = Engine(forward, settings, drafter), settings.parallel
         self._states = States(self._engine)
+        self._embedder = Embedder(file, self._states, forward.encoder)
         self.context = context or self.trained_context
         self.metadata, self.vocab_size, self.device = file.metadata, forward.vocab, forward.device_names
         self.placement = forward.placement
@@ -174,6 +176,10 @@ class Model:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.metadata)
+
+    @cached_property
+    def _defaults(self) -> ModelDefaults:
+        return ModelDefaults(self.metadata, self.vocab_size)
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """(len(ids), vocab): the scores of the token after each. It keeps no state."""
@@ -212,17 +218,7 @@ class Model:
         """
         if isinstance(texts, str):
             return np.asarray(self.embed([texts], normalize, pooling=pooling)[0])
-        pool = Pooling.read(self.metadata, self._engine.open_forward().encoder, pooling, normalize)
-        if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | Mapping):
-            raise ArgumentError(f"expected a text, or a list of texts or of lists of ids, not {type(texts).__name__}")
-        lists = list[list[int]]()
-        for number, text in enumerate(texts):
-            lists.append(
-                self._checked(self.tokenizer.encode(text) if isinstance(text, str) else text, f"text {number}")
-            )
-            if not lists[-1]:
-                raise ArgumentError(f"text {number} has no tokens, and an embedding needs at least one")
-        return self._states.pooled(lists, pool)
+        return self._embedder.embed(texts, normalize, pooling, lambda: self.tokenizer, self._checked)
 
     def hidden_states(self, ids: Iterable[int], layers: int | Iterable[int] | None = None) -> NDArray[np.float32]:
         """(layers, len(ids), width), numbered as in transformers: 0 is the embedding, and -1 is after the final norm.
@@ -235,17 +231,18 @@ class Model:
         self,
         text_or_ids: Prompt,
         max_tokens: int | None = 256,
-        temperature: float = 0.8,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
-        stop: str | Iterable[str] | None = (),
+        stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
         **options: Any,
     ) -> Completion:
         """Continues a text, or ids that are taken as given. `max_tokens=None` goes on to the end of the context.
 
+        A sampling option left as None is the model's own recommendation, or else llama.cpp's default.
         The options are `repeat_penalty`, `repeat_last_n`, `presence_penalty`, `frequency_penalty`, `logit_bias`,
         `logits_processor`, `logprobs`, and one of `json_schema`, `regex` and `grammar`.
         """
@@ -272,12 +269,12 @@ class Model:
         self,
         text_or_ids: Prompt,
         max_tokens: int | None = 256,
-        temperature: float = 0.8,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
-        stop: str | Iterable[str] | None = (),
+        stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
         **options: Any,
     ) -> Stream:
@@ -286,8 +283,12 @@ class Model:
         ids = self.tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids
         if unknown := sorted(options.keys() - SAMPLING_OPTIONS):
             raise UnknownOptionError(f"there is no option {unknown[0]!r}")
-        sampling = Sampling(temperature, top_k, top_p, min_p, seed, **options)
-        return self._start(ids, max_tokens, sampling, StopFilter(stop), ignore_eos, continuation=True)
+        sampling = self._defaults.sampling(
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, **options
+        )
+        return self._start(
+            ids, max_tokens, sampling, StopFilter(self._defaults.stop(stop)), ignore_eos, continuation=True
+        )
 
     @overload
     def chat(self, messages: Messages, *args: Any, stream: Literal[False] = False, **options: Any) -> Completion: ...
@@ -297,12 +298,12 @@ class Model:
         self,
         messages: Messages,
         max_tokens: int | None = 256,
-        temperature: float = 0.8,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
-        stop: str | Iterable[str] | None = (),
+        stop: str | Iterable[str] | None = None,
         ignore_eos: bool = False,
         stream: bool = False,
         *,
@@ -318,10 +319,14 @@ class Model:
         """
         self._require_decoder()
         options = {name: variables.pop(name) for name in SAMPLING_OPTIONS & variables.keys()}
-        sampling = Sampling(temperature, top_k, top_p, min_p, seed, **options)
+        sampling = self._defaults.sampling(
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, **options
+        )
         chat = prepare_chat(self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls)
         marks = self._partings(chat.ids, messages, chat.variables) if self._engine.open_forward().cache.forgets else []
-        answer = self._start(chat.ids, max_tokens, sampling, StopFilter(stop), ignore_eos, False, marks, chat)
+        answer = self._start(
+            chat.ids, max_tokens, sampling, StopFilter(self._defaults.stop(stop)), ignore_eos, False, marks, chat
+        )
         return answer if stream else answer.finish()
 
     def save_state(self, prompt: Prompt | None = None) -> State:
@@ -425,6 +430,8 @@ class Model:
         )
         ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
         sampling, parser = chat.reading(sampling, self.tokenizer, room) if chat else (sampling, None)
-        sampler = Sampler(sampling, tuple(prompt), self.vocab_size, tokenizer, ends, continuation)
+        sampler = Sampler(
+            sampling, tuple(prompt), self.vocab_size, tokenizer, ends, continuation, self._defaults.banned_first
+        )
         writer = Writer(tokenizer, ends, stops, continuation, parser)
         return Stream(self._engine, Job(prompt, room, sampler, writer, marks or [len(prompt)]))

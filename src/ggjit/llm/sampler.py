@@ -136,7 +136,8 @@ class Shortlist:
 class Sampler:
     """Chooses one answer's tokens: it is called once for each, in order. A token in `ends` finishes the answer.
 
-    `continuation` is the decoder's: whether a space in front of the answer is part of its text.
+    `continuation` is the decoder's: whether a space in front of the answer is part of its text. The answer does not
+    begin with a token of `banned_first`.
     """
 
     def __init__(
@@ -147,6 +148,7 @@ class Sampler:
         tokenizer: Tokenizer | None = None,
         ends: Collection[int] = (),
         continuation: bool = True,
+        banned_first: Sequence[int] = (),
     ) -> None:
         top_k, bias = int(sampling.top_k) if 0 < sampling.top_k < vocab_size else vocab_size, sampling.bias()
         if max(bias, default=0) >= vocab_size:
@@ -158,6 +160,7 @@ class Sampler:
         counted = float(sampling.presence_penalty), float(sampling.frequency_penalty)
         self._penalties, self._processors = Penalties(prompt, bias, *repeat, *counted), sampling.processors()
         self._vocab_size, self._alternatives = vocab_size, sampling.logprobs
+        self._banned_next = [token for token in banned_first if token not in bias]
         self._random = np.random.default_rng(sampling.seed) if sampling.temperature else None
         self._shares: list[float] = []  # the next ones, last first
         self._constraint: Constraint | None = None
@@ -181,7 +184,7 @@ class Sampler:
             self._shares = self._random.random(DRAWS).tolist()[::-1]
         share = self._shares.pop() if self._random else 0.0
         token, logprob = None, None
-        if isinstance(logits, Shortlist) and not self.needs_whole_row:
+        if isinstance(logits, Shortlist) and not (self.needs_whole_row or self._banned_next):
             token = self._from_shortlist(logits, share)
         if token is None:
             row = logits.whole() if isinstance(logits, Shortlist) else logits
@@ -223,10 +226,12 @@ class Sampler:
         return None
 
     def _changed(self, row: Logits) -> Logits:
-        if not (self._penalties.active or self._processors):
+        if not (self._penalties.active or self._processors or self._banned_next):
             return row
         _check_finite(row.max())
         row = row.copy()
+        if self._banned_next:
+            row[self._banned_next], self._banned_next = -math.inf, []
         self._penalties.apply(row)
         for processor in self._processors:
             row = _processed(processor(self._penalties.ids.copy(), row), row)

@@ -19,6 +19,7 @@ from ggjit.gguf.header import check_extents, is_addressable
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.models import mxfp4
 from ggjit.models.adapters import Adapter
+from ggjit.models.generation_config import generation_metadata
 from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
 from ggjit.models.pooling import pooling_settings
 from ggjit.models.registry import architecture_for
@@ -99,6 +100,7 @@ def read_checkpoint(folder: Path) -> ModelFile:
         "general.type": "model",
         "general.name": _model_name(folder),
         **{f"{mapping.architecture}.{key}": value for key, value in settings.items()},
+        **generation_metadata(folder),
         **tokenizer_metadata(folder, translation.settings["vocab_size"], mapping.gemma4_tokenizer),
     }
     return ModelFile(metadata, LazyTensors(makers), paths=(folder,))
