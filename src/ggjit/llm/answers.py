@@ -45,6 +45,7 @@ class Delta:
     logprobs: list[TokenLogprob] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     withdrawn: bool = False  # the call that earlier deltas began has turned out malformed; its text is now content
+    reasoning_tokens: int = 0
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Completion:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)  # one for each token, if they were asked for
+    reasoning_tokens: int = 0  # of `tokens`, those of the reasoning and its markers
 
     def __str__(self) -> str:
         return self.text
@@ -82,6 +84,7 @@ def extend(completion: Completion, delta: Delta) -> None:
     completion.reasoning += delta.reasoning
     completion.tokens += delta.tokens
     completion.logprobs += delta.logprobs
+    completion.reasoning_tokens += delta.reasoning_tokens
     completion.finish_reason = delta.finish_reason
     calls = completion.tool_calls
     if delta.withdrawn:
@@ -118,6 +121,7 @@ class _Divider:
             pieces += parser.finish(cut=delta.finish_reason == "length")
         for piece in pieces:
             self._add(delta, piece)
+        delta.reasoning_tokens = len(delta.tokens) if delta.reasoning else 0
         if delta.finish_reason == "stop" and self._kept:
             delta.finish_reason = "tool_calls"
 

@@ -310,6 +310,8 @@ class Model:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = "auto",
         parallel_tool_calls: bool | None = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | str | None = None,
         **variables: Any,
     ) -> Completion | Stream:
         """Answers `[{"role": "user", "content": ...}, ...]`. A further turn reads only what is new.
@@ -322,6 +324,8 @@ class Model:
         sampling = self._defaults.sampling(
             temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, **options
         )
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+        variables |= {name: value for name, value in ending.items() if value is not None}
         chat = prepare_chat(self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls)
         marks = self._partings(chat.ids, messages, chat.variables) if self._engine.open_forward().cache.forgets else []
         answer = self._start(

@@ -12,7 +12,7 @@ from ggjit.text.masking import Mask
 from ggjit.text.specials import SpecialTokens
 from ggjit.text.vocabulary import Vocabulary, read_value
 
-_SWITCHES = ("add_generation_prompt", "enable_thinking", "thinking", "reasoning_effort")
+_SWITCHES = ("add_generation_prompt", "continue_final_message", "enable_thinking", "thinking", "reasoning_effort")
 
 
 class Prompts:
