@@ -188,7 +188,7 @@ def test_grammars_name_special_tokens(tokenizer, grammar):
         ({"json_schema": {"$ref": "#/$defs/gone"}}, gg.ArgumentError, "gone"),
         ({"json_schema": {"$ref": "#"}}, gg.ArgumentError, "no text can satisfy"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, gg.ArgumentError, "Unsatisfiable"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, gg.UnsupportedError, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {"const": 1}}}, gg.UnsupportedError, "contains"),
         ({"regex": "(a)" * 100_000}, gg.ArgumentError, "too large"),
         ({"regex": "(a"}, gg.ArgumentError, "unclosed group"),
         ({"regex": "(?=a)a"}, gg.UnsupportedError, "look-around"),

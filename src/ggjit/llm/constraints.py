@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import ModuleType
@@ -19,8 +20,10 @@ from ggjit.backends import process
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.llm.gbnf import to_lark
 from ggjit.llm.grammar_size import LONGEST_SOURCE, TooLargeError, check_lark
+from ggjit.llm.json_schema import UNIQUE
+from ggjit.llm.json_schema import schema_text as schema_text
+from ggjit.llm.unique_items import UniqueItems
 from ggjit.text import Tokenizer
-from ggjit.text.chat import check_size
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -29,38 +32,13 @@ KEPT_GRAMMARS = 32  # for each tokenizer
 STEP_ITEMS = 1 << 24  # of the parser, for one mask: recursive GBNF takes a few for each node of the trie
 ROW_ITEMS = 20_000  # alternatives that may be open at once
 PARTS_PER_MEGABYTE = 128  # of the stack that compiles a grammar
-MOST_VALUES = 200_000  # in a schema
 SPECIAL = b"\xff"  # what llguidance knows a special token by; no text holds this byte
 LARK = "%llguidance"
 
 # Forcing would narrow a mask to the tokenizer's own way to cut the text, which a check of one token knows nothing of.
 NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
-# A model that may write any amount of white space can write nothing else.
-LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
-_OBJECT_KEYS = {"properties", "patternProperties", "additionalProperties", "required", "minProperties"}
 _SUBJECTS = {"json_schema": "the JSON schema", "regex": "the regular expression", "grammar": "the grammar"}
-
-
-def schema_text(schema: object) -> str:
-    """A dict, JSON text or a pydantic class, as JSON with bounds on white space and on unlisted properties."""
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
-    if isinstance(schema, str):
-        _check_length("json_schema", schema)
-    try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-        check_size(parsed, "the JSON schema", MOST_VALUES, LONGEST_SOURCE)
-        parsed = {} if parsed is True else parsed
-        if isinstance(parsed, Mapping):
-            own = json.loads(json.dumps(dict(parsed), allow_nan=False))
-            _close_objects(own)
-            return json.dumps(own | {"x-guidance": {**LAYOUT, **own.get("x-guidance", {})}})
-    except ArgumentError:
-        raise
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ArgumentError(f"json_schema is not valid JSON: {error}") from None
-    raise ArgumentError(f"json_schema must be a dict, the JSON text of one, or a pydantic class, not {schema!r:.60}")
 
 
 def _check_length(kind: str, source: str) -> None:
@@ -70,37 +48,6 @@ def _check_length(kind: str, source: str) -> None:
 
 def _too_large(kind: str, reason: object) -> ArgumentError:
     return ArgumentError(f"{_SUBJECTS[kind]} is too large: {reason}; use a simpler one, and check the rest afterwards")
-
-
-def _close_objects(schema: dict[str, Any]) -> None:
-    """As in llama.cpp, an object that lists properties gets no others unless it says so: a model would invent them."""
-    parts = list(_parts(schema))
-    for part in parts:
-        # Where several schemas describe one object, each must leave room for the others' properties.
-        alternatives = part.keys() & {"anyOf", "oneOf", "$ref"}
-        if "allOf" in part or len(alternatives) + bool(part.keys() & _OBJECT_KEYS) > 1:
-            return
-        if "oneOf" in part and "discriminator" not in part:  # closing could hide that two branches overlap
-            return
-    for part in parts:
-        listed, required = part.get("properties"), part.get("required", [])
-        lists_all = listed and isinstance(listed, dict) and all(name in listed for name in required)
-        if lists_all and not part.keys() & {"patternProperties", "minProperties"}:
-            part.setdefault("additionalProperties", False)
-
-
-def _parts(schema: object) -> Iterator[dict[str, Any]]:
-    """A schema and those within it."""
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _parts(each)
-    elif isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
-                yield from _parts(list(value.values()))
-            elif key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf"):
-                yield from _parts(value)
 
 
 def _llguidance() -> ModuleType:
@@ -242,6 +189,15 @@ def _problem(matcher: LLMatcher, located: bool = False) -> str:
     return "no text can satisfy it" if message.startswith("NoExtension") else f"{' '.join(message.split()):.400}"
 
 
+def _unique_items(kind: str, source: str) -> UniqueItems | None:
+    """For the schema of the answer, also where a chat has put it in a larger grammar."""
+    inner = re.search("^start: %json (.*)$", source, re.MULTILINE) if kind == "grammar" else None
+    schema = inner[1] if inner else source if kind == "json_schema" else ""
+    with contextlib.suppress(ValueError):
+        return UniqueItems(json.loads(schema)) if f'"{UNIQUE}"' in schema else None
+    return None
+
+
 _tries: WeakKeyDictionary[Tokenizer, _Trie] = WeakKeyDictionary()
 _lock, _building = process.lock(), process.lock()
 
@@ -266,6 +222,7 @@ class Constraint:
         if trie.spaced and not continuation:
             self._entries, self._free = self._later.copy(), trie.spaces
             self._entries[trie.spaced] = trie.bare
+        self._piece, self._unique = tokenizer.piece, _unique_items(kind, source)
         self.done = False
         self._settle()
 
@@ -275,10 +232,14 @@ class Constraint:
         if token >= self._trie.size or (token in self._ends and token not in self._trie.specials):
             return False
         entry = self._entries.item(token)
-        return not self._trie.empty[entry] and self._matcher.validate_tokens([entry]) == 1
+        return not self._trie.empty[entry] and self._matcher.validate_tokens([entry]) == 1 and not self.repeats(token)
+
+    def repeats(self, token: int) -> bool:
+        """Whether a token that the grammar allows would repeat an item of a `uniqueItems` array."""
+        return bool(self._unique and token not in self._trie.specials and not self._unique.after(self._piece(token)))
 
     def allowed(self) -> NDArray[np.intp]:
-        """Every token that `allows` is true of, in order."""
+        """Every token that `allows` or `repeats` is true of, in order."""
         complete, trie = self._matcher.is_accepting(), self._trie
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if not complete:
@@ -300,6 +261,9 @@ class Constraint:
         if token not in self._free:
             self._matcher.consume_token(self._entries.item(token))
             self._check()
+        if self._unique:  # a special token ends the reasoning, which was no JSON
+            special = token in self._trie.specials
+            self._unique = UniqueItems(self._unique.root) if special else self._unique.after(self._piece(token))
         self._entries, self._free = self._later, []
         self._settle()
 

@@ -102,7 +102,7 @@ class Sampling:
         if len(given) > 1:
             raise ArgumentError(f"an answer follows one constraint, but {' and '.join(given)} are given")
         if self.json_schema is not None:
-            from ggjit.llm.constraints import schema_text
+            from ggjit.llm.json_schema import schema_text
 
             return "json_schema", schema_text(self.json_schema)
         if not isinstance(source := getattr(self, given[0]), str):
@@ -256,9 +256,13 @@ class Sampler:
         if self._constraint is None:
             return self._filters.of_row(row, share)
         ids = self._constraint.allowed()
-        if not ids.size or (row := row[ids]).max() == -math.inf:
-            raise ArgumentError("the constraint allows no token here that the model has and that is not banned")
-        return int(ids[self._filters.of_row(row, share)])
+        row = row[ids]
+        while ids.size and row.max() > -math.inf:
+            place = self._filters.of_row(row, share)
+            if not self._constraint.repeats(int(ids[place])):
+                return int(ids[place])
+            row[place] = -math.inf
+        raise ArgumentError("the constraint allows no token here that the model has and that is not banned")
 
 
 def _check_finite(best: float | np.float32) -> None:
