@@ -1,5 +1,6 @@
 """Taking plain values of options as they are. To check even one, typer imports pydantic: a sixth of a warm start."""
 
+import inspect
 import re
 from collections.abc import Callable
 from functools import partial
@@ -21,8 +22,9 @@ class PlainCommand(TyperCommand):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        declared = inspect.signature(self.callback).parameters  # type: ignore[arg-type]
         for parameter in self.params:
-            parts = get_args(self.callback.__annotations__[parameter.name])  # of Annotated[type, Option(...)]
+            parts = get_args(declared[parameter.name].annotation)  # of Annotated[type, Option(...)]
             if len(parts) == 2 and not (parameter.required or parameter.callback or getattr(parts[1], "parser", True)):
                 shortcut = partial(_process, parameter.process_value, *parts)
                 parameter.process_value = shortcut  # type: ignore[method-assign]
