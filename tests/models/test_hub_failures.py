@@ -13,21 +13,9 @@ from ggjit.models.checkpoint import read_checkpoint
 from ggjit.models.sources import resolve
 
 
-def point_at(url, monkeypatch):
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    for name, value in (("OFFLINE", False), ("DISABLE_TELEMETRY", True), ("DISABLE_IMPLICIT_TOKEN", True)):
-        monkeypatch.setattr(constants, f"HF_HUB_{name}", value)
-    monkeypatch.setattr("huggingface_hub.file_download.time.sleep", lambda seconds: None)
-    with local_hub.serving(tiny.build(tmp_path / "remote", shards=2)) as server:
-        point_at(server.url, monkeypatch)
+    with local_hub.serving(tiny.build(tmp_path / "remote", shards=2), monkeypatch) as server:
         yield server
 
 
@@ -44,19 +32,37 @@ def log(monkeypatch):
         ("refusal", (401, "GatedRepo"), "gated: accept its terms"),
         ("refusal", (401, "RepoNotFound"), "check the spelling"),
         ("page", b"<html>Sign in to this network</html>", "check the network"),
-        ("commit", "../../elsewhere", "names no commit"),
+        ("page", b'{"sha": "../../elsewhere"}', "names no commit"),
+        ("page", b"[]", "check the network"),
+        ("refusal", (503, ""), "status 503; try again later"),
+        ("refusal", (429, ""), "status 429; try again later"),
     ],
 )
 def test_a_refusal_comes_with_its_remedy(hub, fault, value, message):
     setattr(hub, fault, value)
-    with pytest.raises(FileError, match=message):
+    with pytest.raises(FileError, match=f"owner/name.*{message}") as caught:
+        resolve("owner/name")
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(hub, log, status):
+    hub.busy = status
+    assert len(read_checkpoint(resolve("owner/name")).tensors) == len(tiny.weights(tiny.VARIANTS["untied"]))
+    assert min(hub.tries[key] for key in [("GET", ""), ("HEAD", "config.json"), ("GET", "config.json")]) >= 3
+    assert log.getvalue() == ""
+
+
+def test_a_cache_that_cannot_be_written(hub):
+    hub.folder.with_name("cache").touch()
+    with pytest.raises(FileError, match="cannot store owner/name in"):
         resolve("owner/name")
 
 
 def test_no_network(hub, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        point_at(f"http://127.0.0.1:{deaf.getsockname()[1]}", monkeypatch)
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         with pytest.raises(FileError, match="check the network"):
             resolve("owner/name")
 

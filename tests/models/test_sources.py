@@ -3,233 +3,239 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import Mock
 
-import huggingface_hub
 import pytest
-from huggingface_hub import errors as hub_errors
-from support import tiny, variants
+from huggingface_hub import constants, hf_hub_download, snapshot_download, try_to_load_from_cache
+from support import local_hub, tiny, variants
+from support.local_hub import COMMIT
 
 from ggjit.errors import ArgumentError, FileError, NotFoundError, UnsupportedError
 from ggjit.models.sources import resolve
 
 CHECKPOINT_FILES = {"config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"}
-
-
-class FakeHub:
-    """Serves one folder as every repository, into a cache laid out as huggingface_hub does it."""
-
-    def __init__(self, remote):
-        self.remote = remote
-        self.commit = "a" * 40
-        self.fetched = []
-        self.failure = None
-        self.files_before_failure = 0
-
-    def add(self, *names):
-        for name in names:
-            (self.remote / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.remote / name).write_text(name)
-
-    def model_info(self, repo, **options):
-        if self.failure and not self.files_before_failure:
-            raise self.failure
-        names = [path.relative_to(self.remote).as_posix() for path in self.remote.rglob("*") if path.is_file()]
-        return SimpleNamespace(sha=self.commit, siblings=[SimpleNamespace(rfilename=name) for name in names])
-
-    def hf_hub_download(self, repo, name, revision, cache_dir):
-        path = Path(cache_dir) / f"models--{repo.replace('/', '--')}" / "snapshots" / revision / name
-        if not path.exists():
-            if self.failure and len(self.fetched) >= self.files_before_failure:
-                raise self.failure
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(self.remote / name, path)
-            self.fetched.append(name)
-        return str(path)
+SHARDS = [f"Q6_K/m-Q6_K-0000{number}-of-00002.gguf" for number in (1, 2)]
+GGUFS = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "mtp-m-Q8_0.gguf", *SHARDS]
 
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    fake = FakeHub(tmp_path / "remote")
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub, "model_info", fake.model_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
-    return fake
+    with local_hub.serving(tmp_path / "remote", monkeypatch) as server:
+        yield server
 
 
-def test_local_paths(tmp_path, monkeypatch, hub):
+@pytest.fixture
+def unasked(hub):
+    """Resolves a name, which must take no request."""
+
+    def run(source):
+        hub.asked.clear()
+        path = resolve(source)
+        assert hub.asked == []
+        return path
+
+    return run
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def run(source):
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return resolve(source)
+
+    return run
+
+
+def test_local_paths(tmp_path, monkeypatch, hub, unasked):
     monkeypatch.chdir(tmp_path)
-    hub.failure = AssertionError("the hub was asked")
     tiny.build("owner/name")
-    hub.add("one/m-00001-of-00002.gguf", "one/m-00002-of-00002.gguf", "one/mmproj-f16.gguf", "two/a.gguf", "two/b.gguf")
-    assert resolve("owner/name") == Path("owner/name")
-    assert resolve("remote/two/a.gguf") == Path("remote/two/a.gguf")
-    assert resolve(hub.remote / "one").name == "m-00001-of-00002.gguf"
+    hub.add("one/m-00001-of-00002.gguf", "one/m-00002-of-00002.gguf", "two/a.gguf", "two/b.gguf")
+    hub.add(*(f"one/{side}-m.gguf" for side in ("mmproj", "mtp", "dflash", "eagle3", "dspark", "imatrix")))
+    assert unasked("owner/name") == Path("owner/name")
+    assert unasked("remote/two/a.gguf") == Path("remote/two/a.gguf")
+    assert unasked(hub.folder / "one").name == "m-00001-of-00002.gguf"
     with pytest.raises(ArgumentError, match=r"'a\.gguf', 'b\.gguf'"):
-        resolve(hub.remote / "two")
-
-
-@pytest.mark.parametrize("source", ["absent", "models/absent.gguf", "./a/b", "a/b/c", "../a", Path("owner/name")])
-def test_missing_paths_never_reach_the_hub(source):
-    with pytest.raises(NotFoundError, match="does not exist"):
-        resolve(source)
-
-
-def test_a_checkpoint_downloads_only_what_it_needs_and_then_works_offline(hub):
-    tiny.build(hub.remote)
-    hub.add("README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "m-Q4_0.gguf")
-    folder = resolve("owner/name")
-    assert set(hub.fetched) == set(os.listdir(folder)) == CHECKPOINT_FILES
-    hub.failure = ConnectionError()
-    assert resolve("owner/name") == folder
-
-
-def test_a_cached_model_does_not_import_the_hub(hub):
-    tiny.build(hub.remote)
-    resolve("owner/name")
-    code = (
-        "import sys; sys.modules['huggingface_hub'] = None\n"
-        "from ggjit.models.sources import resolve; resolve('owner/name')"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME"])
-def test_the_cache_is_the_hubs_own(tmp_path, monkeypatch, hub, variable):
-    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv(variable, str(tmp_path / "elsewhere"))
-    hub.add("m.gguf")
-    code = "from huggingface_hub import constants; print(constants.HF_HUB_CACHE)"
-    theirs = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
-    assert resolve("owner/name").parents[3] == Path(theirs.strip())
-
-
-@pytest.mark.parametrize("done", range(1, 7))
-def test_a_download_stopped_anywhere_is_not_taken_for_whole(hub, done):
-    tiny.build(hub.remote, shards=2)
-    hub.add("chat_template.jinja")
-    hub.failure, hub.files_before_failure = ConnectionError(), done
-    for _ in range(2):
-        with pytest.raises(FileError, match="not fully downloaded"):
-            resolve("owner/name")
-    hub.failure = None
-    assert sorted(os.listdir(resolve("owner/name"))) == sorted(os.listdir(hub.remote))
-
-
-@pytest.mark.parametrize("lost", ["tokenizer.json", "tokenizer_config.json"])
-def test_another_programs_partial_download_is_completed(hub, lost):
-    tiny.build(hub.remote)
-    folder = resolve("owner/name")
-    (folder / lost).unlink()
-    if lost == "tokenizer_config.json":  # optional, so only a listing can show that it is missing
-        (folder.parents[1] / "trees").mkdir()
-        tiny.write_json(folder.parents[1] / "trees" / f"{hub.commit}.json", {"files": dict.fromkeys(CHECKPOINT_FILES)})
-    assert (resolve("owner/name") / lost).exists()
-
-
-def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub):
-    tiny.build(hub.remote, config={"architectures": ["MadeUpForCausalLM"]})
-    with pytest.raises(UnsupportedError, match="MadeUpForCausalLM"):
-        resolve("owner/name")
-    (hub.remote / "model.safetensors").rename(hub.remote / "pytorch_model.bin")
-    with pytest.raises(UnsupportedError, match="pickle"):
-        resolve("owner/name")
-    assert hub.fetched == ["config.json"]
-
-
-SHARDS = [f"Q6_K/m-Q6_K-0000{number}-of-00002.gguf" for number in (1, 2)]
-GGUFS = ["m-Q4_0.gguf", "m-Q4_0_4_8.gguf", "m.q8_0.gguf", "m-BF16.gguf", "m-fp16.gguf", "mmproj-F16.gguf", *SHARDS]
+        resolve(hub.folder / "two")
 
 
 @pytest.mark.parametrize(
-    ("tag", "files"),
+    "source",
     [
-        ("", ["m-Q4_0.gguf"]),
-        (":q4_0", ["m-Q4_0.gguf"]),
-        (":Q8_0", ["m.q8_0.gguf"]),
-        (":F16", ["m-fp16.gguf"]),
-        (":m-BF16.gguf", ["m-BF16.gguf"]),
-        (":Q6_K", SHARDS),
+        *("absent", "models/absent.gguf", "./a/b", "a/b/c", "../a", Path("owner/name"), "a/b@../x", "a/b@c/../x"),
+        *("https://example.org/a/b", "https://huggingface.co/datasets/a/b", "hf.co/a/b/tree/..%2Fx"),
     ],
 )
-def test_a_tag_picks_a_file_or_its_shards(hub, tag, files):
-    hub.add("config.json", *GGUFS)
-    path = resolve(f"owner/name-GGUF{tag}")
-    assert path.read_text() == files[0]
-    assert hub.fetched == files
-    hub.failure = ConnectionError()
-    assert resolve(f"owner/name-GGUF{tag}") == path
+def test_what_is_no_hub_name_never_reaches_the_hub(hub, source):
+    with pytest.raises(NotFoundError, match="does not exist"):
+        resolve(source)
+    assert hub.asked == []
 
 
-def test_with_no_tag_q4_k_m_comes_first(hub):
-    hub.add(*GGUFS, "m-Q4_K_M.gguf")
-    assert resolve("owner/name").read_text() == "m-Q4_K_M.gguf"
+def test_every_spelling_of_a_name(hub, unasked):
+    hub.add(*GGUFS)
+    hub.commit("b", "v1.0")
+    hub.add(*GGUFS)
+    hub.refs["refs/pr/7"] = "b" * 40
+    site = "https://huggingface.co/o/n"
+    spellings = {
+        "m-Q4_K_M.gguf@c": ["o/n", "o/n:latest", "hf.co/o/n", "HF.co/o/n:latest", "hf://o/n", " o/n\n", f"{site}/"],
+        "m-Q8_0.gguf@c": ["o/n@main:q8_0", "huggingface.co/o/n:Q8_0", f"{site}?show_file_info=m-Q8_0.gguf"],
+        "m-Q4_K_M.gguf@b": ["o/n@v1.0", f"o/n@{'b' * 40}", "o/n@refs/pr/7", f"{site}/tree/refs%2Fpr%2F7"],
+        "m-Q8_0.gguf@b": ["o/n@v1.0:Q8_0", "o/n:Q8_0@v1.0", f"{site}/resolve/v1.0/m-Q8_0.gguf?download=true"],
+        f"{SHARDS[0]}@c": ["o/n:Q6_K", f"{site}/blob/main/{SHARDS[1]}", f"{site}/tree/main/Q6_K"],
+    }
+    for find in (resolve, unasked):
+        for content, sources in spellings.items():
+            assert {source: find(source).read_text() for source in sources} == dict.fromkeys(sources, content)
+    with pytest.raises(NotFoundError, match="no such branch"):
+        resolve("o/n@v2")
+
+
+def test_a_checkpoint_downloads_only_what_it_needs_and_a_warm_start_does_not_import_the_client(hub):
+    tiny.build(hub.folder)
+    hub.add("README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/model.onnx", "m-Q4_0.gguf")
+    folder = resolve("https://huggingface.co/owner/name/blob/main/model.safetensors")
+    assert hub.fetched == set(os.listdir(folder)) == CHECKPOINT_FILES
+    assert try_to_load_from_cache("owner/name", "config.json") == str(folder / "config.json")  # through the ref
+    code = (
+        "import sys; sys.modules['huggingface_hub.utils'] = None\n"
+        "from ggjit.models.sources import resolve; print(resolve('owner/name').name)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == COMMIT
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json", "model-00002-of-00002.safetensors"])
+def test_a_download_that_stopped_is_not_taken_for_whole(hub, offline, name):
+    tiny.build(hub.folder, shards=2)
+    hub.add("chat_template.jinja")
+    hub.broken = name
+    for find in (resolve, offline):
+        with pytest.raises(FileError, match="not fully downloaded"):
+            find("owner/name")
+    hub.broken = None
+    assert sorted(os.listdir(resolve("owner/name"))) == sorted(os.listdir(hub.folder))
+
+
+def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub):
+    tiny.build(hub.folder, config={"architectures": ["MadeUpForCausalLM"]})
+    with pytest.raises(UnsupportedError, match="MadeUpForCausalLM"):
+        resolve("owner/name")
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    with pytest.raises(UnsupportedError, match="pickle"):
+        resolve("owner/name")
+    assert hub.fetched == {"config.json"}
 
 
 def test_a_missing_shard_is_fetched(hub):
     hub.add(*GGUFS)
     second = resolve("owner/name:Q6_K").with_name(Path(SHARDS[1]).name)
+    assert hub.fetched == set(SHARDS)
     second.unlink()
     resolve("owner/name:Q6_K")
     assert second.exists()
 
 
-def test_a_file_from_an_older_commit_still_works_offline(hub):
+@pytest.mark.parametrize("by_us", [True, False])
+@pytest.mark.parametrize(("tag", "meant"), [(":Mini", "m-Mini.gguf"), ("", "m-Q4_K_M.gguf")])
+def test_a_tag_does_not_mean_another_file_because_that_one_is_cached(hub, offline, by_us, tag, meant):
+    hub.add("m-I-Mini.gguf", "m-Mini.gguf", "m-Q4_K_M.gguf")
+    if by_us:
+        resolve("owner/name:I-Mini")
+        with pytest.raises(FileError, match="HF_HUB_OFFLINE"):
+            offline(f"owner/name{tag}")
+    else:
+        hf_hub_download("owner/name", "m-I-Mini.gguf")
+    assert resolve(f"owner/name{tag}").name == meant
+
+
+@pytest.mark.parametrize("by_us", [True, False])
+@pytest.mark.parametrize("revision", ["old", "b" * 40])
+def test_a_cached_revision_is_not_taken_for_main(hub, offline, by_us, revision):
+    hub.add("m.gguf")
+    hub.commit("b", "old")
+    hub.add("m.gguf")
+    resolve(f"owner/name@{revision}") if by_us else hf_hub_download("owner/name", "m.gguf", revision=revision)
+    if by_us or revision == "old":
+        with pytest.raises(FileError, match="HF_HUB_OFFLINE"):
+            offline("owner/name")
+    assert resolve("owner/name").read_text() == "m.gguf@c"
+
+
+def test_a_model_stays_as_it_is_until_another_download_updates_it(hub, unasked):
     hub.add(*GGUFS)
-    older = resolve("owner/name:Q4_0")
-    hub.commit = "b" * 40
-    assert resolve("owner/name:Q8_0").read_text() == "m.q8_0.gguf"
-    hub.failure = ConnectionError()
-    assert resolve("owner/name:Q4_0") == older
+    resolve("owner/name")
+    hub.commit("b")
+    hub.add(*GGUFS)
+    assert resolve("owner/name:Q8_0").read_text() == "m-Q8_0.gguf@b"
+    assert unasked("owner/name").read_text() == "m-Q4_K_M.gguf@c"
+    hub.commit("a")
+    hub.add(*GGUFS)
+    snapshot_download("owner/name", allow_patterns="m-Q4*")
+    assert unasked("owner/name").read_text() == "m-Q4_K_M.gguf@a"
 
 
-def test_tags_that_pick_nothing_or_too_much(hub):
-    hub.add("small-Q4_0.gguf", "large-Q4_0.gguf")
-    with pytest.raises(NotFoundError, match=r"'Q9'.*large-Q4_0"):
-        resolve("owner/name:Q9")
-    with pytest.raises(ArgumentError, match=r"large-Q4_0.*small-Q4_0"):
-        resolve("owner/name:Q4_0")
+def test_another_programs_download_needs_no_request(hub, unasked):
+    tiny.build(hub.folder)
+    hub.add(*GGUFS)
+    for name in CHECKPOINT_FILES:
+        folder = Path(hf_hub_download("owner/name", name)).parent
+    assert unasked("owner/name") == folder
+    file = Path(hf_hub_download("owner/gguf", "m-Q8_0.gguf"))
+    assert unasked("owner/gguf:m-Q8_0.gguf") == file
 
 
-def http(kind, status):
-    return kind("refused", response=Mock(status_code=status, headers={}))
+@pytest.mark.parametrize("lost", ["tokenizer.json", "tokenizer_config.json", "model.safetensors"])
+def test_another_programs_partial_download_is_completed(hub, lost):
+    tiny.build(hub.folder)
+    for name in CHECKPOINT_FILES - {lost}:
+        hf_hub_download("owner/name", name)
+    assert (resolve("owner/name") / lost).exists()
 
 
-@pytest.mark.parametrize(
-    ("failure", "error", "message"),
-    [
-        (http(hub_errors.GatedRepoError, 403), FileError, "gated"),
-        (http(hub_errors.RepositoryNotFoundError, 401), NotFoundError, "spelling"),
-        (http(hub_errors.HfHubHTTPError, 503), FileError, "503"),
-        (hub_errors.OfflineModeIsEnabled(), FileError, "HF_HUB_OFFLINE"),
-        (TimeoutError("timed out"), FileError, "check the network"),
-        (OSError(28, "No space left on device"), FileError, "No space left"),
-    ],
-)
-def test_hub_failures_give_one_line(hub, failure, error, message):
-    hub.failure = failure
-    with pytest.raises(error, match=f"owner/name.*{message}") as caught:
-        resolve("owner/name")
-    assert "\n" not in str(caught.value)
+@pytest.mark.parametrize("revision", ["main", COMMIT])  # by commit, as earlier releases downloaded
+@pytest.mark.parametrize("tag", ["", ":Q6_K"])
+def test_files_that_came_with_no_listing_work_offline_and_are_not_fetched_again(hub, offline, unasked, revision, tag):
+    tiny.build(hub.folder)
+    hub.add(*GGUFS)
+    for name in SHARDS if tag else CHECKPOINT_FILES - {"tokenizer_config.json"}:
+        hf_hub_download("owner/name", name, revision=revision)
+    with pytest.warns(UserWarning, match="cannot confirm"):
+        path = offline(f"owner/name{tag}")
+    hub.asked.clear()
+    assert resolve(f"owner/name{tag}") == path
+    assert hub.fetched <= {"tokenizer_config.json"}
+    assert unasked(f"owner/name{tag}") == path
 
 
-def test_an_embedding_model_comes_with_its_pooling(hub):
-    variants.build(hub.remote, "bert")
-    hub.add("1_Pooling/config.json", "vocab.txt", "sentence_bert_config.json", "openvino/config.json")
-    tiny.write_json(hub.remote / "1_Pooling/config.json", {"pooling_mode": "cls"})
-    tiny.write_json(hub.remote / "modules.json", [{"type": "Transformer"}, {"type": "Pooling", "path": "1_Pooling"}])
+@pytest.mark.parametrize("content", [b"", b"[1]", b"null", b"\xff"])
+def test_damaged_listings_are_made_again(hub, unasked, content):
+    hub.add(*GGUFS)
+    path = resolve("owner/name")
+    next(Path(constants.HF_ASSETS_CACHE).rglob("*.json")).write_bytes(content)
+    assert resolve("owner/name") == path == unasked("owner/name")
+
+
+def test_a_deleted_model_is_downloaded_again(hub):
+    hub.add(*GGUFS)
+    resolve("owner/name")
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    assert resolve("owner/name").read_text() == "m-Q4_K_M.gguf@c"
+
+
+def test_an_embedding_model_comes_with_its_pooling(hub, offline, unasked):
+    variants.build(hub.folder, "bert")
+    hub.add("1_Pooling/config.json", "vocab.txt", "openvino/config.json")
+    tiny.write_json(hub.folder / "1_Pooling/config.json", {"pooling_mode": "cls"})
+    tiny.write_json(hub.folder / "modules.json", [{"type": "Transformer"}, {"type": "Pooling", "path": "1_Pooling"}])
     for name in CHECKPOINT_FILES:  # as transformers leaves it in the cache
-        hub.hf_hub_download("owner/name", name, hub.commit, os.environ["HF_HUB_CACHE"])
+        hf_hub_download("owner/name", name)
+    with pytest.raises(FileError, match="not fully downloaded"):
+        offline("owner/name")
     folder = resolve("owner/name")
-    assert set(hub.fetched) == CHECKPOINT_FILES | {"modules.json", "1_Pooling/config.json"}
-    hub.failure = ConnectionError()
-    assert resolve("owner/name") == folder
+    assert hub.fetched == CHECKPOINT_FILES | {"modules.json", "1_Pooling/config.json"}
+    assert unasked("owner/name") == folder
 
 
-def test_an_encoder_without_pooling_works_offline(hub):
-    variants.build(hub.remote, "bert")
-    folder = resolve("owner/name")
-    hub.failure = ConnectionError()
-    assert resolve("owner/name") == folder
+def test_an_encoder_without_pooling_works_offline(hub, unasked):
+    variants.build(hub.folder, "bert")
+    assert resolve("owner/name") == unasked("owner/name")
