@@ -13,7 +13,7 @@ from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage
 from ggjit.server.limits import SLICE, check_text_fits
-from ggjit.server.schemas import ChatRequest, Message
+from ggjit.server.schemas import REASONING_PARTS, ChatRequest, Message
 from ggjit.server.service import Ticket
 from ggjit.text import Tokenizer
 from ggjit.text.replies.tools import check_tools
@@ -40,15 +40,29 @@ async def chat(ticket: Ticket, request: ChatRequest) -> Answer:
 
 
 def _chat_arguments(request: ChatRequest, tokenizer: Tokenizer) -> Json:
-    variables = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
-    if taken := sorted(_NOT_VARIABLES.intersection(request.chat_template_kwargs)):
+    variables: Json = {
+        "add_generation_prompt": request.add_generation_prompt,
+        "continue_final_message": request.messages[-1].prefix or request.continue_final_message,
+    }
+    if taken := sorted(_NOT_VARIABLES.intersection(request.chat_template_kwargs) - variables.keys()):
         raise ApiError(400, f"chat_template_kwargs may not set {taken[0]!r}", "chat_template_kwargs")
+    variables = {name: value for name, value in (variables | _reasoning(request)).items() if value is not None}
     # Clients send the same variables to any model.
     variables |= {name: value for name, value in request.chat_template_kwargs.items() if tokenizer.prompts.reads(name)}
     arguments: Json = {"messages": [_message(each) for each in request.messages]}
     if request.logprobs:
         arguments["logprobs"] = request.top_logprobs
     return variables | arguments | _tool_arguments(request)
+
+
+def _reasoning(request: ChatRequest) -> Json:
+    """The template's variables, from whichever field the client uses."""
+    asked = (request.reasoning, request.thinking, request.think)
+    effort = next(filter(None, (request.reasoning_effort, *(each.effort for each in asked))), None)
+    switches = {request.enable_thinking, *(each.switch for each in asked)}
+    if False in switches:
+        return {"reasoning_effort": "none"}
+    return {"reasoning_effort": effort, "enable_thinking": (True in switches and effort != "none") or None}
 
 
 def _check_fits(model: Model, arguments: Json) -> None:
@@ -65,7 +79,9 @@ def _check_fits(model: Model, arguments: Json) -> None:
 def _message(message: Message) -> Json:
     plain = message.model_dump(exclude={"content", "refusal"}, exclude_none=True)
     if message.content is not None:
-        plain["content"] = "".join(getattr(part, part.type) for part in message.content)
+        thoughts = [part.model_dump(exclude_none=True) for part in message.content if part.type in REASONING_PARTS]
+        text = "".join(part.words or "" for part in message.content if part.type not in REASONING_PARTS)
+        plain["content"] = [*thoughts, {"type": "text", "text": text}] if thoughts else text
     elif not message.tool_calls:
         plain["content"] = message.refusal or ""
     if not message.tool_calls:

@@ -94,7 +94,7 @@ def _prompt(model: Model, request: CompletionRequest, index: int) -> Prompt:
         return Prompt(given, model.tokenizer.decode(given, special=True) if needed else "", False)
     check_text_fits(model, given, subject)
     tokenizer = model.tokenizer
-    ids = tokenizer.encode(given, parse_special=True)  # a raw prompt is the one way to write a template by hand
+    ids = tokenizer.encode(given, request.add_special_tokens, parse_special=True)  # so templates can be handwritten
     added = ids[:1] == [tokenizer.bos] and not given.encode().startswith(tokenizer.piece(ids[0]))
     return Prompt(check_ids_fit(model, ids, subject), given, added)
 

@@ -19,6 +19,8 @@ SEEDS = 1 << 64
 def choice_arguments(request: Generation, defaults: Mapping[str, Any], most: int | None = None) -> list[Json]:
     """The keywords of `Model.stream` for each of the `n` choices. `most` tokens are the limit if nobody sets one."""
     arguments = {"max_tokens": most} | {name: value for name, value in defaults.items() if value is not None}
+    if request.repetition_penalty is not None:
+        arguments |= {"repeat_penalty": request.repetition_penalty, "repeat_last_n": -1}
     arguments |= {name: value for name in Sampled.model_fields if (value := getattr(request, name)) is not None}
     if (limit := next((each for each in request.limits() if each is not None), None)) is not None:
         arguments["max_tokens"] = None if limit < 0 else limit
@@ -55,6 +57,7 @@ def usage(ticket: Ticket, n: int) -> Json:
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in answers)},
     }
 
 

@@ -1,4 +1,4 @@
-"""The bodies of requests. A null is a field left out, unknown fields are ignored, and no type is coerced."""
+"""The bodies of requests. A null is a field left out, harmless unknown fields are ignored, and no type is coerced."""
 
 import codecs
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -23,8 +23,11 @@ from ggjit.server.limits import (
     MAX_VALUES,
     check_json_size,
 )
+from ggjit.server.unsupported import refuse_unsupported
 
 T = TypeVar("T")
+
+REASONING_PARTS = ("thinking", "reasoning")
 
 
 def _whole(value: Any) -> Any:
@@ -98,6 +101,8 @@ class Schema(BaseModel):
             data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(400, f"the body is not valid JSON in UTF-8: {error}", code="invalid_json") from None
+        if isinstance(data, dict):
+            refuse_unsupported(data, cls.model_fields)
         try:
             return cls.model_validate(data)
         except ValidationError as errors:
@@ -146,7 +151,9 @@ class Sampled(Schema):
 class Generation(Sampled):
     model: str | None = None
     max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     n_predict: Count | None = None
+    repetition_penalty: float | None = None  # vLLM's, which covers the whole sequence
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(_whole)] = 1
     seed: Integer | None = None
     stop: Annotated[Items[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] | None = None
@@ -159,20 +166,18 @@ class Generation(Sampled):
 
     def limits(self) -> tuple[int | None, ...]:
         """The fields that limit an answer's tokens. The first that is given counts."""
-        return self.max_tokens, self.n_predict
+        return self.max_completion_tokens, self.max_tokens, self.n_predict
 
 
 class CompletionRequest(Generation):
     prompt: Prompts
     echo: bool = False
     logprobs: Alternatives | None = None
-    suffix: str = ""
     best_of: Integer = 1
+    add_special_tokens: bool = True
 
     @model_validator(mode="after")
     def _honoured(self) -> Self:
-        if self.suffix:
-            raise unsupported("filling in before a suffix", "suffix")
         if self.best_of not in (1, self.n):
             raise unsupported("a best_of other than n", "best_of")
         if len(self.prompt) * self.n > MAX_INPUTS:
@@ -184,14 +189,20 @@ class Part(Schema):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: Any = None
+    reasoning: str | None = None
 
     @model_validator(mode="after")
     def _honoured(self) -> Self:
-        if self.type not in ("text", "refusal"):
+        if self.type not in ("text", "input_text", "output_text", "refusal", *REASONING_PARTS):
             raise unsupported(f"content of type {self.type!r:.40}, only text", "messages")
-        if getattr(self, self.type) is None:
-            raise ValueError(f"has no {self.type}")
+        if self.type not in REASONING_PARTS and self.words is None:
+            raise ValueError(f"has no {'refusal' if self.type == 'refusal' else 'text'}")
         return self
+
+    @property
+    def words(self) -> str | None:
+        return self.refusal if self.type == "refusal" else self.text
 
 
 class Called(Schema):
@@ -217,6 +228,11 @@ class Message(Schema):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_text: str | None = None
+    reasoning_details: Items[dict[str, Any]] | None = None
+    thinking: str | None = None
+    prefix: bool = Field(False, exclude=True)  # how Mistral and DeepSeek ask for it to be continued
     tool_calls: Annotated[Items[Call], Field(max_length=MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
     audio: Any = Field(None, exclude=True)
@@ -266,33 +282,59 @@ def _choice(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
+class Reasoning(Schema):
+    """OpenRouter's `reasoning`, and the `thinking` of DeepSeek and Anthropic."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    type: str | None = None
+
+    @property
+    def switch(self) -> bool | None:
+        return self.enabled if self.type is None else self.type != "disabled"
+
+
+def _reasoning(value: Any) -> Any:
+    if isinstance(value, dict) and (value.get("exclude") or value.get("max_tokens") or value.get("budget_tokens")):
+        raise ValueError("ggjit does not support exclude, max_tokens or budget_tokens; give an effort")
+    return {"enabled": value} if isinstance(value, bool) else {"effort": value} if isinstance(value, str) else value
+
+
+Thinking = Annotated[Reasoning, BeforeValidator(_reasoning)]
+
+
 class ChatRequest(Generation):
     most_values = MAX_VALUES
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning: Thinking = Reasoning()
+    thinking: Thinking = Reasoning()
+    think: Thinking = Reasoning()  # Ollama's
+    enable_thinking: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | str | None = None
+    add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     modalities: Items[str] = []
-    audio: Any = None
     functions: Any = None
     function_call: Any = None
+    audio: Any = None
     web_search_options: Any = None
     moderation: Any = None
-
-    def limits(self) -> tuple[int | None, ...]:
-        return self.max_completion_tokens, *super().limits()
 
     @model_validator(mode="after")
     def _honoured(self) -> Self:
         for name in ("audio", "web_search_options", "moderation"):
             if getattr(self, name) is not None:
                 raise unsupported(name, name)
+        if self.add_special_tokens:
+            raise unsupported("add_special_tokens in a chat, whose template writes them", "add_special_tokens")
         if set(self.modalities) - {"text"}:
             raise unsupported("modalities other than text", "modalities")
         if self.functions or self.function_call not in (None, "none", "auto"):
@@ -315,6 +357,7 @@ class EmbeddingRequest(Schema):
     model: str | None = None
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
+    add_special_tokens: Literal[True] = True
     dimensions: Annotated[int, Field(ge=1), BeforeValidator(_whole)] | None = None
 
 
