@@ -38,7 +38,7 @@ class Served:
         """A stream's chunks, as they are on the wire."""
         response = self.http.post(path, json=body | {"stream": True})
         assert response.headers["content-type"].startswith("text/event-stream"), response.text
-        *events, done, rest = response.text.split("\n\n")
+        *events, done, rest = [each for each in response.text.split("\n\n") if each != ":"]
         assert (done, rest) == ("data: [DONE]", "")
         assert all(event.startswith("data: ") for event in events)
         return [json.loads(event.removeprefix("data: ")) for event in events]

@@ -43,7 +43,9 @@ def explain(error: Exception, generating: bool) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextError):
-        return ApiError(400, str(error), code="context_length_exceeded")
+        # LiteLLM, and so each agent that is built on it, knows this error only by such words.
+        message = f"the input is longer than the model's context length: {error}"
+        return ApiError(400, message, code="context_length_exceeded")
     if isinstance(error, MemoryError):
         return ApiError(503, str(error) or "the machine ran out of memory", code="out_of_memory")
     if not isinstance(error, Error):

@@ -22,6 +22,7 @@ Events = AsyncGenerator[Json]
 Answer = Callable[[], Json] | Events  # a whole answer is built off the event loop, since it may be large
 Handler = Callable[[Ticket, S], Awaitable[Answer]]
 
+PING_SECONDS = 15.0
 _INLINE_BODY = 16 << 10  # bytes that are parsed sooner than a thread would wake
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -110,10 +111,22 @@ class Exchange(Response, Generic[S]):
     async def _send_events(self, events: Events, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
         self._streaming = True
-        async with aclosing(events):
-            async for event in events:
-                await send({"type": "http.response.body", "body": b"data: %s\n\n" % _encoded(event), "more_body": True})
+        pings = asyncio.create_task(_ping(send))
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    body = b"data: %s\n\n" % _encoded(event)
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+        finally:
+            pings.cancel()
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+async def _ping(send: Send) -> None:
+    """Sends comments, since clients and proxies drop a stream that is silent in the queue or over a long prompt."""
+    while True:
+        await asyncio.sleep(PING_SECONDS)
+        await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
 
 
 async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any] | None) -> None:

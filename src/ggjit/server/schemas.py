@@ -116,7 +116,15 @@ class StreamOptions(Schema):
 
 
 class JsonSchema(Schema):
+    model_config = ConfigDict(extra="allow")
+
     value: Constraint | None = Field(None, alias="schema")
+
+    @model_validator(mode="after")
+    def _wrapped(self) -> Self:
+        if self.value is None and set(self.model_extra or ()) - {"name", "description", "strict"}:
+            raise ValueError('should hold the schema under "schema", as in {"name": "answer", "schema": {...}}')
+        return self
 
 
 class ResponseFormat(Schema):
@@ -129,8 +137,8 @@ class ResponseFormat(Schema):
             return None
         if self.type == "json_schema" and self.json_schema is None and self.value is None:
             raise ApiError(400, "response_format.json_schema is missing", "response_format.json_schema")
-        schema = (self.json_schema or self).value
-        return {"type": "object"} if schema is None else schema
+        given = (each.value for each in (self.json_schema, self) if each and each.value is not None)
+        return next(given, {"type": "object"})
 
 
 class Sampled(Schema):
