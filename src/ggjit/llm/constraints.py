@@ -232,14 +232,12 @@ class Constraint:
         if token >= self._trie.size or (token in self._ends and token not in self._trie.specials):
             return False
         entry = self._entries.item(token)
-        return not self._trie.empty[entry] and self._matcher.validate_tokens([entry]) == 1 and not self.repeats(token)
-
-    def repeats(self, token: int) -> bool:
-        """Whether a token that the grammar allows would repeat an item of a `uniqueItems` array."""
-        return bool(self._unique and token not in self._trie.specials and not self._unique.after(self._piece(token)))
+        if self._trie.empty[entry] or self._matcher.validate_tokens([entry]) != 1:
+            return False
+        return not self._unique or token in self._trie.specials or bool(self._unique.after(self._piece(token)))
 
     def allowed(self) -> NDArray[np.intp]:
-        """Every token that `allows` or `repeats` is true of, in order."""
+        """Every token that `allows` is true of, in order, and those that only `uniqueItems` forbids."""
         complete, trie = self._matcher.is_accepting(), self._trie
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if not complete:

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,9 +15,6 @@ from ggjit.errors import ArgumentError, FormatError, RangeError, UnsupportedErro
 from ggjit.llm.filters import Filters, Logits, largest, total_odds
 from ggjit.llm.penalties import Penalties
 from ggjit.text import Tokenizer
-
-if TYPE_CHECKING:
-    from ggjit.llm.constraints import Constraint
 
 MAX_TEMPERATURE = 1_000_000  # as good as uniform
 MAX_CHANGE = 1e15  # of a bias or a penalty: together they stay within f32
@@ -133,11 +130,21 @@ class Shortlist:
     whole: Callable[[], Logits] = field(repr=False)
 
 
+class Guide(Protocol):
+    """What a sampler asks of a constraint. `allowed` may list tokens that `allows` then turns down."""
+
+    done: bool
+
+    def allows(self, token: int) -> bool: ...
+    def allowed(self) -> NDArray[np.intp]: ...
+    def advance(self, token: int) -> None: ...
+
+
 class Sampler:
     """Chooses one answer's tokens: it is called once for each, in order. A token in `ends` finishes the answer.
 
     `continuation` is the decoder's: whether a space in front of the answer is part of its text. The answer does not
-    begin with a token of `banned_first`.
+    begin with a token of `banned_first`. A `guide` takes the place of the constraint in `sampling`.
     """
 
     def __init__(
@@ -149,6 +156,7 @@ class Sampler:
         ends: Collection[int] = (),
         continuation: bool = True,
         banned_first: Sequence[int] = (),
+        guide: Guide | None = None,
     ) -> None:
         top_k, bias = int(sampling.top_k) if 0 < sampling.top_k < vocab_size else vocab_size, sampling.bias()
         if max(bias, default=0) >= vocab_size:
@@ -163,8 +171,8 @@ class Sampler:
         self._banned_next = [token for token in banned_first if token not in bias]
         self._random = np.random.default_rng(sampling.seed) if sampling.temperature else None
         self._shares: list[float] = []  # the next ones, last first
-        self._constraint: Constraint | None = None
-        if constraint := sampling.constraint():
+        self._constraint = guide
+        if guide is None and (constraint := sampling.constraint()):
             if tokenizer is None:
                 raise UnsupportedError(f"the model has no tokenizer, so {constraint[0]} cannot constrain its text")
             from ggjit.llm import constraints
@@ -259,7 +267,7 @@ class Sampler:
         row = row[ids]
         while ids.size and row.max() > -math.inf:
             place = self._filters.of_row(row, share)
-            if not self._constraint.repeats(int(ids[place])):
+            if self._constraint.allows(int(ids[place])):
                 return int(ids[place])
             row[place] = -math.inf
         raise ArgumentError("the constraint allows no token here that the model has and that is not banned")
