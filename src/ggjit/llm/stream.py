@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Self
 
@@ -48,9 +47,13 @@ class Stream(Iterator[str], AsyncIterator[str]):
 
     def finish(self) -> Completion:
         """Waits for the rest."""
-        self._job.whole = True
-        for _ in self.deltas():
-            pass
+        try:
+            self._job.whole = True
+            for _ in self.deltas():
+                pass
+        except BaseException:
+            self.close()
+            raise
         return self.completion
 
     def __enter__(self) -> Self:
@@ -59,17 +62,10 @@ class Stream(Iterator[str], AsyncIterator[str]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        """A reader that is interrupted or cancelled takes its request with it."""
-        try:
-            if not self._submitted:
-                self._submitted = True
-                self._engine.submit([self._job])
-            yield
-        except BaseException:
-            self.close()
-            raise
+    def _submit(self) -> None:
+        if not self._submitted:
+            self._submitted = True
+            self._engine.submit([self._job])
 
     def _take(self) -> Delta | None:
         job = self._job
@@ -90,8 +86,12 @@ class Deltas(Iterator[Delta], AsyncIterator[Delta]):
     def __next__(self) -> Delta:
         stream = self._stream
         if not stream._job.ready:
-            with stream._waiting():
+            try:
+                stream._submit()
                 stream._engine.wait(stream._job)
+            except BaseException:  # a reader that is interrupted takes its request with it
+                stream.close()
+                raise
         if (delta := stream._take()) is None:
             raise StopIteration
         return delta
@@ -101,12 +101,16 @@ class Deltas(Iterator[Delta], AsyncIterator[Delta]):
 
         stream, job = self._stream, self._stream._job
         while not job.ready:
-            with stream._waiting():
+            try:
+                stream._submit()
                 changed = asyncio.Event()
                 job.listener = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
                 stream._engine.attend()
                 if not job.ready:
                     await changed.wait()
+            except BaseException:  # and so does one that is cancelled
+                stream.close()
+                raise
         if (delta := stream._take()) is None:
             raise StopAsyncIteration
         return delta
@@ -117,8 +121,7 @@ def finish_all(streams: Sequence[Stream]) -> list[Completion]:
     try:
         for stream in streams:
             stream._job.whole = True
-            with stream._waiting():
-                pass
+            stream._submit()
         return [stream.finish() for stream in streams]
     finally:
         for stream in streams:
