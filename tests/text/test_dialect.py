@@ -1,4 +1,5 @@
 import copy
+import json
 
 import pytest
 from support.chats import CONTROL, END, QUESTION, THINK, USER_DEFINED, tokenizer_with, tool
@@ -38,9 +39,32 @@ def test_arguments_take_the_form_that_the_template_expects(expression, arguments
     assert messages == before
 
 
-def test_arguments_that_a_template_cannot_show():
-    with pytest.raises(ArgumentError, match="earlier call to 'find'"):
-        tokenizer_with(showing("dict(a.items()) | tojson")).render_chat(turn('{"ci'))
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ('{"city": "Os', {"city": "Os"}),
+        ('{"at": [{"x": "]\\"", "y":', {"at": [{"x": ']"', "y": None}]}),
+        ('{"ci', {"arguments": '{"ci'}),
+        ('{"a": "\\ud83d', {"arguments": '{"a": "\\ud83d'}),
+        ("[" * 5000, {"arguments": "[" * 5000}),
+        ("[1]", {"arguments": [1]}),
+        (0, {"arguments": 0}),
+        (json.dumps('{"a": 1}'), {"a": 1}),
+        *((empty, {}) for empty in ("", " ", "null", None)),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_any_arguments_reach_a_template_that_takes_only_a_dict(given, shown):
+    prompt = tokenizer_with(showing("dict(a.items()) | tojson")).render_chat(turn(given))
+    assert prompt == f"[user]Well?[assistant]find{json.dumps(shown)}[tool]r0"
+
+
+def test_json_text_is_not_put_within_a_templates_own_braces():
+    tokenizer = tokenizer_with(showing("'{' ~ (a if a is string else a | items | map('join', ':') | join) ~ '}'"))
+    assert "find{city:Oslo}" in tokenizer.render_chat(turn('{"city": "Oslo"}'))
+
+
+def test_calls_need_names():
     with pytest.raises(ArgumentError, match=r"tool_calls of messages\[0\]"):
         tokenizer_with(PLAIN).render_chat([{"role": "assistant", "tool_calls": [1]}])
 

@@ -35,8 +35,12 @@ class Weight(NamedTuple):
     depth: int
 
 
-def refuse(what: str) -> NoReturn:
-    raise FormatError(f"the chat template {what}; {REMEDY}")
+class OutOfStepsError(FormatError):
+    """Trying the template again, on other messages, would only take as long."""
+
+
+def refuse(what: str, error: type[FormatError] = FormatError) -> NoReturn:
+    raise error(f"the chat template {what}; {REMEDY}")
 
 
 class Steps:
@@ -46,7 +50,7 @@ class Steps:
     def spend(self, steps: int) -> None:
         self.left -= steps
         if self.left < 0:
-            refuse(f"takes more than {self.allowed:,} steps")
+            refuse(f"takes more than {self.allowed:,} steps", OutOfStepsError)
 
 
 class Budget:

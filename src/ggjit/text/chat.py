@@ -10,6 +10,7 @@ from ggjit.text.budget import REMEDY, Budget, Steps
 if TYPE_CHECKING:
     from ggjit.text.sandbox import Renderer
 
+Message = dict[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 
 CHATML = (
@@ -20,7 +21,15 @@ CHATML = (
 )
 
 _DEEPEST_DATA = 100  # far beyond any tool's schema, and well within Python's stack
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = (
+    "reasoning_content",
+    "thinking",
+    "reasoning",
+    "reasoning_text",
+    "reasoning_details",
+    "thinking_blocks",
+)
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
 
 class ChatTemplate:
@@ -55,9 +64,9 @@ class ChatTemplate:
     ) -> str:
         """`render`, for messages that have been checked. It may draw on steps that are `shared` with others."""
         context = {"tools": None, "documents": None} | plain_data(variables)
-        context.update(messages=messages, add_generation_prompt=add_generation_prompt)
-        if not _reads_parts(self.source):
-            context["messages"] = [join_text_parts(message) for message in messages]
+        shown = messages if _reads_parts(self.source) else map(join_text_parts, messages)
+        # The template gets copies, which it may change.
+        context.update(messages=list(map(plain_data, shown)), add_generation_prompt=add_generation_prompt)
         if isinstance(render := self._compiled, str):
             raise FormatError(render)
         try:
@@ -127,14 +136,43 @@ def _check_message(message: object, name: str) -> dict[str, Any]:
     checked = {key: value for key, value in plain_data(message).items() if value is not None}
     if not isinstance(checked.get("role"), str) or not checked["role"]:
         raise ArgumentError(f"{name} needs a role, such as 'user', as a string")
-    if reasoning := [checked[key] for key in _REASONING_KEYS if key in checked]:
-        checked = {"thinking": reasoning[0], **checked, "reasoning_content": reasoning[0]}
-    if "content" not in checked:
-        if not reasoning and not checked.get("tool_calls"):
-            raise ArgumentError(f"{name} has no content")
-    elif not isinstance(checked["content"], str | list):
-        raise ArgumentError(f"the content of {name} should be a string, not {type(checked['content']).__name__}")
+    content = checked.get("content")
+    if not isinstance(content, str | list | None):
+        raise ArgumentError(f"the content of {name} should be a string, not {type(content).__name__}")
+    if content is None and checked["role"] not in ("assistant", "tool") and not checked.get("tool_calls"):
+        raise ArgumentError(f"{name} has no content")
+    if "function_call" in checked and not checked.get("tool_calls"):  # OpenAI's older form
+        checked["tool_calls"] = [{"function": checked.pop("function_call")}]
+    reasonings = [checked[key] for key in REASONING_KEYS if key in checked]
+    if isinstance(content, list):
+        thinks = checked["role"] == "assistant"
+        thoughts = [part for part in content if thinks and _type_of(part) in _REASONING_PARTS]
+        reasonings += [thoughts] if thoughts else []
+        parts = (part for part in content if not (thinks and _type_of(part) in _REASONING_PARTS))
+        checked["content"] = [_text_part(part) for part in parts] or ""
+    if reasonings:
+        text = next(filter(None, map(_reasoning_text, reasonings)), "")
+        checked |= {key: text for key in REASONING_KEYS[:3] if key in checked or key != "reasoning"}  # as transformers
     return checked
+
+
+def _type_of(part: object) -> object:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+def _text_part(part: Any) -> Any:
+    text = part.get("refusal") if _type_of(part) == "refusal" else part
+    return {"type": "text", "text": text} if isinstance(text, str) else part
+
+
+def _reasoning_text(value: object) -> str:
+    """The words in a text, or in blocks as OpenRouter, Anthropic or Mistral write them. Encrypted ones have none."""
+    if isinstance(value, list):
+        return "".join(map(_reasoning_text, value))
+    if isinstance(value, dict):
+        inner = (value.get(key) for key in ("text", "thinking", "reasoning", "content", "summary"))
+        return next(filter(None, map(_reasoning_text, inner)), "")
+    return value if isinstance(value, str) else ""
 
 
 def _reads_parts(source: str) -> bool:
@@ -149,3 +187,7 @@ def join_text_parts(message: dict[str, Any]) -> dict[str, Any]:
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise ArgumentError("this chat template takes only text: each part of a message's content needs a 'text'")
     return message | {"content": "".join(part["text"] for part in parts)}
+
+
+def text_of(message: Message) -> str:
+    return str(join_text_parts(message).get("content", ""))

@@ -1,35 +1,38 @@
-"""Fitting OpenAI's messages to one chat template.
+"""Rendering OpenAI's messages with one chat template.
 
 Templates differ in what they can show and in the form they want it. None says so, so each is tried on small chats.
 """
 
 import hashlib
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import groupby, takewhile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from functools import cached_property, partial
 from typing import Any
 
 from ggjit.backends import process
-from ggjit.errors import ArgumentError, Error, FormatError
-from ggjit.text.budget import Steps
-from ggjit.text.chat import ChatTemplate, join_text_parts, plain_data
+from ggjit.errors import ArgumentError, Error
+from ggjit.text import repairs
+from ggjit.text.budget import OutOfStepsError, Steps
+from ggjit.text.chat import ChatTemplate, Message, plain_data, text_of
 from ggjit.text.masking import ControlTokens
+from ggjit.text.reasoning import Switches, continued_field
+from ggjit.text.replies import harmony
 from ggjit.text.replies.detection import detect_family
 from ggjit.text.replies.family import THOUGHTS
 from ggjit.text.replies.parser import Format
 from ggjit.text.replies.tools import function_of, to_json
 from ggjit.text.specials import SpecialTokens
+from ggjit.text.tool_forms import arguments_object, completed, simplified
 from ggjit.text.vocabulary import Vocabulary
-
-Message = dict[str, Any]
 
 _USER = {"role": "user", "content": "Hello"}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "A tool", "parameters": _SCHEMA}}
 _ARGUMENTS = {"probe_key": "probe_value"}
-_ID_LENGTH = 9  # Mistral's templates refuse any other
+_REASONING_NAMES = ("reasoning_content", "reasoning", "reasoning_text", "thought", "thoughts", "tool_plan", "content")
+_CUT = "CONTINUE_FINAL_MESSAGE_TAG "  # its space shows whether the template trims the text
 
 
 class Dialect:
@@ -42,9 +45,14 @@ class Dialect:
         self._thought = next((pair for pair in THOUGHTS if pair[1] in template.source), THOUGHTS[0])
         self._trials: dict[str, str] = {}
         self._steps, self._trying = Steps(), process.lock()  # all the trials together get one rendering's steps
+        self._tool_form = b"", 0  # the digest of the latest tools, and which form of them the template shows
+        self._switches = Switches(template.source, self.family, self._thought, partial(self._try, [_USER], None))
 
-    def reply_format(self, prompt_end: str) -> Format:
-        """How the model answers a prompt whose last characters, control tokens among them, are `prompt_end`."""
+    def reply_format(self, prompt_end: str, last: Message | None = None, field: str | None = None) -> Format:
+        """How the model answers a prompt whose last characters, control tokens among them, are `prompt_end`.
+
+        `field` is that of the `last` message which the answer continues, if any.
+        """
         opening, closing = self._thought
         markers = (*self.family.markers, opening.removesuffix("thought"), closing)
         tokens = {text: self._specials[text] for text in markers if text in self._specials}
@@ -53,7 +61,15 @@ class Dialect:
         end = prompt_end.rstrip()
         reasons = (closing in self.template.source or closing in tokens) and not end.endswith(closing)
         opened, gap = end.endswith(opening), "\n\n" if prompt_end.endswith("\n") else ""
-        return Format(self.family, tokens, hidden, self._thought, reasons, opened, self.family.interruptions, gap)
+        form = Format(self.family, tokens, hidden, self._thought, reasons, opened, self.family.interruptions, gap)
+        if last is None or field is None:
+            return form
+        text = text_of(last) if field == "content" else opening + last[field]
+        if text.lstrip().startswith(opening):
+            if closing not in text:
+                return replace(form, opened=True, prefill=text.lstrip().removeprefix(opening), gap="\n\n")
+            text = text.partition(closing)[2].lstrip()
+        return replace(form, reasons=False, opened=False, prefill=text.rstrip() if end == prompt_end else text)
 
     @property
     def knows_tools(self) -> bool:
@@ -80,12 +96,13 @@ class Dialect:
 
     def reshape(self, messages: list[Message]) -> list[Message]:
         """Checked messages with roles and calls in the template's form. It decodes JSON, so it precedes masking."""
-        if any(message["role"] == "developer" for message in messages):
-            messages = self._place_developer(messages)
+        if any(message["role"] == "developer" for message in messages) and not self._knows_developer:
+            renamed = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+            messages = repairs.merge_leading_instructions(renamed)
         names: dict[str, str] = {}
         shaped = []
         for index, original in enumerate(messages):
-            message = dict(join_text_parts(original) if _has_text_parts(original) and self._hides_parts else original)
+            message = dict(original)
             if calls := message.pop("tool_calls", None):
                 if not isinstance(calls, list) or not all(map(function_of, calls)):
                     raise ArgumentError(f"the tool_calls of messages[{index}] should be a list of calls with names")
@@ -94,65 +111,121 @@ class Dialect:
             if (answered := str(message.get("tool_call_id", ""))) in names:
                 message = {"name": names[answered]} | message | {"tool_call_id": self._id(answered)}
             shaped.append(message)
-        return list(_one_call_each(shaped)) if names and self._forms and not self._shows_two_calls else shaped
+        return shaped
 
     def render(self, messages: list[Message], add_generation_prompt: bool, variables: Mapping[str, Any]) -> str:
         """The prompt for reshaped messages. What the template cannot show is written into their content."""
+        variables = plain_data(variables)
+        field = continued_field(messages[-1], variables.pop("continue_final_message", None))
+        variables, off = self._switches.apply(variables)
+        if off and (command := self._switches.command):
+            messages = _with_instructions(messages, command)
         tools = variables.get("tools")
-        if isinstance(tools, list | tuple) and tools and all(map(function_of, tools := plain_data(tools))):
-            if not self._shows_tools:
-                messages = self._with_instructions(messages, self._describe(tools))
-            elif not self._try([_USER], [{"type": "function", "function": {"name": "probe_tool"}}]):
-                variables = {**variables, "tools": [_completed(tool) for tool in tools]}
-        if any("tool_calls" in message for message in messages):
-            messages = [self._show_calls(m, bool(tools)) if "tool_calls" in m else m for m in messages]
-        if any(message["role"] == "tool" for message in messages) and not self._shows_results:
-            messages = list(_results_as_user(messages))
-        empty = self._empty if any("content" not in message for message in messages) else ""
-        try:
-            return self.template.fill(
-                [m | {"content": m.get("content", empty if "tool_calls" in m else "")} for m in messages],
-                add_generation_prompt,
-                variables,
-            )
-        except FormatError:
-            for call in (function_of(call) for message in messages for call in message.get("tool_calls", ())):
-                if not isinstance(call["arguments"], dict) and str not in self._forms:
-                    name = call["name"]
-                    raise ArgumentError(f"the arguments of an earlier call to {name!r} are not a JSON object") from None
-            raise
+        if isinstance(tools, list) and tools and all(map(function_of, tools)):
+            variables["tools"] = self._shown_tools(tools)
+            if not variables["tools"]:
+                messages = _with_instructions(messages, self._describe(tools))
+        write = self.family.write if tools else None
+        if any("tool_calls" in m or m["role"] == "tool" for m in messages) and not self._forms:
+            messages = repairs.results_as_words(repairs.calls_as_words(messages, write))
+        if field:
+            return self._continued(messages, field, variables, write)
+        prompt = self._whole(messages, add_generation_prompt, variables, write)
+        return self._switches.closed(prompt) if off and add_generation_prompt else prompt
 
-    def _try(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+    def _whole(self, messages: list[Message], prompted: bool, variables: Message, write: repairs.Write) -> str:
+        """The prompt for `messages`, repaired if the template would fail on them or leave out any of their words."""
+        listed = variables.get("tools") and "functions" not in variables and self._shows_tools
+        tool = "probe_tool" if listed else ""
+        traced = variables | {"tools": [_TOOL]} if tool else variables
+
+        def shows(candidate: list[Message]) -> bool:
+            skeleton, count = repairs.skeleton(candidate)
+            prompt = self._attempt(skeleton, prompted, traced)
+            return prompt is not None and tool in prompt and repairs.marks_in(prompt) == count
+
+        def renders(candidate: list[Message]) -> bool:
+            return shows(candidate) and self._attempt(candidate, prompted, variables) is not None
+
+        prompt = self._attempt(repairs.repaired(messages, shows, write), prompted, variables)
+        if prompt is None:  # the words themselves, and not the shape of the chat, make it fail
+            return self._fill(repairs.repaired(messages, renders, write), prompted, variables)
+        return prompt
+
+    def _continued(self, messages: list[Message], field: str, variables: Message, write: repairs.Write) -> str:
+        """A prompt that ends within the last message: as in transformers, it is cut where a tag on its end shows."""
+        *earlier, last = messages
+        text = last.get(field, "")
+        if isinstance(text, list) and isinstance(text[-1], dict) and isinstance(text[-1].get("text"), str):
+            tagged = last | {field: [*text[:-1], text[-1] | {"text": text[-1]["text"] + _CUT}]}
+        elif field == "content":
+            tagged = last | {field: text_of(last) + _CUT}
+        else:
+            tagged = last | dict.fromkeys(("reasoning_content", "thinking", "reasoning"), text + _CUT)
+        prompt = self._whole([*earlier, tagged], False, variables, write)
+        if prompt.count(_CUT.strip()) > to_json([messages, variables]).count(_CUT.strip()):
+            prompt, _, after = prompt.rpartition(_CUT.strip())
+            return prompt if after.startswith(" ") else prompt.rstrip()
+        # The template leaves out reasoning, so it is written after the beginning of a new turn.
+        opening = harmony.ANALYSIS if self.family.channels else self._thought[0]
+        prompt = self._whole(earlier or [_USER | {"content": ""}], True, variables, write)
+        prompt = re.sub(rf"{re.escape(opening)}\s*({re.escape(self._thought[1])}\s*)?\Z", "", prompt)
+        return prompt + (text_of(last) if field == "content" else f"{opening}\n{text}")
+
+    def _fill(self, messages: list[Message], prompted: bool, variables: Mapping[str, Any]) -> str:
+        def finished(message: Message) -> Message:
+            message = message | {"content": message.get("content") or (self._empty if "tool_calls" in message else "")}
+            return _with_reasoning(message, self._reasoning_name) if message.get("reasoning_content") else message
+
+        return self.template.fill(list(map(finished, messages)), prompted, self._supplied(variables))
+
+    def _attempt(self, messages: list[Message], prompted: bool, variables: Mapping[str, Any]) -> str | None:
+        try:
+            return self._fill(messages, prompted, variables)
+        except OutOfStepsError:
+            raise
+        except Error:
+            return None
+
+    def _try(self, messages: list[Message], tools: list[Any] | None = None, **variables: Any) -> str:
         """The prompt for a trial, or "" if the template fails on it."""
+        return self._trial(messages, self._supplied(variables | {"tools": tools}))
+
+    def _supplied(self, variables: Mapping[str, Any]) -> Message:
+        return _with_tool_variables(variables) if self._needs_tool_variables else dict(variables)
+
+    def _trial(self, messages: list[Message], variables: Message) -> str:
         with self._trying:
-            if (key := repr((messages, tools))) not in self._trials:
+            if (key := repr((messages, variables))) not in self._trials:
                 try:
-                    variables = {**self._variables, "tools": tools}
-                    self._trials[key] = self.template.fill(messages, True, variables, self._steps)
+                    self._trials[key] = self.template.fill(
+                        messages, True, {**self._variables, **variables}, self._steps
+                    )
+                except OutOfStepsError:
+                    raise
                 except Error:
-                    if self._steps.left < 0:
-                        raise
                     self._trials[key] = ""
             return self._trials[key]
 
-    def _try_calls(self, form: type, count: int = 1, length: int = _ID_LENGTH, **fields: Any) -> str:
+    def _try_calls(self, form: type, length: int = repairs.ID_LENGTH, **fields: Any) -> str:
         arguments = _ARGUMENTS if form is dict else to_json(_ARGUMENTS)
-        calls: list[Message] = [
-            {"id": str(n) * length, "type": "function", "function": {"name": f"probe_{n}", "arguments": arguments}}
-            for n in range(count)
-        ]
-        results = [
-            {"role": "tool", "tool_call_id": call["id"], "name": "probe_tool", "content": "probe_result"}
-            for call in calls
-        ]
-        prompt = self._try([_USER, {"role": "assistant", "tool_calls": calls, **fields}, *results], [_TOOL])
+        call = {"id": "0" * length, "type": "function", "function": {"name": "probe_0", "arguments": arguments}}
+        result = {"role": "tool", "tool_call_id": call["id"], "name": "probe_tool", "content": "probe_result"}
+        chat = [_USER, {"role": "assistant", "tool_calls": [call], **fields}, result]
+        prompt = self._try(chat, [_TOOL] if self._shows_tools else None)
         garbled = '\\"probe_key' in prompt or str(_ARGUMENTS) in prompt  # encoded twice, or as Python prints it
-        return prompt if prompt.count("probe_value") >= count and not garbled else ""
+        return prompt if "probe_value" in prompt and not garbled else ""
 
     @cached_property
     def _forms(self) -> list[type]:
         """The types of `arguments` that the template shows rightly: none if it shows no calls."""
-        return [form for form in (dict, str) if any(self._try_calls(form, content=empty) for empty in ("", None))]
+        prompts = {
+            form: "".join(prompt.split())
+            for form in (dict, str)
+            if (prompt := self._try_calls(form, content="") or self._try_calls(form, content=None))
+        }
+        # A template that has its own syntax for a dict's items would put JSON text within that syntax.
+        return list(prompts) if len(set(prompts.values())) < 2 else [dict]
 
     @cached_property
     def _empty(self) -> str | None:
@@ -161,66 +234,77 @@ class Dialect:
         return min((empty for empty in prompts if prompts[empty]), key=lambda empty: len(prompts[empty]), default="")
 
     @cached_property
-    def _shows_two_calls(self) -> bool:
-        return bool(self._try_calls(self._forms[0], 2, content=self._empty))
-
-    @cached_property
-    def _shows_results(self) -> bool:
-        return bool(self._forms) and "probe_result" in self._try_calls(self._forms[0], content=self._empty)
-
-    @cached_property
     def _shows_tools(self) -> bool:
-        if not re.search(r"\btools\b", self.template.source):
+        if not re.search(r"\b(tools|functions)\b", self.template.source):
             return False
         prompt = self._try([_USER], [_TOOL])
-        return not prompt or "probe_tool" in prompt
+        return "probe_tool" in prompt or not (prompt or self._try([_USER]))
 
     @cached_property
-    def _hides_parts(self) -> bool:
-        prompt = self._try([_USER | {"content": [{"type": "text", "text": "probe_text"}]}])
-        return bool(self._try([_USER])) and ("probe_text" not in prompt or "'probe_text'" in prompt)
+    def _needs_tool_variables(self) -> bool:
+        """Whether it fails without them, as templates do that were written for use with tools only."""
+        if not re.search(r"\b(tools|functions)\b", self.template.source) or self._trial([_USER], {"tools": None}):
+            return False
+        return bool(self._trial([_USER], _with_tool_variables({})))
 
-    def _shows_role(self, role: str, late: bool = False) -> bool:
-        message = {"role": role, "content": "probe_text"}
-        chat = [_USER, {"role": "assistant", "content": "Hi"}, message, _USER] if late else [message, _USER]
-        return (role == "system" or role in self.template.source) and "probe_text" in self._try(chat)
+    @cached_property
+    def _knows_developer(self) -> bool:
+        chat = [{"role": "developer", "content": "probe_text"}, _USER]
+        return "developer" in self.template.source and "probe_text" in self._try(chat)
+
+    @cached_property
+    def _reasoning_name(self) -> str:
+        """The key of a message under which the template reads reasoning."""
+        for name in (name for name in _REASONING_NAMES if name in self.template.source or name == _REASONING_NAMES[0]):
+            fields = {"content": "", "reasoning_content": "probe_thought", "thinking": "probe_thought"}
+            if name == "content" and "thinking" not in self.template.source:
+                break
+            fields = _with_reasoning(fields, name)
+            prompts = [self._try([_USER, {"role": "assistant", **fields}])]
+            prompts += [self._try_calls(form, **fields) for form in self._forms[:1]]
+            if any(re.search("(?<!')probe_thought", prompt) for prompt in prompts):  # not as Python prints a part
+                return name
+        return _REASONING_NAMES[0]
+
+    def _shown_tools(self, tools: list[Message]) -> list[Message] | None:
+        """`tools` in the form nearest to theirs in which the template shows them all, if there is one."""
+        if not self._shows_tools:
+            return None
+        digest = hashlib.sha256(ascii(tools).encode()).digest()
+        known, first = self._tool_form  # an agent sends the same tools with every request
+        forms = (dict, completed, simplified)
+        for index in range(first if digest == known else 0, len(forms)):
+            shaped: list[Message] = list(map(forms[index], tools))
+            if digest == known or self._lists(shaped):
+                self._tool_form = digest, index
+                return shaped
+        self._tool_form = digest, len(forms)
+        return None if self._try([_USER], [_TOOL]) else tools
+
+    def _lists(self, tools: list[Message]) -> bool:
+        prompt = self._attempt([_USER], True, {**self._variables, "tools": tools})
+        words = set(re.findall(r"\w+", prompt or "", re.ASCII))
+        names = (function_of(tool)["name"] for tool in tools)
+        plain = (name for name in names if re.fullmatch(r"[-.\w]+", name, re.ASCII))  # others may be escaped
+        return prompt is not None and all(name in words or name in prompt for name in plain)
 
     def _id(self, given: Any) -> Any:
-        if not self._forms or len(str(given)) == _ID_LENGTH:
-            return given
-        if self._try_calls(self._forms[0], length=_ID_LENGTH + 1, content=self._empty):
-            return given
-        return hashlib.sha256(ascii(given).encode()).hexdigest()[:_ID_LENGTH]
+        if not self._forms or len(str(given)) == repairs.ID_LENGTH:
+            return str(given)
+        if self._try_calls(self._forms[0], length=repairs.ID_LENGTH + 1, content=self._empty):
+            return str(given)
+        return hashlib.sha256(ascii(str(given)).encode()).hexdigest()[: repairs.ID_LENGTH]
 
     def _reshape_call(self, call: Message) -> Message:
         function = function_of(call)
-        given = arguments = function.get("arguments") or {}
-        if isinstance(given, str) and str not in self._forms:
-            try:
-                arguments = json.loads(given)
-            except (ValueError, RecursionError):
-                arguments = given  # a call that was cut short, which some templates can still show
-        elif not isinstance(given, str) and self._forms == [str]:
-            arguments = to_json(given)
-        function = function | {"arguments": plain_data(arguments)}
-        shaped = {"type": "function"} | (call if "function" in call else call | function) | {"function": function}
-        return shaped | ({"id": self._id(call["id"])} if "id" in call else {})
-
-    def _place_developer(self, messages: list[Message]) -> list[Message]:
-        leading = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
-        late = next((role for role in ("developer", "system") if self._shows_role(role, late=True)), "user")
-        rest = [m | {"role": late} if m["role"] == "developer" else m for m in messages[len(leading) :]]
-        if not leading or (self._shows_role("developer") and (len(leading) == 1 or late == "developer")):
-            return leading + rest
-        return self._with_instructions(rest, "\n\n".join(map(_text, leading)))
-
-    def _with_instructions(self, messages: list[Message], text: str) -> list[Message]:
-        first = messages[0]["role"] if messages else None
-        if first in ("system", "developer"):
-            return [messages[0] | {"content": f"{_text(messages[0])}\n\n{text}"}, *messages[1:]]
-        if first == "user" and not self._shows_role("system"):
-            return [messages[0] | {"content": f"{text}\n\n{_text(messages[0])}"}, *messages[1:]]
-        return [{"role": "system", "content": text}, *messages]
+        arguments = function.get("arguments")
+        if not (isinstance(arguments, str) and arguments.strip() and str in self._forms):
+            arguments = arguments_object(arguments)
+            arguments = to_json(arguments) if self._forms == [str] else arguments
+        function = function | {"arguments": arguments}
+        given = {key: value for key, value in call.items() if value is not None}
+        shaped = {"type": "function"} | (given if "function" in call else given | function) | {"function": function}
+        return shaped | ({"id": self._id(call["id"])} if "id" in given else {})
 
     def _describe(self, tools: Sequence[Message]) -> str:
         listed = "\n".join(to_json(function_of(tool)) for tool in tools)
@@ -231,62 +315,22 @@ class Dialect:
             "If no tool is needed, answer in words."
         )
 
-    def _show_calls(self, message: Message, may_call: bool) -> Message:
-        if self._forms and not message.get("content"):
-            return {key: value for key, value in message.items() if key != "content"}
-        if self._forms and self._try_calls(self._forms[0], content="Words"):
-            if "thinking" not in message or self._try_calls(self._forms[0], content="Words", thinking="Thoughts"):
-                return message
-            thinking = f"{message['thinking']}\n{_text(message)}"  # gpt-oss has one place for both
-            return message | {"content": "", "thinking": thinking, "reasoning_content": thinking}
-        calls = [(function["name"], function["arguments"]) for function in map(function_of, message["tool_calls"])]
-        # A model imitates its earlier turns, so one that may not call sees no call's syntax in them.
-        words = (f"I asked {name} about {it if isinstance(it, str) else to_json(it)}." for name, it in calls)
-        content = "\n".join(filter(None, [_text(message), *([self.family.write(calls)] if may_call else words)]))
-        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+
+def _with_instructions(messages: list[Message], text: str) -> list[Message]:
+    if messages[0]["role"] in repairs.INSTRUCTORS:
+        return [messages[0] | {"content": f"{text_of(messages[0])}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
 
 
-def _text(message: Message) -> str:
-    return str(join_text_parts(message).get("content", ""))
+def _with_tool_variables(variables: Mapping[str, Any]) -> Message:
+    """FireFunction's template takes the tools as JSON text, and the date."""
+    tools = variables.get("tools") or []
+    return {"functions": to_json(tools), "datetime": f"{date.today():%b %d %Y}", **variables, "tools": tools}
 
 
-def _has_text_parts(message: Message) -> bool:
-    parts = message.get("content")
-    return isinstance(parts, list) and all(isinstance(part, dict) and "text" in part for part in parts)
-
-
-def _completed(tool: Message) -> Message:
-    """`tool` with the keys that OpenAI lets it leave out."""
-    function = {key: value for key, value in function_of(tool).items() if value is not None}
-    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return {"type": "function", "function": function | {k: v for k, v in defaults.items() if k not in function}}
-
-
-def _results_as_user(messages: list[Message]) -> Iterator[Message]:
-    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            # In words, since a model that was never taught tags for them answers by repeating the tags.
-            results = (f"The tool {message.get('name', 'call')} returned:\n{_text(message)}" for message in group)
-            yield {"role": "user", "content": "\n\n".join(results)}
-        else:
-            yield from group
-
-
-def _one_call_each(messages: list[Message]) -> Iterator[Message]:
-    """A turn for each call, followed by its result."""
-    at = 0
-    while at < len(messages):
-        message, at = messages[at], at + 1
-        if len(calls := message.get("tool_calls", ())) < 2:
-            yield message
-            continue
-        results = list(takewhile(lambda following: following["role"] == "tool", messages[at:]))
-        at += len(results)
-        ids = [call.get("id") for call in calls]
-        for index, call in enumerate(calls):
-            yield (message if index == 0 else {"role": message["role"]}) | {"tool_calls": [call]}
-            own = [result for result in results if result.get("tool_call_id") == call.get("id")]
-            for result in (own or [result for result in results if result.get("tool_call_id") not in ids])[:1]:
-                results.remove(result)
-                yield result
-        yield from results
+def _with_reasoning(message: Message, name: str) -> Message:
+    reasoning, content = message["reasoning_content"], message["content"] or []
+    if name != "content":
+        return message | {name: reasoning}
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    return message | {"content": [{"type": "thinking", "thinking": reasoning}, *parts]}

@@ -61,6 +61,11 @@ def _through(name: str, *arguments: nodes.Expr) -> nodes.Expr:
 class MeteredGenerator(CodeGenerator):
     """Jinja's sandbox sees calls, attributes and arithmetic. This routes the rest through the environment too."""
 
+    def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
+        super().visit_Template(node, frame)
+        # Templates written for llama.cpp set the keys of a dict as Jinja lets them set those of a namespace.
+        self.writeline("Namespace = Namespace, dict")
+
     def blockvisit(self, body: Iterable[nodes.Node], frame: Frame) -> None:
         entered = 0 if frame.soft_frame else len(frame.symbols.loads)
         self.writeline(f"environment.spend({_steps(body) + entered})")

@@ -22,6 +22,7 @@ class Format:
     interruptions: tuple[str, ...] = ()  # the family's
     gap: str = ""  # what the model would write between reasoning that the prompt opened and its answer
     exact: bool = False  # the content follows a grammar, so any white space after `gap` belongs to it
+    prefill: str | None = None  # the reply goes on from this text: reasoning if that is `opened`, and else content
 
 
 class ReplyParser:

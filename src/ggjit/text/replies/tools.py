@@ -87,6 +87,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         elif isinstance(node.get("$ref"), str):
             target: Any = root
             for key in node["$ref"].split("/")[1:]:
+                target = {str(at): each for at, each in enumerate(target)} if isinstance(target, list) else target
                 target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
             pending.append(target)
         elif "type" not in node and isinstance(of := node.get("anyOf") or node.get("oneOf") or node.get("allOf"), list):
