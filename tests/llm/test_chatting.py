@@ -107,6 +107,19 @@ def test_endless_reasoning_leaves_room_for_the_call(kind):
     assert (answer.reasoning, answer.finish_reason) == ("m" * 100, "tool_calls")
 
 
+@pytest.mark.parametrize("kind", [CONTROL, SPELLED])
+@pytest.mark.parametrize("name", ["coder", "v4"])
+def test_forced_tags_come_in_any_order_and_hold_any_text(name, kind):
+    tokenizer, tools = (
+        family(name, kind, "</think>"),
+        [tool("read", ["path"], path={"type": "string"}, at=DIGIT, n=DIGIT)],
+    )
+    arguments = {"n": 5, "path": "<a>b</parameter>\n</a>", "at": 9}
+    wish = tokenizer.prompts.dialect({}).family.write([("read", arguments)])
+    (call,) = steered(tokenizer, wish=wish, tools=tools, tool_choice="read").tool_calls
+    assert json.loads(call.arguments) == arguments
+
+
 def test_white_space_that_a_constraint_asks_for_is_content():
     answer = steered(family("qwen", USER_DEFINED, "<think>\n"), wish="Hm</think>", sampling={"regex": r"\n a "})
     assert answer.content == "\n a "

@@ -30,6 +30,8 @@ FAMILIES = {
     "v3.1": (_DEEPSEEK[0], [*_DEEPSEEK, *THINK]),
     "v3.2": (wide("|DSML|function_calls>"), [wide("|DSML|"), *THINK]),
     "v4": (wide("|DSML|tool_calls>"), [wide("|DSML|"), *THINK]),
+    "nemo": ("[TOOL_CALLS]", ["[TOOL_CALLS]"]),
+    "devstral": ("[TOOL_CALLS][ARGS]", ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]),
     "harmony": (
         "<|channel|><|message|>",
         [f"<|{n}|>" for n in ["start", "channel", "message", "constrain", "end", "call", "return"]],

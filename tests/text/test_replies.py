@@ -23,6 +23,7 @@ QWEN = f'<tool_call>\n{{"name": "find", "arguments": {CITY}}}\n</tool_call>'
 LLAMA = f'{{"name": "find", "parameters": {CITY}}}'
 V3 = wide(f"<|tool~call~begin|>function<|tool~sep|>find\n```json\n{CITY}\n```<|tool~call~end|>")
 HARMONY = f"<|channel|>commentary to=functions.find <|constrain|>json<|message|>{CITY}"
+NESTED = "a\n<parameter=city>\n<parameter=other>\n</function>\nb"
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
@@ -64,6 +65,13 @@ REPLIES = [
     ("coder", coder("find_all", note="None of it"), "", "", [("find_all", {"note": "None of it"})]),
     ("coder", coder(city="Zürich").removeprefix("<tool_call>\n"), "", "", [FIND]),
     ("coder", "<think>Hm.\n" + coder(city="Zürich"), "", "Hm.", [FIND]),
+    ("coder", coder(city="a", days=1).replace("</parameter>\n", ""), "", "", [("find", {"city": "a", "days": 1})]),
+    ("coder", coder(days=1, city="a").replace("</parameter>\n", ""), "", "", [("find", {"days": 1, "city": "a"})]),
+    ("coder", coder(city=NESTED), "", "", [("find", {"city": NESTED})]),
+    *[("qwen", text, text, "", []) for text in (f"So:\n```xml\n{QWEN}\n```", f"````\n```\n{QWEN}", f"Say `{QWEN}`.")],
+    *[("qwen", text + QWEN, text, "", [FIND]) for text in ("```\na\n```", "Run `ls`", "Use ``` or ` here.", "`a\nb")],
+    ("nemo", f'[TOOL_CALLS] [{{"name": "find", "arguments": {CITY}, "id": "a"}}, {LLAMA}]', "", "", [FIND, FIND]),
+    ("devstral", f"So.[TOOL_CALLS]find[ARGS]{CITY}[TOOL_CALLS]find_all[CALL_ID]a1[ARGS]{{}}", "So.", "", [FIND, ALL]),
     ("llama", LLAMA, "", "", [FIND]),
     ("llama", f"<|python_tag|>{LLAMA}; {LLAMA}", "", "", [FIND, FIND]),
     ("llama", '{"type":"function","name":"find_all","parameters":{}}', "", "", [ALL]),
@@ -83,6 +91,8 @@ REPLIES = [
     ("harmony", "<|channel|>commentary<|message|>So.<|end|><|start|>assistant" + HARMONY, "So.", "", [FIND]),
     ("harmony", HARMONY.replace("Zürich", "<|end|>"), "", "", [("find", {"city": "<|end|>"})]),
     ("harmony", "<|channel|>analysis to=python<|message|>print(1)<|call|>", "", "print(1)", []),
+    ("harmony", "<|channel|>commentary?commentary?<|end|><|start|>assistant" + HARMONY, "", "", [FIND]),
+    ("harmony", "<|channel|>final It is final.<|return|>", "It is final.", "", []),
     ("harmony", "No header.", "No header.", "", []),
 ]
 
@@ -143,7 +153,8 @@ def test_arguments_come_as_they_are_written(name, text):
         ("qwen", QWEN.replace(CITY, "[1]")),
         ("qwen", QWEN.replace(CITY, '{"tags": ' + "[" * 2000)),
         ("qwen", QWEN[:-20]),
-        ("coder", coder(city="a").replace("</parameter>", "")),
+        ("coder", coder(city="a").partition("</parameter>")[0]),
+        ("devstral", "[TOOL_CALLS]lose[ARGS]{}"),
         ("llama", "<|python_tag|>print(1)"),
         ("llama", "<|python_tag|>find.call(city=open('x'))"),
         ("v3", deepseek(V3.replace("}", ",}"))),
@@ -168,6 +179,11 @@ def test_without_tools_nothing_is_a_call(options):
     for name, text, content in [("qwen", QWEN, QWEN), ("llama", LLAMA, LLAMA), ("harmony", HARMONY, CITY)]:
         completion, _ = replied(family(name), text, **options)
         assert (completion.content, completion.tool_calls, completion.finish_reason) == (content, [], "stop")
+
+
+def test_a_broken_call_in_a_list_leaves_those_before_it():
+    text = f"[TOOL_CALLS][{LLAMA}, {LLAMA.replace('}}', ',}}')}]"
+    assert calls_of(replied(family("nemo"), text, tools=TOOLS)[0]) == [FIND]
 
 
 def test_the_first_call_ends_a_reply_that_may_have_one():

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from ggjit.text.replies import deepseek
+from ggjit.text.replies import deepseek, mistral
 from ggjit.text.replies.family import Family
 from ggjit.text.replies.harmony import CHANNEL, HARMONY, MESSAGE
 from ggjit.text.replies.llama import LLAMA
@@ -19,6 +19,8 @@ _SIGNS = (
     (deepseek.V3_1, (_CALLS,)),
     (QWEN_CODER, ("<tool_call>", "<function=", "<parameter=")),
     (QWEN, ("<tool_call>",)),
+    (mistral.NAMED, (mistral.CALLS, mistral.ARGS)),
+    (mistral.LISTED, (mistral.CALLS,)),
     (LLAMA, ("<|start_header_id|>",)),
     (LLAMA, ("<|python_tag|>",)),
 )

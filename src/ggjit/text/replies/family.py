@@ -25,6 +25,7 @@ class Tags:
     text: str
     value: str
     end: str
+    unclosed: tuple[str, ...] = ()  # ends of a call which, on a new line, also end a value that lacks its `end`
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Names and schemas enter them only as JSON: in string literals, and after `%json`
 import json
 import re
 from collections.abc import Callable
+from functools import reduce
 from itertools import takewhile
 from typing import Any
 
@@ -17,6 +18,7 @@ from ggjit.text.replies.tools import Schema, Tools, branches, types_of
 
 MOST_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
 _MOST_TAGS = 1_000  # arguments of one tool
+_MOST_UNORDERED = 24  # of them; llguidance keeps the ones that have come in a rule's parameter, a bit each
 _COPIED_DEFINITIONS = 500_000  # characters; in tags, each argument that has a $ref needs its own copy of $defs
 
 _ANY = "/(?s:.*)/"
@@ -79,12 +81,15 @@ class Grammar:
     def _split(self, text: str) -> list[str]:
         return re.split(f"({'|'.join(map(re.escape, self._form.tokens)) or '(?!)'})", text)
 
-    def _text_before(self, closer: str, most: int | None = None, least: int = 0) -> str:
-        """Any text, and then `closer`, of which it holds no spelling."""
+    def _bare_text(self, tags: Tags, most: int | None = None, least: int = 0) -> str:
+        """Any text that would not be read as ending sooner, and then the closing tag."""
+        closer, following = tags.end, (tags.key, self._form.family.tail.partition("\n")[0])
+        endings = [_literal(it) for it in (closer.rstrip("\n"), *("\n" + it for it in following))]
+        endings.append(rf"{_literal(closer.strip())} /[ \t\r\n]*/ ({' | '.join(map(_literal, following))})")
         free = f"/(?s:.{{{least},{'' if most is None else most}}})/"
         # The lexer is greedy, so what the closer has before its first token must be part of the same lexeme.
         lead = self._split(closer)[0]
-        text = self._terminal(f"({free} & ~({_ANY} {_literal(closer.strip())} {_ANY})) {_literal(lead)}")
+        text = self._terminal(f"({free} & ~({_ANY} ({' | '.join(endings)}) {_ANY})) {_literal(lead)}")
         return f"{text} {self._fixed(closer.removeprefix(lead))}"
 
     def _terminal(self, body: str) -> str:
@@ -120,12 +125,19 @@ class Grammar:
             values = dict(zip(properties, takewhile(bool, written), strict=False))
             fits = len(self._schemas) <= max(MOST_SCHEMAS - later, len(schemas))
             if fits and len(values) == len(properties):
-                return " ".join(
-                    f"({self._fixed(tags.key)} {_literal(str(key))} {value}){'' if key in required else '?'}"
-                    for key, value in values.items()
-                )
+                each = [f"{self._fixed(tags.key)} {_literal(str(key))} {value}" for key, value in values.items()]
+                return self._once_each(each, [key in required for key in values])
             self._rules, self._schemas = self._rules[:rules], schemas
         return self._json(schema)  # what tags cannot hold to its schema is written as one JSON object
+
+    def _once_each(self, parts: list[str], required: list[bool]) -> str:
+        """`parts` in any order: in a fixed one, a model that began with a later argument would lose those before it."""
+        if not 1 < len(parts) <= _MOST_UNORDERED:
+            return " ".join(f"({part}){'' if must else '?'}" for part, must in zip(parts, required, strict=True))
+        name, needed = f"rule_{len(self._rules)}", [f"bit_set({at})" for at, must in enumerate(required) if must]
+        ending = '""' + (" %if " + reduce("and({}, {})".format, needed) if needed else "")
+        options = (f"{part} {name}::set_bit({at}) %if bit_clear({at})" for at, part in enumerate(parts))
+        return self._rule("\n | ".join([ending, *options]), "::_ ") + "::0"
 
     def _value(self, schema: Any, root: Schema, tags: Tags) -> str:
         """What follows an argument's name, or "" if tags cannot say it without doubt."""
@@ -146,7 +158,7 @@ class Grammar:
             if rules.keys() <= {"minLength", "maxLength"} and all(
                 type(n) is int and n in _LENGTHS for n in rules.values()
             ):
-                text = self._text_before(tags.end, rules.get("maxLength"), rules.get("minLength", 0))
+                text = self._bare_text(tags, rules.get("maxLength"), rules.get("minLength", 0))
                 return f"({self._fixed(tags.text)} {text}{null})"
             words = rules.get("enum") if rules.keys() == {"enum"} else None
             if isinstance(words, list) and words and all(isinstance(w, str) and "</" not in w for w in words):

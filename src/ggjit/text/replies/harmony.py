@@ -9,6 +9,7 @@ from ggjit.text.replies.reply import Reply
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN = "<|constrain|>"
 _ENDS = (END, "<|call|>", "<|return|>")
+_USUAL = re.compile(r"^(<\|\w+\|>|(to=)?assistant|analysis|commentary|final|[\s?])+|<\|\w+\|>")
 
 ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
 AGAIN = f"{START}assistant"
@@ -21,9 +22,8 @@ def _messages(reply: Reply) -> Step[None]:
         yield from reply.space()
         if (yield from reply.sees(START, CHANNEL, MESSAGE, "to=")):
             if (yield from reply.until((MESSAGE, *_ENDS), parts.append)) != MESSAGE:
-                # A header with no message: worth keeping only if it has more than the usual words.
-                if not re.fullmatch(r"(<\|\w+\|>|assistant|analysis|commentary|final|\s)*", "".join(parts)):
-                    reply.content("".join(parts))
+                # A header with no message: only what follows the usual words is worth keeping.
+                reply.content(_USUAL.sub("", "".join(parts)))
                 continue
         else:
             reply.at = start

@@ -68,7 +68,9 @@ def _read(reply: Reply, form: Format) -> Step[None]:
     openers = form.family.openers if reply.tools else {}
     while opener := (yield from reply.until(tuple(openers), reply.content)):
         start = reply.at - len(opener)
-        if (yield from reply.attempt(openers[opener](reply), start)):
+        if reply.code.open:
+            reply.content(opener)
+        elif (yield from reply.attempt(openers[opener](reply), start)):
             if reply.done:
                 return
             reply.paragraph("content")

@@ -6,7 +6,7 @@ from ggjit.text.replies.reply import Reply
 from ggjit.text.replies.tagged import tagged_arguments
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_TAGS = Tags("<parameter=", ">\n", ">\n", "\n</parameter>\n")
+_TAGS = Tags("<parameter=", ">\n", ">\n", "\n</parameter>\n", ("</function>\n" + _CLOSE,))
 
 
 def _call(reply: Reply) -> Step[None]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from ggjit.text.replies.quoting import Code
 from ggjit.text.replies.reader import MalformedError, Reader, Step
 from ggjit.text.replies.tools import Tools
 
@@ -26,7 +27,7 @@ class Reply(Reader):
         self._open = False  # a call is announced, and its arguments are not complete
         self._spaces = {"content": "", "reasoning": ""}  # held back, since a marker may follow
         self._begun: set[str] = set()
-        self._ticks, self._fenced, self._braces = 0, False, 0
+        self.code, self._braces = Code(), 0  # of the content
 
     @property
     def done(self) -> bool:
@@ -34,16 +35,15 @@ class Reply(Reader):
 
     @property
     def quoting(self) -> bool:
-        """Whether the content is inside a block of code or a JSON object."""
-        return self._fenced or self._braces > 0
+        """Whether the content is inside a JSON object."""
+        return self._braces > 0
 
     def content(self, text: str) -> None:
         if not self.tools:
             self._add("content", text)
             return
+        self.code.feed(text)
         for char in text:
-            self._ticks = self._ticks + 1 if char == "`" else 0
-            self._fenced ^= self._ticks == 3
             self._braces = max(0, self._braces + (char == "{") - (char == "}"))
         self._add_trimmed("content", text)
 
@@ -79,7 +79,7 @@ class Reply(Reader):
         try:
             yield from call
         except MalformedError:
-            if self.calls > calls:
+            if self.calls > calls and not self._open:
                 return True
             if self._open and self.cut and self.starved:
                 self.at = len(self.text)

@@ -3,6 +3,7 @@
 import ast
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ggjit.text.replies.family import Tags
@@ -29,6 +30,7 @@ def tagged_arguments(reply: Reply, name: str, tags: Tags, closer: str) -> Step[N
     }
     endings = (tags.text.rstrip("\n"), tags.value.rstrip("\n"))
     known = {f"{key}{ending}": (str(key), ending) for key in properties for ending in endings}
+    given = set[str]()
     while (yield from reply.expect(tags.key, closer)) == tags.key:
         if found := (yield from reply.accept(*sorted(known, key=len, reverse=True))):
             key, ending = known[found]
@@ -45,7 +47,9 @@ def tagged_arguments(reply: Reply, name: str, tags: Tags, closer: str) -> Step[N
         reply.begin_call(name)
         reply.arguments(f"{separator}{to_json(key)}: ")
         separator = ", "
-        yield from _value(reply, types, tags, lambda sink: _text(reply, tags, closer, sink))
+        given.add(key)
+        missing = [text for text, (other, _) in known.items() if other not in given]
+        yield from _value(reply, types, tags, partial(_text, reply, tags, closer, missing))
     reply.begin_call(name)
     reply.arguments("{}" if separator == "{" else "}")
     reply.end_call()
@@ -73,10 +77,19 @@ def _value(reply: Reply, types: frozenset[str], tags: Tags, read: Callable[[Sink
     reply.arguments(_typed("".join(parts), types - {"string"} if tags.text == tags.value else types))
 
 
-def _text(reply: Reply, tags: Tags, closer: str, sink: Sink) -> Step[None]:
-    """Reads up to the closing tag that another argument or `closer` follows: bare text has no way to escape one."""
-    ends = (tags.end.rstrip("\n"), tags.end.strip("\n"))
-    while end := (yield from reply.until(ends, sink)):
+def _text(reply: Reply, tags: Tags, closer: str, missing: list[str], sink: Sink) -> Step[None]:
+    """Reads up to the closing tag that another argument or `closer` follows: bare text has no way to escape one.
+
+    Models leave that tag out at times, so a line that opens one of the `missing` arguments or ends the call does too.
+    """
+    ends, lines = (tags.end.rstrip("\n"), tags.end.strip("\n")), ["\n" + it for it in (tags.key, *tags.unclosed)]
+    while end := (yield from reply.until((*ends, *lines), sink)):
+        if end in lines:
+            if end != lines[0] or (yield from reply.sees(*missing)):
+                reply.at -= len(end) - 1
+                return
+            sink(end)
+            continue
         after = reply.at
         yield from reply.space()
         if (yield from reply.sees(tags.key, closer)) or reply.ends_within(closer):
