@@ -26,14 +26,6 @@ def network(file, context=None, **settings):
     return load_network(ModelFile(metadata, file.tensors), get_device("cpu"), repack=False, context=context)
 
 
-@pytest.mark.parametrize(("context", "key"), [(48, "short_factor"), (49, "long_factor"), (None, "long_factor")])
-def test_the_context_chooses_longropes_factors(tmp_path, context, key):
-    rotary = network(checkpoint(tmp_path, "phi3-long"), context).layers[0].mixer.rotary
-    np.testing.assert_allclose(
-        rotary.options["freq_factors"].numpy(), VARIANTS["phi3-long"].config["rope_scaling"][key]
-    )
-
-
 def test_layers_with_divided_frequencies_share_one_table_of_angles(tmp_path):
     forward = Forward(network(checkpoint(tmp_path, "phi3-long")))
     assert str(gg.Program._of([forward.stage.program])).count("rope_angles(") == 1

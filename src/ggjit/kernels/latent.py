@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from ggjit import lang
 from ggjit.kernels.grid import share
 from ggjit.kernels.operands import Operand, Row, View, scalar
-from ggjit.kernels.paging import PAGE, Pages, Sight
+from ggjit.kernels.paging import PAGE, Pages, Sight, storable
 from ggjit.kernels.sources import Source
 from ggjit.lang import Value
 
@@ -70,7 +70,10 @@ def write(output: Source, latents: Source, keys: Source, *batch: Source) -> None
         rows = [part.row(mine.outer) for part in parts]
 
         def copy(row: Row, start: Value) -> None:
-            replace(mine, stop=row.size).each(row.f32, lambda d, x: cache.__setitem__((page, slot, d + start), x))
+            def store(d: Value, x: Value) -> None:
+                cache[page, slot, d + start] = storable(x, cache.dtype)
+
+            replace(mine, stop=row.size).each(row.f32, store)
 
         with lang.when(good):
             copy(rows[0], lang.index(0))

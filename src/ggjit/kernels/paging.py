@@ -14,6 +14,7 @@ same in any batch.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ CODED = dtypes.I16  # the type of a Q8_0 cache
 SPLIT_PAGES = 4  # a split of fewer pages costs more to start and merge than it saves
 TAIL = 16  # floats after a partial result's sum: two are used, and the rest keep the next one aligned
 LARGEST_EXPONENT = 80.0  # of a sink's weight, which then stays finite
+HALF_LIMIT = 65520.0  # the least number that rounds to infinity in f16
 MOST_HEADS = 8  # in a task: each takes registers, and shared or private memory
 
 
@@ -90,6 +92,14 @@ class Pages:
         return Sight(self.position, last, window)
 
 
+def storable(x: Value, dtype: dtypes.DType) -> Value:
+    """A number that is too large for a cache becomes NaN, which reaches the result of every token that sees it.
+
+    Infinity would not do: a key could score minus infinity, and be left out in silence.
+    """
+    return x if dtype == dtypes.F32 else lang.select(abs(x) < HALF_LIMIT, x, math.nan)
+
+
 class Cache:
     """The pages' content. A slot or a dimension may be a vector of them."""
 
@@ -127,12 +137,12 @@ class Cache:
         self._view.buffer.prefetch(self._start(page, head, half) + d * part)
 
     def store(self, page: Value, head: Value, half: int, slot: Value, d: Value, x: Value) -> None:
-        self._view[page, head, half, self._number(half, slot, d)] = x
+        self._view[page, head, half, self._number(half, slot, d)] = storable(x, self._view.dtype)
 
     def store_block(self, page: Value, head: Value, half: int, slot: Value, first: Value, row: Column) -> None:
         """Rounds as Q8_0 does."""
         x, buffer, lanes = Run(gather(row, first, BLOCK), BLOCK), self._view.buffer, lang.capabilities().lanes
-        scale = x.magnitude() / 127.0
+        scale = storable(x.magnitude(), CODED) / 127.0
         codes, start = rounded_codes(x, scale), self._start(page, head, half)
         buffer.store(self._scale_at(page, head, half, slot, first), lang.to_half(scale), 2)
         with lang.rolled(0, BLOCK, lanes) as at:

@@ -84,7 +84,11 @@ class DraftModel:
         odds, unread = dict.fromkeys(most, 1.0), {job: self._catch_up(job, MAX_TOKENS // len(most)) for job in most}
         while unread:
             parts = [Part(self._histories[job][0], tokens, 1) for job, tokens in unread.items()]
-            for job, part, row in zip(list(unread), parts, self._forward(parts), strict=True):
+            rows = self._forward(parts)
+            if self._forward.narrow and np.isnan(rows[:, 0]).any():
+                self._forward.widen()
+                break
+            for job, part, row in zip(list(unread), parts, rows, strict=True):
                 if not guesses[job]:
                     part.history.snapshot(passing=True)
                 token = int(row[: self._vocab].argmax())
@@ -102,7 +106,8 @@ class DraftModel:
 
     def _catch_up(self, job: Job, most: int) -> list[int]:
         """Drops wrong guesses, reads all but the job's last `most` tokens, and returns those."""
-        history, known = self._histories.get(job) or (self._prefixes.start(job.tokens), 0)
+        short, entry = self._forward.is_short(len(job.tokens)), self._histories.get(job)
+        history, known = entry if entry and entry[0].short == short else (self._prefixes.start(job.tokens, short), 0)
         history.truncate(min(known + shared(history.tokens[known:], job.tokens[known:]), len(job.tokens) - 1))
         self._histories[job] = history, len(history.tokens)
         unread = [token if token < self._vocab else 0 for token in job.tokens[len(history.tokens) :]]

@@ -3,24 +3,30 @@
 There is no thread of the engine's own while callers wait: one of them runs the passes, for everybody, until its own
 answer is ready, and then another takes over. So a single caller pays for no hand-over, and Ctrl-C reaches the work.
 Only for asyncio's readers, which cannot run passes, is a thread started.
+
+Ctrl-C can land in any Python code, so locks are taken only by `with` on the lock itself. `threading.Condition` and
+`contextmanager` would put Python code between taking a lock and the block that releases it.
 """
 
 from __future__ import annotations
 
 import atexit
 import itertools
+import math
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends import process
-from ggjit.errors import ArgumentError, DeviceError, Error
+from ggjit.errors import ArgumentError, DeviceError, Error, FormatError
 from ggjit.llm.drafts import Drafter
 from ggjit.llm.jobs import Job
 from ggjit.llm.prefixes import Kept
@@ -33,6 +39,8 @@ PASS_SECONDS = 0.5
 EXIT_SECONDS = 10  # a user's callback may never return. The devices wait for their own work.
 RETRIES = 2  # of a request whose cache was lost with a stage; more, and it may be what kills the stage
 
+T = TypeVar("T")
+
 _with_threads: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -42,7 +50,8 @@ class Engine:
         self._chunk = CHUNK_STEP
         self._turn = process.rlock()  # for the pass and the cache
         self._gate = process.rlock()  # held by one who waits for a turn, so that generation cannot keep it for ever
-        self._changed = threading.Condition(process.rlock())  # guards the three below
+        self._lock = process.rlock()  # guards the four below
+        self._waiters: list[SimpleQueue[None]] = []
         self._jobs: dict[Job, None] = {}  # in order of arrival
         self._driver: int | None = None  # the thread that is running passes
         self._thread: threading.Thread | None = None
@@ -75,7 +84,7 @@ class Engine:
         self._scheduler = None
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        with self._changed:
+        with self._lock:
             self._jobs.update(dict.fromkeys(jobs))
 
     def wait(self, job: Job) -> None:
@@ -88,12 +97,14 @@ class Engine:
 
     def wake(self) -> None:
         """For a job that was ended outside a pass."""
-        with self._changed:
-            self._changed.notify_all()
+        with self._lock:
+            for waiter in self._waiters:
+                waiter.put(None)
+            self._waiters = []
 
     def attend(self) -> None:
         """Sees to it that passes run for as long as a job with a listener needs them."""
-        with self._changed:
+        with self._lock:
             if self._thread is None or not self._thread.is_alive():
                 thread = threading.Thread(target=self._serve, name="ggjit-engine", daemon=True)
                 _with_threads.add(self)
@@ -106,7 +117,7 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler = self._open()
-        with self._changed:
+        with self._lock:
             jobs = [job for job in self._jobs if not job.done]
         running = min(sum(job.runnable for job in jobs), scheduler.settings.parallel)
         nbytes = scheduler.forward.cache.nbytes
@@ -114,40 +125,53 @@ class Engine:
 
     def latest(self, tokens: list[int] | None = None) -> Kept | None:
         """The last conversation to end, or the last that began with these tokens."""
-        with self._alone():
-            scheduler = self._open()
+
+        def find(scheduler: Scheduler) -> Kept | None:
             scheduler.retire()
             kept = reversed(scheduler.prefixes.kept)
             return next((each for each in kept if not tokens or each.tokens[: len(tokens)] == tokens), None)
 
+        return self._alone(find)
+
     def restore(self, kept: Kept) -> None:
-        with self._alone():
-            scheduler = self._open()
+        def keep(scheduler: Scheduler) -> None:
             scheduler.retire()
             scheduler.prefixes.keep(kept)
 
-    def read(self, history: History, tokens: Sequence[int], wanted: int) -> Iterator[NDArray[np.float32]]:
-        """Appends tokens to a history, and yields the logits of the last `wanted` of them, a pass at a time."""
-        start, before = 0, len(history.tokens)
-        while start < len(tokens):
+        self._alone(keep)
+
+    def read(
+        self, history: History, tokens: Sequence[int], wanted: int, length: int = 0
+    ) -> Iterator[NDArray[np.float32]]:
+        """Reads tokens into an empty history, and yields the logits of the last `wanted` of them, a pass at a time.
+
+        `length` is that of the whole sequence, if these are only its beginning.
+        """
+        history.short, first = self.open_forward().is_short(length or len(tokens)), len(tokens) - wanted
+
+        def next_part() -> list[Part]:
+            start = len(history.tokens)  # 0 again if the cache has been emptied
             chunk = tokens[start : start + self._chunk]
-            start += len(chunk)
-            rows = min(len(chunk), max(0, start - (len(tokens) - wanted)))
-            logits = self._read([Part(history, chunk, rows)])
-            if len(history.tokens) != before + start:
-                raise CacheLostError("the model lost its cache while it was reading these tokens; try again")
-            if rows:
+            return [Part(history, chunk, min(len(chunk), max(0, start + len(chunk) - first)))]
+
+        while first < len(tokens):
+            if len(logits := self._read(next_part)):
+                first += len(logits)
                 yield logits
 
     def read_each(self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]) -> Iterator[NDArray[np.float32]]:
         """For each text in turn, the results of its last `wanted(length)` tokens. Short texts share a pass."""
-        encoder = self.open_forward().encoder
+        encoder, is_short = self.open_forward().encoder, self.open_forward().is_short
+
+        def parts(group: Sequence[Sequence[int]]) -> list[Part]:
+            return [Part(History(short=is_short(len(text))), text, wanted(len(text))) for text in group]
+
         for group in _groups(texts, MAX_TOKENS):
             if len(group) == 1 and not encoder:
                 yield np.concatenate(list(self.read(History(), group[0], wanted(len(group[0])))))
                 continue
-            parts = [Part(History(), text, wanted(len(text))) for text in group]
-            yield from np.split(self._read(parts), np.cumsum([part.wanted for part in parts[:-1]], dtype=int))
+            ends = np.cumsum([wanted(len(text)) for text in group[:-1]], dtype=int)
+            yield from np.split(self._read(partial(parts, group)), ends)
 
     def _open(self) -> Scheduler:
         if (scheduler := self._scheduler) is None:
@@ -158,20 +182,32 @@ class Engine:
         if self._turn._is_owned():  # type: ignore[attr-defined]
             raise ArgumentError("a signal handler cannot run the model that it interrupted; it can only close it")
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _alone(self, work: Callable[[Scheduler], T]) -> T:
+        """Between two passes."""
         self._check_not_in_pass()
-        with self._gate, self._turn, process.needing_memory("run the model"):
-            yield
+        with process.needing_memory("run the model"), self._gate, self._turn:
+            return work(self._open())
 
-    def _read(self, parts: Sequence[Part]) -> NDArray[np.float32]:
-        with self._alone():
-            scheduler, began = self._open(), time.perf_counter()
+    def _read(self, next_parts: Callable[[], Sequence[Part]]) -> NDArray[np.float32]:
+        """A pass's results, all finite. It asks for the parts again if it has had to widen, and so empty, the cache."""
+
+        def run(scheduler: Scheduler) -> NDArray[np.float32]:
+            began, parts = time.perf_counter(), next_parts()
             for part in parts:
                 scheduler.prefixes.reserve(part.history, len(part.history.tokens) + len(part.tokens))
-            logits = scheduler.forward(parts)
+            results = scheduler.forward(parts)
             self._pace(parts, time.perf_counter() - began)
-        return logits
+            if math.isfinite(results.min(initial=0)) and math.isfinite(results.max(initial=0)):
+                return results
+            if not scheduler.forward.narrow:
+                raise FormatError(
+                    "the model's results are not finite, even with its cache in f32; "
+                    "its weights may be damaged, so download or convert it again"
+                )
+            scheduler.forward.widen()
+            return run(scheduler)
+
+        return self._alone(run)
 
     def _pace(self, parts: Sequence[Part], seconds: float) -> None:
         if (tokens := sum(len(part.tokens) for part in parts)) >= CHUNK_STEP:
@@ -179,27 +215,42 @@ class Engine:
             self._chunk = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)
 
     def _drive(self, over: Callable[[], bool]) -> None:
-        me = threading.get_ident()
         try:
-            with self._changed:
-                self._changed.wait_for(lambda: over() or self._driver is None)
-                if over():
-                    return
-                self._driver = me
-            while not over():
-                self._step()
-        finally:
-            if self._driver == me:
-                with self._changed:
-                    self._driver = None
-                    self._changed.notify_all()
+            if self._take_over(over):
+                while not over():
+                    self._step()
+                self._hand_over()  # not in a `finally`, where Ctrl-C could cut it short for good
+        except BaseException:
+            with self._lock:
+                for job in list(self._jobs):
+                    if job.ready:
+                        job.tell()
+            self._hand_over()
+            raise
+
+    def _take_over(self, over: Callable[[], bool]) -> bool:
+        """Waits until this thread is the one to run passes, or until it has no need to."""
+        me, woken = threading.get_ident(), SimpleQueue[None]()
+        while True:
+            with self._lock:
+                self._waiters.append(woken)
+                if not (needless := over()) and self._driver is None:
+                    self._driver = me
+            if needless or self._driver == me:
+                return not needless
+            woken.get()
+
+    def _hand_over(self) -> None:
+        if self._driver == threading.get_ident():
+            self._driver = None
+        self.wake()
 
     def _step(self) -> None:
         scheduler = self._open()
-        with self._changed:
+        with self._lock:
             jobs = self._next_jobs(scheduler.settings.parallel)
         with self._gate:
-            pass
+            self._open()  # it may have been closed meanwhile
         with self._turn:
             try:
                 if flight := scheduler.next_flight(jobs, self._chunk):
@@ -213,7 +264,7 @@ class Engine:
                         job.end(error)
                 flight = None
         if flight:
-            scheduler.sample(flight.shares, rows)
+            scheduler.sample(flight, rows)
             if scheduler.forward.depth > 1:  # it may have been started for jobs that have since lost their places
                 jobs = list({*jobs, *(each.job for each in flight.shares)})
         for job in jobs:
@@ -238,18 +289,18 @@ class Engine:
 
     def _serve(self) -> None:
         def idle() -> bool:
-            with self._changed:
+            with self._lock:
                 return not any(job.listener and job.runnable for job in self._jobs)
 
         while True:
             try:
                 self._drive(idle)
             except (Exception, SystemExit) as error:  # a callback's, or the interpreter's end
-                with self._changed:
+                with self._lock:
                     for job in self._jobs:
                         if job.listener:
                             job.end(error)
-            with self._changed:
+            with self._lock:
                 if idle():
                     self._thread = None
                     return

@@ -27,7 +27,7 @@ from ggjit.llm.sampler import check_number
 from ggjit.llm.stages import Kind, Order, fingerprint
 from ggjit.models.cache import Cache, Pool, State
 from ggjit.models.checkpoint import ModelFile
-from ggjit.models.forward import CacheLostError, Part, Passes, PassReport, Rows, build_network
+from ggjit.models.forward import CacheLostError, Part, Passes, PassReport, Rows, build_network, is_narrow
 from ggjit.models.needs import Needs
 from ggjit.models.network import STREAM
 from ggjit.models.splits import Split
@@ -63,7 +63,8 @@ class Staging:
         cluster.connect(self.address)
         actors = crew.Crew(order, layers, placing["device"] not in ("cpu", ["cpu"]) and placing["gpu_layers"] != 0)
         try:
-            return Pipeline(actors, Outline(network.vocab, count, network.whole, weights.declared), None)
+            outline = Outline(network.vocab, count, network.whole, network.short_context, weights.declared)
+            return Pipeline(actors, outline, Kind(None))
         except BaseException:
             actors.close()
             raise
@@ -94,6 +95,7 @@ class Outline:
     vocab: int
     layers: int
     whole: int
+    short_context: int
     states: Sequence[State]
 
 
@@ -136,13 +138,24 @@ class Pipeline(Passes):
     def __init__(self, actors: crew.Crew, outline: Outline, kind: Kind) -> None:
         self._crew, self._outline, self._stages = actors, outline, Stages(actors, kind)
         self.vocab, self.layers, self.whole = outline.vocab, outline.layers, outline.whole
+        self.short_context = outline.short_context
         self.cache, self.columns = Cache(outline.states, self._stages), bound(self._stages.results[STREAM][1])
         self.device, self.threads, self.depth = get_device(), 1, len(actors.actors)  # the cores are the stages'
         self.placement = "; ".join(f"{a.placement} at {b}" for a, b in zip(actors.loaded, actors.hosts, strict=True))
         self.device_names = ",".join(dict.fromkeys(name for each in actors.loaded for name in each.devices))
 
+    @property
+    def narrow(self) -> bool:
+        return not self._stages.kind.wide and is_narrow(self._outline.states)
+
+    def widen(self) -> None:
+        stages = self._stages
+        self.cache.clear()
+        stages.lost, stages.epoch, stages.kind = True, stages.epoch + 1, stages.kind._replace(wide=True)
+        self.cache.measure([state.widened() for state in self._outline.states])
+
     def of_states(self, every_layer: bool) -> Pipeline:
-        return Pipeline(self._crew, self._outline, every_layer)
+        return Pipeline(self._crew, self._outline, Kind(every_layer))
 
     def close(self) -> None:
         self._crew.close()

@@ -24,25 +24,32 @@ class Prefixes:
         self._cache, self._budget = cache, budget
         self.kept: list[Kept] = []  # the least recently used first
 
-    def start(self, prompt: list[int], running: Iterable[History] = ()) -> History:
-        """A history with as much of the prompt as any has, short of its last token, whose logits are needed."""
+    def start(self, prompt: list[int], short: bool, running: Iterable[History] = ()) -> History:
+        """A history with as much of the prompt as any has, but for its last token, whose logits are needed."""
         histories = [*(each.history for each in self.kept), *running]
-        usable = [each.reach(min(shared(each.tokens, prompt), len(prompt) - 1)) for each in histories]
+        usable = [
+            each.reach(min(shared(each.tokens, prompt), len(prompt) - 1)) if each.short == short else 0
+            for each in histories
+        ]
         if not any(usable):
-            history = History()
+            history = History(short=short)
         else:
             best = max(range(len(usable)), key=lambda at: (usable[at], at))
             history = self._cache.fork(histories[best], usable[best])
             if best < len(self.kept):
-                self.kept.append(self.kept.pop(best))
+                self.kept = [*self.kept[:best], *self.kept[best + 1 :], self.kept[best]]
         self._trim(least=0)
         return history
 
     def keep(self, new: Kept) -> None:
         """The latest stays whatever its size, until the next request has taken from it."""
-        tokens = new.history.tokens
-        self.kept = [each for each in self.kept if each.history.tokens != tokens[: len(each.history.tokens)]]
-        self.kept.append(new)
+        tokens, short = new.history.tokens, new.history.short
+        others = [
+            each
+            for each in self.kept
+            if each.history.short != short or each.history.tokens != tokens[: len(each.history.tokens)]
+        ]
+        self.kept = [*others, new]
         self._trim(least=1)
 
     def reserve(self, history: History, tokens: int) -> None:

@@ -6,6 +6,7 @@ Every answer under way gets its next token in each pass, and prompts fill the re
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -16,10 +17,16 @@ from ggjit.llm.candidates import Candidates, Source
 from ggjit.llm.drafts import Drafter
 from ggjit.llm.jobs import Job
 from ggjit.llm.prefixes import Kept, Prefixes, shared
+from ggjit.llm.sampler import Shortlist
+from ggjit.models.cache import History
 from ggjit.models.forward import MAX_TOKENS, Part, Passes, Rows
 
 CHUNK_STEP = 32  # tokens; fewer would leave a product's panel part empty
 MAX_PARALLEL = 256
+
+
+class SamplingInterruptedError(Error):
+    """A request's sampler and writer were left half updated. What the cache holds for it is still right."""
 
 
 @dataclass
@@ -57,11 +64,12 @@ class Flight:
 
     shares: list[Share]
     began: float
+    narrow: bool  # whether the cache was, then
     rows: Callable[[], Rows]
 
 
 class Scheduler:
-    """Not for two threads at once. It can be interrupted anywhere outside a job's sampler and writer."""
+    """Not for two threads at once. It can be interrupted anywhere, which ends at most the job that is being sampled."""
 
     def __init__(self, forward: Passes, settings: Settings, drafter: Drafter | None) -> None:
         self.forward, self.settings, self._drafter = forward, settings, drafter
@@ -71,15 +79,19 @@ class Scheduler:
         if forward.columns == forward.vocab:  # it gives logits, and a first request should compile nothing
             self._candidates.prepare(forward.device, 1, forward.columns)
         self._flights: deque[Flight] = deque()
+        self._overflowed = False
 
     def next_flight(self, jobs: Sequence[Job], chunk: int) -> Flight | None:
         """Starts as many passes as the model can work on at once, and hands over the oldest."""
+        overflowed, self._overflowed = self._overflowed, False
+        if overflowed and self.forward.narrow:
+            self.forward.widen()
         while len(self._flights) < self.forward.depth:
             busy = {each.job for flight in self._flights for each in flight.shares if each.part.wanted}
             if not (shares := self.plan(jobs, chunk, busy)):
                 break
-            began = time.perf_counter()
-            self._flights.append(Flight(shares, began, self.forward.start([each.part for each in shares])))
+            began, narrow = time.perf_counter(), self.forward.narrow
+            self._flights.append(Flight(shares, began, narrow, self.forward.start([each.part for each in shares])))
             for each in shares:
                 if self.forward.cache.forgets and len(each.part.history.tokens) in each.job.marks:
                     each.part.history.snapshot()
@@ -94,6 +106,9 @@ class Scheduler:
         self.retire()
         jobs, most = [job for job in everyone if job not in busy], -(-len(everyone) // self.forward.depth)
         for job in jobs:
+            if job.history and job.history.short != self._is_short(job):  # it has outgrown LongRoPE's short factors
+                self._keep(job.history, job.tokens)
+                job.history = self._start(job)
             if job.history and len(job.history.tokens) >= len(job.tokens):  # wrong guesses, or logits never used
                 job.history.truncate(len(job.tokens) - 1)
         answering = [job for job in jobs if job.history and len(job.history.tokens) == len(job.tokens) - 1]
@@ -107,40 +122,54 @@ class Scheduler:
                 room -= len(share.part.tokens) if share else 0
         return [each for each in shares if each]
 
-    def sample(self, shares: Sequence[Share], rows: Rows) -> None:
+    def sample(self, flight: Flight, rows: Rows) -> None:
         self.totals.passes += 1
         source = self._candidates.of(rows)
-        firsts = itertools.accumulate((each.part.wanted for each in shares), initial=0)
-        for share, first in zip(shares, firsts, strict=False):
+        firsts = itertools.accumulate((each.part.wanted for each in flight.shares), initial=0)
+        for share, first in zip(flight.shares, firsts, strict=False):
             job = share.job
             try:
-                self._advance(share, source, first)
+                self._advance(share, source, first, flight.narrow)
             except Exception as error:  # a user's callback may raise anything, and only its own request hears of it
                 job.end(error)
             except BaseException:
-                job.end(Error("the thread that was sampling for this request was interrupted"))
+                job.end(SamplingInterruptedError("the thread that was sampling for this request was interrupted"))
                 raise
 
     def retire(self) -> None:
         """Lets go of the jobs that are over. What they have read stays for others."""
         for job in [job for job in self._begun if job.done]:
-            self._begun.remove(job)
-            history, job.history = job.history, None
-            if history and not job.error:
-                history.truncate(len(job.tokens))
-                history.settle()
-                if history.tokens:
-                    self.prefixes.keep(Kept(job.tokens, history))
+            if job.history and isinstance(job.error, SamplingInterruptedError | None):
+                self._keep(job.history, job.tokens)
             if self._drafter:
                 self._drafter.forget(job)
+            job.history = None
+            self._begun.remove(job)  # last, so that the next call finishes what Ctrl-C cuts short
 
-    def _advance(self, share: Share, source: Source, first: int) -> None:
+    def _keep(self, history: History, tokens: list[int]) -> None:
+        history.truncate(len(tokens))
+        history.settle()
+        if history.tokens:
+            self.prefixes.keep(Kept(list(tokens), history))
+
+    def _is_short(self, job: Job) -> bool:
+        return self.forward.is_short(len(job.tokens))
+
+    def _start(self, job: Job) -> History:
+        running = [each.history for each in self._begun if each.history]
+        return self.prefixes.start(job.tokens, self._is_short(job), running)
+
+    def _advance(self, share: Share, source: Source, first: int, narrow: bool) -> None:
         job = share.job
         self.totals.drafted_tokens += len(share.guesses)
         for row, guess in zip(range(first, first + share.part.wanted), (*share.guesses, None), strict=False):
             if job.done:
                 return
-            choice = job.sampler(source(row, job.sampler))
+            logits = source(row, job.sampler)
+            if narrow and not math.isfinite(logits.logits[0] if isinstance(logits, Shortlist) else logits[0]):
+                self._overflowed = True  # the job asks for this row again, from a wider cache
+                break
+            choice = job.sampler(logits)
             job.append(choice)
             self.totals.generated_tokens += 1
             if choice.token != guess or job.done:
@@ -152,20 +181,24 @@ class Scheduler:
     def _guesses(self, answering: Sequence[Job], jobs: int) -> dict[Job, list[int]]:
         # Once a pass has a panel of tokens it is bound by arithmetic, and a guess costs as much as a token.
         most = min(self.settings.draft_tokens, CHUNK_STEP // max(jobs, 1) - 1)
-        wanted = {job: min(most, job.room - 1) for job in answering if job.room > 1}
+        wanted = {}
+        for job in answering:
+            # A row past LongRoPE's short context needs the long factors.
+            left = self.forward.short_context - len(job.tokens) if self._is_short(job) else most
+            if count := min(most, job.room - 1, left):
+                wanted[job] = count
         return self._drafter.guess(wanted) if self._drafter and most > 0 and wanted else {}
 
     def _begin(self, job: Job, jobs: Sequence[Job]) -> bool:
         """Gives a job its history, unless another is about to read much of the same prompt for it."""
-        others = [each for each in jobs if each is not job]
+        others = [each for each in jobs if each is not job and self._is_short(each) == self._is_short(job)]
         common = [min(shared(each.tokens, job.tokens), len(job.tokens) - 1) for each in others]
         for other, length in zip(others, common, strict=True):
             if other.history and not other.done and len(other.history.tokens) + CHUNK_STEP <= length:
                 other.marks.add(length)
                 return False
-        running = [each.history for each in self._begun if each.history]
         self._begun.append(job)
-        job.history = self.prefixes.start(job.tokens, running)
+        job.history = self._start(job)
         job.cached_tokens = len(job.history.tokens)
         self.totals.prompt_tokens += job.prompt_tokens
         self.totals.cached_tokens += job.cached_tokens

@@ -9,7 +9,7 @@ import socket
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ from ggjit.llm.placement import Loading, Placement
 from ggjit.models.adapters import Adapter
 from ggjit.models.cache import Memory, Pool
 from ggjit.models.convert import open_model
-from ggjit.models.forward import CacheLostError, PassReport
+from ggjit.models.forward import CacheLostError, PassReport, is_narrow
 from ggjit.models.network import Network
 from ggjit.models.sources import resolve
 from ggjit.models.stage import Indices, Stage
@@ -33,8 +33,14 @@ SAMPLES, SAMPLE_BYTES = 256, 4096  # of each file, by which nodes tell that they
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Kind = bool | None  # of a pass: None gives logits, and the others are the argument of `Network.of_states`
 Handed = list[NDArray[np.uint8]]  # from one stage to the next
+
+
+class Kind(NamedTuple):
+    """Of a pass."""
+
+    states: bool | None  # None gives logits, and the others are the argument of `Network.of_states`
+    wide: bool = False  # as in `Stage`
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ class StageActor:
     def __init__(self) -> None:
         self._network: Network | None = None
         self._threads: int | None = None
-        self._stages: dict[Kind, Stage] = {}
+        self._stages: dict[bool | None, Stage] = {}  # by `Kind.states`
         self._turns: dict[Kind, int] = {}  # the number that is due
 
     def host(self) -> str:
@@ -125,12 +131,13 @@ class StageActor:
             raise given
         if self._network is None:
             raise CacheLostError("a stage was restarted")
-        if stage := self._stages.get(kind):
+        if stage := self._stages.get(kind.states):
             stage.memory.buffers.clear()  # first, or both caches would need room
+        if stage and not (kind.wide and is_narrow(stage.memory.states)):
             stage.memory, stage.threads = Memory(stage.memory.states), self._threads
         else:
-            network = self._network if kind is None else self._network.of_states(kind)
-            stage = self._stages[kind] = Stage(network, self._threads, given)
+            network = self._network if kind.states is None else self._network.of_states(kind.states)
+            stage = self._stages[kind.states] = Stage(network, self._threads, given, kind.wide)
         self._turns[kind] = turn
         return stage.results
 
@@ -165,13 +172,13 @@ class StageActor:
         self._turns[kind] = turn + 1
 
     def report(self, kind: Kind) -> PassReport:
-        return PassReport.of(self._stages[kind]) if kind in self._stages else PassReport(0, 0, 0.0)
+        return PassReport.of(stage) if (stage := self._stages.get(kind.states)) else PassReport(0, 0, 0.0)
 
     def _take(self, kind: Kind, turn: int) -> Stage:
         """No number is due until the change is whole."""
         if self._turns.pop(kind, None) != turn:
             raise CacheLostError("a stage was restarted, or missed a pass, and so the model lost its cache; try again")
-        return self._stages[kind]
+        return self._stages[kind.states]
 
     def _check_source(self, order: Order) -> None:
         remedy = "every node needs the same model at the same path, or else name it on the hub"

@@ -10,15 +10,16 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, get_args
 
 import numpy as np
 
 from ggjit.backends import Device
-from ggjit.dtypes import DType
+from ggjit.dtypes import F32, DType
 from ggjit.errors import OutOfMemoryError
 from ggjit.kernels.paging import PAGE
+from ggjit.ops.paged import float_shape
 
 Pool = Literal["pages", "window", "slots"]
 POOLS: tuple[Pool, ...] = get_args(Pool)
@@ -44,6 +45,10 @@ class State:
     def nbytes(self) -> int:
         return self.dtype.nbytes(math.prod(self.shape))
 
+    def widened(self) -> State:
+        """The same in f32."""
+        return replace(self, shape=float_shape(self.shape, self.dtype), dtype=F32)
+
     def nbytes_for(self, tokens: int) -> int:
         """What one sequence of that length needs at the least."""
         kept = min(tokens, self.window + 2 * PAGE) if self.window else tokens
@@ -61,7 +66,10 @@ class Snapshot:
 
 @dataclass(eq=False)
 class History:
-    """One sequence: the tokens that the cache holds for it, and where."""
+    """One sequence: the tokens that the cache holds for it, and where.
+
+    Fields that must agree change in one call, so that Ctrl-C cannot land between them.
+    """
 
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
@@ -71,6 +79,7 @@ class History:
     next_slot: int = BLANK  # that the coming pass writes
     snapshots: list[Snapshot] = field(default_factory=list)
     shared: int = 0  # to write at a position below this, it must first copy the page
+    short: bool = False  # its keys are rotated by LongRoPE's short factors; see `Passes.is_short`
 
     def snapshot(self, passing: bool = False) -> None:
         """Makes the present length one that `truncate` can return to."""
@@ -85,12 +94,17 @@ class History:
 
     def truncate(self, tokens: int) -> None:
         """Rolls back to at most `tokens` tokens."""
+        changes: dict[str, object] = {}
+        window = self.window
         if last := self._snapshot_for(tokens):
-            tokens, self.slot, self.window, self.floor = last.tokens, last.slot, list(last.window), last.floor
+            tokens, window = last.tokens, list(last.window)
+            changes = {"slot": last.slot, "floor": last.floor}
             if last.window:  # they may be pages that it has since left to others
-                self.shared = max(self.shared, tokens + 1)
-        self.snapshots = [each for each in self.snapshots if each.tokens <= tokens]
-        del self.tokens[tokens:], self.pages[-(-tokens // PAGE) :], self.window[-(-tokens // PAGE) :]
+                changes["shared"] = max(self.shared, tokens + 1)
+        pages, snapshots = -(-tokens // PAGE), [each for each in self.snapshots if each.tokens <= tokens]
+        vars(self).update(
+            changes, tokens=self.tokens[:tokens], pages=self.pages[:pages], window=window[:pages], snapshots=snapshots
+        )
 
     def settle(self) -> None:
         """Lets go of what only a further pass would need."""
@@ -104,8 +118,7 @@ class History:
 
     def advance(self, tokens: Sequence[int]) -> None:
         """After a pass has read these."""
-        self.tokens += tokens
-        self.slot, self.next_slot = self.next_slot, BLANK
+        vars(self).update(tokens=[*self.tokens, *tokens], slot=self.next_slot, next_slot=BLANK)
 
     def held(self, pool: Pool) -> list[int]:
         if pool == "window":
@@ -136,7 +149,7 @@ class Memory:
         for at, (state, device) in enumerate(self.states.items()):
             if state.pool == pool:
                 larger = device.allocate(size * state.nbytes)
-                device.copy(larger, self.buffers[at], min(size, self.sizes[pool]) * state.nbytes)
+                device.copy(larger, self.buffers[at], min(larger.nbytes, self.buffers[at].nbytes))
                 self.buffers[at] = larger
         self.sizes[pool] = size
 
@@ -157,15 +170,19 @@ class Cache:
         self._window = max((state.window for state in states), default=0)
         self.sizes = dict(FIRST_SIZES)
         self.paged = paged_pools(states)
-        self._unit_bytes = {pool: sum(state.nbytes for state in states if state.pool == pool) for pool in POOLS}
+        self.measure(states)
         self._holders: weakref.WeakSet[History] = weakref.WeakSet()
         self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # some of the free ones, lowest last
+
+    def measure(self, states: Collection[State]) -> None:
+        """Notes what a page or a slot of each pool takes."""
+        self._unit_bytes = {pool: sum(state.nbytes for state in states if state.pool == pool) for pool in POOLS}
 
     def clear(self) -> None:
         """For a store that has lost its content and starts afresh. Every history is left with no tokens."""
         for history in list(self._holders):
-            vars(history).update(vars(History()))
-        self.sizes, self._free = dict(FIRST_SIZES), {pool: [] for pool in POOLS}
+            vars(history).update(vars(History(short=history.short)))
+        self._free, self.sizes = {pool: [] for pool in POOLS}, dict(FIRST_SIZES)
 
     @property
     def recurs(self) -> bool:
@@ -186,7 +203,7 @@ class Cache:
     def fork(self, history: History, tokens: int) -> History:
         """A new sequence with as many of a history's first `tokens` as it can go back to."""
         fork = History([*history.tokens], [*history.pages], [*history.window], history.floor, history.slot)
-        fork.snapshots = history.snapshots
+        fork.snapshots, fork.short = history.snapshots, history.short
         fork.truncate(tokens)
         fork.settle()
         # The rest of a last page that is partly filled stays the elder's.

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
-from ggjit.errors import ArgumentError, DeviceError
+from ggjit.errors import ArgumentError, DeviceError, UnsupportedError
 from ggjit.graph.dims import bound
 from ggjit.kernels.paging import PAGE
-from ggjit.models.cache import GONE, Cache, History
+from ggjit.models.blocks.rotary import short_context
+from ggjit.models.cache import GONE, Cache, History, State
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.network import STREAM, Network
 from ggjit.models.registry import architecture
@@ -24,6 +25,7 @@ from ggjit.models.stage import Indices, Stage
 from ggjit.models.weights import Weights, layer_count
 
 TABLE_STEP = 32  # pages
+FIRST_WHOLE = 2048  # tokens that an encoder's memory is planned for, until a longer text comes
 
 
 class CacheLostError(DeviceError):
@@ -83,9 +85,18 @@ def load_network(
 
 def build_network(file: ModelFile, weights: Weights) -> Network:
     network: Network = architecture(file.metadata["general.architecture"]).load(weights)
+    if not network.whole and not weights.settings.flag("attention.causal", True):
+        if any(state.pool == "slots" for state in weights.declared):
+            raise UnsupportedError("this model sets attention.causal to false, but its recurrent layers only look back")
+        network = replace(network.of_states(every_layer=False), whole=weights.context)
+    network = replace(network, short_context=short_context(weights))
     weights.check_all_used()
     weights.check_cache()
     return network
+
+
+def is_narrow(states: Iterable[State]) -> bool:
+    return any(state.dtype != dtypes.F32 for state in states)
 
 
 class Passes(ABC):
@@ -98,6 +109,7 @@ class Passes(ABC):
     columns: int  # of the results
     layers: int
     whole: int  # as in `Network`
+    short_context: int  # likewise
     placement: str  # in words
     device_names: str
     depth = 1  # passes that it takes to keep all of the model busy
@@ -105,6 +117,19 @@ class Passes(ABC):
     @property
     def encoder(self) -> bool:
         return self.whole > 0
+
+    def is_short(self, tokens: int) -> bool:
+        """Whether a sequence of that length takes LongRoPE's short factors. Its history must say so from the start."""
+        return tokens <= self.short_context
+
+    @property
+    @abstractmethod
+    def narrow(self) -> bool:
+        """Whether the cache has less than f32's range. What it cannot hold shows as rows of NaNs."""
+
+    @abstractmethod
+    def widen(self) -> None:
+        """Changes to an f32 cache for good. Every history is left with no tokens."""
 
     @abstractmethod
     def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
@@ -148,6 +173,7 @@ class Passes(ABC):
         positions: list[int] = []
         sequences: list[int] = []
         rows: list[int] = []
+        short: list[int] = []
         places: list[int] = []
         for number, part in enumerate(parts):
             history, count, start = part.history, len(part.tokens), len(part.history.tokens)
@@ -156,10 +182,13 @@ class Passes(ABC):
             tokens += part.tokens
             positions += range(start, start + count)
             sequences += [number] * count
+            short += [int(history.short)] * count
             rows += range(len(tokens) - part.wanted, len(tokens))
         # Rounded up, so that the program's sizes stay the same from one token to the next.
         width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
         indices = {"tokens": tokens, "positions": positions, "sequences": sequences, "rows": rows, "spans": places}
+        if self.short_context:
+            indices["short"] = short
         for pool in self.cache.paged:
             table = indices[pool] = []
             for part in parts:
@@ -171,12 +200,26 @@ class Forward(Passes):
     """A model that this process holds whole."""
 
     def __init__(self, network: Network, threads: int | None = None) -> None:
-        self._network, self.stage, self.threads = network, Stage(network, threads), threads
+        self._network, self.threads, self.short_context = network, threads, network.short_context
+        self.stage = self._traced(FIRST_WHOLE, wide=False)
         self.vocab, self.layers, self.whole = network.vocab, len(network.layers), network.whole
         self.placement, self.device_names = str(network.split), ",".join(map(str, network.split.devices))
-        self.cache, self.device = Cache(network.states, self.stage.memory), self.stage.last
+        self.cache, self.device = Cache(network.states, self.stage), self.stage.last
         self.columns = bound(self.stage.results[STREAM][1])
         self._results = self.device.allocate(4 * self.columns)
+
+    @property
+    def narrow(self) -> bool:
+        return is_narrow(self.stage.memory.states)
+
+    def widen(self) -> None:
+        wide = self._traced(self.stage.most_tokens, wide=True)
+        self.cache.clear()
+        self.stage.become(wide)
+        self.cache.measure(wide.memory.states)
+
+    def _traced(self, tokens: int, wide: bool) -> Stage:
+        return Stage(replace(self._network, whole=min(self._network.whole, tokens)), self.threads, wide=wide)
 
     def of_states(self, every_layer: bool) -> Forward:
         return Forward(self._network.of_states(every_layer), self.threads)
@@ -196,6 +239,10 @@ class Forward(Passes):
 
     def _run(self, parts: Sequence[Part], logits: Buffer) -> Rows:
         indices, counts = self._indices(parts)
+        if counts[0] > self.stage.most_tokens:
+            longer = self._traced(1 << (counts[0] - 1).bit_length(), wide=not self.narrow)
+            longer.memory = self.stage.memory
+            self.stage.become(longer)
         self.stage.run(indices, counts, [], [logits])
         for part in parts:  # only now, so that an interrupted pass leaves every history true
             part.history.advance(part.tokens)

@@ -23,6 +23,7 @@ class Batch:
     spans: Spans
     tables: Mapping[Pool, Tensor]  # of pages
     states: dict[State, Tensor]  # a layer replaces its own with what it has written
+    short: Tensor | None = None  # (T,) with `Network.short_context`: 1 where the sequence is within it, else 0
     carried: dict[str, Tensor] = field(default_factory=dict)  # what a layer hands to the next, beside its result
     derived: dict[str, Tensor] = field(default_factory=dict)  # from the batch alone, by the first layer to need it
 
@@ -48,6 +49,7 @@ class Network:
     split: Split
     norm: Callable[[Tensor], Tensor] | None = None  # the part of `head` that gives the states that embeddings pool
     whole: int = 0  # of an encoder, which reads a sequence in one pass: the most tokens that it may have
+    short_context: int = 0  # with LongRoPE: a longer sequence is rotated by other factors, all through
     every_layer: bool = False  # whether each layer's input comes before the head's result, in the same row
 
     def __call__(self, batches: Mapping[Device, Batch], given: Mapping[str, Tensor]) -> dict[str, Tensor]:

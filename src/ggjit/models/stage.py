@@ -10,7 +10,7 @@ from ggjit.backends import Buffer, Device
 from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
 from ggjit.graph.dims import Symbol
 from ggjit.kernels import spans
-from ggjit.models.cache import POOLS, Memory, paged_pools
+from ggjit.models.cache import POOLS, Memory, Pool, paged_pools
 from ggjit.models.network import Batch, Network
 from ggjit.ops.core import of_node
 from ggjit.ops.moves import writable
@@ -21,32 +21,40 @@ UNBOUNDED = 1 << 24  # for sizes that no temporary depends on
 
 TABLE_WIDTH, POOL_SIZES = dim("table_width", UNBOUNDED), {pool: dim(pool, UNBOUNDED) for pool in POOLS}
 
-# A pass's tokens, positions, sequences, wanted rows and spans, and its table for each pool of pages.
+# A pass's tokens, positions, sequences, wanted rows, spans and `Batch.short`, and its table for each pool of pages.
 Indices = Mapping[str, list[int]]
 
 
 class Stage:
-    """`given` has the shapes of what the stage before it hands on. Not for two threads at once."""
+    """`given` has the shapes of what the stage before it hands on. Not for two threads at once.
 
-    def __init__(self, network: Network, threads: int | None, given: Mapping[str, Shape] | None = None) -> None:
+    If `wide`, its cache is f32, whatever the layers declared.
+    """
+
+    def __init__(
+        self, network: Network, threads: int | None, given: Mapping[str, Shape] | None = None, wide: bool = False
+    ) -> None:
         def argument(device: Device, dtype: dtypes.DType, shape: Shape) -> Node:
             return placeholder(Node(device, dtype, shape))
 
         devices, self.threads = network.split.devices, threads
-        t, r, s = (dim(name, max(MAX_TOKENS, network.whole)) for name in ("tokens", "rows", "sequences"))
+        self.most_tokens = max(MAX_TOKENS, network.whole)
+        stored = {state.widened() if wide else state: device for state, device in network.states.items()}
+        t, r, s = (dim(name, self.most_tokens) for name in ("tokens", "rows", "sequences"))
         paged = paged_pools(network.states)
         shapes: dict[str, Shape] = {"tokens": (t,), "positions": (t,), "sequences": (t,), "rows": (r,)}
         shapes |= {"spans": (s, spans.COLUMNS), **{str(pool): (s, TABLE_WIDTH) for pool in paged}}
+        shapes |= {"short": (t,)} if network.short_context else {}
         # Each device is told of the batch by the host, so that only activations pass from one to the next.
         indices = {(d, name): argument(d, dtypes.I32, shape) for d in devices for name, shape in shapes.items()}
         handed = {name: argument(devices[0], dtypes.F32, shape) for name, shape in (given or {}).items()}
-        caches = [argument(d, each.dtype, (POOL_SIZES[each.pool], *each.shape)) for each, d in network.states.items()]
+        caches = [argument(d, each.dtype, (POOL_SIZES[each.pool], *each.shape)) for each, d in stored.items()]
         states = dict(zip(network.states, map(of_node, caches), strict=True))
 
         def batch(device: Device) -> Batch:
             own = {name: of_node(indices[device, name]) for name in shapes}
             places, tables = Spans(own["sequences"], own["spans"]), {pool: own[pool] for pool in paged}
-            return Batch(own["tokens"], own["positions"], own["rows"], places, tables, states)
+            return Batch(own["tokens"], own["positions"], own["rows"], places, tables, states, own.get("short"))
 
         results = network({each: batch(each) for each in devices}, {n: of_node(x) for n, x in handed.items()})
         # States first: a write that the logits do not need would else come last, and keep its inputs until then.
@@ -54,11 +62,21 @@ class Stage:
         self.program = trace_program([*indices.values(), *handed.values(), *caches], outputs, donated=caches)
         assert len(self.program.overwritten) == len(caches), "a layer copies its state, or does not write it"
         self.results: dict[str, Shape] = {name: x.shape for name, x in results.items()}
-        self.first, self.last, self.memory = devices[0], outputs[-1].device, Memory(network.states)
+        self.first, self.last, self.memory = devices[0], outputs[-1].device, Memory(stored)
         self._slots, self._indices = list(indices), [device.allocate(4 * MAX_TOKENS) for device, _ in indices]
         self._layer_of = {node: state.layer for node, state in zip(caches, network.states, strict=True)}
         varying: list[Dim] = [t, r, s, TABLE_WIDTH, *POOL_SIZES.values()]
         self._symbols = [each.symbols[0] for each in varying]
+
+    def become(self, other: Stage) -> None:
+        """Takes another's program and memory, at one stroke."""
+        vars(self).update(vars(other))
+
+    def grow(self, pool: Pool, size: int) -> None:
+        self.memory.grow(pool, size)
+
+    def copy(self, pool: Pool, source: int, target: int) -> None:
+        self.memory.copy(pool, source, target)
 
     def sizes(self, counts: Sequence[int]) -> dict[Symbol, int]:
         """From a pass's counts of tokens, wanted rows and sequences, and the width of its tables."""

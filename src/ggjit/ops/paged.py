@@ -29,7 +29,7 @@ from ggjit.ops.moves import cont
 
 CACHE_WRITE = Schedule("cache_write", paging.write, in_place=True)
 Q8_0 = dtypes.dtype("q8_0")
-CACHE_TYPES = {each.name: each for each in (dtypes.F16, Q8_0)}
+CACHE_TYPES = {each.name: each for each in (dtypes.F32, dtypes.F16, Q8_0)}
 NO_WINDOW = (1 << 31) - 1  # longer than any sequence, and within every device's indices
 
 
@@ -63,6 +63,13 @@ def page_layout(kv_heads: int, size: int, cache_type: DType) -> tuple[tuple[int,
     if size % paging.BLOCK:
         raise UnsupportedError(f"a q8_0 cache needs a head size that {paging.BLOCK} divides, not {size}; use f16")
     return (kv_heads, 2, cache_type.nbytes(PAGE * size) // paging.CODED.size), paging.CODED
+
+
+def float_shape(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
+    """The shape, as floats, of a page that has this shape and type."""
+    if dtype != paging.CODED:
+        return shape
+    return *shape[:-1], dtype.nbytes(shape[-1]) // Q8_0.nbytes(paging.BLOCK) * paging.BLOCK
 
 
 def _fits(cache: Tensor, kv_heads: int, size: int) -> bool:

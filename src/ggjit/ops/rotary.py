@@ -60,6 +60,7 @@ def rope(
     Those elements start at `n_offs`, and the others are copied. Pair i turns by position * freq_scale *
     freq_base^(-2i / n_dims) / freq_factors[i], and is multiplied by `attn_factor`. In mode "normal" it is elements 2i
     and 2i + 1; in the others, i and i + n_dims / 2. A mode may also be given as ggml's number for it.
+    `freq_factors` may have a row for each token.
 
     In three modes a token has four positions, as (4, T) or (4 * T,), and `sections` counts the pairs that use each.
     "mrope" gives each position a run of pairs. "imrope" deals pairs to the first three in turn, and gives to the fourth
@@ -98,8 +99,12 @@ def rope(
     series = [rates]
     if freq_factors is not None:
         check_tensors("rope", freq_factors)
-        check_fixed("rope", *freq_factors.shape)
-        if freq_factors.ndim != 1 or freq_factors[: width // 2].shape != rates.shape:
+        check_fixed("rope", *freq_factors.shape[-1:])
+        if (
+            not freq_factors.ndim
+            or freq_factors.shape[:-1] not in ((), (tokens,))
+            or freq_factors[..., : width // 2].shape[-1:] != rates.shape
+        ):
             raise ShapeError(f"rope needs freq_factors of shape {rates.shape}, not {freq_factors.shape}")
         series.append(freq_factors)  # a quotient would be a new tensor for each layer, and so would the angles
     places = [positions.reshape(SECTIONS, tokens), *axes] if counts else [positions]
@@ -131,7 +136,7 @@ def _turned(
         (token, which, j), (positions, *axes, cosine_gain, sine_gain) = at, rest[divided:]
         pair = j % half if apart else j // 2
         position = lang.index(positions[*(axis[pair] for axis in axes), token])
-        rate = rates[pair] / rest[0][pair].cast(F32) if divided else rates[pair]
+        rate = rates[pair] / rest[0][(token, pair)[-len(rest[0].shape) :]].cast(F32) if divided else rates[pair]
         sine, cosine = lang.sin_cos(position.cast(F32) * rate)
         sine = lang.select(j < half if apart else (j % 2).eq(0), -sine, sine)
         return lang.select(which.eq(0), cosine * cosine_gain, sine * sine_gain)

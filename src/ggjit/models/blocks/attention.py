@@ -65,8 +65,11 @@ class Attender:
     ) -> Attender:
         """With a `window`, a token sees only that many tokens, itself among them.
 
-        Unless `causal`, it sees as far ahead as behind, so a sequence must be read whole in one pass.
+        Unless both `causal` and the file say so, it sees all tokens, or `window` others on each side. A sequence must
+        then be read whole in one pass.
         """
+        causal = causal and weights.settings.flag("attention.causal", True)
+        window += bool(window) and not causal
         window = window if window < weights.context else 0
         page, dtype = page_layout(shape.kv_heads, shape.size, weights.cache_type)
         state = weights.declare(State(layer, "window" if window else "pages", page, dtype, window))
@@ -126,5 +129,5 @@ class Attention:
         if self.norms:
             q, k = self.norms[0](q), self.norms[1](k)
         if self.rotary:
-            q, k = self.rotary(q, batch.positions), self.rotary(k, batch.positions)
+            q, k = (self.rotary.for_batch(batch)(y, batch.positions) for y in (q, k))
         return self.output(self.attend(q, k, v, batch))  # (tokens, width)

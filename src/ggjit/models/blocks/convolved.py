@@ -105,6 +105,6 @@ class ConvolvedAttention:
 
         qk = rows.reshape(*rows.shape[:2], -1, size)[:, -self.convolve.reach :, :both]
         qk = blended(self.convolve(qk), qk[:, -1, :heads], qk[:, -1, heads:])  # (tokens, both, size)
-        qk = self.rotary(ops.l2_norm(qk, NORM_EPS) * self.lengths, batch.positions)
+        qk = self.rotary.for_batch(batch)(ops.l2_norm(qk, NORM_EPS) * self.lengths, batch.positions)
         v = half_delayed(rows[:, -2:, both * size :].reshape(tokens, 2, 2, -1)).reshape(tokens, -1, size)
         return self.output(self.attend(qk[:, :heads], qk[:, heads:], v, batch))

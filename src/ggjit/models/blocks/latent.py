@@ -91,7 +91,8 @@ class LatentAttention:
         weights: Weights, layer: str, width: int, shape: LatentShape, rotary: Rotary, scale: float
     ) -> LatentAttention:
         if isinstance(weights.cache_type, BlockFormat):
-            raise UnsupportedError(f"this model's cache of latents cannot be {weights.cache_type}; leave it as f16")
+            raise UnsupportedError(f"this model's cache of latents cannot be {weights.cache_type}; use f16 or f32")
+        weights.settings.choice("attention.causal", True)
         name, queries, cached = f"{layer}.attn", shape.heads * (shape.plain + shape.rope), shape.rank + shape.rope
         first, query_up = {f"{name}_q": queries}, None
         if rank := shape.query_rank:
@@ -129,11 +130,10 @@ class LatentAttention:
         for step in self.query_up or ():
             q = step(q)
         q = q.reshape(tokens, shape.heads, shape.plain + shape.rope)
-        latents, key = self.norm(both[:, : shape.rank]), self.rotary(both[:, None, shape.rank :], batch.positions)
+        rotary = self.rotary.for_batch(batch)
+        latents, key = self.norm(both[:, : shape.rank]), rotary(both[:, None, shape.rank :], batch.positions)
         cache = batch.states[self.state] = latent_write(batch.states[self.state], latents, key[:, 0], paging)
         times, plain = partial(planned_product, plan=plan, slots=shape.heads), q[..., : shape.plain]
         absorbed = adapted(times(self.keys, plain), self.changes[0], plain, times)  # (tokens, heads, rank)
-        means = latent_attention(
-            absorbed, self.rotary(q[..., shape.plain :], batch.positions), cache, paging, self.scale
-        )
+        means = latent_attention(absorbed, rotary(q[..., shape.plain :], batch.positions), cache, paging, self.scale)
         return self.output(adapted(times(self.values, means), self.changes[1], means, times).reshape(tokens, -1))

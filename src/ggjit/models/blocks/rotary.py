@@ -7,8 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ggjit import ops
 from ggjit.models.mapping import LONGROPE, Config
+from ggjit.models.network import Batch
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
 
@@ -29,21 +32,40 @@ class Rotary:
         if "rope_freqs.weight" in weights:
             options["freq_factors"] = weights.vector("rope_freqs.weight", size // 2)
         elif any(name in weights for name in LONGROPE):
-            # transformers changes over as a sequence grows, which would make every cached key stale.
-            short, long = (weights.vector(name, size // 2) for name in LONGROPE)
-            options["freq_factors"] = long if weights.context > _original_context(settings) else short
+            short, long = (weights.find(name, size // 2).astype("f32").numpy() for name in LONGROPE)
+            factors = np.stack([long, short]) if short_context(weights) else short  # by `Batch.short`
+            options["freq_factors"] = weights.copy(ops.tensor(factors))
         return Rotary(options | _scaling(settings, truncate))
 
     def changed(self, **options: Any) -> Rotary:
         return Rotary({**self.options, **options})
 
+    def for_batch(self, batch: Batch) -> Rotary:
+        """With LongRoPE, it gives each token the factors of its own sequence."""
+        if batch.short is None or "freq_factors" not in self.options:
+            return self
+        if "rope_factors" not in batch.derived:
+            batch.derived["rope_factors"] = ops.get_rows(self._beside(batch.short)["freq_factors"], batch.short)
+        return self.changed(freq_factors=batch.derived["rope_factors"])
+
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+        return ops.rope(x, positions, **self._beside(x))
+
+    def _beside(self, x: Tensor) -> Mapping[str, Any]:
         if x.device not in self._placed:
             there = {
                 name: each.to(x._ref.node.device) for name, each in self.options.items() if isinstance(each, Tensor)
             }
             self._placed[x.device] = {**self.options, **there}
-        return ops.rope(x, positions, **self._placed[x.device])
+        return self._placed[x.device]
+
+
+def short_context(weights: Weights) -> int:
+    """The most tokens for which LongRoPE's short factors serve, or 0 if every sequence is rotated alike."""
+    if not any(name in weights for name in LONGROPE):
+        return 0
+    original = _original_context(weights.settings)
+    return original if original < weights.context else 0
 
 
 def _original_context(settings: Config) -> int:
