@@ -107,3 +107,25 @@ def test_what_f32_cannot_mend_is_an_error(tmp_path):
     for call in (model.generate, model.logits, model.log_probs, lambda ids: model.embed([ids], pooling="last")):
         with pytest.raises(gg.FormatError, match="not finite"):
             call(ids)
+
+
+def test_a_draft_model_widens_its_own_cache(tmp_path):
+    edited = outlier(tmp_path, "values")
+    edited.arrays["output_norm.weight"] *= 10  # sure enough of itself to guess
+    model = edited.load(draft=tmp_path / "f32.gguf")
+    assert_follows(model.generate(IDS[:9], 8, temperature=0, **OPTIONS), IDS[:9], edited.logits, 0.01)
+    assert model.stats().accepted_tokens
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", variants.everything())
+def test_no_architecture_hides_an_overflow(tmp_path, name):
+    """Routers, sinks, recurrences and soft caps all come between a NaN in the cache and the results."""
+    edited = Edited.of(tmp_path, name)
+    for key, array in edited.arrays.items():
+        if key.endswith(("attn_v.weight", "attn_qkv.weight", "attn_kv_a_norm.weight")):
+            array[-1] *= HUGE
+    model, wide = edited.load(), edited.load(cache_type="f32")
+    np.testing.assert_array_equal(model.hidden_states(IDS[:9], -1), wide.hidden_states(IDS[:9], -1))
+    if not variants.everything()[name].encoder:
+        assert model.generate(IDS[:9], 3, **OPTIONS).logprobs == wide.generate(IDS[:9], 3, **OPTIONS).logprobs

@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 from support import adapters, cluster, tiny, variants
+from support.edited import Edited, assert_follows
 
 import ggjit as gg
 from ggjit.cli import main
@@ -232,3 +233,24 @@ def test_layers_are_divided_as_evenly_as_bytes_allow():
 )
 def test_stages_get_whole_gpus_where_all_can(nodes_have, stages, free, each):
     assert crew.gpus_each([{"GPU": count} for count in nodes_have], stages, free) == each
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_stages_widen_their_cache_and_follow_longrope(nodes, tmp_path):
+    edited = Edited.of(tmp_path, **{"rope.scaling.original_context_length": 40})
+    arrays, short = edited.arrays, edited.arrays.pop("rope_freqs.weight")
+    arrays |= {"rope_factors_short.weight": short, "rope_factors_long.weight": short * 3}
+    arrays["blk.0.attn_v.weight"][3] *= 1e8
+    arrays["blk.0.attn_output.weight"][:, [3, 35]] /= 1e8
+
+    def logits(ids):
+        factors = short * 3 if len(ids) > 40 else short
+        return Edited(tmp_path, edited.metadata, arrays | {"rope_freqs.weight": factors}).logits(ids)
+
+    with edited.load(stages=2) as staged:
+        prompts = [IDS[:9], IDS[:36], IDS[:50]]
+        for prompt, answer in zip(prompts, staged.generate_many(prompts, **OPTIONS), strict=True):
+            assert_follows(answer, prompt, logits, 1e-3)
+        assert variants.error(staged.logits(IDS[:40]), logits(IDS[:40])) < 1e-4
+        assert np.isfinite(staged.hidden_states(IDS[:9])).all()
