@@ -1,20 +1,27 @@
 """From texts to vectors."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.errors import ArgumentError
+from ggjit.errors import ArgumentError, ContextError
 from ggjit.llm.states import States
 from ggjit.models.checkpoint import ModelFile
+from ggjit.models.embedding_input import EmbeddingInput
 from ggjit.models.pooling import Pooling
+from ggjit.models.weights import find_tensor, model_settings, trained_context
 from ggjit.text import Tokenizer
 
 
 class Embedder:
-    def __init__(self, file: ModelFile, states: States, encoder: bool) -> None:
-        self._metadata, self._states, self._encoder = file.metadata, states, encoder
+    def __init__(self, file: ModelFile, states: States, encoder: bool, context: int | None = None) -> None:
+        settings = model_settings(file.metadata)
+        self._pooling = Pooling.load(settings, file.tensors, partial(find_tensor, file.tensors))
+        self._input, self._states, self._encoder = EmbeddingInput.read(settings), states, encoder
+        self._context = context or trained_context(file)
+        self._has_tokenizer = file.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
 
     def embed(
         self,
@@ -23,13 +30,31 @@ class Embedder:
         pooling: str | None,
         tokenizer: Callable[[], Tokenizer],
         checked: Callable[[Iterable[int], str], list[int]],
+        truncate: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
     ) -> NDArray[np.float32]:
-        pool = Pooling.read(self._metadata, self._encoder, pooling, normalize)
+        pool, prefix = self._pooling.chosen(self._encoder, pooling, normalize), self._input.prompt(prompt, prompt_name)
         if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | Mapping):
             raise ArgumentError(f"expected a text, or a list of texts or of lists of ids, not {type(texts).__name__}")
-        lists = list[list[int]]()
+        length, lists, skipped = min(self._context, self._input.max_seq_length or self._context), [], []
         for number, text in enumerate(texts):
-            lists.append(checked(tokenizer().encode(text) if isinstance(text, str) else text, f"text {number}"))
-            if not lists[-1]:
+            is_text = isinstance(text, str)
+            if not is_text and (prompt or prompt_name):
+                raise ArgumentError(f"text {number} is given as ids, which are taken as they are and get no prompt")
+            ids = self._input.encode(tokenizer(), prefix, text) if isinstance(text, str) else text
+            if truncate and isinstance(ids, Iterable) and not isinstance(ids, bytes | bytearray):
+                if len(ids := list(ids)) > length:
+                    frame = self._input.frame(tokenizer(), prefix) if self._has_tokenizer else ([], [])
+                    ids = self._input.cut(ids, length, *frame)
+            elif is_text and (count := len(list(ids))) > length:
+                limit = "the context holds" if length == self._context else "the model's max_seq_length is"
+                raise ContextError(f"text {number} has {count} tokens, but {limit} {length}; split it, or set truncate")
+            lists.append(checked(ids, f"text {number}"))
+            skipped.append(self._input.unpooled(tokenizer(), prefix) if is_text else 0)
+            if len(lists[-1]) <= skipped[-1]:
                 raise ArgumentError(f"text {number} has no tokens, and an embedding needs at least one")
-        return self._states.pooled(lists, pool)
+        vectors = np.empty((len(lists), pool.size), np.float32)
+        for number, states in enumerate(self._states.of_each(lists, pool.rows)):
+            vectors[number] = pool(states, skipped[number])
+        return vectors

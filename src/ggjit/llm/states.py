@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,6 @@ from ggjit.backends import process
 from ggjit.errors import ArgumentError, OutOfMemoryError, RangeError
 from ggjit.llm.engine import Engine
 from ggjit.models.cache import History
-from ggjit.models.pooling import Pooling
 
 RECURRENT_TEXTS = 16  # in a pass: however short, each takes a whole state of tens of megabytes
 
@@ -32,13 +31,11 @@ class States:
         for engine in list(self._engines.values()):
             engine.close()
 
-    def pooled(self, texts: Sequence[Sequence[int]], pooling: Pooling) -> NDArray[np.float32]:
+    def of_each(self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]) -> Iterator[NDArray[np.float32]]:
+        """For each text in turn, the final states of its last `wanted(length)` tokens."""
         engine = self._engine(every_layer=False)
-        vectors = np.empty((len(texts), engine.open_forward().columns), np.float32)
         for first in range(0, len(texts), self._together):
-            for number, states in enumerate(engine.read_each(texts[first : first + self._together], pooling.rows)):
-                vectors[first + number] = pooling(states)
-        return vectors
+            yield from engine.read_each(texts[first : first + self._together], wanted)
 
     def of_layers(self, tokens: Sequence[int], layers: int | Iterable[int] | None) -> NDArray[np.float32]:
         """(layers, tokens, width)"""

@@ -30,7 +30,7 @@ def load(weights: Weights) -> Network:
     settings = weights.settings
     width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
     shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_epsilon")
-    settings.choice("attention.causal", False)
+    causal = settings.flag("attention.causal")
     settings.count("context_length", most=MAX_CONTEXT)
     positions = Positions.load(weights, width)
     table = Table.of(weights, weights.place(weights.find("token_embd.weight", None, width)))
@@ -38,7 +38,6 @@ def load(weights: Weights) -> Network:
     typed = "token_types.weight" in weights
     first_type = weights.copy(weights.find("token_types.weight", None, width)[0].astype("f32")) if typed else None
     norm = LayerNorm.load(weights, "token_embd_norm", width, eps)
-    weights.pass_over("cls.")
     weights.require(".bias")
 
     def embed(batch: Batch) -> Tensor:
@@ -47,7 +46,7 @@ def load(weights: Weights) -> Network:
 
     def layer(name: str) -> EncoderLayer:
         return EncoderLayer(
-            Attention.load(weights, name, width, shape, None, causal=False),
+            Attention.load(weights, name, width, shape, None, causal=causal),
             LayerNorm.load(weights, f"{name}.attn_output_norm", width, eps),
             Mlp.load(weights, name, width, hidden, ops.gelu_erf),
             LayerNorm.load(weights, f"{name}.layer_output_norm", width, eps),
@@ -67,7 +66,6 @@ def _translate(config: Config) -> Translation:
         raise config.invalid("num_attention_heads", heads, f"a divisor of the width, {width}")
     config.choice("hidden_act", "gelu")
     config.choice("position_embedding_type", "absolute")
-    config.choice("is_decoder", False)
     settings = {
         "vocab_size": vocab,
         "context_length": context,
@@ -76,7 +74,7 @@ def _translate(config: Config) -> Translation:
         "block_count": depth,
         "attention.head_count": heads,
         "attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-12),
-        "attention.causal": False,
+        "attention.causal": config.flag("is_decoder"),
         "pooling_normalize": False,  # unless the folder has modules of sentence-transformers that say so
     }
 
@@ -104,18 +102,8 @@ def _translate(config: Config) -> Translation:
             *linear(f"{block}.ffn_down", f"{layer}.output.dense", (width, hidden), True),
             *norm(f"{block}.layer_output_norm", f"{layer}.output"),
         ]
-    ignored = [
-        "embeddings.position_ids",
-        "embeddings.token_type_ids",
-        "pooler.*",
-        "cls.*",
-        "classifier.*",
-        "qa_outputs.*",
-    ]
-    return Translation(settings, weights, ignored=ignored, prefixes={"bert.": ""})
+    ignored = ["embeddings.position_ids", "embeddings.token_type_ids", "pooler.*", "cls.*"]  # pretraining's heads too
+    return Translation(settings, weights, ignored=ignored)
 
 
-_HEADS = ("MaskedLM", "PreTraining", "SequenceClassification", "TokenClassification", "QuestionAnswering")
-CHECKPOINT = CheckpointMapping(
-    "bert", dict.fromkeys(["BertModel", *(f"BertFor{head}" for head in _HEADS)], "bert"), _translate
-)
+CHECKPOINT = CheckpointMapping("bert", dict.fromkeys(["BertForMaskedLM", "BertForPreTraining"], "bert"), _translate)

@@ -4,7 +4,8 @@ import fnmatch
 import math
 import mmap
 import os
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,11 +19,11 @@ from ggjit.gguf.files import as_path, map_file, quoted, unreadable
 from ggjit.gguf.header import check_extents, is_addressable
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.models import mxfp4
-from ggjit.models.adapters import Adapter
+from ggjit.models.adapters import OUTPUT, Adapter
 from ggjit.models.generation_config import generation_metadata
-from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
-from ggjit.models.pooling import pooling_settings
-from ggjit.models.registry import architecture_for
+from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight, text_config
+from ggjit.models.registry import architecture_for, refuse_custom_code
+from ggjit.models.sentence_modules import HADAMARD_MANIFEST, MODULES, read_modules, transformer_prefix
 from ggjit.ops import Tensor
 from ggjit.text import tokenizer_metadata
 from ggjit.text.checkpoint import MAX_VOCABULARY
@@ -37,7 +38,19 @@ MAX_HEADERS_BYTES = 1 << 27  # in all shards together
 MAX_TENSORS = 1 << 18  # more than in GGUF, since each expert is stored apart
 _COMPARED_BYTES = 1 << 18  # at a time
 
-_HEADLESS = {"lm_head.": "lm_head.", "model.": "model.", "": "model."}  # prefixes
+HAS_OUTPUT = "has_output"  # a setting, which is false if the model has no output matrix and is not tied
+
+# Settings that some architectures read, each with the values at which it changes nothing. transformers passes over them
+# in the others, but the code that wrote such a config did not. Any other key that is unread here is so in transformers.
+_FOREIGN: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), (0,)),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
+    **dict.fromkeys(("use_bidirectional_attention", "alibi", "is_encoder_decoder"), (False,)),
+    **dict.fromkeys(("attention_multiplier", "llama_4_scaling"), (None,)),
+    "partial_rotary_factor": (1,),
+    "per_layer_config": ({},),
+}
+_HEAD = re.compile(r"(^|\.)(score|classifier|qa_outputs|v_head|multiple_choice_head)\.")
 _FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
 _BYTES = {**_FLOAT_BYTES, "u8": 1}
 
@@ -58,24 +71,52 @@ class _Stored:
     info: TensorInfo
 
 
-def read_checkpoint(folder: Path) -> ModelFile:
-    """The model in `folder`. Every tensor's presence, shape, type and place is checked now."""
-    try:
-        names = os.listdir(folder)
-    except OSError as error:
-        raise unreadable(folder, error) from error
-    check_listing(names, quoted(folder))
-    mapping, translation = translate(folder)
-    stored = {_renamed(name, translation.prefixes): each for name, each in _map_weights(folder).items()}
-    if "embed_tokens.weight" in stored:  # saved from the model without its head, as embedding models are
-        stored = {_renamed(name, _HEADLESS): stored[name] for name in stored}
+def read_checkpoint(root: Path) -> ModelFile:
+    """The model in the folder `root`. Every tensor's presence, shape, type and place is checked now."""
+    modules = read_modules(root)
+    folder = modules.transformer
+    check_listing(_listing(folder), quoted(folder))
+    mapping, translation = translate(folder, pooled=bool(modules.settings))
+    stored = _without_wrappers(_map_weights(folder), translation)
     _keep_one_of_tied(stored, translation)
-
+    # A checkpoint of the base class has no output matrix. Unless that is tied, it cannot generate.
+    output = [each for each in translation.weights if each.name == OUTPUT and not each.optional]
+    headless = any(each.source not in stored for each in output)
+    weights = [each for each in translation.weights if not (headless and each.name == OUTPUT)]
     makers: dict[str, Callable[[], Tensor]] = {
         name: partial(ops.tensor, array) for name, array in translation.computed.items()
     }
+    makers |= _makers(folder, stored, weights, translation.ignored, f"a {mapping.architecture} model")
+    for path, own in modules.weights.items():
+        check_listing(_listing(path), quoted(path))
+        makers |= _makers(path, _map_weights(path), own, (), "a module")
+
+    settings = {**translation.settings, **modules.settings, **({HAS_OUTPUT: False} if headless else {})}
+    metadata = {
+        "general.architecture": mapping.architecture,
+        "general.type": "model",
+        "general.name": _model_name(root),
+        **{f"{mapping.architecture}.{key}": value for key, value in settings.items()},
+        **generation_metadata(folder),
+        **tokenizer_metadata(folder, translation.settings["vocab_size"], mapping.gemma4_tokenizer),
+    }
+    return ModelFile(metadata, LazyTensors(makers), paths=(root,))
+
+
+def _listing(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError as error:
+        raise unreadable(folder, error) from error
+
+
+def _makers(
+    folder: Path, stored: Mapping[str, _Stored], weights: Sequence[Weight], ignored: Sequence[str], owner: str
+) -> dict[str, Callable[[], Tensor]]:
+    """What makes each GGUF tensor. Every stored one must be used, or match a pattern that is `ignored`."""
+    makers: dict[str, Callable[[], Tensor]] = {}
     used: set[str] = set()
-    for weight in translation.weights:
+    for weight in weights:
         if weight.name not in makers and not stored.keys().isdisjoint(weight.sources):
             for source in weight.sources:
                 if source not in stored:
@@ -83,27 +124,21 @@ def read_checkpoint(folder: Path) -> ModelFile:
                 _check(weight, source, stored[source].info, folder)
             makers[weight.name] = partial(_weight, weight, [stored[source] for source in weight.sources])
             used.update(weight.sources)
-    for weight in translation.weights:
+    for weight in weights:
         if weight.name not in makers and not weight.optional:
-            choices = " or ".join(repr(each.sources[0]) for each in translation.weights if each.name == weight.name)
+            choices = " or ".join(repr(each.sources[0]) for each in weights if each.name == weight.name)
             raise FormatError(f"{quoted(folder)} lacks the tensor {choices}")
     for name in sorted(stored.keys() - used):
-        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in translation.ignored):
-            raise UnsupportedError(
-                f"{quoted(folder)} has the tensor {quoted(name)}, for which a {mapping.architecture} model "
-                f"with its {CONFIG} has no place"
-            )
+        if not _matches(name, ignored):
+            found = f"{quoted(folder)} has the tensor {quoted(stored[name].info.name)}"
+            if _HEAD.search(name):
+                raise UnsupportedError(f"{found}: it is a reranker, classifier or tagger, whose head ggjit lacks")
+            raise UnsupportedError(f"{found}, for which {owner} with its {CONFIG} has no place")
+    return makers
 
-    settings = {**translation.settings, **pooling_settings(folder)}
-    metadata = {
-        "general.architecture": mapping.architecture,
-        "general.type": "model",
-        "general.name": _model_name(folder),
-        **{f"{mapping.architecture}.{key}": value for key, value in settings.items()},
-        **generation_metadata(folder),
-        **tokenizer_metadata(folder, translation.settings["vocab_size"], mapping.gemma4_tokenizer),
-    }
-    return ModelFile(metadata, LazyTensors(makers), paths=(folder,))
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def own_files(folder: Path) -> list[Path]:
@@ -138,13 +173,24 @@ def _are_equal(one: _Stored, other: _Stored) -> bool:
     return equal
 
 
-def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
-    return next((new + name.removeprefix(old) for old, new in prefixes.items() if name.startswith(old)), name)
+def _without_wrappers(stored: dict[str, _Stored], translation: Translation) -> dict[str, _Stored]:
+    """Under the names that `translation` expects. Each class that held the layers when they were saved adds a prefix."""
+    first = next(each.sources[0] for each in translation.weights if each.name.startswith("blk.0."))
+    tail = first.removeprefix("model.")
+    found = [name for name in stored if f".{name}".endswith(f".{tail}") and not _matches(name, translation.ignored)]
+    if first in stored or len(found) != 1:
+        return stored
+    old, new, renamed = found[0].removesuffix(tail), first.removesuffix(tail), {}
+    for name, each in stored.items():
+        usual = new + name.removeprefix(old) if name.startswith(old) else name
+        usual = "lm_head.weight" if f".{name}".endswith(".lm_head.weight") else usual
+        renamed[usual if usual not in stored and usual not in renamed else name] = each
+    return renamed
 
 
 def check_listing(names: Collection[str], place: str) -> None:
     """Refuse a folder or repository whose file names show that it holds no checkpoint that we can read."""
-    if CONFIG in names and (WEIGHTS in names or INDEX in names):
+    if transformer_prefix(names) or (CONFIG in names and (WEIGHTS in names or INDEX in names)):
         return
     if "adapter_config.json" in names:
         raise UnsupportedError(
@@ -167,10 +213,19 @@ def check_listing(names: Collection[str], place: str) -> None:
     raise NotFoundError(f"{place} has no weights: it lacks both {WEIGHTS} and {INDEX}; download them")
 
 
-def translate(folder: Path) -> tuple[CheckpointMapping, Translation]:
-    """What the folder's config says, in GGUF's terms. This needs no weights."""
+def translate(folder: Path, pooled: bool | None = None) -> tuple[CheckpointMapping, Translation]:
+    """What the folder's config says, in GGUF's terms. This needs no weights. For `pooled`, see `architecture_for`."""
     config = Config(read_json(folder / CONFIG), quoted(folder / CONFIG))
-    mapping: CheckpointMapping = architecture_for(config).CHECKPOINT
+    pooled = os.path.lexists(folder / MODULES) if pooled is None else pooled
+    module, model_type = architecture_for(config, pooled)
+    mapping: CheckpointMapping = module.CHECKPOINT
+    refuse_custom_code(config, mapping, pooled)
+    config = replace(config, values={**config.values, "model_type": model_type})
+    if os.path.lexists(folder / HADAMARD_MANIFEST):
+        raise UnsupportedError(
+            f"{quoted(folder / HADAMARD_MANIFEST)} says that the weights are rotated, which ggjit follows only in GGUF; "
+            "use llama.cpp's convert_hf_to_gguf.py"
+        )
     if config.get("quantization_config"):
         method = config.section("quantization_config").get("quant_method", "an unnamed method")
         if method not in mapping.quant_methods:
@@ -178,6 +233,14 @@ def translate(folder: Path) -> tuple[CheckpointMapping, Translation]:
                 f"{config.origin} has a quantization_config ({method!r:.40}); get the unquantized checkpoint or a GGUF"
             )
     translation = mapping.translate(config)
+    text = text_config(config)
+    if not (config.flag("is_causal", True) and text.flag("is_causal", True)):
+        translation = replace(translation, settings={**translation.settings, "attention.causal": False})
+    if translation.settings.get("attention.causal") is False:
+        text.get("use_bidirectional_attention")
+    for key in text.unread():
+        if key in _FOREIGN:
+            text.choice(key, *_FOREIGN[key])
     Config(translation.settings, config.origin).count("vocab_size", most=MAX_VOCABULARY)
     return mapping, translation
 

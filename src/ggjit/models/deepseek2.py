@@ -73,7 +73,6 @@ def load(weights: Weights) -> Network:
     settings = weights.settings
     width, eps = settings.count("embedding_length"), settings.number("attention.layer_norm_rms_epsilon")
     shape, dense = LatentShape.read(settings), settings.count("leading_dense_block_count", 0, least=0)
-    settings.choice("attention.temperature_scale", 0)
     rotary, multiplier = Rotary.load(weights, shape.rope, "normal"), _optional(settings, LOG_MULTIPLIER)
     # With a multiplier, YaRN's gain moves from the rotated elements to the whole score.
     stretch = max(-math.log(rotary.options["freq_scale"]), 0.0)
@@ -109,6 +108,7 @@ def _optional(config: Config, key: str) -> float:
 def _rope(config: Config, size: int) -> dict[str, Any]:
     scaling = mapping.rope_section(config)
     kind = scaling.choice("rope_type" if scaling.get("rope_type") else "type", "default", "linear", "yarn")
+    scaling.choice("partial_rotary_factor", 1)
     settings, _ = mapping.rope(config, size)
     if kind != "default" and (whole := _optional(scaling, "mscale_all_dim")):
         settings[LOG_MULTIPLIER] = 0.1 * whole
@@ -166,8 +166,7 @@ def _attention(shape: LatentShape, width: int, name: str, source: str) -> list[W
 
 def _translate(config: Config) -> Translation:
     model, hidden = Outline.read(config), config.count("intermediate_size")
-    kinds = [_CLASSES[name] for name in config.get("architectures", ()) if name in _CLASSES]
-    v3 = [*kinds, config.get("model_type")][0] == "deepseek_v3"
+    v3 = config.get("model_type") == "deepseek_v3"
     config.choice("hidden_act", "silu", "swish")
     for key, only in {"attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1, "rope_interleave": True}.items():
         config.choice(key, only)

@@ -14,7 +14,7 @@ from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
 from ggjit.models.network import Network
 from ggjit.models.outline import Outline
 from ggjit.models.weights import Weights
-from ggjit.models.windows import layer_windows, periodic_settings
+from ggjit.models.windows import SIZE, layer_windows, periodic_settings
 from ggjit.ops import Tensor
 
 _PERIOD = 6
@@ -31,6 +31,8 @@ def load(weights: Weights) -> Network:
     width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
     shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_rms_epsilon")
     windows = layer_windows(weights, _PERIOD, 0)
+    if not settings.flag("attention.causal", True):  # the file's window is then the sum of both sides
+        windows = {name: size and max(size // 2, 1) for name, size in windows.items()}
     scale = _score_divisor(len(windows), width, shape.heads, shape.size) ** -0.5
     full = Rotary.load(weights, shape.size, "neox", _FULL_BASE)
     base = settings.number("rope.freq_base_swa", _SLIDING_BASE)
@@ -72,7 +74,6 @@ _DEFAULTS = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
-_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 _IGNORED = ("*vision_tower.*", "*multi_modal_projector.*", "*.rotary_emb.inv_freq")
 
 
@@ -88,6 +89,8 @@ def _rope(config: Config, head: int) -> dict[str, Any]:
     if config.section("rope_scaling").get("type"):
         full["rope_type"] = config.section("rope_scaling").get("rope_type", full["type"])
     Config(full, config.origin).choice("rope_type", "default", "linear", "yarn")
+    for section in (sliding, Config(full, config.origin)):
+        section.choice("partial_rotary_factor", 1)
     of_full = replace(config, values={**config.values, "rope_scaling": full, "rope_parameters": None})
     base = sliding.number("rope_theta", config.number("rope_local_base_freq", _SLIDING_BASE))
     return {**mapping.rope(of_full, head, _FULL_BASE)[0], "rope.freq_base_swa": base}
@@ -98,19 +101,22 @@ def _plus_one(weight: Tensor) -> Tensor:
 
 
 def _translate(whole: Config) -> Translation:
-    config = whole.section("text_config") if whole.get("text_config") else whole
+    config = mapping.text_config(whole)
     tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", True))
     config = replace(config, values={**_DEFAULTS, **config.values, "tie_word_embeddings": tied})
     model, hidden = Outline.read(config), config.count("intermediate_size")
     config.choice("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
     config.choice("attn_logit_softcapping", None)
-    config.choice("use_bidirectional_attention", False)
     settings = {
         **model.settings(),
         "feed_forward_length": hidden,
         **periodic_settings(config, model.depth, config.count("sliding_window_pattern", _PERIOD)),
         **_rope(config, model.head),
     }
+    if config.flag("use_bidirectional_attention"):
+        settings["attention.causal"] = False
+    elif not (whole.flag("is_causal", True) and config.flag("is_causal", True)):
+        settings[SIZE] *= 2  # the config's window is then each side's
     if config.get("final_logit_softcapping"):
         settings["final_logit_softcapping"] = config.number("final_logit_softcapping")
     # What a reader of the file cannot infer goes into the queries' norm. It is 1 in Google's models.
@@ -129,7 +135,7 @@ def _translate(whole: Config) -> Translation:
         weights += [*model.attention(block, layer, bias, bias), *model.mlp(block, f"{layer}.mlp", hidden)]
         for name, (source, size, transform) in norms.items():
             weights.append(Weight(f"{block}.{name}.weight", f"{layer}.{source}.weight", (size,), transform))
-    return Translation(settings, weights, ignored=_IGNORED, prefixes=_PREFIXES)
+    return Translation(settings, weights, ignored=_IGNORED)
 
 
 _CLASSES = {"Gemma3ForCausalLM": "gemma3_text", "Gemma3ForConditionalGeneration": "gemma3"}

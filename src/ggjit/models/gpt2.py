@@ -1,5 +1,7 @@
 """GPT-2: LayerNorm, learned positions, and a bias on every product."""
 
+from dataclasses import replace
+
 from ggjit import ops
 from ggjit.models.blocks.attention import Attention, AttentionShape
 from ggjit.models.blocks.decoder import DecoderLayer
@@ -45,7 +47,18 @@ def _transposed(matrix: Tensor) -> Tensor:
     return ops.cont(matrix.T)
 
 
+# transformers takes the names that other models have in place of GPT-2's own.
+_SYNONYMS = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
+}
+
+
 def _translate(config: Config) -> Translation:
+    renamed = {own: config.get(usual) for usual, own in _SYNONYMS.items() if config.get(usual) is not None}
+    config = replace(config, values={**config.values, **renamed})
     vocab, width, heads = config.count("vocab_size", 50257), config.count("n_embd", 768), config.count("n_head", 12)
     depth, hidden = config.count("n_layer", 12, most=MAX_LAYERS), config.count("n_inner", 4 * width)
     context = config.count("n_positions", 1024)
@@ -91,7 +104,7 @@ def _translate(config: Config) -> Translation:
             *conv1d(f"{block}.ffn_down", f"{layer}.mlp.c_proj", hidden, width),
         ]
     masks = ["h.*.attn.bias", "h.*.attn.masked_bias"]
-    return Translation(settings, weights, ignored=masks, prefixes={"transformer.": ""})
+    return Translation(settings, weights, ignored=masks)
 
 
-CHECKPOINT = CheckpointMapping("gpt2", {"GPT2LMHeadModel": "gpt2", "GPT2Model": "gpt2"}, _translate)
+CHECKPOINT = CheckpointMapping("gpt2", {"GPT2LMHeadModel": "gpt2"}, _translate)

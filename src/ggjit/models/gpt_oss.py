@@ -76,6 +76,7 @@ def _translate(config: Config) -> Translation:
     config.choice("swiglu_alpha", _ALPHA)
     config.choice("swiglu_limit", _LIMIT)
     config.choice("attention_bias", True)
+    mapping.rope_section(config).choice("partial_rotary_factor", 1)
     experts = config.count("num_local_experts", config.get("num_experts", 128), most=MAX_EXPERTS)
     rope_settings, computed = mapping.rope(config, model.head, _BASE)
     settings = {

@@ -10,18 +10,19 @@ from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
 from ggjit.models.network import Network
 from ggjit.models.outline import Outline
 from ggjit.models.weights import Weights
+from ggjit.models.windows import PATTERN, SIZE, layer_windows, sliding_layers
 
 
 def load(weights: Weights) -> Network:
     settings = weights.settings
     width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
     shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_rms_epsilon")
-    rotary, window = Rotary.load(weights, shape.size, "normal"), settings.count("attention.sliding_window", 0, least=0)
+    rotary, windows = Rotary.load(weights, shape.size, "normal"), layer_windows(weights, 0, 0)
 
     def layer(name: str) -> DecoderLayer:
         return DecoderLayer(
             Norm.load(weights, f"{name}.attn_norm", width, eps),
-            Attention.load(weights, name, width, shape, rotary, window=window),
+            Attention.load(weights, name, width, shape, rotary, window=windows[name]),
             Norm.load(weights, f"{name}.ffn_norm", width, eps),
             Mixture.load(weights, name, width)
             if settings.get("expert_count")
@@ -36,9 +37,7 @@ def _translate(config: Config) -> Translation:
     config.choice("hidden_act", "silu", "swish")
     for place in (config, mapping.rope_section(config)):
         place.choice("partial_rotary_factor", 1)
-    kind = next(
-        (_CLASSES[name] for name in config.get("architectures", ()) if name in _CLASSES), config.get("model_type")
-    )
+    kind = config.get("model_type")
     rope_settings, computed = mapping.rope(config, model.head, 1e6 if kind == "mixtral" else 1e4)
     settings = {
         **model.settings(eps=1e-5 if kind == "mixtral" else 1e-6),
@@ -47,10 +46,12 @@ def _translate(config: Config) -> Translation:
     }
     # Mistral has a window of 4096 unless its config gives another, or an explicit null.
     window = config.count(
-        "sliding_window", 4096 * (kind == "mistral" and "sliding_window" not in config.values), least=0
+        "sliding_window", 4096 * (kind in ("mistral", "ministral") and "sliding_window" not in config.values), least=0
     )
     if kind != "llama" and 0 < window < settings["context_length"]:
-        settings["attention.sliding_window"] = window
+        settings[SIZE] = window
+        if kind != "mixtral" and not all(slides := sliding_layers(config, [True] * model.depth)):  # as in Ministral
+            settings[PATTERN] = slides
     if experts := config.count("num_local_experts", 8, most=MAX_EXPERTS) if kind == "mixtral" else 0:
         settings |= {"expert_count": experts, "expert_used_count": config.count("num_experts_per_tok", 2, most=experts)}
 
@@ -69,6 +70,7 @@ _CLASSES = {
     "LlamaForCausalLM": "llama",
     "LLaMAForCausalLM": "llama",
     "MistralForCausalLM": "mistral",
+    "MinistralForCausalLM": "ministral",
     "MixtralForCausalLM": "mixtral",
 }
 CHECKPOINT = CheckpointMapping("llama", _CLASSES, _translate)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,13 @@ class Config:
 
     values: Mapping[str, Any]
     origin: str = "config.json"  # how messages name it
+    read: set[str] = field(default_factory=set, compare=False)  # the keys that have been looked up
+
+    def unread(self) -> list[str]:
+        return [key for key, value in self.values.items() if key not in self.read and value is not None]
 
     def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
         value = self.values.get(key)
         return default if value is None else value
 
@@ -52,6 +57,13 @@ class Config:
         if value not in (False, True):
             raise self.invalid(key, value, "true or false")
         return bool(value)
+
+    def texts(self, key: str, most: int) -> list[str]:
+        value = self.get(key, [])
+        values = [value] if isinstance(value, str) else value
+        if not isinstance(values, list) or len(values) > most or not all(isinstance(each, str) for each in values):
+            raise self.invalid(key, value, f"a list of at most {most:,} texts")
+        return values
 
     def section(self, key: str) -> Config:
         value = self.get(key, {})
@@ -101,7 +113,6 @@ class Translation:
     weights: Sequence[Weight]
     computed: Mapping[str, npt.NDArray[np.float32]] = field(default_factory=dict)  # tensors that settings give rise to
     ignored: Sequence[str] = ()  # glob patterns
-    prefixes: Mapping[str, str] = field(default_factory=dict)  # that stored names may have, and what each stands for
 
 
 @dataclass(frozen=True)
@@ -113,6 +124,11 @@ class CheckpointMapping:
     translate: Callable[[Config], Translation]
     quant_methods: tuple[str, ...] = ()  # of a quantization_config, whose tensors `translate` accounts for
     gemma4_tokenizer: bool = False  # the kind that its BPE over characters is in GGUF, in place of SentencePiece
+
+
+def text_config(config: Config) -> Config:
+    """The settings of the language model, which a multimodal checkpoint keeps in a section."""
+    return replace(config.section("text_config"), read=config.read) if config.get("text_config") else config
 
 
 def linear(
@@ -153,7 +169,12 @@ def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, An
     if size % 2:
         raise config.invalid("the head size", size, "even")
     base = scaling.number("rope_theta", config.number("rope_theta", base))
-    kind = scaling.choice("rope_type" if scaling.get("rope_type") else "type", "default", "linear", "llama3", "yarn")
+    kinds = "default", "linear", "llama3", "yarn", "longrope"
+    if (kind := scaling.choice("rope_type" if scaling.get("rope_type") else "type", *kinds)) == "longrope":
+        key = "original_max_position_embeddings"
+        original = config.count(key, scaling.get(key, config.get("max_position_embeddings")), least=2)
+        long, computed = longrope(config, size, original)
+        return {**long, "rope.freq_base": base, "rope.scaling.original_context_length": original}, computed
 
     settings: dict[str, Any] = {"rope.dimension_count": size, "rope.freq_base": base}
     if kind in ("linear", "yarn"):

@@ -95,10 +95,10 @@ _DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "
 
 
 def text_model(config: Config, defaults: Mapping[str, Any]) -> Outline:
-    text = config.section("text_config") if config.get("text_config") else config
+    text = mapping.text_config(config)
     given = {key: value for key, value in text.values.items() if value is not None}
     tied = config.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
-    return Outline.read(Config({**_DEFAULTS, **defaults, **given, "tie_word_embeddings": tied}, text.origin))
+    return Outline.read(replace(text, values={**_DEFAULTS, **defaults, **given, "tie_word_embeddings": tied}))
 
 
 def translation(model: Outline, settings: Mapping[str, Any], mlps: list[Weight], joined: bool) -> Translation:
@@ -149,7 +149,7 @@ def translation(model: Outline, settings: Mapping[str, Any], mlps: list[Weight],
             for x in "qk"
         ]
     ignored = ["model.visual.*", "visual.*", "mtp.*", "model.mtp.*"]
-    return Translation(settings, weights + mlps, computed, ignored, {"model.language_model.": "model."})
+    return Translation(settings, weights + mlps, computed, ignored)
 
 
 def _plus_one(weight: Tensor) -> Tensor:

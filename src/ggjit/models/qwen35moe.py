@@ -29,7 +29,6 @@ class SharedMixture:
 
 def load(weights: Weights) -> Network:
     settings = weights.settings
-    settings.choice("expert_weights_scale", 0, 1)  # to llama.cpp, 0 means none
     hidden = settings.count("expert_shared_feed_forward_length", settings.get("feed_forward_length"))
 
     def mlp(layer: str, width: int) -> SharedMixture:

@@ -1,18 +1,22 @@
 """A model file's tensors, checked against the shapes that its settings imply and made ready on a device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType
 from ggjit.errors import DTypeError, FormatError, ShapeError, UnsupportedError
-from ggjit.gguf.files import quoted
 from ggjit.graph.repeats import Plans
 from ggjit.models.adapters import OUTPUT, Changes
 from ggjit.models.cache import FIRST_SIZES, State
-from ggjit.models.checkpoint import ModelFile
+from ggjit.models.checkpoint import HAS_OUTPUT, ModelFile
+from ggjit.models.embedding_input import EmbeddingInput
+from ggjit.models.hadamard import Rotation, Rotations
 from ggjit.models.mapping import MAX_LAYERS, Config
+from ggjit.models.pooling import Pooling
 from ggjit.models.splits import Split
+from ggjit.models.unread import NAMESPACES, SYNONYMS, refuse_head, refuse_unread
 from ggjit.ops import Tensor, from_bytes
 from ggjit.ops.creation import keep
 from ggjit.ops.products import pack
@@ -31,19 +35,49 @@ _TABLES = ("token_embd.weight", "position_embd.weight", OUTPUT)
 
 def layer_count(file: ModelFile) -> int:
     """Of those that run. Layers that only predict further tokens come last, and are passed over."""
-    settings = _settings(file)
+    settings = model_settings(file.metadata)
     stored = settings.count("block_count", most=MAX_LAYERS)
     return stored - settings.count("nextn_predict_layers", 0, least=0, most=stored - 1)
 
 
 def trained_context(file: ModelFile) -> int:
-    return _settings(file).count("context_length")
+    return model_settings(file.metadata).count("context_length")
 
 
-def _settings(file: ModelFile) -> Config:
-    prefix = f"{file.metadata['general.architecture']}."
-    own = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
-    return Config({key: _for_all_layers(key, value) for key, value in own.items()}, f"the model's {prefix}* metadata")
+def model_settings(metadata: Mapping[str, Any]) -> Config:
+    """The keys in the architecture's namespace, less its prefix."""
+    prefix = f"{metadata['general.architecture']}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    for synonym, key in SYNONYMS.items():
+        if synonym in own and own.setdefault(key, own[synonym]) == own[synonym]:
+            del own[synonym]
+    own = {key: value if key.startswith("embed.") else _for_all_layers(key, value) for key, value in own.items()}
+    return Config(own, f"the model's {prefix}* metadata")
+
+
+def require_output(metadata: Mapping[str, Any]) -> None:
+    """GGUF takes a missing output matrix for a tied one, so a checkpoint that has neither says so with this key."""
+    if not metadata.get(f"{metadata['general.architecture']}.{HAS_OUTPUT}", True):
+        raise UnsupportedError(
+            "this model was saved without its output matrix (lm_head.weight), and its embeddings are not tied: "
+            "it gives embeddings and hidden states, not logits or text"
+        )
+
+
+def find_tensor(tensors: Mapping[str, Tensor], name: str, *shape: int | None) -> Tensor:
+    """The tensor as the file has it. A size of None may be anything but 0."""
+    if name not in tensors:
+        raise FormatError(f"the model lacks the tensor {name!r}; download or convert it again")
+    tensor = tensors[name]
+    if tensor.ndim != len(shape) or any(n != (m or n or 1) for n, m in zip(tensor.shape, shape, strict=True)):
+        wanted = ", ".join(str(size or "any") for size in shape)
+        raise ShapeError(f"the tensor {name!r} has shape {tensor.shape}, but the model's settings imply ({wanted})")
+    if tensor.dtype.name in INTEGER_TYPES:
+        raise DTypeError(f"the tensor {name!r} holds integers ({tensor.dtype.name}), which are not weights")
+    for axis, size in enumerate(tensor.shape):
+        if size > (most := MAX_ROWS if axis == 0 and name in _TABLES else MAX_SIDE):
+            raise UnsupportedError(f"the tensor {name!r} has an axis of {size:,}, and the limit is {most:,}")
+    return tensor
 
 
 def _for_all_layers(key: str, value: object) -> object:
@@ -67,11 +101,15 @@ class Weights:
         self.declared: list[State] = []  # other processes' too
         self._required: tuple[str, ...] = ()
         self._found_bytes = 0
-        self._unused, self._plans = set(file.tensors), Plans()
-        self.settings = _settings(file)
-        self.trained_context = trained_context(file)
+        self._unused, self._passed_over, self._plans = set(file.tensors), set[str](), Plans()
+        self._architecture, self.settings = file.metadata["general.architecture"], model_settings(file.metadata)
+        refuse_head(self.settings, self._tensors)
+        others = {key: value for key, value in file.metadata.items() if key.startswith(NAMESPACES)}
+        self._other_keys = Config(others, "the model's metadata")
+        self._rotations = Rotations(self._other_keys, self.settings, tied=OUTPUT not in file.tensors)
+        self.trained_context = self.settings.count("context_length")
         self.context = context or self.trained_context
-        self.changes = Changes(file.adapters, file.metadata["general.architecture"], tied=OUTPUT not in file.tensors)
+        self.changes = Changes(file.adapters, self._architecture, tied=OUTPUT not in file.tensors)
 
     @property
     def device(self) -> Device:
@@ -116,24 +154,17 @@ class Weights:
                 yield f"blk.{number}"
 
     def pass_over(self, *prefixes: str) -> None:
-        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+        self._passed_over |= {name for name in self._unused if name.startswith(prefixes)}
 
     def find(self, name: str, *shape: int | None) -> Tensor:
-        """The tensor as the file has it. A size of None may be anything but 0."""
-        if name not in self._tensors:
-            raise FormatError(f"the model lacks the tensor {name!r}; download or convert it again")
-        tensor = self._tensors[name]
-        if tensor.ndim != len(shape) or any(n != (m or n or 1) for n, m in zip(tensor.shape, shape, strict=True)):
-            wanted = ", ".join(str(size or "any") for size in shape)
-            raise ShapeError(f"the tensor {name!r} has shape {tensor.shape}, but the model's settings imply ({wanted})")
-        if tensor.dtype.name in INTEGER_TYPES:
-            raise DTypeError(f"the tensor {name!r} holds integers ({tensor.dtype.name}), which are not weights")
-        for axis, size in enumerate(tensor.shape):
-            if size > (most := MAX_ROWS if axis == 0 and name in _TABLES else MAX_SIDE):
-                raise UnsupportedError(f"the tensor {name!r} has an axis of {size:,}, and the limit is {most:,}")
+        tensor = find_tensor(self._tensors, name, *shape)
         self._found_bytes += tensor.dtype.nbytes(tensor.size) * (name in self._unused)
         self._unused.discard(name)
         return tensor
+
+    def rotation(self, name: str, columns: int) -> Rotation | None:
+        """What the input of the matrix `name` must go through first, if anything."""
+        return self._rotations.take(f"{name}.weight", columns, self.device, self.copy)
 
     def axes(self, name: str) -> int:
         """Of a tensor that files shape in more than one way; 0 if it is absent."""
@@ -169,11 +200,13 @@ class Weights:
 
     def check_all_used(self) -> None:
         self.changes.check_all_taken(self._tensors)
-        if self._unused:
-            raise UnsupportedError(
-                f"the model has {len(self._unused)} tensors that ggjit would not use, such as "
-                f"{quoted(min(self._unused))}, so its answers would be wrong"
-            )
+        self._rotations.check_all_taken(self._passed_over)
+        # These are used outside the network, and are checked here with the rest.
+        Pooling.load(self.settings, self._tensors, self.find)
+        EmbeddingInput.read(self.settings)
+        self.settings.read.update((HAS_OUTPUT, "nextn_predict_layers"))
+        unused = self._unused - self._passed_over
+        refuse_unread(self._architecture, self.settings, self._other_keys, self._tensors, unused)
 
     def check_cache(self) -> None:
         """A small file must not take a great deal of memory before it has read a token."""

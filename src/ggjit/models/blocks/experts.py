@@ -11,6 +11,7 @@ from ggjit.backends import Device
 from ggjit.errors import UnsupportedError
 from ggjit.models.blocks.linear import Gate, Linear
 from ggjit.models.blocks.low_rank import LowRank, adapted
+from ggjit.models.hadamard import Rotation
 from ggjit.models.mapping import Config
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
@@ -62,19 +63,21 @@ class _Matrices:
     matrices: Tensor  # (count, rows, columns)
     biases: Tensor | None
     change: LowRank | None
+    rotation: Rotation | None
 
     @staticmethod
     def load(weights: Weights, names: list[str], count: int, rows: int, columns: int) -> _Matrices:
         matrices = weights.stack([weights.find(f"{name}.weight", count, rows, columns) for name in names])
         change = LowRank.load(weights, weights.changes.take_stacked(dict.fromkeys(names, rows), columns, count), count)
+        rotation = weights.rotation(names[0], columns)
         if not any(f"{name}.bias" in weights for name in names):
-            return _Matrices(matrices, None, change)
+            return _Matrices(matrices, None, change, rotation)
         biases = [weights.find(f"{name}.bias", count, rows).astype("f32") for name in names]
-        return _Matrices(matrices, weights.copy(ops.concat(biases, 1)), change)
+        return _Matrices(matrices, weights.copy(ops.concat(biases, 1)), change, rotation)
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
         times = partial(routed_product, ids=ids)
-        y = adapted(times(self.matrices, x), self.change, x, times)
+        y = adapted(times(self.matrices, self.rotation(x) if self.rotation else x), self.change, x, times)
         return y if self.biases is None else ops.add_id(y, self.biases, ids)
 
 
@@ -98,8 +101,9 @@ class Experts:
         if fused:
             names, rows = [both], 2 * rows
         types = {weights.find(f"{name}.weight", shape.count, rows, width).dtype for name in names}
-        runs = [names] if weights.repack and len(types) == 1 else [[name] for name in names]
         with weights.at_experts():
+            alike = len(types) == len({weights.rotation(name, width) for name in names}) == 1
+            runs = [names] if weights.repack and alike else [[name] for name in names]
             gate_up = tuple(_Matrices.load(weights, run, shape.count, rows, width) for run in runs)
             down = _Matrices.load(weights, [f"{layer}.ffn_down_exps"], shape.count, width, shape.hidden)
             return Experts(gate_up, down, gate, weights.device)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ggjit import ops
 from ggjit.errors import FormatError
 from ggjit.models.blocks.low_rank import LowRank, adapted
+from ggjit.models.hadamard import Rotation
 from ggjit.models.weights import Weights
 from ggjit.ops import Tensor
 from ggjit.ops.products import product
@@ -35,10 +36,14 @@ class Product:
     bias: Tensor | None
     sizes: tuple[int, ...]  # rows of each of the matrices that were stacked
     change: LowRank | None = None
+    rotation: Rotation | None = None
+
+    def whole(self, x: Tensor) -> Tensor:
+        y = adapted(product(self.matrix, self.rotation(x) if self.rotation else x), self.change, x)
+        return y if self.bias is None else y + self.bias
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        y = adapted(product(self.matrix, x), self.change, x)
-        y = y if self.bias is None else y + self.bias
+        y = self.whole(x)
         return [
             y[..., end - size : end] for size, end in zip(self.sizes, itertools.accumulate(self.sizes), strict=True)
         ]
@@ -55,7 +60,8 @@ class Linears:
         matrices = {name: weights.find(f"{name}.weight", size, columns) for name, size in rows.items()}
 
         def kind(name: str) -> object:
-            return (matrices[name].dtype, f"{name}.bias" in weights) if weights.repack else name
+            alike = matrices[name].dtype, f"{name}.bias" in weights, weights.rotation(name, columns)
+            return alike if weights.repack else name
 
         products = []
         for names in (list(run) for _, run in itertools.groupby(rows, kind)):
@@ -65,7 +71,8 @@ class Linears:
             matrix = weights.stack([matrices[name] for name in names])
             sizes = {name: rows[name] for name in names}
             change = LowRank.load(weights, weights.changes.take_stacked(sizes, columns))
-            products.append(Product(matrix, weights.stack(biases) if biases else None, tuple(sizes.values()), change))
+            bias = weights.stack(biases) if biases else None
+            products.append(Product(matrix, bias, tuple(sizes.values()), change, weights.rotation(names[0], columns)))
         return Linears(tuple(products))
 
     @staticmethod
@@ -112,15 +119,18 @@ class Table:
 
     rows: Tensor
     change: LowRank | None  # whose `down` is (vocab, rank), to be looked up too
+    rotation: Rotation | None
 
     @staticmethod
     def of(weights: Weights, rows: Tensor) -> Table:
         pairs = [pair.transposed() for pair in weights.changes.take("token_embd", *rows.shape)]
         change = LowRank.load(weights, pairs)
-        return Table(rows, change and replace(change, down=weights.copy(change.down.T)))
+        change = change and replace(change, down=weights.copy(change.down.T))
+        return Table(rows, change, weights.rotation("token_embd", rows.shape[1]))
 
     def __call__(self, tokens: Tensor) -> Tensor:
         x, change = ops.get_rows(self.rows, tokens).astype("f32"), self.change
+        x = self.rotation.undo(x) if self.rotation else x
         if change is None:
             return x
         return x + product(change.up, ops.get_rows(change.down, tokens).astype("f32") * change.scales)
@@ -132,8 +142,7 @@ class Embedding:
 
     vocab: int
     lookup: Table
-    matrix: Tensor
-    change: LowRank | None
+    scores: Product
 
     @staticmethod
     def load(weights: Weights, width: int) -> Embedding:
@@ -144,10 +153,12 @@ class Embedding:
         together = tied and weights.split.layers[0] is weights.split.layers[-1]
         lookup = Table.of(weights, matrix if together else weights.place(table))
         with weights.at_output():
-            return Embedding(vocab, lookup, matrix, LowRank.load(weights, weights.changes.take_output(vocab, width)))
+            change = LowRank.load(weights, weights.changes.take_output(vocab, width))
+            rotation = weights.rotation("token_embd" if tied else "output", width)
+        return Embedding(vocab, lookup, Product(matrix, None, (vocab,), change, rotation))
 
     def output(self, x: Tensor) -> Tensor:
-        return adapted(product(self.matrix, x), self.change, x)
+        return self.scores.whole(x)
 
 
 @dataclass(frozen=True)
