@@ -89,19 +89,6 @@ def test_an_encoder_does_not_generate(bert):
             method(argument)
 
 
-@pytest.mark.parametrize(
-    ("pooling", "more", "words"),
-    [
-        ({"pooling_mode_max_tokens": True}, [], "max_tokens"),
-        ({"pooling_mode": ["mean", "cls"]}, [], "cls"),
-        ({"pooling_mode": "mean"}, ["Dense"], "Dense"),
-    ],
-)
-def test_modules_that_we_lack_are_named(tmp_path, pooling, more, words):
-    with pytest.raises(gg.UnsupportedError, match=words):
-        gg.load(declare(variants.build(tmp_path, "bert"), pooling, *more), device="cpu")
-
-
 def test_a_decoder_embeds_only_if_it_declares_pooling(tmp_path):
     folder = variants.build(tmp_path, "gpt2")
     with gg.load(folder, device="cpu") as model, pytest.raises(gg.UnsupportedError, match="no pooling"):

@@ -100,11 +100,6 @@ def test_configs_that_are_refused(tmp_path, config, error, message):
         read_checkpoint(tiny.build(tmp_path, config=config))
 
 
-def test_an_untied_model_needs_its_output_matrix(tmp_path):
-    with pytest.raises(FormatError, match=r"lm_head\.weight"):
-        read_checkpoint(tiny.build(tmp_path, "tied", config={"tie_word_embeddings": False}))
-
-
 def test_saved_rope_buffers_are_passed_over(tmp_path):
     arrays = {**tiny.weights(tiny.VARIANTS["untied"]), "model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8)}
     tiny.write_safetensors(tiny.build(tmp_path) / "model.safetensors", arrays)

@@ -90,7 +90,7 @@ ORDINARY = {
             "llama.rope.freq_base": [5000.0, 5000.0],
         }
     },
-    "unknown keys": {"changes": {"llama.new": [[1], [2, 3]], "tokenizer.ggml.new": 1.5, "other.block_count": "x"}},
+    "unknown keys": {"changes": {"general.new": [[1], [2, 3]], "tokenizer.ggml.new": 1.5, "other.block_count": "x"}},
     "no template": {"changes": {"tokenizer.chat_template": None}},
 }
 
@@ -143,7 +143,7 @@ def test_sizes_that_differ_between_layers_are_named(tmp_path, model):
 
 def test_a_files_text_reaches_no_kernel_and_no_import(tmp_path, model, clean, monkeypatch):
     expected, modules = results(clean), set(sys.modules)
-    changes = {"general.name": HOSTILE, HOSTILE: HOSTILE, f"llama.{HOSTILE}": 1}
+    changes = {"general.name": HOSTILE, HOSTILE: HOSTILE, f"llama.vision.{HOSTILE}": 1}
     monkeypatch.setattr("ggjit.backends.cpu.target.Target.assemble", lambda *_: pytest.fail("a new kernel"))
     assert results(*saved(tmp_path, model, changes)) == expected
     for name in ("this", "..this", "ggjit.models.llama", "../llama", "weights", HOSTILE):

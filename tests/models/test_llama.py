@@ -85,7 +85,7 @@ def test_settings_of_other_widths_and_for_each_layer(edited):
         "feed_forward_length": np.array([160, 160], np.uint32),
         "attention.key_length": None,
         "rope.scaling.factor": 0.0,
-        "unheard_of": "ignored",
+        "rope.scaling.finetuned": True,
     }
     assert tiny.logits_error(edited(settings).logits(tiny.IDS), "untied") < 2e-3
 

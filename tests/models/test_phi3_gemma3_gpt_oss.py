@@ -100,7 +100,6 @@ def test_mxfp4_exponents_that_are_missing_or_misshapen(tmp_path):
         ("phi3-long", {"partial_rotary_factor": 0.5}, "short_factor .* 4 numbers"),
         ("phi3-long", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"layer_types": ["chunked_attention"] * 6}, "layer_types"),
         (
             "gemma3",

@@ -174,7 +174,7 @@ def _are_equal(one: _Stored, other: _Stored) -> bool:
 
 
 def _without_wrappers(stored: dict[str, _Stored], translation: Translation) -> dict[str, _Stored]:
-    """Under the names that `translation` expects. Each class that held the layers when they were saved adds a prefix."""
+    """Under the names that `translation` expects. Each class around the layers that were saved adds a prefix."""
     first = next(each.sources[0] for each in translation.weights if each.name.startswith("blk.0."))
     tail = first.removeprefix("model.")
     found = [name for name in stored if f".{name}".endswith(f".{tail}") and not _matches(name, translation.ignored)]
@@ -223,8 +223,8 @@ def translate(folder: Path, pooled: bool | None = None) -> tuple[CheckpointMappi
     config = replace(config, values={**config.values, "model_type": model_type})
     if os.path.lexists(folder / HADAMARD_MANIFEST):
         raise UnsupportedError(
-            f"{quoted(folder / HADAMARD_MANIFEST)} says that the weights are rotated, which ggjit follows only in GGUF; "
-            "use llama.cpp's convert_hf_to_gguf.py"
+            f"{quoted(folder / HADAMARD_MANIFEST)} says that the weights are rotated, which ggjit follows only in "
+            "GGUF; use llama.cpp's convert_hf_to_gguf.py"
         )
     if config.get("quantization_config"):
         method = config.section("quantization_config").get("quant_method", "an unnamed method")

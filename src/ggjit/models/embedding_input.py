@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ggjit.errors import ArgumentError
 from ggjit.models.mapping import Config
@@ -67,7 +67,8 @@ class EmbeddingInput:
         """The tokens that open and that close every text, which cutting it must leave."""
         if self.chat:
             one, other = (self.encode(tokenizer, prompt, text)[::-1] for text in ("1", "a b"))
-            return [], one[: len(os.path.commonprefix([one, other]))][::-1]  # type: ignore[type-var]
+            shared = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+            return [], [token for token, _ in shared][::-1]
         whole, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special=False)
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
         return whole[:start], whole[start + len(bare) :]
@@ -89,7 +90,11 @@ class EmbeddingInput:
 
     def _cased(self, text: str) -> str:
         """The tokenizers package lowers each character alone, so no sigma is a final one."""
-        return text.replace("\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER SIGMA}").lower() if self.lower else text
+        return (
+            text.replace("\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER SIGMA}").lower()
+            if self.lower
+            else text
+        )
 
 
 def _names_control_tokens(tokenizer: Tokenizer, text: str) -> bool:

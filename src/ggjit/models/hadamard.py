@@ -57,7 +57,9 @@ class Rotations:
         self._block = keys.count(f"{PREFIX}block_size", most=MAX_BLOCK)
         if self._block.bit_count() > 1:
             raise keys.invalid(f"{PREFIX}block_size", self._block, "a power of two")
-        self._signs = self._read_signs() if keys.choice(f"{PREFIX}sign_mode", "identity", "explicit") != "identity" else None
+        self._signs = (
+            self._read_signs() if keys.choice(f"{PREFIX}sign_mode", "identity", "explicit") != "identity" else None
+        )
         self._grouped = keys.flag(f"{PREFIX}gdn_v_grouped")
         matrices, tables = (keys.texts(f"{PREFIX}{kind}weight_names", MAX_NAMES) for kind in ("", "inverse_"))
         if not matrices or TABLE in matrices:
@@ -105,4 +107,6 @@ class Rotations:
 
     def check_all_taken(self, passed_over: Container[str]) -> None:
         if left := sorted(name for name in self._folded - self._taken if name not in passed_over):
-            raise UnsupportedError(f"{PREFIX}weight_names has {quoted(left[0])}, which is no matrix that ggjit can rotate")
+            raise UnsupportedError(
+                f"{PREFIX}weight_names has {quoted(left[0])}, which is no matrix that ggjit can rotate"
+            )

@@ -41,9 +41,9 @@ def architecture_for(config: Config, pooled: bool = False) -> tuple[ModuleType, 
     for module in _modules(model_type):
         ours = module.CHECKPOINT.classes
         named = [kind for name in classes for each, kind in ours.items() if _is_of(name, each)]
-        if model_type in ours.values() and (named or not classes):  # transformers goes by the type
+        if not classes and model_type in ours.values():
             return module, model_type
-        if named and (model_type is None or config.section("auto_map").get("AutoConfig")):
+        if named and (model_type in (None, *ours.values()) or config.section("auto_map").get("AutoConfig")):
             return module, named[0]
         if named:
             raise UnsupportedError(f"{config.origin} has the model_type {model_type!r:.80}, which ggjit lacks")

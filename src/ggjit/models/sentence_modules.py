@@ -43,7 +43,9 @@ _LOADING = {
 @dataclass(frozen=True)
 class Modules:
     transformer: Path  # the folder of its checkpoint
-    settings: dict[str, Any] = field(default_factory=dict)  # less the architecture's prefix; none for a plain checkpoint
+    settings: dict[str, Any] = field(
+        default_factory=dict
+    )  # less the architecture's prefix; none for a plain checkpoint
     weights: dict[Path, list[Weight]] = field(default_factory=dict)  # by the folder that holds them
 
 

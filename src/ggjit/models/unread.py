@@ -10,7 +10,7 @@ from ggjit.gguf.files import quoted
 from ggjit.models.mapping import Config
 
 RANK = 4  # a pooling_type
-# Beside the architecture's own, llama.cpp's namespaces that change arithmetic. The rest describe a file or its tokenizer.
+# llama.cpp's other namespaces that change arithmetic. The rest describe the file, its tokenizer or its sampling.
 NAMESPACES = ("prism.", "xielu.", "diffusion.", "lilicorr.")
 # Ollama's converter has its own names for these.
 SYNONYMS = {
@@ -29,7 +29,7 @@ HARMLESS = {
         "vocab_size embedding_length_out *feed_forward_length attention.head_dim attention.head_count_kv "
         "attention.key_length attention.value_length expert_shared_count leading_dense_block_count dense_*_feat_*"
     ),
-    "for the kind of norm that this architecture lacks": "attention.layer_norm_epsilon attention.layer_norm_rms_epsilon",
+    "for a norm that the architecture lacks": "attention.layer_norm_epsilon attention.layer_norm_rms_epsilon",
     "read wherever the kind of RoPE scaling uses it": (
         "rope.scaling.original_context_length rope.scaling.yarn_beta_* rope.scaling.yarn_attn_factor "
         "rope.scaling.yarn_truncate"
@@ -108,6 +108,8 @@ def _conditions(architecture: str, settings: Config, tensors: Collection[str]) -
     no_window = none_slide or not window or (isinstance(window, int) and window >= settings.count("context_length"))
     no_experts, no_yarn = not any("_exps." in name for name in tensors), get("rope.scaling.type") != "yarn"
 
+    no_rope = "rope.dimension_count" not in settings.read
+
     def near(value: object, wanted: float) -> bool:
         return isinstance(value, int | float) and (not value or math.isclose(value, wanted, rel_tol=1e-6))
 
@@ -123,8 +125,8 @@ def _conditions(architecture: str, settings: Config, tensors: Collection[str]) -
         "attention.scale": lambda value: near(value, head**-0.5 if usual_scores else 0),
         "embedding_scale": lambda value: near(value, math.sqrt(width) if gemma else 1),
         "hidden_activation": lambda value: value in _ACTIVATIONS.get(architecture, ("silu", "swish", "swiglu")),
-        # Converters copy these from any config that has them, but learned positions leave nothing to rotate.
-        "rope.freq_base rope.dimension_count": lambda _: "position_embd.weight" in tensors,
+        # Converters copy these from any config that has them, even if no layer rotates anything.
+        "rope.freq_base rope.dimension_count rope.scaling.type rope.scaling.factor": lambda _: no_rope,
     }
 
 
