@@ -80,3 +80,23 @@ def test_a_type_has_ggmls_sizes_and_stays_one_object(dtype):
     assert (dtype.block, dtype.size) == sizes[dtype.name]
     assert dtype == dtype.name.upper()
     assert copy.deepcopy(dtype) is pickle.loads(pickle.dumps(dtype)) is dtype
+
+
+@pytest.mark.parametrize("name", [each.name for each in dtypes.ALL if each.block > 1 and each.writable])
+def test_a_number_out_of_range_is_an_error_and_never_a_wrong_value(name):
+    row = np.tile(np.float32([1, -1, 1, -1]), 64)
+    for size in [sign * 10.0**power for power in (3, 5, 6, 7, 8, 9, 12, 20, 37) for sign in (1, -1)]:
+        try:
+            np.testing.assert_allclose(gg.tensor(row * np.float32(size), name).numpy(), row * size, rtol=0.3)
+        except gg.RangeError:
+            assert abs(size) > 65504
+    for bad in (np.nan, np.inf):
+        row[77] = bad
+        with pytest.raises(gg.RangeError, match="NaN or an infinity"):
+            gg.tensor(row).astype(name).tobytes()
+
+
+def test_writes_check_the_range_too(device):
+    table, rows = gg.tensor(np.zeros((2, 32)), "q4_0", device), gg.tensor(np.full((1, 32), 1e7), "f32", device)
+    with pytest.raises(gg.RangeError, match="too large"):
+        gg.set_rows(table, rows, gg.tensor([1], device=device)).tobytes()

@@ -157,7 +157,9 @@ class Device(ABC):
 
 
 def check_status(status: NDArray[np.int32] | Sequence[int]) -> None:
-    """Raises for what `lang.report_bad_index` recorded."""
+    """Raises for what `lang.report_bad_index` or `lang.report_overflow` recorded."""
+    if status[0] == 2:
+        raise RangeError("a number is too large for the type that it is quantized to, or is a NaN or an infinity")
     if status[0]:
         index = "an index of more than 31 bits" if abs(int(status[1])) == 2**31 - 1 else f"index {status[1]}"
         raise RangeError(f"{index} is out of range for {status[2]} rows")

@@ -16,6 +16,8 @@ from ggjit.lang import F32, I32, Array, Index, Value, Var
 
 Term = Callable[[Value], Value]
 
+LARGEST_HALF = 65504.0
+
 
 def lanes_for(count: int) -> int:
     """How many of `count` numbers, a power of two, to take at once. A CPU gets several registers' worth."""
@@ -92,7 +94,14 @@ def rounded_codes(x: Run, step: Value, zero: int = 0) -> Run:
 
 
 def write_half(block: Block, field: Field, value: Value) -> None:
+    require(abs(value) < LARGEST_HALF)  # a search that runs out of range ends at the largest
     block.write(field, 0, lang.to_half(value), 2)
+
+
+def require(fits: Value) -> None:
+    """A block's elements share a scale, so one that is out of range would spoil its neighbours unseen."""
+    with lang.when(~fits):
+        lang.report_overflow()
 
 
 def pack(block: Block, field: Field, codes: Run, width: int, apart: int = 1, shift: int = 0, start: int = 0) -> None:

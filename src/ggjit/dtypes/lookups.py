@@ -6,7 +6,7 @@ from typing import Literal
 
 from ggjit import lang
 from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, half, nibbles
-from ggjit.dtypes.encoding import Run, pack, write_half
+from ggjit.dtypes.encoding import LARGEST_HALF, Run, pack, require, write_half
 from ggjit.dtypes.searches import Uneven, as_half, count_above, fit_step, fit_subscales, nearest_codes, weigh
 from ggjit.lang import F32, I32, U32, Value
 
@@ -122,7 +122,8 @@ class NVFP4(BlockFormat):
         codes = Run.empty(x.size, I32)
         with lang.rolled(x.size // self.group) as number:
             group = x.part(number, self.group)
-            wanted = lang.minimum(group.magnitude() / 6.0, 448.0)
+            require((largest := group.magnitude()) <= LARGEST_HALF)
+            wanted = lang.minimum(largest / 6.0, 448.0)  # E4M3 saturates, so ggml's bytes clip an outlier to 2,688
             # As ggml rounds it: ties go up, a subnormal never carries, and from 256 on all become 448.
             subnormal = lang.minimum((wanted * 512.0 + 0.5).cast(I32), 7)
             normal = (wanted.bitcast(I32) + (1 << 19) >> 20) - (120 << 3)

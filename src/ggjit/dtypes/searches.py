@@ -16,10 +16,9 @@ import numpy as np
 
 from ggjit import lang
 from ggjit.dtypes.blocks import reciprocal
-from ggjit.dtypes.encoding import Run, lanes_for
+from ggjit.dtypes.encoding import LARGEST_HALF, Run, lanes_for
 from ggjit.lang import F32, I32, U32, Value, Var
 
-LARGEST_HALF = 65504.0
 # About the rounding error of a fit's sums. A candidate must beat the plain one by this much, so that groups which
 # many steps fit exactly all choose alike, and can share a scale.
 NOISE = 5e-7

@@ -134,7 +134,7 @@ class Q8_1(BlockFormat):
         scale = x.magnitude() / 127.0
         codes = rounded_codes(x, scale)
         write_half(block, self.D, scale)
-        write_half(block, self.SUM, codes.sum().cast(F32) * scale)
+        block.write(self.SUM, 0, lang.to_half(codes.sum().cast(F32) * scale), 2)  # which decoding does not read
         pack(block, self.QS, codes, 8, apart=32)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ggjit import lang
 from ggjit.dtypes import BlockFormat, Scalar, StoredBlock
-from ggjit.dtypes.encoding import Run
+from ggjit.dtypes.encoding import Run, require
 from ggjit.kernels.grid import Share, gather, has_workgroups, share
 from ggjit.kernels.operands import Column, Operand, Row, View, scalar
 from ggjit.kernels.sources import Computed, Source, Stored, parts
@@ -164,6 +164,7 @@ def encode_block(
     format = target.dtype
     assert isinstance(format, BlockFormat)
     x = Run(gather(values, first, format.block), format.block)
+    require(x.fold(lang.maximum, lambda each: each.bitcast(lang.I32) & 0x7FFFFFFF) < 0x7F800000)  # all are finite
     weights = Run(gather(importance, first, format.block), format.block) if importance else None
     format.encode(target.block(target.place((*outer, first))), x, weights)
 

@@ -53,7 +53,7 @@ from ggjit.lang.maths import (
     tanh,
 )
 from ggjit.lang.matrices import WARP, load_tiles, multiply_tiles, tile_place
-from ggjit.lang.memory import Array, Buffer, argument, array, report_bad_index, table
+from ggjit.lang.memory import Array, Buffer, argument, array, report_bad_index, report_overflow, table
 from ggjit.lang.values import (
     Index,
     Number,
@@ -136,6 +136,7 @@ __all__ = [
     "polynomial",
     "ramp",
     "report_bad_index",
+    "report_overflow",
     "rint",
     "rolled",
     "saturate",

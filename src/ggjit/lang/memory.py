@@ -8,7 +8,7 @@ from typing import Literal
 
 from ggjit.lang.builder import current
 from ggjit.lang.ir import I32, U32, Access, Memory, Op, Type
-from ggjit.lang.values import Index, Value, index, saturate, shuffle, splat
+from ggjit.lang.values import Index, Value, const, index, saturate, shuffle, splat
 
 ALIGNMENT = 16  # of every buffer's first byte, as far as a kernel may assume
 STATUS_BYTES = 16
@@ -85,6 +85,11 @@ def table(content: bytes) -> Array:
     """Read-only u32s that are compiled into the kernel."""
     identity = int.from_bytes(hashlib.sha256(content).digest()[:8])
     return Array(Buffer(Memory("constant", identity, len(content), content), constant=True), U32)
+
+
+def report_overflow() -> None:
+    """Records that a number does not fit the type it is stored in. The host raises an error when it reads a result."""
+    Buffer(Memory("status", 0)).store(0, const(2, I32))
 
 
 def report_bad_index(value: Value, limit: Value) -> None:
