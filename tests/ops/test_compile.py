@@ -1,6 +1,9 @@
 import collections
 import dataclasses
+import gc
+import math
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -280,3 +283,49 @@ def test_threads_share_a_function_and_lazy_tensors():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+def test_changing_numbers_share_one_program(device):
+    def update(w, m, v, step, options):
+        rate = options["rate"] * min(step / 4, 1)
+        w, m, v = gg.opt_step_adamw(w, w * options["rate"], m, v, step, alpha=rate)
+        return w, m, v, rate
+
+    compiled, calls = counted(update)
+    state = eager = [gg.tensor(each, device=device) for each in (TABLE + 1, 0 * TABLE, 0 * TABLE)]
+    for step in range(1, 30):
+        options = {"rate": np.float64(0.1 * 0.9**step)}
+        (*state, rate), (*eager, wanted) = compiled(*state, step, options), update(*eager, step, options)
+        assert (state[0].tobytes(), rate, type(rate)) == (eager[0].tobytes(), wanted, np.float64)
+    assert len(calls) == 4  # two values as constants, then one program for each outcome of `min`
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x * n if n % 3 else -x,
+        lambda x, n: x[: n % 4] + 1,
+        lambda x, n: x * math.cos(n),
+        lambda x, n: x * float(np.sqrt(n)) + len(f"{n}"),
+        lambda x, n: x + (n & 5) + [1, 2, 3][n % 3],
+        lambda x, n: x.astype("f16") * (n / 7) if isinstance(n, int) else x,
+        lambda x, n: x.astype("f64") * (n / 7),
+        lambda x, n: x.astype("i32") * n,
+        lambda x, n: x + gg.tensor(TABLE) * (1 / (n + 1)),
+        lambda x, n: x + (gg.tensor(1.0) * n).item(),
+        lambda x, n: gg.map_custom(lambda v: v * (n / 2) + n, x),
+        lambda x, n: gg.clamp(gg.rms_norm(x, n * 1e-3), -1, n / 10),
+        lambda x, n: x > n,
+    ],
+)
+def test_a_changing_number_gives_what_the_function_does(function):
+    compiled, x = gg.compile(function), gg.tensor(TABLE)
+    for n in [*range(8), 12, 3, 6]:
+        assert compiled(x, n).tobytes() == function(x, n).tobytes()
+
+
+def test_programs_for_numbers_that_never_return_are_let_go():
+    compiled, x = gg.compile(lambda x, n: x * math.cos(n)), gg.tensor(TABLE)
+    programs = [weakref.ref(compiled._prepare((x, n), {}).trace.program) for n in range(60)]
+    gc.collect()
+    assert sum(each() is not None for each in programs) == 16

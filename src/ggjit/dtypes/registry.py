@@ -9,14 +9,14 @@ from ggjit.dtypes.blocks import BlockFormat
 from ggjit.dtypes.codebooks import CODEBOOKS
 from ggjit.dtypes.kquants import K_QUANTS
 from ggjit.dtypes.lookups import LOOKUPS
-from ggjit.dtypes.scalars import SCALARS, Scalar
+from ggjit.dtypes.scalars import BOOL, SCALARS, Scalar
 from ggjit.dtypes.simple import SIMPLE
 from ggjit.dtypes.ternary import TERNARY
 from ggjit.errors import DTypeError, UnsupportedError
 
 ALL: tuple[DType, ...] = (*SCALARS, *SIMPLE, *K_QUANTS, *LOOKUPS, *TERNARY, *CODEBOOKS)
-_WRITABLE = [each.name for each in ALL if not isinstance(each, BlockFormat) or each.writable]
-_BY_NAME = {each.name: each for each in ALL}
+_WRITABLE = [each.name for each in (*ALL, BOOL) if not isinstance(each, BlockFormat) or each.writable]
+_BY_NAME = {each.name: each for each in (*ALL, BOOL)}
 _BY_NUMPY_NAME = {each.numpy_name: each for each in SCALARS}
 _SUPPORTED = "ggjit has " + ", ".join(_BY_NAME)
 

@@ -87,6 +87,14 @@ class Quarter(Foreign):
         return lang.select(magnitude > 0x7F800000, 0x7F, finite)
 
 
+class Truth(Scalar):
+    """What comparisons give. Ops read it as an i8 that is 0 or 1."""
+
+    def encode(self, value: Value) -> Value:
+        return lang.select(value.eq(0), lang.const(0, U32), lang.const(1, U32))
+
+
+BOOL = Truth("bool", 1, 1, lang.I32, "bool")
 F32 = Scalar("f32", 1, 4, lang.F32, "float32")
 F16 = Half("f16", 1, 2, lang.F32, "float16")
 BF16 = Brain("bf16", 1, 2, lang.F32, "bfloat16")

@@ -10,6 +10,8 @@ from functools import lru_cache
 from numbers import Integral, Real
 from typing import TypeAlias
 
+import numpy as np
+
 from ggjit.errors import ArgumentError, ShapeError
 
 Symbol: TypeAlias = tuple[str, int]  # a name and its bound
@@ -52,7 +54,19 @@ class Dim:
         return f"{first}+{self.rest}" if self.rest else first
 
 
+class FloatArgument(Dim):
+    """A float that varies from run to run. The value of its one symbol is `float_bits` of it."""
+
+    __slots__ = ()
+
+
 Size: TypeAlias = int | Dim
+
+
+def float_bits(number: float) -> int:
+    """Of the nearest f32."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(number).view(np.int32))
 
 
 def terms(size: Size) -> list[Term]:

@@ -14,7 +14,7 @@ from ggjit.backends import Device
 from ggjit.backends.device import BuildError, WorkgroupError
 from ggjit.errors import OutOfMemoryError
 from ggjit.graph import trials
-from ggjit.graph.dims import Dim, Size, bound, multiple, product
+from ggjit.graph.dims import Dim, FloatArgument, Size, bound, multiple, product
 from ggjit.graph.fusion import Step
 from ggjit.graph.nodes import Node
 from ggjit.graph.recipes import recall
@@ -120,7 +120,7 @@ class _Binder:
         if isinstance(number, int) and self.specialize:
             return number
         self.scalars.append(number)
-        if isinstance(number, float):
+        if isinstance(number, float | FloatArgument):
             return Arg(len(self.scalars) - 1, is_float=True)
         divisor = multiple(number) if isinstance(number, Dim) else block if number % block == 0 else 1
         return Arg(len(self.scalars) - 1, divisor)

@@ -90,7 +90,9 @@ class Node:
         self.storage: Storage | None = None
         self.evaluated = False  # it has been computed on the way to some result, and not kept
         # Whether it depends on a compiled function's arguments, and so has no value of its own.
-        self.traced: bool = any(ref.node.traced for ref in inputs) or Dim in map(type, (*shape, *scalars))
+        self.traced: bool = any(ref.node.traced for ref in inputs) or any(
+            isinstance(n, Dim) for n in (*shape, *scalars)
+        )
 
     @property
     def layout(self) -> Interleaved | None:

@@ -108,7 +108,7 @@ class Program:
         def position(value: Hashable) -> int:
             return self._values.setdefault(value, len(self._values))
 
-        scalars = tuple(map(_word, lowered.scalars))
+        scalars = tuple(dims.float_bits(each) if isinstance(each, float) else each for each in lowered.scalars)
         elements = dims.product(step.output.shape)
         first, *others = ((each, position((each, scalars, elements, lowered.extents))) for each in lowered.kernels)
         buffers, touched = tuple(map(place, lowered.buffers)), tuple(spans[node] for node in lowered.buffers if spans)
@@ -163,10 +163,3 @@ def no_value() -> ArgumentError:
 
 def _is_empty(step: Step) -> bool:
     return 0 in step.output.shape
-
-
-def _word(number: float | Size) -> Size:
-    if isinstance(number, float):
-        with np.errstate(over="ignore"):
-            return int(np.float32(number).view(np.int32))
-    return number

@@ -9,6 +9,9 @@ from __future__ import annotations
 import numbers
 import operator
 from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 from ggjit import dtypes, lang, ops
 from ggjit.dtypes import DType, Scalar
@@ -62,6 +65,26 @@ def _binary(
     if isinstance(other, Dim):
         return elementwise(name, body, dtype, x, scalars=[other])
     return with_numbers(name, body, dtype, [x], [element(f"{name}'s operand", other, dtype)])
+
+
+def compare(name: str, x: Tensor, other: Any) -> Tensor:
+    """A tensor of bools. `name` is that of one of Python's comparisons in `operator`."""
+    if not isinstance(other, Tensor | numbers.Real | np.ndarray | np.generic | list | tuple):
+        return NotImplemented  # type: ignore[no-any-return]
+    own = element_type(x)
+    # As in NumPy, a Python number is first rounded to a float tensor's type.
+    weak = own.is_float and isinstance(other, int | float) and not isinstance(other, np.generic)
+    other = beside(other, x, own if weak else None)
+    dtype = _promote(own, element_type(other))
+    if dtype.is_float and dtypes.I64 in (own, other.dtype):
+        dtype = dtypes.F64
+
+    def body(a: Value, b: Value) -> Value:
+        a, b = a.cast(dtype.register), b.cast(dtype.register)
+        holds = a.eq(b) if name in ("eq", "ne") else getattr(operator, name)(a, b)
+        return lang.select(holds, lang.const(int(name != "ne"), lang.I32), lang.const(int(name == "ne"), lang.I32))
+
+    return elementwise(name, body, dtypes.BOOL, x, other)
 
 
 def _with_rules(name: str, result: Tensor, *operands: tuple[Operand, Rule]) -> Tensor:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import random
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,22 +23,40 @@ from ggjit.ops.define import as_axis
 from ggjit.ops.history import NEVER, Origin, note_read
 from ggjit.ops.moves import cont
 from ggjit.ops.products import repacked
+from ggjit.ops.scalar_arguments import Tape, TracedNumber, is_number
 from ggjit.ops.trees import flatten, map_leaves
 
 Slot: TypeAlias = int | str  # an argument's position if it has one, else its name
 
 THROUGH_COMPILED = "the result of a compiled function; call gg.grad inside the function"
 
+MAX_SIGNATURES = 256  # that a function keeps programs for
+MAX_VARIANTS = 16  # programs of one signature, for different numbers, that have served one call alone
+MAX_REUSED_VARIANTS = 128
+FIXED_VARIANTS = 2  # a signature's first programs take its numbers as constants
+
 _tracing = ContextVar("tracing", default=False)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Trace:
     inputs: list[Node]
     outputs: list[Node]
     program: Program | Spanning | None  # None if it computes nothing
     result: Any  # what the function returned, with its traced tensors
     origin: Origin  # leads to the tensors that the function closes over
+    tape: Tape
+    reused: bool = False
+
+
+@dataclass(frozen=True)
+class _Call:
+    trace: _Trace
+    tensors: list[Tensor]
+    nodes: list[Node]
+    storages: list[Storage]
+    sizes: dict[Symbol, int]  # and the kernels' arguments that are Python numbers
+    numbers: list[Any]  # the values of the trace's tape
 
 
 class Compiled:
@@ -55,7 +75,7 @@ class Compiled:
         self._positions = {name: position for position, name in enumerate(positional)}
         self._donate = set(map(self._slot, donate))
         self._dynamic = {self._slot(argument): dict(axes) for argument, axes in dynamic.items()}
-        self._traces: dict[Hashable, _Trace] = {}
+        self._traces: dict[Hashable, list[_Trace]] = {}  # by signature, the least recently used first
 
     def _slot(self, argument: Slot) -> Slot:
         kinds = {name: parameter.kind for name, parameter in self._signature.parameters.items()}
@@ -76,47 +96,65 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _tracing.get():  # it becomes part of the compiled function that calls it
             return self._function(*args, **kwargs)
-        trace, tensors, nodes, storages, sizes = self._prepare(args, kwargs)
-        origin = Origin(THROUGH_COMPILED, [(each, None) for each in (trace.origin, *(x._origin for x in tensors))])
+        call = self._prepare(args, kwargs)
+        origins = (call.trace.origin, *(x._origin for x in call.tensors))
+        origin = Origin(THROUGH_COMPILED, [(each, None) for each in origins])
         with GRAPH_LOCK:
             note_read(origin)
-        return _replay(trace, nodes, storages, sizes, origin)
+        return _replay(call, origin)
 
     def program(self, *args: Any, **kwargs: Any) -> inspection.Program:
         """What a call with these arguments would run. Nothing is run, and nothing donated."""
-        program = self._prepare(args, kwargs)[0].program
+        program = self._prepare(args, kwargs).trace.program
         return inspection.Program._of(program.programs if program else [])
 
-    def _prepare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[_Trace, list[Tensor], list[Node], list[Storage], dict[Symbol, int]]:
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         try:
             call = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise DTypeError(f"the arguments do not fit the compiled function: {error}") from None
         tensors: list[Tensor] = []
         slots: list[Slot] = []  # of each tensor
-        outline = []
+        outline, numbers = [], list[Any]()
         named = [(self._positions.get(name, name), argument) for name, argument in call.kwargs.items()]
         for slot, argument in [*enumerate(call.args), *named]:
-            outline.append((slot, flatten(argument, tensors)))
+            outline.append((slot, flatten(argument, tensors, numbers)))
             slots += [slot] * (len(tensors) - len(slots))
         sizes: dict[Symbol, int] = {}
         shapes = [self._shape(slot, x, sizes) for slot, x in zip(slots, tensors, strict=True)]
         nodes = [_in_order(x) for x in tensors]
         storages = [realize(node) for node in nodes]
         kinds = [(n.device, n.dtype, shape, s.layout) for n, shape, s in zip(nodes, shapes, storages, strict=True)]
-        if (key := (*outline, *kinds)) not in self._traces:
-            inputs = [placeholder(Node(device, dtype, shape, layout=layout)) for device, dtype, shape, layout in kinds]
-            donated = [node for node, slot in zip(inputs, slots, strict=True) if slot in self._donate]
-            traced = self._traces[key] = self._trace(call, inputs, donated)
-            self._traces[*outline, *((n.device, n.dtype, n.shape, n.layout) for n in inputs)] = traced
-        trace = self._traces[key]
+        variants = self._variants((*outline, *kinds))
+        for trace in variants[::-1]:
+            if replayed := trace.tape.replay(numbers):
+                trace.reused = True
+                break
+        else:
+            varying = [any(repr(each.tape.values[at]) != repr(x) for each in variants) for at, x in enumerate(numbers)]
+            made = None
+            if len(variants) >= FIXED_VARIANTS:
+                with contextlib.suppress(Exception):  # something needs plain numbers; an error of its own comes again
+                    made = self._trace(call, kinds, slots, Tape(numbers), varying)
+            trace = made or self._trace(call, kinds, slots, Tape(numbers), [False] * len(numbers))
+            _keep(variants, trace)
+            if (repacking := [(n.device, n.dtype, n.shape, n.layout) for n in trace.inputs]) != kinds:
+                _keep(self._variants((*outline, *repacking)), trace)
+            replayed = trace.tape.replay(numbers)
+        assert replayed
+        values, arguments = replayed
         for number, wanted in enumerate(trace.inputs):
             if wanted.layout != storages[number].layout:  # a product wants it repacked
                 nodes[number] = repacked(tensors[number])._ref.node
                 storages[number] = realize(nodes[number])
-        return trace, tensors, nodes, storages, sizes
+        return _Call(trace, tensors, nodes, storages, sizes | arguments, values)
+
+    def _variants(self, signature: Hashable) -> list[_Trace]:
+        with GRAPH_LOCK:
+            variants = self._traces[signature] = self._traces.pop(signature, [])
+            if len(self._traces) > MAX_SIGNATURES:
+                del self._traces[next(iter(self._traces))]
+        return variants
 
     def _shape(self, slot: Slot, x: Tensor, sizes: dict[Symbol, int]) -> Shape:
         shape: list[int | Dim] = list(x.shape)
@@ -129,9 +167,19 @@ class Compiled:
             shape[axis] = dim
         return tuple(shape)
 
-    def _trace(self, call: inspect.BoundArguments, inputs: list[Node], donated: list[Node]) -> _Trace:
-        stand_ins = map(of_node, inputs)
-        args, kwargs = map_leaves((call.args, call.kwargs), lambda x: next(stand_ins) if isinstance(x, Tensor) else x)
+    def _trace(
+        self, call: inspect.BoundArguments, kinds: list[Any], slots: list[Slot], tape: Tape, varying: list[bool]
+    ) -> _Trace:
+        """`varying` says for each number whether the program should serve its other values too."""
+        inputs = [placeholder(Node(device, dtype, shape, layout=layout)) for device, dtype, shape, layout in kinds]
+        donated = [node for node, slot in zip(inputs, slots, strict=True) if slot in self._donate]
+        traced = [TracedNumber(tape, place) for place in range(len(varying))]
+        numbers = iter([each if varies else each.read() for each, varies in zip(traced, varying, strict=True)])
+        tensors = map(of_node, inputs)
+        args, kwargs = map_leaves(
+            (call.args, call.kwargs),
+            lambda x: next(tensors) if isinstance(x, Tensor) else next(numbers) if is_number(x) else x,
+        )
         token = _tracing.set(True)
         try:
             result = self._function(*args, **kwargs)
@@ -155,7 +203,17 @@ class Compiled:
         program = trace_program(inputs, outputs, reusable) if outputs else None
         origin = Origin(THROUGH_COMPILED, [(each, None) for each in origins])
         origin.read = NEVER
-        return _Trace(inputs, outputs, program, result, origin)
+        tape.recording = False
+        return _Trace(inputs, outputs, program, result, origin, tape)
+
+
+def _keep(variants: list[_Trace], trace: _Trace) -> None:
+    """Which one goes is left to chance, so that no cycle of calls keeps missing."""
+    with GRAPH_LOCK:
+        for reused, most in ((False, MAX_VARIANTS), (True, MAX_REUSED_VARIANTS)):
+            if len(kind := [each for each in variants if each.reused == reused]) >= most:
+                variants.remove(random.Random().choice(kind))
+        variants.append(trace)
 
 
 def _in_order(x: Tensor) -> Node:
@@ -177,7 +235,9 @@ def _writable(node: Node, storage: Storage, arguments: list[Node]) -> Buffer:
     return copy
 
 
-def _replay(trace: _Trace, nodes: list[Node], storages: list[Storage], sizes: dict[Symbol, int], call: Origin) -> Any:
+def _replay(prepared: _Call, call: Origin) -> Any:
+    trace, nodes, storages, sizes = prepared.trace, prepared.nodes, prepared.storages, prepared.sizes
+
     def fixed(shape: Shape) -> tuple[int, ...]:
         return tuple(resolve(size, sizes) for size in shape)
 
@@ -190,6 +250,8 @@ def _replay(trace: _Trace, nodes: list[Node], storages: list[Storage], sizes: di
             actual[node] = Node(node.device, node.dtype, fixed(node.shape)).settle(Storage(buffer, node.layout))
 
     def result(leaf: Any) -> Any:
+        if type(leaf) is TracedNumber:
+            return prepared.numbers[leaf.place] if leaf.tape is trace.tape else leaf.value
         if not isinstance(leaf, Tensor):
             return resolve(leaf, sizes) if isinstance(leaf, Dim) else leaf
         node, view = leaf._ref.node, leaf._ref.view
@@ -209,6 +271,7 @@ def compile(
     """`fn` as a recorded program, traced once for each signature of its arguments.
 
     Arguments and results are tensors, alone or in lists, tuples, dicts and dataclasses; other arguments are constants.
+    A number that keeps changing, such as a learning rate, is traced again only if it decides what the function does.
     `donate` names arguments, by position or name, whose memory a write may reuse: they must not be used after the call.
     `dynamic` maps arguments to their axes that vary, such as `{0: {0: gg.dim("tokens", 512)}}`.
     """

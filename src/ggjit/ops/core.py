@@ -62,7 +62,7 @@ class Tensor:
 
     def numpy(self) -> NDArray[Any]:
         """A copy, in the tensor's own type; in f32 for a block format."""
-        plain = ops.define.element_type(self)
+        plain = self.dtype if isinstance(self.dtype, dtypes.Scalar) else dtypes.F32
         return self.astype(plain)._bytes().view(plain.numpy).reshape(self.shape)
 
     def tobytes(self) -> bytes:
@@ -147,6 +147,29 @@ class Tensor:
 
     def __rtruediv__(self, other: Operand) -> Tensor:
         return ops.div(other, self)
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return ops.arithmetic.compare("eq", self, other)
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return ops.arithmetic.compare("ne", self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.compare("lt", self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.compare("le", self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.compare("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return ops.arithmetic.compare("ge", self, other)
+
+    __hash__ = object.__hash__  # as in torch, a tensor is a key by its identity
+
+    def __contains__(self, value: Operand) -> bool:
+        return bool((self == value).numpy().any())
 
     def __neg__(self) -> Tensor:
         return ops.neg(self)

@@ -46,7 +46,7 @@ def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | 
         encoded = tensor(data, dtypes.F32).astype(wanted)
         realize(encoded._ref.node)
         return detached(encoded.to(target))
-    if not wanted.is_float and data.size and not np.can_cast(data.dtype, wanted.numpy):
+    if wanted.numpy.kind == "i" and data.size and not np.can_cast(data.dtype, wanted.numpy):
         limits, lowest, highest = np.iinfo(wanted.numpy), data.min().item(), data.max().item()
         if not (limits.min - 1 < lowest and highest < limits.max + 1):
             raise RangeError(f"{wanted} cannot hold values from {lowest} to {highest}")

@@ -21,6 +21,7 @@ from ggjit.graph.placement import able_device
 from ggjit.kernels.sources import Formula
 from ggjit.ops.core import Tensor, of_node, viewed
 from ggjit.ops.history import Origin, Rule
+from ggjit.ops.scalar_arguments import kernel_argument, to_float
 
 MAX_AXES = 6
 MAX_LISTED = 64  # numbers in an argument that has one for each axis
@@ -50,9 +51,13 @@ def apply(
     if 0 in shape:
         return empty(device, dtype, shape, layout)
     check_visited(op.name, shape, *(ref.view.shape for ref in refs))
-    node = Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), tuple(scalars), layout)
+    node = Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), _arguments(scalars), layout)
     node.runs_on = runs_on
     return with_gradient(op.name, of_node(node), *((x, None) for x, _ in operands))
+
+
+def _arguments(scalars: Scalars) -> tuple[float | Size, ...]:
+    return tuple(map(kernel_argument, scalars))
 
 
 def check_visited(name: str, *shapes: Shape) -> None:
@@ -115,7 +120,7 @@ def generated(name: str, body: Body, shape: Shape, dtype: DType, device: Device,
     runs_on = able_device(name, device, [dtype])
     if 0 in shape:
         return empty(device, dtype, shape)
-    node = Node(device, dtype, shape, Formula(name, "index", body), scalars=tuple(scalars))
+    node = Node(device, dtype, shape, Formula(name, "index", body), scalars=_arguments(scalars))
     node.runs_on = runs_on
     return of_node(node)
 
@@ -123,7 +128,7 @@ def generated(name: str, body: Body, shape: Shape, dtype: DType, device: Device,
 def filled(like: Tensor, number: float, shape: Shape | None = None) -> Tensor:
     """One f32 number, on the device of `like` and in its shape, or in `shape`."""
     shape = like.shape if shape is None else shape
-    return generated("fill", lambda _, number: number, shape, dtypes.F32, like._ref.node.device, [float(number)])
+    return generated("fill", lambda _, number: number, shape, dtypes.F32, like._ref.node.device, [to_float(number)])
 
 
 def overwrite(
@@ -191,7 +196,8 @@ def float_type(x: Tensor) -> DType:
 
 
 def element_type(x: Tensor) -> Scalar:
-    return x.dtype if isinstance(x.dtype, Scalar) else dtypes.F32
+    """The type that ops see its elements as."""
+    return dtypes.I8 if x.dtype is dtypes.BOOL else x.dtype if isinstance(x.dtype, Scalar) else dtypes.F32
 
 
 def check_tensors(name: str, *xs: object, axes: int = 0) -> None:
@@ -205,7 +211,7 @@ def check_tensors(name: str, *xs: object, axes: int = 0) -> None:
 def check_indices(name: str, *xs: Tensor) -> None:
     check_tensors(name, *xs)
     for x in xs:
-        if element_type(x).is_float:
+        if element_type(x).is_float or x.dtype is dtypes.BOOL:
             raise DTypeError(f"{name} takes integer indices, not {x.dtype}")
 
 
@@ -220,9 +226,10 @@ def real(name: str, number: object) -> float:
     if not isinstance(number, numbers.Real):
         raise DTypeError(f"{name} must be a number, not {type(number).__name__}")
     try:
-        return float(number)
+        result: float = to_float(number)
     except OverflowError:
         raise RangeError(f"{name} is too large for a float") from None
+    return result
 
 
 def whole_number(name: str, number: Any) -> int:

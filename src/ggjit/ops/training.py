@@ -104,8 +104,8 @@ def _setting(name: str, number: Tensor | float, like: Tensor) -> Tensor:
 def opt_step_sgd(a: Tensor, grad: Tensor, alpha: Tensor | float = 1e-3, wd: float = 0.0) -> Tensor:
     """A step of gradient descent with weight decay: a * (1 - alpha * wd) - alpha * grad, in the type of `a`.
 
-    The result has no history, and takes the memory of `a` in a compiled function that donates it. There the learning
-    rate `alpha` can change without a new trace if it is a tensor of one element.
+    The result has no history, and takes the memory of `a` in a compiled function that donates it. The learning
+    rate `alpha` is a number or a tensor of one element.
     """
     _check_step("opt_step_sgd", grad, a)
 
@@ -133,8 +133,8 @@ def opt_step_adamw(
         v = beta2 * v + (1 - beta2) * grad²
         a = a * (1 - alpha * wd) - alpha * m / (1 - beta1^step) / (sqrt(v / (1 - beta2^step)) + eps)
 
-    The results have no history, and take their operands' memory in a compiled function that donates those. There `step`
-    and the learning rate `alpha` can change without a new trace if they are tensors of one element.
+    The results have no history, and take their operands' memory in a compiled function that donates those. `step` and
+    the learning rate `alpha` are numbers or tensors of one element.
     """
     _check_step("opt_step_adamw", grad, a, m, v)
     betas = beta1, beta2 = real("beta1", beta1), real("beta2", beta2)

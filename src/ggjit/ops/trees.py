@@ -9,6 +9,7 @@ from ggjit.dtypes import DType
 from ggjit.errors import ArgumentError, DTypeError
 from ggjit.graph import Dim
 from ggjit.ops.core import Tensor
+from ggjit.ops.scalar_arguments import is_number
 
 MAX_DEPTH = 64
 
@@ -29,20 +30,23 @@ def map_leaves(tree: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     return rebuilt
 
 
-def flatten(tree: Any, tensors: list[Tensor], depth: int = 0) -> Hashable:
-    """Appends a tree's tensors to `tensors`, in the order of `map_leaves`, and returns a key for all the rest of it."""
+def flatten(tree: Any, tensors: list[Tensor], numbers: list[Any], depth: int = 0) -> Hashable:
+    """Appends a tree's tensors and numbers, in the order of `map_leaves`, and returns a key for all the rest of it."""
     if isinstance(tree, Tensor):
         tensors.append(tree)
         return ()
     _check_depth(depth)
     kind: Any = type(tree)
+    if is_number(tree):
+        numbers.append(tree)
+        return (kind,)
     if isinstance(tree, list | tuple):
-        return kind, *(flatten(item, tensors, depth + 1) for item in tree)
+        return kind, *(flatten(item, tensors, numbers, depth + 1) for item in tree)
     if (members := _members(tree)) is not None:
-        return kind, *(flatten(pair, tensors, depth) for pair in members.items())
+        return kind, *((type(key), key, flatten(item, tensors, numbers, depth + 1)) for key, item in members.items())
     if not isinstance(tree, Hashable):
         raise DTypeError(f"a compiled function takes tensors and constants, not {kind.__name__}; use gg.tensor")
-    return kind, repr(tree) if isinstance(tree, float) else tree  # 0.0 equals -0.0, and a NaN nothing
+    return kind, tree
 
 
 def _check_depth(depth: int) -> None:
