@@ -4,7 +4,7 @@ import re
 import jsonschema
 import numpy as np
 import pytest
-from support.chats import CONTROL, END, FAMILIES, QUESTION, SPELLED, USER_DEFINED, family, tool, written
+from support.chats import CONTROL, END, FAMILIES, QUESTION, SPELLED, USER_DEFINED, family, tokenizer_with, tool, written
 
 import ggjit as gg
 from ggjit.llm.sampler import Sampler, Sampling
@@ -27,8 +27,8 @@ def steered(tokenizer, seed=0, wish="", room=2000, sampling=None, **options):
     """The reply of a model that says `wish` as far as it is let, and otherwise anything at all."""
     random, wished = np.random.default_rng(seed), [*tokenizer.encode(wish, parse_special=True), END] if wish else []
 
-    def choose(sampling):
-        sampler = Sampler(sampling, [0], len(tokenizer), tokenizer, tokenizer.stop_tokens)
+    def choose(sampling, guide):
+        sampler = Sampler(sampling, [0], len(tokenizer), tokenizer, tokenizer.stop_tokens, guide=guide)
         for step in range(room):
             logits = random.normal(size=len(tokenizer)).astype(np.float32)
             logits[wished[step : step + 1]] = 100
@@ -156,7 +156,10 @@ def test_a_loop_with_a_model_that_knows_no_tools(model):
         ({"tools": TOOLS[:1] * 2}, "two tools are named 'find'"),
         ({"tools": [{"name": "f", "parameters": []}]}, "parameters of the tool 'f'"),
         ({"tools": [{"name": "f", "parameters": SHORT}], "tool_choice": "f"}, "parameters of the tool 'f'"),
-        ({"tools": [tool("f", ["x"], x={"type": "word"})], "tool_choice": "f"}, "tools' parameters cannot be used"),
+        ({"add_generation_prompt": True, "continue_final_message": True}, "cannot be set too"),
+        ({"add_generation_prompt": "no"}, "True or False"),
+        ({"continue_final_message": "words"}, "continue_final_message is True"),
+        ({"continue_final_message": "thinking"}, "needs reasoning_content"),
         ({"tool_choice": "required"}, "no tools are given"),
         ({"tools": TOOLS, "tool_choice": "lose"}, "names 'lose'"),
         ({"tools": TOOLS, "tool_choice": 1}, "tool_choice should be"),
@@ -171,3 +174,108 @@ def test_bad_options(options, words):
             sampling={"regex": options.get("regex")},
             **{k: options[k] for k in options.keys() - {"regex"}},
         )
+
+
+def strict(tools):
+    return [each | {"function": each["function"] | {"strict": True}} for each in tools]
+
+
+@pytest.mark.parametrize("kind", [CONTROL, SPELLED])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_strict_call_is_held_to_its_schema_once_it_begins(name, kind):
+    tokenizer = family(name, kind)
+    syntax = tokenizer.prompts.dialect({}).family
+    good, bad = ({"city": "Oslo", "days": 3}, {"days": "many", "town": "Constantinople"})
+    words = "" if syntax.channels else "So {1} <b>.\n"
+    wish = words + syntax.write([("find", good)])
+    answer = steered(tokenizer, wish=wish, tools=strict(TOOLS))
+    assert (answer.content, [json.loads(call.arguments) for call in answer.tool_calls]) == (words.strip(), [good])
+    wish = words + syntax.write([("find", bad)])
+    assert [json.loads(call.arguments) for call in steered(tokenizer, wish=wish, tools=TOOLS).tool_calls] == [bad]
+    (call,) = steered(tokenizer, wish=wish, tools=strict(TOOLS), parallel_tool_calls=False).tool_calls
+    jsonschema.validate(json.loads(call.arguments), SCHEMAS["find"])
+    lax = steered(tokenizer, wish=wish, tools=[TOOLS[0], *strict(TOOLS[1:])])
+    assert [json.loads(call.arguments) for call in lax.tool_calls] == [bad]
+
+
+def test_strict_tools_leave_words_and_reasoning_free():
+    draft = '<tool_call>{"name": "find", "arguments": {"days": "many"}}'
+    answer = steered(family("qwen"), wish=f"<think>{draft}</think>No need.", tools=strict(TOOLS))
+    assert (answer.reasoning, answer.content, answer.tool_calls) == (draft, "No need.", [])
+    assert steered(family("llama"), wish='{"name": "Ada"}', tools=strict(TOOLS)).content == '{"name": "Ada"}'
+
+
+@pytest.mark.parametrize(("days", "count"), [(3, 1), (30, 0)])
+def test_a_strict_call_in_unclosed_reasoning_counts_only_if_it_fits(days, count):
+    tokenizer = family("coder", USER_DEFINED, "<think>")
+    call = tokenizer.prompts.dialect({}).family.write([("find", {"city": "Oslo", "days": days})])
+    assert len(steered(tokenizer, wish="Hm." + call, tools=strict(TOOLS)).tool_calls) == count
+
+
+@pytest.mark.parametrize("name", ["qwen", "coder", "llama"])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "word"},
+        {"$ref": "#/$defs/missing"},
+        {"$ref": "other.json"},
+        {"type": "string", "pattern": r"^(a)\1($"},
+        {"type": "integer", "minimum": 5, "maximum": 1},
+        {"type": "array", "items": 7, "maxItems": "few"},
+    ],
+)
+def test_what_cannot_be_enforced_leaves_the_rest_enforced(name, odd):
+    tokenizer, tools = family(name), [tool("find", ["odd", "days"], odd=odd, days=DIGIT)]
+    value = {"integer": 3, "array": []}.get(odd.get("type"), "aa")
+    wish = tokenizer.prompts.dialect({}).family.write([("find", {"odd": value, "days": 77})])
+    for options in ({"tools": tools, "tool_choice": "find"}, {"tools": strict(tools), "parallel_tool_calls": False}):
+        (call,) = steered(tokenizer, wish=wish, **options).tool_calls
+        assert json.loads(call.arguments)["days"] in range(10)
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": ["string", "null"], "enum": ["a", None]}, "a"),
+        ({"type": ["string", "null"], "enum": ["a", None]}, None),
+        ({"type": ["string", "null"], "maxLength": 3}, "12"),
+        ({"const": "12", "type": "string"}, "12"),
+        ({"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}], "default": None}, "1"),
+        ({"anyOf": [DIGIT, {"type": "null"}]}, None),
+        ({"type": "array", "items": {"$ref": "#/$defs/unit"}}, ["1"]),
+    ],
+)
+@pytest.mark.parametrize("name", ["coder", "v4"])
+def test_typed_values_stay_in_tags(name, schema, value):
+    tokenizer, tools = family(name), [tool("find", ["x"], x=schema)]
+    tools[0]["function"]["parameters"]["$defs"] = {"unit": {"type": "string", "enum": ["c", "1"]}}
+    wish = tokenizer.prompts.dialect({}).family.write([("find", {"x": value})])
+    answer = steered(tokenizer, wish=wish, tools=strict(tools))
+    assert (answer.text, json.loads(answer.tool_calls[0].arguments)) == (wish, {"x": value})
+
+
+@pytest.mark.parametrize("name", ["qwen", "harmony"])
+@pytest.mark.parametrize(
+    ("prefill", "rest"),
+    [('{"days":', "7}"), ('{\n  "days": ', "7}"), ("In JSON:", '{"days":7}'), ('{"days": 7}', "")],
+)
+def test_a_constraint_completes_a_prefill_that_fits_it(name, prefill, rest):
+    schema = {"type": "object", "properties": {"days": {"const": 7}}, "required": ["days"]}
+    messages = [*QUESTION, {"role": "assistant", "content": prefill}]
+    tokenizer = tokenizer_with("{# " + FAMILIES[name][0] + " #}{{ messages | map(attribute='content') | join }}")
+    answer = steered(tokenizer, wish="?", sampling={"json_schema": schema}, messages=messages)
+    assert answer.content.replace(" ", "") == rest
+
+
+def test_a_prefill_is_continued_by_default(model):
+    begun = [*QUESTION, {"role": "assistant", "content": "It is"}]
+    opened = model.tokenizer.render_chat(QUESTION) + "It is"
+    assert model.tokenizer.render_chat(begun, continue_final_message=True) == opened
+    ids = model.tokenizer.encode_chat(begun, continue_final_message=True)
+    assert model.chat(begun, 8, seed=1).content == model.generate(ids, 8, seed=1).text
+    for options, prompted in [
+        ({"add_generation_prompt": True}, True),
+        ({"continue_final_message": False}, True),
+        ({"continue_final_message": False, "add_generation_prompt": False}, False),
+    ]:
+        assert model.chat(begun, 1, **options).prompt_tokens == len(model.tokenizer.encode_chat(begun, prompted))

@@ -66,12 +66,13 @@ def family(name, kind=USER_DEFINED, prompt_end=""):
     return tokenizer_with(template, specials if kind else (), kind)
 
 
-def written(tokenizer, choose, sampling, room, stop=(), **options):
-    """The completion and deltas of a chat. `choose(sampling)` gives the pairs of a token and why it is the last."""
-    sampling, parser = prepare_chat(tokenizer, QUESTION, {}, **options).reading(sampling, tokenizer, room)
-    writer = Writer(tokenizer, tokenizer.stop_tokens, StopFilter(stop), False, parser)
+def written(tokenizer, choose, sampling, room, stop=(), messages=QUESTION, variables=None, **options):
+    """The completion and deltas of a chat. `choose(sampling, guide)` gives each token and why it is the last."""
+    chat, ends = prepare_chat(tokenizer, messages, variables or {}, **options), tokenizer.stop_tokens
+    sampling, parser = chat.reading(sampling, tokenizer, room)
+    writer = Writer(tokenizer, ends, StopFilter(stop), bool(chat.form.prefill), parser)
     completion, deltas = Completion(), []
-    for token, last in choose(sampling):
+    for token, last in choose(sampling, chat.guide(sampling, parser, tokenizer, ends)):
         deltas.append(writer.write(Choice(token), last))
         extend(completion, deltas[-1])
         if completion.finish_reason:
@@ -82,4 +83,4 @@ def written(tokenizer, choose, sampling, room, stop=(), **options):
 def replied(tokenizer, text, cut=False, **options):
     ids = tokenizer.encode(text, parse_special=True)
     tokens = [(token, None) for token in ids[:-1]] + ([(ids[-1], "length")] if cut else [(ids[-1], None), (END, None)])
-    return written(tokenizer, lambda _: tokens, Sampling(), 256, **options)
+    return written(tokenizer, lambda *_: tokens, Sampling(), 256, **options)

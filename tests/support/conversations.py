@@ -12,7 +12,13 @@ TOOLS = [tool("tide", ["port"], port={"type": "string", "description": "A port"}
 # c: a call. b: a call beside words. k: one beside words and reasoning. m: two calls. t: the next open call's result.
 # o: a result that answers no call. r: reasoning alone. n: a call, and j: a result, with no id.
 # x, y, z, e: a call whose arguments are cut short, broken, a list, or empty. f: a role that no template has.
-SHAPES = ["u", "su", "suau", "ssu", "sdu", "dsu", "du", "s", "ss", "d", "sa", "sau", "au", "a", "uu", "suu", "uaau", "uuaauu", "suasu", "uasu", "uadu", "us", "suas", "ssuuasdau", "uct", "suct", "uctau", "uctu", "uctctau", "sct", "ct", "sctau", "sctsu", "ubt", "ubtau", "ubtbtau", "ukt", "uktau", "umtt", "umttau", "umtu", "ucu", "uc", "uact", "ucst", "uo", "o", "uou", "so", "ucto", "uctoau", "uao", "unj", "unjau", "uxtu", "uytu", "uztu", "uetu", "uxu", "ua0u", "u0", "s0u", "uct0", "uct0au", "uau0", "uru", "SU", "SUAU", "UBT", "UCTAU", "uaSu", "DU", "ufu"]
+_SHAPES = """
+    u su suau ssu sdu dsu du s ss d sa sau au a uu suu uaau uuaauu suasu uasu uadu us suas ssuuasdau
+    uct suct uctau uctu uctctau sct ct sctau sctsu ubt ubtau ubtbtau ukt uktau umtt umttau umtu ucu uc uact ucst
+    uo o uou so ucto uctoau uao unj unjau uxtu uytu uztu uetu uxu ua0u u0 s0u uct0 uct0au uau0 uru
+    SU SUAU UBT UCTAU uaSu DU ufu
+"""
+SHAPES = _SHAPES.split()
 LETTERS = "sduuuaaacccbkmtttttornjxyzefSUAT"
 
 

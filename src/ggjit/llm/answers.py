@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ggjit.llm.sampler import Choice, TokenLogprob
-from ggjit.llm.stops import StopFilter
+from ggjit.llm.stops import Span, StopFilter, StopGate
 from ggjit.text import Tokenizer
 from ggjit.text.replies.parser import ReplyParser
 from ggjit.text.replies.reply import Piece
@@ -100,28 +99,26 @@ class _Divider:
 
     def __init__(self, parser: ReplyParser) -> None:
         self._parser = parser
-        self._markers: deque[tuple[int, str]] = deque()  # control tokens, each with how much text came before it
-        self._read = 0  # characters
         self._begun = self._kept = 0  # calls
+        self._unplaced = 0  # tokens that have given no piece yet, as those of a marker do not
+        self._reasoning = parser.form.opened  # the latest piece was of reasoning that goes on
 
-    def divide(self, delta: Delta, held: int) -> None:
-        """`held` is how many characters after the delta's are waiting to be told from a stop string."""
-        text, parser = delta.text, self._parser
-        if delta.tokens and (marker := parser.markers.get(delta.tokens[0])):
-            self._markers.append((self._read + len(text) + held, marker))
-        start, self._read, pieces = self._read, self._read + len(text), list[Piece]()
-        while self._markers and self._markers[0][0] <= self._read:
-            at, marker = self._markers.popleft()
-            pieces += parser.feed(text[: at - start] + marker)
-            text, start = text[at - start :], at
-        pieces += parser.feed(text)
+    def divide(self, delta: Delta, text: str, ahead: str) -> None:
+        """`text` is the delta's with its markers. `ahead` is what waits to be told from a stop string."""
+        parser = self._parser
+        pieces = parser.feed(text, ahead)
         if parser.done:
             delta.finish_reason = "stop"
         if delta.finish_reason:
             pieces += parser.finish(cut=delta.finish_reason == "length")
         for piece in pieces:
             self._add(delta, piece)
-        delta.reasoning_tokens = len(delta.tokens) if delta.reasoning else 0
+        self._unplaced += len(delta.tokens)
+        if pieces or delta.finish_reason:
+            kinds = {piece.kind for piece in pieces}
+            reasoned = "reasoning" in kinds and "call" not in kinds if pieces else self._reasoning
+            delta.reasoning_tokens, self._unplaced = self._unplaced if reasoned else 0, 0
+            self._reasoning = bool(pieces) and pieces[-1].kind == "reasoning" and bool(pieces[-1].text)
         if delta.finish_reason == "stop" and self._kept:
             delta.finish_reason = "tool_calls"
 
@@ -157,24 +154,40 @@ class Writer:
         continuation: bool,
         parser: ReplyParser | None = None,
     ) -> None:
-        self._divider = _Divider(parser) if parser else None
+        self._divider, self._markers = (_Divider(parser), parser.markers) if parser else (None, {})
         self._decoder = tokenizer.stream_decoder(continuation=continuation) if tokenizer else None
-        self._named, self._ends, self._stops = len(tokenizer or ()), ends, stops
+        self._tokenizer, self._named, self._ends, self._stops = tokenizer, len(tokenizer or ()), ends, stops
+        self._gate = StopGate(stops, parser and ReplyParser(replace(parser.form, exact=False), {}))
+        self._controls: dict[int, Span] = {}
 
     def write(self, choice: Choice, last: FinishReason | None) -> Delta:
         """`last` is the reason why no token can follow this one, if there is any."""
-        delta, ended = Delta(), choice.token in self._ends
+        delta, gate, token = Delta(), self._gate, choice.token
+        ended, spans = token in self._ends, list[Span]()
         if not ended:
-            delta.tokens.append(choice.token)
+            delta.tokens.append(token)
             delta.logprobs += [choice.logprob] if choice.logprob else []
-            if self._decoder and choice.token < self._named:
-                delta.text = self._stops.push(self._decoder.push(choice.token))
-        if ended or last or self._stops.stopped:
-            if self._decoder and not self._stops.stopped:
-                delta.text += self._stops.push(self._decoder.flush()) + self._stops.held
-            delta.finish_reason = "stop" if ended or self._stops.stopped else last
+        if self._tokenizer and self._decoder and token < self._named:
+            if ended or not self._tokenizer.piece(token, special=False):
+                spans += gate.push(Span.of(self._decoder.flush())) if ended else []
+                spans += gate.push(self._control(token, self._tokenizer))
+            else:
+                spans += gate.push(Span.of(self._decoder.push(token)))
+        if ended or last or gate.stopped:
+            if self._decoder and not gate.stopped:
+                spans += gate.push(Span.of(self._decoder.flush())) + gate.flush()
+            delta.finish_reason = "stop" if ended or gate.stopped else last
+        delta.text = "".join(span.shown for span in spans)
         if self._divider:
-            self._divider.divide(delta, 0 if delta.finish_reason else len(self._stops.held))
+            ahead = "" if delta.finish_reason else gate.waiting
+            self._divider.divide(delta, "".join(span.parsed for span in spans), ahead)
         else:
             delta.content = delta.text
         return delta
+
+    def _control(self, token: int, tokenizer: Tokenizer) -> Span:
+        if token not in self._controls:
+            text = tokenizer.piece(token).decode(errors="replace")
+            marker = "" if token in self._ends else self._markers.get(token, "")
+            self._controls[token] = Span("", marker, text if self._stops.names(text) else "")
+        return self._controls[token]

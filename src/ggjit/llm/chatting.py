@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from ggjit.errors import ArgumentError, Error
-from ggjit.llm.sampler import Sampling
+from ggjit.llm.sampler import Guide, Sampling
 from ggjit.text import Tokenizer
-from ggjit.text.chat import Messages
+from ggjit.text.chat import Message, Messages, check_messages
+from ggjit.text.reasoning import continued_field
 from ggjit.text.replies.parser import Format, ReplyParser
-from ggjit.text.replies.tools import Tools, check_choice, check_tools
+from ggjit.text.replies.tools import Tools, check_choice, check_tools, strict_tools
 
 ANSWER_TOKENS = 1024  # kept from reasoning for a constrained answer, or half of the room if that is less
 CALL_TOKENS = 100  # a grammar allows a call for each so many tokens of room, so that the last is not cut short
 MOST_CALLS = 16
 PROMPT_END = 32  # tokens: enough for a marker of reasoning, spelled in bytes, and the space after it
 
+_JSON_SPACE = re.compile(r'("(?:[^"\\]|\\.)*+"?)|\s+')
+
 
 @dataclass(frozen=True)
 class Chat:
     ids: list[int]
-    variables: dict[str, Any]  # those that the template was given
+    variables: dict[str, Any]  # those that the template was given, but for how the prompt ends
     form: Format
     tools: Tools  # those that the reply may call
+    strict: frozenset[str]  # those of them that are always held to their schemas
     forced: bool
     parallel: bool
 
@@ -33,7 +38,12 @@ class Chat:
         form = self.form
         constraint = sampling.constraint()
         if not constraint and not self.forced:
-            return sampling, ReplyParser(form, self.tools, self.parallel)
+            if not self.strict:
+                return sampling, ReplyParser(form, self.tools, self.parallel)
+            from ggjit.llm.tool_grammars import StrictCalls
+
+            enforcer = StrictCalls(form, self.tools, self.strict, tokenizer)
+            return sampling, ReplyParser(form, self.tools, self.parallel, enforcer)
         # The grammar now says where reasoning is, and how many calls there are.
         reasons = form.opened or (self.forced and form.reasons)
         form = replace(form, thought=form.thought if reasons else None, interruptions=(), exact=not self.forced)
@@ -42,24 +52,46 @@ class Chat:
             sampling = replace(sampling, json_schema=None, regex=None, grammar=grammar)
         return sampling, ReplyParser(form, self.tools)
 
+    def guide(
+        self, sampling: Sampling, parser: ReplyParser, tokenizer: Tokenizer, ends: frozenset[int]
+    ) -> Guide | None:
+        """What constrains the reply in place of `sampling`, if anything does. The arguments are `reading`'s results.
+
+        Prefilled content that begins as a constraint asks is completed. Any other is a preamble to what it asks.
+        """
+        constraint, prefill = sampling.constraint(), self.form.prefill
+        if not constraint or not prefill or self.form.opened or self.forced:
+            return cast(Guide | None, parser.enforcer)
+        from ggjit.llm.tool_grammars import following
+
+        texts = [prefill]
+        if constraint[0] == "json_schema" or "%json" in constraint[1]:  # its grammar has no room for indentation
+            texts.append(_JSON_SPACE.sub(r"\1", prefill))
+        return next(filter(None, (following(*constraint, tokenizer, ends, text) for text in texts)), None)
+
     def _grammar(self, form: Format, constraint: tuple[str, str] | None, tokenizer: Tokenizer, room: int) -> str:
-        from ggjit.llm.constraints import Constraint, lark_of, schema_text
+        from ggjit.llm.constraints import Constraint, lark_of
+        from ggjit.llm.json_schema import schema_text
+        from ggjit.llm.tool_grammars import compiled
         from ggjit.text.replies.grammar import Grammar
 
-        grammar = Grammar(form, schema_text, thinking=room - min(room // 2, ANSWER_TOKENS))
-        most = min(room // CALL_TOKENS, MOST_CALLS) if self.parallel else 1
-        answers = [grammar.calls(self.tools, most)] if self.tools else []
+        contents = []
         if constraint and not self.forced:
             Constraint(*constraint, tokenizer, ())  # alone first, so that an error in it is told in its own terms
-            answers.append(grammar.content(lark_of(*constraint, tokenizer)[0]))
-        lark = grammar.lark(answers)
+            contents.append(lark_of(*constraint, tokenizer)[0])
+
+        def write(tools: Tools) -> str:
+            grammar = Grammar(form, schema_text, thinking=room - min(room // 2, ANSWER_TOKENS))
+            most = min(room // CALL_TOKENS, MOST_CALLS) if self.parallel else 1
+            calls = [grammar.calls(tools, most)] if tools else []
+            return grammar.lark([*calls, *map(grammar.content, contents)])
+
         try:
-            Constraint("grammar", lark, tokenizer, ())  # it is kept compiled, for the sampler
+            return compiled(write, self.tools, form, tokenizer)
         except Error as error:
             subject = "the tools' parameters" if self.tools else "the constraint"
             message = str(error).replace("the grammar is too large", f"the grammar of {subject} is too large", 1)
             raise type(error)(message.replace("the grammar cannot", f"{subject} cannot", 1)) from None
-        return lark
 
 
 def prepare_chat(
@@ -69,6 +101,8 @@ def prepare_chat(
     tools: object = None,
     tool_choice: object = "auto",
     parallel_tool_calls: object = True,
+    add_generation_prompt: object = None,
+    continue_final_message: object = None,
 ) -> Chat:
     if unread := sorted(name for name in variables if not tokenizer.prompts.reads(name)):
         raise ArgumentError(f"{unread[0]!r} is neither an option of chat nor read by this model's chat template")
@@ -77,9 +111,22 @@ def prepare_chat(
     allowed, forced = check_choice(tool_choice, check_tools(tools))
     # A model that is shown tools calls them, so with "none" it is shown none.
     given = {**variables, "tools": tools} if allowed else dict(variables)
-    ids = tokenizer.encode_chat(messages, **given)
+    last = check_messages(messages)[-1]
+    field = _continued(last, add_generation_prompt, continue_final_message)
+    ids = tokenizer.encode_chat(messages, add_generation_prompt is not False, continue_final_message=field, **given)
     dialect = tokenizer.prompts.dialect(given)
-    form = dialect.reply_format(tokenizer.decode(ids[-PROMPT_END:], special=True))
+    form = dialect.reply_format(tokenizer.decode(ids[-PROMPT_END:], special=True), last, field)
     # A model that never learnt to call tools, once made to, goes on calling them.
     single = parallel_tool_calls is False or (forced and (tool_choice != "required" or not dialect.knows_tools))
-    return Chat(ids, given, form, allowed, forced, not single)
+    return Chat(ids, given, form, allowed, strict_tools(tools).intersection(allowed), forced, not single)
+
+
+def _continued(last: Message, prompted: object, continued: object) -> str | None:
+    """The field of the last message that the answer goes on with. By default an assistant's words are a prefill."""
+    if not isinstance(prompted, bool | None):
+        raise ArgumentError(f"add_generation_prompt should be True or False, not {prompted!r:.60}")
+    if continued is None:
+        continued = not prompted and last["role"] == "assistant" and not last.get("tool_calls")
+    if continued and prompted:
+        raise ArgumentError("add_generation_prompt begins a new message, so continue_final_message cannot be set too")
+    return continued_field(last, continued)

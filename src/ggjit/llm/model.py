@@ -95,7 +95,7 @@ def load(
     `quant` converts the weights as they load. `context` is how many tokens a sequence may hold, by default the trained
     length; cache memory is taken only as it fills. With `repack=False` the CPU reads weights straight from the file,
     which is slower but works for models larger than memory. `cache_type="q8_0"` keeps keys and values in 8.5 bits
-    each, not 16.
+    each, not 16, and "f32" in 32.
 
     Up to `parallel` requests share each pass, and others wait. Finished conversations stay in the cache, up to
     `cache_ram` MiB of them. `draft` guesses up to `draft_tokens` ahead, which changes the speed and not the answer: it
@@ -201,7 +201,7 @@ class Model:
         tokens = self._checked(ids)
         check_number("start", start, 1, whole=True)
         targets, scores = tokens[start:], list[float]()
-        for part in self._engine.read(History(), tokens[:-1] if targets else [], len(targets)):
+        for part in self._engine.read(History(), tokens[:-1] if targets else [], len(targets), len(tokens)):
             for row in part:  # a row at a time, which stays in the processor's cache
                 row -= row.max()
                 scores.append(float(row[targets[len(scores)]]) - math.log(np.exp(row).sum(dtype=np.float64)))
@@ -318,19 +318,21 @@ class Model:
 
         It takes `generate`'s options, and tools in OpenAI's form. `tool_choice` is "auto", "none", "required" or the
         tool to call. Other keywords are variables that the chat template reads, such as `enable_thinking=False`.
+        `reasoning_effort="none"` switches reasoning off with any template that can.
+
+        A last message from the assistant is continued, unless `add_generation_prompt` is True or
+        `continue_final_message` is False. The answer holds only what is new.
         """
         self._require_decoder()
         options = {name: variables.pop(name) for name in SAMPLING_OPTIONS & variables.keys()}
         sampling = self._defaults.sampling(
             temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, **options
         )
-        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
-        variables |= {name: value for name, value in ending.items() if value is not None}
-        chat = prepare_chat(self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls)
+        ending = add_generation_prompt, continue_final_message
+        chat = prepare_chat(self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls, *ending)
         marks = self._partings(chat.ids, messages, chat.variables) if self._engine.open_forward().cache.forgets else []
-        answer = self._start(
-            chat.ids, max_tokens, sampling, StopFilter(self._defaults.stop(stop)), ignore_eos, False, marks, chat
-        )
+        stops, prefilled = StopFilter(self._defaults.stop(stop)), bool(chat.form.prefill)
+        answer = self._start(chat.ids, max_tokens, sampling, stops, ignore_eos, prefilled, marks, chat)
         return answer if stream else answer.finish()
 
     def save_state(self, prompt: Prompt | None = None) -> State:
@@ -434,8 +436,9 @@ class Model:
         )
         ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
         sampling, parser = chat.reading(sampling, self.tokenizer, room) if chat else (sampling, None)
+        guide = chat.guide(sampling, parser, self.tokenizer, ends) if chat and parser else None
         sampler = Sampler(
-            sampling, tuple(prompt), self.vocab_size, tokenizer, ends, continuation, self._defaults.banned_first
+            sampling, tuple(prompt), self.vocab_size, tokenizer, ends, continuation, self._defaults.banned_first, guide
         )
         writer = Writer(tokenizer, ends, stops, continuation, parser)
         return Stream(self._engine, Job(prompt, room, sampler, writer, marks or [len(prompt)]))

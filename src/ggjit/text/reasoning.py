@@ -78,7 +78,7 @@ class Switches:
         if "reasoning_effort" not in self._source:
             return {}
         place, levels = _LEVELS.index(effort), _HARMONY_LEVELS if self._family.channels else _LEVELS[1:]
-        ranked = sorted(reversed(levels), key=lambda level: abs(_LEVELS.index(level) - place))
+        ranked = sorted(levels, key=lambda level: abs(_LEVELS.index(level) - place - 0.1))
         return next(({"reasoning_effort": level} for level in ranked if self._trial(reasoning_effort=level)), {})
 
 

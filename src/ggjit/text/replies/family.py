@@ -42,7 +42,7 @@ class Family:
     tags: Tags | None = None  # None where the arguments are a JSON object
     openers: Mapping[str, CallReader] = field(default_factory=dict)  # what begins a call, and what reads the rest
     interruptions: tuple[str, ...] = ()  # beginnings of calls that end reasoning which the model has not closed
-    channels: Callable[[Reply], Step[None]] | None = None  # reads a reply that is a series of messages
+    channels: Callable[[Reply, str | None], Step[None]] | None = None  # reads a reply that is a series of messages
 
     def spell(self, name: str) -> str:
         return to_json(name)[1:-1] if self.head.endswith('": "') else name

@@ -20,6 +20,7 @@ MOST_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
 _MOST_TAGS = 1_000  # arguments of one tool
 _MOST_UNORDERED = 24  # of them; llguidance keeps the ones that have come in a rule's parameter, a bit each
 _COPIED_DEFINITIONS = 500_000  # characters; in tags, each argument that has a $ref needs its own copy of $defs
+ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
 _ANY = "/(?s:.*)/"
 _GAP = r"/\n{1,2}/?"
@@ -32,39 +33,62 @@ _COMBINATIONS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minPro
 class Grammar:
     """`schema_text` writes a schema for `%json`. Reasoning is brought to an end after `thinking` tokens."""
 
-    def __init__(self, form: Format, schema_text: Callable[[Schema], str], thinking: int) -> None:
+    def __init__(self, form: Format, schema_text: Callable[[Schema], str], thinking: int = 1) -> None:
         self._form, self._schema_text, self._thinking = form, schema_text, max(thinking, 1)
         self._rules: list[str] = []
         self._schemas: dict[str, str] = {}  # the rule of each
         self._copied = 0
+        self._in_message = form.prefill is not None and not form.opened
 
     def lark(self, answers: list[str]) -> str:
         """The whole grammar."""
         form, start = self._form, ""
         if form.family.channels:
-            start = f"({self._fixed(harmony.ANALYSIS)} {self._thought(harmony.END)} {self._fixed(harmony.AGAIN)})?"
+            if form.prefill is None or form.opened:
+                thought = f"{self._thought(harmony.END)} {self._fixed(harmony.AGAIN)}"
+                start = thought if form.opened else f"({self._fixed(harmony.ANALYSIS)} {thought})?"
         elif form.thought and form.opened:
             start = f"{self._thought(form.thought[1])} {self._fixed(form.gap) if form.exact else _GAP}"
         elif form.thought and form.reasons:
             start = f"({self._fixed(form.thought[0])} {self._thought(form.thought[1])} {_GAP})?"
-        return "\n".join(["%llguidance {}", f"start: {start} ({' | '.join(answers)})", *self._rules, ""])
+        return self._whole(f"{start} ({' | '.join(answers)})")
+
+    def rest_of_call(self, tools: Tools, opener: str) -> str:
+        """A whole grammar for one call after its `opener`, or "" if the family seldom begins that way."""
+        family = self._form.family
+        _, found, rest = (family.before + family.head).partition(opener)
+        return self._whole(f"{self._fixed(rest)} {self._named(tools)}") if found and opener != "{" else ""
+
+    def arguments(self, name: str, schema: Schema, tagged: bool) -> str:
+        """A whole grammar for one call after its name. Arguments in tags have no end but the call's."""
+        tail = self._fixed(self._form.family.tail) if tagged else ""
+        return self._whole(rf"/[ \n]/? {self._arguments(name, schema, 0, tagged)} {tail}")
 
     def content(self, lark: str) -> str:
         """An answer in words, which match a grammar of their own."""
-        header = self._fixed(harmony.FINAL) if self._form.family.channels else ""
+        header = self._fixed(harmony.FINAL) if self._form.family.channels and not self._in_message else ""
         return header + " " + self._rule(f"%lark {{\n{lark}\n}}")
 
     def calls(self, tools: Tools, most: int) -> str:
         """An answer that is a call to one of `tools`, or up to `most` of them."""
         family = self._form.family
+        call = self._rule(f"{self._fixed(family.head)} {self._named(tools)}")
+        if most > 1 and family.between is not None:
+            call += f" ({self._fixed(family.between)} {call}){{0,{most - 1}}}"
+        before = harmony.END + harmony.AGAIN if family.channels and self._in_message else family.before
+        return f"{self._fixed(before)} {call} {self._fixed(family.after)}"
+
+    def _whole(self, start: str) -> str:
+        return "\n".join(["%llguidance {}", f"start: {start}", *self._rules, ""])
+
+    def _named(self, tools: Tools) -> str:
+        """A call from its name on."""
+        family = self._form.family
         each = (
             f"{_literal(family.spell(name))} {self._fixed(family.middle)} {self._arguments(name, schema, later)}"
             for (name, schema), later in zip(tools.items(), reversed(range(len(tools))), strict=True)
         )
-        call = self._rule(f"{self._fixed(family.head)} ({' | '.join(each)}) {self._fixed(family.tail)}")
-        if most > 1 and family.between is not None:
-            call += f" ({self._fixed(family.between)} {call}){{0,{most - 1}}}"
-        return f"{self._fixed(family.before)} {call} {self._fixed(family.after)}"
+        return f"({' | '.join(each)}) {self._fixed(family.tail)}"
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"rule_{len(self._rules)}"
@@ -110,12 +134,15 @@ class Grammar:
             self._schemas[text] = self._rule("%json " + text)
         return self._schemas[text]
 
-    def _arguments(self, name: str, schema: Schema, later: int) -> str:
+    def _arguments(self, name: str, schema: Schema, later: int, tagged: bool = True) -> str:
         """Each of the `later` tools may need a schema of its own."""
         if "object" not in types_of(schema, schema):
             raise ArgumentError(f"the parameters of the tool {name!r} should be the JSON Schema of an object")
         schema = _closed({"properties": {}} | schema if schema.keys() <= _NOTES else schema) | {"type": "object"}
-        tags, properties = self._form.family.tags, schema.get("properties", {})
+        tags, properties = self._form.family.tags if tagged else None, schema.get("properties", {})
+        if tags and schema == ANY_OBJECT:
+            starts = " | ".join(map(self._fixed, dict.fromkeys([tags.text, tags.value])))
+            return rf'({self._fixed(tags.key)} /[^<>"\n]+/ ({starts}) {self._bare_text(tags)})*'
         required = schema.get("required", [])
         plain = schema.keys() <= _NOTES | _OBJECT_KEYS and schema.get("additionalProperties") is False
         plain = plain and len(properties) <= _MOST_TAGS
@@ -152,7 +179,9 @@ class Grammar:
         strings = [option for option in options if "string" in types_of(option, root)]
         end = self._fixed(tags.end)
         simple = types <= {"string", "null"} and schema.keys() <= _NOTES | {"anyOf", "$ref"}
-        if len(strings) == 1 and ((simple and "allOf" not in schema) or (options == [schema] and types == {"string"})):
+        if len(strings) == 1 and (
+            (simple and "allOf" not in schema) or (options == [schema] and types <= {"string", "null"})
+        ):
             rules = {key: value for key, value in strings[0].items() if key not in _NOTES}
             null = f" | {self._fixed(tags.value + 'null' + tags.end)}" if "null" in types else ""
             if rules.keys() <= {"minLength", "maxLength"} and all(
@@ -160,7 +189,9 @@ class Grammar:
             ):
                 text = self._bare_text(tags, rules.get("maxLength"), rules.get("minLength", 0))
                 return f"({self._fixed(tags.text)} {text}{null})"
-            words = rules.get("enum") if rules.keys() == {"enum"} else None
+            words = [rules["const"]] if rules.keys() == {"const"} else rules.get("enum") if len(rules) == 1 else None
+            if isinstance(words, list):
+                null, words = null if None in words or options != [schema] else "", [w for w in words if w is not None]
             if isinstance(words, list) and words and all(isinstance(w, str) and "</" not in w for w in words):
                 return f"({self._fixed(tags.text)} ({' | '.join(map(_literal, words))}) {end}{null})"
         if strings and tags.text == tags.value:

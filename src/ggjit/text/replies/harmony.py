@@ -16,11 +16,15 @@ AGAIN = f"{START}assistant"
 FINAL = f"{CHANNEL}final{MESSAGE}"
 
 
-def _messages(reply: Reply) -> Step[None]:
+def _messages(reply: Reply, begun: str | None) -> Step[None]:
+    """`begun` says that the prompt ends within a message, of "reasoning" or of "content"."""
+    if begun:
+        yield from _text(reply, begun == "reasoning")
     while not reply.done and (yield from reply.peek()):
         start, parts = reply.at, list[str]()
         yield from reply.space()
         if (yield from reply.sees(START, CHANNEL, MESSAGE, "to=")):
+            reply.phase = "reasoning"  # a header is no part of the answer
             if (yield from reply.until((MESSAGE, *_ENDS), parts.append)) != MESSAGE:
                 # A header with no message: only what follows the usual words is worth keeping.
                 reply.content(_USUAL.sub("", "".join(parts)))
@@ -37,14 +41,22 @@ def _body(reply: Reply, header: str) -> Step[None]:
         reply.paragraph("content")
         if (yield from reply.attempt(reply.json_arguments(name), reply.at)):
             yield from reply.closing(*_ENDS)
-            return
-        sink = reply.content
+        else:
+            yield from _text(reply, False)
     else:
-        thinking = re.search(re.escape(CHANNEL) + r"\s*analysis", header)
+        thinking = bool(re.search(re.escape(CHANNEL) + r"\s*analysis", header))
         reply.paragraph("reasoning" if thinking else "content")
-        sink = reply.reasoning if thinking else reply.content
-    if (found := (yield from reply.until((*_ENDS, START, CHANNEL), sink))) in (START, CHANNEL):
+        yield from _text(reply, thinking)
+
+
+def _text(reply: Reply, thinking: bool) -> Step[None]:
+    if (yield from reply.peek()):
+        reply.phase = "reasoning" if thinking else "answer"
+    found = yield from reply.until((*_ENDS, START, CHANNEL), reply.reasoning if thinking else reply.content)
+    if found in (START, CHANNEL):
         reply.at -= len(found)
+    elif found and thinking:
+        reply.end_reasoning()
 
 
 HARMONY = Family(

@@ -1,11 +1,12 @@
 """One streaming parser for every family: text goes in, and pieces of content, reasoning and calls come out."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ggjit.text.replies.family import THOUGHTS, Family
 from ggjit.text.replies.reader import Step
-from ggjit.text.replies.reply import Piece, Reply
+from ggjit.text.replies.reply import Enforcer, Phase, Piece, Reply
 from ggjit.text.replies.tools import Tools
 
 
@@ -28,17 +29,27 @@ class Format:
 class ReplyParser:
     """Nothing is taken for a call unless it names one of `tools`. Without `parallel` the first call ends the reply."""
 
-    def __init__(self, form: Format, tools: Tools, parallel: bool = True) -> None:
-        self._reply = reply = Reply(tools, parallel)
-        self._steps = form.family.channels(reply) if form.family.channels else _read(reply, form)
+    def __init__(self, form: Format, tools: Tools, parallel: bool = True, enforcer: Enforcer | None = None) -> None:
+        self.form, self.enforcer = form, enforcer
+        self._reply = reply = Reply(tools, parallel, enforcer)
+        begun = None
+        if form.prefill is not None:
+            reply.resume(begun := "reasoning" if form.opened else "content", form.prefill)
+        self._steps = form.family.channels(reply, begun) if form.family.channels else _read(reply, form)
         unused = () if tools or form.family.channels else form.family.markers
         # The text to feed for each control token that matters.
         self.markers = {token: text for token, text in form.hidden.items() if text not in unused}
         self.done = False  # nothing further would be read
 
-    def feed(self, text: str) -> list[Piece]:
+    @property
+    def phase(self) -> Phase:
+        return self._reply.phase
+
+    def feed(self, text: str, ahead: str = "") -> list[Piece]:
+        """`ahead` is what the model has written after `text`, which may yet turn out to be a stop string."""
         reply = self._reply
         reply.text += text
+        reply.ahead = ahead
         self.done = next(self._steps, True) is True
         pieces, reply.pieces = reply.pieces, []
         return pieces
@@ -52,26 +63,60 @@ class ReplyParser:
 
 
 def _read(reply: Reply, form: Format) -> Step[None]:
-    if form.thought:
-        opening, closing = form.thought
-        yield from reply.space()
-        found = yield from reply.accept(opening, closing)
-        if found == opening or (form.opened and not found):
-            end = yield from reply.until((closing, *(form.interruptions if reply.tools else ())), reply.reasoning)
-            reply.at -= len(end) if end != closing else 0
-        if form.exact:
-            yield from reply.accept(form.gap)
-        elif found or form.opened:
-            yield from reply.space()
-        else:
-            reply.at = 0
+    if form.thought and (form.opened or form.prefill is None):
+        yield from _thought(reply, form, *form.thought)
+    reply.phase = "answer"
     openers = form.family.openers if reply.tools else {}
     while opener := (yield from reply.until(tuple(openers), reply.content)):
         start = reply.at - len(opener)
         if reply.code.open:
             reply.content(opener)
-        elif (yield from reply.attempt(openers[opener](reply), start)):
+            continue
+        reply.hold_call(opener)
+        if (yield from reply.attempt(openers[opener](reply), start)):
             if reply.done:
                 return
             reply.paragraph("content")
             yield from reply.space()
+
+
+def _thought(reply: Reply, form: Format, opening: str, closing: str) -> Step[None]:
+    """Reads the reasoning, if the reply begins with any, and the white space after it."""
+    found = ""
+    if form.opened:
+        reply.phase = "reasoning"
+    elif not form.reasons and (yield from reply.peek()).isspace():
+        reply.phase = "answer"  # most likely, and a stop string of white space need not wait for the next token
+    if form.prefill is None:
+        yield from reply.space()
+        found = yield from reply.accept(opening, closing)
+    if not found and not form.opened:
+        reply.at = 0
+        return
+    reply.phase = "reasoning"
+    if found != closing:
+        end = yield from reply.until((closing, *(form.interruptions if reply.tools else ())), reply.reasoning)
+        if end not in ("", closing):
+            reply.at -= len(end)
+            yield from _drafts(reply, form, closing)
+        elif end:
+            reply.end_reasoning()
+    yield from reply.accept(form.gap) if form.exact else reply.space()
+
+
+def _drafts(reply: Reply, form: Format, closing: str) -> Step[None]:
+    """Reads on from a call within reasoning. It is a draft if the reasoning closes after all, so it has to wait.
+
+    A model that ends its turn without closing means the calls that it wrote last.
+    """
+    start, parts = reply.at, list[str]()
+    closed = yield from reply.until((closing,), parts.append)
+    text = "".join(parts)
+    if not closed and not reply.cut:
+        tail = re.escape(form.family.tail.rpartition("\n")[2])
+        calls = re.finditer(rf"({tail}\s*)?(?:{'|'.join(map(re.escape, form.interruptions))})", text)
+        text = text[: max(call.start() for call in calls if not call[1])]
+        reply.at, reply.starved = start + len(text), False
+    reply.reasoning(text)
+    if closed:
+        reply.end_reasoning()

@@ -1,8 +1,8 @@
 """A reply as it is being read: where its pieces go, and the parts of calls that families share."""
 
 import json
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Container
+from typing import Literal, NamedTuple, Protocol
 
 from ggjit.text.replies.quoting import Code
 from ggjit.text.replies.reader import MalformedError, Reader, Step
@@ -11,16 +11,31 @@ from ggjit.text.replies.tools import Tools
 
 class Piece(NamedTuple):
     """A "call" has a tool's name as its text. "arguments" go on with the latest call, and "withdrawn" says that it
-    turned out malformed: its text then follows as content."""
+    turned out malformed: its text then follows as content. An empty "reasoning" stands for a marker that ends it."""
 
     kind: Literal["content", "reasoning", "call", "arguments", "withdrawn"]
     text: str = ""
 
 
+Phase = Literal["unsure", "reasoning", "answer"]
+
+
+class Enforcer(Protocol):
+    """Holds a call to a grammar from where the parser stands. `written` is the text that has come past that point."""
+
+    strict: Container[str]  # the tools whose calls count only if they were held
+
+    def hold_call(self, opener: str, written: str) -> bool: ...
+    def hold_arguments(self, name: str, tagged: bool, written: str) -> bool: ...
+
+
 class Reply(Reader):
-    def __init__(self, tools: Tools, parallel: bool) -> None:
+    def __init__(self, tools: Tools, parallel: bool, enforcer: Enforcer | None = None) -> None:
         super().__init__()
-        self.tools, self.parallel = tools, parallel
+        self.tools, self.parallel, self._enforcer = tools, parallel, enforcer
+        self.phase: Phase = "unsure"  # what the latest text belongs to
+        self.ahead = ""  # what the model has written after `text`
+        self._held = False  # the call that is being read follows a grammar
         self.pieces: list[Piece] = []
         self.cut = False  # the text ended for want of room, not because the model had finished
         self.calls = 0  # complete ones
@@ -50,6 +65,26 @@ class Reply(Reader):
     def reasoning(self, text: str) -> None:
         self._add_trimmed("reasoning", text if "reasoning" in self._begun else text.lstrip())
 
+    def end_reasoning(self) -> None:
+        self.pieces.append(Piece("reasoning"))
+
+    def resume(self, kind: Literal["content", "reasoning"], prefill: str) -> None:
+        """White space at the start belongs to the text, since `prefill` came before it."""
+        if prefill.strip():
+            self._begun.add(kind)
+        if kind == "content":
+            self.code.feed(prefill)
+
+    def hold_call(self, opener: str) -> None:
+        if self._enforcer:
+            self._held = self._enforcer.hold_call(opener, self.text[self.at :] + self.ahead)
+
+    def hold_arguments(self, name: str, tagged: bool = False) -> None:
+        if (enforcer := self._enforcer) and not self._held and name in enforcer.strict:
+            self._held = enforcer.hold_arguments(name, tagged, self.text[self.at :] + self.ahead)
+            if not self._held:
+                raise MalformedError
+
     def paragraph(self, kind: Literal["content", "reasoning"]) -> None:
         """Sets what comes next apart from any earlier text of its kind."""
         if kind in self._begun:
@@ -68,7 +103,7 @@ class Reply(Reader):
         self._add("arguments", text)
 
     def end_call(self) -> None:
-        self._open = False
+        self._open = self._held = False
         self.calls += 1
         if "content" not in self._begun:
             self._spaces["content"] = ""
@@ -79,6 +114,7 @@ class Reply(Reader):
         try:
             yield from call
         except MalformedError:
+            self._held = False
             if self.calls > calls and not self._open:
                 return True
             if self._open and self.cut and self.starved:
@@ -105,6 +141,7 @@ class Reply(Reader):
             self.arguments("".join(held))
             held.clear()
 
+        self.hold_arguments(name)
         yield from self.space()
         if (yield from self.peek()) != "{":
             raise MalformedError
@@ -113,6 +150,8 @@ class Reply(Reader):
         self.end_call()
 
     def whole_call(self, name: str, arguments: str) -> None:
+        if self._enforcer and not self._held and name in self._enforcer.strict:
+            raise MalformedError
         self.begin_call(name)
         self.arguments(arguments)
         self.end_call()
@@ -129,6 +168,8 @@ class Reply(Reader):
                 key = yield from self.expect('"name"', '"function"', '"arguments"', '"parameters"', '"type"', '"id"')
             yield from self.space()
             yield from self.expect(":")
+            if name is not None and self.calls == calls and key in ('"arguments"', '"parameters"'):
+                self.hold_arguments(name)
             yield from self.space()
             if self.calls > calls or key in ('"type"', '"id"'):
                 yield from self.json_text()

@@ -16,6 +16,7 @@ _LONGEST_LITERAL = 100_000  # characters; Python's parser is not made for untrus
 
 def tagged_arguments(reply: Reply, name: str, tags: Tags, closer: str) -> Step[None]:
     """Reads the arguments of a call to `name`, and `closer`. They may also be one JSON object."""
+    reply.hold_arguments(name, tagged=True)
     yield from reply.space()
     if (yield from reply.peek()) == "{":
         yield from reply.json_arguments(name)

@@ -55,6 +55,12 @@ def check_tools(tools: object) -> dict[str, Schema]:
     return checked
 
 
+def strict_tools(tools: Any) -> frozenset[str]:
+    """The names of those among checked tools that are to be held to their schemas under any `tool_choice`."""
+    entries = ((tool, tool.get("function", tool)) for tool in tools or ())
+    return frozenset(function["name"] for tool, function in entries if function.get("strict", tool.get("strict")))
+
+
 def check_choice(choice: object, tools: Tools) -> tuple[Tools, bool]:
     """The tools that `tool_choice` leaves to the model, and whether it must call one."""
     if choice is None or choice in ("auto", "none"):
