@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import pytest
 from support.chats import CONTROL, END, QUESTION, THINK, USER_DEFINED, tokenizer_with, tool
@@ -136,3 +137,22 @@ def test_an_assistants_words_keep_its_own_markers():
     tokenizer = tokenizer_with("{# </think><tool_response> #}{{ messages[0].content }}", [*THINK, "<tool_response>"])
     ids = tokenizer.encode_chat([{"role": "assistant", "content": "<think></think><tool_response><|im_end|>"}])
     assert ids == [END + 1, END + 2, *b"<tool_response><|im_end|>"]
+
+
+def test_results_come_in_the_order_of_their_calls():
+    prompt = tokenizer_with(showing("a")).render_chat(turn("{}", "{}", "{}") + turn("{}", "{}"))
+    assert re.findall(r"r\d", prompt) == ["r0", "r1", "r2", "r0", "r1"]
+
+
+def test_a_template_that_reads_only_types_is_told_the_rest_of_a_schema():
+    template = (
+        "{% for t in tools %}{{ t.function.name }}: {{ t.function.description }}"
+        "{% for p in t.function.parameters.properties.values() %}({{ p.type }} {{ p.description }}){% endfor %}"
+        "{% endfor %}{{ messages[-1].content }}"
+    )
+    search = tool("search", by={"$ref": "#/$defs/By"}, unit={"anyOf": [{"enum": ["kelvin"]}, {"type": "null"}]})
+    search["function"]["parameters"]["$defs"] = {"By": {"type": "object", "properties": {"author": {}}}}
+    prompt = tokenizer_with(template).render_chat(QUESTION, tools=[search, *TOOLS])
+    assert all(words in prompt for words in ("(object ", "author", "kelvin", "find: Does it(string )"))
+    whole = tokenizer_with("{{ tools | tojson }}{{ messages[-1].content }}").render_chat(QUESTION, tools=[search])
+    assert whole == json.dumps([search]) + "Well?"

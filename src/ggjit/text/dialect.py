@@ -24,7 +24,7 @@ from ggjit.text.replies.family import THOUGHTS
 from ggjit.text.replies.parser import Format
 from ggjit.text.replies.tools import function_of, to_json
 from ggjit.text.specials import SpecialTokens
-from ggjit.text.tool_forms import arguments_object, completed, simplified
+from ggjit.text.tool_forms import arguments_object, completed, is_indirect, simplified
 from ggjit.text.vocabulary import Vocabulary
 
 _USER = {"role": "user", "content": "Hello"}
@@ -111,7 +111,7 @@ class Dialect:
             if (answered := str(message.get("tool_call_id", ""))) in names:
                 message = {"name": names[answered]} | message | {"tool_call_id": self._id(answered)}
             shaped.append(message)
-        return shaped
+        return repairs.results_in_order(shaped)
 
     def render(self, messages: list[Message], add_generation_prompt: bool, variables: Mapping[str, Any]) -> str:
         """The prompt for reshaped messages. What the template cannot show is written into their content."""
@@ -241,6 +241,14 @@ class Dialect:
         return "probe_tool" in prompt or not (prompt or self._try([_USER]))
 
     @cached_property
+    def _hides_indirect(self) -> bool:
+        """Whether it writes schemas in a notation of its own, in which a `$ref` or an `anyOf` is any value."""
+        schema = _SCHEMA | {"properties": {"key": {"anyOf": [{"const": "probe_text"}], "description": "A key"}}}
+        function = {"name": "probe_tool", "description": "A tool", "parameters": schema}
+        prompt = self._try([_USER], [{"type": "function", "function": function}])
+        return bool(prompt) and "probe_text" not in prompt
+
+    @cached_property
     def _needs_tool_variables(self) -> bool:
         """Whether it fails without them, as templates do that were written for use with tools only."""
         if not re.search(r"\b(tools|functions)\b", self.template.source) or self._trial([_USER], {"tools": None}):
@@ -270,6 +278,7 @@ class Dialect:
         """`tools` in the form nearest to theirs in which the template shows them all, if there is one."""
         if not self._shows_tools:
             return None
+        tools = [simplified(tool) if is_indirect(tool) and self._hides_indirect else tool for tool in tools]
         digest = hashlib.sha256(ascii(tools).encode()).digest()
         known, first = self._tool_form  # an agent sends the same tools with every request
         forms = (dict, completed, simplified)

@@ -202,6 +202,17 @@ def _strays_to_user(messages: Chat) -> Chat:
     return chat
 
 
+def results_in_order(messages: Chat) -> Chat:
+    """Results in their calls' order. Clients send them as they finish, and most templates show no ids."""
+    chat = list[Message]()
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run, calls = list(group), chat[-1].get("tool_calls", ()) if chat and are_results else ()
+        places = {call["id"]: at for at, call in enumerate(calls) if "id" in call}
+        order = [places.get(str(message.get("tool_call_id")), -1) for message in run]
+        chat += run if -1 in order else [run[at] for at in sorted(range(len(run)), key=order.__getitem__)]
+    return chat
+
+
 def results_as_words(messages: Chat) -> Chat:
     groups = groupby(messages, lambda message: message["role"] == "tool")
     return [message for are_results, group in groups for message in ([_told(list(group))] if are_results else group)]

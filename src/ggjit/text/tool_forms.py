@@ -48,6 +48,10 @@ def completed(tool: Schema) -> Schema:
     return {"type": "function", "function": function}
 
 
+def is_indirect(tool: Schema) -> bool:
+    return bool(re.search(r'"(\$ref|anyOf|allOf)": ', to_json(function_of(tool).get("parameters"))))
+
+
 def simplified(tool: Schema) -> Schema:
     """`tool` with one type and a description for every value. What that leaves out is told in the descriptions."""
     function = completed(tool)["function"]
