@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.errors import ArgumentError, ContextError
+from ggjit.errors import ArgumentError
 from ggjit.llm.states import States
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.embedding_input import EmbeddingInput
@@ -37,7 +37,7 @@ class Embedder:
         pool, prefix = self._pooling.chosen(self._encoder, pooling, normalize), self._input.prompt(prompt, prompt_name)
         if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | Mapping):
             raise ArgumentError(f"expected a text, or a list of texts or of lists of ids, not {type(texts).__name__}")
-        length, lists, skipped = min(self._context, self._input.max_seq_length or self._context), [], []
+        length, lists, skipped = self._input.length(self._context), [], []
         for number, text in enumerate(texts):
             is_text = isinstance(text, str)
             if not is_text and (prompt or prompt_name):
@@ -47,9 +47,8 @@ class Embedder:
                 if len(ids := list(ids)) > length:
                     frame = self._input.frame(tokenizer(), prefix) if self._has_tokenizer else ([], [])
                     ids = self._input.cut(ids, length, *frame)
-            elif is_text and (count := len(list(ids))) > length:
-                limit = "the context holds" if length == self._context else "the model's max_seq_length is"
-                raise ContextError(f"text {number} has {count} tokens, but {limit} {length}; split it, or set truncate")
+            elif is_text:
+                self._input.check_length(len(list(ids)), self._context, f"text {number}")
             lists.append(checked(ids, f"text {number}"))
             skipped.append(self._input.unpooled(tokenizer(), prefix) if is_text else 0)
             if len(lists[-1]) <= skipped[-1]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
-from ggjit.errors import ArgumentError
+from ggjit.errors import ArgumentError, ContextError
 from ggjit.models.mapping import Config
 from ggjit.text import Tokenizer
 
@@ -49,6 +49,14 @@ class EmbeddingInput:
             known = ", ".join(f"{each!r:.40}" for each in list(self.prompts)[:20]) or "none"
             raise ArgumentError(f"this model has no prompt named {name!r:.40}; it has {known}")
         return self.default_prompt if name is None else self.prompts[name]
+
+    def length(self, context: int) -> int:
+        return min(context, self.max_seq_length or context)
+
+    def check_length(self, tokens: int, context: int, subject: str) -> None:
+        if tokens > (length := self.length(context)):
+            limit = "the context holds" if length == context else "the model's max_seq_length is"
+            raise ContextError(f"{subject} has {tokens} tokens, but {limit} {length}; split it, or set truncate")
 
     def encode(self, tokenizer: Tokenizer, prompt: str, text: str) -> list[int]:
         """The names of control tokens are read as such in a prompt, and never in the text."""

@@ -51,7 +51,9 @@ class GatedAttention:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         size, projected = self.size, self.qkv(x)
         both, k, v = (y.reshape(x.shape[0], -1, size) for y in projected)
-        q, k = (self.rotary(norm(y), batch.positions) for norm, y in zip(self.norms, (both[:, ::2], k), strict=True))
+        q, k = (
+            self.rotary.for_batch(batch)(y, batch.positions) for y in (self.norms[0](both[:, ::2]), self.norms[1](k))
+        )
         y = self.attend(q, k, v, batch)
 
         def gate(at: Sequence[Value], both: Operand) -> Value:

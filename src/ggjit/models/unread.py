@@ -35,6 +35,7 @@ HARMLESS = {
         "rope.scaling.yarn_truncate"
     ),
     "an older name, read if the file lacks rope.scaling.factor": "rope.scale_linear",
+    "the converter once wrote true for every model, and only GPT-NeoX reads it": "use_parallel_residual",
     "says how the model was trained": "rope.scaling.finetuned",
     "for images and sound; a text has one position in all of RoPE's sections": (
         "vision.* mm.* audio.* image_token_id video_token_id vision_*_token_id n_deepstack_layers deepstack_mapping "
@@ -46,14 +47,14 @@ HARMLESS = {
 }
 # The values at which a key changes nothing. To llama.cpp, a scale or a limit of 0 is none.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "attention.causal": (True,),
     "attention.clamp_kqv attention.max_alibi_bias attention.temperature_scale attention.shared_kv_layers": (0,),
     "*_logit_softcapping swiglu_clamp* swiglu_limits* rope.scaling.alpha moe_every_n_layers": (0,),
-    "attention.q_lora_rank attention.kv_lora_rank use_parallel_residual swin_norm": (0,),
+    "attention.q_lora_rank attention.kv_lora_rank swin_norm": (0,),
     "logit_scale residual_scale attention.output_scale attention.value_scale classifier_free_guidance": (0, 1),
     "expert_weights_scale expert_group_count num_loops": (0, 1),
     "expert_gating_func": (0, 1, 3),  # unset, or a softmax before or after the choice, which normalized shares equate
     "expert_weights_norm attention.rope_pattern ssm.v_head_reordered": (True,),
+    "pooling_layer": (True,),  # the first BERT files' name for the mean, which an encoder takes by default
     "tensor_data_layout": ("reference", "Meta AI original pth"),
 }
 # FP8 checkpoints' scales for a cache in 8 bits, and the frequencies that RoPE's settings give again.

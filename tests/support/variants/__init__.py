@@ -81,16 +81,19 @@ def _fill(variant, name, shape):
     return random.normal(0, 0.3 if "embed" in name else shape[-1] ** -0.5, shape)
 
 
+def arrays(name, shapes=None):
+    shapes, variant = shapes or reference(name)["shapes"], everything()[name]
+    filled = {key: _fill(variant, key, tuple(shape)) for key, shape in shapes.items()}
+    return {key: array if array.dtype == np.uint8 else array.astype(np.float32) for key, array in filled.items()}
+
+
 def build(folder, name, shapes=None):
     """Writes the checkpoint, and returns its folder."""
     folder, variant = Path(folder), everything()[name]
     folder.mkdir(parents=True, exist_ok=True)
     tiny.write_json(folder / "config.json", variant.config)
     tiny.write_tokenizer(folder)
-    shapes = shapes or reference(name)["shapes"]
-    arrays = {key: _fill(variant, key, tuple(shape)) for key, shape in shapes.items()}
-    arrays = {key: array if array.dtype == np.uint8 else array.astype(np.float32) for key, array in arrays.items()}
-    tiny.write_safetensors(folder / "model.safetensors", arrays)
+    tiny.write_safetensors(folder / "model.safetensors", arrays(name, shapes))
     return folder
 
 
