@@ -7,7 +7,7 @@ import pytest
 from support import mixes, tiny
 
 import ggjit as gg
-from ggjit.models.convert import convert
+from ggjit.models.convert import convert, open_model
 from ggjit.models.importance import read_importance
 from ggjit.models.mixes import FILE_TYPES, choose_types, mix_named
 
@@ -87,6 +87,17 @@ def test_a_number_that_cannot_be_quantized_is_an_error(tmp_path, number, message
     with pytest.raises(gg.RangeError, match=f"{EXPERTS}.*{message}"):
         convert(source, tmp_path / "out.gguf", "q8_0")
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_number_beyond_f16_is_an_error_when_loading_too(tmp_path):
+    spoilt = WEIGHTS[EXPERTS].copy()
+    spoilt[2, 5, 77] = 1e5
+    source = model_file(tmp_path, {**WEIGHTS, EXPERTS: spoilt})
+    with pytest.raises(gg.RangeError, match=f"{EXPERTS}.*too large for f16"):
+        convert(source, tmp_path / "out.gguf", "f16")
+    with pytest.raises(gg.RangeError, match=f"{EXPERTS}.*too large for f16"):
+        open_model(source, "f16").tensors[EXPERTS]
+    assert open_model(source, "bf16").tensors[EXPERTS].numpy()[2, 5, 77] == pytest.approx(1e5, rel=2**-8)
 
 
 @pytest.mark.parametrize("write", [imatrix_gguf, imatrix_dat])

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from ggjit.dtypes.searches import LARGEST_HALF
 from ggjit.errors import ArgumentError, FileError, FormatError, RangeError, UnsupportedError
 from ggjit.gguf import GGUF, LazyTensors
 from ggjit.gguf.files import as_path, check_writable, quoted
@@ -65,11 +64,12 @@ def convert(
 
     def content(name: str) -> Tensor:
         tensor = model.tensors[name]
-        if tensor.dtype is (old := original.tensors[name]).dtype:
+        if tensor.dtype is original.tensors[name].dtype:
             return tensor
-        if tensor.dtype.block > 1:
-            _check_range(name, old, tensor)
-        return keep(tensor, lasting=False)  # which lets go of the source's pages
+        try:
+            return keep(tensor, lasting=False)  # which lets go of the source's pages
+        except RangeError as error:
+            raise RangeError(f"the tensor {quoted(name)} cannot be stored as {tensor.dtype}: {error}") from None
 
     write_gguf(target, model.tensors, metadata, content, progress=True, overwrite=overwrite)
     return target
@@ -109,10 +109,14 @@ def _mixed(model: ModelFile, mix: str, importance: Importance | None = None) -> 
         _check_coverage(importance.path, weights)
         metadata = {key: value for key, value in metadata.items() if not key.startswith(KEYS)} | importance.metadata
     _report_fallbacks(choices)
+    checked: set[str] = set()
 
     def converted(name: str) -> Tensor:
         tensor = model.tensors[name]
         if name in choices:
+            if choices[name].dtype == "f16" and tensor.dtype.name != "f16" and name not in checked:
+                _check_fits_f16(name, tensor)
+                checked.add(name)
             return tensor.astype(choices[name].dtype, weights.get(name))
         return tensor.astype("f32") if mix == "f32" and name in shapes else tensor
 
@@ -135,13 +139,10 @@ def _check_coverage(path: Path, weights: Mapping[str, Floats | None]) -> None:
         warnings.warn(f"{message}; they are quantized without", stacklevel=4)
 
 
-def _check_range(name: str, tensor: Tensor, quantized: Tensor) -> None:
-    """A block's elements share a scale, so one bad number would spoil its neighbours unseen."""
-    largest = _largest_magnitude(tensor)
-    if not math.isfinite(largest):
-        raise RangeError(f"the tensor {quoted(name)} holds a NaN or an infinity, which cannot be quantized")
-    if largest > LARGEST_HALF and not math.isfinite(_largest_magnitude(quantized)):
-        raise RangeError(f"the tensor {quoted(name)} holds numbers too large for {quantized.dtype}")
+def _check_fits_f16(name: str, tensor: Tensor) -> None:
+    """Block formats report what they cannot hold, but a cast to f16 gives an infinity."""
+    if not math.isfinite(_largest_magnitude(keep(tensor.astype("f16"), lasting=False))):
+        raise RangeError(f"the tensor {quoted(name)} holds a NaN or a number too large for f16; choose bf16 or f32")
 
 
 def _largest_magnitude(x: Tensor) -> float:

@@ -101,7 +101,7 @@ def _is_harmless(key: str, value: object, conditions: Mapping[str, Callable[[Any
 def _conditions(architecture: str, settings: Config, tensors: Collection[str]) -> dict[str, Callable[[Any], bool]]:
     """Keys that change nothing given the rest of the file, each with a test of its value."""
     get, width = settings.values.get, settings.count("embedding_length")
-    head = get("attention.key_length") or width // settings.count("attention.head_count")
+    head = settings.count("attention.key_length", width // settings.count("attention.head_count"), least=0)
     window, gemma = get("attention.sliding_window") or 0, architecture == "gemma3"
     # A file's flags for each layer have been made one if they agree. A period of 1 has no sliding layers either.
     pattern = get("attention.sliding_window_pattern")
@@ -114,7 +114,7 @@ def _conditions(architecture: str, settings: Config, tensors: Collection[str]) -
     def near(value: object, wanted: float) -> bool:
         return isinstance(value, int | float) and (not value or math.isclose(value, wanted, rel_tol=1e-6))
 
-    usual_scores = architecture != "deepseek2" and not (gemma and get("block_count") == 62)
+    usual_scores = architecture != "deepseek2" and head > 0 and not (gemma and get("block_count") == 62)
     return {
         "expert_*": lambda _: no_experts,
         "attention.sliding_window attention.sliding_window_pattern": lambda _: no_window,
