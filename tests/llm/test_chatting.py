@@ -120,6 +120,15 @@ def test_forced_tags_come_in_any_order_and_hold_any_text(name, kind):
     assert json.loads(call.arguments) == arguments
 
 
+@pytest.mark.parametrize("kind", [CONTROL, USER_DEFINED, SPELLED])
+@pytest.mark.parametrize("reasoning", ["Hm", ""])
+def test_a_model_may_open_reasoning_before_it_follows_a_schema(reasoning, kind):
+    wish = f"<think>\n{reasoning}\n</think>\n\n[7]" if reasoning else "[7]"
+    schema = {"type": "array", "items": DIGIT}
+    answer = steered(family("qwen", kind, "{{ '\\n' }}"), wish=wish, sampling={"json_schema": schema})
+    assert (answer.reasoning, answer.content, answer.finish_reason) == (reasoning, "[7]", "stop")
+
+
 def test_white_space_that_a_constraint_asks_for_is_content():
     answer = steered(family("qwen", USER_DEFINED, "<think>\n"), wish="Hm</think>", sampling={"regex": r"\n a "})
     assert answer.content == "\n a "

@@ -45,6 +45,7 @@ class Delta:
     finish_reason: FinishReason | None = None
     withdrawn: bool = False  # the call that earlier deltas began has turned out malformed; its text is now content
     reasoning_tokens: int = 0
+    end_logprob: TokenLogprob | None = None
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)  # one for each token, if they were asked for
     reasoning_tokens: int = 0  # of `tokens`, those of the reasoning and its markers
+    end_logprob: TokenLogprob | None = None  # that of the token which ended the answer
 
     def __str__(self) -> str:
         return self.text
@@ -84,7 +86,7 @@ def extend(completion: Completion, delta: Delta) -> None:
     completion.tokens += delta.tokens
     completion.logprobs += delta.logprobs
     completion.reasoning_tokens += delta.reasoning_tokens
-    completion.finish_reason = delta.finish_reason
+    completion.finish_reason, completion.end_logprob = delta.finish_reason, delta.end_logprob
     calls = completion.tool_calls
     if delta.withdrawn:
         calls.pop()
@@ -164,7 +166,9 @@ class Writer:
         """`last` is the reason why no token can follow this one, if there is any."""
         delta, gate, token = Delta(), self._gate, choice.token
         ended, spans = token in self._ends, list[Span]()
-        if not ended:
+        if ended:
+            delta.end_logprob = choice.logprob
+        else:
             delta.tokens.append(token)
             delta.logprobs += [choice.logprob] if choice.logprob else []
         if self._tokenizer and self._decoder and token < self._named:

@@ -44,10 +44,10 @@ class Chat:
 
             enforcer = StrictCalls(form, self.tools, self.strict, tokenizer)
             return sampling, ReplyParser(form, self.tools, self.parallel, enforcer)
-        # The grammar now says where reasoning is, and how many calls there are.
-        reasons = form.opened or (self.forced and form.reasons)
+        # The grammar now says where reasoning is, and how many calls there are. A caller's own grammar may say so too.
+        reasons = form.opened or (form.reasons and (self.forced or sampling.json_schema is not None))
         form = replace(form, thought=form.thought if reasons else None, interruptions=(), exact=not self.forced)
-        if self.tools or form.opened or form.family.channels:
+        if self.tools or reasons or form.family.channels:
             grammar = self._grammar(form, constraint, tokenizer, room)
             sampling = replace(sampling, json_schema=None, regex=None, grammar=grammar)
         return sampling, ReplyParser(form, self.tools)

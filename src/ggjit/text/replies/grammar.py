@@ -43,14 +43,15 @@ class Grammar:
     def lark(self, answers: list[str]) -> str:
         """The whole grammar."""
         form, start = self._form, ""
+        gap = self._fixed(form.gap) if form.exact else _GAP
         if form.family.channels:
             if form.prefill is None or form.opened:
                 thought = f"{self._thought(harmony.END)} {self._fixed(harmony.AGAIN)}"
                 start = thought if form.opened else f"({self._fixed(harmony.ANALYSIS)} {thought})?"
         elif form.thought and form.opened:
-            start = f"{self._thought(form.thought[1])} {self._fixed(form.gap) if form.exact else _GAP}"
+            start = f"{self._thought(form.thought[1])} {gap}"
         elif form.thought and form.reasons:
-            start = f"({self._fixed(form.thought[0])} {self._thought(form.thought[1])} {_GAP})?"
+            start = f"({self._fixed(form.thought[0])} {self._thought(form.thought[1])} {gap})?"
         return self._whole(f"{start} ({' | '.join(answers)})")
 
     def rest_of_call(self, tools: Tools, opener: str) -> str:

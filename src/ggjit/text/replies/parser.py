@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ggjit.text.replies.family import THOUGHTS, Family
-from ggjit.text.replies.reader import Step
+from ggjit.text.replies.reader import Sink, Step
 from ggjit.text.replies.reply import Enforcer, Phase, Piece, Reply
 from ggjit.text.replies.tools import Tools
+
+_LONGEST_SPAN = 2_000  # characters of a line that are searched for backticks
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def _thought(reply: Reply, form: Format, opening: str, closing: str) -> Step[Non
         return
     reply.phase = "reasoning"
     if found != closing:
-        end = yield from reply.until((closing, *(form.interruptions if reply.tools else ())), reply.reasoning)
+        end = yield from _unquoted(reply, (closing, *(form.interruptions if reply.tools else ())), reply.reasoning)
         if end not in ("", closing):
             reply.at -= len(end)
             yield from _drafts(reply, form, closing)
@@ -104,13 +106,23 @@ def _thought(reply: Reply, form: Format, opening: str, closing: str) -> Step[Non
     yield from reply.accept(form.gap) if form.exact else reply.space()
 
 
+def _unquoted(reply: Reply, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+    """`reply.until`, which goes on past a marker that ends a code span: the model is writing about it."""
+    while end := (yield from reply.until(markers, sink)):
+        line = reply.text[max(reply.at - _LONGEST_SPAN, 0) : reply.at].rpartition("\n")[2]
+        if line.count("`") % 2 == 0 or (yield from reply.peek()) != "`":
+            break
+        sink(end)
+    return end
+
+
 def _drafts(reply: Reply, form: Format, closing: str) -> Step[None]:
     """Reads on from a call within reasoning. It is a draft if the reasoning closes after all, so it has to wait.
 
     A model that ends its turn without closing means the calls that it wrote last.
     """
     start, parts = reply.at, list[str]()
-    closed = yield from reply.until((closing,), parts.append)
+    closed = yield from _unquoted(reply, (closing,), parts.append)
     text = "".join(parts)
     if not closed and not reply.cut:
         tail = re.escape(form.family.tail.rpartition("\n")[2])
