@@ -35,7 +35,7 @@ from ggjit.models.cache import History
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.convert import open_model
 from ggjit.models.forward import PassReport
-from ggjit.models.weights import trained_context
+from ggjit.models.weights import require_output, trained_context
 from ggjit.ops.creation import plain_array
 from ggjit.ops.paged import CACHE_TYPES
 from ggjit.text import Tokenizer
@@ -168,8 +168,8 @@ class Model:
         drafter = None if draft is None else load_drafter(draft, file, forward, context, settings.cache_bytes)
         self._engine, self.parallel = Engine(forward, settings, drafter), settings.parallel
         self._states = States(self._engine)
-        self._embedder = Embedder(file, self._states, forward.encoder)
         self.context = context or self.trained_context
+        self._embedder = Embedder(file, self._states, forward.encoder, self.context)
         self.metadata, self.vocab_size, self.device = file.metadata, forward.vocab, forward.device_names
         self.placement = forward.placement
 
@@ -208,17 +208,27 @@ class Model:
         return np.array(scores, np.float64)
 
     def embed(
-        self, texts: str | Iterable[Prompt], normalize: bool | None = None, *, pooling: str | None = None
+        self,
+        texts: str | Iterable[Prompt],
+        normalize: bool | None = None,
+        *,
+        pooling: str | None = None,
+        truncate: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
     ) -> NDArray[np.float32]:
-        """(len(texts), width): a vector for each text or list of ids, by the model's own pooling. A str gives one.
+        """(len(texts), width): a vector for each text or list of ids, as sentence-transformers gives. A str gives one.
 
         `normalize` says whether vectors have unit length. By default they do if a sentence-transformers folder says so,
-        or if the model is a GGUF file that does not record it. A text is never cut short. `pooling` is "mean", "last"
-        or "cls": a model that generates and declares none needs it.
+        or if the model is a GGUF file that does not record it. `pooling` is "mean", "last" or "cls": a model that
+        generates and declares none needs it. A text that is longer than the model's own length is a ContextError,
+        unless `truncate` cuts it. Each text follows `prompt`, the model's prompt `prompt_name`, or else its default.
         """
-        if isinstance(texts, str):
-            return np.asarray(self.embed([texts], normalize, pooling=pooling)[0])
-        return self._embedder.embed(texts, normalize, pooling, lambda: self.tokenizer, self._checked)
+        batch = [texts] if isinstance(texts, str) else texts
+        vectors = self._embedder.embed(
+            batch, normalize, pooling, lambda: self.tokenizer, self._checked, truncate, prompt, prompt_name
+        )
+        return np.asarray(vectors[0]) if isinstance(texts, str) else vectors
 
     def hidden_states(self, ids: Iterable[int], layers: int | Iterable[int] | None = None) -> NDArray[np.float32]:
         """(layers, len(ids), width), numbered as in transformers: 0 is the embedding, and -1 is after the final norm.
@@ -382,6 +392,7 @@ class Model:
     def _require_decoder(self) -> None:
         if self._engine.open_forward().encoder:
             raise UnsupportedError("this model is an encoder: it gives embeddings (Model.embed), not logits or text")
+        require_output(self.metadata)
 
     def _checked(self, ids: Iterable[int], subject: str = "the prompt") -> list[int]:
         self._engine.open_forward()
