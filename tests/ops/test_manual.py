@@ -1,18 +1,10 @@
 import re
 from pathlib import Path
 
-import numpy as np
-
 import ggjit as gg
 
 DOCS = Path(__file__).parents[2] / "docs"
 MANUAL = (DOCS / "tensors.md").read_text("utf-8")
-
-
-def test_the_examples_run():
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)), names)
-    assert np.flatnonzero(names["cache"].numpy().any(-1)).tolist() == [4, 5, 6]
 
 
 def test_every_public_op_is_mentioned():

@@ -208,7 +208,7 @@ def _rewrite_bounds(part: Schema) -> None:
     """Moves each bound that llguidance cannot hold inwards, to the nearest one that it can."""
     for sign, key, other in ((1, "maximum", "minimum"), (-1, "minimum", "maximum")):
         for name in (key, exclusive := f"exclusive{key.title()}"):
-            if type(bound := part.get(name)) in (int, float) and abs(bound) >= 2**53:
+            if isinstance(bound := part.get(name), int | float) and abs(bound) >= 2**53:
                 del part[name]
                 excluded = name == exclusive or (part.get(exclusive) is True and part.pop(exclusive))
                 limit = min(sign * int(bound) - excluded, sign * part.get(key, sign * LARGEST), LARGEST)

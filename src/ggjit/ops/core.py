@@ -154,16 +154,16 @@ class Tensor:
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
         return ops.arithmetic.compare("ne", self, other)
 
-    def __lt__(self, other: Operand) -> Tensor:
+    def __lt__(self, other: object) -> Tensor:
         return ops.arithmetic.compare("lt", self, other)
 
-    def __le__(self, other: Operand) -> Tensor:
+    def __le__(self, other: object) -> Tensor:
         return ops.arithmetic.compare("le", self, other)
 
-    def __gt__(self, other: Operand) -> Tensor:
+    def __gt__(self, other: object) -> Tensor:
         return ops.arithmetic.compare("gt", self, other)
 
-    def __ge__(self, other: Operand) -> Tensor:
+    def __ge__(self, other: object) -> Tensor:
         return ops.arithmetic.compare("ge", self, other)
 
     __hash__ = object.__hash__  # as in torch, a tensor is a key by its identity

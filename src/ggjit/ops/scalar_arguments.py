@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ggjit.graph.dims import FloatArgument, Size, Symbol, float_bits
+from ggjit.graph.dims import FloatArgument, Symbol, float_bits
 
 
 def is_number(value: object) -> bool:
@@ -113,7 +113,7 @@ def to_float(number: Any) -> Any:
     return number.tape.apply(float, number) if type(number) is TracedNumber else float(number)
 
 
-def kernel_argument(number: Any) -> float | Size:
+def kernel_argument(number: Any) -> Any:
     if type(number) is not TracedNumber:
-        return number  # type: ignore[no-any-return]
+        return number
     return number.tape.argument(number.place) if number.tape.recording and isinstance(number, float) else number.read()

@@ -366,6 +366,8 @@ class EmbeddingRequest(Schema):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     add_special_tokens: Literal[True] = True
+    truncate: bool = False
+    prompt_name: str | None = None
     dimensions: Annotated[int, Field(ge=1), BeforeValidator(_whole)] | None = None
 
 
