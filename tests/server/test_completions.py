@@ -69,3 +69,12 @@ def test_a_stream_adds_up_to_the_whole_answer(served):
         assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [choice.finish_reason]
         for column, values in choice.logprobs:
             assert [value for each in own for value in getattr(each.logprobs, column)] == values
+
+
+def test_an_answer_that_ends_at_once_has_the_end_tokens_row(served):
+    eos = served.model.tokenizer.eos
+    body = {"prompt": NAMED, "echo": True, "logprobs": 0, "max_tokens": 1, "logit_bias": {eos: 100}}
+    (whole,) = served.http.post(PATH, json=body).json()["choices"]
+    streamed = [row for each in served.events(PATH, **body) for row in each["choices"][0]["logprobs"]["token_logprobs"]]
+    assert (whole["logprobs"]["token_logprobs"], whole["finish_reason"]) == (streamed, "stop")
+    np.testing.assert_allclose(streamed[1:], served.model.log_probs([*NAMED, eos]), atol=1e-4)

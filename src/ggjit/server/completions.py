@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ggjit.llm import Model
+from ggjit.llm import Completion, Model
 from ggjit.llm.sampler import TokenLogprob
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
@@ -119,10 +119,16 @@ def _scored(model: Model, prompt: Prompt, alternatives: int) -> Prompt:
     return replace(prompt, scores=scores)
 
 
+def _only_end(answer: Completion) -> list[TokenLogprob]:
+    """An answer that ends at once still has a row. lm-eval drops the last, which would else be the prompt's."""
+    return [answer.end_logprob] if answer.end_logprob and not answer.tokens else []
+
+
 def _whole(ticket: Ticket, request: CompletionRequest, choices: list[Choice]) -> Json:
     answers = [stream.completion for stream in ticket.streams]
     parts = [
-        choice.part(each.text, each.logprobs, each.finish_reason) for choice, each in zip(choices, answers, strict=True)
+        choice.part(each.text, each.logprobs or _only_end(each), each.finish_reason)
+        for choice, each in zip(choices, answers, strict=True)
     ]
     return heading(ticket, "cmpl", "text_completion") | {"choices": parts, "usage": usage(ticket, request.n)}
 
@@ -136,7 +142,8 @@ async def _chunks(ticket: Ticket, request: CompletionRequest, choices: list[Choi
     async with aclosing(ticket.deltas()) as deltas:
         async for index, delta in deltas:
             if delta is None:
-                yield head | {"choices": [choices[index].part("", (), ticket.streams[index].completion.finish_reason)]}
+                answer = ticket.streams[index].completion
+                yield head | {"choices": [choices[index].part("", _only_end(answer), answer.finish_reason)]}
             elif delta.text or delta.logprobs:
                 yield head | {"choices": [choices[index].part(delta.text, delta.logprobs)]}
     if counted:
