@@ -103,3 +103,11 @@ def test_a_decoder_embeds_only_if_it_declares_pooling(tmp_path):
 def test_a_context_beyond_the_learned_positions(tmp_path, name, positions):
     with pytest.raises(gg.ContextError, match=rf"1000 .* {positions} positions"):
         gg.load(variants.build(tmp_path, name), device="cpu", context=1000)
+
+
+def test_a_text_may_end_with_the_end_tokens_name(tmp_path):
+    with gg.load(tiny.build(tmp_path), device="cpu", threads=1) as model:
+        end = model.tokenizer.piece(model.tokenizer.eos).decode()
+        ids = [*model.tokenizer.encode(f"a{end}b"), model.tokenizer.eos]
+        named, given = model.embed([f"a{end}b{end}", ids], pooling="last")
+    np.testing.assert_array_equal(named, given)

@@ -90,14 +90,13 @@ def test_a_number_that_cannot_be_quantized_is_an_error(tmp_path, number, message
 
 
 def test_a_number_beyond_f16_is_an_error_when_loading_too(tmp_path):
-    spoilt = WEIGHTS[EXPERTS].copy()
-    spoilt[2, 5, 77] = 1e5
-    source = model_file(tmp_path, {**WEIGHTS, EXPERTS: spoilt})
-    with pytest.raises(gg.RangeError, match=f"{EXPERTS}.*too large for f16"):
+    name, spoilt = "blk.0.ffn_up.weight", np.full((4, 32), 1e5, np.float32)
+    gg.save_gguf(source := tmp_path / "model.gguf", {name: gg.tensor(spoilt)}, {"general.architecture": "llama"})
+    with pytest.raises(gg.RangeError, match=f"{name}.*too large for f16"):
         convert(source, tmp_path / "out.gguf", "f16")
-    with pytest.raises(gg.RangeError, match=f"{EXPERTS}.*too large for f16"):
-        open_model(source, "f16").tensors[EXPERTS]
-    assert open_model(source, "bf16").tensors[EXPERTS].numpy()[2, 5, 77] == pytest.approx(1e5, rel=2**-8)
+    with pytest.raises(gg.RangeError, match=f"{name}.*too large for f16"):
+        open_model(source, "f16").tensors[name]
+    np.testing.assert_allclose(open_model(source, "bf16").tensors[name].astype("f32").numpy(), spoilt, rtol=2**-8)
 
 
 @pytest.mark.parametrize("write", [imatrix_gguf, imatrix_dat])

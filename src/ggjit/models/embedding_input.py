@@ -59,7 +59,17 @@ class EmbeddingInput:
             raise ContextError(f"{subject} has {tokens} tokens, but {limit} {length}; split it, or set truncate")
 
     def encode(self, tokenizer: Tokenizer, prompt: str, text: str) -> list[int]:
-        """The names of control tokens are read as such in a prompt, and never in the text."""
+        """The names of control tokens are read as such in a prompt, and never within the text.
+
+        Users of Qwen3-Embedding's first files, which add no end token, end each text with its name.
+        """
+        if tokenizer.eos is not None and not self.chat:
+            end = tokenizer.piece(tokenizer.eos).decode(errors="replace")
+            if end and text.endswith(end) and not self.frame(tokenizer, prompt)[1]:
+                return [*self._encode(tokenizer, prompt, text.removesuffix(end)), tokenizer.eos]
+        return self._encode(tokenizer, prompt, text)
+
+    def _encode(self, tokenizer: Tokenizer, prompt: str, text: str) -> list[int]:
         if self.chat:
             system = [{"role": "system", "content": self._cased(prompt)}] if prompt else []
             user = {"role": "user", "content": self._cased(text)}
