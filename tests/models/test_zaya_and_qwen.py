@@ -89,6 +89,9 @@ def test_zayas_tokenizer_is_of_the_gemma4_kind(tmp_path):
             "merges": [["\n", "\n"], ["a", "b"], ["▁", "ab"]],
         },
     }
+    single = [{"SpecialToken": {"id": "<bos>"}}, {"Sequence": {"id": "A"}}]
+    bos = {"<bos>": {"ids": [tokens.index("<bos>")]}}
+    spec["post_processor"] = {"type": "TemplateProcessing", "single": single, "special_tokens": bos}
     tiny.write_json(variants.build(tmp_path, "zaya1") / "tokenizer.json", spec)
     tiny.write_json(tmp_path / "tokenizer_config.json", {"bos_token": "<bos>", "add_bos_token": True})
     metadata = open_model(tmp_path).metadata

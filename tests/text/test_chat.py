@@ -76,9 +76,9 @@ def test_user_defined_tokens_in_content_are_tokens(bpe):
     assert Tokenizer(bpe("{{ messages[0].content }}")).encode_chat(user("<think>")) == [THINK]
 
 
-@pytest.mark.parametrize("source", ["x", "{{ bos_token }}x"])
-def test_exactly_one_bos(bpe, source):
-    assert Tokenizer(bpe(source, add_bos_token=True, add_eos_token=True)).encode_chat(user("")) == [BOS, 120]
+@pytest.mark.parametrize(("source", "expected"), [("x", [120]), ("{{ bos_token }}x", [BOS, 120])])
+def test_bos_comes_from_the_template_alone(bpe, source, expected):
+    assert Tokenizer(bpe(source, add_bos_token=True, add_eos_token=True)).encode_chat(user("")) == expected
 
 
 @pytest.mark.parametrize(("scheme", "expected"), [(None, [1, 265]), ("always", [1, 265]), ("first", [1, 260])])

@@ -59,6 +59,10 @@ def convert(folder, size=8, **files):
     return tokenizer_metadata(folder, size)
 
 
+def for_llama_cpp(metadata):
+    return {key: value for key, value in metadata.items() if key != "tokenizer.ggml.pipeline"}
+
+
 def test_byte_level_folder(tmp_path):
     metadata = convert(
         tmp_path,
@@ -68,15 +72,17 @@ def test_byte_level_folder(tmp_path):
         config={"eos_token_id": 0, "pad_token_id": 7, "unk_token_id": -1},
         generation_config={"eos_token_id": [4, 5]},
     )
-    assert metadata == {
+    assert Tokenizer(metadata).stop_tokens == {0, 4, 5}
+    assert for_llama_cpp(metadata) == {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
         "tokenizer.ggml.tokens": ["a", "b", "ab", "<s>", "<end>", "<|turn|>", "<think>", "[PAD7]"],
-        "tokenizer.ggml.token_type": [1, 1, 1, 3, 3, 3, 4, 5],
+        "tokenizer.ggml.token_type": [1, 1, 1, 3, 3, 4, 4, 5],
         "tokenizer.ggml.merges": ["a b"],
         "tokenizer.ggml.bos_token_id": 3,
         "tokenizer.ggml.eos_token_id": 4,
-        "tokenizer.ggml.eot_token_id": 5,
+        "tokenizer.ggml.eot_token_id": 0,
+        "tokenizer.ggml.eom_token_id": 5,
         "tokenizer.ggml.padding_token_id": 7,
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.ggml.add_eos_token": False,
@@ -121,12 +127,17 @@ def test_pre_tokenizers_are_known_by_structure(tmp_path, pre_tokenizer, ignore_m
 @pytest.mark.parametrize(
     ("tokenizer", "words"),
     [
-        (spec(sequence(split("x+y"), BYTES_ONLY)), r"x\+y"),
-        (spec(sequence(split(LLAMA3, "Removed"), BYTES_ONLY)), "Removed"),
-        (spec(BYTE_LEVEL | {"add_prefix_space": True}), "add_prefix_space"),
-        (spec(normalizer={"type": "Lowercase"}), "Lowercase"),
-        (spec(None, type="Unigram"), "Unigram"),
-        (spec(end_of_word_suffix="</w>"), "end_of_word_suffix"),
+        (spec(sequence(split(r"(x)\1"), BYTES_ONLY)), r"\\1 is not supported"),
+        (spec(sequence(split("(?~x)"), BYTES_ONLY)), "unknown kind of group"),
+        (spec(sequence(split("((x{99}){99}){99}"), BYTES_ONLY)), "limit of 20,000"),
+        (spec(sequence(split("(" * 40 + ")" * 40), BYTES_ONLY)), "limit of 32"),
+        (spec(sequence(split("x", "Swapped"), BYTES_ONLY)), "Swapped"),
+        (spec({"type": "UnicodeScripts"}), "UnicodeScripts"),
+        (spec(normalizer={"type": "Novel"}), "Novel"),
+        (spec(post_processor={"type": "Novel"}), "Novel"),
+        (spec() | {"decoder": {"type": "CTC"}}, "CTC"),
+        (spec(None, type="WordLevel"), "WordLevel"),
+        (spec(dropout=0.1), "dropout"),
     ],
 )
 def test_unknown_steps_are_named(tmp_path, tokenizer, words):
@@ -136,6 +147,7 @@ def test_unknown_steps_are_named(tmp_path, tokenizer, words):
 
 def test_the_post_processor_decides_on_bos(tmp_path):
     template = {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}]}
+    template["special_tokens"] = {"<s>": {"id": "<s>", "ids": [3]}}
     processors = {"type": "Sequence", "processors": [{"type": "ByteLevel"}, template]}
     metadata = convert(tmp_path, tokenizer=spec(post_processor=processors), tokenizer_config={"add_bos_token": False})
     assert Tokenizer(metadata).encode("a") == [3, 0]
@@ -163,8 +175,10 @@ def test_byte_fallback_keeps_the_order_of_merges(tmp_path):
         "normalizer": {"type": "Sequence", "normalizers": marks},
         "model": {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": ["b c", "a b"]},
     }
-    tokenizer = Tokenizer(convert(tmp_path, 10, tokenizer=tokenizer))
-    assert tokenizer.encode("abc!") == [1, 4, 5, 9, 3]
+    metadata = convert(tmp_path, 10, tokenizer=tokenizer)
+    assert Tokenizer(for_llama_cpp(metadata)).encode("abc!") == [4, 5, 9, 3]
+    tokenizer = Tokenizer(metadata)
+    assert tokenizer.encode("abc!") == [4, 5, 9, 3]
     assert tokenizer.decode([4, 5, 9, 3]) == "abc!"
 
 
@@ -184,7 +198,7 @@ def test_sentencepiece_file(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model())
     metadata = convert(tmp_path, 7, added_tokens={"<x>": 5, "<pad>": 7})
     assert metadata["tokenizer.ggml.tokens"] == ["<unk>", "<s>", "</s>", "<0x21>", "▁a", "<x>", "[PAD6]"]
-    assert metadata["tokenizer.ggml.token_type"] == [2, 3, 3, 6, 1, 4, 5]
+    assert metadata["tokenizer.ggml.token_type"] == [3, 3, 3, 6, 1, 4, 5]
     assert metadata["tokenizer.ggml.scores"] == [0, 0, 0, 0, -1.5, -1000, -10000]
     assert Tokenizer(metadata).encode("a!") == [1, 4, 3]
 
@@ -204,7 +218,7 @@ def test_a_sentencepiece_file_cut_anywhere_is_refused(tmp_path):
         ("tokenizer.json", b"[]", FormatError, "JSON object"),
         ("tokenizer.json", b"{}", FormatError, "'model'"),
         ("tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", FormatError, "git lfs pull"),
-        ("tokenizer.model", sentencepiece_model(algorithm=1), UnsupportedError, "unigram"),
+        ("tokenizer.model", sentencepiece_model(algorithm=3), UnsupportedError, "word kind"),
         ("vocab.json", b"{}", UnsupportedError, "vocab.json"),
     ],
 )
@@ -240,4 +254,7 @@ def test_wordpiece(tmp_path, lowercase, ids):
         "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]},
         "model": {"type": "WordPiece", "vocab": {text: token for token, text in enumerate(tokens)}},
     }
-    assert Tokenizer(convert(tmp_path, tokenizer=wordpiece)).encode("Áb b") == ids
+    metadata = convert(tmp_path, tokenizer=wordpiece, config={"unk_token_id": 0})
+    assert Tokenizer(metadata).encode("Áb b") == Tokenizer(for_llama_cpp(metadata)).encode("Áb b") == ids
+    config = {"tokenizer_class": "BertTokenizer", "do_lower_case": not lowercase}
+    assert Tokenizer(convert(tmp_path, tokenizer_config=config)).encode("Á") == [1, 6 if lowercase else 3, 2]

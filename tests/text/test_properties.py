@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 
 from ggjit.errors import ArgumentError
 from ggjit.text import Tokenizer
+from ggjit.text.normalizers import normalize
 from ggjit.text.pretokenizers import PRE_TOKENIZERS
 from ggjit.text.specials import Lexicon, SpecialTokens
-from ggjit.text.splitting import Splitter, normalize
+from ggjit.text.splitting import Splitter
 
 seeded = settings(derandomize=True, database=None, deadline=None)
-ROWS = sorted({row: name for name, row in PRE_TOKENIZERS.items()}.values())
+ROWS = sorted({row: name for name, row in reversed(PRE_TOKENIZERS.items()) if row.byte_level}.values())
 KINDS = [*ROWS, "llama", "llama without a prefix", "gemma4"]
 FRAGMENTS = [
     "hello",
@@ -88,7 +89,7 @@ def test_any_other_half_of_a_pair_is_named(of_kind, before, half, after):
 def test_wordpiece_keeps_the_words(of_kind, text):
     tokenizer = of_kind("bert")
     words = re.findall("[a-z]+|!", re.sub("[\0\ud800]", "", text).lower().replace("é", "e"))
-    assert tokenizer.decode(tokenizer.encode(text)) == " ".join(words)
+    assert tokenizer.decode(tokenizer.encode(text)) == " ".join(words).replace(" !", "!")
 
 
 @seeded
@@ -116,7 +117,7 @@ def test_a_lexicon_finds_the_longest_word(words, text, stretch):
 @given(st.lists(st.text("aé한\u0301\u0316\u0344\u0f73\u0327\U0001d165", max_size=4), max_size=4))
 def test_normalizing_is_pythons(parts):
     text = "".join(part * 120 for part in parts)
-    for form in ("NFC", "NFD"):
+    for form in ("NFC", "NFD", "NFKC", "NFKD"):
         assert normalize(form, text) == unicodedata.normalize(form, text)
 
 
@@ -132,7 +133,7 @@ def within(seconds, work, *args, **kwargs):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ROWS)
 def test_no_run_makes_a_pre_tokenizer_quadratic(name):
-    split = Splitter(PRE_TOKENIZERS[name].expressions)
+    split = Splitter([{"type": "Split", "pattern": {"Regex": it}} for it in PRE_TOKENIZERS[name].expressions])
     for run in RUNS:
         text = run * (40_000 // len(run)) + "\x01"
         assert "".join(within(1, split, text)) == text

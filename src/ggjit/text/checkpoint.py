@@ -1,35 +1,29 @@
-"""The GGUF tokenizer metadata for a Hugging Face folder."""
+"""The GGUF tokenizer metadata for a checkpoint: its pipeline, and the nearest that llama.cpp's keys can say."""
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ggjit.errors import Error, FormatError, NotFoundError, UnsupportedError
+from ggjit.errors import FormatError, NotFoundError, UnsupportedError
 from ggjit.gguf.files import map_file, quoted
+from ggjit.text.bpe import SPACE_IN_MERGE
+from ggjit.text.decoding import Decoder
 from ggjit.text.json_files import SETTINGS, TOKENIZER, Limits, read_json
-from ggjit.text.pipeline import (
-    Json,
-    byte_level_settings,
-    framing,
-    is_byte_level,
-    sentencepiece_settings,
-    wordpiece_settings,
-)
+from ggjit.text.llama_cpp import nearest_keys
+from ggjit.text.normalizers import Normalizer
+from ggjit.text.pipeline import KEY, Pipeline
 from ggjit.text.sentencepiece_file import read_sentencepiece
-from ggjit.text.vocabulary import END_TEXTS, PREFIX, SPACE_MARK, TokenType
+from ggjit.text.splitting import Splitter
+from ggjit.text.steps import Json, malformed
+from ggjit.text.tokenizer_files import FLAGS, added_tokens, json_pipeline, named_tokens, sentencepiece_pipeline
+from ggjit.text.vocabulary import END_TEXTS, PREFIX, ROLE_NAMES, SPACE_MARK, TokenType
 
 MAX_VOCABULARY = 1 << 20  # four times Gemma's
 MAX_SENTENCEPIECE_BYTES = 1 << 25
 MAX_TEMPLATE_BYTES = 1 << 20
 MAX_TEMPLATES = 64
-
-# The names of special tokens in a checkpoint, and in GGUF.
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
-
-# Checkpoints often leave control tokens unmarked, which would let plain text produce them.
-_LOOKS_LIKE_CONTROL = re.compile("<\\|.*\\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\\[@BOS@\\]")
 
 _OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "spiece.model", "tekken.json", "tiktoken.model")
 
@@ -50,7 +44,7 @@ class _Table:
 def tokenizer_metadata(folder: Path, vocab_size: int, gemma4: bool = False) -> dict[str, Any]:
     """The `tokenizer.*` keys for the checkpoint in `folder`, with the vocabulary padded to `vocab_size`.
 
-    Nothing in the files tells the `gemma4` kind from SentencePiece, so the architecture says which it has.
+    Nothing in the files tells llama.cpp's `gemma4` kind from SentencePiece, so the architecture says which it has.
     """
     folder = Path(folder)
     if not os.path.isdir(folder):
@@ -60,92 +54,74 @@ def tokenizer_metadata(folder: Path, vocab_size: int, gemma4: bool = False) -> d
             if os.path.lexists(folder / name):
                 raise UnsupportedError(f"{quoted(folder)} has its tokenizer as {name}; save it as a tokenizer.json")
         return {PREFIX + "model": "none"}
-    try:
-        spec = _read_json(folder / "tokenizer.json", TOKENIZER)
-        config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
-        keys, table = _read_tokens(folder, spec, config, vocab_size, gemma4)
-        keys |= _special_ids(folder, spec, config, table, keys["model"])
-        return {PREFIX + key: value for key, value in keys.items()} | _chat_templates(folder, config)
-    except Error:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        # The files have hundreds of fields; any of them may be absent or of the wrong type.
-        raise FormatError(
-            f"the tokenizer files in {quoted(folder)} are malformed ({error!r:.200}); download them again"
-        ) from error
+    with malformed(f"the tokenizer files in {quoted(folder)} are malformed"):
+        config, older = (_read_json(folder / f"{name}.json") for name in ("tokenizer_config", "special_tokens_map"))
+        # transformers lets the older files override a config only if that has no added_tokens_decoder.
+        current = "added_tokens_decoder" in config
+        config = older | config if current else config | older
+        listed = {} if current else _read_json(folder / "added_tokens.json")
+        keys, pipeline = _convert(folder, config, listed, vocab_size, gemma4)
+        metadata = {PREFIX + key: value for key, value in keys.items()} | {KEY: pipeline.to_json()}
+        return metadata | _chat_templates(folder, config)
 
 
-def _read_tokens(folder: Path, spec: Json, config: Json, size: int, gemma4: bool) -> tuple[dict[str, Any], _Table]:
-    model_file = folder / "tokenizer.model"
-    keys: dict[str, Any]
-    if is_byte_level(spec):
-        table = _table_from_json(spec["model"], size)
-        keys = {"model": "gpt2", **byte_level_settings(spec), "merges": _merges(spec["model"])}
-    elif spec and _is_wordpiece(spec["model"]):
-        table = _table_from_ids(spec["model"]["vocab"], size)
-        keys = {"model": "bert", "pre": "default", **wordpiece_settings(spec)}
-    elif gemma4 and spec and spec["model"].get("byte_fallback"):
-        if sentencepiece_settings(spec)["add_space_prefix"]:
-            raise UnsupportedError("tokenizer.json puts a space before text, which the gemma4 kind cannot express")
-        table = _table_from_json(spec["model"], size)
-        _score_by_merges(table, spec["model"])
-        keys = {"model": "gemma4", "add_space_prefix": False, "merges": _merges(spec["model"])}
-    elif os.path.lexists(model_file):
-        model = read_sentencepiece(_read_bytes(model_file, MAX_SENTENCEPIECE_BYTES), quoted(model_file), size)
+def _convert(folder: Path, config: Json, listed: Json, size: int, gemma4: bool) -> tuple[dict[str, Any], Pipeline]:
+    spec = _read_json(folder / "tokenizer.json", TOKENIZER)
+    keys: dict[str, Any] = {}
+    if os.path.lexists(folder / "tokenizer.json"):
+        pipeline = json_pipeline(spec, config)
+        ids = spec["model"]["vocab"]
+        scored = ids if pipeline.model["type"] == "Unigram" else []
+        ids = {text: token for token, (text, _) in enumerate(scored)} or ids
+        table = _table_from_ids(ids, size)
+        table.scores[: len(scored)] = [float(score) for _, score in scored]
+        if pipeline.model["type"] == "BPE":
+            keys["merges"] = _merges(spec["model"]["merges"])
+    else:
+        path = folder / "tokenizer.model"
+        model = read_sentencepiece(_read_bytes(path, MAX_SENTENCEPIECE_BYTES), quoted(path), size)
+        config = model.roles | dict(config)
         table = _padding(len(model.pieces), size)
         for token, piece in enumerate(model.pieces):
             table.tokens[token], table.scores[token], table.types[token] = piece
-        keys = {"model": "llama", "pre": "default", "add_space_prefix": model.space_prefix}
-        keys |= sentencepiece_settings(spec) if spec else {}
-    elif spec["model"].get("byte_fallback"):
-        table = _table_from_json(spec["model"], size)
-        _score_by_merges(table, spec["model"])
-        keys = {"model": "llama", "pre": "default", **sentencepiece_settings(spec)}
-    else:
-        raise UnsupportedError(
-            f"tokenizer.json has a {spec['model'].get('type')!r:.40} model "
-            "with neither byte-level tokens nor byte fallback"
-        )
+        ids = {text: token for token, (text, _, _) in enumerate(model.pieces)}
+        pipeline = sentencepiece_pipeline(model, config)
+    # An unsupported step is refused now, and not at the first text.
+    Normalizer(pipeline.normalizer), Splitter(pipeline.pre_tokenizer), Decoder(pipeline.decoder)
+    keys |= nearest_keys(pipeline, gemma4)
+    if spec and keys["model"] == "llama":
+        _score_by_merges(table, ids, keys["merges"])
+    if spec and pipeline.model.get("byte_fallback"):
+        for byte in range(256):
+            if (token := ids.get(f"<0x{byte:02X}>")) is not None:
+                table.types[token] = int(TokenType.BYTE)
 
-    for token, (text, special) in _added_tokens(folder, spec, config).items():
-        # Some checkpoints list a padding token that has no row in the model.
-        if 0 <= token < size:
-            control = special or _LOOKS_LIKE_CONTROL.fullmatch(text)
-            table.tokens[token] = text if control else text.replace(SPACE_MARK, " ")
-            table.types[token] = int(TokenType.CONTROL if control else TokenType.USER_DEFINED)
-            table.scores[token] = _ADDED_SCORE
-    if keys["model"] == "bert":
-        for token, text in enumerate(table.tokens):
-            if table.types[token] == TokenType.NORMAL:
-                table.tokens[token] = text[2:] if text.startswith("##") else SPACE_MARK + text
-    keys |= {"tokens": table.tokens, "token_type": table.types}
-    if keys["model"] == "llama":
-        keys["scores"] = table.scores
-        if isinstance(config.get("add_prefix_space"), bool):
-            keys["add_space_prefix"] = config["add_prefix_space"]
-    if isinstance(config.get("clean_up_tokenization_spaces"), bool):
-        keys["clean_spaces"] = config["clean_up_tokenization_spaces"]
-    return keys, table
-
-
-def _is_wordpiece(model: Json) -> bool:
-    """Older files give their model no type."""
-    return model.get("type") == "WordPiece" or ("type" not in model and "max_input_chars_per_word" in model)
+    # Some checkpoints list a padding token that has no row in the model.
+    added = {token: it for token, it in added_tokens(spec, config, listed, ids).items() if 0 <= token < size}
+    for token, entry in added.items():
+        if not isinstance(entry["content"], str):
+            raise FormatError(f"the text of added token {token} in {quoted(folder)} is not a string")
+        table.tokens[token] = entry["content"]
+        table.types[token] = int(TokenType.CONTROL if entry["special"] else TokenType.USER_DEFINED)
+        table.scores[token] = table.scores[token] if ids.get(entry["content"]) == token else _ADDED_SCORE
+    flags: dict[str, Any] = {flag: [token for token, entry in added.items() if entry.get(flag)] for flag in FLAGS}
+    pipeline = replace(
+        pipeline,
+        **flags,
+        symbols=[token for token in pipeline.symbols if token not in added],
+        outside_model=[token for token, entry in added.items() if ids.get(entry["content"]) != token],
+        named=named_tokens(config, ids),
+    )
+    pipeline, roles = _special_ids(folder, config, pipeline, table.tokens, keys["model"], bool(spec))
+    pipeline = replace(pipeline, spellings=_respell(table, pipeline, keys["model"]))
+    keys |= roles | {"tokens": table.tokens, "token_type": table.types}
+    return keys | ({"scores": table.scores} if keys["model"] in ("llama", "t5") else {}), pipeline
 
 
 def _padding(needed: int, size: int) -> _Table:
     if needed > size:
         raise FormatError(f"the tokenizer has {needed!r:.20} tokens, but the model's vocab_size is {size}")
     return _Table([f"[PAD{token}]" for token in range(size)], [int(TokenType.UNUSED)] * size, [_PADDING_SCORE] * size)
-
-
-def _table_from_json(model: Json, size: int) -> _Table:
-    if model.get("type", "BPE") != "BPE":
-        raise UnsupportedError(f"tokenizer.json has a {model['type']!r:.40} model; only BPE is supported")
-    for affix in ("continuing_subword_prefix", "end_of_word_suffix"):
-        if model.get(affix):
-            raise UnsupportedError(f"tokenizer.json sets {affix}, which GGUF cannot express")
-    return _table_from_ids(model["vocab"], size)
 
 
 def _table_from_ids(ids: Json, size: int) -> _Table:
@@ -159,76 +135,79 @@ def _table_from_ids(ids: Json, size: int) -> _Table:
     return table
 
 
-def _merges(model: Json) -> list[str]:
-    return [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]]
+def _merges(pairs: list[Any]) -> list[str]:
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in pairs]
+    if "".join(merges).count(" ") == len(merges):
+        return merges
+    return [it if isinstance(it, str) else " ".join(half.replace(" ", SPACE_IN_MERGE) for half in it) for it in pairs]
 
 
-def _score_by_merges(table: _Table, model: Json) -> None:
-    """Give scores that repeat the order of the merges, and mark the byte tokens.
+def _score_by_merges(table: _Table, ids: Json, merges: list[str]) -> None:
+    """Give llama.cpp scores that repeat the order of the merges.
 
-    llama.cpp's converter gives every token the same score here, which loses that order and changes the ids.
+    Its own converter gives every token the same score here, which loses that order and changes the ids.
     """
-    ids, merges = model["vocab"], _merges(model)
     for token in ids.values():
         table.scores[token] = -float(len(merges))
     for rank in reversed(range(len(merges))):
         if (token := ids.get(merges[rank].replace(" ", "", 1))) is not None:
             table.scores[token] = float(-rank)
-    for byte in range(256):
-        if (token := ids.get(f"<0x{byte:02X}>")) is not None:
-            table.types[token] = int(TokenType.BYTE)
 
 
-def _added_tokens(folder: Path, spec: Json, config: Json) -> dict[int, tuple[str, bool]]:
-    """The text of each added token, and whether it is special."""
-    added = {token: {"content": text} for text, token in _read_json(folder / "added_tokens.json").items()}
-    added |= {entry["id"]: entry for entry in spec.get("added_tokens") or []}
-    added |= {int(token): entry for token, entry in (config.get("added_tokens_decoder") or {}).items()}
-    named = {_content(config.get(f"{role}_token")) for role in _ROLES}
-    named.update(map(_content, config.get("additional_special_tokens") or []))
-    found = {}
-    for token, entry in added.items():
-        if not isinstance(text := entry["content"], str):
-            raise FormatError(f"the text of added token {token} in {quoted(folder)} is not a string")
-        found[token] = text, bool(entry.get("special", text in named))
-    return found
+def _respell(table: _Table, pipeline: Pipeline, kind: str) -> list[tuple[int, str]]:
+    """Spell the tokens as llama.cpp wants them. Returns those whose own spelling cannot be told from that."""
+    lost = []
+    prefix = pipeline.model.get("continuing_subword_prefix", "##")
+    normal, user_defined = int(TokenType.NORMAL), int(TokenType.USER_DEFINED)
+    for token, (text, token_type) in enumerate(zip(table.tokens, table.types, strict=True)):
+        if token_type == user_defined and kind != "gpt2" and SPACE_MARK in text:
+            table.tokens[token] = text.replace(SPACE_MARK, " ")
+            lost.append((token, text))
+        elif token_type == normal and kind == "bert":
+            # GGUF marks the start of a word, where checkpoints mark its continuation.
+            continues = prefix and text.startswith(prefix) and text != prefix
+            table.tokens[token] = text[len(prefix) :] if continues else SPACE_MARK + text
+            if continues and text.startswith(SPACE_MARK, len(prefix)):
+                table.tokens[token] = text
+                lost.append((token, text))
+    return lost
 
 
-def _content(entry: Any) -> Any:
-    return entry.get("content") if isinstance(entry, dict) else entry
+def _special_ids(
+    folder: Path, config: Json, pipeline: Pipeline, tokens: list[str], kind: str, framed: bool
+) -> tuple[Pipeline, dict[str, Any]]:
+    """The end tokens, and the keys for the tokens with a role. Unless `framed`, the config decides on BOS and EOS."""
+    model_config, generation = (_read_json(folder / f"{name}.json") for name in ("config", "generation_config"))
+    sources = [model_config, model_config.get("text_config") or {}, generation]
 
-
-def _special_ids(folder: Path, spec: Json, config: Json, table: _Table, kind: str) -> dict[str, Any]:
-    model_config = _read_json(folder / "config.json")
-    by_number = [model_config, model_config.get("text_config") or {}, _read_json(folder / "generation_config.json")]
-    added = framing(spec)
-    keys: dict[str, Any] = {}
-    for role, name in _ROLES.items():
-        texts = (added.get(role), _content(config.get(f"{role}_token")))
-        ids: list[Any] = [table.tokens.index(text) for text in texts if text is not None and text in table.tokens]
-        for source in by_number:
+    def find(role: str, text: str | None) -> list[int]:
+        ids: list[Any] = [tokens.index(text)] if text is not None and text in tokens else []
+        for source in sources:
             listed = source.get(f"{role}_token_id")
             ids += listed if isinstance(listed, list) else [listed]
-        ids = list(dict.fromkeys(token for token in ids if type(token) is int and 0 <= token < len(table.tokens)))
-        if ids:
-            keys[f"{name}_token_id"] = ids[0]
-        if role == "eos":
-            # GGUF has room for two more end tokens; spend it on those that a reader would not know by their text.
-            others = [
-                token
-                for token in ids[1:]
-                if table.types[token] != TokenType.NORMAL and table.tokens[token] not in END_TEXTS
-            ]
-            keys.update(zip(("eot_token_id", "eom_token_id"), others, strict=False))
-    if kind == "bert" and added.get("eos") in table.tokens:
-        keys["seperator_token_id"] = table.tokens.index(added["eos"] or "")
+        return list(dict.fromkeys(token for token in ids if type(token) is int and 0 <= token < len(tokens)))
+
+    texts = pipeline.named | ({"unk_token": unk} if (unk := pipeline.model.get("unk_token")) is not None else {})
+    found = {name: find(name, texts.get(f"{name}_token")) for name in ROLE_NAMES}
+    ends = find("eos", texts.get("eos_token") if "eos_token" in config else None) or found["eos"]
+    before, after = pipeline.before, pipeline.after
+    if not framed:
+        before = found["bos"][:1] if config.get("add_bos_token", True) else []
+        after = found["eos"][:1] if config.get("add_eos_token") else []
+    if not all(type(token) is int and 0 <= token < len(tokens) for token in before + after):
+        raise FormatError(f"the post_processor of tokenizer.json adds a token that is not among the {len(tokens)}")
+    found |= {"bos": before or found["bos"], "eos": ends} | ({"sep": after} if kind == "bert" and after else {})
+    keys: dict[str, Any] = {f"{ROLE_NAMES[name]}_token_id": ids[0] for name, ids in found.items() if ids}
+    # llama.cpp has room for two more end tokens; spend it on those that it would not know by their text.
+    others = [token for token in ends[1:] if tokens[token] not in END_TEXTS]
+    keys.update(zip(("eot_token_id", "eom_token_id"), others, strict=False))
     if kind == "bert" or "type_vocab_size" in model_config:  # llama.cpp loads no BERT without it
         keys["token_type_count"] = int(model_config.get("type_vocab_size") or 2)
     # Always written, since a reader's default goes by the pre-tokenizer's name, which several models share.
-    for role, default in (("bos", kind == "llama"), ("eos", False)):
-        wanted = added[role] is not None if role in added else config.get(f"add_{role}_token", default)
-        keys[f"add_{role}_token"] = bool(wanted) and (f"{role}_token_id" in keys or kind == "llama")
-    return keys
+    keys |= {"add_bos_token": bool(before), "add_eos_token": bool(after) and (kind != "bert" or bool(ends))}
+    if after and kind != "bert" and after[-1] in ends:
+        keys["eos_token_id"] = after[-1]
+    return replace(pipeline, before=before, after=after, end_tokens=ends), keys
 
 
 def _chat_templates(folder: Path, config: Json) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The merge loop that byte-level BPE and SentencePiece share."""
+"""The merge loop of BPE, and the cache of encoded words."""
 
 from collections.abc import Callable, Iterable
 from heapq import heapify, heappop, heappush
@@ -8,33 +8,33 @@ _CACHED_WORDS = 1 << 16
 _LONGEST_CACHED_WORD = 64
 
 
-def merge(word: str, rank_of: Callable[[str], float | None], joint: str) -> list[str]:
+def merge(start: Iterable[str], rank_of: Callable[[str], float | None], joint: str, prefix: int = 0) -> list[str]:
     """Join neighbours, the lowest rank first and the leftmost among equals, until no pair has a rank.
 
-    A pair's rank is `rank_of(left + joint + right)`. The time is O(n log n) in the word's length.
+    A pair's rank is `rank_of(left + joint + right)`. On joining, the right one loses its first `prefix` characters.
+    The time is O(n log n) in the number of symbols.
     """
-    size = len(word)
-    # A symbol stays at the index of its first character, so the next one is at index + len(symbol).
-    symbols = list(word)
-    previous = list(range(-1, size))
+    symbols = list(start)
+    size = len(symbols)
+    previous, following = list(range(-1, size)), list(range(1, size + 2))
     queue = [
         (rank, left, left + 2)
         for left in range(size - 1)
-        if (rank := rank_of(word[left] + joint + word[left + 1])) is not None
+        if (rank := rank_of(symbols[left] + joint + symbols[left + 1])) is not None
     ]
     heapify(queue)
     while queue:
         _, left, end = heappop(queue)
-        right = left + len(symbols[left])
-        if not left < right < end or right + len(symbols[right]) != end:
+        right = following[left]
+        if following[right] != end or not symbols[left]:
             continue  # one of the pair has merged with something else since it was queued
-        symbols[left] = joined = word[left:end]
+        symbols[left] = joined = symbols[left] + symbols[right][prefix:]
         symbols[right] = ""
-        previous[end] = left
+        previous[end], following[left] = left, end
         if left and (rank := rank_of(symbols[previous[left]] + joint + joined)) is not None:
             heappush(queue, (rank, previous[left], end))
         if end < size and (rank := rank_of(joined + joint + symbols[end])) is not None:
-            heappush(queue, (rank, left, end + len(symbols[end])))
+            heappush(queue, (rank, left, following[end]))
     return [symbol for symbol in symbols if symbol]
 
 

@@ -1,6 +1,6 @@
-"""The pre-tokenizers of byte-level BPE, under the names that `tokenizer.ggml.pre` gives them.
+"""llama.cpp's pre-tokenizers, under the names that `tokenizer.ggml.pre` gives them.
 
-Expressions are spelt as in the models' own tokenizer.json, which is how a checkpoint's pre-tokenizer is recognized.
+Expressions are spelt as in the models' own tokenizer.json, so that a checkpoint can be given its name for llama.cpp.
 """
 
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from ggjit.errors import UnsupportedError
 @dataclass(frozen=True)
 class PreTokenizer:
     expressions: tuple[str, ...]  # applied in turn, each to the words that the last one left
-    whole_words: bool = False  # a word that is itself a token is taken as it is, whatever the merges would make
+    ignore_merges: bool = False  # a word that is itself a token is taken as it is, whatever the merges would make
     add_bos: bool = False  # where the file does not say
+    byte_level: bool = True  # otherwise tokens are made of characters
 
 
 DIGIT = r"\p{N}"
@@ -24,20 +25,34 @@ _THREE_DIGITS = "[0-9][0-9][0-9]"
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
 def _plain_words(number: str) -> str:
-    return "|".join([_CONTRACTION, _LEAD + r"\p{L}+", number, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+    return "|".join([_CONTRACTION, _LEAD + r"\p{L}+", number, _SIGNS + r"[\r\n]*", _SPACES])
+
+
+def _cased(suffix: str = "", upper: str = _UPPER, lower: str = _LOWER) -> str:
+    return f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
 
 
 def _cased_words(number: str, suffix: str = "") -> str:
-    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}", f"{_LEAD}{_UPPER}+{_LOWER}*{suffix}"]
-    return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+    return "|".join([_cased(suffix), number, _SIGNS + r"[\r\n/]*", _SPACES])
 
 
-_LLAMA3 = _plain_words(r"\p{N}{1,3}")
+_UP_TO_THREE = r"\p{N}{1,3}"
+# Groups of three from the right. Only the first looks ahead, which keeps the time linear.
+_THOUSANDS = r"(?<!\p{N})\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N}))|\p{N}{3}"
+_AYA_DIGITS = r"\d{1,3}(?=(?:\d{3})*\b)"
+_TEKKEN_NUM3 = _cased_words(r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}")
+_LINES = r"[^\n]+|[\n]+"
+_ENDING = _CONTRACTION + "?"
+TEKKEN = _cased_words(DIGIT)
+_GPT4O = _cased_words(_UP_TO_THREE, _ENDING)
+_QWEN2 = _plain_words(DIGIT)
+_LLAMA3 = _plain_words(_UP_TO_THREE)
 _QWEN35 = "|".join([_CONTRACTION, _LEAD + r"[\p{L}\p{M}]+", DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES])
 _SEED = "|".join([_CONTRACTION, _LEAD + r"\p{L}+", r"\p{N}{1}", r" ?[^\s\p{L}\p{N}\r\n]+", _SPACES])
 _BLOOM = " ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+"
@@ -63,40 +78,97 @@ _DEEPSEEK_LLM = (
     _DEEPSEEK_CJK,
     DIGITS,
 )
-_DEEPSEEK_V3 = (
-    r"\p{N}{1,3}",
-    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
-    r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+_CJK = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_DEEPSEEK_WORDS = (
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+"""
 )
+_DEEPSEEK_V3 = _DEEPSEEK_WORDS + r"[\r\n]*|" + _SPACES
 
-# Names that share a row behave alike; the first is the one written for a checkpoint.
+_NOT_HAN = r"&&[^\p{Han}]]"
+_KIMI_WORDS = _cased(_ENDING, _UPPER[:-1] + _NOT_HAN, _LOWER[:-1] + _NOT_HAN)
+_KIMI = "|".join([r"[\p{Han}]+", _KIMI_WORDS, _UP_TO_THREE, _SIGNS + r"[\r\n]*", _SPACES])
+_JAIS2 = _LLAMA3.removesuffix(r"\s+(?!\S)|\s+") + "|".join(
+    [*(rf"\s{{{count}}}(?!\S)" for count in (512, 256, 128, 64, 32, 16, 8, 4, "1,2")), r"\s{1}"]
+)
+_BAILING = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+_EXAONE_MOE = (
+    rf"{_CONTRACTION}|{_LEAD}" r"(?:\p{L}\p{M}*(?: \p{L}\p{M}*)*)+|\p{N}|" rf"{_SIGNS}[\r\n/]?|\s*[\r\n]|\s+(?!\S)|\s+"
+)
+_FLINT = "|".join([_cased(_ENDING), r" ?[\p{P}\p{S}]+[\r\n]*", _SPACES])
+_HORIZON = _LLAMA3.replace(r"?\p{L}+", r"?(?:\p{L}|\p{M}|\u200C|\u200D)+")
+_YOUTU = (
+    "[\uac00-\ud7a3\u3131-\u318e]+|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c\u3001-\u303f"
+    "\ufe30-\ufe4f]+|[\u3105-\u312f]+|" + _CJK
+)
+_AFMOE = (
+    "[\u4e00-\u9fff\u3400-\u4dbf\u8c48-\ufaff\u3040-\u309f\u30a0-\u30ff\uff65-\uff9f\u2f00-\u2fdf\u0e40-\u0e7f"
+    "\u0e80-\u0eff\u1780-\u17ff\u1000-\u109f\uaa60-\uaa7f\ua9e0-\ua9ff\uac00-\ud7af\u1100-\u11ff]+"
+)
+_CHAMELEON = (
+    "<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2,
+)  # fmt: skip
+
+# Names that share a row cut text alike; the first is the one written for a checkpoint.
 _TABLE = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2, DIGITS, _THREE_DIGITS)),
     "falcon": PreTokenizer((PUNCTUATION, GPT2, _THREE_DIGITS)),
-    "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat mellum exaone4 a.x-4.0": PreTokenizer((GPT2,)),
+    "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat mellum exaone4 a.x-4.0 modern-bert roberta-bpe "
+    "jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": PreTokenizer((GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((DIGIT, GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
-        (_LLAMA3,), whole_words=True, add_bos=True
+    "chameleon": PreTokenizer(_CHAMELEON, add_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": PreTokenizer(
+        (_LLAMA3,), ignore_merges=True, add_bos=True
     ),
     "dbrx smaug-bpe chatglm-bpe": PreTokenizer((_LLAMA3,)),
-    "glm4 glm5": PreTokenizer((_LLAMA3,), whole_words=True),
-    "minicpm5": PreTokenizer((r"\p{N}{1,3}", _plain_words(DIGITS)), whole_words=True),
-    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo solar-open grok-2": PreTokenizer((_plain_words(DIGIT),)),
+    "glm4 glm5": PreTokenizer((_LLAMA3,), ignore_merges=True),
+    "jais-2": PreTokenizer((_JAIS2,)),
+    "k2-horizon": PreTokenizer((_HORIZON,)),
+    "minicpm5": PreTokenizer((_UP_TO_THREE, _plain_words(DIGITS)), ignore_merges=True),
+    "qwen2 deepseek-r1-qwen stablelm2 hunyuan megrez kormo solar-open grok-2 f2llmv2 domyn-edge": PreTokenizer(
+        (_QWEN2,)
+    ),
     "qwen35": PreTokenizer((_QWEN35,)),
+    "laguna": PreTokenizer((_LINES, _QWEN2)),
+    "ufakzeka": PreTokenizer((_QWEN2.removeprefix(_CONTRACTION + "|"),)),
+    "bailingmoe bailingmoe2 llada-moe": PreTokenizer((_BAILING,)),
+    "exaone-moe": PreTokenizer((_EXAONE_MOE,)),
     "seed-coder": PreTokenizer((_SEED,)),
-    "tekken pixtral": PreTokenizer((_cased_words(DIGIT),), whole_words=True, add_bos=True),
-    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_cased_words(r"\p{N}{1,3}", _CONTRACTION + "?"),)),
+    "tekken pixtral nemotron-3.5-embed": PreTokenizer((TEKKEN,), ignore_merges=True, add_bos=True),
+    "tekken-num3": PreTokenizer((_TEKKEN_NUM3,), ignore_merges=True, add_bos=True),
+    "gpt-4o llama4 kanana2 minimax-m2 talkie": PreTokenizer((_GPT4O,)),
+    "inkling2 granite-embed-multi-97m": PreTokenizer((_GPT4O,), ignore_merges=True),
+    "tiny_aya cohere2moe": PreTokenizer((_AYA_DIGITS, _GPT4O)),
+    "youtu": PreTokenizer((_YOUTU, _cased_words(DIGIT, _ENDING)), ignore_merges=True),
+    "kimi-k2": PreTokenizer((_KIMI,)),
+    "flint": PreTokenizer((_UP_TO_THREE, _CJK, _FLINT)),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, DIGIT)),
-    "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer(_DEEPSEEK_V3),
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": PreTokenizer((_UP_TO_THREE, _CJK, _DEEPSEEK_V3)),
+    "spark2_5": PreTokenizer((_UP_TO_THREE, _CJK, _DEEPSEEK_WORDS + r"|[\r\n]|\s+(?!\S)|\s+", DIGIT)),
+    "afmoe": PreTokenizer((_THOUSANDS, _AFMOE, _DEEPSEEK_V3)),
     "bloom poro-chat gpt3-finnish": PreTokenizer((_BLOOM,)),
     "viking": PreTokenizer((_BLOOM, DIGIT)),
+    "superbpe": PreTokenizer((_THOUSANDS,)),
+    "zonos3": PreTokenizer((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
+    "gemma4 granite-embed-multi-311m sarvam-moe domyn-small": PreTokenizer((_LINES,), byte_level=False),
+    "mmbert": PreTokenizer((_LINES,), byte_level=False),
+    "soprano": PreTokenizer((DIGIT, r"\s+|[\p{L}\p{N}_]+|[^\p{L}\p{N}_\s]+"), byte_level=False),
+    "whitespace": PreTokenizer((r"\S+",), byte_level=False),
 }
 PRE_TOKENIZERS = {name: row for names, row in _TABLE.items() for name in names.split()}
 
-# These tokenizer.json files cut digits otherwise than the rows that GGUF files name for them.
+# Each expression above, in a form that takes linear time. As published, these scan a run of white space or digits
+# again from each of its characters.
+LINEAR = {expression: expression for row in _TABLE.values() for expression in row.expressions} | {
+    r"\s+$": r"(?<!\s)\s+$",
+    _AYA_DIGITS: r"(?<!\d)\d{1,3}(?=(?:\d{3})*+\b)|\G(?<=\d)\d{3}",
+    _TEKKEN_NUM3: _cased_words(_THOUSANDS),
+    _JAIS2: _JAIS2.replace(r"|\s*[", r"|(?<![^\S\r\n])\s*["),
+}
+
+# The names that llama.cpp's converter gives to some tokenizer.json files, whose rows differ in digits or flags.
 _OTHER_SPELLINGS: dict[tuple[str, ...], str] = {
+    (_GPT4O,): "gpt-4o",
     (PUNCTUATION, GPT2, DIGITS, _THREE_DIGITS): "falcon",
     (*_DEEPSEEK_LLM[:-1], DIGIT): "deepseek-llm",
 }
@@ -109,8 +181,8 @@ def find_pre_tokenizer(name: str) -> PreTokenizer:
     return PRE_TOKENIZERS[name]
 
 
-def name_pre_tokenizer(expressions: tuple[str, ...], whole_words: bool) -> str | None:
+def name_pre_tokenizer(expressions: tuple[str, ...], ignore_merges: bool) -> str | None:
     """The name of the row that cuts text with `expressions`, if there is one."""
-    names = [name for name, row in PRE_TOKENIZERS.items() if row.expressions == expressions]
-    alike = [name for name in names if PRE_TOKENIZERS[name].whole_words == whole_words]
-    return next(iter(alike or names), _OTHER_SPELLINGS.get(expressions))
+    names = [name for name, row in PRE_TOKENIZERS.items() if row.expressions == expressions and row.byte_level]
+    alike = [name for name in names if PRE_TOKENIZERS[name].ignore_merges == ignore_merges]
+    return _OTHER_SPELLINGS.get(expressions) or next(iter(alike or names), None)

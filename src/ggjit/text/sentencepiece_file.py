@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ggjit.errors import FormatError, UnsupportedError
 from ggjit.text.vocabulary import TokenType
 
-_ALGORITHMS = {1: "unigram", 2: "BPE", 3: "word", 4: "character"}
+_ALGORITHMS: dict[int | bytes, str] = {1: "Unigram", 2: "BPE", 3: "word", 4: "character"}
+_ROLES = {"unk_token": (40, 0), "bos_token": (41, 1), "eos_token": (42, 2), "pad_token": (43, -1)}  # field, default
 _FIXED_SIZES = {1: 8, 5: 4}  # bytes, by wire type
 _SPARE_FIELDS = 16  # a piece has three, and a model four beside its pieces
 _MAX_SETTINGS = 1 << 17  # fields, one for each symbol that the trainer was given
@@ -16,7 +17,13 @@ _MAX_SETTINGS = 1 << 17  # fields, one for each symbol that the trainer was give
 @dataclass(frozen=True)
 class SentencePieceModel:
     pieces: list[tuple[str, float, int]]  # text, score and type, which is numbered as in GGUF
-    space_prefix: bool
+    algorithm: str
+    roles: dict[str, str]  # the pieces that serve as "unk_token", "bos_token", "eos_token" and "pad_token"
+    byte_fallback: bool
+    add_dummy_prefix: bool
+    remove_extra_whitespaces: bool
+    escape_whitespaces: bool
+    precompiled_charsmap: bytes
 
 
 def read_sentencepiece(data: bytes, name: str, vocab_size: int) -> SentencePieceModel:
@@ -33,18 +40,33 @@ def read_sentencepiece(data: bytes, name: str, vocab_size: int) -> SentencePiece
                 raise FormatError(f"{name} has more tokens than the model's vocab_size, which is {vocab_size}")
             if count - len(pieces) >= _SPARE_FIELDS:
                 raise ValueError("it has too many sections")
-        trainer, normalizer = (dict(_fields(sections.get(number, b""), _MAX_SETTINGS)) for number in (2, 3))
+        trainer, normalizer, denormalizer = (dict(_fields(sections.get(at, b""), _MAX_SETTINGS)) for at in (2, 3, 5))
         if not pieces or not trainer:
             raise ValueError("it ends before its settings")
     except FormatError:
         raise
     except (ValueError, IndexError, struct.error) as error:
         raise FormatError(f"{name} is cut short or is not a SentencePiece model ({error}); download it again") from None
-    algorithm = trainer.get(3, 1)
-    if algorithm != 2:
-        found = _ALGORITHMS.get(algorithm, "unknown") if isinstance(algorithm, int) else "unknown"
-        raise UnsupportedError(f"{name} is a SentencePiece model of the {found} kind; only BPE is supported")
-    return SentencePieceModel(pieces, space_prefix=bool(normalizer.get(3, True)))
+    algorithm = _ALGORITHMS.get(trainer.get(3, 1), "unknown")
+    if algorithm not in ("BPE", "Unigram"):
+        raise UnsupportedError(f"{name} is a SentencePiece model of the {algorithm} kind, which is not supported")
+    for setting, given in {
+        "treat_whitespace_as_suffix": trainer.get(24),
+        "a denormalizer": denormalizer.get(2),
+    }.items():
+        if given:
+            raise UnsupportedError(f"{name} has {setting}, which is not supported")
+    ids = {role: trainer.get(number, default) for role, (number, default) in _ROLES.items()}
+    return SentencePieceModel(
+        pieces,
+        algorithm,
+        roles={role: pieces[at][0] for role, at in ids.items() if isinstance(at, int) and 0 <= at < len(pieces)},
+        byte_fallback=any(kind == TokenType.BYTE for _, _, kind in pieces),
+        add_dummy_prefix=bool(normalizer.get(3, True)),
+        remove_extra_whitespaces=bool(normalizer.get(4, True)),
+        escape_whitespaces=bool(normalizer.get(5, True)),
+        precompiled_charsmap=charsmap if isinstance(charsmap := normalizer.get(2), bytes) else b"",
+    )
 
 
 def _piece(message: int | bytes) -> tuple[str, float, int]:

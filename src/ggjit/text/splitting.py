@@ -1,98 +1,134 @@
-r"""Cutting text into words with expressions that name Unicode categories.
+"""The pre-tokenizers of the `tokenizers` package, which cut text into the words that a model encodes one by one."""
 
-`re` has no `\p{L}`, and spelling a category out as ranges costs a scan of every code point at start-up. So an
-expression runs on a copy of the text in which each character beyond ASCII is replaced by one that stands for its
-category, and the cuts are carried back to the text.
-"""
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 
-import re
-import unicodedata
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from typing import Literal
+from ggjit.text.patterns import WORD, Pattern, literal
+from ggjit.text.pretokenizers import DIGIT, DIGITS, GPT2
+from ggjit.text.steps import Json, pattern_of, prepend_scheme, setting, unsupported
+from ggjit.text.vocabulary import SPACE_MARK, spell_bytes
 
-# Unicode's White_Space property. Python's own \s also takes the separators U+001C to U+001F.
-WHITE_SPACE = (
-    "\t\n\v\f\r \x85\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
-    "\u2028\u2029\u202f\u205f\u3000"
-)
+Cut = Callable[[str], list[str]]
 
-# The stand-ins are private-use characters, so that no literal range in an expression covers one.
-_STAND_INS = {
-    category: chr(0xE000 + index)
-    for index, category in enumerate(("Lu", "Ll", "Lt", "Lm", "Lo", "M", "N", "P", "S", "other"))
-}
-
-_LONG_RUN = 200
-_ATOM = re.compile(r"\\p\{\w+\}|\\.|.", re.DOTALL)
-
-
-def normalize(form: Literal["NFC", "NFD"], text: str) -> str:
-    """Python orders a run of combining marks by insertion, in quadratic time, so long runs are put in order first."""
-
-    def in_order(run: re.Match[str]) -> str:
-        if len(run[0]) <= _LONG_RUN:
-            return run[0]
-        return "".join(sorted("".join(map(marks.__getitem__, run[0])), key=unicodedata.combining))
-
-    if len(text) > _LONG_RUN and not text.isascii():
-        parts = {char: unicodedata.normalize("NFD", char) for char in set(text)}
-        if marks := {char: part for char, part in parts.items() if unicodedata.combining(part[0])}:
-            text = re.sub(f"[{''.join(sorted(marks))}]++", in_order, text)
-    return unicodedata.normalize(form, text)
-
-
-def _stand_in(char: str) -> str:
-    if char.isascii() or char in WHITE_SPACE:
-        return char
-    category = unicodedata.category(char)
-    return _STAND_INS.get(category) or _STAND_INS.get(category[0]) or _STAND_INS["other"]
-
-
-def _members(category: str) -> str:
-    """What belongs to `category` in a text of stand-ins, as the inside of a character class."""
-    in_ascii = (char for char in map(chr, range(128)) if unicodedata.category(char).startswith(category))
-    beyond = (char for name, char in _STAND_INS.items() if name.startswith(category))
-    return re.escape("".join([*in_ascii, *beyond]))
-
-
-def _compile(expression: str) -> re.Pattern[str]:
-    parts = []
-    depth = 0
-    for atom in _ATOM.findall(expression):
-        if atom in ("[", "]"):
-            depth += 1 if atom == "[" else -1
-        if atom == r"\s" or atom.startswith(r"\p"):
-            members = WHITE_SPACE if atom == r"\s" else _members(atom[3:-1])
-            parts.append(members if depth else f"[{members}]")
-        elif atom == r"\S":
-            parts.append(f"[^{WHITE_SPACE}]")
-        else:
-            parts.append(atom)
-    translated = "".join(parts)
-    if translated == f"[{WHITE_SPACE}]+$":
-        # As written, a long run that does not end the text is scanned again from each of its characters.
-        translated = rf"(?<![{WHITE_SPACE}])[{WHITE_SPACE}]++\Z"
-    return re.compile(f"({translated})")
+_PUNCTUATION = r"\p{P}!-/:-@\[-`{-~"  # as the inside of a set
+_BEHAVIORS = ("Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext")
 
 
 class Splitter:
-    """Cuts before and after each match of each expression in turn. Nothing is dropped.
+    """Applies each step to the words that the last one left.
 
-    An expression has no capturing group, and names either categories or characters beyond ASCII, not both.
+    If `leaves_bytes`, the words are yet to be spelt as bytes: the model does that, for those that it has not cached.
     """
 
-    def __init__(self, expressions: Sequence[str]) -> None:
-        self._steps = [(_compile(expression), r"\p" in expression) for expression in expressions]
+    def __init__(self, steps: Sequence[Json]) -> None:
+        if sum(step["type"] == "ByteLevel" for step in steps) > 1:
+            raise unsupported("second pre-tokenizer", {"type": "ByteLevel"})
+        self.leaves_bytes = bool(steps) and steps[-1]["type"] == "ByteLevel"
+        self.marks_first = any(it["type"] == "Metaspace" and prepend_scheme(it) == "first" for it in steps)
+        self._cuts: list[tuple[Cut, Cut]] = []  # for the word that starts the whole text, and for any other
+        for step in steps:
+            if step["type"] == "Metaspace":
+                scheme = prepend_scheme(step)
+                self._cuts.append((_metaspace(step, scheme != "never"), _metaspace(step, scheme == "always")))
+            else:
+                self._cuts += [(cut, cut) for cut in _cuts(step, spell=not self.leaves_bytes)]
 
-    def __call__(self, text: str) -> list[str]:
-        categories = text if text.isascii() else text.translate({ord(char): _stand_in(char) for char in set(text)})
-        words = [text]
-        for pattern, by_category in self._steps:
-            subject = categories if by_category else text
-            words = [part for word in _cut_like(subject, words) for part in pattern.split(word) if part]
-        return _cut_like(text, words)
+    def __call__(self, text: str, lead: int = 1) -> list[str]:
+        """The first `lead` characters come from the first character of the whole text, before it was normalized."""
+        words, leads = [text] if text else [], [lead] if lead else []
+        for first, other in self._cuts:
+            heads = [first(word) for word in words[: len(leads)]]
+            leads = [left for it in zip(words, leads, heads, strict=False) for left in _leads(*it)]
+            words = [*chain(*heads), *chain.from_iterable(map(other, words[len(heads) :]))]
+        return words
 
 
-def _cut_like(text: str, words: list[str]) -> list[str]:
-    return [text[start:end] for start, end in pairwise(accumulate(map(len, words), initial=0))]
+def _leads(word: str, lead: int, parts: list[str]) -> Iterator[int]:
+    """How much of the lead is left for each of the parts of `word` that begin within it."""
+    start = 0
+    for part in parts:
+        start = max(start, word.find(part, start))
+        if start >= lead:
+            return
+        yield lead - start
+        start += len(part)
+
+
+def _cuts(step: Json, spell: bool) -> list[Cut]:
+    match step["type"]:
+        case "ByteLevel":
+            cuts: list[Cut] = []
+            if setting(step, "add_prefix_space", False):
+                cuts.append(lambda word: [word if word[0] == " " else " " + word])
+            if setting(step, "use_regex", True):
+                cuts.append(partial(_isolated, Pattern(GPT2)))
+            return [*cuts, lambda word: [spell_bytes(word)]] if spell else cuts
+        case "Split":
+            return [_behaving(pattern_of(step), step)]
+        case "Punctuation":
+            return [_behaving(Pattern(f"[{_PUNCTUATION}]"), step)]
+        case "Digits":
+            return [partial(_isolated, Pattern(DIGIT if setting(step, "individual_digits", False) else DIGITS))]
+        case "BertPreTokenizer":
+            return [partial(_matches, Pattern(rf"[^\s{_PUNCTUATION}]+|\S"))]
+        case "Whitespace":
+            return [partial(_matches, Pattern(rf"[{WORD}]+|[^{WORD}\s]+"))]
+        case "WhitespaceSplit":
+            return [partial(_matches, Pattern(r"\S+"))]
+        case "CharDelimiterSplit" if len(delimiter := setting(step, "delimiter", "")) == 1:
+            return [partial(_matches, Pattern(f"[^{literal(delimiter)}]+"))]
+        case "FixedLength" if (length := setting(step, "length", 5)) > 0:
+            return [lambda word: [word[at : at + length] for at in range(0, len(word), length)]]
+    raise unsupported("pre-tokenizer", step)
+
+
+def _metaspace(step: Json, prepend: bool) -> Cut:
+    mark, split = setting(step, "replacement", SPACE_MARK), setting(step, "split", True)
+    if len(mark) != 1:
+        raise unsupported("pre-tokenizer", step)
+
+    def cut(word: str) -> list[str]:
+        word = word.replace(" ", mark)
+        word = mark + word if prepend and word[0] != mark else word
+        head, *rest = word.split(mark) if split else [word]
+        return [head] * bool(head) + [mark + part for part in rest]
+
+    return cut
+
+
+def _isolated(pattern: Pattern, word: str) -> list[str]:
+    return list(filter(None, pattern.split(word)))
+
+
+def _matches(pattern: Pattern, word: str) -> list[str]:
+    return pattern.split(word)[1::2]
+
+
+def _behaving(pattern: Pattern, step: Json) -> Cut:
+    """What becomes of the delimiters, which are the matches, or with `invert` what lies between them."""
+    behavior, invert = setting(step, "behavior", "Isolated"), setting(step, "invert", False)
+    if behavior not in _BEHAVIORS:
+        raise unsupported("behavior", step)
+    if behavior == "Isolated":
+        return partial(_isolated, pattern)
+    if behavior == "Removed":
+        return lambda word: list(filter(None, pattern.split(word)[invert::2]))
+    # Whether each of two neighbours is a delimiter, for those that are joined.
+    joined = {"MergedWithPrevious": [(False, True)], "MergedWithNext": [(True, False)]}.get(
+        behavior, [(False, False), (True, True)]
+    )
+
+    def cut(word: str) -> list[str]:
+        groups: list[list[str]] = []
+        before = None
+        for index, piece in enumerate(pattern.split(word)):
+            if piece or index % 2:
+                delimiter = index % 2 != invert
+                if (before, delimiter) not in joined:
+                    groups.append([])
+                groups[-1].append(piece)
+                before = delimiter
+        return list(filter(None, map("".join, groups)))
+
+    return cut

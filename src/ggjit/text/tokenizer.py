@@ -1,75 +1,69 @@
 """The tokenizer of a model: special tokens, BOS and chats, over one of the kinds of vocabulary."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol, Self, SupportsIndex
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, SupportsIndex
 
 from ggjit.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
 from ggjit.gguf import GGUF
-from ggjit.text.byte_level import ByteLevel
+from ggjit.text.added_tokens import AddedTokens
+from ggjit.text.bpe import BPE
 from ggjit.text.chat import Messages
-from ggjit.text.decoding import Pieces, StreamDecoder
+from ggjit.text.decoding import Decoder, Pieces, StreamDecoder, clean_up
+from ggjit.text.llama_cpp import always_wants_bos, implied_pipeline
+from ggjit.text.patterns import time_limit
+from ggjit.text.pipeline import KEY, Pipeline
 from ggjit.text.prompts import Prompts
-from ggjit.text.sentencepiece import Gemma4, SentencePiece
 from ggjit.text.specials import SpecialTokens
-from ggjit.text.splitting import normalize
-from ggjit.text.vocabulary import PREFIX, Vocabulary, read_value, read_vocabulary
+from ggjit.text.splitting import Splitter
+from ggjit.text.steps import malformed, unsupported
+from ggjit.text.unigram import Unigram
+from ggjit.text.vocabulary import PREFIX, WHITE_SPACE, Vocabulary, read_list, read_value, read_vocabulary
 from ggjit.text.wordpiece import WordPiece
 
-
-class Kind(Protocol):
-    """What differs between the values of `tokenizer.ggml.model`."""
-
-    add_bos: bool  # where the file does not say
-    space_prefix: bool  # text is to be given a space in front before it is encoded
-    drops_first_space: bool  # the space that starts a decoded text was not in the original
-
-    def encode(self, text: str) -> list[int]:
-        """The ids of text that holds no special token."""
-
-    def to_bytes(self, token: str) -> bytes:
-        """What a normal token stands for."""
-
-
-_KINDS: dict[str, Callable[[Mapping[str, Any], Vocabulary], Kind]] = {
-    "bert": WordPiece,
-    "gemma4": Gemma4,
-    "gpt2": ByteLevel,
-    "llama": SentencePiece,
-}
-_TEMPLATE_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_KINDS = ("bert", "gemma4", "gpt2", "llama", "t5", "whitespace")
+_ASCII_SPACE = " \t\n\v\f\r"  # all that llama.cpp strips beside a token
 
 
 class Tokenizer:
     """Turns text into token ids and back, as a model's GGUF metadata describes. Threads may share one.
 
-    `bos` and `eos` are ids, or None. `stop_tokens` holds every id that ends a generation.
+    `bos` and `eos` are ids, or None. `stop_tokens` holds every id that ends a generation. `drops_first_space` is
+    whether decoding leaves out a space at the start of a text.
     """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         if not isinstance(metadata, Mapping):
             raise ArgumentError(f"expected GGUF metadata, not {type(metadata).__name__}; from_gguf takes a path")
-        name = read_value(metadata, PREFIX + "model", str, "none")
-        if name in ("none", "no_vocab"):
+        kind = read_value(metadata, PREFIX + "model", str, "none")
+        if kind in ("none", "no_vocab"):
             raise UnsupportedError("the model has no tokenizer, so it takes token ids but not text")
-        if name not in _KINDS:
-            raise UnsupportedError(f"unknown tokenizer {name!r:.80} in {PREFIX}model; known are {', '.join(_KINDS)}")
-        self._vocabulary = vocabulary = read_vocabulary(metadata, name)
-        self._kind = kind = _KINDS[name](metadata, vocabulary)
+        if kind not in _KINDS:
+            raise UnsupportedError(f"unknown tokenizer {kind!r:.80} in {PREFIX}model; known are {', '.join(_KINDS)}")
+        with malformed(f"{KEY} is malformed"), time_limit(0):
+            own = None
+            if text := read_value(metadata, KEY, str, ""):
+                own = Pipeline.from_json(text, len(read_list(metadata, PREFIX + "tokens", str)))
+            self._vocabulary = vocabulary = read_vocabulary(metadata, kind, own)
+            self._pipeline = pipeline = own or implied_pipeline(metadata, kind, vocabulary)
+            self._added = AddedTokens(pipeline, vocabulary, WHITE_SPACE if own else _ASCII_SPACE)
+            self._split = Splitter(pipeline.pre_tokenizer)
+            self._model = _model(pipeline, metadata, vocabulary, self._split.leaves_bytes)
+            self._kind = self._decoder = decoder = Decoder(pipeline.decoder)
         self.bos: int | None = vocabulary.roles.get("bos")
         self.eos: int | None = vocabulary.roles.get("eos")
         self.stop_tokens: frozenset[int] = vocabulary.stops
+        self.drops_first_space = decoder.drops_first_space
 
-        self._first, self._last = _framing(metadata, name, vocabulary, kind.add_bos)
-        self._nfc = read_value(metadata, PREFIX + "normalizer.nfc", bool, False)
-        self._prepend_scheme = read_value(metadata, PREFIX + "metaspace.prepend_scheme", str, "")
-        self._swallowing = _swallowing_tokens(metadata, vocabulary)
-        self._user_defined = SpecialTokens(vocabulary.user_defined)
-        self._specials = SpecialTokens(vocabulary.user_defined | vocabulary.controls)
-        self._pieces = {special: Pieces(vocabulary, kind.to_bytes, special) for special in (False, True)}
-        roles = vocabulary.roles
-        named = {name: vocabulary.tokens[roles[role]] for name, role in _TEMPLATE_TOKENS.items() if role in roles}
-        self.prompts = Prompts(metadata, vocabulary, self._specials, named)
+        self._before, self._after = pipeline.before, pipeline.after
+        if kind != "bert":
+            self._after = _framing(metadata, "eos", pipeline.after, vocabulary)
+            if own or not always_wants_bos(metadata):
+                self._before = _framing(metadata, "bos", pipeline.before, vocabulary)
+        self._controls = frozenset(vocabulary.controls.values())
+        self._pieces = {special: Pieces(vocabulary, decoder, bool(own), special) for special in (False, True)}
+        written = vocabulary.user_defined | ({} if pipeline.split_special_tokens else vocabulary.controls)
+        self.prompts = Prompts(metadata, vocabulary, SpecialTokens(written), pipeline.named)
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Self:
@@ -87,13 +81,14 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise DTypeError(f"text to encode should be a str, not {type(text).__name__}")
-        ids = self._encode_parts((self._specials if parse_special else self._user_defined).split(text))
-        if add_special:
-            closed = ids[-1:] == [self._last]
-            self._add_bos(ids)
-            if self._last is not None and not closed:
-                ids.append(self._last)
-        return ids
+        parse_special = parse_special and not self._pipeline.split_special_tokens
+        with time_limit(len(text)):
+            ids = self._encode_parts(self._added.split(text, () if parse_special else self._controls), text)
+        if not add_special:
+            return ids
+        opened = parse_special and ids[: len(self._before)] == self._before
+        closed = parse_special and ids[-len(self._after) :] == self._after
+        return ([] if opened else self._before) + ids + ([] if closed else self._after)
 
     def decode(self, ids: Iterable[SupportsIndex], special: bool = False) -> str:
         """The text of `ids`, with control tokens only if `special`. Bytes that are not UTF-8 become U+FFFD."""
@@ -102,7 +97,9 @@ class Tokenizer:
         except TypeError:
             raise DTypeError(f"ids should be a sequence of integers, not {type(ids).__name__}") from None
         data = b"".join(map(self._pieces[bool(special)].of, tokens))
-        return (data.removeprefix(b" ") if self._kind.drops_first_space else data).decode("utf-8", "replace")
+        data = data.removeprefix(b" " * self.drops_first_space).removesuffix(b" " * self._decoder.drops_last_space)
+        text = data.decode("utf-8", "replace")
+        return clean_up(text) if self._pipeline.clean_up_tokenization_spaces else text
 
     def piece(self, token: SupportsIndex, special: bool = True) -> bytes:
         """The bytes of one token, which need not be whole characters. A control token has none unless `special`."""
@@ -114,7 +111,7 @@ class Tokenizer:
         With `continuation` they follow a raw prompt, and a space in front of the first word is kept. Without it they
         start a text or a chat reply, and the pieces join to `decode(ids, special)`.
         """
-        return StreamDecoder(self._pieces[bool(special)], self._kind.drops_first_space and not continuation)
+        return StreamDecoder(self._pieces[bool(special)], self.drops_first_space and not continuation)
 
     @property
     def has_chat_template(self) -> bool:
@@ -125,66 +122,44 @@ class Tokenizer:
         return self.prompts.render(messages, add_generation_prompt, variables)
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
-        """The ids of the prompt for `messages`. Control tokens come from the template only, never from its input."""
-        ids = self._encode_parts(self.prompts.parts(messages, add_generation_prompt, variables), self._prepend_scheme)
-        self._add_bos(ids)
-        return ids
+        """The ids of the prompt for `messages`. Control tokens, BOS among them, come from the template alone."""
+        parts = self.prompts.parts(messages, add_generation_prompt, variables)
+        guarded = set(self.prompts.dialect(variables).guarded[0].ids.values()) if self._pipeline.normalized else ()
+        start = parts[0] if parts and isinstance(parts[0], str) else ""
+        with time_limit(sum(len(part) if isinstance(part, str) else 1 for part in parts)):
+            return self._encode_parts(self._added.split_prompt(parts, guarded), start)
 
-    def _encode_parts(self, parts: Iterable[str | int], prepend_scheme: str = "") -> list[int]:
+    def _encode_parts(self, parts: Iterable[str | int], start: str) -> list[int]:
+        """`start` is how the text began before it was normalized."""
         ids: list[int] = []
-        for index, part in enumerate(parts):
-            if isinstance(part, int):
-                ids.append(part)
-                continue
-            text = part.lstrip(" \t\n\v\f\r") if ids and ids[-1] in self._swallowing else part
-            if self._nfc:
-                text = normalize("NFC", text)
-            if text and self._kind.space_prefix and _takes_space(text, index, prepend_scheme):
-                text = " " + text
-            try:
-                ids += self._kind.encode(text)
-            except UnicodeEncodeError as error:
-                code = ord(error.object[error.start])
-                raise ArgumentError(f"the text holds U+{code:04X}, half of a surrogate pair") from None
+        try:
+            lead = self._added.normalize.lead(start) if self._split.marks_first else 0
+            for part in parts:
+                ids += [part] if isinstance(part, int) else self._model.encode(self._split(part, lead))
+                lead = 0
+        except UnicodeEncodeError as error:
+            code = ord(error.object[error.start])
+            raise ArgumentError(f"the text holds U+{code:04X}, half of a surrogate pair") from None
         return ids
 
-    def _add_bos(self, ids: list[int]) -> None:
-        if self._first is not None and ids[:1] != [self._first]:
-            ids.insert(0, self._first)
+
+def _model(
+    pipeline: Pipeline, metadata: Mapping[str, Any], vocabulary: Vocabulary, as_bytes: bool
+) -> BPE | Unigram | WordPiece:
+    if pipeline.model["type"] == "BPE":
+        return BPE(pipeline.model, metadata, vocabulary, as_bytes)
+    if pipeline.model["type"] == "WordPiece":
+        return WordPiece(pipeline.model, vocabulary, as_bytes)
+    if pipeline.model["type"] == "Unigram":
+        return Unigram(pipeline.model, metadata, vocabulary, as_bytes)
+    raise unsupported("model", pipeline.model)
 
 
-def _framing(
-    metadata: Mapping[str, Any], kind: str, vocabulary: Vocabulary, add_bos: bool
-) -> tuple[int | None, int | None]:
-    """The ids that go before and after a text."""
-    roles = vocabulary.roles
-    if kind == "bert":
-        return roles.get("bos"), roles.get("seperator")
-    found = []
-    for role, default in (("bos", add_bos), ("eos", False)):
-        key = f"{PREFIX}add_{role}_token"
-        wanted = read_value(metadata, key, bool, default)
-        if wanted and key in metadata and role not in roles:
-            raise FormatError(f"{key} is set, but {PREFIX}{role}_token_id is missing or out of range")
-        found.append(roles.get(role) if wanted else None)
-    # Early Gemma 4 files say that they want no BOS, and answer badly without one.
-    return roles.get("bos") if kind == "gemma4" else found[0], found[1]
-
-
-def _takes_space(text: str, index: int, prepend_scheme: str) -> bool:
-    """Whether SentencePiece puts a space before `text`, the `index`th part of a prompt.
-
-    llama.cpp always does. Chat templates were tuned with transformers, which follows the scheme where there is one.
-    """
-    if not prepend_scheme:
-        return True
-    return not text.startswith(" ") and (prepend_scheme == "always" or (prepend_scheme == "first" and index == 0))
-
-
-def _swallowing_tokens(metadata: Mapping[str, Any], vocabulary: Vocabulary) -> frozenset[int]:
-    """The tokens that take the white space after them. GGUF has no key for it, so Phi-3 is known by its name."""
-    name = str(metadata.get("general.name", "")).lower()
-    if "phi-3" not in name and "phi3" not in name:
-        return frozenset()
-    specials = vocabulary.controls | vocabulary.user_defined
-    return frozenset(token for text, token in specials.items() if text not in ("<unk>", "<s>", "<|endoftext|>"))
+def _framing(metadata: Mapping[str, Any], role: str, ids: list[int], vocabulary: Vocabulary) -> list[int]:
+    """The `ids` that go on one side of a text, unless `add_bos_token` or `add_eos_token` says otherwise."""
+    key = f"{PREFIX}add_{role}_token"
+    if not read_value(metadata, key, bool, bool(ids)):
+        return []
+    if not ids and role not in vocabulary.roles:
+        raise FormatError(f"{key} is set, but {PREFIX}{role}_token_id is missing or out of range")
+    return ids or [vocabulary.roles[role]]
