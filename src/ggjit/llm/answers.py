@@ -156,7 +156,8 @@ class Writer:
         continuation: bool,
         parser: ReplyParser | None = None,
     ) -> None:
-        self._divider, self._markers = (_Divider(parser), parser.markers) if parser else (None, {})
+        self._divider = _Divider(parser) if parser else None
+        self._markers = parser.markers if parser else {}
         self._decoder = tokenizer.stream_decoder(continuation=continuation) if tokenizer else None
         self._tokenizer, self._named, self._ends, self._stops = tokenizer, len(tokenizer or ()), ends, stops
         self._gate = StopGate(stops, parser and ReplyParser(replace(parser.form, exact=False), {}))

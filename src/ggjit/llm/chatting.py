@@ -115,7 +115,7 @@ def prepare_chat(
     field = _continued(last, add_generation_prompt, continue_final_message)
     ids = tokenizer.encode_chat(messages, add_generation_prompt is not False, continue_final_message=field, **given)
     dialect = tokenizer.prompts.dialect(given)
-    form = dialect.reply_format(tokenizer.decode(ids[-PROMPT_END:], special=True), last, field)
+    form = dialect.reply_format(tokenizer.decode(ids if field else ids[-PROMPT_END:], special=True), last, field)
     # A model that never learnt to call tools, once made to, goes on calling them.
     single = parallel_tool_calls is False or (forced and (tool_choice != "required" or not dialect.knows_tools))
     return Chat(ids, given, form, allowed, strict_tools(tools).intersection(allowed), forced, not single)

@@ -88,6 +88,9 @@ class Budget:
                 self._count()
         return value
 
+    def made(self, value: object) -> bool:
+        return id(value) in self._kept
+
     def keep_all(self, values: T) -> T:
         """`keep`, for a list or a tuple whose items are new too."""
         if isinstance(values, list | tuple):

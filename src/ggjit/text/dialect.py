@@ -39,7 +39,8 @@ class Dialect:
     """A template with what has been learnt of it. `variables` are those that every rendering gets."""
 
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, variables: Mapping[str, Any]) -> None:
-        self.template, self._vocabulary, self._variables = template, vocabulary, variables
+        self.template, self._vocabulary = template, vocabulary
+        self._variables = {"bos_token": "", "eos_token": "", **variables}  # a trial must not fail for want of them
         self._specials = vocabulary.user_defined | vocabulary.controls
         self.family = detect_family(template.source, self._specials)
         self._thought = next((pair for pair in THOUGHTS if pair[1] in template.source), THOUGHTS[0])
@@ -64,11 +65,12 @@ class Dialect:
         form = Format(self.family, tokens, hidden, self._thought, reasons, opened, self.family.interruptions, gap)
         if last is None or field is None:
             return form
-        text = text_of(last) if field == "content" else opening + last[field]
-        if text.lstrip().startswith(opening):
-            if closing not in text:
-                return replace(form, opened=True, prefill=text.lstrip().removeprefix(opening), gap="\n\n")
-            text = text.partition(closing)[2].lstrip()
+        text = text_of(last) if field == "content" else last[field]
+        # Some templates put the words within reasoning that they open.
+        within = field != "content" or end.removesuffix(text.strip()).rstrip().endswith(opening)
+        if (within or text.lstrip().startswith(opening)) and closing not in text:
+            return replace(form, opened=True, prefill=text.removeprefix(opening), gap="\n\n")
+        text = text.partition(closing)[2].lstrip() if within or text.lstrip().startswith(opening) else text
         return replace(form, reasons=False, opened=False, prefill=text.rstrip() if end == prompt_end else text)
 
     @property
@@ -126,7 +128,8 @@ class Dialect:
             if not variables["tools"]:
                 messages = _with_instructions(messages, self._describe(tools))
         write = self.family.write if tools else None
-        if any("tool_calls" in m or m["role"] == "tool" for m in messages) and not self._forms:
+        called = any("tool_calls" in message for message in messages)
+        if (called or (any(m["role"] == "tool" for m in messages) and not self._knows_results)) and not self._forms:
             messages = repairs.results_as_words(repairs.calls_as_words(messages, write))
         if field:
             return self._continued(messages, field, variables, write)
@@ -169,7 +172,7 @@ class Dialect:
         # The template leaves out reasoning, so it is written after the beginning of a new turn.
         opening = harmony.ANALYSIS if self.family.channels else self._thought[0]
         prompt = self._whole(earlier or [_USER | {"content": ""}], True, variables, write)
-        prompt = re.sub(rf"{re.escape(opening)}\s*({re.escape(self._thought[1])}\s*)?\Z", "", prompt)
+        prompt = re.sub(rf"({re.escape(opening)}\s*)?({re.escape(self._thought[1])}\s*)?\Z", "", prompt)
         return prompt + (text_of(last) if field == "content" else f"{opening}\n{text}")
 
     def _fill(self, messages: list[Message], prompted: bool, variables: Mapping[str, Any]) -> str:
@@ -256,6 +259,11 @@ class Dialect:
         return bool(self._trial([_USER], _with_tool_variables({})))
 
     @cached_property
+    def _knows_results(self) -> bool:
+        """Other templates print any role, though the model has never seen this one."""
+        return self._shows_tools or bool(re.search(r"""["']tool["']""", self.template.source))
+
+    @cached_property
     def _knows_developer(self) -> bool:
         chat = [{"role": "developer", "content": "probe_text"}, _USER]
         return "developer" in self.template.source and "probe_text" in self._try(chat)
@@ -263,14 +271,14 @@ class Dialect:
     @cached_property
     def _reasoning_name(self) -> str:
         """The key of a message under which the template reads reasoning."""
-        for name in (name for name in _REASONING_NAMES if name in self.template.source or name == _REASONING_NAMES[0]):
-            fields = {"content": "", "reasoning_content": "probe_thought", "thinking": "probe_thought"}
-            if name == "content" and "thinking" not in self.template.source:
-                break
-            fields = _with_reasoning(fields, name)
-            prompts = [self._try([_USER, {"role": "assistant", **fields}])]
-            prompts += [self._try_calls(form, **fields) for form in self._forms[:1]]
-            if any(re.search("(?<!')probe_thought", prompt) for prompt in prompts):  # not as Python prints a part
+        source = self.template.source
+        for name in (_REASONING_NAMES[0], *(name for name in _REASONING_NAMES[1:] if name in source)):
+            fields = {"reasoning_content": "probe_thought", "thinking": "probe_thought"}
+            prompts = [self._try([_USER, _with_reasoning({"role": "assistant", "content": "Hi", **fields}, name)])]
+            prompts += [self._try_calls(it, **_with_reasoning({"content": "", **fields}, name)) for it in self._forms]
+            if any(
+                re.search("(?<!'thinking': ')(?<!\"thinking\": \")probe_thought", prompt) for prompt in prompts
+            ):  # not as data
                 return name
         return _REASONING_NAMES[0]
 

@@ -61,6 +61,7 @@ _STRING_METHODS = _SPLITTING | _names(
     "removesuffix replace rfind rindex rjust rstrip startswith strip swapcase title upper zfill"
 )
 _LIST_METHODS, _DICT_METHODS = _names("copy count index"), _names("copy get items keys values")
+LIST_CHANGES = ("append", "pop")  # of a template's own lists; transformers refuses them, but Kimi's templates use them
 _METHODS = ((str, _STRING_METHODS), (list, _LIST_METHODS), (tuple, _LIST_METHODS), (dict, _DICT_METHODS))
 _PADDING = _names("center ljust rjust zfill")
 # At worst these try the whole argument at each character.
@@ -150,6 +151,10 @@ def mapping(make: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def call_method(method: Any, args: Arguments, kwargs: Keywords) -> Any:
     budget, subject, name = current.get(), method.__self__, method.__name__
+    if type(subject) is list and name in LIST_CHANGES:
+        budget.spend(len(subject) // SCANNED)
+        budget.weigh(args)
+        return method(*args, **kwargs)
     if not any(isinstance(subject, kind) and name in names for kind, names in _METHODS):
         raise SecurityError(f"a chat template cannot call {type(subject).__name__}.{name}")
     if name == "join" and args:

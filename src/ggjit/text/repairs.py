@@ -91,20 +91,16 @@ def repaired(messages: Chat, shows: Callable[[Chat], bool], write: Write) -> Cha
         _fill_empty: 0,
         _fill_reasoning: 1,
         _transcript: 4,
+        partial(_transcript, but_answer=False): 5,
     }
     for most in sorted(set(harms.values())):
         chat, used = _apply([repair for repair in harms if harms[repair] <= most], messages)
         if works(chat):
-            chosen = [repair for repair in harms if harms[repair] <= most]
-            pending = sorted(used, key=harms.__getitem__)
-            while pending:  # take back each that is not needed, the most harmful first
-                chosen_without = [repair for repair in chosen if repair is not pending[-1]]
-                pending.pop()
-                milder, now_used = _apply(chosen_without, messages)
+            # Take back each that is not needed, the most harmful first.
+            for spared in sorted(used, key=harms.__getitem__)[::-1]:
+                milder, rest = _apply([repair for repair in used if repair is not spared], messages)
                 if works(milder):
-                    chat, chosen = milder, chosen_without
-                    pending += [repair for repair in now_used if repair not in used]
-                    used += now_used
+                    chat, used = milder, rest
             return chat
     return messages
 
@@ -311,9 +307,9 @@ def _fill_reasoning(messages: Chat) -> Chat:
     return [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
 
 
-def _transcript(messages: Chat) -> Chat:
-    """The last resort, for a template that shows one turn: all is the user's, but for an answer at the end."""
-    end = len(messages) - _is_answer(messages[-1])
+def _transcript(messages: Chat, but_answer: bool = True) -> Chat:
+    """The last resort, for a template that shows one turn: all is the user's, but perhaps an answer at the end."""
+    end = len(messages) - (but_answer and _is_answer(messages[-1]))
     if end < 2:
         return messages
     text = "\n\n".join(f"{message['role']}: {text_of(message)}" for message in messages[:end])

@@ -96,6 +96,8 @@ class _Environment(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) in (_Namespace, LoopContext):  # Jinja's own check is slow, and these are what templates read most
             return not attr.startswith("_")
+        if type(obj) is list and attr in operations.LIST_CHANGES:
+            return current.get().made(obj)
         return isinstance(obj, _HAVE_ATTRIBUTES) and super().is_safe_attribute(obj, attr, value)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:

@@ -1,7 +1,7 @@
 """A reply as it is being read: where its pieces go, and the parts of calls that families share."""
 
 import json
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 from ggjit.text.replies.quoting import Code
@@ -23,7 +23,7 @@ Phase = Literal["unsure", "reasoning", "answer"]
 class Enforcer(Protocol):
     """Holds a call to a grammar from where the parser stands. `written` is the text that has come past that point."""
 
-    strict: Container[str]  # the tools whose calls count only if they were held
+    strict: frozenset[str]  # the tools whose calls count only if they were held
 
     def hold_call(self, opener: str, written: str) -> bool: ...
     def hold_arguments(self, name: str, tagged: bool, written: str) -> bool: ...
