@@ -4,7 +4,7 @@ import numpy as np
 import openai
 import pytest
 from fastapi import FastAPI
-from support import scripted, tiny, variants
+from support import saved_models, scripted, tiny, variants
 from support.serving import CHAT, HELLO, error_of, serving, strictly
 
 import ggjit as gg
@@ -41,6 +41,19 @@ def test_encodings_and_dimensions(bert):
     assert embed(bert, bert.model.tokenizer.encode("the world")).data[0].embedding == vector
     short = embed(bert, "the world", dimensions=8).data[0].embedding
     np.testing.assert_allclose(short, vector[:8] / np.linalg.norm(vector[:8]), rtol=1e-5)
+
+
+def test_a_folders_prompt_and_length(tmp_path):
+    folder = saved_models.sentence_folder(tmp_path, **saved_models.FOLDERS["prompt"])
+    with gg.load(folder, device="cpu", threads=1) as model, serving(model) as server:
+        refusal = error_of(server.http.post("/v1/embeddings", json={"input": saved_models.TEXTS[::-1]}), 400)
+        answer = embed(server, saved_models.TEXTS[::2], extra_body={"truncate": True})
+        plain = embed(server, "Hello world", extra_body={"prompt_name": "document"})
+        assert plain.usage.prompt_tokens == len(model.tokenizer.encode("hello world"))
+    assert "input 0" in refusal.message
+    assert "max_seq_length is 16" in refusal.message
+    for each, expected in zip(answer.data, saved_models.reference("prompt")[::2], strict=True):
+        assert variants.error(np.array(each.embedding), expected / np.linalg.norm(expected)) < variants.TOLERANCE
 
 
 @pytest.mark.parametrize(

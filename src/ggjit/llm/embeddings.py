@@ -11,16 +11,16 @@ from ggjit.llm.states import States
 from ggjit.models.checkpoint import ModelFile
 from ggjit.models.embedding_input import EmbeddingInput
 from ggjit.models.pooling import Pooling
-from ggjit.models.weights import find_tensor, model_settings, trained_context
+from ggjit.models.weights import find_tensor, model_settings
 from ggjit.text import Tokenizer
 
 
 class Embedder:
-    def __init__(self, file: ModelFile, states: States, encoder: bool, context: int | None = None) -> None:
+    def __init__(self, file: ModelFile, states: States, encoder: bool, context: int) -> None:
         settings = model_settings(file.metadata)
         self._pooling = Pooling.load(settings, file.tensors, partial(find_tensor, file.tensors))
         self._input, self._states, self._encoder = EmbeddingInput.read(settings), states, encoder
-        self._context = context or trained_context(file)
+        self._context = context
         self._has_tokenizer = file.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
 
     def embed(
@@ -30,9 +30,9 @@ class Embedder:
         pooling: str | None,
         tokenizer: Callable[[], Tokenizer],
         checked: Callable[[Iterable[int], str], list[int]],
-        truncate: bool = False,
-        prompt: str | None = None,
-        prompt_name: str | None = None,
+        truncate: bool,
+        prompt: str | None,
+        prompt_name: str | None,
     ) -> NDArray[np.float32]:
         pool, prefix = self._pooling.chosen(self._encoder, pooling, normalize), self._input.prompt(prompt, prompt_name)
         if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | Mapping):

@@ -7,11 +7,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.llm import Model
+from ggjit.models.embedding_input import EmbeddingInput
 from ggjit.models.pooling import NoPoolingError
+from ggjit.models.weights import model_settings
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Json
-from ggjit.server.limits import check_ids_fit, check_text_fits, longest_first
+from ggjit.server.limits import ALWAYS_READ, CHARACTERS_PER_TOKEN, check_ids_fit, check_text_fits, longest_first
 from ggjit.server.schemas import EmbeddingRequest
 from ggjit.server.service import Ticket
 
@@ -29,10 +30,32 @@ async def embed(ticket: Ticket, request: EmbeddingRequest) -> Answer:
             "serve an embedding model, or start the server with --pooling mean or --pooling last"
         )
         raise ApiError(400, message) from None
-    inputs = await ticket.work(lambda: longest_first(lambda at: _ids(model, request.input[at], at), request.input))
+    reader, inputs = EmbeddingInput.read(model_settings(model.metadata)), list(request.input)
+    prompt = reader.prompt(None, request.prompt_name)
+
+    def count(index: int) -> int:
+        """Checked here, so that a bad input costs no passes for those before it, and is named by its place."""
+        given, subject = inputs[index], f"input {index}"
+        if not given:
+            raise ApiError(400, f"{subject} is empty", "input")
+        if not isinstance(given, str):
+            tokens = len(given if request.truncate else check_ids_fit(model, given, subject))
+        elif request.truncate:
+            most = max(CHARACTERS_PER_TOKEN * model.context, ALWAYS_READ)
+            inputs[index] = given = given[-most:] if reader.cuts_start else given[:most]
+            tokens = len(reader.encode(model.tokenizer, prompt, given))
+        else:
+            check_text_fits(model, given, subject)
+            reader.check_length(tokens := len(reader.encode(model.tokenizer, prompt, given)), model.context, subject)
+        return min(tokens, reader.length(model.context)) if request.truncate else tokens
+
+    counts = await ticket.work(lambda: longest_first(count, inputs))
+    compute = partial(
+        model.embed, normalize=True, pooling=pooling, truncate=request.truncate, prompt_name=request.prompt_name
+    )
     vectors: list[NDArray[np.float32]] = []
-    for batch in _batches(inputs):
-        vectors.extend(await ticket.compute(partial(model.embed, batch, normalize=True, pooling=pooling)))
+    for batch in _batches(counts):
+        vectors.extend(await ticket.compute(partial(compute, inputs[batch])))
         if (request.dimensions or 0) > (width := len(vectors[0])):
             raise ApiError(
                 400, f"dimensions is {request.dimensions}, but this model's vectors have {width}", "dimensions"
@@ -43,28 +66,18 @@ async def embed(ticket: Ticket, request: EmbeddingRequest) -> Answer:
             {"object": "embedding", "index": index, "embedding": _encoded(vector, request)}
             for index, vector in enumerate(vectors)
         ]
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(counts))
         return {"object": "list", "data": data, "model": ticket.settings.name, "usage": usage}
 
     return answer
 
 
-def _ids(model: Model, given: str | list[int], index: int) -> list[int]:
-    """Checked here, so that a bad input costs no passes for those before it, and is named by its place."""
-    if not given:
-        raise ApiError(400, f"input {index} is empty", "input")
-    if isinstance(given, str):
-        check_text_fits(model, given, f"input {index}")
-        given = model.tokenizer.encode(given)
-    return check_ids_fit(model, given, f"input {index}")
-
-
-def _batches(inputs: list[list[int]]) -> Iterator[list[list[int]]]:
+def _batches(counts: list[int]) -> Iterator[slice]:
     start = tokens = 0
-    for end, ids in enumerate(inputs, 1):
-        tokens += len(ids)
-        if tokens >= BATCH_TOKENS or end == len(inputs):
-            yield inputs[start:end]
+    for end, count in enumerate(counts, 1):
+        tokens += count
+        if tokens >= BATCH_TOKENS or end == len(counts):
+            yield slice(start, end)
             start, tokens = end, 0
 
 
