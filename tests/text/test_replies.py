@@ -70,6 +70,13 @@ REPLIES = [
     ("coder", "<think>Hm.\n" + coder(city="Zürich"), "", "Hm.", [FIND]),
     ("coder", coder(city="a", days=1).replace("</parameter>\n", ""), "", "", [("find", {"city": "a", "days": 1})]),
     ("coder", coder(days=1, city="a").replace("</parameter>\n", ""), "", "", [("find", {"days": 1, "city": "a"})]),
+    *[
+        ("coder", coder(city="a", days=1).replace("</parameter>", end), "", "", [("find", {"city": "a", "days": 1})])
+        for end in ("</parameter/>", "</parameter1>", "</parameter")
+    ],
+    ("coder", coder(city="a\n</parameters>"), "", "", [("find", {"city": "a\n</parameters>"})]),
+    ("coder", coder(city="Zürich").replace("</parameter>", "</city>"), "", "", [FIND]),
+    ("coder", coder(city="<city>\n</city>"), "", "", [("find", {"city": "<city>\n</city>"})]),
     ("coder", coder(city=NESTED), "", "", [("find", {"city": NESTED})]),
     *[("qwen", text, text, "", []) for text in (f"So:\n```xml\n{QWEN}\n```", f"````\n```\n{QWEN}", f"Say `{QWEN}`.")],
     *[("qwen", text + QWEN, text, "", [FIND]) for text in ("```\na\n```", "Run `ls`", "Use ``` or ` here.", "`a\nb")],

@@ -110,7 +110,7 @@ class Grammar:
         """Any text that would not be read as ending sooner, and then the closing tag."""
         closer, following = tags.end, (tags.key, self._form.family.tail.partition("\n")[0])
         endings = [_literal(it) for it in (closer.rstrip("\n"), *("\n" + it for it in following))]
-        endings.append(rf"{_literal(closer.strip())} /[ \t\r\n]*/ ({' | '.join(map(_literal, following))})")
+        endings.append(rf"{_literal(closer.strip()[:-1])} /[0-9\/> \t\r\n]*/ ({' | '.join(map(_literal, following))})")
         free = f"/(?s:.{{{least},{'' if most is None else most}}})/"
         # The lexer is greedy, so what the closer has before its first token must be part of the same lexeme.
         lead = self._split(closer)[0]

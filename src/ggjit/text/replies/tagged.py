@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from ggjit.text.replies.reader import DEEPEST_JSON, MalformedError, Sink, Step
 from ggjit.text.replies.reply import Reply
 from ggjit.text.replies.tools import JSON_TYPES, branches, to_json, types_of
 
+_MISSPELT = re.compile(r"[0-9/> ]*")  # in place of the last character of a closing tag
 _LONGEST_LITERAL = 100_000  # characters; Python's parser is not made for untrusted text of any size
 
 
@@ -50,7 +52,7 @@ def tagged_arguments(reply: Reply, name: str, tags: Tags, closer: str) -> Step[N
         separator = ", "
         given.add(key)
         missing = [text for text, (other, _) in known.items() if other not in given]
-        yield from _value(reply, types, tags, partial(_text, reply, tags, closer, missing))
+        yield from _value(reply, types, tags, partial(_text, reply, tags, closer, key, missing))
     reply.begin_call(name)
     reply.arguments("{}" if separator == "{" else "}")
     reply.end_call()
@@ -78,19 +80,22 @@ def _value(reply: Reply, types: frozenset[str], tags: Tags, read: Callable[[Sink
     reply.arguments(_typed("".join(parts), types - {"string"} if tags.text == tags.value else types))
 
 
-def _text(reply: Reply, tags: Tags, closer: str, missing: list[str], sink: Sink) -> Step[None]:
+def _text(reply: Reply, tags: Tags, closer: str, key: str, missing: list[str], sink: Sink) -> Step[None]:
     """Reads up to the closing tag that another argument or `closer` follows: bare text has no way to escape one.
 
-    Models leave that tag out at times, so a line that opens one of the `missing` arguments or ends the call does too.
+    Models misspell that tag, name it after the `key`, or leave it out. A line that opens one of the `missing`
+    arguments, or that ends the call, then ends the value.
     """
-    ends, lines = (tags.end.rstrip("\n"), tags.end.strip("\n")), ["\n" + it for it in (tags.key, *tags.unclosed)]
-    while end := (yield from reply.until((*ends, *lines), sink)):
+    ends = (tags.end.rstrip("\n"), tags.end.strip("\n"), f"\n</{key}>", f"</{key}>")
+    lines = ["\n" + it for it in (tags.key, *tags.unclosed)]
+    while end := (yield from reply.until((*ends, ends[0].removesuffix(">"), *lines), sink)):
         if end in lines:
             if end != lines[0] or (yield from reply.sees(*missing)):
                 reply.at -= len(end) - 1
                 return
             sink(end)
             continue
+        end += "" if end in ends else (yield from reply.span(_MISSPELT))
         after = reply.at
         yield from reply.space()
         if (yield from reply.sees(tags.key, closer)) or reply.ends_within(closer):
