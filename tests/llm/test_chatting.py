@@ -288,3 +288,19 @@ def test_a_prefill_is_continued_by_default(model):
         ({"continue_final_message": False, "add_generation_prompt": False}, False),
     ]:
         assert model.chat(begun, 1, **options).prompt_tokens == len(model.tokenizer.encode_chat(begun, prompted))
+
+
+@pytest.mark.parametrize(
+    ("name", "wish"),
+    [
+        ("llama", '{"name": "find", "parameters": %s}'),
+        ("qwen", '<tool_call>{"name":"find","arguments":%s}</tool_call>'),
+    ],
+)
+def test_a_strict_call_may_be_compact_and_end_within_a_token(name, wish):
+    tokenizer, arguments = (
+        tokenizer_with(FAMILIES[name][0] + "{{ messages[0].content }}", ["}}"]),
+        '{"city":"a","days":3}',
+    )
+    answer = steered(tokenizer, wish=wish % arguments, tools=strict(TOOLS))
+    assert (answer.text, [call.arguments for call in answer.tool_calls]) == (wish % arguments, [arguments])

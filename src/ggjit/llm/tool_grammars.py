@@ -15,21 +15,25 @@ from ggjit.text.replies.parser import Format
 from ggjit.text.replies.tools import JSON_TYPES, Schema, Tools, branches, types_of
 
 MOST_TRIALS = 64  # arguments of one tool that are tried one by one
+_END = 1 << 31  # no model's token: a constraint that may end with it allows it once a call is complete
 
 
-def following(
-    kind: str, source: str, tokenizer: Tokenizer, ends: frozenset[int], text: str, beyond: bool = False
-) -> Constraint | None:
-    """A constraint that has read `text`, or None if `text` goes against it. With `beyond`, it may go past its end."""
-    # Encoding gives SentencePiece's text a space in front, which a constraint at the start of a text passes over.
-    constraint = Constraint(kind, source, tokenizer, ends, continuation=not text)
-    for token in tokenizer.encode(text, add_special=False, parse_special=True):
-        if constraint.done:
-            return constraint if beyond else None
-        if not constraint.allows(token):
+def following(kind: str, source: str, tokenizer: Tokenizer, ends: frozenset[int], text: str) -> Constraint | None:
+    """A constraint that has read `text`, or None if `text` goes against it."""
+    constraint, tokens = _before(kind, source, tokenizer, ends, text)
+    for token in tokens:
+        if constraint.done or not constraint.allows(token):
             return None
         constraint.advance(token)
     return constraint
+
+
+def _before(
+    kind: str, source: str, tokenizer: Tokenizer, ends: frozenset[int], text: str
+) -> tuple[Constraint, list[int]]:
+    # Encoding gives SentencePiece's text a space in front, which a constraint at the start of a text passes over.
+    tokens = tokenizer.encode(text, add_special=False, parse_special=True)
+    return Constraint(kind, source, tokenizer, ends, continuation=not text), tokens
 
 
 def enforceable(name: str, schema: Schema, form: Format, tokenizer: Tokenizer) -> Schema:
@@ -105,12 +109,17 @@ class StrictCalls:
     def advance(self, token: int) -> None:
         if self._constraint:
             self._constraint.advance(token)
-            self._constraint = None if self._constraint.done else self._constraint
+            if self._constraint.allows(_END):
+                self._constraint = None
 
     def _hold(self, lark: str, written: str) -> bool:
-        constraint = following("grammar", lark, self._tokenizer, frozenset(), written, beyond=True)
-        self._constraint = None if constraint is None or constraint.done else constraint
-        return constraint is not None
+        self._constraint, tokens = _before("grammar", lark, self._tokenizer, frozenset([_END]), written)
+        for token in tokens:
+            if not self.allows(token):
+                self._constraint = None
+                return False
+            self.advance(token)
+        return True
 
     def _after(self, opener: str) -> str:
         """The grammar for the rest of a call. With none, each tool's arguments are held on their own."""

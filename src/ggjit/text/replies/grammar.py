@@ -23,6 +23,8 @@ _COPIED_DEFINITIONS = 500_000  # characters; in tags, each argument that has a $
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
 _ANY = "/(?s:.*)/"
+_SPACE = r"/[ \n]/?"
+_OVERHANG = "/(?s:.+)/?"  # the token that ends a call may hold more, as `}}` does
 _GAP = r"/\n{1,2}/?"
 _LENGTHS = range(33)  # the lexer runs out of states if it must count further while it watches for a closing tag
 _NOTES = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
@@ -38,6 +40,7 @@ class Grammar:
         self._rules: list[str] = []
         self._schemas: dict[str, str] = {}  # the rule of each
         self._copied = 0
+        self._spaces_optional = False  # in the family's own syntax
         self._in_message = form.prefill is not None and not form.opened
 
     def lark(self, answers: list[str]) -> str:
@@ -58,12 +61,15 @@ class Grammar:
         """A whole grammar for one call after its `opener`, or "" if the family seldom begins that way."""
         family = self._form.family
         _, found, rest = (family.before + family.head).partition(opener)
-        return self._whole(f"{self._fixed(rest)} {self._named(tools)}") if found and opener != "{" else ""
+        if not found or opener == "{":
+            return ""
+        self._spaces_optional = not family.tags
+        return self._whole(f"{self._fixed(rest)} {self._named(tools)} {_OVERHANG}")
 
     def arguments(self, name: str, schema: Schema, tagged: bool) -> str:
         """A whole grammar for one call after its name. Arguments in tags have no end but the call's."""
         tail = self._fixed(self._form.family.tail) if tagged else ""
-        return self._whole(rf"/[ \n]/? {self._arguments(name, schema, 0, tagged)} {tail}")
+        return self._whole(f"{_SPACE} {self._arguments(name, schema, 0, tagged)} {tail} {_OVERHANG}")
 
     def content(self, lark: str) -> str:
         """An answer in words, which match a grammar of their own."""
@@ -99,9 +105,12 @@ class Grammar:
     def _fixed(self, text: str) -> str:
         """A family's own syntax, in which markers are tokens where the model has them."""
         tokens = self._form.tokens
-        return " ".join(
-            f"<[{tokens[part]}]>" if part in tokens else _literal(part) for part in self._split(text) if part
-        )
+        return " ".join(f"<[{tokens[it]}]>" if it in tokens else self._spelled(it) for it in self._split(text) if it)
+
+    def _spelled(self, text: str) -> str:
+        if not self._spaces_optional:
+            return _literal(text)
+        return " ".join(_SPACE if part.isspace() else _literal(part) for part in re.findall(r"\s|\S+", text))
 
     def _split(self, text: str) -> list[str]:
         return re.split(f"({'|'.join(map(re.escape, self._form.tokens)) or '(?!)'})", text)
