@@ -8,7 +8,7 @@ export PROMPT
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: run test lint
+.PHONY: run test lint check-newest check-oldest check-windows check-arm
 
 run: .venv/installed
 	@echo "> $$PROMPT" >&2
@@ -22,6 +22,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 	$(BIN)/lint-imports
+
+# The built wheel on another Python or platform: .ci/elsewhere says what each needs and runs.
+check-newest check-oldest check-windows check-arm: check-%: .venv/installed-dev
+	.ci/elsewhere $* $(ARGS)
 
 # pip comes last in a new environment, so one that was left half made is made again.
 $(BIN)/pip:

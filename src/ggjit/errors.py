@@ -1,6 +1,13 @@
 """The errors that input can cause. Each also inherits the built-in that a caller would expect."""
 
 
+def quoted(text: object) -> str:
+    """A path or other outside text for a message. Control codes are escaped, but a backslash is left as it was typed,
+    and the middle of a very long text is left out."""
+    text = str(text)
+    return repr(text if len(text) <= 300 else f"{text[:150]}...{text[-150:]}").replace("\\\\", "\\")
+
+
 class Error(Exception):
     """The base of every error that ggjit raises for its input."""
 

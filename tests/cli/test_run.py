@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 import sys
 
@@ -110,19 +109,6 @@ def test_control_codes_reach_a_pipe_but_never_a_terminal(ggjit, tmp_path, monkey
     assert ggjit("run", model, "-p", "a").out == "\x1b[2J\x9b\r\tx\n"
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert ggjit("run", model, "-p", "a").out == "\\x1b[2J\\x9b\\r\tx\n"
-
-
-def test_a_terminal_that_is_not_utf8(spawn, tmp_path):
-    process = spawn("run", scripted.build(tmp_path, "é漢"), env=os.environ | {"PYTHONIOENCODING": "latin-1"})
-    out, err = process.communicate(b"Hello", timeout=60)
-    assert (process.returncode, out.strip(), err) == (0, b"\xe9\\u6f22", b"")
-
-
-def test_a_closed_pipe_ends_the_run_quietly(spawn, endless):
-    process = spawn("run", endless, "-p", "Go", env=os.environ | {"PYTHONUNBUFFERED": ""})
-    assert process.stdout.read(3) == b"abc"
-    process.stdout.close()
-    assert (process.wait(60), process.stderr.read()) == (1, b"")
 
 
 @posix

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
-from ggjit.backends import process
+from ggjit.backends import process, system
 from ggjit.backends.registry import get_device, is_open
-from ggjit.errors import Error, FileError
+from ggjit.errors import Error, FileError, quoted
 
 
 class MappedFile(mmap.mmap):
@@ -26,7 +26,7 @@ class MappedFile(mmap.mmap):
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        with open(path, "rb") as file:
+        with open(path, "rb", opener=system.open_shared) as file:
             status = os.fstat(file.fileno())
             try:
                 mapping = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -35,7 +35,7 @@ class MappedFile(mmap.mmap):
             except OSError as error:
                 if error.errno != errno.ENOMEM:
                     raise
-                raise process.no_memory(f"map the {status.st_size:,} bytes of {os.fspath(path)!r}") from None
+                raise process.no_memory(f"map the {status.st_size:,} bytes of {quoted(path)}") from None
         mapping._path, mapping._opened = os.path.abspath(path), status
         if is_open("cpu"):  # reading a header alone is not worth loading LLVM for
             with suppress(Error):  # a broken file should be named even where there is no room to compile
@@ -78,7 +78,7 @@ class MappedFile(mmap.mmap):
 
 def _changed(path: str) -> FileError:
     return FileError(
-        f"{path!r} was changed or became unreadable while it was in use; load it again. "
+        f"{quoted(path)} was changed or became unreadable while it was in use; load it again. "
         "To replace a file that is in use, write a new one and rename it"
     )
 

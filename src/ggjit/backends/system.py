@@ -186,6 +186,40 @@ def _free_in_machine() -> int | None:
     return 1024 * sum(map(int, found.values())) if "MemAvailable" in found else None
 
 
+def open_shared(path: str, flags: int) -> int:
+    """An `opener` for reading that lets the file be renamed meanwhile, which on Windows `os.open` does not."""
+    if sys.platform != "win32":
+        return os.open(path, flags)
+    import msvcrt
+
+    create = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+    create.restype = ctypes.c_ssize_t
+    # GENERIC_READ; shared for reading, writing and deleting; OPEN_EXISTING
+    handle = create(os.fspath(path), ctypes.c_uint32(1 << 31), 7, None, 3, 0, None)
+    if handle == -1:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return msvcrt.open_osfhandle(handle, flags)
+
+
+def replace_file(new: Path, target: Path) -> None:
+    """`os.replace`, also for a mapped file. Windows lets one be renamed but not replaced, so there it is moved aside,
+    and is deleted when its last user closes it."""
+    try:
+        os.replace(new, target)
+    except PermissionError:
+        if not hasattr(os, "O_TEMPORARY") or not target.is_file():
+            raise
+        os.rename(target, aside := new.with_suffix(".old"))
+        try:
+            os.replace(new, target)
+        except BaseException:
+            os.rename(aside, target)
+            raise
+        with contextlib.suppress(OSError):
+            aside.chmod(0o666)  # a read-only file cannot be deleted
+            os.close(os.open(aside, os.O_RDONLY | os.O_TEMPORARY))
+
+
 def release_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:
     """Drops part of a read-only file mapping from this process's memory. Reading it again maps it again."""
     start = offset - offset % mmap.PAGESIZE

@@ -1,9 +1,9 @@
 """The list of commands, and the one place where an error becomes a message and an exit status."""
 
 import atexit
+import errno
 import gc
 import importlib
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from ggjit.cli.options import with_groups
-from ggjit.cli.output import note, prepare_streams
+from ggjit.cli.output import discard, note, prepare_streams
 from ggjit.cli.plain import PlainCommand, PlainGroup
-from ggjit.errors import Error
+from ggjit.errors import Error, quoted
 
 COMMANDS = (
     "run",
@@ -64,13 +64,18 @@ def _app(words: Sequence[str]) -> typer.Typer:
     return app
 
 
+def _is_closed_pipe(error: OSError) -> bool:
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and error.errno == errno.EINVAL)
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs a command and exits: with 1 for an error, 2 for a misused option and 130 for Ctrl-C."""
     prepare_streams()
     if arguments is None:  # the process is ours
         gc.set_threshold(YOUNG_OBJECTS)
         atexit.register(gc.freeze)  # what is left needs no search for cycles
-    app = _app(sys.argv[1:] if arguments is None else arguments)
+        arguments = sys.argv[1:]  # left to find them, typer would expand *, ~ and $NAME in a prompt on Windows
+    app = _app(arguments)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(f"ggjit: warning: {message}")
@@ -83,7 +88,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except MemoryError:
         note("ggjit: error: the machine ran out of memory")
     except OSError as error:
-        if not isinstance(error, BrokenPipeError):
+        if error.filename is not None:
+            note(f"ggjit: error: {quoted(error.filename)}: {error.strerror}")
+        elif not _is_closed_pipe(error):
             note(f"ggjit: error: {error}")
-        sys.stdout = open(os.devnull, "w")  # noqa: SIM115 - or Python would try the write again as it exits
+        discard(sys.stdout)
     sys.exit(1)

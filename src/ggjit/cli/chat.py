@@ -57,7 +57,8 @@ def _typed_lines() -> Iterator[str]:
     if on_screen:
         with contextlib.suppress(ImportError):  # Windows has none
             importlib.import_module("readline")  # gives `input` editing and a history
-    note("Ctrl-C stops an answer, /clear starts over, and /exit or Ctrl-D ends the chat.")
+    end = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
+    note(f"Ctrl-C stops an answer, /clear starts over, and /exit or {end} ends the chat.")
     while True:
         try:
             if not on_screen:

@@ -11,13 +11,14 @@ from typer import Argument, BadParameter, Option
 from ggjit import progress
 from ggjit.cli.options import CacheType, Quant
 from ggjit.cli.output import note
+from ggjit.errors import quoted
 from ggjit.llm import Model
 from ggjit.llm.drafts import MAX_DRAFT_TOKENS
 from ggjit.llm.model import CACHE_RAM, DRAFT_TOKENS, MAX_THREADS, PARALLEL, cache_dtype, engine_settings, placement_of
 from ggjit.llm.placement import Placement
 from ggjit.models.convert import open_model
 
-SOURCES = "A .gguf file, a Hugging Face folder, owner/name or owner/name-GGUF:Q4_0."
+SOURCES = "A .gguf file, a Hugging Face folder, owner/name[@revision][:Q4_0], or an address on huggingface.co."
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,21 @@ class SourceOptions:
     model: Annotated[str | None, Argument(metavar="MODEL", help=SOURCES, show_default=False)] = None
     path: Annotated[str | None, Option("--model", "-m", metavar="PATH", help="MODEL, as an option.")] = None
     repo: Annotated[str | None, Option("--hf-repo", "-hf", metavar="NAME", help="MODEL, as an option.")] = None
+    repo_file: Annotated[
+        str | None,
+        Option("--hf-file", "-hff", metavar="FILE", help="The GGUF file of -hf's repository, in place of a tag."),
+    ] = None
 
     @property
     def source(self) -> str:
         given = [each for each in (self.model, self.path, self.repo) if each is not None]
         if len(given) != 1:
             raise BadParameter(f"name one model, as MODEL or with -m or -hf; {len(given)} were given")
-        return given[0]
+        if self.repo_file is None:
+            return given[0]
+        if self.repo is None:
+            raise BadParameter("-hff names a file in a repository, so give the repository with -hf")
+        return re.sub(":[^:/]*$", "", self.repo) + f":{self.repo_file}"
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,9 @@ class ModelOptions(SourceOptions):
             try:
                 adapters.append((path, float(scale if path else "")))
             except ValueError:
-                raise BadParameter(f"--lora-scaled takes FILE:SCALE, such as style.gguf:0.5, not {given!r}") from None
+                raise BadParameter(
+                    f"--lora-scaled takes FILE:SCALE, such as style.gguf:0.5, not {quoted(given)}"
+                ) from None
         return adapters
 
     def _placing(self) -> dict[str, Any]:

@@ -8,18 +8,29 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 # C0 and C1 codes, lone surrogates, and the marks that reorder what a terminal shows.
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
 def prepare_streams() -> None:
-    """Makes printing safe where a stream is absent, or its encoding lacks a character."""
+    """A pipe or a file gets UTF-8 with its line ends untouched, whatever the system's code page. A terminal keeps its
+    encoding, and a character that it lacks is spelt out."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - it lasts as long as the process
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            if not stream.isatty():
+                stream.reconfigure(encoding="utf-8", newline="\n")
+            stream.reconfigure(errors="backslashreplace")
+
+
+def discard(stream: TextIO) -> None:
+    """Sends a stream that has failed to the null device, or Python would try the write again as it exits."""
+    with contextlib.suppress(OSError), open(os.devnull, "wb") as null:
+        os.dup2(null.fileno(), stream.fileno())
 
 
 def printable(text: str, keep: str = "") -> str:
@@ -29,8 +40,10 @@ def printable(text: str, keep: str = "") -> str:
 
 def note(message: str, end: str = "\n") -> None:
     """Tells the user something that is no part of the result."""
-    with contextlib.suppress(OSError):  # the result may still have a reader
+    try:
         print(printable(message, keep="\n"), end=end, file=sys.stderr, flush=True)
+    except OSError:  # the result may still have a reader
+        discard(sys.stderr)
 
 
 def print_text(text: str) -> None:

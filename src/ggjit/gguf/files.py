@@ -13,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
+from ggjit.backends import system
 from ggjit.backends.mappings import MappedFile
 from ggjit.errors import ArgumentError, FileError, FormatError, NotFoundError
+from ggjit.errors import quoted as quoted
 
 SYNC_SECONDS = 0.1
 _PAGE = re.compile(rb"(<!--.*?-->\s*|<\?xml.*?>\s*){0,2}<(!doctype|html|head)", re.DOTALL)
@@ -29,16 +31,10 @@ def as_path(path: str | bytes | os.PathLike[str]) -> Path:
     except TypeError:
         raise ArgumentError(f"expected a path, not {type(path).__name__}") from None
     except UnicodeError as error:
-        raise ArgumentError(f"{path!r:.300} cannot be a path in this system's encoding, {error.args[0]}") from None
+        raise ArgumentError(f"{quoted(path)} cannot be a path in this system's encoding, {error.args[0]}") from None
     if not raw or b"\0" in raw:
         raise ArgumentError(f"{quoted(text)} is not a path")
     return Path(os.path.expanduser(text))
-
-
-def quoted(text: str | Path) -> str:
-    """Outside text for a message: control codes are escaped, and the middle of a very long text is left out."""
-    text = str(text)
-    return repr(text if len(text) <= 300 else f"{text[:150]}...{text[-150:]}")
 
 
 def unreadable(path: Path, error: OSError) -> FileError:
@@ -142,7 +138,7 @@ def replacing(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
             if nameless:
                 _give_name(file, draft)
         if overwrite:
-            os.replace(draft, target)
+            system.replace_file(draft, target)
         else:
             _claim(draft, target)
     except FileError:
