@@ -123,7 +123,7 @@ def test_what_cannot_run_is_refused_before_its_weights_are_fetched(hub):
     (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
     with pytest.raises(UnsupportedError, match="pickle"):
         resolve("owner/name")
-    assert hub.fetched == {"config.json"}
+    assert hub.fetched == CHECKPOINT_FILES - {"model.safetensors"}
 
 
 def test_a_missing_shard_is_fetched(hub):
@@ -222,17 +222,35 @@ def test_a_deleted_model_is_downloaded_again(hub):
     assert resolve("owner/name").read_text() == "m-Q4_K_M.gguf@c"
 
 
+def write_modules(folder, transformer):
+    paths = {"Transformer": transformer, "Pooling": "1_Pooling"}
+    modules = [{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in paths.items()]
+    tiny.write_json(folder / "modules.json", modules)
+
+
 def test_an_embedding_model_comes_with_its_pooling(hub, offline, unasked):
     variants.build(hub.folder, "bert")
     hub.add("1_Pooling/config.json", "vocab.txt", "openvino/config.json")
     tiny.write_json(hub.folder / "1_Pooling/config.json", {"pooling_mode": "cls"})
-    tiny.write_json(hub.folder / "modules.json", [{"type": "Transformer"}, {"type": "Pooling", "path": "1_Pooling"}])
+    tiny.write_json(hub.folder / "sentence_bert_config.json", {"max_seq_length": 8})
+    write_modules(hub.folder, "")
     for name in CHECKPOINT_FILES:  # as transformers leaves it in the cache
         hf_hub_download("owner/name", name)
     with pytest.raises(FileError, match="not fully downloaded"):
         offline("owner/name")
+    for name in ("modules.json", "1_Pooling/config.json"):  # all that earlier releases added
+        hf_hub_download("owner/name", name)
     folder = resolve("owner/name")
-    assert hub.fetched == CHECKPOINT_FILES | {"modules.json", "1_Pooling/config.json"}
+    assert hub.fetched == CHECKPOINT_FILES | {"modules.json", "1_Pooling/config.json", "sentence_bert_config.json"}
+    assert unasked("owner/name") == folder
+
+
+def test_an_embedding_model_with_its_transformer_in_a_subfolder(hub, unasked):
+    variants.build(hub.folder / "0_Transformer", "bert")
+    hub.add("1_Pooling/config.json")
+    write_modules(hub.folder, "0_Transformer")
+    folder = resolve("owner/name")
+    assert set(os.listdir(folder / "0_Transformer")) == CHECKPOINT_FILES
     assert unasked("owner/name") == folder
 
 

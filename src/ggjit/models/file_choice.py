@@ -7,7 +7,7 @@ from ggjit.errors import NotFoundError
 from ggjit.gguf.files import quoted
 from ggjit.gguf.reader import shard_names
 from ggjit.models import checkpoint
-from ggjit.models.pooling import MODULES, POOLING_FILE
+from ggjit.models.sentence_modules import module_files, transformer_prefix
 from ggjit.text.checkpoint import MAX_TEMPLATES
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model")
@@ -18,11 +18,9 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
-    MODULES,
     *VOCABULARIES,
 )
 _TEMPLATE_FILE = re.compile(r"additional_chat_templates/[^/.][^/]*\.jinja")
-_MAX_POOLINGS = 4
 
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _GGUF_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
@@ -33,14 +31,14 @@ _SIDE_FILE = re.compile(rf"^({_SIDE_WORD.pattern}|\._)|(?i:mmproj|imatrix\.gguf$
 
 
 def has_checkpoint(names: Collection[str]) -> bool:
-    return checkpoint.CONFIG in names and (checkpoint.WEIGHTS in names or checkpoint.INDEX in names)
+    has_weights = checkpoint.WEIGHTS in names or checkpoint.INDEX in names
+    return (checkpoint.CONFIG in names and has_weights) or bool(transformer_prefix(names))
 
 
 def settings_files(names: Collection[str]) -> list[str]:
     """What a checkpoint needs beside its config and weights."""
     templates = sorted(filter(_TEMPLATE_FILE.fullmatch, names))[: MAX_TEMPLATES + 1]  # reading refuses so many
-    poolings = sorted(filter(POOLING_FILE.fullmatch, names))[:_MAX_POOLINGS]
-    return sorted([*(name for name in _SETTINGS if name in names), *templates, *poolings])
+    return [*(name for name in _SETTINGS if name in names), *templates, *module_files(names)]
 
 
 def gguf_models(names: Collection[str]) -> list[str]:

@@ -18,7 +18,7 @@ from ggjit.gguf.files import quoted, replacing
 from ggjit.gguf.reader import shard_names
 from ggjit.models import checkpoint, hub_client
 from ggjit.models.file_choice import VOCABULARIES, choose_gguf, gguf_models, has_checkpoint, settings_files
-from ggjit.models.pooling import MODULES, pooling_settings
+from ggjit.models.sentence_modules import MODULES, module_files, read_modules, transformer_prefix
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def locate(model: HubModel) -> Path:
         if model.revision == "main":  # earlier releases wrote no refs, so their downloads look like pinned commits
             unlisted += [each for each in hub_client.snapshots_without_refs(model.repo) if str(each) not in saved.names]
         if path := _first_whole(model, ((each, _usable(model.repo, each)) for each in unlisted)):
-            warnings.warn(f"the hub cannot confirm that the cached {quoted(path)} is the model meant", stacklevel=1)
+            warnings.warn(f"the hub cannot confirm that {quoted(path)} is the model meant, and whole", stacklevel=1)
             return path
         raise
 
@@ -72,13 +72,14 @@ def _gather(model: HubModel, names: Collection[str], fetch: Callable[[str], Path
         first, *_ = map(fetch, choose_gguf(names, model.repo, model.tag))
         return first
     checkpoint.check_listing(names, model.repo)
+    if transformer_prefix(names):
+        return {name: fetch(name) for name in module_files(names)}[MODULES].parent
     folder = fetch(checkpoint.CONFIG).parent
-    if check:
-        checkpoint.translate(folder)
     for name in settings_files(names):
         fetch(name)
     if check:
-        pooling_settings(folder)
+        read_modules(folder)
+        checkpoint.translate(folder)
     if checkpoint.WEIGHTS not in names:
         fetch(checkpoint.INDEX)
     for name in checkpoint.weight_files(folder):  # last, so that having them all means having everything
@@ -116,14 +117,17 @@ def _checkpoint_in(repo: str, snapshot: Path, sure: bool = False) -> list[str]:
     """
     names = [name for name in _files(snapshot) if not name.lower().endswith(".gguf")]
     try:
-        _gather(HubModel(repo, snapshot.name, None), names, partial(_present, snapshot), check=True)
-        wanted = [MODULES] if checkpoint.translate(snapshot)[1].settings.get("attention.causal") is False else []
-    except (Error, OSError):
+        metadata = checkpoint.read_checkpoint(snapshot).metadata
+    except Error:
         return []
+    prefix = transformer_prefix(names)
+    wanted = [MODULES] if metadata.get(f"{metadata['general.architecture']}.attention.causal") is False else []
     if sure:
-        wanted += ["tokenizer_config.json", *(["sentence_bert_config.json"] if MODULES in names else [])]
+        wanted.append(f"{prefix}tokenizer_config.json")
+    if sure and MODULES in names:
+        wanted += [f"{prefix}sentence_bert_config.json", "config_sentence_transformers.json"]
     is_whole = all(name in names or hub_client.is_known_absent(repo, snapshot.name, name) for name in wanted)
-    return names if is_whole and any(name in names for name in VOCABULARIES) else []
+    return names if is_whole and any(prefix + name in names for name in VOCABULARIES) else []
 
 
 class _Listings:
