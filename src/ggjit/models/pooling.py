@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 import math
-import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial
@@ -147,10 +145,3 @@ def _layer_norm(weight: Array, bias: Array, x: Array) -> Array:
 
 def _unit(x: Array) -> Array:
     return x / max(float(np.linalg.norm(x)), 1e-12)
-
-
-MODULES, POOLING_FILE = "modules.json", re.compile(r"[0-9]{1,4}_Pooling/config\.json")
-
-
-def pooling_settings(folder: Any) -> object:
-    return importlib.import_module("ggjit.models.sentence_modules").read_modules(folder)
