@@ -22,7 +22,7 @@ def test_the_tensor_examples():
 def test_a_page_s_examples(page, capsys):
     hub.load(docs.MODEL).close()
     docs.run(page)
-    assert capsys.readouterr().out.strip()
+    assert bool(capsys.readouterr().out.strip()) == ("print(" in "".join(docs.EXAMPLES[page]))
 
 
 @pytest.mark.exhaustive

@@ -18,5 +18,5 @@ def test_the_examples(nodes, llama, capsys):
         models = httpx.get(f"http://127.0.0.1:{port}/v1/models", trust_env=False, timeout=60).json()
     finally:
         serve.shutdown()
-    assert [each["id"] for each in models["data"]] == [llama.as_posix()]
+    assert [each["id"] for each in models["data"]] == [llama.name]
     assert names["model"].placement in capsys.readouterr().out

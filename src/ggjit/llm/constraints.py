@@ -21,7 +21,6 @@ from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.llm.gbnf import to_lark
 from ggjit.llm.grammar_size import LONGEST_SOURCE, TooLargeError, check_lark
 from ggjit.llm.json_schema import UNIQUE
-from ggjit.llm.json_schema import schema_text as schema_text
 from ggjit.llm.unique_items import UniqueItems
 from ggjit.text import Tokenizer
 
@@ -93,7 +92,7 @@ class _Trie:
         for token in markers - controls:
             self.plain[token] = len(entries)
             entries.append(pieces[token])
-        spaced = range(self.size) if tokenizer._kind.drops_first_space else ()
+        spaced = range(self.size) if tokenizer.drops_first_space else ()
         self.spaced = [token for token in spaced if entries[token].startswith(b" ")]
         self.spaces = [token for token in self.spaced if entries[token] == b" "]
         self.bare = np.arange(len(self.spaced)) + len(entries)

@@ -49,7 +49,7 @@ class Tokenizer:
             self._added = AddedTokens(pipeline, vocabulary, WHITE_SPACE if own else _ASCII_SPACE)
             self._split = Splitter(pipeline.pre_tokenizer)
             self._model = _model(pipeline, metadata, vocabulary, self._split.leaves_bytes)
-            self._kind = self._decoder = decoder = Decoder(pipeline.decoder)
+            self._decoder = decoder = Decoder(pipeline.decoder)
         self.bos: int | None = vocabulary.roles.get("bos")
         self.eos: int | None = vocabulary.roles.get("eos")
         self.stop_tokens: frozenset[int] = vocabulary.stops
