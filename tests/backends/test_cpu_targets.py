@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 import pytest
+from llvmlite.binding import llvm_version_info
 from support import numpy_llama, qemu, tiny
 
 import ggjit as gg
@@ -41,12 +42,14 @@ class WithSoftwareVnni(Target):
     def assemble(self, text):
         n = self.lanes
         words, octets, wide = f"<{n} x i32>", f"<{4 * n} x i8>", f"<{4 * n} x i32>"
-        lines = [f"%a = zext {octets} %x to {wide}", f"%b = sext {octets} %y to {wide}", f"%p = mul {wide} %a, %b"]
+        given = octets if llvm_version_info >= (22,) else words
+        lines = [f"%{name}8 = bitcast {given} %{name} to {octets}" for name in "xy"]
+        lines += [f"%a = zext {octets} %x8 to {wide}", f"%b = sext {octets} %y8 to {wide}", f"%p = mul {wide} %a, %b"]
         for i in range(4):
             mask = ", ".join(f"i32 {4 * lane + i}" for lane in range(n))
             lines.append(f"%p{i} = shufflevector {wide} %p, {wide} poison, {words} <{mask}>")
             lines.append(f"%s{i + 1} = add {words} %s{i}, %p{i}")
-        function = f"define internal {words} @vnni({words} %s0, {octets} %x, {octets} %y) noinline {{\n"
+        function = f"define internal {words} @vnni({words} %s0, {given} %x, {given} %y) noinline {{\n"
         text = re.sub(r"declare .*vpdpbusd.*", "\n".join([function, *lines, f"ret {words} %s4 }}"]), text)
         return Target(self.triple, self.cpu, self.features - {"avxvnni", "avx512vnni"}).assemble(
             re.sub(r"llvm.x86.avx512.vpdpbusd.\d+", "vnni", text)

@@ -1,4 +1,4 @@
-"""Taking plain values of options as they are. To check even one, typer imports pydantic: a sixth of a warm start."""
+"""Taking plain values of options as they are. To check even one, typer imports pydantic: 80 ms of a 500 ms start."""
 
 import inspect
 import re

@@ -2,6 +2,8 @@
 
 from functools import reduce
 
+from llvmlite.binding import llvm_version_info
+
 from ggjit.backends.cpu.target import Target
 from ggjit.backends.cpu.text import Function, vector_of
 
@@ -19,6 +21,8 @@ def render_dot(f: Function, target: Target, operands: list[str], lowest: int, hi
         return _through_pairs(f, target, pairs, max(-lowest, highest), factor)
     if target.dot == "neon":
         return _through_halves(f, pairs, max(-lowest, highest))
+    if target.is_x86 and llvm_version_info < (22,):  # as on Intel Macs; its vpdpbusd takes the bytes as words
+        pairs = [(f.convert("bitcast", one, words), f.convert("bitcast", other, words)) for one, other in pairs]
     function = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
     return reduce(lambda total, pair: f.call(words, function, f"{words} {total}", *pair), pairs, "zeroinitializer")
 
