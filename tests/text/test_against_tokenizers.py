@@ -215,6 +215,7 @@ def both_ways(folder, spec, size):
     """The tokenizer of a checkpoint, and of the GGUF file that it is converted to."""
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     metadata = tokenizer_metadata(folder, size + 3)
+    assert len(set(metadata["tokenizer.ggml.tokens"])) == size + 3  # or llama.cpp would not open it
     gg.save_gguf(folder / "model.gguf", {}, metadata)
     return Tokenizer(metadata), Tokenizer.from_gguf(folder / "model.gguf")
 

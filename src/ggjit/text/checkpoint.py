@@ -156,21 +156,27 @@ def _score_by_merges(table: _Table, ids: Json, merges: list[str]) -> None:
 
 def _respell(table: _Table, pipeline: Pipeline, kind: str) -> list[tuple[int, str]]:
     """Spell the tokens as llama.cpp wants them. Returns those whose own spelling cannot be told from that."""
-    lost = []
+    own, lost = list(table.tokens), set()
     prefix = pipeline.model.get("continuing_subword_prefix", "##")
     normal, user_defined = int(TokenType.NORMAL), int(TokenType.USER_DEFINED)
-    for token, (text, token_type) in enumerate(zip(table.tokens, table.types, strict=True)):
+    for token, (text, token_type) in enumerate(zip(own, table.types, strict=True)):
         if token_type == user_defined and kind != "gpt2" and SPACE_MARK in text:
             table.tokens[token] = text.replace(SPACE_MARK, " ")
-            lost.append((token, text))
+            lost.add(token)
         elif token_type == normal and kind == "bert":
             # GGUF marks the start of a word, where checkpoints mark its continuation.
             continues = prefix and text.startswith(prefix) and text != prefix
             table.tokens[token] = text[len(prefix) :] if continues else SPACE_MARK + text
             if continues and text.startswith(SPACE_MARK, len(prefix)):
-                table.tokens[token] = text
-                lost.append((token, text))
-    return lost
+                lost.add(token)
+    # llama.cpp opens no file in which two tokens read alike, and reads each as far as a NUL.
+    if len(set(table.tokens)) < len(own) or "\0" in "".join(own):
+        first: dict[str, int] = {}
+        for token, text in enumerate(table.tokens):
+            if first.setdefault(text.partition("\0")[0], token) != token:
+                table.tokens[token] = f"[PAD{token}]"
+                lost.add(token)
+    return [(token, own[token]) for token in sorted(lost)]
 
 
 def _special_ids(
