@@ -12,6 +12,7 @@ from ggjit.text.vocabulary import PREFIX, SPACE_MARK, Vocabulary, read_list, spe
 
 # A space parts the two halves of a merge, so one within a half is written as this, which is no character of Unicode's.
 SPACE_IN_MERGE = "\ufdd0"
+_UNKNOWN = "\ud800unknown"  # a symbol that no merge has
 
 
 class BPE:
@@ -89,9 +90,6 @@ class BPE:
                 raise ArgumentError(f"the vocabulary cannot spell {symbol!r}, and has no token for unknown text")
             # Otherwise it is left out. SmolLM2's vocabulary lacks a few control bytes, and it was trained so.
         return found
-
-
-_UNKNOWN = "\ud800unknown"  # a symbol that no merge has
 
 
 def _ranks(

@@ -49,13 +49,13 @@ def json_pipeline(spec: Json, config: Json) -> Pipeline:
     normalizer, words, decoder = (steps(spec.get(stage)) for stage in ("normalizer", "pre_tokenizer", "decoder"))
     if config.get("fix_mistral_regex") is True and words and words[0]["type"] == "Split":
         words[0] = {"type": "Split", "pattern": {"Regex": TEKKEN}, "behavior": "Isolated"}
-    if _class(config) not in _PLAIN_CLASSES:
-        given = {field: config[name] for name, field in _BERT_SETTINGS.items() if name in config}
+    if (name := _class(config)) not in _PLAIN_CLASSES:
+        given = {field: config[key] for key, field in _BERT_SETTINGS.items() if key in config}
         normalizer = [{**step, **given} if step["type"] == "BertNormalizer" else step for step in normalizer]
         wanted = config.get("add_prefix_space")
-        if isinstance(wanted, bool) and _has(words, "ByteLevel") and _class(config) != "LlamaTokenizer":
+        if isinstance(wanted, bool) and _has(words, "ByteLevel") and name != "LlamaTokenizer":
             words = [{**step, "add_prefix_space": wanted} if step["type"] == "ByteLevel" else step for step in words]
-        elif model.get("byte_fallback") and wanted is (not _prepends(normalizer + words)) and _takes_prefix(config):
+        elif model.get("byte_fallback") and wanted is (not _prepends(normalizer + words)) and name != "GemmaTokenizer":
             normalizer, words, decoder = [], [_metaspace(config, wanted)], sentencepiece_decoder(wanted)
     before, after = _framing(steps(spec.get("post_processor")), model["type"])
     decoder = decoder or _undoing(model, normalizer + words)
@@ -130,10 +130,6 @@ def _has(stage: list[Json], kind: str) -> bool:
 
 def _prepends(stage: list[Json]) -> bool:
     return _has(stage, "Prepend") or any(it["type"] == "Metaspace" and prepend_scheme(it) != "never" for it in stage)
-
-
-def _takes_prefix(config: Json) -> bool:
-    return _class(config) != "GemmaTokenizer"
 
 
 def _metaspace(config: Json, prefix: bool) -> Json:
