@@ -156,3 +156,8 @@ def test_a_template_that_reads_only_types_is_told_the_rest_of_a_schema():
     assert all(words in prompt for words in ("(object ", "author", "kelvin", "find: Does it(string )"))
     whole = tokenizer_with("{{ tools | tojson }}{{ messages[-1].content }}").render_chat(QUESTION, tools=[search])
     assert whole == json.dumps([search]) + "Well?"
+
+
+def test_a_control_token_that_is_a_word_leaves_keys_and_roles_alone():
+    tokenizer, messages = tokenizer_with(showing("a"), ["end", "run"], CONTROL), turn('{"a": "the end"}')
+    assert tokenizer.encode_chat(messages, tools=TOOLS) == [*tokenizer.render_chat(messages, tools=TOOLS).encode()]

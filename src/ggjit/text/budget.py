@@ -35,12 +35,13 @@ class Weight(NamedTuple):
     depth: int
 
 
-class OutOfStepsError(FormatError):
-    """Trying the template again, on other messages, would only take as long."""
+def refuse(what: str) -> NoReturn:
+    raise FormatError(f"the chat template {what}; {REMEDY}")
 
 
-def refuse(what: str, error: type[FormatError] = FormatError) -> NoReturn:
-    raise error(f"the chat template {what}; {REMEDY}")
+def is_exhausted(error: Exception) -> bool:
+    """Whether a template used up its steps or memory, so that trying it on other messages would be as slow."""
+    return str(error).startswith(tuple(f"the chat template {verb} " for verb in ("takes", "needs", "makes")))
 
 
 class Steps:
@@ -50,7 +51,7 @@ class Steps:
     def spend(self, steps: int) -> None:
         self.left -= steps
         if self.left < 0:
-            refuse(f"takes more than {self.allowed:,} steps", OutOfStepsError)
+            refuse(f"takes more than {self.allowed:,} steps")
 
 
 class Budget:

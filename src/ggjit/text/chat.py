@@ -1,6 +1,6 @@
 """Chat templates, and the checking of what they are given."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -81,15 +81,15 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}({str(error)[:300]!r})"  # quoted, since the words may come from the file
 
 
-def plain_data(value: Any, on_text: Callable[[str], str] = str.__str__, depth: int = 0) -> Any:
-    """A copy of `value` in JSON's types, each string passed through `on_text`.
+def plain_data(value: Any, depth: int = 0) -> Any:
+    """A copy of `value` in JSON's types.
 
     A template may call any public method of what it is given, so it is given no other objects.
     """
     if depth > _DEEPEST_DATA:
         raise ArgumentError(f"the data for a chat template is nested more than {_DEEPEST_DATA} deep")
     if isinstance(value, str):
-        return on_text(value)
+        return str.__str__(value)
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, int | float):
@@ -97,9 +97,9 @@ def plain_data(value: Any, on_text: Callable[[str], str] = str.__str__, depth: i
     if isinstance(value, Mapping):
         if not all(isinstance(key, str | int) for key in value):
             raise ArgumentError("the keys of a mapping given to a chat template should be strings")
-        return {plain_data(key, on_text): plain_data(item, on_text, depth + 1) for key, item in value.items()}
+        return {plain_data(key): plain_data(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain_data(item, on_text, depth + 1) for item in value]
+        return [plain_data(item, depth + 1) for item in value]
     raise ArgumentError(f"a chat template takes strings, numbers, lists and dicts, not {type(value).__name__}")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from ggjit.backends import process
 from ggjit.errors import ArgumentError, Error
 from ggjit.text import repairs
-from ggjit.text.budget import OutOfStepsError, Steps
+from ggjit.text.budget import Steps, is_exhausted
 from ggjit.text.chat import ChatTemplate, Message, plain_data, text_of
 from ggjit.text.masking import ControlTokens
 from ggjit.text.reasoning import Switches, continued_field
@@ -89,6 +89,7 @@ class Dialect:
         bare = {text: text.replace("/", "") for text in defined if re.fullmatch(r"[<\[\uff5c].+[>\]\uff5c]", text)}
         used = SpecialTokens(dict.fromkeys(bare.values(), 0)).occurring(written)
         tags = {text: defined[text] for text in bare if bare[text] in used}
+        tags |= {text: token for text, token in defined.items() if token in self._vocabulary.stops}
         own = (*self._thought, *self.family.markers) if not self.family.channels else ()
         return (
             ControlTokens(controls | tags),
@@ -185,9 +186,9 @@ class Dialect:
     def _attempt(self, messages: list[Message], prompted: bool, variables: Mapping[str, Any]) -> str | None:
         try:
             return self._fill(messages, prompted, variables)
-        except OutOfStepsError:
-            raise
-        except Error:
+        except Error as error:
+            if is_exhausted(error):
+                raise
             return None
 
     def _try(self, messages: list[Message], tools: list[Any] | None = None, **variables: Any) -> str:
@@ -204,9 +205,9 @@ class Dialect:
                     self._trials[key] = self.template.fill(
                         messages, True, {**self._variables, **variables}, self._steps
                     )
-                except OutOfStepsError:
-                    raise
                 except Error:
+                    if self._steps.left < 0:
+                        raise
                     self._trials[key] = ""
             return self._trials[key]
 

@@ -9,13 +9,21 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 from ggjit.errors import ArgumentError
+from ggjit.text.chat import REASONING_KEYS
 from ggjit.text.specials import SpecialTokens, any_of
 
 # Rare ideographs: printable, caseless and no white space, so that trim, upper and repr leave them alone.
 _STAND_INS = range(0x20000, 0x2A6D7)
 _JSON_ESCAPE = re.compile(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
+# Keys, roles and types, which code and templates look for as they are.
+_STRUCTURE = re.compile(
+    "role|content|name|id|type|text|tool_calls|tool_call_id|function|arguments|description|parameters|properties|required"
+    "|items|enum|system|developer|user|assistant|tool|string|integer|number|boolean|array|object|"
+    + "|".join(REASONING_KEYS)
+)
 
 
 class ControlTokens(SpecialTokens):
@@ -49,6 +57,17 @@ class Mask:
                 self._stand_ins[text[at]] = next(self._unused)
             chars[at] = self._stand_ins[text[at]]
         return "".join(chars)
+
+    def hide_all(self, value: Any, only: ControlTokens | None = None, names: bool = False) -> Any:
+        """`hide` for all the text in plain data. `names` says that `value` is a key, a role or a type."""
+        if isinstance(value, str):
+            return value if names and _STRUCTURE.fullmatch(value) else self.hide(value, only)
+        if isinstance(value, dict):
+            return {
+                self.hide_all(key, only, True): self.hide_all(item, only, key in ("role", "type"))
+                for key, item in value.items()
+            }
+        return [self.hide_all(item, only, names) for item in value] if isinstance(value, list) else value
 
     def reveal(self, text: str) -> str:
         for char, stand_in in self._stand_ins.items():

@@ -46,13 +46,13 @@ class Prompts:
         controls, in_answers, unguarded = dialect.guarded
         mask = Mask(controls, [dialect.template.source, shaped, variables])
         guarded = {
-            name: value if name in self._named else plain_data(value, mask.hide)
+            name: value if name in self._named else mask.hide_all(value)
             for name, value in (self._named | dict(variables)).items()
         }
-        hidden = plain_data(shaped, mask.hide)
+        hidden = mask.hide_all(shaped)
         for message, original in zip(hidden, shaped, strict=True):
             if message["role"] == "assistant" and "content" in message:
-                message["content"] = plain_data(original["content"], lambda text: mask.hide(text, in_answers))
+                message["content"] = mask.hide_all(original["content"], in_answers)
         prompt = dialect.render(hidden, add_generation_prompt, guarded)
         parts: list[str | int] = []
         for part in self._specials.split(prompt):
