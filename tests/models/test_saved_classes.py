@@ -47,6 +47,7 @@ def test_settings_that_are_refused(tmp_path, variant, changes):
     [
         ("llama3", {"is_causal": True, "pretraining_tp": 2, "rope_interleaved": False, "clip_qkv": None}),
         ("qwen3", {"unsloth_fixed": True, "id2label": {"0": "A"}, "is_decoder": False, "is_encoder_decoder": False}),
+        ("zaya1", {"partial_rotary_factor": 0.5}),
         ("phi3-window", {"auto_map": {"AutoModelForCausalLM": "microsoft/Phi-3--modeling_phi3.Phi3ForCausalLM"}}),
         ("deepseek-v3", {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "own.DeepseekV3Config"}}),
     ],

@@ -197,4 +197,4 @@ def _dense(config: Config, name: str) -> tuple[str, dict[str, int], list[Weight]
     if (residual := config.flag("use_residual")) and inputs != outputs:
         weights.append(Weight(f"{name}_residual.weight", "residual.weight", shape))
     step = f"{'residual' if residual else 'dense'} {activation}"
-    return step, {f"{name}_feat_in": inputs, f"{name}_feat_out": outputs}, weights
+    return step, {f"{name}_feat_in": inputs, f"{name}_feat_out": outputs, "embedding_length_out": outputs}, weights

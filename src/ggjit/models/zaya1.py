@@ -88,7 +88,8 @@ def _rope(config: Config, kind: str, head: int, base: float) -> dict[str, Any]:
     """For the layers of one kind."""
     given = config.get("rope_parameters") is not None
     section = config.section("rope_parameters").section(kind)
-    size = int(head * section.number("partial_rotary_factor", 1.0 if given else 0.5))
+    share = config.number("partial_rotary_factor", 1.0)
+    size = int(head * section.number("partial_rotary_factor", share if given else 0.5))
     if not 0 < size <= head:
         raise section.invalid("partial_rotary_factor", section.get("partial_rotary_factor"), "a share of a head")
     section.choice("rope_type", "default", "linear", "yarn")
