@@ -154,6 +154,7 @@ class TestShards:
         assert list(file.infos) == ["w0", "w1", "w2"]
         np.testing.assert_array_equal(file.tensors["w2"].numpy(), MATRIX + 2)
 
+    @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there, and Wine makes none")
     def test_through_a_link(self, shards, tmp_path):
         (tmp_path / "link.gguf").symlink_to(shards[1])
         assert len(GGUF(tmp_path / "link.gguf").infos) == 3

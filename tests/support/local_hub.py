@@ -95,6 +95,7 @@ def serving(folder, monkeypatch):
             "HF_HUB_CACHE": str(folder.with_name("cache")),
             "HF_ASSETS_CACHE": str(folder.with_name("assets")),
             "HF_HUB_OFFLINE": False,
+            "HF_HUB_ETAG_TIMEOUT": 10,
             "HF_HUB_DISABLE_TELEMETRY": True,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }
