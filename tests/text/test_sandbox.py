@@ -145,7 +145,7 @@ def test_nothing_outside_is_within_reach(source):
 
 
 ORDINARY = """\
-'a' * 3 ~ 2**10 ~ 7 // 2 ~ -1.5; '%5s|%-3d|%.2f' % ('a', 1, 2); '{:>4}{b!r}{0[0]}'.format('a', b='c'); [1] + [2] * 2
+'a' * 3 ~ 2**10 ~ 7 // 2 ~ -1.5; '%5s|%-3d|%.2f' % ('a', 1, 2); '{0:>4}{b!r}{0[0]}'.format('a', b='c'); [1] + [2] * 2
 '%s' | format('a'); ('<' | safe) + '<'; ('{}' | safe).format('<'); '<' | e ~ '<'; 'a' | center(5); '7'.zfill(3)
 'a\\nb' | indent(2, true); 'a b'.title().split(' ', 1); ', '.join(['a', 'b']); 'abc'[::-1]; 'abc' | reverse; 1 < 2 < 3
 messages | map(attribute='role') | join('-'); messages | selectattr('role', 'eq', 'user') | list; 'a' in 'ab'
