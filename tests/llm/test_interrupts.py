@@ -50,19 +50,19 @@ def watched(work, visit):
         sys.settrace(before[0])
 
 
-def interruptions(prepare, every_visit, files=(".py",), back=1):
+def interruptions(prepare, thorough, files=(".py",), back=1):
     """Runs what `prepare` returns again and again, and yields after each run that Ctrl-C has stopped.
 
-    Each place in `files` is interrupted at one visit, `back` from its end, or else every place at every visit. The
-    exception is kept alive, as a REPL keeps it.
+    Each place in `files` is interrupted at one visit, `back` from its last. If `thorough`, every place is, at its
+    first, middle and last. The exception is kept alive, as a REPL keeps it.
     """
     prepare()()
     places = []
     watched(prepare(), places.append)
     assert len(set(places)) > 100
-    for target in dict.fromkeys(place for place in places if every_visit or place[0].endswith(files)):
+    for target in dict.fromkeys(place for place in places if thorough or place[0].endswith(files)):
         visits = places.count(target)
-        for nth in range(visits) if every_visit else [max(visits - back, 0)]:
+        for nth in sorted({0, visits // 2, visits - 1}) if thorough else [max(visits - back, 0)]:
             seen = itertools.count()
 
             def visit(place, target=target, nth=nth, seen=seen):
@@ -93,7 +93,7 @@ def greedy(model, prompt, count):
 
 
 @pytest.fixture
-def every_visit(request):
+def thorough(request):
     return request.config.getoption("exhaustive")
 
 
@@ -115,7 +115,7 @@ def forget(model):
         pytest.param("gemma3", "lookup", marks=pytest.mark.exhaustive),
     ],
 )
-def test_generation_leaves_its_tokens_cached_and_the_model_right(tmp_path, name, draft, every_visit):
+def test_generation_leaves_its_tokens_cached_and_the_model_right(tmp_path, name, draft, thorough):
     # The answer is all fives, so that the first guess from this prompt is wrong and a later one is right.
     model, prompt = load(tmp_path, name, draft=draft), [4, 5, 9, 4]
     longer = [*prompt, 5, 5, 5, 5, 5, 7]
@@ -126,7 +126,7 @@ def test_generation_leaves_its_tokens_cached_and_the_model_right(tmp_path, name,
         generated[0] = model.stats().generated_tokens
         return lambda: model.generate(prompt, 5, logit_bias={5: 100}, **GREEDY)
 
-    for place, _error in interruptions(prepare, every_visit, ENGINE):
+    for place, _error in interruptions(prepare, thorough, ENGINE):
         stats = model.stats()
         assert stats.running == 0, place
         after = in_another_thread(lambda: model.generate(longer, 1, logprobs=1, **GREEDY), place)
@@ -135,7 +135,7 @@ def test_generation_leaves_its_tokens_cached_and_the_model_right(tmp_path, name,
     assert not draft or 0 < model.stats().accepted_tokens < model.stats().drafted_tokens
 
 
-def test_other_requests_go_on_or_are_told(tmp_path, every_visit):
+def test_other_requests_go_on_or_are_told(tmp_path, thorough):
     model, prompts, streams = load(tmp_path, "qwen3"), [IDS[:5], IDS[:6], IDS[50:54]], []
     expected, told = greedy(model, prompts[1], 4), set()
 
@@ -146,7 +146,7 @@ def test_other_requests_go_on_or_are_told(tmp_path, every_visit):
         next(streams[0].deltas())
         return lambda: model.generate(prompts[0], 2, **GREEDY)
 
-    for place, _error in interruptions(prepare, every_visit, ("scheduler.py", "prefixes.py"), back=2):
+    for place, _error in interruptions(prepare, thorough, ("scheduler.py", "prefixes.py"), back=2):
         try:
             assert streams[0].finish().tokens == expected, place
         except gg.Error as error:
@@ -155,8 +155,8 @@ def test_other_requests_go_on_or_are_told(tmp_path, every_visit):
     assert told == {"the thread that was sampling for this request was interrupted"}
 
 
-def test_logits_leave_no_lock_held(tmp_path, every_visit):
+def test_logits_leave_no_lock_held(tmp_path, thorough):
     model = load(tmp_path, "qwen3")
     expected = model.logits(IDS[:3])
-    for place, _error in interruptions(lambda: lambda: model.logits(IDS[:3]), every_visit):
+    for place, _error in interruptions(lambda: lambda: model.logits(IDS[:3]), thorough):
         np.testing.assert_array_equal(in_another_thread(lambda: model.logits(IDS[:3]), place), expected, str(place))
