@@ -120,6 +120,8 @@ def _members(thing: Any) -> tuple[Any, ...]:
     kind = type(thing)
     if kind in (tuple, list):
         return tuple(thing)
+    if kind is slice:  # a constant in code since Python 3.14
+        return thing.start, thing.stop, thing.step
     if kind is dict:
         return tuple(thing.items())
     if kind is FunctionType and _is_ours(thing.__globals__.get("__name__")):

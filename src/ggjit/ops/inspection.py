@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ggjit import graph
-from ggjit.errors import ArgumentError, FileError
+from ggjit.errors import ArgumentError, FileError, quoted
 from ggjit.graph import printing
 from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.ops.core import Tensor
@@ -58,9 +58,9 @@ class Program:
         try:
             Path(path).expanduser().write_text(self.to_dot(), "utf-8")
         except OSError as error:
-            raise FileError(f"cannot write {os.fspath(path)!r}: {error.strerror}") from None
+            raise FileError(f"cannot write {quoted(path)}: {error.strerror}") from None
         except (TypeError, ValueError):
-            raise ArgumentError(f"{path!r} is not a path") from None
+            raise ArgumentError(f"{quoted(path)} is not a path") from None
 
     def __str__(self) -> str:
         return printing.as_text(self._parts)

@@ -43,8 +43,9 @@ def flatten(tree: Any, tensors: list[Tensor], numbers: list[Any], depth: int = 0
     if isinstance(tree, list | tuple):
         return kind, *(flatten(item, tensors, numbers, depth + 1) for item in tree)
     if (members := _members(tree)) is not None:
-        keys: Hashable = tuple((type(key), key) for key in members)
-        return kind, keys, *(flatten(item, tensors, numbers, depth + 1) for item in members.values())
+        items = [flatten(item, tensors, numbers, depth + 1) for item in members.values()]
+        keys: list[Any] = [(type(key), key) for key in members]
+        return kind, *keys, *items
     if not isinstance(tree, Hashable):
         raise DTypeError(f"a compiled function takes tensors and constants, not {kind.__name__}; use gg.tensor")
     return kind, tree
