@@ -3,7 +3,7 @@ import signal
 import sys
 
 import pytest
-from support import devices, scripted
+from support import devices, local_hub, scripted
 
 import ggjit as gg
 from ggjit.llm import choosing
@@ -118,3 +118,11 @@ def test_ctrl_c_ends_the_run_quietly(spawn, endless):
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=60)
     assert (process.returncode, err) == (130, b"")
+
+
+def test_hf_file_takes_the_place_of_a_tag(ggjit, tmp_path, monkeypatch):
+    with local_hub.serving(tmp_path / "remote", monkeypatch) as hub:
+        hub.add("m-Q4_K_M.gguf", "m-Q8_0.gguf", "sub/m.gguf")
+        ggjit("run", "-hf", "hf.co/owner/name:Q8_0", "-hff", "sub/m.gguf", "-p", "a")
+        assert hub.fetched == {"sub/m.gguf"}
+    assert ggjit("run", "model.gguf", "-hff", "m.gguf", "-p", "a").code == 2

@@ -72,7 +72,7 @@ def listing(repo: str, revision: str) -> tuple[str, list[str]]:
     url = f"{constants.ENDPOINT}/api/models/{repo}" + ("" if revision == "main" else f"/revision/{quote(revision, '')}")
     with _our_errors(repo), _tame_log():
         utils.validate_repo_id(repo)
-        response = utils.http_backoff("GET", url, headers=utils.build_hf_headers(), timeout=30, retry_on_exceptions=())
+        response = utils.http_backoff("GET", url, headers=utils.build_hf_headers(), timeout=10, retry_on_exceptions=())
         utils.hf_raise_for_status(response)
         info = response.json()
         commit, names = info.get("sha"), [sibling["rfilename"] for sibling in info.get("siblings") or ()]
