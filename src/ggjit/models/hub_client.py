@@ -1,11 +1,12 @@
 """The calls to huggingface_hub, with its errors turned into ours. Each imports only the part that it needs."""
 
 import contextlib
+import importlib
 import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from ggjit import progress
@@ -67,7 +68,9 @@ def snapshots_without_refs(repo: str) -> list[Path]:
 
 def listing(repo: str, revision: str) -> tuple[str, list[str]]:
     """The commit that `revision` means now, and its files. This is `model_info`'s request, which would not retry."""
-    from huggingface_hub import constants, utils
+    from huggingface_hub import constants
+
+    utils: Any = importlib.import_module("huggingface_hub.utils")  # public, but it lists no names for mypy
 
     url = f"{constants.ENDPOINT}/api/models/{repo}" + ("" if revision == "main" else f"/revision/{quote(revision, '')}")
     with _our_errors(repo), _tame_log():
