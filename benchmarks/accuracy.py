@@ -21,8 +21,8 @@ import numpy.typing as npt
 import peer
 
 import ggjit as gg
-from ggjit.models.convert import convert
-from ggjit.models.sources import resolve
+from ggjit.weights.convert import convert
+from ggjit.weights.sources import resolve
 
 Logits = npt.NDArray[np.float32]
 Row = dict[str, Any]

@@ -26,7 +26,7 @@ import peer
 from llvmlite import binding
 
 import ggjit as gg
-from ggjit.llm.bandwidth import read_bandwidth
+from ggjit.bench.bandwidth import read_bandwidth
 
 PROMPT_TOKENS = 256
 NEW_TOKENS = 64

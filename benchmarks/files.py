@@ -17,9 +17,9 @@ from ggjit import dtypes
 from ggjit.conformance.formats import BLOCKS
 from ggjit.gguf import save_gguf
 from ggjit.models import llama
-from ggjit.models.mapping import Config
-from ggjit.models.sources import resolve
 from ggjit.text import tokenizer_metadata
+from ggjit.weights.mapping import Config
+from ggjit.weights.sources import resolve
 
 TITLES = {
     "smollm2": "SmolLM2-135M",
@@ -63,7 +63,7 @@ def prepare(model: str, quants: Sequence[str], folder: Path = FOLDER) -> dict[st
 
 
 def _write_smollm2(path: Path) -> None:
-    from ggjit.models.convert import convert
+    from ggjit.weights.convert import convert
 
     convert(SMOLLM2, path, "f16")
 

@@ -22,13 +22,13 @@ import numpy as np
 import ggjit as gg
 from ggjit import conformance, dtypes
 from ggjit.backends import get_device
+from ggjit.bench.speed import measure_speed
 from ggjit.gguf import LazyTensors
-from ggjit.llm.speed import measure_speed
 from ggjit.models import llama
-from ggjit.models.checkpoint import ModelFile
-from ggjit.models.mapping import Config
-from ggjit.models.mixes import FILE_TYPES, Choice, choose_types, mix_named
-from ggjit.progress import track
+from ggjit.system.progress import track
+from ggjit.weights.checkpoint import ModelFile
+from ggjit.weights.mapping import Config
+from ggjit.weights.quant_mixes import FILE_TYPES, Choice, choose_types, mix_named
 
 # vocabulary, width, hidden, layers, heads, key heads
 SHAPES = {

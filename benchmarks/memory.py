@@ -21,9 +21,9 @@ import numpy as np
 import synthetic
 
 import ggjit as gg
-from ggjit.kernels.paging import PAGE
-from ggjit.models.cache import History
-from ggjit.models.forward import MAX_TOKENS, Part
+from ggjit.kernels.attention.paged_cache import PAGE
+from ggjit.runtime.executor import MAX_TOKENS, Part
+from ggjit.runtime.kv_cache import SequenceState
 
 SPARE, SPARE_WITH_CACHE = 350 * 10**6, 10**9  # bytes
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -67,7 +67,7 @@ def measure(path: Path, prompt: int) -> Use:
         model.tokenizer.encode("Its tables count too.")
         forward = model._engine.open_forward()
         # `generate` cuts a prompt by the clock, so only a fast machine would reach the largest pass that way.
-        forward([Part(History(), range(1000, 1000 + min(prompt, MAX_TOKENS)), 1)])
+        forward([Part(SequenceState(), range(1000, 1000 + min(prompt, MAX_TOKENS)), 1)])
         began = time.perf_counter()
         model.generate([1000 + at % 1000 for at in range(prompt)], max_tokens=1, ignore_eos=True)
         seconds, units = time.perf_counter() - began, forward.cache._unit_bytes

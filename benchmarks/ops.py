@@ -18,8 +18,8 @@ import peer
 from op_cases import Case
 
 import ggjit as gg
-from ggjit.backends.system import usable_cores
 from ggjit.graph import Program, realize
+from ggjit.system.machine import usable_cores
 
 ROUNDS, ROUND_SECONDS = 5, 0.02
 SETTLE_SECONDS = 0.015  # for the other side's workers to stop spinning

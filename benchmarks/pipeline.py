@@ -16,8 +16,8 @@ from typing import Any
 import synthetic
 
 import ggjit as gg
-from ggjit import cluster
-from ggjit.llm.stages import StageActor
+from ggjit.distributed import cluster
+from ggjit.distributed.stage_actor import StageActor
 
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -78,7 +78,7 @@ def main() -> None:
         overhead = memory = ""
         if count:
             overhead = f"{(token - statistics.median(seconds[0])) * 1e3:.1f} ms"
-            actors = model._engine.open_forward()._crew.actors
+            actors = model._engine.open_forward()._group.actors
             memory = ", ".join(f"{(each - empty) / 1e6:,.0f}" for each in peaks(actors)) + " MB"
         print(f"| {count or 'No Ray'} | {token * 1e3:.1f} ms | {overhead} | {rate:.1f} tokens/s | {memory} |")
         model.close()

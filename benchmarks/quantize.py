@@ -20,7 +20,7 @@ import numpy as np
 import peer
 
 import ggjit as gg
-from ggjit.backends.system import usable_cores
+from ggjit.system.machine import usable_cores
 
 BOUND = 1.02
 ROUNDED = ("q1_0", "q2_0", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q8_k", "tq1_0", "tq2_0", "mxfp4", "nvfp4")
@@ -85,7 +85,7 @@ def errors(source: Path, rows: int) -> bool:
 # Both sides are timed around the library's call. Ours is a new process with an empty kernel cache, so it compiles.
 CONVERTING = """
 import sys, time
-from ggjit.models.convert import convert
+from ggjit.weights.convert import convert
 start = time.perf_counter()
 convert(*sys.argv[1:])
 print(time.perf_counter() - start)

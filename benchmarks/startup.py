@@ -16,7 +16,7 @@ from pathlib import Path
 import memory
 import synthetic
 
-from ggjit.models.sources import resolve
+from ggjit.weights.sources import resolve
 
 SECONDS = 1.5
 

@@ -13,13 +13,13 @@ import ggjit as gg
 from ggjit import dtypes
 from ggjit.backends import get_device
 from ggjit.gguf.writer import write_gguf
-from ggjit.models.convert import QUANTIZATION_VERSION
-from ggjit.models.mapping import Config, Weight
-from ggjit.models.mixes import FILE_TYPES, choose_types
-from ggjit.models.registry import architecture_for
-from ggjit.models.sources import resolve
-from ggjit.ops.define import empty
+from ggjit.ops.core.define import empty
 from ggjit.text import tokenizer_metadata
+from ggjit.weights.convert import QUANTIZATION_VERSION
+from ggjit.weights.mapping import Config, Weight
+from ggjit.weights.quant_mixes import FILE_TYPES, choose_types
+from ggjit.weights.registry import architecture_for
+from ggjit.weights.sources import resolve
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"  # whose tokenizer is padded to each model's size
 FOLDER = platformdirs.user_cache_path("ggjit-benchmarks")

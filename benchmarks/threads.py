@@ -10,8 +10,8 @@ import time
 from statistics import median
 
 import ggjit as gg
-from ggjit.backends.system import cpu_quota, usable_cores
-from ggjit.llm.speed import measure_speed
+from ggjit.bench.speed import measure_speed
+from ggjit.system.machine import cpu_quota, usable_cores
 
 SETTLE, IDLE = 0.1, 2.0  # seconds: for the threads to stop spinning, and then to watch them
 MOST_IDLE = 0.001  # of a core: the clocks' own cost

@@ -34,7 +34,7 @@ def work(folder, seconds):
     modules = [path.relative_to(ROOT / "src").with_suffix("").parts for path in (ROOT / "src").rglob("*.py")]
     unwatched = [".".join(parts).removesuffix(".__init__") for parts in modules if parts[1] not in WATCHED]
     with atheris.instrument_imports(include=["ggjit"], exclude=unwatched):
-        from ggjit.models.registry import _modules
+        from ggjit.weights.registry import _modules
 
         list(_modules())
     import mutations

@@ -18,7 +18,7 @@ import numpy as np
 from seeds import BASE
 
 import ggjit as gg
-from ggjit.models.convert import convert
+from ggjit.weights.convert import convert
 
 WEIGHTS = np.random.RandomState(0).normal(0, 0.1, 1 << 19).astype(np.float32).tobytes()
 TEXT = "Hi the world<|im_end|> \u00e9\n"
@@ -118,7 +118,7 @@ def _use_tokenizer(file):
 
 
 def _trace(source, options):
-    with mock.patch("ggjit.models.stage.trace_program", side_effect=Traced), contextlib.suppress(Traced):
+    with mock.patch("ggjit.runtime.stage.trace_program", side_effect=Traced), contextlib.suppress(Traced):
         gg.load(source, device="cpu", threads=1, repack=False, **options | {"quant": None})
     return True
 

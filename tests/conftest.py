@@ -1,7 +1,9 @@
 import os
 
 import pytest
-from support import cuda_shim, devices
+from support import cuda_shim, devices, scripted, tiny
+
+import ggjit as gg
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,7 +21,7 @@ def kernel_cache(tmp_path_factory):
 def schedules_on_trust():
     """A schedule that stepped aside would hide its fault from the tests. tests/graph/test_trials.py undoes this."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ggjit.graph.trials.level_of", lambda device, tuned, best: best)
+        patch.setattr("ggjit.graph.self_test.level_of", lambda device, tuned, best: best)
         yield
 
 
@@ -63,3 +65,20 @@ def device(request):
 @pytest.fixture
 def gpu(request):
     return devices.need(request.param)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("untied"), config=scripted.LONG)
+
+
+@pytest.fixture
+def model(folder):
+    with gg.load(folder, device="cpu") as model:
+        yield model
+
+
+@pytest.fixture
+def saying(tmp_path):
+    """Loads a model that follows a newline with the given text."""
+    return lambda answer, **options: gg.load(scripted.build(tmp_path, answer), device="cpu", **options)

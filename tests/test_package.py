@@ -25,7 +25,7 @@ def test_importing_loads_nothing_slow_or_optional():
     loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
     assert "numpy" in loaded
     assert not SLOW_OR_OPTIONAL.intersection(loaded)
-    assert "ggjit.ops.further" not in loaded
+    assert "ggjit.ops.lazy_ops" not in loaded
 
 
 def test_names_that_are_imported_late_are_listed_at_once():

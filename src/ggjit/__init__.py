@@ -6,11 +6,12 @@ The names in `__all__` are the public interface. Every submodule is internal.
 import importlib
 from typing import TYPE_CHECKING
 
-from ggjit import origin as origin  # first, since it notes the time before the rest is read
+from ggjit.system import source_version as source_version  # first, since it notes the time before the rest is read
 
 # isort: split
 from ggjit import ops
 from ggjit.backends import devices
+from ggjit.engine.outputs import Completion
 from ggjit.errors import (
     ArgumentError,
     ContextError,
@@ -27,11 +28,12 @@ from ggjit.errors import (
 )
 from ggjit.gguf import GGUF, save_gguf
 from ggjit.graph import dim, strict
-from ggjit.llm import Completion, Model, load
+from ggjit.model import Model, load
 from ggjit.text import Tokenizer
 
 if TYPE_CHECKING:
     from ggjit import kernel
+    from ggjit.distributed.replicas import BatchWorker, serve_app
     from ggjit.ops import (
         Program,
         Tensor,
@@ -157,13 +159,12 @@ if TYPE_CHECKING:
         win_unpart,
         xielu,
     )
-    from ggjit.scaling import BatchWorker, serve_app
 else:  # running a model needs few of the ops, and should not wait for the others
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = importlib.import_module("ggjit.scaling") if name in ("BatchWorker", "serve_app") else ops
+        home = importlib.import_module("ggjit.distributed.replicas") if name in ("BatchWorker", "serve_app") else ops
         globals()[name] = importlib.import_module("ggjit.kernel") if name == "kernel" else getattr(home, name)
         return globals()[name]
 

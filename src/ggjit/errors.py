@@ -1,5 +1,8 @@
 """The errors that input can cause. Each also inherits the built-in that a caller would expect."""
 
+import math
+import numbers
+
 
 def quoted(text: object) -> str:
     """A path or other outside text for a message. Control codes are escaped, but a backslash is left as it was typed,
@@ -54,3 +57,9 @@ class DeviceError(Error, RuntimeError):
 
 class OutOfMemoryError(Error, MemoryError):
     """A device has too little memory."""
+
+
+def check_number(name: str, value: object, lowest: float, highest: float = math.inf, whole: bool = False) -> None:
+    if not isinstance(value, numbers.Integral if whole else numbers.Real) or not lowest <= value <= highest:  # type: ignore[operator]
+        span = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
+        raise ArgumentError(f"{name} must be {'an integer' if whole else 'a number'} {span}, not {value!r:.60}")

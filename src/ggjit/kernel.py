@@ -8,7 +8,7 @@ Comparisons give truth values, which `& | ^ ~` combine and which count as 0 and 
 from __future__ import annotations
 
 from ggjit.lang import BOOL, F32, I32
-from ggjit.ops.tracing import Number, Value, applied, converted, tape, type_of, widened
+from ggjit.ops.core.custom_values import Number, Value, applied, converted, tape, type_of, widened
 
 __all__ = [
     "cos",

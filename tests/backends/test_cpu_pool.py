@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from ggjit import lang
-from ggjit.backends import Launch, get_device, system
+from ggjit.backends import Launch, get_device
 from ggjit.backends.cpu.pool import Pool, _runner, pool
+from ggjit.system import machine
 
 
 def mixing():
@@ -26,7 +27,7 @@ def mixing():
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 9])
 def test_each_task_runs_once_and_steps_run_in_order(threads, monkeypatch):
-    monkeypatch.setattr(system, "cpu_quota", lambda: None)
+    monkeypatch.setattr(machine, "cpu_quota", lambda: None)
     cpu, size, repeats = get_device(), 300, 40
     kernel, buffers = lang.build("mixing", cpu.caps, mixing), [cpu.upload(np.zeros(4 * size, np.uint8)) for _ in "ab"]
     counts = np.random.default_rng(threads).choice([0, 1, 2, 5, 17, 100, size], 50).tolist()
@@ -136,7 +137,7 @@ def test_a_long_wait_for_one_task_is_slept_through_and_the_job_ends_without_the_
 
 
 def test_no_more_threads_start_than_a_quota_can_pay_for(monkeypatch):
-    monkeypatch.setattr(system, "cpu_quota", lambda: 2)
+    monkeypatch.setattr(machine, "cpu_quota", lambda: 2)
     monkeypatch.setattr("ggjit.backends.cpu.pool._pools", {})
     with closing(pool(4)) as four:
         assert (four.threads, len(four._workers), pool(1).threads) == (2, 1, 1)

@@ -16,7 +16,7 @@ from ggjit.backends.cpu import CpuDevice
 from ggjit.backends.cpu.pool import runner_text
 from ggjit.backends.cpu.target import Target, host
 from ggjit.conformance.formats import FURTHER
-from ggjit.models.convert import open_model
+from ggjit.weights.convert import open_model
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = {"ssse3", "sse4.1", "avx", "avx2", "fma", "f16c"}

@@ -11,7 +11,7 @@ from support import devices, numpy_llama, tiny
 import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.lang.ir import Op, walk
-from ggjit.models.convert import open_model
+from ggjit.weights.convert import open_model
 
 
 @pytest.fixture

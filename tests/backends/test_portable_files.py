@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ggjit as gg
-from ggjit.backends import system
+from ggjit.system import machine
 
 
 def test_a_file_can_be_saved_over_while_it_is_mapped(tmp_path):
@@ -39,10 +39,10 @@ def test_a_file_that_cannot_be_replaced_is_moved_aside_and_comes_back_on_failure
         for name, value in {"replace": replace, "open": open_temporary, "O_TEMPORARY": 0}.items():
             patch.setattr(os, name, value, raising=False)
         if refusals == 1:
-            system.replace_file(new, target)
+            machine.replace_file(new, target)
         else:
             with pytest.raises(PermissionError):
-                system.replace_file(new, target)
+                machine.replace_file(new, target)
     left = {path.name: path.read_text() for path in tmp_path.iterdir()}
     assert left == ({"model": "new"} if refusals == 1 else {"model": "old", "new.part": "new"})
 

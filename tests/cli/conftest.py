@@ -8,13 +8,13 @@ import pytest
 from support import scripted, tiny
 
 from ggjit.cli import main
-from ggjit.llm import choosing
+from ggjit.runtime import device_selection
 
 
 @pytest.fixture
 def ggjit(capsys, monkeypatch):
     """Runs a command in this process, on a machine with no GPU. Any exception but an exit fails the test."""
-    monkeypatch.setattr(choosing, "gpus", list)
+    monkeypatch.setattr(device_selection, "gpus", list)
 
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))

@@ -2,7 +2,7 @@ import pytest
 from support import adapters
 
 import ggjit as gg
-from ggjit.models.convert import open_model
+from ggjit.weights.convert import open_model
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ from support import devices, raw_gguf, scripted, tiny
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.llm.perplexity import perplexity
+from ggjit.bench.perplexity import perplexity
 
 
 def strict_json(text):
@@ -118,7 +118,7 @@ def test_bench_times_generate_with_nothing_cached(ggjit, folder, monkeypatch):
         clock[0] += next(durations)
 
     monkeypatch.setattr(gg.Model, "generate", timed)
-    monkeypatch.setattr("ggjit.llm.speed.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("ggjit.bench.speed.perf_counter", lambda: clock[0])
     report = strict_json(ggjit("bench", folder, "-p", 40, "-n", 6, "-r", 3, "-t", 1, "--json").out)
     assert [(each.prompt_tokens, each.cached_tokens, len(each.tokens)) for each in done] == [(40, 0, 1), (1, 0, 6)] * 4
     assert (report["prompt_tokens_per_second"], report["generation_tokens_per_second"]) == (20, 3)
@@ -160,7 +160,7 @@ def test_bench_at_a_depth_reads_only_the_tokens_that_follow(ggjit, folder, monke
 
 
 def test_bench_lists_each_kernel_against_the_limit(ggjit, folder, monkeypatch):
-    monkeypatch.setattr("ggjit.llm.profile.read_bandwidth", lambda *_: 25e9)
+    monkeypatch.setattr("ggjit.bench.profile.read_bandwidth", lambda *_: 25e9)
     arguments = "bench", folder, "-p", 0, "-n", 2, "-r", 1, "--profile"
     report, text = strict_json(ggjit(*arguments, "--json").out), ggjit(*arguments).out
     assert (report["profile"]["prompt"], report["profile"]["read_bytes_per_second"]) == (None, 25e9)

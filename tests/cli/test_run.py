@@ -6,7 +6,7 @@ import pytest
 from support import devices, local_hub, scripted
 
 import ggjit as gg
-from ggjit.llm import choosing
+from ggjit.runtime import device_selection
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
 
@@ -65,7 +65,7 @@ def test_a_context_beyond_training_is_warned_of(ggjit, folder):
 @pytest.mark.xdist_group("webgpu")
 def test_flags_place_the_layers(ggjit, paris, monkeypatch, flags, found, said):
     devices.need("webgpu")
-    monkeypatch.setattr(choosing, "best_gpus", lambda raced: found)
+    monkeypatch.setattr(device_selection, "best_gpus", lambda raced: found)
     result = ggjit("run", paris, "-p", "Where?", *flags)
     assert result.out == "Paris.\n"
     assert said in result.err if said else not result.err

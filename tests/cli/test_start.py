@@ -23,7 +23,7 @@ atexit.register(lambda: print(json.dumps([len(traced), len(planned), list(sys.mo
 main()
 """
 SLOW = {"gguf", "huggingface_hub", "ml_dtypes", "pydantic", "rich", "llguidance", "fastapi", "ggjit.conformance"}
-SLOW |= {"asyncio", "ggjit.ops.further"}
+SLOW |= {"asyncio", "ggjit.ops.lazy_ops"}
 
 
 def test_a_warm_run_traces_nothing_plans_no_layer_twice_and_imports_nothing_slow(tmp_path):

@@ -12,8 +12,8 @@ from ggjit.conformance import Guarded, Level, check
 from ggjit.conformance.case import TINY, Near, computed, moved, refused
 from ggjit.conformance.inputs import Input, cycled
 from ggjit.graph import Read, Schedule
-from ggjit.kernels.operands import View
-from ggjit.ops.define import apply
+from ggjit.kernels.core.operands import View
+from ggjit.ops.core.define import apply
 
 
 def copy_run(output, source, start, stop):

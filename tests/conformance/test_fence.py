@@ -18,9 +18,9 @@ from ggjit.backends import registry
 from ggjit.backends.request import Request
 from ggjit.conformance import Fenced, Guarded
 from ggjit.graph import Read, Schedule
-from ggjit.kernels.operands import View
-from ggjit.models.convert import convert
-from ggjit.ops.define import apply
+from ggjit.kernels.core.operands import View
+from ggjit.ops.core.define import apply
+from ggjit.weights.convert import convert
 
 
 def in_a_child(function, *arguments):

@@ -11,11 +11,11 @@ import ggjit as gg
 from ggjit import lang
 from ggjit.backends import Buffer, get_device
 from ggjit.backends.cpu import CpuDevice
-from ggjit.graph import Node, Spanning, memory, placeholder, program, spanning
+from ggjit.graph import MultiDeviceProgram, Node, memory_plan, multi_device, placeholder, program
 from ggjit.graph.dims import bound
 from ggjit.graph.lowering import Lowered
 from ggjit.graph.nodes import ancestry
-from ggjit.ops.core import of_node
+from ggjit.ops.core.tensor import of_node
 
 SIDE = 40
 SEEDED = settings(max_examples=80, deadline=None, derandomize=True)
@@ -68,7 +68,7 @@ def planned(seed, device_count):
     outputs = list(dict.fromkeys(values[n]._ref.node for n in (*rng.integers(2, len(values), 2), -1)))
     donated = [node for node in inputs[:2] if rng.integers(2)]
     assert all(node.traced for node in ancestry(outputs) if node.op is None)
-    return spanning.plan(inputs, outputs, donated), donated
+    return multi_device.plan(inputs, outputs, donated), donated
 
 
 def walk(plan, donated):
@@ -124,7 +124,7 @@ def walk_between_devices(plan, donated):
         walk(part, [part.inputs[position] for position in part.overwritten])
         part.run = watched(part)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spanning, "carry", carry)
+        patch.setattr(multi_device, "carry", carry)
         for rows in (3, 16, 1):
             sizes, moves = {("rows", 16): rows}, iter(plan.moves)
             size = lambda each, sizes=sizes: gg.graph.dims.resolve(each, sizes)  # noqa: E731
@@ -140,21 +140,23 @@ def walk_between_devices(plan, donated):
 @given(st.integers(0, 2**32), st.integers(2, 3))
 def test_between_devices(seed, device_count):
     plan, donated = planned(seed, device_count)
-    (walk_between_devices if isinstance(plan, Spanning) else walk)(plan, donated)
+    (walk_between_devices if isinstance(plan, MultiDeviceProgram) else walk)(plan, donated)
 
 
 def test_the_walks_notice_memory_that_is_reused_too_soon(monkeypatch):
     def walk_all(walker, device_count):
         for seed in range(30):
             plan, donated = planned(seed, device_count)
-            if isinstance(plan, Spanning) == (device_count > 1):
+            if isinstance(plan, MultiDeviceProgram) == (device_count > 1):
                 walker(plan, donated)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Spanning, "_share", lambda self, passing: dict.fromkeys(passing, 0))
+        patch.setattr(MultiDeviceProgram, "_share", lambda self, passing: dict.fromkeys(passing, 0))
         with pytest.raises(AssertionError, match=r"between segments|its own operand"):
             walk_all(walk_between_devices, 2)
-    lifetime = memory.Lifetime
-    monkeypatch.setattr(memory, "Lifetime", lambda nbytes, first, last: lifetime(nbytes, first, max(first, last - 1)))
+    lifetime = memory_plan.Lifetime
+    monkeypatch.setattr(
+        memory_plan, "Lifetime", lambda nbytes, first, last: lifetime(nbytes, first, max(first, last - 1))
+    )
     with pytest.raises(AssertionError, match=r"was lost|its own operand"):
         walk_all(walk, 1)

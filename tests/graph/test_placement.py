@@ -11,7 +11,7 @@ import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.conformance.cases import select
 from ggjit.conformance.sweep import _attempt, _guarded
-from ggjit.graph import placement, spanning
+from ggjit.graph import multi_device, placement
 
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.standard_normal((5, 64), np.float32), RANDOM.standard_normal((64, 64), np.float32) / 8
@@ -21,7 +21,9 @@ X, W = RANDOM.standard_normal((5, 64), np.float32), RANDOM.standard_normal((64, 
 def crossings(monkeypatch):
     """The bytes of each move that runs."""
     seen = []
-    monkeypatch.setattr(spanning, "carry", lambda nbytes, *rest: (seen.append(nbytes), placement.carry(nbytes, *rest)))
+    monkeypatch.setattr(
+        multi_device, "carry", lambda nbytes, *rest: (seen.append(nbytes), placement.carry(nbytes, *rest))
+    )
     return seen
 
 

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 import ggjit as gg
 from ggjit.graph import View
 from ggjit.graph.dims import resolve
-from ggjit.ops.define import spread
+from ggjit.ops.core.define import spread
 
 
 def places(view):

@@ -4,7 +4,7 @@ import numpy as np
 from support import numpy_llama, tiny
 
 import ggjit as gg
-from ggjit.models.convert import open_model
+from ggjit.weights.convert import open_model
 
 
 def test_float_weights_match_transformers(gpu, tmp_path):

@@ -10,10 +10,10 @@ from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.models.cache import History
-from ggjit.models.checkpoint import ModelFile
-from ggjit.models.convert import convert, open_model
-from ggjit.models.forward import Forward, Part, load_network
+from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.kv_cache import SequenceState
+from ggjit.weights.checkpoint import ModelFile
+from ggjit.weights.convert import convert, open_model
 
 # Encoders come last, so that a decoder has the same place in both lists and its fixtures are made once.
 VARIANTS = dict(sorted(variants.everything().items(), key=lambda item: item[1].encoder))
@@ -38,7 +38,7 @@ def file(folders, name):
 
 
 def forward_of(file):
-    return Forward(load_network(file, get_device("cpu"), repack=True))
+    return LocalExecutor(load_network(file, get_device("cpu"), repack=True))
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def forward(file):
 
 
 def in_chunks(forward, ids, size):
-    history, chunks = History(), [ids[start : start + size] for start in range(0, len(ids), size)]
+    history, chunks = SequenceState(), [ids[start : start + size] for start in range(0, len(ids), size)]
     return np.concatenate([forward([Part(history, chunk, len(chunk))]) for chunk in chunks])
 
 
@@ -89,7 +89,7 @@ def test_chunks_give_the_bits_of_one_pass(forward, size):
 
 @decoders
 def test_a_ragged_batch_with_passes_that_want_no_rows(forward):
-    texts, histories = [IDS, IDS[::-1], IDS[5:]], [History() for _ in range(3)]
+    texts, histories = [IDS, IDS[::-1], IDS[5:]], [SequenceState() for _ in range(3)]
     alone = [in_chunks(forward, text, len(text)) for text in texts]
     # For each pass, its parts as (sequence, new tokens, wanted rows).
     for plan in ([(0, 35, 0), (1, 1, 0)], [(2, 2, 2), (0, 1, 1), (1, 40, 3)], [(1, 1, 1), (2, 50, 0), (0, 9, 9)]):
@@ -103,7 +103,7 @@ def test_a_ragged_batch_with_passes_that_want_no_rows(forward):
 
 @decoders
 def test_rolling_back_to_a_snapshot(forward):
-    history, detour = History(), IDS[::-1] * 2
+    history, detour = SequenceState(), IDS[::-1] * 2
     forward([Part(history, IDS[:45], 0)])
     history.snapshot()
     for _ in range(2):
@@ -151,7 +151,7 @@ def test_on_every_gpu(gpu, folders, variant):
 
 def check_on(gpu, folders, variant):
     with gg.load(folders(variant), device=gpu) as model:
-        forward, history = model._engine.open_forward(), History()
+        forward, history = model._engine.open_forward(), SequenceState()
         chunks = [IDS] if forward.encoder else [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]
         assert (
             error(np.concatenate([forward([Part(history, each, len(each))]) for each in chunks]), variant) < TOLERANCE

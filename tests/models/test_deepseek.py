@@ -9,11 +9,11 @@ from support.variants import COLUMNS, IDS, TOLERANCE
 import ggjit as gg
 from ggjit import dtypes
 from ggjit.backends import get_device
-from ggjit.models.cache import History
-from ggjit.models.checkpoint import ModelFile, translate
-from ggjit.models.convert import open_model
-from ggjit.models.forward import Forward, Part, load_network
-from ggjit.ops import latent
+from ggjit.ops import latent_attention
+from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.kv_cache import SequenceState
+from ggjit.weights.checkpoint import ModelFile, translate
+from ggjit.weights.convert import open_model
 
 NAME = "deepseek-v3"
 pytestmark = pytest.mark.xdist_group("models")
@@ -27,8 +27,8 @@ def file(tmp_path_factory):
 
 def errors(file, repack=True):
     """Of each token."""
-    forward = Forward(load_network(file, get_device("cpu"), repack))
-    logits, expected = forward([Part(History(), IDS, len(IDS))])[:, COLUMNS], variants.reference(NAME)["logits"]
+    forward = LocalExecutor(load_network(file, get_device("cpu"), repack))
+    logits, expected = forward([Part(SequenceState(), IDS, len(IDS))])[:, COLUMNS], variants.reference(NAME)["logits"]
     return [variants.error(*pair) for pair in zip(logits, expected, strict=True)]
 
 
@@ -46,7 +46,7 @@ def test_quantized_matrices_for_each_head(file, older, repack):
 
 
 def test_without_room_for_splits(file, monkeypatch):
-    monkeypatch.setattr(latent, "PARTIAL_BYTES", 0)
+    monkeypatch.setattr(latent_attention, "PARTIAL_BYTES", 0)
     assert max(errors(file)) < TOLERANCE
 
 

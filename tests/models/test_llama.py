@@ -6,7 +6,7 @@ import pytest
 from support import numpy_llama, tiny
 
 import ggjit as gg
-from ggjit.models.convert import convert
+from ggjit.weights.convert import convert
 
 
 def error(actual, expected):

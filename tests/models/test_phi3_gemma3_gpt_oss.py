@@ -8,8 +8,8 @@ from support import tiny, variants
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.models.checkpoint import ModelFile, read_checkpoint
-from ggjit.models.forward import Forward, load_network
+from ggjit.runtime.executor import LocalExecutor, load_network
+from ggjit.weights.checkpoint import ModelFile, read_checkpoint
 
 VARIANTS = variants.everything()
 
@@ -27,7 +27,7 @@ def network(file, context=None, **settings):
 
 
 def test_layers_with_divided_frequencies_share_one_table_of_angles(tmp_path):
-    forward = Forward(network(checkpoint(tmp_path, "phi3-long")))
+    forward = LocalExecutor(network(checkpoint(tmp_path, "phi3-long")))
     assert str(gg.Program._of([forward.stage.program])).count("rope_angles(") == 1
 
 

@@ -8,11 +8,11 @@ from support.variants import COLUMNS, IDS, TOLERANCE
 import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.models import qwen35
-from ggjit.models.cache import History
-from ggjit.models.checkpoint import ModelFile
-from ggjit.models.convert import open_model
-from ggjit.models.forward import Forward, Part, load_network
-from ggjit.models.mapping import Config
+from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.kv_cache import SequenceState
+from ggjit.weights.checkpoint import ModelFile
+from ggjit.weights.convert import open_model
+from ggjit.weights.mapping import Config
 
 CONFIG = variants.everything()["qwen35"].config
 pytestmark = pytest.mark.xdist_group("models")
@@ -25,7 +25,7 @@ def file(tmp_path_factory):
 
 
 def forward_of(metadata, tensors):
-    return Forward(load_network(ModelFile(metadata, tensors), get_device("cpu"), True))
+    return LocalExecutor(load_network(ModelFile(metadata, tensors), get_device("cpu"), True))
 
 
 def test_an_older_file_with_split_matrices_an_interval_and_a_prediction_layer(file):
@@ -39,7 +39,7 @@ def test_an_older_file_with_split_matrices_an_interval_and_a_prediction_layer(fi
             tensors |= {f"{block}.{first}.weight": both[:rows], f"{block}.{second}.weight": both[rows:]}
     metadata = {key: value for key, value in file.metadata.items() if not key.endswith("recurrent_layers")}
     metadata |= {"qwen35.full_attention_interval": 3, "qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
-    logits = forward_of(metadata, tensors)([Part(History(), IDS, len(IDS))])
+    logits = forward_of(metadata, tensors)([Part(SequenceState(), IDS, len(IDS))])
     assert variants.error(logits[:, COLUMNS], variants.reference("qwen35")["logits"]) < TOLERANCE
 
 

@@ -6,11 +6,11 @@ from support import tiny, variants
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.models.cache import History
-from ggjit.models.checkpoint import ModelFile, translate
-from ggjit.models.convert import open_model
-from ggjit.models.forward import Forward, Part, load_network
+from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.kv_cache import SequenceState
 from ggjit.text import Tokenizer
+from ggjit.weights.checkpoint import ModelFile, translate
+from ggjit.weights.convert import open_model
 
 VARIANTS = variants.everything()
 PATTERN = "attention.sliding_window_pattern"
@@ -69,9 +69,9 @@ def test_zayas_convolutions_may_be_longer(tmp_path):
     longer, cpu, history = (
         ModelFile(file.metadata | {"zaya1.ssm.conv_kernel": 3}, tensors),
         get_device("cpu"),
-        History(),
+        SequenceState(),
     )
-    forward = Forward(load_network(longer, cpu, repack=True))
+    forward = LocalExecutor(load_network(longer, cpu, repack=True))
     logits = np.concatenate([forward([Part(history, variants.IDS[at : at + 2], 2)]) for at in range(0, 20, 2)])
     assert variants.error(logits[:, variants.COLUMNS], variants.reference("zaya1")["logits"][:20]) < variants.TOLERANCE
 

@@ -9,7 +9,7 @@ import pytest
 from support import extremes
 
 import ggjit as gg
-from ggjit.backends import system
+from ggjit.system import machine
 
 
 @pytest.mark.exhaustive
@@ -90,7 +90,7 @@ TOO_LARGE = {
 
 @pytest.mark.parametrize("name", TOO_LARGE)
 def test_what_the_system_would_grant_and_then_kill_for_is_refused(monkeypatch, name):
-    monkeypatch.setattr(system, "free_memory", lambda: 1 << 29)
+    monkeypatch.setattr(machine, "free_memory", lambda: 1 << 29)
     with pytest.raises(gg.OutOfMemoryError, match="no room"):
         TOO_LARGE[name]()
 

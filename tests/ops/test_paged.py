@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ggjit as gg
-from ggjit.ops.paged import Paging, cache_write, page_shape, paged_attention
+from ggjit.ops.paged_attention import Paging, cache_write, page_shape, paged_attention
 from ggjit.ops.ragged import Spans, last_positions
 
 

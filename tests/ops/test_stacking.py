@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import ggjit as gg
-from ggjit.graph.repeats import Plans
+from ggjit.graph.plan_cache import PlanCache
 from ggjit.ops import from_mapping, stacking
-from ggjit.ops.creation import keep
+from ggjit.ops.core.creation import keep
 
 PEAK = """
 import re, sys
@@ -40,7 +40,7 @@ def test_pieces_make_the_same_tensor(monkeypatch, dtype, experts):
 
 
 def test_graphs_of_one_form_share_a_plan_but_no_values():
-    plans, a, b = Plans(), gg.tensor([1.0, 2.0, 4.0]), gg.tensor([8.0, 16.0, 32.0])
+    plans, a, b = PlanCache(), gg.tensor([1.0, 2.0, 4.0]), gg.tensor([8.0, 16.0, 32.0])
     graphs = [a - b, b - a, a - a, a + b, a[1:] - b[1:], a[:2] - b[1:], gg.scale(a, 2.0), gg.scale(a, 3.0)]
     expected = [[-7, -14, -28], [7, 14, 28], [0, 0, 0], [9, 18, 36], [-14, -28], [-15, -30], [2, 4, 8], [3, 6, 12]]
     kept = [keep(x, plans=plans) for x in graphs]

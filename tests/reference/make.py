@@ -136,7 +136,7 @@ def make_types(scratch):
     import llama_cpp
 
     from ggjit.gguf import GGUF
-    from ggjit.models.convert import convert
+    from ggjit.weights.convert import convert
 
     stored = {}
     for name in tiny.TYPE_CASES:
@@ -156,7 +156,7 @@ def make_mixes(scratch):
     from support import mixes
 
     from ggjit.gguf import GGUF
-    from ggjit.models.mixes import FILE_TYPES
+    from ggjit.weights.quant_mixes import FILE_TYPES
 
     def types(source, shapes, mix, has_importance):
         params, output = llama_cpp.llama_model_quantize_default_params(), scratch / "out.gguf"

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 import ggjit as gg
-from ggjit.models.checkpoint import ModelFile
+from ggjit.weights.checkpoint import ModelFile
 
 TABLE = "token_embd.weight"
 ALPHA = 6.0

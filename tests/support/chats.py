@@ -2,10 +2,10 @@
 
 from functools import cache
 
-from ggjit.llm.answers import Completion, Writer, extend
-from ggjit.llm.chatting import prepare_chat
-from ggjit.llm.sampler import Choice, Sampling
-from ggjit.llm.stops import StopFilter
+from ggjit.engine.chat import prepare_chat
+from ggjit.engine.outputs import Completion, Writer, extend
+from ggjit.engine.stop_strings import StopFilter
+from ggjit.sampling.sampler import Choice, Sampling
 from ggjit.text import Tokenizer
 
 CONTROL, USER_DEFINED, SPELLED = 3, 4, None

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ggjit import cluster
+from ggjit.distributed import cluster
 
 
 def add_node(nodes):
@@ -38,7 +38,7 @@ def two_nodes():
 
 
 def actors(model):
-    return model._engine.open_forward()._crew.actors
+    return model._engine.open_forward()._group.actors
 
 
 def inside(actor, function):

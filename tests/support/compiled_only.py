@@ -15,10 +15,10 @@ from ggjit.backends import Buffer, Device, Recording, get_device
 from ggjit.gguf import LazyTensors
 from ggjit.graph import Node, placeholder, trace_program
 from ggjit.models import llama
-from ggjit.models.checkpoint import ModelFile
-from ggjit.models.forward import Forward, load_network
-from ggjit.models.mapping import Config
-from ggjit.ops.core import of_node
+from ggjit.ops.core.tensor import of_node
+from ggjit.runtime.executor import LocalExecutor, load_network
+from ggjit.weights.checkpoint import ModelFile
+from ggjit.weights.mapping import Config
 from support import devices
 
 CONFIG = {"vocab_size": 1024, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 1}
@@ -65,7 +65,7 @@ def layer(dtype, **others):
 
     makers = {each.name: functools.partial(make, each.name, each.shape) for each in model.weights}
     network = load_network(ModelFile(metadata, LazyTensors(makers)), device, repack=True)
-    return Forward(network).stage.program
+    return LocalExecutor(network).stage.program
 
 
 def launched(program, tokens):

@@ -1,7 +1,7 @@
 """DeepSeek's older file layout."""
 
 import ggjit as gg
-from ggjit.models.checkpoint import ModelFile
+from ggjit.weights.checkpoint import ModelFile
 
 
 def unsplit(file):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import ggjit as gg
-from ggjit.models.convert import open_model
+from ggjit.weights.convert import open_model
 from support import numpy_llama, variants
 
 

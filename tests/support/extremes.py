@@ -24,7 +24,7 @@ from ggjit.backends import registry
 from ggjit.backends.request import Request
 from ggjit.conformance.fence import Fenced
 from ggjit.graph.nodes import ancestry
-from ggjit.ops.define import MAX_VISITED
+from ggjit.ops.core.define import MAX_VISITED
 
 OPS = {
     name: getattr(gg, name)
@@ -115,7 +115,7 @@ def changes(call, fresh):
         yield f"{name} of six axes", put(name, own.reshape, (1,) * (6 - own.ndim) + own.shape)
         for dtype in TYPES:
             yield f"{name} in {dtype}", put(name, _like, own, 1, dtype)
-        for number, dtype in CONTENTS[ops.define.element_type(own).is_float]:
+        for number, dtype in CONTENTS[ops.core.define.element_type(own).is_float]:
             yield f"{name} all {number}", put(name, _like, own, number, dtype)
         for axis in range(own.ndim):
             yield f"{name} one fewer", put(name, resized, own, [axis], own.shape[axis] - 1)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ggjit import lang
 from ggjit.backends import Launch, get_device
-from ggjit.kernels.grid import share
+from ggjit.kernels.core.grid import share
 from ggjit.lang.fold import evaluate
 
 

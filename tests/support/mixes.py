@@ -3,7 +3,7 @@
 import numpy as np
 
 import ggjit as gg
-from ggjit.models.mixes import FILE_TYPES
+from ggjit.weights.quant_mixes import FILE_TYPES
 
 MIXES = [mix for mix in FILE_TYPES if mix not in ("mxfp4", "nvfp4")]  # llama.cpp's quantizer writes neither
 

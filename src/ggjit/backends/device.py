@@ -12,9 +12,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends import system
 from ggjit.errors import DeviceError, RangeError
 from ggjit.lang import Capabilities, Kernel
+from ggjit.system import machine
 
 Bytes = NDArray[np.uint8]
 
@@ -130,7 +130,7 @@ class Device(ABC):
     def adopt(self, mapping: mmap.mmap, offset: int, nbytes: int) -> Buffer:
         """A buffer with part of a mapped file's content. It must never be written."""
         buffer = self.upload(np.frombuffer(mapping, np.uint8, nbytes, offset))
-        system.release_pages(mapping, offset, nbytes)
+        machine.release_pages(mapping, offset, nbytes)
         return buffer
 
     def watch(self, mapping: mmap.mmap) -> None:  # noqa: B027

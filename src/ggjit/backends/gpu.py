@@ -14,12 +14,12 @@ from typing import Any, ClassVar, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends import process, system
 from ggjit.backends.device import Buffer, BuildError, Device, DeviceInfo, Launch, Recording, check_status
 from ggjit.backends.request import Request
 from ggjit.errors import DeviceError, Error, OutOfMemoryError
 from ggjit.lang import Capabilities, Kernel
 from ggjit.lang.memory import ALIGNMENT, STATUS_BYTES
+from ggjit.system import machine, process
 
 Kind = Literal["discrete", "integrated", "software"]
 Holder = TypeVar("Holder")
@@ -56,7 +56,7 @@ class GpuDevice(Device):
         self._holders: weakref.WeakSet[object] = weakref.WeakSet([self])
         process.tell_of_forks(self)
         _devices.add(self)
-        llvms = system.unique_llvms() if kind == "software" else set()
+        llvms = machine.unique_llvms() if kind == "software" else set()
         self._usable = _USABLE.setdefault(type(self), len(llvms) < 2)
 
     def info(self) -> DeviceInfo:
@@ -89,7 +89,7 @@ class GpuDevice(Device):
             )
         with self.driver():
             if kernel.digest not in self._compiled:
-                if not system.can_map(COMPILING_BYTES):
+                if not machine.can_map(COMPILING_BYTES):
                     raise process.no_memory(f"compile a kernel for {self}")
                 try:
                     self._compiled[kernel.digest] = self.build(kernel)
@@ -126,12 +126,12 @@ class GpuDevice(Device):
 
     def free_bytes(self) -> int | None:
         """A driver that says only how much memory it has is taken to have all of it free."""
-        host = None if self._info.kind == "discrete" else system.free_memory()
+        host = None if self._info.kind == "discrete" else machine.free_memory()
         return min((each for each in (host, self._info.limits.get("memory_bytes")) if each is not None), default=None)
 
     def check_room(self, nbytes: int) -> None:
         """Drivers that take the host's memory tend to crash when it runs out, so they are not let get that far."""
-        if self._info.kind != "discrete" and not system.has_room(nbytes + HEADROOM):
+        if self._info.kind != "discrete" and not machine.has_room(nbytes + HEADROOM):
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and it shares the host's memory")
 
     def out_of_memory(self, detail: str) -> OutOfMemoryError:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
-from ggjit.backends import process, system
 from ggjit.backends.registry import get_device, is_open
 from ggjit.errors import Error, FileError, quoted
+from ggjit.system import machine, process
 
 
 class MappedFile(mmap.mmap):
@@ -26,7 +26,7 @@ class MappedFile(mmap.mmap):
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
-        with open(path, "rb", opener=system.open_shared) as file:
+        with open(path, "rb", opener=machine.open_shared) as file:
             status = os.fstat(file.fileno())
             try:
                 mapping = cls(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -5,10 +5,10 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from ggjit.backends import process, system
 from ggjit.backends.device import Device, DeviceInfo
 from ggjit.backends.request import Request
 from ggjit.errors import DeviceError, OutOfMemoryError
+from ggjit.system import machine, process
 
 # Each name's package, which is also its extra. Its `open_device(request)` raises DeviceError for an absent one.
 BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "webgpu", "metal": "webgpu", "opencl": "opencl"}
@@ -32,7 +32,7 @@ def get_device(name: str | Device | None = None) -> Device:
             package = BACKENDS[request.backend]
             if package in _inherited:
                 raise process.forked_error(request)
-            if package not in _started and not system.can_map(STARTING_BYTES[package]):
+            if package not in _started and not machine.can_map(STARTING_BYTES[package]):
                 raise process.no_memory(f"load the compiler for {request}")
             _started.add(package)
             try:

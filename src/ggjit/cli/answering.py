@@ -9,8 +9,10 @@ from typer import BadParameter, Option
 
 from ggjit.cli.output import note, print_text
 from ggjit.cli.reading import read_text
-from ggjit.llm import Completion, Model, Stream
-from ggjit.llm.sampler import Sampling
+from ggjit.engine.outputs import Completion
+from ggjit.engine.stream import Stream
+from ggjit.model import Model
+from ggjit.sampling.sampler import Sampling
 
 System = Annotated[
     str | None, Option("--system", "--system-prompt", "-sys", metavar="TEXT", help="A system prompt for the chat.")

@@ -5,12 +5,13 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from ggjit.backends import get_device, system
+from ggjit.backends import get_device
+from ggjit.bench.profile import PassProfile, measure_profile
+from ggjit.bench.speed import measure_speed
 from ggjit.cli.loading import ModelOptions
 from ggjit.cli.options import Json
 from ggjit.cli.output import print_json, print_table
-from ggjit.llm.profile import PassProfile, measure_profile
-from ggjit.llm.speed import measure_speed
+from ggjit.system import machine
 
 EMULATED = "This device is an emulator that runs on the CPU. These figures are the emulator's, and no GPU's."
 WAITED = (
@@ -47,7 +48,7 @@ def bench(
     rows = [("model", loading.source), *(("device", f"{each.name}: {each.hardware}") for each in infos)]
     if threads:
         rows.append(("threads", str(threads)))
-    if threads and (quota := system.cpu_quota()) and quota < threads:
+    if threads and (quota := machine.cpu_quota()) and quota < threads:
         rows[-1] = ("threads", f"{threads}, of which the CPU quota lets {quota} run")
     if depth:
         rows.append(("depth", f"{depth:,} tokens already in the cache"))

@@ -9,8 +9,9 @@ from ggjit.cli.answering import SamplingOptions, System, Verbose, explain_cut, s
 from ggjit.cli.loading import ModelOptions
 from ggjit.cli.output import note
 from ggjit.cli.reading import STDIN, read_lines
+from ggjit.engine.stream import Stream
 from ggjit.errors import ArgumentError, ContextError
-from ggjit.llm import Model, Stream
+from ggjit.model import Model
 
 Message = dict[str, str]
 

@@ -9,8 +9,8 @@ from typer import Option
 from ggjit.cli.loading import SourceOptions
 from ggjit.cli.options import Quant
 from ggjit.cli.output import note
-from ggjit.gguf.files import quoted
-from ggjit.models import convert as conversion
+from ggjit.errors import quoted
+from ggjit.weights import convert as conversion
 
 
 def convert(

@@ -8,8 +8,8 @@ from ggjit.cli.loading import SourceOptions
 from ggjit.cli.options import Json
 from ggjit.cli.output import print_json, print_table
 from ggjit.gguf import GGUF
-from ggjit.models.checkpoint import read_checkpoint
-from ggjit.models.sources import resolve
+from ggjit.weights.checkpoint import read_checkpoint
+from ggjit.weights.sources import resolve
 
 SHOWN_ITEMS = 6
 SHOWN_CHARACTERS = 100

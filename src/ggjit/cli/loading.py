@@ -8,15 +8,23 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from ggjit import progress
 from ggjit.cli.options import CacheType, Quant
 from ggjit.cli.output import note
+from ggjit.engine.speculative import MAX_DRAFT_TOKENS
 from ggjit.errors import quoted
-from ggjit.llm import Model
-from ggjit.llm.drafts import MAX_DRAFT_TOKENS
-from ggjit.llm.model import CACHE_RAM, DRAFT_TOKENS, MAX_THREADS, PARALLEL, cache_dtype, engine_settings, placement_of
-from ggjit.llm.placement import Placement
-from ggjit.models.convert import open_model
+from ggjit.model import (
+    CACHE_RAM,
+    DRAFT_TOKENS,
+    MAX_THREADS,
+    PARALLEL,
+    Model,
+    cache_dtype,
+    engine_settings,
+    placement_of,
+)
+from ggjit.runtime.placement import Placement
+from ggjit.system import progress
+from ggjit.weights.convert import open_model
 
 SOURCES = "A .gguf file, a Hugging Face folder, owner/name[@revision][:Q4_0], or an address on huggingface.co."
 

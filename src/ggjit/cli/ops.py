@@ -9,7 +9,7 @@ from ggjit.backends import get_device
 from ggjit.cli.options import Device, Json
 from ggjit.cli.output import note, print_json, print_table
 from ggjit.errors import ArgumentError
-from ggjit.progress import track
+from ggjit.system.progress import track
 
 
 def ops(

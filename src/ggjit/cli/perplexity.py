@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Option
 
+from ggjit.bench.perplexity import perplexity as measure
 from ggjit.cli.loading import ModelOptions
 from ggjit.cli.options import Json
 from ggjit.cli.output import print_json, print_table
 from ggjit.cli.reading import TextOptions
-from ggjit.llm.perplexity import perplexity as measure
 
 WINDOW = 512  # tokens, as in llama.cpp's tool, with which most published figures were taken
 

@@ -10,8 +10,8 @@ from typing import Annotated, cast
 
 from typer import BadParameter, Option
 
-from ggjit.errors import FormatError
-from ggjit.gguf.files import as_path, quoted, unreadable
+from ggjit.errors import FormatError, quoted
+from ggjit.gguf.files import as_path, unreadable
 
 STDIN = "-"
 MAX_TEXT_BYTES = 1 << 26

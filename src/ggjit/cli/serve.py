@@ -18,7 +18,7 @@ from ggjit.cli.answering import SamplingOptions
 from ggjit.cli.loading import ModelOptions
 from ggjit.cli.output import printable
 from ggjit.errors import UnsupportedError
-from ggjit.llm.model import PARALLEL
+from ggjit.model import PARALLEL
 
 EXTRA = ("fastapi", "uvicorn", "prometheus_client")
 POOLINGS = ("mean", "last", "cls")

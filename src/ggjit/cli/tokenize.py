@@ -8,9 +8,9 @@ from ggjit.cli.loading import SourceOptions
 from ggjit.cli.options import Json
 from ggjit.cli.output import print_json, print_table
 from ggjit.cli.reading import TextOptions
-from ggjit.models.checkpoint import read_checkpoint
-from ggjit.models.sources import resolve
 from ggjit.text import Tokenizer
+from ggjit.weights.checkpoint import read_checkpoint
+from ggjit.weights.sources import resolve
 
 
 def tokenize(

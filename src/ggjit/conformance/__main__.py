@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ggjit.conformance import checked_on, select, sweep, with_column
 from ggjit.conformance.page import COLUMNS, UNCHECKED
-from ggjit.progress import track
+from ggjit.system.progress import track
 
 
 def main() -> int:

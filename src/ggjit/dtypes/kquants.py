@@ -3,7 +3,7 @@
 from ggjit import lang
 from ggjit.dtypes.blocks import Block, BlockFormat, Field, bit_pairs, bits, half, reciprocal
 from ggjit.dtypes.encoding import Run, pack, write_half
-from ggjit.dtypes.searches import Levels, fit_minimums, fit_subscales, weigh
+from ggjit.dtypes.scale_search import Levels, fit_minimums, fit_subscales, weigh
 from ggjit.lang import F32, I32, U32, Value
 
 

@@ -8,7 +8,7 @@ from ggjit.dtypes.base import DType
 from ggjit.dtypes.blocks import BlockFormat
 from ggjit.dtypes.codebooks import CODEBOOKS
 from ggjit.dtypes.kquants import K_QUANTS
-from ggjit.dtypes.lookups import LOOKUPS
+from ggjit.dtypes.nonlinear import LOOKUPS
 from ggjit.dtypes.scalars import BOOL, SCALARS, Scalar
 from ggjit.dtypes.simple import SIMPLE
 from ggjit.dtypes.ternary import TERNARY

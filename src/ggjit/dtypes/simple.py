@@ -3,7 +3,7 @@
 from ggjit import lang
 from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, flags, half, nibbles, reciprocal
 from ggjit.dtypes.encoding import Run, pack, rounded_codes, write_half
-from ggjit.dtypes.searches import Levels, as_half, fit_line, fit_step, nearest_codes, weigh
+from ggjit.dtypes.scale_search import Levels, as_half, fit_line, fit_step, nearest_codes, weigh
 from ggjit.lang import F32, Value
 
 

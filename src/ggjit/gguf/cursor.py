@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.errors import FormatError
+from ggjit.errors import FormatError, quoted
 from ggjit.gguf import spec
-from ggjit.gguf.files import quoted
 from ggjit.gguf.values import NUMPY_TYPES, Kind, remember
 
 Later = Callable[[], Any]

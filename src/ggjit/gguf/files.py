@@ -13,10 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
 
-from ggjit.backends import system
 from ggjit.backends.mappings import MappedFile
-from ggjit.errors import ArgumentError, FileError, FormatError, NotFoundError
-from ggjit.errors import quoted as quoted
+from ggjit.errors import ArgumentError, FileError, FormatError, NotFoundError, quoted
+from ggjit.system import machine
 
 SYNC_SECONDS = 0.1
 _PAGE = re.compile(rb"(<!--.*?-->\s*|<\?xml.*?>\s*){0,2}<(!doctype|html|head)", re.DOTALL)
@@ -138,7 +137,7 @@ def replacing(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
             if nameless:
                 _give_name(file, draft)
         if overwrite:
-            system.replace_file(draft, target)
+            machine.replace_file(draft, target)
         else:
             _claim(draft, target)
     except FileError:

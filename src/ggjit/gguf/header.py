@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggjit.errors import FormatError, UnsupportedError
+from ggjit.errors import FormatError, UnsupportedError, quoted
 from ggjit.gguf import spec
 from ggjit.gguf.cursor import Cursor, damaged
-from ggjit.gguf.files import quoted
 
 _OLD_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")  # "ggml", "ggmf", "ggjt" and "ggla" as little-endian words
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf", b"Rar!")

@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from ggjit.backends import system
 from ggjit.backends.mappings import reading
 from ggjit.dtypes import dtype
-from ggjit.errors import DTypeError, Error, FormatError, NotFoundError, UnsupportedError
+from ggjit.errors import DTypeError, Error, FormatError, NotFoundError, UnsupportedError, quoted
 from ggjit.gguf import spec
 from ggjit.gguf.cursor import damaged
-from ggjit.gguf.files import as_path, map_file, quoted
+from ggjit.gguf.files import as_path, map_file
 from ggjit.gguf.header import Header, TensorInfo, read_header
 from ggjit.ops import Tensor, from_bytes, from_mapping
+from ggjit.system import machine
 
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
@@ -92,7 +92,7 @@ class GGUF:
         if len(shards) > 1 and (expected := first.number("split.tensors.count", len(infos))) != len(infos):
             raise damaged(self.path, f"its shards hold {len(infos)} tensors, but should hold {expected}")
         self.metadata: dict[str, Any] = first.metadata()
-        system.release_pages(shards[0].data, 0, len(shards[0].data))  # a vocabulary takes up to 16 MB
+        machine.release_pages(shards[0].data, 0, len(shards[0].data))  # a vocabulary takes up to 16 MB
         if len(shards) > 1:
             for key in _SPLIT_KEYS:  # they describe one shard, and would make a saved copy look incomplete
                 self.metadata.pop(key, None)

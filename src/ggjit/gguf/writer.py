@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ggjit.errors import ArgumentError, DTypeError, ShapeError
+from ggjit.errors import ArgumentError, DTypeError, ShapeError, quoted
 from ggjit.gguf import spec
-from ggjit.gguf.files import as_path, quoted, replacing
+from ggjit.gguf.files import as_path, replacing
 from ggjit.gguf.header import TensorInfo
 from ggjit.gguf.values import NUMPY_TYPES, Kind, element_kind, kind_of
 from ggjit.ops import Tensor
-from ggjit.ops.creation import plain_array, tensor
-from ggjit.progress import track
+from ggjit.ops.core.creation import plain_array, tensor
+from ggjit.system.progress import track
 
 _ARRAY_TYPES = {
     "float16": "f16",

@@ -2,15 +2,16 @@
 
 from ggjit.graph.dims import Dim, Size, dim
 from ggjit.graph.evaluate import placeholder, realize, realize_all, trace_program
+from ggjit.graph.multi_device import MultiDeviceProgram, plan
 from ggjit.graph.nodes import EMPTY, Node, Read, Ref, Schedule, Storage
 from ggjit.graph.placement import strict
 from ggjit.graph.program import Program
-from ggjit.graph.spanning import Spanning, plan
 from ggjit.graph.views import Shape, View
 
 __all__ = [
     "EMPTY",
     "Dim",
+    "MultiDeviceProgram",
     "Node",
     "Program",
     "Read",
@@ -18,7 +19,6 @@ __all__ = [
     "Schedule",
     "Shape",
     "Size",
-    "Spanning",
     "Storage",
     "View",
     "dim",

@@ -15,8 +15,8 @@ from ggjit.dtypes import BlockFormat
 from ggjit.graph.dims import bound
 from ggjit.graph.nodes import EMPTY, Node, Read, Ref, Schedule, Tuned, ancestry
 from ggjit.graph.views import View
-from ggjit.kernels import maps, turning
-from ggjit.kernels.sources import Carried, Computed, Formula, Source, Stored, parts, reduces
+from ggjit.kernels.core import maps, transpose
+from ggjit.kernels.core.sources import Carried, Computed, Formula, Source, Stored, parts, reduces
 
 BUDGET = 32  # formulas in a kernel, counting each time that one is computed
 ROW_PASSES = 3  # about how often a row formula reads its operands
@@ -178,7 +178,7 @@ def _filling(name: str, node: Node, output: Stored, source: Source) -> Step:
         output, source = (_on_axes(each, kept, shape) for each in (output, source))
         if order := _turning(output, source):
             output, source = (_on_axes(each, order, [shape[axis] for axis in order]) for each in (output, source))
-            return Step(name, node, turning.turn, output, (source,))
+            return Step(name, node, transpose.turn, output, (source,))
     return Step(name, node, maps.fill, output, (source,))
 
 
@@ -191,7 +191,7 @@ def _on_axes(part: Any, axes: Sequence[int], shape: Sequence[Any]) -> Any:
 def _turning(output: Stored, source: Source) -> list[int]:
     """If output and source are contiguous along different axes, an order that ends with those two."""
     views = [part for part in parts(source) if isinstance(part, Stored)]
-    long = [axis for axis, size in enumerate(output.shape) if bound(size) >= turning.LEAST]
+    long = [axis for axis, size in enumerate(output.shape) if bound(size) >= transpose.LEAST]
     written = [axis for axis in long if output.strides[axis] == 1]
     read = [axis for axis in long if {view.strides[axis] for view in views} - {0} == {1}]
     if not written or not read or written[-1] in read or any(view.dtype.block > 1 for view in views):

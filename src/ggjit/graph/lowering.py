@@ -13,12 +13,12 @@ from ggjit import lang
 from ggjit.backends import Device
 from ggjit.backends.device import BuildError, WorkgroupError
 from ggjit.errors import OutOfMemoryError
-from ggjit.graph import trials
+from ggjit.graph import self_test
 from ggjit.graph.dims import Dim, FloatArgument, Size, bound, multiple, product
 from ggjit.graph.fusion import Step
+from ggjit.graph.kernel_keys import recall
 from ggjit.graph.nodes import Node
-from ggjit.graph.recipes import recall
-from ggjit.kernels.sources import Arg, Carried, Computed, Source, Stored, parts
+from ggjit.kernels.core.sources import Arg, Carried, Computed, Source, Stored, parts
 from ggjit.lang import Capabilities, Kernel
 
 LARGEST_32 = (1 << 31) - (1 << 24)  # with room for the threads that run past the end of a tensor
@@ -50,7 +50,7 @@ def lower(step: Step, device: Device, specialize: bool) -> Lowered:
     def build(caps: Capabilities) -> list[Kernel]:
         return [_build(step.name, each, arguments, step.options, caps) for each in forms(caps) or [template]]
 
-    caps = trials.proven(device, caps, tuned, bool(forms(caps)))
+    caps = self_test.proven(device, caps, tuned, bool(forms(caps)))
     # A cache's bound is far past its usual size, so the fastest kernels are built for both widths of index.
     both = specialize and caps.index != device.caps.index and forms(caps)
     widths = [replace(caps, index=device.caps.index), caps] if both else [caps]

@@ -11,7 +11,7 @@ from ggjit.backends import Buffer, Device
 from ggjit.dtypes import DType, Interleaved
 from ggjit.graph.dims import Dim, Size, product
 from ggjit.graph.views import Shape, View
-from ggjit.kernels.sources import Formula
+from ggjit.kernels.core.sources import Formula
 
 T = TypeVar("T")
 

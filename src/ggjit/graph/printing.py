@@ -8,7 +8,7 @@ from ggjit.graph.fusion import Step
 from ggjit.graph.nodes import Node
 from ggjit.graph.program import Program
 from ggjit.graph.views import View
-from ggjit.kernels.sources import Carried, Computed, Source
+from ggjit.kernels.core.sources import Carried, Computed, Source
 
 
 def _names(programs: Sequence[Program]) -> dict[Node, str]:

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends import Buffer, Device, Launch, process
+from ggjit.backends import Buffer, Device, Launch
 from ggjit.errors import ArgumentError, RangeError
-from ggjit.graph import dims, memory
+from ggjit.graph import dims, memory_plan
 from ggjit.graph.dims import Dim, Size, Symbol
 from ggjit.graph.fusion import Step, fuse
 from ggjit.graph.lowering import LARGEST_32, Lowered, lower
@@ -19,6 +19,7 @@ from ggjit.graph.ordering import order_steps
 from ggjit.graph.splitting import split
 from ggjit.lang import Kernel
 from ggjit.lang.fold import evaluate
+from ggjit.system import process
 
 
 class Program:
@@ -66,7 +67,7 @@ class Program:
 
     @property
     def programs(self) -> list[Program]:
-        """As `Spanning` has, with `given`."""
+        """As `MultiDeviceProgram` has, with `given`."""
         return [self]
 
     def given(self, program: Program) -> Sequence[Node]:
@@ -82,11 +83,11 @@ class Program:
             for node in (step.node, *step.reads):
                 if (home := homes.get(node, node)) in spans:
                     spans[home][1] = number
-        lifetimes = [memory.Lifetime(node.nbytes(dims.bound), *span) for node, span in spans.items()]
-        places, sizes = memory.plan(lifetimes, self.device.arena_bytes)
+        lifetimes = [memory_plan.Lifetime(node.nbytes(dims.bound), *span) for node, span in spans.items()]
+        places, sizes = memory_plan.plan(lifetimes, self.device.arena_bytes)
         # Most of what is planned at a symbol's bound is never touched.
         if self.device.maps_files and not any(isinstance(n, Dim) for step in steps for n in step.node.shape):
-            memory.check_room(sum(sizes) + sum(node.nbytes(dims.bound) for node in self.fresh), "this computation")
+            memory_plan.check_room(sum(sizes) + sum(node.nbytes(dims.bound) for node in self.fresh), "this computation")
         self.arenas = [self.device.allocate(size) for size in sizes]
         return {node: (self.arenas[arena], offset) for node, (arena, offset) in zip(spans, places, strict=True)}
 

@@ -7,8 +7,8 @@ from ggjit.backends import Device
 from ggjit.graph.dims import bound
 from ggjit.graph.fusion import Step
 from ggjit.graph.nodes import Node
-from ggjit.kernels import maps, turning
-from ggjit.kernels.sources import Computed, Stored, parts
+from ggjit.kernels.core import maps, transpose
+from ggjit.kernels.core.sources import Computed, Stored, parts
 
 
 def split(step: Step, device: Device) -> list[tuple[Step, dict[Node, range]]]:
@@ -20,7 +20,7 @@ def split(step: Step, device: Device) -> list[tuple[Step, dict[Node, range]]]:
     views = [part for part in everything if isinstance(part, Stored)]
     kinds = {part.formula.kind for part in everything if isinstance(part, Computed)}
     fixed = all(isinstance(n, int) for view in views for n in (*view.buffer.shape, *view.shape, *view.strides))
-    is_map = step.template in (maps.fill, turning.turn)
+    is_map = step.template in (maps.fill, transpose.turn)
     if not is_map or "index" in kinds or not fixed or any(view.layout for view in views):
         return [(step, {})]
     if sum(device.bindings_for(node.nbytes(bound)) for node in {view.buffer for view in views}) <= device.bindings:

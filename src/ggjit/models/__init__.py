@@ -1,1 +1,1 @@
-"""Architectures, a file each, and the ways that their weights reach us."""
+"""The architectures, a file each."""

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from ggjit import ops
-from ggjit.models.blocks.attention import Attention, AttentionShape
-from ggjit.models.blocks.learned import LayerNorm, Mlp, Positions
-from ggjit.models.blocks.linear import Table
-from ggjit.models.mapping import MAX_LAYERS, CheckpointMapping, Config, Translation, Weight, linear
-from ggjit.models.network import Batch, Network
-from ggjit.models.weights import Weights
+from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.gpt2_block import LayerNorm, Mlp, Positions
+from ggjit.nn.linear import Table
 from ggjit.ops import Tensor
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Batch, Network
+from ggjit.weights.mapping import MAX_LAYERS, Architecture, CheckpointMapping, Config, Weight, linear
 
 MAX_CONTEXT = 1 << 17  # a text is read in one pass, whose memory is planned for the longest
 
@@ -58,7 +58,7 @@ def load(weights: Weights) -> Network:
     )
 
 
-def _translate(config: Config) -> Translation:
+def _translate(config: Config) -> CheckpointMapping:
     vocab, width = config.count("vocab_size", 30522), config.count("hidden_size", 768)
     depth, heads = config.count("num_hidden_layers", 12, most=MAX_LAYERS), config.count("num_attention_heads", 12)
     hidden, context = config.count("intermediate_size", 3072), config.count("max_position_embeddings", 512)
@@ -103,7 +103,7 @@ def _translate(config: Config) -> Translation:
             *norm(f"{block}.layer_output_norm", f"{layer}.output"),
         ]
     ignored = ["embeddings.position_ids", "embeddings.token_type_ids", "pooler.*", "cls.*"]  # pretraining's heads too
-    return Translation(settings, weights, ignored=ignored)
+    return CheckpointMapping(settings, weights, ignored=ignored)
 
 
-CHECKPOINT = CheckpointMapping("bert", dict.fromkeys(["BertForMaskedLM", "BertForPreTraining"], "bert"), _translate)
+CHECKPOINT = Architecture("bert", dict.fromkeys(["BertForMaskedLM", "BertForPreTraining"], "bert"), _translate)

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggjit import ops
-from ggjit.models import mapping
-from ggjit.models.blocks.decoder import DecoderLayer, Map, decoder
-from ggjit.models.blocks.experts import MAX_EXPERTS, Experts, ExpertShape, Mixture
-from ggjit.models.blocks.latent import LatentAttention, LatentShape
-from ggjit.models.blocks.linear import GatedMlp, Linear, Norm
-from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.mapping import MAX_LAYERS, CheckpointMapping, Config, Translation, Weight
-from ggjit.models.network import Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
+from ggjit.nn.decoder import DecoderLayer, Map, decoder
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.experts import MAX_EXPERTS, Experts, ExpertShape, Mixture
+from ggjit.nn.latent_attention import LatentAttention, LatentShape
+from ggjit.nn.linear import GatedMlp, Linear, Norm
+from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
-from ggjit.ops.groups import within_best_groups
+from ggjit.ops.expert_groups import within_best_groups
 from ggjit.ops.routing import picked
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights import mapping
+from ggjit.weights.mapping import MAX_LAYERS, Architecture, CheckpointMapping, Config, Weight
 
 UNSET, SOFTMAX, SIGMOID = range(3)  # GGUF's numbers for gating functions
 LOG_MULTIPLIER, GAIN = "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_attn_factor"
@@ -164,8 +164,8 @@ def _attention(shape: LatentShape, width: int, name: str, source: str) -> list[W
     ]
 
 
-def _translate(config: Config) -> Translation:
-    model, hidden = Outline.read(config), config.count("intermediate_size")
+def _translate(config: Config) -> CheckpointMapping:
+    model, hidden = DecoderConfig.read(config), config.count("intermediate_size")
     v3 = config.get("model_type") == "deepseek_v3"
     config.choice("hidden_act", "silu", "swish")
     for key, only in {"attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1, "rope_interleave": True}.items():
@@ -209,8 +209,8 @@ def _translate(config: Config) -> Translation:
             weights.append(Weight(f"{block}.exp_probs_b.bias", f"{mlp}.gate.e_score_correction_bias", (experts,)))
     extra = config.count("num_nextn_predict_layers", config.get("num_mtp_layers", int(v3)), most=MAX_LAYERS, least=0)
     predictors = [f"model.layers.{model.depth + number}.*" for number in range(extra)]
-    return Translation(settings, weights, ignored=["*.rotary_emb.inv_freq", *predictors])
+    return CheckpointMapping(settings, weights, ignored=["*.rotary_emb.inv_freq", *predictors])
 
 
 _CLASSES = {"DeepseekV2ForCausalLM": "deepseek_v2", "DeepseekV3ForCausalLM": "deepseek_v3"}
-CHECKPOINT = CheckpointMapping("deepseek2", _CLASSES, _translate)
+CHECKPOINT = Architecture("deepseek2", _CLASSES, _translate)

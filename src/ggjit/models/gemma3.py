@@ -5,17 +5,17 @@ from typing import Any
 
 from ggjit import ops
 from ggjit.errors import UnsupportedError
-from ggjit.models import mapping
-from ggjit.models.blocks.attention import Attention, AttentionShape
-from ggjit.models.blocks.decoder import DecoderLayer, decoder
-from ggjit.models.blocks.linear import GatedMlp, Norm
-from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
-from ggjit.models.network import Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
-from ggjit.models.windows import SIZE, layer_windows, periodic_settings
+from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.decoder import DecoderLayer, decoder
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.linear import GatedMlp, Norm
+from ggjit.nn.rotary import Rotary
+from ggjit.nn.sliding_window import SIZE, layer_windows, periodic_settings
 from ggjit.ops import Tensor
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights import mapping
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight
 
 _PERIOD = 6
 _FULL_BASE, _SLIDING_BASE = 1e6, 1e4
@@ -100,11 +100,11 @@ def _plus_one(weight: Tensor) -> Tensor:
     return weight.astype("f32") + 1.0
 
 
-def _translate(whole: Config) -> Translation:
+def _translate(whole: Config) -> CheckpointMapping:
     config = mapping.text_config(whole)
     tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", True))
     config = replace(config, values={**_DEFAULTS, **config.values, "tie_word_embeddings": tied})
-    model, hidden = Outline.read(config), config.count("intermediate_size")
+    model, hidden = DecoderConfig.read(config), config.count("intermediate_size")
     config.choice("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
     config.choice("attn_logit_softcapping", None)
     settings = {
@@ -135,8 +135,8 @@ def _translate(whole: Config) -> Translation:
         weights += [*model.attention(block, layer, bias, bias), *model.mlp(block, f"{layer}.mlp", hidden)]
         for name, (source, size, transform) in norms.items():
             weights.append(Weight(f"{block}.{name}.weight", f"{layer}.{source}.weight", (size,), transform))
-    return Translation(settings, weights, ignored=_IGNORED)
+    return CheckpointMapping(settings, weights, ignored=_IGNORED)
 
 
 _CLASSES = {"Gemma3ForCausalLM": "gemma3_text", "Gemma3ForConditionalGeneration": "gemma3"}
-CHECKPOINT = CheckpointMapping("gemma3", _CLASSES, _translate)
+CHECKPOINT = Architecture("gemma3", _CLASSES, _translate)

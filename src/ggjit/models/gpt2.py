@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from ggjit import ops
-from ggjit.models.blocks.attention import Attention, AttentionShape
-from ggjit.models.blocks.decoder import DecoderLayer
-from ggjit.models.blocks.learned import LayerNorm, Mlp, Positions
-from ggjit.models.blocks.linear import Embedding
-from ggjit.models.mapping import MAX_LAYERS, CheckpointMapping, Config, Translation, Weight
-from ggjit.models.network import Network
-from ggjit.models.weights import Weights
+from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.decoder import DecoderLayer
+from ggjit.nn.gpt2_block import LayerNorm, Mlp, Positions
+from ggjit.nn.linear import Embedding
 from ggjit.ops import Tensor
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights.mapping import MAX_LAYERS, Architecture, CheckpointMapping, Config, Weight
 
 
 def load(weights: Weights) -> Network:
@@ -56,7 +56,7 @@ _SYNONYMS = {
 }
 
 
-def _translate(config: Config) -> Translation:
+def _translate(config: Config) -> CheckpointMapping:
     renamed = {own: config.get(usual) for usual, own in _SYNONYMS.items() if config.get(usual) is not None}
     config = replace(config, values={**config.values, **renamed})
     vocab, width, heads = config.count("vocab_size", 50257), config.count("n_embd", 768), config.count("n_head", 12)
@@ -104,7 +104,7 @@ def _translate(config: Config) -> Translation:
             *conv1d(f"{block}.ffn_down", f"{layer}.mlp.c_proj", hidden, width),
         ]
     masks = ["h.*.attn.bias", "h.*.attn.masked_bias"]
-    return Translation(settings, weights, ignored=masks)
+    return CheckpointMapping(settings, weights, ignored=masks)
 
 
-CHECKPOINT = CheckpointMapping("gpt2", {"GPT2LMHeadModel": "gpt2"}, _translate)
+CHECKPOINT = Architecture("gpt2", {"GPT2LMHeadModel": "gpt2"}, _translate)

@@ -5,18 +5,18 @@ from dataclasses import replace
 from functools import partial
 
 from ggjit import ops
-from ggjit.models import mapping
-from ggjit.models.blocks.attention import Attention, AttentionShape
-from ggjit.models.blocks.decoder import DecoderLayer, decoder
-from ggjit.models.blocks.experts import MAX_EXPERTS, Mixture
-from ggjit.models.blocks.linear import Norm
-from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
-from ggjit.models.network import Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
-from ggjit.models.windows import layer_windows, periodic_settings
+from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.decoder import DecoderLayer, decoder
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.experts import MAX_EXPERTS, Mixture
+from ggjit.nn.linear import Norm
+from ggjit.nn.rotary import Rotary
+from ggjit.nn.sliding_window import layer_windows, periodic_settings
 from ggjit.ops import Tensor
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights import mapping
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight
 
 _PERIOD = 2
 _BASE = 150_000.0
@@ -69,10 +69,10 @@ def _experts(block: str, source: str, count: int, hidden: int, width: int) -> li
     ]
 
 
-def _translate(config: Config) -> Translation:
+def _translate(config: Config) -> CheckpointMapping:
     rope = {} if mapping.rope_section(config).values else {"rope_parameters": _YARN}
     config = replace(config, values={**_DEFAULTS, **config.values, **rope})
-    model, hidden = Outline.read(config), config.count("intermediate_size")
+    model, hidden = DecoderConfig.read(config), config.count("intermediate_size")
     config.choice("swiglu_alpha", _ALPHA)
     config.choice("swiglu_limit", _LIMIT)
     config.choice("attention_bias", True)
@@ -99,7 +99,7 @@ def _translate(config: Config) -> Translation:
             *mapping.linear(f"{block}.ffn_gate_inp", f"{layer}.mlp.router", router, True, lambda x: x.astype("f32")),
             *_experts(block, f"{layer}.mlp.experts", experts, hidden, model.width),
         ]
-    return Translation(settings, weights, computed)
+    return CheckpointMapping(settings, weights, computed)
 
 
-CHECKPOINT = CheckpointMapping("gpt-oss", {"GptOssForCausalLM": "gpt_oss"}, _translate, quant_methods=("mxfp4",))
+CHECKPOINT = Architecture("gpt-oss", {"GptOssForCausalLM": "gpt_oss"}, _translate, quant_methods=("mxfp4",))

@@ -1,16 +1,16 @@
 """Llama, and the models that share its name in GGUF: SmolLM, TinyLlama, Mistral, Mixtral."""
 
-from ggjit.models import mapping
-from ggjit.models.blocks.attention import Attention, AttentionShape
-from ggjit.models.blocks.decoder import DecoderLayer, decoder
-from ggjit.models.blocks.experts import MAX_EXPERTS, Mixture
-from ggjit.models.blocks.linear import GatedMlp, Norm
-from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
-from ggjit.models.network import Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
-from ggjit.models.windows import PATTERN, SIZE, layer_windows, sliding_layers
+from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.decoder import DecoderLayer, decoder
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.experts import MAX_EXPERTS, Mixture
+from ggjit.nn.linear import GatedMlp, Norm
+from ggjit.nn.rotary import Rotary
+from ggjit.nn.sliding_window import PATTERN, SIZE, layer_windows, sliding_layers
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights import mapping
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight
 
 
 def load(weights: Weights) -> Network:
@@ -32,8 +32,8 @@ def load(weights: Weights) -> Network:
     return decoder(weights, width, eps, [layer(name) for name in weights.layer_names()])
 
 
-def _translate(config: Config) -> Translation:
-    model, hidden = Outline.read(config), config.count("intermediate_size")
+def _translate(config: Config) -> CheckpointMapping:
+    model, hidden = DecoderConfig.read(config), config.count("intermediate_size")
     config.choice("hidden_act", "silu", "swish")
     for place in (config, mapping.rope_section(config)):
         place.choice("partial_rotary_factor", 1)
@@ -63,7 +63,7 @@ def _translate(config: Config) -> Translation:
         for source in (f"{layer}.block_sparse_moe", f"{layer}.mlp") if experts else ():
             weights.append(Weight(f"{block}.ffn_gate_inp.weight", f"{source}.gate.weight", (experts, model.width)))
             weights += model.experts(block, f"{source}.experts", experts, hidden, "w1 w3 w2")
-    return Translation(settings, weights, computed, ignored=["*.rotary_emb.inv_freq"])
+    return CheckpointMapping(settings, weights, computed, ignored=["*.rotary_emb.inv_freq"])
 
 
 _CLASSES = {
@@ -73,4 +73,4 @@ _CLASSES = {
     "MinistralForCausalLM": "ministral",
     "MixtralForCausalLM": "mixtral",
 }
-CHECKPOINT = CheckpointMapping("llama", _CLASSES, _translate)
+CHECKPOINT = Architecture("llama", _CLASSES, _translate)

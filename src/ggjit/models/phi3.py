@@ -1,15 +1,15 @@
 """Phi-3, and the models that share its name in GGUF: Phi-3.5-mini, Phi-4, Phi-4-mini."""
 
 from ggjit import ops
-from ggjit.models import mapping
-from ggjit.models.blocks.attention import Attention, AttentionShape
-from ggjit.models.blocks.decoder import DecoderLayer, decoder
-from ggjit.models.blocks.linear import GatedMlp, Linear, Linears, Norm
-from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
-from ggjit.models.network import Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
+from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.decoder import DecoderLayer, decoder
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.linear import GatedMlp, Linear, Linears, Norm
+from ggjit.nn.rotary import Rotary
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights import mapping
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight
 
 
 def load(weights: Weights) -> Network:
@@ -33,8 +33,8 @@ def load(weights: Weights) -> Network:
     return decoder(weights, width, eps, [layer(name) for name in weights.layer_names()])
 
 
-def _translate(config: Config) -> Translation:
-    model, hidden = Outline.read(config), config.count("intermediate_size")
+def _translate(config: Config) -> CheckpointMapping:
+    model, hidden = DecoderConfig.read(config), config.count("intermediate_size")
     config.choice("hidden_act", "silu", "swish")
     scaling = mapping.rope_section(config)
     part = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
@@ -64,7 +64,7 @@ def _translate(config: Config) -> Translation:
         weights += model.norms(block, layer)
         for name, (source, shape) in matrices.items():
             weights.append(Weight(f"{block}.{name}.weight", f"{layer}.{source}.weight", shape))
-    return Translation(settings, weights, computed, ignored=["*.rotary_emb.inv_freq"])
+    return CheckpointMapping(settings, weights, computed, ignored=["*.rotary_emb.inv_freq"])
 
 
-CHECKPOINT = CheckpointMapping("phi3", {"Phi3ForCausalLM": "phi3"}, _translate)
+CHECKPOINT = Architecture("phi3", {"Phi3ForCausalLM": "phi3"}, _translate)

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from ggjit.models import mapping
-from ggjit.models.blocks.attention import Attention, AttentionShape
-from ggjit.models.blocks.decoder import DecoderLayer, Map, decoder
-from ggjit.models.blocks.linear import GatedMlp, Norm
-from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.mapping import Config, Translation, Weight
-from ggjit.models.network import Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
-from ggjit.models.windows import layer_windows, sliding_layers, window_settings
+from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.decoder import DecoderLayer, Map, decoder
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.linear import GatedMlp, Norm
+from ggjit.nn.rotary import Rotary
+from ggjit.nn.sliding_window import layer_windows, sliding_layers, window_settings
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights import mapping
+from ggjit.weights.mapping import CheckpointMapping, Config, Weight
 
 WINDOW = 4096  # where a config asks for one and gives no size
 
@@ -46,7 +46,9 @@ def has_window(config: Config) -> bool:
     return config.flag("use_sliding_window") and config.values.get("sliding_window", WINDOW) is not None
 
 
-def translation(model: Outline, slides: list[bool], own: dict[str, Any], weights: list[Weight]) -> Translation:
+def translation(
+    model: DecoderConfig, slides: list[bool], own: dict[str, Any], weights: list[Weight]
+) -> CheckpointMapping:
     """With the settings and weights that all three have."""
     config = model.config
     config.choice("hidden_act", "silu", "swish")
@@ -57,10 +59,10 @@ def translation(model: Outline, slides: list[bool], own: dict[str, Any], weights
     rope, computed = mapping.rope(config, model.head)
     settings = {**model.settings(32768), **rope, **window_settings(config, slides, WINDOW), **own}
     norms = [weight for names in model.layers() for weight in model.norms(*names)]
-    return Translation(settings, [*model.ends(), *norms, *weights], computed, ignored=["*.rotary_emb.inv_freq"])
+    return CheckpointMapping(settings, [*model.ends(), *norms, *weights], computed, ignored=["*.rotary_emb.inv_freq"])
 
 
-def dense_translation(model: Outline, attention: Callable[[str, str], list[Weight]]) -> Translation:
+def dense_translation(model: DecoderConfig, attention: Callable[[str, str], list[Weight]]) -> CheckpointMapping:
     config, weights = model.config, []
     hidden = config.count("intermediate_size")
     first = config.count("max_window_layers", 28, least=0) if has_window(config) else model.depth
@@ -71,7 +73,7 @@ def dense_translation(model: Outline, attention: Callable[[str, str], list[Weigh
     return translation(model, slides, {"feed_forward_length": hidden}, weights)
 
 
-def normed_attention(model: Outline, block: str, layer: str) -> list[Weight]:
+def normed_attention(model: DecoderConfig, block: str, layer: str) -> list[Weight]:
     bias = model.config.flag("attention_bias")
     return model.attention(block, layer, bias, bias) + [
         Weight(f"{block}.attn_{each}_norm.weight", f"{layer}.self_attn.{each}_norm.weight", (model.head,))

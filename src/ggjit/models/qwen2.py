@@ -3,19 +3,19 @@
 from functools import partial
 
 from ggjit.models import qwen
-from ggjit.models.mapping import CheckpointMapping, Config, Translation
-from ggjit.models.network import Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Config
 
 
 def load(weights: Weights) -> Network:
     return qwen.network(weights, head_norms=False)
 
 
-def _translate(config: Config) -> Translation:
-    model = Outline.read(config)
+def _translate(config: Config) -> CheckpointMapping:
+    model = DecoderConfig.read(config)
     return qwen.dense_translation(model, partial(model.attention, bias=True, output_bias=False))
 
 
-CHECKPOINT = CheckpointMapping("qwen2", {"Qwen2ForCausalLM": "qwen2"}, _translate)
+CHECKPOINT = Architecture("qwen2", {"Qwen2ForCausalLM": "qwen2"}, _translate)

@@ -7,20 +7,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ggjit import dtypes, ops
-from ggjit.kernels.operands import Operand
+from ggjit.kernels.core.operands import Operand
 from ggjit.lang import Value
-from ggjit.models import mapping
-from ggjit.models.blocks.attention import Attender, AttentionShape
-from ggjit.models.blocks.decoder import DecoderLayer, Map, decoder
-from ggjit.models.blocks.delta import MAX_TAPS, DeltaNet, DeltaShape, delta_weights
-from ggjit.models.blocks.linear import GatedMlp, Linear, Linears, Norm
-from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
-from ggjit.models.network import Batch, Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
+from ggjit.nn.attention import AttentionShape, PagedAttention
+from ggjit.nn.decoder import DecoderLayer, Map, decoder
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.delta_net import MAX_TAPS, DeltaNet, DeltaShape, delta_weights
+from ggjit.nn.linear import GatedMlp, Linear, Linears, Norm
+from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
-from ggjit.ops.define import index_map
+from ggjit.ops.core.define import index_map
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Batch, Network
+from ggjit.weights import mapping
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class GatedAttention:
     qkv: Linears
     norms: tuple[Norm, ...]
     rotary: Rotary
-    attend: Attender
+    attend: PagedAttention
     output: Linear
 
     @staticmethod
@@ -44,7 +44,7 @@ class GatedAttention:
             Linears.load_fused(weights, f"{layer}.attn_qkv", rows, width),
             tuple(Norm.load(weights, f"{layer}.attn_{each}_norm", shape.size, eps) for each in "qk"),
             Rotary.load(weights, shape.size, "neox"),  # for text, all of the rotation's sections have one position
-            Attender.load(weights, layer, shape, scale=scale),
+            PagedAttention.load(weights, layer, shape, scale=scale),
             Linear.load(weights, f"{layer}.attn_output", width, queries),
         )
 
@@ -96,14 +96,16 @@ def hybrid(weights: Weights, mlp: Callable[[str, int], Map]) -> Network:
 _DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "partial_rotary_factor": 0.25}
 
 
-def text_model(config: Config, defaults: Mapping[str, Any]) -> Outline:
+def text_model(config: Config, defaults: Mapping[str, Any]) -> DecoderConfig:
     text = mapping.text_config(config)
     given = {key: value for key, value in text.values.items() if value is not None}
     tied = config.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
-    return Outline.read(replace(text, values={**_DEFAULTS, **defaults, **given, "tie_word_embeddings": tied}))
+    return DecoderConfig.read(replace(text, values={**_DEFAULTS, **defaults, **given, "tie_word_embeddings": tied}))
 
 
-def translation(model: Outline, settings: Mapping[str, Any], mlps: list[Weight], joined: bool) -> Translation:
+def translation(
+    model: DecoderConfig, settings: Mapping[str, Any], mlps: list[Weight], joined: bool
+) -> CheckpointMapping:
     """`joined` is whether DeltaNet's input matrices are stored in pairs."""
     config, rope = model.config, mapping.rope_section(model.config)
     config.choice("hidden_act", "silu", "swish")
@@ -151,14 +153,14 @@ def translation(model: Outline, settings: Mapping[str, Any], mlps: list[Weight],
             for x in "qk"
         ]
     ignored = ["model.visual.*", "visual.*", "mtp.*", "model.mtp.*"]
-    return Translation(settings, weights + mlps, computed, ignored)
+    return CheckpointMapping(settings, weights + mlps, computed, ignored)
 
 
 def _plus_one(weight: Tensor) -> Tensor:
     return weight.astype("f32") + 1
 
 
-def _translate(config: Config) -> Translation:
+def _translate(config: Config) -> CheckpointMapping:
     model = text_model(config, {"hidden_size": 4096, "num_hidden_layers": 32, "num_key_value_heads": 4})
     hidden = model.config.count("intermediate_size", 12288)
     mlps = [weight for block, layer in model.layers() for weight in model.mlp(block, f"{layer}.mlp", hidden)]
@@ -166,4 +168,4 @@ def _translate(config: Config) -> Translation:
 
 
 _CLASSES = {"Qwen3_5ForConditionalGeneration": "qwen3_5", "Qwen3_5ForCausalLM": "qwen3_5_text"}
-CHECKPOINT = CheckpointMapping("qwen35", _CLASSES, _translate)
+CHECKPOINT = Architecture("qwen35", _CLASSES, _translate)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from ggjit import ops
 from ggjit.models import qwen35
-from ggjit.models.blocks.experts import MAX_EXPERTS, Mixture
-from ggjit.models.blocks.linear import GatedMlp
-from ggjit.models.blocks.low_rank import LowRank, adapted
-from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
-from ggjit.models.network import Network
-from ggjit.models.weights import Weights
+from ggjit.nn.experts import MAX_EXPERTS, Mixture
+from ggjit.nn.linear import GatedMlp
+from ggjit.nn.lora import LowRank, adapted
 from ggjit.ops import Tensor
-from ggjit.ops.products import product
+from ggjit.ops.matmul import product
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def load(weights: Weights) -> Network:
     return qwen35.hybrid(weights, mlp)
 
 
-def _translate(config: Config) -> Translation:
+def _translate(config: Config) -> CheckpointMapping:
     model = qwen35.text_model(config, {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2})
     text, width = model.config, model.width
     experts, hidden = text.count("num_experts", 256, most=MAX_EXPERTS), text.count("moe_intermediate_size", 512)
@@ -65,4 +65,4 @@ def _translate(config: Config) -> Translation:
 
 
 _CLASSES = {"Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe", "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text"}
-CHECKPOINT = CheckpointMapping("qwen35moe", _CLASSES, _translate)
+CHECKPOINT = Architecture("qwen35moe", _CLASSES, _translate)

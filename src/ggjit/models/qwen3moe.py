@@ -1,11 +1,11 @@
 """Qwen3 with a mixture of experts in every layer."""
 
 from ggjit.models import qwen
-from ggjit.models.blocks.experts import MAX_EXPERTS, Mixture
-from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight
-from ggjit.models.network import Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.experts import MAX_EXPERTS, Mixture
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Network
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight
 
 
 def _mixture(weights: Weights, layer: str, width: int) -> Mixture:
@@ -16,10 +16,10 @@ def load(weights: Weights) -> Network:
     return qwen.network(weights, head_norms=True, mlp=_mixture)
 
 
-def _translate(config: Config) -> Translation:
+def _translate(config: Config) -> CheckpointMapping:
     config.choice("decoder_sparse_step", 1)
     config.choice("mlp_only_layers", [])
-    model, hidden = Outline.read(config), config.count("moe_intermediate_size", 768)
+    model, hidden = DecoderConfig.read(config), config.count("moe_intermediate_size", 768)
     key = "num_local_experts" if config.get("num_local_experts") else "num_experts"
     experts = config.count(key, 128, most=MAX_EXPERTS)
     settings = {
@@ -39,4 +39,4 @@ def _translate(config: Config) -> Translation:
     return qwen.translation(model, [qwen.has_window(config)] * model.depth, settings, weights)
 
 
-CHECKPOINT = CheckpointMapping("qwen3moe", {"Qwen3MoeForCausalLM": "qwen3_moe"}, _translate)
+CHECKPOINT = Architecture("qwen3moe", {"Qwen3MoeForCausalLM": "qwen3_moe"}, _translate)

@@ -7,20 +7,20 @@ from typing import Any
 
 from ggjit import ops
 from ggjit.errors import UnsupportedError
-from ggjit.models import mapping
-from ggjit.models.blocks.attention import AttentionShape
-from ggjit.models.blocks.convolved import MAX_TAPS, ConvolvedAttention
-from ggjit.models.blocks.decoder import decoder
-from ggjit.models.blocks.deep_router import DeepRouter
-from ggjit.models.blocks.experts import MAX_EXPERTS, Experts, ExpertShape
-from ggjit.models.blocks.linear import Norm
-from ggjit.models.blocks.rotary import Rotary
-from ggjit.models.mapping import CheckpointMapping, Config, Translation, Weight, linear
-from ggjit.models.network import Batch, Network
-from ggjit.models.outline import Outline
-from ggjit.models.weights import Weights
-from ggjit.models.windows import layer_windows, sliding_layers, window_settings
+from ggjit.nn.attention import AttentionShape
+from ggjit.nn.convolved_attention import MAX_TAPS, ConvolvedAttention
+from ggjit.nn.decoder import decoder
+from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.deep_router import DeepRouter
+from ggjit.nn.experts import MAX_EXPERTS, Experts, ExpertShape
+from ggjit.nn.linear import Norm
+from ggjit.nn.rotary import Rotary
+from ggjit.nn.sliding_window import layer_windows, sliding_layers, window_settings
 from ggjit.ops import Tensor
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Batch, Network
+from ggjit.weights import mapping
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight, linear
 
 
 @dataclass(frozen=True)
@@ -97,10 +97,10 @@ def _rope(config: Config, kind: str, head: int, base: float) -> dict[str, Any]:
     return mapping.rope(Config(own, config.origin), size, section.number("rope_theta", None if given else base))[0]
 
 
-def _translate(config: Config) -> Translation:
+def _translate(config: Config) -> CheckpointMapping:
     for key, only in (("hidden_act", "silu"), ("attention_bias", False), ("lm_head_bias", False)):
         config.choice(key, only)
-    model, router = Outline.read(config, 128), config.count("router_hidden_size", 256)
+    model, router = DecoderConfig.read(config, 128), config.count("router_hidden_size", 256)
     experts, hidden = config.count("num_experts", 16, most=MAX_EXPERTS), config.count("moe_intermediate_size", 2048)
     taps, grouped_taps = (config.count(f"cca_time{number}", 2, most=MAX_TAPS) for number in range(2))
     slides = sliding_layers(config, [False] * model.depth, "hybrid", "hybrid_sliding")
@@ -164,7 +164,7 @@ def _translate(config: Config) -> Translation:
             Weight(f"{block}.ffn_down_exps.weight", f"{layer}.mlp.experts.down_proj", (experts, width, hidden)),
             *_residual(f"{block}.ffn", f"{layer}.post_mlp_residual_scale", width),
         ]
-    return Translation(settings, weights, ignored=["diffusion_output_layer.*", "diffusion_markov_head.*"])
+    return CheckpointMapping(settings, weights, ignored=["diffusion_output_layer.*", "diffusion_markov_head.*"])
 
 
 def _f32(x: Tensor) -> Tensor:
@@ -181,4 +181,4 @@ def _residual(part: str, source: str, width: int) -> list[Weight]:
     ]
 
 
-CHECKPOINT = CheckpointMapping("zaya1", {"ZayaForCausalLM": "zaya"}, _translate, gemma4_tokenizer=True)
+CHECKPOINT = Architecture("zaya1", {"ZayaForCausalLM": "zaya"}, _translate, gemma4_tokenizer=True)

@@ -5,7 +5,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from ggjit.ops import creation, define, moves, products, views
+from ggjit.ops import copies, core, matmul, views
 from ggjit.ops.activations import (
     elu,
     gelu,
@@ -22,12 +22,12 @@ from ggjit.ops.activations import (
     xielu,
 )
 from ggjit.ops.arithmetic import add, add_id, div, mul, neg, scale, sub
-from ggjit.ops.core import Tensor
-from ggjit.ops.creation import from_bytes, from_mapping, tensor
+from ggjit.ops.copies import concat, cont, dup, repeat, repeat_4d
+from ggjit.ops.core.creation import from_bytes, from_mapping, tensor
+from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.gated import geglu, geglu_erf, geglu_quick, reglu, swiglu, swiglu_clamp, swiglu_oai
-from ggjit.ops.moves import concat, cont, dup, repeat, repeat_4d
+from ggjit.ops.matmul import mul_mat, mul_mat_id, out_prod
 from ggjit.ops.norms import group_norm, l2_norm, norm, rms_norm, soft_max
-from ggjit.ops.products import mul_mat, mul_mat_id, out_prod
 from ggjit.ops.reductions import count_equal, cumsum, mean, sum, sum_rows
 from ggjit.ops.rotary import rope
 from ggjit.ops.rows import get_rows, set_rows
@@ -35,13 +35,13 @@ from ggjit.ops.unary import abs, ceil, clamp, cos, exp, expm1, floor, log, round
 from ggjit.ops.views import permute, reshape, transpose
 
 if TYPE_CHECKING:
-    from ggjit.ops.further import *  # noqa: F403
+    from ggjit.ops.lazy_ops import *  # noqa: F403
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module("ggjit.ops.further"), name)
+        globals()[name] = getattr(importlib.import_module("ggjit.ops.lazy_ops"), name)
         return globals()[name]
 
 
@@ -70,14 +70,14 @@ __all__ = [
     "conv_3d",
     "conv_transpose_1d",
     "conv_transpose_2d",
+    "copies",
+    "core",
     "cos",
     "count_equal",
     "cpy",
-    "creation",
     "cross_entropy_loss",
     "cumsum",
     "custom",
-    "define",
     "diag",
     "div",
     "dsv4_hc_comb",
@@ -113,8 +113,8 @@ __all__ = [
     "lightning_indexer",
     "log",
     "map_custom",
+    "matmul",
     "mean",
-    "moves",
     "mul",
     "mul_mat",
     "mul_mat_id",
@@ -128,7 +128,6 @@ __all__ = [
     "permute",
     "pool_1d",
     "pool_2d",
-    "products",
     "reglu",
     "relu",
     "repeat",

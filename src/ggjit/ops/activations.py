@@ -8,9 +8,9 @@ import numpy as np
 
 from ggjit import lang
 from ggjit.lang import Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import real
-from ggjit.ops.elements import Curve, mapped, mapped_exactly
+from ggjit.ops.core.define import real
+from ggjit.ops.core.elements import Curve, mapped, mapped_exactly
+from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.unary import one_where
 
 QUICK = 1.702  # sigmoid(QUICK * x) is close to the normal distribution's integral

@@ -18,9 +18,10 @@ from ggjit.dtypes import DType, Scalar
 from ggjit.errors import ShapeError
 from ggjit.graph import Dim, Shape
 from ggjit.lang import Value
-from ggjit.ops.core import Operand, Tensor
-from ggjit.ops.creation import beside
-from ggjit.ops.define import (
+from ggjit.ops.copies import unchanged
+from ggjit.ops.core.autograd_history import Rule
+from ggjit.ops.core.creation import beside
+from ggjit.ops.core.define import (
     check_indices,
     check_tensors,
     element_type,
@@ -30,9 +31,8 @@ from ggjit.ops.define import (
     summed_to,
     with_gradient,
 )
-from ggjit.ops.elements import element, with_numbers
-from ggjit.ops.history import Rule
-from ggjit.ops.moves import unchanged
+from ggjit.ops.core.elements import element, with_numbers
+from ggjit.ops.core.tensor import Operand, Tensor
 
 
 def _promote(a: Scalar, b: Scalar) -> Scalar:

@@ -12,13 +12,13 @@ from ggjit.dtypes import Scalar
 from ggjit.errors import ArgumentError, ShapeError, UnsupportedError
 from ggjit.graph import Dim, Read, Schedule, Shape
 from ggjit.graph.dims import bound, product, quotient
-from ggjit.kernels import flash, schedules
-from ggjit.kernels.grid import count
-from ggjit.kernels.operands import LOWEST, Column, Operand
-from ggjit.kernels.paging import TAIL, Heads
+from ggjit.kernels import dispatch
+from ggjit.kernels.attention import flash
+from ggjit.kernels.attention.paged_cache import TAIL, Heads
+from ggjit.kernels.core.grid import count
+from ggjit.kernels.core.operands import LOWEST, Column, Operand
 from ggjit.lang import F32, Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import (
+from ggjit.ops.core.define import (
     apply,
     check_fixed,
     check_indices,
@@ -31,7 +31,8 @@ from ggjit.ops.define import (
     whole_number,
     with_gradient,
 )
-from ggjit.ops.products import mul_mat, ungrouped
+from ggjit.ops.core.tensor import Tensor
+from ggjit.ops.matmul import mul_mat, ungrouped
 from ggjit.ops.reductions import sum_rows
 from ggjit.ops.views import transpose
 
@@ -172,13 +173,13 @@ class _Call:
         team = q.shape[-2] * group
         many = None if isinstance(team, Dim) else team >= flash.MANY
         together = 1 if many or (mask is not None and mask.shape[-3] != 1) else Heads.of(key_size, group, 1).group
-        splits, busy = schedules.flash_splits(q._ref.node.device.caps)
+        splits, busy = dispatch.flash_splits(q._ref.node.device.caps)
         settings = flash.Settings(key_size, value_size, together, many, splits, mask is not None, self.rows is not None)
         queries = product(q.shape[:-1])
         shape = (queries + min(bound(queries) * (splits - 1), busy), value_size + TAIL)
         inputs = [(x, Read.STORED) for x in (q, k, v, mask) if x is not None]
         scalars = (self.inner_scale, self.max_bias, self.softcap, group, self.power)
-        attend = Schedule("flash_attn_ext", schedules.flash, (("settings", settings),))
+        attend = Schedule("flash_attn_ext", dispatch.flash, (("settings", settings),))
         return apply(attend, shape, dtypes.F32, inputs, scalars, indices=_present(self.rows)), splits
 
     def merged(self, width: int | Dim, pick: Callable[[flash.Merged], Column]) -> Tensor:

@@ -13,21 +13,9 @@ from ggjit import dtypes
 from ggjit.dtypes import BlockFormat, DType
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Read, Schedule
-from ggjit.kernels import convolution, windows
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import (
-    apply,
-    as_shape,
-    check_fixed,
-    check_tensors,
-    element_type,
-    float_type,
-    whole_number,
-    with_gradient,
-)
-from ggjit.ops.products import product
-from ggjit.ops.views import transpose
-from ggjit.ops.windows import (
+from ggjit.kernels.conv import implicit_gemm
+from ggjit.kernels.conv.im2col import CHANNEL_VECTORS, depthwise, depthwise_channels_last
+from ggjit.ops.core.conv_geometry import (
     Axis,
     PerAxis,
     along_rows,
@@ -39,8 +27,21 @@ from ggjit.ops.windows import (
     unfolded,
     windowed,
 )
+from ggjit.ops.core.define import (
+    apply,
+    as_shape,
+    check_fixed,
+    check_tensors,
+    element_type,
+    float_type,
+    whole_number,
+    with_gradient,
+)
+from ggjit.ops.core.tensor import Tensor
+from ggjit.ops.matmul import product
+from ggjit.ops.views import transpose
 
-CONVOLVE = Schedule("convolve", convolution.convolve, has_epilogue=True)
+CONVOLVE = Schedule("convolve", implicit_gemm.convolve, has_epilogue=True)
 FEW = 4  # outputs for one input channel: up to here most of a tile of CONVOLVE would be wasted
 
 
@@ -272,10 +273,10 @@ def _convolved(weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int, dt
 def _by_channel(weights: Tensor, x: Tensor, axes: Sequence[Axis], dtype: DType) -> Tensor:
     """A depthwise convolution. An input whose channels are adjacent gives such a result, as in ggml."""
     (images, channels), places, inner = x.shape[:2], places_of(axes), range(2, x.ndim)
-    enough = windows.CHANNEL_VECTORS * x._ref.node.device.caps.lanes
+    enough = CHANNEL_VECTORS * x._ref.node.device.caps.lanes
     if x._ref.view.strides[1] == 1 and weights.shape[0] == channels >= enough:
         xs, shape = [along_rows(transpose(weights)), x.permute(0, *inner, 1).astype(dtype)], (images, *places, channels)
-        result = windowed("depthwise", windows.depthwise_channels_last, shape, dtypes.F32, xs, axes)
+        result = windowed("depthwise", depthwise_channels_last, shape, dtypes.F32, xs, axes)
         return result.permute(0, -1, *(axis - 1 for axis in inner))
     xs, shape = [weights, along_rows(x.astype(dtype))], (images, weights.shape[0], *places)
-    return windowed("depthwise", windows.depthwise, shape, dtypes.F32, xs, axes)
+    return windowed("depthwise", depthwise, shape, dtypes.F32, xs, axes)

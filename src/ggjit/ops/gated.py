@@ -15,11 +15,11 @@ from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.lang import F32, Value
 from ggjit.ops.activations import GELU, GELU_ERF, GELU_QUICK, QUICK, RELU, SILU, swish_slope
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import check_fixed, check_tensors, elementwise, float_type, real, with_gradient
-from ggjit.ops.elements import Curve
-from ggjit.ops.history import Rule
-from ggjit.ops.moves import concat
+from ggjit.ops.copies import concat
+from ggjit.ops.core.autograd_history import Rule
+from ggjit.ops.core.define import check_fixed, check_tensors, elementwise, float_type, real, with_gradient
+from ggjit.ops.core.elements import Curve
+from ggjit.ops.core.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from typing import Any
 from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule
-from ggjit.kernels.grid import alone
-from ggjit.kernels.operands import Operand, View, scalar
-from ggjit.kernels.sources import Source
+from ggjit.kernels.core.grid import alone
+from ggjit.kernels.core.operands import Operand, View, scalar
+from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import apply, check_fixed, check_tensors, index_map, real, whole_number
+from ggjit.ops.core.define import apply, check_fixed, check_tensors, index_map, real, whole_number
+from ggjit.ops.core.tensor import Tensor
 
 MAX_STREAMS = 8  # in dsv4_hc_comb, whose matrix is kept in registers
 MAX_ROUNDS = 1 << 16  # models use 20, and Ctrl-C waits for them all

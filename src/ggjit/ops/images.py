@@ -13,14 +13,27 @@ from ggjit import dtypes, lang
 from ggjit.dtypes import DType
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph.dims import bound
-from ggjit.graph.memory import check_room
+from ggjit.graph.memory_plan import check_room
 from ggjit.graph.placement import able_device
-from ggjit.kernels import windows
-from ggjit.kernels.operands import Operand
+from ggjit.kernels.conv import im2col
+from ggjit.kernels.core.operands import Operand
 from ggjit.lang import F32, I32, Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.creation import tensor
-from ggjit.ops.define import (
+from ggjit.ops.core.conv_geometry import (
+    LIMIT,
+    TABLE_BYTES,
+    Axis,
+    PerAxis,
+    along_rows,
+    folded,
+    geometry,
+    per_axis,
+    places_of,
+    table,
+    taps_of,
+    windowed,
+)
+from ggjit.ops.core.creation import tensor
+from ggjit.ops.core.define import (
     as_shape,
     check_fixed,
     check_tensors,
@@ -35,21 +48,8 @@ from ggjit.ops.define import (
     spread,
     with_gradient,
 )
+from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.reductions import sum_rows
-from ggjit.ops.windows import (
-    LIMIT,
-    TABLE_BYTES,
-    Axis,
-    PerAxis,
-    along_rows,
-    folded,
-    geometry,
-    per_axis,
-    places_of,
-    table,
-    taps_of,
-    windowed,
-)
 
 Array = np.ndarray[Any, Any]
 
@@ -121,7 +121,7 @@ def _pooled(name: str, x: Tensor, op: str, axes: list[Axis]) -> Tensor:
     rows = along_rows(x)
 
     def of(mode: str, dtype: DType) -> Tensor:
-        return windowed(name, windows.pool, (*lead, *places), dtype, [rows], axes, mode=mode)
+        return windowed(name, im2col.pool, (*lead, *places), dtype, [rows], axes, mode=mode)
 
     def backwards(g: Tensor) -> Tensor:
         shares = spread(g.reshape(*lead, 1, *places), (*lead, taps_of(axes), *places))

@@ -8,9 +8,9 @@ from ggjit import dtypes
 from ggjit.errors import ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule
 from ggjit.graph.dims import multiple, quotient
-from ggjit.kernels.indexer import MAX_SIZE, score
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import apply, check_fixed, check_tensors
+from ggjit.kernels.attention.indexer import MAX_SIZE, score
+from ggjit.ops.core.define import apply, check_fixed, check_tensors
+from ggjit.ops.core.tensor import Tensor
 
 
 def lightning_indexer(q: Tensor, k: Tensor, weights: Tensor, mask: Tensor) -> Tensor:

@@ -12,11 +12,11 @@ from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph import Dim, Shape, Size
 from ggjit.graph.dims import quotient
-from ggjit.kernels import flash
-from ggjit.kernels.operands import Column, Row
+from ggjit.kernels.attention import flash
+from ggjit.kernels.core.operands import Column, Row
 from ggjit.lang import F32, Value
-from ggjit.ops.core import Tensor, detached
-from ggjit.ops.define import (
+from ggjit.ops.copies import concat
+from ggjit.ops.core.define import (
     Body,
     check_fixed,
     check_tensors,
@@ -29,7 +29,7 @@ from ggjit.ops.define import (
     whole_number,
     with_gradient,
 )
-from ggjit.ops.moves import concat
+from ggjit.ops.core.tensor import Tensor, detached
 from ggjit.ops.reductions import sum_rows
 
 

@@ -11,13 +11,13 @@ from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType, Scalar
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Dim, Size
-from ggjit.kernels.operands import Column, Operand
+from ggjit.kernels.core.operands import Column, Operand
 from ggjit.lang import Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.creation import beside
-from ggjit.ops.define import as_shape, check_tensors, element_type, generated, index_map, real, with_gradient
-from ggjit.ops.elements import element
-from ggjit.ops.moves import at_run_time, repeat
+from ggjit.ops.copies import at_run_time, repeat
+from ggjit.ops.core.creation import beside
+from ggjit.ops.core.define import as_shape, check_tensors, element_type, generated, index_map, real, with_gradient
+from ggjit.ops.core.elements import element
+from ggjit.ops.core.tensor import Tensor
 
 # In the order of ggml's enum: which side of the diagonal is kept, and how far from it that begins.
 TRIANGLES = {"upper_diag": (1, 0), "upper": (1, 1), "lower_diag": (-1, 0), "lower": (-1, 1)}

@@ -9,11 +9,11 @@ from ggjit import dtypes, lang
 from ggjit.dtypes import Scalar
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph import Read, Schedule
-from ggjit.kernels import relative
-from ggjit.kernels.operands import Column, Operand, Row
+from ggjit.kernels.core import relative_positions
+from ggjit.kernels.core.operands import Column, Operand, Row
 from ggjit.lang import F32, Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import (
+from ggjit.ops.copies import cont
+from ggjit.ops.core.define import (
     apply,
     as_shape,
     check_fixed,
@@ -26,7 +26,7 @@ from ggjit.ops.define import (
     whole_number,
     with_gradient,
 )
-from ggjit.ops.moves import cont
+from ggjit.ops.core.tensor import Tensor
 
 
 def get_rel_pos(a: Tensor, qh: int, kh: int) -> Tensor:
@@ -60,7 +60,7 @@ def add_rel_pos(a: Tensor, pw: Tensor, ph: Tensor) -> Tensor:
     if 0 in a.shape:
         return a.astype(float_type(a))
     inputs = [(x.reshape(-1, x.shape[-1]), Read.STORED) for x in (a, pw, ph)]
-    add = Schedule("add_rel_pos", relative.add, (("side", side),))
+    add = Schedule("add_rel_pos", relative_positions.add, (("side", side),))
     result = apply(add, inputs[0][0].shape, float_type(a), inputs).reshape(a.shape)
 
     def summed(g: Tensor, *kept: object) -> Tensor:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from ggjit import dtypes, lang
 from ggjit.graph import Read, Schedule
-from ggjit.kernels import spans
-from ggjit.kernels.operands import Column, Operand, checked
-from ggjit.kernels.recurrence import Heads
+from ggjit.kernels.core.operands import Column, Operand, checked
+from ggjit.kernels.recurrent import spans
+from ggjit.kernels.recurrent.recurrence import Heads
 from ggjit.lang import Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import index_map, overwrite, overwrite_and_fill
+from ggjit.ops.core.define import index_map, overwrite, overwrite_and_fill
+from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.recurrences import DELTA_BY_HEAD
 
 REMEMBER = Schedule("remember", spans.remember, in_place=True)

@@ -11,12 +11,12 @@ from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, RangeError, ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule, Shape, View
 from ggjit.graph.dims import product, quotient
-from ggjit.kernels import recurrence, sliding
-from ggjit.kernels.operands import Row
-from ggjit.kernels.recurrence import MAX_KEYS, Heads, Rule, Update, Values
+from ggjit.kernels.core.operands import Row
+from ggjit.kernels.recurrent import causal_conv, recurrence
+from ggjit.kernels.recurrent.recurrence import MAX_KEYS, Heads, Rule, Update, Values
 from ggjit.lang import F32, Value
-from ggjit.ops.core import Tensor, viewed
-from ggjit.ops.define import (
+from ggjit.ops.copies import concat, cont
+from ggjit.ops.core.define import (
     apply,
     as_shape,
     check_fixed,
@@ -29,7 +29,7 @@ from ggjit.ops.define import (
     whole_number,
     with_gradient,
 )
-from ggjit.ops.moves import concat, cont
+from ggjit.ops.core.tensor import Tensor, viewed
 
 
 def ssm_conv(sx: Tensor, c: Tensor) -> Tensor:
@@ -43,10 +43,10 @@ def ssm_conv(sx: Tensor, c: Tensor) -> Tensor:
     if sx.ndim > 3 or c.shape != (channels, taps) or taps == 0 or (isinstance(length, int) and length < taps - 1):
         raise ShapeError(f"ssm_conv takes shapes (B, D, K - 1 + T) and (D, K), not {sx.shape} and {c.shape}")
     sx, tokens = sx if batch else sx[None], length + (1 - taps)
-    is_cpu = sx._ref.node.device.caps.lanes >= sliding.RUN
-    by_taps = is_cpu and taps % sliding.RUN == 0 and sx._ref.view.strides[-1] == 1
+    is_cpu = sx._ref.node.device.caps.lanes >= causal_conv.RUN
+    by_taps = is_cpu and taps % causal_conv.RUN == 0 and sx._ref.view.strides[-1] == 1
     signal, weights = sx, c if by_taps else cont(c.T).T
-    op = Schedule("ssm_conv", sliding.convolve, (("taps", taps), ("by_taps", by_taps)), has_epilogue=True)
+    op = Schedule("ssm_conv", causal_conv.convolve, (("taps", taps), ("by_taps", by_taps)), has_epilogue=True)
     result = apply(op, (sx.shape[0], tokens, channels), dtypes.F32, [(signal, Read.STORED), (weights, Read.STORED)])
     return result if batch else result[0]
 

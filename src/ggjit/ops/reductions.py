@@ -11,11 +11,20 @@ from ggjit.dtypes import Scalar
 from ggjit.errors import ShapeError
 from ggjit.graph import Read, Schedule
 from ggjit.graph.dims import bound
-from ggjit.kernels import sums
-from ggjit.kernels.operands import Column, Operand, Row
+from ggjit.kernels.core import sums
+from ggjit.kernels.core.operands import Column, Operand, Row
 from ggjit.lang import Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import apply, check_tensors, element_type, elementwise, index_map, row_map, spread, with_gradient
+from ggjit.ops.core.define import (
+    apply,
+    check_tensors,
+    element_type,
+    elementwise,
+    index_map,
+    row_map,
+    spread,
+    with_gradient,
+)
+from ggjit.ops.core.tensor import Tensor
 
 SUM_TYPES = {each.register: each for each in (dtypes.F32, dtypes.F64, dtypes.I32, dtypes.I64)}
 

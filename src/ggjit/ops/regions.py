@@ -17,10 +17,10 @@ from ggjit.dtypes import Scalar
 from ggjit.errors import ArgumentError, DTypeError, RangeError, ShapeError
 from ggjit.graph import Dim, Read, Schedule, Shape, Size, View
 from ggjit.graph.dims import bound, product, resolve, terms
-from ggjit.graph.memory import check_room
-from ggjit.kernels import maps
-from ggjit.ops.core import Tensor, viewed
-from ggjit.ops.define import (
+from ggjit.graph.memory_plan import check_room
+from ggjit.kernels.core import maps
+from ggjit.ops.copies import cont, convert, placed, writable, zeros_for
+from ggjit.ops.core.define import (
     MAX_ELEMENTS,
     as_shape,
     check_tensors,
@@ -32,7 +32,7 @@ from ggjit.ops.define import (
     whole_number,
     with_gradient,
 )
-from ggjit.ops.moves import cont, convert, placed, writable, zeros_for
+from ggjit.ops.core.tensor import Tensor, viewed
 from ggjit.ops.patterns import arange
 from ggjit.ops.rows import scattered
 

@@ -14,12 +14,11 @@ from numpy.typing import NDArray
 from ggjit import dtypes, lang
 from ggjit.backends import Device
 from ggjit.errors import ArgumentError, ShapeError
-from ggjit.graph.memory import check_room
-from ggjit.kernels.operands import Column, Operand, Row
+from ggjit.graph.memory_plan import check_room
+from ggjit.kernels.core.operands import Column, Operand, Row
 from ggjit.lang import F32, Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.creation import tensor
-from ggjit.ops.define import (
+from ggjit.ops.core.creation import tensor
+from ggjit.ops.core.define import (
     check_fixed,
     check_indices,
     check_tensors,
@@ -32,6 +31,7 @@ from ggjit.ops.define import (
     whole_number,
     with_gradient,
 )
+from ggjit.ops.core.tensor import Tensor
 
 MODES = {0: "normal", 2: "neox", 8: "mrope", 24: "vision", 40: "imrope"}  # by ggml's numbers
 SECTIONS = 4

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ggjit import dtypes, lang
-from ggjit.kernels.operands import Column, Operand, checked
+from ggjit.kernels.core.operands import Column, Operand, checked
 from ggjit.lang import F32, Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import index_map
+from ggjit.ops.core.define import index_map
+from ggjit.ops.core.tensor import Tensor
 
 
 def picked(scores: Tensor, ids: Tensor) -> Tensor:

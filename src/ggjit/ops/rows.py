@@ -9,11 +9,11 @@ from ggjit.dtypes import Scalar
 from ggjit.errors import RangeError, ShapeError
 from ggjit.graph import Dim, Read, Schedule, Shape
 from ggjit.graph.dims import product, quotient
-from ggjit.kernels import scatters
-from ggjit.kernels.operands import Column, Operand, checked
+from ggjit.kernels.core import scatters
+from ggjit.kernels.core.operands import Column, Operand, checked
 from ggjit.lang import Value
-from ggjit.ops.core import Tensor, viewed
-from ggjit.ops.define import (
+from ggjit.ops.copies import convert, repeat, writable, zeros_for
+from ggjit.ops.core.define import (
     as_shape,
     check_indices,
     check_tensors,
@@ -23,7 +23,7 @@ from ggjit.ops.define import (
     overwrite,
     with_gradient,
 )
-from ggjit.ops.moves import convert, repeat, writable, zeros_for
+from ggjit.ops.core.tensor import Tensor, viewed
 
 SET_ROWS = Schedule("set_rows", scatters.set_rows, in_place=True, moves=True)
 SET_BLOCKS = Schedule("set_rows", scatters.set_blocks, in_place=True, moves=True)

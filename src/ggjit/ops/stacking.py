@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from ggjit.graph import Node, Program, Storage, View
 from ggjit.graph.dims import bound
-from ggjit.graph.repeats import Plans
-from ggjit.ops.core import Tensor, of_node, viewed
-from ggjit.ops.creation import keep
-from ggjit.ops.moves import placed
-from ggjit.ops.products import pack
+from ggjit.graph.plan_cache import PlanCache
+from ggjit.ops.copies import placed
+from ggjit.ops.core.creation import keep
+from ggjit.ops.core.tensor import Tensor, of_node, viewed
+from ggjit.ops.matmul import pack
 
 PIECE_BYTES = 32 << 20
 
 
-def keep_packed(matrices: Sequence[Tensor], plans: Plans | None = None) -> Tensor:
+def keep_packed(matrices: Sequence[Tensor], plans: PlanCache | None = None) -> Tensor:
     """`keep(pack(matrices))`."""
     packed = pack(matrices)
     node = packed._ref.node

@@ -9,14 +9,14 @@ from ggjit import dtypes, lang
 from ggjit.dtypes import Scalar
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Read, Schedule, View
-from ggjit.kernels import maps
-from ggjit.kernels.operands import Column, Row
-from ggjit.kernels.sources import Arg, Computed, Formula, Source
+from ggjit.kernels.core import maps
+from ggjit.kernels.core.operands import Column, Row
+from ggjit.kernels.core.sources import Arg, Computed, Formula, Source
 from ggjit.lang import F32, Value
 from ggjit.ops import reductions
-from ggjit.ops.core import Tensor, detached, viewed
-from ggjit.ops.define import Body, apply, check_tensors, elementwise, filled, real, row_map, spread, with_gradient
-from ggjit.ops.moves import cont
+from ggjit.ops.copies import cont
+from ggjit.ops.core.define import Body, apply, check_tensors, elementwise, filled, real, row_map, spread, with_gradient
+from ggjit.ops.core.tensor import Tensor, detached, viewed
 from ggjit.ops.norms import exponentials
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from ggjit import dtypes
 from ggjit.errors import ShapeError
 from ggjit.graph import Read, Schedule
-from ggjit.kernels.triangular import substitute
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import apply, check_tensors, whole_number
+from ggjit.kernels.core.triangular import substitute
+from ggjit.ops.core.define import apply, check_tensors, whole_number
+from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.views import transpose
 
 

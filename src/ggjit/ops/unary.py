@@ -14,9 +14,9 @@ import numpy as np
 
 from ggjit import dtypes, lang
 from ggjit.lang import Value
-from ggjit.ops.core import Tensor
-from ggjit.ops.define import check_tensors, element_type, real
-from ggjit.ops.elements import Curve, element, mapped, mapped_exactly
+from ggjit.ops.core.define import check_tensors, element_type, real
+from ggjit.ops.core.elements import Curve, element, mapped, mapped_exactly
+from ggjit.ops.core.tensor import Tensor
 
 
 def one_where(condition: Value, like: Value) -> Value:

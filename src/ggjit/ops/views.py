@@ -10,9 +10,9 @@ import numpy as np
 from ggjit.errors import ArgumentError, RangeError, ShapeError
 from ggjit.graph import Dim, Size, View
 from ggjit.graph.dims import product, quotient
-from ggjit.ops.core import Tensor, viewed
-from ggjit.ops.define import as_axis, as_shape, check_tensors, listed, whole_number, with_gradient
-from ggjit.ops.moves import cont, placed, zeros_for
+from ggjit.ops.copies import cont, placed, zeros_for
+from ggjit.ops.core.define import as_axis, as_shape, check_tensors, listed, whole_number, with_gradient
+from ggjit.ops.core.tensor import Tensor, viewed
 
 
 def reshape(x: Tensor, shape: Any) -> Tensor:

@@ -8,7 +8,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from ggjit.llm import Model
+from ggjit.model import Model
 from ggjit.server import schemas
 from ggjit.server.chat import chat
 from ggjit.server.completions import complete

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from functools import partial
 
-from ggjit.llm import Completion, Model
-from ggjit.llm.answers import Delta
-from ggjit.llm.sampler import Sampling, TokenLogprob
+from ggjit.engine.outputs import Completion, Delta
+from ggjit.model import Model
+from ggjit.sampling.sampler import Sampling, TokenLogprob
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage

@@ -7,8 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from ggjit.llm import Completion, Model
-from ggjit.llm.sampler import TokenLogprob
+from ggjit.engine.outputs import Completion
+from ggjit.model import Model
+from ggjit.sampling.sampler import TokenLogprob
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage

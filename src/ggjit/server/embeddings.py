@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.models.embedding_input import EmbeddingInput
-from ggjit.models.pooling import NoPoolingError
-from ggjit.models.weights import model_settings
+from ggjit.runtime.model_loader import model_settings
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Json
 from ggjit.server.limits import ALWAYS_READ, CHARACTERS_PER_TOKEN, check_ids_fit, check_text_fits, longest_first
 from ggjit.server.schemas import EmbeddingRequest
 from ggjit.server.service import Ticket
+from ggjit.weights.embedding_input import EmbeddingInput
+from ggjit.weights.pooling import NoPoolingError
 
 BATCH_TOKENS = 1024  # a call cannot be cancelled, so this is about the most that is computed for a client who has left
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence, Sized
 from typing import TypeVar
 
 from ggjit.errors import ContextError
-from ggjit.llm import Model
+from ggjit.model import Model
 from ggjit.server.errors import ApiError
 
 T = TypeVar("T")

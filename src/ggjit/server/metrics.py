@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ggjit.llm import Model
+from ggjit.model import Model
 
 CLIENT_LEFT = 499  # nginx's status for it
 OUTCOME = "ggjit.outcome"  # a key of the scope: the status to count, where it is not the one that was sent

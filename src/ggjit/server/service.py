@@ -8,8 +8,9 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from ggjit.llm import Model, Stream
-from ggjit.llm.answers import Delta
+from ggjit.engine.outputs import Delta
+from ggjit.engine.stream import Stream
+from ggjit.model import Model
 from ggjit.server.errors import ApiError
 from ggjit.server.metrics import Metrics
 from ggjit.server.settings import Settings

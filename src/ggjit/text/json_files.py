@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ggjit.errors import FormatError
-from ggjit.gguf.files import map_file, quoted
+from ggjit.errors import FormatError, quoted
+from ggjit.gguf.files import map_file
 
 MAX_NESTING = 64
 MAX_BACKSLASHES = 1 << 23  # each slows the measuring; a vocabulary that was saved as ASCII may have 2 million

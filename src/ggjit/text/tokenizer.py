@@ -6,20 +6,20 @@ from typing import Any, Self, SupportsIndex
 
 from ggjit.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
 from ggjit.gguf import GGUF
-from ggjit.text.added_tokens import AddedTokens
-from ggjit.text.bpe import BPE
-from ggjit.text.chat import Messages
-from ggjit.text.decoding import Decoder, Pieces, StreamDecoder, clean_up
-from ggjit.text.llama_cpp import always_wants_bos, implied_pipeline
-from ggjit.text.patterns import time_limit
-from ggjit.text.pipeline import KEY, Pipeline
-from ggjit.text.prompts import Prompts
-from ggjit.text.specials import SpecialTokens
-from ggjit.text.splitting import Splitter
-from ggjit.text.steps import malformed, unsupported
-from ggjit.text.unigram import Unigram
-from ggjit.text.vocabulary import PREFIX, WHITE_SPACE, Vocabulary, read_list, read_value, read_vocabulary
-from ggjit.text.wordpiece import WordPiece
+from ggjit.text.templates.prompts import Prompts
+from ggjit.text.templates.template import Messages
+from ggjit.text.tokenizers.added_tokens import AddedTokens
+from ggjit.text.tokenizers.bpe import BPE
+from ggjit.text.tokenizers.decoding import Decoder, Pieces, StreamDecoder, clean_up
+from ggjit.text.tokenizers.llama_cpp import always_wants_bos, implied_pipeline
+from ggjit.text.tokenizers.patterns import time_limit
+from ggjit.text.tokenizers.pipeline import KEY, Pipeline
+from ggjit.text.tokenizers.specials import SpecialTokens
+from ggjit.text.tokenizers.splitting import Splitter
+from ggjit.text.tokenizers.steps import malformed, unsupported
+from ggjit.text.tokenizers.unigram import Unigram
+from ggjit.text.tokenizers.vocabulary import PREFIX, WHITE_SPACE, Vocabulary, read_list, read_value, read_vocabulary
+from ggjit.text.tokenizers.wordpiece import WordPiece
 
 _KINDS = ("bert", "gemma4", "gpt2", "llama", "t5", "whitespace")
 _ASCII_SPACE = " \t\n\v\f\r"  # all that llama.cpp strips beside a token

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ggjit.backends import cache
+from ggjit.system import kernel_cache
 
 HERE = Path(__file__).parent
 FURTHER_ARCHITECTURES = ["sm_90"]  # tests that are not exhaustive leave these out
@@ -82,7 +82,7 @@ def install():
         raise Unavailable(f"the CUDA shim needs ggjit's extra `cuda` ({error})") from None
 
     version = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(HERE.glob("*.*")))).hexdigest()
-    folder = cache.folder().parent / f"cuda-shim-{version[:12]}-{cache._renderers()[:12]}"
+    folder = kernel_cache.folder().parent / f"cuda-shim-{version[:12]}-{kernel_cache._renderers()[:12]}"
     folder.mkdir(parents=True, exist_ok=True)
     driver = folder / "libcuda.so.1"
     if not driver.exists():

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ggjit.backends import process, system
 from ggjit.backends.cpu.target import host
 from ggjit.backends.mappings import MappedFile
+from ggjit.system import machine, process
 
 USED, FUNCTIONS, EARLIER, ENTRIES, ENTRY_WORDS = 0, 1, 4, 32, 3
 MOST_MAPPINGS = 1 << 14  # at once; further ones are only checked before and after they are read
@@ -26,7 +26,7 @@ class _Handler:
     def __init__(self) -> None:
         text, libc = Path(__file__).with_name("bus.ll").read_text(), ctypes.CDLL(None)
         give_list, handle = host().load_text(text, "ggjit_bus_list", "ggjit_bus")
-        words = np.frombuffer(system.map_memory(8 * (ENTRIES + ENTRY_WORDS * MOST_MAPPINGS), huge=False), np.int64)
+        words = np.frombuffer(machine.map_memory(8 * (ENTRIES + ENTRY_WORDS * MOST_MAPPINGS), huge=False), np.int64)
         process.never_free(words)
         functions = libc.mmap, libc.sigaction, libc["raise"]
         words[FUNCTIONS:EARLIER] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ggjit.backends import process, system
 from ggjit.backends.cpu.render import SCRATCH_BYTES
 from ggjit.backends.cpu.target import Target, host
+from ggjit.system import machine, process
 
 THREADS, YIELD, COMING, FIRST_STEP, PROFILING, SLEEP = 0, 1, 2, 6, 8, 9  # words of the pool's first line
 LINE_BYTES = 128
@@ -53,7 +53,7 @@ def _runner() -> Runner:
     addresses = target.load_text(runner_text(target), "ggjit_run", "ggjit_serve")
     # ctypes releases the GIL around a call through CFUNCTYPE.
     run, serve = (ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * n)(at) for n, at in zip((4, 3), addresses, strict=True))
-    return Runner(run, serve, system.waiting_functions(), partial(system.map_memory, huge=False))
+    return Runner(run, serve, machine.waiting_functions(), partial(machine.map_memory, huge=False))
 
 
 class Pool:
@@ -117,7 +117,7 @@ def pool(threads: int) -> Pool:
     """A quota counts spinning and stalls as work, so threads beyond it would only use it up. They are not started."""
     with _starting:
         if threads not in _pools:
-            _pools[threads] = Pool(min(threads, system.cpu_quota() or threads))
+            _pools[threads] = Pool(min(threads, machine.cpu_quota() or threads))
         return _pools[threads]
 
 

@@ -14,8 +14,6 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends import process, system
-from ggjit.backends.cache import cached
 from ggjit.backends.cpu import bus
 from ggjit.backends.cpu.pool import pool
 from ggjit.backends.cpu.render import render
@@ -25,6 +23,8 @@ from ggjit.backends.mappings import MappedFile, reading
 from ggjit.backends.request import Request
 from ggjit.errors import DeviceError, OutOfMemoryError
 from ggjit.lang import Kernel
+from ggjit.system import machine, process
+from ggjit.system.kernel_cache import cached
 
 CACHE_LINE = 64
 SLAB_BYTES = 64 << 20
@@ -66,7 +66,7 @@ class CpuDevice(Device):
 
     def __init__(self, target: Target) -> None:
         self.name, self.target, self.caps = "cpu", target, target.caps
-        self.threads = system.usable_cores()
+        self.threads = machine.usable_cores()
         self._addresses: dict[str, int] = {}
         self._lock = process.rlock()
         self._slab: weakref.ref[mmap.mmap] | None = None
@@ -78,14 +78,14 @@ class CpuDevice(Device):
         return DeviceInfo(self.name, f"{self.target.cpu} ({self.target.triple})", "cpu", limits, features)
 
     def free_bytes(self) -> int | None:
-        return system.free_memory()
+        return machine.free_memory()
 
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         try:
             if lasting and nbytes <= SLAB_BYTES // 2:
                 return host_buffer(self._from_slab(nbytes))
             if lasting:
-                return host_buffer(np.frombuffer(system.map_memory(nbytes, huge=True), np.uint8, nbytes))
+                return host_buffer(np.frombuffer(machine.map_memory(nbytes, huge=True), np.uint8, nbytes))
             array = np.empty(nbytes + CACHE_LINE, np.uint8)
         except (MemoryError, OSError, OverflowError, ValueError):
             raise OutOfMemoryError(f"the CPU's memory has no room for {nbytes:,} more bytes") from None
@@ -98,8 +98,8 @@ class CpuDevice(Device):
             if slab is None or self._slab_used + nbytes > SLAB_BYTES:
                 if slab is not None:  # or its last huge page would be partly wasted: up to 3% of a model
                     end = self._slab_used + -self._slab_used % mmap.PAGESIZE
-                    system.release_pages(slab, end, SLAB_BYTES - end)
-                slab = system.map_memory(SLAB_BYTES, huge=True)
+                    machine.release_pages(slab, end, SLAB_BYTES - end)
+                slab = machine.map_memory(SLAB_BYTES, huge=True)
                 self._slab, self._slab_used = weakref.ref(slab), 0
             array = np.frombuffer(slab, np.uint8, nbytes, self._slab_used)
             self._slab_used += nbytes + -nbytes % CACHE_LINE
@@ -121,10 +121,10 @@ class CpuDevice(Device):
 
     def done_reading(self, buffer: Buffer) -> None:
         if mapped := _host(buffer).mapped:
-            system.release_pages(*mapped, buffer.nbytes)
+            machine.release_pages(*mapped, buffer.nbytes)
 
     def done_compiling(self) -> None:
-        system.release_code("libllvmlite")
+        machine.release_code("libllvmlite")
 
     def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
         _host(buffer).array[offset : offset + data.size] = data

@@ -11,11 +11,11 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from ggjit.backends import process, system
-from ggjit.backends.cache import cached
 from ggjit.errors import DeviceError
 from ggjit.lang import Capabilities
 from ggjit.lang.ir import Op
+from ggjit.system import machine, process
+from ggjit.system.kernel_cache import cached
 
 ARM = ("aarch64", "arm64")
 
@@ -121,7 +121,7 @@ class Target:
 
     def _assemble(self, text: str) -> bytes:
         with process.in_compiler():
-            if not system.has_room(COMPILING_BYTES + BYTES_PER_CHARACTER * len(text)):
+            if not machine.has_room(COMPILING_BYTES + BYTES_PER_CHARACTER * len(text)):
                 raise process.no_memory("compile a kernel")
             return self._emit(text)  # whose objects are freed as it returns, which is a call to LLVM too
 
@@ -148,7 +148,7 @@ class Target:
     def load(self, code: bytes, *symbols: str) -> list[int]:
         """Maps an object into this process, for good, and returns the addresses of its functions."""
         with process.in_compiler():
-            if not system.can_map(LOADING_BYTES + 4 * len(code)):
+            if not machine.can_map(LOADING_BYTES + 4 * len(code)):
                 raise process.no_memory("load a kernel")
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
             self._engine.finalize_object()
@@ -169,6 +169,6 @@ def host() -> Target:
     except RuntimeError:
         flags = {}
     if triple.startswith(ARM):
-        flags |= {"neon": True, **system.arm_extensions()}
+        flags |= {"neon": True, **machine.arm_extensions()}
     present = frozenset(name for name, has in flags.items() if has)
     return Target(triple, binding.get_host_cpu_name(), present, frozenset(flags) - present)

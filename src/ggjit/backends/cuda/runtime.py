@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from ggjit.backends.cache import cached
 from ggjit.backends.cuda import compiler
 from ggjit.backends.cuda.render import Renderer
 from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
@@ -21,6 +20,7 @@ from ggjit.backends.request import Request
 from ggjit.errors import DeviceError
 from ggjit.lang import I32, Capabilities, Kernel
 from ggjit.lang.ir import Op
+from ggjit.system.kernel_cache import cached
 
 FEATURES = frozenset({"f64", "i64", Op.DOT, Op.EXCHANGE, Op.FROM_HALF, Op.TO_HALF})
 GRAPHS = 32  # that a recording keeps, for its latest sizes: a batch of up to 16 tokens alone has 12

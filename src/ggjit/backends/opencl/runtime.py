@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from ggjit.backends.cache import cached
 from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
 from ggjit.backends.gpu import BEST_FIRST, GpuDevice, GpuRecording, Kind, build_error, padded
 from ggjit.backends.opencl import caches
@@ -19,6 +18,7 @@ from ggjit.backends.request import Request
 from ggjit.errors import DeviceError
 from ggjit.lang import I32, Capabilities, Kernel
 from ggjit.lang.ir import Op, walk
+from ggjit.system.kernel_cache import cached
 
 SUBGROUP = 8  # what kernels assume; each is checked once it is built, since the size can differ from kernel to kernel
 SHUFFLES = {"cl_khr_subgroup_shuffle": "sub_group_shuffle_xor", "cl_intel_subgroups": "intel_sub_group_shuffle_xor"}

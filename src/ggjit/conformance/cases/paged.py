@@ -9,8 +9,8 @@ from ggjit.conformance.formats import Array, rounded
 from ggjit.conformance.inputs import Input, cycled, indices, normal
 from ggjit.errors import RangeError
 from ggjit.ops import Tensor
-from ggjit.ops.latent import latent_attention, latent_write
-from ggjit.ops.paged import Q8_0, Paging, cache_write, page_layout, page_shape, paged_attention
+from ggjit.ops.latent_attention import latent_attention, latent_write
+from ggjit.ops.paged_attention import Q8_0, Paging, cache_write, page_layout, page_shape, paged_attention
 
 PAGE = page_shape(1, 1)[-1]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggjit.errors import ArgumentError
-from ggjit.text.chat import check_size, plain_data
+from ggjit.text.templates.template import check_size, plain_data
 
 Schema = dict[str, Any]
 Tools = Mapping[str, Schema]  # each tool's name, and the schema of its arguments

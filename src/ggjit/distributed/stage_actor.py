@@ -1,0 +1,190 @@
+"""One stage of a pipeline, as its Ray actor runs it: some of a model's layers, with their part of the cache."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+import socket
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit import dtypes
+from ggjit.errors import Error, FileError, NotFoundError, OutOfMemoryError, quoted
+from ggjit.gguf.reader import shard_names
+from ggjit.graph import Shape, dims
+from ggjit.runtime.executor import CacheLostError, PassReport, is_narrow
+from ggjit.runtime.kv_cache import Memory, Pool
+from ggjit.runtime.network import Network
+from ggjit.runtime.placement import Loading, Placement
+from ggjit.runtime.stage import Indices, Stage
+from ggjit.system import machine
+from ggjit.weights.convert import open_model
+from ggjit.weights.lora import Adapter
+from ggjit.weights.sources import resolve
+
+SAMPLES, SAMPLE_BYTES = 256, 4096  # of each file, by which nodes tell that they have the same one
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Handed = list[NDArray[np.uint8]]  # from one stage to the next
+
+
+class Kind(NamedTuple):
+    """Of a pass."""
+
+    states: bool | None  # None gives logits, and the others are the argument of `Network.of_states`
+    wide: bool = False  # as in `Stage`
+
+
+@dataclass(frozen=True)
+class Order:
+    """All that a stage needs to load its layers."""
+
+    source: str  # an absolute path, or a hub name
+    fingerprint: str
+    quant: str | None
+    adapters: tuple[Adapter, ...]
+    placing: Mapping[str, Any]  # for `Placement.parse`, on the stage's own machine
+    threads: int | None
+    context: int | None
+    repack: bool
+    cache_type: str
+
+
+@dataclass(frozen=True)
+class Loaded:
+    placement: str
+    devices: list[str]
+    warnings: list[str]
+
+
+def fingerprint(source: str) -> str:
+    """Of the files' sizes and of pieces all through them. To read them whole would take longer than loading."""
+    path, digest = resolve(source), hashlib.sha256()
+    shards = [path.with_name(name) for name in shard_names(path.name)] if path.is_file() else None
+    try:
+        for each in shards or [path / "config.json", *sorted(path.glob("*.safetensors"))]:
+            digest.update((size := each.stat().st_size).to_bytes(8))
+            with each.open("rb", buffering=0) as file:
+                for start in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
+                    file.seek(start)
+                    digest.update(file.read(SAMPLE_BYTES))
+    except OSError as error:
+        raise FileError(f"cannot read {quoted(error.filename or path)}: {error.strerror}") from None
+    return digest.hexdigest()
+
+
+def _returning_errors(method: Callable[P, T]) -> Callable[P, T | Error]:
+    """Ray would wrap an error that is raised in a class of its own, and print those that nobody fetches."""
+
+    @functools.wraps(method)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T | Error:
+        try:
+            return method(*args, **kwargs)
+        except Error as error:
+            return type(error)(str(error))
+        except MemoryError:
+            return OutOfMemoryError("the machine of a stage ran out of memory")
+
+    return guarded
+
+
+class StageActor:
+    """Ray restarts it empty. Each change to a cache has a number, so a stage that has missed one refuses the rest."""
+
+    def __init__(self) -> None:
+        self._network: Network | None = None
+        self._threads: int | None = None
+        self._stages: dict[bool | None, Stage] = {}  # by `Kind.states`
+        self._turns: dict[Kind, int] = {}  # the number that is due
+
+    def host(self) -> str:
+        return socket.gethostname()
+
+    @_returning_errors
+    def load(self, order: Order, layers: range, sharing: int) -> Loaded:
+        """Unless it has. `sharing` stages are on this machine."""
+        self._threads = order.threads or max(machine.usable_cores() // sharing, 1)
+        caught: list[warnings.WarningMessage] = []
+        if self._network is None:
+            self._check_source(order)
+            with warnings.catch_warnings(action="ignore"):  # the driver has given those about the file
+                file = replace(open_model(order.source, order.quant), adapters=order.adapters)
+            loading = Loading(self._threads, order.context, order.repack, dtypes.dtype(order.cache_type))
+            with warnings.catch_warnings(record=True) as caught:
+                self._network = Placement.parse(**order.placing).build(file, loading, lambda network: network, layers)
+        split = self._network.split
+        return Loaded(str(split), list(map(str, split.devices)), [str(each.message) for each in caught])
+
+    @_returning_errors
+    def reset(self, kind: Kind, turn: int, given: Mapping[str, Shape] | Error) -> dict[str, Shape]:
+        """Starts with an empty cache. From the shapes that it is handed, to those that it hands on."""
+        self._turns.pop(kind, None)
+        if isinstance(given, Error):
+            raise given
+        if self._network is None:
+            raise CacheLostError("a stage was restarted")
+        if stage := self._stages.get(kind.states):
+            stage.memory.buffers.clear()  # first, or both caches would need room
+        if stage and not (kind.wide and is_narrow(stage.memory.states)):
+            stage.memory, stage.threads = Memory(stage.memory.states), self._threads
+        else:
+            network = self._network if kind.states is None else self._network.of_states(kind.states)
+            stage = self._stages[kind.states] = Stage(network, self._threads, given, kind.wide)
+        self._turns[kind] = turn
+        return stage.results
+
+    @_returning_errors
+    def run(self, kind: Kind, turn: int, indices: Indices, counts: Sequence[int], given: Handed | Error) -> Handed:
+        if isinstance(given, Error):
+            raise given
+        stage = self._take(kind, turn)
+        sizes = stage.sizes(counts)
+        lengths = [4 * math.prod(dims.resolve(n, sizes) for n in shape) for shape in stage.results.values()]
+        inputs = [stage.first.upload(each) if each.size else stage.first.allocate(4) for each in given]
+        outputs = [stage.last.allocate(max(nbytes, 4)) for nbytes in lengths]
+        stage.run(indices, counts, inputs, outputs)
+        handed = [stage.last.read(each, nbytes) for each, nbytes in zip(outputs, lengths, strict=True)]
+        self._turns[kind] = turn + 1
+        return handed
+
+    @_returning_errors
+    def grow(self, kind: Kind, turn: int, pool: Pool, size: int) -> OutOfMemoryError | None:
+        """A lack of room spoils nothing."""
+        stage, lack = self._take(kind, turn), None
+        try:
+            stage.memory.grow(pool, size)
+        except OutOfMemoryError as error:
+            lack = OutOfMemoryError(str(error))
+        self._turns[kind] = turn + 1
+        return lack
+
+    @_returning_errors
+    def copy(self, kind: Kind, turn: int, pool: Pool, source: int, target: int) -> None:
+        self._take(kind, turn).memory.copy(pool, source, target)
+        self._turns[kind] = turn + 1
+
+    def report(self, kind: Kind) -> PassReport:
+        return PassReport.of(stage) if (stage := self._stages.get(kind.states)) else PassReport(0, 0, 0.0)
+
+    def _take(self, kind: Kind, turn: int) -> Stage:
+        """No number is due until the change is whole."""
+        if self._turns.pop(kind, None) != turn:
+            raise CacheLostError("a stage was restarted, or missed a pass, and so the model lost its cache; try again")
+        return self._stages[kind.states]
+
+    def _check_source(self, order: Order) -> None:
+        remedy = "every node needs the same model at the same path, or else name it on the hub"
+        try:
+            own = fingerprint(order.source)
+        except NotFoundError as error:
+            cause = str(error).partition(";")[0]
+            raise NotFoundError(f"the node {self.host()} lacks the model: {cause}; {remedy}") from None
+        if own != order.fingerprint:
+            raise FileError(f"{quoted(order.source)} is a different model on the node {self.host()}; {remedy}")

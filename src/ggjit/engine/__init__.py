@@ -1,0 +1,1 @@
+"""Requests, the scheduler, the prefix cache, speculative decoding and streams."""

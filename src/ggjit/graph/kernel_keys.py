@@ -1,0 +1,167 @@
+"""Finding a kernel by what it is traced from, so that a warm start traces nothing.
+
+A kernel follows from ggjit's source and its *recipe*: the template, its arguments and the device's capabilities. The
+cache maps the two to the few facts that launching needs, among them the digest under which the compiled code lies.
+A recipe that holds anything but plain data and ggjit's own functions has no key, and is always traced.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import hashlib
+import importlib.util
+import json
+import sys
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from ggjit import dtypes
+from ggjit.kernels.core.sources import Formula
+from ggjit.lang import Kernel
+from ggjit.lang.ir import Node, Op
+from ggjit.system import kernel_cache as disk
+from ggjit.system import source_version
+
+MOST_PARTS = 20_000  # of a recipe: writing out more would take as long as tracing it
+
+
+class Recalled(Kernel):
+    """A kernel that is traced only if its IR is asked for: to show it, or because its compiled code is gone."""
+
+    def __init__(self, facts: dict[str, Any], trace: Callable[[], Kernel]) -> None:
+        self.__dict__.update(facts, tasks=_expression(facts["tasks"]), _trace=trace)
+
+    @cached_property
+    def traced(self) -> Kernel:
+        kernel: Kernel = self.__dict__["_trace"]()
+        return kernel
+
+
+class _OnceTraced:
+    """An attribute of `Recalled` that comes from the traced kernel, unless it is among the facts."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, kernel: Recalled | None, owner: type) -> Any:
+        return self if kernel is None else getattr(kernel.traced, self.name)
+
+
+for _field in dataclasses.fields(Kernel):
+    setattr(Recalled, _field.name, _OnceTraced(_field.name))
+
+
+def recall(recipe: tuple[Any, ...], trace: Callable[[], Kernel]) -> Kernel:
+    """What `trace` returns. `recipe` must hold everything that it depends on."""
+    key = key_of(recipe)
+    if key and (stored := disk.fetch(key)):
+        return Recalled(json.loads(stored), trace)
+    kernel = trace()
+    if key and source_version.is_as_imported():  # asked again, since tracing may have imported a file that has changed
+        facts = {name: getattr(kernel, name) for name in ("name", "workgroup", "digest", "buffer_count")}
+        disk.store(key, json.dumps(facts | {"tasks": _listed(kernel.tasks)}).encode())
+    return kernel
+
+
+def key_of(recipe: tuple[Any, ...]) -> str | None:
+    if source := _source():
+        with contextlib.suppress(_ForeignError, RecursionError):
+            words: list[str] = []
+            _spell(recipe, words)
+            return f"recipe {source} {' '.join(words)}"
+    return None
+
+
+@cache
+def _source() -> str | None:
+    """Identifies all the code that tracing runs. NumPy works out some constants, and `gguf` has the codebooks."""
+    try:
+        codebooks = importlib.util.find_spec("gguf")
+        tables = Path(codebooks.origin).with_name("quants.py").read_bytes() if codebooks and codebooks.origin else b""
+        parts = [
+            source_version.digest(source_version.PACKAGE),
+            hashlib.sha256(tables).hexdigest(),
+            np.__version__,
+            sys.version,
+        ]
+    except (OSError, ValueError):
+        return None
+    return " ".join(parts) if source_version.is_as_imported() else None
+
+
+class _ForeignError(Exception):
+    """What this value would do in a kernel cannot be written down."""
+
+
+def _spell(thing: Any, words: list[str]) -> None:
+    """Appends words that no value of another meaning has. Types are matched exactly, as a subclass may be a user's."""
+    kind = type(thing)
+    if thing is None or thing is ... or kind in (int, bool, str, bytes, range):
+        words.append(repr(thing))
+    elif kind is float:
+        words.append(f"float:{np.float64(thing).tobytes().hex()}")  # repr would lose the sign of a NaN
+    elif isinstance(thing, dtypes.DType) and any(thing is each for each in dtypes.ALL):
+        words.append(f"dtype:{thing.name}")
+    elif kind is frozenset and all(type(each) in (int, str) or type(each) is Op for each in thing):
+        words.append(repr(sorted(map(repr, thing))))
+    elif kind is BuiltinFunctionType and thing.__module__ == "_operator":
+        words.append(f"operator:{thing.__name__}")
+    elif len(words) > MOST_PARTS:
+        raise _ForeignError
+    else:
+        members = _members(thing)
+        words.append(f"{kind.__module__}.{kind.__qualname__}:{len(members)}")
+        for member in members:
+            _spell(member, words)
+
+
+def _members(thing: Any) -> tuple[Any, ...]:
+    kind = type(thing)
+    if kind in (tuple, list):
+        return tuple(thing)
+    if kind is slice:  # a constant in code since Python 3.14
+        return thing.start, thing.stop, thing.step
+    if kind is dict:
+        return tuple(thing.items())
+    if kind is FunctionType and _is_ours(thing.__globals__.get("__name__")):
+        try:
+            captured = [cell.cell_contents for cell in thing.__closure__ or ()]
+        except ValueError:  # a variable that has no value
+            raise _ForeignError from None
+        return thing.__globals__["__name__"], thing.__code__, thing.__defaults__, thing.__kwdefaults__, *captured
+    if kind is CodeType:  # two lambdas can share a name and a line
+        return thing.co_qualname, thing.co_firstlineno, thing.co_code, thing.co_names, thing.co_consts
+    if kind is partial:
+        return thing.func, thing.args, thing.keywords
+    if kind is MethodType:
+        return thing.__func__, thing.__self__
+    if _is_ours(kind.__module__) and "<locals>" not in kind.__qualname__:
+        if isinstance(thing, enum.Enum):
+            return (thing.value,)
+        if isinstance(thing, tuple):
+            return tuple(thing)
+        if "__dataclass_params__" in vars(kind) and kind.__dataclass_params__.frozen:
+            derived = "key" if kind is Formula else None
+            return tuple(getattr(thing, field.name) for field in dataclasses.fields(thing) if field.name != derived)
+    raise _ForeignError
+
+
+def _is_ours(module: object) -> bool:
+    return isinstance(module, str) and module.startswith("ggjit.")
+
+
+def _listed(node: Node) -> list[Any]:
+    """A count of tasks as JSON. `fold.evaluate` needs no types."""
+    return [node.op.value, node.attr, *map(_listed, node.args)]
+
+
+def _expression(listed: list[Any]) -> Node:
+    op, attr, *args = listed
+    return Node(Op(op), None, tuple(map(_expression, args)), attr)

@@ -1,0 +1,97 @@
+"""A graph that spans devices, made ready to run: a `Program` for each segment, and the moves between them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+
+from ggjit.backends import Buffer, Device
+from ggjit.graph.dims import Symbol, resolve
+from ggjit.graph.nodes import Node, ancestry
+from ggjit.graph.placement import Segment, carry, cut
+from ggjit.graph.program import Program, no_value
+from ggjit.system import process
+
+
+class MultiDeviceProgram:
+    """It is used as a `Program` is."""
+
+    def __init__(
+        self, inputs: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = (), lasting: bool = False
+    ) -> None:
+        self.inputs, self._lasting, self._lock = inputs, lasting, process.lock()
+        pieces, self._results = cut(outputs, donated)
+        self.moves = [each for each in pieces if isinstance(each, Node)]
+        self._work: list[tuple[list[Node], Program | None, list[Node]]] = []  # what it reads, and the memory it needs
+        overwritten = set[Node]()
+        for each in pieces:
+            if isinstance(each, Segment):
+                given, own = list(each.arguments), [each.arguments[node] for node in each.donated]
+                program = Program(each.device, list(each.arguments.values()), each.outputs, own)
+                overwritten.update(given[position] for position in program.overwritten)
+                self._work.append((given, program, program.fresh))
+            else:
+                self._work.append(([each.inputs[0].node], None, [each]))
+        if any(node.op is None and node not in inputs for given, _, _ in self._work for node in given):
+            raise no_value()
+        self.programs = [program for _, program, _ in self._work if program]
+        self.overwritten = [position for position, node in enumerate(inputs) if node in overwritten]
+        made = {node for _, _, fresh in self._work for node in fresh}
+        self.fresh = [node for node in self._results if node in made]
+        self._slots = self._share(made.difference(self._results))
+        self._buffers: dict[int, Buffer] = {}
+
+    def _share(self, passing: set[Node]) -> dict[Node, int]:
+        """Values that pass between segments take turns in a few buffers, which last so that none is bound again."""
+        last = {node: number for number, (given, _, _) in enumerate(self._work) for node in given}
+        slots: dict[Node, int] = {}
+        free: dict[Device, list[int]] = defaultdict(list)
+        for number, (given, _, fresh) in enumerate(self._work):
+            for node in filter(passing.__contains__, fresh):
+                slots[node] = free[node.device].pop() if free[node.device] else len(slots)
+            for node in given:
+                if node in passing and last[node] == number:
+                    free[node.device].append(slots[node])
+        return slots
+
+    def given(self, program: Program) -> Sequence[Node]:
+        """The values that one of `programs` has as its inputs."""
+        return next(given for given, each, _ in self._work if each is program)
+
+    def allocate_outputs(self, sizes: Mapping[Symbol, int]) -> list[Buffer]:
+        return [node.device.allocate(node.nbytes(partial(resolve, values=sizes)), self._lasting) for node in self.fresh]
+
+    def run(
+        self,
+        inputs: Sequence[Buffer],
+        sizes: Mapping[Symbol, int],
+        threads: int | None = None,
+        into: Sequence[Buffer] | None = None,
+    ) -> list[Buffer]:
+        size = partial(resolve, values=sizes)
+        held = dict(zip(self.inputs, inputs, strict=True))
+        held.update(zip(self.fresh, self.allocate_outputs(sizes) if into is None else into, strict=True))
+        with self._lock:
+            for node, slot in self._slots.items():
+                if (nbytes := node.nbytes(size)) > (self._buffers[slot].nbytes if slot in self._buffers else -1):
+                    self._buffers[slot] = node.device.allocate(nbytes)
+            held.update((node, self._buffers[slot]) for node, slot in self._slots.items())
+            for given, program, fresh in self._work:
+                if program:
+                    buffers = program.run([held[node] for node in given], sizes, threads, [held[n] for n in fresh])
+                    held.update(zip(program.outputs, buffers, strict=True))
+                else:
+                    (source,), (target,) = given, fresh
+                    carry(target.nbytes(size), source.device, held[source], target.device, held[target])
+        return [held[node] for node in self._results]
+
+
+def plan(
+    inputs: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = (), lasting: bool = False
+) -> Program | MultiDeviceProgram:
+    """Takes what `Program` does, on any devices."""
+    device = outputs[0].device
+    if all(node.device is device is node.runs_on for node in (*inputs, *ancestry(outputs))):
+        return Program(device, inputs, outputs, donated, lasting)
+    return MultiDeviceProgram(inputs, outputs, donated, lasting)

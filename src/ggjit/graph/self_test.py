@@ -1,0 +1,119 @@
+"""A GPU's tuned paths prove themselves against the portable ones before they are used, and step aside if they disagree.
+
+Its instructions are tried when it gets its first kernel, and a tuned schedule when that is first wanted. Verdicts are
+kept with the compiled kernels, under the device, its driver and ggjit's source, so a trial runs once.
+"""
+
+from __future__ import annotations
+
+import enum
+import warnings
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import cache, partial
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from ggjit.backends import Device, get_device
+from ggjit.backends.device import BuildError
+from ggjit.graph.nodes import Tuned
+from ggjit.lang import Capabilities
+from ggjit.lang.ir import Op
+from ggjit.system import source_version
+from ggjit.system.kernel_cache import cached
+
+TOLERANCE = 1e-3  # of a column's largest result: far above f32's rounding, and far below any misplaced element
+
+
+class Level(enum.IntEnum):
+    """How much of a device a schedule uses."""
+
+    PORTABLE = 0
+    WORKGROUPS = 1
+    MATRICES = 2
+
+
+_verdicts: dict[tuple[str, str], int] = {}  # by device and subject. No lock: a trial may safely run twice.
+_on_trial: ContextVar[Mapping[str, Level]] = ContextVar("on_trial", default=MappingProxyType({}))
+
+
+def proven(device: Device, caps: Capabilities, tuned: Tuned | None, has_forms: bool) -> Capabilities:
+    """`caps`, less what has gone wrong on this device."""
+    if not caps.shared_bytes:
+        return caps
+    device = get_device(device.name)  # and not a wrapper that counts or guards what runs
+    caps = _with_sound_instructions(device, caps)
+    if tuned is None or not caps.shared_bytes:
+        return caps
+    level = level_of(device, tuned, Level.MATRICES if has_forms and Op.MATRIX in caps.features else Level.WORKGROUPS)
+    return (caps.portable(), caps.without(Op.MATRIX), caps)[level]
+
+
+def _with_sound_instructions(device: Device, caps: Capabilities) -> Capabilities:
+    from ggjit.kernels.core import probes
+
+    def agrees(probe: probes.Probe, having: Capabilities, lacking: Capabilities) -> int:
+        try:
+            return np.array_equal(probes.run(probe, device, having), probes.run(probe, device, lacking))
+        except BuildError:  # lowering has its own remedy for that
+            return True
+
+    sound = device.caps.portable()
+    for feature, (subject, probe) in probes.PROBES.items():
+        if feature is Op.BARRIER:
+            more = replace(sound, shared_bytes=device.caps.shared_bytes)
+        elif feature in caps.features:
+            subgroup = device.caps.subgroup if feature is Op.EXCHANGE else sound.subgroup
+            more = replace(sound, features=sound.features | {feature}, subgroup=subgroup)
+        else:
+            continue
+        if _verdict(device, subject, True, partial(agrees, probe, more, sound)):
+            sound = more
+        else:
+            caps = caps.portable() if feature is Op.BARRIER else caps.without(feature)
+    return caps
+
+
+def level_of(device: Device, tuned: Tuned, best: Level) -> int:
+    """The highest level, up to `best`, at which a schedule gives the portable kernel's results."""
+    if tuned.subject in _on_trial.get():
+        return min(_on_trial.get()[tuned.subject], best)
+    if best is Level.WORKGROUPS and device.info().kind == "software":  # these kernels are tested on the emulators
+        return best
+
+    def results(level: int) -> Any:
+        token = _on_trial.set({**_on_trial.get(), tuned.subject: Level(level)})
+        try:
+            return tuned.trial(device)
+        finally:
+            _on_trial.reset(token)
+
+    def judge() -> int:
+        expected = results(Level.PORTABLE)
+        slack = TOLERANCE * np.abs(expected).max(0)
+        return next((level for level in range(best, 0, -1) if np.all(np.abs(results(level) - expected) <= slack)), 0)
+
+    return _verdict(device, tuned.subject + " on matrix tiles" * (best is Level.MATRICES), best, judge)
+
+
+def _verdict(device: Device, subject: str, best: int, judge: Callable[[], int]) -> int:
+    key = device.name, subject
+    if key not in _verdicts:
+        target = f"{device.info()} {device.driver_version} {_source()}"
+        _verdicts[key] = verdict = cached(target, f"trial of {subject}", lambda: bytes([judge()]))[0]
+        if verdict < best:
+            warnings.warn(
+                f"{device} is using slower kernels for {subject}, because the tuned ones disagreed with the portable "
+                "ones there; updating the driver may help",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return _verdicts[key]
+
+
+@cache
+def _source() -> str:
+    return source_version.digest(source_version.PACKAGE)

@@ -1,0 +1,1 @@
+"""Attention, and the caches that it reads."""

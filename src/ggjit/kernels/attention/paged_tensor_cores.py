@@ -1,0 +1,243 @@
+"""Flash attention over an f16 paged cache, on a GPU that has matrix tiles.
+
+A workgroup takes one split of the keys, for one key head and up to ROWS queries: a group of heads for each of some
+adjacent tokens. It stages a page at a time, while the next is on its way, and each warp takes 16 of the queries.
+Queries and weights are each the sum of two f16s, scaled to the top of that range, for the accuracy of f32.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+from ggjit import dtypes, lang
+from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE, Attention, Heads, Pages, Sight
+from ggjit.kernels.core.grid import count, has_matrices, unravel
+from ggjit.kernels.core.operands import LOWEST, View
+from ggjit.kernels.core.sources import Source
+from ggjit.lang import BOOL, F32, I32, U32, WARP, Capabilities, Value
+
+ROWS, THREADS = 64, 128
+LARGEST = 128  # head size: a warp keeps its queries and its sums in registers
+FEW = 32  # tokens. Up to here each has tasks of its own, since they are likely to be of different sequences.
+TOP = 14  # the power of two to which a row's largest number is scaled
+KEY_PITCH = 2 * PAGE + 16  # bytes. Padding puts eight rows in different banks.
+SEQUENCE, FIRST, LAST = range(3)
+
+
+def forms(caps: Capabilities, *sources: Any, heads: Heads) -> Sequence[Callable[..., None]]:
+    fits = sources[2].dtype == dtypes.F16 and heads.size % 16 == 0 and heads.size <= LARGEST
+    return [attend] if has_matrices(caps) and fits else ()
+
+
+def attend(*sources: Source, heads: Heads) -> None:
+    problem, most = Attention(*sources, heads=heads), ROWS // heads.group
+    teams, splits, tokens = problem.grid
+    span = lang.select(tokens <= FEW, 1, most)
+    grid = (lang.ceil_div(tokens, span), splits, teams)
+    tile, split, team = unravel(lang.tasks(count(grid), THREADS), grid)
+    start, me = tile * span, lang.thread()
+    width, sights = lang.minimum(tokens - start, span), Sights(most)
+    with lang.when(me < width):
+        sights.note(me, *problem.pages(start + me))
+    lang.barrier()
+    task = Task(problem, View(sources[2]), sights, start, team, split)
+    # Adjacent tokens that see the same pages have the same splits, and go together.
+    with lang.loop(width) as first, lang.when(first.eq(0) | ~sights.alike(first, lang.maximum(first - 1, 0))):
+        used, first_page, end_page = sights.of(first).split(split, heads.splits)
+        with lang.when(used):
+            task.run(first, *sights.run(first, width), first_page, end_page)
+
+
+class Sights:
+    """What each of a task's tokens sees, in shared memory and in 32 bits."""
+
+    def __init__(self, tokens: int) -> None:
+        self._table = lang.array(I32, 3 * tokens, "shared")
+
+    def note(self, token: Value, pages: Pages, sight: Sight) -> None:
+        for column, number in ((SEQUENCE, pages.sequence), (FIRST, sight.first), (LAST, sight.last)):
+            self._table[token * 3 + column] = number.cast(I32)
+
+    def get(self, token: Value, column: int) -> Value:
+        return self._table[token * 3 + column]
+
+    def of(self, token: Value) -> Sight:
+        return Sight(lang.index(self.get(token, FIRST)), lang.index(self.get(token, LAST)), lang.index(1))
+
+    def alike(self, a: Value, b: Value) -> Value:
+        pages = [(self.get(a, column) // PAGE).eq(self.get(b, column) // PAGE) for column in (FIRST, LAST)]
+        return self.get(a, SEQUENCE).eq(self.get(b, SEQUENCE)) & pages[0] & pages[1]
+
+    def run(self, first: Value, width: Value) -> tuple[Value, Value, Value]:
+        """How many tokens from `first` on are alike, and the first and last positions that any of those sees."""
+        length, going = lang.Var(lang.index(1)), lang.Var(lang.const(True, BOOL))
+        low, high = lang.Var(self.get(first, FIRST)), lang.Var(self.get(first, LAST))
+        with lang.loop(first + 1, width) as token:
+            going.value &= self.alike(first, token)
+            with lang.when(going.value):
+                length.value += 1
+                low.value = lang.minimum(low.value, self.get(token, FIRST))
+                high.value = lang.maximum(high.value, self.get(token, LAST))
+        return length.value, low.value, high.value
+
+
+class Task:
+    def __init__(
+        self, problem: Attention, cache: View, sights: Sights, start: Value, team: Value, split: Value
+    ) -> None:
+        self.problem, self.cache, self.sights = problem, cache, sights
+        self.start, self.team, self.split = start, team, split
+        self.size, self.group = size, _ = problem.heads.size, problem.heads.group
+        self.query_pitch, self.value_pitch, self.values_at = 4 * size + 32, 2 * size + 16, size * KEY_PITCH
+        self.lows_at = self.values_at + PAGE * self.value_pitch
+        # The queries pass through it first. Then it has a page's keys and values, and the queries' low halves.
+        nbytes = max(ROWS * self.query_pitch, self.lows_at + ROWS * size * 2)
+        self.shared = lang.array(U32, nbytes // 4, "shared").buffer
+
+    def query(self, first: Value, row: Value) -> tuple[Value, Value]:
+        """A row's token and head."""
+        return self.start + first + row // self.group, self.team * self.group + row % self.group
+
+    def run(self, first: Value, length: Value, low: Value, high: Value, first_page: Value, end_page: Value) -> None:
+        me, rows, (pages, _) = lang.thread(), length * self.group, self.problem.pages(self.start + first)
+        fetched = [lang.Var(vector) for vector in self._fetch(pages[first_page])]
+        with lang.loop(me // 8, rows, THREADS // 8) as row, lang.without_cooperation():
+            query = self.problem.q.row(self.query(first, row))
+            with lang.loop(0, self.size, 8) as d:
+                self.shared.store(row * self.query_pitch + (d + me % 8) * 4, query.f32(d + me % 8))
+        lang.barrier()
+        top = me // WARP * 16
+        mine = [top + lang.tile_place()[0] + half for half in (0, 8)]
+        warp = Warp(self, first, [lang.minimum(row, rows - 1) for row in mine])
+        with lang.loop(first_page, end_page) as page:
+            position = page.cast(I32) * PAGE
+            lang.barrier()
+            self._stage([each.value for each in fetched], low - position, high - position)
+            lang.barrier()
+            with lang.when(page + 1 < end_page):
+                for each, vector in zip(fetched, self._fetch(pages[page + 1]), strict=True):
+                    each.value = vector
+            with lang.when(top < rows):
+                warp.add_page(position)
+        for half, row in enumerate(mine):
+            warp.store(half, (self.split, *self.query(first, row)), row < rows)
+        lang.barrier()
+
+    def _pieces(self) -> list[Value]:
+        """The runs of 8 elements that this thread moves, of a page's keys or of its values."""
+        pieces = PAGE * self.size // 8
+        numbers = [lang.thread() + first for first in range(0, pieces, THREADS)]
+        return [number % pieces for number in numbers] if pieces % THREADS else numbers
+
+    def _fetch(self, page: Value) -> list[Value]:
+        starts = [self.cache.place((page, self.team // self.problem.heads.groups, half, 0)) for half in (KEY, VALUE)]
+        return [
+            self.cache.buffer.load(U32.vector(4), (at + piece * 8) * 2) for at in starts for piece in self._pieces()
+        ]
+
+    def _stage(self, vectors: list[Value], low: Value, high: Value) -> None:
+        """Values outside the slots from `low` to `high` become zeros: they may be NaNs, which no weight would hide."""
+        pieces = self._pieces()
+        for piece, keys, values in zip(pieces, vectors, vectors[len(pieces) :], strict=False):
+            self.shared.store(piece // (PAGE // 8) * KEY_PITCH + piece % (PAGE // 8) * 16, keys)
+            slot, part = unravel(piece, (PAGE, self.size // 8))
+            seen = (low <= slot.cast(I32)) & (slot.cast(I32) <= high)
+            self.shared.store(slot * self.value_pitch + part * 16 + self.values_at, lang.select(seen, values, 0))
+
+    def tiles(self, start: int, pitch: int, line: int, column: int) -> list[list[Value]]:
+        """Of 16 lines and 16 columns of halves, transposed: the tiles for each 8 of those columns."""
+
+        def place(tile: Value, row: Value) -> Value:
+            return (tile % 2 * 8 + row) * pitch + tile // 2 * 16 + (start + line * pitch + column * 2)
+
+        words = lang.load_tiles(self.shared, place, transposed=True)
+        return [words[:2], words[2:]]
+
+
+class Warp:
+    """The running softmax of 16 queries. A thread has parts of two of them, which it shares with three neighbours."""
+
+    def __init__(self, task: Task, first: Value, rows: list[Value]) -> None:
+        self.task, self.column = task, lang.tile_place()[1]
+        tokens = [first + row // task.group for row in rows]
+        self.limits = [[task.sights.get(token, end) for end in (FIRST, LAST)] for token in tokens]
+        self.scales, pairs = [], []
+        for row in rows:
+            places = (row * task.query_pitch + self.column * 8 + d * 4 for d in range(0, task.size, 8))
+            loaded = [task.shared.load(F32.vector(2), place) for place in places]
+            largest = _across_row([abs(pair[i]).bitcast(I32) for pair in loaded for i in range(2)], lang.maximum)
+            exponent = lang.clamp(largest >> 23, TOP + 1, 254) - TOP  # biased, of the factor that is taken out
+            self.scales.append((exponent << 23).bitcast(F32) * task.problem.scale)
+            pairs.append([_halves(pair * (254 - exponent << 23).bitcast(F32)) for pair in loaded])
+        lows, self.highs = zip(*_operands(pairs), strict=True)
+        self.lows_at = [lang.thread() * 16 + (task.lows_at + step * THREADS * 16) for step in range(len(lows))]
+        lang.barrier()
+        for at, words in zip(self.lows_at, lows, strict=True):  # registers would not hold them too
+            task.shared.store(at, lang.pack(words))
+        self.peaks = [lang.Var(lang.const(LOWEST, F32)) for _ in rows]
+        self.totals = [lang.Var(lang.const(0.0, F32)) for _ in rows]
+        self.sums = [lang.Var(lang.const(0.0, F32.vector(4))) for _ in range(task.size // 8)]
+
+    def add_page(self, position: Value) -> None:
+        task, scores = self.task, [lang.const(0.0, F32.vector(4))] * (PAGE // 8)
+        lows = (task.shared.load(U32.vector(4), at) for at in self.lows_at)
+        queries = ([[low[i] for i in range(4)], high] for low, high in zip(lows, self.highs, strict=True))
+        _multiply(scores, queries, partial(task.tiles, 0, KEY_PITCH))
+        shrinks, pairs = zip(*(self._weigh(half, scores, position) for half in range(2)), strict=True)
+        sums = [each.value * lang.pack([shrinks[i // 2] for i in range(4)]) for each in self.sums]
+        _multiply(sums, _operands(pairs), partial(task.tiles, task.values_at, task.value_pitch))
+        for each, value in zip(self.sums, sums, strict=True):
+            each.value = value
+
+    def _weigh(self, half: int, scores: list[Value], position: Value) -> tuple[Value, list[tuple[Value, Value]]]:
+        """By how much a row's earlier sums shrink, and its weights."""
+        first, last = self.limits[half]
+        keys = [position + self.column.cast(I32) * 2 + n * 8 for n in range(len(scores))]
+        seen = [(first <= key + i) & (key + i <= last) for key in keys for i in range(2)]
+        scaled = [each[2 * half + i] * self.scales[half] for each in scores for i in range(2)]
+        masked = [lang.select(is_seen, score, LOWEST) for is_seen, score in zip(seen, scaled, strict=True)]
+        peak = lang.maximum(_across_row(masked, lang.maximum), self.peaks[half].value)
+        weights = lang.exp(lang.pack(masked) - peak)  # a token sees some key in each of its pages
+        shrink, self.peaks[half].value = lang.exp(self.peaks[half].value - peak), peak
+        self.totals[half].value = lang.fma(self.totals[half].value, shrink, lang.across_lanes(weights, operator.add))
+        return shrink, [_halves(lang.shuffle(weights, [at, at + 1]) * 2.0**TOP) for at in range(0, weights.lanes, 2)]
+
+    def store(self, half: int, at: tuple[Value, ...], exists: Value) -> None:
+        out, size, total = self.task.problem.out, self.task.size, _across_row([self.totals[half].value], operator.add)
+        with lang.when(exists):
+            for n, each in enumerate(self.sums):
+                pair = lang.shuffle(each.value, [2 * half, 2 * half + 1]) * 2.0**-TOP
+                out[*at, lang.ramp(self.column * 2 + n * 8, 2)] = pair
+            with lang.when(self.column.eq(0)):
+                out[*at, size], out[*at, size + 1] = self.peaks[half].value, total
+
+
+def _across_row(values: list[Value], combine: lang.Combine) -> Value:
+    return lang.across_threads(reduce(combine, values), combine, 4)
+
+
+def _halves(pair: Value) -> tuple[Value, Value]:
+    """Two f32s as a word of f16s, and a word of what those leave out."""
+    high = lang.to_half(pair)
+    low = lang.to_half(pair - lang.from_half(high))
+    return high[0] | high[1] << 16, low[0] | low[1] << 16
+
+
+def _operands(pairs: Sequence[Sequence[tuple[Value, Value]]]) -> list[list[list[Value]]]:
+    """From `_halves` of each 8 columns of the thread's two rows, the low and the high tiles of each 16 columns."""
+    return [
+        [[row[at + i][part] for i in range(2) for row in pairs] for part in (1, 0)] for at in range(0, len(pairs[0]), 2)
+    ]
+
+
+def _multiply(sums: list[Value], a: Iterable[list[list[Value]]], b: Callable[[int, int], list[list[Value]]]) -> None:
+    """Adds to `sums`, one for each 8 columns, `_operands` times the staged matrix whose tiles `b` gives."""
+    for step, parts in enumerate(a):
+        for first in range(0, len(sums), 2):
+            tiles = b(16 * step, 8 * first)
+            for part in parts:
+                for n, words in enumerate(tiles, first):
+                    sums[n] = lang.multiply_tiles("f16", part, words, sums[n])

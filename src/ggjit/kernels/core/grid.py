@@ -1,0 +1,108 @@
+"""How the elements of a shape are shared out: as runs of a row on a CPU, and among threads on a GPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+from ggjit import lang
+from ggjit.kernels.core.operands import Column, Operand, View
+from ggjit.lang import Index, Value
+
+WORKGROUP = 256  # enough to hide latency on every GPU; a device or a compiled kernel may allow fewer
+
+
+def has_workgroups() -> bool:
+    return lang.capabilities().lanes == 1
+
+
+def has_matrices(caps: lang.Capabilities) -> bool:
+    """Whether a device has matrix tiles, and what the schedules that use them take besides."""
+    roomy = caps.workgroup >= WORKGROUP and caps.shared_bytes >= 48 << 10
+    return roomy and "matrix" in caps.features and caps.subgroup == lang.WARP
+
+
+def workgroup_size(wanted: int = WORKGROUP) -> int:
+    return min(wanted, lang.capabilities().workgroup)
+
+
+def count(shape: Sequence[Index]) -> Value:
+    return math.prod(shape, start=lang.index(1))  # type: ignore[return-value]
+
+
+def unravel(number: Value, shape: Sequence[Index]) -> tuple[Value, ...]:
+    at = []
+    for size in reversed(shape[1:]):
+        at.append(number % size)
+        number //= size
+    return (number, *reversed(at)) if shape else ()
+
+
+@dataclass(frozen=True)
+class Share:
+    """The columns of one row that this thread takes."""
+
+    outer: tuple[Value, ...]
+    start: Value
+    stop: Value
+    step: int = 1
+    single: bool = False
+
+    def loop(self) -> AbstractContextManager[Value]:
+        return nullcontext(self.start) if self.single else lang.loop(self.start, self.stop, self.step)
+
+    def each(self, compute: Column, consume: Callable[[Value, Value], None]) -> None:
+        """Like `lang.strips`."""
+        if has_workgroups():
+            with self.loop() as column:
+                consume(column, compute(column))
+        else:
+            lang.strips(self.start, self.stop, lang.capabilities().lanes, compute, consume)
+
+
+@contextmanager
+def alone(shape: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
+    """Declares the kernel's tasks so that each place in `shape` is one thread's."""
+    threads = workgroup_size()
+    number = lang.tasks(lang.ceil_div(count(shape), threads), threads) * threads + lang.thread()
+    with lang.when(number < count(shape)) if threads > 1 else nullcontext():
+        yield unravel(number, shape)
+
+
+@contextmanager
+def share(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096) -> Iterator[Share]:
+    """Declares the kernel's tasks. A row that is reduced must stay whole; else a CPU's task is `run` columns."""
+    rows, columns = shape[:-1], lang.index(shape[-1])
+    if whole_rows and lang.capabilities().shared_bytes:
+        threads = workgroup_size()
+        row = lang.tasks(count(rows), threads)
+        yield Share(unravel(row, rows), lang.thread(), columns, threads)
+    elif whole_rows:
+        with alone(rows) as outer:
+            yield Share(outer, lang.index(0), columns)
+    elif has_workgroups():
+        with alone(shape) as at:
+            yield Share(at[:-1], at[-1], at[-1] + 1, single=True)
+    else:
+        with alone((*rows, lang.ceil_div(columns, run))) as at:
+            yield Share(at[:-1], at[-1] * run, lang.minimum(at[-1] * run + run, columns))
+
+
+def finish(target: View, outer: Sequence[Value], column: Value, epilogue: Operand, result: Value) -> None:
+    """Applies an epilogue to one result, and stores it."""
+    target.store_bits((*outer, column), epilogue.carrying(lambda _: result).row(outer).bits(column))
+
+
+def gather(values: Column, start: Value, size: int) -> lang.Array:
+    """Copies a short run of a row to a private array, from which it can be read in any pattern."""
+    copy = lang.array(lang.F32, size)
+    lanes = 1 if has_workgroups() else math.gcd(size, 32)
+    lang.strips(0, size, lanes, lambda at: values(start + at), copy.__setitem__)
+    return copy
+
+
+def matrix_of(operand: Operand, batch: Sequence[Value], sizes: Sequence[Value]) -> list[Value]:
+    """The operand's batch indices for the output's: each of its matrices serves a run of the output's."""
+    return [i // (size // own) for i, size, own in zip(batch, sizes, operand.shape, strict=False)]

@@ -1,0 +1,24 @@
+"""Adds a row's term and a column's term to each place of small squares."""
+
+from ggjit import lang
+from ggjit.kernels.core.grid import alone, has_workgroups
+from ggjit.kernels.core.operands import Operand, View
+from ggjit.kernels.core.runs import runs
+from ggjit.kernels.core.sources import Source
+from ggjit.lang import Value
+
+
+def add(output: Source, *sources: Source, side: int) -> None:
+    """(N, side * side) squares, then (N, side) terms for their columns and for their rows."""
+    out, (squares, columns, rows) = View(output, writable=True), map(Operand, sources)
+
+    def store(n: Value, i: Value, j: Value) -> None:
+        out[n, i * side + j] = squares.row([n]).f32(i * side + j) + rows.row([n]).f32(i) + columns.row([n]).f32(j)
+
+    if has_workgroups():
+        with alone((out.shape[0], side, side)) as at:
+            store(*at)
+    else:  # a side is often shorter than two vectors, so its tail must be a vector too
+        with alone(out.shape[:1]) as (n,), lang.loop(side) as i:
+            for j in runs(side, 2 * lang.capabilities().lanes):
+                store(n, i, j)

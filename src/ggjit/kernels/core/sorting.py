@@ -1,0 +1,197 @@
+"""A stable merge sort of each row's integer keys, which can drop all but the least few as it goes.
+
+A row of `size` keys is cut into spans, and a *run* is the `kept` least keys of one span, in order. A row's runs lie
+end to end in a tensor of shape (2, rows, width): the keys, then the columns that they came from.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ggjit import lang
+from ggjit.kernels.core.grid import alone, has_workgroups
+from ggjit.kernels.core.operands import Operand, Row, View, narrowed, scalar
+from ggjit.kernels.core.sources import Source
+from ggjit.lang import I32, Type, Value
+
+TILE = 256  # up to about here, comparing every pair is faster than merging
+FEW = 128  # the most keys that `least` keeps
+ROOMY_ROUNDS = 6  # of merging without a look at the runs' ends; each does about half of what is left
+
+
+def largest(type: Type) -> Value:
+    return lang.const((1 << type.bits - 1) - 1, type.scalar)
+
+
+def key(value: Value, flip: Value) -> Value:
+    """An integer in the number's order, or if `flip` is -1 in the opposite one. NaN is last in both."""
+    type = Type("int", value.type.bits)
+    if value.type.kind != "float":
+        return value ^ flip.cast(type)
+    bits = value.bitcast(type)
+    magnitude, sign = bits & largest(type), bits >> type.bits - 1 ^ flip.cast(type)
+    return lang.select(lang.is_nan(value), largest(type), (magnitude ^ sign) - sign)  # so that -0 is 0
+
+
+def _one(condition: Value, type: Type) -> Value:
+    return lang.select(condition, lang.const(1, type), 0)
+
+
+def rank(output: Source, source: Source, kept: Any) -> None:
+    """The runs of spans of TILE keys. A key's place is the count of those that go before it, which takes no branch."""
+    (_rank_by_threads if has_workgroups() else _rank_by_lanes)(
+        View(output, writable=True), Operand(source), scalar(kept)
+    )
+
+
+def _rank_by_threads(target: View, keys: Operand, kept: Value) -> None:
+    with alone(keys.shape) as (row, column):
+        tile, own, place = column // TILE, keys[row, column], lang.Var(lang.index(0))
+        with lang.loop(tile * TILE, lang.minimum(tile * TILE + TILE, keys.shape[1])) as at:
+            other = keys[row, at]
+            place.value += _one((other < own) | (other.eq(own) & (at < column)), column.type)
+        with lang.when(place.value < kept):
+            at = tile * lang.minimum(kept, TILE) + place.value
+            target[0, row, at], target[1, row, at] = own, column
+
+
+def _rank_by_lanes(target: View, keys: Operand, kept: Value) -> None:
+    (rows, size), type, lanes = keys.shape, keys.type.register, 4 * lang.capabilities().lanes
+    own, smaller, ties, order = lang.array(type, TILE + lanes), *(lang.array(each, TILE) for each in (type, type, I32))
+    with alone((rows, lang.ceil_div(size, TILE))) as (row, tile):
+        count = lang.minimum(size - tile * TILE, TILE)
+        lang.strips(0, count, lanes // 4, keys.row([row]).part(tile * TILE, count).__getitem__, own.__setitem__)
+        own[lang.ramp(count, lanes)] = largest(type)
+        with lang.loop(0, count, lanes) as first:
+            columns, zeros = lang.ramp(first, lanes), lang.const([0] * lanes, type)
+            mine, total = own[columns], lang.Var(zeros)
+            with lang.loop(count) as at:
+                total.value += _one(own[at] < mine, type)
+            smaller[columns], ties[columns] = total.value, zeros
+        with lang.loop(count) as at:  # equal keys take the places after their first, in order
+            place = smaller[at]
+            earlier = ties[place]
+            order[place + earlier], ties[place] = at.cast(I32), earlier + 1
+        start = tile * lang.minimum(kept, TILE)
+        with lang.loop(lang.minimum(kept, count)) as at:
+            column = lang.index(order[at])
+            target[0, row, start + at], target[1, row, start + at] = own[column], tile * TILE + column
+
+
+def least(output: Source, source: Source, span: Any, kept: Any) -> None:
+    """Runs of a FEW keys from spans of at least that many, on a CPU. Most keys meet only the run's last."""
+    target, keys, span, kept = View(output, writable=True), Operand(source), scalar(span), scalar(kept)
+    (rows, size), type, lanes = keys.shape, keys.type.register, lang.capabilities().lanes
+    # The run starts at `lanes`, so that each of its vectors has a neighbour before it.
+    best, columns, strip = lang.array(type, lanes + FEW), lang.array(type, lanes + FEW), lang.array(type, 2 * lanes)
+    vectors = lang.ceil_div(kept, lanes)
+
+    def insert(new: Value, column: Value, goes_before: lang.Combine) -> None:
+        with lang.loop(vectors) as step:
+            at = lang.ramp((vectors - step) * lanes, lanes)
+            stays, follows = goes_before(best[at], new), goes_before(best[at - 1], new) | narrowed(at).eq(lanes)
+            for array, item in ((best, new), (columns, column.cast(type))):
+                array[at] = lang.select(stays, array[at], lang.select(follows, item, array[at - 1]))
+
+    with alone((rows, lang.ceil_div(size, span))) as (row, number):
+        start, its = number * span, keys.row([row])
+        with lang.loop(vectors + 1) as step:
+            best[lang.ramp(step * lanes, lanes)] = columns[lang.ramp(step * lanes, lanes)] = largest(type)
+        with lang.loop(kept) as step:  # backwards and ahead of their equals, so that even the largest key gets in
+            insert(its[start + kept - 1 - step], start + kept - 1 - step, operator.lt)
+        last = lang.Var(best[kept + (lanes - 1)])
+
+        def offer(at: Value, values: Value) -> None:
+            with lang.when(lang.any_lane(values < last.value)):
+                strip[0] = values
+                with lang.loop(values.lanes) as lane, lang.when(strip[lane] < last.value):
+                    insert(strip[lane], at[0] + lane, operator.le)
+                    last.value = best[kept + (lanes - 1)]
+
+        lang.strips(start + kept, lang.minimum(start + span, size), 2 * lanes, its.__getitem__, offer)
+        with lang.loop(kept) as at:
+            target[0, row, number * kept + at] = best[at + lanes]
+            target[1, row, number * kept + at] = columns[at + lanes]
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """Two adjacent runs. A merge's state is `i`, its place in the left one, and `done`, the count of keys taken."""
+
+    keys: Row
+    columns: Row
+    left: Value
+    right: Value
+    end: Value
+
+    def other(self, i: Value, done: Value) -> Value:
+        return self.right + self.left + done - i
+
+    def bisected(self, done: Value, steps: Value) -> Value:
+        """`i`, once `done` keys are taken."""
+        low = lang.Var(self.left + lang.maximum(done - (self.end - self.right), 0))
+        high = lang.Var(lang.minimum(self.left + done, self.right))
+        with lang.loop(steps), lang.when(low.value < high.value):
+            middle = low.value + (high.value - low.value) // 2
+            more = self.keys[middle] <= self.keys[self.other(middle, done) - 1]
+            low.value, high.value = lang.select(more, middle + 1, low.value), lang.select(more, high.value, middle)
+        return low.value
+
+    def room(self, i: Value, done: Value) -> Value:
+        """How many keys can be taken before either run can be used up."""
+        return lang.minimum(self.right - i, self.end - self.other(i, done))
+
+    def take(self, i: Value, done: Value, has_room: bool) -> tuple[Value, Value]:
+        """Where the next key is, and the next `i`."""
+        j, keys = self.other(i, done), self.keys
+        if has_room:
+            ahead = keys[i] <= keys[j]
+        else:
+            ahead = keys[lang.minimum(i, self.right - 1)] <= keys[lang.minimum(j, self.end - 1)]
+            ahead = (j >= self.end) | (i < self.right) & ahead
+        # LLVM makes a select into a branch, which cannot be predicted here. Adding a zero hides that this is one.
+        from_left = _one(ahead, i.type) + (self.end >> i.type.bits - 1)
+        return j + (i - j & -from_left), i + from_left
+
+
+def merge(output: Source, source: Source, size: Any, span: Any, kept: Any, steps: Any) -> None:
+    """Joins runs two by two. A thread finds where its stretch of the result starts in each, in `steps` bisections."""
+    target, runs = View(output, writable=True), Operand(source)
+    size, span, kept, steps = map(scalar, (size, span, kept, steps))
+    old, new, stretch = lang.minimum(span, kept), lang.minimum(2 * span, kept), 8 if has_workgroups() else 2048
+    with alone((runs.shape[1], lang.ceil_div(size, 2 * span), lang.ceil_div(new, stretch))) as (row, number, part):
+        left, rest, first = number * 2 * old, size - number * 2 * span, part * stretch
+        right = left + lang.minimum(old, rest)
+        pair = _Pair(runs.row([0, row]), runs.row([1, row]), left, right, right + lang.clamp(rest - span, 0, old))
+        stop = lang.minimum(lang.minimum(pair.end - left, new), first + stretch)
+
+        def store(done: Value, taken: Value) -> None:
+            at = number * new + done
+            target[0, row, at], target[1, row, at] = pair.keys[taken], pair.columns[taken]
+
+        with lang.when(first < stop):
+            _merge_stretch(pair, first, stop, steps, store)
+
+
+def _merge_stretch(pair: _Pair, first: Value, stop: Value, steps: Value, store: Callable[[Value, Value], None]) -> None:
+    # Each key waits for the comparison before it, so a CPU merges both halves of its stretch side by side.
+    count = stop - first if has_workgroups() else (stop - first + 1) // 2
+    starts = [first] if has_workgroups() else [first, stop - count]
+    streams, merged = [(start, lang.Var(pair.bisected(start, steps))) for start in starts], lang.Var(lang.index(0))
+
+    def go_on(until: Value, has_room: bool) -> None:
+        with lang.loop(merged.value, until) as step:
+            for start, cursor in streams:
+                taken, cursor.value = pair.take(cursor.value, start + step, has_room)
+                store(start + step, taken)
+        merged.value = until
+
+    if not has_workgroups():
+        with lang.loop(ROOMY_ROUNDS):
+            room = functools.reduce(lang.minimum, (pair.room(i.value, start + merged.value) for start, i in streams))
+            go_on(lang.minimum(merged.value + room, count), has_room=True)
+    go_on(count, has_room=False)

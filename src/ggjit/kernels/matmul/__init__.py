@@ -1,0 +1,1 @@
+"""Matrix multiplication, and the quantizing of activations for it."""

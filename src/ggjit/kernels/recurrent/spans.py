@@ -1,0 +1,72 @@
+"""One sequence of a ragged batch, as a kernel with recurrent state sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ggjit import lang
+from ggjit.kernels.core.grid import share
+from ggjit.kernels.core.operands import Column, Operand, View, check, checked
+from ggjit.kernels.core.sources import Source
+from ggjit.kernels.recurrent import recurrence
+from ggjit.lang import Index, Value
+
+FIRST, COUNT, OLD, NEW = range(4)  # the columns of the table
+COLUMNS = 4
+
+
+class Span:
+    """Its tokens are `first` up to `end`. It reads the slot `old`, and may write the slot `new` if all is `good`."""
+
+    def __init__(self, table: Operand, sequence: Value, tokens: Index, slots: Index) -> None:
+        self.first = checked(table[sequence, FIRST], tokens)
+        self.end = self.first + checked(table[sequence, COUNT], lang.index(tokens) - self.first + 1)
+        self.old, (self.new, self.good) = checked(table[sequence, OLD], slots), check(table[sequence, NEW], slots)
+
+    def row(self, x: Operand, state: Operand, token: Value) -> Column:
+        """Row `token` of the (T, C) `x`; or, before the first, what the (slots, N, C) state has for it."""
+        fresh = x.row([lang.maximum(token, 0)])
+        kept = state.row([self.old, lang.clamp(token - self.first + state.shape[1], 0, state.shape[1] - 1)])
+        return lambda j: lang.choose(token >= self.first, lambda: fresh.f32(j), lambda: kept.f32(j))
+
+
+def remember(output: Source, source: Source, table: Source) -> None:
+    state, x, spans = View(output, writable=True), Operand(source), Operand(table)
+    with share((spans.shape[0], *state.shape[1:])) as mine:
+        sequence, tap = mine.outer
+        span = Span(spans, sequence, x.shape[0], state.shape[0])
+        row = span.row(x, Operand(output), span.end - state.shape[1] + tap)
+        with lang.when(span.good):
+            mine.each(row, lambda j, value: state.__setitem__((span.new, tap, j), value))
+
+
+def recur(output: Source, results: Source, *rest: Source, heads: recurrence.Heads) -> None:
+    """Runs each sequence from its old slot of the (slots, H, ., .) output to its new one, and fills (T, H, values).
+
+    `rest` is the rule's operands, each (T, H or a divisor of it, .), and then the table.
+    """
+    state, kept, target = View(output, writable=True), Operand(output), View(results, writable=True)
+    *streams, table = map(Operand, rest)
+    tokens, count, _ = target.shape
+
+    def run(sequence: Value, head: Value) -> recurrence.Run:
+        span = Span(table, sequence, tokens, state.shape[0])
+
+        def outer(own: Value) -> Callable[[Value], recurrence.Values]:
+            row = head % own if heads.rule.tiled else head // (count // own)
+            return lambda token: (token, row)
+
+        def save(_: Value, at: recurrence.Values, value: Value) -> None:
+            with lang.when(span.good):
+                state[span.new, head, *at] = value
+
+        return recurrence.Run(
+            span.first,
+            span.end,
+            [(each, outer(each.shape[1])) for each in streams],
+            lambda at: kept[span.old, head, *at],
+            save,
+            lambda token, j, value: target.__setitem__((token, head, j), value),
+        )
+
+    recurrence.recur(heads, (table.shape[0], count), run)

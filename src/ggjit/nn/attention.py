@@ -1,0 +1,133 @@
+"""Attention over the paged cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ggjit.errors import UnsupportedError
+from ggjit.nn.linear import Linear, Linears, Norm
+from ggjit.nn.rotary import Rotary
+from ggjit.ops import Tensor
+from ggjit.ops.paged_attention import NO_WINDOW, cache_write, page_layout, paged_attention
+from ggjit.ops.ragged import last_positions
+from ggjit.runtime.kv_cache import State
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Batch
+from ggjit.weights.mapping import MAX_HEAD_SIZE, MAX_HEADS, Config
+
+# Attention's code is unrolled over the query heads that share a key head, so these bound its time to compile. Falcon's
+# 71 heads of 64 are the most in a published model.
+MAX_GROUP = 128
+MAX_GROUP_WIDTH = 1 << 13
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    size: int
+
+    @staticmethod
+    def read(settings: Config, width: int) -> AttentionShape:
+        heads = settings.count("attention.head_count", most=MAX_HEADS)
+        kv_heads = settings.count("attention.head_count_kv", heads)
+        size = settings.count("attention.key_length", width // heads, most=MAX_HEAD_SIZE)
+        if heads % kv_heads:
+            raise settings.invalid("attention.head_count_kv", kv_heads, f"a divisor of the {heads} attention heads")
+        if heads // kv_heads > MAX_GROUP or heads // kv_heads * size > MAX_GROUP_WIDTH:
+            raise UnsupportedError(
+                f"this model has {heads // kv_heads:,} query heads of size {size:,} for each key head; "
+                f"the limits are {MAX_GROUP} heads and {MAX_GROUP_WIDTH:,} elements in all"
+            )
+        if settings.count("attention.value_length", size) != size:
+            raise UnsupportedError("this model's keys and values differ in size, which ggjit lacks")
+        return AttentionShape(heads, kv_heads, size)
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    """A layer's keys and values in the cache, and how its queries weigh them."""
+
+    state: State
+    scale: float
+    sinks: Tensor | None
+    causal: bool = True
+
+    @staticmethod
+    def load(
+        weights: Weights,
+        layer: str,
+        shape: AttentionShape,
+        window: int = 0,
+        scale: float | None = None,
+        *,
+        causal: bool = True,
+    ) -> PagedAttention:
+        """With a `window`, a token sees only that many tokens, itself among them.
+
+        Unless both `causal` and the file say so, it sees all tokens, or `window` others on each side. A sequence must
+        then be read whole in one pass.
+        """
+        causal = causal and weights.settings.flag("attention.causal", True)
+        window += bool(window) and not causal
+        window = window if window < weights.context else 0
+        page, dtype = page_layout(shape.kv_heads, shape.size, weights.cache_type)
+        state = weights.declare(State(layer, "window" if window else "pages", page, dtype, window))
+        name = f"{layer}.attn_sinks.weight"
+        sinks = weights.vector(name, shape.heads) if name in weights else None
+        return PagedAttention(state, shape.size**-0.5 if scale is None else scale, sinks, causal)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """(tokens, heads, size) and twice (tokens, kv_heads, size), to (tokens, heads * size)."""
+        paging = batch.paging(self.state)
+        cache = batch.states[self.state] = cache_write(batch.states[self.state], k, v, paging)
+        window, limits = self.state.window, None
+        if not self.causal:
+            reach = (window or NO_WINDOW) - 1
+            if (name := f"limits {reach}") not in batch.derived:
+                batch.derived[name] = last_positions(batch.positions, batch.spans, reach)
+            limits = batch.derived[name]
+        attended = paged_attention(q, cache, paging, self.scale, window=window, sinks=self.sinks, limits=limits)
+        return attended.reshape(q.shape[0], -1)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Q, K and V are three matrices or one, with or without biases."""
+
+    shape: AttentionShape
+    qkv: Linears
+    norms: tuple[Norm, ...]  # of each query head and of each key head, or none
+    rotary: Rotary | None
+    attend: PagedAttention
+    output: Linear
+
+    @staticmethod
+    def load(
+        weights: Weights,
+        layer: str,
+        width: int,
+        shape: AttentionShape,
+        rotary: Rotary | None,
+        *,
+        norm_eps: float | None = None,
+        window: int = 0,
+        scale: float | None = None,
+        causal: bool = True,
+    ) -> Attention:
+        queries, keys = shape.heads * shape.size, shape.kv_heads * shape.size
+        rows = {f"{layer}.attn_q": queries, f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
+        qkv = Linears.load_fused(weights, f"{layer}.attn_qkv", rows, width)
+        norms = [Norm.load(weights, f"{layer}.attn_{each}_norm", shape.size, norm_eps) for each in "qk" if norm_eps]
+        attend = PagedAttention.load(weights, layer, shape, window, scale, causal=causal)
+        return Attention(
+            shape, qkv, tuple(norms), rotary, attend, Linear.load(weights, f"{layer}.attn_output", width, queries)
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        q, k, v = (y.reshape(x.shape[0], -1, self.shape.size) for y in self.qkv(x))  # (tokens, heads or kv_heads, size)
+        if self.norms:
+            q, k = self.norms[0](q), self.norms[1](k)
+        if self.rotary:
+            q, k = (self.rotary.for_batch(batch)(y, batch.positions) for y in (q, k))
+        return self.output(self.attend(q, k, v, batch))  # (tokens, width)

@@ -1,0 +1,51 @@
+"""Zaya's router: a small MLP, whose input also takes in that of the layer before."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ggjit import ops
+from ggjit.nn.linear import Linear, Norm
+from ggjit.ops import Tensor
+from ggjit.ops.routing import picked, skipping
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Batch
+
+
+@dataclass(frozen=True)
+class DeepRouter:
+    count: int  # of experts; one more class stands for none
+    down: Linear
+    carry: Tensor | None  # the scale of the last layer's input
+    norm: Norm
+    hidden: tuple[Linear, ...]
+    scores: Linear
+    balance: Tensor  # sways the choice, but not the share
+
+    @staticmethod
+    def load(weights: Weights, layer: str, width: int, count: int, eps: float, first: bool) -> DeepRouter:
+        size, name = weights.settings.count("router_hidden_size"), f"{layer}.ffn_router"
+        weights.require(f"{layer}.ffn_gate_inp.bias", f"{name}_fc1.bias", f"{name}_fc2.bias")
+        if first:
+            weights.pass_over(f"{name}_eda.weight")
+        return DeepRouter(
+            count,
+            Linear.load(weights, f"{layer}.ffn_gate_inp", size, width),
+            None if first else weights.vector(f"{name}_eda.weight", size),
+            Norm.load(weights, f"{name}_norm", size, eps),
+            tuple(Linear.load(weights, f"{name}_fc{number}", size, size) for number in (1, 2)),
+            Linear.load(weights, f"{name}_out", count + 1, size),
+            weights.vector(f"{layer}.exp_probs_b.bias", count + 1),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch, last: bool) -> tuple[Tensor, Tensor]:
+        """Each token's expert, or -1, and its share: both (tokens, 1)."""
+        x = self.down(x)
+        if self.carry is not None:
+            x = x + batch.wanted(batch.carried["router"], last) * self.carry
+        batch.carried["router"], x = x, self.norm(x)
+        for linear in self.hidden:
+            x = ops.gelu_erf(linear(x))
+        shares = ops.soft_max(self.scores(x))
+        ids = ops.argmax(shares + self.balance)[:, None]
+        return skipping(ids, self.count), picked(shares, ids)

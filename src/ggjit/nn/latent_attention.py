@@ -1,0 +1,139 @@
+"""Latent attention. The cache holds a token's latent and one rotated key, and no head's keys or values are ever made.
+
+The matrix that would expand latents to a head's keys is applied to its query instead, and the one for its values to the
+weighted mean of latents.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ggjit import ops
+from ggjit.dtypes import BlockFormat
+from ggjit.errors import UnsupportedError
+from ggjit.kernels.attention.paged_cache import PAGE
+from ggjit.nn.linear import Linear, Linears, Norm
+from ggjit.nn.lora import LowRank, adapted
+from ggjit.nn.rotary import Rotary
+from ggjit.ops import Tensor
+from ggjit.ops.core.creation import keep
+from ggjit.ops.latent_attention import head_plan, latent_attention, latent_write
+from ggjit.ops.matmul import planned_product
+from ggjit.runtime.kv_cache import State
+from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.network import Batch
+from ggjit.weights.lora import Changes, Pair
+from ggjit.weights.mapping import MAX_HEAD_SIZE, MAX_HEADS, Config
+
+MAX_RANK, MAX_ROPE = 1024, 256  # a CPU's task keeps a page of latents on its stack
+NORM_EPS = 1e-6  # of the two low-rank norms, whatever the model's other norms have
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    heads: int
+    query_rank: int  # or 0
+    rank: int
+    plain: int  # of a head's key, the elements that are not rotated
+    rope: int
+    value: int
+
+    @staticmethod
+    def read(settings: Config) -> LatentShape:
+        # Files with split matrices give the cache's sizes as key_length and value_length, and a head's under "_mla".
+        suffix = "_mla" if settings.get("attention.key_length_mla") else ""
+        rope = settings.count("rope.dimension_count", most=MAX_ROPE)
+        return LatentShape(
+            settings.count("attention.head_count", most=MAX_HEADS),
+            settings.count("attention.q_lora_rank", 0, least=0),
+            settings.count("attention.kv_lora_rank", most=MAX_RANK),
+            settings.count(f"attention.key_length{suffix}", most=MAX_HEAD_SIZE, least=rope + 1) - rope,
+            rope,
+            settings.count(f"attention.value_length{suffix}", most=MAX_HEAD_SIZE),
+        )
+
+    def split(self, expansion: Tensor) -> tuple[Tensor, Tensor]:
+        """The matrix from latents to all keys and values, as (heads, rank, plain) and (heads, value, rank)."""
+        heads = expansion.reshape(self.heads, self.plain + self.value, self.rank)
+        keys = heads[:, : self.plain]
+        # Blocks cannot be transposed, and quantizing again would add to their error.
+        keys = keys.astype("f16") if isinstance(keys.dtype, BlockFormat) else keys
+        return keys.permute(0, 2, 1), heads[:, self.plain :]
+
+    def pairs(self, changes: Changes, name: str) -> tuple[list[Pair], list[Pair]]:
+        """Adapters' changes to the two results of `split`, whether they were made for those or for the whole."""
+        keys = changes.take(f"{name}_k_b", self.heads, self.rank, self.plain)
+        values = changes.take(f"{name}_v_b", self.heads, self.value, self.rank)
+        for whole in changes.take(f"{name}_kv_b", self.heads * (self.plain + self.value), self.rank):
+            heads = replace(whole, b=whole.b.reshape(self.heads, self.plain + self.value, -1))
+            keys.append(heads.rows(0, self.plain).transposed())
+            values.append(heads.rows(self.plain, self.value))
+        return keys, values
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    shape: LatentShape
+    down: Linears  # to the query or its low-rank form, and to the latent beside its key
+    query_up: tuple[Norm, Linear] | None
+    norm: Norm
+    rotary: Rotary
+    keys: Tensor
+    values: Tensor
+    changes: tuple[LowRank | None, ...]  # of the keys and of the values
+    state: State
+    scale: float
+    output: Linear
+
+    @staticmethod
+    def load(
+        weights: Weights, layer: str, width: int, shape: LatentShape, rotary: Rotary, scale: float
+    ) -> LatentAttention:
+        if isinstance(weights.cache_type, BlockFormat):
+            raise UnsupportedError(f"this model's cache of latents cannot be {weights.cache_type}; use f16 or f32")
+        weights.settings.choice("attention.causal", True)
+        name, queries, cached = f"{layer}.attn", shape.heads * (shape.plain + shape.rope), shape.rank + shape.rope
+        first, query_up = {f"{name}_q": queries}, None
+        if rank := shape.query_rank:
+            first = {f"{name}_q_a": rank}
+            norm = Norm.load(weights, f"{name}_q_a_norm", rank, NORM_EPS)
+            query_up = norm, Linear.load(weights, f"{name}_q_b", queries, rank)
+        elif f"{name}_q_a.weight" in weights:
+            raise weights.settings.invalid("attention.q_lora_rank", None, "")
+        if weights.settings.get("attention.key_length_mla") or f"{name}_k_b.weight" in weights:
+            keys = weights.find(f"{name}_k_b.weight", shape.heads, shape.rank, shape.plain)
+            values = weights.find(f"{name}_v_b.weight", shape.heads, shape.value, shape.rank)
+            weights.pass_over(f"{name}_kv_b.")  # some files have both forms
+        else:
+            whole = weights.find(f"{name}_kv_b.weight", shape.heads * (shape.plain + shape.value), shape.rank)
+            keys, values = (keep(ops.cont(part)) for part in shape.split(whole))
+        return LatentAttention(
+            shape,
+            Linears.load(weights, {**first, f"{name}_kv_a_mqa": cached}, width),
+            query_up,
+            Norm.load(weights, f"{name}_kv_a_norm", shape.rank, NORM_EPS),
+            rotary,
+            weights.stack([keys]),
+            weights.stack([values]),
+            tuple(LowRank.load(weights, pairs, shape.heads) for pairs in shape.pairs(weights.changes, name)),
+            weights.declare(State(layer, "pages", (PAGE, cached), weights.cache_type)),
+            scale,
+            Linear.load(weights, f"{name}_output", width, shape.heads * shape.value),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        shape, tokens, paging = self.shape, x.shape[0], batch.paging(self.state)
+        if "head_plan" not in batch.derived:
+            batch.derived["head_plan"] = head_plan(batch.positions, shape.heads)
+        plan, (q, both) = batch.derived["head_plan"], self.down(x)
+        for step in self.query_up or ():
+            q = step(q)
+        q = q.reshape(tokens, shape.heads, shape.plain + shape.rope)
+        rotary = self.rotary.for_batch(batch)
+        latents, key = self.norm(both[:, : shape.rank]), rotary(both[:, None, shape.rank :], batch.positions)
+        cache = batch.states[self.state] = latent_write(batch.states[self.state], latents, key[:, 0], paging)
+        times, plain = partial(planned_product, plan=plan, slots=shape.heads), q[..., : shape.plain]
+        absorbed = adapted(times(self.keys, plain), self.changes[0], plain, times)  # (tokens, heads, rank)
+        means = latent_attention(absorbed, rotary(q[..., shape.plain :], batch.positions), cache, paging, self.scale)
+        return self.output(adapted(times(self.values, means), self.changes[1], means, times).reshape(tokens, -1))

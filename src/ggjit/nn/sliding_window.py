@@ -1,0 +1,49 @@
+"""Which layers have a sliding window, in models where only some do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ggjit.runtime.model_loader import Weights
+from ggjit.weights.mapping import Config
+
+SIZE, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+
+
+def periodic(period: int, depth: int) -> list[bool]:
+    """The last layer of each period sees everything. With a period of 0, none does."""
+    return [not period or (number + 1) % period > 0 for number in range(depth)]
+
+
+def sliding_layers(
+    config: Config, default: Sequence[bool], full: str = "full_attention", sliding: str = "sliding_attention"
+) -> list[bool]:
+    """What a checkpoint's `layer_types` say of each layer, given its names for the two kinds."""
+    kinds = config.get("layer_types")
+    if kinds is None:
+        return list(default)
+    if not isinstance(kinds, list) or len(kinds) != len(default) or any(kind not in (full, sliding) for kind in kinds):
+        raise config.invalid("layer_types", kinds, f"{full!r} or {sliding!r} for each of {len(default)} layers")
+    return [kind == sliding for kind in kinds]
+
+
+def window_settings(config: Config, slides: list[bool], default: int | None = None) -> dict[str, Any]:
+    return {SIZE: config.count("sliding_window", default), PATTERN: slides} if any(slides) else {}
+
+
+def periodic_settings(config: Config, depth: int, period: int) -> dict[str, Any]:
+    """For an architecture whose layers follow a period unless told otherwise, so that even no windows must be said."""
+    return {SIZE: config.count("sliding_window"), PATTERN: sliding_layers(config, periodic(period, depth))}
+
+
+def layer_windows(weights: Weights, period: int = 1, window: int | None = None) -> dict[str, int]:
+    """By each layer's name; 0 for none. A file gives a flag for each layer, or a period. The arguments are defaults."""
+    settings = weights.settings
+    depth, slides = settings.count("block_count"), settings.get(PATTERN)
+    if isinstance(slides, bool):  # the flags all agree
+        slides = [slides] * depth
+    elif not isinstance(slides, list):
+        slides = periodic(settings.count(PATTERN, period, least=0), depth)
+    if len(slides) != depth or any(each not in (False, True) for each in slides):
+        raise settings.invalid(PATTERN, slides, f"a period, or a flag for each of the {depth} layers")
+    size = settings.count(SIZE, window, least=int(window != 0)) if any(slides) else 0
+    return {f"blk.{number}": size if each else 0 for number, each in enumerate(slides)}

@@ -1,0 +1,1 @@
+"""`Tensor`, how an op is defined, `compile` and `grad`."""

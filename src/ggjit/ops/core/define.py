@@ -1,0 +1,270 @@
+"""How ops are defined: as a formula, which fuses with its neighbours, or as a schedule with a kernel of its own."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from itertools import groupby, islice
+from typing import Any
+
+import numpy as np
+
+from ggjit import dtypes, ops
+from ggjit.backends import Device
+from ggjit.dtypes import DType, Interleaved, Scalar
+from ggjit.errors import ArgumentError, DTypeError, OutOfMemoryError, RangeError, ShapeError
+from ggjit.graph import EMPTY, Dim, Node, Read, Schedule, Shape, Size
+from ggjit.graph.dims import bound, product
+from ggjit.graph.placement import able_device
+from ggjit.kernels.core.sources import Formula
+from ggjit.ops.core.autograd_history import Origin, Rule
+from ggjit.ops.core.scalar_arguments import kernel_argument, to_float
+from ggjit.ops.core.tensor import Tensor, of_node, viewed
+
+MAX_AXES = 6
+MAX_LISTED = 64  # numbers in an argument that has one for each axis
+MAX_ELEMENTS = 1 << 59  # so that the bytes of any type can be counted in an i64
+MAX_VISITED = 1 << 40  # elements that an op reads or writes: more than any memory holds, so only a broadcast has more
+
+Body = Callable[..., Any]
+Scalars = Sequence[float | Size]
+
+
+def apply(
+    op: Formula | Schedule,
+    shape: Shape,
+    dtype: DType,
+    inputs: Sequence[tuple[Tensor, Read]],
+    scalars: Scalars = (),
+    layout: Interleaved | None = None,
+    indices: Sequence[Tensor] = (),
+) -> Tensor:
+    """`indices` follow `inputs`. They are integers that the op only converts with `lang.index`."""
+    operands = [*inputs, *((x, Read.STORED) for x in indices)]
+    refs = tuple(x._ref for x, _ in operands)
+    device, *others = dict.fromkeys(ref.node.device for ref in refs)
+    if others:
+        raise ArgumentError(f"{op.name} has operands on {device} and on {others[0]}; move one with .to(device)")
+    runs_on = device if op.moves else able_device(op.name, device, (dtype, *(x.dtype for x, _ in inputs)))
+    if 0 in shape:
+        return empty(device, dtype, shape, layout)
+    check_visited(op.name, shape, *(ref.view.shape for ref in refs))
+    node = Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), _arguments(scalars), layout)
+    node.runs_on = runs_on
+    return with_gradient(op.name, of_node(node), *((x, None) for x, _ in operands))
+
+
+def _arguments(scalars: Scalars) -> tuple[float | Size, ...]:
+    return tuple(map(kernel_argument, scalars))
+
+
+def check_visited(name: str, *shapes: Shape) -> None:
+    """Ctrl-C is not seen until a kernel ends, and one over so many elements would run for days."""
+    for shape in shapes:
+        if math.prod([size for size in shape if type(size) is int]) > MAX_VISITED:
+            raise OutOfMemoryError(f"{name}: there is no room or time for shape {shape}, over 2^40 elements; slice it")
+
+
+def with_gradient(name: str, result: Tensor, *operands: tuple[Tensor, Rule | None]) -> Tensor:
+    """`result` as an op of these operands. Each has the rule from the result's gradient to its own, or None.
+
+    List every operand, indices too. An op that is composed of others needs this only to replace their rules.
+    """
+    node, is_real = result._ref.node, element_type(result).is_float
+    nbytes = 0 if any(x._ref.node is node for x, _ in operands) else node.nbytes(bound)
+    return Tensor(result._ref, Origin(name, [(x._origin, rule) for x, rule in operands], is_real, nbytes))
+
+
+def empty(device: Device, dtype: DType, shape: Shape, layout: Interleaved | None = None) -> Tensor:
+    """A tensor of undefined content: one with no elements, or one that ops go on to write all of."""
+    if 0 in shape and math.prod(size or 1 for size in shape if type(size) is int) > MAX_ELEMENTS:
+        raise ShapeError(f"shape {shape} has sizes too large even for a tensor of no elements")
+    return of_node(Node(device, dtype, shape, EMPTY, layout=layout))
+
+
+def elementwise(name: str, body: Body, dtype: DType, *xs: Tensor, scalars: Scalars = (), moves: bool = False) -> Tensor:
+    """`body(*values, *scalars)` at each place. The operands broadcast as in NumPy."""
+    shape = broadcast_shapes(name, *(x.shape for x in xs))
+    return apply(
+        Formula(name, "element", body, moves=moves), shape, dtype, [(spread(x, shape), Read.SAME) for x in xs], scalars
+    )
+
+
+def row_map(
+    name: str, body: Body, shape: Shape, dtype: DType, *xs: Tensor, scalars: Scalars = (), reduces: bool = False
+) -> Tensor:
+    """`body(*rows, *scalars)` returns the function from a column to the result there. Only last axes may differ."""
+    return apply(Formula(name, "row", body, reduces), shape, dtype, [(x, Read.ROW) for x in xs], scalars)
+
+
+def index_map(
+    name: str,
+    body: Body,
+    shape: Shape,
+    dtype: DType,
+    *xs: Tensor,
+    indices: Sequence[Tensor] = (),
+    scalars: Scalars = (),
+    moves: bool = False,
+    by_row: bool = False,
+) -> Tensor:
+    """`body(at, *operands, *indices, *scalars)` is the element at the indices `at`. `Formula` explains `by_row`."""
+    formula = Formula(name, "index", body, moves=moves, by_row=by_row)
+    return apply(formula, shape, dtype, [(x, Read.STORED) for x in xs], scalars, indices=indices)
+
+
+def generated(name: str, body: Body, shape: Shape, dtype: DType, device: Device, scalars: Scalars = ()) -> Tensor:
+    """A tensor of `body(at, *scalars)`, with no operands."""
+    runs_on = able_device(name, device, [dtype])
+    if 0 in shape:
+        return empty(device, dtype, shape)
+    node = Node(device, dtype, shape, Formula(name, "index", body), scalars=_arguments(scalars))
+    node.runs_on = runs_on
+    return of_node(node)
+
+
+def filled(like: Tensor, number: float, shape: Shape | None = None) -> Tensor:
+    """One f32 number, on the device of `like` and in its shape, or in `shape`."""
+    shape = like.shape if shape is None else shape
+    return generated("fill", lambda _, number: number, shape, dtypes.F32, like._ref.node.device, [to_float(number)])
+
+
+def overwrite(
+    op: Schedule, part: Tensor, inputs: Sequence[tuple[Tensor, Read]], indices: Sequence[Tensor] = ()
+) -> Tensor:
+    """The whole of the tensor that `part` is a view of, after `op` has written `inputs` to `part`."""
+    node = part._ref.node
+    written = apply(op, node.shape, node.dtype, [(part, Read.STORED), *inputs], layout=node.layout, indices=indices)
+    return of_node(node) if all(0 in x.shape for x, _ in inputs) else written
+
+
+def overwrite_and_fill(
+    op: Schedule, whole: Tensor, shape: Shape, inputs: Sequence[tuple[Tensor, Read]], indices: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
+    """`overwrite`, and a second result in f32, all of which `op` writes: `template(output, second, *inputs)`.
+
+    The op is given empty memory, and a write with no kernel then takes that memory over. So the second result is
+    ordered after the op and lives from before it. That holds only within one program, so `whole` must be traced.
+    """
+    assert whole._ref.node.traced, "evaluated apart from the op, the second result would be empty memory"
+    memory = empty(whole._ref.node.device, dtypes.F32, shape)
+    written = overwrite(op, whole, [(memory, Read.STORED), *inputs], indices)
+    return written, overwrite(Schedule(op.name, None, in_place=True), memory, [(written, Read.STORED)])
+
+
+def spread(x: Tensor, shape: Shape) -> Tensor:
+    """A broadcast view, for a shape that is known to fit."""
+    if x.shape == shape:
+        return x
+    own = x.shape
+    return with_gradient("a broadcast", viewed(x, x._ref.view.broadcast(shape)), (x, lambda g: summed_to(g, own)))
+
+
+def summed_to(x: Tensor, shape: Shape) -> Tensor:
+    """Sums over the axes along which `shape` broadcasts to that of `x`."""
+    padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
+    axes: list[tuple[Size, bool]] = [(n, n != own) for n, own in zip(x.shape, padded, strict=True) if n != 1]
+    # Neighbours that are both summed, or both kept, are one axis if the strides allow.
+    runs = [(product(tuple(size for size, _ in run)), summed) for summed, run in groupby(axes, lambda axis: axis[1])]
+    if not any(summed for _, summed in runs):
+        return x.reshape(shape)
+    if x._ref.view.reshape(tuple(size for size, _ in runs)) is not None:
+        axes = runs
+    x = x.reshape([size for size, _ in axes])
+    for axis in reversed(range(x.ndim)):
+        if axes[axis][1]:
+            order = [*range(axis), *range(axis + 1, x.ndim), axis]
+            x = ops.sum_rows(x.permute(order)).permute(np.argsort(order))
+    return x.reshape(shape)
+
+
+def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
+    result: list[Size] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        if len(sizes) > 1:
+            raise ShapeError(f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(sizes.pop() if sizes else 1)
+    return tuple(result)
+
+
+def float_type(x: Tensor) -> DType:
+    """The type of the result of a function that is computed in f32."""
+    return x.dtype if x.dtype in (dtypes.F16, dtypes.BF16) else dtypes.F32
+
+
+def element_type(x: Tensor) -> Scalar:
+    """The type that ops see its elements as."""
+    return dtypes.I8 if x.dtype is dtypes.BOOL else x.dtype if isinstance(x.dtype, Scalar) else dtypes.F32
+
+
+def check_tensors(name: str, *xs: object, axes: int = 0) -> None:
+    for x in xs:
+        if not isinstance(x, Tensor):
+            raise DTypeError(f"{name} takes tensors, not {type(x).__name__}; make one with gg.tensor")
+        if x.ndim < axes:
+            raise ShapeError(f"{name} needs tensors of at least {axes} axes, not one of shape {x.shape}")
+
+
+def check_indices(name: str, *xs: Tensor) -> None:
+    check_tensors(name, *xs)
+    for x in xs:
+        if element_type(x).is_float or x.dtype is dtypes.BOOL:
+            raise DTypeError(f"{name} takes integer indices, not {x.dtype}")
+
+
+def check_fixed(name: str, *sizes: Size) -> None:
+    for size in sizes:
+        if isinstance(size, Dim):
+            raise ShapeError(f"{name} needs a fixed size where this tensor has the varying size {size}")
+
+
+def real(name: str, number: object) -> float:
+    number = number[()] if isinstance(number, np.ndarray) else number
+    if not isinstance(number, numbers.Real):
+        raise DTypeError(f"{name} must be a number, not {type(number).__name__}")
+    try:
+        result: float = to_float(number)
+    except OverflowError:
+        raise RangeError(f"{name} is too large for a float") from None
+    return result
+
+
+def whole_number(name: str, number: Any) -> int:
+    try:
+        whole = operator.index(number)
+    except TypeError:
+        raise DTypeError(f"{name} must be an integer, not {number!r:.60}") from None
+    if whole.bit_length() > 2048:  # Python refuses to print a few times as many digits
+        raise RangeError(f"{name} is far too large: it has {whole.bit_length()} bits")
+    return whole
+
+
+def is_list(given: Any) -> bool:
+    return np.iterable(given) and not isinstance(given, str)
+
+
+def listed(name: str, given: Any, times: int = 1) -> list[Any]:
+    """The items of a short list, tuple, range or array; or anything else, so many times."""
+    items = list(islice(given, MAX_LISTED + 1)) if is_list(given) else [given] * times
+    if len(items) > MAX_LISTED:
+        raise ArgumentError(f"{name} has over {MAX_LISTED} entries; give at most one for each axis")
+    return items
+
+
+def as_shape(sizes: Any, lowest: int = 0) -> Shape:
+    shape = tuple(size if isinstance(size, Dim) else whole_number("a size", size) for size in listed("a shape", sizes))
+    if len(shape) > MAX_AXES or any(size < lowest if isinstance(size, int) else size.factor < 0 for size in shape):
+        raise ShapeError(f"{shape} is not a shape: it may have up to {MAX_AXES} sizes, none of them negative")
+    if bound(product(tuple(size for size in shape if size not in (0, -1)))) > MAX_ELEMENTS:
+        raise ShapeError(f"shape {shape} has too many elements")
+    return shape
+
+
+def as_axis(axis: Any, x: Tensor) -> int:
+    axis = whole_number("an axis", axis)
+    if not -x.ndim <= axis < x.ndim:
+        raise RangeError(f"a tensor of shape {x.shape} has no axis {axis}")
+    return int(axis % x.ndim)

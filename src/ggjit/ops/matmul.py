@@ -1,0 +1,227 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ggjit import dtypes
+from ggjit.dtypes import BlockFormat, Scalar
+from ggjit.errors import RangeError, ShapeError
+from ggjit.graph import Read, Schedule, Shape, Size, dims, realize
+from ggjit.graph.dims import quotient
+from ggjit.graph.evaluate import GRAPH_LOCK
+from ggjit.kernels import dispatch
+from ggjit.kernels.matmul import activations, matmul_cpu, panels
+from ggjit.ops.copies import cont, joined
+from ggjit.ops.core import self_test_problems
+from ggjit.ops.core.creation import keep
+from ggjit.ops.core.define import (
+    apply,
+    broadcast_shapes,
+    check_fixed,
+    check_indices,
+    check_tensors,
+    summed_to,
+    with_gradient,
+)
+from ggjit.ops.core.tensor import Tensor, viewed
+from ggjit.ops.views import transpose
+
+PACKED = Schedule("mul_mat", dispatch.packed_product, has_epilogue=True)
+DENSE = Schedule("mul_mat", dispatch.dense_product, has_epilogue=True)
+OUTER = Schedule("out_prod", matmul_cpu.outer, has_epilogue=True)
+COUNT_PAIRS, ROUTE = Schedule("count_pairs", panels.count_pairs), Schedule("route", panels.route)
+
+
+def mul_mat(w: Tensor, x: Tensor) -> Tensor:
+    """(..., M, K), (..., N, K) -> (..., N, M) in f32: every row of `x` times every row of `w`.
+
+    Of two batch axes, the smaller must divide the larger, and each of its matrices serves a run of the other's (grouped
+    heads). With a matrix in a block format, `x` is rounded to int8 in blocks of 32, as in ggml.
+    """
+    check_tensors("mul_mat", w, axes=2)
+    check_tensors("mul_mat", x, axes=1)
+    if w.shape[-1] != x.shape[-1]:
+        raise ShapeError(f"mul_mat: shapes {w.shape} and {x.shape} differ in their last axes")
+    if x.ndim == 1:
+        return mul_mat(w, x[None])[..., 0, :]
+    return product(w, x, repacked(w) if can_pack(w) and 0 not in x.shape else w)
+
+
+def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
+    """(E, M, K), (T, R, K), (T, U) -> (T, U, M) in f32: `result[t, u]` is `experts[ids[t, u]]` times `x[t, u % R]`.
+
+    R divides U, and `x` may be (T, K), for R = 1. As in ggml, an id of -1 skips its slot, whose result is zero. Any
+    other id outside `range(E)` is an error when the result is read. With a block format `x` is rounded to int8.
+    """
+    check_tensors("mul_mat_id", experts, x, axes=2)
+    check_indices("mul_mat_id", ids)
+    rows = x[:, None] if x.ndim == 2 else x
+    fit = (experts.ndim, rows.ndim, ids.ndim) == (3, 3, 2) and experts.shape[2] == rows.shape[2]
+    if not fit or rows.shape[0] != ids.shape[0] or (ids.shape[1] and quotient(ids.shape[1], rows.shape[1]) is None):
+        raise ShapeError(
+            "mul_mat_id takes shapes (E, M, K), (T, R, K) and (T, U), where R divides U, "
+            f"not {experts.shape}, {x.shape} and {ids.shape}"
+        )
+    check_fixed("mul_mat_id", experts.shape[0])
+    if experts.shape[0] == 0 and ids.size != 0:
+        raise RangeError(f"mul_mat_id: every index is out of range for experts of shape {experts.shape}")
+    stored = repacked(experts) if can_pack(experts, axes=3) and ids.size != 0 else experts
+    return with_gradient("mul_mat_id", routed_product(stored, rows, ids), (experts, None), (x, None), (ids, None))
+
+
+def routed_product(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
+    """`mul_mat_id` that takes `experts` in the layout that they have."""
+    flat = ids.reshape(ids.size)
+    counts = apply(COUNT_PAIRS, (experts.shape[0] + 1,), dtypes.I32, [], indices=[flat])
+    plan = apply(ROUTE, (ids.size, panels.PLAN_COLUMNS), dtypes.I32, [], indices=[counts, flat])
+    return planned_product(experts, x[:, None] if x.ndim == 2 else x, plan, ids.shape[1])
+
+
+def planned_product(experts: Tensor, rows: Tensor, plan: Tensor, slots: Size) -> Tensor:
+    """(E, M, K), (T, R, K) -> (T, slots, M), with the matrices that the plan picks."""
+    shape = (rows.shape[0], slots, experts.shape[1])
+    if experts._ref.node.layout and experts._ref.is_whole:
+        return _packed(experts, rows, shape, plan)
+    return _dense(experts, rows, shape, plan)
+
+
+def out_prod(a: Tensor, b: Tensor) -> Tensor:
+    """(..., K, M), (..., K, N) -> (..., N, M) in f32: the sum over K of the outer products of the rows of `b` and `a`.
+
+    Batch axes are as for `mul_mat`. Nothing is rounded to int8.
+    """
+    check_tensors("out_prod", a, b, axes=2)
+    if a.shape[-2] != b.shape[-2]:
+        raise ShapeError(f"out_prod: shapes {a.shape} and {b.shape} differ in their counts of rows")
+    return product(transpose(a), transpose(b))
+
+
+def can_pack(w: Tensor, axes: int = 2) -> bool:
+    if not isinstance(w.dtype, BlockFormat) or w.ndim != axes or not all(isinstance(n, int) and n for n in w.shape):
+        return False
+    return w._ref.view.keeps_blocks(w.dtype.block)
+
+
+def pack(matrices: Sequence[Tensor]) -> Tensor:
+    """The rows of matrices, or of each expert's, one after another, in the device's best layout for a product."""
+    first = matrices[0]
+    caps, packable = first._ref.node.device.caps, can_pack(first) or can_pack(first, axes=3)
+    return joined(
+        matrices, max(first.ndim - 2, 0), dispatch.product_layout(caps, first.shape[-1]) if packable else None
+    )
+
+
+def repacked(w: Tensor) -> Tensor:
+    """A stored matrix changes its layout for good, so it is neither repacked again nor held twice.
+
+    So does a compiled function's argument: a call then repacks the tensor that it is given.
+    """
+    node = w._ref.node
+    with GRAPH_LOCK:
+        if node.layout and w._ref.is_whole:
+            return w
+        copy = pack([w])
+        if node.op is not None or not w._ref.is_whole:
+            return copy
+        if node.traced:
+            node.planned_layout = copy._ref.node.layout
+        else:
+            node.storage = realize(keep(copy)._ref.node)
+        return w
+
+
+def product(w: Tensor, x: Tensor, stored: Tensor | None = None) -> Tensor:
+    """`mul_mat` that takes `w` in the layout that it has, or that `stored`, a copy of it, has."""
+
+    def of_w(g: Tensor) -> Tensor:
+        if w.ndim == 2:  # one product then sums over the batch too
+            rows = dims.product(x.shape[:-1])
+            return _product(*(transpose(each.reshape(rows, each.shape[-1])) for each in (x, g)))
+        return ungrouped(_product(transpose(x), transpose(g)), w.shape)
+
+    def of_x(g: Tensor) -> Tensor:
+        return ungrouped(_product(transpose(w), g), x.shape)
+
+    return with_gradient("mul_mat", _product(w if stored is None else stored, x), (w, of_w), (x, of_x))
+
+
+def ungrouped(g: Tensor, shape: Shape) -> Tensor:
+    """Sums the matrices of each run that one matrix of `shape` served."""
+    own = (1,) * (g.ndim - len(shape)) + tuple(shape)
+    for axis, size in enumerate(own[:-2]):
+        if size != g.shape[axis]:
+            before, after = g.shape[:axis], g.shape[axis + 1 :]
+            runs = g.reshape(dims.product((*before, size)), quotient(g.shape[axis], size), dims.product(after))
+            g = summed_to(runs, (runs.shape[0], 1, runs.shape[2])).reshape(*before, size, *after)
+    return g.reshape(shape)
+
+
+def _product(w: Tensor, x: Tensor) -> Tensor:
+    rows, columns = w.shape[-2:]
+    if w._ref.node.layout and w._ref.is_whole and w.ndim == 2:
+        flat = x.reshape(-1, columns)
+        return _packed(w, flat, (flat.shape[0], rows)).reshape(*x.shape[:-1], rows)
+    axes = max(w.ndim, x.ndim)
+    a, b = (each[(None,) * (axes - each.ndim)] for each in (w, x))
+    batch = [_grouped(m, n) for m, n in zip(a.shape[:-2], b.shape[:-2], strict=True)]
+    if None in batch:
+        raise ShapeError(f"mul_mat: the batch axes of {w.shape} and {x.shape} do not divide one another")
+    if b.ndim > 2 and 0 not in b.shape and (runs := quotient(b.shape[-3], a.shape[-3])) not in (None, 1):
+        # The heads that share a matrix become more of its tokens, and so share its loads.
+        merged = b._ref.view.reshape((*b.shape[:-3], a.shape[-3], runs * b.shape[-2], columns))
+        if merged is not None and isinstance(b.shape[-2], int) and b.shape[-2] < panels.PANEL:
+            return _product(a, viewed(b, merged)).reshape(*batch, x.shape[-2], rows)
+    shape, (across, along) = (*(size or 0 for size in batch), x.shape[-2], rows), a._ref.view.strides[-2:]
+    if (
+        across == 1
+        and (along != 1 or columns == 1)
+        and rows != 1
+        and dispatch.has_outer_product(w._ref.node.device.caps)
+    ):
+        return apply(OUTER, shape, dtypes.F32, [(transpose(a), Read.STORED), (b.astype(dtypes.F32), Read.STORED)])
+    return _dense(a, b, shape)
+
+
+def _packed(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
+    layout = w._ref.node.layout
+    assert isinstance(w.dtype, BlockFormat)
+    assert layout is not None
+    codes = rounded(x, activations.records_for(w.dtype, layout, routed=bool(plan)))
+    schedule = replace(PACKED, tuned=self_test_problems.of_product(w.dtype, packed=True, routed=bool(plan)))
+    return apply(schedule, shape, dtypes.F32, [(w, Read.STORED), (codes, Read.STORED)], indices=plan)
+
+
+def rounded(x: Tensor, records: activations.Records) -> Tensor:
+    quantize = Schedule(
+        "quantize", dispatch.quantize, (("records", records),), tuned=self_test_problems.of_rounding(records.group)
+    )
+    return apply(quantize, (*x.shape[:-1], records.words), dtypes.I32, [(x, Read.ROW)])
+
+
+def _dense(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
+    schedule = replace(DENSE, tuned=self_test_problems.of_product(w.dtype, packed=False, routed=bool(plan)))
+    return apply(schedule, shape, dtypes.F32, [(_along_rows(each), Read.STORED) for each in (w, x)], indices=plan)
+
+
+def _along_rows(x: Tensor) -> Tensor:
+    """A product reads each element many times, so gathering a transposed operand once is cheaper."""
+    return cont(x) if x._ref.view.strides[-1] != 1 and isinstance(x.dtype, Scalar) else x
+
+
+def _grouped(a: Size, b: Size) -> Size | None:
+    return a if a == b or quotient(a, b) is not None else b if quotient(b, a) is not None else None
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """NumPy's `a @ b`, in f32."""
+    check_tensors("@", a, b, axes=1)
+    if a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
+        raise ShapeError(f"@: shapes {a.shape} and {b.shape} do not fit")
+    broadcast_shapes("@", a.shape[:-2], b.shape[:-2])
+    if b.ndim == 1:
+        return mul_mat(a if a.ndim > 1 else a[None], b)[(..., 0) if a.ndim == 1 else ...]
+    if can_pack(a):
+        return transpose(mul_mat(a, transpose(b)))
+    return mul_mat(transpose(b), a)

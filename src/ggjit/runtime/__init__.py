@@ -1,0 +1,1 @@
+"""Loading a network onto devices, its cache, and running batches through it."""

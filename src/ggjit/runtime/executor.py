@@ -1,0 +1,248 @@
+"""A model's forward pass: from each sequence's new tokens to the indices that its stages need, and back to logits."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit import dtypes
+from ggjit.backends import Buffer, Device
+from ggjit.errors import ArgumentError, DeviceError, UnsupportedError
+from ggjit.graph.dims import bound
+from ggjit.kernels.attention.paged_cache import PAGE
+from ggjit.runtime.kv_cache import GONE, Cache, SequenceState, State
+from ggjit.runtime.layer_split import Split
+from ggjit.runtime.model_loader import Weights, layer_count
+from ggjit.runtime.network import STREAM, Network
+from ggjit.runtime.stage import MAX_TOKENS as MAX_TOKENS
+from ggjit.runtime.stage import Indices, Stage
+from ggjit.weights.checkpoint import ModelFile
+from ggjit.weights.registry import architecture
+
+TABLE_STEP = 32  # pages
+FIRST_WHOLE = 2048  # tokens that an encoder's memory is planned for, until a longer text comes
+
+
+class CacheLostError(DeviceError):
+    """A pass failed, and every history is now empty. Reading their tokens again may succeed."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One sequence's share of a batch."""
+
+    history: SequenceState
+    tokens: Sequence[int]
+    wanted: int  # how many of the last tokens' logits
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A pass's results, still on the device."""
+
+    device: Device
+    buffer: Buffer
+    count: int
+    columns: int
+
+    def __getitem__(self, row: int) -> NDArray[np.float32]:
+        """It holds until the next pass."""
+        return np.asarray(self.device.floats(self.buffer, self.columns * row, self.columns))
+
+    def numpy(self) -> NDArray[np.float32]:
+        flat = self.device.read(self.buffer, 4 * self.count * self.columns)
+        return flat.view(np.float32).reshape(self.count, self.columns)
+
+
+@dataclass(frozen=True)
+class PassReport:
+    launches: int  # of kernels, the embedding's and the head's among them
+    launches_per_layer: int
+    host_seconds: float  # in Python, launching them and not waiting
+
+    @staticmethod
+    def of(stage: Stage) -> PassReport:
+        programs = stage.program.programs
+        seconds = sum(each.recording.host_seconds for each in programs)
+        return PassReport(sum(len(each.launches) for each in programs), stage.launches_per_layer(), seconds)
+
+
+def load_network(
+    file: ModelFile,
+    where: Device | Split,
+    repack: bool,
+    context: int | None = None,
+    cache_type: dtypes.DType = dtypes.F16,
+) -> Network:
+    split = where if isinstance(where, Split) else Split((where,) * layer_count(file))
+    return build_network(file, Weights(file, split, repack, context, cache_type))
+
+
+def build_network(file: ModelFile, weights: Weights) -> Network:
+    network: Network = architecture(file.metadata["general.architecture"]).load(weights)
+    if not network.whole and not weights.settings.flag("attention.causal", True):
+        if any(state.pool == "slots" for state in weights.declared):
+            raise UnsupportedError("this model sets attention.causal to false, but its recurrent layers only look back")
+        network = replace(network.of_states(every_layer=False), whole=weights.context)
+    network = replace(network, short_context=weights.short_context)
+    weights.check_all_used()
+    weights.check_cache()
+    return network
+
+
+def is_narrow(states: Iterable[State]) -> bool:
+    return any(state.dtype != dtypes.F32 for state in states)
+
+
+class Executor(ABC):
+    """What the engine needs of a model, wherever its layers are. Not for two threads at once."""
+
+    cache: Cache
+    device: Device  # that has the results
+    threads: int | None
+    vocab: int
+    columns: int  # of the results
+    layers: int
+    whole: int  # as in `Network`
+    short_context: int  # likewise
+    placement: str  # in words
+    device_names: str
+    depth = 1  # passes that it takes to keep all of the model busy
+
+    @property
+    def encoder(self) -> bool:
+        return self.whole > 0
+
+    def is_short(self, tokens: int) -> bool:
+        """Whether a sequence of that length takes LongRoPE's short factors. Its history must say so from the start."""
+        return tokens <= self.short_context
+
+    @property
+    @abstractmethod
+    def narrow(self) -> bool:
+        """Whether the cache has less than f32's range. What it cannot hold shows as rows of NaNs."""
+
+    @abstractmethod
+    def widen(self) -> None:
+        """Changes to an f32 cache for good. Every history is left with no tokens."""
+
+    @abstractmethod
+    def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
+        """Appends each part's tokens to its history. The function waits for the wanted rows of all, and returns them.
+
+        Passes take effect in the order in which they were started. Rows hold until the next ones are returned.
+        """
+
+    @abstractmethod
+    def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
+        """A whole pass, whose (rows, columns) are the caller's own. It leaves the rows of other passes alone."""
+
+    @abstractmethod
+    def of_states(self, every_layer: bool) -> Executor:
+        """See `Network.of_states`."""
+
+    @abstractmethod
+    def report(self) -> PassReport:
+        """Of the latest pass."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends what it has in other processes."""
+
+    def _check(self, parts: Sequence[Part]) -> None:
+        total, most = 0, max(MAX_TOKENS, self.whole)
+        for part in parts:
+            total += (count := len(part.tokens))
+            if not count or not 0 <= part.wanted <= count:
+                raise ArgumentError("each part of a pass needs a token, and gets logits only for its own tokens")
+            if self.whole and part.history.tokens:
+                raise ArgumentError("an encoder reads each sequence whole, in one pass")
+        if not 0 < total <= most:
+            raise ArgumentError(f"a pass takes from 1 to {most} tokens")
+        if len(parts) > 1 and len({part.history for part in parts}) < len(parts):
+            raise ArgumentError("a sequence can have only one part in a pass")
+
+    def _indices(self, parts: Sequence[Part]) -> tuple[Indices, tuple[int, int, int, int]]:
+        """Makes room for the parts in the cache, and returns what `Stage.run` takes."""
+        self._check(parts)
+        tokens: list[int] = []
+        positions: list[int] = []
+        sequences: list[int] = []
+        rows: list[int] = []
+        short: list[int] = []
+        places: list[int] = []
+        for number, part in enumerate(parts):
+            history, count, start = part.history, len(part.tokens), len(part.history.tokens)
+            self.cache.reserve(history, start + count)
+            places += len(tokens), count, history.slot, history.next_slot
+            tokens += part.tokens
+            positions += range(start, start + count)
+            sequences += [number] * count
+            short += [int(history.short)] * count
+            rows += range(len(tokens) - part.wanted, len(tokens))
+        # Rounded up, so that the program's sizes stay the same from one token to the next.
+        width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
+        indices = {"tokens": tokens, "positions": positions, "sequences": sequences, "rows": rows, "spans": places}
+        if self.short_context:
+            indices["short"] = short
+        for pool in self.cache.paged:
+            table = indices[pool] = []
+            for part in parts:
+                table += ((part.history.pages if pool == "pages" else part.history.window) + [GONE] * width)[:width]
+        return indices, (len(tokens), len(rows), len(parts), width)
+
+
+class LocalExecutor(Executor):
+    """A model that this process holds whole."""
+
+    def __init__(self, network: Network, threads: int | None = None) -> None:
+        self._network, self.threads, self.short_context = network, threads, network.short_context
+        self.stage = self._traced(FIRST_WHOLE, wide=False)
+        self.vocab, self.layers, self.whole = network.vocab, len(network.layers), network.whole
+        self.placement, self.device_names = str(network.split), ",".join(map(str, network.split.devices))
+        self.cache, self.device = Cache(network.states, self.stage), self.stage.last
+        self.columns = bound(self.stage.results[STREAM][1])
+        self._results = self.device.allocate(4 * self.columns)
+
+    @property
+    def narrow(self) -> bool:
+        return is_narrow(self.stage.memory.states)
+
+    def widen(self) -> None:
+        wide = self._traced(self.stage.most_tokens, wide=True)
+        self.cache.clear()
+        self.stage.become(wide)
+        self.cache.measure(wide.memory.states)
+
+    def _traced(self, tokens: int, wide: bool) -> Stage:
+        return Stage(replace(self._network, whole=min(self._network.whole, tokens)), self.threads, wide=wide)
+
+    def of_states(self, every_layer: bool) -> LocalExecutor:
+        return LocalExecutor(self._network.of_states(every_layer), self.threads)
+
+    def report(self) -> PassReport:
+        return PassReport.of(self.stage)
+
+    def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
+        rows = sum(max(part.wanted, 0) for part in parts)
+        return self._run(parts, self.device.allocate(4 * max(rows, 1) * self.columns)).numpy()
+
+    def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
+        if (nbytes := 4 * sum(part.wanted for part in parts) * self.columns) > self._results.nbytes:
+            self._results = self.device.allocate(nbytes)
+        rows = self._run(parts, self._results)
+        return lambda: rows
+
+    def _run(self, parts: Sequence[Part], logits: Buffer) -> Rows:
+        indices, counts = self._indices(parts)
+        if counts[0] > self.stage.most_tokens:
+            longer = self._traced(1 << (counts[0] - 1).bit_length(), wide=not self.narrow)
+            longer.memory = self.stage.memory
+            self.stage.become(longer)
+        self.stage.run(indices, counts, [], [logits])
+        for part in parts:  # only now, so that an interrupted pass leaves every history true
+            part.history.advance(part.tokens)
+        return Rows(self.device, logits, counts[1], self.columns)

@@ -1,0 +1,97 @@
+"""The memory that a model takes on each device, worked out before any of it is loaded."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from ggjit.backends import Device
+from ggjit.dtypes import DType
+from ggjit.errors import OutOfMemoryError
+from ggjit.runtime.executor import build_network
+from ggjit.runtime.layer_split import Split
+from ggjit.runtime.model_loader import Weights, layer_count
+from ggjit.weights.checkpoint import ModelFile
+
+TABLE, OUTPUT = "token_embd.weight", "output.weight"
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """In bytes. Temporaries are left out."""
+
+    layers: list[int]  # without their experts
+    experts: list[int]
+    caches: list[int]  # of each layer, for one sequence of `tokens`
+    tokens: int
+    table: int
+    output: int
+    tied: bool
+    converted: bool = False  # the table is not as the file has it, so even a CPU must hold it
+
+    @staticmethod
+    def of(file: ModelFile, tokens: int, cache_type: DType) -> MemoryEstimate:
+        count = layer_count(file)
+        layers, experts, caches, ends = [0] * count, [0] * count, [0] * count, dict[str, int]()
+        for name, tensor in file.tensors.items():
+            nbytes, number = tensor.dtype.nbytes(tensor.size), _layer_of(name)
+            if number is None:
+                ends[name] = nbytes
+            elif number < count:
+                (experts if "_exps." in name else layers)[number] += nbytes
+        if tokens:  # only an architecture knows what its layers remember, and with no device it loads nothing
+            build_network(file, weights := Weights(file, Split((None,) * count), True, tokens, cache_type))
+            for state in weights.declared:
+                caches[_layer_of(state.layer) or 0] += state.nbytes_for(tokens)
+        table = ends.get(TABLE, 0)
+        converted = TABLE in ends and file.tensors[TABLE]._ref.node.op is not None
+        return MemoryEstimate(
+            layers, experts, caches, tokens, table, ends.get(OUTPUT, table), OUTPUT not in ends, converted
+        )
+
+    def of_layer(self, number: int) -> int:
+        """With its cache and experts, and with the output matrix if it is the last."""
+        end = self.output if number == len(self.layers) - 1 else 0
+        return self.layers[number] + self.experts[number] + self.caches[number] + end
+
+    def on_devices(self, split: Split, repack: bool = True) -> dict[Device, tuple[int, int]]:
+        """The bytes of weights and of cache. What a CPU reads straight from the file takes none."""
+        weights, caches = Counter[Device | None](), Counter[Device | None]()
+        for number, device in enumerate(split.layers):
+            weights[device] += self.layers[number]
+            weights[split.experts(number)] += self.experts[number]
+            caches[device] += self.caches[number]
+        first, last = split.layers[0], split.layers[-1]
+        weights[last] += self.output
+        if first and (self.converted or not first.maps_files) and not (self.tied and first is last):
+            weights[first] += self.table
+        return {each: (weights[each] if repack or not each.maps_files else 0, caches[each]) for each in weights if each}
+
+    def check(self, split: Split, repack: bool) -> None:
+        for device, (weights, cache) in self.on_devices(split, repack).items():
+            if (free := device.free_bytes()) is None or weights + cache <= free:
+                continue
+            if weights <= free:
+                raise OutOfMemoryError(
+                    f"a context of {self.tokens:,} tokens needs {size(cache)} on {device}, beside {size(weights)} of "
+                    f"weights, and {size(free)} are free; ask for a shorter one, or for none to let it grow as it fills"
+                )
+            remedy = (
+                "run it from the file with --no-repack or repack=False"
+                if device.maps_files
+                else "put fewer layers there with -ngl or gpu_layers="
+            )
+            raise OutOfMemoryError(
+                f"the model's weights need {size(weights)} on {device}, and {size(free)} are free; "
+                f"use a smaller type, or {remedy}"
+            )
+
+
+def size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.1f} MB"
+
+
+def _layer_of(name: str) -> int | None:
+    found = re.match(r"blk\.([0-9]{1,9})\b", name)
+    return int(found[1]) if found else None

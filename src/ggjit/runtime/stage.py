@@ -1,0 +1,102 @@
+"""The layers that one process holds, as one program that serves every batch size and sequence length."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from ggjit import dtypes
+from ggjit.backends import Buffer, Device
+from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
+from ggjit.graph.dims import Symbol
+from ggjit.kernels.recurrent import spans
+from ggjit.ops.copies import writable
+from ggjit.ops.core.tensor import of_node
+from ggjit.ops.ragged import Spans
+from ggjit.runtime.kv_cache import POOLS, Memory, Pool, paged_pools
+from ggjit.runtime.network import Batch, Network
+
+MAX_TOKENS = 512  # in one pass: temporaries are planned for this many, or for an encoder's context
+UNBOUNDED = 1 << 24  # for sizes that no temporary depends on
+
+TABLE_WIDTH, POOL_SIZES = dim("table_width", UNBOUNDED), {pool: dim(pool, UNBOUNDED) for pool in POOLS}
+
+# A pass's tokens, positions, sequences, wanted rows, spans and `Batch.short`, and its table for each pool of pages.
+Indices = Mapping[str, list[int]]
+
+
+class Stage:
+    """`given` has the shapes of what the stage before it hands on. Not for two threads at once.
+
+    If `wide`, its cache is f32, whatever the layers declared.
+    """
+
+    def __init__(
+        self, network: Network, threads: int | None, given: Mapping[str, Shape] | None = None, wide: bool = False
+    ) -> None:
+        def argument(device: Device, dtype: dtypes.DType, shape: Shape) -> Node:
+            return placeholder(Node(device, dtype, shape))
+
+        devices, self.threads = network.split.devices, threads
+        self.most_tokens = max(MAX_TOKENS, network.whole)
+        stored = {state.widened() if wide else state: device for state, device in network.states.items()}
+        t, r, s = (dim(name, self.most_tokens) for name in ("tokens", "rows", "sequences"))
+        paged = paged_pools(network.states)
+        shapes: dict[str, Shape] = {"tokens": (t,), "positions": (t,), "sequences": (t,), "rows": (r,)}
+        shapes |= {"spans": (s, spans.COLUMNS), **{str(pool): (s, TABLE_WIDTH) for pool in paged}}
+        shapes |= {"short": (t,)} if network.short_context else {}
+        # Each device is told of the batch by the host, so that only activations pass from one to the next.
+        indices = {(d, name): argument(d, dtypes.I32, shape) for d in devices for name, shape in shapes.items()}
+        handed = {name: argument(devices[0], dtypes.F32, shape) for name, shape in (given or {}).items()}
+        caches = [argument(d, each.dtype, (POOL_SIZES[each.pool], *each.shape)) for each, d in stored.items()]
+        states = dict(zip(network.states, map(of_node, caches), strict=True))
+
+        def batch(device: Device) -> Batch:
+            own = {name: of_node(indices[device, name]) for name in shapes}
+            places, tables = Spans(own["sequences"], own["spans"]), {pool: own[pool] for pool in paged}
+            return Batch(own["tokens"], own["positions"], own["rows"], places, tables, states, own.get("short"))
+
+        results = network({each: batch(each) for each in devices}, {n: of_node(x) for n, x in handed.items()})
+        # States first: a write that the logits do not need would else come last, and keep its inputs until then.
+        outputs = [x._ref.node for x in (*states.values(), *(writable(name, x) for name, x in results.items()))]
+        self.program = trace_program([*indices.values(), *handed.values(), *caches], outputs, donated=caches)
+        assert len(self.program.overwritten) == len(caches), "a layer copies its state, or does not write it"
+        self.results: dict[str, Shape] = {name: x.shape for name, x in results.items()}
+        self.first, self.last, self.memory = devices[0], outputs[-1].device, Memory(stored)
+        self._slots, self._indices = list(indices), [device.allocate(4 * MAX_TOKENS) for device, _ in indices]
+        self._layer_of = {node: state.layer for node, state in zip(caches, network.states, strict=True)}
+        varying: list[Dim] = [t, r, s, TABLE_WIDTH, *POOL_SIZES.values()]
+        self._symbols = [each.symbols[0] for each in varying]
+
+    def become(self, other: Stage) -> None:
+        """Takes another's program and memory, at one stroke."""
+        vars(self).update(vars(other))
+
+    def grow(self, pool: Pool, size: int) -> None:
+        self.memory.grow(pool, size)
+
+    def copy(self, pool: Pool, source: int, target: int) -> None:
+        self.memory.copy(pool, source, target)
+
+    def sizes(self, counts: Sequence[int]) -> dict[Symbol, int]:
+        """From a pass's counts of tokens, wanted rows and sequences, and the width of its tables."""
+        return dict(zip(self._symbols, (*counts, *self.memory.sizes.values()), strict=True))
+
+    def run(self, indices: Indices, counts: Sequence[int], given: list[Buffer], into: Sequence[Buffer]) -> None:
+        """`given` is on the first device, and `into` on the last."""
+        for slot, (device, name) in enumerate(self._slots):
+            numbers = indices[name]
+            if self._indices[slot].nbytes < 4 * len(numbers):
+                self._indices[slot] = device.allocate(8 * len(numbers))
+            device.write_indices(self._indices[slot], numbers)
+        self.program.run(self._indices + given + self.memory.buffers, self.sizes(counts), self.threads, into)
+
+    def launches_per_layer(self) -> int:
+        """The most from one layer's first use of its cache to the next layer's; for a single layer, all of them."""
+        firsts: dict[str, int] = {}
+        launched = [(each, self.program.given(part)) for part in self.program.programs for each in part.launches]
+        for number, (launch, given) in enumerate(launched):
+            for position, _ in launch.buffers:
+                if isinstance(position, int) and position < len(given) and given[position] in self._layer_of:
+                    firsts.setdefault(self._layer_of[given[position]], number)
+        return max((b - a for a, b in itertools.pairwise(firsts.values())), default=len(launched))

@@ -1,0 +1,1 @@
+"""The operating system: memory, forks, cores and the kernel cache on disk."""

@@ -1,0 +1,77 @@
+"""From messages to a prompt, through the model's chat templates."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from ggjit.text.templates.masking import Mask
+from ggjit.text.templates.template import CHATML, ChatTemplate, Messages, check_messages, plain_data
+from ggjit.text.templates.template_probe import TemplateProbe
+from ggjit.text.tokenizers.specials import SpecialTokens
+from ggjit.text.tokenizers.vocabulary import Vocabulary, read_value
+
+_SWITCHES = ("add_generation_prompt", "continue_final_message", "enable_thinking", "thinking", "reasoning_effort")
+
+
+class Prompts:
+    """`named` holds the texts of the tokens that templates know by name, such as `bos_token`."""
+
+    def __init__(
+        self, metadata: Mapping[str, Any], vocabulary: Vocabulary, specials: SpecialTokens, named: dict[str, Any]
+    ) -> None:
+        self._vocabulary, self._specials, self._named = vocabulary, specials, named
+        self._dialects: dict[ChatTemplate, TemplateProbe] = {}
+        self._template, self._tool_template = (
+            ChatTemplate(source) if (source := read_value(metadata, key, str, "")) else None
+            for key in ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
+        )
+        self.has_template = self._template is not None
+
+    def reads(self, variable: str) -> bool:
+        """Whether a chat template mentions `variable`, or it is a switch that callers pass to any model."""
+        sources = [template.source for template in (self._template, self._tool_template) if template]
+        return variable in _SWITCHES or any(variable in re.findall(r"\w+", source) for source in sources)
+
+    def render(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, Any]) -> str:
+        dialect = self.dialect(variables)
+        shaped = dialect.reshape(check_messages(messages))
+        return dialect.render(shaped, add_generation_prompt, self._named | dict(variables))
+
+    def parts(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, Any]) -> list[str | int]:
+        """The prompt as text, with the ids of the special tokens that the template wrote in between."""
+        dialect = self.dialect(variables)
+        shaped, variables = dialect.reshape(check_messages(messages)), plain_data(variables)
+        controls, in_answers, unguarded = dialect.guarded
+        mask = Mask(controls, [dialect.template.source, shaped, variables])
+        guarded = {
+            name: value if name in self._named else mask.hide_all(value)
+            for name, value in (self._named | dict(variables)).items()
+        }
+        hidden = mask.hide_all(shaped)
+        for message, original in zip(hidden, shaped, strict=True):
+            if message["role"] == "assistant" and "content" in message:
+                message["content"] = mask.hide_all(original["content"], in_answers)
+        prompt = dialect.render(hidden, add_generation_prompt, guarded)
+        parts: list[str | int] = []
+        for part in self._specials.split(prompt):
+            if isinstance(part, int):
+                parts.append(part)
+            else:
+                # A stand-in may have hidden a user-defined token that merely begins as a control token does.
+                parts += unguarded.split(mask.reveal(part))
+        return parts
+
+    def dialect(self, variables: Mapping[str, Any]) -> TemplateProbe:
+        """That of the template which these variables select."""
+        template = self._tool_template if variables.get("tools") is not None else None
+        template = template or self._template or self._fallback_template
+        if template not in self._dialects:
+            self._dialects[template] = TemplateProbe(template, self._vocabulary, self._named)
+        return self._dialects[template]
+
+    @cached_property
+    def _fallback_template(self) -> ChatTemplate:
+        warnings.warn("the model has no chat template, so ChatML is used; it may not be a chat model", stacklevel=6)
+        return ChatTemplate(CHATML)

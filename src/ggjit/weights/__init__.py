@@ -1,0 +1,1 @@
+"""Finding, downloading, reading, converting and quantizing weights and adapters."""

@@ -1,0 +1,177 @@
+"""Opening a model from any source with its weights in a chosen type, and saving that as a GGUF file."""
+
+import math
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ggjit.errors import ArgumentError, FileError, FormatError, RangeError, UnsupportedError, quoted
+from ggjit.gguf import GGUF, LazyTensors
+from ggjit.gguf.files import as_path, check_writable
+from ggjit.gguf.writer import write_gguf
+from ggjit.ops import Tensor
+from ggjit.ops.core.creation import keep
+from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_files, read_checkpoint
+from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
+from ggjit.weights.lora import Lora, read_adapters
+from ggjit.weights.quant_mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
+from ggjit.weights.registry import architecture
+from ggjit.weights.sources import resolve
+
+QUANTIZATION_VERSION = 2  # of ggml's block layouts
+
+Location = str | os.PathLike[str]
+
+
+def open_model(source: Location, quant: str | None = None, lora: Lora = None) -> ModelFile:
+    """The model at `source` (see `resolve`), to be run. `quant` is a mix, or None to keep the weights' types."""
+    mix = None if quant is None else mix_named(quant)
+    adapters = read_adapters(lora)  # first, since a misspelt path should not cost a download
+    model = _read(source, to_run=True)
+    return replace(_mixed(model, mix) if mix else model, adapters=adapters)
+
+
+def convert(
+    source: Location,
+    output: Location,
+    quant: str | None = None,
+    overwrite: bool = False,
+    imatrix: Location | None = None,
+) -> Path:
+    """Write the model at `source` to the GGUF file `output`, holding one tensor in memory at a time.
+
+    `imatrix` is a file from llama-imatrix, which says where quantizing should err least.
+    """
+    target, mix = as_path(output), None if quant is None else mix_named(quant)
+    _check_apart(target, [as_path(each) for each in (source, imatrix) if each is not None])
+    check_writable(target, overwrite)  # before a download
+    if imatrix is not None and mix is None:
+        raise ArgumentError("an importance matrix guides quantizing, so --imatrix needs --quant")
+    importance = None if imatrix is None else read_importance(imatrix)
+    original = _read(source, to_run=False)
+    _check_apart(target, original.paths)
+    model = _mixed(original, mix, importance) if mix else original
+    metadata = {**model.metadata, "general.quantization_version": QUANTIZATION_VERSION}
+    if "general.file_type" not in metadata and (main := _main_type(model.tensors)) in FILE_TYPES | ALIASES:
+        metadata["general.file_type"] = FILE_TYPES[mix_named(main)]
+
+    def content(name: str) -> Tensor:
+        tensor = model.tensors[name]
+        if tensor.dtype is original.tensors[name].dtype:
+            return tensor
+        try:
+            return keep(tensor, lasting=False)  # which lets go of the source's pages
+        except RangeError as error:
+            raise RangeError(f"the tensor {quoted(name)} cannot be stored as {tensor.dtype}: {error}") from None
+
+    write_gguf(target, model.tensors, metadata, content, progress=True, overwrite=overwrite)
+    return target
+
+
+def _check_apart(target: Path, sources: Iterable[Path]) -> None:
+    """Refuse to write over a source under any of its names, or to add a file that its checkpoint would then read."""
+    real = Path(os.path.realpath(target))
+    for source in sources:
+        if os.path.isdir(source):
+            inside = Path(os.path.realpath(source)) in real.parents[:2] and real.suffix.lower() in SUFFIXES
+            clashes = inside or any(_is_same(target, each) for each in own_files(source))
+        else:
+            clashes = _is_same(target, source)
+        if clashes:
+            raise FileError(
+                f"writing {quoted(target)} would change the source {quoted(source)}, "
+                "which even --overwrite does not allow; choose another name"
+            )
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return False
+
+
+def _mixed(model: ModelFile, mix: str, importance: Importance | None = None) -> ModelFile:
+    """Its tensors are converted as they are looked up."""
+    shapes = {name: x.shape for name, x in model.tensors.items() if x.dtype.name not in INTEGER_TYPES}
+    choices = choose_types(mix, model.metadata, shapes, importance is not None)
+    metadata = {**model.metadata, "general.file_type": FILE_TYPES[mix]}
+    weights: dict[str, Floats | None] = {}
+    if importance:
+        weights = {name: importance.of(name, shapes[name]) for name in choices}
+        _check_coverage(importance.path, weights)
+        metadata = {key: value for key, value in metadata.items() if not key.startswith(KEYS)} | importance.metadata
+    _report_fallbacks(choices)
+    checked: set[str] = set()
+
+    def converted(name: str) -> Tensor:
+        tensor = model.tensors[name]
+        if name in choices:
+            if choices[name].dtype == "f16" and tensor.dtype.name != "f16" and name not in checked:
+                _check_fits_f16(name, tensor)
+                checked.add(name)
+            return tensor.astype(choices[name].dtype, weights.get(name))
+        return tensor.astype("f32") if mix == "f32" and name in shapes else tensor
+
+    return ModelFile(metadata, LazyTensors({name: partial(converted, name) for name in model.tensors}))
+
+
+def _report_fallbacks(choices: Mapping[str, Choice]) -> None:
+    if counts := Counter(choice for choice in choices.values() if choice.instead_of):
+        changes = ", ".join(f"{count} as {each.dtype} instead of {each.instead_of}" for each, count in counts.items())
+        warnings.warn(f"tensors whose rows a block does not divide fall back: {changes}", stacklevel=5)
+
+
+def _check_coverage(path: Path, weights: Mapping[str, Floats | None]) -> None:
+    missing = [name for name, each in weights.items() if each is None]
+    if len(missing) == len(weights):
+        raise FormatError(f"{quoted(path)} names none of this model's matrices; it was made for another model")
+    # llama-imatrix leaves out the first and last matrices, unless it is asked for them.
+    if missing := [name for name in missing if name.startswith("blk.")]:
+        message = f"{quoted(path)} has no importance for {len(missing)} tensors, such as {quoted(missing[0])}"
+        warnings.warn(f"{message}; they are quantized without", stacklevel=4)
+
+
+def _check_fits_f16(name: str, tensor: Tensor) -> None:
+    """Block formats report what they cannot hold, but a cast to f16 gives an infinity."""
+    if not math.isfinite(_largest_magnitude(keep(tensor.astype("f16"), lasting=False))):
+        raise RangeError(f"the tensor {quoted(name)} holds a NaN or a number too large for f16; choose bf16 or f32")
+
+
+def _largest_magnitude(x: Tensor) -> float:
+    """Or NaN. By the bits, which are in the order of the magnitudes: NumPy is slow on 16-bit floats."""
+    values = x.numpy()
+    signed, sign = values.view(f"i{values.itemsize}"), 1 << 8 * values.itemsize - 1
+    bits = max(int(signed.max(initial=0)), int(values.view(f"u{values.itemsize}").max(initial=0)) - sign)
+    return float(np.array(bits, signed.dtype).view(values.dtype))
+
+
+def _main_type(tensors: Mapping[str, Tensor]) -> str:
+    elements: Counter[str] = Counter()
+    for tensor in tensors.values():
+        elements[tensor.dtype.name] += math.prod(tensor.shape)
+    return max(elements, key=elements.__getitem__, default="f32")
+
+
+def _read(source: Location, to_run: bool) -> ModelFile:
+    path = resolve(source)
+    if os.path.isdir(path):
+        return read_checkpoint(path)
+    file = GGUF(path)
+    name, role = file.metadata.get("general.architecture"), file.metadata.get("general.type")
+    if role == "adapter":
+        remedy = "load its base model, and give this with --lora or lora=" if to_run else "it is used as it is"
+        raise UnsupportedError(f"{quoted(path)} is an adapter, not a model; {remedy}")
+    if to_run and (role == "mmproj" or name == "clip"):
+        raise UnsupportedError(f"{quoted(path)} is an image or audio projector; give the language model's own file")
+    if not isinstance(name, str):
+        raise FormatError(f"{quoted(path)} is not a model: it has no general.architecture")
+    if to_run:
+        architecture(name)
+    return ModelFile(file.metadata, file.tensors, paths=file.paths)

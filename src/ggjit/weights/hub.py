@@ -1,0 +1,165 @@
+"""Finding a model of the Hugging Face hub in huggingface_hub's cache, or having that library download it.
+
+Which file a tag means depends on all the files of the repository, so each listing is saved. Saved listings also let
+a warm start go without huggingface_hub's client, whose import would add a fifth to it.
+"""
+
+import contextlib
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ggjit.errors import Error, FileError, NotFoundError, quoted
+from ggjit.gguf.files import replacing
+from ggjit.gguf.reader import shard_names
+from ggjit.weights import checkpoint, hub_client
+from ggjit.weights.file_choice import VOCABULARIES, choose_gguf, gguf_models, has_checkpoint, settings_files
+from ggjit.weights.sentence_modules import MODULES, module_files, read_modules, transformer_prefix
+
+
+@dataclass(frozen=True)
+class HubModel:
+    repo: str
+    revision: str
+    tag: str | None
+
+
+def locate(model: HubModel) -> Path:
+    """The model's file or folder. One that is whole in the cache is used with no network call, and is not updated."""
+    saved = _Listings(model.repo)
+    if saved.is_current(model.revision) and (path := _first_whole(model, saved.of(model.revision))):
+        return path
+
+    unlisted = []
+    if snapshot := hub_client.cached_snapshot(model.repo, model.revision):  # perhaps another program's download
+        names = saved.names.get(str(snapshot)) or hub_client.cached_listing(model.repo, snapshot.name)
+        if names := names or _checkpoint_in(model.repo, snapshot, sure=True):
+            saved.add(model.revision, snapshot, names)
+        else:
+            unlisted.append(snapshot)
+    named = [(each, _files(each)) for each in unlisted if model.tag in _files(each)]  # a file's name needs no listing
+    if path := _first_whole(model, named + saved.of(model.revision)):
+        return path
+
+    try:
+        commit, names = hub_client.listing(model.repo, model.revision)
+    except FileError:
+        if model.revision == "main":  # earlier releases wrote no refs, so their downloads look like pinned commits
+            unlisted += [each for each in hub_client.snapshots_without_refs(model.repo) if str(each) not in saved.names]
+        if path := _first_whole(model, ((each, _usable(model.repo, each)) for each in unlisted)):
+            warnings.warn(f"the hub cannot confirm that {quoted(path)} is the model meant, and whole", stacklevel=1)
+            return path
+        raise
+
+    def fetch(name: str) -> Path:
+        if name not in names:
+            raise NotFoundError(f"{model.repo} lacks its own file {quoted(name)}; tell its owner, or use another copy")
+        path = hub_client.download(model.repo, commit, name)  # all from one commit, even if the repository changes
+        hub_client.update_ref(model.repo, model.revision, commit)
+        saved.add(model.revision, path.parents[name.count("/")], names)
+        return path
+
+    return _gather(model, names, fetch, check=True)
+
+
+def _gather(model: HubModel, names: Collection[str], fetch: Callable[[str], Path], check: bool = False) -> Path:
+    """Calls `fetch` for each file of the model. `check` refuses what cannot run before gigabytes of it are fetched."""
+    if model.tag is not None or (gguf_models(names) and not has_checkpoint(names)):
+        first, *_ = map(fetch, choose_gguf(names, model.repo, model.tag))
+        return first
+    checkpoint.check_listing(names, model.repo)
+    if transformer_prefix(names):
+        return {name: fetch(name) for name in module_files(names)}[MODULES].parent
+    folder = fetch(checkpoint.CONFIG).parent
+    for name in settings_files(names):
+        fetch(name)
+    if check:
+        read_modules(folder)
+        checkpoint.translate(folder)
+    if checkpoint.WEIGHTS not in names:
+        fetch(checkpoint.INDEX)
+    for name in checkpoint.weight_files(folder):  # last, so that having them all means having everything
+        fetch(name)
+    return folder
+
+
+def _first_whole(model: HubModel, snapshots: Iterable[tuple[Path, list[str]]]) -> Path | None:
+    """The model from the first snapshot that holds all of it. A file enters a snapshot only once it is complete."""
+    for snapshot, names in snapshots:
+        with contextlib.suppress(Error, OSError):  # whatever is wrong with a snapshot, the hub gets the last word
+            return _gather(model, names, partial(_present, snapshot))
+    return None
+
+
+def _present(snapshot: Path, name: str) -> Path:
+    (snapshot / name).stat()
+    return snapshot / name
+
+
+def _files(snapshot: Path) -> list[str]:
+    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+
+
+def _usable(repo: str, snapshot: Path) -> list[str]:
+    """A stand-in for the listing of a snapshot: its whole checkpoint, and its whole GGUF models."""
+    files = set(_files(snapshot))
+    return _checkpoint_in(repo, snapshot) + [name for name in gguf_models(files) if files.issuperset(shard_names(name))]
+
+
+def _checkpoint_in(repo: str, snapshot: Path, sure: bool = False) -> list[str]:
+    """The files of a checkpoint that came with no listing, or none if it may lack one that changes its results.
+
+    transformers fetches an encoder without its pooling, say. `sure` also asks for files that most models have.
+    """
+    names = [name for name in _files(snapshot) if not name.lower().endswith(".gguf")]
+    try:
+        metadata = checkpoint.read_checkpoint(snapshot).metadata
+    except Error:
+        return []
+    prefix = transformer_prefix(names)
+    wanted = [MODULES] if metadata.get(f"{metadata['general.architecture']}.attention.causal") is False else []
+    if sure:
+        wanted.append(f"{prefix}tokenizer_config.json")
+    if sure and MODULES in names:
+        wanted += [f"{prefix}sentence_bert_config.json", "config_sentence_transformers.json"]
+    is_whole = all(name in names or hub_client.is_known_absent(repo, snapshot.name, name) for name in wanted)
+    return names if is_whole and any(prefix + name in names for name in VOCABULARIES) else []
+
+
+class _Listings:
+    """The names of all the files in each snapshot of a repository, and the snapshots that each revision has meant."""
+
+    def __init__(self, repo: str) -> None:
+        key = hashlib.sha256(ascii((hub_client.cache_folder(), repo)).encode()).hexdigest()[:32]
+        self._path = hub_client.assets_folder() / "ggjit" / "listings" / f"{key}.json"
+        self.names: dict[str, list[str]] = {}
+        self._revisions: dict[str, list[str]] = {}  # newest first
+        self._stamps: dict[str, int] = {}
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            self.names, self._revisions, self._stamps = map(dict, json.loads(self._path.read_bytes()))
+
+    def of(self, revision: str) -> list[tuple[Path, list[str]]]:
+        return [(Path(snapshot), self.names[snapshot]) for snapshot in self._revisions.get(revision, ())]
+
+    def is_current(self, revision: str) -> bool:
+        """Whether the repository's cache is as it was, so that no other program can have moved the revision."""
+        with contextlib.suppress(OSError, LookupError):
+            return self._stamps[revision] == _last_change(self.of(revision)[0][0])
+        return False
+
+    def add(self, revision: str, snapshot: Path, names: list[str]) -> None:
+        self.names[str(snapshot)] = names
+        self._revisions[revision] = list(dict.fromkeys([str(snapshot), *self._revisions.get(revision, ())]))
+        with contextlib.suppress(OSError):  # a read-only cache serves all the same
+            self._stamps[revision] = _last_change(snapshot)
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as file:
+                file.write(json.dumps([self.names, self._revisions, self._stamps]).encode())
+
+
+def _last_change(snapshot: Path) -> int:
+    return max(folder.stat().st_mtime_ns for folder in snapshot.parents[1].iterdir())

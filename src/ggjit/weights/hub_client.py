@@ -1,0 +1,176 @@
+"""The calls to huggingface_hub, with its errors turned into ours. Each imports only the part that it needs."""
+
+import contextlib
+import importlib
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from ggjit.errors import FileError, NotFoundError, quoted
+from ggjit.system import progress
+from ggjit.weights.checkpoint import is_plain_name
+
+if TYPE_CHECKING:
+    from logging import LogRecord
+
+
+def cache_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
+def assets_folder() -> Path:
+    """Where huggingface_hub lets other libraries keep files of their own."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE)
+
+
+def cached_snapshot(repo: str, revision: str) -> Path | None:
+    """The folder of the commit that `revision` meant when it was last downloaded."""
+    from huggingface_hub import snapshot_download
+
+    with contextlib.suppress(OSError, ValueError):
+        return Path(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
+    return None
+
+
+def cached_listing(repo: str, commit: str) -> list[str]:
+    """The repository's files, if `snapshot_download` has listed them."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(repo, revision=commit) if _is_plain(file.path)]
+    return []
+
+
+def is_known_absent(repo: str, commit: str, name: str) -> bool:
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+    return try_to_load_from_cache(repo, name, revision=commit) is _CACHED_NO_EXIST
+
+
+def snapshots_without_refs(repo: str) -> list[Path]:
+    """Those that no branch or tag is known to mean, newest first."""
+    from huggingface_hub import errors, scan_cache_dir
+
+    with contextlib.suppress(errors.CacheNotFound, OSError, ValueError):
+        repos = scan_cache_dir(cache_folder()).repos
+        found = (one for each in repos if each.cache_id == f"model/{repo}" for one in each.revisions)
+        return [one.snapshot_path for one in sorted(found, key=lambda one: -one.last_modified) if not one.refs]
+    return []
+
+
+def listing(repo: str, revision: str) -> tuple[str, list[str]]:
+    """The commit that `revision` means now, and its files. This is `model_info`'s request, which would not retry."""
+    from huggingface_hub import constants
+
+    utils: Any = importlib.import_module("huggingface_hub.utils")  # public, but it lists no names for mypy
+
+    url = f"{constants.ENDPOINT}/api/models/{repo}" + ("" if revision == "main" else f"/revision/{quote(revision, '')}")
+    with _our_errors(repo), _tame_log():
+        utils.validate_repo_id(repo)
+        response = utils.http_backoff("GET", url, headers=utils.build_hf_headers(), timeout=10, retry_on_exceptions=())
+        utils.hf_raise_for_status(response)
+        info = response.json()
+        commit, names = info.get("sha"), [sibling["rfilename"] for sibling in info.get("siblings") or ()]
+    if not isinstance(commit, str) or not re.fullmatch("[0-9a-f]{40}", commit):
+        raise FileError(f"the hub's answer for {repo} names no commit; check HF_ENDPOINT and any proxy")
+    return commit, list(filter(_is_plain, names))
+
+
+def download(repo: str, commit: str, name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    with _our_errors(repo), _tame_log():
+        for seconds in (1, 2, 4, 8):  # huggingface_hub retries all but a server's error on the file's content
+            try:
+                return Path(hf_hub_download(repo, name, revision=commit))
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code < 500:
+                    raise
+            time.sleep(seconds)
+        return Path(hf_hub_download(repo, name, revision=commit))
+
+
+def update_ref(repo: str, revision: str, commit: str) -> None:
+    """Tells the cache what `revision` means, for other programs' sake: a download by commit does not."""
+    from huggingface_hub import resolve_revision
+
+    snapshot = cached_snapshot(repo, revision)
+    if snapshot is None or snapshot.name != commit:
+        with contextlib.suppress(FileError), _our_errors(repo), _tame_log():
+            resolve_revision(repo, revision=None if revision == "main" else revision)
+
+
+def _is_plain(name: object) -> bool:
+    """Listed names become paths in the cache, and labels of progress bars."""
+    return isinstance(name, str) and all(map(is_plain_name, name.split("/")))
+
+
+@contextlib.contextmanager
+def _tame_log() -> Iterator[None]:
+    """huggingface_hub logs a server's words as they are, and each retry, which only a person who waits wants."""
+    from huggingface_hub import logging
+
+    def tame(record: "LogRecord") -> bool:
+        message = record.getMessage()
+        record.msg, record.args = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message), ()
+        return progress.visible() or not re.search(
+            "Trying to resume|Retrying in|Rate limited|thrown while requesting", message
+        )
+
+    handlers = list(logging.get_logger().handlers)
+    for handler in handlers:
+        handler.addFilter(tame)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(tame)
+
+
+@contextlib.contextmanager
+def _our_errors(repo: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise FileError(
+            f"{repo} is gated: accept its terms on its Hugging Face page, then run `hf auth login` or set HF_TOKEN"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise NotFoundError(
+            f"{repo} is neither a path here nor a model on the Hugging Face hub; check the spelling, "
+            "and if it is private, run `hf auth login` or set HF_TOKEN"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise NotFoundError(f"{repo} has no such branch, tag or commit; check what follows the @") from error
+    except errors.OfflineModeIsEnabled as error:
+        raise FileError(
+            f"{repo} is no path here and is not fully downloaded, and HF_HUB_OFFLINE forbids fetching it; "
+            "check the spelling, or unset that"
+        ) from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status == 404:
+            raise NotFoundError(f"the hub does not have {repo}, or a file that it needs; check the spelling") from error
+        advice = "check the spelling, and your access to it" if status in (401, 403) else "try again later"
+        raise FileError(f"the hub refused {repo} with HTTP status {status}; {advice}") from error
+    # Failed connections come as the classes of whichever HTTP library this version of the hub uses.
+    except Exception as error:
+        if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, errors.HfHubHTTPError):
+            with _our_errors(repo):
+                raise error.__cause__ from None
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+            raise FileError(f"cannot store {repo} in {quoted(cache_folder())}: {error.strerror}") from error
+        reason = quoted(f"{type(error).__name__}: {error}".splitlines()[0])
+        raise FileError(
+            f"{repo} is no path here and is not fully downloaded, and the hub cannot be reached ({reason}); "
+            "check the network and try again, which keeps the files that are whole"
+        ) from error

@@ -1,0 +1,231 @@
+"""LoRA adapters in GGUF form: reading them, and handing each change to the block whose matrix it belongs to."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.dtypes import BlockFormat
+from ggjit.errors import ArgumentError, DTypeError, FormatError, RangeError, ShapeError, UnsupportedError, quoted
+from ggjit.gguf import GGUF
+from ggjit.gguf.files import as_path
+from ggjit.ops import Tensor, tensor
+
+Location = str | os.PathLike[str]
+Scaled = Location | tuple[Location, float]
+Lora = Scaled | Sequence[Scaled] | Mapping[Any, float] | None
+
+TABLE, OUTPUT = "token_embd.weight", "output.weight"
+MAX_RANK = 1 << 13
+_HALVES = (".lora_a", ".lora_b")
+_LARGEST = float(np.finfo(np.float32).max)
+_ADVICE = "it may have been made for another model"
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Adds `scale * b @ a` to a matrix. A stack of matrices has an axis before these two, on which either may be 1."""
+
+    a: NDArray[Any]  # (rank, columns)
+    b: NDArray[Any]  # (rows, rank)
+    scale: float
+    origin: Path
+
+    def transposed(self) -> Pair:
+        return replace(self, a=self.b.swapaxes(-1, -2), b=self.a.swapaxes(-1, -2))
+
+    def rows(self, start: int, count: int) -> Pair:
+        return replace(self, b=self.b[..., start : start + count, :])
+
+    def among(self, start: int, total: int) -> Pair:
+        """For a matrix of `total` rows, in which its own begin at `start`."""
+        b = np.zeros((*self.b.shape[:-2], total, self.b.shape[-1]), self.b.dtype)
+        b[..., start : start + self.b.shape[-2], :] = self.b
+        return replace(self, b=b)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path
+    architecture: object
+    scale: float
+    pairs: Mapping[str, Pair]  # by the name of the model's tensor
+    norms: Mapping[str, NDArray[Any]]  # whole weights, which take the place of the model's
+
+
+def read_adapters(lora: Lora) -> tuple[Adapter, ...]:
+    """`lora` is a path, a (path, scale), a list of those, or a {path: scale}."""
+    if isinstance(lora, Mapping):
+        lora = list(lora.items())
+    if lora is None or (isinstance(lora, list | tuple) and not _is_scaled(lora)):
+        return tuple(_read(*_path_and_scale(each)) for each in lora or ())
+    return (_read(*_path_and_scale(lora)),)
+
+
+def _is_scaled(given: Any) -> bool:
+    return isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[1], numbers.Number)
+
+
+def _path_and_scale(given: Any) -> tuple[Path, float]:
+    path, scale = given if isinstance(given, list | tuple) and len(given) == 2 else (given, 1.0)
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"lora takes a path, a (path, scale), a list of those or a dict, not {given!r:.80}")
+    if not _is_finite(scale):
+        raise ArgumentError(f"the scale of the adapter {quoted(as_path(path))} must be a finite number: {scale!r:.40}")
+    return as_path(path), float(scale)
+
+
+def _is_finite(value: Any) -> bool:
+    number = value.item() if isinstance(value, np.generic) else value
+    return isinstance(number, int | float) and not isinstance(number, bool) and abs(number) <= _LARGEST
+
+
+def _read(path: Path, scale: float) -> Adapter:
+    if os.path.isdir(path) or path.suffix == ".safetensors":
+        raise UnsupportedError(
+            f"{quoted(path)} is not a GGUF file; llama.cpp's convert_lora_to_gguf.py makes one from a PEFT adapter"
+        )
+    file = GGUF(path)
+    alpha = _alpha(file)
+    pairs, norms = {}, {}
+    for key in file.tensors:
+        if key.endswith("_norm.weight"):
+            norms[key] = _values(file, key)
+        elif not key.endswith(_HALVES):
+            raise UnsupportedError(f"{quoted(path)} has the tensor {quoted(key)}, which is no lora_a, lora_b or norm")
+        elif (name := key.rpartition(".")[0]) not in pairs:
+            a, b = _halves(file, name)
+            gain = scale * alpha / b.shape[-1] if alpha else scale
+            if not _is_finite(gain):
+                raise RangeError(f"the scale of {quoted(path)} times its alpha, {alpha:g}, is too large for f32")
+            pairs[name] = Pair(a, b, gain, path)
+    if not pairs and not norms:
+        raise FormatError(f"the adapter {quoted(path)} has no tensors")
+    return Adapter(path, file.metadata.get("general.architecture"), scale, pairs, norms)
+
+
+def _alpha(file: GGUF) -> float:
+    """Or 0, if the scale is not to be divided by the rank. Checks that the file is an adapter that we can apply."""
+    metadata, path = file.metadata, quoted(file.path)
+    if (role := metadata.get("general.type", "model")) != "adapter":
+        raise FormatError(f"{path} is not a LoRA adapter: its general.type is {role!r:.40}, not 'adapter'")
+    if (kind := metadata.get("adapter.type", "lora")) != "lora":
+        raise UnsupportedError(f"{path} is an adapter of type {kind!r:.40}, and ggjit applies only 'lora'")
+    if metadata.get("adapter.alora.invocation_tokens"):
+        raise UnsupportedError(f"{path} is an activated LoRA, which applies only after certain tokens; ggjit lacks it")
+    if not _is_finite(alpha := metadata.get("adapter.lora.alpha", 0.0)):
+        raise FormatError(f"adapter.lora.alpha in {path} is {alpha!r:.40}, but must be a finite number")
+    return float(alpha)
+
+
+def _halves(file: GGUF, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    if missing := [name + half for half in _HALVES if name + half not in file.tensors]:
+        raise FormatError(f"the adapter {quoted(file.path)} has half a pair: it lacks the tensor {quoted(missing[0])}")
+    a, b = (_values(file, name + half) for half in _HALVES)
+    if name == TABLE:  # stored as (vocab, rank) and (width, rank), so that a token's row can be looked up
+        a, b = b.T, a
+    if not (2 <= a.ndim <= 3 and 2 <= b.ndim <= 3 and a.size and b.size and a.shape[-2] == b.shape[-1]):
+        shapes = " and ".join(str(file.tensors[name + half].shape) for half in _HALVES)
+        raise ShapeError(f"the halves of {quoted(name)} in {quoted(file.path)} have shapes {shapes}, of no one rank")
+    if (rank := b.shape[-1]) > MAX_RANK:
+        raise UnsupportedError(f"{quoted(name)} in {quoted(file.path)} has rank {rank:,}; the limit is {MAX_RANK:,}")
+    return a, b
+
+
+def _values(file: GGUF, name: str) -> NDArray[Any]:
+    """In 16 bits if the file has them so, and else in f32."""
+    stored = file.tensors[name]
+    if not isinstance(stored.dtype, BlockFormat) and stored.dtype.name not in ("f16", "bf16", "f32", "f64"):
+        raise DTypeError(
+            f"the tensor {quoted(name)} in {quoted(file.path)} holds {stored.dtype}, which are not weights"
+        )
+    values = (stored.astype("f32") if stored.dtype.name == "f64" else stored).numpy()
+    if not np.isfinite(values).all():
+        raise RangeError(f"the tensor {quoted(name)} in {quoted(file.path)} holds a NaN or an infinity")
+    return values
+
+
+class Changes:
+    """What adapters have for one model. Blocks take what is theirs as they load, and anything left is an error."""
+
+    def __init__(self, adapters: Iterable[Adapter], architecture: str, tied: bool) -> None:
+        self._pairs: dict[str, list[Pair]] = defaultdict(list)
+        self._norms: dict[str, list[Adapter]] = defaultdict(list)
+        self._through_table: list[Pair] = []
+        for adapter in adapters:
+            if adapter.architecture != architecture:
+                raise FormatError(
+                    f"the adapter {quoted(adapter.path)} is for the architecture {adapter.architecture!r:.80}, "
+                    f"but the model's is {architecture!r}"
+                )
+            for name, pair in adapter.pairs.items():
+                self._pairs[name].append(pair)
+            for name in adapter.norms:
+                self._norms[name].append(adapter)
+            if tied and TABLE in adapter.pairs and OUTPUT not in adapter.pairs:
+                self._through_table.append(adapter.pairs[TABLE])
+
+    def take(self, name: str, *shape: int) -> list[Pair]:
+        """The pairs for the matrix, or stack of matrices, whose weight has this name and shape."""
+        pairs = self._pairs.pop(f"{name}.weight", [])
+        for pair in pairs:
+            stacks = {pair.a.shape[:-2], pair.b.shape[:-2]}
+            if (pair.b.shape[-2], pair.a.shape[-1]) != shape[-2:] or not stacks <= {shape[:-2], (1,) * len(shape[:-2])}:
+                raise ShapeError(
+                    f"the adapter {quoted(pair.origin)} changes '{name}.weight' by a product of {pair.b.shape} and "
+                    f"{pair.a.shape}, but the model's tensor has shape {shape}; {_ADVICE}"
+                )
+        return [pair for pair in pairs if pair.scale]
+
+    def take_stacked(self, rows: Mapping[str, int], columns: int, *stack: int) -> list[Pair]:
+        """`take` for matrices whose rows follow one another in one tensor."""
+        pairs, start, total = list[Pair](), 0, sum(rows.values())
+        for name, count in rows.items():
+            pairs += [pair.among(start, total) for pair in self.take(name, *stack, count, columns)]
+            start += count
+        return pairs
+
+    def take_output(self, vocab: int, width: int) -> list[Pair]:
+        """A tied table is the output matrix too, unless its adapter has a pair for that. Take the table's first."""
+        return self.take("output", vocab, width) + [pair for pair in self._through_table if pair.scale]
+
+    def regroup(self, whole: str, rows: Mapping[str, int], columns: int, *stack: int, fused: bool) -> None:
+        """A model and its adapter may differ on whether some matrices are one tensor. This follows the model."""
+        if fused:
+            moved = {whole: self.take_stacked(rows, columns, *stack)}
+        else:
+            pairs, moved, start = self.take(whole, *stack, sum(rows.values()), columns), {}, 0
+            for name, count in rows.items():
+                moved[name], start = [pair.rows(start, count) for pair in pairs], start + count
+        for name, pairs in moved.items():
+            if pairs:
+                self._pairs[f"{name}.weight"] += pairs
+
+    def norm(self, name: str, weight: Tensor) -> Tensor:
+        """The weight, moved towards each adapter's own by that adapter's scale."""
+        if name not in self._norms:
+            return weight
+        moved = original = weight.numpy().astype(np.float64)
+        for adapter in self._norms.pop(name):
+            if (own := adapter.norms[name]).shape != original.shape:
+                raise ShapeError(
+                    f"the adapter {quoted(adapter.path)} has {name!r} in shape {own.shape}, "
+                    f"but the model's tensor has shape {original.shape}; {_ADVICE}"
+                )
+            moved = moved + adapter.scale * (own.astype(np.float64) - original)
+        return tensor(moved.astype(np.float32))
+
+    def check_all_taken(self, tensors: Mapping[str, Tensor]) -> None:
+        left = [(name, pairs[0].origin) for name, pairs in self._pairs.items()]
+        for name, path in left + [(name, adapters[0].path) for name, adapters in self._norms.items()]:
+            if name in tensors:
+                raise UnsupportedError(f"the adapter {quoted(path)} changes {quoted(name)}, which ggjit cannot adapt")
+            raise FormatError(f"the adapter {quoted(path)} changes {quoted(name)}, which the model lacks; {_ADVICE}")

@@ -1,0 +1,147 @@
+"""How the states of a text's tokens become one vector: sentence-transformers' Pooling, and the modules after it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit.errors import ArgumentError, UnsupportedError
+from ggjit.ops import Tensor
+from ggjit.weights.mapping import Config
+
+Array = NDArray[np.floating[Any]]
+Find = Callable[..., Tensor]  # a tensor by its name and its sizes, of which any may be None
+
+MAX_MODULES = 32
+POOLING_TYPES = (None, "mean", "cls", "lasttoken")  # by GGUF's pooling_type
+_CHOICES = {"mean": "mean", "last": "lasttoken", "cls": "cls"}
+_LAYER_NORM_EPS = 1e-5  # torch's default, which the module does not let anyone change
+
+# Each takes the (tokens, width) states that count, and their (tokens,) places in the text, from 1.
+MODES: dict[str, Callable[[Array, Array], Array]] = {
+    "cls": lambda states, _: states[0],
+    "max": lambda states, _: states.max(0),
+    "mean": lambda states, _: states.mean(0, dtype=np.float64),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(0, dtype=np.float64) / math.sqrt(len(states)),
+    "weightedmean": lambda states, places: np.einsum("t,tw->w", places / places.sum(), states),
+    "lasttoken": lambda states, _: states[-1],
+}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "Identity": lambda x: x,
+    "Tanh": np.tanh,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "GELU": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "Sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "SiLU": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
+
+
+class NoPoolingError(UnsupportedError):
+    """Its own class, since the remedy differs in a server."""
+
+
+@dataclass(frozen=True)
+class Pooling:
+    modes: tuple[str, ...]  # whose results are joined; none if the model declares none
+    modules: tuple[Callable[[Array], Array], ...]
+    normalize: bool
+    truncate_dim: int | None
+    width: int  # of a vector, before `truncate_dim`
+    unit_at_end: bool = False  # after `truncate_dim`, which otherwise leaves a vector shorter
+
+    @staticmethod
+    def load(settings: Config, tensors: Container[str], find: Find) -> Pooling:
+        """Where a file does not say whether to normalize, vectors get unit length, as from llama.cpp's tools."""
+        declared = POOLING_TYPES[int(settings.choice("pooling_type", *range(len(POOLING_TYPES))))]
+        modes = settings.texts("embed.pooling_modes", MAX_MODULES) or ([declared] if declared else [])
+        if not MODES.keys() >= set(modes):
+            raise settings.invalid("embed.pooling_modes", modes, f"among {', '.join(MODES)}")
+        # llama.cpp has two Dense modules at most, with no activation.
+        present = {number: "dense Identity" for number in (2, 3) if f"dense_{number}.weight" in tensors}
+        steps = dict(enumerate(settings.texts("embed.modules", MAX_MODULES), 2)) or present
+        width, modules = settings.count("embedding_length") * max(len(modes), 1), list[Callable[[Array], Array]]()
+
+        def array(name: str, *shape: int | None) -> Array:
+            return np.array(find(name, *shape).astype("f32").numpy())
+
+        for number, step in steps.items():
+            match step.split():
+                case ["normalize"]:
+                    modules.append(_unit)
+                case ["layer_norm"]:
+                    parts = (array(f"layer_norm_{number}.{part}", width) for part in ("weight", "bias"))
+                    modules.append(partial(_layer_norm, *parts))
+                case ["dense" | "residual" as kind, activation] if activation in ACTIVATIONS:
+                    name, residual = f"dense_{number}", kind == "residual"
+                    matrix = array(f"{name}.weight", None, width)
+                    bias = array(f"{name}.bias", len(matrix)) if f"{name}.bias" in tensors else 0.0
+                    resizes = residual and len(matrix) != width
+                    shortcut = array(f"{name}_residual.weight", *matrix.shape) if resizes else None
+                    modules.append(_Dense(matrix, bias, activation, residual, shortcut))
+                    width = len(matrix)
+                case _:
+                    raise UnsupportedError(f"embed.modules in {settings.origin} has {step!r:.80}, which ggjit lacks")
+        kept = settings.count("embed.truncate_dim", 0, least=0) or None
+        return Pooling(tuple(modes), tuple(modules), settings.flag("pooling_normalize", True), kept, width)
+
+    def chosen(self, encoder: bool, pooling: str | None, normalize: bool | None) -> Pooling:
+        """With a caller's choices. An encoder that declares no pooling takes the mean, as in sentence-transformers."""
+        modes, width = self.modes, self.width
+        if pooling is not None:
+            if not isinstance(pooling, str) or pooling.lower() not in _CHOICES:
+                raise ArgumentError(f'pooling must be "mean", "last", "cls" or None, not {pooling!r:.40}')
+            if len(modes) > 1 and self.modules:
+                raise ArgumentError(f"this model's last modules take {' and '.join(modes)} joined; leave pooling out")
+            modes, width = (_CHOICES[pooling.lower()],), width // max(len(modes), 1)
+        if not modes and not encoder:
+            raise NoPoolingError(
+                "this model generates text and declares no pooling, so it gives no embeddings of its own; "
+                'load an embedding model, or give Model.embed pooling="mean" or pooling="last"'
+            )
+        own = self.normalize and normalize is None
+        return replace(self, modes=modes or ("mean",), width=width, normalize=own, unit_at_end=bool(normalize))
+
+    @property
+    def size(self) -> int:
+        return min(self.width, self.truncate_dim or self.width)
+
+    def rows(self, tokens: int) -> int:
+        """How many of a text's last states it needs."""
+        return 1 if self.modes == ("lasttoken",) else tokens
+
+    def __call__(self, states: Array, skipped: int = 0) -> Array:
+        """(rows, width) to (size,). The first `skipped` tokens of the text are its prompt's, and do not count."""
+        skipped = min(skipped, len(states) - 1)
+        places = np.arange(skipped, len(states)) + 1.0
+        vector: Array = np.concatenate([MODES[mode](states[skipped:], places) for mode in self.modes], dtype=np.float64)
+        for module in self.modules:
+            vector = module(vector)
+        vector = (_unit(vector) if self.normalize else vector)[: self.size]
+        return _unit(vector) if self.unit_at_end else vector
+
+
+@dataclass(frozen=True)
+class _Dense:
+    matrix: Array
+    bias: Array | float
+    activation: str
+    residual: bool
+    shortcut: Array | None  # that the residual goes through, if the size changes
+
+    def __call__(self, x: Array) -> Array:
+        y = ACTIVATIONS[self.activation](self.matrix @ (x := x.astype(np.float32)) + self.bias)
+        return y + (x if self.shortcut is None else self.shortcut @ x) if self.residual else y
+
+
+def _layer_norm(weight: Array, bias: Array, x: Array) -> Array:
+    return np.asarray((x - x.mean()) / math.sqrt(x.var() + _LAYER_NORM_EPS) * weight + bias)
+
+
+def _unit(x: Array) -> Array:
+    return x / max(float(np.linalg.norm(x)), 1e-12)

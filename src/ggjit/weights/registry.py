@@ -1,0 +1,81 @@
+"""Finding an architecture's module. Every module of `ggjit.models` is one; no list is kept."""
+
+import importlib
+import pkgutil
+import re
+from collections.abc import Iterator
+from types import ModuleType
+
+from ggjit.errors import FormatError, UnsupportedError
+from ggjit.weights.mapping import Architecture, Config
+
+_HEAD = re.compile(
+    r"(For((Sequence|Token)Classification|QuestionAnswering|MultipleChoice|NextSentencePrediction)|DoubleHeadsModel)$"
+)
+
+
+def architecture(name: str) -> ModuleType:
+    """The module for a GGUF file's `general.architecture`."""
+    for module in _modules(name):
+        if module.CHECKPOINT.architecture == name:
+            return module
+    known = ", ".join(sorted(module.CHECKPOINT.architecture for module in _modules()))
+    raise UnsupportedError(f"ggjit does not have the architecture {name!r:.80}; it has {known}")
+
+
+def architecture_for(config: Config, pooled: bool = False) -> tuple[ModuleType, str]:
+    """The module for a checkpoint and its model_type: by the class that its config names, or else by its model_type.
+
+    A folder that is `pooled` declares that it is for embeddings, whichever head its class once had.
+    """
+    classes, model_type = config.get("architectures", []), config.get("model_type")
+    if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
+        raise config.invalid("architectures", classes, "a list of names")
+    if not classes and model_type is None:
+        raise FormatError(f"{config.origin} has neither architectures nor model_type")
+    if not pooled and (head := next(filter(_HEAD.search, classes), None)):
+        raise UnsupportedError(
+            f"{config.origin} is of a {head!r:.80}: a reranker, classifier or tagger, whose head ggjit lacks"
+        )
+    for module in _modules(model_type):
+        ours = module.CHECKPOINT.classes
+        named = [kind for name in classes for each, kind in ours.items() if _is_of(name, each)]
+        if not classes and model_type in ours.values():
+            return module, model_type
+        if named and (model_type in (None, *ours.values()) or config.section("auto_map").get("AutoConfig")):
+            return module, named[0]
+        if named:
+            raise UnsupportedError(f"{config.origin} has the model_type {model_type!r:.80}, which ggjit lacks")
+    known = ", ".join(sorted(name for module in _modules() for name in module.CHECKPOINT.classes))
+    name = classes[0] if classes else model_type
+    raise UnsupportedError(f"ggjit does not have the architecture {name!r:.80} of {config.origin}; it has {known}")
+
+
+def refuse_custom_code(config: Config, mapping: Architecture, pooled: bool) -> None:
+    """Code under the name of transformers' own class is taken for that class, as Phi-3's and DeepSeek's are.
+
+    Embedding models change its attention under the same name, so they must also say whether that is causal.
+    """
+    for auto in ("AutoModel", "AutoModelForCausalLM"):
+        if code := config.section("auto_map").get(auto):
+            same = any(_is_of(str(code).rpartition(".")[2], each) for each in mapping.classes)
+            if not same or (pooled and auto == "AutoModel" and config.get("is_causal") is None):
+                raise UnsupportedError(
+                    f"auto_map in {config.origin} names code of its own ({code!r:.120}), which ggjit never runs; "
+                    "if transformers' own class is right for this model, delete auto_map"
+                )
+
+
+def _is_of(name: str, known: str) -> bool:
+    """Whether the class `name` is `known`, or the same layers with no head or one that `_HEAD` finds."""
+    family = re.sub(r"(For[A-Z]\w+|LMHeadModel)$", "", known)
+    return name == known or _HEAD.sub("Model", name) in (f"{family}Model", f"{family}TextModel")
+
+
+def _modules(likely: object = None) -> Iterator[ModuleType]:
+    """Each architecture, imported as it is reached. `likely` comes from a file, so it only sets the order."""
+    names = [found.name for found in pkgutil.iter_modules(importlib.import_module("ggjit.models").__path__)]
+    for name in sorted(names, key=lambda name: name != likely):
+        module = importlib.import_module(f"ggjit.models.{name}")
+        if hasattr(module, "CHECKPOINT"):
+            yield module

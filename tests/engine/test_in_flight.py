@@ -1,0 +1,79 @@
+"""The engine with several passes in flight, as it has for a pipeline, and with passes that lose the cache."""
+
+import functools
+
+import numpy as np
+import pytest
+from support import tiny, variants
+
+import ggjit as gg
+from ggjit.backends import get_device
+from ggjit.runtime import placement
+from ggjit.runtime.executor import CacheLostError, LocalExecutor, Rows
+from ggjit.runtime.kv_cache import Memory
+
+IDS = np.random.RandomState(5).randint(3, tiny.VOCAB, 700).tolist()
+PROMPTS = [IDS[start : start + size] for start, size in ((0, 1), (0, 70), (0, 90), (1, 33), (2, 600), (3, 7))]
+OPTIONS = {"max_tokens": 9, "temperature": 0, "ignore_eos": True, "logprobs": 1}
+pytestmark = pytest.mark.xdist_group("models")
+
+
+class Deep(LocalExecutor):
+    depth, flying, most, failing = 3, 0, 0, ()
+
+    def start(self, parts):
+        logits = self(parts)
+        self.flying += 1
+        self.most = max(self.most, self.flying)
+
+        def land():
+            self.flying -= 1
+            if next(iter(self.failing), False):
+                vars(self.stage.memory).update(vars(Memory(self.stage.memory.states)))
+                self.cache.clear()
+                raise CacheLostError("a stage died")
+            return Rows(self.device, get_device().upload(logits.reshape(-1).view(np.uint8)), *logits.shape)
+
+        return land
+
+
+@pytest.fixture(scope="module", params=["qwen3", "gemma3", "qwen35"])
+def load(request, tmp_path_factory):
+    folder = variants.build(tmp_path_factory.mktemp("model"), request.param)
+    return functools.partial(gg.load, folder, device="cpu", context=700)
+
+
+@pytest.fixture(scope="module")
+def expected(load):
+    return outline(load().generate_many(PROMPTS, **OPTIONS))
+
+
+def outline(answers):
+    return [(each.tokens, each.logprobs) for each in answers]
+
+
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_passes_in_flight_change_no_bit(load, expected, monkeypatch, draft):
+    monkeypatch.setattr(placement, "LocalExecutor", Deep)
+    model = load(draft=draft)
+    for _ in range(2):  # the second from kept prefixes
+        assert outline(model.generate_many(PROMPTS, **OPTIONS)) == expected
+    assert model._engine.open_forward().most == 3
+
+
+@pytest.mark.parametrize("at", [0, 4, 17])
+def test_requests_outlive_a_lost_cache(load, expected, monkeypatch, at):
+    monkeypatch.setattr(placement, "LocalExecutor", Deep)
+    model = load()
+    failing = model._engine.open_forward().failing = iter([False] * at + [True])
+    assert outline(model.generate_many(PROMPTS, **OPTIONS)) == expected
+    assert list(failing) == []
+
+
+def test_a_request_that_keeps_losing_the_cache_ends_and_the_next_succeeds(load, expected, monkeypatch):
+    monkeypatch.setattr(placement, "LocalExecutor", Deep)
+    model = load()
+    model._engine.open_forward().failing = iter([True] * 3)
+    with pytest.raises(gg.DeviceError, match="a stage died"):
+        model.generate(PROMPTS[1], **OPTIONS)
+    assert outline([model.generate(PROMPTS[1], **OPTIONS)]) == expected[1:2]

@@ -1,0 +1,150 @@
+"""A tuned path that goes wrong on a device steps aside, with a warning, and the verdict is remembered."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import devices
+
+import ggjit as gg
+from ggjit.backends import get_device
+from ggjit.graph import lowering, self_test
+from ggjit.graph.self_test import level_of  # before conftest.py replaces it
+from ggjit.kernels.core import probes
+from ggjit.kernels.matmul import matmul_gpu, matmul_tensor_cores
+
+WRONG_SHUFFLE, WRONG_DOT, WRONG_MMA, WRONG_LDMATRIX = 1, 2, 3, 4  # in cuda_shim/kernel.h
+
+
+@pytest.fixture
+def new_driver(monkeypatch, request):
+    """Gives a device a driver that it has no verdicts for. Its compiled kernels are kept."""
+
+    def install(name, version=request.node.name):
+        monkeypatch.setattr(get_device(devices.need(name)), "driver_version", version)
+        monkeypatch.setattr(self_test, "_verdicts", {})
+
+    return install
+
+
+@pytest.fixture
+def shim():
+    shim = devices.shim()
+    yield shim
+    shim.fault = 0
+
+
+def product(device, tokens=5):
+    """Checks a product, and returns the warnings that came with it."""
+    random = np.random.default_rng(0)
+    w, x = gg.tensor(random.standard_normal((37, 96)), "q4_0"), random.integers(-127, 128, (tokens, 96))
+    x[:, ::32] = 127  # so that int8 holds them
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        y = gg.mul_mat(w.to(device), gg.tensor(x, "f32", device)).numpy()
+    np.testing.assert_allclose(y, x @ w.numpy().T, atol=2e-3)
+    return [str(each.message) for each in caught if each.category is RuntimeWarning]
+
+
+def test_a_sound_device_keeps_all_that_it_has(gpu, new_driver):
+    new_driver(gpu)
+    device = get_device(gpu)
+    with warnings.catch_warnings(action="error"):
+        assert self_test.proven(device, device.caps, None, False) == device.caps
+
+
+@pytest.mark.parametrize(
+    ("fault", "subject", "tokens"),
+    [
+        (WRONG_MMA, "matrix tiles", 5),
+        (WRONG_LDMATRIX, "matrix tiles", 5),
+        pytest.param(WRONG_DOT, "packed dot products", 1, marks=[pytest.mark.exhaustive, pytest.mark.slow]),
+        pytest.param(WRONG_SHUFFLE, "subgroups", 5, marks=[pytest.mark.exhaustive, pytest.mark.slow]),
+    ],
+)
+def test_a_wrong_instruction_steps_aside(shim, new_driver, fault, subject, tokens):
+    new_driver("cuda")
+    shim.fault = fault
+    (message,) = product("cuda", tokens)
+    assert subject in message
+    assert product("cuda", tokens) == []
+
+
+def test_without_its_trial_a_wrong_instruction_would_show(shim):
+    product("cuda")
+    shim.fault = WRONG_MMA
+    with pytest.raises(AssertionError, match="Mismatched"):
+        product("cuda")
+
+
+def test_a_verdict_lasts_as_long_as_the_driver(shim, new_driver, monkeypatch):
+    new_driver("cuda", "faulty")
+    shim.fault = WRONG_MMA
+    assert product("cuda")
+    shim.fault = 0
+    with monkeypatch.context() as patch:
+        patch.delattr(probes, "run")
+        new_driver("cuda", "faulty")  # as in a new process
+        assert product("cuda")
+    new_driver("cuda", "mended")
+    assert product("cuda") == []
+
+
+@pytest.fixture
+def schedules_on_trial(monkeypatch):
+    """Kernels are traced afresh, since a test may have altered what they are traced from."""
+    monkeypatch.setattr(self_test, "level_of", level_of)
+    monkeypatch.setattr(lowering, "_build", lowering._build.__wrapped__)
+    monkeypatch.setattr(lowering, "recall", lambda recipe, trace: trace())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_wrong_schedule_of_tiles_steps_aside(shim, new_driver, schedules_on_trial, monkeypatch):
+    new_driver("cuda")
+    monkeypatch.setattr(matmul_tensor_cores, "BIAS", matmul_tensor_cores.BIAS + 1024)
+    (message,) = product("cuda")
+    assert "q4_0 matrices on matrix tiles" in message
+    assert (
+        self_test._verdicts["cuda", "products with repacked q4_0 matrices on matrix tiles"]
+        == self_test.Level.WORKGROUPS
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_wrong_schedule_of_workgroups_steps_aside(new_driver, schedules_on_trial, monkeypatch):
+    new_driver("webgpu")
+    device = get_device("webgpu")
+    monkeypatch.setattr(device, "_info", replace(device.info(), kind="discrete"))
+    packed = matmul_gpu.packed
+
+    def stopping_short(problem):
+        problem.chunks -= 1
+        packed(problem)
+
+    monkeypatch.setattr(matmul_gpu, "packed", stopping_short)
+    (message,) = product("webgpu", 20)
+    assert "products with repacked q4_0 matrices" in message
+
+
+@pytest.mark.exhaustive
+def test_sound_schedules_pass_their_trials(gpu, new_driver, schedules_on_trial, monkeypatch):
+    from ggjit.ops.core import self_test_problems as problems
+
+    new_driver(gpu)
+    device, named = get_device(gpu), gg.dtypes.dtype
+    monkeypatch.setattr(device, "_info", replace(device.info(), kind="discrete"))
+    best = self_test.Level.MATRICES if "matrix" in device.caps.features else self_test.Level.WORKGROUPS
+    for tuned in (
+        problems.of_rounding(16),
+        problems.of_product(named("q4_k"), packed=True, routed=False),
+        problems.of_product(named("mxfp4"), packed=True, routed=True),
+        problems.of_product(named("bf16"), packed=False, routed=False),
+        problems.of_product(named("i8"), packed=False, routed=True),
+        problems.of_attention(32, 3, named("f16")),
+        problems.of_attention(32, 3, named("q8_0")),
+    ):
+        with warnings.catch_warnings(action="error"):
+            assert level_of(device, tuned, best) == best

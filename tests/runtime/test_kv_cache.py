@@ -1,0 +1,95 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ggjit as gg
+from ggjit.backends import get_device
+from ggjit.dtypes import F16, F32
+from ggjit.kernels.attention.paged_cache import PAGE
+from ggjit.runtime.kv_cache import FIRST_PAGES, GONE, Cache, Memory, SequenceState, State
+
+SHAPES = [State(f"blk.{number}", "pages", (1, 2, PAGE * 4), F16) for number in range(2)]
+PAGE_BYTES = 2 * 2 * PAGE * 4
+
+
+def cache_of(states):
+    return Cache(states, Memory(dict.fromkeys(states, get_device("cpu"))))
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from(["reserve", "truncate", "drop"]), st.integers(0, 3), st.integers(0, 900))))
+def test_no_page_is_shared_or_lost(steps):
+    cache, histories, peak = cache_of(SHAPES), [SequenceState() for _ in range(4)], 0
+    for action, which, tokens in steps:
+        if action == "reserve":
+            cache.reserve(histories[which], tokens)
+            assert len(histories[which].pages) * PAGE >= tokens
+        elif action == "truncate":
+            histories[which].truncate(tokens)
+            assert len(histories[which].pages) * PAGE < tokens + PAGE
+        else:
+            histories[which] = SequenceState()
+        held = [page for history in histories for page in history.pages]
+        peak = max(peak, len(held))
+        assert len(set(held)) == len(held)
+        assert all(0 <= page < cache.sizes["pages"] for page in held)
+        assert cache.sizes["pages"] <= max(FIRST_PAGES, 1.5 * peak)
+
+
+def test_a_page_in_transit_at_an_interruption_is_found_again():
+    class Interrupted(list):
+        def __iadd__(self, pages):
+            raise KeyboardInterrupt
+
+    cache = cache_of(SHAPES)
+    with pytest.raises(KeyboardInterrupt):
+        cache.reserve(SequenceState(pages=Interrupted()), 1)
+    cache.reserve(SequenceState(), FIRST_PAGES * PAGE)
+    assert cache.sizes["pages"] == FIRST_PAGES
+
+
+def test_short_of_memory_it_grows_by_no_more_than_it_must(monkeypatch):
+    device = get_device("cpu")
+    cache, allocate = cache_of(SHAPES), device.allocate
+    monkeypatch.setattr(device, "allocate", lambda nbytes: allocate(nbytes if nbytes <= 20 * PAGE_BYTES else 1 << 62))
+    cache.reserve(SequenceState(), 17 * PAGE)
+    assert [buffer.nbytes for buffer in cache._store.buffers] == [17 * PAGE_BYTES] * 2
+
+
+def test_running_out_of_memory_names_the_size_and_leaves_the_cache_usable():
+    cache, history = cache_of(SHAPES), SequenceState()
+    with pytest.raises(gg.OutOfMemoryError, match=f"take {2 * PAGE_BYTES << 45:,} bytes"):
+        cache.reserve(history, PAGE << 45)
+    cache.reserve(history, PAGE)
+    assert history.pages == [0]
+
+
+ACTIONS = st.tuples(st.sampled_from(["read", "read", "snapshot", "truncate"]), st.integers(0, 1), st.integers(1, 200))
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(ACTIONS, max_size=40), st.booleans())
+def test_whatever_a_history_rolls_back_to_is_intact(steps, recurrent):
+    """A dict stands in for the memory. Each place holds the tokens that led to its content."""
+    window, histories, memory, serial = 40, [SequenceState(), SequenceState()], {("slot", 0): ()}, 0
+    states = [State("blk.0", "window", (PAGE,), F16, window), *[State("blk.1", "slots", (4,), F32)] * recurrent]
+    cache = cache_of(states)
+    for action, which, count in steps:
+        history = histories[which]
+        if action == "snapshot":
+            history.snapshot()
+        elif action == "truncate":
+            marks = [each.tokens for each in history.snapshots if each.tokens <= count]
+            history.truncate(count)
+            assert max(marks, default=0) <= len(history.tokens) <= count
+        else:
+            start, tokens = len(history.tokens), [*history.tokens, *range(serial, serial := serial + count)]
+            cache.reserve(history, len(tokens))
+            memory |= {(history.window[at // PAGE], at % PAGE): tokens[at] for at in range(start, len(tokens))}
+            memory["slot", history.next_slot if recurrent else None] = tuple(tokens)
+            history.advance(tokens[start:])
+            assert sum(page != GONE for page in history.window) <= (window + count) // PAGE + 4
+        for each in histories:
+            seen = range(max(len(each.tokens) - window + 1, 0), len(each.tokens))
+            assert [memory[each.window[at // PAGE], at % PAGE] for at in seen] == each.tokens[seen.start :]
+            assert not recurrent or memory["slot", each.slot] == tuple(each.tokens)

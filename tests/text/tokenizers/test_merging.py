@@ -1,0 +1,31 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ggjit.text.tokenizers import merging
+
+
+def merge_by_definition(word, ranks):
+    symbols = list(word)
+    while ranked := [
+        (ranks[pair], at) for at in range(len(symbols) - 1) if (pair := "".join(symbols[at : at + 2])) in ranks
+    ]:
+        _, at = min(ranked)
+        symbols[at : at + 2] = ["".join(symbols[at : at + 2])]
+    return symbols
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    st.text("ab", max_size=30),
+    st.dictionaries(st.text("ab", min_size=2, max_size=4), st.integers(0, 5), min_size=8),
+)
+def test_merge_follows_its_definition(word, ranks):
+    assert merging.merge(word, ranks.get, "") == merge_by_definition(word, ranks)
+
+
+def test_the_cache_is_bounded():
+    cache = {}
+    words = [*map(str, range(70_000)), "x" * 1000]
+    assert merging.encode_words(words, lambda word: [len(word)], cache) == [len(word) for word in words]
+    assert len(cache) < 70_000
+    assert words[-1] not in cache
