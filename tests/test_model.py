@@ -58,15 +58,15 @@ def test_streaming_never_splits_a_character(saying):
 
 @pytest.mark.parametrize("wants_bos", [False, True])
 @pytest.mark.parametrize("template", ["{{ messages[0].content }}", "{{ bos_token }}{{ messages[0].content }}"])
-def test_exactly_one_bos(tmp_path, wants_bos, template):
+def test_a_text_gets_bos_from_the_tokenizer_and_a_chat_from_its_template(tmp_path, wants_bos, template):
     settings = tiny.build(tmp_path) / "tokenizer_config.json"
-    tiny.write_json(
-        settings, json.loads(settings.read_text()) | {"add_bos_token": wants_bos, "chat_template": template}
-    )
+    tiny.write_json(settings, json.loads(settings.read_text()) | {"chat_template": template})
+    if wants_bos:
+        tiny.add_bos(tmp_path)
     model, plain = gg.load(tmp_path, device="cpu"), scripted.byte_ids("xyz")
     for answer, ids in (
         (model.generate("xyz", 8, 0), [1] * wants_bos + plain),
-        (model.chat([{"role": "user", "content": "xyz"}], 8, 0), [1] * (wants_bos or "bos" in template) + plain),
+        (model.chat([{"role": "user", "content": "xyz"}], 8, 0), [1] * ("bos" in template) + plain),
     ):
         given = model.generate(ids, 8, 0)
         assert answer.prompt_tokens == given.prompt_tokens == len(ids)

@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 from support import numpy_llama, scripted, tiny
@@ -27,8 +25,9 @@ def test_log_probs(model, folder, start):
     ("bos", "window", "most", "windows"), [(False, 100, None, 2), (True, 51, 3, 3), (False, 250, None, 1)]
 )
 def test_the_second_half_of_each_window_is_scored(tmp_path, bos, window, most, windows):
-    settings = tiny.build(tmp_path) / "tokenizer_config.json"
-    tiny.write_json(settings, json.loads(settings.read_text()) | {"add_bos_token": bos})
+    tiny.build(tmp_path)
+    if bos:
+        tiny.add_bos(tmp_path)
     ids = [1] * bos + scripted.byte_ids(TEXT)
     size = min(window, len(ids))
     rows = np.array(ids[: windows * size]).reshape(windows, size)

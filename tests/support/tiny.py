@@ -209,5 +209,14 @@ def write_tokenizer(folder):
     write_json(Path(folder) / "tokenizer_config.json", settings)
 
 
+def add_bos(folder):
+    """Gives the folder's tokenizer a post-processor that puts BOS before each text."""
+    path, bos = Path(folder) / "tokenizer.json", SPECIALS[1]
+    single = [{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    named = {bos: {"id": bos, "ids": [1], "tokens": [bos]}}
+    processor = {"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": named}
+    write_json(path, json.loads(path.read_text("utf-8")) | {"post_processor": processor})
+
+
 def write_json(path, value):
     Path(path).write_text(json.dumps(value, indent=1), encoding="utf-8")

@@ -144,7 +144,8 @@ def test_the_least_recently_used_go_and_only_ours(folder, monkeypatch):
 @posix
 def test_a_killed_writer_leaves_no_entry_and_its_draft_is_swept(folder):
     script = (
-        "import os; from ggjit.backends import cache; os.replace = lambda *a, **k: os._exit(9); cache.store('a', b'x')"
+        "import os; from ggjit.system import kernel_cache; os.replace = lambda *a, **k: os._exit(9)\n"
+        "kernel_cache.store('a', b'x')"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
     (draft,) = folder.iterdir()
@@ -158,7 +159,7 @@ def test_a_killed_writer_leaves_no_entry_and_its_draft_is_swept(folder):
 def test_a_full_disk_leaves_nothing(folder):
     script = """
 import resource
-from ggjit.system import kernel_cache
+from ggjit.system import kernel_cache as cache
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 print(len(cache.cached("avx2", "a", lambda: bytes(9000))))
 """
@@ -194,7 +195,7 @@ def test_opencl_works_where_no_cache_can_be_written(tmp_path):
 
 def test_processes_that_write_and_trim_at_once_read_only_whole_entries(folder):
     script = """
-from ggjit.system import kernel_cache
+from ggjit.system import kernel_cache as cache
 cache.MOST_BYTES = 10 * 8192
 for turn in range(400):
     content = bytes([turn % 13]) * 8000
