@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ggjit import dtypes
+from ggjit.backends import Device
 from ggjit.dtypes import DType
 from ggjit.errors import RangeError, ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule, Size
 from ggjit.graph.dims import quotient
+from ggjit.graph.nodes import Tuned
 from ggjit.kernels import dispatch
-from ggjit.kernels.attention import paged_cache
+from ggjit.kernels.attention import paged_cache, paged_tensor_cores
 from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.kernels.core.operands import Operand
 from ggjit.lang import Value
 from ggjit.ops.copies import cont
-from ggjit.ops.core import self_test_problems
+from ggjit.ops.core.creation import tensor
 from ggjit.ops.core.define import (
     apply,
     check_indices,
@@ -115,18 +121,40 @@ def paged_attention(
     check_indices("attention", *ahead)
     window, sunk = min(window or NO_WINDOW, NO_WINDOW), len(logits)
     shared = dispatch.attention_heads(q._ref.node.device.caps, size, group)
-    tuned = self_test_problems.of_attention(
-        size, shared.group, Q8_0 if cache.dtype == paged_cache.CODED else cache.dtype
-    )
+    tuned = self_test(size, shared.group, Q8_0 if cache.dtype == paged_cache.CODED else cache.dtype)
     attend = Schedule("attention", dispatch.attend, (("heads", shared),), tuned=tuned)
     inputs, shape = [(q, Read.ROW), (cont(cache), Read.STORED)], (shared.splits, tokens, heads, size + paged_cache.TAIL)
     indices = [*where.indices(tokens), *ahead]
-    partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)
+    splits = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)
 
     def merge(at: Sequence[Value], partial: Operand, *rest: Any) -> Value:
         return paged_cache.merge(at, partial, rest[0] if sunk else None, rest[sunk:-1], rest[-1], size)
 
     # With the heads side by side, the merge fuses into the product that follows.
     flat, places = (tokens, heads * size), [where.positions, *ahead]
-    merged = index_map("merge", merge, flat, dtypes.F32, partial, *logits, indices=places, scalars=[window])
+    merged = index_map("merge", merge, flat, dtypes.F32, splits, *logits, indices=places, scalars=[window])
     return merged.reshape(q.shape)
+
+
+def self_test(size: int, group: int, cache_type: DType) -> Tuned:
+    """How a GPU's tuned attention is compared with the portable kernel before it is used. See graph/self_test.py."""
+    subject = f"attention with groups of {group} heads of size {size} and a cache of {cache_type}"
+    return Tuned(subject, partial(_small_problem, size, group, cache_type), paged_tensor_cores.forms)
+
+
+def _small_problem(size: int, group: int, cache_type: DType, device: Device) -> NDArray[Any]:
+    """The results for one token and for a prompt, over a sequence that ends within a page."""
+    pages, random = 6, np.random.default_rng(0)
+    length, (shape, dtype) = pages * PAGE - 5, page_layout(1, size, cache_type)
+
+    def normal(tokens: int, heads: int) -> Tensor:
+        return tensor(random.standard_normal((tokens, heads, size), np.float32), dtypes.F32, device)
+
+    def last(tokens: int) -> Paging:
+        positions, table = np.arange(length - tokens, length), np.arange(pages)[None, ::-1]
+        return Paging(*(tensor(each, dtypes.I32, device) for each in (positions, positions * 0, table)))
+
+    empty = tensor(np.zeros((pages, *shape), np.int16), dtype, device)
+    cache = cache_write(empty, normal(length, 1), normal(length, 1), last(length))
+    results = [paged_attention(normal(n, group), cache, last(n), size**-0.5) for n in (1, paged_tensor_cores.FEW + 9)]
+    return np.concatenate([each.numpy().reshape(-1, size) for each in results])

@@ -15,8 +15,6 @@ from ggjit import dtypes
 from ggjit.backends import Device
 from ggjit.dtypes import BlockFormat, DType, Scalar
 from ggjit.graph.nodes import Tuned
-from ggjit.kernels.attention import paged_tensor_cores
-from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.kernels.matmul import matmul_tensor_cores
 from ggjit.kernels.matmul.activations import CHUNK, Records
 from ggjit.ops.core.creation import from_bytes, tensor
@@ -36,11 +34,6 @@ def of_product(dtype: DType, packed: bool, routed: bool) -> Tuned:
 
 def of_rounding(group: int) -> Tuned:
     return Tuned(f"rounding to int8 in groups of {group}", partial(_rounding, group))
-
-
-def of_attention(size: int, group: int, cache: DType) -> Tuned:
-    subject = f"attention with groups of {group} heads of size {size} and a cache of {cache}"
-    return Tuned(subject, partial(_attention, size, group, cache), paged_tensor_cores.forms)
 
 
 def _normal(device: Device, *shape: int, dtype: DType = dtypes.F32) -> Tensor:
@@ -74,22 +67,3 @@ def _rounding(group: int, device: Device) -> NDArray[Any]:
     words = matmul.rounded(_normal(device, 3, records.columns), records).numpy().reshape(-1, records.size // 4)
     codes, floats = np.split(words[:, : CHUNK // 4 + 1 + CHUNK // group], [CHUNK // 4], 1)
     return np.hstack([codes.copy().view(np.int8), floats.copy().view(np.float32)])
-
-
-def _attention(size: int, group: int, cache_type: DType, device: Device) -> NDArray[Any]:
-    from ggjit.ops import paged_attention
-
-    def where(positions: NDArray[Any]) -> paged_attention.Paging:
-        table = np.arange(pages)[None, ::-1]
-        return paged_attention.Paging(*(tensor(each, dtypes.I32, device) for each in (positions, positions * 0, table)))
-
-    pages, results = 6, []
-    length, (shape, dtype) = pages * PAGE - 5, paged_attention.page_layout(1, size, cache_type)
-    keys, values = _normal(device, 2, length, 1, size)[0], _normal(device, length, 1, size)
-    empty = tensor(np.zeros((pages, *shape), np.int16), dtype, device)
-    cache = paged_attention.cache_write(empty, keys, values, where(np.arange(length)))
-    for tokens in (1, paged_tensor_cores.FEW + 9):
-        q = _normal(device, tokens, group, size)
-        y = paged_attention.paged_attention(q, cache, where(np.arange(length - tokens, length)), size**-0.5)
-        results.append(y.numpy().reshape(-1, size))
-    return np.concatenate(results)
