@@ -33,3 +33,19 @@ def test_names_that_are_imported_late_are_listed_at_once():
     subprocess.run([sys.executable, "-c", code], check=True)
     assert not hasattr(gg, "conv_9d")
     assert not hasattr(gg.ops, "conv_9d")
+
+
+def test_only_ops_and_the_documented_names_are_public():
+    others = {name for name in gg.__all__ if not getattr(getattr(gg, name), "__module__", "").startswith("ggjit.ops.")}
+    assert {name for name in others if not name.endswith("Error")} == {
+        *("GGUF", "BatchWorker", "Completion", "Model", "Tokenizer"),
+        *("devices", "dim", "kernel", "load", "save_gguf", "serve_app"),
+    }
+    assert not any(hasattr(gg, name) for name in ("from_mapping", "copies", "lazy_ops", "apply", "a.b"))
+
+
+def test_asking_for_a_common_op_or_a_submodule_imports_no_rare_op():
+    code = "import sys; from ggjit import cli, silu; from ggjit.ops import padding; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
+    assert "ggjit.ops.padding" in loaded
+    assert "ggjit.ops.lazy_ops" not in loaded

@@ -1,323 +1,62 @@
 """ggjit: ggml's ops and weight formats, each written once and compiled at run time.
 
-The names in `__all__` are the public interface. Every submodule is internal.
+The names in `__all__` are the public interface: those imported here, and the ops that `ggjit.ops` exports. Every
+submodule but `kernel` is internal.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 from ggjit.system import source_version as source_version  # first, since it notes the time before the rest is read
 
 # isort: split
 from ggjit import ops
-from ggjit.backends import devices
-from ggjit.engine.outputs import Completion
-from ggjit.errors import (
-    ArgumentError,
-    ContextError,
-    DeviceError,
-    DTypeError,
-    Error,
-    FileError,
-    FormatError,
-    NotFoundError,
-    OutOfMemoryError,
-    RangeError,
-    ShapeError,
-    UnsupportedError,
-)
-from ggjit.gguf import GGUF, save_gguf
-from ggjit.graph import dim, strict
-from ggjit.model import Model, load
-from ggjit.text import Tokenizer
+from ggjit.backends import devices as devices
+from ggjit.engine.outputs import Completion as Completion
+from ggjit.errors import ArgumentError as ArgumentError
+from ggjit.errors import ContextError as ContextError
+from ggjit.errors import DeviceError as DeviceError
+from ggjit.errors import DTypeError as DTypeError
+from ggjit.errors import Error as Error
+from ggjit.errors import FileError as FileError
+from ggjit.errors import FormatError as FormatError
+from ggjit.errors import NotFoundError as NotFoundError
+from ggjit.errors import OutOfMemoryError as OutOfMemoryError
+from ggjit.errors import RangeError as RangeError
+from ggjit.errors import ShapeError as ShapeError
+from ggjit.errors import UnsupportedError as UnsupportedError
+from ggjit.gguf import GGUF as GGUF
+from ggjit.gguf import save_gguf as save_gguf
+from ggjit.graph import dim as dim
+from ggjit.model import Model as Model
+from ggjit.model import load as load
+from ggjit.text import Tokenizer as Tokenizer
 
 if TYPE_CHECKING:
-    from ggjit import kernel
-    from ggjit.distributed.replicas import BatchWorker, serve_app
-    from ggjit.ops import (
-        Program,
-        Tensor,
-        abs,
-        acc,
-        add,
-        add_id,
-        add_rel_pos,
-        arange,
-        argmax,
-        argsort,
-        ceil,
-        clamp,
-        col2im_1d,
-        compile,
-        concat,
-        cont,
-        conv_1d,
-        conv_1d_dw,
-        conv_1d_grouped,
-        conv_2d,
-        conv_2d_dw,
-        conv_3d,
-        conv_transpose_1d,
-        conv_transpose_2d,
-        cos,
-        count_equal,
-        cpy,
-        cross_entropy_loss,
-        cumsum,
-        custom,
-        diag,
-        div,
-        dsv4_hc_comb,
-        dsv4_hc_post,
-        dsv4_hc_pre,
-        dup,
-        elu,
-        exp,
-        expm1,
-        fill,
-        flash_attn_ext,
-        floor,
-        from_bytes,
-        gated_delta_net,
-        gated_linear_attn,
-        geglu,
-        geglu_erf,
-        geglu_quick,
-        gelu,
-        gelu_erf,
-        gelu_quick,
-        get_rel_pos,
-        get_rows,
-        grad,
-        group_norm,
-        hardsigmoid,
-        hardswish,
-        im2col,
-        im2col_3d,
-        l2_norm,
-        leaky_relu,
-        lightning_indexer,
-        log,
-        map_custom,
-        mean,
-        mul,
-        mul_mat,
-        mul_mat_id,
-        neg,
-        norm,
-        opt_step_adamw,
-        opt_step_sgd,
-        out_prod,
-        pad,
-        pad_reflect_1d,
-        permute,
-        pool_1d,
-        pool_2d,
-        reglu,
-        relu,
-        repeat,
-        repeat_4d,
-        reshape,
-        rms_norm,
-        roll,
-        rope,
-        round,
-        rwkv_wkv6,
-        rwkv_wkv7,
-        scale,
-        set,
-        set_rows,
-        sgn,
-        sigmoid,
-        silu,
-        sin,
-        soft_max,
-        softplus,
-        solve_tri,
-        sqr,
-        sqrt,
-        ssm_conv,
-        ssm_scan,
-        step,
-        sub,
-        sum,
-        sum_rows,
-        swiglu,
-        swiglu_clamp,
-        swiglu_oai,
-        tanh,
-        tensor,
-        timestep_embedding,
-        top_k,
-        top_k_mask,
-        transpose,
-        tri,
-        trunc,
-        upscale,
-        view,
-        win_part,
-        win_unpart,
-        xielu,
-    )
-else:  # running a model needs few of the ops, and should not wait for the others
+    from ggjit import kernel as kernel
+    from ggjit.distributed.replicas import BatchWorker as BatchWorker
+    from ggjit.distributed.replicas import serve_app as serve_app
+    from ggjit.ops import *  # noqa: F403
+else:  # these are imported on first use, since running a model needs few of them
+    _IMPORTED = [name for name, value in globals().copy().items() if callable(value) and name[0] != "_"]
 
     def __getattr__(name):
-        if name not in __all__:
+        if name == "__all__":
+            value = sorted({*_IMPORTED, "kernel", "BatchWorker", "serve_app", *ops.__all__} - {"from_mapping"})
+        elif name == "kernel":
+            value = importlib.import_module("ggjit.kernel")
+        elif name in ("BatchWorker", "serve_app"):
+            value = getattr(importlib.import_module("ggjit.distributed.replicas"), name)
+        elif (
+            not name.isidentifier()
+            or name[0] == "_"
+            or name == "from_mapping"
+            or importlib.util.find_spec(f"ggjit.{name}")  # `from ggjit import cli` asks here before it imports that
+            or not callable(value := getattr(ops, name, None))
+        ):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = importlib.import_module("ggjit.distributed.replicas") if name in ("BatchWorker", "serve_app") else ops
-        globals()[name] = importlib.import_module("ggjit.kernel") if name == "kernel" else getattr(home, name)
-        return globals()[name]
+        globals()[name] = value
+        return value
 
     def __dir__():
-        return sorted({*globals(), *__all__})
-
-
-__all__ = [
-    "GGUF",
-    "ArgumentError",
-    "BatchWorker",
-    "Completion",
-    "ContextError",
-    "DTypeError",
-    "DeviceError",
-    "Error",
-    "FileError",
-    "FormatError",
-    "Model",
-    "NotFoundError",
-    "OutOfMemoryError",
-    "Program",
-    "RangeError",
-    "ShapeError",
-    "Tensor",
-    "Tokenizer",
-    "UnsupportedError",
-    "abs",
-    "acc",
-    "add",
-    "add_id",
-    "add_rel_pos",
-    "arange",
-    "argmax",
-    "argsort",
-    "ceil",
-    "clamp",
-    "col2im_1d",
-    "compile",
-    "concat",
-    "cont",
-    "conv_1d",
-    "conv_1d_dw",
-    "conv_1d_grouped",
-    "conv_2d",
-    "conv_2d_dw",
-    "conv_3d",
-    "conv_transpose_1d",
-    "conv_transpose_2d",
-    "cos",
-    "count_equal",
-    "cpy",
-    "cross_entropy_loss",
-    "cumsum",
-    "custom",
-    "devices",
-    "diag",
-    "dim",
-    "div",
-    "dsv4_hc_comb",
-    "dsv4_hc_post",
-    "dsv4_hc_pre",
-    "dup",
-    "elu",
-    "exp",
-    "expm1",
-    "fill",
-    "flash_attn_ext",
-    "floor",
-    "from_bytes",
-    "gated_delta_net",
-    "gated_linear_attn",
-    "geglu",
-    "geglu_erf",
-    "geglu_quick",
-    "gelu",
-    "gelu_erf",
-    "gelu_quick",
-    "get_rel_pos",
-    "get_rows",
-    "grad",
-    "group_norm",
-    "hardsigmoid",
-    "hardswish",
-    "im2col",
-    "im2col_3d",
-    "kernel",
-    "l2_norm",
-    "leaky_relu",
-    "lightning_indexer",
-    "load",
-    "log",
-    "map_custom",
-    "mean",
-    "mul",
-    "mul_mat",
-    "mul_mat_id",
-    "neg",
-    "norm",
-    "opt_step_adamw",
-    "opt_step_sgd",
-    "out_prod",
-    "pad",
-    "pad_reflect_1d",
-    "permute",
-    "pool_1d",
-    "pool_2d",
-    "reglu",
-    "relu",
-    "repeat",
-    "repeat_4d",
-    "reshape",
-    "rms_norm",
-    "roll",
-    "rope",
-    "round",
-    "rwkv_wkv6",
-    "rwkv_wkv7",
-    "save_gguf",
-    "scale",
-    "serve_app",
-    "set",
-    "set_rows",
-    "sgn",
-    "sigmoid",
-    "silu",
-    "sin",
-    "soft_max",
-    "softplus",
-    "solve_tri",
-    "sqr",
-    "sqrt",
-    "ssm_conv",
-    "ssm_scan",
-    "step",
-    "strict",
-    "sub",
-    "sum",
-    "sum_rows",
-    "swiglu",
-    "swiglu_clamp",
-    "swiglu_oai",
-    "tanh",
-    "tensor",
-    "timestep_embedding",
-    "top_k",
-    "top_k_mask",
-    "transpose",
-    "tri",
-    "trunc",
-    "upscale",
-    "view",
-    "win_part",
-    "win_unpart",
-    "xielu",
-]
+        return sorted({*__getattr__("__all__"), *globals()})

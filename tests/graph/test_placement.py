@@ -9,9 +9,11 @@ from support import devices
 
 import ggjit as gg
 from ggjit.backends import get_device
+from ggjit.conformance import Guarded
 from ggjit.conformance.cases import select
-from ggjit.conformance.sweep import _attempt, _guarded
+from ggjit.conformance.sweep import _attempt
 from ggjit.graph import multi_device, placement
+from ggjit.ops.core import cpu_fallback
 
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.standard_normal((5, 64), np.float32), RANDOM.standard_normal((64, 64), np.float32) / 8
@@ -30,7 +32,7 @@ def crossings(monkeypatch):
 @pytest.fixture
 def narrow(monkeypatch):
     """A device with no 64-bit arithmetic, which has not yet warned of that."""
-    monkeypatch.setattr(placement, "_warned", set())
+    monkeypatch.setattr(cpu_fallback, "_warned", set())
     return devices.need("webgpu")
 
 
@@ -142,5 +144,6 @@ def test_strict_mode_makes_that_an_error(narrow):
 def test_every_case_that_needs_64_bits_passes_by_way_of_the_cpu(narrow):
     cases = [case for case in select() if case.needs - get_device(narrow).caps.features and not case.raises]
     assert len(cases) > 20
+    device = Guarded(get_device(narrow), falls_back=True)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        assert {str(case): failure for case in cases if (failure := _attempt(case, _guarded(narrow), False))} == {}
+        assert {str(case): failure for case in cases if (failure := _attempt(case, device, False))} == {}

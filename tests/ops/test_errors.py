@@ -127,7 +127,7 @@ def test_no_argument_makes_an_op_fail_with_a_foreign_error():
     functions = [
         getattr(gg, name)
         for name in gg.__all__
-        if name in gg.ops.__all__ and name not in ("Tensor", "Program", "compile")
+        if name in gg.ops.__all__ and name not in ("Tensor", "Program", "compile", "strict")
     ]
     rng, accepted = np.random.default_rng(0), 0
     for function in functions:

@@ -7,14 +7,14 @@ import pytest
 
 import ggjit as gg
 from ggjit.graph.plan_cache import PlanCache
-from ggjit.ops import from_mapping, stacking
-from ggjit.ops.core.creation import keep
+from ggjit.ops import stacking
+from ggjit.ops.core.creation import from_mapping, keep
 
 PEAK = """
 import re, sys
 import ggjit as gg
 from ggjit.gguf.files import as_path, map_file
-from ggjit.ops import from_mapping
+from ggjit.ops.core.creation import from_mapping
 from ggjit.ops.stacking import keep_packed
 
 def peak():

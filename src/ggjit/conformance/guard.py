@@ -49,7 +49,8 @@ class Guarded(Device):
     A kernel that skips an element, or uses one from the margin, then gives a NaN.
     """
 
-    def __init__(self, inner: Device) -> None:
+    def __init__(self, inner: Device, falls_back: bool = False) -> None:
+        self.falls_back = falls_back  # by default no op moves to the CPU, since it is this device that is being tested
         self.inner, self.name, self.caps, self.bindings = inner, inner.name, inner.caps, inner.bindings
         self.arena_bytes = 0  # so that temporaries have margins too
         self.wants_lengths = inner.wants_lengths

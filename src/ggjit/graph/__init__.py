@@ -4,7 +4,6 @@ from ggjit.graph.dims import Dim, Size, dim
 from ggjit.graph.evaluate import placeholder, realize, realize_all, trace_program
 from ggjit.graph.multi_device import MultiDeviceProgram, plan
 from ggjit.graph.nodes import EMPTY, Node, Read, Ref, Schedule, Storage
-from ggjit.graph.placement import strict
 from ggjit.graph.program import Program
 from ggjit.graph.views import Shape, View
 
@@ -26,6 +25,5 @@ __all__ = [
     "plan",
     "realize",
     "realize_all",
-    "strict",
     "trace_program",
 ]

@@ -2,56 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
-import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Self
 
-from ggjit import dtypes
-from ggjit.backends import Buffer, Device, get_device
-from ggjit.dtypes import DType
-from ggjit.errors import UnsupportedError
+from ggjit.backends import Buffer, Device
 from ggjit.graph.dims import bound
 from ggjit.graph.nodes import EMPTY, Node, Read, Ref, Schedule, Storage, ancestry
 
 MOVE = Schedule("move", None, moves=True)  # the bytes of a node that is on another device
-
-_strict = False
-_warned: weakref.WeakSet[Device] = weakref.WeakSet()
-
-
-class strict:
-    """Makes an op that its device cannot run an `UnsupportedError`, where it would move to the CPU with a warning.
-
-    It holds for the whole process, from the call on. In a `with` statement it holds until the block ends.
-    """
-
-    def __init__(self, on: bool = True) -> None:
-        global _strict
-        self._before, _strict = _strict, bool(on)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        strict(self._before)
-
-
-def able_device(name: str, device: Device, types: Iterable[DType]) -> Device:
-    """Where an op runs whose tensors are on `device`, if it does arithmetic on these types."""
-    for dtype in types:
-        if dtype in (dtypes.F64, dtypes.I64) and dtype.name not in device.caps.features:
-            problem = f"{name}: {device} can move {dtype} but not compute with it or convert it"
-            remedy = f'make the tensor with dtype="{dtype.name[0]}32"'
-            if _strict:
-                raise UnsupportedError(f"{problem}; {remedy}, or use the CPU")
-            if device not in _warned:
-                warnings.warn(f"{problem}, so such ops run on the CPU; to avoid that, {remedy}", RuntimeWarning, 2)
-                _warned.add(device)
-            return get_device()
-    return device
 
 
 def moved(node: Node, device: Device) -> Node:

@@ -14,7 +14,6 @@ from ggjit.dtypes import DType
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph.dims import bound
 from ggjit.graph.memory_plan import check_room
-from ggjit.graph.placement import able_device
 from ggjit.kernels.conv import im2col
 from ggjit.kernels.core.operands import Operand
 from ggjit.lang import F32, I32, Value
@@ -32,6 +31,7 @@ from ggjit.ops.core.conv_geometry import (
     taps_of,
     windowed,
 )
+from ggjit.ops.core.cpu_fallback import device_for
 from ggjit.ops.core.creation import tensor
 from ggjit.ops.core.define import (
     as_shape,
@@ -157,7 +157,7 @@ def upscale(
     if 0 in target:
         return with_gradient("upscale", empty(x._ref.node.device, dtype, target), (x, lambda g: filled(x, 0.0)))
     if mode != "nearest":
-        able_device("upscale", x._ref.node.device, [x.dtype])  # also where no axis changes
+        device_for("upscale", x._ref.node.device, [x.dtype])  # also where no axis changes
     grows = [old != new and old < new for old, new in zip(x.shape, target, strict=True)]
     # An axis at a time. The last axis is gathered and the others are not, so it goes when the tensor is smallest.
     for axis in sorted(range(x.ndim), key=lambda axis: 1 if axis == x.ndim - 1 else 2 * grows[axis]):

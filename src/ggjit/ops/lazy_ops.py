@@ -1,88 +1,56 @@
-"""The families of ops that a plain transformer does not use. `ggjit.ops` imports them when one is first asked for."""
+"""The public ops that a plain transformer does not use. `ggjit.ops` imports this file when one is first asked for."""
 
-from ggjit.ops.attention import flash_attn_ext
-from ggjit.ops.convolution import (
-    col2im_1d,
-    conv_1d,
-    conv_1d_dw,
-    conv_1d_grouped,
-    conv_2d,
-    conv_2d_dw,
-    conv_3d,
-    conv_transpose_1d,
-    conv_transpose_2d,
-    im2col,
-    im2col_3d,
-)
-from ggjit.ops.core.autograd import grad
-from ggjit.ops.core.compiled import compile
-from ggjit.ops.core.custom import custom, map_custom
-from ggjit.ops.core.inspection import Program
-from ggjit.ops.hyperconnections import dsv4_hc_comb, dsv4_hc_post, dsv4_hc_pre
-from ggjit.ops.images import pool_1d, pool_2d, upscale
-from ggjit.ops.indexer import lightning_indexer
-from ggjit.ops.padding import pad, pad_reflect_1d, roll, win_part, win_unpart
-from ggjit.ops.patterns import arange, diag, fill, tri
-from ggjit.ops.positions import add_rel_pos, get_rel_pos, timestep_embedding
-from ggjit.ops.recurrences import gated_delta_net, gated_linear_attn, rwkv_wkv6, rwkv_wkv7, ssm_conv, ssm_scan
-from ggjit.ops.regions import acc, cpy, set, view
-from ggjit.ops.sorting import argmax, argsort, top_k, top_k_mask
-from ggjit.ops.training import cross_entropy_loss, opt_step_adamw, opt_step_sgd
-from ggjit.ops.triangular import solve_tri
-
-__all__ = [
-    "Program",
-    "acc",
-    "add_rel_pos",
-    "arange",
-    "argmax",
-    "argsort",
-    "col2im_1d",
-    "compile",
-    "conv_1d",
-    "conv_1d_dw",
-    "conv_1d_grouped",
-    "conv_2d",
-    "conv_2d_dw",
-    "conv_3d",
-    "conv_transpose_1d",
-    "conv_transpose_2d",
-    "cpy",
-    "cross_entropy_loss",
-    "custom",
-    "diag",
-    "dsv4_hc_comb",
-    "dsv4_hc_post",
-    "dsv4_hc_pre",
-    "fill",
-    "flash_attn_ext",
-    "gated_delta_net",
-    "gated_linear_attn",
-    "get_rel_pos",
-    "grad",
-    "im2col",
-    "im2col_3d",
-    "lightning_indexer",
-    "map_custom",
-    "opt_step_adamw",
-    "opt_step_sgd",
-    "pad",
-    "pad_reflect_1d",
-    "pool_1d",
-    "pool_2d",
-    "roll",
-    "rwkv_wkv6",
-    "rwkv_wkv7",
-    "set",
-    "solve_tri",
-    "ssm_conv",
-    "ssm_scan",
-    "timestep_embedding",
-    "top_k",
-    "top_k_mask",
-    "tri",
-    "upscale",
-    "view",
-    "win_part",
-    "win_unpart",
-]
+from ggjit.ops.attention import flash_attn_ext as flash_attn_ext
+from ggjit.ops.convolution import col2im_1d as col2im_1d
+from ggjit.ops.convolution import conv_1d as conv_1d
+from ggjit.ops.convolution import conv_1d_dw as conv_1d_dw
+from ggjit.ops.convolution import conv_1d_grouped as conv_1d_grouped
+from ggjit.ops.convolution import conv_2d as conv_2d
+from ggjit.ops.convolution import conv_2d_dw as conv_2d_dw
+from ggjit.ops.convolution import conv_3d as conv_3d
+from ggjit.ops.convolution import conv_transpose_1d as conv_transpose_1d
+from ggjit.ops.convolution import conv_transpose_2d as conv_transpose_2d
+from ggjit.ops.convolution import im2col as im2col
+from ggjit.ops.convolution import im2col_3d as im2col_3d
+from ggjit.ops.core.autograd import grad as grad
+from ggjit.ops.core.compiled import compile as compile
+from ggjit.ops.core.custom import custom as custom
+from ggjit.ops.core.custom import map_custom as map_custom
+from ggjit.ops.core.inspection import Program as Program
+from ggjit.ops.hyperconnections import dsv4_hc_comb as dsv4_hc_comb
+from ggjit.ops.hyperconnections import dsv4_hc_post as dsv4_hc_post
+from ggjit.ops.hyperconnections import dsv4_hc_pre as dsv4_hc_pre
+from ggjit.ops.images import pool_1d as pool_1d
+from ggjit.ops.images import pool_2d as pool_2d
+from ggjit.ops.images import upscale as upscale
+from ggjit.ops.indexer import lightning_indexer as lightning_indexer
+from ggjit.ops.padding import pad as pad
+from ggjit.ops.padding import pad_reflect_1d as pad_reflect_1d
+from ggjit.ops.padding import roll as roll
+from ggjit.ops.padding import win_part as win_part
+from ggjit.ops.padding import win_unpart as win_unpart
+from ggjit.ops.patterns import arange as arange
+from ggjit.ops.patterns import diag as diag
+from ggjit.ops.patterns import fill as fill
+from ggjit.ops.patterns import tri as tri
+from ggjit.ops.positions import add_rel_pos as add_rel_pos
+from ggjit.ops.positions import get_rel_pos as get_rel_pos
+from ggjit.ops.positions import timestep_embedding as timestep_embedding
+from ggjit.ops.recurrences import gated_delta_net as gated_delta_net
+from ggjit.ops.recurrences import gated_linear_attn as gated_linear_attn
+from ggjit.ops.recurrences import rwkv_wkv6 as rwkv_wkv6
+from ggjit.ops.recurrences import rwkv_wkv7 as rwkv_wkv7
+from ggjit.ops.recurrences import ssm_conv as ssm_conv
+from ggjit.ops.recurrences import ssm_scan as ssm_scan
+from ggjit.ops.regions import acc as acc
+from ggjit.ops.regions import cpy as cpy
+from ggjit.ops.regions import set as set
+from ggjit.ops.regions import view as view
+from ggjit.ops.sorting import argmax as argmax
+from ggjit.ops.sorting import argsort as argsort
+from ggjit.ops.sorting import top_k as top_k
+from ggjit.ops.sorting import top_k_mask as top_k_mask
+from ggjit.ops.training import cross_entropy_loss as cross_entropy_loss
+from ggjit.ops.training import opt_step_adamw as opt_step_adamw
+from ggjit.ops.training import opt_step_sgd as opt_step_sgd
+from ggjit.ops.triangular import solve_tri as solve_tri

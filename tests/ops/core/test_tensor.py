@@ -10,7 +10,7 @@ import pytest
 from support.counting import Counting
 
 import ggjit as gg
-from ggjit.ops import from_mapping
+from ggjit.ops.core.creation import from_mapping
 
 NUMBERS = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 

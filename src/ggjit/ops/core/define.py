@@ -17,9 +17,9 @@ from ggjit.dtypes import DType, Interleaved, Scalar
 from ggjit.errors import ArgumentError, DTypeError, OutOfMemoryError, RangeError, ShapeError
 from ggjit.graph import EMPTY, Dim, Node, Read, Schedule, Shape, Size
 from ggjit.graph.dims import bound, product
-from ggjit.graph.placement import able_device
 from ggjit.kernels.core.sources import Formula
 from ggjit.ops.core.autograd_history import Origin, Rule
+from ggjit.ops.core.cpu_fallback import device_for
 from ggjit.ops.core.scalar_arguments import kernel_argument, to_float
 from ggjit.ops.core.tensor import Tensor, of_node, viewed
 
@@ -47,7 +47,7 @@ def apply(
     device, *others = dict.fromkeys(ref.node.device for ref in refs)
     if others:
         raise ArgumentError(f"{op.name} has operands on {device} and on {others[0]}; move one with .to(device)")
-    runs_on = device if op.moves else able_device(op.name, device, (dtype, *(x.dtype for x, _ in inputs)))
+    runs_on = device if op.moves else device_for(op.name, device, (dtype, *(x.dtype for x, _ in inputs)))
     if 0 in shape:
         return empty(device, dtype, shape, layout)
     check_visited(op.name, shape, *(ref.view.shape for ref in refs))
@@ -117,7 +117,7 @@ def index_map(
 
 def generated(name: str, body: Body, shape: Shape, dtype: DType, device: Device, scalars: Scalars = ()) -> Tensor:
     """A tensor of `body(at, *scalars)`, with no operands."""
-    runs_on = able_device(name, device, [dtype])
+    runs_on = device_for(name, device, [dtype])
     if 0 in shape:
         return empty(device, dtype, shape)
     node = Node(device, dtype, shape, Formula(name, "index", body), scalars=_arguments(scalars))
