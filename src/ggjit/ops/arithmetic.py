@@ -20,17 +20,9 @@ from ggjit.graph import Dim, Shape
 from ggjit.lang import Value
 from ggjit.ops.copies import unchanged
 from ggjit.ops.core.autograd_history import Rule
+from ggjit.ops.core.checks import check_indices, check_tensors, real
 from ggjit.ops.core.creation import beside
-from ggjit.ops.core.define import (
-    check_indices,
-    check_tensors,
-    element_type,
-    elementwise,
-    float_type,
-    real,
-    summed_to,
-    with_gradient,
-)
+from ggjit.ops.core.define import element_type, elementwise, float_type, summed_to, with_gradient
 from ggjit.ops.core.elements import element, with_numbers
 from ggjit.ops.core.tensor import Operand, Tensor
 

@@ -15,6 +15,7 @@ from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Read, Schedule
 from ggjit.kernels.conv import implicit_gemm
 from ggjit.kernels.conv.im2col import CHANNEL_VECTORS, depthwise, depthwise_channels_last
+from ggjit.ops.core.checks import as_shape, check_fixed, check_tensors, whole_number
 from ggjit.ops.core.conv_geometry import (
     Axis,
     PerAxis,
@@ -27,16 +28,7 @@ from ggjit.ops.core.conv_geometry import (
     unfolded,
     windowed,
 )
-from ggjit.ops.core.define import (
-    apply,
-    as_shape,
-    check_fixed,
-    check_tensors,
-    element_type,
-    float_type,
-    whole_number,
-    with_gradient,
-)
+from ggjit.ops.core.define import apply, element_type, float_type, with_gradient
 from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.matmul import product
 from ggjit.ops.views import transpose

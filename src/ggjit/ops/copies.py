@@ -13,20 +13,9 @@ from ggjit.graph import Read, Schedule, Shape, Size, View
 from ggjit.graph.dims import bound, product, quotient
 from ggjit.graph.placement import moved
 from ggjit.kernels.core import maps
+from ggjit.ops.core.checks import as_axis, as_shape, check_tensors
 from ggjit.ops.core.creation import check_blocks
-from ggjit.ops.core.define import (
-    apply,
-    as_axis,
-    as_shape,
-    broadcast_shapes,
-    check_tensors,
-    elementwise,
-    empty,
-    filled,
-    overwrite,
-    spread,
-    with_gradient,
-)
+from ggjit.ops.core.define import apply, broadcast_shapes, elementwise, empty, filled, overwrite, spread, with_gradient
 from ggjit.ops.core.tensor import Tensor, of_node, viewed
 
 # A thread sums a column of tiles alone if there are this many columns, and no more tiles than one f32 sums accurately.

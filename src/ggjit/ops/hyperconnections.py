@@ -15,7 +15,8 @@ from ggjit.kernels.core.grid import alone
 from ggjit.kernels.core.operands import Operand, View, scalar
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, Value
-from ggjit.ops.core.define import apply, check_fixed, check_tensors, index_map, real, whole_number
+from ggjit.ops.core.checks import check_fixed, check_tensors, real, whole_number
+from ggjit.ops.core.define import apply, index_map
 from ggjit.ops.core.tensor import Tensor
 
 MAX_STREAMS = 8  # in dsv4_hc_comb, whose matrix is kept in registers

@@ -17,6 +17,7 @@ from ggjit.graph.memory_plan import check_room
 from ggjit.kernels.conv import im2col
 from ggjit.kernels.core.operands import Operand
 from ggjit.lang import F32, I32, Value
+from ggjit.ops.core.checks import as_shape, check_fixed, check_flag, check_tensors, listed, real
 from ggjit.ops.core.conv_geometry import (
     LIMIT,
     TABLE_BYTES,
@@ -33,21 +34,7 @@ from ggjit.ops.core.conv_geometry import (
 )
 from ggjit.ops.core.cpu_fallback import device_for
 from ggjit.ops.core.creation import tensor
-from ggjit.ops.core.define import (
-    as_shape,
-    check_fixed,
-    check_tensors,
-    element_type,
-    empty,
-    filled,
-    float_type,
-    generated,
-    index_map,
-    listed,
-    real,
-    spread,
-    with_gradient,
-)
+from ggjit.ops.core.define import element_type, empty, filled, float_type, generated, index_map, spread, with_gradient
 from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.reductions import sum_rows
 
@@ -149,8 +136,8 @@ def upscale(
     check_tensors("upscale", x, axes=2)
     if not isinstance(mode, str) or mode not in MODES:
         raise ArgumentError(f"upscale: mode must be one of {', '.join(MODES)}, not {mode!r}")
-    if not all(isinstance(flag, int | np.bool_) for flag in (align_corners, antialias)):
-        raise ArgumentError("upscale: align_corners and antialias are each True or False")
+    check_flag("upscale: align_corners", align_corners)
+    check_flag("upscale: antialias", antialias)
     if antialias and mode != "bilinear":
         raise ArgumentError(f'upscale: antialias needs mode "bilinear", not {mode!r}')
     target, dtype = _target(x, scale_factor, shape), element_type(x) if mode == "nearest" else float_type(x)

@@ -1,6 +1,8 @@
 """The public ops that a plain transformer does not use. `ggjit.ops` imports this file when one is first asked for."""
 
 from ggjit.ops.attention import flash_attn_ext as flash_attn_ext
+from ggjit.ops.constants import arange as arange
+from ggjit.ops.constants import fill as fill
 from ggjit.ops.convolution import col2im_1d as col2im_1d
 from ggjit.ops.convolution import conv_1d as conv_1d
 from ggjit.ops.convolution import conv_1d_dw as conv_1d_dw
@@ -29,10 +31,6 @@ from ggjit.ops.padding import pad_reflect_1d as pad_reflect_1d
 from ggjit.ops.padding import roll as roll
 from ggjit.ops.padding import win_part as win_part
 from ggjit.ops.padding import win_unpart as win_unpart
-from ggjit.ops.patterns import arange as arange
-from ggjit.ops.patterns import diag as diag
-from ggjit.ops.patterns import fill as fill
-from ggjit.ops.patterns import tri as tri
 from ggjit.ops.positions import add_rel_pos as add_rel_pos
 from ggjit.ops.positions import get_rel_pos as get_rel_pos
 from ggjit.ops.positions import timestep_embedding as timestep_embedding
@@ -42,15 +40,17 @@ from ggjit.ops.recurrences import rwkv_wkv6 as rwkv_wkv6
 from ggjit.ops.recurrences import rwkv_wkv7 as rwkv_wkv7
 from ggjit.ops.recurrences import ssm_conv as ssm_conv
 from ggjit.ops.recurrences import ssm_scan as ssm_scan
-from ggjit.ops.regions import acc as acc
-from ggjit.ops.regions import cpy as cpy
-from ggjit.ops.regions import set as set
-from ggjit.ops.regions import view as view
 from ggjit.ops.sorting import argmax as argmax
 from ggjit.ops.sorting import argsort as argsort
 from ggjit.ops.sorting import top_k as top_k
 from ggjit.ops.sorting import top_k_mask as top_k_mask
+from ggjit.ops.strided import acc as acc
+from ggjit.ops.strided import cpy as cpy
+from ggjit.ops.strided import set as set
+from ggjit.ops.strided import view as view
 from ggjit.ops.training import cross_entropy_loss as cross_entropy_loss
 from ggjit.ops.training import opt_step_adamw as opt_step_adamw
 from ggjit.ops.training import opt_step_sgd as opt_step_sgd
+from ggjit.ops.triangular import diag as diag
 from ggjit.ops.triangular import solve_tri as solve_tri
+from ggjit.ops.triangular import tri as tri

@@ -15,16 +15,9 @@ from ggjit.kernels import dispatch
 from ggjit.kernels.matmul import activations, matmul_cpu, panels
 from ggjit.ops.copies import cont, joined
 from ggjit.ops.core import self_test_problems
+from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors
 from ggjit.ops.core.creation import keep
-from ggjit.ops.core.define import (
-    apply,
-    broadcast_shapes,
-    check_fixed,
-    check_indices,
-    check_tensors,
-    summed_to,
-    with_gradient,
-)
+from ggjit.ops.core.define import apply, broadcast_shapes, summed_to, with_gradient
 from ggjit.ops.core.tensor import Tensor, viewed
 from ggjit.ops.views import transpose
 

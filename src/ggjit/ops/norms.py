@@ -16,19 +16,8 @@ from ggjit.kernels.attention import flash
 from ggjit.kernels.core.operands import Column, Row
 from ggjit.lang import F32, Value
 from ggjit.ops.copies import concat
-from ggjit.ops.core.define import (
-    Body,
-    check_fixed,
-    check_tensors,
-    float_type,
-    generated,
-    real,
-    row_map,
-    spread,
-    summed_to,
-    whole_number,
-    with_gradient,
-)
+from ggjit.ops.core.checks import check_fixed, check_tensors, real, whole_number
+from ggjit.ops.core.define import Body, float_type, generated, row_map, spread, summed_to, with_gradient
 from ggjit.ops.core.tensor import Tensor, detached
 from ggjit.ops.reductions import sum_rows
 

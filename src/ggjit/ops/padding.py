@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ggjit import lang
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph import Read, Schedule, Shape, Size
@@ -14,19 +12,17 @@ from ggjit.kernels.core import padding
 from ggjit.kernels.core.operands import Column, Operand
 from ggjit.lang import Value
 from ggjit.ops.copies import untiled
-from ggjit.ops.core.define import (
-    apply,
+from ggjit.ops.core.checks import (
     as_axis,
     as_shape,
     check_fixed,
+    check_flag,
     check_tensors,
-    element_type,
-    index_map,
     is_list,
     listed,
     whole_number,
-    with_gradient,
 )
+from ggjit.ops.core.define import apply, element_type, index_map, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 ZEROS_AROUND = Schedule("pad", padding.zeros_around, moves=True)
@@ -48,8 +44,7 @@ def pad(x: Tensor, padding: int | Sequence[int | tuple[int, int]], circular: boo
     entries = [listed("padding", each) if is_list(each) else [0, each] for each in listed("padding", padding)]
     if len(entries) > x.ndim or any(len(each) != 2 for each in entries):
         raise ArgumentError(f"pad takes a number or a pair for each of the last axes of {x.shape}, not {padding!r}")
-    if not isinstance(circular, int | np.bool_):
-        raise ArgumentError(f"circular is True or False, not {circular!r}")
+    check_flag("pad: circular", circular)
     pairs = [(0, 0)] * (x.ndim - len(entries))
     pairs += [(whole_number("padding", before), whole_number("padding", after)) for before, after in entries]
     check_fixed("pad", *(size for size, pair in zip(x.shape, pairs, strict=True) if any(pair)))

@@ -13,19 +13,8 @@ from ggjit.kernels.core import relative_positions
 from ggjit.kernels.core.operands import Column, Operand, Row
 from ggjit.lang import F32, Value
 from ggjit.ops.copies import cont
-from ggjit.ops.core.define import (
-    apply,
-    as_shape,
-    check_fixed,
-    check_tensors,
-    float_type,
-    index_map,
-    real,
-    row_map,
-    summed_to,
-    whole_number,
-    with_gradient,
-)
+from ggjit.ops.core.checks import as_shape, check_fixed, check_tensors, real, whole_number
+from ggjit.ops.core.define import apply, float_type, index_map, row_map, summed_to, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 

@@ -16,19 +16,8 @@ from ggjit.kernels.recurrent import causal_conv, recurrence
 from ggjit.kernels.recurrent.recurrence import MAX_KEYS, Heads, Rule, Update, Values
 from ggjit.lang import F32, Value
 from ggjit.ops.copies import concat, cont
-from ggjit.ops.core.define import (
-    apply,
-    as_shape,
-    check_fixed,
-    check_indices,
-    check_tensors,
-    elementwise,
-    filled,
-    real,
-    spread,
-    whole_number,
-    with_gradient,
-)
+from ggjit.ops.core.checks import as_shape, check_fixed, check_indices, check_tensors, real, whole_number
+from ggjit.ops.core.define import apply, elementwise, filled, spread, with_gradient
 from ggjit.ops.core.tensor import Tensor, viewed
 
 

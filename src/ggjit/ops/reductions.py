@@ -14,16 +14,8 @@ from ggjit.graph.dims import bound
 from ggjit.kernels.core import sums
 from ggjit.kernels.core.operands import Column, Operand, Row
 from ggjit.lang import Value
-from ggjit.ops.core.define import (
-    apply,
-    check_tensors,
-    element_type,
-    elementwise,
-    index_map,
-    row_map,
-    spread,
-    with_gradient,
-)
+from ggjit.ops.core.checks import check_tensors
+from ggjit.ops.core.define import apply, element_type, elementwise, index_map, row_map, spread, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 SUM_TYPES = {each.register: each for each in (dtypes.F32, dtypes.F64, dtypes.I32, dtypes.I64)}

@@ -17,20 +17,9 @@ from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph.memory_plan import check_room
 from ggjit.kernels.core.operands import Column, Operand, Row
 from ggjit.lang import F32, Value
+from ggjit.ops.core.checks import check_fixed, check_flag, check_indices, check_tensors, listed, real, whole_number
 from ggjit.ops.core.creation import tensor
-from ggjit.ops.core.define import (
-    check_fixed,
-    check_indices,
-    check_tensors,
-    float_type,
-    index_map,
-    listed,
-    real,
-    row_map,
-    spread,
-    whole_number,
-    with_gradient,
-)
+from ggjit.ops.core.define import float_type, index_map, row_map, spread, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 MODES = {0: "normal", 2: "neox", 8: "mrope", 24: "vision", 40: "imrope"}  # by ggml's numbers
@@ -89,8 +78,7 @@ def rope(
     base, scale, gain = real("freq_base", freq_base), real("freq_scale", freq_scale), real("attn_factor", attn_factor)
     if not base > 0:
         raise ArgumentError(f"rope takes a positive freq_base, not {base}")
-    if not isinstance(truncate, int | np.bool_):
-        raise ArgumentError(f"rope: truncate is True or False, not {truncate!r:.60}")
+    check_flag("rope: truncate", truncate)
     yarn = None
     if real("ext_factor", ext_factor):
         yarn = _Yarn.of(dims, base, scale, float(ext_factor), n_ctx_orig, (beta_fast, beta_slow), bool(truncate))

@@ -13,16 +13,8 @@ from ggjit.kernels.core import scatters
 from ggjit.kernels.core.operands import Column, Operand, checked
 from ggjit.lang import Value
 from ggjit.ops.copies import convert, repeat, writable, zeros_for
-from ggjit.ops.core.define import (
-    as_shape,
-    check_indices,
-    check_tensors,
-    element_type,
-    filled,
-    index_map,
-    overwrite,
-    with_gradient,
-)
+from ggjit.ops.core.checks import as_shape, check_indices, check_tensors
+from ggjit.ops.core.define import element_type, filled, index_map, overwrite, with_gradient
 from ggjit.ops.core.tensor import Tensor, viewed
 
 SET_ROWS = Schedule("set_rows", scatters.set_rows, in_place=True, moves=True)

@@ -14,20 +14,8 @@ from ggjit.kernels.core import sorting
 from ggjit.kernels.core.grid import has_workgroups
 from ggjit.kernels.core.operands import Column, Row, narrowed
 from ggjit.lang import Value
-from ggjit.ops.core.define import (
-    apply,
-    check_fixed,
-    check_indices,
-    check_tensors,
-    element_type,
-    elementwise,
-    empty,
-    filled,
-    float_type,
-    row_map,
-    whole_number,
-    with_gradient,
-)
+from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors, whole_number
+from ggjit.ops.core.define import apply, element_type, elementwise, empty, filled, float_type, row_map, with_gradient
 from ggjit.ops.core.tensor import Tensor, detached, viewed
 
 RANK = Schedule("rank", sorting.rank)

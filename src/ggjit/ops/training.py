@@ -15,7 +15,8 @@ from ggjit.kernels.core.sources import Arg, Computed, Formula, Source
 from ggjit.lang import F32, Value
 from ggjit.ops import reductions
 from ggjit.ops.copies import cont
-from ggjit.ops.core.define import Body, apply, check_tensors, elementwise, filled, real, row_map, spread, with_gradient
+from ggjit.ops.core.checks import check_tensors, real
+from ggjit.ops.core.define import Body, apply, elementwise, filled, row_map, spread, with_gradient
 from ggjit.ops.core.tensor import Tensor, detached, viewed
 from ggjit.ops.norms import exponentials
 

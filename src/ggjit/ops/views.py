@@ -11,7 +11,8 @@ from ggjit.errors import ArgumentError, RangeError, ShapeError
 from ggjit.graph import Dim, Size, View
 from ggjit.graph.dims import product, quotient
 from ggjit.ops.copies import cont, placed, zeros_for
-from ggjit.ops.core.define import as_axis, as_shape, check_tensors, listed, whole_number, with_gradient
+from ggjit.ops.core.checks import as_axis, as_shape, check_tensors, listed, whole_number
+from ggjit.ops.core.define import with_gradient
 from ggjit.ops.core.tensor import Tensor, viewed
 
 

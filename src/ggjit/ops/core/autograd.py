@@ -9,7 +9,8 @@ from ggjit import dtypes
 from ggjit.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from ggjit.graph.nodes import in_order
 from ggjit.ops.core.autograd_history import READS, Origin
-from ggjit.ops.core.define import check_tensors, element_type, filled, with_gradient
+from ggjit.ops.core.checks import check_tensors
+from ggjit.ops.core.define import element_type, filled, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 

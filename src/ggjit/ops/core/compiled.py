@@ -32,7 +32,7 @@ from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.ops.copies import cont
 from ggjit.ops.core import inspection
 from ggjit.ops.core.autograd_history import NEVER, Origin, note_read
-from ggjit.ops.core.define import as_axis
+from ggjit.ops.core.checks import as_axis
 from ggjit.ops.core.scalar_arguments import Tape, TracedNumber, is_number
 from ggjit.ops.core.tensor import Tensor, of_node
 from ggjit.ops.core.trees import flatten, map_leaves

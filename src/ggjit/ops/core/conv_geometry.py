@@ -16,8 +16,9 @@ from ggjit.graph import Read, Schedule, dims
 from ggjit.graph.memory_plan import check_room
 from ggjit.kernels.conv import im2col
 from ggjit.ops.copies import cont
+from ggjit.ops.core.checks import as_shape, listed, whole_number
 from ggjit.ops.core.creation import tensor
-from ggjit.ops.core.define import apply, as_shape, empty, listed, whole_number, with_gradient
+from ggjit.ops.core.define import apply, empty, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 PerAxis: TypeAlias = int | Sequence[int]

@@ -19,7 +19,7 @@ from ggjit.graph.memory_plan import check_room
 from ggjit.graph.nodes import ancestry
 from ggjit.graph.plan_cache import PlanCache
 from ggjit.lang.memory import ALIGNMENT
-from ggjit.ops.core.define import as_shape, check_fixed
+from ggjit.ops.core.checks import as_shape, check_fixed
 from ggjit.ops.core.tensor import Tensor, detached, of_node, viewed
 from ggjit.system import machine, process
 

@@ -15,11 +15,10 @@ from ggjit.kernels.core import expressions
 from ggjit.kernels.core.expressions import REDUCTIONS, Expression
 from ggjit.lang import F32, I64
 from ggjit.ops.core import custom_values
+from ggjit.ops.core.checks import as_shape, check_tensors
 from ggjit.ops.core.custom_values import Elements, Number, Tape
 from ggjit.ops.core.define import (
-    as_shape,
     broadcast_shapes,
-    check_tensors,
     element_type,
     elementwise,
     float_type,

@@ -15,7 +15,8 @@ from ggjit.graph import Dim, Size
 from ggjit.graph.dims import bound
 from ggjit.kernels.core.expressions import REDUCTIONS, Term
 from ggjit.lang import BOOL, F32, I32, I64, Type
-from ggjit.ops.core.define import element_type, real
+from ggjit.ops.core.checks import real
+from ggjit.ops.core.define import element_type
 from ggjit.ops.core.tensor import Tensor
 
 Number: TypeAlias = "Value | float"

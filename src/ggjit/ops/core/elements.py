@@ -11,17 +11,9 @@ from ggjit import dtypes
 from ggjit.dtypes import DType, Scalar
 from ggjit.errors import RangeError
 from ggjit.lang import F32, Value
+from ggjit.ops.core.checks import check_tensors, real, whole_number
 from ggjit.ops.core.creation import beside
-from ggjit.ops.core.define import (
-    Body,
-    check_tensors,
-    element_type,
-    elementwise,
-    float_type,
-    real,
-    whole_number,
-    with_gradient,
-)
+from ggjit.ops.core.define import Body, element_type, elementwise, float_type, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 

@@ -10,7 +10,7 @@ from ggjit import graph
 from ggjit.errors import ArgumentError, FileError, quoted
 from ggjit.graph import printing
 from ggjit.graph.evaluate import GRAPH_LOCK
-from ggjit.ops.core.define import check_tensors
+from ggjit.ops.core.checks import check_tensors
 from ggjit.ops.core.tensor import Tensor
 
 

@@ -118,7 +118,7 @@ class Tensor:
     def __len__(self) -> int:
         if not self.shape:
             raise ShapeError("a tensor of no axes has no length")
-        ops.core.define.check_fixed("len", self.shape[0])
+        ops.core.checks.check_fixed("len", self.shape[0])
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""Constants, ranges, diagonals and triangles."""
+"""Tensors that are made from numbers alone: `fill` and `arange`."""
 
 from __future__ import annotations
 
@@ -11,16 +11,13 @@ from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType, Scalar
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Dim, Size
-from ggjit.kernels.core.operands import Column, Operand
 from ggjit.lang import Value
 from ggjit.ops.copies import at_run_time, repeat
+from ggjit.ops.core.checks import as_shape, check_tensors, real
 from ggjit.ops.core.creation import beside
-from ggjit.ops.core.define import as_shape, check_tensors, element_type, generated, index_map, real, with_gradient
+from ggjit.ops.core.define import element_type, generated
 from ggjit.ops.core.elements import element
 from ggjit.ops.core.tensor import Tensor
-
-# In the order of ggml's enum: which side of the diagonal is kept, and how far from it that begins.
-TRIANGLES = {"upper_diag": (1, 0), "upper": (1, 1), "lower_diag": (-1, 0), "lower": (-1, 1)}
 
 
 def fill(x: Tensor, c: float) -> Tensor:
@@ -72,44 +69,3 @@ def arange(
 
     is_short = isinstance(count, Dim) or count < 1 << 31  # few CPUs convert a vector of i64 to floats
     return generated("arange", body, shape, kind, get_device(device), [first, stride])
-
-
-def diag(x: Tensor) -> Tensor:
-    """(..., 1, N) or (N,) -> (..., N, N): matrices with each row of `x` on the diagonal, and zeros elsewhere."""
-    check_tensors("diag", x, axes=1)
-    if x.ndim > 1 and x.shape[-2] != 1:
-        raise ShapeError(f"diag takes a shape (..., 1, N) or (N,), not {x.shape}")
-    own, shape = x.shape, as_shape((*x.shape[:-2], x.shape[-1], x.shape[-1]))
-
-    def row(outer: Sequence[Value], x: Operand) -> Column:
-        bits = x[(*outer[:-1], 0, outer[-1])]
-        return lambda column: lang.select(column.eq(outer[-1]), bits, 0)
-
-    def diagonal(at: Sequence[Value], g: Operand) -> Value:
-        return g[(*at[:-2], at[-1], at[-1])]
-
-    rows = x.reshape(*own[:-2], 1, own[-1])
-    result, flat = index_map("diag", row, shape, element_type(x), rows, moves=True, by_row=True), rows.shape
-    return with_gradient(
-        "diag", result, (rows, lambda g: index_map("diagonal", diagonal, flat, element_type(g), g, moves=True))
-    )
-
-
-def tri(x: Tensor, type: str = "lower_diag") -> Tensor:
-    """(..., M, N) -> (..., M, N): one triangle of each matrix, and zeros elsewhere.
-
-    "lower" keeps the elements with column < row and "upper" those with column > row. "lower_diag" and "upper_diag" keep
-    the diagonal too.
-    """
-    check_tensors("tri", x, axes=2)
-    if not isinstance(type, str) or type not in TRIANGLES:
-        raise ArgumentError(f"tri's type is one of {', '.join(TRIANGLES)}, not {type!r}")
-
-    def row(outer: Sequence[Value], x: Operand, side: Value, gap: Value) -> Column:
-        values = x.row(outer)
-        first = lang.select(side > 0, outer[-1] + gap, 0)
-        stop = lang.select(side > 0, values.size, outer[-1] + 1 - gap)
-        return lambda column: lang.select((column >= first) & (column < stop), values[column], 0)
-
-    result = index_map("tri", row, x.shape, element_type(x), x, scalars=TRIANGLES[type], moves=True, by_row=True)
-    return with_gradient("tri", result, (x, lambda g: tri(g, type)))

@@ -19,21 +19,11 @@ from ggjit.graph import Dim, Read, Schedule, Shape, Size, View
 from ggjit.graph.dims import bound, product, resolve, terms
 from ggjit.graph.memory_plan import check_room
 from ggjit.kernels.core import maps
+from ggjit.ops.constants import arange
 from ggjit.ops.copies import cont, convert, placed, writable, zeros_for
-from ggjit.ops.core.define import (
-    MAX_ELEMENTS,
-    as_shape,
-    check_tensors,
-    element_type,
-    filled,
-    is_list,
-    listed,
-    overwrite,
-    whole_number,
-    with_gradient,
-)
+from ggjit.ops.core.checks import MAX_ELEMENTS, as_shape, check_tensors, is_list, listed, whole_number
+from ggjit.ops.core.define import element_type, filled, overwrite, with_gradient
 from ggjit.ops.core.tensor import Tensor, viewed
-from ggjit.ops.patterns import arange
 from ggjit.ops.rows import scattered
 
 ADD_TO = Schedule("acc", maps.add_to, in_place=True)

@@ -9,15 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.lang import F32, Value
 from ggjit.ops.activations import GELU, GELU_ERF, GELU_QUICK, QUICK, RELU, SILU, swish_slope
 from ggjit.ops.copies import concat
 from ggjit.ops.core.autograd_history import Rule
-from ggjit.ops.core.define import check_fixed, check_tensors, elementwise, float_type, real, with_gradient
+from ggjit.ops.core.checks import check_fixed, check_flag, check_tensors, real
+from ggjit.ops.core.define import elementwise, float_type, with_gradient
 from ggjit.ops.core.elements import Curve
 from ggjit.ops.core.tensor import Tensor
 
@@ -40,8 +39,7 @@ def _within(gate: Value, up: Value, limit: Value, by_gate: Value, by_up: Value) 
 
 
 def _gated(name: str, form: Gate, gate: Tensor, up: Tensor | None, swapped: bool, *scalars: float) -> Tensor:
-    if not isinstance(swapped, int | np.bool_):
-        raise ArgumentError(f"{name}: swapped is True or False, not {swapped!r:.60}")
+    check_flag(f"{name}: swapped", swapped)
     if up is None:
         return _halved(name, form, gate, swapped, *scalars)
     if swapped:
