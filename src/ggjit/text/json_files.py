@@ -1,12 +1,11 @@
-"""Reading a checkpoint's JSON files, whose size and structure are measured before anything is built from them."""
+"""Reads JSON that may be hostile. Its structure is counted first, since parsing can take 100 times its size."""
 
 import codecs
 import json
 import mmap
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,14 +13,13 @@ from ggjit.errors import FormatError, quoted
 from ggjit.gguf.files import map_file
 
 MAX_NESTING = 64
-MAX_BACKSLASHES = 1 << 23  # each slows the measuring; a vocabulary that was saved as ASCII may have 2 million
+MAX_BACKSLASHES = 1 << 23  # each slows the scan; a vocabulary that was saved as ASCII may have 2 million
 _CHUNK = 1 << 18  # bytes
-_UNMARKED = bytes(sorted(set(range(256)) - set(b'"[]{},')))
-_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)  # in depth
+_NOT_SYNTAX = bytes(sorted(set(range(256)) - set(b'"[]{},')))
+_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     size: int  # bytes
     values: int  # each takes Python up to 200 bytes, and a file as little as two
 
@@ -51,37 +49,33 @@ def parse_json(data: mmap.mmap, start: int, size: int, path: Path, limits: Limit
     return value
 
 
-def _without_escapes(chunk: bytes) -> tuple[bytes, bytes]:
-    """`chunk` with each escaped byte blanked, and a backslash if its last one escapes a byte that is yet to come."""
-    raw = np.frombuffer(chunk + b" ", np.uint8).copy()
-    places = np.flatnonzero(raw == ord("\\"))
-    runs = np.maximum.accumulate(np.where(np.diff(places, prepend=-2) > 1, places, 0))  # where each one's run starts
-    raw[places[(places - runs) & 1 == 0] + 1] = 0
-    return raw.tobytes(), b"" if raw[-1] else b"\\"
+def chunked(data: bytes | mmap.mmap, start: int, stop: int) -> Iterator[bytes]:
+    return (data[at : min(at + _CHUNK, stop)] for at in range(start, stop, _CHUNK))
 
 
-def _check_structure(data: mmap.mmap, start: int, stop: int, path: Path, most: int) -> None:
-    """Counts the brackets and commas that are outside strings, a chunk at a time."""
-    chunks: Iterable[bytes] = (data[at : min(at + _CHUNK, stop)] for at in range(start, stop, _CHUNK))
+def scan_json(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, int, int]]:
+    """For each chunk of UTF-8 JSON: its brackets and commas outside strings, and how many strings and backslashes."""
+    in_string, escape = 0, b""
+    for chunk in chunks:
+        plain = (escape + chunk).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        parts = plain.translate(None, _NOT_SYNTAX).split(b'"')
+        yield b"".join(parts[in_string::2]), (len(parts) - in_string) // 2, chunk.count(b"\\")
+        in_string, escape = (in_string + len(parts) - 1) % 2, b"\\" * plain.endswith(b"\\")
+
+
+def _check_structure(data: mmap.mmap, start: int, stop: int, path: Path, max_values: int) -> None:
+    chunks = chunked(data, start, stop)
     if not (encoding := json.detect_encoding(data[start : start + 4])).startswith("utf-8"):
         chunks = map(str.encode, codecs.iterdecode(chunks, encoding))
-    values, backslashes, depth, in_string, escape = 0, 0, 0, False, b""
-    for chunk in chunks:
-        backslashes += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\\")))
-        if backslashes > MAX_BACKSLASHES:
+    values = strings = backslashes = depth = 0
+    for syntax, new_strings, new_backslashes in scan_json(chunks):
+        changes = _DEPTH_CHANGE.take(np.frombuffer(syntax, np.uint8))
+        values, strings = values + int(np.count_nonzero(changes >= 0)), strings + new_strings
+        if (backslashes := backslashes + new_backslashes) > MAX_BACKSLASHES:
             raise FormatError(f"{quoted(path)} has more backslashes than the limit of {MAX_BACKSLASHES:,}")
-        plain, escape = _without_escapes(escape + chunk)
-        marks = np.frombuffer(plain.translate(None, _UNMARKED), np.uint8)
-        if not marks.size:
-            continue
-        quotes = marks == ord('"')
-        inside = np.logical_xor.accumulate(quotes) ^ in_string
-        steps = _STEPS.take(marks.compress(~(inside | quotes)))
-        values += int(np.count_nonzero(steps >= 0))
-        if depth + steps.cumsum().max(initial=0) > MAX_NESTING:
+        if depth + changes.cumsum().max(initial=0) > MAX_NESTING:
             raise FormatError(f"{quoted(path)} nests its JSON past the limit of {MAX_NESTING} levels")
-        if values > most:
-            raise FormatError(f"{quoted(path)} has more JSON values than the limit of {most:,}")
-        depth, in_string = depth + int(steps.sum()), bool(inside[-1])
-        if depth < 0:
+        if values > max_values:
+            raise FormatError(f"{quoted(path)} has more JSON values than the limit of {max_values:,}")
+        if (depth := depth + int(changes.sum())) < 0 or strings > 2 * values + 1:
             return  # it cannot be JSON, and the parser will stop here or sooner
