@@ -3,7 +3,7 @@ import pytest
 from support import docs, hub
 from support.serving import serving
 
-SPECIAL = {"docs/tensors.md", "docs/server.md", "docs/scaling.md"}  # the last is run in tests/scaling
+SPECIAL = {"docs/tensors.md", "docs/server.md", "docs/scaling.md"}  # the last is run in tests/distributed
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +32,16 @@ def test_the_server_s_example():
         names = docs.run("docs/server.md", {"http://127.0.0.1:8080": served.url})
         wanted = model.chat([{"role": "user", "content": "Name three rivers."}], 8, 0).content
     assert names["answer"].choices[0].message.content == wanted
+
+
+@pytest.mark.parametrize("page", docs.PAGES)
+def test_every_relative_link_and_anchor_resolves(page):
+    assert docs.broken_links(docs.ROOT / page) == []
+
+
+def test_a_broken_link_is_found(tmp_path):
+    (tmp_path / "other.md").write_text("# The `top_k` option, and llama.cpp's\n```sh\n# comment\n```\n")
+    good = ["other.md", "other.md#the-top_k-option-and-llamacpps", "#title", ".", "https://example.com/#top"]
+    broken = ["missing.md", "other.md#title", "other.md#comment", "#missing"]
+    (tmp_path / "page.md").write_text("# Title\n" + " ".join(f"[two\nlines]({link})" for link in good + broken))
+    assert docs.broken_links(tmp_path / "page.md") == broken
