@@ -5,7 +5,7 @@ import pytest
 
 import ggjit as gg
 from ggjit import conformance, ops
-from ggjit.conformance import Level, surface
+from ggjit.conformance import Level, coverage
 from ggjit.conformance.formats import BLOCKS, SCALARS
 from ggjit.dtypes import ALL
 
@@ -43,7 +43,8 @@ def test_every_public_op_has_cases():
     wanted = {name.upper() for name in public - {"tensor", "from_bytes", "compile", "grad"}}
     covered = {case.op for case in conformance.select()}
     assert len(wanted) > 110
-    assert wanted <= covered <= set(surface.OPS)
+    assert wanted <= covered
+    assert set(coverage.families().get("Other", [])) <= wanted, "a case names an op that does not exist"
 
 
 def test_every_type_has_a_reference():

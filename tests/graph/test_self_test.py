@@ -13,6 +13,7 @@ from ggjit.graph import lowering, self_test
 from ggjit.graph.self_test import level_of  # before conftest.py replaces it
 from ggjit.kernels.core import probes
 from ggjit.kernels.matmul import matmul_gpu, matmul_tensor_cores
+from ggjit.ops import matmul, paged_attention
 
 WRONG_SHUFFLE, WRONG_DOT, WRONG_MMA, WRONG_LDMATRIX = 1, 2, 3, 4  # in cuda_shim/kernel.h
 
@@ -107,8 +108,7 @@ def test_a_wrong_schedule_of_tiles_steps_aside(shim, new_driver, schedules_on_tr
     (message,) = product("cuda")
     assert "q4_0 matrices on matrix tiles" in message
     assert (
-        self_test._verdicts["cuda", "products with repacked q4_0 matrices on matrix tiles"]
-        == self_test.Level.WORKGROUPS
+        self_test._verdicts["cuda", "matmuls with repacked q4_0 matrices on matrix tiles"] == self_test.Level.WORKGROUPS
     )
 
 
@@ -126,25 +126,23 @@ def test_a_wrong_schedule_of_workgroups_steps_aside(new_driver, schedules_on_tri
 
     monkeypatch.setattr(matmul_gpu, "packed", stopping_short)
     (message,) = product("webgpu", 20)
-    assert "products with repacked q4_0 matrices" in message
+    assert "matmuls with repacked q4_0 matrices" in message
 
 
 @pytest.mark.exhaustive
 def test_sound_schedules_pass_their_trials(gpu, new_driver, schedules_on_trial, monkeypatch):
-    from ggjit.ops.core import self_test_problems as problems
-
     new_driver(gpu)
     device, named = get_device(gpu), gg.dtypes.dtype
     monkeypatch.setattr(device, "_info", replace(device.info(), kind="discrete"))
     best = self_test.Level.MATRICES if "matrix" in device.caps.features else self_test.Level.WORKGROUPS
     for tuned in (
-        problems.of_rounding(16),
-        problems.of_product(named("q4_k"), packed=True, routed=False),
-        problems.of_product(named("mxfp4"), packed=True, routed=True),
-        problems.of_product(named("bf16"), packed=False, routed=False),
-        problems.of_product(named("i8"), packed=False, routed=True),
-        problems.of_attention(32, 3, named("f16")),
-        problems.of_attention(32, 3, named("q8_0")),
+        matmul.quantize_self_test(16),
+        matmul.matmul_self_test(named("q4_k"), packed=True, routed=False),
+        matmul.matmul_self_test(named("mxfp4"), packed=True, routed=True),
+        matmul.matmul_self_test(named("bf16"), packed=False, routed=False),
+        matmul.matmul_self_test(named("i8"), packed=False, routed=True),
+        paged_attention.self_test(32, 3, named("f16")),
+        paged_attention.self_test(32, 3, named("q8_0")),
     ):
         with warnings.catch_warnings(action="error"):
             assert level_of(device, tuned, best) == best

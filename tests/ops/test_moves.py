@@ -7,7 +7,7 @@ import pytest
 
 import ggjit as gg
 from ggjit import ArgumentError, DTypeError, RangeError, ShapeError, UnsupportedError
-from ggjit.conformance.cases import arithmetic, unary
+from ggjit.conformance.cases import glu, unary
 
 
 def ones(*shape, dtype="f32"):
@@ -68,9 +68,7 @@ GATED = ["reglu", "geglu", "geglu_erf", "geglu_quick", "swiglu_oai", "swiglu_cla
     ],
 )
 def test_slopes_that_ggml_lacks_agree_with_finite_differences(name, options):
-    reference = (
-        arithmetic._halved(arithmetic.GATED[name.upper()]) if name in GATED else unary.REFERENCES[name.upper()][0]
-    )
+    reference = glu._halved(glu.GATED[name.upper()]) if name in GATED else unary.REFERENCES[name.upper()][0]
     options = {"negative_slope": 0.2} if name == "leaky_relu" else options
     check_gradient(lambda x: getattr(gg, name)(x, **options), lambda x: reference(x, **options).values, 4, 10)
 

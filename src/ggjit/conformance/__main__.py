@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ggjit.conformance import checked_on, select, sweep, with_column
-from ggjit.conformance.page import COLUMNS, UNCHECKED
+from ggjit.conformance.ops_table import COLUMNS, UNCHECKED
 from ggjit.system.progress import track
 
 

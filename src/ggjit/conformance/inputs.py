@@ -21,6 +21,8 @@ View: TypeAlias = Literal[
     "", "sliced", "cut", "upside down", "reversed", "stepped", "transposed", "broadcast", "reshaped"
 ]
 
+ODD = (3, 37)  # a shape that fills no vector
+
 
 def normal(deviation: float = 1.0) -> Fill:
     return lambda rng, shape: rng.normal(0, deviation, shape)
@@ -32,6 +34,17 @@ def integers(lowest: int, highest: int) -> Fill:
 
 def cycled(values: Any) -> Fill:
     return lambda _, shape: np.resize(np.asarray(values), shape)
+
+
+def eighths(block: int) -> Fill:
+    """Numbers that q8_0 holds exactly."""
+
+    def fill(rng: np.random.Generator, shape: Shape) -> Array:
+        codes = rng.integers(-127, 128, shape)
+        codes[..., ::block] = 127
+        return codes / 8
+
+    return fill
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from ggjit.errors import ArgumentError
-from ggjit.graph.multi_device import MultiDeviceProgram, plan
+from ggjit.graph.multi_device import plan
 from ggjit.graph.nodes import EMPTY, Node, Storage, ancestry
-from ggjit.graph.program import Program
+from ggjit.graph.program import Executable
 from ggjit.system import process
 
 # Settling a node changes it, and another thread may be planning a graph that holds it.
@@ -38,9 +38,7 @@ def realize_all(nodes: Sequence[Node], lasting: bool = False) -> None:
             node.settle(Storage(buffer, node.layout))
 
 
-def trace_program(
-    inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequence[Node]
-) -> Program | MultiDeviceProgram:
+def trace_program(inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequence[Node]) -> Executable:
     """The program for a traced function. Whatever does not depend on its inputs is computed now, once."""
     with GRAPH_LOCK, process.needing_memory("compile a function"):
         used = [ref.node for node in ancestry(outputs) if node.traced for ref in node.inputs]

@@ -37,6 +37,11 @@ class Step:
     tuned: Tuned | None = None
 
     @property
+    def sources(self) -> list[Source]:
+        """The output, the inputs, and all that is fused into them."""
+        return [part for source in (self.output, *self.inputs) for part in parts(source)]
+
+    @property
     def reads(self) -> list[Node]:
         return [part.buffer for source in self.inputs for part in parts(source) if isinstance(part, Stored)]
 

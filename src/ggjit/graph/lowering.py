@@ -18,7 +18,7 @@ from ggjit.graph.dims import Dim, FloatArgument, Size, bound, multiple, product
 from ggjit.graph.fusion import Step
 from ggjit.graph.kernel_keys import recall
 from ggjit.graph.nodes import Node
-from ggjit.kernels.core.sources import Arg, Carried, Computed, Source, Stored, parts
+from ggjit.kernels.core.sources import Arg, Carried, Computed, Source, Stored
 from ggjit.lang import Capabilities, Kernel
 
 LARGEST_32 = (1 << 31) - (1 << 24)  # with room for the threads that run past the end of a tensor
@@ -31,9 +31,8 @@ class Lowered:
     kernels: tuple[Kernel, ...]  # with the same arguments. At any size, one has tasks.
     buffers: tuple[Node, ...]
     scalars: tuple[float | Size, ...]
-    extents: tuple[
-        Size, ...
-    ] = ()  # if given, the kernels have 32-bit indices until one of these is LARGEST_32, then 64
+    # If given, the kernels with 32-bit indices run until one of these reaches LARGEST_32, and then those with 64.
+    extents: tuple[Size, ...] = ()
 
 
 def lower(step: Step, device: Device, specialize: bool) -> Lowered:
@@ -59,13 +58,13 @@ def lower(step: Step, device: Device, specialize: bool) -> Lowered:
 
 
 def _extents(step: Step, binder: _Binder) -> tuple[Size, ...]:
-    counts = [product(part.shape) for source in (step.output, *step.inputs) for part in parts(source)]
+    counts = [product(part.shape) for part in step.sources]
     nbytes = [product((*node.shape, -(-node.dtype.size // node.dtype.block))) for node in binder.buffers]
     return tuple(dict.fromkeys(counts + nbytes))
 
 
 def _fits_32_bits(step: Step, binder: _Binder) -> bool:
-    shapes = [part.shape for source in (step.output, *step.inputs) for part in parts(source)]
+    shapes = [part.shape for part in step.sources]
     counts = [bound(product(shape)) for shape in (*shapes, *(node.shape for node in binder.buffers))]
     return max(*counts, *(node.nbytes(bound) for node in binder.buffers)) < LARGEST_32
 
@@ -74,7 +73,7 @@ def _widened(device: Device, step: Step) -> Capabilities:
     if "i64" in device.caps.features:
         return replace(device.caps, index=lang.I64)
     # A size's bound says little, and the device refuses a buffer that is really too large.
-    sizes = [product(part.shape) for source in (step.output, *step.inputs) for part in parts(source)]
+    sizes = [product(part.shape) for part in step.sources]
     if any(isinstance(size, int) and size >= LARGEST_32 for size in sizes):
         raise OutOfMemoryError(f"{device} addresses memory in 32 bits, too few for this {step.name}; split the tensor")
     return device.caps

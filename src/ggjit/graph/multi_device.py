@@ -10,13 +10,11 @@ from ggjit.backends import Buffer, Device
 from ggjit.graph.dims import Symbol, resolve
 from ggjit.graph.nodes import Node, ancestry
 from ggjit.graph.placement import Segment, carry, cut
-from ggjit.graph.program import Program, no_value
+from ggjit.graph.program import Executable, Program, no_value
 from ggjit.system import process
 
 
-class MultiDeviceProgram:
-    """It is used as a `Program` is."""
-
+class MultiDeviceProgram(Executable):
     def __init__(
         self, inputs: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = (), lasting: bool = False
     ) -> None:
@@ -35,7 +33,6 @@ class MultiDeviceProgram:
                 self._work.append(([each.inputs[0].node], None, [each]))
         if any(node.op is None and node not in inputs for given, _, _ in self._work for node in given):
             raise no_value()
-        self.programs = [program for _, program, _ in self._work if program]
         self.overwritten = [position for position, node in enumerate(inputs) if node in overwritten]
         made = {node for _, _, fresh in self._work for node in fresh}
         self.fresh = [node for node in self._results if node in made]
@@ -55,23 +52,15 @@ class MultiDeviceProgram:
                     free[node.device].append(slots[node])
         return slots
 
+    @property
+    def programs(self) -> list[Program]:
+        return [program for _, program, _ in self._work if program]
+
     def given(self, program: Program) -> Sequence[Node]:
-        """The values that one of `programs` has as its inputs."""
         return next(given for given, each, _ in self._work if each is program)
 
-    def allocate_outputs(self, sizes: Mapping[Symbol, int]) -> list[Buffer]:
-        return [node.device.allocate(node.nbytes(partial(resolve, values=sizes)), self._lasting) for node in self.fresh]
-
-    def run(
-        self,
-        inputs: Sequence[Buffer],
-        sizes: Mapping[Symbol, int],
-        threads: int | None = None,
-        into: Sequence[Buffer] | None = None,
-    ) -> list[Buffer]:
-        size = partial(resolve, values=sizes)
-        held = dict(zip(self.inputs, inputs, strict=True))
-        held.update(zip(self.fresh, self.allocate_outputs(sizes) if into is None else into, strict=True))
+    def _run(self, buffers: list[Buffer], sizes: Mapping[Symbol, int], threads: int | None) -> list[Buffer]:
+        size, held = partial(resolve, values=sizes), dict(zip((*self.inputs, *self.fresh), buffers, strict=True))
         with self._lock:
             for node, slot in self._slots.items():
                 if (nbytes := node.nbytes(size)) > (self._buffers[slot].nbytes if slot in self._buffers else -1):
@@ -89,7 +78,7 @@ class MultiDeviceProgram:
 
 def plan(
     inputs: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = (), lasting: bool = False
-) -> Program | MultiDeviceProgram:
+) -> Executable:
     """Takes what `Program` does, on any devices."""
     device = outputs[0].device
     if all(node.device is device is node.runs_on for node in (*inputs, *ancestry(outputs))):

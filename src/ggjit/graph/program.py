@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 
@@ -22,7 +23,43 @@ from ggjit.lang.fold import evaluate
 from ggjit.system import process
 
 
-class Program:
+class Executable(ABC):
+    """What `Program` and `MultiDeviceProgram` share: a graph that is ready to run."""
+
+    inputs: Sequence[Node]
+    fresh: list[Node]  # the outputs that need a buffer of their own; the others take over an input's
+    overwritten: list[int]  # the positions of the inputs that a run writes to
+    _lasting: bool
+
+    @property
+    @abstractmethod
+    def programs(self) -> list[Program]:
+        """Its single-device parts, in the order in which they run."""
+
+    @abstractmethod
+    def given(self, program: Program) -> Sequence[Node]:
+        """The values that one of `programs` has as its inputs."""
+
+    @abstractmethod
+    def _run(self, buffers: list[Buffer], sizes: Mapping[Symbol, int], threads: int | None) -> list[Buffer]:
+        """`buffers` are those of `inputs` and then of `fresh`."""
+
+    def allocate_outputs(self, sizes: Mapping[Symbol, int]) -> list[Buffer]:
+        resolve = partial(dims.resolve, values=sizes)
+        return [node.device.allocate(node.nbytes(resolve), self._lasting) for node in self.fresh]
+
+    def run(
+        self,
+        inputs: Sequence[Buffer],
+        sizes: Mapping[Symbol, int],
+        threads: int | None = None,
+        into: Sequence[Buffer] | None = None,
+    ) -> list[Buffer]:
+        """Returns each output's buffer. Pass `allocate_outputs` as `into` to reuse the same buffers in every run."""
+        return self._run([*inputs, *(self.allocate_outputs(sizes) if into is None else into)], sizes, threads)
+
+
+class Program(Executable):
     """Computes `outputs`, distinct nodes that each have an op, from `inputs` and from nodes that are already stored.
 
     If any input has a symbolic size, the other sizes are taken as fixed for good, and kernels are specialized on them.
@@ -56,7 +93,8 @@ class Program:
         places |= self._place_temporaries(steps, homes, places)
 
         specialize = any(isinstance(size, Dim) for node in inputs for size in node.shape)
-        running = [piece for step in steps if step.template and not _is_empty(step) for piece in split(step, device)]
+        working = [step for step in steps if step.template and 0 not in step.output.shape]
+        running = [piece for step in working for piece in split(step, device)]
         self.launched = [step for step, _ in running]  # the step of each launch
         self._values: dict[Hashable, int] = {}
         self.launches = [
@@ -67,7 +105,6 @@ class Program:
 
     @property
     def programs(self) -> list[Program]:
-        """As `MultiDeviceProgram` has, with `given`."""
         return [self]
 
     def given(self, program: Program) -> Sequence[Node]:
@@ -135,19 +172,7 @@ class Program:
                 raise RangeError("a number that is worked out from a varying size does not fit 64 bits") from None
         return self._evaluated[1]
 
-    def allocate_outputs(self, sizes: Mapping[Symbol, int]) -> list[Buffer]:
-        resolve = partial(dims.resolve, values=sizes)
-        return [self.device.allocate(node.nbytes(resolve), self._lasting) for node in self.fresh]
-
-    def run(
-        self,
-        inputs: Sequence[Buffer],
-        sizes: Mapping[Symbol, int],
-        threads: int | None = None,
-        into: Sequence[Buffer] | None = None,
-    ) -> list[Buffer]:
-        """Returns each output's buffer. `into`, from `allocate_outputs`, spares allocating them for each run."""
-        buffers = [*inputs, *(self.allocate_outputs(sizes) if into is None else into)]
+    def _run(self, buffers: list[Buffer], sizes: Mapping[Symbol, int], threads: int | None) -> list[Buffer]:
         if self.launches:
             with self._lock:  # the arenas serve one run at a time
                 self.recording.run(buffers, self._evaluate(sizes), threads)
@@ -160,7 +185,3 @@ def no_value() -> ArgumentError:
     return ArgumentError(
         "a tensor has no value: it was donated to a compiled function, or belongs to the tracing of one"
     )
-
-
-def _is_empty(step: Step) -> bool:
-    return 0 in step.output.shape

@@ -8,7 +8,7 @@ from ggjit.graph.dims import bound
 from ggjit.graph.fusion import Step
 from ggjit.graph.nodes import Node
 from ggjit.kernels.core import maps, transpose
-from ggjit.kernels.core.sources import Computed, Stored, parts
+from ggjit.kernels.core.sources import Computed, Stored
 
 
 def split(step: Step, device: Device) -> list[tuple[Step, dict[Node, range]]]:
@@ -16,7 +16,7 @@ def split(step: Step, device: Device) -> list[tuple[Step, dict[Node, range]]]:
 
     Only a map of elements or of rows can be cut, since there a part of the output needs only that part of each input.
     """
-    everything = [part for source in (step.output, *step.inputs) for part in parts(source)]
+    everything = step.sources
     views = [part for part in everything if isinstance(part, Stored)]
     kinds = {part.formula.kind for part in everything if isinstance(part, Computed)}
     fixed = all(isinstance(n, int) for view in views for n in (*view.buffer.shape, *view.shape, *view.strides))
@@ -53,7 +53,7 @@ def _halves(step: Step, device: Device, axes: int) -> list[tuple[Step, dict[Node
 
 def _spans(step: Step) -> dict[Node, range]:
     spans: dict[Node, range] = {}
-    for view in (part for source in (step.output, *step.inputs) for part in parts(source) if isinstance(part, Stored)):
+    for view in (part for part in step.sources if isinstance(part, Stored)):
         reaches = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
         first, last = (view.offset + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
         start, stop = first // view.dtype.block * view.dtype.size, (last // view.dtype.block + 1) * view.dtype.size

@@ -9,7 +9,7 @@ import numpy as np
 from ggjit import lang
 from ggjit.lang import Value
 from ggjit.ops.core.checks import real
-from ggjit.ops.core.elements import Curve, mapped, mapped_exactly
+from ggjit.ops.core.elementwise import Curve, mapped, mapped_exactly
 from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.unary import one_where
 

@@ -23,7 +23,7 @@ from ggjit.ops.core.autograd_history import Rule
 from ggjit.ops.core.checks import check_indices, check_tensors, real
 from ggjit.ops.core.creation import beside
 from ggjit.ops.core.define import element_type, elementwise, float_type, summed_to, with_gradient
-from ggjit.ops.core.elements import element, with_numbers
+from ggjit.ops.core.elementwise import element, with_numbers
 from ggjit.ops.core.tensor import Operand, Tensor
 
 

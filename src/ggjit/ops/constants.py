@@ -16,7 +16,7 @@ from ggjit.ops.copies import at_run_time, repeat
 from ggjit.ops.core.checks import as_shape, check_tensors, real
 from ggjit.ops.core.creation import beside
 from ggjit.ops.core.define import element_type, generated
-from ggjit.ops.core.elements import element
+from ggjit.ops.core.elementwise import element
 from ggjit.ops.core.tensor import Tensor
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 
 from ggjit import dtypes, ops
 from ggjit.backends import Device
@@ -143,15 +144,14 @@ def joined(tensors: Sequence[Tensor], axis: int, layout: Interleaved | None = No
         if isinstance(x.dtype, BlockFormat):
             _check_whole_blocks("concat", x, x.shape)
     shape = (*first.shape[:axis], sum(x.shape[axis] for x in tensors), *first.shape[axis + 1 :])
-    result, start = empty(first._ref.node.device, first.dtype, shape, layout), 0
-    rules = []
-    for x in tensors:
-        result = placed(viewed(result, View.of(shape).narrow(axis, start, x.shape[axis])), x)
-        rules.append((x, partial(_narrowed, axis, start, x.shape[axis])))
-        start += x.shape[axis]
+    parts = list(zip(tensors, accumulate((x.shape[axis] for x in tensors), initial=0), strict=False))
     if len(tensors) == 2 and 0 < axis == first.ndim - 1 and all(map(_has_short_rows, tensors)):
         result = apply(SIDE_BY_SIDE, shape, first.dtype, [(x, Read.STORED) for x in tensors])
-    return with_gradient("concat", result, *rules)
+    else:
+        result = empty(first._ref.node.device, first.dtype, shape, layout)
+        for x, start in parts:
+            result = placed(viewed(result, View.of(shape).narrow(axis, start, x.shape[axis])), x)
+    return with_gradient("concat", result, *((x, partial(_narrowed, axis, at, x.shape[axis])) for x, at in parts))
 
 
 def _has_short_rows(x: Tensor) -> bool:

@@ -17,7 +17,7 @@ from ggjit.ops.copies import concat
 from ggjit.ops.core.autograd_history import Rule
 from ggjit.ops.core.checks import check_fixed, check_flag, check_tensors, real
 from ggjit.ops.core.define import elementwise, float_type, with_gradient
-from ggjit.ops.core.elements import Curve
+from ggjit.ops.core.elementwise import Curve
 from ggjit.ops.core.tensor import Tensor
 
 

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ggjit import dtypes
-from ggjit.dtypes import BlockFormat, Scalar
+from ggjit.backends import Device
+from ggjit.dtypes import BlockFormat, DType, Scalar
 from ggjit.errors import RangeError, ShapeError
 from ggjit.graph import Read, Schedule, Shape, Size, dims, realize
 from ggjit.graph.dims import quotient
 from ggjit.graph.evaluate import GRAPH_LOCK
+from ggjit.graph.nodes import Tuned
 from ggjit.kernels import dispatch
-from ggjit.kernels.matmul import activations, matmul_cpu, panels
+from ggjit.kernels.matmul import activations, matmul_cpu, matmul_tensor_cores, panels
+from ggjit.kernels.matmul.activations import CHUNK, Records
 from ggjit.ops.copies import cont, joined
-from ggjit.ops.core import self_test_problems
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors
-from ggjit.ops.core.creation import keep
+from ggjit.ops.core.creation import from_bytes, keep, tensor
 from ggjit.ops.core.define import apply, broadcast_shapes, summed_to, with_gradient
 from ggjit.ops.core.tensor import Tensor, viewed
 from ggjit.ops.views import transpose
@@ -25,6 +32,11 @@ PACKED = Schedule("mul_mat", dispatch.packed_product, has_epilogue=True)
 DENSE = Schedule("mul_mat", dispatch.dense_product, has_epilogue=True)
 OUTER = Schedule("out_prod", matmul_cpu.outer, has_epilogue=True)
 COUNT_PAIRS, ROUTE = Schedule("count_pairs", panels.count_pairs), Schedule("route", panels.route)
+
+# The small problems on which a GPU's tuned kernels are compared with the portable ones (see graph/self_test.py).
+# They reach every tuned kernel, with sizes that leave partial tiles.
+TEST_ROWS, TEST_COLUMNS = 140, 768
+TEST_TOKENS = (1, 19, matmul_tensor_cores.MANY + 3)
 
 
 def mul_mat(w: Tensor, x: Tensor) -> Tensor:
@@ -182,19 +194,17 @@ def _packed(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
     assert isinstance(w.dtype, BlockFormat)
     assert layout is not None
     codes = rounded(x, activations.records_for(w.dtype, layout, routed=bool(plan)))
-    schedule = replace(PACKED, tuned=self_test_problems.of_product(w.dtype, packed=True, routed=bool(plan)))
+    schedule = replace(PACKED, tuned=matmul_self_test(w.dtype, packed=True, routed=bool(plan)))
     return apply(schedule, shape, dtypes.F32, [(w, Read.STORED), (codes, Read.STORED)], indices=plan)
 
 
 def rounded(x: Tensor, records: activations.Records) -> Tensor:
-    quantize = Schedule(
-        "quantize", dispatch.quantize, (("records", records),), tuned=self_test_problems.of_rounding(records.group)
-    )
+    quantize = Schedule("quantize", dispatch.quantize, (("records", records),), tuned=quantize_self_test(records.group))
     return apply(quantize, (*x.shape[:-1], records.words), dtypes.I32, [(x, Read.ROW)])
 
 
 def _dense(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
-    schedule = replace(DENSE, tuned=self_test_problems.of_product(w.dtype, packed=False, routed=bool(plan)))
+    schedule = replace(DENSE, tuned=matmul_self_test(w.dtype, packed=False, routed=bool(plan)))
     return apply(schedule, shape, dtypes.F32, [(_along_rows(each), Read.STORED) for each in (w, x)], indices=plan)
 
 
@@ -218,3 +228,42 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if can_pack(a):
         return transpose(mul_mat(a, transpose(b)))
     return mul_mat(transpose(b), a)
+
+
+def matmul_self_test(dtype: DType, packed: bool, routed: bool) -> Tuned:
+    subject = f"matmuls with {'repacked ' * packed}{dtype} {'experts' if routed else 'matrices'}"
+    variants = matmul_tensor_cores.packed_forms if packed else matmul_tensor_cores.dense_forms
+    return Tuned(subject, partial(_small_matmuls, dtype, packed, routed), variants)
+
+
+def quantize_self_test(group: int) -> Tuned:
+    return Tuned(f"rounding to int8 in groups of {group}", partial(_small_quantization, group))
+
+
+def _normal(device: Device, *shape: int, dtype: DType = dtypes.F32) -> Tensor:
+    values = np.random.default_rng(shape).standard_normal(shape, np.float32)
+    return tensor(
+        values if isinstance(dtype, Scalar) and dtype.is_float else (8 * values).astype(np.int8), dtype, device
+    )
+
+
+def _small_matmuls(dtype: DType, packed: bool, routed: bool, device: Device) -> NDArray[Any]:
+    shape = (2, TEST_ROWS, TEST_COLUMNS) if routed else (TEST_ROWS, TEST_COLUMNS)
+    if isinstance(dtype, BlockFormat):  # any bytes will do, if no scale has the highest exponents
+        raw = np.random.default_rng(0).integers(0, 256, dtype.nbytes(int(np.prod(shape))), np.uint8) & 0xBF
+        w = from_bytes(raw, dtype, shape, device)
+    else:
+        w = _normal(device, *shape, dtype=dtype)
+    w, results = repacked(w) if packed else w, []
+    for tokens in TEST_TOKENS:
+        x, ids = _normal(device, tokens, TEST_COLUMNS), tensor(np.arange(tokens)[:, None] % 3 % 2, dtypes.I32, device)
+        y = routed_product(w, x, ids) if routed else product(w, x)
+        results.append(y.numpy().reshape(tokens, TEST_ROWS))
+    return np.concatenate(results)
+
+
+def _small_quantization(group: int, device: Device) -> NDArray[Any]:
+    records = Records(TEST_COLUMNS * 2, group, 16, 1)
+    words = rounded(_normal(device, 3, records.columns), records).numpy().reshape(-1, records.size // 4)
+    codes, floats = np.split(words[:, : CHUNK // 4 + 1 + CHUNK // group], [CHUNK // 4], 1)
+    return np.hstack([codes.copy().view(np.int8), floats.copy().view(np.float32)])

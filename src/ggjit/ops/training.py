@@ -14,7 +14,7 @@ from ggjit.kernels.core.operands import Column, Row
 from ggjit.kernels.core.sources import Arg, Computed, Formula, Source
 from ggjit.lang import F32, Value
 from ggjit.ops import reductions
-from ggjit.ops.copies import cont
+from ggjit.ops.copies import writable
 from ggjit.ops.core.checks import check_tensors, real
 from ggjit.ops.core.define import Body, apply, elementwise, filled, row_map, spread, with_gradient
 from ggjit.ops.core.tensor import Tensor, detached, viewed
@@ -79,7 +79,7 @@ def _updated(name: str, body: Body, x: Tensor, others: Sequence[Tensor], scalars
         return result
 
     op = Schedule(name, _update, (("formula", Formula(name, "element", widened)),), in_place=True)
-    target = (x if x._ref.is_reshaped_whole else cont(x)).reshape(x.size)
+    target = writable(name, x).reshape(x.size)
     flat = [spread(each.reshape(each.size), target.shape) for each in others]
     written = apply(op, target._ref.node.shape, x.dtype, [(each, Read.STORED) for each in (target, *flat)], scalars)
     return detached(viewed(written, View.of(x.shape)))

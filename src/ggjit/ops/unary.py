@@ -16,7 +16,7 @@ from ggjit import dtypes, lang
 from ggjit.lang import Value
 from ggjit.ops.core.checks import check_tensors, real
 from ggjit.ops.core.define import element_type
-from ggjit.ops.core.elements import Curve, element, mapped, mapped_exactly
+from ggjit.ops.core.elementwise import Curve, element, mapped, mapped_exactly
 from ggjit.ops.core.tensor import Tensor
 
 

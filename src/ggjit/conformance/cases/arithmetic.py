@@ -1,4 +1,4 @@
-"""Arithmetic, activations and their gated forms."""
+"""`add`, `sub`, `mul`, `div`, `add_id` and `scale`."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -8,22 +8,13 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, refused, specialized
-from ggjit.conformance.cases.unary import gelu, gelu_erf, near, sigmoid
-from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Input, cycled, indices, integers, normal
+from ggjit.conformance.gradients import differentiated
+from ggjit.conformance.inputs import ODD, Input, indices, integers
 from ggjit.errors import RangeError
 
-ODD = (3, 37)
-EXTREMES = cycled([0, 1e-30, -1e-30, 20, -20, 87, -87, 100, -100, 1e4, -1e4, 1e10, -1e10])
 
-
-def cases() -> Iterator[Case]:
-    for family in (_binary, _sums, _unary, _gated):
-        yield from family()
-
-
-def _binary() -> Iterator[Case]:
+def binary_cases() -> Iterator[Case]:
     # The roundings that each may cost: GPU languages allow a quotient 2.5 units in the last place.
     for name, combine, roundings in (
         ("ADD", operator.add, 1),
@@ -91,7 +82,7 @@ def _combined(name: str, combine: Callable[[Any, Any], Any], roundings: int) -> 
         yield case(FULL, Input((2, 1, 3, 1, 2, 5)), Input((3, 1, 2, 1, 5), view="broadcast"), "f32")
 
 
-def _sums() -> Iterator[Case]:
+def sum_cases() -> Iterator[Case]:
     def biased(a: Array, b: Array, ids: Array) -> Near:
         return Near(a + b[ids], U * np.abs(a + b[ids]))
 
@@ -113,27 +104,7 @@ def _sums() -> Iterator[Case]:
         )
 
 
-def _unary() -> Iterator[Case]:
-    references: dict[str, Callable[[Array], Near]] = {
-        "NEG": lambda x: Near(-x),
-        "EXP": lambda x: Near(np.exp(x), 6 * U * np.exp(x) + 2.0**-125),
-        "SIGMOID": lambda x: near(sigmoid(x)),
-        "SILU": lambda x: near(x * sigmoid(x)),
-    }
-    for name, reference in references.items():
-        op = getattr(ops, name.lower())
-        for level, x in (
-            (TINY, Input(ODD, fill=normal(3))),
-            (TINY, Input((13,), fill=EXTREMES)),
-            (TINY, Input((0,))),
-            (QUICK, Input((70001,), fill=normal(20))),
-            (FULL, Input(ODD, "f16", fill=normal(3))),
-            (FULL, Input(ODD, "bf16", "transposed", normal(3))),
-        ):
-            yield computed(name, level, op, reference, x, gives=x.dtype)
-    yield computed("NEG", FULL, ops.neg, references["NEG"], Input(ODD, "i16"), gives="i16")
-    yield computed("EXP", FULL, ops.exp, references["EXP"], Input((3, 64), "q8_0"))
-
+def scale_cases() -> Iterator[Case]:
     def scaled(x: Array, factor: float, bias: float = 0.0) -> Near:
         return Near(x * factor + bias, 3 * U * (np.abs(x * factor) + abs(bias)))
 
@@ -146,49 +117,3 @@ def _unary() -> Iterator[Case]:
         yield computed("SCALE", level, ops.scale, scaled, x, gives=x.dtype, factor=-0.3)
         yield computed("SCALE", level, ops.scale, scaled, x, gives=x.dtype, factor=2.0, bias=0.7)
     yield differentiated("SCALE", FULL, ops.scale, scaled, Input((3, 5)), factor=-0.3, bias=0.7)
-
-
-def _swiglu_oai(gate: Array, up: Array, alpha: float = 1.702, limit: float = 7.0) -> Near:
-    gate = np.minimum(gate, limit)
-    return near(gate * sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1), -alpha * gate)
-
-
-def _swiglu_clamp(gate: Array, up: Array, limit: float = 7.0) -> Near:
-    gate = np.minimum(gate, limit)
-    return near(gate * sigmoid(gate) * np.clip(up, -limit, limit))
-
-
-GATED: dict[str, Callable[..., Near]] = {
-    "REGLU": lambda gate, up: near(np.maximum(gate, 0) * up),
-    "GEGLU": gelu,
-    "GEGLU_ERF": gelu_erf,
-    "GEGLU_QUICK": lambda gate, up: near(gate * sigmoid(1.702 * gate) * up, -1.702 * gate),
-    "SWIGLU": lambda gate, up: near(gate * sigmoid(gate) * up),
-    "SWIGLU_OAI": _swiglu_oai,
-    "SWIGLU_CLAMP": _swiglu_clamp,
-}
-OPTIONS: dict[str, dict[str, Any]] = {"SWIGLU_OAI": {"alpha": 0.5, "limit": 2.0}, "SWIGLU_CLAMP": {"limit": 2.5}}
-
-
-def _halved(split: Callable[..., Near]) -> Callable[..., Near]:
-    def fused(x: Array, swapped: bool = False, **options: float) -> Near:
-        return split(*np.split(x, 2, -1)[:: -1 if swapped else 1], **options)
-
-    return fused
-
-
-def _gated() -> Iterator[Case]:
-    wide = normal(4)
-    for name, split in GATED.items():
-        op, fused, options = getattr(ops, name.lower()), _halved(split), OPTIONS.get(name, {})
-        for swapped in (False, True):
-            yield computed(name, TINY, op, fused, Input((3, 74), fill=wide), swapped=swapped, **options)
-        yield computed(name, TINY, op, fused, Input((0, 8)))
-        yield computed(name, QUICK, op, fused, Input((5, 8198), fill=wide))
-        # Sliced, these are the same kernel as the halves of one tensor.
-        yield computed(name, TINY, op, split, Input(ODD, view="sliced", fill=wide), Input(ODD, fill=wide), **options)
-        yield computed(name, TINY, op, split, Input((3, 13), fill=EXTREMES), Input((3, 13), view="sliced"))
-        yield computed(name, FULL, op, split, Input(ODD, "f16", "transposed", wide), Input(ODD, "f16"), gives="f16")
-        yield computed(name, FULL, op, fused, Input((2, 3, 74), "bf16", fill=wide), gives="bf16", swapped=True)
-    yield computed("SWIGLU", FULL, ops.swiglu, GATED["SWIGLU"], Input(ODD, "f16"), Input(ODD))
-    yield differentiated("SWIGLU", FULL, ops.swiglu, _halved(GATED["SWIGLU"]), Input((3, 10), fill=wide), swapped=True)

@@ -7,8 +7,8 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, refused, summed
-from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import Array
+from ggjit.conformance.gradients import differentiated
 from ggjit.conformance.inputs import Fill, Input, Shape, indices, normal
 from ggjit.errors import RangeError
 from ggjit.graph import dim
@@ -16,13 +16,6 @@ from ggjit.ops import Tensor
 
 ROW = "FLASH_ATTN_EXT"
 SPOILED = 5  # of each 11 keys, the one that holds NaN and that a holed mask hides from all
-
-
-def cases() -> Iterator[Case]:
-    yield from _paths()
-    yield from _types_and_views()
-    yield from _listed_rows()
-    yield from _gradients()
 
 
 def _run(q: Tensor, k: Tensor, v: Tensor, *rest: Tensor, **options: Any) -> Tensor:
@@ -113,7 +106,7 @@ def _case(level: Level, *inputs: Input, **options: Any) -> Case:
     return computed(ROW, level, _run, _attended, *inputs, **options)
 
 
-def _paths() -> Iterator[Case]:
+def path_cases() -> Iterator[Case]:
     """A few tokens, which a CPU takes one at a time, and then enough for tiles."""
     for tokens in (2, 5):
         yield _case(TINY, *_inputs(tokens, 7, _holed))
@@ -138,7 +131,7 @@ def _paths() -> Iterator[Case]:
         yield computed(ROW, FULL, compiled, reference, *inputs, note="compiled")
 
 
-def _types_and_views() -> Iterator[Case]:
+def types_and_views_cases() -> Iterator[Case]:
     for tokens in (1, 19):
         # Keys and values with different heads, and a mask that is tiled over heads and has spare rows.
         q, k, v = Input((8, tokens, 96)), Input((2, 150, 96), "q8_0", "sliced"), Input((4, 150, 32), "q4_0")
@@ -149,7 +142,7 @@ def _types_and_views() -> Iterator[Case]:
     yield _case(FULL, *latent, Input((300,), fill=normal()))
 
 
-def _listed_rows() -> Iterator[Case]:
+def listed_rows_cases() -> Iterator[Case]:
     rows = np.random.default_rng(0).integers(-10, 40, (2, 70))
     for tokens in (2, 5):
         q, _, _, mask, sinks = _inputs(tokens, 70, _causal)
@@ -158,7 +151,7 @@ def _listed_rows() -> Iterator[Case]:
         yield refused(ROW, FULL, _run, RangeError, q, k, v, mask, sinks, indices(rows + 1), note="a row out of range")
 
 
-def _gradients() -> Iterator[Case]:
+def gradient_cases() -> Iterator[Case]:
     q, k, v, *rest = _inputs(2, 7, _holed)
     inputs = [*(Input((*x.shape[:-1], 2), fill=x.fill) for x in (q, k, v)), *rest]
     options: dict[str, Any] = {"scale": 0.3, "max_bias": 2.0, "logit_softcap": 3.0}

@@ -8,17 +8,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, computed, specialized, summed
-from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import Array, rounded
+from ggjit.conformance.gradients import differentiated
 from ggjit.conformance.inputs import Input, Shape, cycled
-
-
-def cases() -> Iterator[Case]:
-    yield from _im2col()
-    yield from _convolutions()
-    yield from _paths()
-    yield from _transposes()
-    yield from _gradients()
 
 
 def _windows(x: Array, window: Shape, stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Array:
@@ -36,7 +28,7 @@ def _unfolded(kernel: Array, x: Array, dtype: str | None = None, **options: Any)
     return Near(seen.reshape(*seen.shape[: rank + 1], kernel[0].size))
 
 
-def _im2col() -> Iterator[Case]:
+def im2col_cases() -> Iterator[Case]:
     def case(level: Level, kernel: Input, x: Input, gives: str, **options: Any) -> Case:
         name = "IM2COL_3D" if len(x.shape) == 5 else "IM2COL"
         return computed(name, level, getattr(ops, name.lower()), _unfolded, kernel, x, gives=gives, **options)
@@ -80,7 +72,7 @@ def _case(name: str, level: Level, kernel: Input, x: Input, **options: Any) -> C
     return computed(name, level, getattr(ops, name.lower()), reference, kernel, x, **options)
 
 
-def _convolutions() -> Iterator[Case]:
+def convolution_cases() -> Iterator[Case]:
     # Each kernel has 32 elements for an output channel, so that it can be quantized as (OC, IC * K) and reshaped.
     for name, shape, sizes, extra in (
         ("CONV_1D", (5, 8, 4), (2, 8, 13), {}),
@@ -111,7 +103,7 @@ def _convolutions() -> Iterator[Case]:
     yield _case("CONV_3D", QUICK, Input((4, 1, 1, 3, 2)), Input((2, 2, 3, 4, 5)), groups=2, padding=(0, 1, 1))
 
 
-def _paths() -> Iterator[Case]:
+def path_cases() -> Iterator[Case]:
     """Sizes that pass the edges of tiles and of tasks, and each way to stage an input."""
     yield _case("CONV_2D", QUICK, Input((77, 30, 3, 3)), Input((1, 30, 17, 16)), padding=1)
     yield _case("CONV_2D", QUICK, Input((7, 5, 1, 1)), Input((2, 5, 7, 7)))
@@ -173,7 +165,7 @@ def _folded(x: Array, oc: int, **options: Any) -> Near:
     return Near(_overlapped(shares, 1, **options), summed(shares.shape[-2], _overlapped(np.abs(shares), 1, **options)))
 
 
-def _transposes() -> Iterator[Case]:
+def transpose_cases() -> Iterator[Case]:
     def reference(kernel: Array, x: Array, **options: Any) -> Near:
         return _bounded(_spread, kernel, x, kernel[:, 0].size, **options)
 
@@ -200,7 +192,7 @@ def _transposes() -> Iterator[Case]:
     yield overlap(FULL, Input((2, 7, 10), "bf16", "sliced"), stride=1, oc=2, padding=3)
 
 
-def _gradients() -> Iterator[Case]:
+def gradient_cases() -> Iterator[Case]:
     def convolved(kernel: Array, x: Array, groups: int = 1, **options: Any) -> Array:
         return _convolved(kernel, x, **options)
 

@@ -9,10 +9,10 @@ import numpy as np
 from ggjit import kernel as k
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, refused, specialized, summed
-from ggjit.conformance.cases.reductions import ODD, SHAPES
-from ggjit.conformance.differences import differentiated
+from ggjit.conformance.cases.reductions import SHAPES
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Input, cycled, indices
+from ggjit.conformance.gradients import differentiated
+from ggjit.conformance.inputs import ODD, Input, cycled, indices
 from ggjit.errors import RangeError
 from ggjit.ops import Tensor
 
@@ -20,12 +20,7 @@ INTEGERS = (-(2**31), 2**31 - 1, 2**24 + 1, -7, -2, -1, 0, 1, 3, 6, 31, 32)
 FLOATS = (-7.5, -2.0, -0.25, 0.5, 1.0, 3.0, 4.75)
 
 
-def cases() -> Iterator[Case]:
-    for family in (_elements, _operators, _rows, _indices):
-        yield from family()
-
-
-def _elements() -> Iterator[Case]:
+def element_cases() -> Iterator[Case]:
     def fn(x: Any, y: Any) -> Any:
         return k.select((x > 0) & (y != 1), x * y, 2 - abs(x) / 4)
 
@@ -50,7 +45,7 @@ def _each(functions: Callable[..., list[Any]], count: int) -> Callable[..., Tens
     return lambda a, b: ops.custom(fn, (count, a.size, b.size), a, b)
 
 
-def _operators() -> Iterator[Case]:
+def operator_cases() -> Iterator[Case]:
     def whole(lib: Any, a: Any, b: Any) -> list[Any]:
         bits = [a & b, a | b, a ^ ~b, a >> b, (a == b) | ~(a >= b), lib.maximum(a, b), lib.minimum(a, b)]
         return [a // b, a % b, a // 3, a % -4, 7 - a * b, a**3, abs(-a), a << b, *bits]
@@ -83,7 +78,7 @@ def _operators() -> Iterator[Case]:
     yield computed("CUSTOM", FULL, run, truly, x, x, gives="i32", note="NaN and infinities")
 
 
-def _rows() -> Iterator[Case]:
+def row_cases() -> Iterator[Case]:
     def rescaled(x: Any) -> Any:
         return (x - k.row_min(x)) * k.row_mean(abs(x - k.row_max(x)))
 
@@ -99,7 +94,7 @@ def _rows() -> Iterator[Case]:
     yield computed("MAP_CUSTOM", FULL, above, lambda x, y: Near((x > y).sum(-1, keepdims=True)), *inputs, gives="i32")
 
 
-def _indices() -> Iterator[Case]:
+def index_cases() -> Iterator[Case]:
     def shifted(x: Tensor, shifts: Tensor) -> Tensor:
         """Nothing guards against a negative column."""
 

@@ -8,16 +8,11 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, moved, specialized, summed
-from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import Array
+from ggjit.conformance.gradients import differentiated
 from ggjit.conformance.inputs import Input, Shape, cycled
 
 LOWEST = float(np.finfo(np.float32).min)
-
-
-def cases() -> Iterator[Case]:
-    yield from _pooling()
-    yield from _resizing()
 
 
 def _pooled(x: Array, rank: int, op: str, kernel: Any, stride: Any = None, padding: Any = 0) -> Near:
@@ -37,7 +32,7 @@ def _pooled(x: Array, rank: int, op: str, kernel: Any, stride: Any = None, paddi
     return Near(values, slack)
 
 
-def _pooling() -> Iterator[Case]:
+def pooling_cases() -> Iterator[Case]:
     def case(rank: int, level: Level, x: Input, op: str, make: Any = computed, name: str = "", **options: Any) -> Case:
         pool = getattr(ops, f"pool_{rank}d")
 
@@ -122,7 +117,7 @@ def _blended(x: Array, shape: Shape, mode: str, align_corners: bool = False, ant
     return Near(rows @ x @ columns.T, slack)
 
 
-def _resizing() -> Iterator[Case]:
+def resizing_cases() -> Iterator[Case]:
     def doubled(x: Array, scale_factor: int) -> Array:
         return x.repeat(scale_factor, -1).repeat(scale_factor, -2)
 

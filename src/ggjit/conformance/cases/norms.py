@@ -8,16 +8,11 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, specialized, summed
-from ggjit.conformance.cases.reductions import ODD, SHAPES
-from ggjit.conformance.differences import differentiated
+from ggjit.conformance.cases.reductions import SHAPES
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Input, Shape, cycled, normal
+from ggjit.conformance.gradients import differentiated
+from ggjit.conformance.inputs import ODD, Input, Shape, cycled, normal
 from ggjit.ops import Tensor
-
-
-def cases() -> Iterator[Case]:
-    for family in (_norms, _group_norms, _soft_max):
-        yield from family()
 
 
 def _normalized(x: Array, norm: Array) -> Near:
@@ -50,7 +45,7 @@ def _group_norm(x: Array, n_groups: int, eps: float) -> Near:
     return Near(values, slack)
 
 
-def _group_norms() -> Iterator[Case]:
+def group_norm_cases() -> Iterator[Case]:
     for level, x, groups in (
         (TINY, Input((2, 4, 3, 5)), 2),
         (TINY, Input((0, 4, 3, 5)), 2),
@@ -64,7 +59,7 @@ def _group_norms() -> Iterator[Case]:
     yield differentiated("GROUP_NORM", FULL, ops.group_norm, _group_norm, Input((2, 5, 2, 2)), n_groups=2, eps=1e-3)
 
 
-def _norms() -> Iterator[Case]:
+def norm_cases() -> Iterator[Case]:
     offset = Input((3, 257), fill=lambda rng, shape: rng.normal(1e6, 1, shape))
     yield computed("NORM", QUICK, ops.norm, _norm, offset, eps=1e-6, note="a large mean")
     yield differentiated("L2_NORM", FULL, ops.l2_norm, _l2_norm, Input((2, 19)), eps=100.0)
@@ -106,7 +101,7 @@ def _softened(x: Array, mask: Array | float = 0.0, scale: float = 1.0) -> Near:
     return Near(result, summed(x.shape[-1], result) + (16 + 6 * largest) * U * result)
 
 
-def _soft_max() -> Iterator[Case]:
+def soft_max_cases() -> Iterator[Case]:
     def causal(rng: np.random.Generator, shape: Shape) -> Array:
         """The first row is wholly masked."""
         return np.where(np.arange(shape[-1]) < 17 * np.arange(shape[-2])[:, None], rng.normal(size=shape), -np.inf)

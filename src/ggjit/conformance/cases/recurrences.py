@@ -24,16 +24,11 @@ COUNTS: tuple[tuple[Level, tuple[int, int, int]], ...] = (
 )
 
 
-def cases() -> Iterator[Case]:
-    for family in (_conv, _scan, _delta, _linear):
-        yield from family()
-
-
 def _between(lowest: float, highest: float) -> Fill:
     return lambda rng, shape: rng.uniform(lowest, highest, shape)
 
 
-def _conv() -> Iterator[Case]:
+def conv_cases() -> Iterator[Case]:
     def reference(sx: Array, c: Array) -> Near:
         taps, tokens = c.shape[1], sx.shape[-1] - c.shape[1] + 1
         terms = np.stack([sx[..., k : k + tokens] * c[:, k, None] for k in range(taps)]).swapaxes(-1, -2)
@@ -125,7 +120,7 @@ def _scanned(
     return Linear(s if ids is None else s[ids], c, b, x * step, np.exp(step * a), inexact=inexact).run(K)
 
 
-def _scan() -> Iterator[Case]:
+def scan_cases() -> Iterator[Case]:
     def inputs(counts: tuple[int, int, int], size: int, keys: int, rates: int, groups: int) -> list[Input]:
         (sequences, tokens, heads), spikes = counts, cycled([0.3, -2, 100, 1.5, -30, 19.5, 0])
         return [
@@ -159,7 +154,7 @@ def _delta_rule(
     return rule.run(K)
 
 
-def _delta() -> Iterator[Case]:
+def delta_cases() -> Iterator[Case]:
     def inputs(counts: tuple[int, int, int], keys: int, values: int, gates: int = 1) -> list[Input]:
         sequences, tokens, heads = counts
         return [
@@ -205,7 +200,7 @@ def _square(rule: Callable[..., Linear], keys_last: bool) -> Callable[..., tuple
     return reference
 
 
-def _linear() -> Iterator[Case]:
+def linear_cases() -> Iterator[Case]:
     gla = _square(lambda state, k, v, q, g, scale: Linear(state, q * scale, k, v, g), keys_last=False)
     wkv6 = _square(lambda state, k, v, r, tf, td: Linear(state, r, k, v, td, bonus=tf * k), keys_last=False)
     wkv7 = _square(lambda state, r, w, k, v, a, b: Linear(state, r, k, v, w, a, b), keys_last=True)

@@ -6,11 +6,10 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, computed, specialized, summed
-from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Input, Shape, cycled, integers, normal
+from ggjit.conformance.gradients import differentiated
+from ggjit.conformance.inputs import ODD, Input, Shape, cycled, integers, normal
 
-ODD = (3, 37)
 # Shorter than a vector, past a workgroup, and past the run that one accumulator takes.
 SHAPES: tuple[tuple[Level, Shape], ...] = (
     (TINY, ODD),
@@ -22,16 +21,11 @@ SHAPES: tuple[tuple[Level, Shape], ...] = (
 )
 
 
-def cases() -> Iterator[Case]:
-    for family in (_sums, _long_and_leading, _means, _running_sums, _counts):
-        yield from family()
-
-
 def _of_rows(x: Array) -> Near:
     return Near(x.sum(-1, keepdims=True), summed(x.shape[-1], np.abs(x).sum(-1, keepdims=True)))
 
 
-def _sums() -> Iterator[Case]:
+def sum_cases() -> Iterator[Case]:
     def of_all(x: Array) -> Near:
         return Near(np.asarray(x.sum()), summed(x.size, np.abs(x).sum()))
 
@@ -57,7 +51,7 @@ def _sums() -> Iterator[Case]:
     yield computed("SUM_ROWS", FULL, ops.sum_rows, lambda x: Near(x.sum(-1, keepdims=True)), many)
 
 
-def _long_and_leading() -> Iterator[Case]:
+def long_and_leading_cases() -> Iterator[Case]:
     def exactly(x: Array) -> Near:
         return Near(x.sum(-1, keepdims=True))
 
@@ -78,7 +72,7 @@ def _long_and_leading() -> Iterator[Case]:
     yield differentiated("SUM_ROWS", FULL, ops.add, np.add, *inputs, by=1, note="of a bias for each channel")
 
 
-def _means() -> Iterator[Case]:
+def mean_cases() -> Iterator[Case]:
     def reference(x: Array) -> Near:
         total = _of_rows(x)
         return Near(total.values / x.shape[-1], 2 * total.slack / x.shape[-1])
@@ -91,7 +85,7 @@ def _means() -> Iterator[Case]:
     yield differentiated("MEAN", FULL, ops.mean, reference, Input((3, 5)))
 
 
-def _running_sums() -> Iterator[Case]:
+def running_sum_cases() -> Iterator[Case]:
     def reference(x: Array) -> Near:
         return Near(x.cumsum(-1), summed(x.shape[-1], np.abs(x).cumsum(-1)))
 
@@ -105,7 +99,7 @@ def _running_sums() -> Iterator[Case]:
     yield differentiated("CUMSUM", FULL, ops.cumsum, reference, Input((2, 19)))
 
 
-def _counts() -> Iterator[Case]:
+def count_cases() -> Iterator[Case]:
     def counted(level: Level, a: Input, b: Input) -> Case:
         return computed("COUNT_EQUAL", level, ops.count_equal, lambda a, b: Near(np.sum(a == b)), a, b, gives="i32")
 

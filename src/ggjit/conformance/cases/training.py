@@ -7,16 +7,10 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, summed
-from ggjit.conformance.cases.reductions import ODD
-from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Input, Shape, cycled, normal
+from ggjit.conformance.gradients import differentiated
+from ggjit.conformance.inputs import ODD, Input, Shape, cycled, normal
 from ggjit.ops import Tensor
-
-
-def cases() -> Iterator[Case]:
-    for family in (_losses, _steps):
-        yield from family()
 
 
 def _positive(rng: np.random.Generator, shape: Shape) -> Array:
@@ -32,7 +26,7 @@ def _loss(logits: Array, labels: Array) -> Near:
     return Near(np.asarray(terms.sum() / rows), slack / rows)
 
 
-def _losses() -> Iterator[Case]:
+def loss_cases() -> Iterator[Case]:
     loss, back, op = "CROSS_ENTROPY_LOSS", "CROSS_ENTROPY_LOSS_BACK", ops.cross_entropy_loss
     for level, shape in ((TINY, ODD), (TINY, (2, 1)), (QUICK, (70, 257)), (QUICK, (2, 9001))):
         yield computed(loss, level, op, _loss, Input(shape, fill=normal(30)), Input(shape, fill=_positive))
@@ -63,7 +57,7 @@ def _adamw(
     return Near(np.stack([a * (1 - alpha * wd) - rate * new_m, new_m, new_v]), np.stack(slack))
 
 
-def _steps() -> Iterator[Case]:
+def step_cases() -> Iterator[Case]:
     def adamw(*args: Any, **options: Any) -> Tensor:
         return ops.concat([each[None] for each in ops.opt_step_adamw(*args, **options)])
 

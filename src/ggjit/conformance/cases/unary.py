@@ -1,4 +1,4 @@
-"""Functions of one element. `neg`, `exp`, `sigmoid` and `silu` have more cases with the arithmetic."""
+"""Functions of one element: those of ops/unary.py and ops/activations.py, and `neg`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,11 +8,11 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed
-from ggjit.conformance.differences import differentiated
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Fill, Input, cycled, integers, normal
+from ggjit.conformance.gradients import differentiated
+from ggjit.conformance.inputs import ODD, Fill, Input, cycled, integers, normal
 
-ODD = (3, 37)
+EXTREMES = cycled([0, 1e-30, -1e-30, 20, -20, 87, -87, 100, -100, 1e4, -1e4, 1e10, -1e10])
 FINITE = [0, 1e-30, -1e-30, 1e-4, -1e-4, 20, -20, 87, -87, 100, -100, 1e4, -1e4, 1e10, -1e10]
 INFINITE = [*FINITE, np.inf, -np.inf]
 HALVES = [0.5, -0.5, 1.5, -1.5, 2.5, -2.5, 0.49999997, -0.49999997, 8388607.5, -8388607.5, 8388609, 3e38, *INFINITE]
@@ -100,7 +100,7 @@ EXACT = {  # beyond what f32 can tell apart
 DIFFERENTIATED_BY_GGML = ("SQR", "SQRT", "LOG", "SIN", "COS", "ABS", "SGN", "STEP", "RELU", "EXPM1", "SOFTPLUS")
 
 
-def cases() -> Iterator[Case]:
+def unary_cases() -> Iterator[Case]:
     for name, (reference, extremes) in REFERENCES.items():
         op, options, fill = getattr(ops, name.lower()), OPTIONS.get(name, {}), FILLS.get(name, normal(3))
         for level, x in (
@@ -123,3 +123,26 @@ def cases() -> Iterator[Case]:
     yield differentiated("SIGMOID_BACK", QUICK, ops.sigmoid, sigmoid, x)
     yield differentiated("EXP", FULL, ops.exp, np.exp, x)
     yield differentiated("NEG", FULL, ops.neg, np.negative, x)
+
+
+def common_cases() -> Iterator[Case]:
+    """The functions that most models use get more types and longer rows."""
+    references: dict[str, Callable[[Array], Near]] = {
+        "NEG": lambda x: Near(-x),
+        "EXP": lambda x: Near(np.exp(x), 6 * U * np.exp(x) + 2.0**-125),
+        "SIGMOID": lambda x: near(sigmoid(x)),
+        "SILU": lambda x: near(x * sigmoid(x)),
+    }
+    for name, reference in references.items():
+        op = getattr(ops, name.lower())
+        for level, x in (
+            (TINY, Input(ODD, fill=normal(3))),
+            (TINY, Input((13,), fill=EXTREMES)),
+            (TINY, Input((0,))),
+            (QUICK, Input((70001,), fill=normal(20))),
+            (FULL, Input(ODD, "f16", fill=normal(3))),
+            (FULL, Input(ODD, "bf16", "transposed", normal(3))),
+        ):
+            yield computed(name, level, op, reference, x, gives=x.dtype)
+    yield computed("NEG", FULL, ops.neg, references["NEG"], Input(ODD, "i16"), gives="i16")
+    yield computed("EXP", FULL, ops.exp, references["EXP"], Input((3, 64), "q8_0"))

@@ -43,9 +43,8 @@ class Origin:
         self.parents, self.forgotten = (), True
 
 
-_large: list[
-    tuple[weakref.ref[Origin], int]
-] = []  # reads, oldest first, with the bytes that each was the first to need
+# Large results that were read, oldest first, each with the bytes that were computed for it.
+_large: list[tuple[weakref.ref[Origin], int]] = []
 
 
 def note_read(result: Origin) -> None:

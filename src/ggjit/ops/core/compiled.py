@@ -14,19 +14,7 @@ from typing import Any, TypeAlias
 
 from ggjit.backends import Buffer
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
-from ggjit.graph import (
-    Dim,
-    MultiDeviceProgram,
-    Node,
-    Program,
-    Ref,
-    Shape,
-    Storage,
-    View,
-    placeholder,
-    realize,
-    trace_program,
-)
+from ggjit.graph import Dim, Executable, Node, Ref, Shape, Storage, View, placeholder, realize, trace_program
 from ggjit.graph.dims import Symbol, resolve
 from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.ops.copies import cont
@@ -54,7 +42,7 @@ _tracing = ContextVar("tracing", default=False)
 class _Trace:
     inputs: list[Node]
     outputs: list[Node]
-    program: Program | MultiDeviceProgram | None  # None if it computes nothing
+    program: Executable | None  # None if it computes nothing
     result: Any  # what the function returned, with its traced tensors
     origin: Origin  # leads to the tensors that the function closes over
     tape: Tape

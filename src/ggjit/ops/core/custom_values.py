@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -20,6 +21,7 @@ from ggjit.ops.core.define import element_type
 from ggjit.ops.core.tensor import Tensor
 
 Number: TypeAlias = "Value | float"
+Operator: TypeAlias = Callable[["Value", Number], "Value"]
 
 WIDTHS = (BOOL, I32, I64, F32)  # each holds those before it, as Python sees it
 MOST_TERMS = 4096  # the time that compiling takes grows faster than their count
@@ -127,8 +129,10 @@ def _power(base: Any, exponent: Any) -> Value:
     return 1 / result if exponent < 0 else result
 
 
-def _operators(op: str, least: Type = I32) -> tuple[Callable[[Value, Number], Value], Callable[[Value, Number], Value]]:
-    return lambda a, b: applied(op, a, b, least=least), lambda a, b: applied(op, b, a, least=least)
+def _operators(op: str, least: Type = I32, gives: Type | None = None) -> tuple[Operator, Operator]:
+    """The method for a binary operator, and the one for its operands swapped."""
+    apply = partial(applied, op, least=least, gives=gives)
+    return lambda a, b: apply(a, b), lambda a, b: apply(b, a)
 
 
 class Value:
@@ -151,6 +155,8 @@ class Value:
     __and__, __rand__ = _operators("and_", BOOL)
     __or__, __ror__ = _operators("or_", BOOL)
     __xor__, __rxor__ = _operators("xor", BOOL)
+    __lt__, __gt__ = _operators("lt", gives=BOOL)
+    __le__, __ge__ = _operators("le", gives=BOOL)
 
     def __divmod__(self, other: Number) -> tuple[Value, Value]:
         return self // other, self % other
@@ -172,18 +178,6 @@ class Value:
 
     def __invert__(self) -> Value:
         return applied("invert", self, least=BOOL)
-
-    def __lt__(self, other: Number) -> Value:
-        return applied("lt", self, other, gives=BOOL)
-
-    def __le__(self, other: Number) -> Value:
-        return applied("le", self, other, gives=BOOL)
-
-    def __gt__(self, other: Number) -> Value:
-        return applied("lt", other, self, gives=BOOL)
-
-    def __ge__(self, other: Number) -> Value:
-        return applied("le", other, self, gives=BOOL)
 
     def __eq__(self, other: object) -> Value:  # type: ignore[override]
         return applied("eq", self, other, gives=BOOL)

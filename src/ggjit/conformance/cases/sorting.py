@@ -7,9 +7,8 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, computed, specialized
-from ggjit.conformance.cases.reductions import ODD
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Fill, Input, Shape, cycled, integers
+from ggjit.conformance.inputs import ODD, Fill, Input, Shape, cycled, integers
 
 
 def _chosen_from(*values: float) -> Fill:
@@ -21,16 +20,11 @@ AWKWARD = _chosen_from(np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1)
 LIMITS = _chosen_from(-(2**31), 2**31 - 1, 2**30, 2**30 + 1, -1, 0)  # the middle two are one number to an f32
 
 
-def cases() -> Iterator[Case]:
-    for family in (_argmax, _argsort, _top_k, _top_k_mask):
-        yield from family()
-
-
 def _order(x: Array, order: str = "asc") -> Near:
     return Near(np.argsort(x if order == "asc" else -x, -1, kind="stable"))
 
 
-def _argmax() -> Iterator[Case]:
+def argmax_cases() -> Iterator[Case]:
     def reference(x: Array) -> Near:
         last = x.shape[-1] - 1 - _order(x[..., ::-1], "desc").values[..., 0]
         return Near(np.where(np.isnan(x).all(-1), 0, last))
@@ -50,7 +44,7 @@ def _argmax() -> Iterator[Case]:
         yield computed("ARGMAX", level, ops.argmax, reference, x, gives="i32")
 
 
-def _argsort() -> Iterator[Case]:
+def argsort_cases() -> Iterator[Case]:
     for order in ("asc", "desc"):
         for level, x in (
             (TINY, Input(ODD, fill=AWKWARD)),
@@ -68,7 +62,7 @@ def _argsort() -> Iterator[Case]:
     yield computed("ARGSORT", FULL, specialized(ops.argsort, 0), _order, Input((5, 60)), gives="i32", note="compiled")
 
 
-def _top_k() -> Iterator[Case]:
+def top_k_cases() -> Iterator[Case]:
     def reference(x: Array, k: int) -> Near:
         return Near(_order(x, "desc").values[..., :k])
 
@@ -102,7 +96,7 @@ def _kept(mask: Array, picks: Array, score: Any = None, blocks: Any = None, extr
     return Near(result)
 
 
-def _top_k_mask() -> Iterator[Case]:
+def top_k_mask_cases() -> Iterator[Case]:
     def ids(shape: Shape, limit: int, dtype: str = "i32") -> Input:
         """Some are out of range, and some come twice."""
         return Input(shape, dtype, fill=integers(-2, limit + 1), is_index=True)

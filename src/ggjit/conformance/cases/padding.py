@@ -1,4 +1,4 @@
-"""Padding, rolling, windows, diagonals and constants."""
+"""Padding, rolling, and cutting an image into windows."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,16 +6,10 @@ from typing import Any
 import numpy as np
 
 from ggjit import ops
-from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, moved, specialized
-from ggjit.conformance.differences import differentiated
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, moved, specialized
 from ggjit.conformance.formats import Array
+from ggjit.conformance.gradients import differentiated
 from ggjit.conformance.inputs import Input
-from ggjit.ops import Tensor
-
-
-def cases() -> Iterator[Case]:
-    for family in (_pads, _rolls, _windows, _matrices, _constants):
-        yield from family()
 
 
 def _padded(x: Array, padding: list[Any], circular: bool = False) -> Array:
@@ -28,7 +22,7 @@ def _reflected(x: Array, p0: int, p1: int) -> Array:
     return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(p0, p1)], "reflect")
 
 
-def _pads() -> Iterator[Case]:
+def pad_cases() -> Iterator[Case]:
     for circular in (False, True):
         for level, x, padding in (
             (TINY, Input((2, 3, 37)), [(1, 0), (2, 1), (3, 20)]),
@@ -57,7 +51,7 @@ def _pads() -> Iterator[Case]:
         yield moved("PAD_REFLECT_1D", level, ops.pad_reflect_1d, _reflected, x, p0=p0, p1=p1)
 
 
-def _rolls() -> Iterator[Case]:
+def roll_cases() -> Iterator[Case]:
     for level, x, shift, axis in (
         (TINY, Input((2, 3, 37)), (1, -2, 20), (0, 1, 2)),
         (TINY, Input((2, 3, 5)), -13, 2),
@@ -80,7 +74,7 @@ def _unparted(x: Array, w0: int, h0: int, w: int) -> Array:
     return np.concatenate(bands)[:h0, :w0]
 
 
-def _windows() -> Iterator[Case]:
+def window_cases() -> Iterator[Case]:
     for level, x, w in (
         (TINY, Input((5, 7, 19)), 3),
         (TINY, Input((4, 2, 1)), 2),
@@ -91,50 +85,3 @@ def _windows() -> Iterator[Case]:
         yield moved("WIN_UNPART", level, ops.win_unpart, _unparted, x, w0=7, h0=5, w=3)
     yield differentiated("WIN_PART", FULL, ops.win_part, _parted, Input((3, 5, 2)), w=2)
     yield differentiated("WIN_UNPART", FULL, ops.win_unpart, _unparted, Input((6, 2, 2, 2)), w0=5, h0=3, w=2)
-
-
-def _triangle(x: Array, type: str) -> Array:
-    gap = int(not type.endswith("diag"))
-    return np.triu(x, gap) if type.startswith("upper") else np.tril(x, -gap)
-
-
-def _diagonals(x: Array) -> Array:
-    return np.where(np.eye(x.shape[-1], dtype=bool), x, np.zeros((), x.dtype))
-
-
-def _matrices() -> Iterator[Case]:
-    for type in ("upper_diag", "upper", "lower_diag", "lower"):
-        yield moved("TRI", TINY, ops.tri, _triangle, Input((2, 19, 19)), type=type)
-        yield moved("TRI", FULL, ops.tri, _triangle, Input((5, 70), "f16", "transposed"), type=type)
-    yield differentiated("TRI", FULL, ops.tri, _triangle, Input((2, 3, 3)), type="upper")
-    for level, x in ((TINY, Input((2, 1, 19))), (TINY, Input((2, 1, 0))), (FULL, Input((70,), "i16", "stepped"))):
-        yield moved("DIAG", level, ops.diag, _diagonals, x)
-
-
-def _constants() -> Iterator[Case]:
-    for level, x, c in (
-        (TINY, Input((3, 37)), -1.5),
-        (TINY, Input((3, 37)), -np.inf),
-        (FULL, Input((3, 37), "f16", "transposed"), 0.1),
-        (FULL, Input((3, 37), "i32"), 2**24 + 1),
-        (FULL, Input((3, 37), "i64"), -(2**53) - 1),
-    ):
-        yield moved("FILL", level, ops.fill, lambda x, c: np.full(x.shape, c, x.dtype), x, c=c)
-
-    def arange(like: Tensor, **options: Any) -> Tensor:
-        return ops.arange(device=like._ref.node.device, **options)
-
-    def counted(_: Array, start: float, stop: float, step: float, dtype: str) -> Near:
-        values = np.arange(start, stop, step)
-        return Near(values, 3 * U * (abs(start) + np.abs(values - start)))
-
-    for level, start, stop, step, dtype in (
-        (TINY, 0, 37, 1, "f32"),
-        (TINY, 2.5, -7.0, -0.3, "f32"),
-        (TINY, 3, 1, 1, "f32"),
-        (QUICK, -1.0, 700.0, 0.125, "f32"),
-        (FULL, 2**30, 2**30 - 200, -3, "i32"),
-    ):
-        yield computed(
-            "ARANGE", level, arange, counted, Input((1,)), gives=dtype, start=start, stop=stop, step=step, dtype=dtype
-        )

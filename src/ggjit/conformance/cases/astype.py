@@ -12,12 +12,6 @@ from ggjit.ops import Tensor
 QUICK_CASTS = {("f32", "f16"), ("f16", "f32"), ("f32", "bf16"), ("i32", "i8"), ("f64", "f32")}
 
 
-def cases() -> Iterator[Case]:
-    yield from _scalars()
-    for dtype in COMMON:
-        yield from _blocks(dtype)
-
-
 def _cast(level: Level, x: Input, dtype: str, note: str = "") -> Case:
     def reference(values: Array) -> Near:
         if not is_float(dtype):
@@ -28,7 +22,7 @@ def _cast(level: Level, x: Input, dtype: str, note: str = "") -> Case:
     return computed("CPY", level, lambda x: x.astype(dtype), reference, x, gives=dtype, note=note)
 
 
-def _scalars() -> Iterator[Case]:
+def scalar_cases() -> Iterator[Case]:
     pairs = {pair for other in SCALARS if other != "f32" for pair in (("f32", other), (other, "f32"))}
     pairs |= {("f16", "bf16"), ("bf16", "f16"), ("f64", "f16"), ("i32", "f16"), ("f16", "i16"), ("f64", "i64")}
     pairs |= {("i32", "i8"), ("i8", "i16"), ("i16", "i32"), ("i32", "i64"), ("i64", "i32"), ("i64", "f64")}
@@ -43,13 +37,12 @@ def _scalars() -> Iterator[Case]:
         level = QUICK if dtype == "f16" else FULL
         yield _cast(level, Input((65536,), dtype, fill=cycled(every)), "f32", "every pattern")
         yield _cast(QUICK, Input((8, 32768), fill=_around_ties(dtype)), dtype, "on and beside every tie")
-    yield from _f8()
     yield _cast(TINY, Input((7,), fill=cycled([np.inf, -np.inf, np.nan, 7e4, 65519, -1e-8, 0])), "f16", "extremes")
     yield _cast(FULL, Input((5, 37), view="transposed"), "f16")
     yield _cast(TINY, Input((0, 3)), "i8")
 
 
-def _f8() -> Iterator[Case]:
+def f8_cases() -> Iterator[Case]:
     every = np.arange(256, dtype=np.uint8).view(SCALARS["f8_e4m3"])
     yield _cast(FULL, Input((2, 128), "f8_e4m3", fill=cycled(every)), "f32", "every pattern")
     values = every[:127].astype(np.float32)
@@ -78,6 +71,11 @@ def _around_ties(dtype: str) -> Fill:
         return both
 
     return fill
+
+
+def block_cases() -> Iterator[Case]:
+    for dtype in COMMON:
+        yield from _blocks(dtype)
 
 
 def _blocks(dtype: str) -> Iterator[Case]:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ggjit import ops
-from ggjit.conformance.surface import FAMILIES, OPS, support
+from ggjit.conformance.coverage import families, support
 from ggjit.conformance.sweep import Outcome
 
 COLUMNS = ("CPU", "WebGPU", "OpenCL", "CUDA")
@@ -51,12 +51,12 @@ def with_column(page: str, column: str, how: str, outcomes: Sequence[Outcome]) -
         return UNCHECKED if old == "none" else old
 
     def totals(name: str) -> list[str]:
-        counts = Counter(cell(op, name).split()[0] for op in OPS)
+        counts = Counter(cell(op, name).split()[0] for op in declared)
         return [name, hows[name], *(str(counts[status]) for status in ("full", "partial", "none"))]
 
     parts = [INTRODUCTION, _table(["Backend", "Checked on", "Full", "Partial", "None"], map(totals, COLUMNS))]
-    for family, names in FAMILIES.items():
-        lines = [[op, *(cell(op, name) for name in COLUMNS), _call(op.lower())] for op in names.upper().split()]
+    for family, names in families().items():
+        lines = [[op, *(cell(op, name) for name in COLUMNS), _call(op.lower())] for op in names]
         parts += [f"## {family}\n", _table(["Op", *COLUMNS, "Call"], lines)]
     return "\n".join(parts)
 

@@ -1,16 +1,22 @@
-"""The encoders of the formats beyond the common four, and the searches that an importance brings."""
+"""Decoding and encoding the block formats other than the common four, and encoding with an importance.
+
+They differ from the common four only in their decoders and encoders, so each needs few kernels.
+"""
 
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from ggjit.conformance.case import FULL, QUICK, Case, Near, U, computed
-from ggjit.conformance.formats import Array, block_of, rounded
-from ggjit.conformance.inputs import Input, Shape
+from ggjit import ops
+from ggjit.conformance.case import FULL, QUICK, Case, Near, U, computed, moved
+from ggjit.conformance.cases.products import on_whole_numbers, whole_numbers
+from ggjit.conformance.formats import FURTHER, Array, block_of, rounded
+from ggjit.conformance.inputs import Input, Shape, indices
 from ggjit.ops import Tensor
 
-QUICK_FORMATS = ("q5_0", "q4_k", "iq4_nl")  # one that is rounded, one that is searched for, and one with a lookup
+QUICK_DECODERS = ("q4_k", "iq4_nl", "iq2_xxs")  # one of plain bits, one with a lookup and one with a codebook
+QUICK_ENCODERS = ("q5_0", "q4_k", "iq4_nl")  # one that is rounded, one that is searched for, and one with a lookup
 
 _FLOATS = np.array([-6, -4, -3, -2, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _UNEVEN = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
@@ -38,9 +44,22 @@ SEARCHED = {
 _WEIGHTED = {"q4_0": (32, np.arange(-8, 8)), "q5_1": ROUNDED["q5_1"]}
 
 
-def cases() -> Iterator[Case]:
+def decoder_cases() -> Iterator[Case]:
+    for dtype in FURTHER:
+        level, block = QUICK if dtype in QUICK_DECODERS else FULL, block_of(dtype)
+        w = Input((37, 768), dtype)
+        yield computed("CPY", level, lambda w: w.astype("f32"), Near, w)
+        yield computed("GET_ROWS", FULL, ops.get_rows, lambda w, ids: Near(w[ids]), w, indices([36, 0, 17, 17]))
+        for tokens in (1, 40):
+            x = Input((tokens, 768), fill=whole_numbers)
+            yield computed("MUL_MAT", level, ops.mul_mat, on_whole_numbers, w, x, note="exact in int8")
+        parts = Input((3, 2 * block), dtype), Input((2, 2 * block), dtype)
+        yield moved("CONCAT", FULL, lambda *xs: ops.concat(xs), lambda *xs: np.concatenate(xs), *parts)
+
+
+def encoder_cases() -> Iterator[Case]:
     for dtype in ROUNDED | SEARCHED:
-        level, block = QUICK if dtype in QUICK_FORMATS else FULL, block_of(dtype)
+        level, block = QUICK if dtype in QUICK_ENCODERS else FULL, block_of(dtype)
         encode = partial(Tensor.astype, dtype=dtype)
         reference = partial(_as_ggml_rounds if dtype in ROUNDED else _no_worse_than_rounding, dtype)
         for x in (Input((3, 3 * block)), Input((4, 4 * block), fill=_mixed), Input((2, 67 * block))):

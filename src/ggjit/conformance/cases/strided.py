@@ -1,4 +1,4 @@
-"""Strided regions, batches of tables, writes to block formats, and the gradients of moves."""
+"""`view`, `set`, `acc` and `cpy`, and copies that transpose."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,16 +6,10 @@ from typing import Any
 import numpy as np
 
 from ggjit import ops
-from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, moved, refused, specialized
-from ggjit.conformance.differences import differentiated
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, moved, specialized
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Fill, Input, Shape, indices
-from ggjit.errors import RangeError
-
-
-def cases() -> Iterator[Case]:
-    for family in (_views, _writes, _copies, _tables, _gradients):
-        yield from family()
+from ggjit.conformance.gradients import differentiated
+from ggjit.conformance.inputs import Input, Shape, eighths
 
 
 def _places(shape: Shape, strides: Shape, offset: int) -> Array:
@@ -39,18 +33,7 @@ def _acc(a: Array, b: Array, strides: Shape, offset: int) -> Near:
     return Near(flat.reshape(a.shape), 3 * U * magnitude.reshape(a.shape))
 
 
-def _eighths(block: int) -> Fill:
-    """Numbers that q8_0 holds exactly."""
-
-    def fill(rng: np.random.Generator, shape: Shape) -> Array:
-        codes = rng.integers(-127, 128, shape)
-        codes[..., ::block] = 127
-        return codes / 8
-
-    return fill
-
-
-def _views() -> Iterator[Case]:
+def view_cases() -> Iterator[Case]:
     for x, shape, strides, offset in (
         (Input((5, 37)), (4, 19), (40, 1), 3),
         (Input((5, 37)), (9, 20), (2, 1), 149),
@@ -62,7 +45,7 @@ def _views() -> Iterator[Case]:
     yield moved("VIEW", FULL, ops.view, _viewed, Input((3, 96), "q4_0"), shape=(2, 64), strides=(128, 1), offset=32)
 
 
-def _writes() -> Iterator[Case]:
+def write_cases() -> Iterator[Case]:
     for level, a, b, strides, offset in (
         (TINY, Input((5, 37)), Input((3, 19)), (40, 1), 3),
         (TINY, Input((5, 37)), Input((0, 19)), (40, 1), 3),
@@ -80,7 +63,7 @@ def _writes() -> Iterator[Case]:
     def quantized(a: Array, b: Array, **options: Any) -> Near:
         return Near(_set(a, b, **options))
 
-    a, b = Input((3, 96), "q8_0"), Input((2, 64), fill=_eighths(32))
+    a, b = Input((3, 96), "q8_0"), Input((2, 64), fill=eighths(32))
     yield computed("SET", FULL, ops.set, quantized, a, b, gives="q8_0", strides=(96, 1), offset=128)
 
 
@@ -90,7 +73,7 @@ def _copied(a: Array, b: Array, key: Any = ...) -> Array:
     return result
 
 
-def _copies() -> Iterator[Case]:
+def cpy_cases() -> Iterator[Case]:
     def converted(*xs: Array, **options: Any) -> Near:
         return Near(_copied(*xs, **options))
 
@@ -118,63 +101,11 @@ def _copies() -> Iterator[Case]:
         yield moved("CONT", FULL, turned, np.transpose, Input((rows, 35), "f16"), note="transposed, compiled")
 
 
-def _picked(table: Array, ids: Array) -> Array:
-    batch = np.indices(ids.shape)[: table.ndim - 2]
-    return np.asarray(table[(*batch, ids)])
-
-
-def _replaced(table: Array, rows: Array, ids: Array) -> Array:
-    result = table.copy()
-    for at in np.ndindex(table.shape[:-2]):
-        own = tuple(i % size for i, size in zip(at[len(at) + 1 - ids.ndim :], ids.shape, strict=False))
-        result[at][ids[own]] = rows[at]
-    return result
-
-
-def _tables() -> Iterator[Case]:
-    def rounded(*xs: Array) -> Near:
-        return Near(_replaced(*xs))
-
-    ids = indices([[[6, 0, 3], [1, 2, 5]]], "i64")
-    yield moved("GET_ROWS", FULL, ops.get_rows, _picked, Input((1, 2, 7, 37), view="sliced"), ids)
-    inputs = Input((3, 4, 7, 37), "f16"), Input((3, 4, 3, 37), view="transposed"), ids
-    yield computed("SET_ROWS", FULL, ops.set_rows, rounded, *inputs, gives="f16")
-    table, ids = Input((2, 7, 64), "q8_0"), indices([6, 0, 3])
-    yield computed(
-        "SET_ROWS", QUICK, ops.set_rows, rounded, table, Input((2, 3, 64), fill=_eighths(32)), ids, gives="q8_0"
-    )
-    yield refused("SET_ROWS", QUICK, ops.set_rows, RangeError, table, Input((2, 2, 64)), indices([1, 7]), note="id 7")
-    yield moved(
-        "SET_ROWS", FULL, ops.set_rows, _replaced, Input((7, 256), "iq2_s"), Input((3, 256), "iq2_s", "sliced"), ids
-    )
-
-
-def _gradients() -> Iterator[Case]:
-    def tiled(x: Array, shape: Shape) -> Array:
-        return np.tile(x, np.array(shape) // ((1,) * (len(shape) - x.ndim) + x.shape))
-
+def gradient_cases() -> Iterator[Case]:
     x, small = Input((3, 5)), Input((2, 3))
-    yield differentiated("REPEAT_BACK", QUICK, ops.repeat, tiled, Input((147,)), shape=(5, 147))
-    yield differentiated("REPEAT_BACK", FULL, ops.repeat, tiled, Input((3, 5), view="transposed"), shape=(2, 6, 15))
-    yield differentiated("GET_ROWS_BACK", QUICK, ops.get_rows, _picked, Input((35, 3)), indices([1, 34, 1, 33, 2, 1]))
-    yield differentiated(
-        "GET_ROWS_BACK", FULL, ops.get_rows, _picked, Input((2, 3, 19)), indices([[2, 2], [0, 1]], "i64")
-    )
     for strides in ((5, 1), (1, 1)):
         yield differentiated("VIEW", FULL, ops.view, _viewed, x, shape=(2, 3), strides=strides, offset=6)
     for by in range(2):
         yield differentiated("SET", FULL, ops.set, _set, x, small, by=by, strides=(5, 1), offset=6)
         yield differentiated("ACC", FULL, ops.acc, _acc, x, small, by=by, strides=(5, 1), offset=6)
     yield differentiated("CPY", FULL, ops.cpy, _copied, x, Input((5, 3)))
-    yield differentiated("DUP", FULL, ops.dup, np.asarray, x)
-    yield differentiated("CONT", FULL, lambda x: ops.cont(x.T), np.transpose, x)
-    yield differentiated(
-        "CONCAT", FULL, lambda *xs: ops.concat(xs, 1), lambda *xs: np.hstack(xs), x, Input((3, 2)), by=1
-    )
-    for name, move in (
-        ("RESHAPE", lambda x: x.T.reshape(3, 5)),
-        ("VIEW", lambda x: x[1:, 1:4]),
-        ("TRANSPOSE", lambda x: x.T),
-    ):
-        yield differentiated(name, FULL, move, move, x)
-    yield differentiated("PERMUTE", FULL, ops.permute, np.transpose, Input((2, 3, 4)), axes=(1, 2, 0))

@@ -1,51 +1,13 @@
-"""DeepSeek's indexer and hyper-connections."""
+"""DeepSeek V4's hyper-connections."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from ggjit import ops
-from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, specialized, summed
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, specialized, summed
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Input, View, cycled, normal
-from ggjit.graph import dim
-from ggjit.ops import Tensor
-
-
-def cases() -> Iterator[Case]:
-    for family in (_indexer, _mixing, _comb):
-        yield from family()
-
-
-def _indexed(q: Array, k: Array, weights: Array, mask: Array) -> Near:
-    dots, sizes = (np.einsum("bthd,bnd->bthn", f(q), f(k[:, :, 0])) for f in (np.asarray, np.abs))
-    mask = np.tile(mask, (len(q) // len(mask), 1, 1, 1))
-    scores = np.einsum("bith,bthn->bitn", weights, np.maximum(dots, 0))
-    size = np.einsum("bith,bthn->bitn", np.abs(weights), sizes)
-    return Near(scores + mask, summed(q.shape[3], size) + summed(q.shape[2], size) + U * np.abs(scores + mask))
-
-
-def _indexer() -> Iterator[Case]:
-    def inputs(b: int, tokens: int, keys: int, heads: int, size: int, dtype: str, view: View = "") -> list[Input]:
-        return [
-            Input((b, tokens, heads, size), view=view),
-            Input((b, keys, 1, size), dtype, view),
-            Input((b, 1, tokens, heads)),
-            Input((min(b, 2), 1, tokens, keys), "f16", fill=cycled([0, -np.inf, 0.5, 0, -3, 0, 0])),
-        ]
-
-    def case(level: Level, xs: list[Input], run: Callable[..., Tensor] = ops.lightning_indexer) -> Case:
-        return computed("LIGHTNING_INDEXER", level, run, _indexed, *xs)
-
-    for level, counts in ((TINY, (1, 2, 5, 8)), (TINY, (2, 0, 3, 8)), (QUICK, (4, 35, 77, 16))):
-        yield case(level, inputs(*counts, 16, "f16"))
-    yield case(FULL, inputs(2, 3, 19, 3, 7, "f32", "transposed"))
-    yield case(FULL, inputs(2, 3, 19, 4, 64, "q4_0", "sliced"))
-    tokens, keys = dim("tokens", 8), dim("keys", 64)
-    run = ops.compile(
-        ops.lightning_indexer, dynamic={0: {1: tokens}, 1: {1: keys}, 2: {2: tokens}, 3: {2: tokens, 3: keys}}
-    )
-    yield case(FULL, inputs(1, 3, 41, 4, 128, "q8_0"), run)
+from ggjit.conformance.inputs import Input, View, normal
 
 
 def _pre(x: Array, weights: Array, scale: float = 1.0, gated: bool = False) -> Near:
@@ -60,7 +22,7 @@ def _post(x: Array, residual: Array, post: Array, comb: Array | None = None) -> 
     return Near(own + mixing @ residual, summed(post.shape[1] + 1, np.abs(own) + np.abs(mixing) @ np.abs(residual)))
 
 
-def _mixing() -> Iterator[Case]:
+def mixing_cases() -> Iterator[Case]:
     def post(tokens: int, streams: int, size: int, dtype: str = "f32", view: View = "") -> list[Input]:
         shapes = (tokens, size), (tokens, streams, size), (tokens, streams), (tokens, streams, streams)
         return [Input(shape, dtype, view) for shape in shapes]
@@ -87,7 +49,7 @@ def _balanced(mixes: Array, scale: Array, base: Array, eps: float, n_iter: int) 
     return Near(comb, ((16 + 8 * largest) * U + summed(2 * n_iter * (streams + 3), 2.0)) * comb)
 
 
-def _comb() -> Iterator[Case]:
+def comb_cases() -> Iterator[Case]:
     for level, tokens, eps, n_iter in (
         (TINY, 3, 1e-6, 20),
         (TINY, 1, 0.1, 1),

@@ -28,7 +28,13 @@ FAMILIES = {
     "rms_norm_back soft_max_back rope_back im2col_back pool_2d_back flash_attn_back cross_entropy_loss_back",
     "Custom": "map_custom custom",
 }
-OPS = [name for names in FAMILIES.values() for name in names.upper().split()]
+
+
+def families() -> dict[str, list[str]]:
+    """The rows of docs/ops.md, by heading. An op that ggml lacks needs no entry above: its cases put it in "Other"."""
+    rows = {family: names.upper().split() for family, names in FAMILIES.items()}
+    others = {case.op for case in select()}.difference(*rows.values())
+    return rows | ({"Other": sorted(others)} if others else {})
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Support:
 
 
 def support(outcomes: Iterable[Outcome] = ()) -> dict[str, Support]:
-    """Each of ggml's ops. One with no cases is "none", and a failure among `outcomes` keeps an op from being "full"."""
+    """Each op's state. One with no cases is "none", and a failure among `outcomes` keeps an op from being "full"."""
     present, failed = {case.op for case in select()}, [outcome.case.op for outcome in outcomes if outcome.failure]
 
     def of(op: str) -> Support:
@@ -46,4 +52,4 @@ def support(outcomes: Iterable[Outcome] = ()) -> dict[str, Support]:
             return Support("none")
         return Support("partial" if op in failed else "full", failed.count(op))
 
-    return {op: of(op) for op in OPS}
+    return {op: of(op) for names in families().values() for op in names}

@@ -1,4 +1,4 @@
-"""Views, and ops that only move data. Their inputs are random bits, NaNs among them."""
+"""Views, copies, `repeat` and `concat`. These only move data, so their inputs are random bits, NaNs among them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,34 +6,29 @@ from typing import Any
 import numpy as np
 
 from ggjit import ops
-from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, computed, moved, refused, specialized
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, moved
 from ggjit.conformance.formats import COMMON, SCALARS, Array, block_of
-from ggjit.conformance.inputs import Input, Shape, View, cycled, indices
-from ggjit.errors import RangeError
+from ggjit.conformance.gradients import differentiated
+from ggjit.conformance.inputs import Input, Shape, View, cycled
 from ggjit.ops import Tensor
 
 WIDTHS = {"i8": TINY, "i16": TINY, "f32": TINY, "i64": QUICK}  # one type of each size, and its level
 STRIDED: tuple[View, ...] = ("transposed", "reversed", "stepped")
 
 
-def cases() -> Iterator[Case]:
-    for family in (_views, _repeats, _concats, _get_rows, _set_rows):
-        yield from family()
-
-
-def _views() -> Iterator[Case]:
+def view_cases() -> Iterator[Case]:
     def subscript(x: Any, key: Any) -> Any:
         return x[key]
 
     for x in (Input((3, 4, 5)), Input((3, 4, 5), view="transposed"), Input((3, 4, 5), view="sliced")):
         for shape in ((60,), (12, 5), (3, -1)):
-            yield moved("RESHAPE", QUICK, ops.reshape, lambda x, shape: x.reshape(shape), x, shape=shape)
+            yield moved("RESHAPE", QUICK, ops.reshape, np.reshape, x, shape=shape)
         for key in (np.s_[1], np.s_[:, 1:3], np.s_[::-1, None, 2, ::-2], np.s_[2, 3, 4], np.s_[:, 2:2]):
             yield moved("VIEW", QUICK, subscript, lambda x, key: np.asarray(x[key]), x, key=key)
         yield moved("PERMUTE", QUICK, ops.permute, np.transpose, x, axes=(1, 2, 0))
         yield moved("TRANSPOSE", QUICK, ops.transpose, lambda x: x.swapaxes(-1, -2), x)
     yield moved("PERMUTE", FULL, ops.permute, np.transpose, Input((2, 3, 2, 3, 2, 5), "f16"), axes=(5, 0, 3, 1, 4, 2))
-    yield moved("RESHAPE", TINY, ops.reshape, lambda x, shape: x.reshape(shape), Input((4, 0)), shape=(0, 7))
+    yield moved("RESHAPE", TINY, ops.reshape, np.reshape, Input((4, 0)), shape=(0, 7))
     for op, run in (("CONT", ops.cont), ("DUP", ops.dup)):
         for dtype in SCALARS:
             level = WIDTHS.get(dtype, FULL)
@@ -47,9 +42,7 @@ def _views() -> Iterator[Case]:
         for view in ("sliced", "upside down"):
             yield moved("CONT", level, ops.cont, np.asarray, Input((5, width), dtype, view))
         yield moved("VIEW", TINY, subscript, subscript, Input((5, width), dtype), key=np.s_[1:4])
-        yield moved(
-            "RESHAPE", TINY, ops.reshape, lambda x, shape: x.reshape(shape), Input((2, width), dtype), shape=(-1, 3)
-        )
+        yield moved("RESHAPE", TINY, ops.reshape, np.reshape, Input((2, width), dtype), shape=(-1, 3))
 
 
 def _tiled(x: Array, shape: Shape) -> Array:
@@ -59,7 +52,7 @@ def _tiled(x: Array, shape: Shape) -> Array:
     return np.tile(x, [size // part for size, part in zip(shape, own, strict=True)])
 
 
-def _repeats() -> Iterator[Case]:
+def repeat_cases() -> Iterator[Case]:
     for dtype in SCALARS:
         level = WIDTHS.get(dtype, FULL)
         yield moved("REPEAT", level, ops.repeat, _tiled, Input((3, 5), dtype), shape=(3, 15))
@@ -87,7 +80,7 @@ def _repeats() -> Iterator[Case]:
         yield moved("REPEAT_4D", level, in_ggml_order, lambda x, ne: _tiled(x, ne[::-1]), x, ne=ne)
 
 
-def _concats() -> Iterator[Case]:
+def concat_cases() -> Iterator[Case]:
     def concat(level: Any, axis: int, *inputs: Input) -> Case:
         def run(*xs: Tensor, axis: int) -> Tensor:
             return ops.concat(xs, axis)
@@ -114,55 +107,19 @@ def _concats() -> Iterator[Case]:
         yield concat(level, 1, Input((3, block), dtype), Input((3, 2 * block), dtype, "upside down"))
 
 
-def _get_rows() -> Iterator[Case]:
-    def picked(table: Array, ids: Array) -> Near:
-        return Near(table[ids])
-
-    ids = indices([6, 0, 3, 3, 1])
-    for dtype in ("f32", "i8", "i32", "i64", "f64"):
-        yield moved("GET_ROWS", TINY if dtype == "f32" else FULL, ops.get_rows, _rows, Input((7, 37), dtype), ids)
-    for dtype in ("f16", "bf16", "f8_e4m3", *COMMON):
-        level = TINY if dtype == "q4_0" else FULL
-        yield computed("GET_ROWS", level, ops.get_rows, picked, Input((7, 2 * max(block_of(dtype), 19)), dtype), ids)
-    yield computed("GET_ROWS", FULL, ops.get_rows, picked, Input((7, 41), "q8_0", "cut"), ids)
-    yield computed(
-        "GET_ROWS", FULL, specialized(ops.get_rows, 1), picked, Input((7, 512), "q6_k"), ids, note="compiled"
+def gradient_cases() -> Iterator[Case]:
+    x = Input((3, 5))
+    yield differentiated("REPEAT_BACK", QUICK, ops.repeat, _tiled, Input((147,)), shape=(5, 147))
+    yield differentiated("REPEAT_BACK", FULL, ops.repeat, _tiled, Input((3, 5), view="transposed"), shape=(2, 6, 15))
+    yield differentiated("DUP", FULL, ops.dup, np.asarray, x)
+    yield differentiated("CONT", FULL, lambda x: ops.cont(x.T), np.transpose, x)
+    yield differentiated(
+        "CONCAT", FULL, lambda *xs: ops.concat(xs, 1), lambda *xs: np.hstack(xs), x, Input((3, 2)), by=1
     )
-    yield moved("GET_ROWS", FULL, ops.get_rows, _rows, Input((7, 37), view="transposed"), ids)
-    yield moved("GET_ROWS", QUICK, ops.get_rows, _rows, Input((7, 37)), indices([[1, 2, 6], [0, 0, 5]], "i64"))
-    yield moved("GET_ROWS", FULL, ops.get_rows, _rows, Input((7, 37)), indices([1, 2, 6], "i8", "reversed"))
-    yield moved("GET_ROWS", QUICK, ops.get_rows, _rows, Input((300, 4099)), indices(np.arange(70) * 97 % 300))
-    yield moved("GET_ROWS", TINY, ops.get_rows, _rows, Input((7, 37)), indices([]))
-    for bad in (7, -1, 2**31 - 1):
-        yield refused("GET_ROWS", TINY, ops.get_rows, RangeError, Input((7, 37)), indices([0, bad]), note=f"id {bad}")
-    for bad in (2**32, -(2**32)):  # its low 32 bits are a good id
-        wide = indices([[0, bad]], "i64")
-        yield refused("GET_ROWS", QUICK, ops.get_rows, RangeError, Input((7, 37)), wide, note=f"id {bad}")
-
-
-def _rows(table: Array, ids: Array) -> Array:
-    return np.take(table, ids, 0)
-
-
-def _set_rows() -> Iterator[Case]:
-    def written(table: Array, rows: Array, ids: Array) -> Array:
-        result = table.copy()
-        result[ids] = rows
-        return result
-
-    ids = indices([6, 0, 3])
-    for dtype in ("f32", "i8", "f16", "i64"):
-        level = {"f32": TINY, "i8": QUICK}.get(dtype, FULL)
-        yield moved("SET_ROWS", level, ops.set_rows, written, Input((7, 37), dtype), Input((3, 37), dtype), ids)
-    for table, rows in (("f16", "f32"), ("bf16", "f32"), ("f32", "f16"), ("f32", "bf16")):
-        inputs = Input((7, 37), table), Input((3, 37), rows), ids
-        yield computed("SET_ROWS", FULL, ops.set_rows, lambda *xs: Near(written(*xs)), *inputs, gives=table)
-    strided = Input((7, 37), view="transposed"), Input((3, 37), view="reversed"), indices([2, 5, 4], "i64")
-    yield moved("SET_ROWS", FULL, ops.set_rows, written, *strided)
-    yield moved(
-        "SET_ROWS", QUICK, ops.set_rows, written, Input((90, 4099)), Input((70, 4099)), indices(np.arange(70) * 7 % 90)
-    )
-    yield moved("SET_ROWS", TINY, ops.set_rows, written, Input((7, 37)), Input((0, 37)), indices([]))
-    for bad in (7, -1):
-        inputs = Input((7, 37)), Input((2, 37)), indices([1, bad])
-        yield refused("SET_ROWS", TINY, ops.set_rows, RangeError, *inputs, note=f"id {bad}")
+    for name, move in (
+        ("RESHAPE", lambda x: x.T.reshape(3, 5)),
+        ("VIEW", lambda x: x[1:, 1:4]),
+        ("TRANSPOSE", lambda x: x.T),
+    ):
+        yield differentiated(name, FULL, move, move, x)
+    yield differentiated("PERMUTE", FULL, ops.permute, np.transpose, Input((2, 3, 4)), axes=(1, 2, 0))
