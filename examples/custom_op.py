@@ -1,4 +1,4 @@
-"""Ops of your own, in plain Python: a function of elements, one of rows, and one of indices. They fuse like the rest.
+"""Custom ops in plain Python: element-wise, row-wise and by index. They fuse like built-in ops.
 
 python examples/custom_op.py [--device webgpu]
 """

@@ -1,4 +1,4 @@
-"""A matrix product, in f32 and with the matrix quantized, and a look at the kernels that it becomes.
+"""A matmul, in f32 and with the matrix quantized, and a look at the kernels that it becomes.
 
 python examples/matrix_product.py [--device webgpu]
 """
