@@ -1,13 +1,11 @@
-"""`Model`: a loaded language model, as users see it."""
+"""`load` and `Model`: the public interface to a language model. The work is done in `engine/`."""
 
 from __future__ import annotations
 
 import math
-import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
@@ -18,33 +16,23 @@ from ggjit.dtypes import F16, DType
 from ggjit.engine.chat import Chat, prepare_chat
 from ggjit.engine.embeddings import Embedder
 from ggjit.engine.engine import Engine
-from ggjit.engine.hidden_states import States
-from ggjit.engine.outputs import Completion, Writer
-from ggjit.engine.prefix_cache import CachedPrefix, shared
-from ggjit.engine.request import Request
-from ggjit.engine.scheduler import MAX_PARALLEL, Settings, Stats
-from ggjit.engine.speculative import MAX_DRAFT_TOKENS, load_drafter
-from ggjit.engine.stop_strings import StopFilter
+from ggjit.engine.hidden_states import HiddenStates
+from ggjit.engine.input_processor import InputProcessor, Prompt
+from ggjit.engine.outputs import Completion
+from ggjit.engine.prefix_cache import CachedPrefix
+from ggjit.engine.scheduler import SchedulerConfig, Stats
+from ggjit.engine.speculative import load_drafter
 from ggjit.engine.stream import Stream, finish_all
-from ggjit.errors import (
-    ArgumentError,
-    ContextError,
-    Error,
-    OutOfMemoryError,
-    RangeError,
-    UnsupportedError,
-    check_number,
-)
-from ggjit.ops.core.creation import plain_array
+from ggjit.errors import ArgumentError, Error, OutOfMemoryError, UnsupportedError, check_number
 from ggjit.ops.paged_attention import CACHE_TYPES
 from ggjit.runtime.executor import PassReport
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.runtime.model_loader import require_output, trained_context
 from ggjit.runtime.placement import Devices, Loading, Placement
-from ggjit.sampling.defaults import ModelDefaults
-from ggjit.sampling.sampler import Sampler, Sampling
+from ggjit.sampling.sampler import Sampling
 from ggjit.system import process
 from ggjit.text import Tokenizer
+from ggjit.text.templates.template import Messages
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
 from ggjit.weights.lora import Lora
@@ -53,12 +41,7 @@ if TYPE_CHECKING:
     from ggjit.distributed.pipeline import Staging
 
 MAX_THREADS = 1024
-PARALLEL, CACHE_RAM, DRAFT_TOKENS = 16, 1024, 8
-
-SAMPLING_OPTIONS = frozenset(each.name for each in fields(Sampling) if each.kw_only)
-
-Prompt = str | Iterable[int]
-Messages = Sequence[Mapping[str, Any]]
+GENERATION_OPTIONS = frozenset(["max_tokens", "stop", "ignore_eos", *(each.name for each in fields(Sampling))])
 
 
 class UnknownOptionError(ArgumentError, TypeError):
@@ -69,13 +52,13 @@ class UnknownOptionError(ArgumentError, TypeError):
 class State:
     """A conversation that `Model.save_state` holds in the cache, for as long as this object lives."""
 
-    _kept: CachedPrefix
+    _prefix: CachedPrefix
     _engine: Engine
 
     @property
     def tokens(self) -> list[int]:
         """The prompt's and the answer's."""
-        return list(self._kept.tokens)
+        return list(self._prefix.tokens)
 
 
 @process.needing_memory("load the model")
@@ -88,10 +71,10 @@ def load(
     *,
     repack: bool = True,
     cache_type: str = "f16",
-    parallel: int = PARALLEL,
-    cache_ram: int = CACHE_RAM,
+    parallel: int = SchedulerConfig.parallel,
+    cache_ram: int = SchedulerConfig.cache_ram,
     draft: str | os.PathLike[str] | None = None,
-    draft_tokens: int = DRAFT_TOKENS,
+    draft_tokens: int = SchedulerConfig.draft_tokens,
     lora: Lora = None,
     gpu_layers: int | None = None,
     cpu_moe: bool | int = False,
@@ -106,7 +89,7 @@ def load(
     which is slower but works for models larger than memory. `cache_type="q8_0"` keeps keys and values in 8.5 bits
     each, not 16, and "f32" in 32.
 
-    Up to `parallel` requests share each pass, and others wait. Finished conversations stay in the cache, up to
+    Up to `parallel` requests share each batch, and others wait. Finished conversations stay in the cache, up to
     `cache_ram` MiB of them. `draft` guesses up to `draft_tokens` ahead, which changes the speed and not the answer: it
     is "lookup", to guess from the text so far, or a smaller model with the same tokens.
 
@@ -122,39 +105,21 @@ def load(
         check_number("threads", threads, 1, MAX_THREADS, whole=True)
     if context is not None:
         check_number("context", context, 1, whole=True)
+    if not isinstance(cache_type, str) or (dtype := CACHE_TYPES.get(cache_type.lower())) is None:
+        raise ArgumentError(f"the cache type must be {' or '.join(CACHE_TYPES)}, not {cache_type!r}")
+    config = SchedulerConfig(parallel, cache_ram, draft_tokens)
+    placing: dict[str, Any]
     placing = {"device": device, "gpu_layers": gpu_layers, "cpu_moe": cpu_moe, "tensor_split": tensor_split}
-    target, kept_as = placement_of(source, quant, placing, stages, ray_address), cache_dtype(cache_type)
-    settings, file = engine_settings(parallel, cache_ram, draft_tokens), open_model(source, quant, lora)
-    return Model(file, target, threads and int(threads), context and int(context), repack, kept_as, settings, draft)
+    if stages is not None:
+        from ggjit.distributed.pipeline import Staging  # a model in one process should not wait for this import
 
-
-def placement_of(
-    source: str | os.PathLike[str],
-    quant: str | None,
-    placing: Mapping[str, Any],
-    stages: int | None,
-    address: str | None,
-) -> Placement | Staging:
-    if stages is None:
-        if address is not None:
-            raise ArgumentError("a Ray address is for a model in stages; give their number with --stages or stages=")
-        return Placement.parse(**placing)
-    from ggjit.distributed.pipeline import Staging  # a model in one process should not wait for it
-
-    return Staging(stages, address, source, quant, placing)
-
-
-def engine_settings(parallel: int = PARALLEL, cache_ram: int = CACHE_RAM, draft_tokens: int = DRAFT_TOKENS) -> Settings:
-    check_number("parallel", parallel, 1, MAX_PARALLEL, whole=True)
-    check_number("cache_ram", cache_ram, 0, whole=True)
-    check_number("draft_tokens", draft_tokens, 0, MAX_DRAFT_TOKENS, whole=True)
-    return Settings(int(parallel), int(cache_ram) << 20, int(draft_tokens))
-
-
-def cache_dtype(name: str) -> DType:
-    if not isinstance(name, str) or name.lower() not in CACHE_TYPES:
-        raise ArgumentError(f"the cache type must be {' or '.join(CACHE_TYPES)}, not {name!r}")
-    return CACHE_TYPES[name.lower()]
+        target: Placement | Staging = Staging(stages, ray_address, source, quant, placing)
+    elif ray_address is not None:
+        raise ArgumentError("a Ray address is for a model in stages; give their number with --stages or stages=")
+    else:
+        target = Placement.parse(**placing)
+    file = open_model(source, quant, lora)
+    return Model(file, target, threads and int(threads), context and int(context), repack, dtype, config, draft)
 
 
 class Model:
@@ -168,38 +133,35 @@ class Model:
         context: int | None,
         repack: bool,
         cache_type: DType = F16,
-        settings: Settings | None = None,
+        config: SchedulerConfig | None = None,
         draft: str | os.PathLike[str] | None = None,
     ) -> None:
         placement = Placement((device,)) if isinstance(device, Device) else device
-        self.trained_context, settings = trained_context(file), settings or engine_settings()
-        forward = placement.load(file, Loading(threads, context, repack, cache_type))
-        drafter = None if draft is None else load_drafter(draft, file, forward, context, settings.cache_bytes)
-        self._engine, self.parallel = Engine(forward, settings, drafter), settings.parallel
-        self._states = States(self._engine)
+        self.trained_context, config = trained_context(file), config or SchedulerConfig()
+        executor = placement.load(file, Loading(threads, context, repack, cache_type))
+        drafter = None if draft is None else load_drafter(draft, file, executor, context, config.cache_bytes)
+        self._engine, self.parallel = Engine(executor, config, drafter), int(config.parallel)
+        self._states = HiddenStates(self._engine)
         self.context = context or self.trained_context
-        self._embedder = Embedder(file, self._states, forward.encoder, self.context)
-        self.metadata, self.vocab_size, self.device = file.metadata, forward.vocab, forward.device_names
-        self.placement = forward.placement
+        self._inputs = InputProcessor(file.metadata, executor.vocab, self.context)
+        self._embedder = Embedder(file, self._inputs, self._states, executor.encoder)
+        self.metadata, self.vocab_size, self.device = file.metadata, executor.vocab, executor.device_names
+        self.placement = executor.placement
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.metadata)
-
-    @cached_property
-    def _defaults(self) -> ModelDefaults:
-        return ModelDefaults(self.metadata, self.vocab_size)
+        return self._inputs.tokenizer
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """(len(ids), vocab): the scores of the token after each. It keeps no state."""
         self._require_decoder()
-        tokens = self._checked(ids)
+        tokens = self._inputs.check_ids(ids)
         try:
             logits, row = np.empty((len(tokens), self.vocab_size), np.float32), 0
         except MemoryError:
             nbytes = 4 * len(tokens) * self.vocab_size
             raise OutOfMemoryError(f"the logits of {len(tokens):,} tokens take {nbytes:,} bytes, too many") from None
-        for part in self._engine.read(SequenceState(), tokens, len(tokens)):
+        for part in self._engine.prefill(SequenceState(), tokens, len(tokens)):
             logits[row : row + len(part)] = part
             row += len(part)
         return logits
@@ -207,10 +169,10 @@ class Model:
     def log_probs(self, ids: Iterable[int], start: int = 1) -> NDArray[np.float64]:
         """The natural log of the probability of each of `ids[start:]`, given those before it. It keeps no state."""
         self._require_decoder()
-        tokens = self._checked(ids)
+        tokens = self._inputs.check_ids(ids)
         check_number("start", start, 1, whole=True)
         targets, scores = tokens[start:], list[float]()
-        for part in self._engine.read(SequenceState(), tokens[:-1] if targets else [], len(targets), len(tokens)):
+        for part in self._engine.prefill(SequenceState(), tokens[:-1] if targets else [], len(targets), len(tokens)):
             for row in part:  # a row at a time, which stays in the processor's cache
                 row -= row.max()
                 scores.append(float(row[targets[len(scores)]]) - math.log(np.exp(row).sum(dtype=np.float64)))
@@ -234,9 +196,7 @@ class Model:
         unless `truncate` cuts it. Each text follows `prompt`, the model's prompt `prompt_name`, or else its default.
         """
         batch = [texts] if isinstance(texts, str) else texts
-        vectors = self._embedder.embed(
-            batch, normalize, pooling, lambda: self.tokenizer, self._checked, truncate, prompt, prompt_name
-        )
+        vectors = self._embedder.embed(batch, normalize, pooling, truncate, prompt, prompt_name)
         return np.asarray(vectors[0]) if isinstance(texts, str) else vectors
 
     def hidden_states(self, ids: Iterable[int], layers: int | Iterable[int] | None = None) -> NDArray[np.float32]:
@@ -244,38 +204,22 @@ class Model:
 
         `layers` is one such number, a list of them, or None for all. It keeps no state.
         """
-        return self._states.of_layers(self._checked(ids), layers)
+        return self._states.of_layers(self._inputs.check_ids(ids), layers)
 
-    def generate(
-        self,
-        text_or_ids: Prompt,
-        max_tokens: int | None = 256,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        seed: int | None = None,
-        stop: str | Iterable[str] | None = None,
-        ignore_eos: bool = False,
-        **options: Any,
-    ) -> Completion:
-        """Continues a text, or ids that are taken as given. `max_tokens=None` goes on to the end of the context.
-
-        A sampling option left as None is the model's own recommendation, or else llama.cpp's default.
-        The options are `repeat_penalty`, `repeat_last_n`, `presence_penalty`, `frequency_penalty`, `logit_bias`,
-        `logits_processor`, `logprobs`, and one of `json_schema`, `regex` and `grammar`.
-        """
-        arguments = max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos
-        return self.stream(text_or_ids, *arguments, **options).finish()
+    def generate(self, text_or_ids: Prompt, *args: Any, **options: Any) -> Completion:
+        """Continues a text or a list of ids, and waits for the whole answer. It takes the arguments of `stream`."""
+        return self.stream(text_or_ids, *args, **options).finish()
 
     def generate_many(self, prompts: Iterable[Prompt], *args: Any, **options: Any) -> list[Completion]:
-        """`generate` for each text or list of ids, in shared passes. Each gets the answer that it would get alone."""
+        """`generate` for each text or list of ids, in shared batches. Each gets the answer that it would get alone."""
         self._require_decoder()
         if isinstance(prompts, str | bytes | bytearray | Mapping) or not isinstance(prompts, Iterable):
             raise ArgumentError(f"expected a list of texts or of lists of ids, not {type(prompts).__name__}")
-        args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)  # stop strings, read often
+        args = tuple(
+            list(each) if isinstance(each, Iterator) else each for each in args
+        )  # an iterator is read only once
         options = {name: list(each) if isinstance(each, Iterator) else each for name, each in options.items()}
-        self.stream([0], *args, **options)  # so that an error in the options is not laid to a prompt
+        self.stream([0], *args, **options)  # so that an error in the options is not blamed on a prompt
         streams = []
         for number, prompt in enumerate(prompts):
             try:
@@ -286,7 +230,7 @@ class Model:
 
     def stream(
         self,
-        text_or_ids: Prompt,
+        text_or_ids: Prompt | Chat,
         max_tokens: int | None = 256,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -297,35 +241,27 @@ class Model:
         ignore_eos: bool = False,
         **options: Any,
     ) -> Stream:
-        """`generate`, yielding text as it comes."""
+        """Continues a text, or ids that are taken as given. `max_tokens=None` goes on to the end of the context.
+
+        A sampling option left as None is the model's own recommendation, or else llama.cpp's default.
+        The options are `repeat_penalty`, `repeat_last_n`, `presence_penalty`, `frequency_penalty`, `logit_bias`,
+        `logits_processor`, `logprobs`, and one of `json_schema`, `regex` and `grammar`.
+        """
         self._require_decoder()
-        ids = self.tokenizer.encode(text_or_ids) if isinstance(text_or_ids, str) else text_or_ids
-        if unknown := sorted(options.keys() - SAMPLING_OPTIONS):
+        if unknown := sorted(options.keys() - GENERATION_OPTIONS):
             raise UnknownOptionError(f"there is no option {unknown[0]!r}")
-        sampling = self._defaults.sampling(
-            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, **options
-        )
-        return self._start(
-            ids, max_tokens, sampling, StopFilter(self._defaults.stop(stop)), ignore_eos, continuation=True
-        )
+        options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
+        return Stream(self._engine, self._inputs.request(text_or_ids, max_tokens, stop, ignore_eos, **options))
 
     @overload
     def chat(self, messages: Messages, *args: Any, stream: Literal[False] = False, **options: Any) -> Completion: ...
     @overload
     def chat(self, messages: Messages, *args: Any, stream: Literal[True], **options: Any) -> Stream: ...
-    def chat(  # type: ignore[misc]
+    def chat(
         self,
         messages: Messages,
-        max_tokens: int | None = 256,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        seed: int | None = None,
-        stop: str | Iterable[str] | None = None,
-        ignore_eos: bool = False,
+        *args: Any,
         stream: bool = False,
-        *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = "auto",
         parallel_tool_calls: bool | None = True,
@@ -335,43 +271,40 @@ class Model:
     ) -> Completion | Stream:
         """Answers `[{"role": "user", "content": ...}, ...]`. A further turn reads only what is new.
 
-        It takes `generate`'s options, and tools in OpenAI's form. `tool_choice` is "auto", "none", "required" or the
-        tool to call. Other keywords are variables that the chat template reads, such as `enable_thinking=False`.
+        It takes the arguments of `stream`, and tools in OpenAI's form. `tool_choice` is "auto", "none", "required" or
+        the tool to call. Other keywords are variables that the chat template reads, such as `enable_thinking=False`.
         `reasoning_effort="none"` switches reasoning off with any template that can.
 
         A last message from the assistant is continued, unless `add_generation_prompt` is True or
         `continue_final_message` is False. The answer holds only what is new.
         """
         self._require_decoder()
-        options = {name: variables.pop(name) for name in SAMPLING_OPTIONS & variables.keys()}
-        sampling = self._defaults.sampling(
-            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed, **options
-        )
+        if len(args) == 9:  # `stream` may follow the eight positional options
+            args, stream = args[:-1], args[-1]
+        options = {name: variables.pop(name) for name in GENERATION_OPTIONS & variables.keys()}
         ending = add_generation_prompt, continue_final_message
         chat = prepare_chat(self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls, *ending)
-        marks = self._partings(chat.ids, messages, chat.variables) if self._engine.open_forward().cache.forgets else []
-        stops, prefilled = StopFilter(self._defaults.stop(stop)), bool(chat.form.prefill)
-        answer = self._start(chat.ids, max_tokens, sampling, stops, ignore_eos, prefilled, marks, chat)
+        if self._engine.open_forward().cache.forgets:
+            chat = chat.with_snapshot_points(self.tokenizer, messages)
+        answer = self.stream(chat, *args, **options)
         return answer if stream else answer.finish()
 
     def save_state(self, prompt: Prompt | None = None) -> State:
-        """Holds on to the last conversation that ended, or else reads a prompt and holds on to that."""
-        tokens = None
-        if prompt is not None:
-            tokens = self._checked(self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
+        """Pins the last finished conversation in the cache, or else prefills `prompt` and pins that."""
+        tokens = None if prompt is None else self._inputs.encode(prompt)
         while True:
             if tokens is not None:
                 self.generate(tokens, 1, temperature=0, ignore_eos=True)
-            if kept := self._engine.latest(tokens):
-                return State(CachedPrefix(tokens or kept.tokens, kept.history), self._engine)
+            if prefix := self._engine.latest_prefix(tokens):
+                return State(CachedPrefix(tokens or prefix.tokens, prefix.sequence), self._engine)
             if tokens is None:  # with a prompt, another thread's request has pushed it out
                 raise ArgumentError("there is no state to save: the cache holds no conversation that has ended")
 
     def restore_state(self, state: State) -> None:
-        """Makes a saved conversation the last again: a prompt that begins with its tokens reads only the rest."""
+        """Puts a saved conversation back in the prefix cache, so that a prompt that begins with it skips that part."""
         if not isinstance(state, State) or state._engine is not self._engine:
             raise ArgumentError("restore_state takes what save_state of this same model returned")
-        self._engine.restore(state._kept)
+        self._engine.restore_prefix(state._prefix)
 
     def stats(self) -> Stats:
         """Counts of requests, tokens and passes."""
@@ -384,13 +317,13 @@ class Model:
     def close(self) -> None:
         """Frees the weights and the cache."""
         try:
-            forward = self._engine.open_forward()
+            executor = self._engine.open_forward()
         except ArgumentError:  # it is closed already
-            forward = None
+            executor = None
         self._engine.close()
         self._states.close()
-        if forward:
-            forward.close()
+        if executor:
+            executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -402,63 +335,3 @@ class Model:
         if self._engine.open_forward().encoder:
             raise UnsupportedError("this model is an encoder: it gives embeddings (Model.embed), not logits or text")
         require_output(self.metadata)
-
-    def _checked(self, ids: Iterable[int], subject: str = "the prompt") -> list[int]:
-        self._engine.open_forward()
-        if isinstance(ids, str | bytes | bytearray):  # bytes would pass for ids
-            raise ArgumentError(f"expected token ids, not {type(ids).__name__}; Tokenizer.encode makes them from a str")
-        if isinstance(ids, memoryview) or hasattr(ids, "__dlpack__"):
-            ids = plain_array(ids)
-        try:
-            tokens = [operator.index(token) for token in ids]
-        except TypeError:
-            raise ArgumentError(f"token ids must be a flat list of integers, not {ids!r:.60}") from None
-        if (bad := next((token for token in tokens if not 0 <= token < self.vocab_size), None)) is not None:
-            raise RangeError(f"token id {bad} is out of range for a vocabulary of {self.vocab_size}")
-        if len(tokens) > self.context:
-            raise ContextError(f"{subject} has {len(tokens)} tokens, but the context holds {self.context}")
-        return tokens
-
-    def _partings(self, ids: list[int], messages: Messages, variables: Mapping[str, Any]) -> list[int]:
-        """Where the prompts for another last message, and for a next turn, would part from this one.
-
-        Templates rewrite earlier turns, so that only trying tells.
-        """
-        question, marks = {"role": "user", "content": "\N{SECTION SIGN}"}, []
-        for other in ([*messages[:-1], question], [*messages, question | {"role": "assistant"}, question]):
-            try:
-                marks.append(shared(ids, self.tokenizer.encode_chat(other, **variables)))
-            except Error:  # it refuses that order of roles
-                marks.append(len(ids))
-        return marks if len(messages) > 1 else marks[1:]
-
-    def _start(
-        self,
-        ids: Iterable[int],
-        max_tokens: int | None,
-        sampling: Sampling,
-        stops: StopFilter,
-        ignore_eos: bool,
-        continuation: bool,
-        marks: Sequence[int] = (),
-        chat: Chat | None = None,
-    ) -> Stream:
-        prompt = self._checked(ids)
-        if not prompt:
-            raise ArgumentError("the prompt is empty, and a model needs at least one token to continue")
-        room = self.context - len(prompt) + 1  # the last new token is never read, so it takes no place
-        if max_tokens is not None:
-            check_number("max_tokens", max_tokens, 0, whole=True)
-            room = min(room, int(max_tokens))
-        # A model with no tokenizer can still continue ids.
-        tokenizer = (
-            None if self.metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab") else self.tokenizer
-        )
-        ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
-        sampling, parser = chat.reading(sampling, self.tokenizer, room) if chat else (sampling, None)
-        guide = chat.guide(sampling, parser, self.tokenizer, ends) if chat and parser else None
-        sampler = Sampler(
-            sampling, tuple(prompt), self.vocab_size, tokenizer, ends, continuation, self._defaults.banned_first, guide
-        )
-        writer = Writer(tokenizer, ends, stops, continuation, parser)
-        return Stream(self._engine, Request(prompt, room, sampler, writer, marks or [len(prompt)]))

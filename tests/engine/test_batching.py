@@ -11,7 +11,7 @@ import pytest
 from support import tiny, variants
 
 import ggjit as gg
-from ggjit.engine.prefix_cache import shared
+from ggjit.engine.prefix_cache import common_prefix_length
 from ggjit.engine.request import BACKLOG
 
 IDS = np.random.RandomState(5).randint(3, tiny.VOCAB, 1000).tolist()
@@ -134,7 +134,7 @@ def test_a_draft_model_changes_no_token(load, folders, temperature):
     prompts, options = [IDS[:40], IDS[50:53], IDS[:600]], {"temperature": temperature, "seed": 3, "ignore_eos": True}
     expected = [answer.tokens for answer in load().generate_many(prompts, 30, **options)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ggjit.engine.speculative.LEAST_ODDS", 0)  # random weights are sure of nothing
+        patch.setattr("ggjit.engine.speculative.MIN_CONFIDENCE", 0)  # random weights are sure of nothing
         for draft in (load.args[0], folders("qwen35" if load.args[0] != folders("qwen35") else "qwen3")):
             model = load(draft=draft, draft_tokens=4)
             assert [answer.tokens for answer in model.generate_many(prompts, 30, **options)] == expected
@@ -257,4 +257,4 @@ def test_bad_arguments_are_named(model, folder):
 
 def test_shared_finds_the_first_difference():
     for size in range(20):
-        assert shared(IDS[:size], IDS) == shared([*IDS[:size], 0, 5], IDS) == size
+        assert common_prefix_length(IDS[:size], IDS) == common_prefix_length([*IDS[:size], 0, 5], IDS) == size

@@ -17,7 +17,16 @@ IDS = np.random.RandomState(3).randint(3, tiny.VOCAB, 200).tolist()
 GREEDY = {"temperature": 0, "ignore_eos": True}
 PACKAGE = Path(gg.__file__).parent
 BY_LINE = (str(PACKAGE / "llm"), str(PACKAGE / "models"))
-ENGINE = ("engine.py", "scheduler.py", "jobs.py", "stream.py", "cache.py", "drafts.py", "contextlib.py", "threading.py")
+ENGINE = (
+    "engine.py",
+    "scheduler.py",
+    "request.py",
+    "stream.py",
+    "cache.py",
+    "speculative.py",
+    "contextlib.py",
+    "threading.py",
+)
 BY_CALL = (str(PACKAGE), contextlib.__file__, threading.__file__)
 pytestmark = [
     pytest.mark.xdist_group("models"),
@@ -103,8 +112,8 @@ def load(tmp_path, name, **options):
 
 def forget(model):
     scheduler = model._engine._open()
-    scheduler.retire()
-    scheduler.prefixes.kept = []
+    scheduler.free_finished()
+    scheduler.prefix_cache.entries = []
 
 
 @pytest.mark.parametrize(
@@ -146,7 +155,7 @@ def test_other_requests_go_on_or_are_told(tmp_path, thorough):
         next(streams[0].deltas())
         return lambda: model.generate(prompts[0], 2, **GREEDY)
 
-    for place, _error in interruptions(prepare, thorough, ("scheduler.py", "prefixes.py"), back=2):
+    for place, _error in interruptions(prepare, thorough, ("scheduler.py", "prefix_cache.py"), back=2):
         try:
             assert streams[0].finish().tokens == expected, place
         except gg.Error as error:

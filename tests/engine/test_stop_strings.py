@@ -1,5 +1,6 @@
 import random
-import time
+
+from support.work import within_lines
 
 from ggjit.engine.stop_strings import StopFilter
 
@@ -30,6 +31,5 @@ def test_many_stops_and_a_long_one():
 
 
 def test_text_that_keeps_nearly_matching_a_long_stop():
-    stop_filter, start = StopFilter(["a" * 10_000 + "b", "ac"]), time.process_time()
-    assert "".join(map(stop_filter.push, ["aaaa"] * 5_000 + ["b"])) == "a" * 10_000
-    assert time.process_time() - start < 5  # seconds; trying every place that is held takes minutes
+    passed = map(StopFilter(["a" * 10_000 + "b", "ac"]).push, ["aaaa"] * 5_000 + ["b"])
+    assert within_lines(1_000_000, "".join, passed) == "a" * 10_000  # trying every held place is quadratic

@@ -99,10 +99,10 @@ def first_tokens(options, name="coder"):
 def test_hostile_constraints_are_refused_quickly_and_in_little_memory():
     found = outcomes(__file__)
     assert found.keys() == hostile().keys()
-    for name, (kind, message, seconds) in found.items():
+    for name, (kind, message, lines) in found.items():
         assert kind in ("ArgumentError", "UnsupportedError"), name
         assert len(message) < 600, name
-        assert seconds < 2, name
+        assert lines < 20_000_000, name
 
 
 def test_a_refusal_names_the_remedy():

@@ -10,21 +10,11 @@ from typer import Argument, BadParameter, Option
 
 from ggjit.cli.options import CacheType, Quant
 from ggjit.cli.output import note
+from ggjit.engine.scheduler import SchedulerConfig
 from ggjit.engine.speculative import MAX_DRAFT_TOKENS
 from ggjit.errors import quoted
-from ggjit.model import (
-    CACHE_RAM,
-    DRAFT_TOKENS,
-    MAX_THREADS,
-    PARALLEL,
-    Model,
-    cache_dtype,
-    engine_settings,
-    placement_of,
-)
-from ggjit.runtime.placement import Placement
+from ggjit.model import MAX_THREADS, Model, load
 from ggjit.system import progress
-from ggjit.weights.convert import open_model
 
 SOURCES = "A .gguf file, a Hugging Face folder, owner/name[@revision][:Q4_0], or an address on huggingface.co."
 
@@ -88,14 +78,14 @@ class ModelOptions(SourceOptions):
     cache_type: CacheType = "f16"
     cache_ram: Annotated[
         int, Option("--cache-ram", "-cram", min=0, metavar="MIB", help="Memory for conversations that may go on.")
-    ] = CACHE_RAM
+    ] = SchedulerConfig.cache_ram
     draft: Annotated[
         str | None,
         Option("--draft", "--model-draft", "-md", metavar="MODEL", help='Guess ahead by a smaller model, or "lookup".'),
     ] = None
     draft_tokens: Annotated[
         int, Option("--draft-max", min=0, max=MAX_DRAFT_TOKENS, metavar="N", help="Tokens to guess at a time, at most.")
-    ] = DRAFT_TOKENS
+    ] = SchedulerConfig.draft_tokens
     lora: Annotated[
         list[str] | None, Option("--lora", metavar="FILE", help="Apply a LoRA adapter in GGUF form. May be repeated.")
     ] = None
@@ -110,15 +100,21 @@ class ModelOptions(SourceOptions):
         Option("--ray-address", metavar="HOST:PORT", help="The cluster for --stages; by default a private one."),
     ] = None
 
-    def load(self, parallel: int = PARALLEL) -> Model:
-        settings = engine_settings(parallel, self.cache_ram, self.draft_tokens)
-        source, cache_type = self.source, cache_dtype(self.cache_type)
-        placement = placement_of(source, self.quant, self._placing(), self.stages, self.ray_address)
-        file = open_model(source, self.quant, self._adapters())
-        threads, context = max(self.threads, 0) or None, max(self.context, 0) or None
-        model = Model(file, placement, threads, context, not self.no_repack, cache_type, settings, self.draft)
-        heard = model.device != "cpu" or progress.visible()  # a script need not be told of the CPU
-        if not isinstance(placement, Placement) or (heard and not placement.devices) or "," in model.placement:
+    def load(self, parallel: int = SchedulerConfig.parallel) -> Model:
+        same = ("quant", "cache_type", "cache_ram", "draft", "draft_tokens", "stages", "ray_address")
+        model = load(
+            self.source,
+            threads=max(self.threads, 0) or None,
+            context=max(self.context, 0) or None,
+            repack=not self.no_repack,
+            parallel=parallel,
+            lora=self._adapters(),
+            **self._placing(),
+            **{name: getattr(self, name) for name in same},
+        )
+        automatic = self.device.strip().lower() == "auto"
+        worth_saying = model.device != "cpu" or progress.visible()  # a script need not be told of the CPU
+        if self.stages or (automatic and worth_saying) or "," in model.placement:
             note(f"ggjit: {model.placement}")
         if model.context > model.trained_context:
             warnings.warn(f"the model was trained on {model.trained_context:,} tokens, fewer than -c", stacklevel=1)

@@ -17,8 +17,8 @@ from typer import BadParameter, Option
 from ggjit.cli.answering import SamplingOptions
 from ggjit.cli.loading import ModelOptions
 from ggjit.cli.output import printable
+from ggjit.engine.scheduler import SchedulerConfig
 from ggjit.errors import UnsupportedError
-from ggjit.model import PARALLEL
 
 EXTRA = ("fastapi", "uvicorn", "prometheus_client")
 POOLINGS = ("mean", "last", "cls")
@@ -35,7 +35,7 @@ class ServerOptions:
     alias: Annotated[str | None, Option("--alias", "-a", metavar="NAME", help="The model's id in answers.")] = None
     parallel: Annotated[
         int, Option("--parallel", "-np", min=1, metavar="N", help="Sequences at once; each has the whole of -c.")
-    ] = PARALLEL
+    ] = SchedulerConfig.parallel
     queue_size: Annotated[int, Option("--queue-size", min=0, metavar="N", help="Sequences that may wait.")] = 256
     max_body: Annotated[int, Option("--max-body", min=1, metavar="BYTES", help="The largest request.")] = 8 << 20
     origins: Annotated[

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from ggjit.distributed import cluster
 from ggjit.engine.outputs import Completion
+from ggjit.engine.scheduler import SchedulerConfig
 from ggjit.engine.stream import Stream, finish_all
 from ggjit.errors import ArgumentError, FormatError, RangeError, check_number
-from ggjit.model import PARALLEL, Model, engine_settings
+from ggjit.model import Model
 from ggjit.model import load as load_model
 
 if TYPE_CHECKING:
@@ -140,7 +141,7 @@ def serve_app(
         "name": "ggjit",
         "num_replicas": replicas,
         # Requests wait in the proxy, which would else send them all to the queue of the nearest replica.
-        "max_ongoing_requests": engine_settings(load.get("parallel", PARALLEL)).parallel,
+        "max_ongoing_requests": int(SchedulerConfig(load.get("parallel", SchedulerConfig.parallel)).parallel),
         "max_queued_requests": queue_size,
         "backpressure_config": {"status_code": 429, "retry_after_s": 1},
     }

@@ -1,12 +1,12 @@
-"""What a chat adds to generating: tools in the prompt, a parser for the reply, and a grammar around its content."""
+"""Prepares a chat for the engine: renders its prompt, and chooses the reply's parser and constraint."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from ggjit.engine.prefix_cache import common_prefix_length
 from ggjit.errors import ArgumentError, Error
 from ggjit.sampling.sampler import Guide, Sampling
 from ggjit.text import Tokenizer
@@ -15,32 +15,28 @@ from ggjit.text.replies.tools import Tools, check_choice, check_tools, strict_to
 from ggjit.text.templates.reasoning import continued_field
 from ggjit.text.templates.template import Message, Messages, check_messages
 
-ANSWER_TOKENS = 1024  # kept from reasoning for a constrained answer, or half of the room if that is less
-CALL_TOKENS = 100  # a grammar allows a call for each so many tokens of room, so that the last is not cut short
-MOST_CALLS = 16
 PROMPT_END = 32  # tokens: enough for a marker of reasoning, spelled in bytes, and the space after it
-
-_JSON_SPACE = re.compile(r'("(?:[^"\\]|\\.)*+"?)|\s+')
 
 
 @dataclass(frozen=True)
 class Chat:
     ids: list[int]
-    variables: dict[str, Any]  # those that the template was given, but for how the prompt ends
+    variables: dict[str, Any]  # given to the template, without those that choose how the prompt ends
     form: Format
     tools: Tools  # those that the reply may call
-    strict: frozenset[str]  # those of them that are always held to their schemas
+    strict: frozenset[str]  # the tools whose arguments are always constrained
     forced: bool
     parallel: bool
+    snapshot_points: Sequence[int] = ()  # see `Request`
 
-    def reading(self, sampling: Sampling, tokenizer: Tokenizer, room: int) -> tuple[Sampling, ReplyParser]:
-        """How to choose a reply of at most `room` tokens, and what reads it."""
+    def reading(self, sampling: Sampling, tokenizer: Tokenizer, max_tokens: int) -> tuple[Sampling, ReplyParser]:
+        """Returns the sampling options, with a grammar for the whole reply if it needs one, and the reply's parser."""
         form = self.form
         constraint = sampling.constraint()
         if not constraint and not self.forced:
             if not self.strict:
                 return sampling, ReplyParser(form, self.tools, self.parallel)
-            from ggjit.sampling.tool_grammars import StrictCalls
+            from ggjit.sampling.chat_constraints import StrictCalls
 
             enforcer = StrictCalls(form, self.tools, self.strict, tokenizer)
             return sampling, ReplyParser(form, self.tools, self.parallel, enforcer)
@@ -48,50 +44,36 @@ class Chat:
         reasons = form.opened or (form.reasons and (self.forced or sampling.json_schema is not None))
         form = replace(form, thought=form.thought if reasons else None, interruptions=(), exact=not self.forced)
         if self.tools or reasons or form.family.channels:
-            grammar = self._grammar(form, constraint, tokenizer, room)
+            from ggjit.sampling.chat_constraints import reply_grammar
+
+            content = None if self.forced else constraint
+            grammar = reply_grammar(form, self.tools, self.parallel, content, tokenizer, max_tokens)
             sampling = replace(sampling, json_schema=None, regex=None, grammar=grammar)
         return sampling, ReplyParser(form, self.tools)
 
     def guide(
         self, sampling: Sampling, parser: ReplyParser, tokenizer: Tokenizer, ends: frozenset[int]
     ) -> Guide | None:
-        """What constrains the reply in place of `sampling`, if anything does. The arguments are `reading`'s results.
-
-        Prefilled content that begins as a constraint asks is completed. Any other is a preamble to what it asks.
-        """
+        """The constraint to use in place of the one in `sampling`, if any. It takes the results of `reading`."""
         constraint, prefill = sampling.constraint(), self.form.prefill
         if not constraint or not prefill or self.form.opened or self.forced:
             return cast(Guide | None, parser.enforcer)
-        from ggjit.sampling.tool_grammars import following
+        from ggjit.sampling.chat_constraints import after_prefill
 
-        texts = [prefill]
-        if constraint[0] == "json_schema" or "%json" in constraint[1]:  # its grammar has no room for indentation
-            texts.append(_JSON_SPACE.sub(r"\1", prefill))
-        return next(filter(None, (following(*constraint, tokenizer, ends, text) for text in texts)), None)
+        return after_prefill(*constraint, tokenizer, ends, prefill)
 
-    def _grammar(self, form: Format, constraint: tuple[str, str] | None, tokenizer: Tokenizer, room: int) -> str:
-        from ggjit.sampling.constraints import Constraint, lark_of
-        from ggjit.sampling.json_schema import schema_text
-        from ggjit.sampling.tool_grammars import compiled
-        from ggjit.text.replies.grammar import Grammar
+    def with_snapshot_points(self, tokenizer: Tokenizer, messages: Messages) -> Chat:
+        """Finds where the prompts for another last message, and for a next turn, would diverge from this one.
 
-        contents = []
-        if constraint and not self.forced:
-            Constraint(*constraint, tokenizer, ())  # alone first, so that an error in it is told in its own terms
-            contents.append(lark_of(*constraint, tokenizer)[0])
-
-        def write(tools: Tools) -> str:
-            grammar = Grammar(form, schema_text, thinking=room - min(room // 2, ANSWER_TOKENS))
-            most = min(room // CALL_TOKENS, MOST_CALLS) if self.parallel else 1
-            calls = [grammar.calls(tools, most)] if tools else []
-            return grammar.lark([*calls, *map(grammar.content, contents)])
-
-        try:
-            return compiled(write, self.tools, form, tokenizer)
-        except Error as error:
-            subject = "the tools' parameters" if self.tools else "the constraint"
-            message = str(error).replace("the grammar is too large", f"the grammar of {subject} is too large", 1)
-            raise type(error)(message.replace("the grammar cannot", f"{subject} cannot", 1)) from None
+        Templates rewrite earlier turns, so the only way to know is to render those prompts.
+        """
+        question, points = {"role": "user", "content": "\N{SECTION SIGN}"}, []
+        for other in ([*messages[:-1], question], [*messages, question | {"role": "assistant"}, question]):
+            try:
+                points.append(common_prefix_length(self.ids, tokenizer.encode_chat(other, **self.variables)))
+            except Error:  # the template refuses that order of roles
+                points.append(len(self.ids))
+        return replace(self, snapshot_points=points if len(messages) > 1 else points[1:])
 
 
 def prepare_chat(
@@ -122,7 +104,7 @@ def prepare_chat(
 
 
 def _continued(last: Message, prompted: object, continued: object) -> str | None:
-    """The field of the last message that the answer goes on with. By default an assistant's words are a prefill."""
+    """The field of the last message that the reply continues. By default an assistant's message is a prefill."""
     if not isinstance(prompted, bool | None):
         raise ArgumentError(f"add_generation_prompt should be True or False, not {prompted!r:.60}")
     if continued is None:

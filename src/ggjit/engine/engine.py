@@ -1,8 +1,10 @@
-"""Shares one forward pass among threads and tasks.
+"""The engine loop, which runs the requests of many threads and asyncio tasks on one executor.
 
-There is no thread of the engine's own while callers wait: one of them runs the passes, for everybody, until its own
-answer is ready, and then another takes over. So a single caller pays for no hand-over, and Ctrl-C reaches the work.
-Only for asyncio's readers, which cannot run passes, is a thread started.
+A step (`Engine._step`) asks the scheduler for a batch, waits for its logits and samples a token for each request.
+
+There is no engine thread: whichever caller is waiting runs steps for everyone until its own request is ready, and then
+another takes over. So a lone caller pays for no thread switch, and Ctrl-C reaches the work. A background thread is
+started only for `async for`, since an event loop must not block.
 
 Ctrl-C can land in any Python code, so locks are taken only by `with` on the lock itself. `threading.Condition` and
 `contextmanager` would put Python code between taking a lock and the block that releases it.
@@ -27,87 +29,87 @@ from numpy.typing import NDArray
 
 from ggjit.engine.prefix_cache import CachedPrefix
 from ggjit.engine.request import Request
-from ggjit.engine.scheduler import CHUNK_STEP, Scheduler, Settings, Stats
+from ggjit.engine.scheduler import CHUNK_STEP, Scheduler, SchedulerConfig, Stats
 from ggjit.engine.speculative import Drafter
 from ggjit.errors import ArgumentError, DeviceError, Error, FormatError
 from ggjit.runtime.executor import MAX_TOKENS, CacheLostError, Executor, Part
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.system import process
 
-# Ctrl-C, a new request and an answer's next token all wait for the pass, so prompts are cut into passes this long.
-PASS_SECONDS = 0.5
-EXIT_SECONDS = 10  # a user's callback may never return. The devices wait for their own work.
-RETRIES = 2  # of a request whose cache was lost with a stage; more, and it may be what kills the stage
+# Ctrl-C, new requests and every stream wait for the current step, so prompts are prefilled in chunks this long.
+STEP_SECONDS = 0.5
+EXIT_SECONDS = 10  # to wait for the background thread; a user's callback may never return
+RETRIES = 2  # of a request whose cache was lost with a pipeline stage; the request may be what kills the stage
 
 T = TypeVar("T")
 
-_with_threads: weakref.WeakSet[Engine] = weakref.WeakSet()
+_background_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Engine:
-    def __init__(self, forward: Executor, settings: Settings | None = None, drafter: Drafter | None = None) -> None:
-        self._scheduler: Scheduler | None = Scheduler(forward, settings or Settings(), drafter)
-        self._chunk = CHUNK_STEP
-        self._turn = process.rlock()  # for the pass and the cache
-        self._gate = process.rlock()  # held by one who waits for a turn, so that generation cannot keep it for ever
+    def __init__(self, executor: Executor, config: SchedulerConfig, drafter: Drafter | None = None) -> None:
+        self._scheduler: Scheduler | None = Scheduler(executor, config, drafter)
+        self._chunk_size = CHUNK_STEP
+        self._executor_lock = process.rlock()  # guards the executor and its cache
+        self._priority_lock = process.rlock()  # lets `_between_steps` go first, so that steps cannot starve it
         self._lock = process.rlock()  # guards the four below
         self._waiters: list[SimpleQueue[None]] = []
-        self._jobs: dict[Request, None] = {}  # in order of arrival
-        self._driver: int | None = None  # the thread that is running passes
+        self._requests: dict[Request, None] = {}  # in order of arrival
+        self._runner: int | None = None  # the thread that is running steps
         self._thread: threading.Thread | None = None
         process.tell_of_forks(self)
 
     def after_fork(self) -> None:
-        """Other threads' requests end. If one of those threads was running passes, any request may be half updated."""
-        if self._driver == threading.get_ident():  # a callback has forked
+        """Aborts other threads' requests in the child, or all requests if a step may have left them half updated."""
+        if self._runner == threading.get_ident():  # a callback has forked
             return
-        for job in self._jobs:
-            if self._driver or job.whole or job.listener:
-                job.listener = None
-                job.end(Error("this process was forked while another thread ran this request; make it again"))
-        self._driver = self._thread = None
+        for request in self._requests:
+            if self._runner or request.final_only or request.listener:
+                request.listener = None
+                request.abort(Error("this process was forked while another thread ran this request; make it again"))
+        self._runner = self._thread = None
         if scheduler := self._scheduler:
             scheduler.abandon()
 
     def open_forward(self) -> Executor:
-        """The forward pass, unless the model is closed."""
-        return self._open().forward
+        """The executor. Raises if the model is closed."""
+        return self._open().executor
 
-    def beside(self, forward: Executor) -> Engine:
-        """For another pass on the same device, which takes turns with this one."""
-        other = Engine(forward)
-        other._turn, other._gate = self._turn, self._gate
+    def with_executor(self, executor: Executor) -> Engine:
+        """An engine for another executor on the same device. The two never run at the same time."""
+        other = Engine(executor, SchedulerConfig())
+        other._executor_lock, other._priority_lock = self._executor_lock, self._priority_lock
         return other
 
     def close(self) -> None:
-        """A pass in flight keeps what it needs, so this need not wait, and a signal handler may call it."""
+        """Does not wait, since a running batch holds what it needs. So a signal handler may call it."""
         self._scheduler = None
 
-    def submit(self, jobs: Iterable[Request]) -> None:
+    def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
-            self._jobs.update(dict.fromkeys(jobs))
+            self._requests.update(dict.fromkeys(requests))
 
-    def wait(self, job: Request) -> None:
-        """Returns when a job is ready."""
-        if self._driver == threading.get_ident():
+    def wait(self, request: Request) -> None:
+        """Runs steps, or waits for the thread that does, until the request has output or is done."""
+        if self._runner == threading.get_ident():
             raise ArgumentError("a callback cannot generate with the model that called it")
-        self._check_not_in_pass()
+        self._check_not_reentered()
         self._open()
-        self._drive(lambda: job.ready)
+        self._run_until(lambda: request.ready)
 
     def wake(self) -> None:
-        """For a job that was ended outside a pass."""
+        """Has every waiting caller look at its request again."""
         with self._lock:
             for waiter in self._waiters:
                 waiter.put(None)
             self._waiters = []
 
-    def attend(self) -> None:
-        """Sees to it that passes run for as long as a job with a listener needs them."""
+    def start_background_loop(self) -> None:
+        """Makes sure that a thread runs steps for as long as an asyncio reader needs them."""
         with self._lock:
             if self._thread is None or not self._thread.is_alive():
-                thread = threading.Thread(target=self._serve, name="ggjit-engine", daemon=True)
-                _with_threads.add(self)
+                thread = threading.Thread(target=self._background_loop, name="ggjit-engine", daemon=True)
+                _background_engines.add(self)
                 if not process.start_thread(thread):
                     raise DeviceError(
                         "the system would not start a thread for `async for`; "
@@ -118,49 +120,51 @@ class Engine:
     def stats(self) -> Stats:
         scheduler = self._open()
         with self._lock:
-            jobs = [job for job in self._jobs if not job.done]
-        running = min(sum(job.runnable for job in jobs), scheduler.settings.parallel)
-        nbytes = scheduler.forward.cache.nbytes
-        return replace(scheduler.totals, running=running, waiting=len(jobs) - running, cache_bytes=nbytes)
+            requests = [request for request in self._requests if not request.done]
+        running = min(sum(request.runnable for request in requests), scheduler.config.parallel)
+        nbytes = scheduler.executor.cache.nbytes
+        return replace(scheduler.totals, running=running, waiting=len(requests) - running, cache_bytes=nbytes)
 
-    def latest(self, tokens: list[int] | None = None) -> CachedPrefix | None:
-        """The last conversation to end, or the last that began with these tokens."""
+    def latest_prefix(self, tokens: list[int] | None = None) -> CachedPrefix | None:
+        """The conversation that ended last, or the last one that begins with `tokens`."""
 
         def find(scheduler: Scheduler) -> CachedPrefix | None:
-            scheduler.retire()
-            kept = reversed(scheduler.prefixes.kept)
-            return next((each for each in kept if not tokens or each.tokens[: len(tokens)] == tokens), None)
+            scheduler.free_finished()
+            entries = reversed(scheduler.prefix_cache.entries)
+            return next((each for each in entries if not tokens or each.tokens[: len(tokens)] == tokens), None)
 
-        return self._alone(find)
+        return self._between_steps(find)
 
-    def restore(self, kept: CachedPrefix) -> None:
-        def keep(scheduler: Scheduler) -> None:
-            scheduler.retire()
-            scheduler.prefixes.keep(kept)
+    def restore_prefix(self, prefix: CachedPrefix) -> None:
+        def restore(scheduler: Scheduler) -> None:
+            scheduler.free_finished()
+            scheduler.prefix_cache.insert(prefix)
 
-        self._alone(keep)
+        self._between_steps(restore)
 
-    def read(
-        self, history: SequenceState, tokens: Sequence[int], wanted: int, length: int = 0
+    def prefill(
+        self, sequence: SequenceState, tokens: Sequence[int], wanted: int, length: int = 0
     ) -> Iterator[NDArray[np.float32]]:
-        """Reads tokens into an empty history, and yields the logits of the last `wanted` of them, a pass at a time.
+        """Runs `tokens` into an empty sequence, and yields the logits of the last `wanted`, a chunk at a time.
 
-        `length` is that of the whole sequence, if these are only its beginning.
+        `length` is the whole sequence's, if these tokens are only its beginning.
         """
-        history.short, first = self.open_forward().is_short(length or len(tokens)), len(tokens) - wanted
+        sequence.short, first = self.open_forward().is_short(length or len(tokens)), len(tokens) - wanted
 
         def next_part() -> list[Part]:
-            start = len(history.tokens)  # 0 again if the cache has been emptied
-            chunk = tokens[start : start + self._chunk]
-            return [Part(history, chunk, min(len(chunk), max(0, start + len(chunk) - first)))]
+            start = len(sequence.tokens)  # 0 again if the cache has been emptied
+            chunk = tokens[start : start + self._chunk_size]
+            return [Part(sequence, chunk, min(len(chunk), max(0, start + len(chunk) - first)))]
 
         while first < len(tokens):
-            if len(logits := self._read(next_part)):
+            if len(logits := self._run_batch(next_part)):
                 first += len(logits)
                 yield logits
 
-    def read_each(self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]) -> Iterator[NDArray[np.float32]]:
-        """For each text in turn, the results of its last `wanted(length)` tokens. Short texts share a pass."""
+    def prefill_each(
+        self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]
+    ) -> Iterator[NDArray[np.float32]]:
+        """Yields, for each text, the outputs of its last `wanted(length)` tokens. Short texts share a batch."""
         encoder, is_short = self.open_forward().encoder, self.open_forward().is_short
 
         def parts(group: Sequence[Sequence[int]]) -> list[Part]:
@@ -168,138 +172,138 @@ class Engine:
 
         for group in _groups(texts, MAX_TOKENS):
             if len(group) == 1 and not encoder:
-                yield np.concatenate(list(self.read(SequenceState(), group[0], wanted(len(group[0])))))
+                yield np.concatenate(list(self.prefill(SequenceState(), group[0], wanted(len(group[0])))))
                 continue
             ends = np.cumsum([wanted(len(text)) for text in group[:-1]], dtype=int)
-            yield from np.split(self._read(partial(parts, group)), ends)
+            yield from np.split(self._run_batch(partial(parts, group)), ends)
 
     def _open(self) -> Scheduler:
         if (scheduler := self._scheduler) is None:
             raise ArgumentError("the model is closed")
         return scheduler
 
-    def _check_not_in_pass(self) -> None:
-        if self._turn._is_owned():  # type: ignore[attr-defined]
+    def _check_not_reentered(self) -> None:
+        if self._executor_lock._is_owned():  # type: ignore[attr-defined]
             raise ArgumentError("a signal handler cannot run the model that it interrupted; it can only close it")
 
-    def _alone(self, work: Callable[[Scheduler], T]) -> T:
-        """Between two passes."""
-        self._check_not_in_pass()
-        with process.needing_memory("run the model"), self._gate, self._turn:
+    def _between_steps(self, work: Callable[[Scheduler], T]) -> T:
+        """Calls `work` while no batch is running."""
+        self._check_not_reentered()
+        with process.needing_memory("run the model"), self._priority_lock, self._executor_lock:
             return work(self._open())
 
-    def _read(self, next_parts: Callable[[], Sequence[Part]]) -> NDArray[np.float32]:
-        """A pass's results, all finite. It asks for the parts again if it has had to widen, and so empty, the cache."""
+    def _run_batch(self, next_parts: Callable[[], Sequence[Part]]) -> NDArray[np.float32]:
+        """Runs one batch. If its outputs overflow, changes to an empty f32 cache and calls `next_parts` again."""
 
         def run(scheduler: Scheduler) -> NDArray[np.float32]:
             began, parts = time.perf_counter(), next_parts()
             for part in parts:
-                scheduler.prefixes.reserve(part.history, len(part.history.tokens) + len(part.tokens))
-            results = scheduler.forward(parts)
-            self._pace(parts, time.perf_counter() - began)
+                scheduler.prefix_cache.reserve(part.history, len(part.history.tokens) + len(part.tokens))
+            results = scheduler.executor(parts)
+            self._tune_chunk_size(parts, time.perf_counter() - began)
             if math.isfinite(results.min(initial=0)) and math.isfinite(results.max(initial=0)):
                 return results
-            if not scheduler.forward.narrow:
+            if not scheduler.executor.narrow:
                 raise FormatError(
                     "the model's results are not finite, even with its cache in f32; "
                     "its weights may be damaged, so download or convert it again"
                 )
-            scheduler.forward.widen()
+            scheduler.executor.widen()
             return run(scheduler)
 
-        return self._alone(run)
+        return self._between_steps(run)
 
-    def _pace(self, parts: Sequence[Part], seconds: float) -> None:
+    def _tune_chunk_size(self, parts: Sequence[Part], seconds: float) -> None:
         if (tokens := sum(len(part.tokens) for part in parts)) >= CHUNK_STEP:
-            fitting = int(tokens * PASS_SECONDS / seconds)
-            self._chunk = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)
+            fitting = int(tokens * STEP_SECONDS / seconds)
+            self._chunk_size = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)
 
-    def _drive(self, over: Callable[[], bool]) -> None:
+    def _run_until(self, finished: Callable[[], bool]) -> None:
         try:
-            if self._take_over(over):
-                while not over():
+            if self._become_runner(finished):
+                while not finished():
                     self._step()
-                self._hand_over()  # not in a `finally`, where Ctrl-C could cut it short for good
+                self._release_runner()  # not in a `finally`, where Ctrl-C could cut it short for good
         except BaseException:
             with self._lock:
-                for job in list(self._jobs):
-                    if job.ready:
-                        job.tell()
-            self._hand_over()
+                for request in list(self._requests):
+                    if request.ready:
+                        request.notify()
+            self._release_runner()
             raise
 
-    def _take_over(self, over: Callable[[], bool]) -> bool:
-        """Waits until this thread is the one to run passes, or until it has no need to."""
+    def _become_runner(self, finished: Callable[[], bool]) -> bool:
+        """Waits until this thread may run steps (True), or until another has finished its work for it (False)."""
         me, woken = threading.get_ident(), SimpleQueue[None]()
         while True:
             with self._lock:
                 self._waiters.append(woken)
-                if not (needless := over()) and self._driver is None:
-                    self._driver = me
-            if needless or self._driver == me:
+                if not (needless := finished()) and self._runner is None:
+                    self._runner = me
+            if needless or self._runner == me:
                 return not needless
             woken.get()
 
-    def _hand_over(self) -> None:
-        if self._driver == threading.get_ident():
-            self._driver = None
+    def _release_runner(self) -> None:
+        if self._runner == threading.get_ident():
+            self._runner = None
         self.wake()
 
     def _step(self) -> None:
         scheduler = self._open()
         with self._lock:
-            jobs = self._next_jobs(scheduler.settings.parallel)
-        with self._gate:
+            requests = self._runnable_requests(scheduler.config.parallel)
+        with self._priority_lock:
             self._open()  # it may have been closed meanwhile
-        with self._turn:
+        with self._executor_lock:
             try:
-                if flight := scheduler.next_flight(jobs, self._chunk):
-                    rows = flight.rows()
-                    self._pace([each.part for each in flight.shares], time.perf_counter() - flight.began)
-            except (Error, MemoryError) as error:  # the device's, and so no one request's
+                if batch := scheduler.next_batch(requests, self._chunk_size):
+                    rows = batch.rows()
+                    self._tune_chunk_size([each.part for each in batch.scheduled], time.perf_counter() - batch.began)
+            except (Error, MemoryError) as error:  # the device failed, which affects every request in the batch
                 scheduler.abandon()
-                for job in jobs:
-                    job.losses += 1
-                    if not isinstance(error, CacheLostError) or job.losses > RETRIES:
-                        job.end(error)
-                flight = None
-        if flight:
-            scheduler.sample(flight, rows)
-            if scheduler.forward.depth > 1:  # it may have been started for jobs that have since lost their places
-                jobs = list({*jobs, *(each.job for each in flight.shares)})
-        for job in jobs:
-            if job.ready:
-                job.tell()
-        if any(job.done for job in jobs):
-            with self._turn:
-                scheduler.retire()
-        if any(job.ready for job in jobs):
+                for request in requests:
+                    request.failures += 1
+                    if not isinstance(error, CacheLostError) or request.failures > RETRIES:
+                        request.abort(error)
+                batch = None
+        if batch:
+            scheduler.sample(batch, rows)
+            if scheduler.executor.depth > 1:  # the batch may hold requests that are no longer among `requests`
+                requests = list({*requests, *(each.request for each in batch.scheduled)})
+        for request in requests:
+            if request.ready:
+                request.notify()
+        if any(request.done for request in requests):
+            with self._executor_lock:
+                scheduler.free_finished()
+        if any(request.ready for request in requests):
             self.wake()
 
-    def _next_jobs(self, most: int) -> list[Request]:
-        jobs, over = list[Request](), []
-        for job in itertools.takewhile(lambda _: len(jobs) < most, self._jobs):
-            if job.done:
-                over.append(job)
-            elif job.runnable:
-                jobs.append(job)
-        for job in over:
-            del self._jobs[job]
-        return jobs
+    def _runnable_requests(self, most: int) -> list[Request]:
+        requests, finished = list[Request](), []
+        for request in itertools.takewhile(lambda _: len(requests) < most, self._requests):
+            if request.done:
+                finished.append(request)
+            elif request.runnable:
+                requests.append(request)
+        for request in finished:
+            del self._requests[request]
+        return requests
 
-    def _serve(self) -> None:
+    def _background_loop(self) -> None:
         def idle() -> bool:
             with self._lock:
-                return not any(job.listener and job.runnable for job in self._jobs)
+                return not any(request.listener and request.runnable for request in self._requests)
 
         while True:
             try:
-                self._drive(idle)
-            except (Exception, SystemExit) as error:  # a callback's, or the interpreter's end
+                self._run_until(idle)
+            except (Exception, SystemExit) as error:  # a callback raised, or the interpreter is exiting
                 with self._lock:
-                    for job in self._jobs:
-                        if job.listener:
-                            job.end(error)
+                    for request in self._requests:
+                        if request.listener:
+                            request.abort(error)
             with self._lock:
                 if idle():
                     self._thread = None
@@ -308,15 +312,15 @@ class Engine:
 
 @atexit.register
 def _stop_threads() -> None:
-    """A pass must not be in flight while the interpreter frees its code and memory."""
-    for engine in list(_with_threads):
+    """No batch may be running while the interpreter frees its code and memory."""
+    for engine in list(_background_engines):
         if thread := engine._thread:
             engine.close()
             thread.join(EXIT_SECONDS)
 
 
 def _groups(texts: Sequence[Sequence[int]], most: int) -> Iterator[list[Sequence[int]]]:
-    """Runs of texts with at most `most` tokens in all. A longer text is alone."""
+    """Groups consecutive texts, with at most `most` tokens in a group. A longer text is a group of its own."""
     group: list[Sequence[int]] = []
     tokens = 0
     for text in texts:

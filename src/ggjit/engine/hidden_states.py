@@ -1,4 +1,4 @@
-"""A model's inner states for given tokens: pooled into embeddings, or layer by layer."""
+"""A model's hidden states for given tokens: the final ones, for embeddings, or those of any layers."""
 
 from __future__ import annotations
 
@@ -14,36 +14,36 @@ from ggjit.errors import ArgumentError, OutOfMemoryError, RangeError
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.system import process
 
-RECURRENT_TEXTS = 16  # in a pass: however short, each takes a whole state of tens of megabytes
+RECURRENT_TEXTS = 16  # in one batch: however short, each text takes a recurrent state of tens of megabytes
 
 
-class States:
-    """Its passes share the model's weights. Each is traced at its first use, so generating pays for none."""
+class HiddenStates:
+    """Its executors share the model's weights. Each is traced at its first use, so generation pays for none."""
 
-    def __init__(self, own: Engine) -> None:
-        forward = own.open_forward()
-        self._own, self._depth, self._lock, self._closed = own, forward.layers, process.lock(), False
-        self._engines = {False: own} if forward.encoder else {}  # by whether they give every layer
-        self._together = RECURRENT_TEXTS if forward.cache.recurs else sys.maxsize
+    def __init__(self, main: Engine) -> None:
+        executor = main.open_forward()
+        self._main, self._depth, self._lock, self._closed = main, executor.layers, process.lock(), False
+        self._engines = {False: main} if executor.encoder else {}  # by whether they give every layer
+        self._batch_texts = RECURRENT_TEXTS if executor.cache.recurs else sys.maxsize
 
     def close(self) -> None:
         self._closed = True
         for engine in list(self._engines.values()):
             engine.close()
 
-    def of_each(self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]) -> Iterator[NDArray[np.float32]]:
-        """For each text in turn, the final states of its last `wanted(length)` tokens."""
+    def final(self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]) -> Iterator[NDArray[np.float32]]:
+        """Yields, for each text, the final states of its last `wanted(length)` tokens."""
         engine = self._engine(every_layer=False)
-        for first in range(0, len(texts), self._together):
-            yield from engine.read_each(texts[first : first + self._together], wanted)
+        for first in range(0, len(texts), self._batch_texts):
+            yield from engine.prefill_each(texts[first : first + self._batch_texts], wanted)
 
     def of_layers(self, tokens: Sequence[int], layers: int | Iterable[int] | None) -> NDArray[np.float32]:
         """(layers, tokens, width)"""
-        picked = self._picked(layers)
+        picked = self._layer_numbers(layers)
         every_layer = any(layer != self._depth for layer in picked)
         engine, given = self._engine(every_layer), self._depth + 1 if every_layer else 1
-        forward = engine.open_forward()
-        shape = len(picked), len(tokens), forward.columns // given
+        executor = engine.open_forward()
+        shape = len(picked), len(tokens), executor.columns // given
         try:
             states, row = np.empty(shape, np.float32), 0
         except MemoryError:
@@ -52,17 +52,18 @@ class States:
             ) from None
         if not states.size:
             return states
-        whole = forward.encoder
-        for part in (
-            engine.read_each([tokens], lambda n: n) if whole else engine.read(SequenceState(), tokens, len(tokens))
-        ):
+        if executor.encoder:
+            parts = engine.prefill_each([tokens], lambda length: length)
+        else:
+            parts = engine.prefill(SequenceState(), tokens, len(tokens))
+        for part in parts:
             by_layer = part.reshape(len(part), given, -1)
             for number, layer in enumerate(picked):
                 states[number, row : row + len(part)] = by_layer[:, layer if every_layer else 0]
             row += len(part)
         return states
 
-    def _picked(self, layers: int | Iterable[int] | None) -> list[int]:
+    def _layer_numbers(self, layers: int | Iterable[int] | None) -> list[int]:
         count = self._depth + 1
         if layers is None:
             return list(range(count))
@@ -79,7 +80,7 @@ class States:
     def _engine(self, every_layer: bool) -> Engine:
         with self._lock:
             if not self._closed and every_layer not in self._engines:
-                self._engines[every_layer] = self._own.beside(self._own.open_forward().of_states(every_layer))
+                self._engines[every_layer] = self._main.with_executor(self._main.open_forward().of_states(every_layer))
             if self._closed:  # before the tracing, or during it
                 self.close()
                 raise ArgumentError("the model is closed")

@@ -1,4 +1,4 @@
-"""What a model answers, and how its tokens become that."""
+"""The outputs of generation (`Completion`, `Delta`), and turning sampled tokens into them."""
 
 from __future__ import annotations
 
@@ -80,6 +80,7 @@ class Completion:
 
 
 def extend(completion: Completion, delta: Delta) -> None:
+    """Adds a delta to a completion."""
     completion.text += delta.text
     completion.content += delta.content
     completion.reasoning += delta.reasoning
@@ -96,17 +97,17 @@ def extend(completion: Completion, delta: Delta) -> None:
         calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + piece.arguments)
 
 
-class _Divider:
-    """Divides the text of a chat's deltas into content, reasoning and calls."""
+class _ReplySplitter:
+    """Splits the text of a chat's deltas into content, reasoning and tool calls."""
 
     def __init__(self, parser: ReplyParser) -> None:
         self._parser = parser
-        self._begun = self._kept = 0  # calls
-        self._unplaced = 0  # tokens that have given no piece yet, as those of a marker do not
-        self._reasoning = parser.form.opened  # the latest piece was of reasoning that goes on
+        self._calls_begun = self._valid_calls = 0
+        self._pending_tokens = 0  # tokens that the parser has not classified yet, such as a marker's
+        self._reasoning = parser.form.opened  # whether the reply is inside its reasoning
 
-    def divide(self, delta: Delta, text: str, ahead: str) -> None:
-        """`text` is the delta's with its markers. `ahead` is what waits to be told from a stop string."""
+    def split(self, delta: Delta, text: str, ahead: str) -> None:
+        """`text` is the delta's, with its markers. `ahead` is text that is held back as a possible stop string."""
         parser = self._parser
         pieces = parser.feed(text, ahead)
         if parser.done:
@@ -115,13 +116,13 @@ class _Divider:
             pieces += parser.finish(cut=delta.finish_reason == "length")
         for piece in pieces:
             self._add(delta, piece)
-        self._unplaced += len(delta.tokens)
+        self._pending_tokens += len(delta.tokens)
         if pieces or delta.finish_reason:
             kinds = {piece.kind for piece in pieces}
             reasoned = "reasoning" in kinds and "call" not in kinds if pieces else self._reasoning
-            delta.reasoning_tokens, self._unplaced = self._unplaced if reasoned else 0, 0
+            delta.reasoning_tokens, self._pending_tokens = self._pending_tokens if reasoned else 0, 0
             self._reasoning = bool(pieces) and pieces[-1].kind == "reasoning" and bool(pieces[-1].text)
-        if delta.finish_reason == "stop" and self._kept:
+        if delta.finish_reason == "stop" and self._valid_calls:
             delta.finish_reason = "tool_calls"
 
     def _add(self, delta: Delta, piece: Piece) -> None:
@@ -132,21 +133,24 @@ class _Divider:
             case "reasoning":
                 delta.reasoning += piece.text
             case "call":
-                calls.append(ToolCallDelta(self._begun, f"call_{os.urandom(12).hex()}", piece.text))
-                self._begun, self._kept = self._begun + 1, self._kept + 1
+                calls.append(ToolCallDelta(self._calls_begun, f"call_{os.urandom(12).hex()}", piece.text))
+                self._calls_begun, self._valid_calls = self._calls_begun + 1, self._valid_calls + 1
             case "arguments":
-                call = calls.pop() if calls else ToolCallDelta(self._begun - 1)
+                call = calls.pop() if calls else ToolCallDelta(self._calls_begun - 1)
                 calls.append(replace(call, arguments=call.arguments + piece.text))
             case "withdrawn":
-                self._kept -= 1
-                if calls and calls.pop().id:  # nobody has seen it
-                    self._begun -= 1
+                self._valid_calls -= 1
+                if calls and calls.pop().id:  # the call began in this delta, so no reader has seen it
+                    self._calls_begun -= 1
                 else:
                     delta.withdrawn = True
 
 
 class Writer:
-    """Turns one answer's tokens into deltas, and says when it is over. With no tokenizer they have no text."""
+    """Detokenizes one request's tokens into deltas, and ends it at an end token or a stop string.
+
+    With no tokenizer, the deltas have tokens and no text.
+    """
 
     def __init__(
         self,
@@ -156,7 +160,7 @@ class Writer:
         continuation: bool,
         parser: ReplyParser | None = None,
     ) -> None:
-        self._divider = _Divider(parser) if parser else None
+        self._splitter = _ReplySplitter(parser) if parser else None
         self._markers = parser.markers if parser else {}
         self._decoder = tokenizer.stream_decoder(continuation=continuation) if tokenizer else None
         self._tokenizer, self._named, self._ends, self._stops = tokenizer, len(tokenizer or ()), ends, stops
@@ -164,7 +168,7 @@ class Writer:
         self._controls: dict[int, Span] = {}
 
     def write(self, choice: Choice, last: FinishReason | None) -> Delta:
-        """`last` is the reason why no token can follow this one, if there is any."""
+        """`last` is the finish reason, if the caller already knows that no token follows this one."""
         delta, gate, token = Delta(), self._gate, choice.token
         ended, spans = token in self._ends, list[Span]()
         if ended:
@@ -183,9 +187,9 @@ class Writer:
                 spans += gate.push(Span.of(self._decoder.flush())) + gate.flush()
             delta.finish_reason = "stop" if ended or gate.stopped else last
         delta.text = "".join(span.shown for span in spans)
-        if self._divider:
+        if self._splitter:
             ahead = "" if delta.finish_reason else gate.waiting
-            self._divider.divide(delta, "".join(span.parsed for span in spans), ahead)
+            self._splitter.split(delta, "".join(span.parsed for span in spans), ahead)
         else:
             delta.content = delta.text
         return delta

@@ -1,4 +1,4 @@
-"""Conversations kept in the cache, so that a prompt which begins as one of them does is not read again."""
+"""The prefix cache: finished sequences stay in the KV cache, so that a prompt that begins like one skips that part."""
 
 from __future__ import annotations
 
@@ -8,69 +8,70 @@ from dataclasses import dataclass
 from ggjit.errors import OutOfMemoryError
 from ggjit.runtime.kv_cache import Cache, SequenceState
 
-MOST_KEPT = 64  # each new prompt is compared with all of them
+MAX_ENTRIES = 64  # each new prompt is compared with all of them
 
 
 @dataclass(frozen=True, eq=False)
 class CachedPrefix:
-    tokens: list[int]  # the history's, and the last one chosen, which nothing has read
-    history: SequenceState
+    tokens: list[int]  # the sequence's, and the last sampled token, which is not in the KV cache
+    sequence: SequenceState
 
 
 class PrefixCache:
-    """A kept history never changes: a request goes on from a fork of it, which shares its pages."""
+    """A cached sequence never changes: a request continues from a fork of it, which shares its pages."""
 
     def __init__(self, cache: Cache, budget: int) -> None:
         self._cache, self._budget = cache, budget
-        self.kept: list[CachedPrefix] = []  # the least recently used first
+        self.entries: list[CachedPrefix] = []  # the least recently used first
 
-    def start(self, prompt: list[int], short: bool, running: Iterable[SequenceState] = ()) -> SequenceState:
-        """A history with as much of the prompt as any has, but for its last token, whose logits are needed."""
-        histories = [*(each.history for each in self.kept), *running]
+    def match(self, prompt: list[int], short: bool, running: Iterable[SequenceState] = ()) -> SequenceState:
+        """Forks the sequence that has most of the prompt. The last token is left out, as its logits are needed."""
+        sequences = [*(each.sequence for each in self.entries), *running]
         usable = [
-            each.reach(min(shared(each.tokens, prompt), len(prompt) - 1)) if each.short == short else 0
-            for each in histories
+            each.reach(min(common_prefix_length(each.tokens, prompt), len(prompt) - 1)) if each.short == short else 0
+            for each in sequences
         ]
         if not any(usable):
-            history = SequenceState(short=short)
+            sequence = SequenceState(short=short)
         else:
             best = max(range(len(usable)), key=lambda at: (usable[at], at))
-            history = self._cache.fork(histories[best], usable[best])
-            if best < len(self.kept):
-                self.kept = [*self.kept[:best], *self.kept[best + 1 :], self.kept[best]]
-        self._trim(least=0)
-        return history
+            sequence = self._cache.fork(sequences[best], usable[best])
+            if best < len(self.entries):
+                self.entries = [*self.entries[:best], *self.entries[best + 1 :], self.entries[best]]
+        self._evict(least=0)
+        return sequence
 
-    def keep(self, new: CachedPrefix) -> None:
-        """The latest stays whatever its size, until the next request has taken from it."""
-        tokens, short = new.history.tokens, new.history.short
+    def insert(self, new: CachedPrefix) -> None:
+        """The newest entry stays whatever its size, until the next request has been matched against it."""
+        tokens, short = new.sequence.tokens, new.sequence.short
         others = [
             each
-            for each in self.kept
-            if each.history.short != short or each.history.tokens != tokens[: len(each.history.tokens)]
+            for each in self.entries
+            if each.sequence.short != short or each.sequence.tokens != tokens[: len(each.sequence.tokens)]
         ]
-        self.kept = [*others, new]
-        self._trim(least=1)
+        self.entries = [*others, new]
+        self._evict(least=1)
 
-    def reserve(self, history: SequenceState, tokens: int) -> None:
-        """`Cache.reserve`, at the cost of everything that is kept if memory is short."""
+    def reserve(self, sequence: SequenceState, tokens: int) -> None:
+        """Calls `Cache.reserve`, and evicts every entry if memory is short."""
         try:
-            self._cache.reserve(history, tokens)
+            self._cache.reserve(sequence, tokens)
         except OutOfMemoryError:
-            if not self.kept:
+            if not self.entries:
                 raise
-            self.kept = []
-            self._cache.reserve(history, tokens)
+            self.entries = []
+            self._cache.reserve(sequence, tokens)
 
-    def _trim(self, least: int) -> None:
-        while len(self.kept) > least and (
-            len(self.kept) > MOST_KEPT or self._cache.held_bytes([each.history for each in self.kept]) > self._budget
+    def _evict(self, least: int) -> None:
+        while len(self.entries) > least and (
+            len(self.entries) > MAX_ENTRIES
+            or self._cache.held_bytes([each.sequence for each in self.entries]) > self._budget
         ):
-            del self.kept[0]
+            del self.entries[0]
 
 
-def shared(a: list[int], b: list[int]) -> int:
-    """The length of their common beginning. Bisection leaves the comparing to native code."""
+def common_prefix_length(a: list[int], b: list[int]) -> int:
+    """Bisects, which leaves the comparing to native code."""
     low, high = 0, min(len(a), len(b)) if a[:1] == b[:1] else 0
     while low < high:
         middle = (low + high + 1) // 2

@@ -1,4 +1,4 @@
-"""One request, as the engine and the request's reader share it."""
+"""One generation request: its tokens, its sampler, and the outputs that its stream has not read yet."""
 
 from __future__ import annotations
 
@@ -11,52 +11,54 @@ from ggjit.runtime.kv_cache import SequenceState
 from ggjit.sampling.sampler import Choice, Sampler
 from ggjit.system import process
 
-BACKLOG = 32  # tokens by which an answer may run ahead of its reader; then it waits, and takes no place in a pass
+BACKLOG = 32  # unread tokens after which a request pauses, and gives up its place in the batch
 
 
 class Request:
     def __init__(
-        self, prompt: list[int], room: int, sampler: Sampler, writer: Writer, marks: Sequence[int] = ()
+        self, prompt: list[int], max_tokens: int, sampler: Sampler, writer: Writer, snapshot_points: Sequence[int] = ()
     ) -> None:
-        self.tokens, self.prompt_tokens, self.cached_tokens = prompt, len(prompt), 0  # `tokens` grows by the answer
-        self.room, self.sampler, self._writer = room, sampler, writer
-        self.marks = set(marks)  # lengths of the prompt at which a later request may part from it
-        self.history: SequenceState | None = None  # from its first pass on
-        over: FinishReason | None = "stop" if sampler.done else None if room else "length"
-        self.outbox: deque[Delta] = deque([Delta(finish_reason=over)] if over else [])
-        self.losses = 0  # of passes that failed under it
+        self.tokens, self.prompt_tokens, self.cached_tokens = prompt, len(prompt), 0  # `tokens` gets the new ones too
+        self.remaining_tokens, self.sampler, self._writer = max_tokens, sampler, writer
+        self.snapshot_points = set(snapshot_points)  # positions where a later prompt may diverge from this one
+        self.sequence: SequenceState | None = None  # its KV cache, once the scheduler has admitted it
+        reason = self._finish_reason()
+        self.outputs: deque[Delta] = deque([Delta(finish_reason=reason)] if reason else [])
+        self.failures = 0  # batches that failed while it was in them
         self.error: BaseException | None = None
-        self.done = bool(over)  # any thread may set this, and the engine then lets go of the job
-        self.whole = False  # its reader wants nothing until it is done
-        self.listener: Callable[[], object] | None = None  # of a reader that does not run passes itself
+        self.done = bool(reason)  # any thread may set this, and the engine then drops the request
+        self.final_only = False  # its reader waits for the whole completion
+        self.listener: Callable[[], object] | None = None  # wakes an asyncio reader
 
     @property
     def ready(self) -> bool:
-        return self.done or (bool(self.outbox) and not self.whole)
+        return self.done or (bool(self.outputs) and not self.final_only)
 
     @property
     def runnable(self) -> bool:
-        return not self.done and (self.whole or len(self.outbox) < BACKLOG)
+        return not self.done and (self.final_only or len(self.outputs) < BACKLOG)
 
     def append(self, choice: Choice) -> None:
-        self.room -= 1
-        last: FinishReason | None = "stop" if self.sampler.done else None if self.room else "length"
-        delta = self._writer.write(choice, last)
+        self.remaining_tokens -= 1
+        delta = self._writer.write(choice, self._finish_reason())
         self.tokens += delta.tokens
-        self.outbox.append(delta)
+        self.outputs.append(delta)
         if delta.finish_reason:
             self.done = True
 
-    def end(self, error: BaseException | None = None) -> None:
+    def abort(self, error: BaseException | None = None) -> None:
         if not self.done:
             if isinstance(error, MemoryError) and not isinstance(error, Error):
                 error = process.no_memory("run the model")
             self.error, self.done = error, True
-            self.tell()
+            self.notify()
 
-    def tell(self) -> None:
+    def notify(self) -> None:
         if listener := self.listener:
             try:
                 listener()
             except RuntimeError:  # its event loop has been closed
                 self.done = True
+
+    def _finish_reason(self) -> FinishReason | None:
+        return "stop" if self.sampler.done else None if self.remaining_tokens else "length"

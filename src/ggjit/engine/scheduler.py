@@ -1,6 +1,6 @@
-"""Continuous batching: what each pass holds, and what becomes of its logits.
+"""Continuous batching with chunked prefill: chooses each batch's tokens, and samples from its logits.
 
-Every answer under way gets its next token in each pass, and prompts fill the rest in their order of arrival.
+Every decoding request gets one token in each batch, and prompts fill the rest in their order of arrival.
 """
 
 from __future__ import annotations
@@ -12,32 +12,32 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, shared
+from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_length
 from ggjit.engine.request import Request
-from ggjit.engine.speculative import Drafter
-from ggjit.errors import Error
+from ggjit.engine.speculative import MAX_DRAFT_TOKENS, Drafter
+from ggjit.errors import Error, check_number
 from ggjit.runtime.executor import MAX_TOKENS, Executor, Part, Rows
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.sampling.candidates import Candidates, Source
 from ggjit.sampling.sampler import Shortlist
 
-CHUNK_STEP = 32  # tokens; fewer would leave a product's panel part empty
+CHUNK_STEP = 32  # tokens; fewer would leave part of a matmul's panel empty
 MAX_PARALLEL = 256
 
 
 class SamplingInterruptedError(Error):
-    """A request's sampler and writer were left half updated. What the cache holds for it is still right."""
+    """A request's sampler and output were left half updated. Its KV cache is still right."""
 
 
 @dataclass
 class Stats:
     """The first three are of this moment, and the others are totals since the model was loaded."""
 
-    running: int = 0  # requests that are in the passes
+    running: int = 0  # requests that are being batched
     waiting: int = 0
     cache_bytes: int = 0
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # of those, the ones that did not have to be read
+    cached_tokens: int = 0  # of those, the ones found in the prefix cache
     generated_tokens: int = 0
     passes: int = 0
     drafted_tokens: int = 0
@@ -45,186 +45,197 @@ class Stats:
 
 
 @dataclass(frozen=True)
-class Settings:
-    parallel: int = 1
-    cache_bytes: int = 0  # for conversations that are over
-    draft_tokens: int = 0
+class SchedulerConfig:
+    """The arguments of `ggjit.load` that the scheduler takes."""
+
+    parallel: int = 16
+    cache_ram: int = 1024  # MiB, for the prefix cache
+    draft_tokens: int = 8
+
+    def __post_init__(self) -> None:
+        check_number("parallel", self.parallel, 1, MAX_PARALLEL, whole=True)
+        check_number("cache_ram", self.cache_ram, 0, whole=True)
+        check_number("draft_tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS, whole=True)
+
+    @property
+    def cache_bytes(self) -> int:
+        return int(self.cache_ram) << 20
 
 
 @dataclass(frozen=True)
-class Share:
-    job: Request
+class ScheduledRequest:
+    request: Request
     part: Part
-    guesses: Sequence[int] = ()  # the last of the part's tokens
+    draft: Sequence[int] = ()  # speculative tokens, at the end of the part
 
 
 @dataclass(frozen=True)
 class InFlightBatch:
-    """A pass that has been started."""
+    """A batch that the executor has started. `rows` waits for its logits."""
 
-    shares: list[Share]
+    scheduled: list[ScheduledRequest]
     began: float
-    narrow: bool  # whether the cache was, then
+    narrow: bool  # whether the cache had less than f32's range when it started
     rows: Callable[[], Rows]
 
 
 class Scheduler:
-    """Not for two threads at once. It can be interrupted anywhere, which ends at most the job that is being sampled."""
+    """Not thread-safe. Ctrl-C may land anywhere in it, and aborts at most the request that is being sampled."""
 
-    def __init__(self, forward: Executor, settings: Settings, drafter: Drafter | None) -> None:
-        self.forward, self.settings, self._drafter = forward, settings, drafter
-        self.prefixes, self.totals = PrefixCache(forward.cache, settings.cache_bytes), Stats()
-        self._begun: list[Request] = []
-        self._candidates = Candidates(forward.threads)
-        if forward.columns == forward.vocab:  # it gives logits, and a first request should compile nothing
-            self._candidates.prepare(forward.device, 1, forward.columns)
-        self._flights: deque[InFlightBatch] = deque()
+    def __init__(self, executor: Executor, config: SchedulerConfig, drafter: Drafter | None) -> None:
+        self.executor, self.config, self._drafter = executor, config, drafter
+        self.prefix_cache, self.totals = PrefixCache(executor.cache, config.cache_bytes), Stats()
+        self._running: list[Request] = []
+        self._candidates = Candidates(executor.threads)
+        if executor.columns == executor.vocab:  # it gives logits: compile now, not in the first request
+            self._candidates.prepare(executor.device, 1, executor.columns)
+        self._in_flight: deque[InFlightBatch] = deque()
         self._overflowed = False
 
-    def next_flight(self, jobs: Sequence[Request], chunk: int) -> InFlightBatch | None:
-        """Starts as many passes as the model can work on at once, and hands over the oldest."""
+    def next_batch(self, requests: Sequence[Request], chunk: int) -> InFlightBatch | None:
+        """Starts as many batches as the executor can work on at once, and returns the oldest."""
         overflowed, self._overflowed = self._overflowed, False
-        if overflowed and self.forward.narrow:
-            self.forward.widen()
-        while len(self._flights) < self.forward.depth:
-            busy = {each.job for flight in self._flights for each in flight.shares if each.part.wanted}
-            if not (shares := self.plan(jobs, chunk, busy)):
+        if overflowed and self.executor.narrow:
+            self.executor.widen()
+        while len(self._in_flight) < self.executor.depth:
+            busy = {each.request for batch in self._in_flight for each in batch.scheduled if each.part.wanted}
+            if not (scheduled := self.schedule(requests, chunk, busy)):
                 break
-            began, narrow = time.perf_counter(), self.forward.narrow
-            self._flights.append(
-                InFlightBatch(shares, began, narrow, self.forward.start([each.part for each in shares]))
-            )
-            for each in shares:
-                if self.forward.cache.forgets and len(each.part.history.tokens) in each.job.marks:
+            began, narrow = time.perf_counter(), self.executor.narrow
+            rows = self.executor.start([each.part for each in scheduled])
+            self._in_flight.append(InFlightBatch(scheduled, began, narrow, rows))
+            for each in scheduled:
+                if self.executor.cache.forgets and len(each.part.history.tokens) in each.request.snapshot_points:
                     each.part.history.snapshot()
-        return self._flights.popleft() if self._flights else None
+        return self._in_flight.popleft() if self._in_flight else None
 
     def abandon(self) -> None:
-        """After a pass has failed. Jobs that go on will ask for their logits again."""
-        self._flights.clear()
+        """Drops the batches in flight after a failure. Requests that continue are scheduled again."""
+        self._in_flight.clear()
 
-    def plan(self, everyone: Sequence[Request], chunk: int, busy: Collection[Request] = ()) -> list[Share]:
-        """The next pass: about `chunk` tokens, from its share of the jobs. Those that are `busy` await another."""
-        self.retire()
-        jobs, most = [job for job in everyone if job not in busy], -(-len(everyone) // self.forward.depth)
-        for job in jobs:
-            if job.history and job.history.short != self._is_short(job):  # it has outgrown LongRoPE's short factors
-                self._keep(job.history, job.tokens)
-                job.history = self._start(job)
-            if job.history and len(job.history.tokens) >= len(job.tokens):  # wrong guesses, or logits never used
-                job.history.truncate(len(job.tokens) - 1)
-        answering = [job for job in jobs if job.history and len(job.history.tokens) == len(job.tokens) - 1]
-        guesses = self._guesses(answering[:most], most)
-        shares = [self._share(job, 1, guesses.get(job, ())) for job in answering[:most]]
-        used = sum(len(each.part.tokens) for each in shares if each)
-        room = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
-        for job in jobs:
-            if room and job not in answering and (job.history or self._begin(job, everyone)):
-                shares.append(share := self._share(job, room))
-                room -= len(share.part.tokens) if share else 0
-        return [each for each in shares if each]
+    def schedule(self, active: Sequence[Request], chunk: int, busy: Collection[Request] = ()) -> list[ScheduledRequest]:
+        """Chooses about `chunk` tokens for the next batch. `busy` requests are waiting for an earlier batch."""
+        self.free_finished()
+        requests = [request for request in active if request not in busy]
+        most = -(-len(active) // self.executor.depth)  # each batch in flight decodes an equal part of the requests
+        for request in requests:
+            if request.sequence and request.sequence.short != self._is_short(request):  # LongRoPE's factors change
+                self._cache_prefix(request.sequence, request.tokens)
+                request.sequence = self._match_prefix(request)
+            if request.sequence and len(request.sequence.tokens) >= len(request.tokens):
+                request.sequence.truncate(len(request.tokens) - 1)  # rejected drafts, or logits that were never sampled
+        decoding = [each for each in requests if each.sequence and len(each.sequence.tokens) == len(each.tokens) - 1]
+        draft = self._propose(decoding[:most], most)
+        scheduled = [self._schedule_request(request, 1, draft.get(request, ())) for request in decoding[:most]]
+        used = sum(len(each.part.tokens) for each in scheduled if each)
+        budget = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
+        for request in requests:
+            if budget and request not in decoding and (request.sequence or self._admit(request, active)):
+                scheduled.append(item := self._schedule_request(request, budget))
+                budget -= len(item.part.tokens) if item else 0
+        return [each for each in scheduled if each]
 
-    def sample(self, flight: InFlightBatch, rows: Rows) -> None:
+    def sample(self, batch: InFlightBatch, rows: Rows) -> None:
         self.totals.passes += 1
         source = self._candidates.of(rows)
-        firsts = itertools.accumulate((each.part.wanted for each in flight.shares), initial=0)
-        for share, first in zip(flight.shares, firsts, strict=False):
-            job = share.job
+        firsts = itertools.accumulate((each.part.wanted for each in batch.scheduled), initial=0)
+        for item, first in zip(batch.scheduled, firsts, strict=False):
+            request = item.request
             try:
-                self._advance(share, source, first, flight.narrow)
-            except Exception as error:  # a user's callback may raise anything, and only its own request hears of it
-                job.end(error)
+                self._sample_request(item, source, first, batch.narrow)
+            except Exception as error:  # a user's callback may raise anything, which fails only its own request
+                request.abort(error)
             except BaseException:
-                job.end(SamplingInterruptedError("the thread that was sampling for this request was interrupted"))
+                request.abort(SamplingInterruptedError("the thread that was sampling for this request was interrupted"))
                 raise
 
-    def retire(self) -> None:
-        """Lets go of the jobs that are over. What they have read stays for others."""
-        for job in [job for job in self._begun if job.done]:
-            if job.history and isinstance(job.error, SamplingInterruptedError | None):
-                self._keep(job.history, job.tokens)
+    def free_finished(self) -> None:
+        """Moves the sequences of finished requests to the prefix cache."""
+        for request in [request for request in self._running if request.done]:
+            if request.sequence and isinstance(request.error, SamplingInterruptedError | None):
+                self._cache_prefix(request.sequence, request.tokens)
             if self._drafter:
-                self._drafter.forget(job)
-            job.history = None
-            self._begun.remove(job)  # last, so that the next call finishes what Ctrl-C cuts short
+                self._drafter.forget(request)
+            request.sequence = None
+            self._running.remove(request)  # last, so that the next call finishes what Ctrl-C cuts short
 
-    def _keep(self, history: SequenceState, tokens: list[int]) -> None:
-        history.truncate(len(tokens))
-        history.settle()
-        if history.tokens:
-            self.prefixes.keep(CachedPrefix(list(tokens), history))
+    def _cache_prefix(self, sequence: SequenceState, tokens: list[int]) -> None:
+        sequence.truncate(len(tokens))
+        sequence.settle()
+        if sequence.tokens:
+            self.prefix_cache.insert(CachedPrefix(list(tokens), sequence))
 
-    def _is_short(self, job: Request) -> bool:
-        return self.forward.is_short(len(job.tokens))
+    def _is_short(self, request: Request) -> bool:
+        return self.executor.is_short(len(request.tokens))
 
-    def _start(self, job: Request) -> SequenceState:
-        running = [each.history for each in self._begun if each.history]
-        return self.prefixes.start(job.tokens, self._is_short(job), running)
+    def _match_prefix(self, request: Request) -> SequenceState:
+        running = [each.sequence for each in self._running if each.sequence]
+        return self.prefix_cache.match(request.tokens, self._is_short(request), running)
 
-    def _advance(self, share: Share, source: Source, first: int, narrow: bool) -> None:
-        job = share.job
-        self.totals.drafted_tokens += len(share.guesses)
-        for row, guess in zip(range(first, first + share.part.wanted), (*share.guesses, None), strict=False):
-            if job.done:
+    def _sample_request(self, item: ScheduledRequest, source: Source, first: int, narrow: bool) -> None:
+        request = item.request
+        self.totals.drafted_tokens += len(item.draft)
+        for row, drafted in zip(range(first, first + item.part.wanted), (*item.draft, None), strict=False):
+            if request.done:
                 return
-            logits = source(row, job.sampler)
+            logits = source(row, request.sampler)
             if narrow and not math.isfinite(logits.logits[0] if isinstance(logits, Shortlist) else logits[0]):
-                self._overflowed = True  # the job asks for this row again, from a wider cache
+                self._overflowed = True  # the request is run again with an f32 cache
                 break
-            choice = job.sampler(logits)
-            job.append(choice)
+            choice = request.sampler(logits)
+            request.append(choice)
             self.totals.generated_tokens += 1
-            if choice.token != guess or job.done:
+            if choice.token != drafted or request.done:
                 break
             self.totals.accepted_tokens += 1
-        if share.guesses:  # at once, since the next request may fork this history
-            share.part.history.truncate(len(job.tokens) - 1)
+        if item.draft:  # now, since the next request may fork this sequence
+            item.part.history.truncate(len(request.tokens) - 1)
 
-    def _guesses(self, answering: Sequence[Request], jobs: int) -> dict[Request, list[int]]:
-        # Once a pass has a panel of tokens it is bound by arithmetic, and a guess costs as much as a token.
-        most = min(self.settings.draft_tokens, CHUNK_STEP // max(jobs, 1) - 1)
+    def _propose(self, decoding: Sequence[Request], batch_size: int) -> dict[Request, list[int]]:
+        # A batch that fills a matmul's panel is compute-bound, and a draft token then costs as much as a real one.
+        most = min(int(self.config.draft_tokens), CHUNK_STEP // max(batch_size, 1) - 1)
         wanted = {}
-        for job in answering:
+        for request in decoding:
             # A row past LongRoPE's short context needs the long factors.
-            left = self.forward.short_context - len(job.tokens) if self._is_short(job) else most
-            if count := min(most, job.room - 1, left):
-                wanted[job] = count
-        return self._drafter.guess(wanted) if self._drafter and most > 0 and wanted else {}
+            left = self.executor.short_context - len(request.tokens) if self._is_short(request) else most
+            if count := min(most, request.remaining_tokens - 1, left):
+                wanted[request] = count
+        return self._drafter.propose(wanted) if self._drafter and most > 0 and wanted else {}
 
-    def _begin(self, job: Request, jobs: Sequence[Request]) -> bool:
-        """Gives a job its history, unless another is about to read much of the same prompt for it."""
-        others = [each for each in jobs if each is not job and self._is_short(each) == self._is_short(job)]
-        common = [min(shared(each.tokens, job.tokens), len(job.tokens) - 1) for each in others]
+    def _admit(self, request: Request, requests: Sequence[Request]) -> bool:
+        """Gives a request its sequence, unless another request is about to prefill much of the same prompt."""
+        others = [each for each in requests if each is not request and self._is_short(each) == self._is_short(request)]
+        common = [min(common_prefix_length(each.tokens, request.tokens), len(request.tokens) - 1) for each in others]
         for other, length in zip(others, common, strict=True):
-            if other.history and not other.done and len(other.history.tokens) + CHUNK_STEP <= length:
-                other.marks.add(length)
+            if other.sequence and not other.done and len(other.sequence.tokens) + CHUNK_STEP <= length:
+                other.snapshot_points.add(length)
                 return False
-        self._begun.append(job)
-        job.history = self._start(job)
-        job.cached_tokens = len(job.history.tokens)
-        self.totals.prompt_tokens += job.prompt_tokens
-        self.totals.cached_tokens += job.cached_tokens
-        if self.forward.cache.forgets:
-            # Later prompts are likely to part from this one where it parts from others, or near its end.
-            common += [shared(each.tokens, job.tokens[:-1]) for each in self.prefixes.kept]
-            likely = (max(common, default=0), (job.prompt_tokens - 1) // CHUNK_STEP * CHUNK_STEP)
-            job.marks |= {mark for mark in likely if mark >= CHUNK_STEP}
+        self._running.append(request)
+        request.sequence = self._match_prefix(request)
+        request.cached_tokens = len(request.sequence.tokens)
+        self.totals.prompt_tokens += request.prompt_tokens
+        self.totals.cached_tokens += request.cached_tokens
+        if self.executor.cache.forgets:
+            # Later prompts are likely to diverge from this one where it diverges from others, or near its end.
+            common += [common_prefix_length(each.tokens, request.tokens[:-1]) for each in self.prefix_cache.entries]
+            likely = (max(common, default=0), (request.prompt_tokens - 1) // CHUNK_STEP * CHUNK_STEP)
+            request.snapshot_points |= {point for point in likely if point >= CHUNK_STEP}
         return True
 
-    def _share(self, job: Request, most: int, guesses: Sequence[int] = ()) -> Share | None:
-        history = job.history
-        assert history is not None
-        start = len(history.tokens)
-        marks = [mark for mark in job.marks if mark > start and self.forward.cache.forgets]
-        end = min(start + most, len(job.tokens), *marks)
-        if end in marks:
-            guesses = ()  # a snapshot can only be taken where a pass ends
+    def _schedule_request(self, request: Request, most: int, draft: Sequence[int] = ()) -> ScheduledRequest | None:
+        sequence = request.sequence
+        assert sequence is not None
+        start = len(sequence.tokens)
+        snapshot_points = [point for point in request.snapshot_points if point > start and self.executor.cache.forgets]
+        end = min(start + most, len(request.tokens), *snapshot_points)
+        if end in snapshot_points:
+            draft = ()  # a snapshot can only be taken where a batch ends
         try:
-            self.prefixes.reserve(history, end + len(guesses))
+            self.prefix_cache.reserve(sequence, end + len(draft))
         except Error as error:
-            job.end(error.with_traceback(None))
+            request.abort(error.with_traceback(None))
             return None
-        if guesses:
-            history.snapshot(passing=True)
-        wanted = 1 + len(guesses) if end == len(job.tokens) else 0
-        return Share(job, Part(history, [*job.tokens[start:end], *guesses], wanted), guesses)
+        if draft:
+            sequence.snapshot(passing=True)
+        wanted = 1 + len(draft) if end == len(request.tokens) else 0
+        return ScheduledRequest(request, Part(sequence, [*request.tokens[start:end], *draft], wanted), draft)

@@ -1,7 +1,7 @@
-"""Guesses at the next tokens, which one pass then checks together.
+"""Speculative decoding: a drafter proposes the next tokens, and the model checks them all in one batch.
 
-The model still samples every token itself, with the request's own random numbers, and a guess only lets the pass go on
-to the next position. So guesses change the speed and never the answer.
+The model still samples every token itself, with the request's own random numbers. A draft token that matches only lets
+sampling go on to the next row of logits, so drafts change the speed and never the answer.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, shared
+from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_length
 from ggjit.engine.request import Request
 from ggjit.errors import ArgumentError
 from ggjit.runtime.executor import MAX_TOKENS, Executor, LocalExecutor, Part, load_network
@@ -21,26 +21,26 @@ from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
 
 MAX_DRAFT_TOKENS = 31  # a sliding window can go back by a page with no snapshot
-MOST_RENAMED = 256  # tokens: models of one family name their spare control tokens differently
+MAX_RENAMED = 256  # tokens: models of one family name their spare control tokens differently
 NGRAMS = (4, 2)  # lengths of the endings that are looked up, in this order
-LEAST_ODDS = 0.3  # that a draft model gives a whole guess; a further token in a pass costs about this share of one
+MIN_CONFIDENCE = 0.3  # probability of a whole draft; an extra token in a batch costs about this part of a step
 
 
 class Drafter(Protocol):
-    def guess(self, most: Mapping[Request, int]) -> dict[Request, list[int]]:
-        """For each job, up to that many tokens."""
+    def propose(self, most: Mapping[Request, int]) -> dict[Request, list[int]]:
+        """Returns up to `most[request]` draft tokens for each request."""
 
-    def forget(self, job: Request) -> None: ...
+    def forget(self, request: Request) -> None: ...
 
 
 def load_drafter(
     source: str | os.PathLike[str], file: ModelFile, target: Executor, context: int | None, budget: int
 ) -> Drafter:
     if isinstance(source, str) and source == "lookup":
-        return Lookup()
+        return NgramDrafter()
     draft = open_model(source, None)
     ours, theirs = (each.metadata.get("tokenizer.ggml.tokens", []) for each in (file, draft))
-    if (different := sum(a != b for a, b in zip(ours, theirs, strict=False))) > min(MOST_RENAMED, len(ours) // 10):
+    if (different := sum(a != b for a, b in zip(ours, theirs, strict=False))) > min(MAX_RENAMED, len(ours) // 10):
         raise ArgumentError(f"a draft model needs the main model's tokens, but {different:,} of them differ")
     network = load_network(draft, target.device, True, context)
     if network.whole:
@@ -48,70 +48,75 @@ def load_drafter(
     return DraftModel(LocalExecutor(network, target.threads), target.vocab, budget // 4)
 
 
-class Lookup:
-    """Guesses that the text goes on as it did when it last ended in the same tokens."""
+class NgramDrafter:
+    """Prompt lookup: proposes the tokens that followed the last time that the text ended in the same n-gram."""
 
     def __init__(self) -> None:
         self._indices: dict[Request, tuple[int, dict[tuple[int, ...], int]]] = {}
 
-    def guess(self, most: Mapping[Request, int]) -> dict[Request, list[int]]:
-        return {job: self._guess(job, count) for job, count in most.items()}
+    def propose(self, most: Mapping[Request, int]) -> dict[Request, list[int]]:
+        return {request: self._propose(request, count) for request, count in most.items()}
 
-    def forget(self, job: Request) -> None:
-        self._indices.pop(job, None)
+    def forget(self, request: Request) -> None:
+        self._indices.pop(request, None)
 
-    def _guess(self, job: Request, most: int) -> list[int]:
-        tokens, (seen, follows) = job.tokens, self._indices.get(job, (0, {}))
+    def _propose(self, request: Request, most: int) -> list[int]:
+        tokens, (seen, follows) = request.tokens, self._indices.get(request, (0, {}))
         for size in NGRAMS:
             follows.update((tuple(tokens[at - size : at]), at) for at in range(max(seen, size), len(tokens)))
-        self._indices[job] = len(tokens), follows
+        self._indices[request] = len(tokens), follows
         at = next((at for size in NGRAMS if (at := follows.get(tuple(tokens[-size:])))), 0)
         # A match is trusted for about as far ahead as it reaches back.
-        behind = shared(tokens[max(at - most - 1, 0) : at][::-1], tokens[-most - 1 :][::-1])
+        behind = common_prefix_length(tokens[max(at - most - 1, 0) : at][::-1], tokens[-most - 1 :][::-1])
         return [tokens[at + ahead % (len(tokens) - at)] for ahead in range(behind - 1)]
 
 
 class DraftModel:
-    """Guesses what a smaller model with the same tokens would say."""
+    """A small model with the same vocabulary proposes tokens until its confidence falls below a threshold."""
 
-    def __init__(self, forward: LocalExecutor, vocab: int, budget: int) -> None:
-        self._forward, self._vocab = forward, min(vocab, forward.vocab)  # they may be padded to different sizes
-        self._prefixes = PrefixCache(forward.cache, budget)
-        self._histories: dict[Request, tuple[SequenceState, int]] = {}  # and how much of each is known to be the job's
+    def __init__(self, executor: LocalExecutor, vocab: int, budget: int) -> None:
+        self._executor, self._vocab = executor, min(vocab, executor.vocab)  # they may be padded to different sizes
+        self._prefix_cache = PrefixCache(executor.cache, budget)
+        self._sequences: dict[Request, tuple[SequenceState, int]] = {}  # each with its count of verified tokens
 
-    def guess(self, most: Mapping[Request, int]) -> dict[Request, list[int]]:
-        guesses: dict[Request, list[int]] = {job: [] for job in most}
-        odds, unread = dict.fromkeys(most, 1.0), {job: self._catch_up(job, MAX_TOKENS // len(most)) for job in most}
+    def propose(self, most: Mapping[Request, int]) -> dict[Request, list[int]]:
+        drafts: dict[Request, list[int]] = {request: [] for request in most}
+        confidence = dict.fromkeys(most, 1.0)
+        unread = {request: self._catch_up(request, MAX_TOKENS // len(most)) for request in most}
         while unread:
-            parts = [Part(self._histories[job][0], tokens, 1) for job, tokens in unread.items()]
-            rows = self._forward(parts)
-            if self._forward.narrow and np.isnan(rows[:, 0]).any():
-                self._forward.widen()
+            parts = [Part(self._sequences[request][0], tokens, 1) for request, tokens in unread.items()]
+            rows = self._executor(parts)
+            if self._executor.narrow and np.isnan(rows[:, 0]).any():
+                self._executor.widen()
                 break
-            for job, part, row in zip(list(unread), parts, rows, strict=True):
-                if not guesses[job]:
+            for request, part, row in zip(list(unread), parts, rows, strict=True):
+                if not drafts[request]:
                     part.history.snapshot(passing=True)
                 token = int(row[: self._vocab].argmax())
-                odds[job] /= float(np.exp(row - row[token]).sum())
-                if odds[job] >= LEAST_ODDS:
-                    guesses[job].append(token)
-                unread[job] = [token]
-                if not odds[job] >= LEAST_ODDS or len(guesses[job]) == most[job]:
-                    del unread[job]
-        return guesses
+                confidence[request] /= float(np.exp(row - row[token]).sum())
+                if confidence[request] >= MIN_CONFIDENCE:
+                    drafts[request].append(token)
+                unread[request] = [token]
+                if not confidence[request] >= MIN_CONFIDENCE or len(drafts[request]) == most[request]:
+                    del unread[request]
+        return drafts
 
-    def forget(self, job: Request) -> None:
-        if entry := self._histories.pop(job, None):
-            self._prefixes.keep(CachedPrefix(entry[0].tokens, entry[0]))
+    def forget(self, request: Request) -> None:
+        if entry := self._sequences.pop(request, None):
+            self._prefix_cache.insert(CachedPrefix(entry[0].tokens, entry[0]))
 
-    def _catch_up(self, job: Request, most: int) -> list[int]:
-        """Drops wrong guesses, reads all but the job's last `most` tokens, and returns those."""
-        short, entry = self._forward.is_short(len(job.tokens)), self._histories.get(job)
-        history, known = entry if entry and entry[0].short == short else (self._prefixes.start(job.tokens, short), 0)
-        history.truncate(min(known + shared(history.tokens[known:], job.tokens[known:]), len(job.tokens) - 1))
-        self._histories[job] = history, len(history.tokens)
-        unread = [token if token < self._vocab else 0 for token in job.tokens[len(history.tokens) :]]
+    def _catch_up(self, request: Request, most: int) -> list[int]:
+        """Drops rejected drafts, prefills all but the request's last `most` tokens, and returns those."""
+        short, entry = self._executor.is_short(len(request.tokens)), self._sequences.get(request)
+        sequence, known = (
+            entry if entry and entry[0].short == short else (self._prefix_cache.match(request.tokens, short), 0)
+        )
+        sequence.truncate(
+            min(known + common_prefix_length(sequence.tokens[known:], request.tokens[known:]), len(request.tokens) - 1)
+        )
+        self._sequences[request] = sequence, len(sequence.tokens)
+        unread = [token if token < self._vocab else 0 for token in request.tokens[len(sequence.tokens) :]]
         earlier = unread[:-most]
         for start in range(0, len(earlier), MAX_TOKENS):
-            self._forward([Part(history, earlier[start : start + MAX_TOKENS], 0)])
+            self._executor([Part(sequence, earlier[start : start + MAX_TOKENS], 0)])
         return unread[-most:]

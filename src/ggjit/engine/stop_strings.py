@@ -1,4 +1,4 @@
-"""Stop strings, which may span tokens. They end a model's answer, and not its reasoning."""
+"""Finds stop strings, which may span tokens. They end a model's answer, but not its reasoning."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -37,17 +37,17 @@ class StopFilter:
         return whole[:cut]
 
     def flush(self) -> str:
-        """What is held back, after which it starts afresh."""
+        """Returns the text that is held back, and starts afresh."""
         held, self.held, self._held_backwards = self.held, "", ""
         return held
 
     def names(self, token: str) -> bool:
-        """Whether a stop string spells this control token, or its beginning. Others pass over it, as the text does."""
+        """Whether a stop string spells this control token or its beginning. Otherwise matching skips the token."""
         return any(token in stop or (len(stop) > 1 and token.startswith(stop)) for stop in self.strings)
 
 
 class Span(NamedTuple):
-    """A stretch of a reply. Its three readings differ only for a control token."""
+    """A stretch of a reply. Its three texts differ only for a control token."""
 
     shown: str  # in the completion's text
     parsed: str  # by the reply's parser
@@ -59,17 +59,17 @@ class Span(NamedTuple):
 
 
 class StopGate:
-    """Passes a reply's spans on, up to the first stop string that is not within reasoning.
+    """Passes a reply's spans on, up to the first stop string outside its reasoning.
 
-    The reply's own parser may read only what has passed, so a second one, the `scout`, tells where reasoning is.
+    The reply's own parser may read only text that has passed, so a second one, `lookahead`, finds the reasoning.
     """
 
-    def __init__(self, stops: StopFilter, scout: ReplyParser | None) -> None:
-        closing = scout.form.thought[1] if scout and scout.form.thought else None
+    def __init__(self, stops: StopFilter, lookahead: ReplyParser | None) -> None:
+        closing = lookahead.form.thought[1] if lookahead and lookahead.form.thought else None
         self._in_answer = self._filter = stops
-        # One that spells the end of the reasoning is meant to stop there.
+        # A stop string that contains the reasoning's closing marker is meant to stop there.
         self._in_reasoning = StopFilter([stop for stop in stops.strings if closing and closing in stop])
-        self._scout = scout if stops.strings else None
+        self._lookahead = lookahead if stops.strings else None
         self._unsure: list[Span] = []  # perhaps the marker that opens reasoning
         self._held: deque[Span] = deque()
         self._free = 0  # characters of the held spans that the filter has passed
@@ -83,15 +83,15 @@ class StopGate:
         return "".join(span.parsed for span in (*self._held, *self._unsure))
 
     def push(self, span: Span) -> list[Span]:
-        if not self._scout:
+        if not self._lookahead:
             return self._match([span], self._in_answer)
         passed = []
         for part in map(Span.of, span.shown) if span.shown else [span]:
-            self._scout.feed(part.parsed)
+            self._lookahead.feed(part.parsed)
             self._unsure.append(part)
-            ends_turn = part.matched and not part.parsed  # a control token that is no marker is no word of reasoning
-            if self._scout.phase != "unsure" or ends_turn:
-                reasons = self._scout.phase == "reasoning" and not ends_turn
+            ends_turn = part.matched and not part.parsed  # a control token, other than a marker, ends reasoning
+            if self._lookahead.phase != "unsure" or ends_turn:
+                reasons = self._lookahead.phase == "reasoning" and not ends_turn
                 passed += self._match(self._unsure, self._in_reasoning if reasons else self._in_answer)
                 self._unsure = []
         return passed

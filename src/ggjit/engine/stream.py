@@ -1,4 +1,4 @@
-"""Reading an answer while it is generated."""
+"""`Stream`: the caller's handle on a request, which reads its output while it is generated."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ class Stream(Iterator[str], AsyncIterator[str]):
     `completion` holds what has been read so far.
     """
 
-    def __init__(self, engine: Engine, job: Request) -> None:
-        self._engine, self._job, self._submitted, self._closed = engine, job, False, False
-        self.completion = Completion(prompt_tokens=job.prompt_tokens)
-        weakref.finalize(self, job.end)
+    def __init__(self, engine: Engine, request: Request) -> None:
+        self._engine, self._request, self._submitted, self._closed = engine, request, False, False
+        self.completion = Completion(prompt_tokens=request.prompt_tokens)
+        weakref.finalize(self, request.abort)
 
     def __next__(self) -> str:
         for delta in self.deltas():
@@ -42,13 +42,13 @@ class Stream(Iterator[str], AsyncIterator[str]):
     def close(self) -> None:
         """Stops generating, and gives the request's place to the next. Any thread may call it."""
         self._closed = True
-        self._job.end()
+        self._request.abort()
         self._engine.wake()
 
     def finish(self) -> Completion:
         """Waits for the rest."""
         try:
-            self._job.whole = True
+            self._request.final_only = True
             for _ in self.deltas():
                 pass
         except BaseException:
@@ -65,17 +65,17 @@ class Stream(Iterator[str], AsyncIterator[str]):
     def _submit(self) -> None:
         if not self._submitted:
             self._submitted = True
-            self._engine.submit([self._job])
+            self._engine.submit([self._request])
 
     def _take(self) -> Delta | None:
-        job = self._job
-        if job.outbox and not self._closed:
-            self.completion.cached_tokens = job.cached_tokens
-            extend(self.completion, delta := job.outbox.popleft())
+        request = self._request
+        if request.outputs and not self._closed:
+            self.completion.cached_tokens = request.cached_tokens
+            extend(self.completion, delta := request.outputs.popleft())
             return delta
-        if job.error and not self._closed:
+        if request.error and not self._closed:
             self._closed = True
-            raise job.error
+            raise request.error
         return None
 
 
@@ -85,11 +85,11 @@ class Deltas(Iterator[Delta], AsyncIterator[Delta]):
 
     def __next__(self) -> Delta:
         stream = self._stream
-        if not stream._job.ready:
+        if not stream._request.ready:
             try:
                 stream._submit()
-                stream._engine.wait(stream._job)
-            except BaseException:  # a reader that is interrupted takes its request with it
+                stream._engine.wait(stream._request)
+            except BaseException:  # interrupting the reader aborts its request
                 stream.close()
                 raise
         if (delta := stream._take()) is None:
@@ -97,18 +97,18 @@ class Deltas(Iterator[Delta], AsyncIterator[Delta]):
         return delta
 
     async def __anext__(self) -> Delta:
-        import asyncio  # takes longer than a token, and a program that gets here has it already
+        import asyncio  # slow to import, and a program that gets here has it already
 
-        stream, job = self._stream, self._stream._job
-        while not job.ready:
+        stream, request = self._stream, self._stream._request
+        while not request.ready:
             try:
                 stream._submit()
                 changed = asyncio.Event()
-                job.listener = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
-                stream._engine.attend()
-                if not job.ready:
+                request.listener = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
+                stream._engine.start_background_loop()
+                if not request.ready:
                     await changed.wait()
-            except BaseException:  # and so does one that is cancelled
+            except BaseException:  # so does cancelling its task
                 stream.close()
                 raise
         if (delta := stream._take()) is None:
@@ -117,10 +117,10 @@ class Deltas(Iterator[Delta], AsyncIterator[Delta]):
 
 
 def finish_all(streams: Sequence[Stream]) -> list[Completion]:
-    """Runs them together. If one fails, the others are stopped."""
+    """Runs the streams in shared batches. If one fails, the others are stopped."""
     try:
         for stream in streams:
-            stream._job.whole = True
+            stream._request.final_only = True
             stream._submit()
         return [stream.finish() for stream in streams]
     finally:

@@ -1,14 +1,13 @@
 """`/v1/chat/completions`."""
 
-import dataclasses
 import inspect
 from collections.abc import Sequence
 from contextlib import aclosing
 from functools import partial
 
 from ggjit.engine.outputs import Completion, Delta
-from ggjit.model import Model
-from ggjit.sampling.sampler import Sampling, TokenLogprob
+from ggjit.model import GENERATION_OPTIONS, Model
+from ggjit.sampling.sampler import TokenLogprob
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage
@@ -20,8 +19,9 @@ from ggjit.text.replies.tools import check_tools
 
 # `Model.chat` would take these as its own options, and a template would write the tokens' names as control tokens.
 _NOT_VARIABLES = {
-    *inspect.signature(Model.chat).parameters,
-    *(field.name for field in dataclasses.fields(Sampling)),
+    *inspect.getfullargspec(Model.chat).kwonlyargs,
+    *GENERATION_OPTIONS,
+    *("self", "messages"),
     *("bos_token", "eos_token", "unk_token", "pad_token"),
 }
 

@@ -1,5 +1,6 @@
-"""Holding calls to their tools' schemas, as far as a grammar can."""
+"""Constraints on a chat's reply: tool calls that follow their schemas, and a caller's constraint after reasoning."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,28 +8,61 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.errors import ArgumentError, Error
-from ggjit.sampling.constraints import Constraint
+from ggjit.sampling.constraints import Constraint, lark_of
 from ggjit.sampling.json_schema import schema_text
 from ggjit.text import Tokenizer
 from ggjit.text.replies.grammar import ANY_OBJECT, Grammar
 from ggjit.text.replies.parser import Format
 from ggjit.text.replies.tools import JSON_TYPES, Schema, Tools, branches, types_of
 
-MOST_TRIALS = 64  # arguments of one tool that are tried one by one
+ANSWER_TOKENS = 1024  # that reasoning must leave for a constrained answer, or half of max_tokens if that is less
+CALL_TOKENS = 100  # a grammar allows one call for each so many tokens, so that the last call is not cut short
+MAX_CALLS = 16
+MAX_PROBED_ARGUMENTS = 64  # of one tool, which are compiled one by one to find those that fail
 _END = 1 << 31  # no model's token: a constraint that may end with it allows it once a call is complete
+_JSON_SPACE = re.compile(r'("(?:[^"\\]|\\.)*+"?)|\s+')
 
 
-def following(kind: str, source: str, tokenizer: Tokenizer, ends: frozenset[int], text: str) -> Constraint | None:
-    """A constraint that has read `text`, or None if `text` goes against it."""
-    constraint, tokens = _before(kind, source, tokenizer, ends, text)
-    for token in tokens:
-        if constraint.done or not constraint.allows(token):
-            return None
-        constraint.advance(token)
-    return constraint
+def reply_grammar(
+    form: Format, tools: Tools, parallel: bool, content: tuple[str, str] | None, tokenizer: Tokenizer, max_tokens: int
+) -> str:
+    """The grammar of a whole reply: reasoning, then tool calls or text that follows the `content` constraint."""
+    contents = []
+    if content:
+        Constraint(*content, tokenizer, ())  # compiled alone first, so that an error names the caller's own option
+        contents.append(lark_of(*content, tokenizer)[0])
+
+    def write(tools: Tools) -> str:
+        grammar = Grammar(form, schema_text, thinking=max_tokens - min(max_tokens // 2, ANSWER_TOKENS))
+        most = min(max_tokens // CALL_TOKENS, MAX_CALLS) if parallel else 1
+        calls = [grammar.calls(tools, most)] if tools else []
+        return grammar.lark([*calls, *map(grammar.content, contents)])
+
+    try:
+        return _compiled(write, tools, form, tokenizer)
+    except Error as error:
+        subject = "the tools' parameters" if tools else "the constraint"
+        message = str(error).replace("the grammar is too large", f"the grammar of {subject} is too large", 1)
+        raise type(error)(message.replace("the grammar cannot", f"{subject} cannot", 1)) from None
 
 
-def _before(
+def after_prefill(
+    kind: str, source: str, tokenizer: Tokenizer, ends: frozenset[int], prefill: str
+) -> Constraint | None:
+    """A constraint that has consumed `prefill`. None if the prefill does not match it, and so is only a preamble."""
+    is_json = kind == "json_schema" or "%json" in source  # whose grammar allows no indentation
+    for text in [prefill, _JSON_SPACE.sub(r"\1", prefill)] if is_json else [prefill]:
+        constraint, tokens = _constraint_and_tokens(kind, source, tokenizer, ends, text)
+        for token in tokens:
+            if constraint.done or not constraint.allows(token):
+                break
+            constraint.advance(token)
+        else:
+            return constraint
+    return None
+
+
+def _constraint_and_tokens(
     kind: str, source: str, tokenizer: Tokenizer, ends: frozenset[int], text: str
 ) -> tuple[Constraint, list[int]]:
     # Encoding gives SentencePiece's text a space in front, which a constraint at the start of a text passes over.
@@ -36,8 +70,8 @@ def _before(
     return Constraint(kind, source, tokenizer, ends, continuation=not text), tokens
 
 
-def enforceable(name: str, schema: Schema, form: Format, tokenizer: Tokenizer) -> Schema:
-    """`schema`, or the nearest to it that a grammar can be made of. An argument that fails keeps only its type."""
+def _enforceable(name: str, schema: Schema, form: Format, tokenizer: Tokenizer) -> Schema:
+    """`schema`, or the nearest schema that compiles. An argument that does not compile keeps only its type."""
 
     def works(candidate: Schema) -> bool:
         try:
@@ -67,17 +101,17 @@ def _loosened(root: Schema, works: Callable[[Schema], bool]) -> Iterator[Schema]
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root and "$ref" in str(properties)}
         return {"type": "object", "properties": properties, "required": needed} | definitions
 
-    if len(listed) <= MOST_TRIALS:
+    if len(listed) <= MAX_PROBED_ARGUMENTS:
         alone = {key: works(having({key: it}) | {"required": [key]}) for key, it in listed.items()}
         yield having({key: it if alone[key] else typed(it) for key, it in listed.items()})
     yield having({key: typed(it) for key, it in listed.items()})
 
 
 class StrictCalls:
-    """Guides a sampler only while a call is being written, which the reply's parser tells it.
+    """Constrains a sampler only during a tool call. The reply's parser says when one begins.
 
-    Where a marker begins a call beyond doubt, the grammar covers the call from there. Otherwise it covers the arguments
-    of a strict tool, once that has been named.
+    Where a marker always begins a call, the grammar covers the call from there. Otherwise it covers the arguments of a
+    strict tool, once that has been named.
     """
 
     done = False
@@ -91,14 +125,14 @@ class StrictCalls:
         self._larks: dict[str, str] = {}  # by opener
         usual = form.family.before + form.family.head
         for opener in filter(usual.startswith, form.family.openers):  # now, since other requests wait on a sampler
-            self._after(opener)
+            self._grammar_after(opener)
 
     def hold_call(self, opener: str, written: str) -> bool:
-        return bool(lark := self._after(opener)) and self._hold(lark, written)
+        return bool(lark := self._grammar_after(opener)) and self._constrain(lark, written)
 
     def hold_arguments(self, name: str, tagged: bool, written: str) -> bool:
-        schema = enforceable(name, self._tools[name], self._form, self._tokenizer)
-        return self._hold(Grammar(self._form, schema_text).arguments(name, schema, tagged), written)
+        schema = _enforceable(name, self._tools[name], self._form, self._tokenizer)
+        return self._constrain(Grammar(self._form, schema_text).arguments(name, schema, tagged), written)
 
     def allows(self, token: int) -> bool:
         return self._constraint is None or self._constraint.allows(token)
@@ -112,8 +146,8 @@ class StrictCalls:
             if self._constraint.allows(_END):
                 self._constraint = None
 
-    def _hold(self, lark: str, written: str) -> bool:
-        self._constraint, tokens = _before("grammar", lark, self._tokenizer, frozenset([_END]), written)
+    def _constrain(self, lark: str, written: str) -> bool:
+        self._constraint, tokens = _constraint_and_tokens("grammar", lark, self._tokenizer, frozenset([_END]), written)
         for token in tokens:
             if not self.allows(token):
                 self._constraint = None
@@ -121,11 +155,11 @@ class StrictCalls:
             self.advance(token)
         return True
 
-    def _after(self, opener: str) -> str:
-        """The grammar for the rest of a call. With none, each tool's arguments are held on their own."""
+    def _grammar_after(self, opener: str) -> str:
+        """The grammar for the rest of a call. If it is empty, each tool's arguments are constrained on their own."""
         if opener not in self._larks:
             try:
-                self._larks[opener] = compiled(
+                self._larks[opener] = _compiled(
                     lambda tools: Grammar(self._form, schema_text).rest_of_call(tools, opener),
                     self._schemas,
                     self._form,
@@ -136,8 +170,8 @@ class StrictCalls:
         return self._larks[opener]
 
 
-def compiled(write: Callable[[Tools], str], tools: Tools, form: Format, tokenizer: Tokenizer) -> str:
-    """The grammar that `write` makes of `tools`, loosened if need be. It is kept compiled, for the sampler."""
+def _compiled(write: Callable[[Tools], str], tools: Tools, form: Format, tokenizer: Tokenizer) -> str:
+    """The grammar that `write` makes of `tools`, loosened until it compiles. It stays cached for the sampler."""
 
     def checked(schemas: Tools) -> str:
         if lark := write(schemas):
@@ -152,4 +186,4 @@ def compiled(write: Callable[[Tools], str], tools: Tools, form: Format, tokenize
     for name, schema in tools.items():
         if "object" not in types_of(schema, schema):
             raise ArgumentError(f"the parameters of the tool {name!r} should be the JSON Schema of an object")
-    return checked({name: enforceable(name, schema, form, tokenizer) for name, schema in tools.items()})
+    return checked({name: _enforceable(name, schema, form, tokenizer) for name, schema in tools.items()})
