@@ -12,7 +12,7 @@ from ggjit.backends import get_device
 from ggjit.ops import latent_attention
 from ggjit.runtime.executor import LocalExecutor, Part, load_network
 from ggjit.runtime.kv_cache import SequenceState
-from ggjit.weights.checkpoint import ModelFile, translate
+from ggjit.weights.checkpoint import ModelFile, map_config
 from ggjit.weights.convert import open_model
 
 NAME = "deepseek-v3"
@@ -64,4 +64,4 @@ def test_a_quantized_cache_is_refused(file):
 def test_other_arithmetic_is_refused(tmp_path, change):
     tiny.write_json(tmp_path / "config.json", variants.everything()[NAME].config | change)
     with pytest.raises(gg.UnsupportedError, match=next(iter(change))):
-        translate(tmp_path)
+        map_config(tmp_path)

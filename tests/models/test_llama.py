@@ -104,7 +104,7 @@ def test_whole_numbers_written_with_a_point(tmp_path):
         ({"block_count": 0}, gg.FormatError, "block_count .* is 0"),
         ({"block_count": 1 << 40}, gg.FormatError, "block_count .* from 1 to 1,024"),
         ({"block_count": True}, gg.FormatError, "block_count .* is True"),
-        ({"block_count": 3}, gg.FormatError, "lacks the tensor 'blk.2.attn_norm.weight'"),
+        ({"block_count": 3}, gg.FormatError, "lacks the tensor 'blk.2.attn_qkv.weight'"),
         ({"block_count": 1}, gg.UnsupportedError, "9 tensors that ggjit would not use, such as 'blk.1"),
         ({"block_count": 2.5}, gg.FormatError, "block_count .* is 2.5"),
         ({"context_length": -1}, gg.FormatError, "context_length"),

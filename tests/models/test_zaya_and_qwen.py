@@ -9,7 +9,7 @@ from ggjit.backends import get_device
 from ggjit.runtime.executor import LocalExecutor, Part, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.text import Tokenizer
-from ggjit.weights.checkpoint import ModelFile, translate
+from ggjit.weights.checkpoint import ModelFile, map_config
 from ggjit.weights.convert import open_model
 
 VARIANTS = variants.everything()
@@ -18,7 +18,7 @@ PATTERN = "attention.sliding_window_pattern"
 
 def settings(folder, name, **changes):
     tiny.write_json(folder / "config.json", VARIANTS[name].config | changes)
-    return translate(folder)[1].settings
+    return map_config(folder)[1].settings
 
 
 @pytest.mark.parametrize(

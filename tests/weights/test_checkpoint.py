@@ -193,3 +193,10 @@ def test_architectures_by_gguf_name():
     for name in ("made-up", "sources", "..errors"):
         with pytest.raises(UnsupportedError, match=f"'{name}'; it has .*llama"):
             registry.architecture(name)
+
+
+def test_token_ids_written_as_floats(tmp_path):
+    folder = tiny.build(tmp_path)
+    tiny.write_json(folder / "generation_config.json", {"suppress_tokens": [262.0], "bad_words_ids": [[7.0]]})
+    suppressed = read_checkpoint(folder).metadata["tokenizer.ggml.suppress_tokens"]
+    assert repr(suppressed) == "[262, 7]"

@@ -15,7 +15,7 @@ from support import tiny, variants
 
 import ggjit as gg
 from ggjit.text import json_files
-from ggjit.weights.checkpoint import translate
+from ggjit.weights.checkpoint import map_config
 from ggjit.weights.convert import convert, open_model
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's names, links and limits")
@@ -81,8 +81,8 @@ def respelt(config):
 )
 def test_older_and_newer_spellings_of_rope(tmp_path, name):
     def read():
-        translation = translate(tmp_path)[1]
-        return translation.settings, {key: array.tolist() for key, array in translation.computed.items()}
+        mapping = map_config(tmp_path)[1]
+        return mapping.settings, {key: array.tolist() for key, array in mapping.computed.items()}
 
     config = dict(variants.everything()[name].config)
     config = config.pop("text_config", {}) | config
@@ -275,21 +275,24 @@ PAST_A_LIMIT = [
     (templates, "65 chat templates"),
 ]
 CAPPED = """
-import json, re, resource, sys, time
+import json, re, resource, sys
+sys.path.insert(0, sys.argv[1])
 import ggjit
-from ggjit.weights.checkpoint import translate
+from support.work import count_lines
 from ggjit.weights.convert import open_model
 
 def status(key):
     return int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 
-resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + 200_000_000,) * 2)
-for folder in sys.argv[1:]:
-    began = time.thread_time()
+def refusal(folder):
     try:
         open_model(folder)
     except ggjit.FormatError as error:
-        print(json.dumps([str(error), time.thread_time() - began, status("VmHWM")]))
+        return str(error)
+
+resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") + 200_000_000,) * 2)
+for folder in sys.argv[2:]:
+    print(json.dumps([*count_lines(refusal, folder), status("VmHWM")]))
 """
 
 
@@ -298,8 +301,9 @@ def test_past_a_limit_the_refusal_is_quick_and_small(folder, tmp_path):
     copies = [shutil.copytree(folder, tmp_path / str(number)) for number in range(len(PAST_A_LIMIT))]
     for copy, (damage, _) in zip(copies, PAST_A_LIMIT, strict=True):
         damage(copy)
-    lines = subprocess.check_output([sys.executable, "-c", CAPPED, *copies], timeout=60).splitlines()
-    for (message, seconds, peak), (_, expected) in zip(map(json.loads, lines), PAST_A_LIMIT, strict=True):
+    tests = os.path.dirname(os.path.dirname(__file__))
+    reports = subprocess.check_output([sys.executable, "-c", CAPPED, tests, *copies], timeout=600).splitlines()
+    for (message, lines, peak), (_, expected) in zip(map(json.loads, reports), PAST_A_LIMIT, strict=True):
         assert re.search(expected, message)
-        assert seconds < 1, message
+        assert lines < 1_000_000, message  # of Python executed
         assert peak < 200_000_000, message

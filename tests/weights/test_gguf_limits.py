@@ -130,9 +130,9 @@ def outcomes():
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_past_a_limit(outcomes, case):
-    _, message, seconds = outcomes[case]
+    _, message, lines = outcomes[case]
     assert re.search(CASES[case][1], message)
-    assert seconds < 2  # of processor time, with room for a slow machine
+    assert lines < 20_000_000  # of Python executed
 
 
 def test_the_largest_context_and_window_take_no_memory_until_used(tmp_path):

@@ -20,7 +20,8 @@ from ggjit.gguf import spec
 from ggjit.gguf.cursor import damaged
 from ggjit.gguf.files import as_path, map_file
 from ggjit.gguf.header import Header, TensorInfo, read_header
-from ggjit.ops import Tensor, from_bytes, from_mapping
+from ggjit.ops import Tensor, from_bytes
+from ggjit.ops.core.creation import from_mapping
 from ggjit.system import machine
 
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)

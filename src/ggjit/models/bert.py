@@ -4,12 +4,21 @@ from dataclasses import dataclass
 
 from ggjit import ops
 from ggjit.nn.attention import Attention, AttentionShape
-from ggjit.nn.gpt2_block import LayerNorm, Mlp, Positions
-from ggjit.nn.linear import Table
+from ggjit.nn.gpt2_block import LayerNorm, Mlp, load_positions
+from ggjit.nn.linear import Embedding
 from ggjit.ops import Tensor
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch, Network
-from ggjit.weights.mapping import MAX_LAYERS, Architecture, CheckpointMapping, Config, Weight, linear
+from ggjit.weights.mapping import (
+    MAX_LAYERS,
+    Architecture,
+    CheckpointMapping,
+    Config,
+    Weight,
+    in_every_layer,
+    linear,
+    to_f32,
+)
 
 MAX_CONTEXT = 1 << 17  # a text is read in one pass, whose memory is planned for the longest
 
@@ -27,38 +36,34 @@ class EncoderLayer:
 
 
 def load(weights: Weights) -> Network:
-    settings = weights.settings
-    width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
-    shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_epsilon")
-    causal = settings.flag("attention.causal")
+    settings, width = weights.settings, weights.width
+    shape, causal = AttentionShape.read(settings, width), settings.flag("attention.causal")
+    settings.choice("hidden_activation", "gelu")
     settings.count("context_length", most=MAX_CONTEXT)
-    positions = Positions.load(weights, width)
-    table = Table.of(weights, weights.place(weights.find("token_embd.weight", None, width)))
+    positions = load_positions(weights)
+    table = Embedding.of(weights, weights.place(weights.find("token_embd.weight", None, width)))
     # A single text is all of the first type.
     typed = "token_types.weight" in weights
     first_type = weights.copy(weights.find("token_types.weight", None, width)[0].astype("f32")) if typed else None
-    norm = LayerNorm.load(weights, "token_embd_norm", width, eps)
-    weights.require(".bias")
+    norm = LayerNorm.load(weights, "token_embd_norm")
 
     def embed(batch: Batch) -> Tensor:
-        x = table(batch.tokens) + positions(batch.positions)
+        x = table(batch.tokens) + positions(batch.positions)  # (tokens, width)
         return norm(x if first_type is None else x + first_type)
 
-    def layer(name: str) -> EncoderLayer:
+    def layer(weights: Weights, name: str) -> EncoderLayer:
         return EncoderLayer(
             Attention.load(weights, name, width, shape, None, causal=causal),
-            LayerNorm.load(weights, f"{name}.attn_output_norm", width, eps),
-            Mlp.load(weights, name, width, hidden, ops.gelu_erf),
-            LayerNorm.load(weights, f"{name}.layer_output_norm", width, eps),
+            LayerNorm.load(weights, f"{name}.attn_output_norm"),
+            Mlp.load(weights, name, ops.gelu_erf),
+            LayerNorm.load(weights, f"{name}.layer_output_norm"),
         )
 
-    layers = [layer(name) for name in weights.layer_names()]
-    return Network(
-        table.rows.shape[0], embed, layers, lambda x: x, weights.states, weights.split, whole=weights.context
-    )
+    layers = [layer(view, name) for view, name in weights.requiring(".bias").layers()]
+    return Network(table.vocab, embed, layers, lambda x: x, whole=weights.context)
 
 
-def _translate(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Config) -> CheckpointMapping:
     vocab, width = config.count("vocab_size", 30522), config.count("hidden_size", 768)
     depth, heads = config.count("num_hidden_layers", 12, most=MAX_LAYERS), config.count("num_attention_heads", 12)
     hidden, context = config.count("intermediate_size", 3072), config.count("max_position_embeddings", 512)
@@ -83,27 +88,25 @@ def _translate(config: Config) -> CheckpointMapping:
         names = [("weight", "weight"), ("weight", "gamma"), ("bias", "bias"), ("bias", "beta")]
         return [Weight(f"{name}.{ours}", f"{source}.LayerNorm.{theirs}", (width,)) for ours, theirs in names]
 
-    def small_table(name: str, source: str, rows: int) -> Weight:
-        return Weight(f"{name}.weight", f"embeddings.{source}.weight", (rows, width), lambda x: x.astype("f32"))
-
+    types = config.count("type_vocab_size", 2)
     weights = [
         Weight("token_embd.weight", "embeddings.word_embeddings.weight", (vocab, width)),
-        small_table("position_embd", "position_embeddings", context),
-        small_table("token_types", "token_type_embeddings", config.count("type_vocab_size", 2)),
+        Weight("position_embd.weight", "embeddings.position_embeddings.weight", (context, width), to_f32),
+        Weight("token_types.weight", "embeddings.token_type_embeddings.weight", (types, width), to_f32),
         *norm("token_embd_norm", "embeddings"),
     ]
-    for block, layer in ((f"blk.{index}", f"encoder.layer.{index}") for index in range(depth)):
-        for part in ("query", "key", "value"):
-            weights += linear(f"{block}.attn_{part[0]}", f"{layer}.attention.self.{part}", (width, width), True)
-        weights += [
-            *linear(f"{block}.attn_output", f"{layer}.attention.output.dense", (width, width), True),
-            *norm(f"{block}.attn_output_norm", f"{layer}.attention.output"),
-            *linear(f"{block}.ffn_up", f"{layer}.intermediate.dense", (hidden, width), True),
-            *linear(f"{block}.ffn_down", f"{layer}.output.dense", (width, hidden), True),
-            *norm(f"{block}.layer_output_norm", f"{layer}.output"),
-        ]
+    layer = [
+        *linear("attn_q", "attention.self.query", (width, width), True),
+        *linear("attn_k", "attention.self.key", (width, width), True),
+        *linear("attn_v", "attention.self.value", (width, width), True),
+        *linear("attn_output", "attention.output.dense", (width, width), True),
+        *norm("attn_output_norm", "attention.output"),
+        *linear("ffn_up", "intermediate.dense", (hidden, width), True),
+        *linear("ffn_down", "output.dense", (width, hidden), True),
+        *norm("layer_output_norm", "output"),
+    ]
     ignored = ["embeddings.position_ids", "embeddings.token_type_ids", "pooler.*", "cls.*"]  # pretraining's heads too
-    return CheckpointMapping(settings, weights, ignored=ignored)
+    return CheckpointMapping(settings, weights + in_every_layer(depth, layer, "encoder.layer"), ignored=ignored)
 
 
-CHECKPOINT = Architecture("bert", dict.fromkeys(["BertForMaskedLM", "BertForPreTraining"], "bert"), _translate)
+CHECKPOINT = Architecture("bert", dict.fromkeys(["BertForMaskedLM", "BertForPreTraining"], "bert"), map_checkpoint)

@@ -8,10 +8,9 @@ from typing import Any
 
 from ggjit import ops
 from ggjit.nn.decoder import DecoderLayer, Map, decoder
-from ggjit.nn.decoder_config import DecoderConfig
-from ggjit.nn.experts import MAX_EXPERTS, Experts, ExpertShape, Mixture
+from ggjit.nn.experts import Experts, ExpertShape, Mixture
 from ggjit.nn.latent_attention import LatentAttention, LatentShape
-from ggjit.nn.linear import GatedMlp, Linear, Norm
+from ggjit.nn.linear import GatedMlp, Linear
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
 from ggjit.ops.expert_groups import within_best_groups
@@ -19,7 +18,16 @@ from ggjit.ops.routing import picked
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
-from ggjit.weights.mapping import MAX_LAYERS, Architecture, CheckpointMapping, Config, Weight
+from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
+from ggjit.weights.mapping import (
+    MAX_LAYERS,
+    Architecture,
+    CheckpointMapping,
+    Config,
+    Weight,
+    in_layer,
+    linear,
+)
 
 UNSET, SOFTMAX, SIGMOID = range(3)  # GGUF's numbers for gating functions
 LOG_MULTIPLIER, GAIN = "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_attn_factor"
@@ -30,7 +38,7 @@ class GroupRouter:
     """V2 takes a softmax and judges a group by its best expert; V3 takes sigmoids and judges by the best two."""
 
     scores: Linear
-    bias: Tensor | None  # sways the choice, but not the shares
+    bias: Tensor | None  # biases which experts are picked, but not their weights
     sigmoid: bool
     groups: int
     groups_used: int
@@ -39,7 +47,7 @@ class GroupRouter:
     scale: float
 
     @staticmethod
-    def load(weights: Weights, layer: str, width: int, shape: ExpertShape) -> GroupRouter:
+    def load(weights: Weights, layer: str, shape: ExpertShape) -> GroupRouter:
         settings, name = weights.settings, f"{layer}.exp_probs_b.bias"
         bias = weights.vector(name, shape.count) if name in weights else None
         gating = settings.choice("expert_gating_func", UNSET, SOFTMAX, SIGMOID)
@@ -49,14 +57,14 @@ class GroupRouter:
             raise settings.invalid("expert_group_count", groups, f"a count of equal groups of {shape.count} experts")
         fewest = -(-shape.used * groups // shape.count)
         return GroupRouter(
-            Linear.load(weights, f"{layer}.ffn_gate_inp", shape.count, width),
+            Linear.load(weights, f"{layer}.ffn_gate_inp", shape.count, weights.width),
             bias,
             sigmoid,
             groups,
             settings.count("expert_group_used_count", most=groups, least=fewest) if groups > 1 else 1,
             shape.used,
             settings.flag("expert_weights_norm"),
-            _optional(settings, "expert_weights_scale") or 1.0,
+            settings.optional_number("expert_weights_scale") or 1.0,
         )
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,48 +79,39 @@ class GroupRouter:
 
 def load(weights: Weights) -> Network:
     settings = weights.settings
-    width, eps = settings.count("embedding_length"), settings.number("attention.layer_norm_rms_epsilon")
     shape, dense = LatentShape.read(settings), settings.count("leading_dense_block_count", 0, least=0)
-    rotary, multiplier = Rotary.load(weights, shape.rope, "normal"), _optional(settings, LOG_MULTIPLIER)
+    rotary, multiplier = Rotary.load(weights, shape.rope, "normal"), settings.optional_number(LOG_MULTIPLIER)
     # With a multiplier, YaRN's gain moves from the rotated elements to the whole score.
     stretch = max(-math.log(rotary.options["freq_scale"]), 0.0)
     if multiplier and rotary.options.get("ext_factor") and not settings.get(GAIN):
         rotary = rotary.changed(attn_factor=rotary.options["attn_factor"] / (1 + 0.1 * stretch))
     scale = (1 + multiplier * stretch) ** 2 / math.sqrt(shape.plain + shape.rope)
+    settings.expect("attention.scale", scale)
 
-    def mixture(name: str) -> Map:
+    def mixture(weights: Weights, name: str) -> Map:
         experts = ExpertShape.read(settings)
-        routed = Mixture(GroupRouter.load(weights, name, width, experts), Experts.load(weights, name, width, experts))
+        routed = Mixture(GroupRouter.load(weights, name, experts), Experts.load(weights, name, experts))
         if not (count := settings.count("expert_shared_count", least=0)):
             return routed
-        shared = GatedMlp.load(weights, name, width, count * experts.hidden, suffix="_shexp")
-        return lambda x: routed(x) + shared(x)
+        shared = GatedMlp.load(weights, name, hidden=count * experts.hidden, suffix="_shexp")
+        return lambda x: routed(x) + shared(x)  # (tokens, width)
 
-    def layer(number: int, name: str) -> DecoderLayer:
-        return DecoderLayer(
-            Norm.load(weights, f"{name}.attn_norm", width, eps),
-            LatentAttention.load(weights, name, width, shape, rotary, scale),
-            Norm.load(weights, f"{name}.ffn_norm", width, eps),
-            GatedMlp.load(weights, name, width, settings.count("feed_forward_length"))
-            if number < dense
-            else mixture(name),
-        )
+    def layer(weights: Weights, name: str) -> DecoderLayer:
+        attention = LatentAttention.load(weights, name, weights.width, shape, rotary, scale)
+        mlp = GatedMlp.load(weights, name) if weights.index < dense else mixture(weights, name)
+        return DecoderLayer.load(weights, name, attention, mlp)
 
-    return decoder(weights, width, eps, [layer(*each) for each in enumerate(weights.layer_names())])
-
-
-def _optional(config: Config, key: str) -> float:
-    return config.number(key) if config.get(key) else 0.0
+    return decoder(weights, layer)
 
 
 def _rope(config: Config, size: int) -> dict[str, Any]:
     scaling = mapping.rope_section(config)
-    kind = scaling.choice("rope_type" if scaling.get("rope_type") else "type", "default", "linear", "yarn")
+    kind = mapping.rope_type(scaling, "linear", "yarn")
     scaling.choice("partial_rotary_factor", 1)
     settings, _ = mapping.rope(config, size)
-    if kind != "default" and (whole := _optional(scaling, "mscale_all_dim")):
+    if kind != "default" and (whole := scaling.optional_number("mscale_all_dim")):
         settings[LOG_MULTIPLIER] = 0.1 * whole
-        if kind == "yarn" and (rotated := _optional(scaling, "mscale")) != whole:
+        if kind == "yarn" and (rotated := scaling.optional_number("mscale")) != whole:
             step = 0.1 * max(math.log(scaling.number("factor")), 0.0)
             settings.setdefault(GAIN, (1 + step * rotated) / (1 + step * whole) if rotated else 1 + step)
     return settings
@@ -138,34 +137,28 @@ def _routing(config: Config, v3: bool) -> dict[str, Any]:
     }
 
 
-def _attention(shape: LatentShape, width: int, name: str, source: str) -> list[Weight]:
-    queries, expansion = shape.heads * (shape.plain + shape.rope), shape.heads * (shape.plain + shape.value)
+def _attention(shape: LatentShape, width: int) -> list[Weight]:
+    queries, rank = shape.heads * (shape.plain + shape.rope), shape.query_rank
+    expansion = (shape.heads * (shape.plain + shape.value), shape.rank)
     weights = [
-        Weight(f"{name}_kv_a_mqa.weight", f"{source}.kv_a_proj_with_mqa.weight", (shape.rank + shape.rope, width)),
-        Weight(f"{name}_kv_a_norm.weight", f"{source}.kv_a_layernorm.weight", (shape.rank,)),
-        Weight(
-            f"{name}_k_b.weight",
-            f"{source}.kv_b_proj.weight",
-            (expansion, shape.rank),
-            lambda x: ops.cont(shape.split(x)[0]),
-        ),
-        Weight(
-            f"{name}_v_b.weight", f"{source}.kv_b_proj.weight", (expansion, shape.rank), lambda x: shape.split(x)[1]
-        ),
-        Weight(f"{name}_output.weight", f"{source}.o_proj.weight", (width, shape.heads * shape.value)),
+        *linear("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", (shape.rank + shape.rope, width)),
+        Weight("attn_kv_a_norm.weight", "self_attn.kv_a_layernorm.weight", (shape.rank,)),
+        *linear("attn_k_b", "self_attn.kv_b_proj", expansion, transform=lambda x: ops.cont(shape.split(x)[0])),
+        *linear("attn_v_b", "self_attn.kv_b_proj", expansion, transform=lambda x: shape.split(x)[1]),
+        *linear("attn_output", "self_attn.o_proj", (width, shape.heads * shape.value)),
     ]
-    if not (rank := shape.query_rank):
-        return [*weights, Weight(f"{name}_q.weight", f"{source}.q_proj.weight", (queries, width))]
+    if not rank:
+        return weights + linear("attn_q", "self_attn.q_proj", (queries, width))
     return [
         *weights,
-        Weight(f"{name}_q_a.weight", f"{source}.q_a_proj.weight", (rank, width)),
-        Weight(f"{name}_q_a_norm.weight", f"{source}.q_a_layernorm.weight", (rank,)),
-        Weight(f"{name}_q_b.weight", f"{source}.q_b_proj.weight", (queries, rank)),
+        *linear("attn_q_a", "self_attn.q_a_proj", (rank, width)),
+        Weight("attn_q_a_norm.weight", "self_attn.q_a_layernorm.weight", (rank,)),
+        *linear("attn_q_b", "self_attn.q_b_proj", (queries, rank)),
     ]
 
 
-def _translate(config: Config) -> CheckpointMapping:
-    model, hidden = DecoderConfig.read(config), config.count("intermediate_size")
+def map_checkpoint(config: Config) -> CheckpointMapping:
+    model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     v3 = config.get("model_type") == "deepseek_v3"
     config.choice("hidden_act", "silu", "swish")
     for key, only in {"attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1, "rope_interleave": True}.items():
@@ -194,23 +187,18 @@ def _translate(config: Config) -> CheckpointMapping:
         **_routing(config, v3),
     }
     experts, narrow, shared = (settings[f"expert_{key}"] for key in ("count", "feed_forward_length", "shared_count"))
-    weights = model.ends()
-    for number, (block, layer) in enumerate(model.layers()):
-        mlp = f"{layer}.mlp"
-        weights += [*model.norms(block, layer), *_attention(shape, model.width, f"{block}.attn", f"{layer}.self_attn")]
-        if number < dense:
-            weights += model.mlp(block, mlp, hidden)
-            continue
-        weights.append(Weight(f"{block}.ffn_gate_inp.weight", f"{mlp}.gate.weight", (experts, model.width)))
-        weights += model.experts(block, f"{mlp}.experts", experts, narrow)
-        if shared:
-            weights += model.mlp(block, f"{mlp}.shared_experts", shared * narrow, suffix="_shexp")
-        if v3:
-            weights.append(Weight(f"{block}.exp_probs_b.bias", f"{mlp}.gate.e_score_correction_bias", (experts,)))
+    mixture = model.experts(experts, narrow)
+    if shared:
+        mixture += model.mlp(shared * narrow, "mlp.shared_experts", suffix="_shexp")
+    if v3:
+        mixture.append(Weight("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (experts,)))
+    weights, attention = model.outer_weights(), model.norms() + _attention(shape, model.width)
+    for index in range(model.depth):
+        weights += in_layer(index, attention + (model.mlp(hidden) if index < dense else mixture))
     extra = config.count("num_nextn_predict_layers", config.get("num_mtp_layers", int(v3)), most=MAX_LAYERS, least=0)
     predictors = [f"model.layers.{model.depth + number}.*" for number in range(extra)]
-    return CheckpointMapping(settings, weights, ignored=["*.rotary_emb.inv_freq", *predictors])
+    return CheckpointMapping(settings, weights, ignored=predictors)
 
 
 _CLASSES = {"DeepseekV2ForCausalLM": "deepseek_v2", "DeepseekV3ForCausalLM": "deepseek_v3"}
-CHECKPOINT = Architecture("deepseek2", _CLASSES, _translate)
+CHECKPOINT = Architecture("deepseek2", _CLASSES, map_checkpoint)

@@ -6,58 +6,57 @@ from typing import Any
 from ggjit import ops
 from ggjit.errors import UnsupportedError
 from ggjit.nn.attention import Attention, AttentionShape
-from ggjit.nn.decoder import DecoderLayer, decoder
-from ggjit.nn.decoder_config import DecoderConfig
-from ggjit.nn.linear import GatedMlp, Norm
+from ggjit.nn.decoder import DecoderLayer, decoder, rms_norm
+from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
 from ggjit.nn.sliding_window import SIZE, layer_windows, periodic_settings
-from ggjit.ops import Tensor
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
-from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight
+from ggjit.weights.decoder_mapper import DecoderMapper
+from ggjit.weights.mapping import (
+    Architecture,
+    CheckpointMapping,
+    Config,
+    Weight,
+    in_every_layer,
+    plus_one,
+)
 
 _PERIOD = 6
 _FULL_BASE, _SLIDING_BASE = 1e6, 1e4
 
 
 def _score_divisor(depth: int, width: int, heads: int, head: int) -> int:
-    """Attention's scores are divided by its root. No file has it: the 27B model is known by its depth."""
+    """Attention's scores are divided by the root of this. No file has it, so the 27B model is known by its depth."""
     return max(width // heads, 1) if depth == 62 else head
 
 
 def load(weights: Weights) -> Network:
-    settings = weights.settings
-    width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
-    shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_rms_epsilon")
+    settings, width = weights.settings, weights.width
+    shape, eps = AttentionShape.read(settings, width), weights.rms_eps
     windows = layer_windows(weights, _PERIOD, 0)
     if not settings.flag("attention.causal", True):  # the file's window is then the sum of both sides
         windows = {name: size and max(size // 2, 1) for name, size in windows.items()}
     scale = _score_divisor(len(windows), width, shape.heads, shape.size) ** -0.5
+    settings.expect("attention.scale", scale)
+    settings.expect("embedding_scale", width**0.5)
+    settings.choice("hidden_activation", "gelu_pytorch_tanh")
     full = Rotary.load(weights, shape.size, "neox", _FULL_BASE)
     base = settings.number("rope.freq_base_swa", _SLIDING_BASE)
     sliding = Rotary({"n_dims": full.options["n_dims"], "mode": "neox", "freq_base": base})  # never scaled
 
-    def layer(name: str, window: int) -> DecoderLayer:
-        rotary = sliding if window else full
+    def layer(weights: Weights, name: str) -> DecoderLayer:
+        window, rotary = windows[name], sliding if windows[name] else full
         attention = Attention.load(weights, name, width, shape, rotary, norm_eps=eps, window=window, scale=scale)
-        mlp = GatedMlp.load(weights, name, width, hidden, ops.geglu)
-        before_attention, after_attention, before_mlp, after_mlp = (
-            Norm.load(weights, f"{name}.{each}_norm", width, eps)
-            for each in ("attn", "post_attention", "ffn", "post_ffw")
-        )
-        return DecoderLayer(
-            before_attention,
-            lambda x, batch: after_attention(attention(x, batch)),
-            before_mlp,
-            lambda x: after_mlp(mlp(x)),
-        )
+        mlp = GatedMlp.load(weights, name, ops.geglu)
+        post_attn, post_mlp = (rms_norm(weights, f"{name}.post_{each}_norm") for each in ("attention", "ffw"))
+        return DecoderLayer.load(weights, name, lambda x, b: post_attn(attention(x, b)), lambda x: post_mlp(mlp(x)))
 
-    plain = decoder(weights, width, eps, list(map(layer, weights.layer_names(), windows.values())))
-    network = replace(plain, embed=lambda batch: plain.embed(batch) * width**0.5)
-    if not settings.get("final_logit_softcapping"):
+    plain = decoder(weights, layer)
+    network = replace(plain, embed=lambda batch: plain.embed(batch) * width**0.5)  # (tokens, width)
+    if not (cap := settings.optional_number("final_logit_softcapping")):
         return network
-    cap = settings.number("final_logit_softcapping")
     return replace(network, head=lambda x: ops.tanh(plain.head(x) * (1 / cap)) * cap)
 
 
@@ -74,7 +73,6 @@ _DEFAULTS = {
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
-_IGNORED = ("*vision_tower.*", "*multi_modal_projector.*", "*.rotary_emb.inv_freq")
 
 
 def _rope(config: Config, head: int) -> dict[str, Any]:
@@ -84,7 +82,7 @@ def _rope(config: Config, head: int) -> dict[str, Any]:
         if sections.get(key) is not None:
             raise UnsupportedError(f"{sections.origin} has {key!r:.80}, not full_attention or sliding_attention")
     sliding = sections.section("sliding_attention")
-    sliding.choice("rope_type" if sliding.get("rope_type") else "type", "default")
+    mapping.rope_type(sliding)
     full = {**sections.section("full_attention").values, **config.section("rope_scaling").values}
     if config.section("rope_scaling").get("type"):
         full["rope_type"] = config.section("rope_scaling").get("rope_type", full["type"])
@@ -96,15 +94,11 @@ def _rope(config: Config, head: int) -> dict[str, Any]:
     return {**mapping.rope(of_full, head, _FULL_BASE)[0], "rope.freq_base_swa": base}
 
 
-def _plus_one(weight: Tensor) -> Tensor:
-    return weight.astype("f32") + 1.0
-
-
-def _translate(whole: Config) -> CheckpointMapping:
+def map_checkpoint(whole: Config) -> CheckpointMapping:
     config = mapping.text_config(whole)
     tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", True))
     config = replace(config, values={**_DEFAULTS, **config.values, "tie_word_embeddings": tied})
-    model, hidden = DecoderConfig.read(config), config.count("intermediate_size")
+    model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     config.choice("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
     config.choice("attn_logit_softcapping", None)
     settings = {
@@ -117,26 +111,24 @@ def _translate(whole: Config) -> CheckpointMapping:
         settings["attention.causal"] = False
     elif not (whole.flag("is_causal", True) and config.flag("is_causal", True)):
         settings[SIZE] *= 2  # the config's window is then each side's
-    if config.get("final_logit_softcapping"):
-        settings["final_logit_softcapping"] = config.number("final_logit_softcapping")
-    # What a reader of the file cannot infer goes into the queries' norm. It is 1 in Google's models.
+    if cap := config.optional_number("final_logit_softcapping"):
+        settings["final_logit_softcapping"] = cap
+    # GGUF has no key for query_pre_attn_scalar, so any difference is folded into the queries' norm. Google's have none.
     inferred = _score_divisor(model.depth, model.width, model.heads, model.head)
     gain = (inferred / config.number("query_pre_attn_scalar")) ** 0.5
-    norms = {
-        "ffn_norm": ("pre_feedforward_layernorm", model.width, _plus_one),
-        "post_ffw_norm": ("post_feedforward_layernorm", model.width, _plus_one),
-        "attn_q_norm": ("self_attn.q_norm", model.head, lambda weight: _plus_one(weight) * gain),
-        "attn_k_norm": ("self_attn.k_norm", model.head, _plus_one),
-    }
-
-    weights, bias = model.ends(norm=_plus_one), config.choice("attention_bias", False)
-    for block, layer in model.layers():
-        weights += model.norms(block, layer, "post_attention_norm", _plus_one)
-        weights += [*model.attention(block, layer, bias, bias), *model.mlp(block, f"{layer}.mlp", hidden)]
-        for name, (source, size, transform) in norms.items():
-            weights.append(Weight(f"{block}.{name}.weight", f"{layer}.{source}.weight", (size,), transform))
-    return CheckpointMapping(settings, weights, ignored=_IGNORED)
+    config.choice("attention_bias", False)
+    layer = [
+        *model.norms("post_attention_norm", plus_one),
+        *model.attention(bias=False, output_bias=False),
+        *model.mlp(hidden),
+        Weight("ffn_norm.weight", "pre_feedforward_layernorm.weight", (model.width,), plus_one),
+        Weight("post_ffw_norm.weight", "post_feedforward_layernorm.weight", (model.width,), plus_one),
+        Weight("attn_q_norm.weight", "self_attn.q_norm.weight", (model.head,), lambda x: plus_one(x) * gain),
+        Weight("attn_k_norm.weight", "self_attn.k_norm.weight", (model.head,), plus_one),
+    ]
+    weights = model.outer_weights(norm=plus_one) + in_every_layer(model.depth, layer)
+    return CheckpointMapping(settings, weights, ignored=["*vision_tower.*", "*multi_modal_projector.*"])
 
 
 _CLASSES = {"Gemma3ForCausalLM": "gemma3_text", "Gemma3ForConditionalGeneration": "gemma3"}
-CHECKPOINT = Architecture("gemma3", _CLASSES, _translate)
+CHECKPOINT = Architecture("gemma3", _CLASSES, map_checkpoint)

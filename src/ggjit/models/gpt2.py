@@ -1,50 +1,38 @@
-"""GPT-2: LayerNorm, learned positions, and a bias on every product."""
+"""GPT-2: LayerNorm, learned positions, and a bias on every linear layer."""
 
 from dataclasses import replace
 
 from ggjit import ops
 from ggjit.nn.attention import Attention, AttentionShape
-from ggjit.nn.decoder import DecoderLayer
-from ggjit.nn.gpt2_block import LayerNorm, Mlp, Positions
-from ggjit.nn.linear import Embedding
-from ggjit.ops import Tensor
+from ggjit.nn.decoder import DecoderLayer, decoder
+from ggjit.nn.gpt2_block import LayerNorm, Mlp, load_positions
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
-from ggjit.weights.mapping import MAX_LAYERS, Architecture, CheckpointMapping, Config, Weight
+from ggjit.weights.mapping import (
+    MAX_LAYERS,
+    Architecture,
+    CheckpointMapping,
+    Config,
+    Weight,
+    in_every_layer,
+    to_f32,
+)
 
 
 def load(weights: Weights) -> Network:
-    settings = weights.settings
-    width, hidden = settings.count("embedding_length"), settings.count("feed_forward_length")
-    shape, eps = AttentionShape.read(settings, width), settings.number("attention.layer_norm_epsilon")
-    positions = Positions.load(weights, width)
-    weights.require(".bias", ".attn_qkv.weight")
+    shape, positions = AttentionShape.read(weights.settings, weights.width), load_positions(weights)
+    weights.settings.choice("hidden_activation", "gelu_new", "gelu_pytorch_tanh")
 
-    def layer(name: str) -> DecoderLayer:
+    def layer(weights: Weights, name: str) -> DecoderLayer:
         return DecoderLayer(
-            LayerNorm.load(weights, f"{name}.attn_norm", width, eps),
-            Attention.load(weights, name, width, shape, None),
-            LayerNorm.load(weights, f"{name}.ffn_norm", width, eps),
-            Mlp.load(weights, name, width, hidden, ops.gelu),
+            LayerNorm.load(weights, f"{name}.attn_norm"),
+            Attention.load(weights, name, weights.width, shape, None),
+            LayerNorm.load(weights, f"{name}.ffn_norm"),
+            Mlp.load(weights, name, ops.gelu),
         )
 
-    layers = [layer(name) for name in weights.layer_names()]
-    with weights.at_output():
-        norm = LayerNorm.load(weights, "output_norm", width, eps)
-    embedding = Embedding.load(weights, width)
-    return Network(
-        embedding.vocab,
-        lambda batch: embedding.lookup(batch.tokens) + positions(batch.positions),
-        layers,
-        lambda x: embedding.output(norm(x)),
-        weights.states,
-        weights.split,
-        norm=norm,
-    )
-
-
-def _transposed(matrix: Tensor) -> Tensor:
-    return ops.cont(matrix.T)
+    network = decoder(weights.requiring(".bias", ".attn_qkv.weight"), layer, LayerNorm.load)
+    return replace(network, embed=lambda batch: network.embed(batch) + positions(batch.positions))  # (tokens, width)
 
 
 # transformers takes the names that other models have in place of GPT-2's own.
@@ -56,7 +44,7 @@ _SYNONYMS = {
 }
 
 
-def _translate(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Config) -> CheckpointMapping:
     renamed = {own: config.get(usual) for usual, own in _SYNONYMS.items() if config.get(usual) is not None}
     config = replace(config, values={**config.values, **renamed})
     vocab, width, heads = config.count("vocab_size", 50257), config.count("n_embd", 768), config.count("n_head", 12)
@@ -84,27 +72,26 @@ def _translate(config: Config) -> CheckpointMapping:
     def conv1d(name: str, source: str, inputs: int, outputs: int) -> list[Weight]:
         """A linear layer that is stored as (inputs, outputs)."""
         return [
-            Weight(f"{name}.weight", f"{source}.weight", (inputs, outputs), _transposed),
+            Weight(f"{name}.weight", f"{source}.weight", (inputs, outputs), lambda x: ops.cont(x.T)),
             Weight(f"{name}.bias", f"{source}.bias", (outputs,)),
         ]
 
     weights = [
         Weight("token_embd.weight", "wte.weight", (vocab, width)),
-        Weight("position_embd.weight", "wpe.weight", (context, width), lambda table: table.astype("f32")),
+        Weight("position_embd.weight", "wpe.weight", (context, width), to_f32),
         *norm("output_norm", "ln_f"),
         Weight("output.weight", "lm_head.weight", (vocab, width), optional=config.flag("tie_word_embeddings", True)),
     ]
-    for block, layer in ((f"blk.{index}", f"h.{index}") for index in range(depth)):
-        weights += [
-            *norm(f"{block}.attn_norm", f"{layer}.ln_1"),
-            *conv1d(f"{block}.attn_qkv", f"{layer}.attn.c_attn", width, 3 * width),
-            *conv1d(f"{block}.attn_output", f"{layer}.attn.c_proj", width, width),
-            *norm(f"{block}.ffn_norm", f"{layer}.ln_2"),
-            *conv1d(f"{block}.ffn_up", f"{layer}.mlp.c_fc", width, hidden),
-            *conv1d(f"{block}.ffn_down", f"{layer}.mlp.c_proj", hidden, width),
-        ]
+    layer = [
+        *norm("attn_norm", "ln_1"),
+        *conv1d("attn_qkv", "attn.c_attn", width, 3 * width),
+        *conv1d("attn_output", "attn.c_proj", width, width),
+        *norm("ffn_norm", "ln_2"),
+        *conv1d("ffn_up", "mlp.c_fc", width, hidden),
+        *conv1d("ffn_down", "mlp.c_proj", hidden, width),
+    ]
     masks = ["h.*.attn.bias", "h.*.attn.masked_bias"]
-    return CheckpointMapping(settings, weights, ignored=masks)
+    return CheckpointMapping(settings, weights + in_every_layer(depth, layer, "h"), ignored=masks)
 
 
-CHECKPOINT = Architecture("gpt2", {"GPT2LMHeadModel": "gpt2"}, _translate)
+CHECKPOINT = Architecture("gpt2", {"GPT2LMHeadModel": "gpt2"}, map_checkpoint)

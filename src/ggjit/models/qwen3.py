@@ -1,21 +1,23 @@
-"""Qwen3: each head of queries and of keys is normalized."""
+"""Qwen3: Qwen2 with an RMS norm on each head of queries and of keys."""
 
-from functools import partial
-
-from ggjit.models import qwen
-from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.models import qwen2
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
-from ggjit.weights.mapping import Architecture, CheckpointMapping, Config
+from ggjit.weights.decoder_mapper import DecoderMapper
+from ggjit.weights.mapping import (
+    Architecture,
+    CheckpointMapping,
+    Config,
+)
 
 
 def load(weights: Weights) -> Network:
-    return qwen.network(weights, head_norms=True)
+    return qwen2.load(weights, head_norms=True)
 
 
-def _translate(config: Config) -> CheckpointMapping:
-    model = DecoderConfig.read(config, head=128)
-    return qwen.dense_translation(model, partial(qwen.normed_attention, model))
+def map_checkpoint(config: Config) -> CheckpointMapping:
+    model, bias = DecoderMapper.read(config, head=128), config.flag("attention_bias")
+    return qwen2.map_dense(model, model.attention(bias, bias) + model.head_norms())
 
 
-CHECKPOINT = Architecture("qwen3", {"Qwen3ForCausalLM": "qwen3"}, _translate)
+CHECKPOINT = Architecture("qwen3", {"Qwen3ForCausalLM": "qwen3"}, map_checkpoint)

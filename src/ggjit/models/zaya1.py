@@ -1,4 +1,4 @@
-"""ZAYA1: convolutional attention, and at most one expert a token, picked by an MLP that hears from the layer before."""
+"""ZAYA1: convolutional attention, and at most one expert a token, picked by an MLP that sees the previous layer's."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from ggjit import ops
 from ggjit.errors import UnsupportedError
 from ggjit.nn.attention import AttentionShape
 from ggjit.nn.convolved_attention import MAX_TAPS, ConvolvedAttention
-from ggjit.nn.decoder import decoder
-from ggjit.nn.decoder_config import DecoderConfig
+from ggjit.nn.decoder import decoder, rms_norm
 from ggjit.nn.deep_router import DeepRouter
-from ggjit.nn.experts import MAX_EXPERTS, Experts, ExpertShape
+from ggjit.nn.experts import Experts, ExpertShape
 from ggjit.nn.linear import Norm
 from ggjit.nn.rotary import Rotary
 from ggjit.nn.sliding_window import layer_windows, sliding_layers, window_settings
@@ -20,7 +19,16 @@ from ggjit.ops import Tensor
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch, Network
 from ggjit.weights import mapping
-from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight, linear
+from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
+from ggjit.weights.mapping import (
+    Architecture,
+    CheckpointMapping,
+    Config,
+    Weight,
+    in_layer,
+    linear,
+    to_f32,
+)
 
 
 @dataclass(frozen=True)
@@ -30,9 +38,9 @@ class Residual:
     bias: Tensor
 
     @staticmethod
-    def load(weights: Weights, part: str, width: int) -> Residual:
+    def load(weights: Weights, part: str) -> Residual:
         names = ("res_scale_hs.weight", "resid_scale.weight", "resid_scale.bias")
-        return Residual(*(weights.vector(f"{part}_{name}", width) for name in names))
+        return Residual(*(weights.vector(f"{part}_{name}", weights.width) for name in names))
 
     def __call__(self, stream: Tensor, added: Tensor) -> Tensor:
         return added * self.scale + (stream * self.stream_scale + self.bias)
@@ -50,16 +58,14 @@ class Layer:
 
     def __call__(self, x: Tensor, batch: Batch, last: bool) -> Tensor:
         x = batch.wanted(self.after_attention(x, self.attention(self.attention_norm(x), batch)), last)
-        normed = self.experts_norm(x)
+        normed = self.experts_norm(x)  # (tokens or rows, width)
         return self.after_experts(x, self.experts(normed, *self.route(normed, batch, last)))
 
 
 def load(weights: Weights) -> Network:
-    settings = weights.settings
-    width, eps = settings.count("embedding_length"), settings.number("attention.layer_norm_rms_epsilon")
+    settings, width = weights.settings, weights.width
     shape, experts, windows = AttentionShape.read(settings, width), ExpertShape.read(settings), layer_windows(weights)
     settings.choice("expert_used_count", 1)
-    weights.require(".ffn_gate_up_exps.weight")
     full = Rotary.load(weights, shape.size, "neox")
     sliding = full.changed(
         freq_base=settings.number("rope.freq_base_swa", full.options["freq_base"]),
@@ -68,19 +74,19 @@ def load(weights: Weights) -> Network:
     if sliding.options["n_dims"] % 2:
         raise settings.invalid("rope.dimension_count_swa", sliding.options["n_dims"], "even")
 
-    def layer(name: str) -> Layer:
+    def layer(weights: Weights, name: str) -> Layer:
         return Layer(
-            Norm.load(weights, f"{name}.attn_norm", width, eps),
-            ConvolvedAttention.load(weights, name, width, shape, sliding if windows[name] else full, windows[name]),
-            Residual.load(weights, f"{name}.attn", width),
-            Norm.load(weights, f"{name}.ffn_norm", width, eps),
-            DeepRouter.load(weights, name, width, experts.count, eps, first=name == "blk.0"),
-            Experts.load(weights, name, width, experts),
-            Residual.load(weights, f"{name}.ffn", width),
+            rms_norm(weights, f"{name}.attn_norm"),
+            ConvolvedAttention.load(weights, name, shape, sliding if windows[name] else full, windows[name]),
+            Residual.load(weights, f"{name}.attn"),
+            rms_norm(weights, f"{name}.ffn_norm"),
+            DeepRouter.load(weights, name, experts.count),
+            Experts.load(weights, name, experts),
+            Residual.load(weights, f"{name}.ffn"),
         )
 
     scale, bias = (weights.vector(f"res_scale_in.{each}", width) for each in ("weight", "bias"))
-    network = decoder(weights, width, eps, [layer(name) for name in weights.layer_names()])
+    network = decoder(weights.requiring(".ffn_gate_up_exps.weight"), layer)
     return replace(network, embed=lambda batch: (network.embed(batch) + bias) * scale)
 
 
@@ -97,10 +103,10 @@ def _rope(config: Config, kind: str, head: int, base: float) -> dict[str, Any]:
     return mapping.rope(Config(own, config.origin), size, section.number("rope_theta", None if given else base))[0]
 
 
-def _translate(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Config) -> CheckpointMapping:
     for key, only in (("hidden_act", "silu"), ("attention_bias", False), ("lm_head_bias", False)):
         config.choice(key, only)
-    model, router = DecoderConfig.read(config, 128), config.count("router_hidden_size", 256)
+    model, router = DecoderMapper.read(config, 128), config.count("router_hidden_size", 256)
     experts, hidden = config.count("num_experts", 16, most=MAX_EXPERTS), config.count("moe_intermediate_size", 2048)
     taps, grouped_taps = (config.count(f"cca_time{number}", 2, most=MAX_TAPS) for number in range(2))
     slides = sliding_layers(config, [False] * model.depth, "hybrid", "hybrid_sliding")
@@ -121,54 +127,47 @@ def _translate(config: Config) -> CheckpointMapping:
         settings |= {f"{key}_swa": value for key, value in rope.items()}
 
     width, heads = model.width, model.heads + model.kv_heads
-    weights = model.ends(tied=True) + [
+    weights = model.outer_weights(tied=True) + [
         Weight(f"res_scale_in.{ours}", f"model.input_hidden_states_{theirs}", (width,))
         for ours, theirs in (("weight", "scale"), ("bias", "bias"))
     ]
-    for block, layer in model.layers():
-        qkv, gate, mlp = f"{layer}.self_attn.qkv_proj", f"{layer}.mlp.gate", f"{layer}.mlp.gate.router_mlp"
-        queries, keys, channels = (count * model.head for count in (model.heads, model.kv_heads, heads))
-        values = (f"{qkv}.v_proj_current.weight", f"{qkv}.v_proj_delayed.weight")
-        weights += [
-            *model.norms(block, layer),
-            *linear(f"{block}.attn_q", f"{qkv}.q_proj", (queries, width), False),
-            *linear(f"{block}.attn_k", f"{qkv}.k_proj", (keys, width), False),
-            Weight(f"{block}.attn_v.weight", values, (keys // 2, width), lambda *halves: ops.concat(halves)),
+    qkv, gate, mlp = "self_attn.qkv_proj", "mlp.gate", "mlp.gate.router_mlp"
+    queries, keys, channels = (count * model.head for count in (model.heads, model.kv_heads, heads))
+    values = (f"{qkv}.v_proj_current.weight", f"{qkv}.v_proj_delayed.weight")
+
+    def by_tap(w: Tensor) -> Tensor:  # (channels, head, taps) -> (taps, heads, head, head)
+        return to_f32(w.reshape(heads, model.head, *w.shape[1:]).permute(3, 0, 1, 2))
+
+    for index in range(model.depth):
+        layer = [
+            *model.norms(),
+            *linear("attn_q", f"{qkv}.q_proj", (queries, width)),
+            *linear("attn_k", f"{qkv}.k_proj", (keys, width)),
+            Weight("attn_v.weight", values, (keys // 2, width), lambda *halves: ops.concat(halves)),
             Weight(
-                f"{block}.ssm_conv1d.weight",
-                f"{qkv}.conv_qk_depthwise.weight",
-                (channels, 1, taps),
-                lambda w: w[:, 0].astype("f32"),
+                "ssm_conv1d.weight", f"{qkv}.conv_qk_depthwise.weight", (channels, 1, taps), lambda w: to_f32(w[:, 0])
             ),
-            Weight(f"{block}.ssm_conv1d.bias", f"{qkv}.conv_qk_depthwise.bias", (channels,)),
+            Weight("ssm_conv1d.bias", f"{qkv}.conv_qk_depthwise.bias", (channels,)),
             Weight(
-                f"{block}.cca_conv_grp.weight",
-                f"{qkv}.conv_qk_grouped.weight",
-                (channels, model.head, grouped_taps),
-                lambda w: w.reshape(heads, model.head, *w.shape[1:]).permute(3, 0, 1, 2).astype("f32"),
+                "cca_conv_grp.weight", f"{qkv}.conv_qk_grouped.weight", (channels, model.head, grouped_taps), by_tap
             ),
-            Weight(f"{block}.cca_conv_grp.bias", f"{qkv}.conv_qk_grouped.bias", (channels,)),
-            Weight(f"{block}.cca_temp.weight", f"{layer}.self_attn.qk_norm.temp", (model.kv_heads,)),
-            *linear(f"{block}.attn_output", f"{layer}.self_attn.o_proj", (width, queries), False),
-            *_residual(f"{block}.attn", f"{layer}.post_attention_residual_scale", width),
-            *linear(f"{block}.ffn_gate_inp", f"{gate}.down_proj", (router, width), True, _f32),
-            Weight(f"{block}.ffn_router_eda.weight", f"{gate}.router_states_scale", (router,), None, block == "blk.0"),
-            Weight(f"{block}.ffn_router_norm.weight", f"{mlp}.norm.weight", (router,)),
-            *linear(f"{block}.ffn_router_fc1", f"{mlp}.fc1", (router, router), True, _f32),
-            *linear(f"{block}.ffn_router_fc2", f"{mlp}.fc2", (router, router), True, _f32),
-            *linear(f"{block}.ffn_router_out", f"{mlp}.out_proj", (experts + 1, router), False, _f32),
-            Weight(f"{block}.exp_probs_b.bias", f"{gate}.balancing_biases", (experts + 1,)),
-            Weight(
-                f"{block}.ffn_gate_up_exps.weight", f"{layer}.mlp.experts.gate_up_proj", (experts, 2 * hidden, width)
-            ),
-            Weight(f"{block}.ffn_down_exps.weight", f"{layer}.mlp.experts.down_proj", (experts, width, hidden)),
-            *_residual(f"{block}.ffn", f"{layer}.post_mlp_residual_scale", width),
+            Weight("cca_conv_grp.bias", f"{qkv}.conv_qk_grouped.bias", (channels,)),
+            Weight("cca_temp.weight", "self_attn.qk_norm.temp", (model.kv_heads,)),
+            *linear("attn_output", "self_attn.o_proj", (width, queries)),
+            *_residual("attn", "post_attention_residual_scale", width),
+            *linear("ffn_gate_inp", f"{gate}.down_proj", (router, width), True, to_f32),
+            Weight("ffn_router_eda.weight", f"{gate}.router_states_scale", (router,), optional=index == 0),
+            Weight("ffn_router_norm.weight", f"{mlp}.norm.weight", (router,)),
+            *linear("ffn_router_fc1", f"{mlp}.fc1", (router, router), True, to_f32),
+            *linear("ffn_router_fc2", f"{mlp}.fc2", (router, router), True, to_f32),
+            *linear("ffn_router_out", f"{mlp}.out_proj", (experts + 1, router), False, to_f32),
+            Weight("exp_probs_b.bias", f"{gate}.balancing_biases", (experts + 1,)),
+            Weight("ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj", (experts, 2 * hidden, width)),
+            Weight("ffn_down_exps.weight", "mlp.experts.down_proj", (experts, width, hidden)),
+            *_residual("ffn", "post_mlp_residual_scale", width),
         ]
+        weights += in_layer(index, layer)
     return CheckpointMapping(settings, weights, ignored=["diffusion_output_layer.*", "diffusion_markov_head.*"])
-
-
-def _f32(x: Tensor) -> Tensor:
-    return x.astype("f32")
 
 
 def _residual(part: str, source: str, width: int) -> list[Weight]:
@@ -177,8 +176,13 @@ def _residual(part: str, source: str, width: int) -> list[Weight]:
     return [
         Weight(f"{part}_res_scale_hs.weight", names[0], (width,)),
         Weight(f"{part}_resid_scale.weight", names[2], (width,)),
-        Weight(f"{part}_resid_scale.bias", names, (width,), lambda a, b, c, d: _f32(a) * _f32(b) + _f32(c) * _f32(d)),
+        Weight(
+            f"{part}_resid_scale.bias",
+            names,
+            (width,),
+            lambda a, b, c, d: to_f32(a) * to_f32(b) + to_f32(c) * to_f32(d),
+        ),
     ]
 
 
-CHECKPOINT = Architecture("zaya1", {"ZayaForCausalLM": "zaya"}, _translate, gemma4_tokenizer=True)
+CHECKPOINT = Architecture("zaya1", {"ZayaForCausalLM": "zaya"}, map_checkpoint, gemma4_tokenizer=True)

@@ -1,4 +1,4 @@
-"""Zaya's attention: queries and keys are convolved along the sequence, and half of the values come a token late."""
+"""ZAYA1's attention: queries and keys are convolved along the sequence, and half of the values come a token late."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Convolutions:
 
     depthwise: Tensor  # (taps, heads, 1, size)
     depthwise_bias: Tensor  # (heads, 1, size)
-    grouped: Tensor  # (heads, size, taps * size): all taps in one product
+    grouped: Tensor  # (heads, size, taps * size): all taps in one matmul
     grouped_bias: Tensor  # (heads, 1, size)
     reach: int  # tokens that a result depends on, its own among them
 
@@ -65,7 +65,7 @@ class Convolutions:
 @dataclass(frozen=True)
 class ConvolvedAttention:
     shape: AttentionShape
-    qkv: Linears  # with one result for each product
+    qkv: Linears  # with one result for each matmul
     state: State  # the last rows of those results
     convolve: Convolutions
     lengths: Tensor  # (heads + kv_heads, 1): of queries and keys, once normalized
@@ -74,26 +74,24 @@ class ConvolvedAttention:
     output: Linear
 
     @staticmethod
-    def load(
-        weights: Weights, layer: str, width: int, shape: AttentionShape, rotary: Rotary, window: int
-    ) -> ConvolvedAttention:
+    def load(weights: Weights, layer: str, shape: AttentionShape, rotary: Rotary, window: int) -> ConvolvedAttention:
         queries, keys = shape.heads * shape.size, shape.kv_heads * shape.size
         if keys % 2:
             raise weights.settings.invalid("attention.key_length", shape.size, "even")
         rows = {f"{layer}.attn_q": queries, f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
-        products = Linears.load_fused(weights, f"{layer}.attn_qkv", rows, width).products
+        stacks = Linears.load_fused(weights, f"{layer}.attn_qkv", rows, weights.width).stacks
         convolve = Convolutions.load(weights, layer, shape.heads + shape.kv_heads, shape.size)
         gains = weights.find(f"{layer}.cca_temp.weight", shape.kv_heads).astype("f32").numpy()
         lengths = np.concatenate([np.ones(shape.heads, np.float32), gains]) * np.float32(math.sqrt(shape.size))
         return ConvolvedAttention(
             shape,
-            Linears(tuple(replace(each, sizes=(sum(each.sizes),)) for each in products)),
+            Linears(tuple(replace(each, sizes=(sum(each.sizes),)) for each in stacks)),
             weights.declare(State(layer, "slots", (max(convolve.reach - 1, 1), queries + 2 * keys), dtypes.F32)),
             convolve,
             weights.copy(ops.tensor(lengths[:, None])),
             rotary,
             PagedAttention.load(weights, layer, shape, window),
-            Linear.load(weights, f"{layer}.attn_output", width, queries),
+            Linear.load(weights, f"{layer}.attn_output", weights.width, queries),
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -1,44 +1,46 @@
-"""The frame of most decoders: layers that mix tokens and then apply an MLP, each after a norm and beside a residual."""
+"""The pre-norm decoder: a token table, layers of attention and MLP with residuals, a norm and an output matrix."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ggjit.nn.linear import Embedding, Norm
+from ggjit.nn.linear import Norm, load_embeddings
 from ggjit.ops import Tensor
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch, Layer, Network
 
 Map = Callable[[Tensor], Tensor]
+Mixer = Callable[[Tensor, Batch], Tensor]  # attention, or a recurrence in its place
 
 
 @dataclass(frozen=True)
 class DecoderLayer:
-    mixer_norm: Map
-    mixer: Callable[[Tensor, Batch], Tensor]
+    attention_norm: Map
+    attention: Mixer
     mlp_norm: Map
     mlp: Map
 
+    @staticmethod
+    def load(weights: Weights, layer: str, attention: Mixer, mlp: Map, mlp_norm: str = "ffn_norm") -> DecoderLayer:
+        """Loads the two RMS norms, and puts them before the blocks that are given."""
+        first, second = (rms_norm(weights, f"{layer}.{name}") for name in ("attn_norm", mlp_norm))
+        return DecoderLayer(first, attention, second, mlp)
+
     def __call__(self, x: Tensor, batch: Batch, last: bool) -> Tensor:
-        x = batch.wanted(x + self.mixer(self.mixer_norm(x), batch), last)  # (tokens or rows, width)
+        x = batch.wanted(x + self.attention(self.attention_norm(x), batch), last)  # (tokens or rows, width)
         return x + self.mlp(self.mlp_norm(x))
 
 
-def decoder(weights: Weights, width: int, eps: float, layers: Iterable[Layer]) -> Network:
-    """The layers between a token table and a normed output matrix.
+def rms_norm(weights: Weights, name: str) -> Norm:
+    return Norm.load(weights, name, weights.width, weights.rms_eps)
 
-    The table is held twice while it is repacked. If `layers` is lazy, that is over before they take any memory.
-    """
-    with weights.at_output():
-        norm = Norm.load(weights, "output_norm", width, eps)
-    embedding = Embedding.load(weights, width)
-    return Network(
-        embedding.vocab,
-        lambda batch: embedding.lookup(batch.tokens),
-        list(layers),
-        lambda x: embedding.output(norm(x)),
-        weights.states,
-        weights.split,
-        norm=norm,
-    )
+
+def decoder(
+    weights: Weights, load_layer: Callable[[Weights, str], Layer], load_norm: Callable[[Weights, str], Map] = rms_norm
+) -> Network:
+    """Loads a whole decoder. `load_layer` is called with each layer's view of the weights, and its name."""
+    norm = load_norm(weights.at_output(), "output_norm")
+    table, output = load_embeddings(weights)  # before the layers take memory, since repacking holds the table twice
+    layers = [load_layer(view, name) for view, name in weights.layers()]
+    return Network(table.vocab, lambda batch: table(batch.tokens), layers, lambda x: output.joined(norm(x)), norm)

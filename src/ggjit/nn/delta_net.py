@@ -64,8 +64,8 @@ class DeltaNet:
     matrices: State
 
     @staticmethod
-    def load(weights: Weights, layer: str, width: int, shape: DeltaShape, eps: float) -> DeltaNet:
-        heads, size, channels = shape.heads, shape.size, shape.channels
+    def load(weights: Weights, layer: str, shape: DeltaShape) -> DeltaNet:
+        width, heads, size, channels = weights.width, shape.heads, shape.size, shape.channels
         groups = {
             f"{layer}.attn_qkv_gate": {f"{layer}.attn_qkv": channels, f"{layer}.attn_gate": heads * size},
             f"{layer}.ssm_beta_alpha": {f"{layer}.ssm_beta": heads, f"{layer}.ssm_alpha": heads},
@@ -76,7 +76,7 @@ class DeltaNet:
             weights.copy(weights.find(f"{layer}.ssm_conv1d.weight", channels, shape.taps).astype("f32").T),
             weights.vector(f"{layer}.ssm_dt.bias", heads),
             weights.vector(f"{layer}.ssm_a", heads),
-            Norm.load(weights, f"{layer}.ssm_norm", size, eps),
+            Norm.load(weights, f"{layer}.ssm_norm", size, weights.rms_eps),
             Linear.load(weights, f"{layer}.ssm_out", width, heads * size),
             weights.declare(State(layer, "slots", (shape.taps - 1, channels), dtypes.F32)),
             weights.declare(State(layer, "slots", (heads, size, size), dtypes.F32)),
@@ -120,8 +120,11 @@ def _rates(alpha: Tensor, beta: Tensor, bias: Tensor, log_decay: Tensor) -> Tens
     return index_map("rates", row, shape, dtypes.F32, alpha, beta, bias, log_decay, by_row=True)
 
 
-def delta_weights(block: str, source: str, width: int, shape: DeltaShape, joined: bool) -> list[Weight]:
-    """A checkpoint has each key head's value heads side by side, and GGUF has them tiled."""
+def delta_weights(width: int, shape: DeltaShape, joined: bool) -> list[Weight]:
+    """The checkpoint rules for one layer. If `joined`, GGUF stores the input matrices in pairs.
+
+    A checkpoint has each key head's value heads side by side, and GGUF has them tiled.
+    """
     heads, inner, channels = shape.heads, shape.heads * shape.size, shape.channels
 
     def tiled(x: Tensor, axis: int = 0) -> Tensor:
@@ -138,10 +141,10 @@ def delta_weights(block: str, source: str, width: int, shape: DeltaShape, joined
         def both(a: Tensor, b: Tensor) -> Tensor:
             return ops.concat([of_first(a), tiled(b)])
 
-        return [Weight(f"{block}.{name}.weight", first.sources + second.sources, first.shape, both, last=second.shape)]
+        return [Weight(f"{name}.weight", first.sources + second.sources, first.shape, both, last=second.shape)]
 
     def projection(name: str, theirs: str, rows: int) -> Weight:
-        return Weight(f"{block}.{name}.weight", f"{source}.in_proj_{theirs}.weight", (rows, width))
+        return Weight(f"{name}.weight", f"linear_attn.in_proj_{theirs}.weight", (rows, width))
 
     def taps(x: Tensor) -> Tensor:
         return values_tiled(x[:, 0]).astype("f32")  # ggml convolves only in f32
@@ -150,9 +153,9 @@ def delta_weights(block: str, source: str, width: int, shape: DeltaShape, joined
     return [
         *pair("attn_qkv_gate", qkv, gate, values_tiled),
         *pair("ssm_beta_alpha", projection("ssm_beta", "b", heads), projection("ssm_alpha", "a", heads), tiled),
-        Weight(f"{block}.ssm_conv1d.weight", f"{source}.conv1d.weight", (channels, 1, shape.taps), taps),
-        Weight(f"{block}.ssm_dt.bias", f"{source}.dt_bias", (heads,), tiled),
-        Weight(f"{block}.ssm_a", f"{source}.A_log", (heads,), lambda x: -ops.exp(tiled(x).astype("f32"))),
-        Weight(f"{block}.ssm_norm.weight", f"{source}.norm.weight", (shape.size,)),
-        Weight(f"{block}.ssm_out.weight", f"{source}.out_proj.weight", (width, inner), lambda x: tiled(x, 1)),
+        Weight("ssm_conv1d.weight", "linear_attn.conv1d.weight", (channels, 1, shape.taps), taps),
+        Weight("ssm_dt.bias", "linear_attn.dt_bias", (heads,), tiled),
+        Weight("ssm_a", "linear_attn.A_log", (heads,), lambda x: -ops.exp(tiled(x).astype("f32"))),
+        Weight("ssm_norm.weight", "linear_attn.norm.weight", (shape.size,)),
+        Weight("ssm_out.weight", "linear_attn.out_proj.weight", (width, inner), lambda x: tiled(x, 1)),
     ]

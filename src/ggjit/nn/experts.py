@@ -1,4 +1,4 @@
-"""A mixture of experts: a router picks a few gated MLPs for each token, and their results are weighed."""
+"""A mixture of experts: a router picks a few gated MLPs for each token, and their results are summed with weights."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from ggjit.ops import Tensor
 from ggjit.ops.matmul import routed_product
 from ggjit.ops.routing import picked, weighed
 from ggjit.runtime.model_loader import Weights
+from ggjit.weights.decoder_mapper import MAX_EXPERTS
 from ggjit.weights.hadamard import Rotation
 from ggjit.weights.mapping import Config
 
-MAX_EXPERTS = 1 << 12
 MAX_ROUTED = 1 << 20  # elements that a token's experts take or give together; published models have up to 60,000
 
-# From (tokens, width) to the ids of each token's experts and their shares, both (tokens, used).
+# From (tokens, width) to the ids of each token's experts and their weights, both (tokens, used).
 Route = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
@@ -40,15 +40,11 @@ class ExpertShape:
 
 @dataclass(frozen=True)
 class Router:
-    """Takes the highest scores. Their shares are a softmax among themselves if `normalized`, and else among all."""
+    """Picks the top experts. Their weights are a softmax over those picked if `normalized`, and else over all."""
 
     scores: Linear
     used: int
     normalized: bool
-
-    @staticmethod
-    def load(weights: Weights, layer: str, width: int, shape: ExpertShape, normalized: bool = True) -> Router:
-        return Router(Linear.load(weights, f"{layer}.ffn_gate_inp", shape.count, width), shape.used, normalized)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         scores = self.scores(x)  # (tokens, count)
@@ -58,26 +54,26 @@ class Router:
 
 @dataclass(frozen=True)
 class _Matrices:
-    """One for each expert."""
+    """One matrix for each expert."""
 
     matrices: Tensor  # (count, rows, columns)
     biases: Tensor | None
-    change: LowRank | None
+    lora: LowRank | None
     rotation: Rotation | None
 
     @staticmethod
     def load(weights: Weights, names: list[str], count: int, rows: int, columns: int) -> _Matrices:
         matrices = weights.stack([weights.find(f"{name}.weight", count, rows, columns) for name in names])
-        change = LowRank.load(weights, weights.changes.take_stacked(dict.fromkeys(names, rows), columns, count), count)
+        lora = LowRank.load(weights, weights.changes.take_stacked(dict.fromkeys(names, rows), columns, count), count)
         rotation = weights.rotation(names[0], columns)
         if not any(f"{name}.bias" in weights for name in names):
-            return _Matrices(matrices, None, change, rotation)
+            return _Matrices(matrices, None, lora, rotation)
         biases = [weights.find(f"{name}.bias", count, rows).astype("f32") for name in names]
-        return _Matrices(matrices, weights.copy(ops.concat(biases, 1)), change, rotation)
+        return _Matrices(matrices, weights.copy(ops.concat(biases, 1)), lora, rotation)
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
-        times = partial(routed_product, ids=ids)
-        y = adapted(times(self.matrices, self.rotation(x) if self.rotation else x), self.change, x, times)
+        matmul = partial(routed_product, ids=ids)
+        y = adapted(matmul(self.matrices, self.rotation(x) if self.rotation else x), self.lora, x, matmul)
         return y if self.biases is None else ops.add_id(y, self.biases, ids)
 
 
@@ -89,7 +85,8 @@ class Experts:
     device: Device  # which may not be the layer's
 
     @staticmethod
-    def load(weights: Weights, layer: str, width: int, shape: ExpertShape, gate: Gate = ops.swiglu) -> Experts:
+    def load(weights: Weights, layer: str, shape: ExpertShape, gate: Gate = ops.swiglu) -> Experts:
+        weights, width = weights.at_experts(), weights.width
         if (routed := shape.used * max(width, shape.hidden)) > MAX_ROUTED:
             raise UnsupportedError(
                 f"the {shape.used:,} experts of each token have {routed:,} elements, and the limit is {MAX_ROUTED:,}"
@@ -101,22 +98,21 @@ class Experts:
         if fused:
             names, rows = [both], 2 * rows
         types = {weights.find(f"{name}.weight", shape.count, rows, width).dtype for name in names}
-        with weights.at_experts():
-            alike = len(types) == len({weights.rotation(name, width) for name in names}) == 1
-            runs = [names] if weights.repack and alike else [[name] for name in names]
-            gate_up = tuple(_Matrices.load(weights, run, shape.count, rows, width) for run in runs)
-            down = _Matrices.load(weights, [f"{layer}.ffn_down_exps"], shape.count, width, shape.hidden)
-            return Experts(gate_up, down, gate, weights.device)
+        alike = len(types) == len({weights.rotation(name, width) for name in names}) == 1
+        runs = [names] if weights.repack and alike else [[name] for name in names]
+        gate_up = tuple(_Matrices.load(weights, run, shape.count, rows, width) for run in runs)
+        down = _Matrices.load(weights, [f"{layer}.ffn_down_exps"], shape.count, width, shape.hidden)
+        return Experts(gate_up, down, gate, weights.device)
 
     def __call__(self, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         """An id of -1 picks no expert."""
-        home = x._ref.node.device
+        source = x._ref.node.device
         x, ids, shares = (each.to(self.device) for each in (x, ids, shares))
         parts = [each(x, ids) for each in self.gate_up]
         if len(parts) == 1:
             hidden = parts[0].shape[-1] // 2
             parts = [parts[0][..., :hidden], parts[0][..., hidden:]]
-        return weighed(self.down(self.gate(*parts), ids), shares).to(home)  # (tokens, used, width) -> (tokens, width)
+        return weighed(self.down(self.gate(*parts), ids), shares).to(source)  # (tokens, used, width) -> (tokens, width)
 
 
 @dataclass(frozen=True)
@@ -125,11 +121,10 @@ class Mixture:
     experts: Experts
 
     @staticmethod
-    def load(weights: Weights, layer: str, width: int, gate: Gate = ops.swiglu, normalized: bool = True) -> Mixture:
+    def load(weights: Weights, layer: str, gate: Gate = ops.swiglu, normalized: bool = True) -> Mixture:
         shape = ExpertShape.read(weights.settings)
-        return Mixture(
-            Router.load(weights, layer, width, shape, normalized), Experts.load(weights, layer, width, shape, gate)
-        )
+        scores = Linear.load(weights, f"{layer}.ffn_gate_inp", shape.count, weights.width)
+        return Mixture(Router(scores, shape.used, normalized), Experts.load(weights, layer, shape, gate))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.experts(x, *self.route(x))

@@ -19,8 +19,9 @@ class LayerNorm:
     eps: float
 
     @staticmethod
-    def load(weights: Weights, name: str, width: int, eps: float) -> LayerNorm:
-        return LayerNorm(weights.vector(f"{name}.weight", width), weights.vector(f"{name}.bias", width), eps)
+    def load(weights: Weights, name: str) -> LayerNorm:
+        weight, bias = (weights.vector(f"{name}.{part}", weights.width) for part in ("weight", "bias"))
+        return LayerNorm(weight, bias, weights.settings.number("attention.layer_norm_epsilon"))
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.norm(x, self.eps) * self.weight + self.bias
@@ -33,7 +34,8 @@ class Mlp:
     activation: Callable[[Tensor], Tensor]
 
     @staticmethod
-    def load(weights: Weights, layer: str, width: int, hidden: int, activation: Callable[[Tensor], Tensor]) -> Mlp:
+    def load(weights: Weights, layer: str, activation: Callable[[Tensor], Tensor]) -> Mlp:
+        width, hidden = weights.width, weights.settings.count("feed_forward_length")
         up = Linear.load(weights, f"{layer}.ffn_up", hidden, width)
         return Mlp(up, Linear.load(weights, f"{layer}.ffn_down", width, hidden), activation)
 
@@ -41,18 +43,12 @@ class Mlp:
         return self.down(self.activation(self.up(x)))
 
 
-@dataclass(frozen=True)
-class Positions:
-    table: Tensor
-
-    @staticmethod
-    def load(weights: Weights, width: int) -> Positions:
-        if weights.context > weights.trained_context:
-            raise ContextError(
-                f"a context of {weights.context} tokens was asked for, "
-                f"but this model has learned only {weights.trained_context} positions"
-            )
-        return Positions(weights.place(weights.find("position_embd.weight", weights.trained_context, width)))
-
-    def __call__(self, positions: Tensor) -> Tensor:
-        return ops.get_rows(self.table, positions).astype("f32")
+def load_positions(weights: Weights) -> Callable[[Tensor], Tensor]:
+    """The learned position embedding, from (tokens,) to (tokens, width)."""
+    if weights.context > weights.trained_context:
+        raise ContextError(
+            f"a context of {weights.context} tokens was asked for, "
+            f"but this model has learned only {weights.trained_context} positions"
+        )
+    table = weights.place(weights.find("position_embd.weight", weights.trained_context, weights.width))
+    return lambda positions: ops.get_rows(table, positions).astype("f32")

@@ -1,4 +1,4 @@
-"""Norms, linear maps, the token table and the gated MLP."""
+"""RMS norm, linear layers, the token embedding and the gated MLP."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ggjit.ops import Tensor
 from ggjit.ops.matmul import product
 from ggjit.runtime.model_loader import Weights
 from ggjit.weights.hadamard import Rotation
+from ggjit.weights.mapping import OUTPUT, TABLE
 
 Gate = Callable[[Tensor, Tensor], Tensor]
 
@@ -31,19 +32,21 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Product:
+class StackedLinear:
+    """Matrices whose rows are stacked, so that one matmul computes them all."""
+
     matrix: Tensor
     bias: Tensor | None
     sizes: tuple[int, ...]  # rows of each of the matrices that were stacked
-    change: LowRank | None = None
+    lora: LowRank | None = None
     rotation: Rotation | None = None
 
-    def whole(self, x: Tensor) -> Tensor:
-        y = adapted(product(self.matrix, self.rotation(x) if self.rotation else x), self.change, x)
+    def joined(self, x: Tensor) -> Tensor:
+        y = adapted(product(self.matrix, self.rotation(x) if self.rotation else x), self.lora, x)
         return y if self.bias is None else y + self.bias
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        y = self.whole(x)
+        y = self.joined(x)
         return [
             y[..., end - size : end] for size, end in zip(self.sizes, itertools.accumulate(self.sizes), strict=True)
         ]
@@ -51,9 +54,9 @@ class Product:
 
 @dataclass(frozen=True)
 class Linears:
-    """Linear maps of the same input. Neighbours of one type are stacked, to run as one product."""
+    """Linear layers with the same input. Neighbouring matrices of one type are stacked."""
 
-    products: tuple[Product, ...]
+    stacks: tuple[StackedLinear, ...]
 
     @staticmethod
     def load(weights: Weights, rows: Mapping[str, int], columns: int) -> Linears:
@@ -63,26 +66,22 @@ class Linears:
             alike = matrices[name].dtype, f"{name}.bias" in weights, weights.rotation(name, columns)
             return alike if weights.repack else name
 
-        products = []
+        stacks = []
         for names in (list(run) for _, run in itertools.groupby(rows, kind)):
             biases = [
                 weights.find(f"{name}.bias", rows[name]).astype("f32") for name in names if f"{name}.bias" in weights
             ]
             matrix = weights.stack([matrices[name] for name in names])
             sizes = {name: rows[name] for name in names}
-            change = LowRank.load(weights, weights.changes.take_stacked(sizes, columns))
+            lora = LowRank.load(weights, weights.changes.take_stacked(sizes, columns))
             bias = weights.stack(biases) if biases else None
-            products.append(Product(matrix, bias, tuple(sizes.values()), change, weights.rotation(names[0], columns)))
-        return Linears(tuple(products))
+            stacks.append(StackedLinear(matrix, bias, tuple(sizes.values()), lora, weights.rotation(names[0], columns)))
+        return Linears(tuple(stacks))
 
     @staticmethod
     def load_fused(weights: Weights, name: str, rows: Mapping[str, int], columns: int) -> Linears:
         """`load`, for matrices that a file may instead hold one after another under one name."""
-        weights.changes.regroup(name, rows, columns, fused=f"{name}.weight" in weights)
-        if f"{name}.weight" not in weights:
-            return Linears.load(weights, rows, columns)
-        (whole,) = Linears.load(weights, {name: sum(rows.values())}, columns).products
-        return Linears((replace(whole, sizes=tuple(rows.values())),))
+        return Linears.load_groups(weights, {name: rows}, columns)
 
     @staticmethod
     def load_groups(weights: Weights, groups: Mapping[str, Mapping[str, int]], columns: int) -> Linears:
@@ -94,71 +93,61 @@ class Linears:
             weights.changes.regroup(name, rows, columns, fused=f"{name}.weight" in weights)
             stored |= {name: sum(rows.values())} if f"{name}.weight" in weights else rows
         parts = iter([tuple(groups.get(name, {name: size}).values()) for name, size in stored.items()])
-        products = Linears.load(weights, stored, columns).products
-        return Linears(tuple(replace(each, sizes=sum((next(parts) for _ in each.sizes), ())) for each in products))
+        stacks = Linears.load(weights, stored, columns).stacks
+        return Linears(tuple(replace(each, sizes=sum((next(parts) for _ in each.sizes), ())) for each in stacks))
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        return [y for each in self.products for y in each(x)]
+        return [y for each in self.stacks for y in each(x)]
 
 
 @dataclass(frozen=True)
 class Linear:
-    maps: Linears
+    matrix: StackedLinear
 
     @staticmethod
     def load(weights: Weights, name: str, rows: int, columns: int) -> Linear:
-        return Linear(Linears.load(weights, {name: rows}, columns))
+        return Linear(*Linears.load(weights, {name: rows}, columns).stacks)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.maps(x)[0]
-
-
-@dataclass(frozen=True)
-class Table:
-    """A row for each token."""
-
-    rows: Tensor
-    change: LowRank | None  # whose `down` is (vocab, rank), to be looked up too
-    rotation: Rotation | None
-
-    @staticmethod
-    def of(weights: Weights, rows: Tensor) -> Table:
-        pairs = [pair.transposed() for pair in weights.changes.take("token_embd", *rows.shape)]
-        change = LowRank.load(weights, pairs)
-        change = change and replace(change, down=weights.copy(change.down.T))
-        return Table(rows, change, weights.rotation("token_embd", rows.shape[1]))
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        x, change = ops.get_rows(self.rows, tokens).astype("f32"), self.change
-        x = self.rotation.undo(x) if self.rotation else x
-        if change is None:
-            return x
-        return x + product(change.up, ops.get_rows(change.down, tokens).astype("f32") * change.scales)
+        return self.matrix(x)[0]
 
 
 @dataclass(frozen=True)
 class Embedding:
-    """The token table and the output matrix. Tied and on one device, they are one tensor that both read."""
+    """The token table: a row for each token."""
 
-    vocab: int
-    lookup: Table
-    scores: Product
+    rows: Tensor
+    lora: LowRank | None  # whose `down` is (vocab, rank), to be looked up too
+    rotation: Rotation | None
 
     @staticmethod
-    def load(weights: Weights, width: int) -> Embedding:
-        table = weights.find("token_embd.weight", None, width)
-        vocab, tied = table.shape[0], "output.weight" not in weights
-        with weights.at_output():
-            matrix = weights.stack([table if tied else weights.find("output.weight", vocab, width)])
-        together = tied and weights.split.layers[0] is weights.split.layers[-1]
-        lookup = Table.of(weights, matrix if together else weights.place(table))
-        with weights.at_output():
-            change = LowRank.load(weights, weights.changes.take_output(vocab, width))
-            rotation = weights.rotation("token_embd" if tied else "output", width)
-        return Embedding(vocab, lookup, Product(matrix, None, (vocab,), change, rotation))
+    def of(weights: Weights, rows: Tensor) -> Embedding:
+        pairs = [pair.transposed() for pair in weights.changes.take("token_embd", *rows.shape)]
+        lora = LowRank.load(weights, pairs)
+        lora = lora and replace(lora, down=weights.copy(lora.down.T))
+        return Embedding(rows, lora, weights.rotation("token_embd", rows.shape[1]))
 
-    def output(self, x: Tensor) -> Tensor:
-        return self.scores.whole(x)
+    @property
+    def vocab(self) -> int:
+        return int(self.rows.shape[0])
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        x, lora = ops.get_rows(self.rows, tokens).astype("f32"), self.lora
+        x = self.rotation.undo(x) if self.rotation else x
+        if lora is None:
+            return x
+        return x + product(lora.up, ops.get_rows(lora.down, tokens).astype("f32") * lora.scales)
+
+
+def load_embeddings(weights: Weights) -> tuple[Embedding, StackedLinear]:
+    """The token table and the output matrix. If they are tied and on one device, they share one tensor."""
+    rows, last = weights.find(TABLE, None, weights.width), weights.at_output()
+    (vocab, width), tied = rows.shape, OUTPUT not in weights
+    matrix = last.stack([rows if tied else last.find(OUTPUT, vocab, width)])
+    shared = tied and weights.split.layers[0] is weights.split.layers[-1]
+    table = Embedding.of(weights, matrix if shared else weights.place(rows))
+    lora = LowRank.load(last, last.changes.take_output(vocab, width))
+    return table, StackedLinear(matrix, None, (vocab,), lora, last.rotation("token_embd" if tied else "output", width))
 
 
 @dataclass(frozen=True)
@@ -168,9 +157,8 @@ class GatedMlp:
     gate: Gate
 
     @staticmethod
-    def load(
-        weights: Weights, layer: str, width: int, hidden: int, gate: Gate = ops.swiglu, suffix: str = ""
-    ) -> GatedMlp:
+    def load(weights: Weights, layer: str, gate: Gate = ops.swiglu, hidden: int = 0, suffix: str = "") -> GatedMlp:
+        width, hidden = weights.width, hidden or weights.settings.count("feed_forward_length")
         gate_up = Linears.load(weights, {f"{layer}.ffn_gate{suffix}": hidden, f"{layer}.ffn_up{suffix}": hidden}, width)
         return GatedMlp(gate_up, Linear.load(weights, f"{layer}.ffn_down{suffix}", width, hidden), gate)
 

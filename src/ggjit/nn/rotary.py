@@ -19,7 +19,9 @@ from ggjit.weights.mapping import LONGROPE, Config
 @dataclass(frozen=True)
 class Rotary:
     options: Mapping[str, Any]  # of `ops.rope`
-    _placed: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # those, for each device that has layers
+    _placed: dict[str, Mapping[str, Any]] = field(
+        default_factory=dict
+    )  # the options, with tensors copied to each device
 
     @staticmethod
     def load(weights: Weights, head_size: int, mode: str, base: float = 10000.0, truncate: bool = True) -> Rotary:
@@ -45,13 +47,13 @@ class Rotary:
         if batch.short is None or "freq_factors" not in self.options:
             return self
         if "rope_factors" not in batch.derived:
-            batch.derived["rope_factors"] = ops.get_rows(self._beside(batch.short)["freq_factors"], batch.short)
+            batch.derived["rope_factors"] = ops.get_rows(self._options_for(batch.short)["freq_factors"], batch.short)
         return self.changed(freq_factors=batch.derived["rope_factors"])
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        return ops.rope(x, positions, **self._beside(x))
+        return ops.rope(x, positions, **self._options_for(x))
 
-    def _beside(self, x: Tensor) -> Mapping[str, Any]:
+    def _options_for(self, x: Tensor) -> Mapping[str, Any]:
         if x.device not in self._placed:
             there = {
                 name: each.to(x._ref.node.device) for name, each in self.options.items() if isinstance(each, Tensor)

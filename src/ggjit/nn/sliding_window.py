@@ -10,7 +10,7 @@ SIZE, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
 
 def periodic(period: int, depth: int) -> list[bool]:
-    """The last layer of each period sees everything. With a period of 0, none does."""
+    """Whether each layer slides: all but the last of each period do. With a period of 0, all do."""
     return [not period or (number + 1) % period > 0 for number in range(depth)]
 
 
@@ -31,12 +31,12 @@ def window_settings(config: Config, slides: list[bool], default: int | None = No
 
 
 def periodic_settings(config: Config, depth: int, period: int) -> dict[str, Any]:
-    """For an architecture whose layers follow a period unless told otherwise, so that even no windows must be said."""
+    """For an architecture with a default period. The pattern is written even if no layer slides."""
     return {SIZE: config.count("sliding_window"), PATTERN: sliding_layers(config, periodic(period, depth))}
 
 
 def layer_windows(weights: Weights, period: int = 1, window: int | None = None) -> dict[str, int]:
-    """By each layer's name; 0 for none. A file gives a flag for each layer, or a period. The arguments are defaults."""
+    """Each layer's window by name, or 0. A file has a flag for each layer or a period; the arguments are defaults."""
     settings = weights.settings
     depth, slides = settings.count("block_count"), settings.get(PATTERN)
     if isinstance(slides, bool):  # the flags all agree

@@ -88,7 +88,7 @@ def build_network(file: ModelFile, weights: Weights) -> Network:
         if any(state.pool == "slots" for state in weights.declared):
             raise UnsupportedError("this model sets attention.causal to false, but its recurrent layers only look back")
         network = replace(network.of_states(every_layer=False), whole=weights.context)
-    network = replace(network, short_context=weights.short_context)
+    network = replace(network, split=weights.split, declared=weights.declared, short_context=weights.short_context)
     weights.check_all_used()
     weights.check_cache()
     return network

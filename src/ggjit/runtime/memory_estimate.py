@@ -13,8 +13,7 @@ from ggjit.runtime.executor import build_network
 from ggjit.runtime.layer_split import Split
 from ggjit.runtime.model_loader import Weights, layer_count
 from ggjit.weights.checkpoint import ModelFile
-
-TABLE, OUTPUT = "token_embd.weight", "output.weight"
+from ggjit.weights.mapping import OUTPUT, TABLE
 
 
 @dataclass(frozen=True)

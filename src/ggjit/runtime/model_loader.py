@@ -1,7 +1,9 @@
-"""A model file's tensors, checked against the shapes that its settings imply and made ready on a device."""
+"""Loads a model file's tensors onto devices, checking each against the shape that the file's settings imply."""
 
+from __future__ import annotations
+
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ggjit.backends import Device, get_device
@@ -18,21 +20,21 @@ from ggjit.system.progress import track
 from ggjit.weights.checkpoint import HAS_OUTPUT, INTEGER_TYPES, ModelFile
 from ggjit.weights.embedding_input import EmbeddingInput
 from ggjit.weights.hadamard import Rotation, Rotations
-from ggjit.weights.lora import OUTPUT, Changes
-from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, Config
+from ggjit.weights.lora import Changes
+from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, OUTPUT, TABLE, Config
 from ggjit.weights.pooling import Pooling
 from ggjit.weights.unread import NAMESPACES, SYNONYMS, refuse_head, refuse_unread
 
 # A matrix with one very short side is small in a file, but a pass keeps its long side for each of hundreds of tokens.
 MAX_SIDE = 1 << 18
 MAX_ROWS = 1 << 22  # of a table of tokens or positions
-# An empty cache may take this many bytes, and this many times the weights'. In published models it is less than they.
+# An empty cache may take this many bytes plus this multiple of the weights. In published models it is below 1x.
 FIRST_CACHE_BYTES, FIRST_CACHE_RATIO = 1 << 27, 4
-_TABLES = ("token_embd.weight", "position_embd.weight", OUTPUT)
+_TABLES = (TABLE, "position_embd.weight", OUTPUT)
 
 
 def layer_count(file: ModelFile) -> int:
-    """Of those that run. Layers that only predict further tokens come last, and are passed over."""
+    """The number of layers that run. Multi-token prediction layers come last in a file, and are skipped."""
     settings = model_settings(file.metadata)
     stored = settings.count("block_count", most=MAX_LAYERS)
     return stored - settings.count("nextn_predict_layers", 0, least=0, most=stored - 1)
@@ -63,7 +65,7 @@ def require_output(metadata: Mapping[str, Any]) -> None:
 
 
 def find_tensor(tensors: Mapping[str, Tensor], name: str, *shape: int | None) -> Tensor:
-    """The tensor as the file has it. A size of None may be anything but 0."""
+    """The named tensor, checked against `shape`. A size of None matches any size but 0."""
     if name not in tensors:
         raise FormatError(f"the model lacks the tensor {name!r}; download or convert it again")
     tensor = tensors[name]
@@ -92,19 +94,21 @@ def original_context(settings: Config) -> int:
 
 
 class Weights:
-    """What is loaded goes to the first layer's device, except within `layer_names` and `on`.
+    """A view of a model's tensors, which loads them onto one device.
 
-    A part that another process holds is checked like any other, but its tensors stay lazy and take no memory.
+    An architecture is given the view for the first layer's device. `layers`, `at_output`, `at_experts` and `requiring`
+    return other views and leave this one as it is. All views share the record of what has been read and declared.
+
+    A view of a layer that another process holds has no device. It checks tensors but leaves them lazy.
     """
 
     def __init__(self, file: ModelFile, split: Split, repack: bool, context: int | None, cache_type: DType) -> None:
         self.split, self.repack, self._tensors, self.cache_type = split, repack, file.tensors, cache_type
-        self._home, self._experts_home = split.layers[0], split.experts(0)
-        self.states: dict[State, Device] = {}
-        self.declared: list[State] = []  # other processes' too
+        self.index, self._device = 0, split.layers[0]  # of this view's layer
         self._required: tuple[str, ...] = ()
-        self._found_bytes = 0
-        self._unused, self._passed_over, self._plans = set(file.tensors), set[str](), PlanCache()
+        self.declared: dict[State, Device | None] = {}
+        self._found: dict[str, int] = {}  # the bytes of each tensor that has been read
+        self._skipped, self._plans = set[str](), PlanCache()
         self._architecture, self.settings = file.metadata["general.architecture"], model_settings(file.metadata)
         refuse_head(self.settings, self._tensors)
         others = {key: value for key, value in file.metadata.items() if key.startswith(NAMESPACES)}
@@ -116,28 +120,42 @@ class Weights:
 
     @property
     def device(self) -> Device:
-        return self._home or get_device()
+        return self._device or get_device()
 
-    @contextmanager
-    def on(self, device: Device | None) -> Iterator[None]:
-        before, self._home = self._home, device
-        try:
-            yield
-        finally:
-            self._home = before
+    @property
+    def width(self) -> int:
+        return self.settings.count("embedding_length")
 
-    def at_output(self) -> AbstractContextManager[None]:
-        return self.on(self.split.layers[-1])
+    @property
+    def rms_eps(self) -> float:
+        return self.settings.number("attention.layer_norm_rms_epsilon")
 
-    def at_experts(self) -> AbstractContextManager[None]:
-        """Those of the layer that is being loaded."""
-        return self.on(self._experts_home)
+    def _view(self, index: int, device: Device | None, *required: str) -> Weights:
+        view = copy.copy(self)
+        view.index, view._device, view._required = index, device, self._required + required
+        return view
+
+    def layers(self) -> Iterator[tuple[Weights, str]]:
+        """For each layer, a view that loads onto its device, and the prefix of its tensors' names."""
+        indices = range(len(self.split.layers))
+        self.pass_over(*(f"blk.{index}." for index in range(len(indices), self.settings.count("block_count"))))
+        for index in track(indices, "Loading", after=0.5) if self.split.devices else indices:
+            yield self._view(index, self.split.layers[index]), f"blk.{index}"
+
+    def at_output(self) -> Weights:
+        return self._view(len(self.split.layers) - 1, self.split.layers[-1])
+
+    def at_experts(self) -> Weights:
+        """The view for this layer's experts, which may stay on the CPU."""
+        return self._view(self.index, self.split.experts(self.index))
+
+    def requiring(self, *endings: str) -> Weights:
+        """A view in which a missing tensor with such a name is an error, even if blocks take it as optional."""
+        return self._view(self.index, self._device, *endings)
 
     def declare(self, state: State) -> State:
-        """Gives a layer's state a place in the cache."""
-        self.declared.append(state)
-        if self._home:
-            self.states[state] = self._home
+        """Gives a layer's state a place in the cache, on this view's device."""
+        self.declared[state] = self._device
         return state
 
     @property
@@ -151,79 +169,67 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or name.endswith(self._required)
 
-    def require(self, *endings: str) -> None:
-        """Makes tensors that blocks take as optional, such as biases, ones whose absence is an error."""
-        self._required += endings
-
-    def layer_names(self) -> Iterator[str]:
-        """What is loaded before the next name is taken goes to this layer's device."""
-        count = len(self.split.layers)
-        self.pass_over(*(f"blk.{number}." for number in range(count, self.settings.count("block_count"))))
-        for number in track(range(count), "Loading", after=0.5) if self.split.devices else range(count):
-            self._experts_home = self.split.experts(number)
-            with self.on(self.split.layers[number]):
-                yield f"blk.{number}"
-
     def pass_over(self, *prefixes: str) -> None:
-        self._passed_over |= {name for name in self._unused if name.startswith(prefixes)}
+        """Allows the tensors whose names start so to go unread."""
+        self._skipped.update(name for name in self._tensors if name.startswith(prefixes))
 
     def find(self, name: str, *shape: int | None) -> Tensor:
+        """`find_tensor`, which also records that the tensor is used. Nothing is loaded yet."""
         tensor = find_tensor(self._tensors, name, *shape)
-        self._found_bytes += tensor.dtype.nbytes(tensor.size) * (name in self._unused)
-        self._unused.discard(name)
+        self._found[name] = tensor.dtype.nbytes(tensor.size)
         return tensor
 
     def rotation(self, name: str, columns: int) -> Rotation | None:
-        """What the input of the matrix `name` must go through first, if anything."""
+        """The Hadamard rotation that the input of the matrix `name` needs, if any."""
         return self._rotations.take(f"{name}.weight", columns, self.device, self.copy)
 
     def axes(self, name: str) -> int:
-        """Of a tensor that files shape in more than one way; 0 if it is absent."""
+        """The number of axes of a tensor that files shape in more than one way; 0 if it is absent."""
         return self._tensors[name].ndim if name in self._tensors else 0
 
     def place(self, tensor: Tensor) -> Tensor:
-        """On the device. The CPU goes on reading a mapped file."""
-        return self._computed(tensor).to(self._home) if self._home else tensor
-
-    def _computed(self, tensor: Tensor) -> Tensor:
-        """Converted now if it is to be, so that the pages that it comes from can go."""
-        node = tensor._ref.node
-        return keep(tensor, node.device is self.device, self._plans) if node.op else tensor
+        """Moves a tensor to the device. On the CPU, a tensor in a mapped file stays there."""
+        if not self._device:
+            return tensor
+        if (node := tensor._ref.node).op:  # convert it now, so that the pages of its source can be released
+            tensor = keep(tensor, node.device is self._device, self._plans)
+        return tensor.to(self._device)
 
     def copy(self, vector: Tensor) -> Tensor:
-        """A small tensor on the device, independent of the file. `stack` would plan a program for it."""
+        """Copies a small tensor out of the file onto the device. This is cheaper than `stack`, which compiles."""
         if not self.split.devices:
             return vector
         return from_bytes(keep(vector, False, self._plans).tobytes(), vector.dtype, vector.shape, self.device)
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        """A small tensor by its name: a norm's weight, a bias, a scale."""
+        """Loads a small tensor, such as a bias or a norm's weight."""
         return self.copy(self.changes.norm(name, self.find(name, *shape)))
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The rows of tensors of one type as a single tensor, in the device's best memory and layout."""
+        """Joins the rows of tensors of one type, and repacks them for the device's matmul."""
         if not self.repack:
             return self.place(*tensors)
-        if not self._home:
+        if not self._device:
             return pack(tensors)
         here = [tensor if tensor._ref.node.device is self.device else self.place(tensor) for tensor in tensors]
         return keep_packed(here, self._plans)
 
     def check_all_used(self) -> None:
         self.changes.check_all_taken(self._tensors)
-        self._rotations.check_all_taken(self._passed_over)
+        self._rotations.check_all_taken(self._skipped)
         # These are used outside the network, and are checked here with the rest.
         Pooling.load(self.settings, self._tensors, self.find)
         EmbeddingInput.read(self.settings)
         self.settings.read.update((HAS_OUTPUT, "nextn_predict_layers"))
-        unused = self._unused - self._passed_over
+        unused = self._tensors.keys() - self._found.keys() - self._skipped
         refuse_unread(self._architecture, self.settings, self._other_keys, self._tensors, unused)
 
     def check_cache(self) -> None:
-        """A small file must not take a great deal of memory before it has read a token."""
+        """Refuses a small file whose settings ask for a huge cache."""
         first = sum(FIRST_SIZES[state.pool] * state.nbytes for state in self.declared)
-        if first > (most := FIRST_CACHE_BYTES + FIRST_CACHE_RATIO * self._found_bytes):
+        found = sum(self._found.values())
+        if first > (most := FIRST_CACHE_BYTES + FIRST_CACHE_RATIO * found):
             raise UnsupportedError(
                 f"this model's cache would take {first:,} bytes when empty, "
-                f"and the limit beside {self._found_bytes:,} bytes of weights is {most:,}"
+                f"and the limit beside {found:,} bytes of weights is {most:,}"
             )

@@ -45,12 +45,18 @@ class Network:
     embed: Callable[[Batch], Tensor]
     layers: Sequence[Layer]
     head: Callable[[Tensor], Tensor]
-    states: Mapping[State, Device]
-    split: Split
     norm: Callable[[Tensor], Tensor] | None = None  # the part of `head` that gives the states that embeddings pool
     whole: int = 0  # of an encoder, which reads a sequence in one pass: the most tokens that it may have
-    short_context: int = 0  # with LongRoPE: a longer sequence is rotated by other factors, all through
-    every_layer: bool = False  # whether each layer's input comes before the head's result, in the same row
+    every_layer: bool = False  # whether a row of results starts with each layer's input
+    # `load_network` fills in the rest.
+    split: Split = field(default=Split(()))
+    declared: Mapping[State, Device | None] = field(default_factory=dict)  # None where another process has the layer
+    short_context: int = 0  # with LongRoPE: a longer sequence takes the long factors, for all of its tokens
+
+    @property
+    def states(self) -> dict[State, Device]:
+        """The cache tensors that this process holds."""
+        return {state: device for state, device in self.declared.items() if device}
 
     def __call__(self, batches: Mapping[Device, Batch], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """From what the stage before hands on to what this one does. The first is given nothing.

@@ -1,8 +1,6 @@
 """Reading a Hugging Face folder as though it were a GGUF file."""
 
 import fnmatch
-import math
-import mmap
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,36 +11,30 @@ from typing import Any
 
 from ggjit import ops
 from ggjit.errors import DTypeError, FormatError, NotFoundError, UnsupportedError, quoted
-from ggjit.gguf import LazyTensors, TensorInfo, spec
-from ggjit.gguf.files import as_path, map_file, unreadable
-from ggjit.gguf.header import check_extents, is_addressable
+from ggjit.gguf import LazyTensors, TensorInfo
+from ggjit.gguf.files import unreadable
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.ops import Tensor
-from ggjit.system import machine
 from ggjit.text import tokenizer_metadata
-from ggjit.text.json_files import SETTINGS, parse_json, read_json
+from ggjit.text.json_files import read_json
 from ggjit.text.tokenizers.checkpoint import MAX_VOCABULARY
 from ggjit.weights import mxfp4
 from ggjit.weights.generation_config import generation_metadata
-from ggjit.weights.lora import OUTPUT, Adapter
-from ggjit.weights.mapping import Architecture, CheckpointMapping, Config, Weight, text_config
+from ggjit.weights.lora import Adapter
+from ggjit.weights.mapping import OUTPUT, TABLE, Architecture, CheckpointMapping, Config, Weight, text_config
 from ggjit.weights.registry import architecture_for, refuse_custom_code
+from ggjit.weights.safetensors import FLOAT_BYTES, INDEX, WEIGHTS, StoredTensor, are_equal, read_safetensors
 from ggjit.weights.sentence_modules import HADAMARD_MANIFEST, MODULES, read_modules, transformer_prefix
 
 CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 SUFFIXES = (".json", ".safetensors", ".jinja", ".model")  # of the files that a checkpoint is read from
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
-MAX_HEADERS_BYTES = 1 << 27  # in all shards together
 INTEGER_TYPES = ("i8", "i16", "i32", "i64")
-MAX_TENSORS = 1 << 18  # more than in GGUF, since each expert is stored apart
-_COMPARED_BYTES = 1 << 18  # at a time
 
 HAS_OUTPUT = "has_output"  # a setting, which is false if the model has no output matrix and is not tied
 
-# Settings that some architectures read, each with the values at which it changes nothing. transformers passes over them
-# in the others, but the code that wrote such a config did not. Any other key that is unread here is so in transformers.
+# Keys that change the arithmetic in some architectures, each with the values at which it changes nothing. A config that
+# sets one for an architecture that does not read it was written by other code than transformers', and is refused.
 _FOREIGN: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), (0,)),
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
@@ -52,8 +44,6 @@ _FOREIGN: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
 }
 _HEAD = re.compile(r"(^|\.)(score|classifier|qa_outputs|v_head|multiple_choice_head)\.")
-_FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
-_BYTES = {**_FLOAT_BYTES, "u8": 1}
 
 
 @dataclass(frozen=True)
@@ -66,40 +56,35 @@ class ModelFile:
     paths: tuple[Path, ...] = ()  # the files, or the folder, that it is read from
 
 
-@dataclass(frozen=True)
-class _Stored:
-    data: mmap.mmap
-    info: TensorInfo
-
-
 def read_checkpoint(root: Path) -> ModelFile:
     """The model in the folder `root`. Every tensor's presence, shape, type and place is checked now."""
     modules = read_modules(root)
     folder = modules.transformer
     check_listing(_listing(folder), quoted(folder))
-    mapping, translation = translate(folder, pooled=bool(modules.settings))
-    stored = _without_wrappers(_map_weights(folder), translation)
-    _keep_one_of_tied(stored, translation)
+    architecture, mapping = map_config(folder, pooled=bool(modules.settings))
+    stored = _without_wrappers(read_safetensors(folder), mapping)
+    _keep_one_of_tied(stored, mapping)
     # A checkpoint of the base class has no output matrix. Unless that is tied, it cannot generate.
-    output = [each for each in translation.weights if each.name == OUTPUT and not each.optional]
+    output = [each for each in mapping.weights if each.name == OUTPUT and not each.optional]
     headless = any(each.source not in stored for each in output)
-    weights = [each for each in translation.weights if not (headless and each.name == OUTPUT)]
+    weights = [each for each in mapping.weights if not (headless and each.name == OUTPUT)]
     makers: dict[str, Callable[[], Tensor]] = {
-        name: partial(ops.tensor, array) for name, array in translation.computed.items()
+        name: partial(ops.tensor, array) for name, array in mapping.computed.items()
     }
-    makers |= _makers(folder, stored, weights, translation.ignored, f"a {mapping.architecture} model")
+    ignored = [*mapping.ignored, "*.rotary_emb.inv_freq"]  # older checkpoints store what RoPE's settings give
+    makers |= _makers(folder, stored, weights, ignored, f"a {architecture.architecture} model")
     for path, own in modules.weights.items():
         check_listing(_listing(path), quoted(path))
-        makers |= _makers(path, _map_weights(path), own, (), "a module")
+        makers |= _makers(path, read_safetensors(path), own, (), "a module")
 
-    settings = {**translation.settings, **modules.settings, **({HAS_OUTPUT: False} if headless else {})}
+    settings = {**mapping.settings, **modules.settings, **({HAS_OUTPUT: False} if headless else {})}
     metadata = {
-        "general.architecture": mapping.architecture,
+        "general.architecture": architecture.architecture,
         "general.type": "model",
         "general.name": _model_name(root),
-        **{f"{mapping.architecture}.{key}": value for key, value in settings.items()},
+        **{f"{architecture.architecture}.{key}": value for key, value in settings.items()},
         **generation_metadata(folder),
-        **tokenizer_metadata(folder, translation.settings["vocab_size"], mapping.gemma4_tokenizer),
+        **tokenizer_metadata(folder, mapping.settings["vocab_size"], architecture.gemma4_tokenizer),
     }
     return ModelFile(metadata, LazyTensors(makers), paths=(root,))
 
@@ -112,9 +97,9 @@ def _listing(folder: Path) -> list[str]:
 
 
 def _makers(
-    folder: Path, stored: Mapping[str, _Stored], weights: Sequence[Weight], ignored: Sequence[str], owner: str
+    folder: Path, stored: Mapping[str, StoredTensor], weights: Sequence[Weight], ignored: Sequence[str], owner: str
 ) -> dict[str, Callable[[], Tensor]]:
-    """What makes each GGUF tensor. Every stored one must be used, or match a pattern that is `ignored`."""
+    """A function that makes each GGUF tensor. Every stored tensor must be used, or match a pattern in `ignored`."""
     makers: dict[str, Callable[[], Tensor]] = {}
     used: set[str] = set()
     for weight in weights:
@@ -150,35 +135,21 @@ def own_files(folder: Path) -> list[Path]:
         raise unreadable(folder, error) from error
 
 
-def _keep_one_of_tied(stored: dict[str, _Stored], translation: CheckpointMapping) -> None:
+def _keep_one_of_tied(stored: dict[str, StoredTensor], mapping: CheckpointMapping) -> None:
     """Savers keep a tied matrix under either name, or both. As in transformers, two that differ are not tied."""
-    ends = {each.name: each for each in translation.weights if each.name in ("token_embd.weight", "output.weight")}
-    if len(ends) < 2 or not ends["output.weight"].optional:
+    ends = {each.name: each for each in mapping.weights if each.name in (TABLE, OUTPUT)}
+    if len(ends) < 2 or not ends[OUTPUT].optional:
         return
-    table, output = ends["token_embd.weight"].sources[0], ends["output.weight"].sources[0]
-    if output in stored and (table not in stored or _are_equal(stored[table], stored[output])):
+    table, output = ends[TABLE].sources[0], ends[OUTPUT].sources[0]
+    if output in stored and (table not in stored or are_equal(stored[table], stored[output])):
         stored.setdefault(table, stored.pop(output))
 
 
-def _are_equal(one: _Stored, other: _Stored) -> bool:
-    if (one.info.type, one.info.shape, one.info.nbytes) != (other.info.type, other.info.shape, other.info.nbytes):
-        return False
-
-    def part(each: _Stored, at: int) -> bytes:
-        start, size = each.info.offset + at, min(_COMPARED_BYTES, each.info.nbytes - at)
-        return each.data[start : start + size]
-
-    equal = all(part(one, at) == part(other, at) for at in range(0, one.info.nbytes, _COMPARED_BYTES))
-    for each in (one, other):
-        machine.release_pages(each.data, each.info.offset, each.info.nbytes)
-    return equal
-
-
-def _without_wrappers(stored: dict[str, _Stored], translation: CheckpointMapping) -> dict[str, _Stored]:
-    """Under the names that `translation` expects. Each class around the layers that were saved adds a prefix."""
-    first = next(each.sources[0] for each in translation.weights if each.name.startswith("blk.0."))
+def _without_wrappers(stored: dict[str, StoredTensor], mapping: CheckpointMapping) -> dict[str, StoredTensor]:
+    """Renames tensors to what `mapping` expects. Each wrapper class that the model was saved in adds a prefix."""
+    first = next(each.sources[0] for each in mapping.weights if each.name.startswith("blk.0."))
     tail = first.removeprefix("model.")
-    found = [name for name in stored if f".{name}".endswith(f".{tail}") and not _matches(name, translation.ignored)]
+    found = [name for name in stored if f".{name}".endswith(f".{tail}") and not _matches(name, mapping.ignored)]
     if first in stored or len(found) != 1:
         return stored
     old, new, renamed = found[0].removesuffix(tail), first.removesuffix(tail), {}
@@ -214,13 +185,12 @@ def check_listing(names: Collection[str], place: str) -> None:
     raise NotFoundError(f"{place} has no weights: it lacks both {WEIGHTS} and {INDEX}; download them")
 
 
-def translate(folder: Path, pooled: bool | None = None) -> tuple[Architecture, CheckpointMapping]:
-    """What the folder's config says, in GGUF's terms. This needs no weights. For `pooled`, see `architecture_for`."""
+def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, CheckpointMapping]:
+    """Maps the folder's config.json to GGUF's terms, without reading weights. For `pooled`, see `architecture_for`."""
     config = Config(read_json(folder / CONFIG), quoted(folder / CONFIG))
     pooled = os.path.lexists(folder / MODULES) if pooled is None else pooled
-    module, model_type = architecture_for(config, pooled)
-    mapping: Architecture = module.CHECKPOINT
-    refuse_custom_code(config, mapping, pooled)
+    architecture, model_type = architecture_for(config, pooled)
+    refuse_custom_code(config, architecture, pooled)
     config = replace(config, values={**config.values, "model_type": model_type})
     if os.path.lexists(folder / HADAMARD_MANIFEST):
         raise UnsupportedError(
@@ -229,108 +199,26 @@ def translate(folder: Path, pooled: bool | None = None) -> tuple[Architecture, C
         )
     if config.get("quantization_config"):
         method = config.section("quantization_config").get("quant_method", "an unnamed method")
-        if method not in mapping.quant_methods:
+        if method not in architecture.quant_methods:
             raise UnsupportedError(
                 f"{config.origin} has a quantization_config ({method!r:.40}); get the unquantized checkpoint or a GGUF"
             )
-    translation = mapping.translate(config)
+    mapping = architecture.translate(config)
     text = text_config(config)
     if not (config.flag("is_causal", True) and text.flag("is_causal", True)):
-        translation = replace(translation, settings={**translation.settings, "attention.causal": False})
-    if translation.settings.get("attention.causal") is False:
+        mapping = replace(mapping, settings={**mapping.settings, "attention.causal": False})
+    if mapping.settings.get("attention.causal") is False:
         text.get("use_bidirectional_attention")
     for key in text.unread():
         if key in _FOREIGN:
             text.choice(key, *_FOREIGN[key])
-    Config(translation.settings, config.origin).count("vocab_size", most=MAX_VOCABULARY)
-    return mapping, translation
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The names of the folder's safetensors files: those that its index lists, if it is sharded."""
-    if os.path.lexists(folder / WEIGHTS) or not os.path.lexists(folder / INDEX):
-        return [WEIGHTS]
-    places = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(places, dict) or not places:
-        raise FormatError(f"{quoted(folder / INDEX)} has no weight_map; download it again")
-    for name in places.values():
-        if not isinstance(name, str) or not name.endswith(".safetensors") or not is_plain_name(name):
-            raise FormatError(f"{quoted(folder / INDEX)} lists {name!r:.80}, which is not a safetensors file beside it")
-    names = sorted(set(places.values()))
-    if len(names) > spec.MAX_SHARDS:
-        raise FormatError(f"{quoted(folder / INDEX)} lists {len(names):,} shards, and the limit is {spec.MAX_SHARDS:,}")
-    return names
-
-
-def is_plain_name(name: str) -> bool:
-    """Whether a name from outside can only mean an entry of the folder at hand, on any system, and is safe to show."""
-    return name.isprintable() and bool(name.strip(". ")) and not any(mark in name for mark in "/\\:")
-
-
-def _map_weights(folder: Path) -> dict[str, _Stored]:
-    stored: dict[str, _Stored] = {}
-    paths, header_bytes = [folder / as_path(f"./{name}") for name in weight_files(folder)], 0
-    if len(paths) > 1 and (missing := [path for path in paths if not os.path.lexists(path)]):
-        raise NotFoundError(
-            f"{quoted(folder)} is missing {len(missing)} of its {len(paths)} shards: "
-            f"download {quoted(missing[0].name)}{' and the rest' * (len(missing) > 1)} too"
-        )
-    for path in paths:
-        data = map_file(path)
-        size = _header_size(data, path)
-        entries = parse_json(data, 8, size, path)
-        entries.pop("__metadata__", None)
-        header_bytes += size
-        if header_bytes > MAX_HEADERS_BYTES or len(stored) + len(entries) > MAX_TENSORS:
-            raise FormatError(
-                f"{quoted(path)} takes the checkpoint past the limit of {MAX_TENSORS:,} tensors, "
-                f"or of {MAX_HEADERS_BYTES:,} bytes of headers"
-            )
-        infos = {name: _info(name, entry, 8 + size, path) for name, entry in entries.items()}
-        check_extents(infos, len(data), path)
-        for name, info in infos.items():
-            if name in stored:
-                raise FormatError(f"{quoted(path)} repeats the tensor {quoted(name)} of an earlier shard")
-            stored[name] = _Stored(data, info)
-    return stored
-
-
-def _header_size(data: mmap.mmap, path: Path) -> int:
-    size = int.from_bytes(data[:8], "little")
-    if data[:4] == b"PK\x03\x04" or data[:4] == b"\x80\x02\x8a\x0a":  # what torch.save writes, and once wrote
-        raise UnsupportedError(
-            f"{quoted(path)} is a pickle under another name, which can run code and is never loaded; "
-            "get a safetensors or GGUF version"
-        )
-    if data[8:9].strip() not in (b"{", b""):
-        raise FormatError(f"{quoted(path)} is not a safetensors file: it starts with {data[:16]!r}; download it again")
-    if size <= SETTINGS.size and (missing := 8 + size - len(data)) > 0:
-        raise FormatError(
-            f"{quoted(path)} is cut off in its header, with at least {missing:,} bytes missing; download it again"
-        )
-    return size
-
-
-def _info(name: str, entry: object, start: int, path: Path) -> TensorInfo:
-    damaged = f"{quoted(path)} is damaged: the tensor {quoted(name)}"
-    match entry:
-        case {"dtype": str(kind), "shape": list(shape), "data_offsets": [begin, end]} if (
-            len(shape) <= spec.MAX_AXES
-            and all(type(size) is int and size >= 0 for size in (*shape, begin, end))
-            and is_addressable(tuple(shape))
-            and begin <= end < 1 << 63
-        ):
-            info = TensorInfo(name, tuple(shape), kind.lower(), end - begin, start + begin)
-        case _:
-            raise FormatError(f"{damaged} has an invalid type, shape or place")
-    if info.type in _BYTES and info.nbytes != math.prod(info.shape) * _BYTES[info.type]:
-        raise FormatError(f"{damaged} takes {info.nbytes:,} bytes, which is not {info.type} of shape {info.shape}")
-    return info
+    Config(mapping.settings, config.origin).count("vocab_size", most=MAX_VOCABULARY)
+    return architecture, mapping
 
 
 def _check(weight: Weight, source: str, info: TensorInfo, folder: Path) -> None:
     subject = f"the tensor {quoted(info.name)} in {quoted(folder)}"
-    if not (info.type == "u8" if weight.mxfp4 else info.type in _FLOAT_BYTES):
+    if not (info.type == "u8" if weight.mxfp4 else info.type in FLOAT_BYTES):
         wanted = "MXFP4 as U8" if weight.mxfp4 else "F16, BF16, F32 and F64"
         raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads {wanted}")
     shape = mxfp4.stored_shapes(weight.shape)[weight.sources.index(source)] if weight.mxfp4 else weight.shape_of(source)
@@ -338,7 +226,7 @@ def _check(weight: Weight, source: str, info: TensorInfo, folder: Path) -> None:
         raise FormatError(f"{subject} has shape {info.shape}, but its {CONFIG} calls for {shape}")
 
 
-def _weight(weight: Weight, stored: list[_Stored]) -> Tensor:
+def _weight(weight: Weight, stored: list[StoredTensor]) -> Tensor:
     if weight.mxfp4:  # whose transform picks the same rows of both sources
         parts = [mapped_tensor(each.data, replace(each.info, type="i8")) for each in stored]
         return mxfp4.joined(*(map(weight.transform, parts) if weight.transform else parts))

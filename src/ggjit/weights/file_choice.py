@@ -6,7 +6,7 @@ from collections.abc import Collection
 from ggjit.errors import NotFoundError, quoted
 from ggjit.gguf.reader import shard_names
 from ggjit.text.tokenizers.checkpoint import MAX_TEMPLATES
-from ggjit.weights import checkpoint
+from ggjit.weights import checkpoint, safetensors
 from ggjit.weights.sentence_modules import module_files, transformer_prefix
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model")
@@ -30,7 +30,7 @@ _SIDE_FILE = re.compile(rf"^({_SIDE_WORD.pattern}|\._)|(?i:mmproj|imatrix\.gguf$
 
 
 def has_checkpoint(names: Collection[str]) -> bool:
-    has_weights = checkpoint.WEIGHTS in names or checkpoint.INDEX in names
+    has_weights = safetensors.WEIGHTS in names or safetensors.INDEX in names
     return (checkpoint.CONFIG in names and has_weights) or bool(transformer_prefix(names))
 
 

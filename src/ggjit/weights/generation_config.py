@@ -38,6 +38,7 @@ def generation_metadata(folder: Path) -> dict[str, Any]:
     def listed(key: str, kind: type) -> list[Any]:
         values = config.get(key, [])
         values = [values] if kind is str and isinstance(values, str) else values
+        values = _whole(values)
         if not isinstance(values, list) or not all(type(each) is kind for each in values):
             raise FormatError(f"{key} in {quoted(path)} is {values!r:.80}, but must be a list of {kind.__name__}")
         return values
@@ -64,3 +65,10 @@ def generation_metadata(folder: Path) -> dict[str, Any]:
         SUPPRESSED_FIRST: listed("begin_suppress_tokens", int),
     }
     return {PREFIX + name: value for name, value in sampling.items()} | {key: ids for key, ids in tokens.items() if ids}
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one kind of number, and some writers give a token id as 262.0."""
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -16,10 +16,9 @@ from ggjit.backends import Device
 from ggjit.errors import UnsupportedError, quoted
 from ggjit.ops import Tensor
 from ggjit.ops.matmul import product
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import TABLE, Config
 
 PREFIX = "prism.hadamard."
-TABLE = "token_embd.weight"
 MAX_BLOCK = 1 << 12  # its matrix is held whole
 MAX_NAMES = 1 << 16
 

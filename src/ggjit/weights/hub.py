@@ -16,7 +16,7 @@ from pathlib import Path
 from ggjit.errors import Error, FileError, NotFoundError, quoted
 from ggjit.gguf.files import replacing
 from ggjit.gguf.reader import shard_names
-from ggjit.weights import checkpoint, hub_client
+from ggjit.weights import checkpoint, hub_client, safetensors
 from ggjit.weights.file_choice import VOCABULARIES, choose_gguf, gguf_models, has_checkpoint, settings_files
 from ggjit.weights.sentence_modules import MODULES, module_files, read_modules, transformer_prefix
 
@@ -79,10 +79,10 @@ def _gather(model: HubModel, names: Collection[str], fetch: Callable[[str], Path
         fetch(name)
     if check:
         read_modules(folder)
-        checkpoint.translate(folder)
-    if checkpoint.WEIGHTS not in names:
-        fetch(checkpoint.INDEX)
-    for name in checkpoint.weight_files(folder):  # last, so that having them all means having everything
+        checkpoint.map_config(folder)
+    if safetensors.WEIGHTS not in names:
+        fetch(safetensors.INDEX)
+    for name in safetensors.weight_files(folder):  # last, so that having them all means having everything
         fetch(name)
     return folder
 

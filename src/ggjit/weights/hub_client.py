@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from ggjit.errors import FileError, NotFoundError, quoted
 from ggjit.system import progress
-from ggjit.weights.checkpoint import is_plain_name
+from ggjit.weights.safetensors import is_plain_name
 
 if TYPE_CHECKING:
     from logging import LogRecord

@@ -18,12 +18,12 @@ from ggjit.errors import ArgumentError, DTypeError, FormatError, RangeError, Sha
 from ggjit.gguf import GGUF
 from ggjit.gguf.files import as_path
 from ggjit.ops import Tensor, tensor
+from ggjit.weights.mapping import OUTPUT, TABLE
 
 Location = str | os.PathLike[str]
 Scaled = Location | tuple[Location, float]
 Lora = Scaled | Sequence[Scaled] | Mapping[Any, float] | None
 
-TABLE, OUTPUT = "token_embd.weight", "output.weight"
 MAX_RANK = 1 << 13
 _HALVES = (".lora_a", ".lora_b")
 _LARGEST = float(np.finfo(np.float32).max)

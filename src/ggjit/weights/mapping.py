@@ -1,4 +1,4 @@
-"""What an architecture declares so that its Hugging Face checkpoints read as GGUF, and the parts that many share."""
+"""How an architecture maps a Hugging Face checkpoint to GGUF's settings and tensor names."""
 
 from __future__ import annotations
 
@@ -16,13 +16,18 @@ from ggjit.ops import Tensor, concat
 MAX_LAYERS = 1 << 10
 MAX_HEADS = 1 << 10
 MAX_HEAD_SIZE = 1 << 11
+TABLE, OUTPUT = "token_embd.weight", "output.weight"
 LONGROPE = ("rope_factors_short.weight", "rope_factors_long.weight")
+_YARN_KEYS = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
 _MIN_F32, _MAX_F32 = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+
+Transform = Callable[[Tensor], Tensor]
+Computed = dict[str, npt.NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
 class Config:
-    """The settings of a config.json, checked as they are read. A null counts as absent."""
+    """Settings from a config.json or from GGUF metadata, checked as they are read. A null counts as absent."""
 
     values: Mapping[str, Any]
     origin: str = "config.json"  # how messages name it
@@ -51,6 +56,15 @@ class Config:
         if isinstance(value, bool) or not isinstance(value, int | float) or not _MIN_F32 <= value <= _MAX_F32:
             raise self.invalid(key, value, "a positive number that f32 can hold")
         return float(value)
+
+    def optional_number(self, key: str) -> float:
+        """A positive number, or 0 where the key is absent or 0."""
+        return self.number(key) if self.get(key) else 0.0
+
+    def expect(self, key: str, used: float) -> None:
+        """Refuses a value other than the one that the architecture always uses. To llama.cpp, 0 means unset."""
+        if not is_unset_or_near(value := self.get(key, 0), used):
+            raise UnsupportedError(f"{self.origin} sets {key} to {value!r:.80}, and ggjit supports only {used:g}")
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
@@ -85,14 +99,18 @@ class Config:
         return FormatError(f"{key} in {self.origin} is {value!r:.80}, but must be {wanted}")
 
 
+def is_unset_or_near(value: object, wanted: float) -> bool:
+    return isinstance(value, int | float) and (not value or math.isclose(value, wanted, rel_tol=1e-6))
+
+
 @dataclass(frozen=True)
 class Weight:
-    """One GGUF tensor, and the checkpoint tensors that it comes from. Of several with one name, any may be present."""
+    """The rule that makes one GGUF tensor from checkpoint tensors. Rules with one name are alternatives."""
 
     name: str
     source: str | tuple[str, ...]
     shape: tuple[int, ...]  # that each source must have
-    transform: Callable[..., Tensor] | None = None  # of the sources
+    transform: Callable[..., Tensor] | None = None  # from the sources to the GGUF tensor
     optional: bool = False
     mxfp4: bool = False  # its two sources are the codes and the exponents of one tensor of `shape`
     last: tuple[int, ...] | None = None  # the shape of the last source, if it differs
@@ -111,19 +129,19 @@ class CheckpointMapping:
 
     settings: Mapping[str, Any]  # metadata, less the architecture's prefix; "vocab_size" is required
     weights: Sequence[Weight]
-    computed: Mapping[str, npt.NDArray[np.float32]] = field(default_factory=dict)  # tensors that settings give rise to
+    computed: Computed = field(default_factory=dict)  # tensors that settings give rise to
     ignored: Sequence[str] = ()  # glob patterns
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The `CHECKPOINT` of an architecture's module."""
+    """What a file in `models/` declares, beside its `load` function."""
 
     architecture: str  # GGUF's name for it
     classes: Mapping[str, str]  # transformers' class names, each with its model_type
     translate: Callable[[Config], CheckpointMapping]
     quant_methods: tuple[str, ...] = ()  # of a quantization_config, whose tensors `translate` accounts for
-    gemma4_tokenizer: bool = False  # the kind that its BPE over characters is in GGUF, in place of SentencePiece
+    gemma4_tokenizer: bool = False  # whether GGUF calls its character-level BPE "gemma4", and not SentencePiece
 
 
 def text_config(config: Config) -> Config:
@@ -132,13 +150,32 @@ def text_config(config: Config) -> Config:
 
 
 def linear(
-    name: str, source: str, shape: tuple[int, int], bias: bool, transform: Callable[[Tensor], Tensor] | None = None
+    name: str, source: str, shape: tuple[int, int], bias: bool = False, transform: Transform | None = None
 ) -> list[Weight]:
     """The weight of a linear layer, (outputs, inputs), and its bias if it has one."""
-    weights = [Weight(f"{name}.weight", f"{source}.weight", shape, transform)]
-    if bias:
-        weights.append(Weight(f"{name}.bias", f"{source}.bias", shape[:1], transform))
-    return weights
+    weight = Weight(f"{name}.weight", f"{source}.weight", shape, transform)
+    return [weight, Weight(f"{name}.bias", f"{source}.bias", shape[:1], transform)] if bias else [weight]
+
+
+def in_layer(index: int, weights: Sequence[Weight], layers: str = "model.layers") -> list[Weight]:
+    """Adds one layer's prefixes to rules whose names leave them out. `layers` is the checkpoint's prefix."""
+    return [
+        replace(each, name=f"blk.{index}.{each.name}", source=tuple(f"{layers}.{index}.{x}" for x in each.sources))
+        for each in weights
+    ]
+
+
+def in_every_layer(depth: int, weights: Sequence[Weight], layers: str = "model.layers") -> list[Weight]:
+    return [each for index in range(depth) for each in in_layer(index, weights, layers)]
+
+
+def to_f32(x: Tensor) -> Tensor:
+    return x.astype("f32")
+
+
+def plus_one(weight: Tensor) -> Tensor:
+    """For a norm that multiplies by 1 + weight. GGUF stores the sum."""
+    return weight.astype("f32") + 1.0
 
 
 def stacked(*tensors: Tensor) -> Tensor:
@@ -146,7 +183,7 @@ def stacked(*tensors: Tensor) -> Tensor:
     return concat([each[None] for each in tensors])
 
 
-def pair_halves(heads: int) -> Callable[[Tensor], Tensor]:
+def pair_halves(heads: int) -> Transform:
     """Reorder each head's rows for RoPE: checkpoints rotate row i with row i + half, and GGUF rotates neighbours."""
 
     def transform(rows: Tensor) -> Tensor:
@@ -156,7 +193,7 @@ def pair_halves(heads: int) -> Callable[[Tensor], Tensor]:
     return transform
 
 
-def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, Any], dict[str, npt.NDArray[np.float32]]]:
+def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, Any], Computed]:
     """The settings and computed tensors for RoPE in a head of `size` elements.
 
     Older configs have `rope_theta` beside a `rope_scaling` object, whose kind the oldest call `type`. Newer ones keep
@@ -169,8 +206,7 @@ def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, An
     if size % 2:
         raise config.invalid("the head size", size, "even")
     base = scaling.number("rope_theta", config.number("rope_theta", base))
-    kinds = "default", "linear", "llama3", "yarn", "longrope"
-    if (kind := scaling.choice("rope_type" if scaling.get("rope_type") else "type", *kinds)) == "longrope":
+    if (kind := rope_type(scaling, "linear", "llama3", "yarn", "longrope")) == "longrope":
         key = "original_max_position_embeddings"
         original = config.count(key, scaling.get(key, config.get("max_position_embeddings")), least=2)
         long, computed = longrope(config, size, original)
@@ -182,11 +218,7 @@ def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, An
     if kind == "yarn":
         trained = scaling.count("original_max_position_embeddings", config.get("max_position_embeddings"))
         settings["rope.scaling.original_context_length"] = trained
-        for ours, theirs in (
-            ("attn_factor", "attention_factor"),
-            ("beta_fast", "beta_fast"),
-            ("beta_slow", "beta_slow"),
-        ):
+        for theirs, ours in _YARN_KEYS.items():
             if scaling.get(theirs) is not None:
                 settings[f"rope.scaling.yarn_{ours}"] = scaling.number(theirs)
         if scaling.get("mscale") and scaling.get("mscale_all_dim"):
@@ -198,7 +230,7 @@ def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, An
     return settings, {"rope_freqs.weight": _llama3_divisors(scaling, base, size)} if kind == "llama3" else {}
 
 
-def longrope(config: Config, size: int, original: int) -> tuple[dict[str, Any], dict[str, npt.NDArray[np.float32]]]:
+def longrope(config: Config, size: int, original: int) -> tuple[dict[str, Any], Computed]:
     """`rope` for a config with two divisors of each frequency: for contexts up to `original`, and for longer ones."""
     scaling = rope_section(config)
     plain = Config({"rope_theta": scaling.get("rope_theta", config.get("rope_theta"))}, config.origin)
@@ -215,8 +247,12 @@ def longrope(config: Config, size: int, original: int) -> tuple[dict[str, Any], 
     return settings, dict(zip(LONGROPE, map(divisors, ("short_factor", "long_factor")), strict=True))
 
 
+def rope_type(section: Config, *supported: str) -> Any:
+    return section.choice("rope_type" if section.get("rope_type") else "type", "default", *supported)
+
+
 def rope_section(config: Config) -> Config:
-    """With what transformers fills in: the original context, which may stand outside it, and YaRN's factor."""
+    """The config's RoPE section, with the original context and YaRN's factor filled in as transformers does."""
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     kind, key = section.get("rope_type", section.get("type")), "original_max_position_embeddings"
     if kind not in ("llama3", "yarn") or config.get("max_position_embeddings") is None:

@@ -1,4 +1,4 @@
-"""Finding an architecture's module. Every module of `ggjit.models` is one; no list is kept."""
+"""Finds a model's architecture among the files of `ggjit.models`. Adding a file there is all it takes to add one."""
 
 import importlib
 import pkgutil
@@ -23,10 +23,10 @@ def architecture(name: str) -> ModuleType:
     raise UnsupportedError(f"ggjit does not have the architecture {name!r:.80}; it has {known}")
 
 
-def architecture_for(config: Config, pooled: bool = False) -> tuple[ModuleType, str]:
-    """The module for a checkpoint and its model_type: by the class that its config names, or else by its model_type.
+def architecture_for(config: Config, pooled: bool = False) -> tuple[Architecture, str]:
+    """A checkpoint's architecture and model_type, found by the class that its config names or else by model_type.
 
-    A folder that is `pooled` declares that it is for embeddings, whichever head its class once had.
+    `pooled` means a sentence-transformers folder, which is for embeddings whatever head its class names.
     """
     classes, model_type = config.get("architectures", []), config.get("model_type")
     if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
@@ -41,9 +41,9 @@ def architecture_for(config: Config, pooled: bool = False) -> tuple[ModuleType, 
         ours = module.CHECKPOINT.classes
         named = [kind for name in classes for each, kind in ours.items() if _is_of(name, each)]
         if not classes and model_type in ours.values():
-            return module, model_type
+            return module.CHECKPOINT, model_type
         if named and (model_type in (None, *ours.values()) or config.section("auto_map").get("AutoConfig")):
-            return module, named[0]
+            return module.CHECKPOINT, named[0]
         if named:
             raise UnsupportedError(f"{config.origin} has the model_type {model_type!r:.80}, which ggjit lacks")
     known = ", ".join(sorted(name for module in _modules() for name in module.CHECKPOINT.classes))
@@ -52,9 +52,9 @@ def architecture_for(config: Config, pooled: bool = False) -> tuple[ModuleType, 
 
 
 def refuse_custom_code(config: Config, mapping: Architecture, pooled: bool) -> None:
-    """Code under the name of transformers' own class is taken for that class, as Phi-3's and DeepSeek's are.
+    """Refuses an auto_map, unless its class has the name of transformers' own, as Phi-3's and DeepSeek's do.
 
-    Embedding models change its attention under the same name, so they must also say whether that is causal.
+    Embedding models change the attention under the same class name, so they must also set is_causal.
     """
     for auto in ("AutoModel", "AutoModelForCausalLM"):
         if code := config.section("auto_map").get(auto):
@@ -72,10 +72,7 @@ def _is_of(name: str, known: str) -> bool:
     return name == known or _HEAD.sub("Model", name) in (f"{family}Model", f"{family}TextModel")
 
 
-def _modules(likely: object = None) -> Iterator[ModuleType]:
-    """Each architecture, imported as it is reached. `likely` comes from a file, so it only sets the order."""
+def _modules(first: object = None) -> Iterator[ModuleType]:
+    """Imports the architectures one at a time. `first` is text from a file, so it sets only the order."""
     names = [found.name for found in pkgutil.iter_modules(importlib.import_module("ggjit.models").__path__)]
-    for name in sorted(names, key=lambda name: name != likely):
-        module = importlib.import_module(f"ggjit.models.{name}")
-        if hasattr(module, "CHECKPOINT"):
-            yield module
+    return (importlib.import_module(f"ggjit.models.{name}") for name in sorted(names, key=lambda name: name != first))

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, unquote
 from ggjit.errors import ArgumentError, Error, FormatError, NotFoundError, quoted
 from ggjit.gguf import spec
 from ggjit.gguf.files import as_path, map_file, unreadable
-from ggjit.weights import checkpoint
+from ggjit.weights import checkpoint, safetensors
 from ggjit.weights.file_choice import gguf_models, has_checkpoint, listed
 from ggjit.weights.hub import HubModel, locate
 
@@ -61,7 +61,7 @@ def _hub_model(text: str) -> HubModel | None:
 
 def _lone_file(path: Path) -> Path:
     """The file, unless its name shows that it is part of a checkpoint. The GGUF reader judges all else by content."""
-    if path.name in (checkpoint.CONFIG, checkpoint.INDEX, "adapter_config.json") or path.suffix == ".safetensors":
+    if path.name in (checkpoint.CONFIG, safetensors.INDEX, "adapter_config.json") or path.suffix == ".safetensors":
         with map_file(path) as data:
             if data[:4] == spec.MAGIC:
                 return path

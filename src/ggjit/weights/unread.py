@@ -1,12 +1,11 @@
-"""What a GGUF file may hold that no part of its model reads. Anything else that is unread stops the load."""
+"""Refuses a GGUF file with keys or tensors that the model did not read, unless they are known to change nothing."""
 
 import fnmatch
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ggjit.errors import UnsupportedError, quoted
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import Config, is_unset_or_near
 
 RANK = 4  # a pooling_type
 # llama.cpp's other namespaces that change arithmetic. The rest describe the file, its tokenizer or its sampling.
@@ -57,8 +56,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tensor_data_layout": ("reference", "Meta AI original pth"),
 }
 # FP8 checkpoints' scales for a cache in 8 bits, and the frequencies that RoPE's settings give again.
-HARMLESS_TENSORS = ("blk.*.attn_k.k_scale", "blk.*.attn_v.v_scale", "blk.*.attn_rot_embd*")
-_ACTIVATIONS = {"bert": ("gelu",), "gpt2": ("gelu_new", "gelu_pytorch_tanh"), "gemma3": ("gelu_pytorch_tanh",)}
+HARMLESS_TENSORS = "blk.*.attn_k.k_scale blk.*.attn_v.v_scale blk.*.attn_rot_embd*"
 
 
 def refuse_head(settings: Config, tensors: Collection[str]) -> None:
@@ -73,12 +71,12 @@ def refuse_unread(
     architecture: str, settings: Config, others: Config, tensors: Collection[str], unused: Collection[str]
 ) -> None:
     """`others` has the keys in `NAMESPACES`, and `unused` those of the `tensors` that were not read."""
-    if names := sorted(name for name in unused if not _matches(name, " ".join(HARMLESS_TENSORS))):
+    if names := sorted(name for name in unused if not _matches(name, HARMLESS_TENSORS)):
         raise UnsupportedError(
             f"the model has {len(names)} tensors that ggjit would not use, such as "
             f"{', '.join(map(quoted, names[:3]))}, so its answers would be wrong"
         )
-    rules = _conditions(architecture, settings, tensors)
+    rules = _conditions(settings, tensors)
     keys = {
         f"{architecture}.{key}": settings.values[key]
         for key in settings.unread()
@@ -97,23 +95,17 @@ def _is_harmless(key: str, value: object, conditions: Mapping[str, Callable[[Any
     )
 
 
-def _conditions(architecture: str, settings: Config, tensors: Collection[str]) -> dict[str, Callable[[Any], bool]]:
+def _conditions(settings: Config, tensors: Collection[str]) -> dict[str, Callable[[Any], bool]]:
     """Keys that change nothing given the rest of the file, each with a test of its value."""
     get, width = settings.values.get, settings.count("embedding_length")
     head = settings.count("attention.key_length", width // settings.count("attention.head_count"), least=0)
-    window, gemma = get("attention.sliding_window") or 0, architecture == "gemma3"
+    window = get("attention.sliding_window") or 0
     # A file's flags for each layer have been made one if they agree. A period of 1 has no sliding layers either.
     pattern = get("attention.sliding_window_pattern")
     none_slide = pattern is False or (pattern == 1 and pattern is not True)
     no_window = none_slide or not window or (isinstance(window, int) and window >= settings.count("context_length"))
     no_experts, no_yarn = not any("_exps." in name for name in tensors), get("rope.scaling.type") != "yarn"
-
     no_rope = "rope.dimension_count" not in settings.read
-
-    def near(value: object, wanted: float) -> bool:
-        return isinstance(value, int | float) and (not value or math.isclose(value, wanted, rel_tol=1e-6))
-
-    usual_scores = architecture != "deepseek2" and head > 0 and not (gemma and get("block_count") == 62)
     return {
         "expert_*": lambda _: no_experts,
         "attention.sliding_window attention.sliding_window_pattern": lambda _: no_window,
@@ -122,9 +114,10 @@ def _conditions(architecture: str, settings: Config, tensors: Collection[str]) -
         "attention.key_length_swa attention.value_length_swa": lambda value: no_window or value == head,
         "rope.scaling.yarn_ext_factor": lambda value: no_yarn or value in (1, -1),  # -1 leaves it to the kind
         "rope.scaling.yarn_log_multiplier": lambda value: no_yarn or value == 0,
-        "attention.scale": lambda value: near(value, head**-0.5 if usual_scores else 0),
-        "embedding_scale": lambda value: near(value, math.sqrt(width) if gemma else 1),
-        "hidden_activation": lambda value: value in _ACTIVATIONS.get(architecture, ("silu", "swish", "swiglu")),
+        # The usual values. An architecture that has others reads these keys itself.
+        "attention.scale": lambda value: is_unset_or_near(value, head**-0.5 if head else 0),
+        "embedding_scale": lambda value: is_unset_or_near(value, 1),
+        "hidden_activation": lambda value: value in ("silu", "swish", "swiglu"),
         # Converters copy these from any config that has them, even if no layer rotates anything.
         "rope.freq_base rope.dimension_count rope.scaling.type rope.scaling.factor": lambda _: no_rope,
     }
