@@ -13,8 +13,7 @@ from ggjit.nn.latent_attention import LatentAttention, LatentShape
 from ggjit.nn.linear import GatedMlp, Linear
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
-from ggjit.ops.expert_groups import within_best_groups
-from ggjit.ops.routing import picked
+from ggjit.ops.routing import picked, within_best_groups
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping

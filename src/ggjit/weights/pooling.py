@@ -20,7 +20,7 @@ Find = Callable[..., Tensor]  # a tensor by its name and its sizes, of which any
 
 MAX_MODULES = 32
 POOLING_TYPES = (None, "mean", "cls", "lasttoken")  # by GGUF's pooling_type
-_CHOICES = {"mean": "mean", "last": "lasttoken", "cls": "cls"}
+POOLING_CHOICES = {"mean": "mean", "last": "lasttoken", "cls": "cls"}
 _LAYER_NORM_EPS = 1e-5  # torch's default, which the module does not let anyone change
 
 # Each takes the (tokens, width) states that count, and their (tokens,) places in the text, from 1.
@@ -94,11 +94,11 @@ class Pooling:
         """With a caller's choices. An encoder that declares no pooling takes the mean, as in sentence-transformers."""
         modes, width = self.modes, self.width
         if pooling is not None:
-            if not isinstance(pooling, str) or pooling.lower() not in _CHOICES:
+            if not isinstance(pooling, str) or pooling.lower() not in POOLING_CHOICES:
                 raise ArgumentError(f'pooling must be "mean", "last", "cls" or None, not {pooling!r:.40}')
             if len(modes) > 1 and self.modules:
                 raise ArgumentError(f"this model's last modules take {' and '.join(modes)} joined; leave pooling out")
-            modes, width = (_CHOICES[pooling.lower()],), width // max(len(modes), 1)
+            modes, width = (POOLING_CHOICES[pooling.lower()],), width // max(len(modes), 1)
         if not modes and not encoder:
             raise NoPoolingError(
                 "this model generates text and declares no pooling, so it gives no embeddings of its own; "
