@@ -32,7 +32,7 @@ def test_launches(build, launches):
     assert device.launches == launches
 
 
-def test_a_product_that_is_stored_is_not_also_computed_in_an_epilogue():
+def test_a_matmul_that_is_stored_is_not_also_computed_in_an_epilogue():
     device = Counting()
     y = gg.mul_mat(device.tensor(X), device.tensor(X + 1))
     assert_array_equal(y + y.T, (X + 1) @ X.T + X @ (X + 1).T)
@@ -118,7 +118,7 @@ def test_a_new_size_compiles_nothing():
     assert counts[0] == counts[-1]
 
 
-def test_a_product_repacks_a_matrix_once():
+def test_a_matmul_repacks_a_matrix_once():
     device = Counting()
     w, x = device.tensor(np.ones((5, 32)), "q8_0"), device.tensor(np.ones((1, 32)))
     gg.mul_mat(w, x).numpy()

@@ -25,7 +25,7 @@ def ours(source, **captured):
     return space["make"](**captured)
 
 
-def test_recipes_that_differ_in_anything_have_different_keys():
+def test_specs_that_differ_in_anything_have_different_keys():
     values = [
         *(1, 1.0, True, "1", b"1", None, 0.0, -0.0, float("nan"), -float("nan"), (1,), [1], ((1,), 2), ((1, 2),)),
         *(("a b",), ("a", "b"), dtypes.F16, dtypes.BF16, "f16", Arg(1), Arg(1, 32), lang.I32, lang.U32),
@@ -52,7 +52,7 @@ def test_nothing_of_a_users_has_a_key():
         assert kernel_keys.key_of((Formula("f", "element", ours("lambda x: c", c=thing)),)) is None
 
 
-def test_a_recalled_kernel_is_the_traced_one(tmp_path, monkeypatch):
+def test_a_cached_kernel_is_the_traced_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GGJIT_CACHE_DIR", str(tmp_path))
     kernels = []
     monkeypatch.setattr(lowering, "_build", lambda *a, build=lowering._build.__wrapped__: keep(build(*a)))
@@ -64,14 +64,14 @@ def test_a_recalled_kernel_is_the_traced_one(tmp_path, monkeypatch):
     x = np.arange(15, dtype=np.float32).reshape(3, 5)
     for _ in range(2):
         np.testing.assert_array_equal((gg.tensor(x).T * 2).numpy(), x.T * 2)
-    traced, recalled = kernels
-    assert "traced" not in vars(recalled)
-    assert isinstance(recalled, kernel_keys.Recalled)
+    traced, cached = kernels
+    assert "traced" not in vars(cached)
+    assert isinstance(cached, kernel_keys.CachedKernel)
     sizes = range(3, 40)
-    assert evaluate(recalled.tasks, sizes) == evaluate(traced.tasks, sizes)
+    assert evaluate(cached.tasks, sizes) == evaluate(traced.tasks, sizes)
     for field in dataclasses.fields(traced):
-        assert field.name in ("body", "tasks") or getattr(recalled, field.name) == getattr(traced, field.name)
-    assert get_device().source(recalled) == get_device().source(traced)
+        assert field.name in ("body", "tasks") or getattr(cached, field.name) == getattr(traced, field.name)
+    assert get_device().source(cached) == get_device().source(traced)
 
 
 def test_a_users_function_is_read_each_time(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""A tuned path that goes wrong on a device steps aside, with a warning, and the verdict is remembered."""
+"""A tuned path that goes wrong on a device is not used, with a warning, and the verdict is remembered."""
 
 import warnings
 from dataclasses import replace
@@ -36,8 +36,8 @@ def shim():
     shim.fault = 0
 
 
-def product(device, tokens=5):
-    """Checks a product, and returns the warnings that came with it."""
+def checked_matmul(device, tokens=5):
+    """Checks a matmul, and returns the warnings that came with it."""
     random = np.random.default_rng(0)
     w, x = gg.tensor(random.standard_normal((37, 96)), "q4_0"), random.integers(-127, 128, (tokens, 96))
     x[:, ::32] = 127  # so that int8 holds them
@@ -52,7 +52,7 @@ def test_a_sound_device_keeps_all_that_it_has(gpu, new_driver):
     new_driver(gpu)
     device = get_device(gpu)
     with warnings.catch_warnings(action="error"):
-        assert self_test.proven(device, device.caps, None, False) == device.caps
+        assert self_test.verified_caps(device, device.caps, None, False) == device.caps
 
 
 @pytest.mark.parametrize(
@@ -64,48 +64,48 @@ def test_a_sound_device_keeps_all_that_it_has(gpu, new_driver):
         pytest.param(WRONG_SHUFFLE, "subgroups", 5, marks=[pytest.mark.exhaustive, pytest.mark.slow]),
     ],
 )
-def test_a_wrong_instruction_steps_aside(shim, new_driver, fault, subject, tokens):
+def test_a_wrong_instruction_is_not_used(shim, new_driver, fault, subject, tokens):
     new_driver("cuda")
     shim.fault = fault
-    (message,) = product("cuda", tokens)
+    (message,) = checked_matmul("cuda", tokens)
     assert subject in message
-    assert product("cuda", tokens) == []
+    assert checked_matmul("cuda", tokens) == []
 
 
-def test_without_its_trial_a_wrong_instruction_would_show(shim):
-    product("cuda")
+def test_without_its_self_test_a_wrong_instruction_would_show(shim):
+    checked_matmul("cuda")
     shim.fault = WRONG_MMA
     with pytest.raises(AssertionError, match="Mismatched"):
-        product("cuda")
+        checked_matmul("cuda")
 
 
 def test_a_verdict_lasts_as_long_as_the_driver(shim, new_driver, monkeypatch):
     new_driver("cuda", "faulty")
     shim.fault = WRONG_MMA
-    assert product("cuda")
+    assert checked_matmul("cuda")
     shim.fault = 0
     with monkeypatch.context() as patch:
         patch.delattr(probes, "run")
         new_driver("cuda", "faulty")  # as in a new process
-        assert product("cuda")
+        assert checked_matmul("cuda")
     new_driver("cuda", "mended")
-    assert product("cuda") == []
+    assert checked_matmul("cuda") == []
 
 
 @pytest.fixture
-def schedules_on_trial(monkeypatch):
+def real_self_tests(monkeypatch):
     """Kernels are traced afresh, since a test may have altered what they are traced from."""
     monkeypatch.setattr(self_test, "level_of", level_of)
     monkeypatch.setattr(lowering, "_build", lowering._build.__wrapped__)
-    monkeypatch.setattr(lowering, "recall", lambda recipe, trace: trace())
+    monkeypatch.setattr(lowering, "cached_kernel", lambda spec, trace: trace())
 
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-def test_a_wrong_schedule_of_tiles_steps_aside(shim, new_driver, schedules_on_trial, monkeypatch):
+def test_a_wrong_schedule_of_tiles_is_not_used(shim, new_driver, real_self_tests, monkeypatch):
     new_driver("cuda")
     monkeypatch.setattr(matmul_tensor_cores, "BIAS", matmul_tensor_cores.BIAS + 1024)
-    (message,) = product("cuda")
+    (message,) = checked_matmul("cuda")
     assert "q4_0 matrices on matrix tiles" in message
     assert (
         self_test._verdicts["cuda", "matmuls with repacked q4_0 matrices on matrix tiles"] == self_test.Level.WORKGROUPS
@@ -114,7 +114,7 @@ def test_a_wrong_schedule_of_tiles_steps_aside(shim, new_driver, schedules_on_tr
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-def test_a_wrong_schedule_of_workgroups_steps_aside(new_driver, schedules_on_trial, monkeypatch):
+def test_a_wrong_schedule_of_workgroups_is_not_used(new_driver, real_self_tests, monkeypatch):
     new_driver("webgpu")
     device = get_device("webgpu")
     monkeypatch.setattr(device, "_info", replace(device.info(), kind="discrete"))
@@ -125,12 +125,12 @@ def test_a_wrong_schedule_of_workgroups_steps_aside(new_driver, schedules_on_tri
         packed(problem)
 
     monkeypatch.setattr(matmul_gpu, "packed", stopping_short)
-    (message,) = product("webgpu", 20)
+    (message,) = checked_matmul("webgpu", 20)
     assert "matmuls with repacked q4_0 matrices" in message
 
 
 @pytest.mark.exhaustive
-def test_sound_schedules_pass_their_trials(gpu, new_driver, schedules_on_trial, monkeypatch):
+def test_sound_schedules_pass_their_self_tests(gpu, new_driver, real_self_tests, monkeypatch):
     new_driver(gpu)
     device, named = get_device(gpu), gg.dtypes.dtype
     monkeypatch.setattr(device, "_info", replace(device.info(), kind="discrete"))

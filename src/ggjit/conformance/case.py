@@ -1,4 +1,4 @@
-"""What a case is, and how its result is judged."""
+"""`Case`, the functions that make one, and the comparison of a result with its reference."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Near:
 class Case:
     """`run` takes tensors and `reference` arrays, each followed by `options`."""
 
-    op: str  # a row of the table
+    op: str  # ggml's name for it, which is a row of docs/ops.md
     level: Level
     run: Callable[..., Tensor]
     reference: Callable[..., Any]
@@ -76,7 +76,7 @@ def moved(
     note: str = "",
     **options: Any,
 ) -> Case:
-    """A result that must have the reference's very bits, in the type of the first input."""
+    """A case whose result must match the reference bit for bit, in the type of the first input."""
     return Case(op, level, run, reference, inputs, options, inputs[0].dtype, moves=True, note=note)
 
 
@@ -90,11 +90,12 @@ def computed(
     note: str = "",
     **options: Any,
 ) -> Case:
+    """A case whose result, of type `gives`, must lie within the bounds that the reference returns."""
     return Case(op, level, run, reference, inputs, options, gives, note=note)
 
 
 def refused(op: str, level: Level, run: Callable[..., Tensor], error: type[Error], *inputs: Input, note: str) -> Case:
-    """An error that only the device can find."""
+    """A case that must raise an error which only the running kernel can detect, such as a bad index."""
     return Case(op, level, run, np.asarray, inputs, {}, error.__name__, raises=error, note=note)
 
 

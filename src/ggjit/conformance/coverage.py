@@ -1,4 +1,4 @@
-"""ggml's ops, and how much of each ggjit has."""
+"""The list of ggml's ops, and which of them ggjit supports."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from ggjit.conformance.cases import select
 from ggjit.conformance.sweep import Outcome
 
 FAMILIES = {
-    "Views and moves": "reshape view permute transpose cont dup cpy set acc repeat repeat_4d concat pad pad_reflect_1d "
-    "roll get_rows set_rows diag tri fill arange win_part win_unpart",
+    "Views and copies": "reshape view permute transpose cont dup cpy set acc repeat repeat_4d concat pad "
+    "pad_reflect_1d roll get_rows set_rows diag tri fill arange win_part win_unpart",
     "Arithmetic": "add add_id sub mul div scale clamp sqr sqrt log sin cos",
     "Unary": "abs sgn neg step tanh elu relu leaky_relu sigmoid gelu gelu_quick gelu_erf silu hardswish hardsigmoid "
     "exp expm1 softplus xielu floor ceil round trunc",
     "GLU": "reglu geglu geglu_erf geglu_quick swiglu swiglu_oai swiglu_clamp",
-    "Reductions and order": "sum sum_rows mean cumsum argmax count_equal argsort top_k top_k_mask",
+    "Reductions and sorting": "sum sum_rows mean cumsum argmax count_equal argsort top_k top_k_mask",
     "Norms": "norm rms_norm group_norm l2_norm soft_max",
-    "Products": "mul_mat mul_mat_id out_prod solve_tri",
+    "Matrix multiplication": "mul_mat mul_mat_id out_prod solve_tri",
     "Attention": "rope flash_attn_ext get_rel_pos add_rel_pos timestep_embedding lightning_indexer dsv4_hc_pre "
     "dsv4_hc_comb dsv4_hc_post",
     "Recurrences": "ssm_conv ssm_scan gated_delta_net gated_linear_attn rwkv_wkv6 rwkv_wkv7",

@@ -1,4 +1,4 @@
-"""A CPU on which a kernel that touches one byte outside an argument ends the process."""
+"""A CPU device that puts unreadable pages around each argument, so that any access outside it ends the process."""
 
 from __future__ import annotations
 
@@ -46,19 +46,19 @@ class Fenced(CpuDevice):
         super().__init__(shared.target)
         self._addresses, self._lock = shared._addresses, shared._lock  # so that no kernel is loaded twice
         self.runs = 0
-        self.turn = threading.Lock()
-        self._pens: dict[int, Bytes] = {}  # for each position among a kernel's arguments
+        self.run_lock = threading.Lock()
+        self._regions: dict[int, Bytes] = {}  # for each position among a kernel's arguments
 
     def record(self, launches: Sequence[Launch]) -> Recording:
         return _FencedRecording(self, launches)
 
-    def penned(self, position: int, data: Bytes, at_end: bool) -> HostBuffer:
-        if position not in self._pens or self._pens[position].size < data.size:
-            self._pens[position] = fenced_pages(2 * data.size + 1)
-        pen = self._pens[position]
-        copy = pen[pen.size - data.size :] if at_end else pen[: data.size]
+    def fenced_copy(self, position: int, data: Bytes, at_end: bool) -> HostBuffer:
+        if position not in self._regions or self._regions[position].size < data.size:
+            self._regions[position] = fenced_pages(2 * data.size + 1)
+        region = self._regions[position]
+        copy = region[region.size - data.size :] if at_end else region[: data.size]
         copy[:] = data
-        return HostBuffer(data.size, copy, pen.ctypes.data + (pen.size - data.size) * at_end)
+        return HostBuffer(data.size, copy, region.ctypes.data + (region.size - data.size) * at_end)
 
 
 class _FencedRecording(Recording):
@@ -77,9 +77,9 @@ class _FencedRecording(Recording):
                 _bytes(buffers[at] if isinstance(at, int) else at, offset, int(values[length]))
                 for (at, offset), length in zip(launch.buffers, launch.lengths, strict=True)
             ]
-            with self._device.turn:
+            with self._device.run_lock:
                 for at_end in (False, True):
-                    copies = [self._device.penned(n, data, at_end) for n, data in enumerate(arguments)]
+                    copies = [self._device.fenced_copy(n, data, at_end) for n, data in enumerate(arguments)]
                     try:
                         recording.run(copies, values, threads)
                     except RangeError as error:  # the kernels that follow still run, as they do on the CPU

@@ -1,4 +1,4 @@
-"""Cases that hold `grad` to finite differences of an op's NumPy reference."""
+"""Cases that check `grad` against finite differences of an op's NumPy reference."""
 
 from __future__ import annotations
 

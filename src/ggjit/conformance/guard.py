@@ -1,4 +1,4 @@
-"""A device that wraps another, and shows up kernels that write too little or too much."""
+"""A wrapper for any device that detects kernels which leave part of an output unwritten, or write outside it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""docs/ops.md. No machine has every device, so a sweep replaces one column and the page supplies the others."""
+"""Writes docs/ops.md. No machine has every device, so a sweep replaces one column and the others are kept."""
 
 from __future__ import annotations
 
@@ -17,23 +17,23 @@ UNCHECKED = "not checked"
 INTRODUCTION = """\
 # Ops
 
-Each of ggml's ops, its call in `ggjit`, and its state on each backend. `help(gg.rope)` gives the whole of an op's
-description, and [tensors.md](tensors.md) what all ops have in common.
-
-- **full**: it takes every type and option that ggml's CPU backend takes, and all its cases pass. Arithmetic on f64 and
-  i64 is not counted: on a device without it, those ops run on the CPU.
-- **partial**: some of its cases fail.
-- **none**: ggjit does not have it.
-
-A case runs with its outputs filled with NaNs and 256 guard bytes on both sides of each buffer. Ops that only move data
-must match NumPy bit for bit; the rest must match it in float64, within a bound worked out from f32's rounding.
-For the CPU's column each kernel also runs between unreadable pages, where reading one byte outside a tensor is fatal.
-
 ```sh
 ggjit ops --check --device webgpu                 # every case, on your own device
 ggjit ops --check --op conv_2d                    # one op's
 python -m ggjit.conformance docs/ops.md WebGPU --device webgpu --how "..."    # rewrites that column of this page
 ```
+
+This page lists each of ggml's ops, its call in `ggjit`, and its support on each backend. `help(gg.rope)` gives an op's
+full description, and [tensors.md](tensors.md) has the rules that all ops share.
+
+- **full**: the op takes every type and option that ggml's CPU backend takes, and all its test cases pass. Arithmetic on
+  f64 and i64 is not counted: on a device without it, those ops run on the CPU.
+- **partial**: some of its cases fail.
+- **none**: ggjit does not have it.
+
+Each case runs with its outputs filled with NaNs and 256 guard bytes on both sides of each buffer. Copy ops must match
+NumPy bit for bit. The others must match NumPy in float64, within a bound derived from f32's rounding. For the CPU
+column, each kernel also runs between unreadable pages, so reading one byte outside a tensor is fatal.
 """
 
 

@@ -1,4 +1,4 @@
-"""Sizes that vary from run to run, up to a bound."""
+"""Symbolic sizes, which vary from run to run up to a bound, and their arithmetic."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ Size: TypeAlias = int | Dim
 
 
 def float_bits(number: float) -> int:
-    """Of the nearest f32."""
+    """The bits of the nearest f32, as an integer."""
     with np.errstate(over="ignore"):
         return int(np.float32(number).view(np.int32))
 
@@ -76,7 +76,7 @@ def terms(size: Size) -> list[Term]:
 
 
 def _total(parts: Iterable[Term]) -> Size:
-    """The sum in its one spelling, with terms of more symbols first, so that equal sizes compare equal."""
+    """The sum in canonical form, with terms of more symbols first, so that equal sizes compare equal."""
     factors: dict[tuple[Symbol, ...], int] = defaultdict(int)
     for symbols, factor in parts:
         factors[tuple(sorted(symbols))] += factor
@@ -108,7 +108,7 @@ def quotient(size: Size, divisor: Size) -> Size | None:
     return _long_division(size, divisor)
 
 
-@lru_cache(maxsize=1024)  # every layer asks the same
+@lru_cache(maxsize=1024)  # every layer of a model repeats the same divisions
 def _long_division(size: Size, divisor: Size) -> Size | None:
     (symbols, factor), found = terms(divisor)[0], []
     while size != 0:  # by the leading terms

@@ -1,4 +1,4 @@
-"""Giving lazy nodes their values."""
+"""Computing lazy nodes: at once (`realize`), or as a program to run many times (`trace_program`)."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from ggjit.graph.nodes import EMPTY, Node, Storage, ancestry
 from ggjit.graph.program import Executable
 from ggjit.system import process
 
-# Settling a node changes it, and another thread may be planning a graph that holds it.
+# Giving a node its value changes it, and another thread may be planning a graph that holds it.
 GRAPH_LOCK = process.rlock()
 
 
@@ -28,7 +28,7 @@ def realize_all(nodes: Sequence[Node], lasting: bool = False) -> None:
         if not wanted:
             return
         graph = ancestry(wanted)
-        # What is needed a second time is kept. Else a loop that updates a tensor would redo its whole past each turn.
+        # A node that is needed a second time is stored, or a loop that updates a tensor would redo all earlier steps.
         again = [ref.node for node in graph if not node.evaluated for ref in node.inputs if ref.node.evaluated]
         outputs = list(dict.fromkeys(wanted + [node for node in again if node.op not in (None, EMPTY)]))
         buffers = plan([], outputs, lasting=lasting).run([], {})

@@ -54,7 +54,7 @@ def stored(node: Node, view: View | None = None) -> Stored:
 def copy_step(target: Node, source: Node) -> Step:
     if isinstance(source.dtype, BlockFormat):
         return Step("copy", target, maps.copy_blocks, stored(target), (stored(source),))
-    return _filling("copy", target, stored(target), stored(source))
+    return _fill_step("copy", target, stored(target), stored(source))
 
 
 def fuse(outputs: Sequence[Node], max_buffers: int) -> dict[Node, Step]:
@@ -77,7 +77,7 @@ def fuse(outputs: Sequence[Node], max_buffers: int) -> dict[Node, Step]:
 
 
 def _merge_equal(nodes: list[Node], kept: set[Node]) -> dict[Node, tuple[Ref, ...]]:
-    """Each distinct node's inputs, once equal nodes are one: every layer asks for the same rotary angles."""
+    """Common subexpression elimination, as of the rotary angles that all layers use. Returns each node's inputs."""
     first: dict[Hashable, Node] = {}
     same: dict[Node, Node] = {}
     inputs: dict[Node, tuple[Ref, ...]] = {}
@@ -111,7 +111,7 @@ class _Fuser:
             return _Fuser(root, self.inputs, self.private - {self.carrier}, self.max_buffers).step()
         if self.carrier:
             return self._scheduled(self.carrier, source)
-        return _filling(self._name(), root, stored(root), source)
+        return _fill_step(self._name(), root, stored(root), source)
 
     def _name(self) -> str:
         return "_".join(list(dict.fromkeys(self.names))[-4:])
@@ -125,7 +125,7 @@ class _Fuser:
         if op.in_place:
             output, overwrites, sources = stored(node, refs[0].view), refs[0].node, sources[1:]
         if op.template is maps.fill:
-            return replace(_filling(self._name(), self.root, output, sources[0]), overwrites=overwrites)
+            return replace(_fill_step(self._name(), self.root, output, sources[0]), overwrites=overwrites)
         if op.has_epilogue:
             sources = (epilogue, *sources)
         return Step(
@@ -168,8 +168,8 @@ def _bindings(node: Node) -> int:
     return node.device.bindings_for(node.nbytes(lambda size: size if isinstance(size, int) else 0))
 
 
-def _filling(name: str, node: Node, output: Stored, source: Source) -> Step:
-    """A step of the `fill` template. If all of it is elementwise, axes that every operand walks as one become one."""
+def _fill_step(name: str, node: Node, output: Stored, source: Source) -> Step:
+    """A step of the `fill` template. If it is all elementwise, axes that are contiguous in every operand merge."""
     everything = [output, *parts(source)]
     if all(part.formula.kind == "element" for part in everything if isinstance(part, Computed)):
         views = [part for part in everything if isinstance(part, Stored)]
@@ -181,7 +181,7 @@ def _filling(name: str, node: Node, output: Stored, source: Source) -> Step:
                 shape, kept = [output.shape[axis], *shape], [axis, *kept]
 
         output, source = (_on_axes(each, kept, shape) for each in (output, source))
-        if order := _turning(output, source):
+        if order := _transpose_order(output, source):
             output, source = (_on_axes(each, order, [shape[axis] for axis in order]) for each in (output, source))
             return Step(name, node, transpose.turn, output, (source,))
     return Step(name, node, maps.fill, output, (source,))
@@ -193,7 +193,7 @@ def _on_axes(part: Any, axes: Sequence[int], shape: Sequence[Any]) -> Any:
     return replace(part, shape=tuple(shape), operands=tuple(_on_axes(each, axes, shape) for each in part.operands))
 
 
-def _turning(output: Stored, source: Source) -> list[int]:
+def _transpose_order(output: Stored, source: Source) -> list[int]:
     """If output and source are contiguous along different axes, an order that ends with those two."""
     views = [part for part in parts(source) if isinstance(part, Stored)]
     long = [axis for axis, size in enumerate(output.shape) if bound(size) >= transpose.LEAST]

@@ -1,8 +1,8 @@
-"""Finding a kernel by what it is traced from, so that a warm start traces nothing.
+"""Cache keys for kernels, so that a warm start finds a compiled kernel without tracing it.
 
-A kernel follows from ggjit's source and its *recipe*: the template, its arguments and the device's capabilities. The
-cache maps the two to the few facts that launching needs, among them the digest under which the compiled code lies.
-A recipe that holds anything but plain data and ggjit's own functions has no key, and is always traced.
+A kernel is determined by ggjit's source and its *spec*: the template, its arguments and the device's capabilities. The
+cache maps those to the few facts that a launch needs, among them the digest under which the compiled code is stored.
+A spec that holds anything but plain data and ggjit's own functions has no key, and is always traced.
 """
 
 from __future__ import annotations
@@ -29,10 +29,10 @@ from ggjit.lang.ir import Node, Op
 from ggjit.system import kernel_cache as disk
 from ggjit.system import source_version
 
-MOST_PARTS = 20_000  # of a recipe: writing out more would take as long as tracing it
+MAX_PARTS = 20_000  # values in a spec: serializing more would take as long as tracing the kernel
 
 
-class Recalled(Kernel):
+class CachedKernel(Kernel):
     """A kernel that is traced only if its IR is asked for: to show it, or because its compiled code is gone."""
 
     def __init__(self, facts: dict[str, Any], trace: Callable[[], Kernel]) -> None:
@@ -45,24 +45,24 @@ class Recalled(Kernel):
 
 
 class _OnceTraced:
-    """An attribute of `Recalled` that comes from the traced kernel, unless it is among the facts."""
+    """An attribute of `CachedKernel` that comes from the traced kernel, unless it is among the facts."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, kernel: Recalled | None, owner: type) -> Any:
+    def __get__(self, kernel: CachedKernel | None, owner: type) -> Any:
         return self if kernel is None else getattr(kernel.traced, self.name)
 
 
 for _field in dataclasses.fields(Kernel):
-    setattr(Recalled, _field.name, _OnceTraced(_field.name))
+    setattr(CachedKernel, _field.name, _OnceTraced(_field.name))
 
 
-def recall(recipe: tuple[Any, ...], trace: Callable[[], Kernel]) -> Kernel:
-    """What `trace` returns. `recipe` must hold everything that it depends on."""
-    key = key_of(recipe)
+def cached_kernel(spec: tuple[Any, ...], trace: Callable[[], Kernel]) -> Kernel:
+    """What `trace` returns. `spec` must hold everything that it depends on."""
+    key = key_of(spec)
     if key and (stored := disk.fetch(key)):
-        return Recalled(json.loads(stored), trace)
+        return CachedKernel(json.loads(stored), trace)
     kernel = trace()
     if key and source_version.is_as_imported():  # asked again, since tracing may have imported a file that has changed
         facts = {name: getattr(kernel, name) for name in ("name", "workgroup", "digest", "buffer_count")}
@@ -70,12 +70,12 @@ def recall(recipe: tuple[Any, ...], trace: Callable[[], Kernel]) -> Kernel:
     return kernel
 
 
-def key_of(recipe: tuple[Any, ...]) -> str | None:
+def key_of(spec: tuple[Any, ...]) -> str | None:
     if source := _source():
-        with contextlib.suppress(_ForeignError, RecursionError):
+        with contextlib.suppress(_NoKeyError, RecursionError):
             words: list[str] = []
-            _spell(recipe, words)
-            return f"recipe {source} {' '.join(words)}"
+            _serialize(spec, words)
+            return f"spec {source} {' '.join(words)}"
     return None
 
 
@@ -96,12 +96,12 @@ def _source() -> str | None:
     return " ".join(parts) if source_version.is_as_imported() else None
 
 
-class _ForeignError(Exception):
-    """What this value would do in a kernel cannot be written down."""
+class _NoKeyError(Exception):
+    """A value, such as a user's function, whose effect on a kernel no key can describe."""
 
 
-def _spell(thing: Any, words: list[str]) -> None:
-    """Appends words that no value of another meaning has. Types are matched exactly, as a subclass may be a user's."""
+def _serialize(thing: Any, words: list[str]) -> None:
+    """Appends words that identify `thing` unambiguously. Types are matched exactly, as a subclass may be a user's."""
     kind = type(thing)
     if thing is None or thing is ... or kind in (int, bool, str, bytes, range):
         words.append(repr(thing))
@@ -113,13 +113,13 @@ def _spell(thing: Any, words: list[str]) -> None:
         words.append(repr(sorted(map(repr, thing))))
     elif kind is BuiltinFunctionType and thing.__module__ == "_operator":
         words.append(f"operator:{thing.__name__}")
-    elif len(words) > MOST_PARTS:
-        raise _ForeignError
+    elif len(words) > MAX_PARTS:
+        raise _NoKeyError
     else:
         members = _members(thing)
         words.append(f"{kind.__module__}.{kind.__qualname__}:{len(members)}")
         for member in members:
-            _spell(member, words)
+            _serialize(member, words)
 
 
 def _members(thing: Any) -> tuple[Any, ...]:
@@ -134,7 +134,7 @@ def _members(thing: Any) -> tuple[Any, ...]:
         try:
             captured = [cell.cell_contents for cell in thing.__closure__ or ()]
         except ValueError:  # a variable that has no value
-            raise _ForeignError from None
+            raise _NoKeyError from None
         return thing.__globals__["__name__"], thing.__code__, thing.__defaults__, thing.__kwdefaults__, *captured
     if kind is CodeType:  # two lambdas can share a name and a line
         return thing.co_qualname, thing.co_firstlineno, thing.co_code, thing.co_names, thing.co_consts
@@ -150,7 +150,7 @@ def _members(thing: Any) -> tuple[Any, ...]:
         if "__dataclass_params__" in vars(kind) and kind.__dataclass_params__.frozen:
             derived = "key" if kind is Formula else None
             return tuple(getattr(thing, field.name) for field in dataclasses.fields(thing) if field.name != derived)
-    raise _ForeignError
+    raise _NoKeyError
 
 
 def _is_ours(module: object) -> bool:

@@ -16,7 +16,7 @@ from ggjit.errors import OutOfMemoryError
 from ggjit.graph import self_test
 from ggjit.graph.dims import Dim, FloatArgument, Size, bound, multiple, product
 from ggjit.graph.fusion import Step
-from ggjit.graph.kernel_keys import recall
+from ggjit.graph.kernel_keys import cached_kernel
 from ggjit.graph.nodes import Node
 from ggjit.kernels.core.sources import Arg, Carried, Computed, Source, Stored
 from ggjit.lang import Capabilities, Kernel
@@ -28,7 +28,7 @@ _warned: weakref.WeakSet[Device] = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Lowered:
-    kernels: tuple[Kernel, ...]  # with the same arguments. At any size, one has tasks.
+    kernels: tuple[Kernel, ...]  # variants with the same arguments; at any size, only one of them has work to do
     buffers: tuple[Node, ...]
     scalars: tuple[float | Size, ...]
     # If given, the kernels with 32-bit indices run until one of these reaches LARGEST_32, and then those with 64.
@@ -43,15 +43,15 @@ def lower(step: Step, device: Device, specialize: bool) -> Lowered:
     caps = device.caps if device.caps.index == lang.I64 or _fits_32_bits(step, binder) else _widened(device, step)
     template, tuned = step.template, step.tuned
 
-    def forms(caps: Capabilities) -> Sequence[Callable[..., None]]:
-        return tuned.forms(caps, *arguments, **dict(step.options)) if tuned and tuned.forms else ()
+    def variants(caps: Capabilities) -> Sequence[Callable[..., None]]:
+        return tuned.variants(caps, *arguments, **dict(step.options)) if tuned and tuned.variants else ()
 
     def build(caps: Capabilities) -> list[Kernel]:
-        return [_build(step.name, each, arguments, step.options, caps) for each in forms(caps) or [template]]
+        return [_build(step.name, each, arguments, step.options, caps) for each in variants(caps) or [template]]
 
-    caps = self_test.proven(device, caps, tuned, bool(forms(caps)))
+    caps = self_test.verified_caps(device, caps, tuned, bool(variants(caps)))
     # A cache's bound is far past its usual size, so the fastest kernels are built for both widths of index.
-    both = specialize and caps.index != device.caps.index and forms(caps)
+    both = specialize and caps.index != device.caps.index and variants(caps)
     widths = [replace(caps, index=device.caps.index), caps] if both else [caps]
     kernels = tuple(kernel for each in widths for kernel in _compile(build, device, each))
     return Lowered(kernels, tuple(binder.buffers), tuple(binder.scalars), _extents(step, binder) if both else ())
@@ -105,7 +105,7 @@ def _build(
     def trace() -> Kernel:
         return lang.build(name, caps, lambda: template(*arguments, **dict(options)))
 
-    return recall((name, template, arguments, options, caps), trace)
+    return cached_kernel((name, template, arguments, options, caps), trace)
 
 
 class _Binder:

@@ -9,7 +9,7 @@ from functools import partial
 from ggjit.backends import Buffer, Device
 from ggjit.graph.dims import Symbol, resolve
 from ggjit.graph.nodes import Node, ancestry
-from ggjit.graph.placement import Segment, carry, cut
+from ggjit.graph.placement import Segment, carry, partition
 from ggjit.graph.program import Executable, Program, no_value
 from ggjit.system import process
 
@@ -19,7 +19,7 @@ class MultiDeviceProgram(Executable):
         self, inputs: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = (), lasting: bool = False
     ) -> None:
         self.inputs, self._lasting, self._lock = inputs, lasting, process.lock()
-        pieces, self._results = cut(outputs, donated)
+        pieces, self._results = partition(outputs, donated)
         self.moves = [each for each in pieces if isinstance(each, Node)]
         self._work: list[tuple[list[Node], Program | None, list[Node]]] = []  # what it reads, and the memory it needs
         overwritten = set[Node]()
@@ -40,7 +40,7 @@ class MultiDeviceProgram(Executable):
         self._buffers: dict[int, Buffer] = {}
 
     def _share(self, passing: set[Node]) -> dict[Node, int]:
-        """Values that pass between segments take turns in a few buffers, which last so that none is bound again."""
+        """Assigns the values that pass between segments to a few buffers, kept so that none is bound again."""
         last = {node: number for number, (given, _, _) in enumerate(self._work) for node in given}
         slots: dict[Node, int] = {}
         free: dict[Device, list[int]] = defaultdict(list)
@@ -79,7 +79,7 @@ class MultiDeviceProgram(Executable):
 def plan(
     inputs: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = (), lasting: bool = False
 ) -> Executable:
-    """Takes what `Program` does, on any devices."""
+    """A `Program` if the whole graph is on one device, and else a `MultiDeviceProgram`."""
     device = outputs[0].device
     if all(node.device is device is node.runs_on for node in (*inputs, *ancestry(outputs))):
         return Program(device, inputs, outputs, donated, lasting)

@@ -26,12 +26,12 @@ class Read(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Tuned:
-    """How a schedule proves itself on a GPU, and the kernels that may do its work there faster. See trials.py."""
+    """A schedule's faster GPU kernels, and the problem on which self_test.py checks them."""
 
-    subject: str  # what it computes, which names the verdict
-    trial: Callable[[Device], Any] = field(compare=False)  # runs it on a small problem, and returns a NumPy array
-    # From the capabilities and the template's arguments to other templates, of which one has tasks at any size.
-    forms: Callable[..., Sequence[Callable[..., None]]] | None = None
+    subject: str  # what it computes, for the warning and as the key of the cached verdict
+    problem: Callable[[Device], Any] = field(compare=False)  # runs it on small inputs, and returns a NumPy array
+    # From the capabilities and the template's arguments to other templates, of which one has work at any size.
+    variants: Callable[..., Sequence[Callable[..., None]]] | None = None
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Node:
     ) -> None:
         self.device, self.dtype, self.shape, self.planned_layout = device, dtype, shape, layout
         self.op, self.inputs, self.reads, self.scalars = op, inputs, reads, scalars
-        self.runs_on = device  # another, if its own cannot do its op
+        self.runs_on = device  # the CPU, if `device` cannot run the op
         self.storage: Storage | None = None
         self.evaluated = False  # it has been computed on the way to some result, and not kept
         # Whether it depends on a compiled function's arguments, and so has no value of its own.
@@ -96,7 +96,7 @@ class Node:
 
     @property
     def layout(self) -> Interleaved | None:
-        node = self  # a write has the layout of what it overwrites, which a product may have repacked since
+        node = self  # a write has the layout of what it overwrites, which a matmul may have repacked since
         while node.dtype.block > 1 and isinstance(node.op, Schedule) and node.op.in_place:
             node = node.inputs[0].node
         return node.storage.layout if node.storage else node.planned_layout
@@ -111,7 +111,7 @@ class Node:
         return self
 
     def copy(self, device: Device, inputs: tuple[Ref, ...]) -> Node:
-        """The same op, of other inputs."""
+        """The same op on other inputs."""
         return Node(device, self.dtype, self.shape, self.op, inputs, self.reads, self.scalars, self.layout)
 
     def whole(self) -> Ref:
@@ -134,7 +134,7 @@ class Ref:
         return view.offset == 0 and view.is_contiguous and product(view.shape) == product(self.node.shape)
 
 
-def in_order(roots: Iterable[T], before: Callable[[T], Sequence[T]]) -> list[T]:
+def topological_order(roots: Iterable[T], before: Callable[[T], Sequence[T]]) -> list[T]:
     """Everything that `roots` reach, each after what is `before` it. No recursion: a lazy chain may be long."""
     order: list[T] = []
     seen: set[T] = set()
@@ -151,4 +151,4 @@ def in_order(roots: Iterable[T], before: Callable[[T], Sequence[T]]) -> list[T]:
 
 
 def ancestry(roots: Iterable[Node]) -> list[Node]:
-    return in_order(roots, lambda node: [ref.node for ref in node.inputs])
+    return topological_order(roots, lambda node: [ref.node for ref in node.inputs])

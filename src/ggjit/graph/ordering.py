@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ggjit.graph.fusion import Step, copy_step
-from ggjit.graph.nodes import Node, in_order
+from ggjit.graph.nodes import Node, topological_order
 
 
 def order_steps(steps: dict[Node, Step], outputs: Sequence[Node], donated: set[Node]) -> list[Step]:
@@ -29,11 +29,11 @@ def order_steps(steps: dict[Node, Step], outputs: Sequence[Node], donated: set[N
             continue
         others = [reader for reader in readers[old] if reader is not node]
         ours = (old in donated or old in steps) and old not in outputs
-        if ours and old not in step.reads and node not in in_order(others, before):
+        if ours and old not in step.reads and node not in topological_order(others, before):
             needs[node] += others
         else:
             copy = Node(old.device, old.dtype, old.shape, layout=old.layout)
             steps[copy], steps[node] = copy_step(copy, old), replace(step, overwrites=copy)
             needs[copy], needs[node] = [old], [*step.reads, copy]
             readers[old] = [*others, copy, *([node] if old in step.reads else [])]
-    return [steps[node] for node in in_order(outputs, before) if node in steps]
+    return [steps[node] for node in topological_order(outputs, before) if node in steps]

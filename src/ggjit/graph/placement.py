@@ -1,4 +1,4 @@
-"""Which device computes each node, and the cutting of a graph where it passes from one device to another."""
+"""Partitioning a graph that spans devices into single-device segments and the moves between them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def moved(node: Node, device: Device) -> Node:
 
 
 def carry(nbytes: int, source: Device, held: Buffer, target: Device, into: Buffer) -> None:
-    """Through the host's memory, which is all that two drivers have in common."""
+    """Copies through the host's memory, which is all that two drivers have in common."""
     if nbytes:
         target.write(into, source.read(held, nbytes))
 
@@ -33,7 +33,7 @@ class Segment:
     donated: list[Node]  # of the values
 
 
-def cut(outputs: Sequence[Node], donated: Collection[Node]) -> tuple[list[Node | Segment], list[Node]]:
+def partition(outputs: Sequence[Node], donated: Collection[Node]) -> tuple[list[Node | Segment], list[Node]]:
     """The moves and segments in an order in which they can run, and the node among them for each output."""
     results = _with_moves(outputs)
     nodes = [node for node in ancestry(results) if node.op is not None]

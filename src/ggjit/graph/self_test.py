@@ -1,7 +1,7 @@
-"""A GPU's tuned paths prove themselves against the portable ones before they are used, and step aside if they disagree.
+"""Checks a GPU's tuned kernels against the portable ones before they are used, and falls back if they disagree.
 
-Its instructions are tried when it gets its first kernel, and a tuned schedule when that is first wanted. Verdicts are
-kept with the compiled kernels, under the device, its driver and ggjit's source, so a trial runs once.
+Special instructions are tested when the device gets its first kernel, and a tuned schedule when it is first needed.
+Verdicts are cached with the compiled kernels, by device, driver and ggjit's source, so each test runs once.
 """
 
 from __future__ import annotations
@@ -36,19 +36,19 @@ class Level(enum.IntEnum):
     MATRICES = 2
 
 
-_verdicts: dict[tuple[str, str], int] = {}  # by device and subject. No lock: a trial may safely run twice.
-_on_trial: ContextVar[Mapping[str, Level]] = ContextVar("on_trial", default=MappingProxyType({}))
+_verdicts: dict[tuple[str, str], int] = {}  # by device and subject. No lock: a test may safely run twice.
+_under_test: ContextVar[Mapping[str, Level]] = ContextVar("under_test", default=MappingProxyType({}))
 
 
-def proven(device: Device, caps: Capabilities, tuned: Tuned | None, has_forms: bool) -> Capabilities:
-    """`caps`, less what has gone wrong on this device."""
+def verified_caps(device: Device, caps: Capabilities, tuned: Tuned | None, has_variants: bool) -> Capabilities:
+    """`caps` without the features that failed their self-test on this device."""
     if not caps.shared_bytes:
         return caps
     device = get_device(device.name)  # and not a wrapper that counts or guards what runs
     caps = _with_sound_instructions(device, caps)
     if tuned is None or not caps.shared_bytes:
         return caps
-    level = level_of(device, tuned, Level.MATRICES if has_forms and Op.MATRIX in caps.features else Level.WORKGROUPS)
+    level = level_of(device, tuned, Level.MATRICES if has_variants and Op.MATRIX in caps.features else Level.WORKGROUPS)
     return (caps.portable(), caps.without(Op.MATRIX), caps)[level]
 
 
@@ -58,7 +58,7 @@ def _with_sound_instructions(device: Device, caps: Capabilities) -> Capabilities
     def agrees(probe: probes.Probe, having: Capabilities, lacking: Capabilities) -> int:
         try:
             return np.array_equal(probes.run(probe, device, having), probes.run(probe, device, lacking))
-        except BuildError:  # lowering has its own remedy for that
+        except BuildError:  # lowering.py falls back by itself when a kernel does not build
             return True
 
     sound = device.caps.portable()
@@ -79,17 +79,17 @@ def _with_sound_instructions(device: Device, caps: Capabilities) -> Capabilities
 
 def level_of(device: Device, tuned: Tuned, best: Level) -> int:
     """The highest level, up to `best`, at which a schedule gives the portable kernel's results."""
-    if tuned.subject in _on_trial.get():
-        return min(_on_trial.get()[tuned.subject], best)
+    if tuned.subject in _under_test.get():
+        return min(_under_test.get()[tuned.subject], best)
     if best is Level.WORKGROUPS and device.info().kind == "software":  # these kernels are tested on the emulators
         return best
 
     def results(level: int) -> Any:
-        token = _on_trial.set({**_on_trial.get(), tuned.subject: Level(level)})
+        token = _under_test.set({**_under_test.get(), tuned.subject: Level(level)})
         try:
-            return tuned.trial(device)
+            return tuned.problem(device)
         finally:
-            _on_trial.reset(token)
+            _under_test.reset(token)
 
     def judge() -> int:
         expected = results(Level.PORTABLE)
@@ -103,7 +103,7 @@ def _verdict(device: Device, subject: str, best: int, judge: Callable[[], int]) 
     key = device.name, subject
     if key not in _verdicts:
         target = f"{device.info()} {device.driver_version} {_source()}"
-        _verdicts[key] = verdict = cached(target, f"trial of {subject}", lambda: bytes([judge()]))[0]
+        _verdicts[key] = verdict = cached(target, f"self-test of {subject}", lambda: bytes([judge()]))[0]
         if verdict < best:
             warnings.warn(
                 f"{device} is using slower kernels for {subject}, because the tuned ones disagreed with the portable "

@@ -21,9 +21,9 @@ from ggjit.lang import Value
 from ggjit.ops.copies import unchanged
 from ggjit.ops.core.autograd_history import Rule
 from ggjit.ops.core.checks import check_indices, check_tensors, real
-from ggjit.ops.core.creation import beside
+from ggjit.ops.core.creation import as_tensor
 from ggjit.ops.core.define import element_type, elementwise, float_type, summed_to, with_gradient
-from ggjit.ops.core.elementwise import element, with_numbers
+from ggjit.ops.core.elementwise import as_element, with_scalars
 from ggjit.ops.core.tensor import Operand, Tensor
 
 
@@ -42,7 +42,7 @@ def _binary(
     assert isinstance(x, Tensor)
     dtype = _promote(element_type(x), least)
     if not isinstance(other, numbers.Real | Dim):
-        other = beside(other, x)
+        other = as_tensor(other, x)
         dtype = _promote(dtype, element_type(other))
     if not dtype.is_float and (combine is operator.truediv or not isinstance(other, Tensor | numbers.Integral | Dim)):
         dtype = dtypes.F32
@@ -56,7 +56,7 @@ def _binary(
         return elementwise(name, body, dtype, x, other)
     if isinstance(other, Dim):
         return elementwise(name, body, dtype, x, scalars=[other])
-    return with_numbers(name, body, dtype, [x], [element(f"{name}'s operand", other, dtype)])
+    return with_scalars(name, body, dtype, [x], [as_element(f"{name}'s operand", other, dtype)])
 
 
 def compare(name: str, x: Tensor, other: Any) -> Tensor:
@@ -66,7 +66,7 @@ def compare(name: str, x: Tensor, other: Any) -> Tensor:
     own = element_type(x)
     # As in NumPy, a Python number is first rounded to a float tensor's type.
     weak = own.is_float and isinstance(other, int | float) and not isinstance(other, np.generic)
-    other = beside(other, x, own if weak else None)
+    other = as_tensor(other, x, own if weak else None)
     dtype = _promote(own, element_type(other))
     if dtype.is_float and dtypes.I64 in (own, other.dtype):
         dtype = dtypes.F64
@@ -80,7 +80,7 @@ def compare(name: str, x: Tensor, other: Any) -> Tensor:
 
 
 def _with_rules(name: str, result: Tensor, *operands: tuple[Operand, Rule]) -> Tensor:
-    """Each rule gives a gradient in the result's shape."""
+    """`with_gradient` for rules that give a gradient in the result's shape, which is summed to the operand's."""
 
     def narrowed(rule: Rule, shape: Shape) -> Rule:
         return lambda g: summed_to(rule(g), shape)

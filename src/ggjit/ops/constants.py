@@ -14,9 +14,9 @@ from ggjit.graph import Dim, Size
 from ggjit.lang import Value
 from ggjit.ops.copies import at_run_time, repeat
 from ggjit.ops.core.checks import as_shape, check_tensors, real
-from ggjit.ops.core.creation import beside
-from ggjit.ops.core.define import element_type, generated
-from ggjit.ops.core.elementwise import element
+from ggjit.ops.core.creation import as_tensor
+from ggjit.ops.core.define import element_type, from_indices
+from ggjit.ops.core.elementwise import as_element
 from ggjit.ops.core.tensor import Tensor
 
 
@@ -24,10 +24,10 @@ def fill(x: Tensor, c: float) -> Tensor:
     """The number `c`, in the shape and type of `x` (f32 for a block format) and on its device."""
     check_tensors("fill", x)
     dtype = element_type(x)
-    number = element("fill's number", c, dtype)
+    number = as_element("fill's number", c, dtype)
     if dtype.size == 8:  # a kernel's scalar arguments have 32 bits
-        return repeat(beside(number, x, dtype), x)
-    result = generated("fill", lambda _, number: number, x.shape, dtype, x._ref.node.device, [number])
+        return repeat(as_tensor(number, x, dtype), x)
+    result = from_indices("fill", lambda _, number: number, x.shape, dtype, x._ref.node.device, [number])
     return at_run_time(result, x)
 
 
@@ -43,7 +43,7 @@ def arange(
     if not isinstance(kind, Scalar):
         raise DTypeError(f"arange makes a scalar type, not {kind}")
     narrow = dtypes.F32 if kind.is_float else dtypes.I32
-    first, stride = element("start", start, narrow), element("step", step, narrow)
+    first, stride = as_element("start", start, narrow), as_element("step", step, narrow)
     count: Size
     if stride == 0:
         raise ArgumentError("arange's step cannot be 0")
@@ -58,9 +58,9 @@ def arange(
             raise ArgumentError(f"arange from {start} to {stop} in steps of {step} has no end")
         count = max(int(steps), 0)
     else:
-        count = max(int(-((first - element("stop", stop, narrow)) // stride)), 0)
+        count = max(int(-((first - as_element("stop", stop, narrow)) // stride)), 0)
         for end in (first, first + (count - 1) * stride) if count else ():
-            element("arange", end, kind)
+            as_element("arange", end, kind)
     shape, register = as_shape([count]), narrow.register
 
     def body(at: Sequence[Value], first: Value, stride: Value) -> Value:
@@ -68,4 +68,4 @@ def arange(
         return first.cast(register) + stride.cast(register) * column.cast(register)
 
     is_short = isinstance(count, Dim) or count < 1 << 31  # few CPUs convert a vector of i64 to floats
-    return generated("arange", body, shape, kind, get_device(device), [first, stride])
+    return from_indices("arange", body, shape, kind, get_device(device), [first, stride])

@@ -20,13 +20,13 @@ from ggjit.ops.core.conv_geometry import (
     Axis,
     PerAxis,
     along_rows,
-    folded,
+    apply_windowed,
+    fold,
     geometry,
     places_of,
-    staged,
+    stage_input,
     taps_of,
-    unfolded,
-    windowed,
+    unfold,
 )
 from ggjit.ops.core.define import apply, element_type, float_type, with_gradient
 from ggjit.ops.core.tensor import Tensor
@@ -50,7 +50,7 @@ def im2col(
     dilation: PerAxis = 1,
     dtype: str | DType | None = None,
 ) -> Tensor:
-    """(OC, IC, *window), (N, IC, *sizes) -> (N, *places, IC * prod(window)): what the window sees at each place.
+    """(OC, IC, *window), (N, IC, *sizes) -> (N, *places, IC * prod(window)): the input under each window.
 
     Only the kernel's shape and type are used. The result is f16 if the kernel is, and else f32, unless `dtype` says.
     """
@@ -63,7 +63,7 @@ def im2col(
     kind = im2col_type(kernel) if dtype is None else dtypes.dtype(dtype)
     if kind not in (dtypes.F32, dtypes.F16, dtypes.BF16):
         raise DTypeError(f"im2col makes f32, f16 or bf16, not {kind}")
-    patches = unfolded(batch, geometry("im2col", batch.shape[2:], kernel.shape[2:], stride, padding, dilation), kind)
+    patches = unfold(batch, geometry("im2col", batch.shape[2:], kernel.shape[2:], stride, padding, dilation), kind)
     return patches if batch is x else patches[0]
 
 
@@ -156,7 +156,7 @@ def conv_transpose_2d(
 
 
 def col2im_1d(x: Tensor, stride: int, oc: int, padding: int = 0) -> Tensor:
-    """(..., T, oc * K) -> (..., oc, (T - 1) * stride + K - 2 * padding): overlaps and adds the columns of a product.
+    """(..., T, oc * K) -> (..., oc, (T - 1) * stride + K - 2 * padding): overlaps and adds the columns of a matmul.
 
     x[t, c * K + k] is added to result[c, t * stride + k - padding]. f16 and bf16 keep their type; others give f32.
     """
@@ -166,7 +166,7 @@ def col2im_1d(x: Tensor, stride: int, oc: int, padding: int = 0) -> Tensor:
     if oc < 1 or columns % oc:
         raise ShapeError(f"col2im_1d: the rows of shape {x.shape} do not divide into {oc} channels")
     axes = geometry("col2im_1d", [places], [columns // oc], stride, padding, transposed=True)
-    return folded(transpose(x).reshape(*lead, oc, columns // oc, places), axes, float_type(x))
+    return fold(transpose(x).reshape(*lead, oc, columns // oc, places), axes, float_type(x))
 
 
 def _depthwise(name: str, kernel: Tensor) -> Tensor:
@@ -214,17 +214,17 @@ def _transposed(
     if kernel.shape[0] != batch.shape[1]:
         raise ShapeError(f"{name}: a kernel of shape {kernel.shape}, (IC, OC, ...), does not fit input {x.shape}")
     axes = geometry(name, batch.shape[2:], kernel.shape[2:], stride, padding, dilation, transposed=True)
-    result = _scattered(name, kernel.reshape(kernel.shape[0], math.prod(kernel.shape[1:])), batch, axes, 1)
+    result = _transposed_conv(name, kernel.reshape(kernel.shape[0], math.prod(kernel.shape[1:])), batch, axes, 1)
     return result if batch is x else result[0]
 
 
-def _scattered(name: str, weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
-    """The transpose of a convolution: each place's share for each tap is a convolution with a window of one."""
+def _transposed_conv(name: str, weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int) -> Tensor:
+    """The transpose of a convolution: a 1x1 convolution gives each tap's term, and col2im adds the terms up."""
     (outputs, depth), places, taps = weights.shape, places_of(axes), taps_of(axes)
-    turned = transpose(weights.reshape(groups, outputs // groups, depth)).reshape(groups * depth, outputs // groups)
+    transposed = transpose(weights.reshape(groups, outputs // groups, depth)).reshape(groups * depth, outputs // groups)
     row = x.reshape(*x.shape[:2], math.prod(places))
-    shares = _differentiable(name, turned, row, [Axis(row.shape[2], row.shape[2])], groups, dtypes.F32)
-    return folded(shares.reshape(x.shape[0], groups * depth // taps, taps, *places), axes)
+    shares = _differentiable(name, transposed, row, [Axis(row.shape[2], row.shape[2])], groups, dtypes.F32)
+    return fold(shares.reshape(x.shape[0], groups * depth // taps, taps, *places), axes)
 
 
 def _differentiable(name: str, weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int, dtype: DType) -> Tensor:
@@ -232,12 +232,12 @@ def _differentiable(name: str, weights: Tensor, x: Tensor, axes: Sequence[Axis],
     (outputs, depth), columns = weights.shape, x.shape[0] * math.prod(places_of(axes))
 
     def of_weights(g: Tensor) -> Tensor:
-        patches = unfolded(x, axes, dtype).reshape(columns, groups, depth).permute(1, 2, 0)
+        patches = unfold(x, axes, dtype).reshape(columns, groups, depth).permute(1, 2, 0)
         by_channel = g.permute(1, 0, *range(2, g.ndim)).reshape(groups, outputs // groups, columns)
         return product(patches, by_channel).reshape(outputs, depth)
 
     def of_x(g: Tensor) -> Tensor:
-        return _scattered(name, weights, g, axes, groups)
+        return _transposed_conv(name, weights, g, axes, groups)
 
     return with_gradient(name, _convolved(weights, x, axes, groups, dtype), (weights, of_weights), (x, of_x))
 
@@ -251,11 +251,11 @@ def _convolved(weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int, dt
     if groups == x.shape[1] and outputs <= FEW * groups:
         return _by_channel(decoded, x, axes, dtype)
     if math.prod(places) == 1:  # no tile would be filled
-        patches = unfolded(x, axes, dtype).reshape(images, groups, depth).permute(1, 0, 2)
+        patches = unfold(x, axes, dtype).reshape(images, groups, depth).permute(1, 0, 2)
         return product(decoded.reshape(groups, outputs // groups, depth), patches).permute(1, 0, 2).reshape(shape)
     # A CPU decodes a weight once for many places. The input is never rounded to int8.
     is_packed = isinstance(weights.dtype, BlockFormat) and weights._ref.view.keeps_blocks(weights.dtype.block)
-    source = staged(x, axes, dtype, groups, adjacent=True)
+    source = stage_input(x, axes, dtype, groups, adjacent=True)
     inputs = [
         (along_rows(each), Read.STORED) for each in (weights if is_packed and caps.lanes > 1 else decoded, source.rows)
     ]
@@ -268,7 +268,7 @@ def _by_channel(weights: Tensor, x: Tensor, axes: Sequence[Axis], dtype: DType) 
     enough = CHANNEL_VECTORS * x._ref.node.device.caps.lanes
     if x._ref.view.strides[1] == 1 and weights.shape[0] == channels >= enough:
         xs, shape = [along_rows(transpose(weights)), x.permute(0, *inner, 1).astype(dtype)], (images, *places, channels)
-        result = windowed("depthwise", depthwise_channels_last, shape, dtypes.F32, xs, axes)
+        result = apply_windowed("depthwise", depthwise_channels_last, shape, dtypes.F32, xs, axes)
         return result.permute(0, -1, *(axis - 1 for axis in inner))
     xs, shape = [weights, along_rows(x.astype(dtype))], (images, weights.shape[0], *places)
-    return windowed("depthwise", depthwise, shape, dtypes.F32, xs, axes)
+    return apply_windowed("depthwise", depthwise, shape, dtypes.F32, xs, axes)

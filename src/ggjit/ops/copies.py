@@ -1,4 +1,4 @@
-"""Ops that move or convert elements. Those that only move them move opaque bits."""
+"""Copy ops (`cont`, `dup`, `concat`, `repeat`), which move raw bits and never convert a value, and `astype`."""
 
 from __future__ import annotations
 
@@ -16,8 +16,17 @@ from ggjit.graph.placement import moved
 from ggjit.kernels.core import maps
 from ggjit.ops.core.checks import as_axis, as_shape, check_tensors
 from ggjit.ops.core.creation import check_blocks
-from ggjit.ops.core.define import apply, broadcast_shapes, elementwise, empty, filled, overwrite, spread, with_gradient
-from ggjit.ops.core.tensor import Tensor, of_node, viewed
+from ggjit.ops.core.define import (
+    apply,
+    broadcast_shapes,
+    elementwise,
+    empty,
+    full_like,
+    overwrite,
+    spread,
+    with_gradient,
+)
+from ggjit.ops.core.tensor import Tensor, of_node, with_view
 
 # A thread sums a column of tiles alone if there are this many columns, and no more tiles than one f32 sums accurately.
 WIDE, DEEP = 16, 4096
@@ -53,24 +62,25 @@ def unchanged(gradient: Tensor) -> Tensor:
 def zeros_for(gradient: Tensor, shape: Shape) -> Tensor:
     """Zeros in the type in which such a gradient is summed."""
     return convert(
-        at_run_time(filled(gradient, 0.0, shape), gradient), dtypes.F64 if gradient.dtype is dtypes.F64 else dtypes.F32
+        at_run_time(full_like(gradient, 0.0, shape), gradient),
+        dtypes.F64 if gradient.dtype is dtypes.F64 else dtypes.F32,
     )
 
 
 def at_run_time(generated: Tensor, like: Tensor) -> Tensor:
-    """Has a compiled function that traces `like` make a tensor in each run: that is cheaper than reading a constant."""
+    """If `like` is being traced, has each run compute `generated` anew, which is cheaper than reading a constant."""
     generated._ref.node.traced |= like._ref.node.traced and 0 not in generated.shape
     return generated
 
 
-def placed(part: Tensor, x: Tensor) -> Tensor:
-    """The whole of the tensor that `part` is a view of, with `x`, of the same type and shape, in its place."""
+def write_into(part: Tensor, x: Tensor) -> Tensor:
+    """Writes `x` to the view `part`, of the same type and shape, and returns the whole tensor behind that view."""
     op, read = (PLACE, Read.ROW) if isinstance(x.dtype, Scalar) else (PLACE_BLOCKS, Read.STORED)
     return overwrite(op, part, [(x, read)])
 
 
 def writable(name: str, x: Tensor) -> Tensor:
-    """`x` as all of a node, in that node's order."""
+    """`x` as the whole of a node in row-major order, so that an op can overwrite it. It is copied if need be."""
     if isinstance(x.dtype, BlockFormat):
         _check_whole_blocks(name, x, x.shape)
     return x if x._ref.is_reshaped_whole else cont(x)
@@ -80,25 +90,25 @@ def copy_blocks(x: Tensor, layout: Interleaved | None = None) -> Tensor:
     return apply(COPY_BLOCKS, x.shape, x.dtype, [(x, Read.STORED)], layout=layout)
 
 
-def crossed(x: Tensor, device: Device) -> Tensor:
+def traced_transfer(x: Tensor, device: Device) -> Tensor:
     """A traced tensor on another device. Only its own elements cross, unless its view cuts through blocks."""
     view = View.of(x.shape)
     if isinstance(x.dtype, Scalar):
         whole = writable("to", x)
     elif x._ref.view.keeps_blocks(x.dtype.block):
-        whole = copy_blocks(x)  # since a product may yet repack it for the device that it is leaving
+        whole = copy_blocks(x)  # since a matmul may yet repack it for the device that it is leaving
     else:
         whole, view = copy_blocks(of_node(x._ref.node)), x._ref.view
-    return viewed(of_node(moved(whole._ref.node, device)), view)
+    return with_view(of_node(moved(whole._ref.node, device)), view)
 
 
-def unpacked(x: Tensor) -> Tensor:
+def in_ggml_layout(x: Tensor) -> Tensor:
     """`x` as one run of bytes in ggml's layout, somewhere in a node."""
     view = x._ref.view
     if isinstance(x.dtype, Scalar):
         return x if view.is_contiguous else cont(x)
     if view.is_contiguous:  # rows of any length will do, as long as the whole is blocks
-        x = viewed(x, View.of((x.size,), view.offset))
+        x = with_view(x, View.of((x.size,), view.offset))
     _check_whole_blocks("tobytes", x, view.shape)
     return x if view.is_contiguous and not x._ref.node.layout else copy_blocks(x)
 
@@ -112,6 +122,7 @@ def _check_whole_blocks(name: str, x: Tensor, shape: object) -> None:
 
 
 def convert(x: Tensor, dtype: DType, importance: Tensor | None = None) -> Tensor:
+    """`Tensor.astype`."""
     if importance is not None and broadcast_shapes("astype", x.shape, importance.shape) != x.shape:
         raise ShapeError(f"astype: an importance of shape {importance.shape} does not broadcast to {x.shape}")
     if x.dtype is dtype:
@@ -131,10 +142,11 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
         raise ArgumentError("concat takes a list of at least one tensor")
     for x in tensors:
         check_tensors("concat", x, axes=1)
-    return joined(tensors, as_axis(axis, tensors[0]))
+    return concatenate(tensors, as_axis(axis, tensors[0]))
 
 
-def joined(tensors: Sequence[Tensor], axis: int, layout: Interleaved | None = None) -> Tensor:
+def concatenate(tensors: Sequence[Tensor], axis: int, layout: Interleaved | None = None) -> Tensor:
+    """`concat`, with the result in `layout`."""
     first = tensors[0]
     for x in tensors:
         if x.dtype is not first.dtype:
@@ -150,19 +162,19 @@ def joined(tensors: Sequence[Tensor], axis: int, layout: Interleaved | None = No
     else:
         result = empty(first._ref.node.device, first.dtype, shape, layout)
         for x, start in parts:
-            result = placed(viewed(result, View.of(shape).narrow(axis, start, x.shape[axis])), x)
+            result = write_into(with_view(result, View.of(shape).narrow(axis, start, x.shape[axis])), x)
     return with_gradient("concat", result, *((x, partial(_narrowed, axis, at, x.shape[axis])) for x, at in parts))
 
 
 def _has_short_rows(x: Tensor) -> bool:
-    """Stored, and on a device whose threads take whole rows."""
+    """Whether `x` is already stored, has short contiguous rows, and is on a device whose threads take whole rows."""
     node, plain = x._ref.node, isinstance(x.dtype, Scalar) and x._ref.view.strides[-1] == 1
     return plain and node.op is None and node.device.caps.lanes > 1 and 0 < bound(x.shape[-1]) <= maps.BUNDLE
 
 
 def _narrowed(axis: int, start: Size, size: Size, x: Tensor) -> Tensor:
     whole = cont(x)  # an offset of its own could not be added to one that varies
-    return viewed(whole, whole._ref.view.narrow(axis, start, size))
+    return with_view(whole, whole._ref.view.narrow(axis, start, size))
 
 
 def repeat(x: Tensor, shape: Tensor | Sequence[int]) -> Tensor:
@@ -183,14 +195,14 @@ def repeat(x: Tensor, shape: Tensor | Sequence[int]) -> Tensor:
     pairs = [pair for n, size, step in zip(counts, own, view.strides, strict=True) for pair in ((n, 0), (size, step))]
     pairs = [pair for pair in pairs if pair[0] != 1] or [(1, 1)]
     tiled = View(tuple(size or 0 for size, _ in pairs), tuple(step for _, step in pairs), view.offset)
-    result = viewed(cont(viewed(x, tiled)), View.of(target))
-    return with_gradient("repeat", result, (x, lambda g: untiled(g.reshape(wanted), own).reshape(x.shape)))
+    result = with_view(cont(with_view(x, tiled)), View.of(target))
+    return with_gradient("repeat", result, (x, lambda g: repeat_back(g.reshape(wanted), own).reshape(x.shape)))
 
 
-def untiled(x: Tensor, shape: Shape) -> Tensor:
+def repeat_back(x: Tensor, shape: Shape) -> Tensor:
     """The sum of the tiles of `shape` that `x` is made of. Both have as many axes."""
     if 0 in x.shape or 0 in shape:
-        return filled(x, 0.0, shape)
+        return full_like(x, 0.0, shape)
     for axis, size in enumerate(shape):
         if x.shape[axis] != size:
             before, after = x.shape[:axis], (size, *x.shape[axis + 1 :])

@@ -1,4 +1,4 @@
-"""Gated activations. All are computed in f32; f16 and bf16 results keep their type.
+"""Gated linear units (GLUs). All are computed in f32; f16 and bf16 results keep their type.
 
 Each takes two tensors of one shape, or one tensor, (..., 2K) -> (..., K), whose first half is the gate. With `swapped`,
 its second half is.
@@ -12,26 +12,26 @@ from dataclasses import dataclass
 from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.lang import F32, Value
-from ggjit.ops.activations import GELU, GELU_ERF, GELU_QUICK, QUICK, RELU, SILU, swish_slope
+from ggjit.ops.activations import GELU, GELU_ERF, GELU_QUICK, QUICK, RELU, SILU, swish_derivative
 from ggjit.ops.copies import concat
 from ggjit.ops.core.autograd_history import Rule
 from ggjit.ops.core.checks import check_fixed, check_flag, check_tensors, real
 from ggjit.ops.core.define import elementwise, float_type, with_gradient
-from ggjit.ops.core.elementwise import Curve
+from ggjit.ops.core.elementwise import UnaryFunction
 from ggjit.ops.core.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Gate:
-    """A function of the gate, its partner and an op's numbers, and its derivatives by those two."""
+    """A function of `gate`, `up` and the op's scalar arguments, and its derivatives with respect to the first two."""
 
     value: Callable[..., Value]
-    slopes: Callable[..., tuple[Value, Value]]
+    derivatives: Callable[..., tuple[Value, Value]]
 
 
-def _times(curve: Curve) -> Gate:
-    value, slope = curve.value, curve.slope
-    return Gate(lambda gate, up: value(gate) * up, lambda gate, up: (slope(gate) * up, value(gate)))
+def _times(function: UnaryFunction) -> Gate:
+    value, derivative = function.value, function.derivative
+    return Gate(lambda gate, up: value(gate) * up, lambda gate, up: (derivative(gate) * up, value(gate)))
 
 
 def _within(gate: Value, up: Value, limit: Value, by_gate: Value, by_up: Value) -> tuple[Value, Value]:
@@ -46,7 +46,7 @@ def _gated(name: str, form: Gate, gate: Tensor, up: Tensor | None, swapped: bool
         raise ArgumentError(f"{name}: `swapped` exchanges the halves of one tensor; given two, pass the gate first")
     check_tensors(name, gate, up)
     if gate.shape != up.shape:
-        raise ShapeError(f"{name}: the gate has shape {gate.shape}, but its partner has {up.shape}")
+        raise ShapeError(f"{name}: the gate has shape {gate.shape}, but up has {up.shape}")
     dtype, value = float_type(gate) if gate.dtype is up.dtype else dtypes.F32, form.value
     result = elementwise(name, lambda *xs: value(*(x.cast(F32) for x in xs)), dtype, gate, up, scalars=scalars)
     by_gate, by_up = (_rule(name, form, by, gate, up, *scalars) for by in range(2))
@@ -69,10 +69,10 @@ def _halved(name: str, form: Gate, x: Tensor, swapped: bool, *scalars: float) ->
 
 
 def _rule(name: str, form: Gate, by: int, gate: Tensor, up: Tensor, *scalars: float) -> Rule:
-    slopes = form.slopes
+    derivatives = form.derivatives
 
     def body(g: Value, *xs: Value) -> Value:
-        return g.cast(F32) * slopes(*(x.cast(F32) for x in xs))[by]
+        return g.cast(F32) * derivatives(*(x.cast(F32) for x in xs))[by]
 
     return lambda g: elementwise(f"{name}_back", body, dtypes.F32, g, gate, up, scalars=scalars)
 
@@ -86,7 +86,11 @@ def _limit(limit: float) -> float:
 def reglu(gate: Tensor, up: Tensor | None = None, *, swapped: bool = False) -> Tensor:
     """gate * up where the gate is positive, and 0 elsewhere."""
     return _gated(
-        "reglu", Gate(lambda gate, up: lang.select(gate > 0.0, gate * up, 0.0), _times(RELU).slopes), gate, up, swapped
+        "reglu",
+        Gate(lambda gate, up: lang.select(gate > 0.0, gate * up, 0.0), _times(RELU).derivatives),
+        gate,
+        up,
+        swapped,
     )
 
 
@@ -119,11 +123,11 @@ def swiglu_oai(
         gate = lang.minimum(limit, gate)
         return gate * lang.sigmoid(gate * alpha) * (lang.clamp(up, -limit, limit) + 1.0)
 
-    def slopes(gate: Value, up: Value, alpha: Value, limit: Value) -> tuple[Value, Value]:
-        by_gate = swish_slope(gate * alpha) * (lang.clamp(up, -limit, limit) + 1.0)
+    def derivatives(gate: Value, up: Value, alpha: Value, limit: Value) -> tuple[Value, Value]:
+        by_gate = swish_derivative(gate * alpha) * (lang.clamp(up, -limit, limit) + 1.0)
         return _within(gate, up, limit, by_gate, body(gate, lang.const(0, F32), alpha, limit))
 
-    return _gated("swiglu_oai", Gate(body, slopes), gate, up, swapped, real("alpha", alpha), _limit(limit))
+    return _gated("swiglu_oai", Gate(body, derivatives), gate, up, swapped, real("alpha", alpha), _limit(limit))
 
 
 def swiglu_clamp(gate: Tensor, up: Tensor | None = None, limit: float = 7.0, *, swapped: bool = False) -> Tensor:
@@ -132,8 +136,8 @@ def swiglu_clamp(gate: Tensor, up: Tensor | None = None, limit: float = 7.0, *, 
     def body(gate: Value, up: Value, limit: Value) -> Value:
         return SILU.value(lang.minimum(limit, gate)) * lang.clamp(up, -limit, limit)
 
-    def slopes(gate: Value, up: Value, limit: Value) -> tuple[Value, Value]:
-        by_gate = SILU.slope(gate) * lang.clamp(up, -limit, limit)
+    def derivatives(gate: Value, up: Value, limit: Value) -> tuple[Value, Value]:
+        by_gate = SILU.derivative(gate) * lang.clamp(up, -limit, limit)
         return _within(gate, up, limit, by_gate, SILU.value(lang.minimum(limit, gate)))
 
-    return _gated("swiglu_clamp", Gate(body, slopes), gate, up, swapped, _limit(limit))
+    return _gated("swiglu_clamp", Gate(body, derivatives), gate, up, swapped, _limit(limit))

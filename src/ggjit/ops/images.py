@@ -1,4 +1,4 @@
-"""Pooling and resizing."""
+"""Pooling and resizing images: `pool_1d`, `pool_2d` and `upscale`."""
 
 from __future__ import annotations
 
@@ -24,17 +24,26 @@ from ggjit.ops.core.conv_geometry import (
     Axis,
     PerAxis,
     along_rows,
-    folded,
+    apply_windowed,
+    fold,
     geometry,
+    index_table,
     per_axis,
     places_of,
-    table,
     taps_of,
-    windowed,
 )
 from ggjit.ops.core.cpu_fallback import device_for
 from ggjit.ops.core.creation import tensor
-from ggjit.ops.core.define import element_type, empty, filled, float_type, generated, index_map, spread, with_gradient
+from ggjit.ops.core.define import (
+    element_type,
+    empty,
+    float_type,
+    from_indices,
+    full_like,
+    index_map,
+    spread,
+    with_gradient,
+)
 from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.reductions import sum_rows
 
@@ -61,7 +70,7 @@ def pool_1d(x: Tensor, op: str, kernel: PerAxis, stride: PerAxis | None = None, 
         return lang.maximum(lang.minimum(first + taps, size) - lang.maximum(first, 0), 1)
 
     numbers = [axis.size, axis.taps, axis.stride, axis.padding]
-    return pooled / generated("count", count, pooled.shape, dtypes.F32, x._ref.node.device, numbers)
+    return pooled / from_indices("count", count, pooled.shape, dtypes.F32, x._ref.node.device, numbers)
 
 
 def pool_2d(
@@ -108,11 +117,11 @@ def _pooled(name: str, x: Tensor, op: str, axes: list[Axis]) -> Tensor:
     rows = along_rows(x)
 
     def of(mode: str, dtype: DType) -> Tensor:
-        return windowed(name, im2col.pool, (*lead, *places), dtype, [rows], axes, mode=mode)
+        return apply_windowed(name, im2col.pool, (*lead, *places), dtype, [rows], axes, mode=mode)
 
     def backwards(g: Tensor) -> Tensor:
         shares = spread(g.reshape(*lead, 1, *places), (*lead, taps_of(axes), *places))
-        return folded(shares, axes, winners=of("winner", dtypes.I32) if op == "max" else None)
+        return fold(shares, axes, winners=of("winner", dtypes.I32) if op == "max" else None)
 
     return with_gradient(name, of("max" if op == "max" else "sum", dtypes.F32), (x, backwards))
 
@@ -142,7 +151,7 @@ def upscale(
         raise ArgumentError(f'upscale: antialias needs mode "bilinear", not {mode!r}')
     target, dtype = _target(x, scale_factor, shape), element_type(x) if mode == "nearest" else float_type(x)
     if 0 in target:
-        return with_gradient("upscale", empty(x._ref.node.device, dtype, target), (x, lambda g: filled(x, 0.0)))
+        return with_gradient("upscale", empty(x._ref.node.device, dtype, target), (x, lambda g: full_like(x, 0.0)))
     if mode != "nearest":
         device_for("upscale", x._ref.node.device, [x.dtype])  # also where no axis changes
     grows = [old != new and old < new for old, new in zip(x.shape, target, strict=True)]
@@ -200,7 +209,7 @@ def _filter(how: str, old: int, new: int, align_corners: bool) -> tuple[Array, A
     return np.clip(points, 0, old - 1), 1 - d if how == "bilinear" else cubic
 
 
-def _turned(points: Array, weights: Array, old: int) -> tuple[Array, Array]:
+def _transposed_filter(points: Array, weights: Array, old: int) -> tuple[Array, Array]:
     """The transpose of a filter, filled up with weights of zero."""
     order = np.argsort(points, axis=None, kind="stable")
     sources = points.ravel()[order]
@@ -232,12 +241,14 @@ def _resampled(x: Tensor, axis: int, points: Array, weights: Array | None, spars
         return total.value
 
     if weights is None:
-        result = index_map("upscale", nearest, shape, element_type(x), x, indices=[table(points, x)], moves=True)
+        result = index_map("upscale", nearest, shape, element_type(x), x, indices=[index_table(points, x)], moves=True)
     else:
         factors = tensor(weights.astype(np.float32), None, device)
-        result = index_map("upscale", blended, shape, dtypes.F32, x, factors, indices=[table(points, x)])
+        result = index_map("upscale", blended, shape, dtypes.F32, x, factors, indices=[index_table(points, x)])
 
     def backwards(g: Tensor) -> Tensor:
-        return _resampled(g, axis, *_turned(points, np.ones(points.shape) if weights is None else weights, old), True)
+        return _resampled(
+            g, axis, *_transposed_filter(points, np.ones(points.shape) if weights is None else weights, old), True
+        )
 
     return with_gradient("upscale", result, (x, backwards))

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication (`mul_mat`, `mul_mat_id`, `out_prod`, `@`), and the repacking of quantized matrices."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from ggjit.graph.nodes import Tuned
 from ggjit.kernels import dispatch
 from ggjit.kernels.matmul import activations, matmul_cpu, matmul_tensor_cores, panels
 from ggjit.kernels.matmul.activations import CHUNK, Records
-from ggjit.ops.copies import cont, joined
+from ggjit.ops.copies import concatenate, cont
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors
 from ggjit.ops.core.creation import from_bytes, keep, tensor
 from ggjit.ops.core.define import apply, broadcast_shapes, summed_to, with_gradient
-from ggjit.ops.core.tensor import Tensor, viewed
+from ggjit.ops.core.tensor import Tensor, with_view
 from ggjit.ops.views import transpose
 
 PACKED = Schedule("mul_mat", dispatch.packed_product, has_epilogue=True)
@@ -77,7 +77,7 @@ def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
 
 
 def routed_product(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
-    """`mul_mat_id` that takes `experts` in the layout that they have."""
+    """`mul_mat_id` without checks or repacking."""
     flat = ids.reshape(ids.size)
     counts = apply(COUNT_PAIRS, (experts.shape[0] + 1,), dtypes.I32, [], indices=[flat])
     plan = apply(ROUTE, (ids.size, panels.PLAN_COLUMNS), dtypes.I32, [], indices=[counts, flat])
@@ -110,18 +110,19 @@ def can_pack(w: Tensor, axes: int = 2) -> bool:
 
 
 def pack(matrices: Sequence[Tensor]) -> Tensor:
-    """The rows of matrices, or of each expert's, one after another, in the device's best layout for a product."""
+    """Concatenates matrices along their rows (each expert's, if any) in the device's layout for a matmul."""
     first = matrices[0]
     caps, packable = first._ref.node.device.caps, can_pack(first) or can_pack(first, axes=3)
-    return joined(
+    return concatenate(
         matrices, max(first.ndim - 2, 0), dispatch.product_layout(caps, first.shape[-1]) if packable else None
     )
 
 
 def repacked(w: Tensor) -> Tensor:
-    """A stored matrix changes its layout for good, so it is neither repacked again nor held twice.
+    """`w` in the device's layout for a matmul.
 
-    So does a compiled function's argument: a call then repacks the tensor that it is given.
+    A stored matrix changes its layout for good, so it is neither repacked again nor held twice. So does a compiled
+    function's argument: a call then repacks the tensor that it is given.
     """
     node = w._ref.node
     with GRAPH_LOCK:
@@ -138,22 +139,22 @@ def repacked(w: Tensor) -> Tensor:
 
 
 def product(w: Tensor, x: Tensor, stored: Tensor | None = None) -> Tensor:
-    """`mul_mat` that takes `w` in the layout that it has, or that `stored`, a copy of it, has."""
+    """`mul_mat` without checks or repacking. The kernel reads `stored`, a repacked copy of `w`, if that is given."""
 
     def of_w(g: Tensor) -> Tensor:
-        if w.ndim == 2:  # one product then sums over the batch too
+        if w.ndim == 2:  # one matmul then sums over the batch too
             rows = dims.product(x.shape[:-1])
-            return _product(*(transpose(each.reshape(rows, each.shape[-1])) for each in (x, g)))
-        return ungrouped(_product(transpose(x), transpose(g)), w.shape)
+            return _matmul(*(transpose(each.reshape(rows, each.shape[-1])) for each in (x, g)))
+        return ungrouped(_matmul(transpose(x), transpose(g)), w.shape)
 
     def of_x(g: Tensor) -> Tensor:
-        return ungrouped(_product(transpose(w), g), x.shape)
+        return ungrouped(_matmul(transpose(w), g), x.shape)
 
-    return with_gradient("mul_mat", _product(w if stored is None else stored, x), (w, of_w), (x, of_x))
+    return with_gradient("mul_mat", _matmul(w if stored is None else stored, x), (w, of_w), (x, of_x))
 
 
 def ungrouped(g: Tensor, shape: Shape) -> Tensor:
-    """Sums the matrices of each run that one matrix of `shape` served."""
+    """Sums a gradient over each group of batch entries that shared one matrix of an operand of `shape`."""
     own = (1,) * (g.ndim - len(shape)) + tuple(shape)
     for axis, size in enumerate(own[:-2]):
         if size != g.shape[axis]:
@@ -163,7 +164,7 @@ def ungrouped(g: Tensor, shape: Shape) -> Tensor:
     return g.reshape(shape)
 
 
-def _product(w: Tensor, x: Tensor) -> Tensor:
+def _matmul(w: Tensor, x: Tensor) -> Tensor:
     rows, columns = w.shape[-2:]
     if w._ref.node.layout and w._ref.is_whole and w.ndim == 2:
         flat = x.reshape(-1, columns)
@@ -177,7 +178,7 @@ def _product(w: Tensor, x: Tensor) -> Tensor:
         # The heads that share a matrix become more of its tokens, and so share its loads.
         merged = b._ref.view.reshape((*b.shape[:-3], a.shape[-3], runs * b.shape[-2], columns))
         if merged is not None and isinstance(b.shape[-2], int) and b.shape[-2] < panels.PANEL:
-            return _product(a, viewed(b, merged)).reshape(*batch, x.shape[-2], rows)
+            return _matmul(a, with_view(b, merged)).reshape(*batch, x.shape[-2], rows)
     shape, (across, along) = (*(size or 0 for size in batch), x.shape[-2], rows), a._ref.view.strides[-2:]
     if (
         across == 1
@@ -193,12 +194,12 @@ def _packed(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
     layout = w._ref.node.layout
     assert isinstance(w.dtype, BlockFormat)
     assert layout is not None
-    codes = rounded(x, activations.records_for(w.dtype, layout, routed=bool(plan)))
+    codes = quantize_activations(x, activations.records_for(w.dtype, layout, routed=bool(plan)))
     schedule = replace(PACKED, tuned=matmul_self_test(w.dtype, packed=True, routed=bool(plan)))
     return apply(schedule, shape, dtypes.F32, [(w, Read.STORED), (codes, Read.STORED)], indices=plan)
 
 
-def rounded(x: Tensor, records: activations.Records) -> Tensor:
+def quantize_activations(x: Tensor, records: activations.Records) -> Tensor:
     quantize = Schedule("quantize", dispatch.quantize, (("records", records),), tuned=quantize_self_test(records.group))
     return apply(quantize, (*x.shape[:-1], records.words), dtypes.I32, [(x, Read.ROW)])
 
@@ -209,7 +210,7 @@ def _dense(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
 
 
 def _along_rows(x: Tensor) -> Tensor:
-    """A product reads each element many times, so gathering a transposed operand once is cheaper."""
+    """A matmul reads each element many times, so gathering a transposed operand once is cheaper."""
     return cont(x) if x._ref.view.strides[-1] != 1 and isinstance(x.dtype, Scalar) else x
 
 
@@ -264,6 +265,6 @@ def _small_matmuls(dtype: DType, packed: bool, routed: bool, device: Device) -> 
 
 def _small_quantization(group: int, device: Device) -> NDArray[Any]:
     records = Records(TEST_COLUMNS * 2, group, 16, 1)
-    words = rounded(_normal(device, 3, records.columns), records).numpy().reshape(-1, records.size // 4)
+    words = quantize_activations(_normal(device, 3, records.columns), records).numpy().reshape(-1, records.size // 4)
     codes, floats = np.split(words[:, : CHUNK // 4 + 1 + CHUNK // group], [CHUNK // 4], 1)
     return np.hstack([codes.copy().view(np.int8), floats.copy().view(np.float32)])

@@ -17,7 +17,7 @@ from ggjit.kernels.core.operands import Column, Row
 from ggjit.lang import F32, Value
 from ggjit.ops.copies import concat
 from ggjit.ops.core.checks import check_fixed, check_tensors, real, whole_number
-from ggjit.ops.core.define import Body, float_type, generated, row_map, spread, summed_to, with_gradient
+from ggjit.ops.core.define import Body, float_type, from_indices, row_map, spread, summed_to, with_gradient
 from ggjit.ops.core.tensor import Tensor, detached
 from ggjit.ops.reductions import sum_rows
 
@@ -125,7 +125,7 @@ def group_norm(x: Tensor, n_groups: int, eps: float) -> Tensor:
     return grouped(x, size)
 
 
-def exponentials(row: Row, score: Column, sink: Value | None = None) -> tuple[Column, Value]:
+def softmax_terms(row: Row, score: Column, sink: Value | None = None) -> tuple[Column, Value]:
     """A softmax, as weights and their factor. `sink` is one more score, which has no column."""
     peak = row.max(score) if sink is None else lang.maximum(sink, row.max(score))
     total, weight = row.sum_keeping(lambda j: lang.exp(score(j) - peak))
@@ -156,14 +156,16 @@ def soft_max(
             raise ArgumentError("soft_max: max_bias scales the mask, so it needs one")
         check_fixed("soft_max with max_bias", heads)
         scalars = [flash.alibi_power(heads), float(max_bias)]
-        slopes = generated("slopes", _slope, (heads,), dtypes.F32, x._ref.node.device, scalars).reshape(per_head)
+        slopes = from_indices("slopes", _alibi_slope, (heads,), dtypes.F32, x._ref.node.device, scalars).reshape(
+            per_head
+        )
     if sinks is not None:
         check_tensors("soft_max", sinks)
         if sinks.shape != (heads,):
             raise ShapeError(f"soft_max: {x.shape} has {heads} head(s), but the sinks have shape {sinks.shape}")
         sinks = sinks.reshape(per_head)
     if mask is None:
-        return _softened(x, None, None, sinks, scale)
+        return _soft_max(x, None, None, sinks, scale)
     mask, tiles = _fitted(mask, x.shape)
 
     def split(each: Tensor) -> Tensor:
@@ -174,10 +176,10 @@ def soft_max(
         return each.reshape(shape)
 
     slopes, sinks = (None if each is None else split(each) for each in (slopes, sinks))
-    return _softened(split(x), split(mask), slopes, sinks, scale).reshape(x.shape)
+    return _soft_max(split(x), split(mask), slopes, sinks, scale).reshape(x.shape)
 
 
-def _slope(at: Sequence[Value], power: Value, max_bias: Value) -> Value:
+def _alibi_slope(at: Sequence[Value], power: Value, max_bias: Value) -> Value:
     return flash.slope(at[0], power, max_bias)
 
 
@@ -194,7 +196,7 @@ def _fitted(mask: Tensor, shape: Shape) -> tuple[Tensor, list[Size | None]]:
     return mask, tiles
 
 
-def _softened(x: Tensor, mask: Tensor | None, slopes: Tensor | None, sinks: Tensor | None, scale: float) -> Tensor:
+def _soft_max(x: Tensor, mask: Tensor | None, slopes: Tensor | None, sinks: Tensor | None, scale: float) -> Tensor:
     shape, column = x.shape, (*x.shape[:-1], 1)
     extras = {"mask": (mask, shape), "slope": (slopes, column), "sink": (sinks, column)}
     given = {name: spread(each, its) for name, (each, its) in extras.items() if each is not None}
@@ -210,7 +212,7 @@ def _softened(x: Tensor, mask: Tensor | None, slopes: Tensor | None, sinks: Tens
                 scaled += named["mask"].f32(j) if slope is None else named["mask"].f32(j) * slope
             return scaled
 
-        weight, factor = exponentials(row, score, sink)
+        weight, factor = softmax_terms(row, score, sink)
         return lambda j: weight(j) * factor
 
     def backwards(g: Row, y: Row, factor: Value) -> Column:

@@ -1,4 +1,4 @@
-"""Padding, rolling and windows. They move bits, so scalar types are kept; a block format becomes f32."""
+"""Padding, rolling, and cutting an image into windows. Scalar types are kept; a block format becomes f32."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ggjit.graph import Read, Schedule, Shape, Size
 from ggjit.kernels.core import padding
 from ggjit.kernels.core.operands import Column, Operand
 from ggjit.lang import Value
-from ggjit.ops.copies import untiled
+from ggjit.ops.copies import repeat_back
 from ggjit.ops.core.checks import (
     as_axis,
     as_shape,
@@ -30,7 +30,7 @@ WRAPPED = Schedule("wrap", padding.wrapped, moves=True)
 MIRRORED = Schedule("pad_reflect", padding.mirrored, moves=True)
 
 
-def _framed(op: Schedule, x: Tensor, shape: Shape, numbers: Sequence[int]) -> Tensor:
+def _pad_op(op: Schedule, x: Tensor, shape: Shape, numbers: Sequence[int]) -> Tensor:
     return apply(op, shape, element_type(x), [(x, Read.STORED)], numbers)
 
 
@@ -55,8 +55,8 @@ def pad(x: Tensor, padding: int | Sequence[int | tuple[int, int]], circular: boo
         if 0 in own and 0 not in shape:
             raise ShapeError(f"pad: shape {own} has no elements to wrap around")
         return _wrapped("pad", x, shape, [before for before, _ in pairs])
-    result = _framed(ZEROS_AROUND, x, shape, [before for before, _ in pairs])
-    return with_gradient("pad", result, (x, lambda g: _framed(ZEROS_AROUND, g, own, [-each for each, _ in pairs])))
+    result = _pad_op(ZEROS_AROUND, x, shape, [before for before, _ in pairs])
+    return with_gradient("pad", result, (x, lambda g: _pad_op(ZEROS_AROUND, g, own, [-each for each, _ in pairs])))
 
 
 def _wrapped(name: str, x: Tensor, shape: Shape, shifts: Sequence[int]) -> Tensor:
@@ -69,9 +69,9 @@ def _wrapped(name: str, x: Tensor, shape: Shape, shifts: Sequence[int]) -> Tenso
             return _wrapped(name, g, own, [-shift for shift in shifts])
         ends: list[Any] = [new + start for new, start in zip(shape, starts, strict=True)]
         whole = [size if size in (0, end) else end + -end % size for end, size in zip(ends, own, strict=True)]
-        return untiled(_framed(ZEROS_AROUND, g, tuple(whole), starts), own)
+        return repeat_back(_pad_op(ZEROS_AROUND, g, tuple(whole), starts), own)
 
-    return with_gradient(name, _framed(WRAPPED, x, shape, starts), (x, backwards))
+    return with_gradient(name, _pad_op(WRAPPED, x, shape, starts), (x, backwards))
 
 
 def roll(x: Tensor, shift: int | Sequence[int], axis: int | Sequence[int] | None = None) -> Tensor:
@@ -105,7 +105,7 @@ def pad_reflect_1d(x: Tensor, p0: int, p1: int) -> Tensor:
         borders = pad(left, [(1, size - 1 - before)]) + pad(right, [(size - 1 - after, 1)])
         return g[..., before : before + size] + borders
 
-    result = _framed(MIRRORED, x, (*x.shape[:-1], before + size + after), [before])
+    result = _pad_op(MIRRORED, x, (*x.shape[:-1], before + size + after), [before])
     return with_gradient("pad_reflect_1d", result, (x, backwards))
 
 

@@ -1,4 +1,7 @@
-"""Ops that look back along each sequence of a ragged batch, into state that earlier passes left in a slot."""
+"""Recurrent ops over a ragged batch, in which each sequence has its own number of tokens.
+
+What a sequence's earlier batches left behind is in a slot of a state tensor.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""State-space models and linear attention. Each recurrence is an update rule for the template in `kernels/recurrence`.
+"""State-space models and linear attention. Each recurrence is an update rule for the template in `kernels/recurrent`.
 
 All compute in f32 and return f32. B counts sequences, T the tokens of each, and H heads.
 """
@@ -17,8 +17,8 @@ from ggjit.kernels.recurrent.recurrence import MAX_KEYS, Heads, Rule, Update, Va
 from ggjit.lang import F32, Value
 from ggjit.ops.copies import concat, cont
 from ggjit.ops.core.checks import as_shape, check_fixed, check_indices, check_tensors, real, whole_number
-from ggjit.ops.core.define import apply, elementwise, filled, spread, with_gradient
-from ggjit.ops.core.tensor import Tensor, viewed
+from ggjit.ops.core.define import apply, elementwise, full_like, spread, with_gradient
+from ggjit.ops.core.tensor import Tensor, with_view
 
 
 def ssm_conv(sx: Tensor, c: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def ssm_conv(sx: Tensor, c: Tensor) -> Tensor:
     return result if batch else result[0]
 
 
-def _fading(state: Value, decay: Value, key: Value, value: Value) -> tuple[Value, Value]:
+def _decayed(state: Value, decay: Value, key: Value, value: Value) -> tuple[Value, Value]:
     new = lang.fma(key, value, state * decay)
     return new, new
 
@@ -55,7 +55,7 @@ def _mamba_1(x: Row, dt: Row, a: Row, b: Row, c: Row) -> Update:
     return Update(
         lambda i: (c.f32(i), lang.exp(step * a.f32(i)), b.f32(i)),
         lambda j, _: (x.f32(j) * step,),
-        lambda state, keys, values: _fading(state, keys[1], keys[2], values[0]),
+        lambda state, keys, values: _decayed(state, keys[1], keys[2], values[0]),
     )
 
 
@@ -65,7 +65,7 @@ def _mamba_2(x: Row, dt: Row, a: Row, b: Row, c: Row) -> Update:
     return Update(
         lambda i: (c.f32(i), b.f32(i)),
         lambda j, _: (x.f32(j) * step,),
-        lambda state, keys, values: _fading(state, decay, keys[1], values[0]),
+        lambda state, keys, values: _decayed(state, decay, keys[1], values[0]),
     )
 
 
@@ -92,11 +92,11 @@ def ssm_scan(
         and (s.shape[:1] if ids is None else ids.shape) == x.shape[:1]
     ):
         wanted = "s (slots, H, P, N), x (B, T, H, P), dt (B, T, H), A (H, 1 or N), B and C (B, T, G, N) and ids (B,)"
-        raise _misfit("ssm_scan", f"{wanted}, where G divides H", s, x, dt, A, B, C, *picks)
+        raise _shape_error("ssm_scan", f"{wanted}, where G divides H", s, x, dt, A, B, C, *picks)
     if s.shape[0] == 0 and x.shape[0] != 0:
         raise RangeError(f"ssm_scan: every id is out of range for states of shape {s.shape}")
     rule = Rule(_mamba_2 if A.shape[1] == 1 else _mamba_1)
-    steps = elementwise("step_size", step_size, dtypes.F32, dt)  # apart, where heads are the lanes
+    steps = elementwise("step_size", step_size, dtypes.F32, dt)  # a separate op, so that it vectorizes over heads
     streams = [x, steps[..., None], spread(A, (*x.shape[:2], *A.shape)), B, C]
     return _recur("ssm_scan", rule, s, streams, snapshots=K, ids=picks)
 
@@ -110,7 +110,7 @@ def _delta_by_head(v: Row, g: Row, beta: Row, q: Row, k: Row) -> Update:
     return Update(
         lambda i: (q.f32(i) * scale, k.f32(i)),
         lambda j, known: ((v.f32(j) - known * decay) * rate,),
-        lambda state, keys, values: _fading(state, decay, keys[1], values[0]),
+        lambda state, keys, values: _decayed(state, decay, keys[1], values[0]),
     )
 
 
@@ -127,7 +127,7 @@ def _delta_by_channel(v: Row, g: Row, beta: Row, q: Row, k: Row) -> Update:
     return Update(
         keys,
         lambda j, known: ((v.f32(j) - known) * rate,),
-        lambda state, keys, values: _fading(state, keys[1], keys[2], values[0]),
+        lambda state, keys, values: _decayed(state, keys[1], keys[2], values[0]),
     )
 
 
@@ -152,7 +152,7 @@ def gated_delta_net(
         and state.shape == (v.shape[0], *v.shape[2:], k.shape[3])
     ):
         wanted = "q and k (B, T, Hk, Dk), v (B, T, H, Dv), g (B, T, H, 1 or Dk), beta (B, T, H, 1)"
-        raise _misfit(
+        raise _shape_error(
             "gated_delta_net", f"{wanted} and state (B, H, Dv, Dk), where Hk divides H", q, k, v, g, beta, state
         )
     rule = DELTA_BY_HEAD if g.shape[3] == 1 else Rule(_delta_by_channel, probes=True, tiled=True)
@@ -163,7 +163,7 @@ def _linear_attention(v: Row, k: Row, q: Row, g: Row, scale: Value) -> Update:
     return Update(
         lambda i: (q.f32(i) * scale, g.f32(i), k.f32(i)),
         lambda j, _: (v.f32(j),),
-        lambda state, keys, values: _fading(state, keys[1], keys[2], values[0]),
+        lambda state, keys, values: _decayed(state, keys[1], keys[2], values[0]),
     )
 
 
@@ -192,7 +192,7 @@ def rwkv_wkv6(k: Tensor, v: Tensor, r: Tensor, tf: Tensor, td: Tensor, state: Te
     """
     check_tensors("rwkv_wkv6", tf, v)
     if tf.shape != v.shape[-2:]:
-        raise _misfit("rwkv_wkv6", "tf (H, D) and v (..., H, D)", tf, v)
+        raise _shape_error("rwkv_wkv6", "tf (H, D) and v (..., H, D)", tf, v)
     return _square("rwkv_wkv6", Rule(_wkv6, keys_last=False), state, [v, k, r, td, spread(tf, v.shape)])
 
 
@@ -215,7 +215,7 @@ def _divides(part: int, whole: int) -> bool:
     return whole == 0 or isinstance(quotient(whole, part), int) or part == 1
 
 
-def _misfit(name: str, wanted: str, *xs: Tensor) -> ShapeError:
+def _shape_error(name: str, wanted: str, *xs: Tensor) -> ShapeError:
     return ShapeError(f"{name} takes {wanted}, not shapes {', '.join(str(x.shape) for x in xs)}")
 
 
@@ -234,7 +234,7 @@ def _square(
         or state.shape[1:] not in ((count, size, size), (count * size * size,))
     ):
         wanted = "operands of one shape, (B * T, H, D) or (B, T, H, D), and a state (B, H, D, D) or (B, H * D * D)"
-        raise _misfit(name, wanted, *streams, state)
+        raise _shape_error(name, wanted, *streams, state)
     split = [x.reshape(sequences, tokens, count, size) for x in streams]
     output, new = _recur(name, rule, state.reshape(sequences, count, size, size), split, scalars)
     return output.reshape(shape), new.reshape(state.shape)
@@ -260,7 +260,7 @@ def _recur(
     shape: Shape = streams[0].shape
     states = as_shape((*([] if snapshots is None else [kept]), shape[0], *state.shape[1:]))
     if 0 in states:
-        return filled(state, 0.0, shape), filled(state, 0.0, states)
+        return full_like(state, 0.0, shape), full_like(state, 0.0, states)
     # Two bindings are for the result and the status record. The last two streams of an op this wide have one shape.
     if len({x._ref.node for x in (state, *streams, *ids)}) > state._ref.node.device.bindings - 2:
         pair = concat([x.astype(dtypes.F32)[None] for x in streams[-2:]])
@@ -270,5 +270,5 @@ def _recur(
     op, size = Schedule(name, recurrence.batch, options), product(states) + product(shape)
     both = apply(op, (size,), dtypes.F32, inputs, [kept, *scalars], indices=ids)
     views = View.of(shape, 0 if 0 in shape else product(states)), View.of(states)
-    output, new = (with_gradient(name, viewed(both, view), (both, None)) for view in views)
+    output, new = (with_gradient(name, with_view(both, view), (both, None)) for view in views)
     return output, new

@@ -1,4 +1,4 @@
-"""Sums, means and counts. Types narrower than 32 bits are summed in, and become, f32 or i32."""
+"""`sum`, `sum_rows`, `mean`, `cumsum` and `count_equal`. Types under 32 bits are summed in, and become, f32 or i32."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def sum(x: Tensor) -> Tensor:
     """The sum of all elements, as a tensor of no axes."""
     check_tensors("sum", x)
     as_one_row = bound(x.size) > LONG_ROW and bound(x.shape[-1]) < SHORT_ROW and x._ref.view.is_contiguous
-    if x.ndim > 1 and not as_one_row:  # row by row, what makes `x` is fused
+    if x.ndim > 1 and not as_one_row:  # summing the rows first lets the op that makes `x` fuse in
         x = sum_rows(x)
     return sum_rows(x.reshape(x.size)).reshape(())
 
@@ -86,7 +86,7 @@ def mean(x: Tensor) -> Tensor:
 
 
 def _mirrored(x: Tensor) -> Tensor:
-    """`x[..., ::-1]`, which no view can say of a varying size."""
+    """`x[..., ::-1]`, as a copy, since a view cannot reverse an axis of varying size."""
 
     def body(at: Sequence[Value], x: Operand) -> Value:
         return x[(*at[:-1], -at[-1] + (x.shape[-1] - 1))]

@@ -44,9 +44,9 @@ def rope(
     n_offs: int = 0,
     truncate: bool = True,
 ) -> Tensor:
-    """(..., T, H, D), (T,) -> (..., T, H, D): turns pairs among `n_dims` elements of each head (all by default).
+    """(..., T, H, D), (T,) -> (..., T, H, D): rotates pairs among `n_dims` elements of each head (all by default).
 
-    Those elements start at `n_offs`, and the others are copied. Pair i turns by position * freq_scale *
+    Those elements start at `n_offs`, and the others are copied. Pair i rotates by position * freq_scale *
     freq_base^(-2i / n_dims) / freq_factors[i], and is multiplied by `attn_factor`. In mode "normal" it is elements 2i
     and 2i + 1; in the others, i and i + n_dims / 2. A mode may also be given as ggml's number for it.
     `freq_factors` may have a row for each token.
@@ -68,9 +68,9 @@ def rope(
     dims = (size // 2 if vision else size - start) if n_dims is None else whole_number("n_dims", n_dims)
     width = 2 * dims if vision else dims
     if vision and (width != size or start):
-        raise ShapeError(f'rope: mode "vision" turns all of a head\'s {size} elements, with n_dims half of that')
+        raise ShapeError(f'rope: mode "vision" rotates all of a head\'s {size} elements, with n_dims half of that')
     if width % 2 or start % 2 or not 0 <= start <= start + width <= size:
-        raise ShapeError(f"rope turns an even run of a head's {size} elements, not {width} from element {start}")
+        raise ShapeError(f"rope rotates an even run of a head's {size} elements, not {width} from element {start}")
     counts = _sections(sections, mode, size)
     if positions.shape not in ([(SECTIONS, tokens), (SECTIONS * tokens,)] if counts else [(tokens,)]):
         each = "four positions" if counts else "a position"
@@ -97,14 +97,14 @@ def rope(
         series.append(freq_factors)  # a quotient would be a new tensor for each layer, and so would the angles
     places = [positions.reshape(SECTIONS, tokens), *axes] if counts else [positions]
 
-    def turned(x: Tensor, direction: float) -> Tensor:
-        return _turned(x, series, places, mode != "normal", start, width, (gain, gain * direction))
+    def rotated(x: Tensor, direction: float) -> Tensor:
+        return _rotated(x, series, places, mode != "normal", start, width, (gain, gain * direction))
 
     constants = ((each, None) for each in (positions, *series))
-    return with_gradient("rope", turned(x, 1.0), (x, lambda g: turned(g.astype(dtypes.F32), -1.0)), *constants)
+    return with_gradient("rope", rotated(x, 1.0), (x, lambda g: rotated(g.astype(dtypes.F32), -1.0)), *constants)
 
 
-def _turned(
+def _rotated(
     x: Tensor,
     series: list[Tensor],
     places: list[Tensor],
@@ -113,7 +113,7 @@ def _turned(
     width: int,
     gains: tuple[float, float],
 ) -> Tensor:
-    """`series` are the pairs' rates and, if there are any, their divisors.
+    """`series` holds the pairs' frequencies and, if there are any, their divisors.
 
     `places` are the positions and, with sections, which of them each pair uses. `gains` are for cosine and sine.
     """
@@ -131,8 +131,8 @@ def _turned(
 
     whole = x.shape[-1] == width
 
-    def turn(x: Row, cosines: Row, sines: Row) -> Column:
-        def turned(j: Value) -> Value:
+    def rotate(x: Row, cosines: Row, sines: Row) -> Column:
+        def rotated(j: Value) -> Value:
             own = j - start
             if apart:
                 partner = lang.choose(_below(own, half), lambda: x.f32(j + half), lambda: x.f32(j - half))
@@ -142,14 +142,14 @@ def _turned(
 
         def partly(j: Value) -> Value:
             inside = _below(j, start + width) & ~_below(j, start) if start else _below(j, width)
-            return lang.choose(inside, lambda: turned(j), lambda: x.f32(j))
+            return lang.choose(inside, lambda: rotated(j), lambda: x.f32(j))
 
-        return turned if whole else partly
+        return rotated if whole else partly
 
     shape = (x.shape[-3], 2, width)
     factors = index_map("rope_angles", factor, shape, dtypes.F32, *series, indices=places, scalars=gains)
     cosines, sines = (spread(factors[:, which : which + 1], (*x.shape[:-1], width)) for which in (0, 1))
-    return row_map("rope", turn, x.shape, float_type(x), x, cosines, sines)
+    return row_map("rope", rotate, x.shape, float_type(x), x, cosines, sines)
 
 
 def _below(j: Value, limit: int) -> Value:
@@ -232,7 +232,7 @@ class _Pairs:
 
 @lru_cache(maxsize=64)
 def _tables(device: Device, pairs: _Pairs, base: float, scale: float, yarn: _Yarn | None) -> tuple[Tensor, ...]:
-    """Each pair's rate and, with sections, its axis. Equal settings get the same tensors, and so the same angles."""
+    """Each pair's frequency and, with sections, its axis. Equal settings share these tensors, and so the angles."""
     check_room(64 * pairs.count, "rope's table of rates")
     with np.errstate(all="ignore"):
         scales = scale + (1 - scale) * yarn.mix(pairs.count) if yarn else scale

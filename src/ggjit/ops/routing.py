@@ -1,4 +1,4 @@
-"""What a mixture of experts does around its products."""
+"""The small ops around a mixture of experts' matmuls: choosing experts, and summing their results."""
 
 from __future__ import annotations
 
@@ -20,19 +20,19 @@ def picked(scores: Tensor, ids: Tensor) -> Tensor:
     return index_map("picked", element, ids.shape, dtypes.F32, scores, indices=[ids])
 
 
-def weighed(results: Tensor, shares: Tensor) -> Tensor:
-    """(T, U, C), (T, U) -> (T, C) in f32: the sum of each token's results, each times its share."""
+def weighed(results: Tensor, weights: Tensor) -> Tensor:
+    """(T, U, C), (T, U) -> (T, C) in f32: the sum of each token's results, each times its weight."""
 
-    def row(at: Sequence[Value], results: Operand, shares: Operand) -> Column:
+    def row(at: Sequence[Value], results: Operand, weights: Operand) -> Column:
         def element(j: Value) -> Value:
             total = lang.Var(lang.const(0.0, F32.vector(j.lanes)))
             with lang.loop(results.shape[1]) as slot:
-                total.value = lang.fma(results.row([*at, slot]).f32(j), shares.row(at).f32(slot), total.value)
+                total.value = lang.fma(results.row([*at, slot]).f32(j), weights.row(at).f32(slot), total.value)
             return total.value
 
         return element
 
-    return index_map("weighed", row, (results.shape[0], results.shape[2]), dtypes.F32, results, shares, by_row=True)
+    return index_map("weighed", row, (results.shape[0], results.shape[2]), dtypes.F32, results, weights, by_row=True)
 
 
 def skipping(ids: Tensor, experts: int) -> Tensor:
@@ -45,9 +45,9 @@ def skipping(ids: Tensor, experts: int) -> Tensor:
 
 
 def within_best_groups(scores: Tensor, groups: int, kept: int, best_two: bool) -> Tensor:
-    """(T, E) in f32, with the lowest number in place of all but `kept` of each token's equal runs of scores.
+    """(T, E) -> (T, E) in f32: group-limited routing. Scores outside a token's best `kept` groups become `LOWEST`.
 
-    A group's merit is its highest score, or the sum of its best two. Of equals, the earlier is kept.
+    A group is ranked by its highest score, or by the sum of its best two. The earlier group wins a tie.
     """
     grouped = scores.reshape(scores.shape[0], groups, scores.shape[1] // groups)
 

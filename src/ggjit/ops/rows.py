@@ -1,4 +1,4 @@
-"""Reading and writing the rows of a table that indices name."""
+"""`get_rows` and `set_rows`: gathering and scattering the rows of a table."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from ggjit.kernels.core.operands import Column, Operand, checked
 from ggjit.lang import Value
 from ggjit.ops.copies import convert, repeat, writable, zeros_for
 from ggjit.ops.core.checks import as_shape, check_indices, check_tensors
-from ggjit.ops.core.define import element_type, filled, index_map, overwrite, with_gradient
-from ggjit.ops.core.tensor import Tensor, viewed
+from ggjit.ops.core.define import element_type, full_like, index_map, overwrite, with_gradient
+from ggjit.ops.core.tensor import Tensor, with_view
 
 SET_ROWS = Schedule("set_rows", scatters.set_rows, in_place=True, moves=True)
 SET_BLOCKS = Schedule("set_rows", scatters.set_blocks, in_place=True, moves=True)
@@ -47,11 +47,11 @@ def get_rows(table: Tensor, ids: Tensor) -> Tensor:
 
     shape = as_shape((*ids.shape, own[-1]))
     result = index_map("get_rows", row, shape, dtype, table, indices=[ids], moves=dtype is table.dtype, by_row=True)
-    return with_gradient("get_rows", result, (table, lambda g: scattered(g, ids, own)), (ids, None))
+    return with_gradient("get_rows", result, (table, lambda g: scatter_add(g, ids, own)), (ids, None))
 
 
-def scattered(rows: Tensor, ids: Tensor, shape: Shape) -> Tensor:
-    """The table of `shape` whose row v is the sum of the `rows` with the id v. It undoes the shapes of `get_rows`."""
+def scatter_add(rows: Tensor, ids: Tensor, shape: Shape) -> Tensor:
+    """The table of `shape` whose row v is the sum of the `rows` with the id v. It is the gradient of `get_rows`."""
     batch = shape[:-2]
     count = product(ids.shape[len(batch) :])
     inputs = [(rows.reshape(*batch, count, shape[-1]), Read.STORED)]
@@ -87,7 +87,7 @@ def set_rows(table: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
             f"not {table.shape}, {rows.shape} and {ids.shape}"
         )
     _check_some_rows("set_rows", table, ids)
-    if isinstance(table.shape[-2], Dim):  # if it turns out empty the write is passed over, so that cannot check the ids
+    if isinstance(table.shape[-2], Dim):  # the write is skipped if the table turns out empty, so check the ids apart
         ids = index_map("check", _in_range, ids.shape, dtypes.I32, indices=[ids], scalars=[table.shape[-2]])
     target = writable("set_rows", table)
     if isinstance(table.dtype, Scalar):
@@ -97,11 +97,11 @@ def set_rows(table: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
     else:
         dtypes.check_writable(table.dtype)
         op, source = ENCODE_ROWS, (rows, Read.ROW)
-    result, shape = viewed(overwrite(op, target, [source], [ids]), target._ref.view), rows.shape
+    result, shape = with_view(overwrite(op, target, [source], [ids]), target._ref.view), rows.shape
     return with_gradient(
         "set_rows",
         result,
-        (table, lambda g: set_rows(g, filled(g, 0.0, shape), ids)),
+        (table, lambda g: set_rows(g, full_like(g, 0.0, shape), ids)),
         (rows, lambda g: get_rows(g, repeat(ids, shape[:-1]))),
         (ids, None),
     )

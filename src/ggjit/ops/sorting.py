@@ -15,15 +15,15 @@ from ggjit.kernels.core.grid import has_workgroups
 from ggjit.kernels.core.operands import Column, Row, narrowed
 from ggjit.lang import Value
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors, whole_number
-from ggjit.ops.core.define import apply, element_type, elementwise, empty, filled, float_type, row_map, with_gradient
-from ggjit.ops.core.tensor import Tensor, detached, viewed
+from ggjit.ops.core.define import apply, element_type, elementwise, empty, float_type, full_like, row_map, with_gradient
+from ggjit.ops.core.tensor import Tensor, detached, with_view
 
 RANK = Schedule("rank", sorting.rank)
 LEAST = Schedule("least", sorting.least)
 MERGE = Schedule("merge", sorting.merge)
 
 FLIPS = {"asc": 0, "desc": -1}
-LONGEST_SPAN = 1 << 17  # of `least`: each further span of a row is another thread's, but starts from nothing
+LONGEST_SPAN = 1 << 17  # elements of a row that one thread of `least` scans; each further span starts a new search
 
 
 def _check_rows(name: str, x: Tensor) -> None:
@@ -78,7 +78,7 @@ def _sorted(x: Tensor, flip: int, kept: Size) -> Tensor:
     while span < bound(size):
         result = runs(MERGE, 2 * span, result, Read.STORED, size, span, kept, min(span, bound(kept)).bit_length())
         span *= 2
-    return detached(viewed(result, View.of(shape, rows * kept)).astype(dtypes.I32))
+    return detached(with_view(result, View.of(shape, rows * kept)).astype(dtypes.I32))
 
 
 def argsort(x: Tensor, order: Literal["asc", "desc"] = "asc") -> Tensor:
@@ -128,7 +128,7 @@ def top_k_mask(
     if blocks is not None and (blocks.ndim != 2 or (score is not None and score.shape[-1] != blocks.shape[0])):
         raise ShapeError(f"top_k_mask: blocks must have a row for each pick and its score, not shape {blocks.shape}")
     cells = mask.astype(float_type(mask)).reshape(own)
-    result = filled(mask, -math.inf, (*rows, own[-1])).astype(cells.dtype)
+    result = full_like(mask, -math.inf, (*rows, own[-1])).astype(cells.dtype)
     for picks, scores, members in ((top_k, score, blocks), (extra, None, None)):
         if picks is not None:
             named = {"mask": cells, "score": scores, "picks": picks, "blocks": members}

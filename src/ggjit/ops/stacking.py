@@ -1,13 +1,13 @@
-"""Packing weights as they load, with no more than a piece of them in memory twice."""
+"""Concatenating and repacking weights as they load, a piece at a time, so that they are never in memory twice."""
 
 from collections.abc import Sequence
 
 from ggjit.graph import Node, Program, Storage, View
 from ggjit.graph.dims import bound
 from ggjit.graph.plan_cache import PlanCache
-from ggjit.ops.copies import placed
+from ggjit.ops.copies import write_into
 from ggjit.ops.core.creation import keep
-from ggjit.ops.core.tensor import Tensor, of_node, viewed
+from ggjit.ops.core.tensor import Tensor, of_node, with_view
 from ggjit.ops.matmul import pack
 
 PIECE_BYTES = 32 << 20
@@ -29,7 +29,9 @@ def keep_packed(matrices: Sequence[Tensor], plans: PlanCache | None = None) -> T
         step = max(1, len(matrix) * PIECE_BYTES // matrix.dtype.nbytes(matrix.size))
         for first in range(0, len(matrix), step):
             count = min(step, len(matrix) - first)
-            written = placed(viewed(of_node(result), place.narrow(0, first, count)), source[first : first + count])
+            written = write_into(
+                with_view(of_node(result), place.narrow(0, first, count)), source[first : first + count]
+            )
             Program(node.device, [result], [written._ref.node], donated=[result]).run([buffer], {})
             node.device.done_reading(storage.buffer)
         start += matrix.shape[axis]

@@ -1,4 +1,4 @@
-"""Strided regions of a tensor: viewing one, and writing to one.
+"""Ops on a strided region of a tensor: `view` reads one, and `set`, `acc` and `cpy` write to one.
 
 Strides and offsets count elements of the tensor in row-major order, where ggml's count bytes.
 """
@@ -20,14 +20,14 @@ from ggjit.graph.dims import bound, product, resolve, terms
 from ggjit.graph.memory_plan import check_room
 from ggjit.kernels.core import maps
 from ggjit.ops.constants import arange
-from ggjit.ops.copies import cont, convert, placed, writable, zeros_for
+from ggjit.ops.copies import cont, convert, writable, write_into, zeros_for
 from ggjit.ops.core.checks import MAX_ELEMENTS, as_shape, check_tensors, is_list, listed, whole_number
-from ggjit.ops.core.define import element_type, filled, overwrite, with_gradient
-from ggjit.ops.core.tensor import Tensor, viewed
-from ggjit.ops.rows import scattered
+from ggjit.ops.core.define import element_type, full_like, overwrite, with_gradient
+from ggjit.ops.core.tensor import Tensor, with_view
+from ggjit.ops.rows import scatter_add
 
 ADD_TO = Schedule("acc", maps.add_to, in_place=True)
-MOST_INSTANCES = 1 << 18  # a few seconds' work
+MAX_INSTANCES = 1 << 18  # a few seconds' work
 
 Offset = int | Sequence[int]
 
@@ -41,7 +41,7 @@ def view(x: Tensor, shape: Any, strides: Sequence[int] | None = None, offset: Of
     check_tensors("view", x)
     shape, own = as_shape(shape), x.shape
     region = _region("view", own, shape, View.of(shape).strides if strides is None else strides, offset)
-    return with_gradient("view", _seen(x, region), (x, lambda g: _spread_over(g, own, region)))
+    return with_gradient("view", _view_of(x, region), (x, lambda g: _scatter(g, own, region)))
 
 
 def set(a: Tensor, b: Tensor, strides: Sequence[int] | None = None, offset: Offset = 0) -> Tensor:
@@ -53,7 +53,7 @@ def set(a: Tensor, b: Tensor, strides: Sequence[int] | None = None, offset: Offs
     region = _target("set", a, b, strides, offset)
     if _overlaps(region):
         raise ArgumentError(f"set: with strides {region.strides}, elements of shape {b.shape} would share a place")
-    return _written("set", a, b, region)
+    return _write("set", a, b, region)
 
 
 def acc(a: Tensor, b: Tensor, strides: Sequence[int] | None = None, offset: Offset = 0) -> Tensor:
@@ -66,13 +66,13 @@ def acc(a: Tensor, b: Tensor, strides: Sequence[int] | None = None, offset: Offs
     if not holds_floats and (overlaps or element_type(b).is_float):
         raise DTypeError(f"acc adds to {a.dtype} only integers, each at a place of its own; convert it to floats first")
     if overlaps:
-        result = convert(a + _spread_over(b, a.shape, region), a.dtype)
+        result = convert(a + _scatter(b, a.shape, region), a.dtype)
     elif isinstance(a.dtype, Scalar):
         target = writable("acc", a)
-        result = viewed(overwrite(ADD_TO, viewed(target, region), [(b, Read.ROW)]), target._ref.view)
+        result = with_view(overwrite(ADD_TO, with_view(target, region), [(b, Read.ROW)]), target._ref.view)
     else:
-        result = _written("acc", a, _seen(a, region) + b, region)
-    return with_gradient("acc", result, (a, lambda g: g), (b, lambda g: _seen(g, region)))
+        result = _write("acc", a, _view_of(a, region) + b, region)
+    return with_gradient("acc", result, (a, lambda g: g), (b, lambda g: _view_of(g, region)))
 
 
 def cpy(a: Tensor, b: Tensor, key: Any = ...) -> Tensor:
@@ -85,11 +85,11 @@ def cpy(a: Tensor, b: Tensor, key: Any = ...) -> Tensor:
     check_tensors("cpy", a, b)
     if a._ref.node.device is not b._ref.node.device:
         raise ArgumentError(f"cpy has operands on {a.device} and on {b.device}; move one with .to(device)")
-    region = viewed(b, View.of(b.shape))[key]._ref.view
+    region = with_view(b, View.of(b.shape))[key]._ref.view
     if a.size != product(region.shape):
         raise ShapeError(f"cpy: shapes {a.shape} and {region.shape} have different numbers of elements")
     if not region.covers(b.shape):
-        return _written("cpy", b, a.reshape(region.shape), region)
+        return _write("cpy", b, a.reshape(region.shape), region)
     own = a.shape
     # Converting to a scalar type first spares a strided view a copy before it is reshaped.
     early = cont(convert(a, b.dtype)) if isinstance(b.dtype, Scalar) else a
@@ -103,31 +103,35 @@ def _in_type_of(like: Tensor, x: Tensor) -> Tensor:
     return convert(convert(x, dtypes.F32) if is_cut else x, like.dtype)
 
 
-def _written(name: str, a: Tensor, b: Tensor, region: View) -> Tensor:
+def _write(name: str, a: Tensor, b: Tensor, region: View) -> Tensor:
     target, block = writable(name, a), a.dtype.block
     if block > 1 and not region.is_empty and not region.keeps_blocks(block):
         raise ShapeError(f"{name}: a region of shape {region.shape} cuts through {a.dtype}'s blocks of {block}")
-    result = target if region.is_empty else viewed(placed(viewed(target, region), _in_type_of(a, b)), target._ref.view)
+    result = (
+        target
+        if region.is_empty
+        else with_view(write_into(with_view(target, region), _in_type_of(a, b)), target._ref.view)
+    )
     return with_gradient(
         name,
         result,
-        (a, lambda g: _written(name, g, filled(g, 0.0, region.shape), region)),
-        (b, lambda g: _seen(g, region)),
+        (a, lambda g: _write(name, g, full_like(g, 0.0, region.shape), region)),
+        (b, lambda g: _view_of(g, region)),
     )
 
 
-def _seen(x: Tensor, region: View) -> Tensor:
+def _view_of(x: Tensor, region: View) -> Tensor:
     whole = x if x._ref.view.is_contiguous else cont(x)
-    return viewed(whole, View(region.shape, region.strides, whole._ref.view.offset + region.offset))
+    return with_view(whole, View(region.shape, region.strides, whole._ref.view.offset + region.offset))
 
 
-def _spread_over(x: Tensor, shape: Shape, region: View) -> Tensor:
+def _scatter(x: Tensor, shape: Shape, region: View) -> Tensor:
     """Zeros of `shape`, with `x` added at the region's places."""
     if not _overlaps(region):
-        return _written("view", zeros_for(x, shape), x, region)
+        return _write("view", zeros_for(x, shape), x, region)
     size = product(shape)
-    places = viewed(arange(0, size, dtype=dtypes.I32, device=x._ref.node.device), region)
-    return scattered(x.reshape(x.size, 1), places, (size, 1)).reshape(shape)
+    places = with_view(arange(0, size, dtype=dtypes.I32, device=x._ref.node.device), region)
+    return scatter_add(x.reshape(x.size, 1), places, (size, 1)).reshape(shape)
 
 
 def _target(name: str, a: Tensor, b: Tensor, strides: Sequence[int] | None, offset: Offset) -> View:
@@ -178,7 +182,7 @@ def _instances(region: View, size: Size = 0) -> list[tuple[View, int]]:
         range(symbol[1] + 1) if any(each.count(symbol) > 1 for each in powers) else (0, 1, symbol[1])
         for symbol in symbols
     ]
-    if math.prod(map(len, ranges)) > MOST_INSTANCES:
+    if math.prod(map(len, ranges)) > MAX_INSTANCES:
         raise ShapeError(f"a region of shape {region.shape} cannot be checked at so many sizes; lower their bounds")
     found = []
     for numbers in itertools.product(*ranges):

@@ -1,4 +1,4 @@
-"""The loss, and the optimizers' steps."""
+"""The cross-entropy loss, and the steps of SGD and AdamW."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from ggjit.lang import F32, Value
 from ggjit.ops import reductions
 from ggjit.ops.copies import writable
 from ggjit.ops.core.checks import check_tensors, real
-from ggjit.ops.core.define import Body, apply, elementwise, filled, row_map, spread, with_gradient
-from ggjit.ops.core.tensor import Tensor, detached, viewed
-from ggjit.ops.norms import exponentials
+from ggjit.ops.core.define import Body, apply, elementwise, full_like, row_map, spread, with_gradient
+from ggjit.ops.core.tensor import Tensor, detached, with_view
+from ggjit.ops.norms import softmax_terms
 
 
-def _surprise(logits: Row) -> Column:
+def _negative_log_softmax(logits: Row) -> Column:
     """-log(softmax(logits))."""
     peak = logits.max(logits.f32)
     log_total = lang.log(logits.sum(lambda j: lang.exp(logits.f32(j) - peak)))
@@ -49,7 +49,7 @@ def cross_entropy_loss(logits: Tensor, labels: Tensor) -> Tensor:
         return lambda _: loss
 
     def of_logits(g: Row, logits: Row, labels: Row) -> Column:
-        weight, factor = exponentials(logits, logits.f32)
+        weight, factor = softmax_terms(logits, logits.f32)
         factor, outer = factor * labels.sum(labels.f32), g.f32(0)
         return lambda j: (weight(j) * factor - labels.f32(j)) * outer
 
@@ -60,7 +60,7 @@ def cross_entropy_loss(logits: Tensor, labels: Tensor) -> Tensor:
         "cross_entropy_loss",
         row_map("cross_entropy_loss", body, (*shape[:-1], 1), dtypes.F32, logits, labels, reduces=True),
         (logits, lambda g: backwards(of_logits, g, logits, labels)),
-        (labels, lambda g: backwards(_surprise, logits) * g),
+        (labels, lambda g: backwards(_negative_log_softmax, logits) * g),
     )
     return reductions.sum(losses) / losses.size
 
@@ -82,7 +82,7 @@ def _updated(name: str, body: Body, x: Tensor, others: Sequence[Tensor], scalars
     target = writable(name, x).reshape(x.size)
     flat = [spread(each.reshape(each.size), target.shape) for each in others]
     written = apply(op, target._ref.node.shape, x.dtype, [(each, Read.STORED) for each in (target, *flat)], scalars)
-    return detached(viewed(written, View.of(x.shape)))
+    return detached(with_view(written, View.of(x.shape)))
 
 
 def _check_step(name: str, grad: Tensor, *updated: Tensor) -> None:
@@ -96,7 +96,7 @@ def _check_step(name: str, grad: Tensor, *updated: Tensor) -> None:
 
 def _setting(name: str, number: Tensor | float, like: Tensor) -> Tensor:
     if not isinstance(number, Tensor):
-        return filled(like, real(name, number), ())
+        return full_like(like, real(name, number), ())
     if number.size != 1:
         raise ShapeError(f"{name} must be a number or a tensor of one element, not one of shape {number.shape}")
     return number.reshape(())

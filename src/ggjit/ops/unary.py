@@ -16,7 +16,7 @@ from ggjit import dtypes, lang
 from ggjit.lang import Value
 from ggjit.ops.core.checks import check_tensors, real
 from ggjit.ops.core.define import element_type
-from ggjit.ops.core.elementwise import Curve, element, mapped, mapped_exactly
+from ggjit.ops.core.elementwise import UnaryFunction, as_element, exact_unary_op, unary_op
 from ggjit.ops.core.tensor import Tensor
 
 
@@ -28,7 +28,7 @@ def _sign(x: Value) -> Value:
     return lang.select(x < 0, -1, one_where(x > 0, x))
 
 
-def _flat(x: Value) -> Value:
+def _zero(x: Value) -> Value:
     return lang.const(0, x.type.scalar)
 
 
@@ -38,54 +38,54 @@ def _sin_cos(x: Value) -> tuple[Value, Value]:
 
 def abs(x: Tensor) -> Tensor:
     """|x|, in the type of `x`."""
-    return mapped_exactly("abs", Curve(lambda x: builtins.abs(x), _sign), x)
+    return exact_unary_op("abs", UnaryFunction(lambda x: builtins.abs(x), _sign), x)
 
 
 def sgn(x: Tensor) -> Tensor:
     """1 where x > 0, -1 where x < 0, and 0 elsewhere, in the type of `x`."""
-    return mapped_exactly("sgn", Curve(_sign, _flat), x)
+    return exact_unary_op("sgn", UnaryFunction(_sign, _zero), x)
 
 
 def step(x: Tensor) -> Tensor:
     """1 where x > 0, and 0 elsewhere, in the type of `x`."""
-    return mapped_exactly("step", Curve(lambda x: one_where(x > 0, x), _flat), x)
+    return exact_unary_op("step", UnaryFunction(lambda x: one_where(x > 0, x), _zero), x)
 
 
 def sqr(x: Tensor) -> Tensor:
     """x * x, in the type of `x`."""
-    return mapped_exactly("sqr", Curve(lambda x: x * x, lambda x: x + x), x)
+    return exact_unary_op("sqr", UnaryFunction(lambda x: x * x, lambda x: x + x), x)
 
 
 def sqrt(x: Tensor) -> Tensor:
     """The square root. f64 keeps its type."""
     check_tensors("sqrt", x)
-    curve = Curve(lang.sqrt, lambda x: 0.5 / lang.sqrt(x))
-    return mapped("sqrt", curve, x, dtype=dtypes.F64 if x.dtype is dtypes.F64 else None)
+    function = UnaryFunction(lang.sqrt, lambda x: 0.5 / lang.sqrt(x))
+    return unary_op("sqrt", function, x, dtype=dtypes.F64 if x.dtype is dtypes.F64 else None)
 
 
 def exp(x: Tensor) -> Tensor:
     """e^x. A result below 2^-125 is 0."""
-    return mapped("exp", Curve(lang.exp, lang.exp), x)
+    return unary_op("exp", UnaryFunction(lang.exp, lang.exp), x)
 
 
 def expm1(x: Tensor) -> Tensor:
     """e^x - 1, accurate near 0 too."""
-    return mapped("expm1", Curve(lang.expm1, lang.exp), x)
+    return unary_op("expm1", UnaryFunction(lang.expm1, lang.exp), x)
 
 
 def log(x: Tensor) -> Tensor:
     """The natural logarithm."""
-    return mapped("log", Curve(lang.log, lambda x: 1.0 / x), x)
+    return unary_op("log", UnaryFunction(lang.log, lambda x: 1.0 / x), x)
 
 
 def sin(x: Tensor) -> Tensor:
     """The sine of an angle in radians, within 1e-6 however large the angle."""
-    return mapped("sin", Curve(lambda x: _sin_cos(x)[0], lambda x: _sin_cos(x)[1]), x)
+    return unary_op("sin", UnaryFunction(lambda x: _sin_cos(x)[0], lambda x: _sin_cos(x)[1]), x)
 
 
 def cos(x: Tensor) -> Tensor:
     """The cosine of an angle in radians, within 1e-6 however large the angle."""
-    return mapped("cos", Curve(lambda x: _sin_cos(x)[1], lambda x: -_sin_cos(x)[0]), x)
+    return unary_op("cos", UnaryFunction(lambda x: _sin_cos(x)[1], lambda x: -_sin_cos(x)[0]), x)
 
 
 def clamp(x: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
@@ -101,31 +101,31 @@ def clamp(x: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
         bounds = [builtins.min(builtins.max(bound, limits.min), limits.max) for bound in bounds]
     elif not dtype.is_float:
         dtype = dtypes.F32
-    curve = Curve(
+    function = UnaryFunction(
         lambda x, lowest, highest: lang.maximum(lang.minimum(x, highest), lowest),
         lambda x, lowest, highest: one_where((lowest <= x) & (x <= highest), x),
     )
-    return mapped("clamp", curve, x, *(element("clamp's bound", bound, dtype) for bound in bounds), dtype=dtype)
+    return unary_op("clamp", function, x, *(as_element("clamp's bound", bound, dtype) for bound in bounds), dtype=dtype)
 
 
-def _whole(name: str, function: Callable[[Value], Value], x: Tensor) -> Tensor:
+def _rounding(name: str, function: Callable[[Value], Value], x: Tensor) -> Tensor:
     check_tensors(name, x)
-    return mapped_exactly(name, Curve(function, _flat), x) if element_type(x).is_float else x
+    return exact_unary_op(name, UnaryFunction(function, _zero), x) if element_type(x).is_float else x
 
 
 def floor(x: Tensor) -> Tensor:
     """The largest whole number that is not above x, in the type of `x`."""
-    return _whole("floor", lang.floor, x)
+    return _rounding("floor", lang.floor, x)
 
 
 def ceil(x: Tensor) -> Tensor:
     """The smallest whole number that is not below x, in the type of `x`."""
-    return _whole("ceil", lambda x: -lang.floor(-x), x)
+    return _rounding("ceil", lambda x: -lang.floor(-x), x)
 
 
 def trunc(x: Tensor) -> Tensor:
     """x without its fraction, in the type of `x`."""
-    return _whole("trunc", lambda x: lang.copysign(lang.floor(builtins.abs(x)), x), x)
+    return _rounding("trunc", lambda x: lang.copysign(lang.floor(builtins.abs(x)), x), x)
 
 
 def round(x: Tensor) -> Tensor:
@@ -136,4 +136,4 @@ def round(x: Tensor) -> Tensor:
         even = lang.rint(size)
         return lang.copysign(lang.select((size - even).eq(0.5), even + 1.0, even), x)
 
-    return _whole("round", nearest, x)
+    return _rounding("round", nearest, x)

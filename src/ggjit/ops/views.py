@@ -1,4 +1,4 @@
-"""Ops that change how a tensor is seen, and move nothing where strides can say it."""
+"""`reshape`, `permute`, `transpose` and indexing. They copy nothing where strides can express the result."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import numpy as np
 from ggjit.errors import ArgumentError, RangeError, ShapeError
 from ggjit.graph import Dim, Size, View
 from ggjit.graph.dims import product, quotient
-from ggjit.ops.copies import cont, placed, zeros_for
+from ggjit.ops.copies import cont, write_into, zeros_for
 from ggjit.ops.core.checks import as_axis, as_shape, check_tensors, listed, whole_number
 from ggjit.ops.core.define import with_gradient
-from ggjit.ops.core.tensor import Tensor, viewed
+from ggjit.ops.core.tensor import Tensor, with_view
 
 
 def reshape(x: Tensor, shape: Any) -> Tensor:
@@ -26,7 +26,7 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
     if -1 in shape or product(shape) != x.size:
         raise ShapeError(f"cannot reshape {x.shape} to {asked}")
     view, own = x._ref.view.reshape(shape), x.shape
-    result = viewed(cont(x), View.of(shape)) if view is None else viewed(x, view)
+    result = with_view(cont(x), View.of(shape)) if view is None else with_view(x, view)
     return with_gradient("reshape", result, (x, lambda g: reshape(g, own)))
 
 
@@ -36,7 +36,9 @@ def permute(x: Tensor, axes: Iterable[int]) -> Tensor:
     order = [as_axis(axis, x) for axis in listed("permute", axes)]
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"permute: {tuple(order)} does not name each axis of shape {x.shape} once")
-    return with_gradient("permute", viewed(x, x._ref.view.permute(order)), (x, lambda g: permute(g, np.argsort(order))))
+    return with_gradient(
+        "permute", with_view(x, x._ref.view.permute(order)), (x, lambda g: permute(g, np.argsort(order)))
+    )
 
 
 def transpose(x: Tensor) -> Tensor:
@@ -70,9 +72,9 @@ def subscript(x: Tensor, key: Any) -> Tensor:
 
     def backwards(g: Tensor) -> Tensor:
         zeros = zeros_for(g, own)
-        return reshape(g, own) if _picks_all(keys) else placed(subscript(zeros, key), g.astype(zeros.dtype))
+        return reshape(g, own) if _picks_all(keys) else write_into(subscript(zeros, key), g.astype(zeros.dtype))
 
-    return with_gradient("a slice", reshape(viewed(x, view), shape), (x, backwards))
+    return with_gradient("a slice", reshape(with_view(x, view), shape), (x, backwards))
 
 
 def _picks_all(keys: list[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""What Zaya's convolutional attention does around its products."""
+"""The small ops around the matmuls of ZAYA1's convolutional attention."""
 
 from __future__ import annotations
 

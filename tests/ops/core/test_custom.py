@@ -96,7 +96,7 @@ def test_neither_a_float_nor_a_name_is_in_the_source():
     assert source(0.5, "plain") == source(1.5, 'größe"; }')
 
 
-def test_a_custom_op_is_a_products_epilogue():
+def test_a_custom_op_is_a_matmuls_epilogue():
     w = gg.tensor(np.ones((4, 3)), "f32")
     y = gg.map_custom(lambda x: k.minimum(x, 5), gg.mul_mat(w, floats()[None]))
     assert gg.Program(y).kernels[-1].endswith("mul_mat_map_custom")

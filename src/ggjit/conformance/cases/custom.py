@@ -1,4 +1,4 @@
-"""Ops that a user writes."""
+"""`map_custom` and `custom`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

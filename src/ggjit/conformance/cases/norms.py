@@ -90,7 +90,7 @@ def norm_cases() -> Iterator[Case]:
     yield computed("RMS_NORM", QUICK, specialized(weighted, 0, 1), reference_weighted, *inputs, note="compiled")
 
 
-def _softened(x: Array, mask: Array | float = 0.0, scale: float = 1.0) -> Near:
+def _soft_max(x: Array, mask: Array | float = 0.0, scale: float = 1.0) -> Near:
     scores = x * scale + mask
     seen = np.isfinite(scores)
     peak = np.max(scores, -1, keepdims=True, where=seen, initial=-1e300)
@@ -107,15 +107,15 @@ def soft_max_cases() -> Iterator[Case]:
         return np.where(np.arange(shape[-1]) < 17 * np.arange(shape[-2])[:, None], rng.normal(size=shape), -np.inf)
 
     for level, shape in SHAPES:
-        yield computed("SOFT_MAX", level, ops.soft_max, _softened, Input(shape, fill=normal(3)))
-    yield computed("SOFT_MAX", TINY, ops.soft_max, _softened, Input(ODD, fill=normal(100)), scale=-2.5)
+        yield computed("SOFT_MAX", level, ops.soft_max, _soft_max, Input(shape, fill=normal(3)))
+    yield computed("SOFT_MAX", TINY, ops.soft_max, _soft_max, Input(ODD, fill=normal(100)), scale=-2.5)
     for level, mask in ((TINY, "f32"), (FULL, "f16")):
         inputs = Input((2, *ODD)), Input(ODD, mask, fill=causal)
-        yield computed("SOFT_MAX", level, ops.soft_max, _softened, *inputs, scale=0.25)
-    yield computed("SOFT_MAX", FULL, ops.soft_max, _softened, Input(ODD, "f16", "transposed"), gives="f16")
-    yield computed("SOFT_MAX", FULL, ops.soft_max, _softened, Input(ODD, view="sliced"), Input((3, 1)))
-    yield computed("SOFT_MAX", QUICK, ops.soft_max, _softened, Input((2, 9001)), note="too long to keep")
-    yield differentiated("SOFT_MAX_BACK", TINY, ops.soft_max, _softened, Input((2, 19)), scale=0.7)
+        yield computed("SOFT_MAX", level, ops.soft_max, _soft_max, *inputs, scale=0.25)
+    yield computed("SOFT_MAX", FULL, ops.soft_max, _soft_max, Input(ODD, "f16", "transposed"), gives="f16")
+    yield computed("SOFT_MAX", FULL, ops.soft_max, _soft_max, Input(ODD, view="sliced"), Input((3, 1)))
+    yield computed("SOFT_MAX", QUICK, ops.soft_max, _soft_max, Input((2, 9001)), note="too long to keep")
+    yield differentiated("SOFT_MAX_BACK", TINY, ops.soft_max, _soft_max, Input((2, 19)), scale=0.7)
 
     def attending(x: Tensor, mask: Tensor, sinks: Tensor, **options: float) -> Tensor:
         return ops.soft_max(x, mask, sinks=sinks, **options)
@@ -140,5 +140,5 @@ def _attending(x: Array, mask: Array, sinks: Array, scale: float, max_bias: floa
     mask = mask[..., :rows, :].reshape((1,) * (x.ndim - mask.ndim) + (*mask.shape[:-2], rows, -1))
     mask = np.tile(mask, np.array(x.shape) // mask.shape) * np.reshape(slopes, (-1, 1, 1))
     column = np.broadcast_to(sinks[:, None, None], (*x.shape[:-1], 1))
-    both = _softened(np.concatenate([x, 0 * column], -1), np.concatenate([mask, column], -1), scale)
+    both = _soft_max(np.concatenate([x, 0 * column], -1), np.concatenate([mask, column], -1), scale)
     return Near(both.values[..., :-1], np.asarray(both.slack)[..., :-1])

@@ -1,4 +1,4 @@
-"""Matrix products, and reading back a matrix that a product has repacked."""
+"""`mul_mat`, `mul_mat_id` and `out_prod`, and reading back a matrix that a matmul has repacked."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +26,7 @@ from ggjit.conformance.inputs import Input, Shape, cycled, indices
 from ggjit.errors import RangeError
 from ggjit.ops import Tensor
 
-Product = Callable[[Array, Array], Near]
+Matmul = Callable[[Array, Array], Near]
 
 
 def _times(w: Array, x: Array) -> Array:
@@ -142,7 +142,7 @@ def fused_cases() -> Iterator[Case]:
         result: Tensor = finish(ops.mul_mat(w, x), bias, residual)
         return result
 
-    def finished(product: Product) -> Callable[..., Near]:
+    def finished(product: Matmul) -> Callable[..., Near]:
         def reference(w: Array, x: Array, bias: Array, residual: Array) -> Near:
             y = product(w, x)
             return Near(
@@ -202,7 +202,7 @@ def gradient_cases() -> Iterator[Case]:
     yield differentiated("MUL_MAT", FULL, ops.mul_mat, _times, Input((5, 96), "q4_0"), Input((2, 96)), by=1)
 
 
-def _routed(product: Product) -> Callable[..., Near]:
+def _routed(product: Matmul) -> Callable[..., Near]:
     def reference(experts: Array, x: Array, ids: Array) -> Near:
         values, slack = np.zeros((2, *ids.shape, experts.shape[1]))
         rows = x[:, None] if x.ndim == 2 else x
@@ -230,7 +230,7 @@ def _routed_case(level: Level, experts: Input, tokens: int, rows: int, slots: in
 
 def mul_mat_id_cases() -> Iterator[Case]:
     for dtype in ("f32", "q4_0"):
-        # Rows that end inside a group of woven rows, and rows that do not.
+        # Rows that end inside a group of interleaved rows, and rows that do not.
         for level, shape, counts in (
             (TINY, (3, 5), (1, 1, 2)),
             (TINY, (3, 5), (0, 1, 2)),

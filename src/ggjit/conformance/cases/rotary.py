@@ -22,7 +22,7 @@ def _owners(mode: str, sections: tuple[int, ...]) -> list[tuple[int, int]]:
     return dealt[: sum(sections)]
 
 
-def _turned(
+def _rotated(
     x: Array,
     positions: Array,
     factors: Array | None = None,
@@ -65,30 +65,30 @@ def rope_cases() -> Iterator[Case]:
     few, many = indices([0, 5, 1000]), indices(np.arange(70) * 1801)
     for mode in ("normal", "neox"):
         level = TINY if mode == "normal" else QUICK
-        yield computed("ROPE", level, _run, _turned, Input((3, 2, 20)), few, mode=mode)
-        yield computed("ROPE", FULL, _run, _turned, Input((3, 2, 37)), few, mode=mode, n_dims=20, freq_scale=0.25)
-        yield computed("ROPE", QUICK, _run, _turned, Input((70, 9, 20), view="sliced"), many, mode=mode, freq_base=5e5)
-        yield computed("ROPE", TINY, _run, _turned, Input((0, 2, 20)), indices([]), mode=mode)
+        yield computed("ROPE", level, _run, _rotated, Input((3, 2, 20)), few, mode=mode)
+        yield computed("ROPE", FULL, _run, _rotated, Input((3, 2, 37)), few, mode=mode, n_dims=20, freq_scale=0.25)
+        yield computed("ROPE", QUICK, _run, _rotated, Input((70, 9, 20), view="sliced"), many, mode=mode, freq_base=5e5)
+        yield computed("ROPE", TINY, _run, _rotated, Input((0, 2, 20)), indices([]), mode=mode)
         factors = Input((32,), fill=cycled([1, 1.5, 8]))
-        yield computed("ROPE", FULL, _run, _turned, Input((3, 2, 64)), few, factors, mode=mode)
+        yield computed("ROPE", FULL, _run, _rotated, Input((3, 2, 64)), few, factors, mode=mode)
         compiled = specialized(_run, 0, 1)
-        yield computed("ROPE", FULL, compiled, _turned, Input((3, 2, 64)), few, mode=mode, note="compiled")
-        yield computed("ROPE", FULL, _run, _turned, Input((2, 3, 2, 20), "f16"), few, mode=mode, gives="f16")
+        yield computed("ROPE", FULL, compiled, _rotated, Input((3, 2, 64)), few, mode=mode, note="compiled")
+        yield computed("ROPE", FULL, _run, _rotated, Input((2, 3, 2, 20), "f16"), few, mode=mode, gives="f16")
     wide = indices([7, 0, 300], "i64")
-    yield computed("ROPE", FULL, _run, _turned, Input((3, 2, 20), "bf16", "transposed"), wide, gives="bf16")
+    yield computed("ROPE", FULL, _run, _rotated, Input((3, 2, 20), "bf16", "transposed"), wide, gives="bf16")
 
 
 def rope_option_cases() -> Iterator[Case]:
     x, few, fours = Input((3, 2, 20)), indices([0, 5, 40]), np.arange(12) * 7 % 31
     yarn: dict[str, Any] = {"n_ctx_orig": 4096, "freq_scale": 0.25, "ext_factor": 0.75, "attn_factor": 1.4}
     for truncate in (True, False):
-        yield computed("ROPE", TINY, _run, _turned, x, few, truncate=truncate, **yarn)
+        yield computed("ROPE", TINY, _run, _rotated, x, few, truncate=truncate, **yarn)
     for mode, sections in (("mrope", (4, 3, 2, 1)), ("mrope", (2, 0, 1)), ("imrope", (4, 3, 1, 2)), ("vision", (5, 5))):
-        yield computed("ROPE", QUICK, _run, _turned, x, indices(fours), mode=mode, sections=sections)
+        yield computed("ROPE", QUICK, _run, _rotated, x, indices(fours), mode=mode, sections=sections)
     square, sectioned = indices(fours.reshape(4, 3)), {"mode": "vision", "sections": (2, 1, 3, 1), **yarn}
-    yield computed("ROPE", QUICK, _run, _turned, x, square, **sectioned)
+    yield computed("ROPE", QUICK, _run, _rotated, x, square, **sectioned)
     for mode in ("normal", "neox"):
-        yield computed("ROPE", FULL, _run, _turned, Input((3, 2, 47)), few, mode=mode, n_dims=20, n_offs=6)
-    yield differentiated("ROPE_BACK", QUICK, _run, _turned, x, few, **yarn)
-    yield differentiated("ROPE_BACK", FULL, _run, _turned, x, square, **sectioned)
-    yield differentiated("ROPE_BACK", FULL, _run, _turned, Input((3, 1, 28)), few, mode="neox", n_dims=20, n_offs=6)
+        yield computed("ROPE", FULL, _run, _rotated, Input((3, 2, 47)), few, mode=mode, n_dims=20, n_offs=6)
+    yield differentiated("ROPE_BACK", QUICK, _run, _rotated, x, few, **yarn)
+    yield differentiated("ROPE_BACK", FULL, _run, _rotated, x, square, **sectioned)
+    yield differentiated("ROPE_BACK", FULL, _run, _rotated, Input((3, 1, 28)), few, mode="neox", n_dims=20, n_offs=6)

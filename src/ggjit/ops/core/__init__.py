@@ -1,1 +1,1 @@
-"""`Tensor`, how an op is defined, `compile` and `grad`."""
+"""`Tensor`, the means of defining an op (define.py), `compile` and `grad`. The ops themselves are one folder up."""

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from ggjit import dtypes
 from ggjit.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from ggjit.graph.nodes import in_order
+from ggjit.graph.nodes import topological_order
 from ggjit.ops.core.autograd_history import READS, Origin
 from ggjit.ops.core.checks import check_tensors
-from ggjit.ops.core.define import element_type, filled, with_gradient
+from ggjit.ops.core.define import element_type, full_like, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 
@@ -32,7 +32,7 @@ def grad(loss: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     found = _backwards(loss, {x._origin for x in tensors})
 
     def result(x: Tensor) -> Tensor:
-        gradient = found[x._origin] if x._origin in found else filled(x, 0.0)
+        gradient = found[x._origin] if x._origin in found else full_like(x, 0.0)
         return with_gradient("grad", _widened(gradient, x), (x, None))
 
     return [result(x) for x in tensors]
@@ -48,7 +48,7 @@ def _backwards(loss: Tensor, wanted: set[Origin]) -> dict[Origin, Tensor]:
     def before(origin: Origin) -> list[Origin]:
         return [parent for parent, _ in origin.parents if parent.is_real and parent.born >= oldest]
 
-    order, leading = in_order([loss._origin], before), set(wanted)
+    order, leading = topological_order([loss._origin], before), set(wanted)
     for origin in order:
         if not leading.isdisjoint(before(origin)):
             leading.add(origin)
@@ -57,7 +57,7 @@ def _backwards(loss: Tensor, wanted: set[Origin]) -> dict[Origin, Tensor]:
             f"grad: part of this loss was read too long ago, and how it was made is forgotten (after {READS} reads, or "
             "2 of large tensors). Call grad before reading, or copy what is a constant with gg.tensor(x)"
         )
-    found = {loss._origin: _widened(filled(loss, 1.0), loss)}
+    found = {loss._origin: _widened(full_like(loss, 1.0), loss)}
     for origin in reversed(order):
         if origin not in found or 0 in found[origin].shape:  # an empty result adds nothing, whatever its op
             continue

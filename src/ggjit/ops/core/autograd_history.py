@@ -1,4 +1,4 @@
-"""How each tensor was made, for `gg.grad` to walk back through.
+"""The record of how each tensor was made, which `gg.grad` walks back through.
 
 Nothing marks a tensor as trainable beforehand, so every op leaves a record, which holds its operands. A loop that reads
 and updates a tensor would then keep its whole past, so each read forgets what lies many reads back.
@@ -11,9 +11,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-READS = 16  # along any chain of ops, that are remembered
-BYTES = 256 << 20  # of results that are remembered from before the last two reads
-LARGE = 1 << 20  # bytes behind one read, from which it counts against BYTES even if no later read builds on it
+READS = 16  # how many reads back are remembered, along any chain of ops
+BYTES = 256 << 20  # the most that is remembered of results from before the last two reads
+LARGE = 1 << 20  # a read that computes this many bytes counts against BYTES even if no later read builds on it
 NEVER = -1  # as an origin's `read`: it belongs to a compiled function's trace, which lives as long as the function
 
 # From the gradient of an op's result to that of one operand, both in the shapes of the tensors themselves.
@@ -48,7 +48,7 @@ _large: list[tuple[weakref.ref[Origin], int]] = []
 
 
 def note_read(result: Origin) -> None:
-    """Dates what is being computed for the first time, and forgets what lies too far behind it."""
+    """Stamps the tensors that this read computes for the first time, and forgets the history that is too far back."""
     now, nbytes, fresh, seen = next(_clock), 0, 0, set()
     earlier = [result] if result.parents else []
     for reads in itertools.count():

@@ -30,8 +30,8 @@ Slot: TypeAlias = int | str  # an argument's position if it has one, else its na
 
 THROUGH_COMPILED = "the result of a compiled function; call gg.grad inside the function"
 
-MAX_SIGNATURES = 256  # that a function keeps programs for
-MAX_VARIANTS = 16  # programs of one signature, for different numbers, that have served one call alone
+MAX_SIGNATURES = 256  # signatures for which a function keeps programs
+MAX_VARIANTS = 16  # programs of one signature, each for different Python numbers, that were used only once
 MAX_REUSED_VARIANTS = 128
 FIXED_VARIANTS = 2  # a signature's first programs take its numbers as constants
 
@@ -115,17 +115,17 @@ class Compiled:
             raise DTypeError(f"the arguments do not fit the compiled function: {error}") from None
         tensors: list[Tensor] = []
         slots: list[Slot] = []  # of each tensor
-        outline, numbers = [], list[Any]()
+        structure, numbers = [], list[Any]()
         named = [(self._positions.get(name, name), argument) for name, argument in call.kwargs.items()]
         for slot, argument in [*enumerate(call.args), *named]:
-            outline.append((slot, flatten(argument, tensors, numbers)))
+            structure.append((slot, flatten(argument, tensors, numbers)))
             slots += [slot] * (len(tensors) - len(slots))
         sizes: dict[Symbol, int] = {}
         shapes = [self._shape(slot, x, sizes) for slot, x in zip(slots, tensors, strict=True)]
-        nodes = [_in_order(x) for x in tensors]
+        nodes = [_contiguous_node(x) for x in tensors]
         storages = [realize(node) for node in nodes]
         kinds = [(n.device, n.dtype, shape, s.layout) for n, shape, s in zip(nodes, shapes, storages, strict=True)]
-        variants = self._variants((*outline, *kinds))
+        variants = self._variants((*structure, *kinds))
         for trace in variants[::-1]:
             if replayed := trace.tape.replay(numbers):
                 trace.reused = True
@@ -137,14 +137,14 @@ class Compiled:
                 with contextlib.suppress(Exception):  # something needs plain numbers; an error of its own comes again
                     made = self._trace(call, kinds, slots, Tape(numbers), varying)
             trace = made or self._trace(call, kinds, slots, Tape(numbers), [False] * len(numbers))
-            _keep(variants, trace)
+            _cache_trace(variants, trace)
             if (repacking := [(n.device, n.dtype, n.shape, n.layout) for n in trace.inputs]) != kinds:
-                _keep(self._variants((*outline, *repacking)), trace)
+                _cache_trace(self._variants((*structure, *repacking)), trace)
             replayed = trace.tape.replay(numbers)
         assert replayed
         values, arguments = replayed
         for number, wanted in enumerate(trace.inputs):
-            if wanted.layout != storages[number].layout:  # a product wants it repacked
+            if wanted.layout != storages[number].layout:  # a matmul in the program needs it repacked
                 nodes[number] = repacked(tensors[number])._ref.node
                 storages[number] = realize(nodes[number])
         return _Call(trace, tensors, nodes, storages, sizes | arguments, values)
@@ -207,8 +207,8 @@ class Compiled:
         return _Trace(inputs, outputs, program, result, origin, tape)
 
 
-def _keep(variants: list[_Trace], trace: _Trace) -> None:
-    """Which one goes is left to chance, so that no cycle of calls keeps missing."""
+def _cache_trace(variants: list[_Trace], trace: _Trace) -> None:
+    """Adds a program to a signature's cache. Eviction is random, so that a cycle of calls cannot miss every time."""
     with GRAPH_LOCK:
         for reused, most in ((False, MAX_VARIANTS), (True, MAX_REUSED_VARIANTS)):
             if len(kind := [each for each in variants if each.reused == reused]) >= most:
@@ -216,7 +216,7 @@ def _keep(variants: list[_Trace], trace: _Trace) -> None:
         variants.append(trace)
 
 
-def _in_order(x: Tensor) -> Node:
+def _contiguous_node(x: Tensor) -> Node:
     """A node with the elements of `x` in row-major order. Where there is one already, a write can reuse its memory."""
     ref, block = x._ref, x.dtype.block
     if ref.is_reshaped_whole and not ref.node.layout and (block == 1 or ref.view.keeps_blocks(block)):

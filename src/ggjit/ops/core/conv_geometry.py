@@ -1,4 +1,4 @@
-"""What convolutions and pooling share: a window's geometry, the staging of an input, and im2col with its reverse."""
+"""What convolutions and pooling share: a window's geometry, padding the input in a copy, im2col and col2im."""
 
 from __future__ import annotations
 
@@ -24,14 +24,17 @@ from ggjit.ops.core.tensor import Tensor
 PerAxis: TypeAlias = int | Sequence[int]
 
 LIMIT = 1 << 31  # a padded axis is indexed by an i32
-TABLE_BYTES = 64  # that NumPy takes at most, on the way, for each entry of a table
+TABLE_BYTES = 64  # the most memory that NumPy uses, for each entry, while it builds a table of indices
 
 UNFOLD = Schedule("im2col", im2col.unfold, moves=True)
 
 
 @dataclass(frozen=True)
 class Axis:
-    """At each of `places`, tap t of the window sees point `place * stride + t * dilation - padding` of `size`."""
+    """One spatial axis. `size` is the input's length, `places` the output's, and `taps` the window's.
+
+    For output p, tap t of the window reads input `p * stride + t * dilation - padding`.
+    """
 
     size: int
     places: int
@@ -57,7 +60,7 @@ def geometry(
     dilation: PerAxis = 1,
     transposed: bool = False,
 ) -> list[Axis]:
-    """If `transposed`, `sizes` are the places, and each axis gets the least size that has so many."""
+    """Checks a convolution's options. If `transposed`, `sizes` are the `places`, and each `size` is worked out."""
     rank, axes = len(window), []
     strides, gaps = per_axis(name, "stride", stride, rank, 1), per_axis(name, "dilation", dilation, rank, 1)
     pads = per_axis(name, "padding", padding, rank, 0)
@@ -81,7 +84,7 @@ def taps_of(axes: Sequence[Axis]) -> int:
     return math.prod(axis.taps for axis in axes)
 
 
-def windowed(
+def apply_windowed(
     name: str,
     template: Any,
     shape: Sequence[Any],
@@ -102,7 +105,7 @@ def along_rows(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedInput:
     """An input with its padding in place. In a group's row, column k sees `offsets[k] + sum(place * pitches)`."""
 
     rows: Tensor  # (N, groups, elements)
@@ -126,8 +129,8 @@ def _copied(axis: Axis, adjacent: bool) -> tuple[Axis, int]:
     return Axis(axis.size, whole, padding=axis.padding), axis.stride
 
 
-def staged(x: Tensor, axes: Sequence[Axis], dtype: DType, groups: int, adjacent: bool) -> Staged:
-    """Of a (N, C, *sizes) input. If `adjacent`, the pitches are those of an image with the staged lengths."""
+def stage_input(x: Tensor, axes: Sequence[Axis], dtype: DType, groups: int, adjacent: bool) -> StagedInput:
+    """Copies a (N, C, *sizes) input with its padding. If `adjacent`, the copy's pitches are row-major."""
     copies, steps = zip(*(_copied(axis, adjacent) for axis in axes), strict=True)
     lengths, channels = places_of(copies), x.shape[1] // groups
     pitches = [math.prod(lengths[i + 1 :]) for i in range(len(axes))]
@@ -140,50 +143,50 @@ def staged(x: Tensor, axes: Sequence[Axis], dtype: DType, groups: int, adjacent:
         spare = 3 - len(axes)
         volume, window = x[:, :, *[None] * spare], [*[Axis(1, 1)] * spare, *copies]
         shape = (*x.shape[:2], taps_of(window), *places_of(window))
-        rows = windowed("stage", im2col.stage, shape, dtype, [volume], window)
+        rows = apply_windowed("stage", im2col.stage, shape, dtype, [volume], window)
     check_room(TABLE_BYTES * channels * taps_of(axes), "the table of this window's taps")
     numbers, shifts = np.arange(channels), np.zeros(channels, np.int64)
     for axis, copy, pitch in zip(axes, copies, pitches, strict=True):
         taps = np.arange(axis.taps)
         numbers = np.add.outer(numbers * copy.taps, taps % copy.taps)
         shifts = np.add.outer(shifts, (taps - taps % copy.taps) * axis.dilation // copy.stride * pitch)
-    offsets = table((numbers * math.prod(lengths) + shifts).ravel(), x)
+    offsets = index_table((numbers * math.prod(lengths) + shifts).ravel(), x)
     walks = tuple(pitch * step for pitch, step in zip(pitches, steps, strict=True))
-    return Staged(rows.reshape(x.shape[0], groups, elements), offsets, lengths, walks)
+    return StagedInput(rows.reshape(x.shape[0], groups, elements), offsets, lengths, walks)
 
 
-def table(positions: Any, like: Tensor) -> Tensor:
+def index_table(positions: Any, like: Tensor) -> Tensor:
     """Indices that the host has worked out, on the device of `like`."""
     return tensor(
         positions.astype(np.int32 if positions.max(initial=0) < LIMIT else np.int64), None, like._ref.node.device
     )
 
 
-def unfolded(x: Tensor, axes: Sequence[Axis], dtype: DType) -> Tensor:
+def unfold(x: Tensor, axes: Sequence[Axis], dtype: DType) -> Tensor:
     """(N, C, *sizes) -> (N, *places, C * taps)."""
     (images, channels), places, taps, spare = x.shape[:2], places_of(axes), taps_of(axes), 3 - len(axes)
     shape = as_shape((images, *places, channels * taps))
     if 0 in shape:
         result = empty(x._ref.node.device, dtype, shape)
     else:
-        source, volume = staged(x, axes, dtype, 1, adjacent=False), (images, *[1] * spare, *shape[1:])
+        source, volume = stage_input(x, axes, dtype, 1, adjacent=False), (images, *[1] * spare, *shape[1:])
         inputs, pitches = [(source.rows[:, 0], Read.STORED)], (*[0] * spare, *source.pitches)
         result = apply(UNFOLD, volume, dtype, inputs, pitches, indices=[source.offsets]).reshape(shape)
 
     def backwards(g: Tensor) -> Tensor:
-        return folded(g.reshape(images, *places, channels, taps).permute(0, -2, -1, *range(1, len(axes) + 1)), axes)
+        return fold(g.reshape(images, *places, channels, taps).permute(0, -2, -1, *range(1, len(axes) + 1)), axes)
 
     return with_gradient("im2col", result, (x, backwards))
 
 
-def folded(x: Tensor, axes: Sequence[Axis], dtype: DType = dtypes.F32, winners: Tensor | None = None) -> Tensor:
-    """(..., taps, *places) -> (..., *sizes): adds each element to the point that its tap sees, as `windows.fold`."""
+def fold(x: Tensor, axes: Sequence[Axis], dtype: DType = dtypes.F32, winners: Tensor | None = None) -> Tensor:
+    """(..., taps, *places) -> (..., *sizes): adds each element to the point that its tap sees, which is col2im."""
     own, lead, rank = x.shape, x.shape[: -len(axes) - 1], len(axes)
     sizes, masks = [axis.size for axis in axes], [] if winners is None else [winners]
-    result = windowed("col2im", im2col.fold, (*lead, *sizes), dtype, [x, *masks], axes, masked=bool(masks))
+    result = apply_windowed("col2im", im2col.fold, (*lead, *sizes), dtype, [x, *masks], axes, masked=bool(masks))
 
     def backwards(g: Tensor) -> Tensor:
         planes = g.reshape(dims.product(lead), 1, *sizes)
-        return unfolded(planes, axes, dtypes.F32).permute(0, -1, *range(1, rank + 1)).reshape(own)
+        return unfold(planes, axes, dtypes.F32).permute(0, -1, *range(1, rank + 1)).reshape(own)
 
     return with_gradient("col2im", result, (x, None if masks else backwards))

@@ -1,4 +1,4 @@
-"""Tensors from arrays, bytes and mapped files."""
+"""Making tensors from arrays, bytes and mapped files, and copying them between devices."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ggjit.graph.nodes import ancestry
 from ggjit.graph.plan_cache import PlanCache
 from ggjit.lang.memory import ALIGNMENT
 from ggjit.ops.core.checks import as_shape, check_fixed
-from ggjit.ops.core.tensor import Tensor, detached, of_node, viewed
+from ggjit.ops.core.tensor import Tensor, detached, of_node, with_view
 from ggjit.system import machine, process
 
 # NumPy's types that ggml lacks, and the narrowest of ours that holds them.
@@ -60,10 +60,10 @@ def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | 
 
 
 def plain_array(array: Any) -> NDArray[Any]:
-    """What `np.asarray` makes of anything, and of an object that only has DLPack too. A mask is left behind."""
+    """`np.asarray` that also takes DLPack objects and raises our errors. A masked array loses its mask."""
     only_dlpack = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
     try:
-        if isinstance(array, range):  # NumPy first lists its numbers as Python's
+        if isinstance(array, range):  # NumPy first makes a list of Python integers from it
             check_room(48 * max((array.stop - array.start) // array.step, 0), "a tensor of this range")
         with process.needing_memory(f"make an array of this {type(array).__name__}"):
             return np.from_dlpack(array) if only_dlpack else np.asarray(array)
@@ -85,8 +85,8 @@ def _as_array(array: Any) -> tuple[NDArray[Any], Scalar]:
     return data, own
 
 
-def beside(value: Any, other: Tensor, dtype: DType | None = None) -> Tensor:
-    """`value` as a tensor; on the device of `other` unless it is one already."""
+def as_tensor(value: Any, other: Tensor, dtype: DType | None = None) -> Tensor:
+    """`value` itself if it is a tensor, and else a new tensor of it on the device of `other`."""
     return value if isinstance(value, Tensor) else tensor(value, dtype, other._ref.node.device)
 
 
@@ -116,10 +116,10 @@ def from_mapping(mapping: mmap.mmap, offset: int, dtype: str | DType, shape: Any
     before = offset % ALIGNMENT  # kernels count on aligned buffers, and a file may ask for less
     if not before:
         return _stored(device, kind, shape, device.adopt(mapping, offset, nbytes), frozen=True)
-    if isinstance(kind, Scalar) and before % kind.size == 0:  # most safetensors files: a view of a buffer that is
+    if isinstance(kind, Scalar) and before % kind.size == 0:  # most safetensors files: a view of an aligned buffer
         buffer = device.adopt(mapping, offset - before, before + nbytes)
         wider = _stored(device, kind, (buffer.nbytes // kind.size,), buffer, frozen=True)
-        return detached(viewed(wider, View.of(shape, before // kind.size)))
+        return detached(with_view(wider, View.of(shape, before // kind.size)))
     with reading(mapping):
         copy = device.upload(np.frombuffer(mapping, np.uint8, nbytes, offset))
     machine.release_pages(mapping, offset, nbytes)
@@ -127,7 +127,7 @@ def from_mapping(mapping: mmap.mmap, offset: int, dtype: str | DType, shape: Any
 
 
 def snapshot(x: Tensor) -> tuple[Bytes, DType, Shape, View]:
-    """What `restore` needs. A view that cuts through blocks takes the whole of its tensor along."""
+    """The arguments for `restore`. For a view that cuts through blocks, the whole underlying tensor is copied."""
     view = x._ref.view
     if isinstance(x.dtype, Scalar) or view.keeps_blocks(x.dtype.block):
         return x._bytes(), x.dtype, x.shape, View.of(x.shape)
@@ -136,11 +136,11 @@ def snapshot(x: Tensor) -> tuple[Bytes, DType, Shape, View]:
 
 def restore(data: Bytes, dtype: DType, shape: Shape, view: View, device: str | Device) -> Tensor:
     target = get_device(device)
-    return viewed(_stored(target, dtype, shape, target.upload(data)), view)
+    return with_view(_stored(target, dtype, shape, target.upload(data)), view)
 
 
 def transfer(x: Tensor, device: Device) -> Tensor:
-    """A copy in memory of its own."""
+    """A copy of `x` in new memory on `device`."""
     node, moved = x._ref.node, restore(*snapshot(x), device)
     if node.storage:
         node.device.done_reading(node.storage.buffer)
@@ -163,7 +163,7 @@ def _stored(device: Device, dtype: DType, shape: Shape, buffer: Buffer, frozen: 
 
 
 def keep(x: Tensor, lasting: bool = True, plans: PlanCache | None = None) -> Tensor:
-    """Computes `x` now, into memory meant for weights if `lasting`, and lets go of the mapped pages it came from."""
+    """Computes `x` now and releases the mapped pages that it was read from. `lasting` puts it in memory for weights."""
     sources = [node for node in ancestry([x._ref.node]) if node.storage]
     (plans.realize if plans else realize)(x._ref.node, lasting)
     for node in sources:

@@ -1,4 +1,4 @@
-"""Ops that a user writes. The function runs once, when the op is called, and what it computes becomes a formula."""
+"""`gg.map_custom` and `gg.custom`. The user's function is traced once, and what it computes becomes a formula."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ggjit.ops.core.define import (
     element_type,
     elementwise,
     float_type,
-    generated,
+    from_indices,
     index_map,
     row_map,
     spread,
@@ -31,7 +31,7 @@ from ggjit.ops.core.define import (
 )
 from ggjit.ops.core.tensor import Tensor
 
-MOST_OPERANDS = 256
+MAX_OPERANDS = 256
 
 Backwards: TypeAlias = Callable[..., Tensor | Sequence[Tensor | None]]
 
@@ -105,7 +105,7 @@ def custom(
         return expressions.of_indices(terms, at, args[:count], args[count:])
 
     if not tensors:
-        return generated("custom", body, shape, kind, get_device(device), tape.scalars)
+        return from_indices("custom", body, shape, kind, get_device(device), tape.scalars)
     return _differentiable(
         "custom", index_map("custom", body, shape, kind, *tensors, scalars=tape.scalars), tensors, grad
     )
@@ -119,8 +119,8 @@ def _traced(
     name: str, tape: Tape, fn: Callable[..., Any], args: Sequence[Any], xs: Sequence[Tensor], dtype: str | DType | None
 ) -> tuple[Expression, Scalar]:
     """What `fn` computes, and the type to store it in."""
-    if len(xs) > MOST_OPERANDS:
-        raise UnsupportedError(f"{name} takes up to {MOST_OPERANDS} tensors, not {len(xs)}; split it into several ops")
+    if len(xs) > MAX_OPERANDS:
+        raise UnsupportedError(f"{name} takes up to {MAX_OPERANDS} tensors, not {len(xs)}; split it into several ops")
     _check_callable(name, fn, len(args))
     result = fn(*args)
     if result is None or isinstance(result, tuple | list):

@@ -1,4 +1,4 @@
-"""The values that a custom op's function is called with. Their operators write an expression."""
+"""The symbolic values that a custom op's function is called with. Their operators record an expression."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ Number: TypeAlias = "Value | float"
 Operator: TypeAlias = Callable[["Value", Number], "Value"]
 
 WIDTHS = (BOOL, I32, I64, F32)  # each holds those before it, as Python sees it
-MOST_TERMS = 4096  # the time that compiling takes grows faster than their count
-MOST_MULTIPLIED = 64  # the largest exponent that is done by squaring
+MAX_TERMS = 4096  # the time that compiling takes grows faster than their count
+MAX_UNROLLED_POWER = 64  # the largest exponent that is done by squaring
 
 
 class Tape:
@@ -38,8 +38,8 @@ class Tape:
     def add(self, op: str, type: Type, *args: Value, number: int = 0) -> Value:
         varies = op == "element" or (op not in REDUCTIONS and any(arg._term.varies for arg in args))
         term = Term(op, type, tuple(self.terms[arg._term] for arg in args), number, varies)
-        if self.terms.setdefault(term, len(self.terms)) >= MOST_TERMS:
-            raise UnsupportedError(f"a custom op may have up to {MOST_TERMS} operations; split it into several ops")
+        if self.terms.setdefault(term, len(self.terms)) >= MAX_TERMS:
+            raise UnsupportedError(f"a custom op may have up to {MAX_TERMS} operations; split it into several ops")
         return Value(self, term)
 
     def scalar(self, number: float | Size, type: Type) -> Value:
@@ -118,7 +118,7 @@ def applied(op: str, *xs: object, least: Type = I32, gives: Type | None = None) 
 
 def _power(base: Any, exponent: Any) -> Value:
     is_float = F32 in (type_of(base), type_of(exponent))
-    if isinstance(exponent, Value | Dim) or not abs(exponent) <= MOST_MULTIPLIED or exponent % 1:
+    if isinstance(exponent, Value | Dim) or not abs(exponent) <= MAX_UNROLLED_POWER or exponent % 1:
         if not is_float:
             raise DTypeError("an integer's power needs a small, fixed exponent; use 1 << n, or a float as the base")
         is_root = not isinstance(exponent, Value) and exponent == 0.5

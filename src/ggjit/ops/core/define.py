@@ -1,4 +1,8 @@
-"""How ops are defined: as a formula, which fuses with its neighbours, or as a schedule with a kernel of its own."""
+"""The functions that ops are built from.
+
+Most ops are a formula (`elementwise`, `row_map` or `index_map`), which fuses with its neighbours. An op that needs a
+kernel of its own passes a `Schedule` to `apply`. `with_gradient` adds the rules that `grad` follows.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ from ggjit.ops.core.checks import real as real
 from ggjit.ops.core.checks import whole_number as whole_number
 from ggjit.ops.core.cpu_fallback import device_for
 from ggjit.ops.core.scalar_arguments import kernel_argument, to_float
-from ggjit.ops.core.tensor import Tensor, of_node, viewed
+from ggjit.ops.core.tensor import Tensor, of_node, with_view
 
 MAX_VISITED = 1 << 40  # elements that an op reads or writes: more than any memory holds, so only a broadcast has more
 
@@ -42,7 +46,10 @@ def apply(
     layout: Interleaved | None = None,
     indices: Sequence[Tensor] = (),
 ) -> Tensor:
-    """`indices` follow `inputs`. They are integers that the op only converts with `lang.index`."""
+    """Adds an op to the graph. Its kernel gets `inputs`, then `indices`, then `scalars`.
+
+    `indices` are integer tensors that the op only converts with `lang.index`, so any device can read them.
+    """
     operands = [*inputs, *((x, Read.STORED) for x in indices)]
     refs = tuple(x._ref for x, _ in operands)
     device, *others = dict.fromkeys(ref.node.device for ref in refs)
@@ -62,16 +69,17 @@ def _arguments(scalars: Scalars) -> tuple[float | Size, ...]:
 
 
 def check_visited(name: str, *shapes: Shape) -> None:
-    """Ctrl-C is not seen until a kernel ends, and one over so many elements would run for days."""
+    """Refuses a shape so large that its kernel would run for days, since Ctrl-C is not seen until a kernel ends."""
     for shape in shapes:
         if math.prod([size for size in shape if type(size) is int]) > MAX_VISITED:
             raise OutOfMemoryError(f"{name}: there is no room or time for shape {shape}, over 2^40 elements; slice it")
 
 
 def with_gradient(name: str, result: Tensor, *operands: tuple[Tensor, Rule | None]) -> Tensor:
-    """`result` as an op of these operands. Each has the rule from the result's gradient to its own, or None.
+    """Records that `result` was made from these operands, for `grad`.
 
-    List every operand, indices too. An op that is composed of others needs this only to replace their rules.
+    Each operand comes with a function from the result's gradient to its own, or with None if it has no gradient. List
+    every operand, indices too. An op that is composed of others needs this only to replace their rules.
     """
     node, is_real = result._ref.node, element_type(result).is_float
     nbytes = 0 if any(x._ref.node is node for x, _ in operands) else node.nbytes(bound)
@@ -86,7 +94,7 @@ def empty(device: Device, dtype: DType, shape: Shape, layout: Interleaved | None
 
 
 def elementwise(name: str, body: Body, dtype: DType, *xs: Tensor, scalars: Scalars = (), moves: bool = False) -> Tensor:
-    """`body(*values, *scalars)` at each place. The operands broadcast as in NumPy."""
+    """`body(*values, *scalars)` for each element. The operands broadcast as in NumPy."""
     shape = broadcast_shapes(name, *(x.shape for x in xs))
     return apply(
         Formula(name, "element", body, moves=moves), shape, dtype, [(spread(x, shape), Read.SAME) for x in xs], scalars
@@ -96,7 +104,10 @@ def elementwise(name: str, body: Body, dtype: DType, *xs: Tensor, scalars: Scala
 def row_map(
     name: str, body: Body, shape: Shape, dtype: DType, *xs: Tensor, scalars: Scalars = (), reduces: bool = False
 ) -> Tensor:
-    """`body(*rows, *scalars)` returns the function from a column to the result there. Only last axes may differ."""
+    """An op on rows: `body(*rows, *scalars)` returns a function from a column's index to the result in that column.
+
+    The operands and the result may differ only in their last axes.
+    """
     return apply(Formula(name, "row", body, reduces), shape, dtype, [(x, Read.ROW) for x in xs], scalars)
 
 
@@ -116,7 +127,7 @@ def index_map(
     return apply(formula, shape, dtype, [(x, Read.STORED) for x in xs], scalars, indices=indices)
 
 
-def generated(name: str, body: Body, shape: Shape, dtype: DType, device: Device, scalars: Scalars = ()) -> Tensor:
+def from_indices(name: str, body: Body, shape: Shape, dtype: DType, device: Device, scalars: Scalars = ()) -> Tensor:
     """A tensor of `body(at, *scalars)`, with no operands."""
     runs_on = device_for(name, device, [dtype])
     if 0 in shape:
@@ -126,16 +137,16 @@ def generated(name: str, body: Body, shape: Shape, dtype: DType, device: Device,
     return of_node(node)
 
 
-def filled(like: Tensor, number: float, shape: Shape | None = None) -> Tensor:
-    """One f32 number, on the device of `like` and in its shape, or in `shape`."""
+def full_like(like: Tensor, number: float, shape: Shape | None = None) -> Tensor:
+    """An f32 tensor filled with `number`, on the device of `like`. Its shape is that of `like` by default."""
     shape = like.shape if shape is None else shape
-    return generated("fill", lambda _, number: number, shape, dtypes.F32, like._ref.node.device, [to_float(number)])
+    return from_indices("fill", lambda _, number: number, shape, dtypes.F32, like._ref.node.device, [to_float(number)])
 
 
 def overwrite(
     op: Schedule, part: Tensor, inputs: Sequence[tuple[Tensor, Read]], indices: Sequence[Tensor] = ()
 ) -> Tensor:
-    """The whole of the tensor that `part` is a view of, after `op` has written `inputs` to `part`."""
+    """Has `op` write `inputs` to the view `part`, and returns the whole tensor that `part` is a view of."""
     node = part._ref.node
     written = apply(op, node.shape, node.dtype, [(part, Read.STORED), *inputs], layout=node.layout, indices=indices)
     return of_node(node) if all(0 in x.shape for x, _ in inputs) else written
@@ -160,14 +171,14 @@ def spread(x: Tensor, shape: Shape) -> Tensor:
     if x.shape == shape:
         return x
     own = x.shape
-    return with_gradient("a broadcast", viewed(x, x._ref.view.broadcast(shape)), (x, lambda g: summed_to(g, own)))
+    return with_gradient("a broadcast", with_view(x, x._ref.view.broadcast(shape)), (x, lambda g: summed_to(g, own)))
 
 
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
     """Sums over the axes along which `shape` broadcasts to that of `x`."""
     padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
     axes: list[tuple[Size, bool]] = [(n, n != own) for n, own in zip(x.shape, padded, strict=True) if n != 1]
-    # Neighbours that are both summed, or both kept, are one axis if the strides allow.
+    # Adjacent axes that are both summed, or both kept, are merged if the strides allow.
     runs = [(product(tuple(size for size, _ in run)), summed) for summed, run in groupby(axes, lambda axis: axis[1])]
     if not any(summed for _, summed in runs):
         return x.reshape(shape)

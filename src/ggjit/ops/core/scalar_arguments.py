@@ -1,8 +1,8 @@
 """Python numbers that change between calls of a compiled function, and that need not change its program.
 
 While the function is traced, each is a `TracedNumber`, which writes Python's arithmetic on it to a tape. An op takes
-it as a run-time argument of its kernel. Any other use, such as an `if` or a shape, reads its value, and the tape
-then holds later calls to the same outcome.
+it as a run-time argument of its kernel. Any other use, such as an `if` or a shape, reads its value, and the
+program is then reused only for calls in which that read has the same outcome.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class TracedNumber:
         return self.tape.apply(operator.pos, self, read=True)
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self.value, name)  # a name that the number lacks is no use of it
+        getattr(self.value, name)  # raises for a missing attribute before the value counts as read
         return getattr(self.read(), name)
 
     def __bool__(self) -> bool:

@@ -1,4 +1,8 @@
-"""`Tensor`: an immutable value, computed when it is first read."""
+"""`Tensor`: an immutable value, computed when it is first read.
+
+Every op imports `Tensor`, and its methods call ops. So they look each op up through the `ops` package when they are
+called, and this file imports no family of ops.
+"""
 
 from __future__ import annotations
 
@@ -74,8 +78,8 @@ class Tensor:
     def _bytes(self) -> Bytes:
         if 0 in self.shape and not self._ref.node.traced:
             return np.empty(0, np.uint8)
-        with GRAPH_LOCK:  # another thread's product may repack this tensor
-            run = ops.copies.unpacked(self)._ref
+        with GRAPH_LOCK:  # a matmul in another thread may repack this tensor
+            run = ops.copies.in_ggml_layout(self)._ref
             buffer = realize(run.node).buffer
             note_read(self._origin)
         check_room(nbytes := self.dtype.nbytes(self.size), "a copy of this tensor")
@@ -90,7 +94,7 @@ class Tensor:
         target = get_device(device)
         if target is (home := self._ref.node.device):
             return self
-        there = (ops.copies.crossed if self._ref.node.traced else ops.core.creation.transfer)(self, target)
+        there = (ops.copies.traced_transfer if self._ref.node.traced else ops.core.creation.transfer)(self, target)
         return ops.core.define.with_gradient("to", there, (self, lambda g: g.to(home)))
 
     def astype(self, dtype: str | DType, importance: Operand | None = None) -> Tensor:
@@ -99,7 +103,7 @@ class Tensor:
         `importance` broadcasts to this shape, usually from a number for each column, and is not negative. A format
         whose scales are searched for then keeps the sum of importance * error² small. Other types ignore it.
         """
-        weights = None if importance is None else ops.core.creation.beside(importance, self)
+        weights = None if importance is None else ops.core.creation.as_tensor(importance, self)
         return ops.copies.convert(self, dtypes.dtype(dtype), weights)
 
     def reshape(self, *shape: Any) -> Tensor:
@@ -178,10 +182,10 @@ class Tensor:
         return ops.abs(self)
 
     def __matmul__(self, other: Operand) -> Tensor:
-        return ops.matmul.matmul(self, ops.core.creation.beside(other, self))
+        return ops.matmul.matmul(self, ops.core.creation.as_tensor(other, self))
 
     def __rmatmul__(self, other: Operand) -> Tensor:
-        return ops.matmul.matmul(ops.core.creation.beside(other, self), self)
+        return ops.matmul.matmul(ops.core.creation.as_tensor(other, self), self)
 
     def __float__(self) -> float:
         return float(self.item())
@@ -223,7 +227,8 @@ def of_node(node: Node) -> Tensor:
     return Tensor(node.whole())
 
 
-def viewed(x: Tensor, view: View) -> Tensor:
+def with_view(x: Tensor, view: View) -> Tensor:
+    """The node of `x` through another view. The caller supplies the gradient, with `with_gradient`."""
     return Tensor(Ref(x._ref.node, view), Origin("a view", [(x._origin, None)], x._origin.is_real))
 
 

@@ -1,4 +1,4 @@
-"""Tensors inside lists, tuples, dicts and dataclasses."""
+"""Finding and replacing the tensors inside the lists, tuples, dicts and dataclasses that a compiled function takes."""
 
 import copy
 import dataclasses
