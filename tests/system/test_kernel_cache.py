@@ -123,7 +123,7 @@ def age(path, seconds):
 
 
 def test_the_least_recently_used_go_and_only_ours(folder, monkeypatch):
-    monkeypatch.setattr(kernel_cache, "MOST_BYTES", 20 * 4096)
+    monkeypatch.setattr(kernel_cache, "MAX_BYTES", 20 * 4096)
     kernel_cache.store("0", b"code")
     others = [folder / name for name in ("notes.txt", "download.part", hashlib.sha256(b"blob").hexdigest())]
     for each in others:
@@ -196,7 +196,7 @@ def test_opencl_works_where_no_cache_can_be_written(tmp_path):
 def test_processes_that_write_and_trim_at_once_read_only_whole_entries(folder):
     script = """
 from ggjit.system import kernel_cache as cache
-cache.MOST_BYTES = 10 * 8192
+cache.MAX_BYTES = 10 * 8192
 for turn in range(400):
     content = bytes([turn % 13]) * 8000
     assert cache.cached("avx2", str(turn % 13), lambda: content) == content

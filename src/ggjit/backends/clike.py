@@ -1,9 +1,9 @@
-"""The renderer that the GPU languages share. Each subclass gives only its own spellings.
+"""The renderer that the GPU languages share. A subclass supplies only its language's syntax.
 
 Vectors become one variable for each lane. Memory is reached through loads and stores of 1, 2, 4 and 16 aligned bytes,
 as unsigned words, so a language needs nothing else for any type at any alignment.
 
-A kernel reads its launch's words from a table: the count of tasks, where each buffer starts, then the scalars.
+A kernel reads its arguments from a table of words: the count of tasks, where each buffer starts, then the scalars.
 """
 
 from __future__ import annotations
@@ -26,6 +26,9 @@ OPERATORS = {
     Op.SHL: "<<", Op.SHR: ">>", Op.LT: "<", Op.LE: "<=", Op.EQ: "==",
 }  # fmt: skip
 LOGICAL = {Op.AND: "&&", Op.OR: "||", Op.XOR: "!=", Op.EQ: "=="}
+# What CUDA C and OpenCL C spell alike. Each defines the two conversions in its prelude.
+C_CALLS = {"word": "words[{}]", "sqrt": "sqrt({})", "abs": "fabs({})", "rint": "rint({})"}
+C_CALLS |= {Op.FROM_HALF: "from_half({})", Op.TO_HALF: "to_half({})"}
 # Done on unsigned values: signed overflow is undefined in C, and unsigned division is the faster.
 UNSIGNED = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MOD, Op.SHL)
 
@@ -42,7 +45,7 @@ def is_wide(access: Access, type: Type) -> bool:
 
 class Renderer(ABC):
     TYPES: ClassVar[dict[Type, str]]
-    CALLS: ClassVar[dict[str, str]]  # a format for each function, intrinsic and built-in value
+    CALLS: ClassVar[dict[str, str]]  # a format string for each function, intrinsic and built-in value
     LONG_SUFFIX: ClassVar[str] = "l"
     WIDE_STORE: ClassVar[str] = ""  # makes a vector of four words, if `write` takes one
 
@@ -53,7 +56,7 @@ class Renderer(ABC):
         self._numbers = itertools.count()
         self._depth = 1
 
-    # What a language spells in its own way. The defaults are C's.
+    # Syntax that differs between languages. The defaults are C's.
 
     @abstractmethod
     def source(self) -> str: ...
@@ -94,15 +97,14 @@ class Renderer(ABC):
                 exact = np.array(number, f"f{type.bits // 8}")
             if not math.isfinite(exact):
                 bits = Type("uint", type.bits)
-                return self.bitcast(
-                    self.let(bits, self.literal(int(exact.view(f"u{type.bits // 8}")), bits)), bits, type
-                )
+                pattern = self.literal(int(exact.view(f"u{type.bits // 8}")), bits)
+                return self.bitcast(self.let(bits, pattern), bits, type)
             return f"({float(exact)!r}{'f' * (type == F32)})"
         suffix = "u" * (type.kind == "uint") + self.LONG_SUFFIX * (type.bits == 64)
         lowest = number == -(1 << type.bits - 1)  # its digits alone would overflow
         return f"({number + 1}{suffix} - 1)" if lowest else f"({number}{suffix})" if number < 0 else f"{number}{suffix}"
 
-    # The walk.
+    # The traversal of the IR, which all languages share.
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -142,11 +144,9 @@ class Renderer(ABC):
 
     def lanes(self, node: Node) -> list[str]:
         assert node.type is not None
-        return (
-            [self.literal(number, node.type.scalar) for number in node.attr]
-            if node.op is Op.CONST
-            else self._names[node]
-        )
+        if node.op is Op.CONST:
+            return [self.literal(number, node.type.scalar) for number in node.attr]
+        return self._names[node]
 
     def block(self, nodes: list[Node]) -> None:
         for node in nodes:
@@ -221,9 +221,8 @@ class Renderer(ABC):
             return f"{a} {LOGICAL[op]} {b}"
         if type.kind == "int" and op in UNSIGNED:
             bits = Type("uint", type.bits)
-            return self.bitcast(
-                self.binary(op, bits, self.bitcast(a, type, bits), self.bitcast(b, type, bits)), bits, type
-            )
+            result = self.binary(op, bits, self.bitcast(a, type, bits), self.bitcast(b, type, bits))
+            return self.bitcast(result, bits, type)
         return f"{a} {OPERATORS[op]} {self.shift_amount(b, type) if op in (Op.SHL, Op.SHR) else b}"
 
     def load(self, access: Access, type: Type, offsets: list[str]) -> list[str]:
@@ -242,7 +241,7 @@ class Renderer(ABC):
         return [self.let(type.scalar, self.element(access, type.scalar, place)) for place in places]
 
     def field(self, word: str, first: int, bits: int, type: Type) -> str:
-        """Some bits of a word, with their sign if `type` has one."""
+        """Extracts `bits` bits of a word from bit `first` up, sign-extended if `type` is signed."""
         if bits == 32:
             return self.bitcast(word, U32, type)
         return f"{self.bitcast(f'({word} << {32 - bits - first}u)', U32, type)} >> {32 - bits}u"
@@ -270,9 +269,8 @@ class Renderer(ABC):
         bits = Type("uint", type.bits)
         words = [self.bitcast(value, type.scalar, bits) for value in values]
         width, together = access.width, 4 // access.width
-        if (
-            len(offsets) == 1 and width < 4 <= access.align and len(words) % together == 0
-        ):  # whole words need no atomics
+        # Narrow values are packed into whole words where possible, since those need no atomics.
+        if len(offsets) == 1 and width < 4 <= access.align and len(words) % together == 0:
             fields = [
                 f"(({each} & {(1 << 8 * width) - 1}u) << {8 * width * (n % together)}u)" for n, each in enumerate(words)
             ]

@@ -20,7 +20,7 @@ Bytes = NDArray[np.uint8]
 
 
 class BuildError(DeviceError):
-    """A driver could not build a kernel. A plainer one may do."""
+    """A driver could not build a kernel. The caller may retry with a portable one."""
 
 
 class WorkgroupError(BuildError):
@@ -44,7 +44,7 @@ class Launch:
     """One run of a kernel. What changes between runs is named by its position in a list that `Recording.run` takes."""
 
     kernel: Kernel
-    buffers: tuple[tuple[Buffer | int, int], ...]  # a buffer or its position, and the byte at which the argument starts
+    buffers: tuple[tuple[Buffer | int, int], ...]  # a buffer or its position, and the argument's byte offset
     scalars: tuple[int, ...]  # positions among the values
     tasks: int  # likewise
     touched: tuple[range, ...] = ()  # if given, the only bytes of each argument that it uses
@@ -62,7 +62,7 @@ class DeviceInfo:
 
 
 class Recording(ABC):
-    """Launches that were prepared once. One thread runs a recording at a time."""
+    """A list of launches, prepared once and run many times, by one thread at a time."""
 
     host_seconds = 0.0  # of the last run: what Python spent before it began to wait for the device
 
@@ -77,7 +77,7 @@ class Recording(ABC):
 class Device(ABC):
     name: str
     caps: Capabilities
-    arena_bytes: int = 1 << 62  # most that temporaries may share as one buffer; 0 keeps those that are live apart
+    arena_bytes: int = 1 << 62  # the largest buffer that temporaries may share; with 0, live ones never share one
     bindings: int = 32  # buffers that one kernel can use
     driver_version: str = ""
     maps_files: bool = False  # `adopt` takes no memory
@@ -88,7 +88,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
-        """Memory of undefined content. `lasting` says that it will be kept, and read, for long: a model's weights."""
+        """Uninitialized memory. `lasting` marks long-lived data that is read often, such as a model's weights."""
 
     @abstractmethod
     def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None: ...
@@ -115,7 +115,7 @@ class Device(ABC):
         """The code that this backend generates for a kernel."""
 
     def free_bytes(self) -> int | None:
-        """About how much more could be allocated. None if there is no telling."""
+        """About how many more bytes could be allocated, or None if that is unknown."""
         return None
 
     def bindings_for(self, nbytes: int) -> int:
@@ -134,16 +134,16 @@ class Device(ABC):
         return buffer
 
     def watch(self, mapping: mmap.mmap) -> None:  # noqa: B027
-        """For the CPU: makes it safe to read a file's mapping even while the file is being cut short."""
+        """On the CPU, catches the SIGBUS that reading this mapping would raise if its file were truncated."""
 
-    # These two serve between passes, when the processor's caches are cold and a call into NumPy costs 20 to 50 µs.
+    # The CPU overrides these two to avoid NumPy: between forward passes caches are cold, and a call costs 20 to 50 µs.
 
     def write_indices(self, buffer: Buffer, numbers: list[int]) -> None:
-        """As i32."""
+        """Writes the numbers as i32 at the start of the buffer."""
         self.write(buffer, np.array(numbers, np.int32).view(np.uint8))
 
     def floats(self, buffer: Buffer, first: int, count: int) -> memoryview:
-        """Some of a buffer's f32s, to look at until it is next written. They need not be a copy."""
+        """A range of a buffer's f32s. It may be a view, valid only until the buffer is next written."""
         return self.read(buffer, 4 * count, 4 * first).view(np.float32).data
 
     def done_reading(self, buffer: Buffer) -> None:  # noqa: B027

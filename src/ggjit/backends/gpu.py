@@ -1,4 +1,4 @@
-"""What the GPU runtimes share: compiling once, turning a driver's errors into ours, and a recording's table."""
+"""Base classes of the GPU runtimes: compiling each kernel once, translating driver errors, and the argument table."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ BEST_FIRST: tuple[Kind, ...] = ("discrete", "integrated", "software")  # the ord
 HEADROOM = 256 << 20  # bytes for a driver's own needs: staging, and its compiler
 COMPILING_BYTES = 128 << 20  # of the host's address space: drivers' compilers abort when it runs out
 
-_USABLE: dict[type, bool] = {}  # for each backend, as found when it loaded its drivers
+_USABLE: dict[type, bool] = {}  # by backend: False if its driver was loaded beside a conflicting LLVM
 _devices: weakref.WeakSet[GpuDevice] = weakref.WeakSet()
 
 
 def padded(nbytes: int) -> int:
-    """No driver makes an empty buffer, and a wide load needs its 16 bytes."""
+    """Rounds a size up to at least 16 bytes and a multiple of 16: no driver makes empty buffers, and loads are wide."""
     return max(nbytes + -nbytes % ALIGNMENT, ALIGNMENT)
 
 
@@ -47,13 +47,13 @@ def build_error(kernel: Kernel, log: object) -> BuildError:
 class GpuDevice(Device):
     DRIVER_ERRORS: ClassVar[tuple[type[Exception], ...]]
 
-    def __init__(self, request: Request, caps: Capabilities, hardware: str, kind: Kind, limits: dict[str, int]) -> None:
-        self.name, self.caps = str(request), request.restrict(caps)
+    def __init__(self, spec: Request, caps: Capabilities, hardware: str, kind: Kind, limits: dict[str, int]) -> None:
+        self.name, self.caps = str(spec), spec.restrict(caps)
         own = {"workgroup": self.caps.workgroup, "subgroup": self.caps.subgroup, "shared_bytes": self.caps.shared_bytes}
         self._info = DeviceInfo(self.name, hardware, kind, own | limits, tuple(sorted(map(str, self.caps.features))))
         self._compiled: dict[str, Any] = {}
         self._lock, self.is_inherited = process.rlock(), False
-        self._holders: weakref.WeakSet[object] = weakref.WeakSet([self])
+        self._handle_owners: weakref.WeakSet[object] = weakref.WeakSet([self])
         process.tell_of_forks(self)
         _devices.add(self)
         llvms = machine.unique_llvms() if kind == "software" else set()
@@ -69,17 +69,17 @@ class GpuDevice(Device):
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
     def drain(self) -> None:
-        """Waits for what has been submitted, where the driver's threads would otherwise outlive what they use."""
+        """Waits for submitted work, in backends whose driver threads could otherwise use freed memory."""
 
-    def holding(self, holder: Holder) -> Holder:
-        """Notes something whose end frees objects of the driver's."""
-        self._holders.add(holder)
+    def leak_after_fork(self, holder: Holder) -> Holder:
+        """Registers an owner of driver objects, which a forked child must never free."""
+        self._handle_owners.add(holder)
         return holder
 
     def after_fork(self) -> None:
         """The driver's threads are gone and its locks may be held, so even freeing a buffer could hang."""
         self.is_inherited = True
-        process.never_free(list(self._holders))
+        process.never_free(list(self._handle_owners))
 
     def compile(self, kernel: Kernel) -> Any:
         if not self._usable:
@@ -93,7 +93,7 @@ class GpuDevice(Device):
                     raise process.no_memory(f"compile a kernel for {self}")
                 try:
                     self._compiled[kernel.digest] = self.build(kernel)
-                except BuildError as error:  # each layer of a model would try again
+                except BuildError as error:  # cached too, or each layer of a model would try again
                     self._compiled[kernel.digest] = error
             if isinstance(compiled := self._compiled[kernel.digest], BuildError):
                 raise compiled.with_traceback(None)
@@ -101,7 +101,7 @@ class GpuDevice(Device):
 
     @contextmanager
     def driver(self) -> Iterator[None]:
-        """Around every call to the driver."""
+        """Wraps every call to the driver: takes the device's lock, and turns the driver's errors into ggjit's."""
         with self._lock:
             if self.is_inherited:
                 raise process.forked_error(self)
@@ -122,15 +122,15 @@ class GpuDevice(Device):
                     f"The driver said: {str(error).strip()}"
                 ) from None
             except MemoryError:
-                raise self.out_of_memory("the host's has run out") from None
+                raise self.out_of_memory("the host is out of memory") from None
 
     def free_bytes(self) -> int | None:
         """A driver that says only how much memory it has is taken to have all of it free."""
         host = None if self._info.kind == "discrete" else machine.free_memory()
         return min((each for each in (host, self._info.limits.get("memory_bytes")) if each is not None), default=None)
 
-    def check_room(self, nbytes: int) -> None:
-        """Drivers that take the host's memory tend to crash when it runs out, so they are not let get that far."""
+    def check_host_memory(self, nbytes: int) -> None:
+        """Refuses an allocation in shared host memory early, because drivers tend to crash when it runs out."""
         if self._info.kind != "discrete" and not machine.has_room(nbytes + HEADROOM):
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and it shares the host's memory")
 
@@ -150,13 +150,13 @@ def _leave_drivers() -> None:
 
 
 class GpuRecording(Recording):
-    """Every launch's words lie in one table on the device, which is written again only when they change."""
+    """The arguments of all launches lie in one table on the device, which is rewritten only when they change."""
 
     WORD: ClassVar[type[np.integer[Any]]] = np.int64
 
     def __init__(self, device: GpuDevice, launches: Sequence[Launch], align: int = 1) -> None:
         self.device = device
-        device.holding(self)
+        device.leak_after_fork(self)
         self.launches = launches = [
             replace(launch, kernel=kernel, tasks=tasks)
             for launch in launches

@@ -1,4 +1,7 @@
-"""Mapped files that notice being changed in place, as by `cp` over a model or a download that starts again."""
+"""Memory-mapped files that detect being changed in place, as by `cp` over a model or a restarted download.
+
+This is not in `system/` because surviving a truncation takes a native SIGBUS handler, which the CPU backend compiles.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,11 @@ from ggjit.system import machine, process
 
 
 class MappedFile(mmap.mmap):
-    """All of a file, read-only. Deleting, renaming or replacing the file does it no harm."""
+    """A read-only mapping of a whole file. It stays valid if the file is deleted, renamed or replaced."""
 
     _path: str
     _opened: os.stat_result
-    _spoilt = False
+    _invalid = False
     # Set by the CPU, once it catches this mapping's bus errors.
     faulted: Callable[[], bool] | None = None
     before_unmapping: Callable[[], None] | None = None
@@ -30,7 +33,7 @@ class MappedFile(mmap.mmap):
             status = os.fstat(file.fileno())
             try:
                 mapping = cls(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except ValueError:  # since the caller looked
+            except ValueError:  # the file has become empty since the caller checked
                 raise _changed(os.path.abspath(path)) from None
             except OSError as error:
                 if error.errno != errno.ENOMEM:
@@ -43,24 +46,24 @@ class MappedFile(mmap.mmap):
         return mapping
 
     def close(self) -> None:
-        self._unlist()
+        self._unwatch()
         super().close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     def __del__(self) -> None:
-        self._unlist()
+        self._unwatch()
 
-    def _unlist(self) -> None:
-        unlist, self.faulted, self.before_unmapping = self.before_unmapping, None, None
-        if unlist:
-            unlist()
+    def _unwatch(self) -> None:
+        unwatch, self.faulted, self.before_unmapping = self.before_unmapping, None, None
+        if unwatch:
+            unwatch()
 
     def check(self) -> None:
-        """Before reading, and after it, since only then is it known that what was read is the file's old content."""
-        if self._spoilt or self._has_changed() or (self.faulted and self.faulted()):
-            self._spoilt = True
+        """Raises if the file has changed. Call it before a read, and also after, to know that the read was valid."""
+        if self._invalid or self._has_changed() or (self.faulted and self.faulted()):
+            self._invalid = True
             raise _changed(self._path)
 
     def _has_changed(self) -> bool:
@@ -72,7 +75,7 @@ class MappedFile(mmap.mmap):
             return now.st_size != len(self) or now.st_mtime_ns != self._opened.st_mtime_ns
         try:
             return self.size() < len(self)
-        except OSError:  # a network's file has gone
+        except OSError:  # a file on a network share has gone
             return True
 
 
@@ -85,7 +88,7 @@ def _changed(path: str) -> FileError:
 
 @contextmanager
 def reading(mapping: mmap.mmap) -> Iterator[None]:
-    """Around a copy out of a mapping."""
+    """Wraps a copy out of a mapping, and raises FileError if the file changed before or during it."""
     if not isinstance(mapping, MappedFile):
         yield
         return

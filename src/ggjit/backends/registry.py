@@ -12,38 +12,38 @@ from ggjit.system import machine, process
 
 # Each name's package, which is also its extra. Its `open_device(request)` raises DeviceError for an absent one.
 BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "webgpu", "metal": "webgpu", "opencl": "opencl"}
-# The address space that each one's libraries take as they start. They abort without it.
+# The address space that each backend's libraries need to start. They abort without it.
 STARTING_BYTES = {"cpu": 168 << 20, "cuda": 256 << 20, "webgpu": 1 << 30, "opencl": 512 << 20}
 
 _opened: dict[Request, Device] = {}
 _opening = process.rlock()
 _started: set[str] = set()  # packages whose drivers this process has loaded
-_inherited: set[str] = set()  # those that a parent had
+_inherited: set[str] = set()  # those loaded before this process was forked, which cannot be used here
 
 
 def get_device(name: str | Device | None = None) -> Device:
     if isinstance(name, Device):
         return name
-    request = Request("cpu") if name is None else Request.parse(str(name))
-    if request.backend not in BACKENDS:
+    spec = Request("cpu") if name is None else Request.parse(str(name))
+    if spec.backend not in BACKENDS:
         raise DeviceError(f"there is no device {name!r}; ggjit has {', '.join(BACKENDS)}, each with an optional :index")
     with _opening:
-        if request not in _opened:
-            package = BACKENDS[request.backend]
+        if spec not in _opened:
+            package = BACKENDS[spec.backend]
             if package in _inherited:
-                raise process.forked_error(request)
+                raise process.forked_error(spec)
             if package not in _started and not machine.can_map(STARTING_BYTES[package]):
-                raise process.no_memory(f"load the compiler for {request}")
+                raise process.no_memory(f"load the compiler for {spec}")
             _started.add(package)
             try:
                 backend = importlib.import_module(f"ggjit.backends.{package}")
             except (ImportError, OSError) as error:
                 raise DeviceError(
-                    f"the device {request.backend} needs ggjit's extra `{package}`: "
+                    f"the device {spec.backend} needs ggjit's extra `{package}`: "
                     f'run `pip install ".[{package}]"` in its folder ({error})'
                 ) from None
-            _opened[request] = backend.open_device(request)
-        return _opened[request]
+            _opened[spec] = backend.open_device(spec)
+        return _opened[spec]
 
 
 def is_open(name: str) -> bool:
@@ -52,8 +52,8 @@ def is_open(name: str) -> bool:
 
 def _after_fork() -> None:
     _inherited.update(_started - {"cpu"})
-    for request in [each for each in _opened if BACKENDS[each.backend] in _inherited]:
-        del _opened[request]
+    for spec in [each for each in _opened if BACKENDS[each.backend] in _inherited]:
+        del _opened[spec]
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""A device's name: `backend[:index][/restriction]...`. Restrictions make a GPU act like a lesser one."""
+"""Parses a device name, `backend[:index][/restriction]...`. A restriction hides a GPU's feature or lowers a limit."""
 
 from __future__ import annotations
 
@@ -40,9 +40,8 @@ class Request:
                 known = [*SWITCHES, *(f"{key}=N (from {least})" for key, least in LIMITS.items())]
                 raise DeviceError(f"{option!r} in the device name {name!r} is not one of: {', '.join(known)}")
             limits[key] = int(value)
-        return Request(
-            backend, int(index or 0), tuple(sorted(SWITCHES.keys() & options)), tuple(sorted(limits.items()))
-        )
+        switches = tuple(sorted(SWITCHES.keys() & options))
+        return Request(backend, int(index or 0), switches, tuple(sorted(limits.items())))
 
     def limit(self, key: str, own: int) -> int:
         return min(own, dict(self.limits).get(key, own))

@@ -1,7 +1,6 @@
-"""What every element type has."""
+"""`DType`, the base class of scalar types and block formats."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from ggjit.errors import ShapeError
 
@@ -24,12 +23,6 @@ class DType:
 
     def __hash__(self) -> int:
         return hash(self.name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Types are compared by identity, so a copy must be the same object."""
-        from ggjit.dtypes.registry import dtype
-
-        return dtype, (self.name,)
 
     def __repr__(self) -> str:
         return self.name

@@ -1,22 +1,19 @@
-"""What a block format is. Dequantizing, row lookup, int8 products and repacking all derive from this.
+"""`BlockFormat`, from which dequantizing, row lookup, int8 matmul and repacking derive, and helpers for its fields.
 
     element = scale * subscale * (code - zero) + offset
 
-A decoder yields codes four at a time, as the bytes of a u32. Those are ordinary integer operations, so one decoder
-serves a GPU thread, and a CPU vector whose lanes are rows.
+A code is one quantized integer. A decoder returns a *quad* of four codes, as the bytes of a u32. It uses only ordinary
+integer operations, so one decoder serves both a GPU thread and a CPU vector whose lanes are rows.
 """
 
-from __future__ import annotations
-
+import operator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import ClassVar
 
 from ggjit import lang
 from ggjit.dtypes.base import DType
-from ggjit.lang import F32, U32, Index, Value
-
-if TYPE_CHECKING:
-    from ggjit.dtypes.encoding import Run
+from ggjit.dtypes.encoding import LARGEST_HALF, Run, lanes_for, require
+from ggjit.lang import F32, I32, U32, Index, Value
 
 
 @dataclass(frozen=True)
@@ -27,14 +24,16 @@ class Field:
     size: int
 
 
-class Block(Protocol):
+class Block:
     """One stored block, wherever its layout puts the bytes."""
 
     def read(self, field: Field, at: Index, width: int) -> Value:
         """The `width` bytes (1, 2 or 4) at byte `at` of a field, as a u32. `width` divides `at`."""
+        raise NotImplementedError
 
     def write(self, field: Field, at: Index, value: Value, width: int) -> None:
         """Stores the lanes of `value` as adjacent `width`-byte numbers."""
+        raise NotImplementedError
 
 
 def half(block: Block, field: Field) -> Value:
@@ -49,7 +48,7 @@ def bits(block: Block, field: Field, number: Value, width: int) -> Value:
 
 
 def flags(nibble: Value) -> Value:
-    """Bit i of a number below 16, in byte i."""
+    """Spreads four bits over four bytes: bit i goes to the lowest bit of byte i."""
     return nibble * 0x00204081 & 0x01010101
 
 
@@ -63,21 +62,49 @@ def bit_pairs(block: Block, field: Field, quad: Value) -> Value:
     return block.read(field, quad // 32 * 32 + quad % 8 * 4, 4) >> quad // 8 % 4 * 2 & 0x03030303
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+def write_half(block: Block, field: Field, value: Value) -> None:
+    require(abs(value) < LARGEST_HALF)  # a search that runs out of range ends at the largest
+    block.write(field, 0, lang.to_half(value), 2)
+
+
+def pack(block: Block, field: Field, codes: Run, width: int, apart: int = 1, shift: int = 0, start: int = 0) -> None:
+    """Writes `width` bits of each code, from bit `shift` up, at byte `start` of a field.
+
+    The codes that share a byte are `apart` positions apart, the first in its lowest bits.
+    """
+    share, mask = 8 // width, (1 << width) - 1
+    if apart == 1:
+        count = min(codes.size, 4 * share)
+        places = lang.const(range(0, count * width, width), I32)
+        with lang.rolled(codes.size // count) as word:
+            parts = (codes[lang.ramp(word * count, count)] >> shift & mask) << places
+            block.write(field, word * (count // share) + start, lang.across_lanes(parts, operator.or_), count // share)
+    else:
+        with lang.rolled(0, codes.size // share, lanes_for(apart)) as byte:
+            at = lang.ramp(byte // apart * (apart * share) + byte % apart, lanes_for(apart))
+            bits = [(codes[at + n * apart] >> shift & mask) << n * width for n in range(share)]
+            block.write(field, byte + start, sum(bits[1:], bits[0]), 1)
+
+
 class BlockFormat(DType):
     fields: ClassVar[tuple[Field, ...]]
+    D: ClassVar[Field]  # the f16 scale, in formats that do not override `scale`
     lowest: ClassVar[int]  # the range of the codes, which are signed bytes if this is negative
     highest: ClassVar[int]
     zero: ClassVar[int] = 0
     group: ClassVar[int] = 32  # adjacent elements that share a subscale and an offset
-    subscale_bits: ClassVar[int] = 8  # that hold any subscale, with its sign
+    subscale_bits: ClassVar[int] = 8  # bits needed for a subscale, including its sign
+
+    def __init__(self, block: int) -> None:
+        """`block` counts elements. The name is the class's, in lower case, and the size follows from the fields."""
+        super().__init__(type(self).__name__.lower(), block, sum(field.size for field in self.fields))
 
     def codes(self, block: Block, quad: Value) -> Value:
         """The codes of elements 4 * quad to 4 * quad + 3."""
         raise NotImplementedError
 
     def scale(self, block: Block) -> Value:
-        raise NotImplementedError
+        return half(block, self.D)
 
     def subscale(self, block: Block, group: Value) -> Value | None:
         """A group's integer factor, in formats with two levels of scale."""
@@ -87,7 +114,7 @@ class BlockFormat(DType):
         return None
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        """Writes every field, from the block's elements. A format that searches for its scales heeds `importance`."""
+        """Quantizes the elements `x` into every field. `importance` (an imatrix) weighs errors in a scale search."""
         raise NotImplementedError
 
     @property
@@ -113,9 +140,4 @@ class BlockFormat(DType):
         quads = lang.ramp(0, at.lanes // 4)
         words = lang.array(U32, quads.lanes)
         words[quads] = self.codes(block, quads + first // 4)
-        return words.buffer.load((lang.I32 if self.lowest < 0 else U32).vector(at.lanes), 0, 1).bitcast(lang.I32)
-
-
-def reciprocal(x: Value) -> Value:
-    """1 / x, or 0 where that would overflow: a block that small is stored as zeros."""
-    return lang.select(abs(x) > 1e-37, 1.0 / x, 0.0)
+        return words.buffer.load((I32 if self.lowest < 0 else U32).vector(at.lanes), 0, 1).bitcast(I32)

@@ -1,4 +1,4 @@
-"""Formats that store, for each 4 or 8 elements, the number of a point in a fixed codebook.
+"""IQ1, IQ2 and IQ3: each 4 or 8 elements are stored as the index of a point in a fixed codebook (ggml's grids).
 
 The codebooks were found by search, so no formula gives them: they come from the `gguf` package.
 """
@@ -24,22 +24,22 @@ def _points(name: str) -> NDArray[Any]:
     return np.asarray(format.grid, np.int8).reshape(format.grid_shape)
 
 
-def _folded(levels: NDArray[Any]) -> lang.Array:
+def _nibble_table(levels: NDArray[Any]) -> lang.Array:
     return lang.table((levels[:, :4] | levels[:, 4:] << 4).tobytes())
 
 
-def _seven(signs: Value) -> Value:
+def _spread_7_signs(signs: Value) -> Value:
     """Bit i of seven in the low nibble of byte i, and bit i + 4 in its high nibble."""
     return (signs & 0x7F) * 0x00204081 & 0x11111111
 
 
-def _eight(signs: Value) -> Value:
-    return _seven(signs) | signs << 21 & 0x10000000
+def _spread_8_signs(signs: Value) -> Value:
+    return _spread_7_signs(signs) | signs << 21 & 0x10000000
 
 
 def _with_parity(signs: Value) -> Value:
     """Seven stored signs, and the eighth that makes the count of negative elements even."""
-    return _seven(signs) | _seven(signs) * 0x11111111 & 0x10000000
+    return _spread_7_signs(signs) | _spread_7_signs(signs) * 0x11111111 & 0x10000000
 
 
 def _odd(number: Value) -> Value:
@@ -47,15 +47,15 @@ def _odd(number: Value) -> Value:
 
 
 class Codebook(BlockFormat):
-    """Decoding has three stages, which a schedule may run apart: a point's number, its word, and then codes."""
+    """Decoding has three stages, which a kernel may run separately: `point`, a lookup in `words`, and `codes_from`."""
 
-    quads: ClassVar[int] = 2  # in a point
+    quads: ClassVar[int] = 2  # of four elements each, in one point
 
     def point(self, block: Block, quad: Value) -> Value:
         raise NotImplementedError
 
     def words(self) -> lang.Array:
-        """One for each point. If it has eight elements, the second four are in the high nibbles."""
+        """The codebook, a u32 for each point. A point of eight elements has its second four in the high nibbles."""
         raise NotImplementedError
 
     def codes_from(self, word: Value, block: Block, quad: Value) -> Value:
@@ -69,16 +69,21 @@ class Signed(Codebook):
     """The codebook holds magnitudes, and each 8 elements have a byte of signs."""
 
     D = Field(0, 2)
+    SIGNS: ClassVar[Field]
+    SUBSCALES: ClassVar[Field]
 
     def signs(self, block: Block, octet: Value) -> Value:
-        """As `_seven` lays them out."""
-        raise NotImplementedError
+        """As `_spread_7_signs` lays them out."""
+        return _spread_8_signs(bits(block, self.SIGNS, octet, 8))
+
+    def subscale(self, block: Block, group: Value) -> Value:
+        return _odd(bits(block, self.SUBSCALES, group, 4))
 
 
 class IQ3(Signed):
-    """Codes are unsigned, about a zero that is a power of two: x86 multiplies those in fewer steps."""
+    """Codes are unsigned, around a zero that is a power of two, because x86 multiplies those in fewer steps."""
 
-    UNIT: ClassVar[int]  # that divides every magnitude
+    UNIT: ClassVar[int]  # divides every magnitude in the codebook
     quads = 1
 
     def words(self) -> lang.Array:
@@ -94,7 +99,7 @@ class IQ2(Signed):
     lowest, highest, zero = 0, 86, 43
 
     def words(self) -> lang.Array:
-        return _folded(np.searchsorted(self.MAGNITUDES, _points(self.name)).astype(np.uint8) << 1)
+        return _nibble_table(np.searchsorted(self.MAGNITUDES, _points(self.name)).astype(np.uint8) << 1)
 
     def codes_from(self, word: Value, block: Block, quad: Value) -> Value:
         both = word | self.signs(block, quad // 2)
@@ -132,9 +137,6 @@ class IQ2_XS(IQ2):
     def signs(self, block: Block, octet: Value) -> Value:
         return _with_parity(bits(block, self.QS, octet, 16) >> 9)
 
-    def subscale(self, block: Block, group: Value) -> Value:
-        return _odd(bits(block, self.SUBSCALES, group, 4))
-
 
 class IQ2_S(IQ2):
     fields = _, LOW, SIGNS, HIGH, SUBSCALES = Signed.D, Field(2, 32), Field(34, 32), Field(66, 8), Field(74, 8)
@@ -142,12 +144,6 @@ class IQ2_S(IQ2):
 
     def point(self, block: Block, quad: Value) -> Value:
         return bits(block, self.LOW, quad // 2, 8) | bits(block, self.HIGH, quad // 2, 2) << 8
-
-    def signs(self, block: Block, octet: Value) -> Value:
-        return _eight(bits(block, self.SIGNS, octet, 8))
-
-    def subscale(self, block: Block, group: Value) -> Value:
-        return _odd(bits(block, self.SUBSCALES, group, 4))
 
 
 class IQ3_XXS(IQ3):
@@ -176,15 +172,6 @@ class IQ3_S(IQ3):
     def point(self, block: Block, quad: Value) -> Value:
         return bits(block, self.LOW, quad, 8) | bits(block, self.HIGH, quad, 1) << 8
 
-    def signs(self, block: Block, octet: Value) -> Value:
-        return _eight(bits(block, self.SIGNS, octet, 8))
-
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
-    def subscale(self, block: Block, group: Value) -> Value:
-        return _odd(bits(block, self.SUBSCALES, group, 4))
-
 
 class IQ1(Codebook):
     """A point is eight of -1, 0 and 1, all moved up or down by an eighth. Codes count eighths."""
@@ -192,10 +179,10 @@ class IQ1(Codebook):
     lowest, highest, zero = 0, 18, 9
 
     def words(self) -> lang.Array:
-        return _folded(_points(self.name) + 1)
+        return _nibble_table(_points(self.name) + 1)
 
     def down(self, block: Block, quad: Value) -> Value:
-        """1 or 0."""
+        """1 if the point is moved down, 0 if up."""
         raise NotImplementedError
 
     def codes_from(self, word: Value, block: Block, quad: Value) -> Value:
@@ -242,12 +229,4 @@ class IQ1_M(IQ1):
         return _odd(bits(block, self.SCALES, group // 4, 16) >> group % 4 * 3 & 7)
 
 
-CODEBOOKS = (
-    IQ1_S("iq1_s", 256, 50),
-    IQ1_M("iq1_m", 256, 56),
-    IQ2_XXS("iq2_xxs", 256, 66),
-    IQ2_XS("iq2_xs", 256, 74),
-    IQ2_S("iq2_s", 256, 82),
-    IQ3_XXS("iq3_xxs", 256, 98),
-    IQ3_S("iq3_s", 256, 110),
-)
+CODEBOOKS = (IQ1_S(256), IQ1_M(256), IQ2_XXS(256), IQ2_XS(256), IQ2_S(256), IQ3_XXS(256), IQ3_S(256))

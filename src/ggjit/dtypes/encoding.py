@@ -1,6 +1,6 @@
-"""What encoders are made of: passes over one block's elements, and the packing of codes into its fields.
+"""Helpers for encoders (ggml's quantize_row_*): loops over one block's elements, and rounding.
 
-One thread encodes a block. Every pass is a loop over short vectors, so that a kernel stays small on a GPU, where each
+One thread encodes a block. Each step is a loop over short vectors, so that a kernel stays small on a GPU, where each
 lane is a line of source.
 """
 
@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ggjit import lang
-from ggjit.dtypes.blocks import Block, Field, reciprocal
 from ggjit.lang import F32, I32, Array, Index, Value, Var
 
 Term = Callable[[Value], Value]
@@ -26,7 +25,7 @@ def lanes_for(count: int) -> int:
 
 @dataclass(frozen=True)
 class Run:
-    """Adjacent numbers of a private array: a block's elements or codes, a group's, or a number for each group."""
+    """A slice of a private array. It holds the elements or codes of a block or group, or a number for each group."""
 
     array: Array
     size: int
@@ -53,7 +52,7 @@ class Run:
         return self
 
     def codes(self, code: Term, into: Run | None = None) -> Run:
-        """`code` of each number, without its fraction."""
+        """Applies `code` to each number, and truncates the results to i32."""
         return (into or Run.empty(self.size, I32)).fill(lambda at: code(self[at]).cast(I32))
 
     def fold(self, combine: lang.Combine, term: Term = lambda x: x) -> Value:
@@ -71,7 +70,7 @@ class Run:
         return self.fold(lang.maximum, abs)
 
     def extreme(self) -> Value:
-        """The first number of the largest magnitude, sign and all."""
+        """The first number that has the largest magnitude, with its sign."""
         least, most = self.fold(lang.minimum), self.fold(lang.maximum)
         found = Var(lang.select(-least > most, least, most))
         with lang.when((-least).eq(most)):
@@ -81,8 +80,13 @@ class Run:
         return found.value
 
 
+def reciprocal(x: Value) -> Value:
+    """1 / x, or 0 where that would overflow: a block that small is stored as zeros."""
+    return lang.select(abs(x) > 1e-37, 1.0 / x, 0.0)
+
+
 def rounded_codes(x: Run, step: Value, zero: int = 0) -> Run:
-    """The nearest multiples of a step, plus `zero`. As in ggml, a tie goes away from zero."""
+    """`round(x / step) + zero`. As in ggml, a tie goes away from zero."""
     inverse = reciprocal(step)
 
     def code(value: Value) -> Value:
@@ -93,31 +97,7 @@ def rounded_codes(x: Run, step: Value, zero: int = 0) -> Run:
     return x.codes(code)
 
 
-def write_half(block: Block, field: Field, value: Value) -> None:
-    require(abs(value) < LARGEST_HALF)  # a search that runs out of range ends at the largest
-    block.write(field, 0, lang.to_half(value), 2)
-
-
 def require(fits: Value) -> None:
-    """A block's elements share a scale, so one that is out of range would spoil its neighbours unseen."""
+    """Reports an overflow unless `fits`. One element out of range would silently spoil the whole block's scale."""
     with lang.when(~fits):
         lang.report_overflow()
-
-
-def pack(block: Block, field: Field, codes: Run, width: int, apart: int = 1, shift: int = 0, start: int = 0) -> None:
-    """Writes `width` bits of each code, from bit `shift` up, at byte `start` of a field.
-
-    The codes that share a byte are `apart` positions apart, the first in its lowest bits.
-    """
-    share, mask = 8 // width, (1 << width) - 1
-    if apart == 1:
-        count = min(codes.size, 4 * share)
-        places = lang.const(range(0, count * width, width), I32)
-        with lang.rolled(codes.size // count) as word:
-            parts = (codes[lang.ramp(word * count, count)] >> shift & mask) << places
-            block.write(field, word * (count // share) + start, lang.across_lanes(parts, operator.or_), count // share)
-    else:
-        with lang.rolled(0, codes.size // share, lanes_for(apart)) as byte:
-            at = lang.ramp(byte // apart * (apart * share) + byte % apart, lanes_for(apart))
-            bits = [(codes[at + n * apart] >> shift & mask) << n * width for n in range(share)]
-            block.write(field, byte + start, sum(bits[1:], bits[0]), 1)

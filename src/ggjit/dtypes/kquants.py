@@ -1,8 +1,8 @@
 """K-quants: 256 elements, in groups with integer subscales under one f16 scale."""
 
 from ggjit import lang
-from ggjit.dtypes.blocks import Block, BlockFormat, Field, bit_pairs, bits, half, reciprocal
-from ggjit.dtypes.encoding import Run, pack, write_half
+from ggjit.dtypes.blocks import Block, BlockFormat, Field, bit_pairs, bits, half, pack, write_half
+from ggjit.dtypes.encoding import Run, reciprocal
 from ggjit.dtypes.scale_search import Levels, fit_minimums, fit_subscales, weigh
 from ggjit.lang import F32, I32, U32, Value
 
@@ -37,9 +37,6 @@ class Q2_K(BlockFormat):
     def codes(self, block: Block, quad: Value) -> Value:
         return bit_pairs(block, self.QS, quad)
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def subscale(self, block: Block, group: Value) -> Value:
         return (bits(block, self.SCALES, group, 8) & 15).bitcast(I32)
 
@@ -47,11 +44,11 @@ class Q2_K(BlockFormat):
         return -half(block, self.DMIN) * (bits(block, self.SCALES, group, 8) >> 4).bitcast(I32).cast(F32)
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        scale, drop, subscales, minimums, codes = fit_minimums(weigh(x, importance), self.group, Levels(0, 3), 15)
+        scale, dmin, subscales, minimums, codes = fit_minimums(weigh(x, importance), self.group, Levels(0, 3), 15)
         pack(block, self.SCALES, subscales.fill(lambda at: subscales[at] | minimums[at] << 4), 8, apart=16)
         pack(block, self.QS, codes, 2, apart=32)
         write_half(block, self.D, scale)
-        write_half(block, self.DMIN, drop)
+        write_half(block, self.DMIN, dmin)
 
 
 class Q3_K(BlockFormat):
@@ -62,9 +59,6 @@ class Q3_K(BlockFormat):
 
     def codes(self, block: Block, quad: Value) -> Value:
         return bit_pairs(block, self.LOW, quad) | bit_planes(block, self.HIGH, quad) << 2
-
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
 
     def subscale(self, block: Block, group: Value) -> Value:
         low = block.read(self.SUBSCALES, group // 4 % 2 * 4, 4) >> group // 8 * 4 & 0x0F0F0F0F
@@ -86,9 +80,6 @@ class WithMinimums(BlockFormat):
 
     D, DMIN, SCALES = Field(0, 2), Field(2, 2), Field(4, 12)
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def subscale(self, block: Block, group: Value) -> Value:
         return six_bits(block, self.SCALES, group, 0)
 
@@ -97,9 +88,9 @@ class WithMinimums(BlockFormat):
 
     def encode_scales(self, block: Block, x: Run, importance: Run | None) -> Run:
         """Writes these three fields, and returns the codes."""
-        scale, drop, *both, codes = fit_minimums(weigh(x, importance), self.group, Levels(0, self.highest), 63)
+        scale, dmin, *both, codes = fit_minimums(weigh(x, importance), self.group, Levels(0, self.highest), 63)
         write_half(block, self.D, scale)
-        write_half(block, self.DMIN, drop)
+        write_half(block, self.DMIN, dmin)
         early, late = lang.ramp(0, 4), lang.ramp(4, 4)
         for which, numbers in enumerate(both):
             block.write(self.SCALES, 4 * which, numbers[early] | numbers[late] >> 4 << 6, 1)
@@ -145,9 +136,6 @@ class Q6_K(BlockFormat):
         high = block.read(self.HIGH, part * 32 + at, 4)
         return low | (high >> run * 2 & 0x03030303) << 4
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def subscale(self, block: Block, group: Value) -> Value:
         return lang.byte(block.read(self.SUBSCALES, group // 4 * 4, 4), group % 4, signed=True)
 
@@ -161,7 +149,7 @@ class Q6_K(BlockFormat):
 
 
 class Q8_K(BlockFormat):
-    """Its scale is an f32. Only ggml's own products use the sums."""
+    """Its scale is an f32. Only ggml's own matmuls use the sums."""
 
     fields = D, QS, SUMS = Field(0, 4), Field(4, 256), Field(260, 32)
     lowest, highest = -128, 127
@@ -182,11 +170,4 @@ class Q8_K(BlockFormat):
             block.write(self.SUMS, part * 2, codes.part(part, 16).sum(), 2)
 
 
-K_QUANTS = (
-    Q2_K("q2_k", 256, 84),
-    Q3_K("q3_k", 256, 110),
-    Q4_K("q4_k", 256, 144),
-    Q5_K("q5_k", 256, 176),
-    Q6_K("q6_k", 256, 210),
-    Q8_K("q8_k", 256, 292),
-)
+K_QUANTS = (Q2_K(256), Q3_K(256), Q4_K(256), Q5_K(256), Q6_K(256), Q8_K(256))

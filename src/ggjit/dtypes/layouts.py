@@ -1,4 +1,4 @@
-"""Where the bytes of a block format lie in a buffer."""
+"""Addresses of a block's bytes in a buffer, in ggml's own layout or in the repacked one."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 from ggjit import lang
 from ggjit.dtypes.base import DType
-from ggjit.dtypes.blocks import Field
+from ggjit.dtypes.blocks import Block, Field
 from ggjit.lang import U32, Buffer, Index, Value
 
 
 @dataclass(frozen=True)
 class Interleaved:
-    """A matrix repacked for products: the blocks of `rows` adjacent rows are woven together, `unit` bytes at a time.
+    """A matrix repacked for matmul, like ggml's block_q4_0x8: `rows` adjacent rows interleave `unit` bytes at a time.
 
-    One load then fetches the same word of many rows: a vector on a CPU, a coalesced access on a GPU. It only permutes
-    bytes, field by field, so it suits every format and loses nothing. The last group of rows is padded.
+    One load then fetches the same word of many rows: a vector on a CPU, a coalesced access on a GPU. Repacking only
+    permutes bytes, field by field, so it works for every format and is lossless. The last group of rows is padded.
     """
 
     columns: int
@@ -28,7 +28,7 @@ class Interleaved:
 
 
 @dataclass(frozen=True)
-class StoredBlock:
+class StoredBlock(Block):
     """A block in a buffer. In ggml's own layout it is a group of one row."""
 
     buffer: Buffer
@@ -58,15 +58,15 @@ class StoredBlock:
 
 
 def block_at(buffer: Buffer, dtype: DType, layout: Interleaved | None, number: Value) -> StoredBlock:
-    """The block that is `number`th in ggml's order."""
+    """The block with index `number` in ggml's row-major order."""
     if layout is None:
         return StoredBlock(buffer, number * dtype.size, lang.index(0), None)
     per_row = layout.columns // dtype.block
     row = number // per_row
-    return woven_block(buffer, dtype, layout, row // layout.rows, row % layout.rows, number % per_row)
+    return interleaved_block(buffer, dtype, layout, row // layout.rows, row % layout.rows, number % per_row)
 
 
-def woven_block(
+def interleaved_block(
     buffer: Buffer, dtype: DType, layout: Interleaved, group: Value, row: Value, block: Value
 ) -> StoredBlock:
     """Block number `block` of one row, or of a vector of rows, within a group of rows."""

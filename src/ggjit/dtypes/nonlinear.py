@@ -1,19 +1,27 @@
-"""Formats whose nibbles pick one of 16 unevenly spaced levels."""
+"""IQ4_NL, IQ4_XS, MXFP4 and NVFP4: formats whose 4-bit codes index a table of 16 unevenly spaced levels."""
 
 import itertools
 import math
 from typing import Literal
 
 from ggjit import lang
-from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, half, nibbles
-from ggjit.dtypes.encoding import LARGEST_HALF, Run, pack, require, write_half
-from ggjit.dtypes.scale_search import Uneven, as_half, count_above, fit_step, fit_subscales, nearest_codes, weigh
+from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, nibbles, pack, write_half
+from ggjit.dtypes.encoding import LARGEST_HALF, Run, require
+from ggjit.dtypes.scale_search import (
+    NonlinearLevels,
+    as_half,
+    count_above,
+    fit_step,
+    fit_subscales,
+    nearest_codes,
+    weigh,
+)
 from ggjit.lang import F32, I32, U32, Value
 
 NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Twice the values of a 4-bit float (E2M1), raised by 12: unsigned codes are the faster to multiply on x86.
 E2M1 = tuple(12 + sign * level for sign in (1, -1) for level in (0, 1, 2, 3, 4, 6, 8, 12))
-LEVELS = Uneven(min(NONLINEAR), max(NONLINEAR), NONLINEAR)
+LEVELS = NonlinearLevels(min(NONLINEAR), max(NONLINEAR), NONLINEAR)
 # Large elements must count for much here: with milder weights the squared error falls, but a model predicts worse.
 POWER: Literal[2] = 2
 
@@ -41,9 +49,6 @@ class IQ4_NL(BlockFormat):
     def codes(self, block: Block, quad: Value) -> Value:
         return lang.lookup(NONLINEAR, nibbles(block, self.QS, quad))
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = as_half(fit_step(weigh(x, importance, 1 if importance else POWER), LEVELS))
         write_half(block, self.D, scale)
@@ -59,16 +64,12 @@ class IQ4_XS(BlockFormat):
     def codes(self, block: Block, quad: Value) -> Value:
         return lang.lookup(NONLINEAR, nibbles(block, self.QS, quad % 8, quad // 8 * 16))
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def subscale(self, block: Block, group: Value) -> Value:
         return (bits(block, self.LOW, group, 4) | bits(block, self.HIGH, group, 2) << 4).bitcast(I32) - 32
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        scale, subscales, codes = fit_subscales(
-            weigh(x, importance, 1 if importance else POWER), self.group, LEVELS, 32
-        )
+        weighted = weigh(x, importance, 1 if importance else POWER)
+        scale, subscales, codes = fit_subscales(weighted, self.group, LEVELS, 32)
         raised = subscales.codes(lambda each: each + 32)
         write_half(block, self.D, scale)
         pack(block, self.HIGH, raised, 2, shift=4)
@@ -77,7 +78,7 @@ class IQ4_XS(BlockFormat):
 
 
 class MXFP4(BlockFormat):
-    """4-bit floats under a power of two."""
+    """4-bit floats (E2M1) with a scale that is a power of two."""
 
     fields = EXPONENT, QS = Field(0, 1), Field(1, 16)
     lowest, highest, zero = 0, 24, 12
@@ -99,7 +100,7 @@ class MXFP4(BlockFormat):
 
 
 class NVFP4(BlockFormat):
-    """4-bit floats, each 16 under an unsigned 8-bit float (E4M3), which is a whole multiple of 2^-9."""
+    """4-bit floats. Each 16 have an unsigned 8-bit float (E4M3) as scale, which is a whole multiple of 2^-9."""
 
     fields = SUBSCALES, QS = Field(0, 4), Field(4, 32)
     lowest, highest, zero, group = 0, 24, 12, 16
@@ -134,4 +135,4 @@ class NVFP4(BlockFormat):
         pack(block, self.QS, codes, 4, apart=8)
 
 
-LOOKUPS = (IQ4_NL("iq4_nl", 32, 18), IQ4_XS("iq4_xs", 256, 136), MXFP4("mxfp4", 32, 17), NVFP4("nvfp4", 64, 36))
+LOOKUPS = (IQ4_NL(32), IQ4_XS(256), MXFP4(32), NVFP4(64))

@@ -1,5 +1,6 @@
-"""Types by name and by NumPy's type."""
+"""The list of all types, and their lookup by name or by NumPy dtype."""
 
+import copyreg
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,13 @@ ALL: tuple[DType, ...] = (*SCALARS, *SIMPLE, *K_QUANTS, *LOOKUPS, *TERNARY, *COD
 _WRITABLE = [each.name for each in (*ALL, BOOL) if not isinstance(each, BlockFormat) or each.writable]
 _BY_NAME = {each.name: each for each in (*ALL, BOOL)}
 _BY_NUMPY_NAME = {each.numpy_name: each for each in SCALARS}
-_SUPPORTED = "ggjit has " + ", ".join(_BY_NAME)
 
 
 def dtype(name: str | DType) -> DType:
     if isinstance(name, DType):
         return name
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
-        raise DTypeError(f"unknown or unsupported type {name!r}; {_SUPPORTED}")
+        raise DTypeError(f"unknown or unsupported type {name!r}; ggjit has {', '.join(_BY_NAME)}")
     return _BY_NAME[name.lower()]
 
 
@@ -36,3 +36,8 @@ def check_writable(wanted: DType) -> None:
 
 def from_numpy(kind: np.dtype[Any]) -> Scalar | None:
     return _BY_NUMPY_NAME.get(kind.name)
+
+
+# Types are compared by identity, so a copied or unpickled one must be the same object.
+for _each in _BY_NAME.values():
+    copyreg.pickle(type(_each), lambda kind: (dtype, (kind.name,)))

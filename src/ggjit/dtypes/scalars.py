@@ -12,7 +12,7 @@ from ggjit.lang import U32, U64, Type, Value
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scalar(DType):
-    register: Type  # what arithmetic on it is done in
+    register: Type  # the type that kernels compute in
     numpy_name: str
 
     @property
@@ -37,7 +37,7 @@ class Scalar(DType):
         return bits & (1 << 8 * self.size) - 1
 
 
-class Half(Scalar):
+class Float16(Scalar):
     def decode(self, bits: Value) -> Value:
         return lang.from_half(bits)
 
@@ -45,7 +45,7 @@ class Half(Scalar):
         return lang.to_half(value.cast(lang.F32))
 
 
-class Foreign(Scalar):
+class MlDtypesScalar(Scalar):
     """A type that NumPy has only through `ml_dtypes`."""
 
     @property
@@ -56,7 +56,7 @@ class Foreign(Scalar):
         return kind
 
 
-class Brain(Foreign):
+class BFloat16(MlDtypesScalar):
     """The upper half of an f32."""
 
     def decode(self, bits: Value) -> Value:
@@ -68,7 +68,7 @@ class Brain(Foreign):
         return lang.select(lang.is_nan(value), bits >> 16 | 0x40, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
 
 
-class Quarter(Foreign):
+class Float8E4M3(MlDtypesScalar):
     """Four bits of exponent and three of mantissa. It has one NaN of each sign and no infinity, so it saturates."""
 
     def decode(self, bits: Value) -> Value:
@@ -87,19 +87,19 @@ class Quarter(Foreign):
         return lang.select(magnitude > 0x7F800000, 0x7F, finite)
 
 
-class Truth(Scalar):
-    """What comparisons give. Ops read it as an i8 that is 0 or 1."""
+class Boolean(Scalar):
+    """The result type of comparisons. Ops read it as an i8 that is 0 or 1."""
 
     def encode(self, value: Value) -> Value:
         return lang.select(value.eq(0), lang.const(0, U32), lang.const(1, U32))
 
 
-BOOL = Truth("bool", 1, 1, lang.I32, "bool")
+BOOL = Boolean("bool", 1, 1, lang.I32, "bool")
 F32 = Scalar("f32", 1, 4, lang.F32, "float32")
-F16 = Half("f16", 1, 2, lang.F32, "float16")
-BF16 = Brain("bf16", 1, 2, lang.F32, "bfloat16")
+F16 = Float16("f16", 1, 2, lang.F32, "float16")
+BF16 = BFloat16("bf16", 1, 2, lang.F32, "bfloat16")
 F64 = Scalar("f64", 1, 8, lang.F64, "float64")
-F8_E4M3 = Quarter("f8_e4m3", 1, 1, lang.F32, "float8_e4m3fn")
+F8_E4M3 = Float8E4M3("f8_e4m3", 1, 1, lang.F32, "float8_e4m3fn")
 I8 = Scalar("i8", 1, 1, lang.I32, "int8")
 I16 = Scalar("i16", 1, 2, lang.I32, "int16")
 I32 = Scalar("i32", 1, 4, lang.I32, "int32")

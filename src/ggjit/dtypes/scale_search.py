@@ -15,13 +15,12 @@ from typing import Literal
 import numpy as np
 
 from ggjit import lang
-from ggjit.dtypes.blocks import reciprocal
-from ggjit.dtypes.encoding import LARGEST_HALF, Run, lanes_for
+from ggjit.dtypes.encoding import LARGEST_HALF, Run, lanes_for, reciprocal
 from ggjit.lang import F32, I32, U32, Value, Var
 
 # About the rounding error of a fit's sums. A candidate must beat the plain one by this much, so that groups which
 # many steps fit exactly all choose alike, and can share a scale.
-NOISE = 5e-7
+TIE_MARGIN = 5e-7
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,8 @@ class Levels:
     def code(self, x: Value) -> Value:
         return self.nearest(x) - float(self.lowest)
 
-    def landings(self) -> Sequence[float]:
-        """Where an extreme is tried: about the end that is further from zero, and first on it."""
+    def targets(self) -> Sequence[float]:
+        """Candidate levels for a group's largest element: the end further from zero first, then points near it."""
         end = self.lowest or self.highest
         return [end, *np.linspace(abs(end) + 0.9, max(abs(end) * 0.92 - 0.6, abs(end) - 4), 15) * np.sign(end)]
 
@@ -48,7 +47,7 @@ class Levels:
 
 
 @dataclass(frozen=True)
-class Uneven(Levels):
+class NonlinearLevels(Levels):
     table: tuple[int, ...]  # 16 of them, rising
 
     @property
@@ -56,7 +55,7 @@ class Uneven(Levels):
         return [(a + b) / 2 for a, b in itertools.pairwise(self.table)]
 
     def nearest(self, x: Value) -> Value:
-        """Or, very near a border, the level on its other side: a polynomial stands in for 15 comparisons."""
+        """A polynomial replaces 15 comparisons, so very near a border the level on its other side may be chosen."""
         position = np.polynomial.polynomial.polyfit(self._borders, range(1, 16), 5).tolist()
         code = lang.polynomial(lang.clamp(x, float(self.lowest), float(self.highest)), position).cast(I32).bitcast(U32)
         return lang.byte(lang.lookup(self.table, code), 0, signed=True).cast(F32)
@@ -64,7 +63,7 @@ class Uneven(Levels):
     def code(self, x: Value) -> Value:
         return count_above(x, self._borders)
 
-    def landings(self) -> Sequence[float]:
+    def targets(self) -> Sequence[float]:
         return [self.lowest, *np.linspace(1.12, 0.86, 9) * self.lowest, *np.linspace(0.9, 1.12, 6) * self.highest]
 
     def lanes(self, count: int) -> int:
@@ -79,7 +78,7 @@ def count_above(x: Value, borders: Sequence[Value | float]) -> Value:
 
 @dataclass(frozen=True)
 class Weighted:
-    """Elements, and how much the squared error of each counts."""
+    """Elements, with the weight of each one's squared error."""
 
     x: Run
     weights: Run
@@ -97,7 +96,7 @@ class Weighted:
 
 
 def weigh(x: Run, importance: Run | None, power: Literal[0, 1, 2] = 1) -> Weighted:
-    """The importance times a power of each element's size: a model suffers more from an error in a large one.
+    """Weighs each element by its importance times a power of its size, since errors in large ones hurt a model more.
 
     The weights are about 1 at most, so that no sum overflows.
     """
@@ -115,21 +114,21 @@ def weigh(x: Run, importance: Run | None, power: Literal[0, 1, 2] = 1) -> Weight
 
 
 def best(
-    candidates: Sequence[Sequence[float]], levels: Levels, trial: Callable[..., Sequence[Value]], results: int
+    candidates: Sequence[Sequence[float]], levels: Levels, evaluate: Callable[..., Sequence[Value]], results: int
 ) -> list[Value]:
-    """`trial(*candidate)` gives an error and then `results` values. Returns those of the least error."""
+    """`evaluate(*candidate)` returns an error and then `results` values. Returns the values with the least error."""
     count, lanes = len(candidates), levels.lanes(len(candidates))
     table = lang.table(np.array(candidates, "<f4").T.tobytes())
-    kept = [Var(lang.const(3e38 if n == 0 else 0.0, F32.vector(lanes))) for n in range(1 + results)]
+    winners = [Var(lang.const(3e38 if n == 0 else 0.0, F32.vector(lanes))) for n in range(1 + results)]
 
     def better(a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
         return [lang.select(b[0] < a[0], new, old) for old, new in zip(a, b, strict=True)]
 
     with lang.rolled(0, count, lanes) as first:
-        tried = trial(*(table[lang.ramp(first + n * count, lanes)].bitcast(F32) for n in range(len(candidates[0]))))
-        for variable, value in zip(kept, better([each.value for each in kept], tried), strict=True):
+        tried = evaluate(*(table[lang.ramp(first + n * count, lanes)].bitcast(F32) for n in range(len(candidates[0]))))
+        for variable, value in zip(winners, better([each.value for each in winners], tried), strict=True):
             variable.value = value
-    values = [each.value for each in kept]
+    values = [each.value for each in winners]
     while lanes := lanes // 2:
         values = better(*([lang.shuffle(each, range(at, at + lanes)) for each in values] for at in (0, lanes)))
     return values[1:]
@@ -137,20 +136,20 @@ def best(
 
 def fit_step(group: Weighted, levels: Levels) -> Value:
     """The step for which step * level fits a group best."""
-    extreme, landings = group.x.extreme(), levels.landings()
+    extreme, targets = group.x.extreme(), levels.targets()
     unit = reciprocal(extreme)
 
-    def trial(landing: Value) -> Sequence[Value]:
+    def evaluate(target: Value) -> Sequence[Value]:
         def terms(x: Value, weight: Value) -> Sequence[Value]:
-            level = levels.nearest(x * (unit * landing))
+            level = levels.nearest(x * (unit * target))
             return weight * level * (x * unit), weight * level * level
 
-        cross, square = group.sums(landing.lanes, terms, 2)
+        cross, square = group.sums(target.lanes, terms, 2)
         step = cross * reciprocal(square)
         explained = step * cross  # the error is the group's energy less this
-        return explained * (lang.select(landing.eq(float(landings[0])), 0.0, NOISE) - 1.0), step
+        return explained * (lang.select(target.eq(float(targets[0])), 0.0, TIE_MARGIN) - 1.0), step
 
-    return best([[each] for each in landings], levels, trial, 1)[0] * extreme
+    return best([[each] for each in targets], levels, evaluate, 1)[0] * extreme
 
 
 def fit_line(group: Weighted, levels: Levels, any_offset: bool) -> tuple[Value, Value]:
@@ -165,8 +164,8 @@ def fit_line(group: Weighted, levels: Levels, any_offset: bool) -> tuple[Value, 
     mean = Run.empty(group.x.size).fill(lambda at: scaled.x[at] * group.weights[at]).sum() / total
     ceiling = 1.0 if any_offset else -least * unit
 
-    def trial(bottom: Value, top: Value) -> Sequence[Value]:
-        """From the levels at which the two ends land."""
+    def evaluate(bottom: Value, top: Value) -> Sequence[Value]:
+        """`bottom` and `top` are the levels to which the least and the largest element are mapped."""
         stretch, shift = Var(top - bottom), Var(bottom)
         results = [Var(bottom) for _ in range(3)]
         with lang.rolled(2):  # the second round takes the codes that the first one's fit implies
@@ -189,10 +188,10 @@ def fit_line(group: Weighted, levels: Levels, any_offset: bool) -> tuple[Value, 
                 result.value = value
             stretch.value, shift.value = reciprocal(step), -offset * reciprocal(step)
         plain = bottom.eq(0.0) & top.eq(float(levels.highest))
-        return results[0].value + lang.select(plain, 0.0, NOISE), results[1].value, results[2].value
+        return results[0].value + lang.select(plain, 0.0, TIE_MARGIN), results[1].value, results[2].value
 
     ends = [(low, levels.highest + high) for low in (0, 0.35, -0.35, -0.7) for high in (0, 0.5, -0.4, -0.9)]
-    step, offset = best(ends, levels, trial, 2)
+    step, offset = best(ends, levels, evaluate, 2)
     return step * span, offset * span + least
 
 
@@ -218,21 +217,21 @@ def error_of(group: Weighted, levels: Levels, step: Value, offset: Value | float
     return group.sums(step.lanes, terms, 1)[0]
 
 
-def fit_subscales(block: Weighted, size: int, levels: Levels, reach: int) -> tuple[Value, Run, Run]:
-    """An f16 scale, a subscale in -reach..reach-1 for each `size` elements, and the codes."""
+def fit_subscales(block: Weighted, size: int, levels: Levels, limit: int) -> tuple[Value, Run, Run]:
+    """An f16 scale, a subscale in -limit..limit-1 for each `size` elements, and the codes."""
     groups, unit = block.x.size // size, reciprocal(block.x.magnitude())
     steps, subscales, codes = Run.empty(groups), Run.empty(groups, I32), Run.empty(block.x.size, I32)
     with lang.rolled(groups) as number:
         steps[number] = fit_step(block.part(number, size), levels)
-    scale = _common_unit(steps, _group_weights(block, size), Levels(-reach, reach - 1))
+    scale = _common_unit(steps, _group_weights(block, size), Levels(-limit, limit - 1))
     with lang.rolled(groups) as number:
         group, near = block.part(number, size), lang.rint(steps[number] * reciprocal(scale))
 
-        def trial(nudge: Value) -> Sequence[Value]:
-            subscale = lang.clamp(near + nudge, float(-reach), reach - 1.0)
+        def evaluate(nudge: Value) -> Sequence[Value]:
+            subscale = lang.clamp(near + nudge, float(-limit), limit - 1.0)
             return error_of(group, levels, scale * subscale, 0.0, unit), subscale
 
-        (subscale,) = best([[0], [1], [-1], [2], [-2], [3], [-3], [4]], levels, trial, 1)
+        (subscale,) = best([[0], [1], [-1], [2], [-2], [3], [-3], [4]], levels, evaluate, 1)
         subscales[number] = subscale.cast(I32)
         nearest_codes(group.x, levels, scale * subscale, into=codes.part(number, size))
     return scale, subscales, codes
@@ -241,7 +240,7 @@ def fit_subscales(block: Weighted, size: int, levels: Levels, reach: int) -> tup
 def fit_minimums(block: Weighted, size: int, levels: Levels, top: int) -> tuple[Value, Value, Run, Run, Run]:
     """Two f16 scales, a subscale and a minimum in 0..top for each `size` elements, and the codes.
 
-    An element is scale * subscale * code - second scale * minimum.
+    An element is scale * subscale * code - dmin * minimum.
     """
     groups, unit = block.x.size // size, reciprocal(block.x.magnitude())
     steps, depths = Run.empty(groups), Run.empty(groups)
@@ -250,20 +249,20 @@ def fit_minimums(block: Weighted, size: int, levels: Levels, top: int) -> tuple[
         step, offset = fit_line(block.part(number, size), levels, any_offset=False)
         steps[number], depths[number] = step, -offset
     weights = _group_weights(block, size)
-    scale, drop = (_common_unit(each, weights, Levels(0, top)) for each in (steps, depths))
+    scale, dmin = (_common_unit(each, weights, Levels(0, top)) for each in (steps, depths))
     with lang.rolled(groups) as number:
         group = block.part(number, size)
-        step, depth = steps[number] * reciprocal(scale), depths[number] * reciprocal(drop)
+        step, depth = steps[number] * reciprocal(scale), depths[number] * reciprocal(dmin)
 
-        def trial(step_nudge: Value, depth_nudge: Value) -> Sequence[Value]:
+        def evaluate(step_nudge: Value, depth_nudge: Value) -> Sequence[Value]:
             subscale, minimum = (Levels(0, top).nearest(each) for each in (step + step_nudge, depth + depth_nudge))
-            return error_of(group, levels, scale * subscale, -drop * minimum, unit), subscale, minimum
+            return error_of(group, levels, scale * subscale, -dmin * minimum, unit), subscale, minimum
 
         nudges = (-0.49, 0.51, -1.49, 1.51)  # to the two whole numbers on each side
-        subscale, minimum = best(list(itertools.product(nudges, nudges)), levels, trial, 2)
+        subscale, minimum = best(list(itertools.product(nudges, nudges)), levels, evaluate, 2)
         subscales[number], minimums[number] = subscale.cast(I32), minimum.cast(I32)
-        nearest_codes(group.x, levels, scale * subscale, -drop * minimum, codes.part(number, size))
-    return scale, drop, subscales, minimums, codes
+        nearest_codes(group.x, levels, scale * subscale, -dmin * minimum, codes.part(number, size))
+    return scale, dmin, subscales, minimums, codes
 
 
 def _group_weights(block: Weighted, size: int) -> Run:
@@ -274,7 +273,7 @@ def _group_weights(block: Weighted, size: int) -> Run:
 
 
 def _common_unit(numbers: Run, weights: Run, multiples: Levels) -> Value:
-    """An f16 of which the numbers are nearly such multiples. The smallest f16s are coarse, so there it rounds up."""
+    """The f16 scale whose `multiples` best fit the numbers. The smallest f16s are coarse, so there it rounds up."""
     exact = fit_step(Weighted(numbers, weights), multiples)
     small = (abs(exact) < 2.0**-18) & (abs(exact) > 2.0**-32)
     return as_half(exact + lang.select(small, lang.select(exact < 0.0, -(2.0**-25), 2.0**-25), 0.0))

@@ -1,13 +1,13 @@
-"""Formats of 32 elements under one f16 scale."""
+"""Q4_0, Q4_1, Q5_0, Q5_1, Q8_0 and Q8_1: blocks of 32 elements with one f16 scale."""
 
 from ggjit import lang
-from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, flags, half, nibbles, reciprocal
-from ggjit.dtypes.encoding import Run, pack, rounded_codes, write_half
+from ggjit.dtypes.blocks import Block, BlockFormat, Field, bits, flags, half, nibbles, pack, write_half
+from ggjit.dtypes.encoding import Run, reciprocal, rounded_codes
 from ggjit.dtypes.scale_search import Levels, as_half, fit_line, fit_step, nearest_codes, weigh
 from ggjit.lang import F32, Value
 
 
-def around_zero(x: Run, importance: Run | None, zero: int) -> tuple[Value, Run]:
+def quantize_symmetric(x: Run, importance: Run | None, zero: int) -> tuple[Value, Run]:
     """The scale, and codes below 2 * zero. With no importance it is ggml's plain rounding."""
     if importance:
         levels = Levels(-zero, zero - 1)
@@ -18,7 +18,7 @@ def around_zero(x: Run, importance: Run | None, zero: int) -> tuple[Value, Run]:
     return scale, x.codes(lambda each: lang.clamp(each * inverse + (zero + 0.5), 0.0, 2 * zero - 1.0))
 
 
-def above_least(x: Run, importance: Run | None, highest: int) -> tuple[Value, Value, Run]:
+def quantize_with_min(x: Run, importance: Run | None, highest: int) -> tuple[Value, Value, Run]:
     """The scale, the offset, and codes up to `highest`. With no importance it is ggml's plain rounding."""
     if importance:
         levels = Levels(0, highest)
@@ -37,11 +37,8 @@ class Q4_0(BlockFormat):
     def codes(self, block: Block, quad: Value) -> Value:
         return nibbles(block, self.QS, quad)
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        scale, codes = around_zero(x, importance, self.zero)
+        scale, codes = quantize_symmetric(x, importance, self.zero)
         write_half(block, self.D, scale)
         pack(block, self.QS, codes, 4, apart=16)
 
@@ -53,14 +50,11 @@ class Q4_1(BlockFormat):
     def codes(self, block: Block, quad: Value) -> Value:
         return nibbles(block, self.QS, quad)
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def offset(self, block: Block, group: Value) -> Value:
         return half(block, self.M)
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        scale, least, codes = above_least(x, importance, self.highest)
+        scale, least, codes = quantize_with_min(x, importance, self.highest)
         write_half(block, self.D, scale)
         write_half(block, self.M, least)
         pack(block, self.QS, codes, 4, apart=16)
@@ -73,11 +67,8 @@ class Q5_0(BlockFormat):
     def codes(self, block: Block, quad: Value) -> Value:
         return nibbles(block, self.QS, quad) | flags(bits(block, self.HIGH, quad, 4)) << 4
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        scale, codes = around_zero(x, importance, self.zero)
+        scale, codes = quantize_symmetric(x, importance, self.zero)
         write_half(block, self.D, scale)
         pack(block, self.HIGH, codes, 1, shift=4)
         pack(block, self.QS, codes, 4, apart=16)
@@ -90,14 +81,11 @@ class Q5_1(BlockFormat):
     def codes(self, block: Block, quad: Value) -> Value:
         return nibbles(block, self.QS, quad) | flags(bits(block, self.HIGH, quad, 4)) << 4
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def offset(self, block: Block, group: Value) -> Value:
         return half(block, self.M)
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        scale, least, codes = above_least(x, importance, self.highest)
+        scale, least, codes = quantize_with_min(x, importance, self.highest)
         write_half(block, self.D, scale)
         write_half(block, self.M, least)
         pack(block, self.HIGH, codes, 1, shift=4)
@@ -111,9 +99,6 @@ class Q8_0(BlockFormat):
     def codes(self, block: Block, quad: Value) -> Value:
         return block.read(self.QS, quad * 4, 4)
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = x.magnitude() / 127.0
         write_half(block, self.D, scale)
@@ -121,14 +106,11 @@ class Q8_0(BlockFormat):
 
 
 class Q8_1(BlockFormat):
-    fields = D, SUM, QS = Field(0, 2), Field(2, 2), Field(4, 32)  # only ggml's own products use the sum
+    fields = D, SUM, QS = Field(0, 2), Field(2, 2), Field(4, 32)  # only ggml's own matmuls use the sum
     lowest, highest = -128, 127
 
     def codes(self, block: Block, quad: Value) -> Value:
         return block.read(self.QS, quad * 4, 4)
-
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = x.magnitude() / 127.0
@@ -138,11 +120,4 @@ class Q8_1(BlockFormat):
         pack(block, self.QS, codes, 8, apart=32)
 
 
-SIMPLE = (
-    Q4_0("q4_0", 32, 18),
-    Q4_1("q4_1", 32, 20),
-    Q5_0("q5_0", 32, 22),
-    Q5_1("q5_1", 32, 24),
-    Q8_0("q8_0", 32, 34),
-    Q8_1("q8_1", 32, 36),
-)
+SIMPLE = (Q4_0(32), Q4_1(32), Q5_0(32), Q5_1(32), Q8_0(32), Q8_1(32))

@@ -1,8 +1,8 @@
-"""Formats of two bits or fewer under one f16 scale, for models that were trained with such weights."""
+"""Q1_0, Q2_0, TQ1_0 and TQ2_0: at most two bits an element, for models that were trained with such weights."""
 
 from ggjit import lang
-from ggjit.dtypes.blocks import Block, BlockFormat, Field, bit_pairs, bits, flags, half
-from ggjit.dtypes.encoding import Run, lanes_for, pack, rounded_codes, write_half
+from ggjit.dtypes.blocks import Block, BlockFormat, Field, bit_pairs, bits, flags, pack, write_half
+from ggjit.dtypes.encoding import Run, lanes_for, rounded_codes
 from ggjit.lang import F32, U32, Value
 
 
@@ -14,9 +14,6 @@ class Q1_0(BlockFormat):
 
     def codes(self, block: Block, quad: Value) -> Value:
         return flags(bits(block, self.QS, quad, 4)) << 1
-
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         total = lang.Var(lang.const(0.0, F32))
@@ -36,9 +33,6 @@ class Q2_0(BlockFormat):
         packed = bits(block, self.QS, quad, 8)
         packed |= packed << 12
         return (packed | packed << 6) & 0x03030303
-
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = x.magnitude()
@@ -66,9 +60,6 @@ class TQ1_0(BlockFormat):
         even, odd = (((word >> shift & 0x00FF00FF) * power & 0x00FF00FF) * 3 & 0x03000300 for shift in (0, 8))
         return even >> 8 | odd
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = x.magnitude()
         write_half(block, self.D, scale)
@@ -87,13 +78,10 @@ class TQ2_0(BlockFormat):
     def codes(self, block: Block, quad: Value) -> Value:
         return bit_pairs(block, self.QS, quad)
 
-    def scale(self, block: Block) -> Value:
-        return half(block, self.D)
-
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = x.magnitude()
         write_half(block, self.D, scale)
         pack(block, self.QS, rounded_codes(x, scale, self.zero), 2, apart=32)
 
 
-TERNARY = (Q1_0("q1_0", 128, 18), Q2_0("q2_0", 64, 18), TQ1_0("tq1_0", 256, 54), TQ2_0("tq2_0", 256, 66))
+TERNARY = (Q1_0(128), Q2_0(64), TQ1_0(256), TQ2_0(256))

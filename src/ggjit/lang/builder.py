@@ -1,4 +1,4 @@
-"""The state of the kernel that is being built: its open blocks, and the nodes that they can reuse."""
+"""The state of the kernel that is being built: its open blocks, and the nodes that can be reused."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from ggjit.errors import UnsupportedError
 from ggjit.lang.ir import Capabilities, Memory, Node, Op, Type
 
-MOST_METERED = 40_000  # nodes, each of which takes about a third of a millisecond to compile
+MAX_CUSTOM_NODES = 40_000  # in one kernel; each takes about a third of a millisecond to compile
 
 
 class Builder:
@@ -22,7 +22,7 @@ class Builder:
         self.tasks: Node | None = None
         self.workgroup = 1
         self.retry: Node | None = None  # the variable that lanes which disagree must set; see control.strips
-        self._metering, self._metered = False, 0
+        self._in_custom_code, self._custom_nodes = False, 0
         self._known: list[dict[Hashable, Node]] = [{}]
         self._constants: dict[Hashable, Node] = {}
 
@@ -33,10 +33,10 @@ class Builder:
         return self._constants[key]
 
     def emit(self, op: Op, type: Type | None, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
-        self._metered += self._metering
-        if self._metered > MOST_METERED:
+        self._custom_nodes += self._in_custom_code
+        if self._custom_nodes > MAX_CUSTOM_NODES:
             raise UnsupportedError(
-                f"custom ops come to over {MOST_METERED:,} instructions in one kernel, too many to compile; "
+                f"custom ops come to over {MAX_CUSTOM_NODES:,} instructions in one kernel, too many to compile; "
                 "split them, and keep what lies between with gg.tensor(x)"
             )
         node = Node(op, type, args, attr)
@@ -44,7 +44,7 @@ class Builder:
         return node
 
     def pure(self, op: Op, type: Type, args: tuple[Node, ...] = (), attr: Any = None) -> Node:
-        """Like `emit`, but reuses an equal node of this block or of one around it."""
+        """`emit` with common-subexpression elimination: reuses an equal node of this or an enclosing block."""
         key = (op, type, args, attr)
         for known in self._known:
             if key in known:
@@ -53,7 +53,7 @@ class Builder:
         return node
 
     def inside(self, node: Node) -> AbstractContextManager[None]:
-        """Adds a block to `node`, and sends what is emitted there."""
+        """Adds a block to `node`, and makes it the block that `emit` appends to."""
         node.blocks += ([],)
         return self.appending(node.blocks[-1])
 
@@ -73,11 +73,11 @@ current = ACTIVE.get
 
 
 @contextmanager
-def metered() -> Iterator[None]:
-    """Around code whose length a user decides. A kernel may hold only so much of it."""
+def custom_code() -> Iterator[None]:
+    """Marks code from a user's custom op, whose nodes count towards MAX_CUSTOM_NODES."""
     builder = current()
-    before, builder._metering = builder._metering, True
+    before, builder._in_custom_code = builder._in_custom_code, True
     try:
         yield
     finally:
-        builder._metering = before
+        builder._in_custom_code = before

@@ -22,7 +22,7 @@ def build(name: str, caps: Capabilities, body: Callable[[], None]) -> Kernel:
     finally:
         ACTIVE.reset(token)
     if builder.tasks is None:
-        raise TypeError(f"kernel {name} does not say how many tasks it has")
+        raise TypeError(f"kernel {name} must call lang.tasks")
     kernel = Kernel(name, prune(builder.blocks[0]), builder.tasks, builder.workgroup, caps.index, builder.params)
     verify(kernel, caps)
     return kernel
@@ -34,7 +34,7 @@ def capabilities() -> Capabilities:
 
 @contextmanager
 def without_cooperation() -> Iterator[None]:
-    """For a schedule whose threads each have work of their own: what it calls must not expect the workgroup's help."""
+    """Hides shared memory, for a kernel whose threads work independently, so that helpers use no barriers."""
     builder = current()
     caps, builder.caps = builder.caps, replace(builder.caps, shared_bytes=0)
     yield
@@ -48,7 +48,7 @@ def param(position: int, type: Type, multiple: int = 1) -> Value:
 
 
 def tasks(count: Index, workgroup: int = 1) -> Value:
-    """Declares that the kernel runs `count` times, on `workgroup` threads each. Returns which run this is."""
+    """Declares that the kernel runs as `count` tasks of `workgroup` threads each. Returns this task's index."""
     builder = current()
     builder.tasks, builder.workgroup = index(count).node, workgroup
     return Value(builder.pure(Op.TASK, builder.caps.index))
@@ -70,14 +70,14 @@ def barrier() -> None:
 
 
 def in_order(vector: Value) -> Value:
-    """Hints that a register's worth of lanes be computed before the loads that follow, and not among them."""
+    """A scheduling hint: finish computing this vector before the loads that follow it."""
     if Op.IN_ORDER in current().caps.features:
         current().emit(Op.IN_ORDER, None, (vector.node,))
     return vector
 
 
 class Var:
-    """A register that can be assigned again."""
+    """A mutable register. Read and assign its `value`."""
 
     def __init__(self, first: Value) -> None:
         self.type = first.type
@@ -115,14 +115,14 @@ def rolled(start: int, stop: int | None = None, step: int = 1) -> AbstractContex
 
 @contextmanager
 def cases(count: int) -> Iterator[Value]:
-    """`loop(count)`, for which a renderer may give each turn a branch of its own, in which the counter is a constant.
+    """`loop(count)` that a renderer may turn into a switch, in whose cases the counter is a constant.
 
-    Unlike unrolling, that traces the body once, and lets no turn hold registers for the next.
+    Unlike unrolling, this traces the body once, and no iteration holds registers for the next.
     """
-    with loop(count) if count > 1 else nullcontext(index(0)) as turn:
+    with loop(count) if count > 1 else nullcontext(index(0)) as counter:
         if count > 1:
-            turn.node.attr = count
-        yield turn
+            counter.node.attr = count
+        yield counter
 
 
 @contextmanager
@@ -133,7 +133,7 @@ def when(condition: Value) -> Iterator[None]:
 
 @contextmanager
 def otherwise() -> Iterator[None]:
-    """The other branch of the `when` that has just closed."""
+    """The else branch of the `when` that has just closed."""
     node = current().blocks[-1][-1]
     if node.op is not Op.IF or len(node.blocks) != 1:
         raise TypeError("`otherwise` must directly follow a `when`")
@@ -142,7 +142,7 @@ def otherwise() -> Iterator[None]:
 
 
 def choose(condition: Value, chosen: Callable[[], Number], other: Callable[[], Number]) -> Value:
-    """Computes one side only, so each may load what exists only for it.
+    """A conditional expression that evaluates only the chosen side, so a side may contain a load that needs the guard.
 
     A vector condition is allowed inside `strips`, which does the strip again lane by lane if the lanes disagree.
     """
@@ -160,7 +160,7 @@ def choose(condition: Value, chosen: Callable[[], Number], other: Callable[[], N
             b = other()
         if condition.lanes > 1:
             if builder.retry is None:
-                raise TypeError("a vector condition can choose only inside `strips`")
+                raise TypeError("`choose` takes a vector condition only inside `strips`")
             with builder.inside(second):
                 builder.emit(Op.SET, None, (builder.retry, const(True, BOOL).node))
     sides = same_type(a, b)
@@ -175,7 +175,7 @@ def choose(condition: Value, chosen: Callable[[], Number], other: Callable[[], N
 def strips(
     start: Index, stop: Index, lanes: int, compute: Callable[[Value], Value], consume: Callable[[Value, Value], None]
 ) -> None:
-    """Calls `consume(i, compute(i))` over a range, with `i` a vector of `lanes` adjacent indices wherever it can be.
+    """A strip-mined loop: calls `consume(i, compute(i))` with `i` a vector of `lanes` adjacent indices where possible.
 
     The tail, and any strip whose lanes disagree at a `choose`, run one index at a time: nothing needs a masked load.
     """

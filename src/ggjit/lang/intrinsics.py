@@ -1,4 +1,4 @@
-"""Operations that some devices have an instruction for. Each falls back to plain nodes on the others."""
+"""Operations that some devices have an instruction for, each with a fallback in ordinary nodes for the others."""
 
 from collections.abc import Callable, Sequence
 
@@ -35,7 +35,7 @@ def dot(codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: i
 
 
 def dot_times(factor: Value, codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: int) -> Value:
-    """`dot`, times an i32 that fits in 16 bits. Where sums of 16 bits must be widened anyway, that costs nothing."""
+    """`dot` times a factor that fits in 16 bits. On x86, pmaddwd does this for free while it widens the sums."""
     if has(Op.DOT_TIMES):
         return lanewise(Op.DOT_TIMES, I32, (factor, *codes, *others), (lowest, highest))
     return dot(codes, others, lowest, highest) * factor
@@ -64,7 +64,7 @@ def dot_pair(codes: Sequence[Value], pairs: Sequence[Value], lowest: int, highes
 
 
 def lookup(entries: Sequence[int], positions: Value) -> Value:
-    """Replaces each byte of a u32, with that one of 8 or 16 signed or unsigned bytes."""
+    """A byte shuffle (pshufb): replaces each byte of a u32 by that entry of a table of 8 or 16 bytes."""
     if has(Op.LOOKUP) and positions.lanes == current().caps.lanes:
         return lanewise(Op.LOOKUP, U32, (positions,), (*entries, *entries)[:16])
     choices = [const((entry & 0xFF) * 0x01010101, U32) for entry in entries]
@@ -75,7 +75,7 @@ def lookup(entries: Sequence[int], positions: Value) -> Value:
 
 
 def from_half(bits: Value) -> Value:
-    """The f32 that the low 16 bits of a u32 mean as an f16. The high bits are zero."""
+    """Converts the f16 in the low 16 bits of a u32 to f32. The high bits must be zero."""
     if has(Op.FROM_HALF):
         return lanewise(Op.FROM_HALF, F32, (bits,))
     magnitude = bits & 0x7FFF
@@ -98,7 +98,7 @@ def to_half(x: Value) -> Value:
 
 
 def across_lanes(value: Value, combine: Combine) -> Value:
-    """Combines the lanes of a vector, whose count is a power of two, into a scalar."""
+    """Horizontal reduction: combines a vector's lanes, whose count is a power of two, into a scalar."""
     while value.lanes > 1:
         half = value.lanes // 2
         value = combine(shuffle(value, range(half)), shuffle(value, range(half, 2 * half)))
@@ -106,7 +106,7 @@ def across_lanes(value: Value, combine: Combine) -> Value:
 
 
 def across_threads(value: Value, combine: Combine, group: int | None = None) -> Value:
-    """Combines a value over each `group` adjacent threads (all by default), and gives every one of them the result.
+    """All-reduce: combines a value over each `group` adjacent threads (all by default), and each gets the result.
 
     The whole workgroup must reach this call together. `group` is a power of two.
     """
@@ -118,7 +118,7 @@ def across_threads(value: Value, combine: Combine, group: int | None = None) -> 
     while near < group:
         parts, me = min(group // near, 8), thread()
         partial, lanes = array(value.type.scalar, workgroup() // near * value.lanes, "shared"), value.lanes
-        barrier()  # in a loop, the reads of the pass before must be over
+        barrier()  # in a loop, the previous iteration's reads must have finished
         with when((me % near).eq(0)):
             partial[me // near * lanes] = value
         barrier()

@@ -80,7 +80,7 @@ class Op(enum.StrEnum):
     GET = enum.auto()  # var
     SET = enum.auto()  # var, value
 
-    LOOP = enum.auto()  # start, stop, step; its turns, if it is `cases`. The node itself is the counter.
+    LOOP = enum.auto()  # start, stop, step; the count, for `cases`. The node itself is the counter.
     IF = enum.auto()  # condition
     BARRIER = enum.auto()
 
@@ -119,11 +119,11 @@ class Capabilities:
     features: frozenset[str] = frozenset()  # intrinsics, "f64", "i64", and "dot_u8" if DOT is fastest on 0..255
 
     def without(self, *features: str) -> Capabilities:
-        kept = self.features.difference(features)
-        return replace(self, features=kept, subgroup=self.subgroup if Op.EXCHANGE in kept else 1)
+        rest = self.features.difference(features)
+        return replace(self, features=rest, subgroup=self.subgroup if Op.EXCHANGE in rest else 1)
 
     def portable(self) -> Capabilities:
-        """The same device, for kernels that ask as little as they can of its compiler."""
+        """The same device without int8 dots, subgroups, matrix tiles or shared memory, for when those fail."""
         return replace(self.without(Op.DOT, Op.EXCHANGE, Op.MATRIX), shared_bytes=0)
 
 

@@ -16,7 +16,7 @@ ERFC = (
     *(0.307890775, -0.515947246, 0.299767558, -0.0624524945),
 )
 # The binary digits of 1 / 2π, from 32 places before the point to as far as the largest f32 needs.
-TURN = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
+INV_2PI = (0, 0x28BE60DB, 0x9391054A, 0x7F09D5F4, 0x7D4D3770, 0x36D8A566, 0x4F10E410)
 
 
 def sqrt(x: Value) -> Value:
@@ -40,7 +40,7 @@ def copysign(magnitude: Value, x: Value) -> Value:
 
 
 def is_nan(x: Value) -> Value:
-    """By the bits, because GPU compilers assume that a float equals itself."""
+    """Tests the bits, because GPU compilers assume that a float equals itself."""
     bits, infinity = (U32, 0x7F800000) if x.type.bits == 32 else (U64, 0x7FF << 52)
     return x.bitcast(bits) & (1 << bits.bits - 1) - 1 > infinity
 
@@ -132,16 +132,16 @@ def sin_cos(x: Value) -> tuple[Value, Value]:
 
 
 def small_angle(x: Value) -> Value:
-    """Any angle as one that `sin_cos` takes, within 4e-7 of a whole number of turns away. An infinity gives NaN."""
+    """Reduces any angle modulo 2π, within 4e-7, to the range that `sin_cos` takes. An infinity gives NaN."""
     angle, large = Var(x), abs(x) > 65536.0
     with when(any_lane(large)):
         bits = x.bitcast(U32)
         mantissa, exponent = bits & 0x7FFFFF | 0x800000, bits >> 23 & 0xFF
         # Digits of 1 / 2π before these 64 only add whole turns, and those after them are too small to matter.
         start = exponent - (150 - 32)
-        words = [const(word, U32) for word in TURN[:3]]
-        for skipped in range(1, len(TURN) - 2):
-            words = [select(start >= 32 * skipped, TURN[skipped + i], word) for i, word in enumerate(words)]
+        words = [const(word, U32) for word in INV_2PI[:3]]
+        for skipped in range(1, len(INV_2PI) - 2):
+            words = [select(start >= 32 * skipped, INV_2PI[skipped + i], word) for i, word in enumerate(words)]
         high, low = (words[i] << (start & 31) | words[i + 1] >> 1 >> 31 - (start & 31) for i in range(2))
         carry = mantissa.bitcast(I32).cast(F32) * (low >> 8).bitcast(I32).cast(F32) * 2.0**-24
         fraction = (mantissa * high + carry.cast(I32).bitcast(U32)).bitcast(I32)  # of a turn, times 2^32

@@ -1,4 +1,4 @@
-"""Matrix tiles, which WARP adjacent threads hold and multiply together.
+"""Tensor-core operations (CUDA's ldmatrix and mma.sync) on tiles that a warp holds, with fallbacks.
 
 A *tile* is 8 rows of 4 words. Thread `4 * row + column` of the warp holds one word of it. Where the device lacks the
 instructions, the whole workgroup must reach each call together; where it has them, the whole warp.
@@ -26,7 +26,7 @@ def tile_place() -> tuple[Value, Value]:
 
 
 def load_tiles(shared: Buffer, start: Callable[[Value, Value], Value], transposed: bool = False) -> list[Value]:
-    """Four tiles, whose rows are the 16 aligned bytes at `start(tile, row)`. They transpose as 8 by 8 halves."""
+    """Loads four tiles, whose rows are the 16 aligned bytes at `start(tile, row)`. `transposed` is of 8 by 8 f16s."""
     if has(Op.MATRIX):
         at, access = start(thread() % WARP // 8, thread() % 8), Access(shared.memory, 4, 16)
         words = Value(current().emit(Op.TILES, U32.vector(4), (at.node, const(transposed, U32).node), access))
@@ -52,7 +52,7 @@ def multiply_tiles(element: Element, a: Sequence[Value], b: Sequence[Value], sum
     if has(Op.MATRIX):
         return Value(current().emit(Op.MATRIX, sums.type, (pack(a).node, pack(b).node, sums.node), element))
     words, me, (row, column) = array(U32, workgroup() * (len(a) + len(b)), "shared"), thread(), tile_place()
-    barrier()  # in a loop, the reads of the pass before must be over
+    barrier()  # in a loop, the previous iteration's reads must have finished
     for number, word in enumerate((*a, *b)):
         words[me + number * workgroup()] = word
     barrier()

@@ -29,7 +29,7 @@ class Buffer:
             base, steps = offset.spread
             first = min(steps)
             picks = [(step - first) // width for step in steps]
-            # Both ends of the window are asked for, so all of it can be read.
+            # The first and last elements of this range are both wanted, so one load of all of it is in bounds.
             if all((step - first) % width == 0 for step in steps) and max(picks) < 2 * len(picks):
                 return shuffle(self.load(type.vector(max(picks) + 1), base + first, width), picks)
         type = type.vector(max(type.lanes, offset.lanes))

@@ -1,32 +1,32 @@
-"""What happens between building a kernel and rendering it: dead code goes, and the rest is checked."""
+"""The passes between building a kernel and rendering it: constant folding, dead-code removal, and verification."""
 
 from ggjit.lang.fold import BINARY
 from ggjit.lang.ir import BOOL, EFFECTS, INTRINSICS, Capabilities, Kernel, Node, Op, walk
 
 
 def prune(body: list[Node]) -> list[Node]:
-    """Folds what never changes and the branches on it, then drops whatever no store depends on."""
+    """Folds variables that are never assigned and the branches on them, then drops what no store depends on."""
     size = -1
     while size != (size := sum(1 for _ in walk(body))):  # a dropped branch may have held a variable's only assignment
         body = _fold(body, {node.args[0] for node in walk(body) if node.op is Op.SET}, {})
-    needs: dict[Node, list[Node]] = {}
+    dependencies: dict[Node, list[Node]] = {}
     for node in walk(body):
         for block in node.blocks:
             for inner in block:
-                needs.setdefault(inner, []).append(node)
+                dependencies.setdefault(inner, []).append(node)
         if node.op is Op.SET:
-            needs.setdefault(node.args[0], []).append(node)
+            dependencies.setdefault(node.args[0], []).append(node)
     live, pending = set(), [node for node in walk(body) if node.op in EFFECTS]
     while pending:
         node = pending.pop()
         if node not in live:
             live.add(node)
-            pending += (*node.args, *needs.get(node, ()))
-    return _keep(body, live)
+            pending += (*node.args, *dependencies.get(node, ()))
+    return _drop_dead(body, live)
 
 
 def _fold(block: list[Node], assigned: set[Node], same: dict[Node, Node]) -> list[Node]:
-    kept = []
+    nodes = []
     for node in block:
         node.args = args = tuple(same.get(arg, arg) for arg in node.args)
         constants = [arg.attr[0] for arg in args if arg.op is Op.CONST and arg.type == BOOL]
@@ -35,18 +35,18 @@ def _fold(block: list[Node], assigned: set[Node], same: dict[Node, Node]) -> lis
         elif node.op in BINARY and len(constants) == 2:
             same[node] = Node(Op.CONST, BOOL, (), (BINARY[node.op](*constants),))
         elif node.op is Op.IF and constants:
-            kept += _fold((*node.blocks, [])[0 if constants[0] else 1], assigned, same)
+            nodes += _fold((*node.blocks, [])[0 if constants[0] else 1], assigned, same)
         else:
             node.blocks = tuple(_fold(inner, assigned, same) for inner in node.blocks)
-            kept.append(node)
-    return kept
+            nodes.append(node)
+    return nodes
 
 
-def _keep(block: list[Node], live: set[Node]) -> list[Node]:
-    kept = [node for node in block if node in live]
-    for node in kept:
-        node.blocks = tuple(_keep(inner, live) for inner in node.blocks)
-    return kept
+def _drop_dead(block: list[Node], live: set[Node]) -> list[Node]:
+    nodes = [node for node in block if node in live]
+    for node in nodes:
+        node.blocks = tuple(_drop_dead(inner, live) for inner in node.blocks)
+    return nodes
 
 
 def verify(kernel: Kernel, caps: Capabilities) -> None:
@@ -56,7 +56,7 @@ def verify(kernel: Kernel, caps: Capabilities) -> None:
         visible = set(outer)
         for node in block:
             if any(arg.op is not Op.CONST and arg not in visible for arg in node.args):
-                raise TypeError(f"{kernel.name}: {node.op} uses a value outside the block that made it")
+                raise TypeError(f"{kernel.name}: {node.op} uses a value outside the block that defines it")
             if not _well_typed(node, caps):
                 raise TypeError(f"{kernel.name}: {node.op} cannot make {node.type} of {[a.type for a in node.args]}")
             for inner in node.blocks:

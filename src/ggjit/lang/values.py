@@ -1,4 +1,4 @@
-"""Values: what Python's operators build nodes from.
+"""`Value`, whose operators emit IR nodes, and the simplification of index arithmetic.
 
 An integer value carries two facts that turn plain index arithmetic into wide loads. `multiple` is a number known to
 divide it. `spread` says that its lanes are one scalar plus constants, so that a load through it need not gather.
@@ -172,7 +172,7 @@ def shuffle(value: Value, lanes: Sequence[int]) -> Value:
 
 
 def same_type(*numbers: Number) -> list[Value]:
-    """Gives Python's numbers the type of the values beside them."""
+    """Converts Python numbers to constants of the same type as the other operands."""
     types = {number.type.scalar for number in numbers if isinstance(number, Value)}
     has_float = any(isinstance(number, float) for number in numbers)
     type = types.pop() if types else F32 if has_float else current().caps.index
@@ -265,7 +265,7 @@ def _multiple(op: Op, a: Value, b: Value) -> int:
 
 
 def select(condition: Value, chosen: Number, otherwise: Number) -> Value:
-    """Both sides are computed. `choose` computes only one."""
+    """Evaluates both sides and picks one in each lane. `choose` evaluates only one."""
     a, b = same_type(chosen, otherwise)
     if condition.known is not None:
         return a if condition.known else b
@@ -287,9 +287,9 @@ def clamp(x: Value, lowest: Number, highest: Number) -> Value:
 
 
 def saturate(x: Value, type: Type) -> Value:
-    """A signed integer in another such type, or the nearest that fits."""
+    """Converts between signed integer types, clamping what does not fit."""
     caps = current().caps
-    if x.type.bits > type.bits and ("i64" in caps.features or caps.index.bits == 64):  # else the device must cast so
+    if x.type.bits > type.bits and ("i64" in caps.features or caps.index.bits == 64):  # else its cast saturates
         x = clamp(x, 1 - (1 << type.bits - 1), (1 << type.bits - 1) - 1)
     return x.cast(type)
 

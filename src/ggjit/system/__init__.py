@@ -1,1 +1,1 @@
-"""The operating system: memory, forks, cores and the kernel cache on disk."""
+"""The operating system: cores, memory, forks, progress bars and the kernel cache on disk."""

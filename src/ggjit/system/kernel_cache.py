@@ -22,12 +22,12 @@ import platformdirs
 from ggjit.system import source_version
 
 CHECKSUM_BYTES = 32
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 LARGEST_ENTRY = 16 << 20
-BLOCK_BYTES = 4096  # what the smallest file takes
-TRIMS = 32  # a process looks the folder over at its first write, and again for each such share of MOST_BYTES
-USE_SECONDS = 600  # a use is noted no more often, so that most starts write nothing
-DRAFT_SECONDS = 60  # an older draft's writer was killed
+BLOCK_BYTES = 4096  # the least disk space that a file takes
+TRIMS = 32  # a process trims the folder at its first write, and again after each MAX_BYTES / TRIMS that it writes
+TOUCH_SECONDS = 600  # an entry's time of last use is updated at most this often, so most starts write nothing
+PART_SECONDS = 60  # a .part file older than this was left by a process that was killed
 
 _READING = os.O_RDONLY | sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
@@ -49,17 +49,17 @@ def folder() -> Path:
 
 @cache
 def _renderers() -> str:
-    """Identifies the code that turns IR into machine code, so that a change to it retires what it made."""
+    """Identifies the code that turns IR into machine code, so that changing it invalidates the entries."""
     return source_version.digest(source_version.PACKAGE / "backends")
 
 
-def cached(target: str, digest: str, make: Callable[[], bytes], anew: bool = False) -> bytes:
+def cached(target: str, digest: str, make: Callable[[], bytes], rebuild: bool = False) -> bytes:
     """The code for the IR with this digest. `target` names the device's features and its compiler's version.
 
-    `anew` is for when a driver has refused what was stored.
+    `rebuild` ignores the stored code, for when a driver has refused it.
     """
     key = f"{_renderers()} {target} {digest}"
-    if anew or (code := fetch(key)) is None:
+    if rebuild or (code := fetch(key)) is None:
         store(key, code := make())
     return code
 
@@ -78,10 +78,10 @@ def store(key: str, content: bytes) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.mkdir(mode=0o700, exist_ok=True)
         with _opened(path) as entries:
-            _until_trim[path] = _until_trim.get(path, 0) - _taken(CHECKSUM_BYTES + len(content))
+            _until_trim[path] = _until_trim.get(path, 0) - _disk_bytes(CHECKSUM_BYTES + len(content))
             if _until_trim[path] < 0:  # first, since the disk may be full
-                _until_trim[path] = MOST_BYTES // TRIMS
-                entries.trim(MOST_BYTES - MOST_BYTES // TRIMS - _taken(CHECKSUM_BYTES + len(content)))
+                _until_trim[path] = MAX_BYTES // TRIMS
+                entries.trim(MAX_BYTES - MAX_BYTES // TRIMS - _disk_bytes(CHECKSUM_BYTES + len(content)))
             entries.write(_name(key), content)
 
 
@@ -93,12 +93,12 @@ def _checksum(name: str, content: bytes) -> bytes:
     return hashlib.sha256(bytes.fromhex(name) + content).digest()
 
 
-def _taken(nbytes: int) -> int:
+def _disk_bytes(nbytes: int) -> int:
     return nbytes + -nbytes % BLOCK_BYTES
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """Windows has no such bits, and keeps a user's folders private by itself."""
+    """Whether only this user can write to it. Windows has no such bits, and keeps a user's folders private itself."""
     return not hasattr(os, "geteuid") or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
 
 
@@ -141,32 +141,32 @@ class _Entries:
             os.close(handle)
         if stored[:CHECKSUM_BYTES] != _checksum(name, content := stored[CHECKSUM_BYTES:]):
             return None
-        if used and abs(time.time() - status.st_mtime) > USE_SECONDS:
-            with contextlib.suppress(OSError):  # a read-only cache still serves
+        if used and abs(time.time() - status.st_mtime) > TOUCH_SECONDS:
+            with contextlib.suppress(OSError):  # a read-only cache is still usable
                 os.utime(self._at(name), dir_fd=self.handle)
         return content
 
     def write(self, name: str, content: bytes) -> None:
-        draft = f"{name}.{os.urandom(8).hex()}.part"
+        part = f"{name}.{os.urandom(8).hex()}.part"
         try:
-            with open(os.open(self._at(draft), _WRITING, 0o600, dir_fd=self.handle), "wb") as file:
+            with open(os.open(self._at(part), _WRITING, 0o600, dir_fd=self.handle), "wb") as file:
                 file.write(_checksum(name, content) + content)
-            os.replace(self._at(draft), self._at(name), src_dir_fd=self.handle, dst_dir_fd=self.handle)
+            os.replace(self._at(part), self._at(name), src_dir_fd=self.handle, dst_dir_fd=self.handle)
         finally:
-            self._remove(draft)
+            self._remove(part)
 
     def trim(self, most: int) -> None:
-        """Removes dead writers' drafts, and then the least recently used entries until the rest take `most` bytes."""
+        """Removes stale .part files, and then the least recently used entries until the rest take `most` bytes."""
         found, ours = [], re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.part)?")
         with os.scandir(self.prefix if self.handle is None else self.handle) as listing:
             for each in listing:
                 with contextlib.suppress(OSError):  # another process has removed it
                     if (match := ours.fullmatch(each.name)) and each.is_file(follow_symlinks=False):
                         status = each.stat(follow_symlinks=False)
-                        if match[1] and abs(time.time() - status.st_mtime) > DRAFT_SECONDS:
+                        if match[1] and abs(time.time() - status.st_mtime) > PART_SECONDS:
                             self._remove(each.name)
                         elif not match[1] and status.st_size <= LARGEST_ENTRY:
-                            found.append((status.st_mtime, each.name, _taken(status.st_size)))
+                            found.append((status.st_mtime, each.name, _disk_bytes(status.st_size)))
         total = sum(nbytes for _, _, nbytes in found)
         for _, name, nbytes in sorted(found):
             if total <= most:

@@ -1,4 +1,7 @@
-"""Every call to the operating system that differs between Linux, macOS and Windows."""
+"""Every call to the operating system that differs between Linux, macOS and Windows.
+
+In order: processors, memory, files, and the libraries and drivers that are loaded.
+"""
 
 import contextlib
 import ctypes
@@ -55,20 +58,6 @@ def cpu_quota() -> int | None:
     return min(shares, default=None)
 
 
-def _cgroups(controller: str) -> Iterator[PurePosixPath]:
-    """The folders of this process's groups, and of their parents as far up as is mounted."""
-    paths: dict[str, PurePosixPath] = {}
-    for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _read("/proc/self/cgroup"), re.MULTILINE):
-        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))  # version 2 names no controller
-    mounts = re.findall(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S+ (\S+)$", _read("/proc/self/mountinfo"), re.M)
-    for root, point, second, options in mounts:
-        path = paths.get("" if second else controller)
-        if path and (second or controller in options.split(",")):
-            root, point = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), each) for each in (root, point))
-            inner = path.relative_to(root) if path.is_relative_to(root) else PurePosixPath()
-            yield from (point / each for each in (inner, *inner.parents))
-
-
 def arm_extensions() -> dict[str, bool]:
     """Whether this Arm processor has each int8 extension, by LLVM's names. LLVM does not ask for them everywhere."""
     if sys.platform == "darwin":
@@ -92,38 +81,6 @@ def largest_cache() -> int:
     return sum(1024 * int(size) for size in sizes.values() if size.isdigit())
 
 
-def _sysctl(name: str) -> int:
-    """0 for a name that this macOS does not know."""
-    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
-    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.pointer(value), ctypes.pointer(size), None, ctypes.c_size_t())
-    return value.value
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text("utf-8", "surrogateescape").strip()
-    except OSError:
-        return ""
-
-
-def may_have_gpu() -> bool:
-    """False only where there is surely none. Asking the drivers takes up to seconds."""
-    files = ("dri/render*", "nvidia*", "dxg", "kfd", "mali*", "kgsl*", "nvhost*")
-    return sys.platform != "linux" or any(any(Path("/dev").glob(pattern)) for pattern in files)
-
-
-def unique_llvms() -> set[str]:
-    """The copies of LLVM in this process that GCC built. Their "unique" symbols are shared whatever their versions,
-    so the second to be loaded uses the first one's tables, and aborts."""
-    paths = set(re.findall(r"/.*/libLLVM[^/\s]*$", _read("/proc/self/maps"), re.MULTILINE))
-
-    def has_unique_symbols(path: str) -> bool:
-        with open(path, "rb") as file:
-            return file.read(8)[7] == 3  # the ELF header's mark for GNU extensions
-
-    return set(filter(has_unique_symbols, paths))
-
-
 def waiting_functions() -> list[int]:
     """The addresses of two C functions: one lets another thread have this core, and one sleeps some microseconds."""
     if sys.platform == "win32":  # its shortest sleep can take 16 ms
@@ -134,7 +91,7 @@ def waiting_functions() -> list[int]:
 
 
 def map_memory(nbytes: int, huge: bool) -> mmap.mmap:
-    """Zeroed pages, which take memory only once they are touched. Huge ones spare the TLB when weights stream by."""
+    """Maps zeroed pages, which take memory only once touched. `huge` pages save TLB misses when weights are read."""
     if sys.platform == "win32":
         return mmap.mmap(-1, nbytes)
     # Linux aligns a mapping for huge pages only if its size is a multiple of them.
@@ -155,7 +112,7 @@ def can_map(nbytes: int) -> bool:
 
 
 def has_room(nbytes: int) -> bool:
-    """Whether this process could take, and fill, that much more memory."""
+    """Whether this process has both the address space and the free memory for that many more bytes."""
     return can_map(nbytes) and ((free := _free_in_machine()) is None or nbytes <= free)
 
 
@@ -171,10 +128,9 @@ def free_memory() -> int | None:
     for folder in _cgroups("memory"):
         for names in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
             most, used = (_read(f"{folder}/memory.{name}") for name in names)
-            if most.isdigit() and used.isdigit():  # cached files count as used, but give way
-                files = dict(
-                    re.findall(r"^(?:total_)?((?:in)?active)_file (\d+)$", _read(f"{folder}/memory.stat"), re.M)
-                )
+            if most.isdigit() and used.isdigit():  # the page cache counts as used, but can be reclaimed
+                stat = _read(f"{folder}/memory.stat")
+                files = dict(re.findall(r"^(?:total_)?((?:in)?active)_file (\d+)$", stat, re.MULTILINE))
                 limits.append(int(most) - int(used) + sum(map(int, files.values())))
     if cap := re.search(r"^Max address space +(\d+)", _read("/proc/self/limits"), re.MULTILINE):
         limits.append(int(cap[1]) - mmap.PAGESIZE * int(_read("/proc/self/statm").split()[0]))
@@ -184,6 +140,14 @@ def free_memory() -> int | None:
 def _free_in_machine() -> int | None:
     found = dict(re.findall(r"^(MemAvailable|SwapFree): +(\d+) kB", _read("/proc/meminfo"), re.MULTILINE))
     return 1024 * sum(map(int, found.values())) if "MemAvailable" in found else None
+
+
+def release_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:
+    """Drops part of a read-only file mapping from this process's memory. Reading it again maps it again."""
+    start = offset - offset % mmap.PAGESIZE
+    if nbytes and hasattr(mmap, "MADV_DONTNEED"):
+        with contextlib.suppress(OSError):  # the program has locked its memory
+            mapping.madvise(mmap.MADV_DONTNEED, start, offset + nbytes - start)
 
 
 def open_shared(path: str, flags: int) -> int:
@@ -220,12 +184,24 @@ def replace_file(new: Path, target: Path) -> None:
             os.close(os.open(aside, os.O_RDONLY | os.O_TEMPORARY))
 
 
-def release_pages(mapping: mmap.mmap, offset: int, nbytes: int) -> None:
-    """Drops part of a read-only file mapping from this process's memory. Reading it again maps it again."""
-    start = offset - offset % mmap.PAGESIZE
-    if nbytes and hasattr(mmap, "MADV_DONTNEED"):
-        with contextlib.suppress(OSError):  # the program has locked its memory
-            mapping.madvise(mmap.MADV_DONTNEED, start, offset + nbytes - start)
+def may_have_gpu() -> bool:
+    """False only where there is surely none. Asking the drivers takes up to seconds."""
+    files = ("dri/render*", "nvidia*", "dxg", "kfd", "mali*", "kgsl*", "nvhost*")
+    return sys.platform != "linux" or any(any(Path("/dev").glob(pattern)) for pattern in files)
+
+
+def unique_llvms() -> set[str]:
+    """The paths of the GCC-built copies of LLVM in this process.
+
+    Their "unique" symbols are shared across versions, so a second copy would use the first one's tables and abort.
+    """
+    paths = set(re.findall(r"/.*/libLLVM[^/\s]*$", _read("/proc/self/maps"), re.MULTILINE))
+
+    def has_unique_symbols(path: str) -> bool:
+        with open(path, "rb") as file:
+            return file.read(8)[7] == 3  # the ELF header's mark for GNU extensions
+
+    return set(filter(has_unique_symbols, paths))
 
 
 def release_code(library: str) -> None:
@@ -234,3 +210,31 @@ def release_code(library: str) -> None:
     for start, stop in re.findall(pattern, _read("/proc/self/maps"), re.MULTILINE):
         first, size = ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(stop, 16) - int(start, 16))
         ctypes.CDLL(None).madvise(first, size, mmap.MADV_DONTNEED)
+
+
+def _cgroups(controller: str) -> Iterator[PurePosixPath]:
+    """The folders of this process's groups, and of their parents as far up as is mounted."""
+    paths: dict[str, PurePosixPath] = {}
+    for controllers, path in re.findall(r"^\d+:([^:\n]*):(.*)$", _read("/proc/self/cgroup"), re.MULTILINE):
+        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))  # version 2 names no controller
+    mounts = re.findall(r"^\S+ \S+ \S+ (\S+) (\S+) .* - cgroup(2?) \S+ (\S+)$", _read("/proc/self/mountinfo"), re.M)
+    for root, point, second, options in mounts:
+        path = paths.get("" if second else controller)
+        if path and (second or controller in options.split(",")):
+            root, point = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), each) for each in (root, point))
+            inner = path.relative_to(root) if path.is_relative_to(root) else PurePosixPath()
+            yield from (point / each for each in (inner, *inner.parents))
+
+
+def _sysctl(name: str) -> int:
+    """0 for a name that this macOS does not know."""
+    value, size = ctypes.c_uint64(), ctypes.c_size_t(8)
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.pointer(value), ctypes.pointer(size), None, ctypes.c_size_t())
+    return value.value
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text("utf-8", "surrogateescape").strip()
+    except OSError:
+        return ""

@@ -1,4 +1,4 @@
-"""What `fork`, the interpreter's exit and a full address space mean for locks, for threads and for native code."""
+"""Locks, threads and LLVM calls that stay safe across `fork`, the interpreter's exit and a lack of memory."""
 
 from __future__ import annotations
 
@@ -28,24 +28,24 @@ class Forkable(Protocol):
 
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
-_told: weakref.WeakSet[Forkable] = weakref.WeakSet()
+_fork_listeners: weakref.WeakSet[Forkable] = weakref.WeakSet()
 _exiting: int | None = None  # the thread that is ending the interpreter
 
 
 def lock() -> threading.Lock:
-    """One that a forked child finds free. What it guards must bear being left at any point, as it must for Ctrl-C."""
+    """A lock that is reset in a forked child. What it guards must stay valid if interrupted, as it must for Ctrl-C."""
     _locks.add(made := threading.Lock())
     return made
 
 
 def rlock() -> threading.RLock:
-    """As `lock`."""
+    """A reentrant `lock`."""
     _locks.add(made := threading.RLock())
     return made
 
 
 def tell_of_forks(owner: Forkable) -> None:
-    _told.add(owner)
+    _fork_listeners.add(owner)
 
 
 def forked_error(device: object) -> DeviceError:
@@ -56,7 +56,7 @@ def forked_error(device: object) -> DeviceError:
 
 
 def start_thread(thread: threading.Thread) -> bool:
-    """False if the system has no room for one, or allows no more."""
+    """Starts a thread. Returns False if the system has no memory for it, or allows no more threads."""
     try:
         if machine.can_map(THREAD_BYTES):
             thread.start()
@@ -66,11 +66,11 @@ def start_thread(thread: threading.Thread) -> bool:
     return False
 
 
-_sizing = lock()
+_stack_size_lock = lock()
 
 
 def on_large_stack(work: Callable[[], T]) -> T:
-    """On a thread of its own; or on this one, if no other can be started."""
+    """Runs `work` on a new thread with a large stack, or on this thread if none can be started."""
     results: list[T] = []
     errors: list[BaseException] = []
 
@@ -81,7 +81,7 @@ def on_large_stack(work: Callable[[], T]) -> T:
             errors.append(error)
 
     thread = threading.Thread(target=run, name="ggjit-compiler", daemon=True)
-    with _sizing:  # the size is the whole process's
+    with _stack_size_lock:  # the stack size is a setting of the whole process
         usual = threading.stack_size(LARGE_STACK_BYTES)
         try:
             started = start_thread(thread)
@@ -96,7 +96,7 @@ def on_large_stack(work: Callable[[], T]) -> T:
 
 
 def never_free(thing: object) -> None:
-    """Not even at exit, when the interpreter clears every module."""
+    """Leaks a reference, so that an object survives even the exit, when the interpreter clears every module."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
@@ -107,14 +107,14 @@ def stop_if_exiting() -> None:
 
 
 def begin_exit() -> None:
-    """An exit handler calls this, and then waits for those who are inside its library."""
+    """Makes `stop_if_exiting` stop other threads. An exit handler calls it, then waits for those in its library."""
     global _exiting
     _exiting = threading.get_ident()
 
 
 @contextmanager
 def needing_memory(task: str) -> Iterator[None]:
-    """Python's and NumPy's own allocations fail with a bare MemoryError."""
+    """Turns the bare MemoryError of Python or NumPy into an OutOfMemoryError that names the task."""
     try:
         yield
     except MemoryError as error:
@@ -127,13 +127,13 @@ def no_memory(task: str) -> OutOfMemoryError:
     return OutOfMemoryError(f"there is too little memory to {task}; free some, or raise this process's limit")
 
 
-_compiler = threading.RLock()
+_llvm_lock = threading.RLock()
 
 
 @contextmanager
 def in_compiler() -> Iterator[None]:
-    """Around calls to LLVM, which neither a fork nor the exit may catch halfway. No other lock is taken inside."""
-    with _compiler:
+    """Wraps calls to LLVM, so that a fork or the exit waits for them. No other lock may be taken inside."""
+    with _llvm_lock:
         stop_if_exiting()
         yield
 
@@ -141,18 +141,18 @@ def in_compiler() -> Iterator[None]:
 @atexit.register
 def _leave_compiler() -> None:
     begin_exit()
-    with _compiler:
+    with _llvm_lock:
         pass
 
 
 def _after_fork() -> None:
-    _compiler.release()
+    _llvm_lock.release()
     for each in [*_locks, *_property_locks()]:
         if each.acquire(blocking=False):
             each.release()
         else:
             each._at_fork_reinit()  # as the standard library does with its own
-    for owner in list(_told):
+    for owner in list(_fork_listeners):
         owner.after_fork()
 
 
@@ -166,4 +166,4 @@ def _property_locks() -> Iterator[Any]:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_compiler.acquire, after_in_parent=_compiler.release, after_in_child=_after_fork)
+    os.register_at_fork(before=_llvm_lock.acquire, after_in_parent=_llvm_lock.release, after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""Which source this process is running, for caches that must not outlive a change to it."""
+"""Identifies the source that this process is running, so that caches are invalidated when it changes."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ def digest(folder: Path) -> str:
 
 
 def is_as_imported() -> bool:
-    """Whether the files are what is running. They are not after an edit or an upgrade, or if there is only bytecode."""
+    """Whether the source files match the running code. False after an edit or an upgrade, or with only bytecode."""
     try:
         changes = [max(each.stat().st_mtime_ns, each.stat().st_ctime_ns) for each in _files(str(PACKAGE))]
     except OSError:

@@ -1,5 +1,4 @@
 """The CPU backend: LLVM compiles kernels in this process, and a pool of threads runs them."""
 
-from ggjit.backends.cpu.runtime import CpuDevice, open_device
-
-__all__ = ["CpuDevice", "open_device"]
+from ggjit.backends.cpu.runtime import CpuDevice as CpuDevice
+from ggjit.backends.cpu.runtime import open_device  # noqa: F401

@@ -1,4 +1,4 @@
-"""Products of narrow integers: `lang.dot` in each family of int8 instructions, and `lang.times_halves`."""
+"""The int8 dot product, `lang.dot`, for each instruction set (pmaddubsw, vpdpbusd, sdot, smmla)."""
 
 from functools import reduce
 
@@ -11,6 +11,7 @@ MULTIPLY_HIGH = {4: "llvm.x86.sse2.pmulhu.w", 8: "llvm.x86.avx2.pmulhu.w", 16: "
 
 
 def render_dot(f: Function, target: Target, operands: list[str], lowest: int, highest: int, factor: str = "") -> str:
+    """`operands` are n vectors of weights' codes, each in lowest..highest, then n vectors of int8 activations."""
     lanes, count = target.lanes, len(operands) // 2
     octets, words = vector_of("i8", 4 * lanes), vector_of("i32", lanes)
     as_octets = [f.convert("bitcast", operand, octets) for operand in operands]
@@ -18,9 +19,9 @@ def render_dot(f: Function, target: Target, operands: list[str], lowest: int, hi
     if lowest < 0 and target.is_x86:
         pairs = [_move_sign(f, target, octets, *pair) for pair in pairs]
     if target.dot in ("avx2", "ssse3"):
-        return _through_pairs(f, target, pairs, max(-lowest, highest), factor)
+        return _dot_pmaddubsw(f, target, pairs, max(-lowest, highest), factor)
     if target.dot == "neon":
-        return _through_halves(f, pairs, max(-lowest, highest))
+        return _dot_neon(f, pairs, max(-lowest, highest))
     if target.is_x86 and llvm_version_info < (22,):  # as on Intel Macs; its vpdpbusd takes the bytes as words
         pairs = [(f.convert("bitcast", one, words), f.convert("bitcast", other, words)) for one, other in pairs]
     function = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target.is_arm else f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
@@ -58,13 +59,12 @@ def _move_sign(f: Function, target: Target, octets: str, code: str, other: str) 
         negated = f.value(f"mul {other}, splat (i8 -1)")
         signed = f.value(f"select <64 x i1> {negative}, {octets} {negated}, {other}")
     else:
-        signed = f.call(
-            octets, "llvm.x86.avx2.psign.b" if target.lanes == 8 else "llvm.x86.ssse3.psign.b.128", other, code
-        )
+        psign = "llvm.x86.avx2.psign.b" if target.lanes == 8 else "llvm.x86.ssse3.psign.b.128"
+        signed = f.call(octets, psign, other, code)
     return f"{octets} {magnitude}", f"{octets} {signed}"
 
 
-def _through_pairs(f: Function, target: Target, pairs: list[tuple[str, str]], magnitude: int, factor: str) -> str:
+def _dot_pmaddubsw(f: Function, target: Target, pairs: list[tuple[str, str]], magnitude: int, factor: str) -> str:
     """pmaddubsw sums two products into 16 bits. As many of those as cannot overflow are added, then widened."""
     shorts, words = vector_of("i16", 2 * target.lanes), vector_of("i32", target.lanes)
     multiply, widen = (
@@ -80,7 +80,7 @@ def _through_pairs(f: Function, target: Target, pairs: list[tuple[str, str]], ma
     return _add(f, words, [f.call(words, widen, f"{shorts} {each}", f"{shorts} {factors}") for each in sums])
 
 
-def _through_halves(f: Function, pairs: list[tuple[str, str]], magnitude: int) -> str:
+def _dot_neon(f: Function, pairs: list[tuple[str, str]], magnitude: int) -> str:
     """NEON without sdot: smlal adds products in 16 bits, two lanes at a time, while they cannot overflow."""
     shorts, words, capacity = "<8 x i16>", "<4 x i32>", 32767 // (magnitude * 127)
     halves = []

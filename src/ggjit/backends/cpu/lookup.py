@@ -1,4 +1,4 @@
-"""Tables: `lang.lookup` as a byte shuffle, and words from a `lang.table`."""
+"""Table lookups: `lang.lookup` as a byte shuffle, and gathers from a `lang.table`."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ def render_lookup(f: Function, target: Target, positions: str, entries: tuple[in
 
 
 def define_table(f: Function, name: str, words: Sequence[int]) -> str:
-    """Returns the address of its first word."""
+    """Defines a constant table, and returns the address of its first word."""
     padded = [f"i32 {word}" for word in (*[0] * MARGIN, *words, *[0] * MARGIN)]
     f.declarations.add(f"{name} = private constant [{len(padded)} x i32] [{', '.join(padded)}]")
     return f.value(f"getelementptr i32, ptr {name}, i64 {MARGIN}")

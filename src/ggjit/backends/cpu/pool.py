@@ -22,7 +22,7 @@ THREADS, YIELD, COMING, FIRST_STEP, PROFILING, SLEEP = 0, 1, 2, 6, 8, 9  # words
 LINE_BYTES = 128
 TUNING = {
     "CHUNKS_PER_THREAD": 32,  # claimed in 12 goes, each of which costs an atomic operation and a call
-    "PATIENCE": 8,  # turns of waiting before a thread takes another's chunks, so that short steps stay where they are
+    "PATIENCE": 8,  # spins before a thread takes another's chunks, so that short steps stay where they are
     "TURNS_BEFORE_YIELD": 512,  # some microseconds: longer than the usual wait at the end of a step
     "NAP_MICROSECONDS": 50,
     "TURNS_BEFORE_SLEEP": 100_000,  # a few milliseconds: longer than Python takes between two tokens
@@ -57,7 +57,7 @@ def _runner() -> Runner:
 
 
 class Pool:
-    """`threads - 1` workers, or as many as the system allows, and the thread that calls `run`."""
+    """The thread that calls `run`, and `threads - 1` workers or as many as the system allows."""
 
     def __init__(self, threads: int, runner: Runner | None = None) -> None:
         runner = runner or _runner()
@@ -72,31 +72,31 @@ class Pool:
         self._scratch = self._address + header
         self._busy = process.rlock()  # a signal handler may compute, just before or after the native call
         self._closing = False
-        self._bells: list[threading.Lock] = []  # a worker sleeps while its bell is locked
+        self._wakeups: list[threading.Lock] = []  # a worker sleeps while its lock is held
         self._workers: list[threading.Thread] = []
         for me in range(1, threads):
-            bell = threading.Lock()
-            worker = threading.Thread(target=self._work, args=(me, bell), name=f"ggjit-{me}", daemon=True)
+            wakeup = threading.Lock()
+            worker = threading.Thread(target=self._work, args=(me, wakeup), name=f"ggjit-{me}", daemon=True)
             if not process.start_thread(worker):
                 break
-            self._bells.append(bell)
+            self._wakeups.append(wakeup)
             self._workers.append(worker)
         self.threads = self._words[THREADS] = 1 + len(self._workers)
 
-    def _work(self, me: int, bell: threading.Lock) -> None:
-        while bell.acquire() and not self._closing:
+    def _work(self, me: int, wakeup: threading.Lock) -> None:
+        while wakeup.acquire() and not self._closing:
             self._serve(self._address, me, self._scratch + me * SCRATCH_BYTES)
 
-    def _ring(self) -> None:
-        for bell in self._bells:
-            if bell.locked():
-                bell.release()
+    def _wake_workers(self) -> None:
+        for wakeup in self._wakeups:
+            if wakeup.locked():
+                wakeup.release()
 
     def run(self, table: int, steps: int, profile: bool = False) -> None:
         with self._busy:
             try:
                 self._words[COMING], self._words[PROFILING] = 1, profile
-                self._ring()
+                self._wake_workers()
                 self._run(self._address, table, steps, self._scratch)
             finally:
                 self._words[COMING] = 0
@@ -104,7 +104,7 @@ class Pool:
     def close(self) -> None:
         with self._busy:  # a job that another thread has in flight ends first
             self._closing = True
-            self._ring()
+            self._wake_workers()
         for worker in self._workers:
             worker.join()
 
@@ -114,7 +114,7 @@ _starting = process.rlock()
 
 
 def pool(threads: int) -> Pool:
-    """A quota counts spinning and stalls as work, so threads beyond it would only use it up. They are not started."""
+    """The shared pool of this size, capped at the cgroup's CPU quota, which extra threads would waste by spinning."""
     with _starting:
         if threads not in _pools:
             _pools[threads] = Pool(min(threads, machine.cpu_quota() or threads))

@@ -1,4 +1,4 @@
-"""IR to LLVM's text form.
+"""Renders a kernel as LLVM IR text.
 
 A kernel becomes `void symbol(i64* words, i64 first_task, i64 end_task, i8* scratch)`. The words are the address of the
 status record, then of each buffer, then the scalars.
@@ -38,10 +38,6 @@ INSTRUCTIONS = {
 MATH = {"sqrt": "sqrt", "abs": "fabs", "rint": "roundeven"}
 
 
-def render(kernel: Kernel, target: Target) -> str:
-    return Renderer(kernel, target).module()
-
-
 def literal(node: Node) -> str:
     assert node.type is not None
     scalar = node.type.scalar
@@ -75,9 +71,8 @@ class Renderer(Function):
         if used > SCRATCH_BYTES:
             raise TypeError(f"{kernel.name} declares {used} bytes of arrays, over {SCRATCH_BYTES}")
         for position, type in kernel.params.items():
-            word = self.value(
-                f"load i64, ptr {self.value(f'getelementptr i64, ptr %words, i64 {1 + count + position}')}"
-            )
+            address = self.value(f"getelementptr i64, ptr %words, i64 {1 + count + position}")
+            word = self.value(f"load i64, ptr {address}")
             bits = word if type.bits == 64 else self.value(f"trunc i64 {word} to i32")
             self.lines.append(f"%param{position} = bitcast i{type.bits} {bits} to {llvm_type(type)}")
         with self.counting("%first", "%end", "1") as self.task:
@@ -133,11 +128,11 @@ class Renderer(Function):
 
     def cases(self, node: Node) -> None:
         labels, after = [self.label() for _ in range(node.attr)], self.label()
-        targets = " ".join(f"i64 {turn}, label %{label}" for turn, label in enumerate(labels))
+        targets = " ".join(f"i64 {case_number}, label %{label}" for case_number, label in enumerate(labels))
         self.lines.append(f"switch {self.typed(node)}, label %{labels[0]} [{targets}]")
-        for turn, label in enumerate(labels):
+        for case_number, label in enumerate(labels):
             self.lines.append(f"{label}:")
-            self.names[node] = str(turn)
+            self.names[node] = str(case_number)
             self.block(node.blocks[0])
             self.lines.append(f"br label %{after}")
         self.lines.append(f"{after}:")
@@ -234,9 +229,8 @@ class Renderer(Function):
         if len(addresses) == 1:
             loaded = self.value(f"load {stored}, ptr {addresses[0]}, align 1")
         else:
-            loaded = self.pack(
-                stored, [f"{element} {self.value(f'load {element}, ptr {at}, align 1')}" for at in addresses]
-            )
+            elements = [f"{element} {self.value(f'load {element}, ptr {at}, align 1')}" for at in addresses]
+            loaded = self.pack(stored, elements)
         if stored == llvm_type(type):
             return loaded
         return self.value(f"{'sext' if type.kind == 'int' else 'zext'} {stored} {loaded} to {llvm_type(type)}")

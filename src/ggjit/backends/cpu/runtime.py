@@ -14,9 +14,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends.cpu import bus
+from ggjit.backends.cpu import sigbus
 from ggjit.backends.cpu.pool import pool
-from ggjit.backends.cpu.render import render
+from ggjit.backends.cpu.render import Renderer
 from ggjit.backends.cpu.target import Target, host
 from ggjit.backends.device import Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
 from ggjit.backends.mappings import MappedFile, reading
@@ -39,9 +39,8 @@ class HostBuffer(Buffer):
 
     def __post_init__(self) -> None:
         self.file = self.mapped[0] if self.mapped and isinstance(self.mapped[0], MappedFile) else None
-        self.place = (
-            (self.address, self.serial) if self.file else self.address
-        )  # a recording binds it anew if it differs
+        # A recording rebinds an argument when this changes. The serial tells apart files mapped at one address.
+        self.place = (self.address, self.serial) if self.file else self.address
 
     @cached_property
     def view(self) -> memoryview:
@@ -92,7 +91,7 @@ class CpuDevice(Device):
         return host_buffer(array[-array.ctypes.data % CACHE_LINE :][:nbytes])
 
     def _from_slab(self, nbytes: int) -> Bytes:
-        """Small weights share huge pages, in the order in which they were loaded. A slab goes with its last tenant."""
+        """Packs small weights into shared huge pages, in load order. A slab is freed with the last buffer in it."""
         with self._lock:
             slab = self._slab() if self._slab else None
             if slab is None or self._slab_used + nbytes > SLAB_BYTES:
@@ -111,7 +110,7 @@ class CpuDevice(Device):
 
     def watch(self, mapping: mmap.mmap) -> None:
         if isinstance(mapping, MappedFile):
-            bus.guard(mapping)
+            sigbus.guard(mapping)
 
     def write_indices(self, buffer: Buffer, numbers: list[int]) -> None:
         _host(buffer).view[: 4 * len(numbers)].cast("i")[:] = arrays.array("i", numbers)
@@ -138,7 +137,7 @@ class CpuDevice(Device):
             self.write(target, _host(source).array[:nbytes])
 
     def source(self, kernel: Kernel) -> str:
-        return render(kernel, self.target)
+        return Renderer(kernel, self.target).module()
 
     def compile(self, kernel: Kernel) -> int:
         with self._lock:
@@ -218,9 +217,7 @@ class CpuRecording(Recording):
         return [float(share) for share in ticks / ticks.sum() * (time.perf_counter() - start) / repeats]
 
 
-def open_device(request: Request) -> Device:
-    if str(request) != request.backend:
-        raise DeviceError(
-            f"there is no device {request}; all of a machine's cores are the one device {request.backend}"
-        )
+def open_device(spec: Request) -> Device:
+    if str(spec) != spec.backend:
+        raise DeviceError(f"there is no device {spec}; all of a machine's cores are the one device {spec.backend}")
     return CpuDevice(host())

@@ -1,4 +1,4 @@
-"""An instruction set, and LLVM's compiler for it."""
+"""`Target`: a CPU's instruction set, the capabilities that follow from it, and compiling for it with LLVM."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ ARM = ("aarch64", "arm64")
 COMPILING_BYTES, BYTES_PER_CHARACTER = 32 << 20, 64  # a kernel with 1.3 MB of IR took 18 for each character
 LOADING_BYTES = 8 << 20
 
-SHALLOW_CHARACTERS = 100_000  # of a kernel that any main thread's stack is enough for
+SHALLOW_CHARACTERS = 100_000  # LLVM can compile IR up to this length on any main thread's stack
 
 
 @dataclass(frozen=True)
@@ -82,14 +82,14 @@ class Target:
         return f"llvmlite {llvmlite.__version__} {self.triple} {self.cpu} {self.flags}"
 
     @property
-    def _small(self) -> bool:
-        """The default code model reaches each constant through a register. This one needs an object in one piece."""
+    def _small_code_model(self) -> bool:
+        """The default code model reaches constants through a register. The small one needs a contiguous object."""
         return self.is_x86 and "linux" in self.triple
 
     def machine(self) -> Any:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
-        model = {"codemodel": "small", "reloc": "pic"} if self._small else {}
+        model = {"codemodel": "small", "reloc": "pic"} if self._small_code_model else {}
         target = binding.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.flags, opt=2, jit=True, **model)
 
@@ -97,12 +97,12 @@ class Target:
         """The machine, and the optimized module that it can emit as an object or as assembly."""
         # A call into the C library needs a table of addresses. llvmlite aborts unless the object has writable data, in
         # whose page there is room for that.
-        text += "\n@ggjit.writable = weak global i8 1\n" * self._small
+        text += "\n@ggjit.writable = weak global i8 1\n" * self._small_code_model
         machine, module = self.machine(), binding.parse_assembly(text, binding.create_context())
         module.triple, module.data_layout = self.triple, str(machine.target_data)
         module.verify()
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
-        # Kernels say what is a vector and what is unrolled.
+        # Kernels are vectorized and unrolled explicitly.
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
         passes = binding.create_pass_builder(machine, tuning)
         manager = passes.getModulePassManager()
@@ -114,7 +114,7 @@ class Target:
         return machine, module
 
     def assemble(self, text: str) -> bytes:
-        """LLVM recurses along chains of instructions, and the caller's stack may be small."""
+        """Compiles IR text to an object. LLVM recurses along chains of instructions, so it may need a large stack."""
         if threading.current_thread() is threading.main_thread() and len(text) < SHALLOW_CHARACTERS:
             return self._assemble(text)
         return process.on_large_stack(lambda: self._assemble(text))
@@ -123,7 +123,7 @@ class Target:
         with process.in_compiler():
             if not machine.has_room(COMPILING_BYTES + BYTES_PER_CHARACTER * len(text)):
                 raise process.no_memory("compile a kernel")
-            return self._emit(text)  # whose objects are freed as it returns, which is a call to LLVM too
+            return self._emit(text)  # a function of its own, so that its LLVM objects are freed under the lock
 
     def _emit(self, text: str) -> bytes:
         machine, module = self.optimize(text)
@@ -138,7 +138,9 @@ class Target:
                 "this system forbids running code that was compiled at run time; allow it for Python "
                 "(SELinux's execmem, systemd's MemoryDenyWriteExecute)"
             ) from None
-        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self.machine(), use_lmm=self._small or None)
+        engine = binding.create_mcjit_compiler(
+            binding.parse_assembly(""), self.machine(), use_lmm=self._small_code_model or None
+        )
         # Without SSE4.1, rounding calls a function that only glibc has, and LLVM aborts on a missing one.
         for name, twin in (("roundevenf", "rintf"), ("roundeven", "rint")):
             if address := binding.address_of_symbol(twin):
@@ -146,7 +148,7 @@ class Target:
         return engine
 
     def load(self, code: bytes, *symbols: str) -> list[int]:
-        """Maps an object into this process, for good, and returns the addresses of its functions."""
+        """Maps an object into this process permanently, and returns the addresses of its functions."""
         with process.in_compiler():
             if not machine.can_map(LOADING_BYTES + 4 * len(code)):
                 raise process.no_memory("load a kernel")

@@ -1,4 +1,4 @@
-"""NVRTC, which needs no GPU and no driver."""
+"""Compiles CUDA C with NVRTC, which needs no GPU and no driver."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ def compile_with_report(kernel: Kernel, source: str, architecture: str) -> tuple
         return bytes(data)
 
     try:
-        # Kernels say where to fuse a multiplication. NVRTC's own cache would start the driver, and we have ours.
+        # Kernels use FMA explicitly. NVRTC's own cache would start the driver, and ggjit has a cache already.
         options = [f"--gpu-architecture={architecture}".encode(), b"--fmad=false", b"--no-cache", b"-w"]
         options.append(b"--ptxas-options=-v")
         status = nvrtc.nvrtcCompileProgram(program, len(options), options)[0]

@@ -1,4 +1,4 @@
-"""IR to CUDA C. NVRTC has no headers, so the code includes none."""
+"""Renders a kernel as CUDA C. NVRTC has no headers, so the code includes none."""
 
 import itertools
 from typing import ClassVar
@@ -47,18 +47,13 @@ class Renderer(clike.Renderer):
         F64: "double", U32.vector(4): "uint4",
     }  # fmt: skip
     CALLS: ClassVar = {
-        "word": "words[{}]",
-        "sqrt": "sqrt({})",
-        "abs": "fabs({})",
-        "rint": "rint({})",
+        **clike.C_CALLS,
         Op.TASK: "blockIdx.x",
         Op.THREAD: "threadIdx.x",
         Op.BARRIER: "__syncthreads()",
         Op.FMA: "fma({}, {}, {})",
         Op.DOT: "__dp4a((int){}, (int){}, {})",
         Op.EXCHANGE: "__shfl_xor_sync(MEMBERS, {}, {})",
-        Op.FROM_HALF: "from_half({})",
-        Op.TO_HALF: "to_half({})",
     }
     LONG_SUFFIX = "ll"
     WIDE_STORE = "uint4{{{}}}"

@@ -23,7 +23,7 @@ from ggjit.lang.ir import Op
 from ggjit.system.kernel_cache import cached
 
 FEATURES = frozenset({"f64", "i64", Op.DOT, Op.EXCHANGE, Op.FROM_HALF, Op.TO_HALF})
-GRAPHS = 32  # that a recording keeps, for its latest sizes: a batch of up to 16 tokens alone has 12
+GRAPHS = 32  # CUDA graphs that a recording caches, by size: batches of up to 16 tokens already need 12
 REFUSED_CODE = ("IMAGE", "PTX", "NO_BINARY", "NOT_FOUND", "INVALID_SOURCE", "JIT")  # in the names of such errors
 REMEDY = "Install NVIDIA's driver (release 580 or later), or use another device"
 
@@ -55,13 +55,12 @@ class CudaBuffer(Buffer):
 class CudaDevice(GpuDevice):
     DRIVER_ERRORS = (CudaError,)
 
-    def __init__(self, request: Request) -> None:
-        device = call(cu.cuDeviceGet, request.index)
+    def __init__(self, spec: Request) -> None:
+        device = call(cu.cuDeviceGet, spec.index)
 
         def attribute(name: str) -> int:
-            return int(
-                call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-            )
+            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(call(cu.cuDeviceGetAttribute, key, device))
 
         capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         self.architecture = compiler.architecture_for(capability)
@@ -76,7 +75,7 @@ class CudaDevice(GpuDevice):
         processors = attribute("MULTIPROCESSOR_COUNT")  # an emulator has none
         kind: Any = "software" if not processors else "integrated" if attribute("INTEGRATED") else "discrete"
         limits = {"memory_bytes": int(call(cu.cuDeviceTotalMem, device)), "multiprocessors": processors}
-        super().__init__(request, caps, f"{name} (sm_{capability})", kind, limits)
+        super().__init__(spec, caps, f"{name} (sm_{capability})", kind, limits)
         self.driver_version = f"{call(cu.cuDriverGetVersion)} nvrtc {compiler.version()}"
         self.context = call(cu.cuDevicePrimaryCtxRetain, device)
         with self.driver():
@@ -134,9 +133,8 @@ class CudaDevice(GpuDevice):
         )
         image = np.frombuffer(code, np.uint8).copy()
         try:
-            function = call(
-                cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image.ctypes.data), kernel.symbol.encode()
-            )
+            module = call(cu.cuModuleLoadData, image.ctypes.data)
+            function = call(cu.cuModuleGetFunction, module, kernel.symbol.encode())
         except CudaError as error:
             if not any(word in str(error) for word in REFUSED_CODE):  # else the device is lost, or full
                 raise
@@ -212,16 +210,16 @@ class _Graph:
     handle: Any
 
 
-def open_device(request: Request) -> Device:
+def open_device(spec: Request) -> Device:
     try:
         call(cu.cuInit, 0)
         count, supported = call(cu.cuDeviceGetCount), call(cu.cuDriverGetVersion) // 1000
         if count and supported < int(compiler.version().split(".")[0]):
             raise DeviceError(f"the driver is for CUDA {supported}, older than NVRTC {compiler.version()}. {REMEDY}")
-        if request.index < count:
-            return CudaDevice(request)
+        if spec.index < count:
+            return CudaDevice(spec)
     except DeviceError:
         raise
     except (CudaError, RuntimeError) as error:  # the bindings raise RuntimeError where there is no driver
-        raise DeviceError(f"there is no device {request} ({error}). {REMEDY}") from None
-    raise DeviceError(f"there is no device {request}: the driver lists {count}. {REMEDY}")
+        raise DeviceError(f"there is no device {spec} ({error}). {REMEDY}") from None
+    raise DeviceError(f"there is no device {spec}: the driver lists {count}. {REMEDY}")

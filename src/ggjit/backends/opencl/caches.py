@@ -1,4 +1,4 @@
-"""Keeping pyopencl's and PoCL's own caches from failing, and from running what another user wrote."""
+"""Configures pyopencl's and PoCL's own caches, so that they cannot fail or run code that another user wrote."""
 
 import atexit
 import contextlib
@@ -14,15 +14,15 @@ import pyopencl as cl
 
 
 @functools.cache
-def tame() -> None:
+def configure() -> None:
     _keep_pyopencl_off_disk()
-    _shelter_pocl()
+    _give_pocl_a_private_cache()
 
 
 def _keep_pyopencl_off_disk() -> None:
     """Its caches hold pickles, have no bound, and raise if they cannot be written."""
     cl._PYOPENCL_NO_CACHE = True  # PYOPENCL_NO_CACHE would come too late for a program that has imported it
-    # It then writes a Python module for each kernel object, and never frees it. Alike ones can share theirs.
+    # It then writes a Python module for each kernel object, and never frees it. Equal ones can share a module.
     invoker: Any = importlib.import_module("pyopencl.invoker")
     if generate := getattr(invoker, "_generate_enqueue_and_set_args_module", None):
         shared = functools.cache(generate)
@@ -33,7 +33,7 @@ def _keep_pyopencl_off_disk() -> None:
         invoker._generate_enqueue_and_set_args_module = generate_once
 
 
-def _shelter_pocl() -> None:
+def _give_pocl_a_private_cache() -> None:
     """PoCL lists no device if it cannot write its cache, and without a home it shares one with all users."""
     if "POCL_CACHE_DIR" in os.environ or os.name != "posix":
         return

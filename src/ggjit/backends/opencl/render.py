@@ -1,4 +1,4 @@
-"""IR to OpenCL C."""
+"""Renders a kernel as OpenCL C."""
 
 from typing import ClassVar
 
@@ -23,18 +23,13 @@ class Renderer(clike.Renderer):
         U32.vector(4): "uint4",
     }  # fmt: skip
     CALLS: ClassVar = {
-        "word": "words[{}]",
-        "sqrt": "sqrt({})",
-        "abs": "fabs({})",
-        "rint": "rint({})",
+        **clike.C_CALLS,
         Op.TASK: "get_group_id(0)",
         Op.THREAD: "get_local_id(0)",
         Op.BARRIER: "barrier(CLK_LOCAL_MEM_FENCE)",
         Op.FMA: "FMA({}, {}, {})",
         Op.DOT: "dot_4x8packed_ss_int({}, {}) + {}",
         Op.EXCHANGE: "SHUFFLE_XOR({}, {}u)",
-        Op.FROM_HALF: "from_half({})",
-        Op.TO_HALF: "to_half({})",
     }
 
     def __init__(self, kernel: Kernel, defines: str) -> None:

@@ -39,15 +39,14 @@ def _kind(device: Any) -> Kind:
 class OpenClDevice(GpuDevice):
     DRIVER_ERRORS = (cl.Error,)
 
-    def __init__(self, request: Request, device: Any) -> None:
+    def __init__(self, spec: Request, device: Any) -> None:
         extensions, version = device.extensions.split(), device.version.split()[1]
         shuffle = next((name for extension, name in SHUFFLES.items() if extension in extensions), None)
         optional = {
             "f64": "cl_khr_fp64" in extensions,
             "i64": device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
             Op.DOT: "cl_khr_integer_dot_product" in extensions,
-            Op.EXCHANGE: shuffle is not None
-            and version >= "2.1",  # before that, a kernel's subgroups cannot be asked for
+            Op.EXCHANGE: shuffle is not None and version >= "2.1",  # older ones cannot report a subgroup's size
         }
         features = frozenset({Op.FROM_HALF, Op.TO_HALF, *(name for name, present in optional.items() if present)})
         workgroup = min(device.max_work_group_size, device.max_work_item_sizes[0])
@@ -55,7 +54,7 @@ class OpenClDevice(GpuDevice):
             I32, workgroup=workgroup, shared_bytes=device.local_mem_size, subgroup=SUBGROUP, features=features
         )
         limits = {"memory_bytes": device.global_mem_size, "buffer_bytes": device.max_mem_alloc_size}
-        super().__init__(request, caps, f"{device.name.strip()} ({device.platform.name})", _kind(device), limits)
+        super().__init__(spec, caps, f"{device.name.strip()} ({device.platform.name})", _kind(device), limits)
         self.driver_version = f"{device.platform.version} {device.driver_version}"
         self.arena_bytes, self._device = device.max_mem_alloc_size, device
         self._standard = "-cl-std=CL3.0" if version >= "3" else "-cl-std=CL2.0"
@@ -78,9 +77,11 @@ class OpenClDevice(GpuDevice):
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         if padded(nbytes) > self.arena_bytes:
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and its buffers hold {self.arena_bytes:,}")
-        self.check_room(nbytes)
+        self.check_host_memory(nbytes)
         with self.driver():
-            return self.holding(ClBuffer(nbytes, cl.Buffer(self.context, cl.mem_flags.READ_WRITE, padded(nbytes))))
+            return self.leak_after_fork(
+                ClBuffer(nbytes, cl.Buffer(self.context, cl.mem_flags.READ_WRITE, padded(nbytes)))
+            )
 
     def write(self, buffer: Any, data: Bytes, offset: int = 0) -> None:
         if data.size:
@@ -122,17 +123,15 @@ class OpenClDevice(GpuDevice):
                     try:
                         program = built[0] if built else cl.Program(self.context, [device], [binary]).build(options)
                     except cl.Error:  # the driver has changed, and kept its version
-                        cached(target, kernel.digest, lambda: bytes(from_source().binaries[0]), anew=True)
+                        cached(target, kernel.digest, lambda: bytes(from_source().binaries[0]), rebuild=True)
                         program = built[0]
             compiled: Any = cl.Kernel(program, kernel.symbol)
             limit = compiled.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
             if limit < kernel.workgroup:
                 raise WorkgroupError(kernel, limit)
             query = cl.kernel_sub_group_info.MAX_SUB_GROUP_SIZE_FOR_NDRANGE
-            if (
-                Op.EXCHANGE in used
-                and compiled.get_sub_group_info(device, query, (kernel.workgroup,)) % self.caps.subgroup
-            ):
+            size = compiled.get_sub_group_info(device, query, (kernel.workgroup,)) if Op.EXCHANGE in used else 0
+            if size % self.caps.subgroup:
                 raise build_error(kernel, f"its subgroups are not a multiple of {self.caps.subgroup} threads")
         except cl.Error as error:
             raise build_error(kernel, error) from None
@@ -163,8 +162,8 @@ class OpenClRecording(GpuRecording):
                 cl.enqueue_nd_range_kernel(self._queue, kernel, (tasks * threads,), (threads,))
 
 
-def open_device(request: Request) -> Device:
-    caches.tame()
+def open_device(spec: Request) -> Device:
+    caches.configure()
     found = []
     try:
         for platform in cl.get_platforms():
@@ -172,9 +171,9 @@ def open_device(request: Request) -> Device:
     except cl.Error:  # the loader's way of saying that it has no driver
         pass
     found.sort(key=lambda device: BEST_FIRST.index(_kind(device)))
-    if request.index >= len(found):
+    if spec.index >= len(found):
         raise DeviceError(
-            f"there is no device {request}: OpenCL lists {len(found)}. "
+            f"there is no device {spec}: OpenCL lists {len(found)}. "
             "Install your GPU maker's OpenCL driver, or PoCL to run on the CPU"
         )
-    return OpenClDevice(request, found[request.index])
+    return OpenClDevice(spec, found[spec.index])

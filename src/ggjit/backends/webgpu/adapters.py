@@ -15,7 +15,7 @@ from ggjit.backends.request import Request
 from ggjit.backends.webgpu.runtime import WebGpuDevice
 from ggjit.errors import DeviceError
 
-# wgpu's OpenGL fallback is left out: it lacks features that kernels need, and is chosen without a word.
+# wgpu's OpenGL fallback is left out: it lacks features that kernels need, and wgpu would choose it silently.
 APIS = {"webgpu": ("Vulkan", "Metal", "D3D12"), "vulkan": ("Vulkan",), "metal": ("Metal",)}
 KINDS: dict[str, Kind] = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "VirtualGPU": "integrated"}
 REMEDIES = {
@@ -23,7 +23,7 @@ REMEDIES = {
     "vulkan": "Install your GPU's Vulkan driver (on Linux, Mesa's or the maker's Vulkan package)",
     "metal": "Metal exists only on macOS; elsewhere, use webgpu or vulkan",
 }
-LONG_LOOP = 70_000  # Mesa 22's software driver silently leaves a loop after 65,535 turns
+LONG_LOOP = 70_000  # Mesa 22's software driver silently leaves a loop after 65,535 iterations
 
 
 def _kind(adapter: Any) -> Kind:
@@ -38,20 +38,20 @@ def _adapters() -> list[Any]:
     return sorted(wgpu.gpu.enumerate_adapters_sync(), key=lambda adapter: BEST_FIRST.index(_kind(adapter)))
 
 
-def open_device(request: Request) -> Device:
+def open_device(spec: Request) -> Device:
     try:
-        found = [adapter for adapter in _adapters() if adapter.info["backend_type"] in APIS[request.backend]]
-        if request.index < len(found):
-            adapter = found[request.index]
+        found = [adapter for adapter in _adapters() if adapter.info["backend_type"] in APIS[spec.backend]]
+        if spec.index < len(found):
+            adapter = found[spec.index]
             handle = adapter.request_device_sync(required_features=list({"subgroup", "subgroups"} & adapter.features))
     except (RuntimeError, OSError, wgpu.GPUError) as error:
-        raise DeviceError(f"wgpu could not open {request} ({error}). {REMEDIES[request.backend]}") from None
-    if request.index >= len(found):
-        raise DeviceError(f"there is no device {request}: wgpu lists {len(found)}. {REMEDIES[request.backend]}")
-    device = WebGpuDevice(request, handle, _kind(adapter))
+        raise DeviceError(f"wgpu could not open {spec} ({error}). {REMEDIES[spec.backend]}") from None
+    if spec.index >= len(found):
+        raise DeviceError(f"there is no device {spec}: wgpu lists {len(found)}. {REMEDIES[spec.backend]}")
+    device = WebGpuDevice(spec, handle, _kind(adapter))
     if _kind(adapter) == "software" and not _finishes_loops(device):
         raise DeviceError(
-            f"the software driver for {request} ({adapter.info['description']}) cuts long loops short, which gives "
+            f"the software driver for {spec} ({adapter.info['description']}) cuts long loops short, which gives "
             "wrong results. Install a current Mesa, such as conda-forge's mesa-lavapipe"
         )
     return device
@@ -60,10 +60,10 @@ def open_device(request: Request) -> Device:
 def _finishes_loops(device: Device) -> bool:
     def count() -> None:
         lang.tasks(1)
-        turns = lang.Var(lang.index(0))
-        with lang.loop(lang.param(0, lang.I32)) as turn:
-            turns.value += turn % 2
-        lang.argument(0, constant=False).store(0, turns.value)
+        total = lang.Var(lang.index(0))
+        with lang.loop(lang.param(0, lang.I32)) as i:
+            total.value += i % 2
+        lang.argument(0, constant=False).store(0, total.value)
 
     result = device.allocate(4)
     launch = Launch(lang.build("count", device.caps, count), ((result, 0),), scalars=(0,), tasks=1)

@@ -1,4 +1,4 @@
-"""IR to WGSL.
+"""Renders a kernel as WGSL.
 
 WGSL has only 32-bit words. A narrower load takes its bits out of a word, a narrower store changes them atomically since
 its neighbours belong to other threads, and a 64-bit value is a pair of words that can be moved but not computed with.
@@ -29,13 +29,13 @@ def binding_count(bound: range | None) -> int:
 
 
 def table_words(kernel: Kernel) -> int:
-    """That the shader declares: uniform arrays come in vectors of four."""
+    """The length of the argument table as the shader declares it: uniform arrays come in vectors of four."""
     used = 1 + kernel.buffer_count + max(kernel.params, default=-1) + 1
     return used + -used % 4
 
 
 def bound_memories(kernel: Kernel) -> list[Memory]:
-    """In the order of their bindings, which follow the table's."""
+    """The storage buffers, in the order of their bindings, which follow the argument table's."""
     return [memory for memory in kernel.memories if memory.space in ("argument", "status")]
 
 
@@ -66,10 +66,8 @@ class Renderer(clike.Renderer):
         super().__init__(kernel)
         self.segments, self.segment_bytes = dict(zip(bound_memories(kernel), segments, strict=True)), segment_bytes
         self.atomic = {memory for memory in self.segments if memory.space == "status"}  # many threads may report
-        self.wide: set[Memory] = set()
-        for node in walk(kernel.body):
-            if node.op is Op.LOAD and node.type and clike.is_wide(node.attr, node.type):
-                self.wide.add(node.attr.memory)
+        loads = (node for node in walk(kernel.body) if node.op is Op.LOAD)
+        self.wide = {node.attr.memory for node in loads if node.type and clike.is_wide(node.attr, node.type)}
 
     def source(self) -> str:
         kernel = self.kernel

@@ -26,7 +26,7 @@ from ggjit.lang.ir import Memory, Op
 
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 LARGEST_TENSOR = (1 << 31) - 1  # bytes: WGSL's offsets are i32
-TRANSFER_BYTES = 64 << 20  # that pass through staging memory at once
+TRANSFER_BYTES = 64 << 20  # the most that passes through staging memory at once
 # The least subgroup size, by PCI vendor: NVIDIA, AMD, Apple, Intel. The specification promises 4.
 SUBGROUPS = {0x10DE: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
 
@@ -40,13 +40,13 @@ class WebGpuDevice(GpuDevice):
     DRIVER_ERRORS = (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError)  # the last from a buffer that cannot be mapped
     arena_bytes = 0  # one buffer cannot be bound both read-only and writable, even for ranges that are apart
 
-    def __init__(self, request: Request, device: Any, kind: Kind) -> None:
+    def __init__(self, spec: Request, device: Any, kind: Kind) -> None:
         own, info = device.limits, device.adapter.info
         self.handle, self.queue = device, device.queue
         binding = min(own["max-storage-buffer-binding-size"], own["max-buffer-size"])
-        self.segment_bytes = power_of_two(request.limit("binding", binding))
-        self.bindings = request.limit("bindings", own["max-storage-buffers-per-shader-stage"])
-        self.grid = request.limit("grid", own["max-compute-workgroups-per-dimension"])
+        self.segment_bytes = power_of_two(spec.limit("binding", binding))
+        self.bindings = spec.limit("bindings", own["max-storage-buffers-per-shader-stage"])
+        self.grid = spec.limit("grid", own["max-compute-workgroups-per-dimension"])
         # Packing to f16 is left out: WGSL does not say how it rounds, or what it does with a value out of range.
         features = {Op.DOT, Op.FROM_HALF} | ({Op.EXCHANGE} if {"subgroup", "subgroups"} & device.features else set())
         caps = Capabilities(
@@ -57,7 +57,7 @@ class WebGpuDevice(GpuDevice):
             features=frozenset(features),
         )
         limits = {"binding_bytes": self.segment_bytes, "bindings": self.bindings, "grid": self.grid}
-        super().__init__(request, caps, f"{info['device']} ({info['backend_type']})", kind, limits)
+        super().__init__(spec, caps, f"{info['device']} ({info['backend_type']})", kind, limits)
         self.driver_version = f"{info['vendor']} {info['description']} wgpu {wgpu.__version__}"
         self._pipelines: dict[tuple[str, Segments], Any] = {}
         self._constants: dict[Memory, Any] = {}
@@ -79,7 +79,7 @@ class WebGpuDevice(GpuDevice):
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         if nbytes > LARGEST_TENSOR:
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and a tensor there holds under 2 GiB")
-        self.check_room(nbytes)
+        self.check_host_memory(nbytes)
         total, most = padded(nbytes), self.segment_bytes
         with self.driver():
             segments = [
@@ -121,9 +121,8 @@ class WebGpuDevice(GpuDevice):
         with self.driver():
             encoder = self.handle.create_command_encoder()
             whole = nbytes - nbytes % 4
-            for (new, at, part), (old, _, _) in zip(
-                *(self._pieces(each, 0, whole) for each in (target, source)), strict=True
-            ):
+            pieces = [self._pieces(each, 0, whole) for each in (target, source)]
+            for (new, at, part), (old, _, _) in zip(*pieces, strict=True):
                 encoder.copy_buffer_to_buffer(old, at, new, at, part.stop - part.start)
             self.queue.submit([encoder.finish()])
         self.write(target, self.read(source, nbytes - whole, whole), whole)
@@ -204,7 +203,7 @@ class WebGpuRecording(GpuRecording):
         self._prepared[number] = dispatches
 
     def _passes(self, launch: Launch, buffers: list[Segmented]) -> Iterator[Segments]:
-        """One pass with all that it touches bound; or if that is too much, a pass for each part of the output."""
+        """The segments to bind: all in one dispatch or, if too many, one dispatch for each part of the output."""
         kernel, bindings, size = launch.kernel, self.device.bindings, self.device.segment_bytes
         memories = bound_memories(kernel)
         whole = [range(len(buffer.segments)) if len(buffer.segments) > 1 else None for buffer in buffers]
@@ -234,12 +233,12 @@ class WebGpuRecording(GpuRecording):
             for pipeline, group in dispatches if tasks else ():
                 commands.set_pipeline(pipeline)
                 commands.set_bind_group(0, group)
-                commands.dispatch_workgroups(*((tasks,) if tasks <= most else fold(tasks, most)))
+                commands.dispatch_workgroups(*((tasks,) if tasks <= most else grid_for(tasks, most)))
         commands.end()
         self.device.queue.submit([encoder.finish()])
 
 
-def fold(tasks: int, most: int) -> tuple[int, int, int]:
+def grid_for(tasks: int, most: int) -> tuple[int, int, int]:
     """A grid with at least `tasks` workgroups, few spare, and at most `most` along its first two axes."""
     layers = -(-tasks // most**2)
     lines = -(-tasks // (layers * most))

@@ -17,7 +17,7 @@ from ggjit.lang import F32, I32, Index, Value
 
 RUN = 2048  # elements that a CPU's task makes
 NARROW = 3  # columns: a row of fewer is not worth a vector
-CHANNEL_VECTORS = 4  # that share each tap's bookkeeping, where channels come last
+CHANNEL_VECTORS = 4  # computed together where channels come last, so that they share each tap's index arithmetic
 
 Mode = Literal["sum", "max", "winner"]
 
@@ -63,7 +63,7 @@ def _vectors(start: Value, stop: Value, lanes: int) -> Iterator[Value]:
 
 
 def store_run(target: View, outer: Sequence[Value], start: Value, stop: Value, bits: Column) -> None:
-    """On a CPU. An image's rows are short, so a tail is done as one more whole vector."""
+    """Stores part of a row on a CPU. Image rows are short, so a tail is done as one more, overlapping vector."""
     lanes = lang.capabilities().lanes
     with _vectors(start, stop, lanes) as first:
         end = lang.minimum(first + lanes, stop)
@@ -133,7 +133,7 @@ def padded(x: Operand, outer: Sequence[Value], first: Value, step: Value, lanes:
 
 
 def stage(output: Source, epilogue: Source, source: Source, *numbers: Any) -> None:
-    """(N, C, *sizes) -> (N, C, prod(taps), *places): what each tap sees at each place, or zero."""
+    """(N, C, *sizes) -> (N, C, prod(taps), *places): the input under each tap at each output place, or zero."""
     x, axes = Operand(source), _axes(numbers)
 
     def compute(outer: tuple[Value, ...], first: Value, lanes: int) -> Value:
@@ -167,7 +167,9 @@ def unfold(output: Source, source: Source, offsets: Source, *pitches: Any) -> No
 
 
 @contextmanager
-def _seen(axes: Sequence[Axis], place: Sequence[Value], sizes: Sequence[Value]) -> Iterator[tuple[Value, list[Value]]]:
+def _taps_inside(
+    axes: Sequence[Axis], place: Sequence[Value], sizes: Sequence[Value]
+) -> Iterator[tuple[Value, list[Value]]]:
     """Loops over the taps of the window at a place that lie inside the image: each one's number, and its point."""
     number, points = lang.index(0), []
     with ExitStack() as blocks:
@@ -186,7 +188,7 @@ def _along_rows(
     """Loops over a window: each tap's number, and how to read what it sees at `lanes` places."""
     *others, last = axes
     lead = len(outer) - len(others)
-    with _seen(others, outer[lead:], x.shape[lead:]) as (number, points), lang.loop(last.taps) as tap:
+    with _taps_inside(others, outer[lead:], x.shape[lead:]) as (number, points), lang.loop(last.taps) as tap:
         row, column = (*outer[:lead], *points), last.point(first, tap)
         yield number * last.taps + tap, lambda outside: padded(x, row, column, last.stride, lanes, outside)
 
@@ -211,7 +213,7 @@ def depthwise_channels_last(output: Source, epilogue: Source, weights: Source, s
 
     def compute(outer: tuple[Value, ...], first: Value, lanes: int) -> Value:
         total, channels = lang.Var(lang.const(0.0, F32.vector(lanes))), lang.ramp(first, lanes)
-        with _seen(axes, outer[1:], x.shape[1:]) as (tap, points):
+        with _taps_inside(axes, outer[1:], x.shape[1:]) as (tap, points):
             total.value = lang.fma(x.row((outer[0], *points)).f32(channels), w.row([tap]).f32(channels), total.value)
         return total.value
 
@@ -219,7 +221,7 @@ def depthwise_channels_last(output: Source, epilogue: Source, weights: Source, s
 
 
 def pool(output: Source, epilogue: Source, source: Source, *numbers: Any, mode: Mode) -> None:
-    """(..., *sizes) -> (..., *places). The winner is the first tap that sees the maximum, or -1."""
+    """(..., *sizes) -> (..., *places). The mode "winner" gives the first tap that holds the maximum, or -1."""
     x, axes = Operand(source), _axes(numbers)
 
     def compute(outer: tuple[Value, ...], first: Value, lanes: int) -> Value:
@@ -236,7 +238,7 @@ def pool(output: Source, epilogue: Source, source: Source, *numbers: Any, mode: 
 
 
 @contextmanager
-def _covering(
+def _windows_covering(
     axes: Sequence[Axis], point: Sequence[Value], places: Sequence[Value]
 ) -> Iterator[tuple[Value, list[Value]]]:
     """Loops over the windows that see a point: the number of the tap that does, and the window's place."""
@@ -268,7 +270,7 @@ def fold(output: Source, epilogue: Source, source: Source, *rest: Any, masked: b
         outer, start, stop = mine.outer, mine.start, mine.stop
         if has_workgroups():
             total = lang.Var(lang.const(0.0, F32))
-            with _covering(axes, (*outer[lead:], start), places) as (tap, place):
+            with _windows_covering(axes, (*outer[lead:], start), places) as (tap, place):
                 total.value += term(outer, tap, place)
             finish(target, outer, start, after, total.value)
             return
@@ -281,7 +283,7 @@ def fold(output: Source, epilogue: Source, source: Source, *rest: Any, masked: b
             """The first place at which a tap sees this point or a later one."""
             return lang.minimum(lang.ceil_div(lang.maximum(point - last.point(0, tap), 0), last.stride), places[-1])
 
-        with _covering(others, outer[lead:], places) as (number, place):
+        with _windows_covering(others, outer[lead:], places) as (number, place):
             assert isinstance(source, Stored)
             if source.strides[-1] in (0, 1):  # the inner loop follows the source's memory
                 with lang.loop(last.taps) as tap, lang.loop(reaching(tap, start), reaching(tap, stop)) as i:

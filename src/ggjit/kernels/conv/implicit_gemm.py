@@ -1,4 +1,4 @@
-"""A convolution as a product whose second matrix is never stored.
+"""Convolution as an implicit GEMM: a matmul whose im2col matrix is never stored.
 
 The input is staged (`conv_geometry.py`) so that, with places numbered as if rows had the staged image's lengths,
 output[n, o, place] = sum(weights[o, k] * inputs[n, group of o, place + offsets[k]] for each k).
@@ -17,7 +17,7 @@ from ggjit.kernels.core.operands import Operand, View, scalar
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, Index, Value
 
-# The most that a CPU's task takes. A sliver of places for DEPTH columns fits the first cache, the rest the second.
+# The most that a CPU's task takes. A strip of places for DEPTH columns fits the L1 cache, and the rest the L2.
 CHANNELS, PLACES, DEPTH = 72, 256, 256
 THREAD_CHANNELS = 8  # on a GPU
 
@@ -42,10 +42,10 @@ class _Problem:
 
 
 def convolve(*arguments: Any) -> None:
-    (_by_threads if has_workgroups() else _by_tiles)(_Problem(*arguments))
+    (_convolve_gpu if has_workgroups() else _convolve_cpu)(_Problem(*arguments))
 
 
-def _by_threads(p: _Problem) -> None:
+def _convolve_gpu(p: _Problem) -> None:
     """A thread has one place of several channels. Its neighbours read the same weights, and adjacent inputs."""
     with alone((p.images, p.groups, lang.ceil_div(p.channels, THREAD_CHANNELS), *p.places)) as at:
         image, group, block, *place = at
@@ -69,7 +69,7 @@ def _parts(size: Value, most: int, unit: int) -> tuple[Value, Value]:
     return lang.ceil_div(size, each), each
 
 
-def _by_tiles(p: _Problem) -> None:
+def _convolve_cpu(p: _Problem) -> None:
     """A tile is two vectors of places for as many channels as the other registers hold."""
     caps = lang.capabilities()
     width, height = 2 * caps.lanes, 12 if caps.registers >= 32 else 6
@@ -80,7 +80,7 @@ def _by_tiles(p: _Problem) -> None:
         places = lang.minimum(extent - start, panel_size)
         channels = lang.minimum(p.channels - block * block_size, block_size)
         tiled = lang.ceil_div(channels, height) * height
-        weights, sliver = lang.array(F32, CHANNELS * DEPTH), lang.array(F32, DEPTH * width)
+        weights, strip = lang.array(F32, CHANNELS * DEPTH), lang.array(F32, DEPTH * width)
         pitch = PLACES + width  # so that a tile's rows do not compete for the same lines of the cache
         results = lang.array(F32, CHANNELS * pitch)
 
@@ -97,14 +97,14 @@ def _by_tiles(p: _Problem) -> None:
             with lang.loop(0, places, width) as place:
                 with lang.loop(depth) as k:
                     point = start + place + lang.index(p.offsets[column + k])
-                    sliver[lang.ramp(k * width, width)] = padded(p.x, (image, group), point, lang.index(1), width, 0.0)
+                    strip[lang.ramp(k * width, width)] = padded(p.x, (image, group), point, lang.index(1), width, 0.0)
                     _prefetch(p.x, (image, group, point + 2 * width - 1))
                 with lang.loop(0, tiled, height) as channel:
                     sums = [lang.Var(results[slot(channel + i, place)]) for i in range(height)]
                     with lang.loop(depth) as k:
-                        seen = sliver[lang.ramp(k * width, width)]
+                        inputs = strip[lang.ramp(k * width, width)]
                         for i, total in enumerate(sums):
-                            total.value = lang.fma(weights[(channel + i) * DEPTH + k], seen, total.value)
+                            total.value = lang.fma(weights[(channel + i) * DEPTH + k], inputs, total.value)
                     for i, total in enumerate(sums):
                         results[slot(channel + i, place)] = total.value
         with lang.loop(channels) as channel:
@@ -112,13 +112,13 @@ def _by_tiles(p: _Problem) -> None:
 
 
 def _prefetch(x: Operand, at: Sequence[Value]) -> None:
-    """Each column's inputs are a stream of their own, and they are more than a CPU follows by itself."""
+    """Each column's inputs are a separate stream, and there are more than the hardware prefetcher can follow."""
     view = View(x.source)
     view.buffer.prefetch(view.place(at) * view.dtype.size)
 
 
 def _store(p: _Problem, plane: Sequence[Value], start: Value, stop: Value, results: lang.Array, at: Value) -> None:
-    """Finishes the places that are numbered `start` to `stop`. That of number i is `results[at + i]`."""
+    """Applies the epilogue to places `start` to `stop`, and stores them. Place i's result is `results[at + i]`."""
     length = p.lengths[-1]
     with lang.loop(start // length, lang.ceil_div(stop, length)) as line:
         place, corner, wanted = unravel(line, p.lengths[:-1]), line * length, lang.const(True, lang.BOOL)

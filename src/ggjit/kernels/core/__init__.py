@@ -1,1 +1,1 @@
-"""Templates that most ops lower to, and how a kernel sees its operands."""
+"""The kernel templates that most ops lower to, and the classes through which a kernel reads its operands."""

@@ -1,6 +1,6 @@
-"""A user's function as plain data, and the kernel code for it. No operation here can trap or read astray.
+"""A custom op's traced expression, and the kernel code for it. No operation here can trap or read out of bounds.
 
-Only this file's own names and numbers are in an expression, so equal ones are one kernel, and none can go stale.
+An expression holds only op names and numbers, never user code, so equal ones share a kernel that is safe to cache.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from ggjit import lang
 from ggjit.kernels.core.grid import count
 from ggjit.kernels.core.operands import Column, Operand, Row, narrowed
 from ggjit.lang import BOOL, I32, Type, Value
-from ggjit.lang.builder import metered
+from ggjit.lang.builder import custom_code
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +130,7 @@ REDUCTIONS: dict[str, tuple[lang.Combine, Callable[[Type], float]]] = {
 }
 
 
-@metered()
+@custom_code()
 def _computed(term: Term, args: Sequence[Value], scalars: Sequence[Value]) -> Value:
     match term.op:
         case "constant":
@@ -153,7 +153,7 @@ def of_elements(terms: Expression, elements: Sequence[Value], scalars: Sequence[
 
 
 def of_rows(terms: Expression, rows: Sequence[Row], scalars: Sequence[Value]) -> Column:
-    """What does not vary along the row, each reduction above all, is computed once."""
+    """Terms that do not vary along the row, such as reductions, are computed once."""
     fixed: dict[int, Value] = {}
 
     def at_column(wanted: int, column: Value) -> Value:
@@ -175,11 +175,11 @@ def of_rows(terms: Expression, rows: Sequence[Row], scalars: Sequence[Value]) ->
     return functools.partial(at_column, len(terms) - 1)
 
 
-# Whether a value came from outside a tensor; if so, the index and the size of its axis.
+# Whether a value came from an out-of-bounds load; if so, the index and the size of its axis.
 Fault = tuple[Value, Value, Value]
 
 
-@metered()
+@custom_code()
 def _pick(condition: Value, first: Fault | None, second: Fault | None) -> Fault | None:
     if first is None and second is None:
         return None
@@ -193,7 +193,7 @@ def _first(faults: Sequence[Fault | None]) -> Fault | None:
     return functools.reduce(lambda a, b: _pick(a[0], a, b) or a, found) if found else None
 
 
-@metered()
+@custom_code()
 def _load(x: Operand, indices: Sequence[Value]) -> tuple[Value, Fault | None]:
     at = [_cast(Value(i.node, spread=i.spread if _is_short(i) else None), lang.capabilities().index) for i in indices]
     faults: list[Fault] = []

@@ -1,4 +1,4 @@
-"""How the elements of a shape are shared out: as runs of a row on a CPU, and among threads on a GPU."""
+"""Divides the elements of a shape among tasks: slices of a row on a CPU, and single elements on a GPU's threads."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ WORKGROUP = 256  # enough to hide latency on every GPU; a device or a compiled k
 
 
 def has_workgroups() -> bool:
+    """True on a GPU, where threads take the place of a CPU's vector lanes."""
     return lang.capabilities().lanes == 1
 
 
 def has_matrices(caps: lang.Capabilities) -> bool:
-    """Whether a device has matrix tiles, and what the schedules that use them take besides."""
+    """Whether a device has tensor cores, with the threads and shared memory that their kernels need."""
     roomy = caps.workgroup >= WORKGROUP and caps.shared_bytes >= 48 << 10
     return roomy and "matrix" in caps.features and caps.subgroup == lang.WARP
 
@@ -38,6 +39,12 @@ def unravel(number: Value, shape: Sequence[Index]) -> tuple[Value, ...]:
         at.append(number % size)
         number //= size
     return (number, *reversed(at)) if shape else ()
+
+
+def task_at(shape: Sequence[Index], threads: int = 1, wanted: Value | None = None) -> tuple[Value, ...]:
+    """Declares a task for each position in `shape`, or none unless `wanted`. Returns this task's position."""
+    tasks = count(shape) if wanted is None else lang.select(wanted, count(shape), 0)
+    return unravel(lang.tasks(tasks, threads), shape)
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Share:
 
 @contextmanager
 def alone(shape: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
-    """Declares the kernel's tasks so that each place in `shape` is one thread's."""
+    """Declares the kernel's tasks so that one thread takes each position in `shape`, and yields that position."""
     threads = workgroup_size()
     number = lang.tasks(lang.ceil_div(count(shape), threads), threads) * threads + lang.thread()
     with lang.when(number < count(shape)) if threads > 1 else nullcontext():
@@ -73,7 +80,7 @@ def alone(shape: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
 
 @contextmanager
 def share(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096) -> Iterator[Share]:
-    """Declares the kernel's tasks. A row that is reduced must stay whole; else a CPU's task is `run` columns."""
+    """Declares the kernel's tasks: `run` columns each on a CPU, or `whole_rows`, as a reduction needs."""
     rows, columns = shape[:-1], lang.index(shape[-1])
     if whole_rows and lang.capabilities().shared_bytes:
         threads = workgroup_size()
@@ -104,5 +111,5 @@ def gather(values: Column, start: Value, size: int) -> lang.Array:
 
 
 def matrix_of(operand: Operand, batch: Sequence[Value], sizes: Sequence[Value]) -> list[Value]:
-    """The operand's batch indices for the output's: each of its matrices serves a run of the output's."""
+    """Maps the output's batch indices to an operand's, which may be broadcast as in grouped-query attention."""
     return [i // (size // own) for i, size, own in zip(batch, sizes, operand.shape, strict=False)]

@@ -1,4 +1,4 @@
-"""Sums across the lanes of several vectors at once, for about three instructions a vector."""
+"""Horizontal sums of several vectors at once, for about three instructions a vector."""
 
 from collections.abc import Sequence
 

@@ -13,20 +13,22 @@ from ggjit.kernels.core.operands import Column, Operand, Row, View, scalar
 from ggjit.kernels.core.sources import Computed, Source, Stored, parts
 from ggjit.lang import Index, Value
 
-BUNDLE = 1024  # elements in short rows that make one task on a CPU: enough to hide the divisions that find the first
+TASK_ELEMENTS = 1024  # of short rows in one CPU task: enough to hide the divisions that locate the first row
 DECODED = 32  # elements of a block format that a CPU decodes together: as many as share a scale in most
 
 Store = Callable[[Value, Value], None]
 
 
 @contextmanager
-def rows_of(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096, bundle: int = BUNDLE) -> Iterator[Share]:
+def rows_of(
+    shape: Sequence[Index], whole_rows: bool = False, run: int = 4096, task_elements: int = TASK_ELEMENTS
+) -> Iterator[Share]:
     """`share`, for cheap elements: a CPU's task takes several rows if they are short."""
     if has_workgroups() or whole_rows or len(shape) < 2:
         with share(shape, whole_rows, run) as mine:
             yield mine
         return
-    rows = bundle // (lang.index(shape[-1]) + 1) + 1
+    rows = task_elements // (lang.index(shape[-1]) + 1) + 1
     with share((*shape[:-2], lang.ceil_div(shape[-2], rows), shape[-1]), run=run) as mine:
         first = mine.outer[-1] * rows
         with lang.loop(first, lang.minimum(first + rows, shape[-2])) as row:
@@ -40,24 +42,24 @@ def store_run(target: View, outer: Sequence[Value], source: Source, mine: Share,
         target.store_bits((*outer, column), value)
 
     everything, lanes = [target.source, *parts(source)], lang.capabilities().lanes
-    if has_workgroups() or not all(map(_streams, everything)):
+    if has_workgroups() or not all(map(_is_contiguous, everything)):
         mine.each(bits, store)
     elif any(part.dtype.block > 1 for part in everything):
-        _widely(mine, DECODED, bits, store)
+        _unrolled(mine, DECODED, bits, store)
     elif all(part.formula.moves for part in everything if isinstance(part, Computed)):
         _copy(mine.start, mine.stop, lanes * max(4 // target.dtype.size, 1), bits, store)
     else:
-        _widely(mine, 2 * lanes, bits, store)
+        _unrolled(mine, 2 * lanes, bits, store)
 
 
-def _streams(part: Source) -> bool:
+def _is_contiguous(part: Source) -> bool:
     """Whether adjacent columns are sure to be adjacent in memory, so that a wide vector is not a wide gather."""
     if isinstance(part, Stored):
         return part.strides[-1] in (0, 1) and scalar(part.offset).multiple % part.dtype.block == 0
     return isinstance(part, Computed) and (part.formula.kind != "index" or part.formula.by_row or not part.operands)
 
 
-def _widely(mine: Share, lanes: int, bits: Column, store: Store) -> None:
+def _unrolled(mine: Share, lanes: int, bits: Column, store: Store) -> None:
     """`Share.each` that begins with several registers at a time, in a loop that has no test for the tail."""
     count = mine.stop - mine.start
     whole = count // lanes * lanes
@@ -81,7 +83,7 @@ def _copy(start: Value, stop: Value, lanes: int, bits: Column, store: Store) -> 
 
 
 def _vector(first: Value, lanes: int, bits: Column, store: Store) -> None:
-    """Through `strips`, in case a formula chooses."""
+    """One whole vector. It goes through `strips`, because a formula may call `lang.choose`."""
     lang.strips(0, lanes, lanes, lambda at: bits(at + first), lambda at, value: store(at + first, value))
 
 
@@ -93,7 +95,7 @@ def fill(output: Source, source: Source) -> None:
 
 
 def side_by_side(output: Source, left: Source, right: Source) -> None:
-    """Joins two sources along the last axis, a row at a time: written apart, short rows would each be fetched twice."""
+    """Concatenates two sources along the last axis, row by row, so that short output rows are fetched only once."""
     target, split = View(output, writable=True), scalar(left.shape[-1])
     with rows_of(target.shape) as mine:
         for source, start in ((left, lang.index(0)), (right, split)):
@@ -172,7 +174,7 @@ def encode_block(
 def copy_blocks(output: Source, source: Source) -> None:
     """Copies whole blocks between views, and between layouts: this is what repacks a matrix and what undoes that."""
     target, origin = View(output, writable=True), View(source)
-    with rows_of((*target.shape[:-1], target.shape[-1] // output.dtype.block), run=256, bundle=32) as mine:
+    with rows_of((*target.shape[:-1], target.shape[-1] // output.dtype.block), run=256, task_elements=32) as mine:
         copy_run_of_blocks(target, mine.outer, origin, mine)
 
 

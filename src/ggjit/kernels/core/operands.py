@@ -1,4 +1,4 @@
-"""Sources as a kernel's body sees them. Loading an element belongs here, so any op reads any type through any view."""
+"""`Operand`, `Row` and `View`: how a kernel reads and writes tensors, of any type and through any strides."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from ggjit.lang import Index, Value
 
 Column = Callable[[Value], Value]
 
-RUN = 2048  # elements that one accumulator takes before it joins the total, so that long sums stay accurate
-KEPT = 8192  # f32s that fill a first-level cache
+SUM_ELEMENTS = 2048  # summed in one accumulator before it is added to the total, so that long sums stay accurate
+CACHED_ELEMENTS = 8192  # f32s that fill a first-level cache
 
 
 def scalar(number: Any) -> Value:
+    """A size, stride or scalar operand as a kernel value: a run-time argument for an `Arg`, and else a constant."""
     index = lang.capabilities().index
     if isinstance(number, Arg):
         return lang.param(number.position, lang.F32 if number.is_float else index, number.multiple)
@@ -55,7 +56,7 @@ class Row:
             return [results[number] for number in range(len(terms))]
         totals, lanes = [lang.Var(neutral) for _ in terms], lang.capabilities().lanes
         lanes *= 2 if lanes > 1 else 1  # two registers hide the adder's latency
-        with lang.loop(0, self.size, RUN) as start:
+        with lang.loop(0, self.size, SUM_ELEMENTS) as start:
             partial = {count: [lang.Var(lang.splat(neutral, count)) for _ in terms] for count in (1, lanes)}
             values: list[Value] = []
 
@@ -67,10 +68,10 @@ class Row:
                 for each, value in zip(partial[column.lanes], values, strict=True):
                     each.value = combine(each.value, value)
 
-            lang.strips(start, lang.minimum(start + RUN, self.size), lanes, compute, add)
-            for count, its in partial.items():
+            lang.strips(start, lang.minimum(start + SUM_ELEMENTS, self.size), lanes, compute, add)
+            for count, sums in partial.items():
                 with lang.when(self.size >= count) if count > 1 else nullcontext():
-                    for total, each in zip(totals, its, strict=True):
+                    for total, each in zip(totals, sums, strict=True):
                         total.value = combine(total.value, lang.across_lanes(each.value, combine))
         return [total.value for total in totals]
 
@@ -85,18 +86,18 @@ class Row:
         return self.reduce(term, lang.maximum, lang.const(LOWEST, lang.F32))
 
     def sum_keeping(self, term: Column) -> tuple[Value, Column]:
-        """The sum of a costly f32 term, and that term again: from a CPU's cache, if the row is short enough."""
+        """The sum of a costly f32 term, and a function that gives the term again, cached on a CPU if it fits."""
         if lang.capabilities().lanes == 1:
             return self.sum(term), term
-        kept, fits = lang.array(lang.F32, KEPT), self.size <= KEPT
+        cached, fits = lang.array(lang.F32, CACHED_ELEMENTS), self.size <= CACHED_ELEMENTS
 
-        def keeping(column: Value) -> Value:
+        def caching(column: Value) -> Value:
             value = term(column)
             with lang.when(fits):
-                kept[column] = value
+                cached[column] = value
             return value
 
-        return self.sum(keeping), lambda column: lang.choose(fits, lambda: kept[column], lambda: term(column))
+        return self.sum(caching), lambda column: lang.choose(fits, lambda: cached[column], lambda: term(column))
 
     def part(self, start: Value, size: Value) -> Row:
         return Row(size, self.type, lambda column: self.bits(column + start), self.raw)
@@ -133,7 +134,7 @@ class Operand:
         return Row(self.shape[-1], self.type, bits, self.raw)
 
     def carrying(self, result: Column) -> Operand:
-        """This epilogue, applied to a row of results."""
+        """This epilogue, with `result` supplying the row that its `Carried` source stands for."""
         return Operand(self.source, self.raw, result)
 
     def _encoded(self, values: Column | None) -> Column:
@@ -169,7 +170,7 @@ class Operand:
 
 
 class View:
-    """A stored tensor's addresses: how a kernel writes, and how a schedule reaches whole blocks."""
+    """The addresses of a stored tensor, for writing it and for reading whole blocks."""
 
     def __init__(self, source: Source, writable: bool = False) -> None:
         assert isinstance(source, Stored)
@@ -194,17 +195,17 @@ class View:
 
 
 def narrowed(columns: Value, type: lang.Type = lang.I32) -> Value:
-    """Adjacent columns in another integer type, without a vector of the wide ones on the way."""
+    """Casts a vector of adjacent columns to another integer type, without building the wide vector first."""
     return lang.spread(columns.spread[0].cast(type), columns.spread[1]) if columns.spread else columns.cast(type)
 
 
 def checked(position: Value, limit: Index) -> Value:
-    """An index that came from data, for reading. If it is outside `range(limit)`, 0 stands in for it."""
+    """Bounds-checks an index that came from data. One outside `range(limit)` is reported, and replaced by 0."""
     return check(position, limit)[0]
 
 
 def check(position: Value, limit: Index) -> tuple[Value, Value]:
-    """`checked`, and whether the index was good: a write through a bad one must be left out. A bad one is reported."""
+    """`checked`, and whether the index was in range. The caller must skip a write through a bad one."""
     position, limit = lang.saturate(position, lang.capabilities().index), lang.index(limit)
     bad = (position < 0) | (position >= limit)
     for lane in range(position.lanes):

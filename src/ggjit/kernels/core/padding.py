@@ -1,4 +1,4 @@
-"""Templates that move a tensor within a frame of another size. A row is a few runs, and each run a plain copy."""
+"""Padding with zeros, by wrapping around and by reflection. Each output row is a few plain copies."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,21 +22,21 @@ def zeros_around(output: Source, source: Source, *before: Any) -> None:
         for i, size in zip(outer, operand.shape, strict=False):
             width = lang.select((i >= 0) & (i < size), width, 0)
         row = operand.row(outer)
-        _run(target, source, mine, 0, left, lambda _: zero)
-        _run(target, source, mine, left, left + width, lambda column: row.bits(column - left))
-        _run(target, source, mine, left + width, None, lambda _: zero)
+        _store_range(target, source, mine, 0, left, lambda _: zero)
+        _store_range(target, source, mine, left, left + width, lambda column: row.bits(column - left))
+        _store_range(target, source, mine, left + width, None, lambda _: zero)
 
 
 def wrapped(output: Source, source: Source, *starts: Any) -> None:
     """output[i] = source[(i + start) % size] on each axis. No start is negative."""
     target, operand, (*shifts, first) = View(output, writable=True), Operand(source), map(scalar, starts)
     with rows_of(target.shape) as mine:
-        row, width = operand.row(_around(mine.outer, shifts, operand.shape)), operand.shape[-1]
-        with lang.loop(mine.start - _around([mine.start], [first], [width])[0], mine.stop, width) as left:
-            _run(target, source, mine, left, left + width, lambda column: row.bits(column - left))
+        row, width = operand.row(_wrap_indices(mine.outer, shifts, operand.shape)), operand.shape[-1]
+        with lang.loop(mine.start - _wrap_indices([mine.start], [first], [width])[0], mine.stop, width) as left:
+            _store_range(target, source, mine, left, left + width, lambda column: row.bits(column - left))
 
 
-def _around(at: Sequence[Value], shifts: Sequence[Value], sizes: Sequence[Value]) -> list[Value]:
+def _wrap_indices(at: Sequence[Value], shifts: Sequence[Value], sizes: Sequence[Value]) -> list[Value]:
     def wrap(i: Value, size: Value) -> Value:  # a division costs more than a short row does, and is seldom needed
         return lang.choose(i < size + size, lambda: lang.select(i < size, i, i - size), lambda: i % size)
 
@@ -49,12 +49,12 @@ def mirrored(output: Source, source: Source, before: Any) -> None:
     with rows_of(target.shape) as mine:
         row = operand.row(mine.outer)
         right = left + row.size
-        _run(target, source, mine, 0, left, lambda column: row.bits(-column + left))
-        _run(target, source, mine, left, right, lambda column: row.bits(column - left))
-        _run(target, source, mine, right, None, lambda column: row.bits(-column + (right + row.size - 2)))
+        _store_range(target, source, mine, 0, left, lambda column: row.bits(-column + left))
+        _store_range(target, source, mine, left, right, lambda column: row.bits(column - left))
+        _store_range(target, source, mine, right, None, lambda column: row.bits(-column + (right + row.size - 2)))
 
 
-def _run(target: View, source: Source, mine: Share, start: Index, stop: Value | None, bits: Column) -> None:
+def _store_range(target: View, source: Source, mine: Share, start: Index, stop: Value | None, bits: Column) -> None:
     """Stores those of this thread's columns that lie from `start` to `stop`, or to the end of the row."""
     end = mine.stop if stop is None else lang.minimum(mine.stop, stop)
     part = replace(mine, start=lang.maximum(mine.start, start), stop=end, single=False)

@@ -1,4 +1,4 @@
-"""A small kernel for each thing that a GPU may get wrong. Built without that thing, it must give the same words."""
+"""Self-test kernels for the GPU features that drivers may get wrong. Each must match its fallback bit for bit."""
 
 import operator
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from ggjit.lang import F32, I32, U32, Capabilities, Value
 from ggjit.lang.ir import Op
 
 TASKS, WORDS = 2, 8  # each thread is given this many random words
-MOST_RESULTS = 32  # of a thread
+MAX_RESULTS = 32  # of a thread
 
 Probe = Callable[[Value], list[Value]]
 
@@ -61,7 +61,7 @@ def _matrices(me: Value) -> list[Value]:
     return [*a, *b, *(each[number].cast(I32) for each in products for number in range(4))]
 
 
-# Each may use those before it.
+# In order: a probe may use the features of those before it.
 PROBES: dict[Op, tuple[str, Probe]] = {
     Op.BARRIER: ("sums through shared memory", _sums),
     Op.EXCHANGE: ("sums across subgroups", _sums),
@@ -75,11 +75,11 @@ def run(probe: Probe, device: Device, caps: Capabilities) -> NDArray[np.uint8]:
         threads = workgroup_size(64)
         me = lang.tasks(TASKS, threads) * threads + lang.thread()
         for number, result in enumerate(probe(me)):
-            lang.argument(0, constant=False).store((me * MOST_RESULTS + number) * 4, result)
+            lang.argument(0, constant=False).store((me * MAX_RESULTS + number) * 4, result)
 
     kernel = lang.build("probe", caps, body)
     count = TASKS * kernel.workgroup
     given = device.upload(np.random.default_rng(0).integers(0, 256, count * WORDS * 4, np.uint8))
-    results = device.upload(np.zeros(count * MOST_RESULTS * 4, np.uint8))
+    results = device.upload(np.zeros(count * MAX_RESULTS * 4, np.uint8))
     device.record([Launch(kernel, ((results, 0), (given, 0)), (), 0)]).run([], np.array([TASKS], np.int64))
     return device.read(results, results.nbytes)

@@ -1,4 +1,4 @@
-"""Adds a row's term and a column's term to each place of small squares."""
+"""ggml's add_rel_pos: adds a term for the row and a term for the column to each element of small squares."""
 
 from ggjit import lang
 from ggjit.kernels.core.grid import alone, has_workgroups

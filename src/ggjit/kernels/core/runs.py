@@ -1,4 +1,4 @@
-"""Walks a size that is known when the kernel is built, in vectors."""
+"""Loops in vectors over a size that is known when the kernel is built."""
 
 from collections.abc import Iterator
 

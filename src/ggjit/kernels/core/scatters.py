@@ -1,4 +1,4 @@
-"""Templates that write to the rows that indices name. Tables are (..., V, K), rows (..., N, K) and ids (..., N)."""
+"""Scatters: writing or adding to rows by index. Tables are (..., V, K), rows (..., N, K) and ids (..., N)."""
 
 from collections.abc import Sequence
 
@@ -48,8 +48,8 @@ def set_blocks(output: Source, source: Source, ids: Source) -> None:
 def add_rows(output: Source, source: Source, ids: Source) -> None:
     """output[ids[i]] += source[i], in the order of i, where ids may repeat.
 
-    Each element has one owner, so nothing is atomic: a thread goes through all the ids for its own columns, and takes
-    those of one remainder by `owners`.
+    Each output element has one owner, so no atomics are needed: a thread scans all the ids for its own columns, and
+    takes those for which `id % owners` is its number.
     """
     target, operand, numbers = View(output, writable=True), Operand(source), Operand(ids)
     owners = 32 if has_workgroups() else 8

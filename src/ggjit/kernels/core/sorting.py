@@ -1,6 +1,6 @@
-"""A stable merge sort of each row's integer keys, which can drop all but the least few as it goes.
+"""A stable merge sort of each row's integer keys, for argsort and top-k. It can keep only the least `top_k`.
 
-A row of `size` keys is cut into spans, and a *run* is the `kept` least keys of one span, in order. A row's runs lie
+A row of `size` keys is cut into spans, and a *run* is the `top_k` least keys of one span, in order. A row's runs lie
 end to end in a tensor of shape (2, rows, width): the keys, then the columns that they came from.
 """
 
@@ -20,7 +20,7 @@ from ggjit.lang import I32, Type, Value
 
 TILE = 256  # up to about here, comparing every pair is faster than merging
 FEW = 128  # the most keys that `least` keeps
-ROOMY_ROUNDS = 6  # of merging without a look at the runs' ends; each does about half of what is left
+UNCHECKED_ROUNDS = 6  # of merging with no test for the runs' ends; each does about half of what is left
 
 
 def largest(type: Type) -> Value:
@@ -28,7 +28,7 @@ def largest(type: Type) -> Value:
 
 
 def key(value: Value, flip: Value) -> Value:
-    """An integer in the number's order, or if `flip` is -1 in the opposite one. NaN is last in both."""
+    """An integer that sorts as the number does, or in reverse if `flip` is -1. NaN sorts last either way."""
     type = Type("int", value.type.bits)
     if value.type.kind != "float":
         return value ^ flip.cast(type)
@@ -41,25 +41,24 @@ def _one(condition: Value, type: Type) -> Value:
     return lang.select(condition, lang.const(1, type), 0)
 
 
-def rank(output: Source, source: Source, kept: Any) -> None:
-    """The runs of spans of TILE keys. A key's place is the count of those that go before it, which takes no branch."""
-    (_rank_by_threads if has_workgroups() else _rank_by_lanes)(
-        View(output, writable=True), Operand(source), scalar(kept)
-    )
+def rank(output: Source, source: Source, top_k: Any) -> None:
+    """The first runs, from spans of TILE keys. A key's place is the count of those before it, so nothing branches."""
+    schedule = _rank_by_threads if has_workgroups() else _rank_by_lanes
+    schedule(View(output, writable=True), Operand(source), scalar(top_k))
 
 
-def _rank_by_threads(target: View, keys: Operand, kept: Value) -> None:
+def _rank_by_threads(target: View, keys: Operand, top_k: Value) -> None:
     with alone(keys.shape) as (row, column):
         tile, own, place = column // TILE, keys[row, column], lang.Var(lang.index(0))
         with lang.loop(tile * TILE, lang.minimum(tile * TILE + TILE, keys.shape[1])) as at:
             other = keys[row, at]
             place.value += _one((other < own) | (other.eq(own) & (at < column)), column.type)
-        with lang.when(place.value < kept):
-            at = tile * lang.minimum(kept, TILE) + place.value
+        with lang.when(place.value < top_k):
+            at = tile * lang.minimum(top_k, TILE) + place.value
             target[0, row, at], target[1, row, at] = own, column
 
 
-def _rank_by_lanes(target: View, keys: Operand, kept: Value) -> None:
+def _rank_by_lanes(target: View, keys: Operand, top_k: Value) -> None:
     (rows, size), type, lanes = keys.shape, keys.type.register, 4 * lang.capabilities().lanes
     own, smaller, ties, order = lang.array(type, TILE + lanes), *(lang.array(each, TILE) for each in (type, type, I32))
     with alone((rows, lang.ceil_div(size, TILE))) as (row, tile):
@@ -76,19 +75,19 @@ def _rank_by_lanes(target: View, keys: Operand, kept: Value) -> None:
             place = smaller[at]
             earlier = ties[place]
             order[place + earlier], ties[place] = at.cast(I32), earlier + 1
-        start = tile * lang.minimum(kept, TILE)
-        with lang.loop(lang.minimum(kept, count)) as at:
+        start = tile * lang.minimum(top_k, TILE)
+        with lang.loop(lang.minimum(top_k, count)) as at:
             column = lang.index(order[at])
             target[0, row, start + at], target[1, row, start + at] = own[column], tile * TILE + column
 
 
-def least(output: Source, source: Source, span: Any, kept: Any) -> None:
-    """Runs of a FEW keys from spans of at least that many, on a CPU. Most keys meet only the run's last."""
-    target, keys, span, kept = View(output, writable=True), Operand(source), scalar(span), scalar(kept)
+def least(output: Source, source: Source, span: Any, top_k: Any) -> None:
+    """Top-k by insertion on a CPU, for k up to FEW and at most `span`. Most keys are compared only with the k-th."""
+    target, keys, span, top_k = View(output, writable=True), Operand(source), scalar(span), scalar(top_k)
     (rows, size), type, lanes = keys.shape, keys.type.register, lang.capabilities().lanes
     # The run starts at `lanes`, so that each of its vectors has a neighbour before it.
     best, columns, strip = lang.array(type, lanes + FEW), lang.array(type, lanes + FEW), lang.array(type, 2 * lanes)
-    vectors = lang.ceil_div(kept, lanes)
+    vectors = lang.ceil_div(top_k, lanes)
 
     def insert(new: Value, column: Value, goes_before: lang.Combine) -> None:
         with lang.loop(vectors) as step:
@@ -98,24 +97,24 @@ def least(output: Source, source: Source, span: Any, kept: Any) -> None:
                 array[at] = lang.select(stays, array[at], lang.select(follows, item, array[at - 1]))
 
     with alone((rows, lang.ceil_div(size, span))) as (row, number):
-        start, its = number * span, keys.row([row])
+        start, row_keys = number * span, keys.row([row])
         with lang.loop(vectors + 1) as step:
             best[lang.ramp(step * lanes, lanes)] = columns[lang.ramp(step * lanes, lanes)] = largest(type)
-        with lang.loop(kept) as step:  # backwards and ahead of their equals, so that even the largest key gets in
-            insert(its[start + kept - 1 - step], start + kept - 1 - step, operator.lt)
-        last = lang.Var(best[kept + (lanes - 1)])
+        with lang.loop(top_k) as step:  # backwards and ahead of their equals, so that even the largest key gets in
+            insert(row_keys[start + top_k - 1 - step], start + top_k - 1 - step, operator.lt)
+        last = lang.Var(best[top_k + (lanes - 1)])
 
         def offer(at: Value, values: Value) -> None:
             with lang.when(lang.any_lane(values < last.value)):
                 strip[0] = values
                 with lang.loop(values.lanes) as lane, lang.when(strip[lane] < last.value):
                     insert(strip[lane], at[0] + lane, operator.le)
-                    last.value = best[kept + (lanes - 1)]
+                    last.value = best[top_k + (lanes - 1)]
 
-        lang.strips(start + kept, lang.minimum(start + span, size), 2 * lanes, its.__getitem__, offer)
-        with lang.loop(kept) as at:
-            target[0, row, number * kept + at] = best[at + lanes]
-            target[1, row, number * kept + at] = columns[at + lanes]
+        lang.strips(start + top_k, lang.minimum(start + span, size), 2 * lanes, row_keys.__getitem__, offer)
+        with lang.loop(top_k) as at:
+            target[0, row, number * top_k + at] = best[at + lanes]
+            target[1, row, number * top_k + at] = columns[at + lanes]
 
 
 @dataclass(frozen=True)
@@ -158,11 +157,11 @@ class _Pair:
         return j + (i - j & -from_left), i + from_left
 
 
-def merge(output: Source, source: Source, size: Any, span: Any, kept: Any, steps: Any) -> None:
+def merge(output: Source, source: Source, size: Any, span: Any, top_k: Any, steps: Any) -> None:
     """Joins runs two by two. A thread finds where its stretch of the result starts in each, in `steps` bisections."""
     target, runs = View(output, writable=True), Operand(source)
-    size, span, kept, steps = map(scalar, (size, span, kept, steps))
-    old, new, stretch = lang.minimum(span, kept), lang.minimum(2 * span, kept), 8 if has_workgroups() else 2048
+    size, span, top_k, steps = map(scalar, (size, span, top_k, steps))
+    old, new, stretch = lang.minimum(span, top_k), lang.minimum(2 * span, top_k), 8 if has_workgroups() else 2048
     with alone((runs.shape[1], lang.ceil_div(size, 2 * span), lang.ceil_div(new, stretch))) as (row, number, part):
         left, rest, first = number * 2 * old, size - number * 2 * span, part * stretch
         right = left + lang.minimum(old, rest)
@@ -181,17 +180,17 @@ def _merge_stretch(pair: _Pair, first: Value, stop: Value, steps: Value, store: 
     # Each key waits for the comparison before it, so a CPU merges both halves of its stretch side by side.
     count = stop - first if has_workgroups() else (stop - first + 1) // 2
     starts = [first] if has_workgroups() else [first, stop - count]
-    streams, merged = [(start, lang.Var(pair.bisected(start, steps))) for start in starts], lang.Var(lang.index(0))
+    halves, merged = [(start, lang.Var(pair.bisected(start, steps))) for start in starts], lang.Var(lang.index(0))
 
-    def go_on(until: Value, has_room: bool) -> None:
+    def merge_until(until: Value, has_room: bool) -> None:
         with lang.loop(merged.value, until) as step:
-            for start, cursor in streams:
+            for start, cursor in halves:
                 taken, cursor.value = pair.take(cursor.value, start + step, has_room)
                 store(start + step, taken)
         merged.value = until
 
     if not has_workgroups():
-        with lang.loop(ROOMY_ROUNDS):
-            room = functools.reduce(lang.minimum, (pair.room(i.value, start + merged.value) for start, i in streams))
-            go_on(lang.minimum(merged.value + room, count), has_room=True)
-    go_on(count, has_room=False)
+        with lang.loop(UNCHECKED_ROUNDS):
+            room = functools.reduce(lang.minimum, (pair.room(i.value, start + merged.value) for start, i in halves))
+            merge_until(lang.minimum(merged.value + room, count), has_room=True)
+    merge_until(count, has_room=False)

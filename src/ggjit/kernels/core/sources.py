@@ -1,4 +1,4 @@
-"""What a kernel reads and writes, as plain values. Equal descriptions share one compiled kernel.
+"""`Source`: a hashable description of a tensor that a kernel reads or writes. Equal ones share a compiled kernel.
 
 The graph builds these with real sizes, then swaps each size that may vary for an `Arg`.
 """
@@ -35,7 +35,7 @@ class Stored:
 
 
 def _identity(thing: Any) -> tuple[Any, ...]:
-    """A function is its code and what it closes over, so the same lambda made twice is one formula."""
+    """Identifies a function by its code and captured values, so that the same lambda made twice is one formula."""
     if not isinstance(thing, FunctionType):
         return type(thing), thing
     return thing.__code__, thing.__defaults__, *(_identity(cell.cell_contents) for cell in thing.__closure__ or ())
@@ -57,7 +57,7 @@ class Formula:
     kind: Literal["element", "row", "index"]
     body: Callable[..., Any] = field(compare=False)
     reduces: bool = False
-    moves: bool = False  # it only picks elements, so it is given their bits and returns bits
+    moves: bool = False  # a copy op: it takes and returns raw bits, and never converts a value
     by_row: bool = False
     key: Hashable = field(init=False, repr=False)
 

@@ -1,4 +1,4 @@
-"""Sums that one row formula would do slowly: of long rows, down columns, and running sums."""
+"""Sums that need their own kernels to be fast: sums of long rows in pieces, sums down columns, and prefix sums."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from ggjit.kernels.core.operands import Operand, Row, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Index, Value
 
-COLUMNS = 1024  # whose sums a CPU keeps in its first-level cache
-STREAMS = 4  # rows that it reads side by side
+COLUMNS = 1024  # in one CPU task, whose sums stay in the L1 cache
+ROWS_AT_ONCE = 4  # that it adds between loading and storing a sum
 
 
 def _piece(size: Value, number: Value, count: Index) -> tuple[Value, Value]:
@@ -56,10 +56,10 @@ def sum_columns(output: Source, source: Source) -> None:
                 total.value += operand[(*outer, row, mine.start)]
             target[(*mine.outer, mine.start)] = total.value
         else:
-            _stream_columns(target, operand, mine, start, stop)
+            _sum_columns_cpu(target, operand, mine, start, stop)
 
 
-def _stream_columns(target: View, operand: Operand, mine: Share, start: Value, stop: Value) -> None:
+def _sum_columns_cpu(target: View, operand: Operand, mine: Share, start: Value, stop: Value) -> None:
     totals = lang.array(operand.type.register, COLUMNS)
 
     def keep(column: Value, total: Value) -> None:
@@ -70,14 +70,12 @@ def _stream_columns(target: View, operand: Operand, mine: Share, start: Value, s
         mine.each(lambda column: sum((row[column] for row in rows), totals[column - mine.start]), keep)
 
     mine.each(lambda _: lang.const(0, totals.type), keep)
-    rest = stop - (stop - start) % STREAMS
-    with lang.loop(start, rest, STREAMS) as row:
-        add(row, STREAMS)
+    rest = stop - (stop - start) % ROWS_AT_ONCE
+    with lang.loop(start, rest, ROWS_AT_ONCE) as row:
+        add(row, ROWS_AT_ONCE)
     with lang.loop(rest, stop) as row:
         add(row, 1)
-    mine.each(
-        lambda column: totals[column - mine.start], lambda at, total: target.__setitem__((*mine.outer, at), total)
-    )
+    mine.each(lambda at: totals[at - mine.start], lambda at, total: target.__setitem__((*mine.outer, at), total))
 
 
 def scan(output: Source, source: Source, sums: Source | None = None) -> None:

@@ -1,10 +1,10 @@
-"""A map whose source and output are contiguous along different axes. It works in tiles, so neither is gathered."""
+"""A copy whose source and output are contiguous along different axes. It works in tiles, to avoid gathers."""
 
 from dataclasses import replace
 
 from ggjit import lang
 from ggjit.kernels.core import maps
-from ggjit.kernels.core.grid import alone, count, has_workgroups, unravel, workgroup_size
+from ggjit.kernels.core.grid import alone, has_workgroups, task_at, workgroup_size
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source, Stored
 from ggjit.lang import Value
@@ -15,7 +15,7 @@ SHARED = 32  # the side of a workgroup's tile: a warp reads one of its rows
 
 
 def turn(output: Source, source: Source) -> None:
-    """`maps.fill` for a source whose last axis has a stride of 1, where in the output the axis before that has."""
+    """`maps.fill` for a source that is contiguous along its last axis, and an output along the axis before that."""
     assert isinstance(output, Stored)
     output = replace(output, strides=(*output.strides[:-2], 1, output.strides[-1]))
     target, operand = View(output, writable=True), Operand(source)
@@ -63,8 +63,7 @@ def _transposed(vectors: list[Value]) -> list[Value]:
 
 def _in_shared_memory(target: View, operand: Operand) -> None:
     (*batch, rows, columns), threads = target.shape, workgroup_size()
-    tiles = (*batch, lang.ceil_div(rows, SHARED), lang.ceil_div(columns, SHARED))
-    *outer, down, across = unravel(lang.tasks(count(tiles), threads), tiles)
+    *outer, down, across = task_at((*batch, lang.ceil_div(rows, SHARED), lang.ceil_div(columns, SHARED)), threads)
     top, left, near, first = down * SHARED, across * SHARED, lang.thread() % SHARED, lang.thread() // SHARED
     pitch = SHARED + 1  # so that a column lies in different banks
     tile = lang.array(operand.type.bits, SHARED * pitch, "shared")

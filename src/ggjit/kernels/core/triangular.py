@@ -6,7 +6,7 @@ from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, Value
 
-ACCUMULATORS = 4
+ACCUMULATORS = 4  # vectors of columns that a CPU solves together, to hide the latency of each chain of FMAs
 
 
 def substitute(output: Source, matrix: Source, sides: Source, *, lower: bool, unit: bool) -> None:

@@ -1,1 +1,1 @@
-"""Matrix multiplication, and the quantizing of activations for it."""
+"""Matrix multiplication. For a quantized model on a CPU, read activations.py, matmul_cpu.py, then vec_dot.py."""

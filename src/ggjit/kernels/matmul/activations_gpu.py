@@ -1,16 +1,16 @@
-"""Activations to int8 on a GPU: eight threads make a record, each a word of its codes."""
+"""Quantizes activations to int8 on a GPU. Eight threads make each Q8 block (see activations.py)."""
 
 import operator
 
 from ggjit import lang
-from ggjit.dtypes.blocks import reciprocal
-from ggjit.kernels.core.grid import count, unravel, workgroup_size
+from ggjit.dtypes.encoding import reciprocal
+from ggjit.kernels.core.grid import task_at, workgroup_size
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul.activations import CHUNK, Records
 from ggjit.lang import F32, I32
 
-TEAM = CHUNK // 4
+TEAM = CHUNK // 4  # each thread quantizes four elements, which make one word
 
 
 def suits() -> bool:
@@ -18,16 +18,15 @@ def suits() -> bool:
 
 
 def quantize(output: Source, source: Source, *, records: Records) -> None:
-    """A long row takes several workgroups. Each works out the row's norm again, sooner than wait for it."""
+    """A long row takes several workgroups. Each recomputes a fused norm, so that none has to wait for another."""
     buffer, x, threads = View(output, writable=True).buffer, Operand(source), workgroup_size()
-    grid = (*x.shape[:-1], lang.ceil_div(records.columns, 4 * threads))
-    *outer, piece = unravel(lang.tasks(count(grid), threads), grid)
+    *outer, piece = task_at((*x.shape[:-1], lang.ceil_div(records.columns, 4 * threads)), threads)
     row, (first, pitch) = x.row(outer), records.locate(x.shape[:-1], outer)
     word = piece * threads + lang.thread()
     start, mine = lang.minimum(word * 4, records.columns - 4), lang.array(F32, 4)
     lang.strips(0, 4, 4, lambda at: row.f32(start + at), mine.__setitem__)
     values = mine[lang.ramp(0, 4)]
-    # Compared as integers, a NaN is the largest, and so reaches the result.
+    # The maximum is taken of the bits as integers, so that a NaN wins and reaches the result.
     largest = lang.across_threads(lang.across_lanes(abs(values).bitcast(I32), lang.maximum), lang.maximum, TEAM)
     scale = largest.bitcast(F32) * (1 / 127)
     codes = lang.rint(values * reciprocal(scale))

@@ -1,58 +1,65 @@
-"""Matrix products on a CPU. A token's sums are taken in one order, however many tokens share the call."""
+"""Matmul on a CPU: `packed` for repacked quantized weights, and `dense` and `outer` for all others, in f32.
+
+A token's sums are added in the same order in any batch, so its results are bit-identical however it is batched.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
 
 from ggjit import lang
 from ggjit.dtypes import StoredBlock
+from ggjit.dtypes.blocks import Block
 from ggjit.dtypes.codebooks import Codebook
-from ggjit.kernels.core.grid import count, unravel
+from ggjit.kernels.core.grid import task_at
 from ggjit.kernels.core.operands import Operand, Row, View
 from ggjit.kernels.core.sources import Source
-from ggjit.kernels.matmul.activations import CHUNK, Codes, PackedProduct, Weights
+from ggjit.kernels.matmul.activations import CHUNK, PackedProduct
 from ggjit.kernels.matmul.panels import PANEL, Panels, panels_of
+from ggjit.kernels.matmul.vec_dot import Codes, WeightChunk
 from ggjit.lang import F32, U32, Index, Value
 
 CACHE_LINE = 64
-PREFETCH = 512  # bytes, and two blocks: about what memory delivers during one access's latency. Twice that is slower.
-STREAMS = 2  # distant runs of rows that a task reads side by side: one alone gets about 12% less bandwidth
-DENSE_ROWS, DENSE_PANEL = 16, 24  # a task of the dense product; both tiles below divide it
-DECODED_PANEL, DECODED_DEPTH = 96, 1056  # for block formats, which it decodes once; no power of two, to spread the rows
-OUTER_ROWS, OUTER_PANEL, OUTER_DEPTH = 64, 96, 128  # a task of the outer product, and the part of K that it copies
+# Weights are prefetched this far and two blocks ahead: about what memory delivers during one access's latency.
+PREFETCH_BYTES = 512  # twice that is slower
+TASK_GROUPS = 2  # distant row groups that a task reads side by side: a single stream gets about 12% less bandwidth
+DENSE_ROWS, DENSE_TOKENS = 16, 24  # a task of `dense`: multiples of both its register tiles, 4 x 3 and 4 x 6
+# For block formats, `dense` takes more tokens, to decode weights less often, and decodes this many columns at a time.
+DECODED_TOKENS, DECODED_DEPTH = 96, 1056  # not a power of two, so that the rows fall in different cache sets
+OUTER_ROWS, OUTER_TOKENS, OUTER_DEPTH = 64, 96, 128  # a task of `outer`; its copy of rows x depth weights is 32 KiB
 
 
-def _finish(
+def _store_results(
     output: View, epilogue: Operand, outer: Sequence[Value], first: Value, rows: int, results: lang.Array, at: Value
 ) -> None:
-    """Stores one token's `rows` results, which start at `results[at]` and are for the columns from `first` on."""
+    """Applies the epilogue to one token's `rows` results at `results[at]`, and stores them from column `first` on."""
     row = epilogue.carrying(lambda column: results[column - first + at]).row(outer)
     start, stop = lang.maximum(first, 0), lang.minimum(first + rows, output.shape[-1])
     lang.strips(start, stop, lang.capabilities().lanes, row.bits, lambda j, bits: output.store_bits((*outer, j), bits))
 
 
-class _Points:
-    """The numbers of a whole block's points in a codebook, worked out as vectors and then read one by one.
+class _CodebookIndices:
+    """The codebook indices of a whole block, computed as vectors into an array and later read one by one.
 
-    Reading them straight after they are stored would stall, and take twice as long.
+    Reading each index straight after its vector is stored would stall, and take twice as long.
     """
 
     def __init__(self, format: Codebook, lanes: int) -> None:
         self._format, self._lanes, self._count = format, lanes, format.block // 4 // format.quads
-        self._numbers = lang.array(U32, STREAMS * self._count * lanes)
+        self._numbers = lang.array(U32, TASK_GROUPS * self._count * lanes)
 
-    def _first(self, stream: Index, quad: Value) -> Value:
-        return (quad // self._format.quads + lang.index(stream) * self._count) * self._lanes
+    def _first(self, g: Index, quad: Value) -> Value:
+        return (quad // self._format.quads + lang.index(g) * self._count) * self._lanes
 
-    def find(self, stream: Index, block: StoredBlock) -> None:
+    def compute(self, g: Index, block: StoredBlock) -> None:
         for quad in map(lang.index, range(0, self._format.block // 4, self._format.quads)):
-            self._numbers[lang.ramp(self._first(stream, quad), self._lanes)] = self._format.point(block, quad)
+            self._numbers[lang.ramp(self._first(g, quad), self._lanes)] = self._format.point(block, quad)
 
-    def codes(self, stream: Index) -> Codes:
+    def codes(self, g: Index) -> Codes:
         table, words = self._format.words(), list[Value]()
 
-        def codes(block: StoredBlock, quad: Value) -> Value:
+        def codes(block: Block, quad: Value) -> Value:
             if (quad % self._format.quads).known == 0:
-                first = self._first(stream, quad)
+                first = self._first(g, quad)
                 words.append(lang.pack([table[self._numbers[first + lane]] for lane in range(self._lanes)]))
             return self._format.codes_from(words[-1], block, quad)
 
@@ -60,118 +67,119 @@ class _Points:
 
 
 def packed(p: PackedProduct) -> None:
-    """A vector's lanes are rows, so no lanes are ever summed.
+    """Like ggml's repacked GEMV and GEMM kernels, a vector's lanes are adjacent rows, so no horizontal sum is needed.
 
-    A block is decoded once into registers, and a panel of tokens streams past it.
+    A task takes TASK_GROUPS row groups, each as many rows as a vector has lanes, and one panel of tokens. `g` numbers
+    the task's groups. Each chunk of 32 columns is decoded once into registers, and multiplied by every token in turn.
     """
-    grid = (*p.panels.grid, lang.ceil_div(p.groups, STREAMS))
-    *outer, first = unravel(lang.tasks(count(grid)), grid)
-    panel, lanes, per_block = p.panels[outer], p.layout.rows, p.format.block // CHUNK
+    grid = (*p.panels.grid, lang.ceil_div(p.groups, TASK_GROUPS))
+    *outer, first = task_at(grid)
+    panel, lanes, block_chunks = p.panels[outer], p.layout.rows, p.format.block // CHUNK
     width, chunks = panel.width, lang.select(panel.live & (panel.width > 0), p.chunks, 0)
-    totals, starts = lang.array(F32, STREAMS * PANEL * lanes), lang.array(lang.capabilities().index, PANEL)
-    zeros, chunk_bytes = lang.const(0.0, F32.vector(lanes)), p.format.size * lanes // per_block
+    totals, starts = lang.array(F32, TASK_GROUPS * PANEL * lanes), lang.array(lang.capabilities().index, PANEL)
+    zeros, chunk_bytes = lang.const(0.0, F32.vector(lanes)), p.format.size * lanes // block_chunks
 
-    def group(stream: Index) -> Value:
-        return first + grid[-1] * stream
+    def row_group(g: Index) -> Value:
+        return first + grid[-1] * g
 
-    def slot(stream: Index, token: Index) -> Value:
-        return (lang.index(stream) * PANEL + token) * lanes
+    def slot(g: Index, token: Index) -> Value:
+        return (lang.index(g) * PANEL + token) * lanes
 
-    def record(token: Value) -> Value:
+    def q8_start(token: Value) -> Value:
         return starts[token] if p.records.panel == 1 else p.locate(panel, token)[0]  # adjacent tokens need no list
 
-    points = _Points(p.format, lanes) if isinstance(p.format, Codebook) else None
+    indices = _CodebookIndices(p.format, lanes) if isinstance(p.format, Codebook) else None
 
-    def stored(stream: Index, chunk: Value) -> StoredBlock:
-        return p.block(panel, group(stream), lang.ramp(0, lanes), chunk)
+    def stored(g: Index, chunk: Value) -> StoredBlock:
+        return p.block(panel, row_group(g), lang.ramp(0, lanes), chunk)
 
-    def decode(stream: Index, first_chunk: Value, part: Value) -> Weights:
-        block = stored(stream, first_chunk)
-        ahead = block.start + part * chunk_bytes + (2 * p.format.size * lanes + PREFETCH)
-        for line in range(0, max(chunk_bytes - 8, 1), CACHE_LINE):  # a few bytes more are not worth another
-            p.w.buffer.prefetch(ahead + line)
-        return Weights(p.format, block, part, points.codes(stream) if points else None)
+    def decode(g: Index, first_chunk: Value, part: Value) -> WeightChunk:
+        block = stored(g, first_chunk)
+        upcoming = block.start + part * chunk_bytes + (2 * p.format.size * lanes + PREFETCH_BYTES)
+        for line in range(0, max(chunk_bytes - 8, 1), CACHE_LINE):  # up to 8 more bytes are not worth a prefetch
+            p.w.buffer.prefetch(upcoming + line)
+        return WeightChunk(p.format, block, part, indices.codes(g) if indices else None)
 
-    def in_turn(decoded: Weights, stream: Index, at: Value) -> None:
-        """A token's sums are scaled while the next one's are being made. Else waiting floats clog the processor."""
+    def gemm_step(decoded: WeightChunk, g: Index, at: Value) -> None:
+        """Adds one chunk for every token. Token t's float work overlaps t + 1's integer work, or it would stall."""
 
         def scale(token: Value) -> None:
-            place, dots = lang.ramp(slot(stream, token), lanes), [each.value for each in pending]
-            totals[place] = decoded.add_dots(totals[place], dots, p.x, record(token) + at)
+            place, dots = lang.ramp(slot(g, token), lanes), [each.value for each in pending]
+            totals[place] = decoded.add_scaled(totals[place], dots, p.x, q8_start(token) + at)
 
-        pending = [lang.Var(each) for each in decoded.dots(p.x, record(lang.index(0)) + at)]
+        pending = [lang.Var(each) for each in decoded.int_dots(p.x, q8_start(lang.index(0)) + at)]
         with lang.loop(width - 1) as token:
-            following = [lang.in_order(each) for each in decoded.dots(p.x, record(token + 1) + at)]
+            following = [lang.in_order(each) for each in decoded.int_dots(p.x, q8_start(token + 1) + at)]
             scale(token)
             for variable, dot in zip(pending, following, strict=True):
                 variable.value = dot
         scale(width - 1)
 
-    def in_pairs(decoded: Weights, stream: Index, at: Value) -> None:
+    def gemm_step_i8mm(decoded: WeightChunk, g: Index, at: Value) -> None:
+        """`gemm_step` for two tokens at a time."""
         with lang.loop(0, width // 2 * 2, 2) as token:
-            a, b = (lang.ramp(slot(stream, token + t), lanes) for t in range(2))
-            places = [record(token + t) + at for t in range(2)]
-            totals[a], totals[b] = decoded.add_products([totals[a], totals[b]], p.x, places)
+            a, b = (lang.ramp(slot(g, token + t), lanes) for t in range(2))
+            places = [q8_start(token + t) + at for t in range(2)]
+            totals[a], totals[b] = decoded.accumulate_pair([totals[a], totals[b]], p.x, places)
         with lang.loop(width // 2 * 2, width) as token:
-            last = lang.ramp(slot(stream, token), lanes)
-            totals[last] = decoded.add_product(totals[last], p.x, record(token) + at)
+            last = lang.ramp(slot(g, token), lanes)
+            totals[last] = decoded.accumulate(totals[last], p.x, q8_start(token) + at)
 
-    def generate(streams: Sequence[Index]) -> None:
-        """For one token, whose sums stay in registers."""
-        sums, start = [lang.Var(zeros) for _ in streams], p.locate(panel, 0)[0]
-        with lang.loop(0, chunks, per_block) as block:
-            if points:
-                points.find(streams[0], stored(streams[0], block))
-            with lang.cases(per_block) as part:
-                place, each_stream = start + (block + part) * p.records.size, []
-                for stream in streams:  # as in `in_turn`, the floats wait until all integers are under way
-                    decoded = decode(stream, block, part)
-                    each_stream.append((decoded, [lang.in_order(each) for each in decoded.dots(p.x, place)]))
-                for total, (decoded, dots) in zip(sums, each_stream, strict=True):
-                    total.value = decoded.add_dots(total.value, dots, p.x, place)
-        for stream, total in zip(streams, sums, strict=True):
-            totals[lang.ramp(slot(stream, 0), lanes)] = total.value
+    def gemv(groups: Sequence[Index]) -> None:
+        """Whole rows for a single token, whose sums stay in registers."""
+        sums, start = [lang.Var(zeros) for _ in groups], p.locate(panel, 0)[0]
+        with lang.loop(0, chunks, block_chunks) as block:
+            if indices:
+                indices.compute(groups[0], stored(groups[0], block))
+            with lang.cases(block_chunks) as part:
+                place, in_flight = start + (block + part) * p.records.size, []
+                for g in groups:  # as in `gemm_step`, all integer work is issued before the float work
+                    decoded = decode(g, block, part)
+                    in_flight.append((decoded, [lang.in_order(each) for each in decoded.int_dots(p.x, place)]))
+                for total, (decoded, dots) in zip(sums, in_flight, strict=True):
+                    total.value = decoded.add_scaled(total.value, dots, p.x, place)
+        for g, total in zip(groups, sums, strict=True):
+            totals[lang.ramp(slot(g, 0), lanes)] = total.value
 
-    alone = width.eq(1)
-    if not points:
-        with lang.when(alone):
-            generate(range(STREAMS))
-    with lang.loop(STREAMS) as run, lang.when(group(run) < p.groups):
-        if points:  # a codebook leaves no registers for two streams
-            with lang.when(alone):
-                generate([run])
-        with lang.when(~alone):
-            pitch = p.locate(panel, 0)[1]
+    one_token = width.eq(1)
+    if not indices:
+        with lang.when(one_token):
+            gemv(range(TASK_GROUPS))
+    with lang.loop(TASK_GROUPS) as g, lang.when(row_group(g) < p.groups):
+        if indices:  # a codebook leaves too few registers for two groups at once
+            with lang.when(one_token):
+                gemv([g])
+        with lang.when(~one_token):
+            stride = p.locate(panel, 0)[1]
             with lang.loop(width) as token:
-                totals[lang.ramp(slot(run, token), lanes)] = zeros
+                totals[lang.ramp(slot(g, token), lanes)] = zeros
                 starts[token] = p.locate(panel, token)[0]
-            with lang.loop(0, chunks, per_block) as block:
-                if points:
-                    points.find(run, stored(run, block))
-                with lang.loop(per_block) as part:
-                    stream_past = in_pairs if lang.has("dot_pair") else in_turn
-                    stream_past(decode(run, block, part), run, (block + part) * pitch)
+            with lang.loop(0, chunks, block_chunks) as block:
+                if indices:
+                    indices.compute(g, stored(g, block))
+                with lang.loop(block_chunks) as part:
+                    gemm = gemm_step_i8mm if lang.has("dot_pair") else gemm_step
+                    gemm(decode(g, block, part), g, (block + part) * stride)
         with lang.loop(width) as token:
-            column = p.first_row(panel, group(run))
-            _finish(p.out, p.epilogue, panel.target(token), column, lanes, totals, slot(run, token))
+            column = p.first_row(panel, row_group(g))
+            _store_results(p.out, p.epilogue, panel.target(token), column, lanes, totals, slot(g, token))
 
 
 def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:
     """(..., M, K) times (..., N, K), of any types through any views, in f32. A vector's lanes run along K."""
     out, w, x = View(output, writable=True), Operand(weights), Operand(inputs)
     in_blocks = weights.dtype.block > 1
-    size = DECODED_PANEL if in_blocks else DENSE_PANEL
+    size = DECODED_TOKENS if in_blocks else DENSE_TOKENS
     panels, rows = panels_of(out, w, x, plan, size), out.shape[-1]
-    grid = (*panels.grid, lang.ceil_div(rows, DENSE_ROWS))
-    *at, group = unravel(lang.tasks(count(grid)), grid)
-    panel, first = panels[at], group * DENSE_ROWS
+    *at, row_group = task_at((*panels.grid, lang.ceil_div(rows, DENSE_ROWS)))
+    panel, first = panels[at], row_group * DENSE_ROWS
     results, depth = lang.array(F32, max(size, PANEL) * DENSE_ROWS), lang.select(panel.live, w.shape[-1], 0)
 
     def stored(row: Value) -> Row:
         return w.row((*panel.matrix, lang.minimum(first + row, rows - 1)))
 
     def multiply(w_row: Callable[[Value], Row], start: Value, steps: Value) -> None:
-        # The sums, a vector of each token and one of weights just fill the registers.
+        # The tile's sums, a vector for each token and one of weights take 16 or 31 registers.
         tile_rows, tile_tokens = 4, 6 if lang.capabilities().registers >= 32 else 3
         tiled = panel.width // tile_tokens * tile_tokens
         for begin, end, step in ((lang.index(0), tiled, tile_tokens), (tiled, panel.width, 1)):
@@ -193,7 +201,7 @@ def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, pla
                 lang.strips(0, steps, lanes, bits, lambda k, value: copy.__setitem__(k + row * DECODED_DEPTH, value))
             multiply(lambda row: Row(steps, w.type, lambda k: copy[k + row * DECODED_DEPTH]), start, steps)
     with lang.loop(panel.width) as token:
-        _finish(out, Operand(epilogue), panel.target(token), first, DENSE_ROWS, results, token * DENSE_ROWS)
+        _store_results(out, Operand(epilogue), panel.target(token), first, DENSE_ROWS, results, token * DENSE_ROWS)
 
 
 def _dots(w_rows: list[Row], x_rows: list[Row], size: Value) -> dict[tuple[int, int], Value]:
@@ -216,14 +224,16 @@ def _dots(w_rows: list[Row], x_rows: list[Row], size: Value) -> dict[tuple[int, 
 
 
 def outer(output: Source, epilogue: Source, weights: Source, inputs: Source) -> None:
-    """`dense` for weights that lie as (..., K, M). A vector's lanes run along M, and nothing need be transposed."""
+    """`dense` for weights stored as (..., K, M). A vector's lanes run along M, so nothing has to be transposed."""
     out, w, x, caps = View(output, writable=True), Operand(weights), Operand(inputs), lang.capabilities()
-    panels, (depth, rows) = Panels(out, w, x, OUTER_PANEL), w.shape[-2:]
-    grid = (*panels.grid, lang.ceil_div(rows, OUTER_ROWS))
-    *at, group = unravel(lang.tasks(count(grid)), grid)
-    panel, first = panels[at], group * OUTER_ROWS
-    columns, strip = lang.minimum(rows - first, OUTER_ROWS), caps.lanes * caps.registers // 8  # 6 of those fill a tile
-    results, copy = lang.array(F32, OUTER_PANEL * OUTER_ROWS), lang.array(F32, OUTER_DEPTH * OUTER_ROWS)
+    panels, (depth, rows) = Panels(out, w, x, OUTER_TOKENS), w.shape[-2:]
+    *at, row_group = task_at((*panels.grid, lang.ceil_div(rows, OUTER_ROWS)))
+    panel, first = panels[at], row_group * OUTER_ROWS
+    columns, strip = (
+        lang.minimum(rows - first, OUTER_ROWS),
+        caps.lanes * caps.registers // 8,
+    )  # a tile is 6 tokens' strips
+    results, copy = lang.array(F32, OUTER_TOKENS * OUTER_ROWS), lang.array(F32, OUTER_DEPTH * OUTER_ROWS)
     zeros, tiled = lang.const(0.0, F32.vector(strip)), panel.width // 6 * 6
 
     def place(k: Value, column: Value) -> Value:
@@ -249,4 +259,4 @@ def outer(output: Source, epilogue: Source, weights: Source, inputs: Source) -> 
                 for slot, total in zip(slots, sums, strict=True):
                     results[slot] = total.value
     with lang.loop(panel.width) as token:
-        _finish(out, Operand(epilogue), panel.target(token), first, OUTER_ROWS, results, token * OUTER_ROWS)
+        _store_results(out, Operand(epilogue), panel.target(token), first, OUTER_ROWS, results, token * OUTER_ROWS)

@@ -1,7 +1,8 @@
-"""Products on a GPU that has matrix tiles. Each size has a kernel of its own, so that each has its own registers.
+"""Matmul on a GPU with tensor cores. Each range of token counts has its own kernel, and so its own register budget.
 
-A workgroup takes a block of rows and tokens. It stages a few chunks of both in shared memory, decoded, and each warp
-multiplies its part of them into sums in registers. Those go back through shared memory, to be stored side by side.
+`gemv` is the counterpart of ggml's MMVQ, and `gemm` of its MMQ. In `gemm` and `dense`, a workgroup takes a block of
+rows and tokens, and stages a few decoded chunks of both in shared memory. Each warp multiplies its part into
+accumulators in registers, which go back through shared memory so that the stores are coalesced.
 """
 
 from __future__ import annotations
@@ -9,46 +10,47 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
 
 from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat
 from ggjit.dtypes.blocks import Block
-from ggjit.kernels.core.grid import count, finish, has_matrices, unravel
+from ggjit.kernels.core.grid import finish, has_matrices, unravel
 from ggjit.kernels.core.operands import Operand, Row, View
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul import matmul_gpu
-from ggjit.kernels.matmul.activations import CHUNK, PackedProduct, Weights
+from ggjit.kernels.matmul.activations import CHUNK, PackedProduct
 from ggjit.kernels.matmul.matmul_gpu import ROWS
-from ggjit.kernels.matmul.panels import PANEL, Panel, Panels, panels_of
-from ggjit.kernels.matmul.prefetch import Prefetch, run_of
+from ggjit.kernels.matmul.panels import PANEL, Panel, panels_of
+from ggjit.kernels.matmul.prefetch import Prefetch, chunk_range
+from ggjit.kernels.matmul.vec_dot import decode_chunk
 from ggjit.lang import F32, I32, U32, WARP, Capabilities, Index, Value
 from ggjit.lang.matrices import TF32
 
-FEW = 2  # tokens, up to which reading the weights once for each is faster than staging them
-MANY = 128  # tokens, past which a wide block pays even if it leaves some of the device idle
-BUSY = 96  # wide blocks that are enough for a large GPU
-IN_FLIGHT = 160  # bytes of weights that a thread of generation holds: more would leave registers for fewer threads
-SHORT = 2048  # rows, below which a task of generation takes fewer
-DENSE_FEW, DENSE_DEPTH = 8, 64  # tokens and columns. Shorter sums are held to less error than two tf32s have.
-RECORD = 48  # bytes: 32 codes and four floats. Eight records in a row lie in different banks.
-LINE, DENSE_CHUNK = 80, 16  # bytes, likewise, and the f32s in them
+GEMV_TOKENS = 2  # up to here, reading the weights once for each token is faster than staging them
+MANY = 128  # tokens, past which the WIDE tiling is faster even if it leaves some of the device idle
+MIN_WIDE_BLOCKS = 96  # with fewer tokens, WIDE must make this many tasks, to fill a large GPU
+PREFETCH_BYTES = 160  # of weights that a thread of `gemv` holds: more would leave registers for fewer threads
+FEW_ROWS = 2048  # below this, a task of `gemv` takes 8 rows and not 16, to make enough tasks
+DENSE_GEMV_TOKENS = 8  # up to here `dense` is not used; a tensor-core tile is 8 tokens wide
+DENSE_DEPTH = 64  # nor with fewer columns, since such short sums must be more exact than two tf32s are
+STAGED = 48  # bytes of a chunk in shared memory: 32 codes and four floats. Eight in a row lie in different banks.
+DENSE_CHUNK, DENSE_STAGED = 16, 80  # f32s in a chunk of `dense`, and its bytes, padded for the same reason
 # A sum of codes that starts from these bits is the f32 BIAS + sum, so it needs no conversion.
 BIAS_BITS, BIAS = 0x4B400000, 1.5 * 2**23
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A warp takes `warp_rows` rows for PANEL tokens. Any warps that are left over share out a stage's chunks."""
+    """A workgroup's block of `rows` by `tokens`. A warp takes `warp_rows` by PANEL, and spare warps split K."""
 
     rows: int
     tokens: int
-    stage: int  # chunks
+    stage: int  # chunks that are in shared memory at once
     warp_rows: int
     threads: int
 
     @property
-    def ways(self) -> int:
+    def k_splits(self) -> int:
         return self.threads // WARP * self.warp_rows * PANEL // (self.rows * self.tokens)
 
 
@@ -58,58 +60,58 @@ DENSE, DENSE_ROUTED = Tiling(128, 2 * PANEL, 2, 64, 128), Tiling(128, PANEL, 2, 
 
 def packed_forms(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
     tilings = [NARROW] if len(sources) > 4 else [NARROW, WIDE]  # a plan cuts experts' tokens into single panels
-    return [streamed, *(partial(packed, each) for each in tilings)] if has_matrices(caps) else ()
+    return [gemv, *(partial(gemm, each) for each in tilings)] if has_matrices(caps) else ()
 
 
 def dense_forms(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
-    exact = sources[2].dtype in (dtypes.F16, dtypes.BF16)  # as a tf32
-    return (_dense_few, dense) if has_matrices(caps) and exact else ()
+    exact = sources[2].dtype in (dtypes.F16, dtypes.BF16)  # a tf32 holds these exactly
+    return (_dense_gemv, dense) if has_matrices(caps) and exact else ()
 
 
-class Sums:
+class Accumulators:
     """A workgroup's block of results, and this warp's part of it."""
 
     def __init__(self, tiling: Tiling, staged_bytes: int) -> None:
-        self.tiling, self._pitch = tiling, tiling.rows + 4  # so that a warp's stores reach every bank
-        shape = (tiling.ways, tiling.tokens // PANEL, tiling.rows // tiling.warp_rows)
-        self._way, panel, part = unravel(lang.thread() // WARP, shape)
+        self.tiling, self._stride = tiling, tiling.rows + 4  # so that a warp's stores reach every bank
+        shape = (tiling.k_splits, tiling.tokens // PANEL, tiling.rows // tiling.warp_rows)
+        self._split, panel, part = unravel(lang.thread() // WARP, shape)
         self.row, self.token = part * tiling.warp_rows, panel * PANEL
-        words = max(staged_bytes // 4, tiling.ways * tiling.tokens * self._pitch)
+        words = max(staged_bytes // 4, tiling.k_splits * tiling.tokens * self._stride)
         self.shared = lang.array(U32, words, "shared").buffer
         zeros = lang.const(0.0, F32.vector(4))
         self.totals = [[lang.Var(zeros) for _ in range(PANEL // 8)] for _ in range(tiling.warp_rows // 16)]
 
     def chunks(self, left: Index) -> tuple[Value, Value]:
-        """The range of a stage's chunks that this warp takes, of those that are left."""
-        each = self.tiling.stage // self.tiling.ways
-        first = self._way * each if self.tiling.ways > 1 else lang.index(0)
+        """The range of a stage's chunks that this warp takes, when the row has `left` more chunks."""
+        each = self.tiling.stage // self.tiling.k_splits
+        first = self._split * each if self.tiling.k_splits > 1 else lang.index(0)
         return first, lang.minimum(first + each, left)
 
-    def weights(self, start: Value, pitch: int) -> list[list[Value]]:
+    def weights(self, start: Value, stride: int) -> list[list[Value]]:
         """The tiles of 32 bytes of each 16 of this warp's rows."""
 
         def place(first: int, tile: Value, row: Value) -> Value:
-            return (self.row + tile % 2 * 8 + row) * pitch + tile // 2 * 16 + start + first * pitch
+            return (self.row + tile % 2 * 8 + row) * stride + tile // 2 * 16 + start + first * stride
 
         return [lang.load_tiles(self.shared, partial(place, first)) for first in range(0, self.tiling.warp_rows, 16)]
 
-    def inputs(self, start: Value, pitch: int) -> list[list[Value]]:
+    def inputs(self, start: Value, stride: int) -> list[list[Value]]:
         """The tiles of 32 bytes of each 8 of this warp's tokens."""
 
         def place(first: int, tile: Value, row: Value) -> Value:
-            return (self.token + tile // 2 * 8 + row) * pitch + tile % 2 * 16 + start + first * pitch
+            return (self.token + tile // 2 * 8 + row) * stride + tile % 2 * 16 + start + first * stride
 
         words = [word for first in (0, 16) for word in lang.load_tiles(self.shared, partial(place, first))]
         return [words[at : at + 2] for at in range(0, len(words), 2)]
 
     def store(self, out: View, epilogue: Operand, panel: Panel, first_row: Value) -> None:
-        """Must follow a barrier. `first_row` may be negative."""
-        tiling, pitch, (row, column) = self.tiling, self._pitch, lang.tile_place()
-        mine = (self._way * tiling.tokens + self.token + column * 2) * pitch + self.row + row
+        """Applies the epilogue and stores the results. It must follow a barrier. `first_row` may be negative."""
+        tiling, stride, (row, column) = self.tiling, self._stride, lang.tile_place()
+        mine = (self._split * tiling.tokens + self.token + column * 2) * stride + self.row + row
         for m, totals in enumerate(self.totals):
             for n, total in enumerate(totals):
                 for i, value in enumerate(_lanes(total.value)):
-                    self.shared.store((mine + (n * 8 + i % 2) * pitch + m * 16 + i // 2 * 8) * 4, value)
+                    self.shared.store((mine + (n * 8 + i % 2) * stride + m * 16 + i // 2 * 8) * 4, value)
         lang.barrier()
         across = tiling.rows // 4
         start = first_row + lang.thread() % across * 4
@@ -117,7 +119,9 @@ class Sums:
             outer = panel.target(token)
 
             def result(columns: Value) -> Value:
-                places = (columns - first_row + (token + way * tiling.tokens) * pitch for way in range(tiling.ways))
+                places = (
+                    columns - first_row + (token + split * tiling.tokens) * stride for split in range(tiling.k_splits)
+                )
                 first, *others = (self.shared.load(F32, place * 4) for place in places)
                 return sum(others, first)
 
@@ -134,37 +138,31 @@ def _lanes(vector: Value) -> list[Value]:
     return [vector[lane] for lane in range(vector.lanes)]
 
 
-def _task(panels: Panels, blocks: Value, threads: int, wanted: Value) -> tuple[Value, Panel]:
-    grid = (*panels.grid[:-1], blocks, panels.grid[-1])  # panels last: neighbours read the same weights
-    *batch, block, number = unravel(lang.tasks(lang.select(wanted, count(grid), 0), threads), grid)
-    return block, panels[*batch, number]
+def gemv(*sources: Source) -> None:
+    """For one or two tokens. A task takes part of a row group, so that a few thousand rows fill a large GPU.
 
-
-def streamed(*sources: Source) -> None:
-    """For generation. Part of a group of rows makes a task, so that a few thousand rows are enough for a large GPU.
-
-    Threads share out each row in runs of adjacent chunks, whose loads are all in flight together.
+    Each thread takes runs of adjacent chunks of one row, and issues all of a run's loads together.
     """
     p, threads = PackedProduct(*sources), 256
-    rows = ROWS // 4 if (p.rows.known or SHORT) < SHORT else ROWS // 2
-    block, panel = _task(p.panels, p.groups * (ROWS // rows), threads, p.panels.tokens <= FEW)
-    longest = min(p.chunks * rows // threads, IN_FLIGHT * p.format.block // (p.format.size * CHUNK))
+    rows = ROWS // 4 if (p.rows.known or FEW_ROWS) < FEW_ROWS else ROWS // 2
+    block, panel = p.panels.task(p.groups * (ROWS // rows), threads, p.panels.tokens <= GEMV_TOKENS)
+    longest = min(p.chunks * rows // threads, PREFETCH_BYTES * p.format.block // (p.format.size * CHUNK))
     longest = longest if p.chunks <= 8 * threads // rows else min(longest, 4)  # two runs may be held at once
     me, run = lang.thread(), max(size for size in (1, 2, 4, 8) if p.chunks % size == 0 and size <= max(longest, 1))
     group, row = block * rows // ROWS, block * rows % ROWS + me % rows
     column, partial_sums = p.first_row(panel, group) + row, lang.array(F32, threads, "shared")
-    decode = cast("Callable[[Block, Value], Weights]", p.decode)  # it only reads the block
+    decode = partial(decode_chunk, p.format)
     mine, step = me // rows * run, threads // rows * run
     with lang.loop(panel.width) as token:
-        total, (start, pitch) = lang.Var(lang.const(0.0, F32)), p.locate(panel, token)
-        ahead = Prefetch(partial(p.block, panel, group, row), decode, run_of(mine, run, p.chunks))
+        total, (start, stride) = lang.Var(lang.const(0.0, F32)), p.locate(panel, token)
+        prefetched = Prefetch(partial(p.block, panel, group, row), decode, chunk_range(mine, run, p.chunks))
         with lang.loop(mine, lang.select(panel.live, p.chunks, 0), step) as first:
-            blocks = ahead.take()
+            blocks = prefetched.take()
             with lang.when(first + step < p.chunks):
-                ahead.fetch(run_of(first + step, run, p.chunks))
+                prefetched.fetch(chunk_range(first + step, run, p.chunks))
             for i, stored in enumerate(blocks):
                 chunk = first + i
-                total.value = decode(stored, chunk).add_product(total.value, p.x, start + chunk * pitch)
+                total.value = decode(stored, chunk).accumulate(total.value, p.x, start + chunk * stride)
         partial_sums[me] = total.value
         lang.barrier()
         with lang.when((me < rows) & (column >= 0) & (column < p.rows)):
@@ -173,8 +171,8 @@ def streamed(*sources: Source) -> None:
         lang.barrier()
 
 
-def _record(format: BlockFormat, block: Block, chunk: Value) -> list[Value]:
-    """A chunk as words: its codes less their zero, as signed bytes, then each group's step, then any offsets."""
+def _staged_weights(format: BlockFormat, block: Block, chunk: Value) -> list[Value]:
+    """A chunk as words: its codes minus their zero, as signed bytes, then each group's step, then any offsets."""
     chunk, parts = chunk % (format.block // CHUNK), CHUNK // format.group
     codes = [format.codes(block, chunk * (CHUNK // 4) + quad) for quad in range(CHUNK // 4)]
     if format.zero:
@@ -185,61 +183,64 @@ def _record(format: BlockFormat, block: Block, chunk: Value) -> list[Value]:
     return [*codes, *steps, *(each.bitcast(U32) for each in offsets if each is not None)]
 
 
-def packed(tiling: Tiling, *sources: Source) -> None:
+def gemm(tiling: Tiling, *sources: Source) -> None:
     p, x, me = PackedProduct(*sources), Operand(sources[3]), lang.thread
     plan = sources[4] if len(sources) > 4 else None
     panels, tokens = panels_of(p.out, Operand(sources[2]), x, plan, tiling.tokens), p.panels.tokens
-    busy = lang.ceil_div(p.rows, WIDE.rows) * lang.ceil_div(tokens, WIDE.tokens) >= BUSY
-    wide = (tokens > MANY) | (tokens > PANEL) & busy if plan is None else lang.const(False, lang.BOOL)
-    wanted, groups = wide if tiling == WIDE else (tokens > FEW) & ~wide, tiling.rows // ROWS
-    block, panel = _task(panels, lang.ceil_div(p.groups, groups), tiling.threads, wanted)
-    inputs_at = tiling.stage * tiling.rows * RECORD
-    sums = Sums(tiling, inputs_at + tiling.stage * tiling.tokens * RECORD)
+    enough = lang.ceil_div(p.rows, WIDE.rows) * lang.ceil_div(tokens, WIDE.tokens) >= MIN_WIDE_BLOCKS
+    wide = (tokens > MANY) | (tokens > PANEL) & enough if plan is None else lang.const(False, lang.BOOL)
+    wanted, groups = wide if tiling == WIDE else (tokens > GEMV_TOKENS) & ~wide, tiling.rows // ROWS
+    block, panel = panels.task(lang.ceil_div(p.groups, groups), tiling.threads, wanted)
+    inputs_at = tiling.stage * tiling.rows * STAGED
+    sums = Accumulators(tiling, inputs_at + tiling.stage * tiling.tokens * STAGED)
 
-    # What this thread stages: a run of chunks of one row, and a run of one token's records.
+    # What this thread stages: a run of chunks of one row, and a run of one token's Q8 blocks.
     row, w_run = me() % tiling.rows, tiling.stage * tiling.rows // tiling.threads
     token, x_run = me() % tiling.tokens, tiling.stage * tiling.tokens // tiling.threads
     w_first, x_first = me() // tiling.rows % (tiling.stage // w_run) * w_run, me() // tiling.tokens * x_run
-    start, pitch = p.records.locate(x.shape[:-1], panel.source(lang.maximum(lang.minimum(token, panel.width - 1), 0)))
+    start, stride = p.records.locate(x.shape[:-1], panel.source(lang.maximum(lang.minimum(token, panel.width - 1), 0)))
 
     def chunks(first: Index) -> list[Value]:
-        return run_of(w_first + first, w_run, p.chunks)
+        return chunk_range(w_first + first, w_run, p.chunks)
 
     def inputs(first: Index) -> list[Value]:
-        places = [start + chunk * pitch for chunk in run_of(x_first + first, x_run, p.chunks)]
-        return [p.x.load(U32.vector(RECORD // 4), place) for place in places]
+        places = [start + chunk * stride for chunk in chunk_range(x_first + first, x_run, p.chunks)]
+        return [p.x.load(U32.vector(STAGED // 4), place) for place in places]
 
     stored = partial(p.block, panel, block * groups + row // ROWS, row % ROWS)
-    weights, fetched = Prefetch(stored, partial(_record, p.format), chunks(0)), [lang.Var(each) for each in inputs(0)]
+    weights, fetched = (
+        Prefetch(stored, partial(_staged_weights, p.format), chunks(0)),
+        [lang.Var(each) for each in inputs(0)],
+    )
     with lang.loop(0, lang.select(panel.live & (panel.width > 0), p.chunks, 0), tiling.stage) as first:
         for i, (each, chunk) in enumerate(zip(weights.take(), chunks(first), strict=True)):
-            record = _record(p.format, each, chunk)
-            padding = [lang.const(0, U32)] * (RECORD // 4 - len(record))
-            sums.shared.store(((w_first + i) * tiling.rows + row) * RECORD, lang.pack(record + padding))
+            staged = _staged_weights(p.format, each, chunk)
+            padding = [lang.const(0, U32)] * (STAGED // 4 - len(staged))
+            sums.shared.store(((w_first + i) * tiling.rows + row) * STAGED, lang.pack(staged + padding))
         for i, variable in enumerate(fetched):
-            sums.shared.store(((x_first + i) * tiling.tokens + token) * RECORD + inputs_at, variable.value)
+            sums.shared.store(((x_first + i) * tiling.tokens + token) * STAGED + inputs_at, variable.value)
         lang.barrier()
         with lang.when(first + tiling.stage < p.chunks):
             weights.fetch(chunks(first + tiling.stage))
             for variable, words in zip(fetched, inputs(first + tiling.stage), strict=True):
                 variable.value = words
         with lang.loop(*sums.chunks(p.chunks - first if p.chunks % tiling.stage else tiling.stage)) as chunk:
-            places = chunk * tiling.rows * RECORD, chunk * tiling.tokens * RECORD + inputs_at
-            _multiply_records(sums, *places, CHUNK // p.format.group, len(record) - CHUNK // 4)
+            places = chunk * tiling.rows * STAGED, chunk * tiling.tokens * STAGED + inputs_at
+            _multiply_chunk(sums, *places, CHUNK // p.format.group, len(staged) - CHUNK // 4)
         lang.barrier()
     sums.store(p.out, p.epilogue, panel, p.first_row(panel, block * groups))
 
 
-def _multiply_records(sums: Sums, w_at: Value, x_at: Value, parts: int, floats: int) -> None:
-    """Adds one chunk, which has `parts` groups. A record of weights ends in so many `floats`."""
+def _multiply_chunk(sums: Accumulators, w_at: Value, x_at: Value, parts: int, floats: int) -> None:
+    """Adds one chunk, which has `parts` groups. Its staged weights end in `floats` steps and offsets."""
     (row, column), tiles = lang.tile_place(), 2 // parts
 
     def tail(start: Value, line: Value) -> list[Value]:
-        return _lanes(sums.shared.load(F32.vector(4), line * RECORD + start + CHUNK))
+        return _lanes(sums.shared.load(F32.vector(4), line * STAGED + start + CHUNK))
 
-    inputs, bias = sums.inputs(x_at, RECORD), lang.const(BIAS_BITS, I32.vector(4))
+    inputs, bias = sums.inputs(x_at, STAGED), lang.const(BIAS_BITS, I32.vector(4))
     x_tails = [[tail(x_at, sums.token + column * 2 + (n * 8 + i)) for i in range(2)] for n in range(len(inputs))]
-    for m, (a, totals) in enumerate(zip(sums.weights(w_at, RECORD), sums.totals, strict=True)):
+    for m, (a, totals) in enumerate(zip(sums.weights(w_at, STAGED), sums.totals, strict=True)):
         w_tails = [tail(w_at, sums.row + row + (m * 16 + half)) for half in (0, 8)]
         for b, x_tail, total in zip(inputs, x_tails, totals, strict=True):
             results = _lanes(total.value)
@@ -255,10 +256,10 @@ def _multiply_records(sums: Sums, w_at: Value, x_at: Value, parts: int, floats: 
 
 def _is_tiled(output: Source, _epilogue: Source, weights: Source, _inputs: Source, plan: Source | None = None) -> Value:
     tokens = Operand(output).shape[-2 if plan is None else 0]
-    return (tokens > DENSE_FEW) & (Operand(weights).shape[-1] >= DENSE_DEPTH)
+    return (tokens > DENSE_GEMV_TOKENS) & (Operand(weights).shape[-1] >= DENSE_DEPTH)
 
 
-def _dense_few(*sources: Source) -> None:
+def _dense_gemv(*sources: Source) -> None:
     is_deep = (Operand(sources[2]).shape[-1].known or 0) >= DENSE_DEPTH
     matmul_gpu.dense(*sources, wanted=~_is_tiled(*sources), only_few=is_deep)
 
@@ -269,13 +270,13 @@ def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, pla
     tiling, rows = DENSE if plan is None else DENSE_ROUTED, out.shape[-1]
     wanted = _is_tiled(output, epilogue, weights, inputs, plan)
     panels = panels_of(out, w, x, plan, tiling.tokens)
-    block, panel = _task(panels, lang.ceil_div(rows, tiling.rows), tiling.threads, wanted)
+    block, panel = panels.task(lang.ceil_div(rows, tiling.rows), tiling.threads, wanted)
     lines, columns = tiling.rows + 2 * tiling.tokens, tiling.stage * DENSE_CHUNK  # weights, then high and low inputs
-    sums, across = Sums(tiling, tiling.stage * lines * LINE), columns // 8
+    sums, across = Accumulators(tiling, tiling.stage * lines * DENSE_STAGED), columns // 8
     top, left = lang.thread() // across, lang.thread() % across * 8
 
     def stage(line: Value, values: Value) -> None:
-        sums.shared.store((left // DENSE_CHUNK * lines + line) * LINE + left % DENSE_CHUNK * 4, values)
+        sums.shared.store((left // DENSE_CHUNK * lines + line) * DENSE_STAGED + left % DENSE_CHUNK * 4, values)
 
     with lang.loop(0, lang.select(panel.live & (panel.width > 0), w.shape[-1], 0), columns) as first:
         with lang.loop(0, tiling.rows, tiling.threads // across) as line:
@@ -288,7 +289,7 @@ def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, pla
             stage(top + line + tiling.rows + tiling.tokens, lang.select(finite, _nearest_tf32(values - high), 0.0))
         lang.barrier()
         with lang.loop(tiling.stage) as chunk:
-            _multiply_lines(sums, chunk * lines * LINE)
+            _multiply_dense_chunk(sums, chunk * lines * DENSE_STAGED)
         lang.barrier()
     sums.store(out, Operand(epilogue), panel, block * tiling.rows)
 
@@ -305,13 +306,13 @@ def _nearest_tf32(x: Value) -> Value:
     return (x.bitcast(U32) + 0x1000 & TF32).bitcast(F32)
 
 
-def _multiply_lines(sums: Sums, start: Value) -> None:
-    high_at, low_at = (start + (sums.tiling.rows + each) * LINE for each in (0, sums.tiling.tokens))
-    weights = [sums.weights(start + half, LINE) for half in (0, 32)]
-    inputs = [(sums.inputs(at + 32 * half, LINE), half) for at in (low_at, high_at) for half in range(2)]
+def _multiply_dense_chunk(sums: Accumulators, start: Value) -> None:
+    high_at, low_at = (start + (sums.tiling.rows + each) * DENSE_STAGED for each in (0, sums.tiling.tokens))
+    weights = [sums.weights(start + half, DENSE_STAGED) for half in (0, 32)]
+    inputs = [(sums.inputs(at + 32 * half, DENSE_STAGED), half) for at in (low_at, high_at) for half in range(2)]
     for m, totals in enumerate(sums.totals):
         for n, total in enumerate(totals):
-            # From zero each time: a tile's additions may all round one way, which a long sum would pile up.
+            # Start from zero each time: tensor cores may always round towards zero, which would bias a long sum.
             some = lang.const(0.0, F32.vector(4))
             for tokens, half in inputs:
                 some = lang.multiply_tiles("tf32", weights[half][m], tokens[n], some)

@@ -1,7 +1,7 @@
-"""Which tokens a product's task takes, and with which matrix: a panel of adjacent tokens, or some of one expert's.
+"""Cuts a matmul's tokens into *panels*: the tokens that one task multiplies by one matrix.
 
-For experts, two small kernels first sort the (token, slot) pairs by expert and cut them into panels. The product then
-follows that plan, so neither weights nor activations are moved.
+A panel is adjacent tokens or, for mul_mat_id, some of one expert's. There, `count_pairs` and `route` first sort the
+(token, slot) pairs by expert and list the panels in a *plan*, so neither weights nor activations have to move.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ggjit import lang
-from ggjit.kernels.core.grid import alone, matrix_of
+from ggjit.kernels.core.grid import alone, matrix_of, task_at
 from ggjit.kernels.core.operands import Operand, View, check, scalar
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import BOOL, I32, Index, Value
@@ -29,7 +29,7 @@ Outer = Callable[[Index], tuple[Value, ...]]
 class Panel:
     matrix: Sequence[Value]  # the weights' batch indices
     width: Value  # tokens, perhaps none
-    live: Value  # false if they have no matrix, and their results are zero
+    live: Value  # false if the tokens have no expert, so that their results are zero
     source: Outer  # from a token's number within the panel to its row of the inputs
     target: Outer  # and to its row of the output
 
@@ -53,14 +53,19 @@ class Panels:
             lambda token: (*batch, start + token),
         )
 
+    def task(self, row_blocks: Value, threads: int, wanted: Value | None) -> tuple[Value, Panel]:
+        """Declares a GPU task for each block of rows and each panel. Panels are last, so neighbours share weights."""
+        *batch, block, number = task_at((*self.grid[:-1], row_blocks, self.grid[-1]), threads, wanted)
+        return block, self[*batch, number]
 
-class Routed(Panels):
+
+class ExpertPanels(Panels):
     """For weights (E, M, K), inputs (T, R, K) and an output (T, U, M). Slot u reads row u % R of its token."""
 
     def __init__(self, output: View, w: Operand, x: Operand, plan: Source) -> None:
         self._plan, self._experts, self._rows = Operand(plan), w.shape[0], x.shape[1]
         self.tokens, self._slots, _ = output.shape
-        self.grid = (_most_panels(self._plan.shape[0], self._experts),)
+        self.grid = (_max_panels(self._plan.shape[0], self._experts),)
 
     def __getitem__(self, at: Sequence[Value]) -> Panel:
         expert, start, width = (lang.index(self._plan[at[0], column]) for column in (EXPERT, START, WIDTH))
@@ -70,23 +75,23 @@ class Routed(Panels):
             return pair // self._slots, pair % self._slots
 
         def source(token: Index) -> tuple[Value, Value]:
-            its_token, slot = target(token)
-            return its_token, slot % self._rows
+            owner, slot = target(token)
+            return owner, slot % self._rows
 
         live = expert < self._experts
         return Panel([lang.select(live, expert, 0)], width, live, source, target)
 
 
 def panels_of(output: View, w: Operand, x: Operand, plan: Source | None, size: int = PANEL) -> Panels:
-    return Panels(output, w, x, size) if plan is None else Routed(output, w, x, plan)
+    return Panels(output, w, x, size) if plan is None else ExpertPanels(output, w, x, plan)
 
 
-def _most_panels(pairs: Value, experts: Value) -> Value:
+def _max_panels(pairs: Value, experts: Value) -> Value:
     return lang.minimum(pairs, pairs // PANEL + experts + 1)
 
 
 def _bucket(number: Value, experts: Value) -> Value:
-    """The id's expert. Those that have none share a last bucket."""
+    """The expert that an id picks. Ids that pick none share an extra, last bucket."""
     number, experts = lang.saturate(number, I32), experts.cast(I32)
     return lang.select((number < 0) | (number > experts), experts, number)
 
@@ -111,8 +116,8 @@ def route(output: Source, sizes: Source, ids: Source) -> None:
             with lang.loop(bucket) as earlier:
                 start.value += lang.index(counts[earlier])
                 panel.value += lang.ceil_div(counts[earlier], PANEL)
-            # The last bucket goes on to empty the panels that nobody has used.
-            panels = lang.select(is_last, _most_panels(row.size, experts) - panel.value, lang.ceil_div(count, PANEL))
+            # The last bucket's thread also marks all unused panels as empty.
+            panels = lang.select(is_last, _max_panels(row.size, experts) - panel.value, lang.ceil_div(count, PANEL))
             with lang.loop(panels) as number:
                 width = lang.clamp(count - number * PANEL, 0, PANEL)
                 first = lang.select(width > 0, start.value + number * PANEL, 0)

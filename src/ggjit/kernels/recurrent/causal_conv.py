@@ -1,4 +1,4 @@
-"""The short causal convolution in front of a recurrence, which also turns channels-first into tokens-first."""
+"""The short causal convolution before a recurrence (ggml's ssm_conv). Its output is transposed to tokens-first."""
 
 from ggjit import lang
 from ggjit.kernels.core.grid import alone, has_workgroups

@@ -1,6 +1,6 @@
 """The linear recurrences: each head has a matrix of state, with a key axis and a value axis, that each token updates.
 
-A token sums only along the key axis, so the value axis is shared out among threads. An op supplies a `Rule`, and
+A token sums only along the key axis, so the value axis is divided among threads. An op supplies a `Rule`, and
 whoever calls `recur` says where each sequence's tokens and state are.
 """
 
@@ -23,7 +23,7 @@ Values = Sequence[Value]
 
 MAX_KEYS = 4096  # so that a task's state fits its private memory
 SLICE = 4096  # elements of state in a CPU's task: half of a small L1 cache
-AHEAD = 2  # tokens. Theirs lie pages apart, so a CPU does not foresee them.
+PREFETCH_TOKENS = 2  # ahead; tokens' rows lie pages apart, so the hardware prefetcher misses them
 UNROLLED = 32  # most elements of state that a GPU's thread keeps in registers
 
 
@@ -79,8 +79,8 @@ Runs = Callable[[Value, Value], Run]  # of a sequence and a head
 
 
 def recur(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Values = (), snapshots: Index = 1) -> None:
-    """Runs `shape`, (sequences, heads). Snapshot n is the state n tokens before the end, or else the first state."""
-    (_on_threads if has_workgroups() else _on_vectors)(heads, shape, runs, scalars, lang.index(snapshots))
+    """`shape` is (sequences, heads). Snapshot n is the state n tokens before the end, or else the first state."""
+    (_recur_gpu if has_workgroups() else _recur_cpu)(heads, shape, runs, scalars, lang.index(snapshots))
 
 
 def batch(output: Source, state: Source, *rest: Any, heads: Heads, streams: int, has_ids: bool) -> None:
@@ -135,7 +135,7 @@ def _walk(run: Run, snapshots: Value, step: Callable[[Value], None], save: Calla
         save(back)
 
 
-def _on_vectors(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Values, snapshots: Value) -> None:
+def _recur_cpu(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Values, snapshots: Value) -> None:
     """A task keeps a slice of one head in L1 through all tokens, with its vectors along the contiguous axis."""
     rule, caps = heads.rule, lang.capabilities()
     if rule.keys_last:
@@ -188,17 +188,17 @@ def _on_vectors(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: V
         def outside(i: Value, j: Value) -> Values:
             return (base + j, i) if rule.keys_last else (i, base + j)
 
-        def advance(token: Value, only: bool = False) -> None:
-            """The `only` token reads and writes the state where it lies, so that memory and arithmetic overlap."""
+        def advance(token: Value, single: bool = False) -> None:
+            """A `single` token reads and writes the state in place, so that memory and arithmetic overlap."""
 
             def probed(i: Value, j: Value, *_: Values) -> Value:
-                if only:
+                if single:
                     state[place(i, j)] = run.load(outside(i, j))
                 return state[place(i, j)]
 
-            if not only:
-                with lang.when(token + AHEAD < run.stop):
-                    run.prefetch(token + AHEAD)
+            if not single:
+                with lang.when(token + PREFETCH_TOKENS < run.stop):
+                    run.prefetch(token + PREFETCH_TOKENS)
             update = rule.update(*run.rows(token), *scalars)
             keys = _staged(heads.keys, update.keys)
             if rule.probes:
@@ -206,9 +206,9 @@ def _on_vectors(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: V
             values = _staged(size, lambda j: update.values(base + j, probes[j] if rule.probes else lang.const(0, F32)))
 
             def element(i: Value, j: Value, keys: Values, values: Values) -> Value:
-                old = run.load(outside(i, j)) if only and not rule.probes else state[place(i, j)]
+                old = run.load(outside(i, j)) if single and not rule.probes else state[place(i, j)]
                 new, seen = update.element(old, keys, values)
-                if only:
+                if single:
                     run.save(lang.index(0), outside(i, j), new)
                 else:
                     state[place(i, j)] = new
@@ -219,7 +219,7 @@ def _on_vectors(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: V
                 run.emit(token, base + lang.ramp(j, lanes), outputs[lang.ramp(j, lanes)])
 
         with lang.when((run.stop - run.start).eq(1) & snapshots.eq(1)):
-            advance(run.start, only=True)
+            advance(run.start, single=True)
         with lang.otherwise():
             each_element(lambda at, own: state.__setitem__(own, run.load(at)))
             _walk(run, snapshots, advance, lambda back: each_element(lambda at, own: run.save(back, at, state[own])))
@@ -237,26 +237,26 @@ def _staged(size: int, numbers: Callable[[Value], Values]) -> list[lang.Array]:
     return arrays
 
 
-def _on_threads(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Values, snapshots: Value) -> None:
+def _recur_gpu(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Values, snapshots: Value) -> None:
     """A team of threads has one index on the value axis, and each member keeps runs of its keys in registers.
 
-    A workgroup has one sequence, so all of it takes the same number of turns.
+    A workgroup has one sequence, so all of it takes the same number of iterations.
     """
     rule, caps, threads = heads.rule, lang.capabilities(), workgroup_size(64)
     lanes = math.gcd(heads.keys, 4)
     # Where values are contiguous, a small team leaves each warp enough adjacent ones to fill a memory sector.
     wanted = 1 if not caps.shared_bytes else 4 if not rule.keys_last else 16 if caps.subgroup >= 16 else 8
     team = math.gcd(heads.keys // lanes, wanted, threads)
-    kept, teams, rows = heads.keys // team, threads // team, lang.index(shape[1]) * heads.values
+    own_keys, teams, rows = heads.keys // team, threads // team, lang.index(shape[1]) * heads.values
     groups = lang.ceil_div(rows, teams)
     sequence, group = unravel(lang.tasks(groups * shape[0], threads), (shape[0], groups))
     row, member = group * teams + lang.thread() // team, lang.thread() % team
     head, j = unravel(lang.minimum(row, rows - 1), (shape[1], heads.values))  # spare threads only join the sums
-    run, state = runs(sequence, head), lang.array(F32, kept)
+    run, state = runs(sequence, head), lang.array(F32, own_keys)
 
     def mine() -> Iterator[tuple[Value, Value]]:
         """Places in `state`, each with its indices on the key axis."""
-        for first in map(lang.index, range(0, kept, lanes)) if kept <= UNROLLED else _counted(kept, lanes):
+        for first in map(lang.index, range(0, own_keys, lanes)) if own_keys <= UNROLLED else _counted(own_keys, lanes):
             yield lang.ramp(first, lanes), lang.ramp(first * team + member * lanes, lanes)
 
     def over_team(total: lang.Var) -> Value:

@@ -1,4 +1,4 @@
-"""One sequence of a ragged batch, as a kernel with recurrent state sees it."""
+"""Recurrent state for a ragged batch: each sequence has a span of tokens, a slot to read and a slot to write."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ COLUMNS = 4
 
 
 class Span:
-    """Its tokens are `first` up to `end`. It reads the slot `old`, and may write the slot `new` if all is `good`."""
+    """A sequence's tokens, `first` up to `end`. It reads the slot `old`, and may write the slot `new` if `good`."""
 
     def __init__(self, table: Operand, sequence: Value, tokens: Index, slots: Index) -> None:
         self.first = checked(table[sequence, FIRST], tokens)
@@ -26,11 +26,12 @@ class Span:
     def row(self, x: Operand, state: Operand, token: Value) -> Column:
         """Row `token` of the (T, C) `x`; or, before the first, what the (slots, N, C) state has for it."""
         fresh = x.row([lang.maximum(token, 0)])
-        kept = state.row([self.old, lang.clamp(token - self.first + state.shape[1], 0, state.shape[1] - 1)])
-        return lambda j: lang.choose(token >= self.first, lambda: fresh.f32(j), lambda: kept.f32(j))
+        old = state.row([self.old, lang.clamp(token - self.first + state.shape[1], 0, state.shape[1] - 1)])
+        return lambda j: lang.choose(token >= self.first, lambda: fresh.f32(j), lambda: old.f32(j))
 
 
 def remember(output: Source, source: Source, table: Source) -> None:
+    """Saves each sequence's last rows, which its next convolution needs, to its new slot of the state."""
     state, x, spans = View(output, writable=True), Operand(source), Operand(table)
     with share((spans.shape[0], *state.shape[1:])) as mine:
         sequence, tap = mine.outer
@@ -45,7 +46,7 @@ def recur(output: Source, results: Source, *rest: Source, heads: recurrence.Head
 
     `rest` is the rule's operands, each (T, H or a divisor of it, .), and then the table.
     """
-    state, kept, target = View(output, writable=True), Operand(output), View(results, writable=True)
+    state, old, target = View(output, writable=True), Operand(output), View(results, writable=True)
     *streams, table = map(Operand, rest)
     tokens, count, _ = target.shape
 
@@ -64,7 +65,7 @@ def recur(output: Source, results: Source, *rest: Source, heads: recurrence.Head
             span.first,
             span.end,
             [(each, outer(each.shape[1])) for each in streams],
-            lambda at: kept[span.old, head, *at],
+            lambda at: old[span.old, head, *at],
             save,
             lambda token, j, value: target.__setitem__((token, head, j), value),
         )

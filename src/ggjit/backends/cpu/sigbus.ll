@@ -1,7 +1,7 @@
 ; A handler for SIGBUS, which Linux sends to a thread that reads a mapped page that its file no longer has.
 ;
 ; If the page is in a listed mapping, all of that mapping becomes zeros and is marked, and the read goes on. Any other
-; signal goes to whoever had it before. bus.py fills in the list:
+; signal goes to whoever had it before. sigbus.py fills in the list:
 ;   words 0 to 3   how many entries have been used, and the addresses of mmap, sigaction and raise
 ;   words 4 to 31  the earlier struct sigaction
 ;   then           for each entry: its start, its size (0 if it is free), and its mark

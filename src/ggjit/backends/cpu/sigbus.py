@@ -1,4 +1,4 @@
-"""Outliving a file that is cut short while it is being read. bus.ll says how."""
+"""Installs the SIGBUS handler in sigbus.ll, so that reading a mapped file that was truncated does not crash."""
 
 from __future__ import annotations
 
@@ -15,18 +15,18 @@ from ggjit.backends.cpu.target import host
 from ggjit.backends.mappings import MappedFile
 from ggjit.system import machine, process
 
-USED, FUNCTIONS, EARLIER, ENTRIES, ENTRY_WORDS = 0, 1, 4, 32, 3
-MOST_MAPPINGS = 1 << 14  # at once; further ones are only checked before and after they are read
+USED, FUNCTIONS, EARLIER, ENTRIES, ENTRY_WORDS = 0, 1, 4, 32, 3  # the list's layout, as sigbus.ll describes it
+MAX_MAPPINGS = 1 << 14  # at once; further ones are only checked before and after they are read
 SA_SIGINFO = 4
 
-_listing = process.lock()
+_lock = process.lock()
 
 
 class _Handler:
     def __init__(self) -> None:
-        text, libc = Path(__file__).with_name("bus.ll").read_text(), ctypes.CDLL(None)
+        text, libc = Path(__file__).with_name("sigbus.ll").read_text(), ctypes.CDLL(None)
         give_list, handle = host().load_text(text, "ggjit_bus_list", "ggjit_bus")
-        words = np.frombuffer(machine.map_memory(8 * (ENTRIES + ENTRY_WORDS * MOST_MAPPINGS), huge=False), np.int64)
+        words = np.frombuffer(machine.map_memory(8 * (ENTRIES + ENTRY_WORDS * MAX_MAPPINGS), huge=False), np.int64)
         process.never_free(words)
         functions = libc.mmap, libc.sigaction, libc["raise"]
         words[FUNCTIONS:EARLIER] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
@@ -39,7 +39,7 @@ class _Handler:
         words = self._words
         if self._free:
             at = self._free.pop()
-        elif words[USED] < MOST_MAPPINGS:
+        elif words[USED] < MAX_MAPPINGS:
             at = ENTRIES + ENTRY_WORDS * words[USED]
             words[USED] += 1
         else:
@@ -60,8 +60,8 @@ def _handler() -> _Handler:
 
 
 def guard(mapping: MappedFile) -> None:
-    """Windows lets nobody shorten a mapped file."""
+    """Adds a mapping to the handler's list, on Linux. Windows does not let a mapped file be truncated."""
     if mapping.faulted is None and sys.platform == "linux" and (host().is_x86 or host().is_arm):
-        with _listing:
+        with _lock:
             if mapping.faulted is None:
                 _handler().add(mapping)
