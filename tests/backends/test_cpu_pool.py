@@ -89,19 +89,24 @@ def eventually(condition):
         time.sleep(0.01)
 
 
-@pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="needs each thread's CPU clock")
-def test_idle_workers_use_no_cpu():
-    with closing(Pool(3)) as three:
+def test_idle_workers_leave_native_code_and_block():
+    runner, entered, left = _runner(), [], []
+
+    def serve(address, me, scratch):
+        entered.append(me)
+        runner.serve(address, me, scratch)
+        left.append(me)
+
+    with closing(Pool(3, replace(runner, serve=serve))) as three:
         run_python(three, lambda *_: None, 100)
-        eventually(lambda: all("acquire" in _line_of(worker) for worker in three._workers))
-        clocks = [time.pthread_getcpuclockid(worker.ident) for worker in three._workers]
 
-        def stand_still():
-            before = list(map(time.clock_gettime_ns, clocks))
-            time.sleep(0.2)
-            return list(map(time.clock_gettime_ns, clocks)) == before
+        def all_blocked():
+            waiting = all("acquire" in _line_of(worker) for worker in three._workers)
+            return waiting and all(lock.locked() for lock in three._wakeups) and len(left) == len(entered) >= 2
 
-        eventually(stand_still)
+        eventually(all_blocked)
+        assert sorted(set(entered)) == [1, 2]
+        assert len(entered) <= 4  # each worker is woken when it starts, and once for the job
 
 
 def _line_of(thread):

@@ -12,6 +12,7 @@ from support import hazards, tiny
 
 import ggjit as gg
 from ggjit.gguf.files import map_file
+from ggjit.ops.core.creation import from_mapping
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows lets nobody change a mapped file")
 
@@ -69,7 +70,7 @@ def test_a_change_in_place_is_an_error(path, change):
 
 def test_a_compiled_function_keeps_no_file_mapped_and_blames_no_other_argument(path):
     total, mapping = gg.compile(gg.sum), map_file(path)
-    total(gg.ops.from_mapping(mapping, 0, "f32", X.shape))
+    total(from_mapping(mapping, 0, "f32", X.shape))
     gone = weakref.ref(mapping)
     del mapping
     os.truncate(path, 0)

@@ -82,6 +82,7 @@ class Device(ABC):
     driver_version: str = ""
     maps_files: bool = False  # `adopt` takes no memory
     wants_lengths: bool = False  # see `Launch.lengths`
+    falls_back: bool = True  # an op that it cannot run moves to the CPU, unless the user has called `gg.strict`
 
     @abstractmethod
     def info(self) -> DeviceInfo: ...

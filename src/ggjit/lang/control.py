@@ -22,7 +22,7 @@ def build(name: str, caps: Capabilities, body: Callable[[], None]) -> Kernel:
     finally:
         ACTIVE.reset(token)
     if builder.tasks is None:
-        raise TypeError(f"kernel {name} must call lang.tasks")
+        raise TypeError(f"kernel {name} must call lang.tasks to say how many tasks it has")
     kernel = Kernel(name, prune(builder.blocks[0]), builder.tasks, builder.workgroup, caps.index, builder.params)
     verify(kernel, caps)
     return kernel

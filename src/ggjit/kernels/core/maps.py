@@ -13,22 +13,20 @@ from ggjit.kernels.core.operands import Column, Operand, Row, View, scalar
 from ggjit.kernels.core.sources import Computed, Source, Stored, parts
 from ggjit.lang import Index, Value
 
-TASK_ELEMENTS = 1024  # of short rows in one CPU task: enough to hide the divisions that locate the first row
+BUNDLE = 1024  # elements of short rows in one CPU task: enough to hide the divisions that locate the first row
 DECODED = 32  # elements of a block format that a CPU decodes together: as many as share a scale in most
 
 Store = Callable[[Value, Value], None]
 
 
 @contextmanager
-def rows_of(
-    shape: Sequence[Index], whole_rows: bool = False, run: int = 4096, task_elements: int = TASK_ELEMENTS
-) -> Iterator[Share]:
+def rows_of(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096, bundle: int = BUNDLE) -> Iterator[Share]:
     """`share`, for cheap elements: a CPU's task takes several rows if they are short."""
     if has_workgroups() or whole_rows or len(shape) < 2:
         with share(shape, whole_rows, run) as mine:
             yield mine
         return
-    rows = task_elements // (lang.index(shape[-1]) + 1) + 1
+    rows = bundle // (lang.index(shape[-1]) + 1) + 1
     with share((*shape[:-2], lang.ceil_div(shape[-2], rows), shape[-1]), run=run) as mine:
         first = mine.outer[-1] * rows
         with lang.loop(first, lang.minimum(first + rows, shape[-2])) as row:
@@ -174,7 +172,7 @@ def encode_block(
 def copy_blocks(output: Source, source: Source) -> None:
     """Copies whole blocks between views, and between layouts: this is what repacks a matrix and what undoes that."""
     target, origin = View(output, writable=True), View(source)
-    with rows_of((*target.shape[:-1], target.shape[-1] // output.dtype.block), run=256, task_elements=32) as mine:
+    with rows_of((*target.shape[:-1], target.shape[-1] // output.dtype.block), run=256, bundle=32) as mine:
         copy_run_of_blocks(target, mine.outer, origin, mine)
 
 
