@@ -1,4 +1,4 @@
-"""ggml's types in NumPy, some through the `gguf` package: the reference for the kernels' decoders."""
+"""Reference decoders for ggml's types: the `gguf` package's, and NumPy for the four formats that it cannot decode."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ SCALARS: dict[str, np.dtype[Any]] = {
 class Format:
     block: int
     record: np.dtype[Any]
-    values: Callable[[Array], Array]  # (n,) records to (n, block) in float64
+    values: Callable[[Array], Array]  # (n,) records to (n, block) floats
     reach: int  # the largest multiple of its f16 scale that an element can be
     tame: Callable[[Array], None] | None = None  # brings random scales that are not plain floats near 1
 
@@ -48,31 +48,6 @@ class Format:
         return records.tobytes()
 
 
-def _nibbles(packed: Array) -> Array:
-    return np.concatenate([packed & 15, packed >> 4], -1).astype(np.float64)
-
-
-def _q6_k(records: Array) -> Array:
-    low = _nibbles(records["low"])  # (n, 2, 128)
-    high = np.concatenate([records["high"] >> shift & 3 for shift in (0, 2, 4, 6)], -1)
-    codes = (low + 16 * high - 32).reshape(-1, 16, 16)
-    steps = records["d"].astype(np.float64) * records["scales"]
-    values: Array = (steps[..., None] * codes).reshape(-1, 256)
-    return values
-
-
-_D, _NIBBLES = ("d", "<f2", (1,)), ("qs", "u1", (16,))
-_Q6_K = [("low", "u1", (2, 64)), ("high", "u1", (2, 32)), ("scales", "i1", (16,)), _D]
-
-# Every op that moves or multiplies blocks is checked on these four. The rest differ only in decoders and encoders.
-COMMON = {
-    "q4_0": Format(32, np.dtype([_D, _NIBBLES]), lambda r: r["d"] * (_nibbles(r["qs"]) - 8), 8),
-    "q4_1": Format(32, np.dtype([_D, ("m", "<f2", (1,)), _NIBBLES]), lambda r: r["d"] * _nibbles(r["qs"]) + r["m"], 15),
-    "q8_0": Format(32, np.dtype([_D, ("qs", "i1", (32,))]), lambda r: r["d"] * r["qs"].astype(np.float64), 128),
-    "q6_k": Format(256, np.dtype(_Q6_K), _q6_k, 32 * 128),
-}
-
-
 def _from_gguf(
     name: str, block: int, fields: list[Any], reach: int, tame: Callable[[Array], None] | None = None
 ) -> dict[str, Format]:
@@ -80,7 +55,7 @@ def _from_gguf(
         import gguf  # slow to import
 
         raw = records.view(np.uint8).reshape(len(records), records.itemsize)
-        return gguf.dequantize(raw, gguf.GGMLQuantizationType[name.upper()])
+        return gguf.dequantize(raw, gguf.GGMLQuantizationType[name.upper()]) if raw.size else np.empty((0, block))
 
     return {name: Format(block, np.dtype(fields), values, reach, tame)}
 
@@ -109,8 +84,16 @@ def _tame_iq1_m(records: Array) -> None:
     records["last"] = records["last"] & 0x8FFF | 0x2000
 
 
+_D = ("d", "<f2", (1,))  # the scale
 _BOTH = ("d", "<f2", (2,))  # the scale of the subscales, and that of the minimums
 
+# Every op that moves or multiplies blocks is checked on these four. The rest differ only in decoders and encoders.
+COMMON = {
+    **_from_gguf("q4_0", 32, [_D, _rest(16)], 8),
+    **_from_gguf("q4_1", 32, [_D, ("m", "<f2", (1,)), _rest(16)], 15),
+    **_from_gguf("q8_0", 32, [_D, _rest(32)], 128),
+    **_from_gguf("q6_k", 256, [_rest(208), _D], 32 * 128),
+}
 FURTHER = {
     "q1_0": Format(128, np.dtype([_D, _rest(16)]), lambda r: r["d"] * (2 * _small_numbers(r, 1) - 1), 1),
     "q2_0": Format(64, np.dtype([_D, _rest(16)]), lambda r: r["d"] * (_small_numbers(r, 2) - 1), 2),

@@ -56,18 +56,17 @@ def im2col_cases() -> Iterator[Case]:
     yield case(QUICK, Input((1, 2, 3, 2, 1)), Input((2, 2, 4, 3, 5)), "f32", padding=1)
 
 
-def _convolved(kernel: Array, x: Array, **options: Any) -> Array:
-    groups = x.shape[1] // kernel.shape[1]
+def _convolved(kernel: Array, x: Array, groups: int | None = None, **options: Any) -> Array:
+    groups = groups or x.shape[1] // kernel.shape[1]
     parts = zip(np.split(kernel, groups), np.split(_windows(x, kernel.shape[2:], **options), groups, 1), strict=True)
     inner = list(range(1, kernel.ndim)), [1, *range(x.ndim, 2 * x.ndim - 2)]  # the channels and the window
     return np.concatenate([np.tensordot(own, seen, inner) for own, seen in parts]).swapaxes(0, 1)
 
 
 def _case(name: str, level: Level, kernel: Input, x: Input, **options: Any) -> Case:
-    def reference(weights: Array, values: Array, groups: int = 1, **options: Any) -> Near:
+    def reference(weights: Array, values: Array, **options: Any) -> Near:
         values = rounded(values, "f16") if kernel.dtype == "f16" else values
-        magnitude = _convolved(np.abs(weights), np.abs(values), **options)
-        return Near(_convolved(weights, values, **options), summed(weights[0].size, magnitude))
+        return _bounded(_convolved, weights, values, weights[0].size, **options)
 
     return computed(name, level, getattr(ops, name.lower()), reference, kernel, x, **options)
 
@@ -193,9 +192,6 @@ def transpose_cases() -> Iterator[Case]:
 
 
 def gradient_cases() -> Iterator[Case]:
-    def convolved(kernel: Array, x: Array, groups: int = 1, **options: Any) -> Array:
-        return _convolved(kernel, x, **options)
-
     options: dict[str, Any] = {"stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}
     kernel, x = Input((4, 2, 3, 2)), Input((2, 2, 6, 5))
     yield differentiated("IM2COL_BACK", QUICK, ops.im2col, _unfolded, kernel, x, by=1, **options)
@@ -203,8 +199,8 @@ def gradient_cases() -> Iterator[Case]:
     yield differentiated("COL2IM_1D", FULL, ops.col2im_1d, _folded, Input((4, 6)), stride=2, oc=2, padding=1)
     for by in (0, 1):
         for name, reference, inputs, own in (
-            ("CONV_2D", convolved, (kernel, Input((2, 4, 6, 5))), {**options, "groups": 2}),
-            ("CONV_2D_DW", convolved, (Input((4, 1, 3, 2)), x), options),
+            ("CONV_2D", _convolved, (kernel, Input((2, 4, 6, 5))), {**options, "groups": 2}),
+            ("CONV_2D_DW", _convolved, (Input((4, 1, 3, 2)), x), options),
             ("CONV_TRANSPOSE_2D", _spread, (Input((2, 3, 3, 2)), x), options),
         ):
             yield differentiated(name, FULL, getattr(ops, name.lower()), reference, *inputs, by=by, **own)

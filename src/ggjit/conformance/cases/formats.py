@@ -66,12 +66,8 @@ def encoder_cases() -> Iterator[Case]:
             yield computed("CPY", level, encode, reference, x, gives=dtype)
     for dtype in _WEIGHTED:
         inputs = Input((2, 9, 96)), Input((2, 1, 96), fill=_two_columns)
-        run = partial(_with_importance, dtype)
+        run = partial(lambda dtype, x, importance: x.astype(dtype, importance), dtype)
         yield computed("CPY", FULL, run, partial(_favoured, dtype), *inputs, gives=dtype, note="with importance")
-
-
-def _with_importance(dtype: str, x: Tensor, importance: Tensor) -> Tensor:
-    return x.astype(dtype, importance)
 
 
 def _mixed(rng: np.random.Generator, shape: Shape) -> Array:

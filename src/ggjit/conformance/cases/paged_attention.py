@@ -1,6 +1,7 @@
 """Attention over the paged cache."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -122,16 +123,9 @@ def _latent_case(heads: int, rank: int, rope: int, *sequences: tuple[int, int], 
 
 def cases() -> Iterator[Case]:
     def case(
-        level: Level,
-        heads: tuple[int, int, int],
-        *sequences: tuple[int, int],
-        sharpness: float = 1.0,
-        window: int = 0,
-        ahead: int = 0,
-        sinks: bool = False,
-        q8_0: bool = False,
+        level: Level, heads: tuple[int, int, int], *sequences: tuple[int, int], q8_0: bool = False, **options: Any
     ) -> Case:
-        inputs = _batch(heads, sequences, sharpness, window, ahead, sinks)
+        inputs, window = _batch(heads, sequences, **options), options.get("window", 0)
         inputs = _quantized(inputs) if q8_0 else inputs
         return computed("FLASH_ATTN_EXT", level, _attend, _attended, *inputs, scale=heads[2] ** -0.5, window=window)
 

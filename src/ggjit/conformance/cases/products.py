@@ -160,10 +160,9 @@ def fused_cases() -> Iterator[Case]:
             inputs = Input((45, 96), dtype), x, Input((45,)), Input((tokens, 45))
             yield computed("MUL_MAT", level, run, finished(product), *inputs, note="with an epilogue")
             yield computed("MUL_MAT", FULL, as_in_a_model, finished(product), *inputs, note="compiled")
-            narrow = computed(
+            yield computed(
                 "MUL_MAT", FULL, lambda w, x: ops.mul_mat(w, x).astype("f16"), product, *inputs[:2], gives="f16"
             )
-            yield narrow
 
     def normed(w: Array, x: Array) -> Near:
         return in_int8(w, x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5))

@@ -25,6 +25,10 @@ def _replaced(table: Array, rows: Array, ids: Array) -> Array:
     return result
 
 
+def _converted(*xs: Array) -> Near:
+    return Near(_replaced(*xs))
+
+
 def get_rows_cases() -> Iterator[Case]:
     def picked(table: Array, ids: Array) -> Near:
         return Near(table[ids])
@@ -62,7 +66,7 @@ def set_rows_cases() -> Iterator[Case]:
         yield moved("SET_ROWS", level, ops.set_rows, _replaced, Input((7, 37), dtype), Input((3, 37), dtype), ids)
     for table, rows in (("f16", "f32"), ("bf16", "f32"), ("f32", "f16"), ("f32", "bf16")):
         inputs = Input((7, 37), table), Input((3, 37), rows), ids
-        yield computed("SET_ROWS", FULL, ops.set_rows, lambda *xs: Near(_replaced(*xs)), *inputs, gives=table)
+        yield computed("SET_ROWS", FULL, ops.set_rows, _converted, *inputs, gives=table)
     strided = Input((7, 37), view="transposed"), Input((3, 37), view="reversed"), indices([2, 5, 4], "i64")
     yield moved("SET_ROWS", FULL, ops.set_rows, _replaced, *strided)
     yield moved(
@@ -81,16 +85,13 @@ def set_rows_cases() -> Iterator[Case]:
 
 
 def batched_cases() -> Iterator[Case]:
-    def rounded(*xs: Array) -> Near:
-        return Near(_replaced(*xs))
-
     ids = indices([[[6, 0, 3], [1, 2, 5]]], "i64")
     yield moved("GET_ROWS", FULL, ops.get_rows, _picked, Input((1, 2, 7, 37), view="sliced"), ids)
     inputs = Input((3, 4, 7, 37), "f16"), Input((3, 4, 3, 37), view="transposed"), ids
-    yield computed("SET_ROWS", FULL, ops.set_rows, rounded, *inputs, gives="f16")
+    yield computed("SET_ROWS", FULL, ops.set_rows, _converted, *inputs, gives="f16")
     table, ids = Input((2, 7, 64), "q8_0"), indices([6, 0, 3])
     yield computed(
-        "SET_ROWS", QUICK, ops.set_rows, rounded, table, Input((2, 3, 64), fill=eighths(32)), ids, gives="q8_0"
+        "SET_ROWS", QUICK, ops.set_rows, _converted, table, Input((2, 3, 64), fill=eighths(32)), ids, gives="q8_0"
     )
     yield refused("SET_ROWS", QUICK, ops.set_rows, RangeError, table, Input((2, 2, 64)), indices([1, 7]), note="id 7")
     yield moved(
