@@ -1,11 +1,11 @@
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.work import within_lines
 
 from ggjit.errors import ArgumentError, DTypeError, FormatError, RangeError, UnsupportedError
 from ggjit.text import Tokenizer
@@ -191,12 +191,10 @@ def test_a_missing_pre_tokenizer_warns(bpe):
 
 @pytest.mark.parametrize("run", ["a", " ", "<|"])
 def test_long_runs_take_no_quadratic_time(bpe, spm, run):
-    text = run * 100_000 + "x"
+    text = run * 10_000 + "x"
     for metadata in (bpe(pre="deepseek-llm"), bpe(pre="tekken"), spm()):
         tokenizer = Tokenizer(metadata)
-        start = time.process_time()
-        ids = tokenizer.encode(text, parse_special=True)
-        assert time.process_time() - start < 5  # seconds; linear work takes a tenth of that, quadratic a minute
+        ids = within_lines(100 * len(text), tokenizer.encode, text, parse_special=True)
         assert tokenizer.decode(ids) == text
 
 

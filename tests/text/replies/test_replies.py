@@ -1,11 +1,11 @@
 import json
-import time
 from itertools import groupby, pairwise
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.chats import CONTROL, SPELLED, USER_DEFINED, family, replied, tokenizer_with, tool, wide
+from support.work import within_lines
 
 from ggjit.text.replies.parser import ReplyParser
 from ggjit.text.replies.tools import check_tools
@@ -250,9 +250,9 @@ OPEN_VALUE = "<tool_call>\n<function=find>\n<parameter=tags>\n"
     ],
 )
 def test_long_adversarial_replies_take_no_quadratic_time(name, head, run):
-    text, start = head + run * (60_000 // len(run)) + "1)", time.process_time()
-    assert parsed(name, [text[at : at + 7] for at in range(0, len(text), 7)], False) == parsed(name, [text], False)
-    assert time.process_time() - start < 5  # seconds; linear work takes under a tenth of that
+    text = head + run * (12_000 // len(run)) + "1)"
+    pieces, limit = [text[at : at + 7] for at in range(0, len(text), 7)], 200 * len(text)
+    assert within_lines(limit, parsed, name, pieces, False) == within_lines(limit, parsed, name, [text], False)
 
 
 @pytest.mark.parametrize(

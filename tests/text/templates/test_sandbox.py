@@ -44,12 +44,14 @@ big | replace(old='a', new=big); big.join(big); range(100000) | join(big); ([big
 big.strip('b' * 400000 + 'a'); big.rfind('ab' + 'a' * 200000); ('f' * 400000) | int(base=16)
 range(0, 2**61 * 50000 - 50000, 2**61 - 1) | unique | list; range(10**9); raise_exception([big] * 10000)
 big | wordwrap(1, wrapstring=big); lipsum(10**9); big | urlize; big | pprint; big.translate({97: big})
-(1).to_bytes(10**10, 'big'); big.encode('punycode'); namespace(items=big.encode) | dictsort; {}.fromkeys(big)"""
+(1).to_bytes(10**10, 'big'); big.encode('punycode'); namespace(items=big.encode) | dictsort; {}.fromkeys(big)
+([{'a': wide}] * 1) | sort(attribute='a,' * 9999); ('{0!r:.0}' * 9999).format(big); 'a'.replace(*[big] * 10**6)"""
 USES = """\
 ns.a; ns.a | string; ns.a | tojson; ns.a ~ ''; ns.a | join; ns.a | trim; '%s' % ns.a; '{!r}'.format(ns.a); {ns.a: 1}
 {}[ns.a]; {}.get(ns.a); ns.a in {}; ns.a in {}.keys(); [ns.a] | unique | list; dict([(ns.a, 1)]); ns.a is filter
 ns.a == ns.a[:] + (); [ns.a, ns.a] | sort; [1] | map(ns.a) | list; [].index(ns.a); 1 < 2 != ns.a; ns.a is lower
-{1: 1}.keys() >= {1: ns.a}.items(); {1: ns.a}.items() - []"""
+{1: 1}.keys() >= {1: ns.a}.items(); {1: ns.a}.items() - []; {}[ns.a:]; dict([[ns.a, 1] | select]); namespace(a=ns.a)
+namespace(items=[ns.a, ns.a[:] + ()].copy) | dictsort; [cycler(ns.a)] | join(attribute='current')"""
 BODIES = """\
 ; x; {{ big }}; {% set ns.a = ns.a ~ ns.a ~ 'a' %}; {% set ns.a = ns.a + ns.a + 'a' %}
 {% set ns.a = [ns.a, wide ~ j] %}
@@ -111,11 +113,11 @@ def chat_with(source):
 def test_hostile_templates_are_refused_quickly_and_in_little_memory():
     found = outcomes(__file__)
     assert found.keys() == HOSTILE.keys()
-    for name, (kind, message, seconds) in found.items():
+    for name, (kind, message, lines) in found.items():
         assert kind == "FormatError", name
         assert "MemoryError" not in message, name
         assert len(message) < 600, name
-        assert seconds < 2, name
+        assert lines < 20_000_000, name
 
 
 @pytest.mark.parametrize("name", ["'a' * 10**10", "9**9**9", "loop: ", "shared: ns.a | tojson", "macro", "trials"])
@@ -153,7 +155,9 @@ messages | map(attribute='role') | join('-'); messages | selectattr('role', 'eq'
 range(5) | batch(2, 0) | list; range(5) | slice(2) | list; dict([('a', 1)], b=2); dict(messages[0], **{'c': 1})
 range(*[1, 3]) | list; 1 in [1, 2] | select('odd'); messages[0].items() | list; messages[0].get('a', 1); nothing ~ 1
 '12' | int + 1.25 | round(1); cycler(1, 2).next(); [2, 5] | max; 6 is divisibleby 3; 1 is in [1]; nothing | list
-messages | sort(attribute='role,content') | first; 'a-b' | replace('-', '+'); (1, 2) != (1, 2); nothing is eq 1"""
+messages | sort(attribute='role,content') | first; 'a-b' | replace('-', '+'); (1, 2) != (1, 2); nothing is eq 1
+none | selectattr('a') | list; [namespace(a=2), namespace(a=1)] | sort(attribute='a') | map(attribute='a') | list
+'{:{}}'.format(1, 4); '%*d' % (4, 1); '{a}'.format_map({'a': 1}); 'ab' | replace(new='c', old='a'); '-'.join('ab')"""
 
 
 @pytest.mark.parametrize(

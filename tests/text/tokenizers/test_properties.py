@@ -2,13 +2,13 @@
 
 import re
 import string
-import time
 import unicodedata
 from functools import cache
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.work import within_lines
 
 from ggjit.errors import ArgumentError
 from ggjit.text import Tokenizer
@@ -121,22 +121,15 @@ def test_normalizing_is_pythons(parts):
         assert normalize(form, text) == unicodedata.normalize(form, text)
 
 
-def within(seconds, work, *args, **kwargs):
-    """Linear work takes a tenth of `seconds` or so, and quadratic work many times as long."""
-    start = time.process_time()
-    result = work(*args, **kwargs)
-    assert time.process_time() - start < seconds
-    return result
-
-
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ROWS)
-def test_no_run_makes_a_pre_tokenizer_quadratic(name):
+def test_pre_tokenizers_keep_all_of_a_long_run(name):
+    """benchmarks/limits.py times these, since the work is in native code."""
     split = Splitter([{"type": "Split", "pattern": {"Regex": it}} for it in PRE_TOKENIZERS[name].expressions])
     for run in RUNS:
         text = run * (40_000 // len(run)) + "\x01"
-        assert "".join(within(1, split, text)) == text
+        assert "".join(split(text)) == text
 
 
 @pytest.mark.slow
@@ -144,13 +137,16 @@ def test_no_run_makes_a_pre_tokenizer_quadratic(name):
 @pytest.mark.parametrize(("kind", "run"), [("gpt-2", "a"), ("llama", " "), ("bert", "a")])
 def test_a_megabyte_of_one_thing(of_kind, kind, run):
     text = run * (1_000_000 // len(run))
-    assert of_kind(kind).decode(within(30, of_kind(kind).encode, text, parse_special=True)) == text
+    assert of_kind(kind).decode(within_lines(100 * len(text), of_kind(kind).encode, text, parse_special=True)) == text
 
 
 def test_long_runs_of_combining_marks(bpe, of_kind):
     text, tokenizer = "b" + "\u0301\u0316" * 50_000, Tokenizer(bpe(**{"normalizer.nfc": True}))
-    assert tokenizer.decode(within(3, tokenizer.encode, text)) == "b" + "\u0316" * 50_000 + "\u0301" * 50_000
-    assert of_kind("bert").decode(within(3, of_kind("bert").encode, text)) == "b"
+    assert (
+        tokenizer.decode(within_lines(100 * len(text), tokenizer.encode, text))
+        == "b" + "\u0316" * 50_000 + "\u0301" * 50_000
+    )
+    assert of_kind("bert").decode(within_lines(100 * len(text), of_kind("bert").encode, text)) == "b"
 
 
 @pytest.mark.parametrize(
@@ -163,7 +159,10 @@ def test_long_runs_of_combining_marks(bpe, of_kind):
     ids=["lengths", "long", "beginnings"],
 )
 def test_many_or_long_special_tokens(bpe, controls):
-    tokenizer, text = Tokenizer(bpe("{{ messages[0].content }}", controls)), "<" * 30_000 + "x"
-    assert within(5, tokenizer.encode, text + controls[-1], parse_special=True) == [*text.encode(), len(tokenizer) - 1]
+    tokenizer, text = Tokenizer(bpe("{{ messages[0].content }}", controls)), "<" * 8_000 + "x"
+    assert within_lines(200 * len(text), tokenizer.encode, text + controls[-1], parse_special=True) == [
+        *text.encode(),
+        len(tokenizer) - 1,
+    ]
     text += controls[-1]
-    assert within(5, tokenizer.encode_chat, [{"role": "user", "content": text}]) == [*text.encode()]
+    assert within_lines(200 * len(text), tokenizer.encode_chat, [{"role": "user", "content": text}]) == [*text.encode()]
