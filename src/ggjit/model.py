@@ -38,7 +38,7 @@ from ggjit.weights.convert import open_model
 from ggjit.weights.lora import Lora
 
 if TYPE_CHECKING:
-    from ggjit.distributed.pipeline import Staging
+    from ggjit.distributed.pipeline import PipelinePlacement
 
 MAX_THREADS = 1024
 GENERATION_OPTIONS = frozenset(["max_tokens", "stop", "ignore_eos", *(each.name for each in fields(Sampling))])
@@ -111,9 +111,11 @@ def load(
     placing: dict[str, Any]
     placing = {"device": device, "gpu_layers": gpu_layers, "cpu_moe": cpu_moe, "tensor_split": tensor_split}
     if stages is not None:
-        from ggjit.distributed.pipeline import Staging  # a model in one process should not wait for this import
+        from ggjit.distributed.pipeline import (
+            PipelinePlacement,  # a model in one process should not wait for this import
+        )
 
-        target: Placement | Staging = Staging(stages, ray_address, source, quant, placing)
+        target: Placement | PipelinePlacement = PipelinePlacement(stages, ray_address, source, quant, placing)
     elif ray_address is not None:
         raise ArgumentError("a Ray address is for a model in stages; give their number with --stages or stages=")
     else:
@@ -128,7 +130,7 @@ class Model:
     def __init__(
         self,
         file: ModelFile,
-        device: Device | Placement | Staging,
+        device: Device | Placement | PipelinePlacement,
         threads: int | None,
         context: int | None,
         repack: bool,
@@ -151,6 +153,10 @@ class Model:
     @property
     def tokenizer(self) -> Tokenizer:
         return self._inputs.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer) -> None:
+        self._inputs.tokenizer = tokenizer
 
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """(len(ids), vocab): the scores of the token after each. It keeps no state."""

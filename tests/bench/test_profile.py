@@ -9,7 +9,8 @@ from support import tiny, variants
 import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.bench import bandwidth
-from ggjit.bench.profile import measure_profile, read_bandwidth
+from ggjit.bench.bandwidth import read_bandwidth
+from ggjit.bench.profile import measure_profile
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import tiny
 
-from ggjit.cli import reading
+from ggjit.cli import text_input
 from ggjit.cli.output import printable
 
 HOSTILE = "\x1b[2J\x07\x7f\x9b\u061c\u200f\u2028\u202e\u2066"
@@ -34,14 +34,14 @@ def test_a_pipe_that_gives_a_byte_at_a_time(monkeypatch, encoding):
 
     stream = io.BufferedReader(Trickle("café\r\nb\rc\n".encode(encoding)))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(stream))
-    assert reading.read_text("-") == "café\nb\nc\n"
+    assert text_input.read_text("-") == "café\nb\nc\n"
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/zero"), reason="needs a file with no end")
 def test_text_with_no_end_is_refused(ggjit, folder):
     assert "limit of 67,108,864 bytes" in ggjit("tokenize", folder, "-f", "/dev/zero").err
     with pytest.raises(ValueError, match="a line longer than the limit"):
-        next(reading.read_lines("/dev/zero"))
+        next(text_input.read_lines("/dev/zero"))
 
 
 def test_stdin_cannot_give_two_texts(ggjit, folder):

@@ -150,10 +150,10 @@ def test_each_stages_peak_memory_is_about_its_share(nodes, tmp_path_factory, pai
 )
 def test_a_node_with_another_file_or_none(llama, tmp_path, fault, kind, message):
     """The stage's own check, on what it would be sent."""
-    from ggjit.distributed.stage_actor import Order, StageActor, fingerprint
+    from ggjit.distributed.stage_actor import StageActor, StageSpec, fingerprint
 
     path = convert(llama, tmp_path / "model.gguf")
-    order = Order(str(path), fingerprint(str(path)), None, (), {"device": "cpu"}, 1, None, True, "f16")
+    order = StageSpec(str(path), fingerprint(str(path)), None, (), {"device": "cpu"}, 1, None, True, "f16")
     assert StageActor().load(order, range(1, 2), 1).placement == "layer 1 on cpu"
     if fault == "lacks":
         path.unlink()
@@ -217,7 +217,7 @@ def test_layers_are_divided_as_evenly_as_bytes_allow():
     for count in range(1, 9):
         sizes = (random.randint(0, 12, count) ** 2).tolist()
         for stages in range(1, count + 1):
-            runs = pipeline.divide(sizes, stages)
+            runs = pipeline.partition_layers(sizes, stages)
             assert [number for run in runs for number in run] == list(range(count))
             assert sum(map(bool, runs)) == len(runs) == stages
             cuts = (
@@ -232,7 +232,7 @@ def test_layers_are_divided_as_evenly_as_bytes_allow():
     [([4], 2, 4, 2), ([1], 2, 1, 0), ([2, 2, 0], 2, 4, 2), ([2, 0], 2, 2, 0), ([2, 2], 2, 1, 0), ([], 2, 0, 0)],
 )
 def test_stages_get_whole_gpus_where_all_can(nodes_have, stages, free, each):
-    assert actors.gpus_each([{"GPU": count} for count in nodes_have], stages, free) == each
+    assert actors.gpus_per_stage([{"GPU": count} for count in nodes_have], stages, free) == each
 
 
 @pytest.mark.exhaustive

@@ -111,7 +111,7 @@ def test_a_body_that_stalls_holds_a_place_and_then_loses_it(served, monkeypatch)
     ):
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {SIZE}\r\n\r\n".encode())
         connection.sendall(bytes(300_000))
-        until(lambda: apps[0].state.service.places)
+        until(lambda: apps[0].state.service.slots)
         error_of(server.http.post(CHAT, json=chat()[1]), 429)
         monkeypatch.setattr(exchange, "READ_SECONDS", 0.05)
         connection.sendall(b" ")

@@ -13,8 +13,9 @@ import pydantic
 from prometheus_client.parser import text_string_to_metric_families
 
 import ggjit as gg
-from ggjit.server import Settings, create_app
+from ggjit.server.app import create_app
 from ggjit.server.running import Server, address_of, bind
+from ggjit.server.settings import Settings
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = "/v1/chat/completions"

@@ -30,15 +30,15 @@ GPU_LAPS = 8  # in one submission, beside which the launch and the wait are shor
 
 
 def read_bandwidth(device: str | Device | None = None, threads: int | None = None, nbytes: int | None = None) -> float:
-    """Bytes a second: what the best of several ways of reading keeps up, on `nbytes` that no cache can hold."""
+    """Bytes a second, by the fastest of several access patterns, over `nbytes` that no cache can hold."""
     device = get_device(device)
-    buffers = _filled(device, threads, nbytes or _wanted(device))
+    buffers = _filled(device, threads, nbytes or _test_bytes(device))
     total, laps = sum(each.nbytes for each in buffers), GPU_LAPS if device.info().kind == "discrete" else 1
     sums = device.allocate(sums_bytes(device, buffers[0].nbytes))
-    ways = itertools.product(STREAMS, AHEAD if "prefetch" in device.caps.features else (0,))
-    runs = [prepare(device, partial(read, *way), buffers * laps, sums, threads) for way in ways]
+    patterns = itertools.product(STREAMS, AHEAD if "prefetch" in device.caps.features else (0,))
+    runs = [prepare(device, partial(read, *pattern), buffers * laps, sums, threads) for pattern in patterns]
 
-    def typical(run: Callable[[], None], tries: int) -> float:
+    def median_seconds(run: Callable[[], None], tries: int) -> float:
         seconds = []
         for _ in range(tries):
             began = perf_counter()
@@ -47,11 +47,11 @@ def read_bandwidth(device: str | Device | None = None, threads: int | None = Non
         return median(seconds)
 
     # A median, as for the speeds that it is compared with: on a shared machine a lucky run is far above the rest.
-    finalists = sorted(runs, key=partial(typical, tries=TRIES))[:FINALISTS]
-    return laps * total / min(typical(run, FINAL_TRIES) for run in finalists)
+    finalists = sorted(runs, key=partial(median_seconds, tries=TRIES))[:FINALISTS]
+    return laps * total / min(median_seconds(run, FINAL_TRIES) for run in finalists)
 
 
-def read(streams: int, ahead: int) -> None:
+def read(streams: int, prefetch_bytes: int) -> None:
     """Adds up all words of argument 0. Each lane leaves its sum in argument 1, so that no load can be left out."""
     tasks, threads, width = _tasks(streams)
     task, data = lang.tasks(tasks, threads), lang.argument(0)
@@ -60,8 +60,8 @@ def read(streams: int, ahead: int) -> None:
     with lang.loop(0, RUN, step) as offset:
         for stream, total in enumerate(sums):
             at = (tasks * stream + task) * RUN + offset + lang.thread() * width
-            if ahead:
-                data.prefetch(at + ahead)
+            if prefetch_bytes:
+                data.prefetch(at + prefetch_bytes)
             for part in range(0, step, threads * width):
                 total.value += data.load(vector, at + part)
     total_of_all = sum((each.value for each in sums[1:]), sums[0].value)
@@ -69,7 +69,7 @@ def read(streams: int, ahead: int) -> None:
 
 
 def fill() -> None:
-    """Untouched pages would all be the one page of zeros, and equal ones might be merged or compressed."""
+    """Writes distinct words. Untouched pages would all be one page of zeros, and equal ones might be merged."""
     tasks, threads, width = _tasks(1)
     task = lang.tasks(tasks, threads)
     with lang.loop(0, RUN, threads * width) as offset:
@@ -79,7 +79,7 @@ def fill() -> None:
 
 
 def _tasks(streams: int) -> tuple[Value, int, int]:
-    """Their count, the threads of each, and the bytes that a thread loads at once."""
+    """Returns the number of tasks, the threads of each, and the bytes that a thread loads at once."""
     tasks = lang.param(0, lang.capabilities().index) * (GRAIN // RUN // streams)
     return (tasks, workgroup_size(), 16) if has_workgroups() else (tasks, 1, 4 * lang.capabilities().lanes)
 
@@ -97,7 +97,7 @@ def prepare(
     return partial(recording.run, [], np.array([grains, evaluate(kernel.tasks, [grains])], np.int64), threads)
 
 
-def _wanted(device: Device) -> int:
+def _test_bytes(device: Device) -> int:
     kind = device.info().kind
     if kind == "software":
         return SMALLEST
@@ -108,7 +108,7 @@ def _wanted(device: Device) -> int:
 
 
 def _filled(device: Device, threads: int | None, nbytes: int) -> list[Buffer]:
-    """About that many bytes, in huge pages where there are any, and in pieces that one binding can hold."""
+    """Allocates and fills about `nbytes`, in huge pages if possible, and in buffers that one binding can hold."""
     count = 1
     while device.bindings_for(nbytes // count + GRAIN) > 1 and nbytes // count > GRAIN:
         count *= 2

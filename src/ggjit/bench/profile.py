@@ -23,14 +23,12 @@ from ggjit.runtime.executor import MAX_TOKENS, LocalExecutor, Part
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.system.progress import track
 
-__all__ = ["KernelProfile", "PassProfile", "Profile", "measure_profile", "read_bandwidth"]
-
 Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """The launches that have one label, together."""
+    """The totals of all launches with one label."""
 
     name: str
     type: str
@@ -53,32 +51,32 @@ class PassProfile:
 class Profile:
     read_bytes_per_second: float
     waits_for_each_launch: bool
-    prompt: PassProfile | None  # of all of it
+    prompt: PassProfile | None  # of the whole prompt
     generation: PassProfile | None  # of the mean token
 
 
 def measure_profile(model: Model, prompt_tokens: int, new_tokens: int, repetitions: int, depth: int = 0) -> Profile:
-    """Of the tests that `measure_speed` times. Nothing else may use the model meanwhile."""
+    """Profiles the tests that `measure_speed` times. Nothing else may use the model meanwhile."""
     model._require_decoder()
     check_fits(model, max(prompt_tokens, new_tokens), depth)
-    forward, before = model._engine.open_forward(), SequenceState()
-    if not isinstance(forward, LocalExecutor) or not isinstance(forward.stage.program, Program):
-        raise UnsupportedError(f"a profile is of one device's kernels, and this model has {forward.placement}")
-    limit, meter = read_bandwidth(forward.device, forward.threads), _Meter(forward, forward.stage.program)
+    executor, before = model._engine.open_forward(), SequenceState()
+    if not isinstance(executor, LocalExecutor) or not isinstance(executor.stage.program, Program):
+        raise UnsupportedError(f"a profile is of one device's kernels, and this model has {executor.placement}")
+    limit, profiler = read_bandwidth(executor.device, executor.threads), _Profiler(executor, executor.stage.program)
     for chunk in _chunks(some_ids(model, 0, depth), MAX_TOKENS):
-        forward([Part(before, chunk, 0)])
+        executor([Part(before, chunk, 0)])
 
     def measure(tokens: int, generating: bool) -> PassProfile | None:
         if not tokens:
             return None
-        chunks, turns = _chunks(some_ids(model, 1, tokens), 1 if generating else MAX_TOKENS), []
-        for turn in track(range(1 + repetitions), "Profiling"):  # the first counts, and warms up for the others
-            history, look = forward.cache.fork(before, depth), meter.time if turn else meter.count
-            parts = [Part(history, chunk, int(generating or chunk is chunks[-1])) for chunk in chunks]
-            turns.append(np.sum([look(part) for part in parts], axis=0) / (tokens if generating else 1))
-        return _summary(meter.labels, np.vstack([turns[0], np.median(turns[1:], axis=0)]), limit)
+        chunks, samples = _chunks(some_ids(model, 1, tokens), 1 if generating else MAX_TOKENS), []
+        for repetition in track(range(1 + repetitions), "Profiling"):  # the first counts, and warms up for the others
+            sequence, look = executor.cache.fork(before, depth), profiler.time if repetition else profiler.count
+            parts = [Part(sequence, chunk, int(generating or chunk is chunks[-1])) for chunk in chunks]
+            samples.append(np.sum([look(part) for part in parts], axis=0) / (tokens if generating else 1))
+        return _summary(profiler.labels, np.vstack([samples[0], np.median(samples[1:], axis=0)]), limit)
 
-    return Profile(limit, meter.waits, measure(prompt_tokens, False), measure(new_tokens, True))
+    return Profile(limit, profiler.waits, measure(prompt_tokens, False), measure(new_tokens, True))
 
 
 def _chunks(ids: list[int], size: int) -> list[list[int]]:
@@ -102,31 +100,28 @@ def _summary(labels: Sequence[Label], figures: Floats, limit: float) -> PassProf
     return PassProfile(kernels, row(Label("total", "", ""), *whole.tolist()))
 
 
-class _Meter:
+class _Profiler:
     """Runs a pass, and then again to look at each launch. A pass changes nothing that it has read, so it can repeat."""
 
-    def __init__(self, forward: LocalExecutor, program: Program) -> None:
-        self._forward, self._program, self._traffic = (
-            forward,
-            program,
-            KernelBytes(program, forward.stage.memory.states),
-        )
-        self.labels = [self._traffic.label(step) for step in self._program.launched]
-        self._clocked = getattr(self._program.recording, "profile", None)  # where the device times launches itself
-        self.waits = self._clocked is None
+    def __init__(self, executor: LocalExecutor, program: Program) -> None:
+        self._executor, self._program = executor, program
+        self._kernel_bytes = KernelBytes(program, executor.stage.memory.states)
+        self.labels = [self._kernel_bytes.label(step) for step in self._program.launched]
+        self._device_timer = getattr(self._program.recording, "profile", None)  # where the device times launches itself
+        self.waits = self._device_timer is None
 
     @cached_property
-    def _alone(self) -> list[Recording]:
-        return [self._forward.device.record([launch]) for launch in self._program.launches]
+    def _single_launches(self) -> list[Recording]:
+        return [self._executor.device.record([launch]) for launch in self._program.launches]
 
     def time(self, part: Part) -> Floats:
         """The seconds of each launch."""
         buffers, values, _ = self._run(part)
-        if self._clocked:
-            return np.array(self._clocked(self._forward.threads))
+        if self._device_timer:
+            return np.array(self._device_timer(self._executor.threads))
         stamps = [perf_counter()]
-        for recording in self._alone:
-            recording.run(buffers, values, self._forward.threads)
+        for recording in self._single_launches:
+            recording.run(buffers, values, self._executor.threads)
             stamps.append(perf_counter())
         return np.diff(stamps)
 
@@ -134,24 +129,26 @@ class _Meter:
         """(2, launches): whether each has anything to do, and its bytes."""
         start = len(part.history.tokens)
         (buffers, values, sizes), experts = self._run(part), dict[Node, float]()
-        for step, launch, recording in zip(self._program.launched, self._program.launches, self._alone, strict=True):
-            recording.run(buffers, values, self._forward.threads)
+        for step, launch, recording in zip(
+            self._program.launched, self._program.launches, self._single_launches, strict=True
+        ):
+            recording.run(buffers, values, self._executor.threads)
             if step.node.op is COUNT_PAIRS:  # read now, before another temporary takes its place
                 (place, offset), buckets = launch.buffers[0], step.output.shape[0]
-                raw = self._forward.device.read(
+                raw = self._executor.device.read(
                     buffers[place] if isinstance(place, int) else place, 4 * buckets, offset
                 )
                 experts[step.node] = float(np.mean(raw.view(np.int32)[:-1] > 0))
         done = Pass(range(start, len(part.history.tokens)), sizes, experts)
         runs = [done.count(step.output.shape) > 0 for step in self._program.launched]
-        nbytes = [self._traffic.nbytes(step, done) for step in self._program.launched]
+        nbytes = [self._kernel_bytes.nbytes(step, done) for step in self._program.launched]
         return np.array([runs, np.multiply(runs, nbytes)], np.float64)
 
     def _run(self, part: Part) -> tuple[Sequence[Buffer], NDArray[np.int64], Mapping[Symbol, int]]:
         seen = []
         self._program.watcher = lambda *given: seen.append(given)
         try:
-            self._forward.start([part])
+            self._executor.start([part])
         finally:
             self._program.watcher = None
         return seen[0]

@@ -54,15 +54,15 @@ def measure_speed(model: Model, prompt_tokens: int, new_tokens: int, repetitions
     prompt: list[float] = []
     generation: list[float] = []
     host: list[float] = []
-    for turn in track(range(1 + repetitions), "Timing"):
+    for repetition in track(range(1 + repetitions), "Timing"):
         # Each prompt starts unlike the sequence before it, so none of it is found in the cache.
-        ids = some_ids(model, turn + 1, prompt_tokens)
+        ids = some_ids(model, repetition + 1, prompt_tokens)
         if prompt_tokens:
             prompt.append(prompt_tokens / seconds(ids, 1))
         if new_tokens:
-            generation.append(new_tokens / seconds([turn % model.vocab_size], new_tokens))
+            generation.append(new_tokens / seconds([repetition % model.vocab_size], new_tokens))
             host.append(model.last_pass().host_seconds)
-    # The first turn only warms up: it touches the memory, and finds how long a pass may be.
+    # The first repetition only warms up: it touches the memory, and finds how long a pass may be.
     reading, writing, launching = (median(each[1:]) if each else None for each in (prompt, generation, host))
     last = model.last_pass()
     launches = last.launches, last.launches_per_layer

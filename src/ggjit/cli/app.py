@@ -16,21 +16,10 @@ from ggjit.cli.output import discard, note, prepare_streams
 from ggjit.cli.plain import PlainCommand, PlainGroup
 from ggjit.errors import Error, quoted
 
-COMMANDS = (
-    "run",
-    "chat",
-    "serve",
-    "convert",
-    "inspect",
-    "tokenize",
-    "perplexity",
-    "bench",
-    "devices",
-    "ops",
-)  # each a function in the file of its name
-YOUNG_OBJECTS = (
-    100_000  # between collections. Python's 700 has it search, again and again, modules and graphs that stay
-)
+# Each is a function in the module of the same name.
+COMMANDS = ("run", "chat", "serve", "convert", "inspect", "tokenize", "perplexity", "bench", "devices", "ops")
+# Allocations between garbage collections. With Python's 700, start-up keeps scanning modules and graphs that stay.
+YOUNG_OBJECTS = 100_000
 
 
 def _print_version(asked: bool) -> None:
@@ -50,7 +39,7 @@ def _top(
 
 
 def _app(words: Sequence[str]) -> typer.Typer:
-    """With only the command that `words` begin with, if they begin with one."""
+    """Imports only the command that `words` begin with, or all commands if they name none."""
     app = typer.Typer(
         cls=PlainGroup,
         callback=_top,

@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter
 
 from ggjit.backends import get_device
 from ggjit.bench.profile import PassProfile, measure_profile
 from ggjit.bench.speed import measure_speed
 from ggjit.cli.loading import ModelOptions
-from ggjit.cli.options import Json
+from ggjit.cli.options import Json, option
 from ggjit.cli.output import print_json, print_table
 from ggjit.system import machine
 
@@ -22,12 +22,12 @@ COLUMNS = ("kernel", "type", "shape", "launches", "ms", "of pass", "MB", "GB/s",
 
 def bench(
     loading: ModelOptions,
-    prompt_tokens: Annotated[int, Option("--n-prompt", "-p", min=0, metavar="N", help="Tokens of prompt.")] = 256,
-    new_tokens: Annotated[int, Option("--n-gen", "-n", min=0, metavar="N", help="Tokens to generate.")] = 64,
-    repetitions: Annotated[int, Option("--repetitions", "-r", min=1, metavar="N", help="Timed runs of each.")] = 5,
+    prompt_tokens: Annotated[int, option("--n-prompt -p N", "Tokens of prompt.", min=0)] = 256,
+    new_tokens: Annotated[int, option("--n-gen -n N", "Tokens to generate.", min=0)] = 64,
+    repetitions: Annotated[int, option("--repetitions -r N", "Timed runs of each.", min=1)] = 5,
     as_json: Json = False,
-    depth: Annotated[int, Option("--depth", "-d", min=0, metavar="N", help="Tokens already in the cache.")] = 0,
-    profile: Annotated[bool, Option("--profile", help="List each kernel's time, GB/s and share of the limit.")] = False,
+    depth: Annotated[int, option("--depth -d N", "Tokens already in the cache.", min=0)] = 0,
+    profile: Annotated[bool, option("--profile", "List each kernel's time, GB/s and share of the limit.")] = False,
 ) -> None:
     """Time reading a prompt and generating, sampling included."""
     if not prompt_tokens and not new_tokens:

@@ -5,10 +5,10 @@ import importlib
 import sys
 from collections.abc import Iterator
 
-from ggjit.cli.answering import SamplingOptions, System, Verbose, explain_cut, show, system_messages
+from ggjit.cli.generation import SamplingOptions, System, Verbose, explain_cut, show, system_messages
 from ggjit.cli.loading import ModelOptions
 from ggjit.cli.output import note
-from ggjit.cli.reading import STDIN, read_lines
+from ggjit.cli.text_input import STDIN, read_lines
 from ggjit.engine.stream import Stream
 from ggjit.errors import ArgumentError, ContextError
 from ggjit.model import Model
@@ -39,7 +39,7 @@ def chat(loading: ModelOptions, sampling: SamplingOptions, system: System = None
                     show(answer, verbose)
                 except KeyboardInterrupt:
                     note("ggjit: the answer was stopped")
-                explain_cut(answer.completion, model, sampling.most)
+                explain_cut(answer.completion, model, sampling.max_tokens)
                 if answer.completion.text or answer.completion.finish_reason:
                     messages += [question, {"role": "assistant", "content": answer.completion.text}]
 

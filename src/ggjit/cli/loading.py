@@ -6,9 +6,9 @@ import warnings
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter
 
-from ggjit.cli.options import CacheType, Quant
+from ggjit.cli.options import Quant, option
 from ggjit.cli.output import note
 from ggjit.engine.scheduler import SchedulerConfig
 from ggjit.engine.speculative import MAX_DRAFT_TOKENS
@@ -22,11 +22,10 @@ SOURCES = "A .gguf file, a Hugging Face folder, owner/name[@revision][:Q4_0], or
 @dataclass(frozen=True)
 class SourceOptions:
     model: Annotated[str | None, Argument(metavar="MODEL", help=SOURCES, show_default=False)] = None
-    path: Annotated[str | None, Option("--model", "-m", metavar="PATH", help="MODEL, as an option.")] = None
-    repo: Annotated[str | None, Option("--hf-repo", "-hf", metavar="NAME", help="MODEL, as an option.")] = None
+    path: Annotated[str | None, option("--model -m PATH", "MODEL, as an option.")] = None
+    repo: Annotated[str | None, option("--hf-repo -hf NAME", "MODEL, as an option.")] = None
     repo_file: Annotated[
-        str | None,
-        Option("--hf-file", "-hff", metavar="FILE", help="The GGUF file of -hf's repository, in place of a tag."),
+        str | None, option("--hf-file -hff FILE", "The GGUF file of -hf's repository, in place of a tag.")
     ] = None
 
     @property
@@ -44,60 +43,40 @@ class SourceOptions:
 @dataclass(frozen=True)
 class ModelOptions(SourceOptions):
     quant: Quant = None
-    context: Annotated[
-        int,
-        Option("--ctx-size", "-c", min=-1, metavar="N", help="Tokens that a sequence may hold; 0 is the default."),
-    ] = 0
-    threads: Annotated[
-        int, Option("--threads", "-t", min=-1, max=MAX_THREADS, metavar="N", help="CPU threads; -1 is one a core.")
-    ] = -1
+    context: Annotated[int, option("--ctx-size -c N", "Tokens that a sequence may hold; 0 is the default.", min=-1)] = 0
+    threads: Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)] = -1
     device: Annotated[
-        str,
-        Option("--device", "-dev", metavar="NAMES", help="One that `ggjit devices` lists, or a,b to share the layers."),
+        str, option("--device -dev NAMES", "One that `ggjit devices` lists, or a,b to share the layers.")
     ] = "auto"
     gpu_layers: Annotated[
         str,
-        Option(
-            "--n-gpu-layers",
-            "--gpu-layers",
-            "-ngl",
-            metavar="N",
-            help='Layers to put on the GPU, or "all"; -1 leaves it to --device.',
-        ),
+        option("--n-gpu-layers --gpu-layers -ngl N", 'Layers to put on the GPU, or "all"; -1 leaves it to --device.'),
     ] = "-1"
-    tensor_split: Annotated[
-        str | None, Option("--tensor-split", "-ts", metavar="N,N", help="Each --device's share of the layers.")
-    ] = None
-    cpu_moe: Annotated[bool, Option("--cpu-moe", "-cmoe", help="Keep the experts on the CPU.")] = False
+    tensor_split: Annotated[str | None, option("--tensor-split -ts N,N", "Each --device's share of the layers.")] = None
+    cpu_moe: Annotated[bool, option("--cpu-moe -cmoe", "Keep the experts on the CPU.")] = False
     cpu_moe_layers: Annotated[
-        int, Option("--n-cpu-moe", "-ncmoe", min=0, metavar="N", help="Keep the first N layers' experts on the CPU.")
+        int, option("--n-cpu-moe -ncmoe N", "Keep the first N layers' experts on the CPU.", min=0)
     ] = 0
     no_repack: Annotated[
-        bool, Option("--no-repack", "-nr", help="Read weights from the file: slower, but it may exceed memory.")
+        bool, option("--no-repack -nr", "Read weights from the file: slower, but it may exceed memory.")
     ] = False
-    cache_type: CacheType = "f16"
-    cache_ram: Annotated[
-        int, Option("--cache-ram", "-cram", min=0, metavar="MIB", help="Memory for conversations that may go on.")
-    ] = SchedulerConfig.cache_ram
-    draft: Annotated[
-        str | None,
-        Option("--draft", "--model-draft", "-md", metavar="MODEL", help='Guess ahead by a smaller model, or "lookup".'),
-    ] = None
+    cache_type: Annotated[str, option("--cache-type -ctk TYPE", "Of the KV cache: f16, f32 or q8_0.")] = "f16"
+    cache_ram: Annotated[int, option("--cache-ram -cram MIB", "Memory for the prefix cache.", min=0)] = (
+        SchedulerConfig.cache_ram
+    )
+    draft: Annotated[str | None, option("--draft --model-draft -md MODEL", 'A draft model, or "lookup".')] = None
     draft_tokens: Annotated[
-        int, Option("--draft-max", min=0, max=MAX_DRAFT_TOKENS, metavar="N", help="Tokens to guess at a time, at most.")
+        int, option("--draft-max N", "Draft tokens in a step, at most.", min=0, max=MAX_DRAFT_TOKENS)
     ] = SchedulerConfig.draft_tokens
-    lora: Annotated[
-        list[str] | None, Option("--lora", metavar="FILE", help="Apply a LoRA adapter in GGUF form. May be repeated.")
-    ] = None
+    lora: Annotated[list[str] | None, option("--lora FILE", "Apply a LoRA adapter in GGUF form. May be repeated.")] = (
+        None
+    )
     lora_scaled: Annotated[
-        list[str] | None, Option("--lora-scaled", metavar="FILE:SCALE", help="--lora, with a scale other than 1.")
+        list[str] | None, option("--lora-scaled FILE:SCALE", "--lora, with a scale other than 1.")
     ] = None
-    stages: Annotated[
-        int | None, Option("--stages", min=1, metavar="N", help="Spread the layers over this many Ray actors.")
-    ] = None
+    stages: Annotated[int | None, option("--stages N", "Spread the layers over this many Ray actors.", min=1)] = None
     ray_address: Annotated[
-        str | None,
-        Option("--ray-address", metavar="HOST:PORT", help="The cluster for --stages; by default a private one."),
+        str | None, option("--ray-address HOST:PORT", "The cluster for --stages; by default a private one.")
     ] = None
 
     def load(self, parallel: int = SchedulerConfig.parallel) -> Model:

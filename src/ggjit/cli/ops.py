@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ggjit.backends import get_device
-from ggjit.cli.options import Device, Json
+from ggjit.cli.options import Device, Json, option
 from ggjit.cli.output import note, print_json, print_table
 from ggjit.errors import ArgumentError
 from ggjit.system.progress import track
@@ -14,8 +14,8 @@ from ggjit.system.progress import track
 
 def ops(
     device: Device = "cpu",
-    check: Annotated[bool, typer.Option("--check", help="Run each op's cases on the device, against NumPy.")] = False,
-    op: Annotated[str | None, typer.Option("--op", metavar="NAME", help="Only this op, such as conv_2d.")] = None,
+    check: Annotated[bool, option("--check", "Run each op's cases on the device, against NumPy.")] = False,
+    op: Annotated[str | None, option("--op NAME", "Only this op, such as conv_2d.")] = None,
     as_json: Json = False,
 ) -> None:
     """List ggml's ops, each as full, partial or none."""

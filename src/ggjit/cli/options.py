@@ -1,4 +1,4 @@
-"""Options that several commands take, and the means to declare a group of them once."""
+"""Declaring options: `option`, those that several commands share, and dataclasses as groups of options."""
 
 import dataclasses
 import functools
@@ -8,20 +8,22 @@ from typing import Annotated, Any
 
 from typer import Option
 
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Device = Annotated[str, Option("--device", "-dev", metavar="NAME", help="A name that `ggjit devices` lists.")]
+
+def option(usage: str, help: str, **checks: Any) -> Any:
+    """A typer option from its usage: the flags, and then the name of its value, as in "--threads -t N"."""
+    flags = [word for word in usage.split() if word.startswith("-")]
+    return Option(*flags, metavar=" ".join(usage.split()[len(flags) :]) or None, help=help, **checks)
+
+
+Json = Annotated[bool, option("--json", "Print the result as JSON.")]
+Device = Annotated[str, option("--device -dev NAME", "A name that `ggjit devices` lists.")]
 Quant = Annotated[
-    str | None,
-    Option("--quant", metavar="TYPE", help="Convert the weights to a type such as q4_k_m, q4_0, q8_0 or f16."),
-]
-CacheType = Annotated[
-    str,
-    Option("--cache-type", "-ctk", metavar="TYPE", help="Keep keys and values as f16, or as q8_0 in half the memory."),
+    str | None, option("--quant TYPE", "Convert the weights to a type such as q4_k_m, q4_0, q8_0 or f16.")
 ]
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` for typer: each parameter that is a dataclass is replaced by its fields, and is built from them."""
+    """Adapts `command` for typer: each dataclass parameter is replaced by its fields, and is rebuilt from them."""
     parameters = inspect.signature(command, eval_str=True).parameters
     groups: dict[str, Any] = {
         name: each.annotation for name, each in parameters.items() if dataclasses.is_dataclass(each.annotation)

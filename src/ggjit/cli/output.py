@@ -1,4 +1,4 @@
-"""What commands print. Results go to stdout and all else to stderr, and no outside text acts on a terminal."""
+"""Printing: results go to stdout and all else to stderr, with control codes escaped so that they cannot act."""
 
 import contextlib
 import io
@@ -39,7 +39,7 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def note(message: str, end: str = "\n") -> None:
-    """Tells the user something that is no part of the result."""
+    """Prints a message on stderr."""
     try:
         print(printable(message, keep="\n"), end=end, file=sys.stderr, flush=True)
     except OSError:  # the result may still have a reader

@@ -3,13 +3,11 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Option
-
 from ggjit.bench.perplexity import perplexity as measure
 from ggjit.cli.loading import ModelOptions
-from ggjit.cli.options import Json
+from ggjit.cli.options import Json, option
 from ggjit.cli.output import print_json, print_table
-from ggjit.cli.reading import TextOptions
+from ggjit.cli.text_input import TextOptions
 
 WINDOW = 512  # tokens, as in llama.cpp's tool, with which most published figures were taken
 
@@ -17,7 +15,7 @@ WINDOW = 512  # tokens, as in llama.cpp's tool, with which most published figure
 def perplexity(
     loading: ModelOptions,
     text: TextOptions,
-    chunks: Annotated[int, Option("--chunks", min=-1, metavar="N", help="Windows to score at most; -1 is all.")] = -1,
+    chunks: Annotated[int, option("--chunks N", "Windows to score at most; -1 is all.", min=-1)] = -1,
     as_json: Json = False,
 ) -> None:
     """Measure perplexity on a text, in windows of -c tokens (512)."""

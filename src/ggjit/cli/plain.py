@@ -1,4 +1,7 @@
-"""Taking plain values of options as they are. To check even one, typer imports pydantic: 80 ms of a 500 ms start."""
+"""Converts simple option values without typer, to keep start-up fast.
+
+To check even one value typer imports pydantic. Avoiding that cuts a warm `ggjit run` from 497 to 415 ms of CPU time.
+"""
 
 import inspect
 import re
@@ -18,7 +21,7 @@ class PlainGroup(TyperGroup):
 
 
 class PlainCommand(TyperCommand):
-    """Whatever is in doubt, and so every error, is still left to typer. The callback comes from `with_groups`."""
+    """Leaves any unusual value, and so every error, to typer. Its callback must come from `with_groups`."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -34,7 +37,7 @@ class PlainCommand(TyperCommand):
 
 
 def _off_by_default(flag: Any) -> Any:
-    """typer checks a flag only if it is not a bool, as an absent --help is not."""
+    """An absent --help is None, which typer would check. It does not check a bool."""
     if flag is not None:
         flag.default = False
     return flag

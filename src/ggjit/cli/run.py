@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import BadParameter
 
-from ggjit.cli.answering import SamplingOptions, System, Verbose, explain_cut, show, system_messages
+from ggjit.cli.generation import SamplingOptions, System, Verbose, explain_cut, show, system_messages
 from ggjit.cli.loading import ModelOptions
-from ggjit.cli.options import Json
+from ggjit.cli.options import Json, option
 from ggjit.cli.output import print_json
-from ggjit.cli.reading import TextOptions
+from ggjit.cli.text_input import TextOptions
 
 
 def run(
@@ -17,7 +17,7 @@ def run(
     text: TextOptions,
     sampling: SamplingOptions,
     system: System = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the text itself, with no chat template.")] = False,
+    raw: Annotated[bool, option("--raw", "Continue the text itself, with no chat template.")] = False,
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
@@ -37,4 +37,4 @@ def run(
             print_json(asdict(answer.finish()))
         else:
             show(answer, verbose)
-        explain_cut(answer.completion, model, sampling.most)
+        explain_cut(answer.completion, model, sampling.max_tokens)

@@ -2,12 +2,10 @@
 
 from typing import Annotated
 
-from typer import Option
-
 from ggjit.cli.loading import SourceOptions
-from ggjit.cli.options import Json
+from ggjit.cli.options import Json, option
 from ggjit.cli.output import print_json, print_table
-from ggjit.cli.reading import TextOptions
+from ggjit.cli.text_input import TextOptions
 from ggjit.text import Tokenizer
 from ggjit.weights.checkpoint import read_checkpoint
 from ggjit.weights.sources import resolve
@@ -16,9 +14,9 @@ from ggjit.weights.sources import resolve
 def tokenize(
     source: SourceOptions,
     text: TextOptions,
-    ids_only: Annotated[bool, Option("--ids", help="Print only the ids, as a list on one line.")] = False,
-    no_bos: Annotated[bool, Option("--no-bos", help="Add no BOS or EOS.")] = False,
-    no_special: Annotated[bool, Option("--no-parse-special", help="Take control tokens' names as plain text.")] = False,
+    ids_only: Annotated[bool, option("--ids", "Print only the ids, as a list on one line.")] = False,
+    no_bos: Annotated[bool, option("--no-bos", "Add no BOS or EOS.")] = False,
+    no_special: Annotated[bool, option("--no-parse-special", "Take control tokens' names as plain text.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show the tokens of a text. Of a GGUF file it needs only the vocabulary."""

@@ -1,4 +1,4 @@
-"""A pipeline's Ray actors: placing them, waiting for them within bounds, and bringing them back."""
+"""A pipeline's Ray actors: placing them, waiting for them with timeouts, and restarting them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggjit.distributed import cluster
-from ggjit.distributed.stage_actor import Kind, Loaded, Order, StageActor
+from ggjit.distributed.stage_actor import StageActor, StageInfo, StageSpec, Variant
 from ggjit.errors import ArgumentError, DeviceError, Error
 from ggjit.graph import Shape
 from ggjit.runtime.executor import CacheLostError
@@ -18,28 +18,28 @@ from ggjit.runtime.executor import CacheLostError
 START_SECONDS = 120.0  # for Ray to find nodes for the stages, and to start their processes
 PASS_SECONDS = 600.0  # passes are cut to take half a second, so a stage that needs this long is stuck
 POLL_SECONDS = 1.0
-LOADS = 3  # that are tried, if a stage dies in each
-CPU_CLAIM = 0.01  # only for Ray to place it by: as without Ray, a model that is idle keeps no other from the cores
+LOADS = 3  # attempts to load, if a stage dies in each
+CPU_CLAIM = 0.01  # enough for Ray to place a stage, while an idle model keeps no other from the cores
 
 Ref = Any  # Ray's, for the result of a call
 
 
 class StageActors:
-    def __init__(self, order: Order, layers: Sequence[range], wants_gpus: bool) -> None:
+    def __init__(self, spec: StageSpec, layers: Sequence[range], wants_gpus: bool) -> None:
         self._ray = ray = cluster.require()
-        self._order, self._layers, self._lock = order, layers, threading.Lock()
+        self._spec, self._layers, self._lock = spec, layers, threading.Lock()
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        gpus = gpus_each(nodes, len(layers), ray.available_resources().get("GPU", 0)) if wants_gpus else 0
+        gpus = gpus_per_stage(nodes, len(layers), ray.available_resources().get("GPU", 0)) if wants_gpus else 0
         self._group = ray.util.placement_group([{"CPU": CPU_CLAIM, "GPU": gpus}] * len(layers), "SPREAD")
         self.actors: list[Any] = []
         self._cluster = ray.get_runtime_context().get_node_id()
-        self.close = weakref.finalize(self, _dismiss, ray, self._cluster, self._group, self.actors)
+        self.close = weakref.finalize(self, _kill_actors, ray, self._cluster, self._group, self.actors)
         actor = ray.remote(num_cpus=CPU_CLAIM, num_gpus=gpus, max_restarts=-1, enable_task_events=False)(StageActor)
         for number in range(len(layers)):
             place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, number)
             self.actors.append(actor.options(scheduling_strategy=place).remote())
         self.hosts: list[str] = []
-        self.loaded: list[Loaded] = []
+        self.loaded: list[StageInfo] = []
 
     def check_open(self) -> None:
         if not self.close.alive:
@@ -47,15 +47,15 @@ class StageActors:
         if not _joined(self._ray, self._cluster):  # a call would have Ray start a cluster of its own
             raise DeviceError("Ray was shut down, and the model's stages with it; load the model again")
 
-    def restore(self, kind: Kind, turn: int) -> Mapping[str, Shape]:
-        """Has every stage loaded, traced and empty, and returns the shapes of the last one's results."""
+    def restore(self, variant: Variant, serial: int) -> Mapping[str, Shape]:
+        """Makes sure that every stage is loaded, traced and empty. Returns the shapes of the last stage's outputs."""
         with self._lock:
             for _ in range(LOADS):
                 try:
                     self._load()
                     shapes: Ref = {}
                     for actor in self.actors:
-                        shapes = actor.reset.remote(kind, turn, shapes)
+                        shapes = actor.reset.remote(variant, serial, shapes)
                     results: Mapping[str, Shape] = self.gather([shapes])[0]
                 except CacheLostError as error:
                     last = error
@@ -104,7 +104,7 @@ class StageActors:
     def _load(self) -> None:
         self.hosts = hosts = self._started()
         stages = zip(self.actors, self._layers, hosts, strict=True)
-        self.loaded = self.gather([each.load.remote(self._order, own, hosts.count(host)) for each, own, host in stages])
+        self.loaded = self.gather([each.load.remote(self._spec, own, hosts.count(host)) for each, own, host in stages])
         for message in dict.fromkeys(message for each in self.loaded for message in each.warnings):
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
@@ -129,8 +129,8 @@ class StageActors:
         raise DeviceError(f"Ray did not start the stages in {START_SECONDS:g} s, as when {cause}; see `ray status`")
 
 
-def gpus_each(nodes: Sequence[Mapping[str, float]], stages: int, free: float) -> int:
-    """Whole GPUs for a stage to have to itself. With none, it sees all of its node's."""
+def gpus_per_stage(nodes: Sequence[Mapping[str, float]], stages: int, free: float) -> int:
+    """Whole GPUs that each stage can have to itself. With 0, a stage sees all of its node's."""
     counts = sorted((int(node.get("GPU", 0)) for node in nodes), reverse=True)[:stages]
     return min(counts[-1] // -(-stages // len(counts)), int(free) // stages) if counts else 0
 
@@ -139,7 +139,7 @@ def _joined(ray: Any, node: str) -> bool:
     return bool(ray.is_initialized() and ray.get_runtime_context().get_node_id() == node)
 
 
-def _dismiss(ray: Any, node: str, group: Any, actors: list[Any]) -> None:
+def _kill_actors(ray: Any, node: str, group: Any, actors: list[Any]) -> None:
     if _joined(ray, node):
         for actor in actors:
             ray.kill(actor)

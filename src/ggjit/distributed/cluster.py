@@ -41,8 +41,6 @@ def private() -> Iterator[None]:
 
     Ray has no option for some of that. If the names that are patched here go, this fails before anything starts.
     """
-    from unittest import mock
-
     require()
     from ray._private.authentication_test_utils import reset_auth_token_state
 
@@ -50,14 +48,15 @@ def private() -> Iterator[None]:
     # Without a token, any user of this machine could run code as the one who started the cluster.
     settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     settings["RAY_enable_worker_prestart"] = "0"  # or each core would get an idle Python process
+    node = require("ray._private.node").Node
     # Even with the dashboard and usage reports off, this process would probe three clouds' metadata addresses.
-    with _on_loopback(), _environment(settings), mock.patch("ray._private.node.Node.start_api_server"):
+    with _on_loopback(), _environment(settings), _patched(node, "start_api_server", lambda *_, **__: None):
         reset_auth_token_state()
         yield
 
 
 def confine_replica() -> None:
-    """Within a Ray Serve replica, which is about to open a port on every interface even if its node is on loopback."""
+    """Keeps a Ray Serve replica's port on loopback if its node is. Ray would open it on every interface."""
     if ipaddress.ip_address(own := require().util.get_node_ip_address()).is_loopback:
         replica, place = require("ray.serve._private.replica"), f"[{own}]:0" if ":" in own else f"{own}:0"
         listen = replica.add_port_to_grpc_server
@@ -66,14 +65,20 @@ def confine_replica() -> None:
 
 @contextmanager
 def _on_loopback() -> Iterator[None]:
-    """As on a laptop. Else Ray takes the address that leads to a public DNS server, and listens on every interface."""
-    from unittest import mock
-
-    with (
-        _environment({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-    ):
+    """Keeps Ray on loopback. Otherwise it takes the address that routes to a public DNS server, and listens on all."""
+    constants = require("ray._private.ray_constants")
+    with _environment({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}), _patched(constants, "ENABLE_RAY_CLUSTER", False):
         yield
+
+
+@contextmanager
+def _patched(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)  # raises if Ray has dropped the name
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 @contextmanager
@@ -89,7 +94,7 @@ def _environment(settings: dict[str, str]) -> Iterator[None]:
 
 
 def connect(address: str | None = None) -> None:
-    """To the cluster that this process has joined, or else to `address` or RAY_ADDRESS, or else to a private one."""
+    """Uses the cluster that this process has joined, or joins `address` or RAY_ADDRESS, or starts a private one."""
     ray = require()
     with _connecting, ExitStack() as stack:
         if ray.is_initialized():
@@ -97,10 +102,8 @@ def connect(address: str | None = None) -> None:
             if address not in (None, "auto", joined) and _host_and_port(address)[1] != _host_and_port(joined)[1]:
                 raise ArgumentError(f"this process has joined the Ray cluster at {joined}, so it cannot use {address}")
             return
-        if (
-            threading.current_thread() is threading.main_thread()
-            and (own := signal.getsignal(signal.SIGTERM)) is not None
-        ):
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and (own := signal.getsignal(signal.SIGTERM)) is not None:
             stack.callback(signal.signal, signal.SIGTERM, own)  # Ray puts its own in its place
         address, options = address or os.environ.get("RAY_ADDRESS") or "local", {}
         if address == "local":
@@ -126,16 +129,14 @@ def _keep_off_stdout() -> None:
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
-    found = (
-        re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):([0-9]{1,5})", address) if isinstance(address, str) else None
-    )
+    found = isinstance(address, str) and re.fullmatch(r"(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):([0-9]{1,5})", address)
     if not found or int(found[3]) > 65535:
         raise ArgumentError(f'a Ray address is "auto" or the head\'s HOST:PORT, such as head:6379, not {address!r:.80}')
     return found[1] or found[2], int(found[3])
 
 
 def _reach(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """Ray itself would go on trying for minutes."""
+    """Connects once, to fail quickly where Ray would retry for minutes. Returns the peer's address."""
     place = _host_and_port(address)
     try:
         with socket.create_connection(place, CONNECT_SECONDS) as connection:

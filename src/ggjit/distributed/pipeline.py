@@ -1,6 +1,6 @@
-"""A model whose layers are spread over Ray actors.
+"""Pipeline parallelism: an executor whose layers are spread over Ray actors.
 
-This process keeps the account of the cache's pages, and samples. Activations go from each stage straight to the next.
+This process allocates the cache's pages and samples. Activations go from each stage straight to the next.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from ggjit.backends import Device, get_device
 from ggjit.distributed import cluster
 from ggjit.distributed.actors import Ref, StageActors
-from ggjit.distributed.stage_actor import Kind, Order, fingerprint
+from ggjit.distributed.stage_actor import StageSpec, Variant, fingerprint
 from ggjit.engine.engine import RETRIES
 from ggjit.errors import ArgumentError, Error, OutOfMemoryError, check_number
 from ggjit.gguf.files import as_path
@@ -34,8 +34,8 @@ from ggjit.weights.checkpoint import ModelFile
 
 
 @dataclass(frozen=True)
-class Staging:
-    """In place of a `Placement`, which each stage makes for itself: this machine need not have their devices."""
+class PipelinePlacement:
+    """Stands in for a `Placement`. Each stage makes its own, so this machine need not have their devices."""
 
     stages: int
     address: str | None
@@ -56,14 +56,14 @@ class Staging:
         source = os.path.abspath(path) if os.path.exists(path := as_path(self.source)) else str(self.source)
         placing = {**self.placing, "device": _names(self.placing["device"])}
         how = loading.threads, loading.context, loading.repack, loading.cache_type.name
-        order = Order(source, fingerprint(source), self.quant, file.adapters, placing, *how)
-        needs = MemoryEstimate.of(file, loading.context or 0, loading.cache_type)
-        layers = divide([needs.of_layer(number) for number in range(count)], int(self.stages))
+        spec = StageSpec(source, fingerprint(source), self.quant, file.adapters, placing, *how)
+        estimate = MemoryEstimate.of(file, loading.context or 0, loading.cache_type)
+        layers = partition_layers([estimate.of_layer(number) for number in range(count)], int(self.stages))
         cluster.connect(self.address)
-        actors = StageActors(order, layers, placing["device"] not in ("cpu", ["cpu"]) and placing["gpu_layers"] != 0)
+        actors = StageActors(spec, layers, placing["device"] not in ("cpu", ["cpu"]) and placing["gpu_layers"] != 0)
         try:
-            outline = NetworkSummary(network.vocab, count, network.whole, network.short_context, weights.declared)
-            return Pipeline(actors, outline, Kind(None))
+            summary = NetworkSummary(network.vocab, count, network.whole, network.short_context, weights.declared)
+            return Pipeline(actors, summary, Variant(None))
         except BaseException:
             actors.close()
             raise
@@ -75,8 +75,8 @@ def _names(device: Any) -> Any:
     return str(device) if isinstance(device, Device) else device
 
 
-def divide(sizes: Sequence[int], stages: int) -> list[range]:
-    """Runs of layers, none empty, of which the largest has as few bytes as it can."""
+def partition_layers(sizes: Sequence[int], stages: int) -> list[range]:
+    """Splits the layers into non-empty ranges, such that the largest has as few bytes as possible."""
     totals = [0, *itertools.accumulate(sizes)]
 
     def cuts(most: int) -> list[int]:
@@ -98,68 +98,70 @@ class NetworkSummary:
     states: Sequence[State]
 
 
-class Stages:
-    """One kind of pass on every stage, and the `Store` of its cache."""
+class RemoteStore:
+    """The `Store` of a cache whose buffers are in the stages' actors."""
 
-    def __init__(self, actors: StageActors, kind: Kind) -> None:
-        self.group, self.kind, self._turn = actors, kind, 0
-        self.results = actors.restore(kind, self._turn)
-        self.lost, self.epoch = False, 0  # the second counts the times that the first was set
+    def __init__(self, actors: StageActors, variant: Variant) -> None:
+        self.group, self.variant, self._serial = actors, variant, 0
+        self.results = actors.restore(variant, self._serial)
+        self.lost, self.epoch = False, 0  # `epoch` counts the losses
 
-    def turn(self) -> int:
-        """The number of the next change. After a loss, it first waits for the stages to be back."""
+    def next_serial(self) -> int:
+        """The serial number of the next change to the cache. After a loss, it first waits for the stages to be back."""
         self.group.check_open()
         if self.lost:
-            self.group.restore(self.kind, self._turn)
+            self.group.restore(self.variant, self._serial)
             self.lost = False
-        self._turn += 1
-        return self._turn - 1
+        self._serial += 1
+        return self._serial - 1
 
     def grow(self, pool: Pool, size: int) -> None:
-        turn = self.turn()
+        serial = self.next_serial()
         try:
-            self.group.gather_in_time([each.grow.remote(self.kind, turn, pool, size) for each in self.group.actors])
+            self.group.gather_in_time(
+                [each.grow.remote(self.variant, serial, pool, size) for each in self.group.actors]
+            )
         except OutOfMemoryError:
             raise
-        except Error:  # the cache is amid a change, so the next pass is made to fail in its place
-            self._turn += 1
+        except Error:  # the cache is half changed, so skip a serial number to make the next batch fail
+            self._serial += 1
 
     def copy(self, pool: Pool, source: int, target: int) -> None:
-        """It needs no waiting: a stage that fails in it refuses the next pass."""
-        turn = self.turn()
+        """Does not wait: a stage that fails in it refuses the next batch."""
+        serial = self.next_serial()
         for actor in self.group.actors:
-            actor.copy.remote(self.kind, turn, pool, source, target)
+            actor.copy.remote(self.variant, serial, pool, source, target)
 
 
 class Pipeline(Executor):
-    def __init__(self, actors: StageActors, outline: NetworkSummary, kind: Kind) -> None:
-        self._group, self._outline, self._stages = actors, outline, Stages(actors, kind)
-        self.vocab, self.layers, self.whole = outline.vocab, outline.layers, outline.whole
-        self.short_context = outline.short_context
-        self.cache, self.columns = Cache(outline.states, self._stages), bound(self._stages.results[STREAM][1])
+    def __init__(self, actors: StageActors, summary: NetworkSummary, variant: Variant) -> None:
+        self._group, self._summary, self._store = actors, summary, RemoteStore(actors, variant)
+        self.vocab, self.layers, self.whole = summary.vocab, summary.layers, summary.whole
+        self.short_context = summary.short_context
+        self.cache, self.columns = Cache(summary.states, self._store), bound(self._store.results[STREAM][1])
         self.device, self.threads, self.depth = get_device(), 1, len(actors.actors)  # the cores are the stages'
         self.placement = "; ".join(f"{a.placement} at {b}" for a, b in zip(actors.loaded, actors.hosts, strict=True))
         self.device_names = ",".join(dict.fromkeys(name for each in actors.loaded for name in each.devices))
 
     @property
     def narrow(self) -> bool:
-        return not self._stages.kind.wide and is_narrow(self._outline.states)
+        return not self._store.variant.wide and is_narrow(self._summary.states)
 
     def widen(self) -> None:
-        stages = self._stages
+        stages = self._store
         self.cache.clear()
-        stages.lost, stages.epoch, stages.kind = True, stages.epoch + 1, stages.kind._replace(wide=True)
-        self.cache.measure([state.widened() for state in self._outline.states])
+        stages.lost, stages.epoch, stages.variant = True, stages.epoch + 1, stages.variant._replace(wide=True)
+        self.cache.measure([state.widened() for state in self._summary.states])
 
     def of_states(self, every_layer: bool) -> Pipeline:
-        return Pipeline(self._group, self._outline, Kind(every_layer))
+        return Pipeline(self._group, self._summary, Variant(every_layer))
 
     def close(self) -> None:
         self._group.close()
 
     def report(self) -> PassReport:
         self._group.check_open()
-        asked = [each.report.remote(self._stages.kind) for each in self._group.actors]
+        asked = [each.report.remote(self._store.variant) for each in self._group.actors]
         reports: list[PassReport] = self._group.gather_in_time(asked)
         most = max(reports, key=lambda each: each.launches_per_layer)
         return replace(
@@ -177,17 +179,17 @@ class Pipeline(Executor):
         return self.start(parts)().numpy()
 
     def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
-        stages, (indices, counts) = self._stages, self._indices(parts)
-        turn, epoch = stages.turn(), stages.epoch
-        handed: Ref = []
+        stages, (indices, counts) = self._store, self._indices(parts)
+        serial, epoch = stages.next_serial(), stages.epoch
+        activations: Ref = []
         for actor in self._group.actors:
-            handed = actor.run.remote(stages.kind, turn, indices, counts, handed)
+            activations = actor.run.remote(stages.variant, serial, indices, counts, activations)
         for part in parts:
             part.history.advance(part.tokens)
 
         def rows() -> Rows:
             try:
-                ((results,),) = self._group.gather_in_time([handed])
+                ((results,),) = self._group.gather_in_time([activations])
             except Error:
                 if stages.epoch == epoch:  # else another pass has seen to this loss
                     self.cache.clear()

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +19,10 @@ from ggjit.engine.stream import Stream, finish_all
 from ggjit.errors import ArgumentError, FormatError, RangeError, check_number
 from ggjit.model import Model
 from ggjit.model import load as load_model
-
-if TYPE_CHECKING:
-    from ggjit.server import Settings
+from ggjit.server.settings import Settings, model_name
 
 TASKS = ("generate", "chat", "embed")
-ROW_ERRORS = (ArgumentError, FormatError, RangeError)  # any other is no one row's, and fails the batch
+ROW_ERRORS = (ArgumentError, FormatError, RangeError)  # any other error is not one row's fault, and fails the batch
 
 
 class BatchWorker:
@@ -47,7 +45,7 @@ class BatchWorker:
             raise ArgumentError(f"task must be one of {', '.join(TASKS)}, not {task!r:.60}")
         self._task, self._column, self._options = task, column, options
         self._model = _load(source, load or {})
-        # So that an error in the options fails the job, and is not laid to each row.
+        # Try the options now, so that an error in them fails the job and is not blamed on each row.
         if task == "embed":
             self._width = self._model.embed([], **options).shape[1]
         else:
@@ -74,7 +72,7 @@ class BatchWorker:
         return self._model.chat(row, stream=True, **self._options)
 
     def _generate(self, rows: list[Any], errors: list[str]) -> dict[str, Any]:
-        """As `generate_many` does, which would refuse all for one."""
+        """Like `generate_many`, but a bad row gets an error of its own and does not fail the others."""
         streams: dict[int, Stream] = {}
         for at, row in enumerate(rows):
             try:
@@ -93,7 +91,7 @@ class BatchWorker:
 
     def _embed(self, rows: list[Any], errors: list[str]) -> dict[str, Any]:
         def embedded(first: int, end: int) -> NDArray[np.float32]:
-            """A run that is refused is halved, so that the good rows still share passes."""
+            """Bisects a range of rows that is refused, so that the good rows still share batches."""
             try:
                 return self._model.embed(rows[first:end], **self._options)
             except ROW_ERRORS as error:
@@ -113,8 +111,8 @@ def serve_app(
     api_key: str | None = None,
     hosts: Iterable[str] = (),
     origins: Iterable[str] = (),
-    queue_size: int = 256,
-    max_body: int = 8 << 20,
+    queue_size: int = Settings.queue_size,
+    max_body: int = Settings.max_body,
     defaults: Mapping[str, Any] | None = None,
     load: Mapping[str, Any] | None = None,
     **deployment: Any,
@@ -125,18 +123,13 @@ def serve_app(
     `ggjit.load`, and further keywords go to `ray.serve.deployment`, such as `ray_actor_options`.
     """
     serve, load = cluster.require("ray.serve"), dict(load or {})
-    from ggjit.server import Settings
-
     check_number("replicas", replicas, 1, whole=True)
     check_number("queue_size", queue_size, 1, whole=True)
     check_number("max_body", max_body, 1, whole=True)
-    if api_key is not None and not (isinstance(api_key, str) and re.fullmatch("[!-~]+", api_key)):
-        raise ArgumentError("the API key should be printable ASCII with no spaces, and not empty")
+    name = name or model_name(str(source))
+    settings = Settings(name, api_key, _lower(origins), _lower(hosts), queue_size, max_body, dict(defaults or {}))
     if (path := Path(source).expanduser()).exists():  # a replica may run in another folder
-        source, name = os.path.abspath(path), name or path.absolute().name
-    settings = Settings(
-        name or str(source), api_key, _lower(origins), _lower(hosts), queue_size, max_body, dict(defaults or {})
-    )
+        source = os.path.abspath(path)
     options = {
         "name": "ggjit",
         "num_replicas": replicas,
@@ -154,7 +147,7 @@ class Replica:
         self._model, self._settings = _load(source, load), settings
 
     def __serve_build_asgi_app__(self) -> Any:
-        from ggjit.server import create_app
+        from ggjit.server.app import create_app
 
         return create_app(self._model, self._settings)
 
@@ -169,7 +162,7 @@ def _lower(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _load(source: str | os.PathLike[str], options: Mapping[str, Any]) -> Model:
-    """In an actor, with a thread for each CPU that Ray has given it: its neighbours have the others."""
+    """Loads a model. In an actor it gets one thread for each CPU that Ray assigned to that actor."""
     ray, options = sys.modules.get("ray"), dict(options)
     if ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id() and not options.get("stages"):
         options.setdefault("threads", max(int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)), 1))

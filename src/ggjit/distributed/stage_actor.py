@@ -32,18 +32,18 @@ SAMPLES, SAMPLE_BYTES = 256, 4096  # of each file, by which nodes tell that they
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Handed = list[NDArray[np.uint8]]  # from one stage to the next
+Activations = list[NDArray[np.uint8]]  # from one stage to the next
 
 
-class Kind(NamedTuple):
-    """Of a pass."""
+class Variant(NamedTuple):
+    """Which program a stage runs: for logits or hidden states, and with its usual cache or an f32 one."""
 
     states: bool | None  # None gives logits, and the others are the argument of `Network.of_states`
     wide: bool = False  # as in `Stage`
 
 
 @dataclass(frozen=True)
-class Order:
+class StageSpec:
     """All that a stage needs to load its layers."""
 
     source: str  # an absolute path, or a hub name
@@ -58,14 +58,14 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class StageInfo:
     placement: str
     devices: list[str]
     warnings: list[str]
 
 
 def fingerprint(source: str) -> str:
-    """Of the files' sizes and of pieces all through them. To read them whole would take longer than loading."""
+    """Hashes the files' sizes and samples of their bytes. Reading them whole would take longer than loading."""
     path, digest = resolve(source), hashlib.sha256()
     shards = [path.with_name(name) for name in shard_names(path.name)] if path.is_file() else None
     try:
@@ -96,95 +96,97 @@ def _returning_errors(method: Callable[P, T]) -> Callable[P, T | Error]:
 
 
 class StageActor:
-    """Ray restarts it empty. Each change to a cache has a number, so a stage that has missed one refuses the rest."""
+    """Ray restarts it empty. Changes to a cache have serial numbers, so a stage that missed one refuses the rest."""
 
     def __init__(self) -> None:
         self._network: Network | None = None
         self._threads: int | None = None
         self._stages: dict[bool | None, Stage] = {}  # by `Kind.states`
-        self._turns: dict[Kind, int] = {}  # the number that is due
+        self._serials: dict[Variant, int] = {}  # the next one that is expected
 
     def host(self) -> str:
         return socket.gethostname()
 
     @_returning_errors
-    def load(self, order: Order, layers: range, sharing: int) -> Loaded:
-        """Unless it has. `sharing` stages are on this machine."""
-        self._threads = order.threads or max(machine.usable_cores() // sharing, 1)
+    def load(self, spec: StageSpec, layers: range, sharing: int) -> StageInfo:
+        """Loads the layers, unless they are loaded. `sharing` is the number of stages on this machine."""
+        self._threads = spec.threads or max(machine.usable_cores() // sharing, 1)
         caught: list[warnings.WarningMessage] = []
         if self._network is None:
-            self._check_source(order)
+            self._check_source(spec)
             with warnings.catch_warnings(action="ignore"):  # the driver has given those about the file
-                file = replace(open_model(order.source, order.quant), adapters=order.adapters)
-            loading = Loading(self._threads, order.context, order.repack, dtypes.dtype(order.cache_type))
+                file = replace(open_model(spec.source, spec.quant), adapters=spec.adapters)
+            loading = Loading(self._threads, spec.context, spec.repack, dtypes.dtype(spec.cache_type))
             with warnings.catch_warnings(record=True) as caught:
-                self._network = Placement.parse(**order.placing).build(file, loading, lambda network: network, layers)
+                self._network = Placement.parse(**spec.placing).build(file, loading, lambda network: network, layers)
         split = self._network.split
-        return Loaded(str(split), list(map(str, split.devices)), [str(each.message) for each in caught])
+        return StageInfo(str(split), list(map(str, split.devices)), [str(each.message) for each in caught])
 
     @_returning_errors
-    def reset(self, kind: Kind, turn: int, given: Mapping[str, Shape] | Error) -> dict[str, Shape]:
-        """Starts with an empty cache. From the shapes that it is handed, to those that it hands on."""
-        self._turns.pop(kind, None)
+    def reset(self, variant: Variant, serial: int, given: Mapping[str, Shape] | Error) -> dict[str, Shape]:
+        """Empties the cache. Takes the shapes of the previous stage's outputs, and returns those of its own."""
+        self._serials.pop(variant, None)
         if isinstance(given, Error):
             raise given
         if self._network is None:
             raise CacheLostError("a stage was restarted")
-        if stage := self._stages.get(kind.states):
+        if stage := self._stages.get(variant.states):
             stage.memory.buffers.clear()  # first, or both caches would need room
-        if stage and not (kind.wide and is_narrow(stage.memory.states)):
+        if stage and not (variant.wide and is_narrow(stage.memory.states)):
             stage.memory, stage.threads = Memory(stage.memory.states), self._threads
         else:
-            network = self._network if kind.states is None else self._network.of_states(kind.states)
-            stage = self._stages[kind.states] = Stage(network, self._threads, given, kind.wide)
-        self._turns[kind] = turn
+            network = self._network if variant.states is None else self._network.of_states(variant.states)
+            stage = self._stages[variant.states] = Stage(network, self._threads, given, variant.wide)
+        self._serials[variant] = serial
         return stage.results
 
     @_returning_errors
-    def run(self, kind: Kind, turn: int, indices: Indices, counts: Sequence[int], given: Handed | Error) -> Handed:
+    def run(
+        self, variant: Variant, serial: int, indices: Indices, counts: Sequence[int], given: Activations | Error
+    ) -> Activations:
         if isinstance(given, Error):
             raise given
-        stage = self._take(kind, turn)
+        stage = self._take(variant, serial)
         sizes = stage.sizes(counts)
         lengths = [4 * math.prod(dims.resolve(n, sizes) for n in shape) for shape in stage.results.values()]
         inputs = [stage.first.upload(each) if each.size else stage.first.allocate(4) for each in given]
         outputs = [stage.last.allocate(max(nbytes, 4)) for nbytes in lengths]
         stage.run(indices, counts, inputs, outputs)
-        handed = [stage.last.read(each, nbytes) for each, nbytes in zip(outputs, lengths, strict=True)]
-        self._turns[kind] = turn + 1
-        return handed
+        activations = [stage.last.read(each, nbytes) for each, nbytes in zip(outputs, lengths, strict=True)]
+        self._serials[variant] = serial + 1
+        return activations
 
     @_returning_errors
-    def grow(self, kind: Kind, turn: int, pool: Pool, size: int) -> OutOfMemoryError | None:
-        """A lack of room spoils nothing."""
-        stage, lack = self._take(kind, turn), None
+    def grow(self, variant: Variant, serial: int, pool: Pool, size: int) -> OutOfMemoryError | None:
+        """Returns a lack of memory as a value, since it leaves the cache intact."""
+        stage, lack = self._take(variant, serial), None
         try:
             stage.memory.grow(pool, size)
         except OutOfMemoryError as error:
             lack = OutOfMemoryError(str(error))
-        self._turns[kind] = turn + 1
+        self._serials[variant] = serial + 1
         return lack
 
     @_returning_errors
-    def copy(self, kind: Kind, turn: int, pool: Pool, source: int, target: int) -> None:
-        self._take(kind, turn).memory.copy(pool, source, target)
-        self._turns[kind] = turn + 1
+    def copy(self, variant: Variant, serial: int, pool: Pool, source: int, target: int) -> None:
+        self._take(variant, serial).memory.copy(pool, source, target)
+        self._serials[variant] = serial + 1
 
-    def report(self, kind: Kind) -> PassReport:
-        return PassReport.of(stage) if (stage := self._stages.get(kind.states)) else PassReport(0, 0, 0.0)
+    def report(self, variant: Variant) -> PassReport:
+        return PassReport.of(stage) if (stage := self._stages.get(variant.states)) else PassReport(0, 0, 0.0)
 
-    def _take(self, kind: Kind, turn: int) -> Stage:
-        """No number is due until the change is whole."""
-        if self._turns.pop(kind, None) != turn:
+    def _take(self, variant: Variant, serial: int) -> Stage:
+        """Checks the serial number and clears it. The caller sets the next one once its change is complete."""
+        if self._serials.pop(variant, None) != serial:
             raise CacheLostError("a stage was restarted, or missed a pass, and so the model lost its cache; try again")
-        return self._stages[kind.states]
+        return self._stages[variant.states]
 
-    def _check_source(self, order: Order) -> None:
+    def _check_source(self, spec: StageSpec) -> None:
         remedy = "every node needs the same model at the same path, or else name it on the hub"
         try:
-            own = fingerprint(order.source)
+            own = fingerprint(spec.source)
         except NotFoundError as error:
             cause = str(error).partition(";")[0]
             raise NotFoundError(f"the node {self.host()} lacks the model: {cause}; {remedy}") from None
-        if own != order.fingerprint:
-            raise FileError(f"{quoted(order.source)} is a different model on the node {self.host()}; {remedy}")
+        if own != spec.fingerprint:
+            raise FileError(f"{quoted(spec.source)} is a different model on the node {self.host()}; {remedy}")

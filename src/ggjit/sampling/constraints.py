@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.sampling.gbnf import to_lark
-from ggjit.sampling.grammar_size import LONGEST_SOURCE, TooLargeError, check_lark
-from ggjit.sampling.json_schema import UNIQUE
+from ggjit.sampling.grammar_size import TooLargeError, check_lark
+from ggjit.sampling.json_schema import LONGEST_SOURCE, UNIQUE
 from ggjit.sampling.unique_items import UniqueItems
 from ggjit.system import process
 from ggjit.text import Tokenizer
@@ -27,7 +27,7 @@ from ggjit.text import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-KEPT_GRAMMARS = 32  # for each tokenizer
+CACHED_GRAMMARS = 32  # for each tokenizer
 STEP_ITEMS = 1 << 24  # of the parser, for one mask: recursive GBNF takes a few for each node of the trie
 ROW_ITEMS = 20_000  # alternatives that may be open at once
 PARTS_PER_MEGABYTE = 128  # of the stack that compiles a grammar
@@ -60,7 +60,7 @@ def _llguidance() -> ModuleType:
     return llguidance
 
 
-class _Spellings:
+class _Vocabulary:
     """The tokens as llguidance takes them. It never forces text, so it never has any to encode."""
 
     bos_token_id = None
@@ -98,7 +98,7 @@ class _Trie:
         self.bare = np.arange(len(self.spaced)) + len(entries)
         entries += [entries[token][1:] for token in self.spaced]
         self.empty = np.array([not entry for entry in entries])
-        wrapper = library.TokenizerWrapper(_Spellings([*entries, SPECIAL + b"<[end]>"]))
+        wrapper = library.TokenizerWrapper(_Vocabulary([*entries, SPECIAL + b"<[end]>"]))
         self._tokenizer = library.LLTokenizer(wrapper, slices=library.LLTokenizer.json_slices())
         self._grammars: dict[tuple[str, str], tuple[LLMatcher, bool]] = {}
 
@@ -110,13 +110,14 @@ class _Trie:
         with _lock:
             self._grammars.pop((kind, source), None)
             self._grammars[kind, source] = found
-            if len(self._grammars) > KEPT_GRAMMARS:
+            if len(self._grammars) > CACHED_GRAMMARS:
                 del self._grammars[next(iter(self._grammars))]
             return found[0].deep_copy(), found[1]
 
     def _compile(self, kind: str, source: str, tokenizer: Tokenizer) -> tuple[LLMatcher, bool]:
         library, subject = _llguidance(), _SUBJECTS[kind]
         lark, strict = lark_of(kind, source, tokenizer)
+        _check_length(kind, lark)
         try:
             parts = check_lark(lark)
         except TooLargeError as reason:
@@ -128,10 +129,10 @@ class _Trie:
             problem = _problem(matcher, located=lark is source)
             lacking = re.search("Unimplemented|Unknown format|not supported", problem)
             raise (UnsupportedError if lacking else ArgumentError)(f"{subject} cannot be used: {problem}")
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()
-        if trial.is_error() and not matcher.is_accepting():
-            raise ArgumentError(f"{subject} cannot be used: {_problem(trial)}")
+        probe = matcher.deep_copy()
+        probe.compute_bitmask()
+        if probe.is_error() and not matcher.is_accepting():
+            raise ArgumentError(f"{subject} cannot be used: {_problem(probe)}")
         return matcher, not strict
 
 
@@ -202,7 +203,7 @@ _lock, _building = process.lock(), process.lock()
 
 
 class Constraint:
-    """Where one answer stands in its grammar. A token in `ends` may come wherever the text so far is complete.
+    """One answer's position in its grammar. A token in `ends` is allowed wherever the text so far is complete.
 
     `kind` is the name of the option. `continuation` says that a space in front of the answer is part of its text.
     """
@@ -223,7 +224,7 @@ class Constraint:
             self._entries[trie.spaced] = trie.bare
         self._piece, self._unique = tokenizer.piece, _unique_items(kind, source)
         self.done = False
-        self._settle()
+        self._update_done()
 
     def allows(self, token: int) -> bool:
         if token in self._free or (token in self._ends and self._matcher.is_accepting()):
@@ -262,9 +263,9 @@ class Constraint:
             special = token in self._trie.specials
             self._unique = UniqueItems(self._unique.root) if special else self._unique.after(self._piece(token))
         self._entries, self._free = self._later, []
-        self._settle()
+        self._update_done()
 
-    def _settle(self) -> None:
+    def _update_done(self) -> None:
         self.done = self._matcher.is_stopped()
         # Some grammars are known to be over only once their mask is empty. An end token would be drawn then.
         if not self.done and not self._ends and self._matcher.is_accepting():

@@ -1,7 +1,8 @@
-"""Drawing a token. The filters apply in llama.cpp's order: top-k, top-p, min-p, then the temperature.
+"""Samples a token from logits. The filters apply in llama.cpp's order: top-k, top-p, min-p, then the temperature.
 
-Tokens are ranked by logit, and equals by id. A draw is a `share` from 0 to 1, which picks the token at that point of
-the ranked distribution. So the first few of the ranking often settle it, and every way to find them gives one token.
+Tokens are ranked by logit, and ties by id. A `draw` is a uniform random number from 0 to 1, which picks the token at
+that point of the ranked distribution. So the top few logits often decide the token, and every path here gives the same
+one. A token's weight is its probability divided by the best token's.
 """
 
 import math
@@ -28,20 +29,20 @@ class Filters:
     top_p: float
     min_p: float
 
-    def among_leaders(self, logits: Sequence[float], ceiling: float, share: float) -> int | None:
-        """The drawn rank, given the first of the ranking and that no other is above `ceiling`. None if others matter.
+    def sample_shortlist(self, logits: Sequence[float], ceiling: float, draw: float) -> int | None:
+        """The sampled rank, from the top logits and a `ceiling` on the rest. None if the rest could change it.
 
-        It is plain Python because a pass leaves the caches cold, and each NumPy call then costs more than all of this.
+        It is plain Python because a forward pass leaves the CPU's caches cold, and one NumPy call then costs more.
         """
         if self.temperature == 0:
             return 0
         best, logits = logits[0], logits[: self.top_k]
-        odds, unseen, edge = [math.exp(x - best) for x in logits], self.top_k - len(logits), math.exp(ceiling - best)
-        kept = bisect_right(odds, -self.min_p, key=operator.neg)
+        weights, unseen, edge = [math.exp(x - best) for x in logits], self.top_k - len(logits), math.exp(ceiling - best)
+        kept = bisect_right(weights, -self.min_p, key=operator.neg)
         if unseen and ceiling > -math.inf and edge >= self.min_p:
             kept += 1  # or more
         if self.top_p < 1:
-            running = list(accumulate(odds))
+            running = list(accumulate(weights))
             least = bisect_left(running, self.top_p * running[-1]) + 1
             if least < kept and bisect_left(running, self.top_p * (running[-1] + unseen * edge)) >= least:
                 return None
@@ -50,41 +51,41 @@ class Filters:
             return None
         temperature = max(self.temperature, COLDEST)
         running = list(accumulate([math.exp((x - best) / temperature) for x in logits[:kept]]))
-        return bisect_left(running, share * running[-1])
+        return bisect_left(running, draw * running[-1])
 
-    def of_row(self, row: Logits, share: float) -> int:
-        """The drawn place in a row that has a finite largest logit. It sorts only those that the draw can reach."""
+    def sample_row(self, row: Logits, draw: float) -> int:
+        """The sampled index in a row whose largest logit is finite. Sorts only the logits that the draw can reach."""
         if self.temperature == 0:
             return int(row.argmax())
         if self.top_k < row.size:
             ids = largest(row, self.top_k)
-            return int(ids[self._rank(row[ids], None, share)])
+            return int(ids[self._rank(row[ids], None, draw)])
         best, temperature = row.max(), max(self.temperature, COLDEST)
         if self.top_p == 1 and self.min_p == 0:
-            total = total_odds(row, best, temperature)
-            logits = _sorted_from(row, best, temperature, (1 - share) * total / row.size)
+            total = total_weight(row, best, temperature)
+            logits = _sorted_from(row, best, temperature, (1 - draw) * total / row.size)
             running = np.exp((logits.astype(np.float64) - best) / temperature).cumsum()
-            rank = min(int(running.searchsorted(share * total)), len(logits) - 1)
+            rank = min(int(running.searchsorted(draw * total)), len(logits) - 1)
         else:
-            total = total_odds(row, best) if self.top_p < 1 else 0.0
-            # Tokens with less than these odds cannot together make up what top-p cuts off.
+            total = total_weight(row, best) if self.top_p < 1 else 0.0
+            # Tokens below this weight cannot together make up what top-p cuts off.
             logits = _sorted_from(row, best, 1.0, max(self.min_p, (1 - self.top_p) * total / row.size))
-            rank = self._rank(logits, total, share)
+            rank = self._rank(logits, total, draw)
         return int(np.flatnonzero(row == logits[rank])[rank - np.count_nonzero(logits > logits[rank])])
 
-    def _rank(self, logits: Logits, total: float | None, share: float) -> int:
-        """`total` is the sum of the odds that top-p takes its part of, if `logits` lacks some of them."""
+    def _rank(self, logits: Logits, total: float | None, draw: float) -> int:
+        """`total` is the whole row's weight, for top-p, if `logits` is only a part of the row."""
         gaps = logits.astype(np.float64) - logits[0]
-        odds = np.exp(gaps)
-        kept = int(np.count_nonzero(odds >= self.min_p))
+        weights = np.exp(gaps)
+        kept = int(np.count_nonzero(weights >= self.min_p))
         if self.top_p < 1:
-            running = odds.cumsum()
+            running = weights.cumsum()
             kept = min(kept, int(running.searchsorted(self.top_p * (total or running[-1]))) + 1)
         running = np.exp(gaps[:kept] / max(self.temperature, COLDEST)).cumsum()
-        return int(running.searchsorted(share * running[-1]))
+        return int(running.searchsorted(draw * running[-1]))
 
 
-def total_odds(row: Logits, best: np.float32, temperature: float = 1.0) -> float:
+def total_weight(row: Logits, best: np.float32, temperature: float = 1.0) -> float:
     """The sum of all tokens' probabilities, as multiples of the best one's."""
     with np.errstate(over="ignore", under="ignore"):
         gaps = row - best
@@ -93,14 +94,14 @@ def total_odds(row: Logits, best: np.float32, temperature: float = 1.0) -> float
         return float(np.exp(gaps, out=gaps).sum(dtype=np.float64))
 
 
-def _sorted_from(row: Logits, best: np.float32, temperature: float, odds: float) -> Logits:
-    """The logits with at least half these `odds`, which leaves room for rounding, largest first."""
-    floor = float(best) + temperature * math.log(odds / 2) if odds / 2 else -math.inf
+def _sorted_from(row: Logits, best: np.float32, temperature: float, weight: float) -> Logits:
+    """The logits with at least half this `weight`, which leaves room for rounding, largest first."""
+    floor = float(best) + temperature * math.log(weight / 2) if weight / 2 else -math.inf
     return np.sort(row.compress(row >= max(floor, float(LOWEST))))[::-1]
 
 
 def largest(row: Logits, count: int) -> NDArray[np.intp]:
-    """The first `count` ids of the ranking, without those at minus infinity. There are none if the row holds a NaN."""
+    """The ids of the `count` largest logits, best first, without any at minus infinity. Empty if there is a NaN."""
     if count > COLUMNS // 4 or row.size < COLUMNS:
         peaks = row.copy()
     else:

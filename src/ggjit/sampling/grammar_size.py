@@ -1,19 +1,21 @@
-"""Refusing a grammar that llguidance would take too long over.
+"""Estimates the cost of compiling a grammar, and refuses one that would take llguidance too much time or memory.
 
-It limits its work once it has an automaton, but not while it reads and rewrites a grammar, and nothing can interrupt
-it there. So that work is estimated from the Lark, in points of about 2 microseconds and half a kilobyte.
+llguidance runs in this process and cannot be interrupted. Its own limits do not cover reading and rewriting a grammar,
+so a few kilobytes of merged `$ref`s or of optional parts can fill memory, which aborts the process. The cost is
+estimated from the Lark source, in points of about 2 microseconds and half a kilobyte.
 """
 
 import graphlib
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import cached_property
 from math import prod
 from typing import Any
-from urllib.parse import unquote
+
+from ggjit.sampling.json_schema import follow_pointer
 
 MOST_POINTS, MOST_PARTS = 250_000, 30_000
-LONGEST_SOURCE = 2_000_000  # characters
 MOST_SCHEMAS = 254  # llguidance numbers them in a byte
 MOST_CONDITIONS = 8  # expressions that one text must match at once: their states multiply
 
@@ -46,15 +48,10 @@ class TooLargeError(Exception):
 
 
 def check_lark(lark: str) -> int:
-    """Gives a bound on how deep the grammar goes: the number of its rules and groups."""
-    if len(lark) > LONGEST_SOURCE:
-        raise TooLargeError(f"it has {len(lark):,} characters, and {LONGEST_SOURCE:,} fit")
+    """Raises `TooLargeError`, or returns the number of rules and groups, which bounds the grammar's depth."""
     points, at, rule, schemas, parts = 0, 0, "", 0, 0
-    optional, conditions, uses = (
-        defaultdict[str, int](int),
-        defaultdict[str, int](int),
-        defaultdict[str, list[str]](list),
-    )
+    optional, conditions = Counter[str](), Counter[str]()  # by rule: parts that may match nothing, and `&` signs
+    uses = defaultdict[str, list[str]](list)  # the lexemes that each rule names
     while word := _WORD.search(lark, at):
         at, points = word.end(), points + 1
         parts += bool(word["defined"]) or word[0] in "([{"
@@ -135,13 +132,12 @@ def _json_at(lark: str, at: int) -> tuple[Any, int]:
 
 
 class _Schema:
-    """Schemas that describe one value are merged, which copies what a `$ref` names and multiplies alternatives."""
+    """The cost of a JSON schema. Merging the schemas of one value copies their `$ref`s and multiplies branches."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
         self._sizes: dict[int, tuple[int, int, int]] = {}
         self._named: list[Any] = [root]
-        self._anchors: dict[str, Any] | None = None
 
     def points(self) -> int:
         total, seen = 0, set()
@@ -155,7 +151,7 @@ class _Schema:
         return total
 
     def _size(self, schema: Any, merged: bool) -> tuple[int, int, int]:
-        """Its points, its alternatives and its patterns."""
+        """Returns a schema's points, its number of alternatives and its number of patterns."""
         if not isinstance(schema, dict):
             return _SCHEMA, 1, 0
         if "$ref" in schema and not merged and schema.keys() <= {"$ref", *_NOTES, *_DEFINITIONS}:
@@ -207,28 +203,19 @@ class _Schema:
 
     def _target(self, reference: Any) -> Any:
         address, _, pointer = str(reference).partition("#")
-        if self._anchors is None:
-            self._anchors = _anchors(self._root)
         target = self._anchors.get(address.rpartition("/")[2], self._root) if address else self._root
-        if pointer[:1] not in ("", "/"):
-            return self._anchors.get("#" + pointer)
-        for key in unquote(pointer).split("/")[1:]:
-            if isinstance(target, list) and key.isascii() and key.isdigit() and len(key) < 9 and int(key) < len(target):
-                target = target[int(key)]
-            else:
-                target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-        return target
+        return follow_pointer(target, pointer) if pointer[:1] in ("", "/") else self._anchors.get("#" + pointer)
 
-
-def _anchors(root: Any) -> dict[str, Any]:
-    """The schemas that have names of their own."""
-    found, pending = {}, [root]
-    for value in pending:
-        pending += value.values() if isinstance(value, dict) else _listed(value)
-        for key, mark in (("$id", ""), ("$anchor", "#")) if isinstance(value, dict) else ():
-            if isinstance(name := value.get(key), str):
-                found[mark + name.rpartition("/")[2]] = value
-    return found
+    @cached_property
+    def _anchors(self) -> dict[str, Any]:
+        """The schemas that have an `$id` or an `$anchor`."""
+        found, pending = {}, [self._root]
+        for value in pending:
+            pending += value.values() if isinstance(value, dict) else _listed(value)
+            for key, mark in (("$id", ""), ("$anchor", "#")) if isinstance(value, dict) else ():
+                if isinstance(name := value.get(key), str):
+                    found[mark + name.rpartition("/")[2]] = value
+        return found
 
 
 def _listed(value: Any) -> list[Any]:
@@ -236,7 +223,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _value_points(values: list[Any]) -> int:
-    """Of constants. One inside a list or an object becomes a schema."""
+    """The cost of constants. Each value inside a list or an object becomes a schema."""
     points, inner = sum(3 + len(value) // 8 if isinstance(value, str) else 3 for value in values), list[Any]()
     for value in values:
         inner += [*value, *value.values()] if isinstance(value, dict) else _listed(value)

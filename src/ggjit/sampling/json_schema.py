@@ -6,16 +6,17 @@ A rewriting may narrow what a schema allows, but never widens it unless the sche
 import json
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
 from ggjit.errors import ArgumentError, UnsupportedError
-from ggjit.sampling.grammar_size import LONGEST_SOURCE
 from ggjit.sampling.lookaround import ANY, Patterns
 from ggjit.text.templates.template import check_size
 
 Schema = dict[str, Any]
 
+LONGEST_SOURCE = 2_000_000  # characters, of any constraint
 MOST_VALUES = 200_000  # in a schema
 LARGEST = 2**63 - 1024  # llguidance holds a bound as an f64, and then as an i64
 UNIQUE = "x-uniqueItems"  # llguidance passes over it, and unique_items.py enforces it
@@ -57,10 +58,16 @@ def referenced(schema: Any, root: Schema) -> Any:
     """What a schema's `$ref` points to within `root`, or None."""
     if not isinstance(schema, dict) or not str(pointer := schema.get("$ref")).startswith("#"):
         return None
-    target: Any = root
-    for key in unquote(str(pointer)).split("/")[1:]:
-        members = {str(at): each for at, each in enumerate(target)} if isinstance(target, list) else target
-        target = members.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+    return follow_pointer(root, str(pointer))
+
+
+def follow_pointer(target: Any, pointer: str) -> Any:
+    """The value at a JSON pointer such as `#/$defs/a`, or None."""
+    for key in unquote(pointer).split("/")[1:]:
+        if isinstance(target, list) and key.isascii() and key.isdigit() and len(key) < 9 and int(key) < len(target):
+            target = target[int(key)]
+        else:
+            target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target
 
 
@@ -80,23 +87,18 @@ def _parts(schema: object) -> Iterator[Schema]:
 
 def _rewrite(root: Schema, lenient: bool) -> None:
     parts, patterns = list(_parts(root)), Patterns()
+    tolerated = (UnsupportedError,) if lenient else ()
     for part in parts:
         _standardize(part, root)
     _close_objects(parts)
     for part in reversed(parts):  # names come first, since a definition that they refer to is rewritten too
-        try:
+        with suppress(*tolerated):
             _rewrite_names(part, root, patterns)
-        except UnsupportedError:
-            if not lenient:
-                raise
     for part in parts:
         _rewrite_bounds(part)
-        try:
+        with suppress(*tolerated):
             _rewrite_string(part, patterns)
             _check_constants(part)
-        except UnsupportedError:
-            if not lenient:
-                raise
         if part.pop("uniqueItems", False) and not lenient:
             part[UNIQUE] = True
             if (choices := finite_values(part.get("items"), root)) is not None and "prefixItems" not in part:
@@ -165,7 +167,7 @@ def _close_objects(parts: list[Schema]) -> None:
 
 
 def _rewrite_names(part: Schema, root: Schema, patterns: Patterns) -> None:
-    """Says `propertyNames` with `properties` or `patternProperties`."""
+    """Expresses `propertyNames` through `properties` or `patternProperties`."""
     if isinstance(patterned := part.get("patternProperties"), dict):
         part["patternProperties"] = {patterns.joined([pattern]): value for pattern, value in patterned.items()}
     names = referenced(part.get("propertyNames"), root) or part.get("propertyNames")
@@ -192,7 +194,7 @@ def _string_patterns(schema: Schema) -> list[str]:
 
 
 def _rewrite_string(part: Schema, patterns: Patterns) -> None:
-    """JSON Schema makes a format that is not known a note, which restricts nothing."""
+    """Rewrites look-arounds in a pattern, and drops an unknown `format`, which restricts nothing."""
     enforced = part.get("format") in _ENFORCED_FORMATS
     given = _string_patterns(part) if "pattern" in part or not enforced else []
     if not enforced:

@@ -195,11 +195,8 @@ def _parsed(tokens: Iterator[str], atoms: set[str]) -> Nodes:
             if not options[-1]:
                 raise ValueError("it has flags, or nothing to repeat")
             bounds = token.strip("{}?").split(",")
-            options[-1][-1] = (
-                "*",
-                options[-1][-1],
-                *(_COUNTS.get(token[0]) or (int(bounds[0]), int(bounds[-1] or -1))),
-            )
+            least, most = _COUNTS.get(token[0]) or (int(bounds[0]), int(bounds[-1] or -1))
+            options[-1][-1] = ("*", options[-1][-1], least, most)
         else:
             options[-1].append(token)
             atoms.add(token)

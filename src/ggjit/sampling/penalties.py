@@ -1,4 +1,4 @@
-"""What changes a few tokens' logits: the bias, then the penalties on tokens that have come before."""
+"""The logit bias, and the repetition, presence and frequency penalties."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ from ggjit.sampling.filters import Logits
 
 
 class Penalties:
-    """One answer's. `repeat` covers the last `window` tokens, the prompt's too; the other two cover the answer's."""
+    """For one request. `repeat` covers the last `window` tokens, the prompt's too; the others cover the answer."""
 
     def __init__(
         self,

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ggjit.errors import ArgumentError, FormatError, RangeError, UnsupportedError, check_number
-from ggjit.sampling.filters import Filters, Logits, largest, total_odds
+from ggjit.sampling.filters import Filters, Logits, largest, total_weight
 from ggjit.sampling.penalties import Penalties
 from ggjit.text import Tokenizer
 
 MAX_TEMPERATURE = 1_000_000  # as good as uniform
 MAX_CHANGE = 1e15  # of a bias or a penalty: together they stay within f32
 DRAWS = 64  # random numbers that are made at a time
-LEADERS = 64  # the first of the ranking, which are tried before the whole row is
-CHECKS = (4, 16, 44, LEADERS)  # after a constraint has judged this many, see whether the draw is settled
+SHORTLIST = 64  # top logits that are tried before the whole row is fetched
+CHECKS = (4, 16, 44, SHORTLIST)  # after a constraint has checked this many tokens, see whether they decide the draw
 CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 LogitsProcessor = Callable[[NDArray[np.int32], Logits], ArrayLike | None]
@@ -27,7 +27,10 @@ LogitsProcessor = Callable[[NDArray[np.int32], Logits], ArrayLike | None]
 
 @dataclass(frozen=True)
 class Sampling:
-    """A temperature of 0 is greedy; a top_k of 0, a top_p of 1 and a min_p of 0 switch those filters off."""
+    """A request's sampling options. The defaults are llama.cpp's.
+
+    A temperature of 0 is greedy; a top_k of 0, a top_p of 1 and a min_p of 0 switch those filters off.
+    """
 
     temperature: float = 0.8
     top_k: int = 40
@@ -116,7 +119,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Shortlist:
-    """A row of logits that lies on a device: the first of its ranking, and the means to fetch it all."""
+    """The top logits of a row that is still on a device, and a function that fetches the whole row."""
 
     ids: list[int]
     logits: list[float]  # a NaN in the row counts as infinity
@@ -163,7 +166,7 @@ class Sampler:
         self._vocab_size, self._alternatives = vocab_size, sampling.logprobs
         self._banned_next = [token for token in banned_first if token not in bias]
         self._random = np.random.default_rng(sampling.seed) if sampling.temperature else None
-        self._shares: list[float] = []  # the next ones, last first
+        self._draws: list[float] = []  # the next ones, last first
         self._constraint = guide
         if guide is None and (constraint := sampling.constraint()):
             if tokenizer is None:
@@ -180,40 +183,40 @@ class Sampler:
         return self._constraint is not None and self._constraint.done
 
     def __call__(self, logits: Logits | Shortlist) -> Choice:
-        """It neither changes `logits` nor keeps them."""
-        if self._random and not self._shares:
-            self._shares = self._random.random(DRAWS).tolist()[::-1]
-        share = self._shares.pop() if self._random else 0.0
+        """Samples the next token. It neither changes `logits` nor keeps them."""
+        if self._random and not self._draws:
+            self._draws = self._random.random(DRAWS).tolist()[::-1]
+        draw = self._draws.pop() if self._random else 0.0
         token, logprob = None, None
         if isinstance(logits, Shortlist) and not (self.needs_whole_row or self._banned_next):
-            token = self._from_shortlist(logits, share)
+            token = self._from_shortlist(logits, draw)
         if token is None:
             row = logits.whole() if isinstance(logits, Shortlist) else logits
-            token = self._from_row(self._changed(row), share)
+            token = self._from_row(self._apply_processors(row), draw)
             if self._alternatives is not None:
-                logprob = _logprob(row, token, int(self._alternatives))
+                logprob = token_logprob(row, token, int(self._alternatives))
         if self._penalties.active or self._processors:
             self._penalties.add(token)
         if self._constraint:
             self._constraint.advance(token)
         return Choice(token, logprob)
 
-    def _from_shortlist(self, shortlist: Shortlist, share: float) -> int | None:
+    def _from_shortlist(self, shortlist: Shortlist, draw: float) -> int | None:
         _check_finite(shortlist.logits[0])
         ceiling = shortlist.logits[-1]
         if not self._penalties.active:
-            return self._from_leaders(shortlist.ids, shortlist.logits, ceiling, share)
+            return self._from_ranked(shortlist.ids, shortlist.logits, ceiling, draw)
         ids, row = np.array(shortlist.ids), np.zeros(self._vocab_size, np.float32)
         row[ids] = shortlist.logits
         self._penalties.apply(row)
         ids = np.sort(ids[row[ids] > ceiling])
         ids = ids[(-row[ids]).argsort(kind="stable")]
-        return self._from_leaders(ids.tolist(), row[ids].tolist(), ceiling, share)
+        return self._from_ranked(ids.tolist(), row[ids].tolist(), ceiling, draw)
 
-    def _from_leaders(self, ids: list[int], logits: list[float], ceiling: float, share: float) -> int | None:
-        """The token, if the first of the ranking settle it. No other token's logit is above `ceiling`."""
+    def _from_ranked(self, ids: list[int], logits: list[float], ceiling: float, draw: float) -> int | None:
+        """The token, if these top logits decide it. No other token's logit is above `ceiling`."""
         if self._constraint is None:
-            rank = self._filters.among_leaders(logits, ceiling, share) if ids else None
+            rank = self._filters.sample_shortlist(logits, ceiling, draw) if ids else None
             return None if rank is None else ids[rank]
         allowed: list[int] = []
         for place, token in enumerate(ids):
@@ -222,11 +225,11 @@ class Sampler:
             seen = place + 1
             if allowed and (seen in CHECKS or seen == len(ids) or not self._random):
                 rest = logits[seen] if seen < len(ids) else ceiling
-                if (rank := self._filters.among_leaders([logits[at] for at in allowed], rest, share)) is not None:
+                if (rank := self._filters.sample_shortlist([logits[at] for at in allowed], rest, draw)) is not None:
                     return ids[allowed[rank]]
         return None
 
-    def _changed(self, row: Logits) -> Logits:
+    def _apply_processors(self, row: Logits) -> Logits:
         if not (self._penalties.active or self._processors or self._banned_next):
             return row
         _check_finite(row.max())
@@ -240,26 +243,26 @@ class Sampler:
             raise ArgumentError("logit_bias, the penalties and logits_processor leave no token with a finite logit")
         return row
 
-    def _from_row(self, row: Logits, share: float) -> int:
+    def _from_row(self, row: Logits, draw: float) -> int:
         if not self._random:
             best = int(row.argmax())  # or the first NaN
             _check_finite(row[best])
             if self._constraint is None or self._constraint.allows(best):
                 return best
-        if self._constraint or self._filters.top_k <= LEADERS:
-            ids = largest(row, LEADERS if self._constraint else self._filters.top_k)
+        if self._constraint or self._filters.top_k <= SHORTLIST:
+            ids = largest(row, SHORTLIST if self._constraint else self._filters.top_k)
             logits = row[ids].tolist()
             _check_finite(logits[0] if logits else math.nan)
-            if (token := self._from_leaders(ids.tolist(), logits, logits[-1], share)) is not None:
+            if (token := self._from_ranked(ids.tolist(), logits, logits[-1], draw)) is not None:
                 return token
         else:
             _check_finite(row.max())
         if self._constraint is None:
-            return self._filters.of_row(row, share)
+            return self._filters.sample_row(row, draw)
         ids = self._constraint.allowed()
         row = row[ids]
         while ids.size and row.max() > -math.inf:
-            place = self._filters.of_row(row, share)
+            place = self._filters.sample_row(row, draw)
             if self._constraint.allows(int(ids[place])):
                 return int(ids[place])
             row[place] = -math.inf
@@ -285,9 +288,9 @@ def _processed(result: ArrayLike | None, given: Logits) -> Logits:
     return row
 
 
-def _logprob(row: Logits, token: int, alternatives: int) -> TokenLogprob:
+def token_logprob(row: Logits, token: int, alternatives: int) -> TokenLogprob:
     best = row.max()
-    scale = float(best) + math.log(total_odds(row, best))
+    scale = float(best) + math.log(total_weight(row, best))
     ids = largest(row, alternatives) if alternatives else np.empty(0, np.intp)
     top = tuple((each, logit - scale) for each, logit in zip(ids.tolist(), row[ids].tolist(), strict=True))
     return TokenLogprob(token, float(row[token]) - scale, top)

@@ -1,4 +1,4 @@
-"""JSON Schema's `uniqueItems`, which no grammar can say. It is checked beside the grammar, as the JSON grows."""
+"""Enforces JSON Schema's `uniqueItems`, which no grammar can express, by checking the JSON as it grows."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI app: its routes, middleware and chat page."""
 
 import time
 from importlib.resources import files
@@ -16,7 +16,7 @@ from ggjit.server.embeddings import embed
 from ggjit.server.errors import ApiError, explain
 from ggjit.server.exchange import Exchange, Handler, Json, S
 from ggjit.server.guards import SiteGuard, check_key
-from ggjit.server.metrics import Counting
+from ggjit.server.metrics import MetricsMiddleware
 from ggjit.server.service import Service
 from ggjit.server.settings import Settings
 from ggjit.server.tokens import detokenize, tokenize
@@ -41,7 +41,7 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
     """An ASGI app that serves `model`, which stays the caller's to close. It may be mounted under a prefix."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # FastAPI's own pages load their scripts from a CDN
     app.state.service = service = Service(model, settings)
-    _add_interface(app, service)
+    _add_api_routes(app, service)
     for path, (name, kind) in _PAGE.items():
         _add_file(app, path, name, kind)
 
@@ -62,11 +62,11 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
             allow_private_network=True,
         )
     app.add_middleware(SiteGuard, settings=settings)
-    app.add_middleware(Counting, metrics=service.metrics)
+    app.add_middleware(MetricsMiddleware, metrics=service.metrics)
     return app
 
 
-def _add_interface(app: FastAPI, service: Service) -> None:
+def _add_api_routes(app: FastAPI, service: Service) -> None:
     """The routes that need the key."""
     settings, model = service.settings, service.model
 

@@ -10,10 +10,10 @@ from ggjit.model import GENERATION_OPTIONS, Model
 from ggjit.sampling.sampler import TokenLogprob
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
-from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage
+from ggjit.server.generation import IMPOSSIBLE, choice_arguments, response_header, token_bytes, token_text, usage
 from ggjit.server.limits import SLICE, check_text_fits
 from ggjit.server.schemas import REASONING_PARTS, ChatRequest, Message
-from ggjit.server.service import Ticket
+from ggjit.server.service import RequestContext
 from ggjit.text import Tokenizer
 from ggjit.text.replies.tools import check_tools
 
@@ -26,17 +26,17 @@ _NOT_VARIABLES = {
 }
 
 
-async def chat(ticket: Ticket, request: ChatRequest) -> Answer:
-    ticket.admit(request.n)
-    model, choices = ticket.model, choice_arguments(request, ticket.settings.defaults)
-    shared = await ticket.work(lambda: _chat_arguments(request, model.tokenizer))
-    if ticket.body_size > SLICE:
-        await ticket.work(partial(_check_fits, model, shared))
-    await ticket.open(lambda arguments: model.chat(stream=True, **shared, **arguments), choices)
+async def chat(ctx: RequestContext, request: ChatRequest) -> Answer:
+    ctx.admit(request.n)
+    model, choices = ctx.model, choice_arguments(request, ctx.settings.defaults)
+    shared = await ctx.work(lambda: _chat_arguments(request, model.tokenizer))
+    if ctx.body_size > SLICE:
+        await ctx.work(partial(_check_fits, model, shared))
+    await ctx.open(lambda arguments: model.chat(stream=True, **shared, **arguments), choices)
     if request.stream:
-        return _chunks(ticket, request)
-    await ticket.finish()
-    return partial(_whole, ticket, request)
+        return _chunks(ctx, request)
+    await ctx.finish()
+    return partial(_response, ctx, request)
 
 
 def _chat_arguments(request: ChatRequest, tokenizer: Tokenizer) -> Json:
@@ -66,7 +66,7 @@ def _reasoning(request: ChatRequest) -> Json:
 
 
 def _check_fits(model: Model, arguments: Json) -> None:
-    """It is the rendered prompt that counts, since a template may leave out much, such as earlier reasoning."""
+    """Checks the length of the rendered prompt, since a template may leave out much, such as old reasoning."""
     hidden = {"logprobs", "tool_choice", "parallel_tool_calls"}
     if arguments.get("tool_choice") == "none":
         hidden.add("tools")
@@ -110,34 +110,26 @@ def _tool_arguments(request: ChatRequest) -> Json:
     }
 
 
-def _whole(ticket: Ticket, request: ChatRequest) -> Json:
+def _response(ctx: RequestContext, request: ChatRequest) -> Json:
     choices = [
         {
             "index": index,
             "message": _reply(stream.completion),
-            "logprobs": _logprobs(ticket.model.tokenizer, stream.completion.logprobs) if request.logprobs else None,
+            "logprobs": _logprobs(ctx.model.tokenizer, stream.completion.logprobs) if request.logprobs else None,
             "finish_reason": stream.completion.finish_reason,
         }
-        for index, stream in enumerate(ticket.streams)
+        for index, stream in enumerate(ctx.streams)
     ]
-    return heading(ticket, "chatcmpl", "chat.completion") | {"choices": choices, "usage": usage(ticket, request.n)}
+    return response_header(ctx, "chatcmpl", "chat.completion") | {"choices": choices, "usage": usage(ctx, request.n)}
 
 
 def _reply(completion: Completion) -> Json:
-    reply: Json = {"role": "assistant", "content": completion.content, "refusal": None}
-    if completion.reasoning:
-        reply["reasoning_content"] = completion.reasoning
-    if completion.tool_calls:
-        reply["content"] = completion.content or None
-        reply["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in completion.tool_calls
-        ]
-    return reply
+    only_calls = completion.tool_calls and not completion.content
+    return completion.message | {"content": None if only_calls else completion.content, "refusal": None}
 
 
-async def _chunks(ticket: Ticket, request: ChatRequest) -> Events:
-    head, counted = heading(ticket, "chatcmpl", "chat.completion.chunk"), request.stream_options.include_usage
+async def _chunks(ctx: RequestContext, request: ChatRequest) -> Events:
+    head, counted = response_header(ctx, "chatcmpl", "chat.completion.chunk"), request.stream_options.include_usage
     if counted:
         head["usage"] = None
 
@@ -146,19 +138,19 @@ async def _chunks(ticket: Ticket, request: ChatRequest) -> Events:
 
     for index in range(request.n):
         yield chunk(index, {"role": "assistant", "content": ""})
-    async with aclosing(ticket.deltas()) as deltas:
+    async with aclosing(ctx.deltas()) as deltas:
         async for index, delta in deltas:
             if delta is None:
-                yield chunk(index, {}, reason=ticket.streams[index].completion.finish_reason)
+                yield chunk(index, {}, reason=ctx.streams[index].completion.finish_reason)
             elif delta.logprobs:
-                yield chunk(index, _change(delta), _logprobs(ticket.model.tokenizer, delta.logprobs))
-            elif change := _change(delta):
+                yield chunk(index, _delta_fields(delta), _logprobs(ctx.model.tokenizer, delta.logprobs))
+            elif change := _delta_fields(delta):
                 yield chunk(index, change)
     if counted:
-        yield head | {"choices": [], "usage": usage(ticket, request.n)}
+        yield head | {"choices": [], "usage": usage(ctx, request.n)}
 
 
-def _change(delta: Delta) -> Json:
+def _delta_fields(delta: Delta) -> Json:
     calls = []
     for call in delta.tool_calls:
         # Clients join the strings of a call's deltas, so its id and name come once.
@@ -169,13 +161,12 @@ def _change(delta: Delta) -> Json:
     return {name: part for name, part in parts.items() if part}
 
 
-def _logprobs(tokenizer: Tokenizer, logprobs: Sequence[TokenLogprob] | None) -> Json:
+def _logprobs(tokenizer: Tokenizer, logprobs: Sequence[TokenLogprob]) -> Json:
     def entry(token: int, logprob: float) -> Json:
         piece = token_bytes(tokenizer, token)
         return {"token": token_text(piece), "logprob": max(IMPOSSIBLE, logprob), "bytes": list(piece)}
 
     content = [
-        entry(each.token, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]}
-        for each in logprobs or ()
+        entry(each.token, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]} for each in logprobs
     ]
     return {"content": content, "refusal": None}

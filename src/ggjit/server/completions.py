@@ -5,17 +5,16 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
+from ggjit.engine.input_processor import check_ids_fit
 from ggjit.engine.outputs import Completion
 from ggjit.model import Model
-from ggjit.sampling.sampler import TokenLogprob
+from ggjit.sampling.sampler import TokenLogprob, token_logprob
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
-from ggjit.server.generation import IMPOSSIBLE, choice_arguments, heading, token_bytes, token_text, usage
-from ggjit.server.limits import check_ids_fit, check_text_fits, longest_first
+from ggjit.server.generation import IMPOSSIBLE, choice_arguments, response_header, token_bytes, token_text, usage
+from ggjit.server.limits import check_text_fits, longest_first
 from ggjit.server.schemas import CompletionRequest
-from ggjit.server.service import Ticket
+from ggjit.server.service import RequestContext
 from ggjit.text import Tokenizer
 
 DEFAULT_TOKENS = 16  # OpenAI's
@@ -30,8 +29,8 @@ class Prompt:
     scores: Sequence[TokenLogprob] = ()  # of each id after the first, if they are to be echoed
 
 
-class Choice:
-    """Lays out the parts of one answer, keeping count of where in the prompt and the answer each token starts."""
+class ChoiceWriter:
+    """Formats one choice, whole or in streamed parts, and tracks each token's offset in the text."""
 
     def __init__(self, model: Model, request: CompletionRequest, index: int, prompt: Prompt) -> None:
         self._index, self._prompt, self._echo = index, prompt, request.echo
@@ -39,12 +38,12 @@ class Choice:
         self._decoder = self._tokenizer.stream_decoder(continuation=True) if self._tokenizer else None
         self._offset = len(prompt.text)
 
-    def part(self, text: str, logprobs: Sequence[TokenLogprob] | None, reason: str | None = None) -> Json:
+    def part(self, text: str, logprobs: Sequence[TokenLogprob], reason: str | None = None) -> Json:
         """The next part. An echoed prompt leads the first."""
         echo, self._echo, table = self._echo, False, None
         if self._tokenizer and self._decoder:
             rows = self._prompt_rows(self._tokenizer) if echo else []
-            for each in logprobs or ():
+            for each in logprobs:
                 rows.append(_row(self._tokenizer, each, self._offset))
                 self._offset += len(self._decoder.push(each.token)) if each.token < len(self._tokenizer) else 0
             columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -72,52 +71,44 @@ def _row(tokenizer: Tokenizer, scored: TokenLogprob, offset: int) -> tuple[objec
     return text, logprob, top, offset
 
 
-async def complete(ticket: Ticket, request: CompletionRequest) -> Answer:
-    ticket.admit(len(request.prompt) * request.n)
-    model, arguments = ticket.model, choice_arguments(request, ticket.settings.defaults, DEFAULT_TOKENS)
-    prompts = await ticket.work(lambda: longest_first(partial(_prompt, model, request), request.prompt))
+async def complete(ctx: RequestContext, request: CompletionRequest) -> Answer:
+    ctx.admit(len(request.prompt) * request.n)
+    model, arguments = ctx.model, choice_arguments(request, ctx.settings.defaults, DEFAULT_TOKENS)
+    prompts = await ctx.work(lambda: longest_first(partial(_prompt, model, request), request.prompt))
     calls: list[Json] = [each | {"text_or_ids": prompt.ids} for prompt in prompts for each in arguments]
-    await ticket.open(lambda call: model.stream(logprobs=request.logprobs, **call), calls)
+    await ctx.open(lambda call: model.stream(logprobs=request.logprobs, **call), calls)
     if request.echo and request.logprobs is not None:
-        prompts = [await ticket.compute(partial(_scored, model, prompt, request.logprobs)) for prompt in prompts]
-    choices = [Choice(model, request, index, prompts[index // request.n]) for index in range(len(ticket.streams))]
+        prompts = [await ctx.compute(partial(_scored, model, prompt, request.logprobs)) for prompt in prompts]
+    choices = [ChoiceWriter(model, request, index, prompts[index // request.n]) for index in range(len(ctx.streams))]
     if request.stream:
-        return _chunks(ticket, request, choices)
-    await ticket.finish()
-    return partial(_whole, ticket, request, choices)
+        return _chunks(ctx, request, choices)
+    await ctx.finish()
+    return partial(_response, ctx, request, choices)
 
 
 def _prompt(model: Model, request: CompletionRequest, index: int) -> Prompt:
     given, subject = request.prompt[index], f"prompt {index}" if len(request.prompt) > 1 else "the prompt"
     if not isinstance(given, str):
-        check_ids_fit(model, given, subject)
+        check_ids_fit(given, model.context, subject)
         needed = request.echo or request.logprobs is not None
         return Prompt(given, model.tokenizer.decode(given, special=True) if needed else "", False)
     check_text_fits(model, given, subject)
     tokenizer = model.tokenizer
     ids = tokenizer.encode(given, request.add_special_tokens, parse_special=True)  # so templates can be handwritten
     added = ids[:1] == [tokenizer.bos] and not given.encode().startswith(tokenizer.piece(ids[0]))
-    return Prompt(check_ids_fit(model, ids, subject), given, added)
+    return Prompt(check_ids_fit(ids, model.context, subject), given, added)
 
 
 def _scored(model: Model, prompt: Prompt, alternatives: int) -> Prompt:
     ids = prompt.ids
     if not alternatives or len(ids) == 1:
-        scores = [
-            TokenLogprob(token, float(score), ()) for token, score in zip(ids[1:], model.log_probs(ids), strict=True)
-        ]
-        return replace(prompt, scores=scores)
+        scores = zip(ids[1:], model.log_probs(ids).tolist(), strict=True)
+        return replace(prompt, scores=[TokenLogprob(token, score) for token, score in scores])
     if len(ids) > (most := MAX_ECHOED_LOGITS // model.vocab_size):
         message = f"the prompt has {len(ids)} tokens, but at most {most} are echoed with alternatives; use logprobs=0"
         raise ApiError(400, message, "logprobs")
-    scores = []
-    for token, row in zip(ids[1:], model.logits(ids[:-1]), strict=True):
-        row -= row.max()
-        row -= np.log(np.exp(row).sum(dtype=np.float64))
-        best = np.argpartition(-row, min(alternatives, row.size) - 1)[:alternatives]
-        top = sorted(zip(best.tolist(), row[best].tolist(), strict=True), key=lambda pair: -pair[1])
-        scores.append(TokenLogprob(token, float(row[token]), tuple(top)))
-    return replace(prompt, scores=scores)
+    rows = zip(model.logits(ids[:-1]), ids[1:], strict=True)
+    return replace(prompt, scores=[token_logprob(row, token, alternatives) for row, token in rows])
 
 
 def _only_end(answer: Completion) -> list[TokenLogprob]:
@@ -125,27 +116,27 @@ def _only_end(answer: Completion) -> list[TokenLogprob]:
     return [answer.end_logprob] if answer.end_logprob and not answer.tokens else []
 
 
-def _whole(ticket: Ticket, request: CompletionRequest, choices: list[Choice]) -> Json:
-    answers = [stream.completion for stream in ticket.streams]
+def _response(ctx: RequestContext, request: CompletionRequest, choices: list[ChoiceWriter]) -> Json:
+    answers = [stream.completion for stream in ctx.streams]
     parts = [
         choice.part(each.text, each.logprobs or _only_end(each), each.finish_reason)
         for choice, each in zip(choices, answers, strict=True)
     ]
-    return heading(ticket, "cmpl", "text_completion") | {"choices": parts, "usage": usage(ticket, request.n)}
+    return response_header(ctx, "cmpl", "text_completion") | {"choices": parts, "usage": usage(ctx, request.n)}
 
 
-async def _chunks(ticket: Ticket, request: CompletionRequest, choices: list[Choice]) -> Events:
-    head, counted = heading(ticket, "cmpl", "text_completion"), request.stream_options.include_usage
+async def _chunks(ctx: RequestContext, request: CompletionRequest, choices: list[ChoiceWriter]) -> Events:
+    head, counted = response_header(ctx, "cmpl", "text_completion"), request.stream_options.include_usage
     if counted:
         head["usage"] = None
     for choice in choices if request.echo else ():
-        yield head | {"choices": [await ticket.work(partial(choice.part, "", ()))]}
-    async with aclosing(ticket.deltas()) as deltas:
+        yield head | {"choices": [await ctx.work(partial(choice.part, "", ()))]}
+    async with aclosing(ctx.deltas()) as deltas:
         async for index, delta in deltas:
             if delta is None:
-                answer = ticket.streams[index].completion
+                answer = ctx.streams[index].completion
                 yield head | {"choices": [choices[index].part("", _only_end(answer), answer.finish_reason)]}
             elif delta.text or delta.logprobs:
                 yield head | {"choices": [choices[index].part(delta.text, delta.logprobs)]}
     if counted:
-        yield head | {"choices": [], "usage": usage(ticket, request.n)}
+        yield head | {"choices": [], "usage": usage(ctx, request.n)}

@@ -7,23 +7,24 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from ggjit.engine.input_processor import check_ids_fit
 from ggjit.runtime.model_loader import model_settings
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Json
-from ggjit.server.limits import ALWAYS_READ, CHARACTERS_PER_TOKEN, check_ids_fit, check_text_fits, longest_first
+from ggjit.server.limits import ALWAYS_READ, CHARACTERS_PER_TOKEN, check_text_fits, longest_first
 from ggjit.server.schemas import EmbeddingRequest
-from ggjit.server.service import Ticket
+from ggjit.server.service import RequestContext
 from ggjit.weights.embedding_input import EmbeddingInput
 from ggjit.weights.pooling import NoPoolingError
 
 BATCH_TOKENS = 1024  # a call cannot be cancelled, so this is about the most that is computed for a client who has left
 
 
-async def embed(ticket: Ticket, request: EmbeddingRequest) -> Answer:
-    ticket.admit(1)
-    model, pooling = ticket.model, ticket.settings.pooling
+async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
+    ctx.admit(1)
+    model, pooling = ctx.model, ctx.settings.pooling
     try:
-        await ticket.work(partial(model.embed, [], pooling=pooling))
+        await ctx.work(partial(model.embed, [], pooling=pooling))
     except NoPoolingError:
         message = (
             "this model generates text and declares no pooling, so it gives no embeddings of its own; "
@@ -34,12 +35,12 @@ async def embed(ticket: Ticket, request: EmbeddingRequest) -> Answer:
     prompt = reader.prompt(None, request.prompt_name)
 
     def count(index: int) -> int:
-        """Checked here, so that a bad input costs no passes for those before it, and is named by its place."""
+        """An input's tokens. All are checked first, so that a bad one wastes no work and is named by its index."""
         given, subject = inputs[index], f"input {index}"
         if not given:
             raise ApiError(400, f"{subject} is empty", "input")
         if not isinstance(given, str):
-            tokens = len(given if request.truncate else check_ids_fit(model, given, subject))
+            tokens = len(given if request.truncate else check_ids_fit(given, model.context, subject))
         elif request.truncate:
             most = max(CHARACTERS_PER_TOKEN * model.context, ALWAYS_READ)
             inputs[index] = given = given[-most:] if reader.cuts_start else given[:most]
@@ -49,13 +50,13 @@ async def embed(ticket: Ticket, request: EmbeddingRequest) -> Answer:
             reader.check_length(tokens := len(reader.encode(model.tokenizer, prompt, given)), model.context, subject)
         return min(tokens, reader.length(model.context)) if request.truncate else tokens
 
-    counts = await ticket.work(lambda: longest_first(count, inputs))
+    counts = await ctx.work(lambda: longest_first(count, inputs))
     compute = partial(
         model.embed, normalize=True, pooling=pooling, truncate=request.truncate, prompt_name=request.prompt_name
     )
     vectors: list[NDArray[np.float32]] = []
     for batch in _batches(counts):
-        vectors.extend(await ticket.compute(partial(compute, inputs[batch])))
+        vectors.extend(await ctx.compute(partial(compute, inputs[batch])))
         if (request.dimensions or 0) > (width := len(vectors[0])):
             raise ApiError(
                 400, f"dimensions is {request.dimensions}, but this model's vectors have {width}", "dimensions"
@@ -67,7 +68,7 @@ async def embed(ticket: Ticket, request: EmbeddingRequest) -> Answer:
             for index, vector in enumerate(vectors)
         ]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(counts))
-        return {"object": "list", "data": data, "model": ticket.settings.name, "usage": usage}
+        return {"object": "list", "data": data, "model": ctx.settings.name, "usage": usage}
 
     return answer
 

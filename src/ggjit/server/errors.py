@@ -39,7 +39,7 @@ def unsupported(what: str, param: str) -> ApiError:
 
 
 def explain(error: Exception, generating: bool) -> ApiError:
-    """What the client is told. `Model` checks a request before it generates, so later errors are seldom its fault."""
+    """Maps an error to a response. Requests are checked before generation, so a later error is usually a 500."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextError):

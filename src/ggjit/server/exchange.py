@@ -1,4 +1,4 @@
-"""One request from its body to its last byte, and the ways in which that is cut short."""
+"""The life of an HTTP request: reading its body, sending JSON or events, and errors, disconnects and shutdown."""
 
 import asyncio
 import json
@@ -14,13 +14,13 @@ from ggjit.server.errors import ApiError, explain
 from ggjit.server.limits import READ_SECONDS, too_large
 from ggjit.server.metrics import CLIENT_LEFT, OUTCOME
 from ggjit.server.schemas import Schema
-from ggjit.server.service import LARGE_BODY, Service, Ticket
+from ggjit.server.service import LARGE_BODY, RequestContext, Service
 
 S = TypeVar("S", bound=Schema)
 Json = dict[str, Any]
 Events = AsyncGenerator[Json]
 Answer = Callable[[], Json] | Events  # a whole answer is built off the event loop, since it may be large
-Handler = Callable[[Ticket, S], Awaitable[Answer]]
+Handler = Callable[[RequestContext, S], Awaitable[Answer]]
 
 PING_SECONDS = 15.0
 _INLINE_BODY = 16 << 10  # bytes that are parsed sooner than a thread would wake
@@ -37,12 +37,12 @@ def _encoded(value: Json) -> bytes:
 
 
 class Exchange(Response, Generic[S]):
-    """Does all of a request's work as its response, in a task that the client's leaving or a shutdown cancels."""
+    """A response that does all of a request's work, in a task that a disconnect or a shutdown cancels."""
 
     def __init__(self, service: Service, schema: type[S], handler: Handler[S]) -> None:
         super().__init__()
         self._service, self._schema, self._handler = service, schema, handler
-        self._ticket, self._started, self._streaming, self._sent = Ticket(service), False, False, False
+        self._ctx, self._started, self._streaming, self._sent = RequestContext(service), False, False, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         task = asyncio.create_task(self._answer(scope, receive, send))
@@ -54,14 +54,14 @@ class Exchange(Response, Generic[S]):
         finally:
             task.cancel()
             self._service.tasks.discard(task)
-            self._ticket.close()
+            self._ctx.close()
         error = None if task.cancelled() else task.exception()
         if self._sent:
             return
         if task.cancelled() and self._service.stopping:
             failure = ApiError(503, "the server is shutting down", code="shutting_down")
         elif isinstance(error, Exception) and not isinstance(error, ClientDisconnect):
-            failure = explain(error, self._ticket.generating)
+            failure = explain(error, self._ctx.generating)
         else:
             failure = ApiError(CLIENT_LEFT, "the client closed the connection")
         scope[OUTCOME] = failure.status
@@ -71,18 +71,18 @@ class Exchange(Response, Generic[S]):
             await failure.response()(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body, ticket = await self._read(Request(scope, receive)), self._ticket
-        ticket.body_size = len(body)
+        body, ctx = await self._read(Request(scope, receive)), self._ctx
+        ctx.body_size = len(body)
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
         try:
             read = self._schema.read
-            request = read(body) if len(body) <= _INLINE_BODY else await ticket.work(lambda: read(body))
-            answer = await self._handler(ticket, request)
+            request = read(body) if len(body) <= _INLINE_BODY else await ctx.work(lambda: read(body))
+            answer = await self._handler(ctx, request)
             if isinstance(answer, AsyncGenerator):
                 await self._send_events(answer, send)
             else:
-                content = await ticket.work(lambda: _encoded(answer()))
-                ticket.close()  # before the client can send its next request
+                content = await ctx.work(lambda: _encoded(answer()))
+                ctx.close()  # before the client can send its next request
                 self._started = True
                 await Response(content, media_type="application/json")(scope, receive, send)
             self._sent = True
@@ -101,7 +101,7 @@ class Exchange(Response, Generic[S]):
                     if len(body) > most:
                         raise too_large(excess)
                     if len(body) > LARGE_BODY:  # or any number of them could fill the memory
-                        self._ticket.admit(1)
+                        self._ctx.admit(1)
                     patience.reschedule(asyncio.get_running_loop().time() + READ_SECONDS)
         except TimeoutError:
             message = f"no more of the body came for {READ_SECONDS} seconds"

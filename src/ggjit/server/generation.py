@@ -1,4 +1,4 @@
-"""What chats and completions share: the arguments for `Model`, and the frame of an answer."""
+"""What chats and completions share: the arguments for `Model`, and the common fields of a response."""
 
 import secrets
 import time
@@ -8,21 +8,23 @@ from typing import Any
 from ggjit.sampling.sampler import CONSTRAINTS
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Json
-from ggjit.server.schemas import Generation, Sampled
-from ggjit.server.service import Ticket
+from ggjit.server.schemas import GenerationRequest, SamplingFields
+from ggjit.server.service import RequestContext
 from ggjit.text import Tokenizer
 
-IMPOSSIBLE = -9999.0  # OpenAI's log-probability for it, since JSON has no infinity
+IMPOSSIBLE = -9999.0  # OpenAI's log-probability for an impossible token, since JSON has no infinity
 SEEDS = 1 << 64
 
 
-def choice_arguments(request: Generation, defaults: Mapping[str, Any], most: int | None = None) -> list[Json]:
-    """The keywords of `Model.stream` for each of the `n` choices. `most` tokens are the limit if nobody sets one."""
-    arguments = {"max_tokens": most} | {name: value for name, value in defaults.items() if value is not None}
+def choice_arguments(
+    request: GenerationRequest, defaults: Mapping[str, Any], max_tokens: int | None = None
+) -> list[Json]:
+    """The keywords of `Model.stream` for each of the `n` choices. `max_tokens` applies if nobody sets a limit."""
+    arguments = {"max_tokens": max_tokens} | {name: value for name, value in defaults.items() if value is not None}
     if request.repetition_penalty is not None:
         arguments |= {"repeat_penalty": request.repetition_penalty, "repeat_last_n": -1}
-    arguments |= {name: value for name in Sampled.model_fields if (value := getattr(request, name)) is not None}
-    if (limit := next((each for each in request.limits() if each is not None), None)) is not None:
+    arguments |= {name: value for name in SamplingFields.model_fields if (value := getattr(request, name)) is not None}
+    if (limit := next((each for each in request.token_limits() if each is not None), None)) is not None:
         arguments["max_tokens"] = None if limit < 0 else limit
     if request.stop is not None:
         arguments["stop"] = [text for text in request.stop if text]
@@ -33,7 +35,7 @@ def choice_arguments(request: Generation, defaults: Mapping[str, Any], most: int
     return [arguments | {"seed": None if seed in (None, -1) else (seed + at) % SEEDS} for at in range(request.n)]
 
 
-def _constraints(request: Generation) -> Json:
+def _constraints(request: GenerationRequest) -> Json:
     schema = request.response_format.constraint() if request.response_format else None
     if schema is not None and request.json_schema is not None:
         raise ApiError(400, "give either response_format or json_schema, not both", "json_schema")
@@ -42,14 +44,14 @@ def _constraints(request: Generation) -> Json:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def heading(ticket: Ticket, prefix: str, kind: str) -> Json:
-    name = ticket.settings.name
+def response_header(ctx: RequestContext, prefix: str, kind: str) -> Json:
+    name = ctx.settings.name
     return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": name}
 
 
-def usage(ticket: Ticket, n: int) -> Json:
+def usage(ctx: RequestContext, n: int) -> Json:
     """A prompt counts once, however many choices continue it."""
-    answers = [stream.completion for stream in ticket.streams]
+    answers = [stream.completion for stream in ctx.streams]
     prompt, generated = sum(each.prompt_tokens for each in answers[::n]), sum(len(each.tokens) for each in answers)
     cached = sum(min(each.cached_tokens for each in answers[at : at + n]) for at in range(0, len(answers), n))
     return {

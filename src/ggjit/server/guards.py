@@ -1,4 +1,4 @@
-"""Who may call: the Host, the Origin and the key."""
+"""Access control: checks of the Host and Origin headers, and of the API key."""
 
 import hashlib
 import hmac

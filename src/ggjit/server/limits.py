@@ -7,6 +7,7 @@ from typing import TypeVar
 from ggjit.errors import ContextError
 from ggjit.model import Model
 from ggjit.server.errors import ApiError
+from ggjit.text.json_files import chunked, scan_json
 
 T = TypeVar("T")
 
@@ -32,21 +33,18 @@ EXACT_SECONDS = 0.15  # a prompt that is too long is still counted exactly, if t
 
 
 def check_json_size(texts: Sequence[bytes], most_values: int, subject: str = "the body") -> None:
-    """Counts what JSON texts hold in all, without making it."""
+    """Counts the values in JSON texts without parsing them, and raises 413 if there are too many in all."""
     if sum(map(len, texts)) <= min(MAX_STRUCTURES, most_values):
         return
-    structures = values = 0
+    structures, values = 0, len(texts)
     for text in texts:
-        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-        structures += unescaped.count(b'"') // 2
-        if structures <= MAX_STRUCTURES:
-            frame = b"".join(unescaped.split(b'"')[::2])
-            structures += frame.count(b"[") + frame.count(b"{")
-            values += frame.count(b",") + 1
-        if structures > MAX_STRUCTURES:
-            raise too_large(f"there are more than {MAX_STRUCTURES} objects, arrays and strings in {subject}")
-        if values > most_values:
-            raise too_large(f"there are more than {most_values} values in {subject}")
+        for syntax, strings, _ in scan_json(chunked(text, 0, len(text))):
+            structures += strings + syntax.count(b"[") + syntax.count(b"{")
+            values += syntax.count(b",")
+            if structures > MAX_STRUCTURES:
+                raise too_large(f"there are more than {MAX_STRUCTURES} objects, arrays and strings in {subject}")
+            if values > most_values:
+                raise too_large(f"there are more than {most_values} values in {subject}")
 
 
 def too_large(message: str) -> ApiError:
@@ -74,13 +72,7 @@ def check_text_fits(model: Model, text: str, subject: str) -> None:
     raise ContextError(f"{subject} has {len(text)} characters, but a context of {model.context} tokens takes {most}")
 
 
-def check_ids_fit(model: Model, ids: list[int], subject: str) -> list[int]:
-    if len(ids) > model.context:
-        raise ContextError(f"{subject} has {len(ids)} tokens, but the context holds {model.context}")
-    return ids
-
-
 def longest_first(prepare: Callable[[int], T], inputs: Sequence[Sized]) -> list[T]:
-    """`prepare(index)` for each input, in such an order that one which is too long is found before much is done."""
+    """Returns `prepare(index)` for each input. The longest go first, so that one that is too long fails early."""
     prepared = {index: prepare(index) for index in sorted(range(len(inputs)), key=lambda at: -len(inputs[at]))}
     return [prepared[index] for index in range(len(inputs))]

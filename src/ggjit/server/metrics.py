@@ -28,8 +28,8 @@ class _EngineCollector(Collector):
         yield CounterMetricFamily("ggjit_prompt_tokens", "Tokens of prompts.", stats.prompt_tokens)
         yield CounterMetricFamily("ggjit_cached_tokens", "Tokens of prompts found in the cache.", stats.cached_tokens)
         yield CounterMetricFamily("ggjit_generated_tokens", "Tokens generated.", stats.generated_tokens)
-        yield CounterMetricFamily("ggjit_drafted_tokens", "Tokens guessed ahead.", stats.drafted_tokens)
-        yield CounterMetricFamily("ggjit_accepted_tokens", "Guessed tokens that were right.", stats.accepted_tokens)
+        yield CounterMetricFamily("ggjit_drafted_tokens", "Draft tokens proposed.", stats.drafted_tokens)
+        yield CounterMetricFamily("ggjit_accepted_tokens", "Draft tokens accepted.", stats.accepted_tokens)
         yield CounterMetricFamily("ggjit_passes", "Forward passes.", stats.passes)
 
 
@@ -49,7 +49,7 @@ class Metrics:
         )
 
 
-class Counting:
+class MetricsMiddleware:
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
 

@@ -1,4 +1,4 @@
-"""Running the app on uvicorn: the socket, and an orderly end."""
+"""Runs the app on uvicorn: binding the socket, and shutting down."""
 
 import os
 import socket

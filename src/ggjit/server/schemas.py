@@ -6,23 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json, to_json
 
+from ggjit.server import limits
 from ggjit.server.errors import ApiError, unsupported
-from ggjit.server.limits import (
-    MAX_ALTERNATIVES,
-    MAX_BIASES,
-    MAX_CHOICES,
-    MAX_GRAMMAR,
-    MAX_IDS,
-    MAX_INPUTS,
-    MAX_MESSAGES,
-    MAX_PIECES_BYTES,
-    MAX_REGEX,
-    MAX_STOP_LENGTH,
-    MAX_STOPS,
-    MAX_TOOLS,
-    MAX_VALUES,
-    check_json_size,
-)
 from ggjit.server.unsupported import refuse_unsupported
 
 T = TypeVar("T")
@@ -30,7 +15,7 @@ T = TypeVar("T")
 REASONING_PARTS = ("thinking", "reasoning")
 
 
-def _whole(value: Any) -> Any:
+def _integral(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value  # JSON has one kind of number
 
 
@@ -50,8 +35,8 @@ def _prompts(value: Any) -> list[str | list[int]]:
 
 def _biases(value: Any) -> Any:
     """Also llama.cpp's form: a list of [id, bias], where a bias of false bans the token."""
-    if isinstance(value, list | dict) and len(value) > MAX_BIASES:
-        raise ValueError(f"should have at most {MAX_BIASES} tokens, not {len(value)}")
+    if isinstance(value, list | dict) and len(value) > limits.MAX_BIASES:
+        raise ValueError(f"should have at most {limits.MAX_BIASES} tokens, not {len(value)}")
     if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
         value = {str(token): -100 if bias is False else bias for token, bias in value}
     if not isinstance(value, dict) or not all(key.isdecimal() and len(key) < 20 for key in value):
@@ -59,9 +44,9 @@ def _biases(value: Any) -> Any:
     return {int(key): bias for key, bias in value.items()}
 
 
-def _compilable(schema: dict[str, Any]) -> dict[str, Any]:
-    if (size := len(to_json(schema))) > MAX_GRAMMAR:
-        raise ValueError(f"should have at most {MAX_GRAMMAR} bytes as JSON, not {size}")
+def _check_schema_size(schema: dict[str, Any]) -> dict[str, Any]:
+    if (size := len(to_json(schema))) > limits.MAX_GRAMMAR:
+        raise ValueError(f"should have at most {limits.MAX_GRAMMAR} bytes as JSON, not {size}")
     return schema
 
 
@@ -72,20 +57,20 @@ def _parts(value: Any) -> Any:
 
 
 Items = Annotated[list[T], Field(fail_fast=True)]  # or a long list of wrong items would cost an error each
-Integer = Annotated[int, BeforeValidator(_whole)]
-Count = Annotated[int, Field(ge=-1), BeforeValidator(_whole)]  # -1 is no limit, as in llama.cpp
-Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES), BeforeValidator(_whole)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Integer = Annotated[int, BeforeValidator(_integral)]
+Count = Annotated[int, Field(ge=-1), BeforeValidator(_integral)]  # -1 is no limit, as in llama.cpp
+Alternatives = Annotated[int, Field(ge=0, le=limits.MAX_ALTERNATIVES), BeforeValidator(_integral)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Constraint = Annotated[dict[str, Any], AfterValidator(_compilable)]
-Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-Prompts = Annotated[list[Any], Field(min_length=1, max_length=MAX_INPUTS), BeforeValidator(_prompts)]
+Constraint = Annotated[dict[str, Any], AfterValidator(_check_schema_size)]
+Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
+Prompts = Annotated[list[Any], Field(min_length=1, max_length=limits.MAX_INPUTS), BeforeValidator(_prompts)]
 Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_biases)]
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
-    most_values: ClassVar[int] = MAX_IDS
+    most_values: ClassVar[int] = limits.MAX_IDS
 
     @model_validator(mode="before")
     @classmethod
@@ -96,7 +81,7 @@ class Schema(BaseModel):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
-        check_json_size([body], cls.most_values)
+        limits.check_json_size([body], cls.most_values)
         try:  # this parser refuses lone surrogates and deep nesting too
             data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
@@ -141,13 +126,13 @@ class ResponseFormat(Schema):
         return next(given, {"type": "object"})
 
 
-class Sampled(Schema):
+class SamplingFields(Schema):
     """The fields that `Model.stream` takes under the same names. None leaves one to the server's default."""
 
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_k: Count | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
     repeat_penalty: float | None = None
     repeat_last_n: Count | None = None
     presence_penalty: Penalty | None = None
@@ -156,28 +141,28 @@ class Sampled(Schema):
     ignore_eos: bool | None = None
 
 
-class Generation(Sampled):
+class GenerationRequest(SamplingFields):
     model: str | None = None
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     n_predict: Count | None = None
     repetition_penalty: float | None = None  # vLLM's, which covers the whole sequence
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), BeforeValidator(_whole)] = 1
+    n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), BeforeValidator(_integral)] = 1
     seed: Integer | None = None
-    stop: Annotated[Items[Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed)] | None = None
+    stop: Annotated[Items[Stop], Field(max_length=limits.MAX_STOPS), BeforeValidator(_listed)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     json_schema: Constraint | None = None
-    grammar: Annotated[str, Field(max_length=MAX_GRAMMAR)] = ""
-    regex: Annotated[str, Field(max_length=MAX_REGEX)] = ""
+    grammar: Annotated[str, Field(max_length=limits.MAX_GRAMMAR)] = ""
+    regex: Annotated[str, Field(max_length=limits.MAX_REGEX)] = ""
 
-    def limits(self) -> tuple[int | None, ...]:
+    def token_limits(self) -> tuple[int | None, ...]:
         """The fields that limit an answer's tokens. The first that is given counts."""
         return self.max_completion_tokens, self.max_tokens, self.n_predict
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
     prompt: Prompts
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -185,11 +170,13 @@ class CompletionRequest(Generation):
     add_special_tokens: bool = True
 
     @model_validator(mode="after")
-    def _honoured(self) -> Self:
+    def _check_supported(self) -> Self:
         if self.best_of not in (1, self.n):
             raise unsupported("a best_of other than n", "best_of")
-        if len(self.prompt) * self.n > MAX_INPUTS:
-            raise ApiError(400, f"{len(self.prompt)} prompts times n={self.n} is more than {MAX_INPUTS} choices", "n")
+        if len(self.prompt) * self.n > limits.MAX_INPUTS:
+            raise ApiError(
+                400, f"{len(self.prompt)} prompts times n={self.n} is more than {limits.MAX_INPUTS} choices", "n"
+            )
         return self
 
 
@@ -201,7 +188,7 @@ class Part(Schema):
     reasoning: str | None = None
 
     @model_validator(mode="after")
-    def _honoured(self) -> Self:
+    def _check_supported(self) -> Self:
         if self.type not in ("text", "input_text", "output_text", "refusal", *REASONING_PARTS):
             raise unsupported(f"content of type {self.type!r:.40}, only text", "messages")
         if self.type not in REASONING_PARTS and self.words is None:
@@ -213,7 +200,7 @@ class Part(Schema):
         return self.refusal if self.type == "refusal" else self.text
 
 
-class Called(Schema):
+class FunctionCall(Schema):
     name: str
     arguments: Any = "{}"  # JSON text, though some clients send the object
 
@@ -224,10 +211,10 @@ class Called(Schema):
         return self
 
 
-class Call(Schema):
+class ToolCall(Schema):
     id: str | None = None
     type: Literal["function"] = "function"
-    function: Called
+    function: FunctionCall
 
 
 class Message(Schema):
@@ -241,13 +228,13 @@ class Message(Schema):
     reasoning_details: Items[dict[str, Any]] | None = None
     thinking: str | None = None
     prefix: bool = Field(False, exclude=True)  # how Mistral and DeepSeek ask for it to be continued
-    tool_calls: Annotated[Items[Call], Field(max_length=MAX_TOOLS)] | None = None
+    tool_calls: Annotated[Items[ToolCall], Field(max_length=limits.MAX_TOOLS)] | None = None
     tool_call_id: str | None = None
     audio: Any = Field(None, exclude=True)
     function_call: Any = Field(None, exclude=True)
 
     @model_validator(mode="after")
-    def _honoured(self) -> Self:
+    def _check_supported(self) -> Self:
         if self.audio is not None:
             raise unsupported("audio", "messages")
         if self.function_call is not None:
@@ -311,13 +298,13 @@ def _reasoning(value: Any) -> Any:
 Thinking = Annotated[Reasoning, BeforeValidator(_reasoning)]
 
 
-class ChatRequest(Generation):
-    most_values = MAX_VALUES
+class ChatRequest(GenerationRequest):
+    most_values = limits.MAX_VALUES
 
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Items[Message], Field(min_length=1, max_length=limits.MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: Annotated[Items[Tool], Field(max_length=MAX_TOOLS)] = []
+    tools: Annotated[Items[Tool], Field(max_length=limits.MAX_TOOLS)] = []
     tool_choice: Annotated[ToolChoice, BeforeValidator(_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -337,7 +324,7 @@ class ChatRequest(Generation):
     moderation: Any = None
 
     @model_validator(mode="after")
-    def _honoured(self) -> Self:
+    def _check_supported(self) -> Self:
         for name in ("audio", "web_search_options", "moderation"):
             if getattr(self, name) is not None:
                 raise unsupported(name, name)
@@ -352,12 +339,16 @@ class ChatRequest(Generation):
         return self
 
     @model_validator(mode="after")
-    def _bounded(self) -> Self:
+    def _check_size(self) -> Self:
         """Arguments are JSON within strings, which is parsed for most templates."""
         arguments = [call.function.arguments for each in self.messages for call in each.tool_calls or ()]
-        if len(arguments) > MAX_MESSAGES:
-            raise ApiError(400, f"the messages have {len(arguments)} tool calls, but {MAX_MESSAGES} fit", "messages")
-        check_json_size([each.encode() for each in arguments if isinstance(each, str)], MAX_VALUES, "the tool calls")
+        if len(arguments) > limits.MAX_MESSAGES:
+            raise ApiError(
+                400, f"the messages have {len(arguments)} tool calls, but {limits.MAX_MESSAGES} fit", "messages"
+            )
+        limits.check_json_size(
+            [each.encode() for each in arguments if isinstance(each, str)], limits.MAX_VALUES, "the tool calls"
+        )
         return self
 
 
@@ -368,7 +359,7 @@ class EmbeddingRequest(Schema):
     add_special_tokens: Literal[True] = True
     truncate: bool = False
     prompt_name: str | None = None
-    dimensions: Annotated[int, Field(ge=1), BeforeValidator(_whole)] | None = None
+    dimensions: Annotated[int, Field(ge=1), BeforeValidator(_integral)] | None = None
 
 
 class TokenizeRequest(Schema):
@@ -378,9 +369,11 @@ class TokenizeRequest(Schema):
     with_pieces: bool = False
 
     @model_validator(mode="after")
-    def _bounded(self) -> Self:
-        if self.with_pieces and (size := len(self.content.encode())) > MAX_PIECES_BYTES:
-            raise ApiError(400, f"content has {size} bytes, but with_pieces takes up to {MAX_PIECES_BYTES}", "content")
+    def _check_size(self) -> Self:
+        if self.with_pieces and (size := len(self.content.encode())) > limits.MAX_PIECES_BYTES:
+            raise ApiError(
+                400, f"content has {size} bytes, but with_pieces takes up to {limits.MAX_PIECES_BYTES}", "content"
+            )
         return self
 
 

@@ -1,4 +1,4 @@
-"""What requests share, and what each holds of it: places in the queue, worker threads and the model's streams."""
+"""The state that all HTTP requests share (`Service`), and what each one holds (`RequestContext`)."""
 
 import asyncio
 import threading
@@ -20,7 +20,7 @@ T = TypeVar("T")
 LARGE_BODY = 256 << 10  # bytes, which take a noticeable time to tokenize
 
 
-class _Abandonable(Executor):
+class _DaemonExecutor(Executor):
     """Runs one call at a time. Unlike a `ThreadPoolExecutor`, it does not make the process's exit wait for one."""
 
     def __init__(self) -> None:
@@ -42,16 +42,16 @@ class _Abandonable(Executor):
 
 
 class Service:
-    """Only the event loop's thread changes it."""
+    """The model, the queue's count and the worker threads. Only the event loop's thread changes it."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings, self.metrics = model, settings, Metrics(model)
-        self.places = 0  # that requests hold, running or waiting
+        self.slots = 0  # sequences that are running or waiting
         self.tasks: set[asyncio.Task[None]] = set()
         self.stopping = False
-        # Few threads, as each competes with the engine for the GIL. Slow work has its own, and delays only its like.
+        # Few threads, as each competes with the engine for the GIL. Large requests delay only one another.
         self.small_work = ThreadPoolExecutor(4, "ggjit-request")
-        self.large_work = _Abandonable()
+        self.large_work = _DaemonExecutor()
         self.model_work = ThreadPoolExecutor(2, "ggjit-passes")
 
     def stop(self) -> None:
@@ -61,23 +61,23 @@ class Service:
             task.cancel()
 
 
-class Ticket:
-    """One request's holdings. However the request ends, `close` gives them all back."""
+class RequestContext:
+    """One HTTP request's queue slots and streams. However the request ends, `close` releases them."""
 
     def __init__(self, service: Service) -> None:
         self._service, self.model, self.settings = service, service.model, service.settings
         self.streams: list[Stream] = []
         self.body_size, self.generating = 0, False
-        self._places, self._began = 0, time.perf_counter()
+        self._slots, self._began = 0, time.perf_counter()
 
     def admit(self, sequences: int) -> None:
-        """Holds this many places. An idle server admits even a request for more than it has, as no retry would help."""
+        """Takes this many slots, or raises 429. An idle server admits any number, since a retry would not help."""
         service, queue = self._service, self.settings.queue_size
-        others = service.places - self._places
+        others = service.slots - self._slots
         if others and others + sequences > self.model.parallel + queue:
             message = f"the server is busy: it runs {self.model.parallel} sequences at once, and {queue} may wait"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
-        service.places, self._places = others + sequences, sequences
+        service.slots, self._slots = others + sequences, sequences
 
     async def work(self, function: Callable[[], T]) -> T:
         """Runs Python that may be slow, off the event loop."""
@@ -85,11 +85,11 @@ class Ticket:
         return await asyncio.wrap_future(threads.submit(function))
 
     async def compute(self, function: Callable[[], T]) -> T:
-        """Runs a call that waits for the model's passes."""
+        """Runs a call that blocks on the model, off the event loop."""
         return await asyncio.wrap_future(self._service.model_work.submit(function))
 
     async def open(self, make: Callable[[T], Stream], choices: Iterable[T]) -> None:
-        """Makes the streams, in a turn each so that other requests get theirs in between."""
+        """Makes the streams, each in a call of its own so that other requests can run in between."""
         for choice in choices:  # one that is made after the client has left is never read, and so never runs
             self.streams.append(await self.work(partial(make, choice)))
 
@@ -119,7 +119,7 @@ class Ticket:
                     first = False
                 if item is None:
                     left -= 1
-                    self._give_back(1)
+                    self._release(1)
                 yield index, item
         finally:
             for task in tasks:
@@ -132,8 +132,8 @@ class Ticket:
     def close(self) -> None:
         for stream in self.streams:
             stream.close()
-        self._give_back(self._places)
+        self._release(self._slots)
 
-    def _give_back(self, places: int) -> None:
-        self._places -= places
-        self._service.places -= places
+    def _release(self, slots: int) -> None:
+        self._slots -= slots
+        self._service.slots -= slots

@@ -1,8 +1,12 @@
-"""What the one who starts a server chooses."""
+"""The server's settings and their defaults, for `ggjit serve` and for Ray Serve."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from ggjit.errors import ArgumentError
 
 
 @dataclass(frozen=True)
@@ -15,3 +19,14 @@ class Settings:
     max_body: int = 8 << 20  # bytes
     defaults: Mapping[str, Any] = field(default_factory=dict)  # arguments of `Model.stream` that a request leaves out
     pooling: str | None = None  # of embeddings, in place of the model's own
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not (isinstance(self.api_key, str) and re.fullmatch("[!-~]+", self.api_key)):
+            raise ArgumentError("the API key should be printable ASCII with no spaces, and not empty")
+
+
+def model_name(source: str) -> str:
+    """The default id of a model: a file's or a folder's own name, since clients have no need of its path."""
+    path = Path(source).expanduser()
+    name = path.absolute().name if path.exists() else source
+    return name.encode("utf-8", "replace").decode()

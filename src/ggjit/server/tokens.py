@@ -2,12 +2,12 @@
 
 from ggjit.server.exchange import Answer, Json
 from ggjit.server.schemas import DetokenizeRequest, TokenizeRequest
-from ggjit.server.service import Ticket
+from ggjit.server.service import RequestContext
 
 
-async def tokenize(ticket: Ticket, request: TokenizeRequest) -> Answer:
+async def tokenize(ctx: RequestContext, request: TokenizeRequest) -> Answer:
     def answer() -> Json:
-        tokenizer = ticket.model.tokenizer
+        tokenizer = ctx.model.tokenizer
         ids = tokenizer.encode(request.content, request.add_special, request.parse_special)
         if not request.with_pieces:
             return {"tokens": ids}
@@ -16,8 +16,8 @@ async def tokenize(ticket: Ticket, request: TokenizeRequest) -> Answer:
     return answer
 
 
-async def detokenize(ticket: Ticket, request: DetokenizeRequest) -> Answer:
-    return lambda: {"content": ticket.model.tokenizer.decode(request.tokens, special=True)}
+async def detokenize(ctx: RequestContext, request: DetokenizeRequest) -> Answer:
+    return lambda: {"content": ctx.model.tokenizer.decode(request.tokens, special=True)}
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:

@@ -32,9 +32,9 @@ OFF = {name: values for values, names in _OFF_AT.items() for name in names.split
 _ORDER = ["penalties", "top_k", "top_p", "min_p", "temperature"]  # of llama.cpp's `samplers`, those that ggjit has
 
 
-def refuse_unsupported(body: Mapping[str, Any], honoured: Container[str]) -> None:
+def refuse_unsupported(body: Mapping[str, Any], supported: Container[str]) -> None:
     for name, value in body.items():
-        if name in OFF and name not in honoured and value not in (None, "", [], {}, *OFF[name]):
+        if name in OFF and name not in supported and value not in (None, "", [], {}, *OFF[name]):
             raise unsupported(f"{name}; leave it out", name)
     if (order := body.get("samplers")) and not (
         isinstance(order, list) and [x for x in order if x in _ORDER] == _ORDER

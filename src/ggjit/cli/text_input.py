@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, cast
 
-from typer import BadParameter, Option
+from typer import BadParameter
 
+from ggjit.cli.options import option
 from ggjit.errors import FormatError, quoted
 from ggjit.gguf.files import as_path, unreadable
 
@@ -29,7 +30,7 @@ def read_text(name: str) -> str:
 
 
 def read_lines(name: str) -> Iterator[str]:
-    """The same by lines, each as soon as it arrives."""
+    """Yields the lines of a file or of stdin, each as soon as it arrives."""
     with _opened(name) as stream, io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4])) as text:
         while line := text.readline(MAX_LINE + 1):
             if len(line) > MAX_LINE:
@@ -63,10 +64,8 @@ def _subject(name: str) -> str:
 
 @dataclass(frozen=True)
 class TextOptions:
-    prompt: Annotated[str | None, Option("--prompt", "-p", metavar="TEXT", help="The text itself.")] = None
-    file: Annotated[
-        str | None, Option("--file", "-f", metavar="FILE", help="A file with the text. With neither, stdin is read.")
-    ] = None
+    prompt: Annotated[str | None, option("--prompt -p TEXT", "The text itself.")] = None
+    file: Annotated[str | None, option("--file -f FILE", "A file with the text. With neither, stdin is read.")] = None
 
     def read(self) -> str:
         if self.prompt is not None and self.file is not None:
@@ -75,5 +74,5 @@ class TextOptions:
             return self.prompt
         if self.file is None and sys.stdin.isatty():
             raise BadParameter("give the text with -p TEXT or -f FILE, or pipe it in")
-        # The newline that ends a file's last line is no part of what its writer meant.
+        # The newline that ends a file's last line is not part of the prompt.
         return read_text(STDIN if self.file is None else self.file).removesuffix("\n")
