@@ -37,26 +37,26 @@ def file(folders, name):
     return ModelFile(opened.metadata, dict(opened.tensors))
 
 
-def forward_of(file):
+def executor_of(file):
     return LocalExecutor(load_network(file, get_device("cpu"), repack=True))
 
 
 @pytest.fixture(scope="module")
-def forward(file):
-    return forward_of(file)
+def executor(file):
+    return executor_of(file)
 
 
-def in_chunks(forward, ids, size):
-    history, chunks = SequenceState(), [ids[start : start + size] for start in range(0, len(ids), size)]
-    return np.concatenate([forward([Part(history, chunk, len(chunk))]) for chunk in chunks])
+def in_chunks(executor, ids, size):
+    sequence, chunks = SequenceState(), [ids[start : start + size] for start in range(0, len(ids), size)]
+    return np.concatenate([executor([Part(sequence, chunk, len(chunk))]) for chunk in chunks])
 
 
 def error(logits, name):
     return variants.error(variants.sample(logits), variants.reference(name)["logits"])
 
 
-def test_from_the_checkpoint(forward, name):
-    assert error(in_chunks(forward, IDS, len(IDS)), name) < TOLERANCE
+def test_from_the_checkpoint(executor, name):
+    assert error(in_chunks(executor, IDS, len(IDS)), name) < TOLERANCE
 
 
 def test_from_the_file_that_llama_cpps_converter_writes(file, name):
@@ -72,46 +72,46 @@ def test_from_the_file_that_llama_cpps_converter_writes(file, name):
     for key in (f"{metadata['general.architecture']}.{each}" for each in VARIANTS[name].unwritten):
         assert key not in metadata
         metadata[key] = file.metadata[key]
-    assert error(in_chunks(forward_of(ModelFile(metadata, file.tensors)), IDS, len(IDS)), name) < TOLERANCE
+    assert error(in_chunks(executor_of(ModelFile(metadata, file.tensors)), IDS, len(IDS)), name) < TOLERANCE
 
 
-def test_from_the_file_that_we_write(folders, name, forward, tmp_path):
+def test_from_the_file_that_we_write(folders, name, executor, tmp_path):
     with gg.load(convert(folders(name), tmp_path / "model.gguf"), device="cpu") as model:
-        results = in_chunks(model._engine.open_forward(), IDS, len(IDS)) if forward.encoder else model.logits(IDS)
-        assert variants.error(results, in_chunks(forward, IDS, len(IDS))) < TOLERANCE / 3
+        results = in_chunks(model._engine.open_forward(), IDS, len(IDS)) if executor.encoder else model.logits(IDS)
+        assert variants.error(results, in_chunks(executor, IDS, len(IDS))) < TOLERANCE / 3
 
 
 @decoders
 @pytest.mark.parametrize("size", [1, 7, 33])
-def test_chunks_give_the_bits_of_one_pass(forward, size):
-    np.testing.assert_array_equal(in_chunks(forward, IDS, size), in_chunks(forward, IDS, len(IDS)))
+def test_chunks_give_the_bits_of_one_pass(executor, size):
+    np.testing.assert_array_equal(in_chunks(executor, IDS, size), in_chunks(executor, IDS, len(IDS)))
 
 
 @decoders
-def test_a_ragged_batch_with_passes_that_want_no_rows(forward):
-    texts, histories = [IDS, IDS[::-1], IDS[5:]], [SequenceState() for _ in range(3)]
-    alone = [in_chunks(forward, text, len(text)) for text in texts]
+def test_a_ragged_batch_with_passes_that_want_no_rows(executor):
+    texts, sequences = [IDS, IDS[::-1], IDS[5:]], [SequenceState() for _ in range(3)]
+    alone = [in_chunks(executor, text, len(text)) for text in texts]
     # For each pass, its parts as (sequence, new tokens, wanted rows).
     for plan in ([(0, 35, 0), (1, 1, 0)], [(2, 2, 2), (0, 1, 1), (1, 40, 3)], [(1, 1, 1), (2, 50, 0), (0, 9, 9)]):
         parts, expected = [], []
         for number, count, wanted in plan:
-            end = len(histories[number].tokens) + count
-            parts.append(Part(histories[number], texts[number][end - count : end], wanted))
+            end = len(sequences[number].tokens) + count
+            parts.append(Part(sequences[number], texts[number][end - count : end], wanted))
             expected.append(alone[number][end - wanted : end])
-        np.testing.assert_array_equal(forward(parts), np.concatenate(expected))
+        np.testing.assert_array_equal(executor(parts), np.concatenate(expected))
 
 
 @decoders
-def test_rolling_back_to_a_snapshot(forward):
-    history, detour = SequenceState(), IDS[::-1] * 2
-    forward([Part(history, IDS[:45], 0)])
-    history.snapshot()
+def test_rolling_back_to_a_snapshot(executor):
+    sequence, detour = SequenceState(), IDS[::-1] * 2
+    executor([Part(sequence, IDS[:45], 0)])
+    sequence.snapshot()
     for _ in range(2):
         for start in range(0, len(detour), 40):
-            forward([Part(history, detour[start : start + 40], 0)])
-        history.truncate(45)
-        assert history.tokens == IDS[:45]
-    np.testing.assert_array_equal(forward([Part(history, IDS[45:], 35)]), in_chunks(forward, IDS, len(IDS))[45:])
+            executor([Part(sequence, detour[start : start + 40], 0)])
+        sequence.truncate(45)
+        assert sequence.tokens == IDS[:45]
+    np.testing.assert_array_equal(executor([Part(sequence, IDS[45:], 35)]), in_chunks(executor, IDS, len(IDS))[45:])
 
 
 def test_a_missing_or_misshapen_tensor_is_named(file, name):
@@ -151,8 +151,8 @@ def test_on_every_gpu(gpu, folders, variant):
 
 def check_on(gpu, folders, variant):
     with gg.load(folders(variant), device=gpu) as model:
-        forward, history = model._engine.open_forward(), SequenceState()
-        chunks = [IDS] if forward.encoder else [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]
+        executor, sequence = model._engine.open_forward(), SequenceState()
+        chunks = [IDS] if executor.encoder else [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]
         assert (
-            error(np.concatenate([forward([Part(history, each, len(each))]) for each in chunks]), variant) < TOLERANCE
+            error(np.concatenate([executor([Part(sequence, each, len(each))]) for each in chunks]), variant) < TOLERANCE
         )

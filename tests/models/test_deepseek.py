@@ -27,8 +27,8 @@ def file(tmp_path_factory):
 
 def errors(file, repack=True):
     """Of each token."""
-    forward = LocalExecutor(load_network(file, get_device("cpu"), repack))
-    logits, expected = forward([Part(SequenceState(), IDS, len(IDS))])[:, COLUMNS], variants.reference(NAME)["logits"]
+    executor = LocalExecutor(load_network(file, get_device("cpu"), repack))
+    logits, expected = executor([Part(SequenceState(), IDS, len(IDS))])[:, COLUMNS], variants.reference(NAME)["logits"]
     return [variants.error(*pair) for pair in zip(logits, expected, strict=True)]
 
 

@@ -24,7 +24,7 @@ def file(tmp_path_factory):
     return ModelFile(opened.metadata, dict(opened.tensors))
 
 
-def forward_of(metadata, tensors):
+def executor_of(metadata, tensors):
     return LocalExecutor(load_network(ModelFile(metadata, tensors), get_device("cpu"), True))
 
 
@@ -39,7 +39,7 @@ def test_an_older_file_with_split_matrices_an_interval_and_a_prediction_layer(fi
             tensors |= {f"{block}.{first}.weight": both[:rows], f"{block}.{second}.weight": both[rows:]}
     metadata = {key: value for key, value in file.metadata.items() if not key.endswith("recurrent_layers")}
     metadata |= {"qwen35.full_attention_interval": 3, "qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
-    logits = forward_of(metadata, tensors)([Part(SequenceState(), IDS, len(IDS))])
+    logits = executor_of(metadata, tensors)([Part(SequenceState(), IDS, len(IDS))])
     assert variants.error(logits[:, COLUMNS], variants.reference("qwen35")["logits"]) < TOLERANCE
 
 
@@ -49,7 +49,7 @@ def test_a_layers_temporaries_do_not_outlive_it(file):
         first = {name.removeprefix("blk.0."): x for name, x in file.tensors.items() if name.startswith("blk.0.")}
         tensors |= {f"blk.{number}.{name}": x for number in range(layers) for name, x in first.items()}
         settings = {"qwen35.block_count": layers, "qwen35.attention.recurrent_layers": [True] * layers}
-        return sum(arena.nbytes for arena in forward_of(file.metadata | settings, tensors).stage.program.arenas)
+        return sum(arena.nbytes for arena in executor_of(file.metadata | settings, tensors).stage.program.arenas)
 
     assert arena_bytes(8) < 1.5 * arena_bytes(2)
 

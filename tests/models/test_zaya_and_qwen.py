@@ -66,13 +66,13 @@ def test_zayas_convolutions_may_be_longer(tmp_path):
     tensors = dict(file.tensors)
     for ending, padding in (("ssm_conv1d.weight", [(0, 0), (1, 0)]), ("cca_conv_grp.weight", [(2, 0)] + [(0, 0)] * 3)):
         tensors |= {key: gg.tensor(np.pad(x.numpy(), padding)) for key, x in tensors.items() if key.endswith(ending)}
-    longer, cpu, history = (
+    longer, cpu, sequence = (
         ModelFile(file.metadata | {"zaya1.ssm.conv_kernel": 3}, tensors),
         get_device("cpu"),
         SequenceState(),
     )
-    forward = LocalExecutor(load_network(longer, cpu, repack=True))
-    logits = np.concatenate([forward([Part(history, variants.IDS[at : at + 2], 2)]) for at in range(0, 20, 2)])
+    executor = LocalExecutor(load_network(longer, cpu, repack=True))
+    logits = np.concatenate([executor([Part(sequence, variants.IDS[at : at + 2], 2)]) for at in range(0, 20, 2)])
     assert variants.error(logits[:, variants.COLUMNS], variants.reference("zaya1")["logits"][:20]) < variants.TOLERANCE
 
 

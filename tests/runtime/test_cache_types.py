@@ -25,9 +25,9 @@ def as_q8_0(x):
 
 
 def in_chunks(model, size):
-    forward, history = model._engine.open_forward(), SequenceState()
+    executor, sequence = model._engine.open_forward(), SequenceState()
     chunks = [IDS[start : start + size] for start in range(0, len(IDS), size)]
-    return np.concatenate([forward([Part(history, chunk, len(chunk))]) for chunk in chunks])
+    return np.concatenate([executor([Part(sequence, chunk, len(chunk))]) for chunk in chunks])
 
 
 def assert_rounds_as_q8_0(logits, folder):
@@ -53,7 +53,7 @@ def test_it_is_near_f16_in_about_half_the_memory_and_chunks_change_no_bit(name, 
     folder = variants.build(tmp_path, name)
     with gg.load(folder, device="cpu") as f16, gg.load(folder, device="cpu", cache_type="q8_0") as q8_0:
         forwards = [model._engine.open_forward() for model in (f16, q8_0)]
-        wide, narrow = (sum(buffer.nbytes for buffer in forward.stage.memory.buffers) for forward in forwards)
+        wide, narrow = (sum(buffer.nbytes for buffer in executor.stage.memory.buffers) for executor in forwards)
         assert narrow / wide == 8.5 / 16
         assert forwards[0].stage.launches_per_layer() == forwards[1].stage.launches_per_layer()
         whole = in_chunks(q8_0, len(IDS))

@@ -23,19 +23,19 @@ def make_forward(folder, quant=None, threads=2):
 
 
 @pytest.fixture(params=[None, "q4_0"])
-def forward(request, folder):
+def executor(request, folder):
     return make_forward(folder, request.param)
 
 
-def in_chunks(forward, ids, size):
-    history = SequenceState()
+def in_chunks(executor, ids, size):
+    sequence = SequenceState()
     chunks = [ids[start : start + size] for start in range(0, len(ids), size)]
-    return np.concatenate([forward([Part(history, chunk, len(chunk))]) for chunk in chunks])
+    return np.concatenate([executor([Part(sequence, chunk, len(chunk))]) for chunk in chunks])
 
 
 @pytest.mark.parametrize("size", [1, 7, 32, 33, 200])
-def test_chunks_give_the_bits_of_one_pass(forward, size):
-    np.testing.assert_array_equal(in_chunks(forward, IDS[:MAX_TOKENS], size), in_chunks(forward, IDS[:512], 512))
+def test_chunks_give_the_bits_of_one_pass(executor, size):
+    np.testing.assert_array_equal(in_chunks(executor, IDS[:MAX_TOKENS], size), in_chunks(executor, IDS[:512], 512))
 
 
 def test_threads_do_not_change_a_bit(folder):
@@ -43,10 +43,10 @@ def test_threads_do_not_change_a_bit(folder):
     np.testing.assert_array_equal(one, three)
 
 
-def test_a_ragged_batch_gives_each_sequence_what_it_gets_alone(forward):
+def test_a_ragged_batch_gives_each_sequence_what_it_gets_alone(executor):
     texts = [IDS[:150], IDS[200:241], IDS[300:303], IDS[400:500]]
-    alone = [in_chunks(forward, text, MAX_TOKENS) for text in texts]
-    histories = [SequenceState() for _ in texts]
+    alone = [in_chunks(executor, text, MAX_TOKENS) for text in texts]
+    sequences = [SequenceState() for _ in texts]
     # For each pass, its parts as (sequence, new tokens, wanted rows). Their pages interleave.
     for plan in (
         [(0, 40, 1), (1, 33, 33), (2, 1, 0)],
@@ -55,53 +55,53 @@ def test_a_ragged_batch_gives_each_sequence_what_it_gets_alone(forward):
     ):
         parts, expected = [], []
         for number, count, wanted in plan:
-            end = len(histories[number].tokens) + count
-            parts.append(Part(histories[number], texts[number][end - count : end], wanted))
+            end = len(sequences[number].tokens) + count
+            parts.append(Part(sequences[number], texts[number][end - count : end], wanted))
             expected.append(alone[number][end - wanted : end])
-        np.testing.assert_array_equal(forward(parts), np.concatenate(expected))
-    assert [history.tokens for history in histories] == texts
+        np.testing.assert_array_equal(executor(parts), np.concatenate(expected))
+    assert [sequence.tokens for sequence in sequences] == texts
 
 
-def test_a_pass_that_wants_no_rows_still_fills_the_cache(forward):
-    history = SequenceState()
-    assert forward([Part(history, IDS[:50], 0)]).shape == (0, tiny.VOCAB)
-    np.testing.assert_array_equal(forward([Part(history, IDS[50:51], 1)]), in_chunks(forward, IDS[:51], 51)[50:])
+def test_a_pass_that_wants_no_rows_still_fills_the_cache(executor):
+    sequence = SequenceState()
+    assert executor([Part(sequence, IDS[:50], 0)]).shape == (0, tiny.VOCAB)
+    np.testing.assert_array_equal(executor([Part(sequence, IDS[50:51], 1)]), in_chunks(executor, IDS[:51], 51)[50:])
 
 
 def test_the_cache_keeps_its_content_as_it_grows(folder):
-    forward, file = make_forward(folder), open_model(folder)
-    assert forward.cache.sizes["pages"] * PAGE == FIRST_PAGES * PAGE < len(IDS)
-    logits = in_chunks(forward, IDS, 100)
+    executor, file = make_forward(folder), open_model(folder)
+    assert executor.cache.sizes["pages"] * PAGE == FIRST_PAGES * PAGE < len(IDS)
+    logits = in_chunks(executor, IDS, 100)
     expected = numpy_llama.logits(file.metadata, {name: x.numpy() for name, x in file.tensors.items()}, IDS)
     assert (np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)).max() < 2e-3
 
 
-def test_what_a_page_held_before_never_shows(forward):
-    expected = in_chunks(forward, IDS[:45], 45)
-    for buffer in forward.stage.memory.buffers:
-        forward.device.write(buffer, np.full(buffer.nbytes, 0xFF, np.uint8))  # NaN in every element
-    np.testing.assert_array_equal(in_chunks(forward, IDS[:45], 5), expected)
+def test_what_a_page_held_before_never_shows(executor):
+    expected = in_chunks(executor, IDS[:45], 45)
+    for buffer in executor.stage.memory.buffers:
+        executor.device.write(buffer, np.full(buffer.nbytes, 0xFF, np.uint8))  # NaN in every element
+    np.testing.assert_array_equal(in_chunks(executor, IDS[:45], 5), expected)
 
 
-def test_a_failed_pass_leaves_the_history_true(forward):
-    history = SequenceState()
-    forward([Part(history, IDS[:10], 0)])
+def test_a_failed_pass_leaves_the_history_true(executor):
+    sequence = SequenceState()
+    executor([Part(sequence, IDS[:10], 0)])
     with pytest.raises(gg.RangeError, match=f"{tiny.VOCAB} is out of range"):
-        forward([Part(history, [5, tiny.VOCAB], 1)])
-    assert history.tokens == IDS[:10]
-    np.testing.assert_array_equal(forward([Part(history, IDS[10:12], 2)]), in_chunks(forward, IDS[:12], 12)[10:])
+        executor([Part(sequence, [5, tiny.VOCAB], 1)])
+    assert sequence.tokens == IDS[:10]
+    np.testing.assert_array_equal(executor([Part(sequence, IDS[10:12], 2)]), in_chunks(executor, IDS[:12], 12)[10:])
 
 
 def test_batches_that_make_no_sense_are_refused_before_they_take_pages(folder):
-    forward, history = make_forward(folder), SequenceState()
+    executor, sequence = make_forward(folder), SequenceState()
     for parts in (
         [],
-        [Part(history, IDS[: MAX_TOKENS + 1], 1)],
-        [Part(history, [1], 2)],
-        [Part(history, [1], -1)],
-        [Part(history, [1], 1), Part(SequenceState(), [], 0)],
-        [Part(history, [1], 1), Part(history, [2], 1)],
+        [Part(sequence, IDS[: MAX_TOKENS + 1], 1)],
+        [Part(sequence, [1], 2)],
+        [Part(sequence, [1], -1)],
+        [Part(sequence, [1], 1), Part(SequenceState(), [], 0)],
+        [Part(sequence, [1], 1), Part(sequence, [2], 1)],
     ):
         with pytest.raises(gg.ArgumentError, match="pass"):
-            forward(parts)
-    assert (history.tokens, history.pages) == ([], [])
+            executor(parts)
+    assert (sequence.tokens, sequence.pages) == ([], [])

@@ -6,7 +6,7 @@ import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.dtypes import F16, F32
 from ggjit.kernels.attention.paged_cache import PAGE
-from ggjit.runtime.kv_cache import FIRST_PAGES, GONE, Cache, Memory, SequenceState, State
+from ggjit.runtime.kv_cache import FIRST_PAGES, NO_PAGE, Cache, Memory, SequenceState, State
 
 SHAPES = [State(f"blk.{number}", "pages", (1, 2, PAGE * 4), F16) for number in range(2)]
 PAGE_BYTES = 2 * 2 * PAGE * 4
@@ -19,17 +19,17 @@ def cache_of(states):
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from(["reserve", "truncate", "drop"]), st.integers(0, 3), st.integers(0, 900))))
 def test_no_page_is_shared_or_lost(steps):
-    cache, histories, peak = cache_of(SHAPES), [SequenceState() for _ in range(4)], 0
+    cache, sequences, peak = cache_of(SHAPES), [SequenceState() for _ in range(4)], 0
     for action, which, tokens in steps:
         if action == "reserve":
-            cache.reserve(histories[which], tokens)
-            assert len(histories[which].pages) * PAGE >= tokens
+            cache.reserve(sequences[which], tokens)
+            assert len(sequences[which].pages) * PAGE >= tokens
         elif action == "truncate":
-            histories[which].truncate(tokens)
-            assert len(histories[which].pages) * PAGE < tokens + PAGE
+            sequences[which].truncate(tokens)
+            assert len(sequences[which].pages) * PAGE < tokens + PAGE
         else:
-            histories[which] = SequenceState()
-        held = [page for history in histories for page in history.pages]
+            sequences[which] = SequenceState()
+        held = [page for sequence in sequences for page in sequence.pages]
         peak = max(peak, len(held))
         assert len(set(held)) == len(held)
         assert all(0 <= page < cache.sizes["pages"] for page in held)
@@ -57,11 +57,11 @@ def test_short_of_memory_it_grows_by_no_more_than_it_must(monkeypatch):
 
 
 def test_running_out_of_memory_names_the_size_and_leaves_the_cache_usable():
-    cache, history = cache_of(SHAPES), SequenceState()
+    cache, sequence = cache_of(SHAPES), SequenceState()
     with pytest.raises(gg.OutOfMemoryError, match=f"take {2 * PAGE_BYTES << 45:,} bytes"):
-        cache.reserve(history, PAGE << 45)
-    cache.reserve(history, PAGE)
-    assert history.pages == [0]
+        cache.reserve(sequence, PAGE << 45)
+    cache.reserve(sequence, PAGE)
+    assert sequence.pages == [0]
 
 
 ACTIONS = st.tuples(st.sampled_from(["read", "read", "snapshot", "truncate"]), st.integers(0, 1), st.integers(1, 200))
@@ -71,25 +71,25 @@ ACTIONS = st.tuples(st.sampled_from(["read", "read", "snapshot", "truncate"]), s
 @given(st.lists(ACTIONS, max_size=40), st.booleans())
 def test_whatever_a_history_rolls_back_to_is_intact(steps, recurrent):
     """A dict stands in for the memory. Each place holds the tokens that led to its content."""
-    window, histories, memory, serial = 40, [SequenceState(), SequenceState()], {("slot", 0): ()}, 0
+    window, sequences, memory, serial = 40, [SequenceState(), SequenceState()], {("slot", 0): ()}, 0
     states = [State("blk.0", "window", (PAGE,), F16, window), *[State("blk.1", "slots", (4,), F32)] * recurrent]
     cache = cache_of(states)
     for action, which, count in steps:
-        history = histories[which]
+        sequence = sequences[which]
         if action == "snapshot":
-            history.snapshot()
+            sequence.snapshot()
         elif action == "truncate":
-            marks = [each.tokens for each in history.snapshots if each.tokens <= count]
-            history.truncate(count)
-            assert max(marks, default=0) <= len(history.tokens) <= count
+            marks = [each.tokens for each in sequence.snapshots if each.tokens <= count]
+            sequence.truncate(count)
+            assert max(marks, default=0) <= len(sequence.tokens) <= count
         else:
-            start, tokens = len(history.tokens), [*history.tokens, *range(serial, serial := serial + count)]
-            cache.reserve(history, len(tokens))
-            memory |= {(history.window[at // PAGE], at % PAGE): tokens[at] for at in range(start, len(tokens))}
-            memory["slot", history.next_slot if recurrent else None] = tuple(tokens)
-            history.advance(tokens[start:])
-            assert sum(page != GONE for page in history.window) <= (window + count) // PAGE + 4
-        for each in histories:
+            start, tokens = len(sequence.tokens), [*sequence.tokens, *range(serial, serial := serial + count)]
+            cache.reserve(sequence, len(tokens))
+            memory |= {(sequence.window[at // PAGE], at % PAGE): tokens[at] for at in range(start, len(tokens))}
+            memory["slot", sequence.next_slot if recurrent else None] = tuple(tokens)
+            sequence.advance(tokens[start:])
+            assert sum(page != NO_PAGE for page in sequence.window) <= (window + count) // PAGE + 4
+        for each in sequences:
             seen = range(max(len(each.tokens) - window + 1, 0), len(each.tokens))
             assert [memory[each.window[at // PAGE], at % PAGE] for at in seen] == each.tokens[seen.start :]
             assert not recurrent or memory["slot", each.slot] == tuple(each.tokens)

@@ -58,21 +58,21 @@ def network_of(file, lora=None, device="cpu", repack=True):
     return load_network(replace(file, adapters=read_adapters(lora)), get_device(device), repack)
 
 
-def forward_of(file, lora=None, device="cpu", repack=True):
+def executor_of(file, lora=None, device="cpu", repack=True):
     return LocalExecutor(network_of(file, lora, device, repack))
 
 
-def run(forward, size=1000):
-    history, chunks = SequenceState(), [IDS[start : start + size] for start in range(0, len(IDS), size)]
-    return np.concatenate([forward([Part(history, chunk, len(chunk))]) for chunk in chunks])
+def run(executor, size=1000):
+    sequence, chunks = SequenceState(), [IDS[start : start + size] for start in range(0, len(IDS), size)]
+    return np.concatenate([executor([Part(sequence, chunk, len(chunk))]) for chunk in chunks])
 
 
 def check(file, lora, merged, **options):
     """By the median token: where two experts all but tie for another, the cache's rounding decides."""
-    results, expected = run(forward_of(file, lora, **options)), run(forward_of(merged))
+    results, expected = run(executor_of(file, lora, **options)), run(executor_of(merged))
     errors = np.array([error(*rows) for rows in zip(results, expected, strict=True)])
     assert (np.median(errors) if any("_exps" in name for name in file.tensors) else errors.max()) < TOLERANCE
-    assert error(run(forward_of(file)), expected) > 10 * TOLERANCE
+    assert error(run(executor_of(file)), expected) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -80,8 +80,8 @@ def test_every_matrix(folders, adapter, name):
     file = open_model(folders(name))
     path = adapter(file)
     check(file, (path, 0.7), adapters.merged(file, path, 0.7))
-    if not (forward := forward_of(file, path)).encoder:
-        np.testing.assert_array_equal(run(forward, 1), run(forward))
+    if not (executor := executor_of(file, path)).encoder:
+        np.testing.assert_array_equal(run(executor, 1), run(executor))
 
 
 @pytest.mark.exhaustive
@@ -100,7 +100,7 @@ def test_several_adapters_of_some_stacked_matrices(llama, adapter):
     merged = adapters.merged(adapters.merged(llama, one), other, -2)
     check(llama, [one, (other, -2)], merged)
     np.testing.assert_array_equal(
-        run(forward_of(llama, {str(one): 1, other: -2.0})), run(forward_of(llama, (one, [other, np.float32(-2)])))
+        run(executor_of(llama, {str(one): 1, other: -2.0})), run(executor_of(llama, (one, [other, np.float32(-2)])))
     )
 
 
@@ -116,7 +116,7 @@ def test_a_quantized_model_is_not_quantized_again(folders, adapter):
     path, states = adapter(file, ["output.weight"]), network_of(file).of_states(every_layer=False)
     halves = {name: tensor.numpy() for name, tensor in gg.GGUF(path).tensors.items()}
     expected = run(LocalExecutor(states)) @ adapters.change(halves, "output.weight", 0.01).T
-    assert error(run(forward_of(file, (path, 0.01))) - run(forward_of(file)), expected) < 1e-3
+    assert error(run(executor_of(file, (path, 0.01))) - run(executor_of(file)), expected) < 1e-3
 
 
 @pytest.mark.exhaustive
@@ -129,8 +129,8 @@ def test_every_matrix_of_a_quantized_model(folders, adapter, name, repack):
     path = adapter(file, dtype="f16")
 
     def distance(ours, merged):  # the scales
-        results = run(forward_of(file, (path, ours), repack=repack))
-        return np.median(list(map(error, results, run(forward_of(adapters.merged(file, path, merged))))))
+        results = run(executor_of(file, (path, ours), repack=repack))
+        return np.median(list(map(error, results, run(executor_of(adapters.merged(file, path, merged))))))
 
     assert distance(1, 1) < TOLERANCE + 2 * distance(0, 0) < distance(0, 1) / 5
 
@@ -191,7 +191,7 @@ def test_a_norm_in_an_adapter_replaces_the_models(llama, adapter):
 
 
 def test_a_scale_of_zero_adds_no_kernel(llama, adapter):
-    plain, zero = forward_of(llama), forward_of(llama, (adapter(llama), 0))
+    plain, zero = executor_of(llama), executor_of(llama, (adapter(llama), 0))
     assert len(zero.stage.program.launches) == len(plain.stage.program.launches)
     np.testing.assert_array_equal(run(zero), run(plain))
 

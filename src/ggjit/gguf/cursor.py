@@ -1,7 +1,7 @@
-"""Stepping through a GGUF header.
+"""Reads the values in a GGUF header.
 
-Text and arrays are only located as they are met, and become Python values once the whole header has been checked. So a
-file that is refused has cost little memory, however much came before its fault.
+Strings and arrays are first only located, and become Python values once the whole header has been checked. Refusing a
+damaged file therefore costs little memory.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from ggjit.errors import FormatError, quoted
 from ggjit.gguf import spec
 from ggjit.gguf.values import NUMPY_TYPES, Kind, remember
 
-Later = Callable[[], Any]
+Deferred = Callable[[], Any]
 
 _WINDOW, _FEW = 1 << 16, 256  # bytes of strings that are read at once, and strings that are read singly in between
 _KINDS = list(Kind)
@@ -29,9 +29,9 @@ _CODES = "BbHhIif?--Qqd"  # `struct`'s, for each kind of number
 
 
 class Cursor:
-    """Reads values one after another, and knows what it is reading so that errors can say.
+    """Reads values in order, and tracks which key or tensor it is in for error messages.
 
-    `totals` counts what is limited in sum. The shards of a model share one.
+    `totals` counts the things whose sum is limited. The shards of a model share it.
     """
 
     def __init__(self, data: mmap.mmap, path: Path, totals: Counter[str]) -> None:
@@ -51,12 +51,12 @@ class Cursor:
             raise self.damaged(f"claims {count:,} {what}, and the limit is {most:,}")
         return count
 
-    def spend(self, count: int, most: int, what: str) -> int:
+    def add_to_total(self, count: int, most: int, what: str) -> int:
         self.totals[what] = self.limit(self.totals[what] + count, most, what)
         return count
 
     def skip(self, size: int) -> int:
-        """Returns where the bytes begin."""
+        """Skips `size` bytes, and returns where they begin."""
         start, self.at = self.at, self.at + size
         if self.at <= self.end:
             return start
@@ -72,9 +72,9 @@ class Cursor:
         return struct.unpack_from(layout, self.data, self.skip(struct.calcsize(layout)))
 
     def name(self, subject: str) -> str:
-        """Of a key or a tensor, which errors then call `subject`."""
+        """Reads the name of a key or a tensor. Deferred errors call it `subject` and that name."""
         size = self.limit(self.unpack("Q")[0], spec.MAX_NAME_BYTES, "bytes of text")
-        name = self._text(self.skip(self.spend(size, spec.MAX_NAMES_BYTES, "bytes of names")), size)
+        name = self._text(self.skip(self.add_to_total(size, spec.MAX_NAMES_BYTES, "bytes of names")), size)
         self.subject, self.named = subject, name
         return name
 
@@ -92,13 +92,13 @@ class Cursor:
             raise self.damaged(f"has the unknown value type {number}")
         return _KINDS[number]
 
-    def _array(self, depth: int) -> Later:
+    def _array(self, depth: int) -> Deferred:
         self.limit(depth, spec.MAX_NESTING, "levels of nested arrays")
         number, count = self.unpack("IQ")
         kind = self._kind(number)
-        self.spend(count, spec.MAX_ELEMENTS, "array elements")
+        self.add_to_total(count, spec.MAX_ELEMENTS, "array elements")
         if kind == Kind.ARRAY:
-            inner = [self._array(depth + 1) for _ in range(self.spend(count, spec.MAX_NESTED, "nested arrays"))]
+            inner = [self._array(depth + 1) for _ in range(self.add_to_total(count, spec.MAX_NESTED, "nested arrays"))]
             return lambda: remember([each() for each in inner], kind)
         if kind == Kind.STRING:
             return partial(_joined, self._strings(count))
@@ -113,13 +113,13 @@ class Cursor:
     def _text(self, start: int, size: int) -> str:
         return self.data[start : start + size].decode("utf-8", "surrogateescape")
 
-    def _string(self) -> Later:
+    def _string(self) -> Deferred:
         size = self.limit(self.unpack("Q")[0], spec.MAX_STRING_BYTES, "bytes of text")
         return partial(self._text, self.skip(size), size)
 
-    def _strings(self, left: int) -> list[Later]:
-        """Runs of them. Nearly all the time of opening a model is spent on these."""
-        runs, singly = list[Later](), _FEW
+    def _strings(self, left: int) -> list[Deferred]:
+        """Locates `left` strings, in runs. This takes nearly all the time of opening a model."""
+        runs, singly = list[Deferred](), _FEW
         while left:
             if left > _FEW and self.order == "<":
                 start, starts = self.at, self._skip_short_strings(left)
@@ -133,7 +133,7 @@ class Cursor:
         return runs
 
     def _skip_short_strings(self, most: int) -> NDArray[np.uint16]:
-        """With no loop in Python, where each begins in a run of strings of 1 to 255 bytes, none of them zero."""
+        """Skips a run of strings of 1 to 255 nonzero bytes using NumPy, and returns where each begins."""
         raw = np.frombuffer(self.data[self.at : min(self.at + _WINDOW, self.end)], np.uint8)
         words = np.ndarray((max(raw.size - 7, 0),), "<u8", raw, strides=(1,)).copy()  # one starts at each byte
         starts = np.flatnonzero((words > 0) & (words < 256))[:most]
@@ -171,7 +171,7 @@ class Cursor:
         return strings
 
 
-def _joined(runs: list[Later]) -> Any:
+def _joined(runs: list[Deferred]) -> Any:
     strings: list[str] = []
     for run in runs:
         strings += run()

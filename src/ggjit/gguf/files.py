@@ -73,17 +73,17 @@ def map_file(path: Path) -> mmap.mmap:
 
 @contextlib.contextmanager
 def _syncing(file: BinaryIO) -> Iterator[None]:
-    """Sends what has been written to the disk meanwhile, so that little is left to wait for at the end."""
+    """Calls fsync in the background while the file is written, so that the last one has little to wait for."""
     done = threading.Event()
 
     def sync() -> None:
         while not done.wait(SYNC_SECONDS):
             os.fsync(file.fileno())
 
-    with ThreadPoolExecutor(1) as beside:
+    with ThreadPoolExecutor(1) as pool:
         syncs = None
         with contextlib.suppress(RuntimeError):  # no thread is to be had, so all is sent at the end
-            syncs = beside.submit(sync)
+            syncs = pool.submit(sync)
         try:
             yield
         finally:
@@ -124,22 +124,22 @@ def replacing(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
     Where the system allows, it has no name until it is whole, so that even a killed process leaves nothing.
     """
     target = check_writable(path, overwrite)
-    draft = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.part")
+    temporary = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}.part")
     try:
         nameless = _open_nameless(target.parent)
-        with nameless or draft.open("xb") as file:
+        with nameless or temporary.open("xb") as file:
             with contextlib.suppress(OSError):  # first, so that a private file's successor is never open to others
-                os.chmod(file.fileno() if nameless else draft, target.stat().st_mode & 0o777)
+                os.chmod(file.fileno() if nameless else temporary, target.stat().st_mode & 0o777)
             with _syncing(file):
                 yield file
             file.flush()
             os.fsync(file.fileno())  # or a power cut could leave the new name on missing data
             if nameless:
-                _give_name(file, draft)
+                _give_name(file, temporary)
         if overwrite:
-            machine.replace_file(draft, target)
+            machine.replace_file(temporary, target)
         else:
-            _claim(draft, target)
+            _move_if_absent(temporary, target)
     except FileError:
         raise
     except FileExistsError:
@@ -149,7 +149,7 @@ def replacing(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
         raise FileError(f"cannot write {quoted(path)}: {error.strerror or error}{remedy}") from error
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def _open_nameless(folder: Path) -> BinaryIO | None:
@@ -174,12 +174,12 @@ def _give_name(file: BinaryIO, path: Path) -> None:
             os.fsync(copy.fileno())
 
 
-def _claim(draft: Path, target: Path) -> None:
-    """Puts `draft` at `target` only if nothing is there, even if another process is trying the same."""
+def _move_if_absent(temporary: Path, target: Path) -> None:
+    """Puts `temporary` at `target` only if nothing is there, even if another process is trying the same."""
     try:
-        os.link(draft, target)
+        os.link(temporary, target)
     except FileExistsError:
         raise
     except OSError:  # FAT and some network file systems have no links
         target.touch(exist_ok=False)
-        os.replace(draft, target)
+        os.replace(temporary, target)

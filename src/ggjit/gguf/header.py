@@ -48,7 +48,10 @@ class Header:
         return {key: value() if callable(value) else value for key, value in self.values.items()}
 
     def alignment(self, of_set: int = spec.DEFAULT_ALIGNMENT) -> int:
-        """Only a first shard names it. The `gguf` package pads later ones alike and llama.cpp does not: size tells."""
+        """Only the first shard gives it. The `gguf` package pads later shards alike, and llama.cpp does not.
+
+        The file's size tells which of the two wrote a shard.
+        """
         if spec.ALIGNMENT_KEY not in self.values:
             end = max((each.offset + each.nbytes for each in self.entries), default=0)
             padded = sum(size + spec.padding(size, of_set) for size in (self.size, end))
@@ -83,8 +86,8 @@ def read_header(data: mmap.mmap, path: Path, totals: Counter[str]) -> Header:
     if version not in spec.VERSIONS:
         remedy = "get a newer conversion of the model" if version == 1 else "download it again, or upgrade ggjit"
         raise UnsupportedError(f"{quoted(path)} is GGUF version {version}, and ggjit reads versions 2 and 3; {remedy}")
-    tensor_count = cursor.spend(cursor.unpack("Q")[0], spec.MAX_TENSORS, "tensors")
-    key_count = cursor.spend(cursor.unpack("Q")[0], spec.MAX_KEYS, "metadata keys")
+    tensor_count = cursor.add_to_total(cursor.unpack("Q")[0], spec.MAX_TENSORS, "tensors")
+    key_count = cursor.add_to_total(cursor.unpack("Q")[0], spec.MAX_KEYS, "metadata keys")
 
     values: dict[str, Any] = {}
     for index in range(key_count):

@@ -38,22 +38,22 @@ class MissingTensorError(Error, KeyError):
 class LazyTensors(Mapping[str, Tensor]):
     """A read-only mapping that makes a new tensor at each lookup, so that it holds on to no computed value."""
 
-    def __init__(self, makers: Mapping[str, Callable[[], Tensor]]) -> None:
-        self._makers = makers
+    def __init__(self, loaders: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._loaders = loaders
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._makers:
+        if name not in self._loaders:
             raise MissingTensorError(name)
-        return self._makers[name]()
+        return self._loaders[name]()
 
     def __contains__(self, name: object) -> bool:
-        return name in self._makers
+        return name in self._loaders
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._makers)
+        return iter(self._loaders)
 
     def __len__(self) -> int:
-        return len(self._makers)
+        return len(self._loaders)
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors>"
@@ -75,20 +75,20 @@ class GGUF:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = as_path(path)
-        shards = _whole_set(self.path)
+        shards = _open_shards(self.path)
         self.paths = tuple(shard.path for shard in shards)
         first = shards[0].header
         self.version, alignment = first.version, first.alignment()
 
         infos: dict[str, TensorInfo] = {}
-        makers: dict[str, Callable[[], Tensor]] = {}
+        loaders: dict[str, Callable[[], Tensor]] = {}
         for shard in shards:
             for name, info in shard.header.infos(shard.header.alignment(alignment)).items():
                 if name in infos:
                     raise damaged(shard.path, f"it repeats the tensor {quoted(name)} of an earlier shard")
-                infos[name], makers[name] = info, partial(_tensor, shard, info)
+                infos[name], loaders[name] = info, partial(_tensor, shard, info)
         self.infos: Mapping[str, TensorInfo] = MappingProxyType(infos)
-        self.tensors: Mapping[str, Tensor] = LazyTensors(makers)
+        self.tensors: Mapping[str, Tensor] = LazyTensors(loaders)
 
         if len(shards) > 1 and (expected := first.number("split.tensors.count", len(infos))) != len(infos):
             raise damaged(self.path, f"its shards hold {len(infos)} tensors, but should hold {expected}")
@@ -115,7 +115,7 @@ def _open_shard(path: Path, totals: Counter[str]) -> _Shard:
     return _Shard(path, data, read_header(data, path, totals))
 
 
-def _place(shard: _Shard) -> tuple[int, int]:
+def _split_position(shard: _Shard) -> tuple[int, int]:
     """The shard's index, and the number of shards."""
     index, count = (shard.header.number(key, 0) for key in _SPLIT_KEYS[:2])
     if not 0 <= index < max(count, 1) <= spec.MAX_SHARDS:
@@ -123,9 +123,9 @@ def _place(shard: _Shard) -> tuple[int, int]:
     return index, max(count, 1)  # merging shards leaves a count of 0
 
 
-def _whole_set(path: Path) -> list[_Shard]:
+def _open_shards(path: Path) -> list[_Shard]:
     totals = Counter[str]()
-    index, count = _place(given := _open_shard(path, totals))
+    index, count = _split_position(given := _open_shard(path, totals))
     if count == 1:
         return [given]
     for known in (given.path, given.path.resolve()):  # a link to a shard may have any name
@@ -144,7 +144,7 @@ def _whole_set(path: Path) -> list[_Shard]:
             shard = given if position == index else _open_shard(path, totals)
         except NotFoundError:
             raise NotFoundError(f"shard {position + 1} of {count} is missing: download {quoted(path)} too") from None
-        if _place(shard) != (position, count):
+        if _split_position(shard) != (position, count):
             raise damaged(path, f"it is not shard {position + 1} of {count}, although its name says so")
         shards.append(shard)
     return shards

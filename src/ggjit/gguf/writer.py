@@ -5,12 +5,13 @@ import itertools
 import math
 import os
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from ggjit.dtypes import from_numpy
 from ggjit.errors import ArgumentError, DTypeError, ShapeError, quoted
 from ggjit.gguf import spec
 from ggjit.gguf.files import as_path, replacing
@@ -19,18 +20,6 @@ from ggjit.gguf.values import NUMPY_TYPES, Kind, element_kind, kind_of
 from ggjit.ops import Tensor
 from ggjit.ops.core.creation import plain_array, tensor
 from ggjit.system.progress import track
-
-_ARRAY_TYPES = {
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float8_e4m3fn": "f8_e4m3",
-    "float32": "f32",
-    "float64": "f64",
-    "int8": "i8",
-    "int16": "i16",
-    "int32": "i32",
-    "int64": "i64",
-}
 
 
 def save_gguf(
@@ -56,7 +45,7 @@ def write_gguf(
     progress: bool,
     overwrite: bool = True,
 ) -> None:
-    """`save_gguf`, with `tensors` only described. `content` gives each of them when its turn comes to be written."""
+    """Like `save_gguf`, but `tensors` gives only shapes and types. `content` gives the data, one tensor at a time."""
     target = as_path(path)
     for what, given, most in (("tensors", tensors, spec.MAX_TENSORS), ("metadata", metadata, spec.MAX_KEYS)):
         if not isinstance(given, Mapping):
@@ -102,12 +91,8 @@ def _plain(name: str, value: Any) -> Tensor | npt.NDArray[Any]:
 
 def _describe(name: str, value: Tensor | npt.NDArray[Any], offset: int) -> TensorInfo:
     value = _plain(name, value)
-    if isinstance(value, np.ndarray):
-        if value.dtype.name not in _ARRAY_TYPES:
-            raise DTypeError(f"the tensor {name!r} is {value.dtype.name}; GGUF stores {', '.join(_ARRAY_TYPES)}")
-        type_name = _ARRAY_TYPES[value.dtype.name]
-    else:
-        type_name = value.dtype.name
+    scalar = from_numpy(value.dtype) if isinstance(value, np.ndarray) else None
+    type_name = (scalar or value.dtype).name
     if type_name not in spec.TYPE_IDS:
         raise DTypeError(f"the tensor {name!r} is {type_name}, which GGUF cannot store")
     kind, shape = spec.TENSOR_TYPES[spec.TYPE_IDS[type_name]], tuple(value.shape)
@@ -126,7 +111,6 @@ def _data(value: Tensor | npt.NDArray[Any]) -> bytes:
 
 def _header(metadata: Mapping[str, Any], infos: list[TensorInfo]) -> bytes:
     parts = [spec.MAGIC, struct.pack("<IQQ", max(spec.VERSIONS), len(infos), len(metadata))]
-    elements = nested = 0
     for key, value in metadata.items():
         parts.append(_string(key, spec.MAX_NAME_BYTES))
         try:
@@ -134,37 +118,34 @@ def _header(metadata: Mapping[str, Any], infos: list[TensorInfo]) -> bytes:
             parts += [struct.pack("<I", kind), _encode([value], kind, 0)]
         except ArgumentError as error:
             raise ArgumentError(f"cannot save the key {quoted(key)}: {error}") from None
-        elements += _count_elements(value) if kind == Kind.ARRAY else 0
-        nested += _count_nested(value) if kind == Kind.ARRAY else 0
     for info in infos:
         axes = len(info.shape)
         parts.append(_string(info.name, spec.MAX_NAME_BYTES))
         parts.append(struct.pack(f"<I{axes}QIQ", axes, *reversed(info.shape), spec.TYPE_IDS[info.type], info.offset))
     header = b"".join(parts)
-    if elements > spec.MAX_ELEMENTS or len(header) > spec.MAX_HEADER_BYTES:
-        raise ArgumentError(
-            f"the metadata has {elements:,} array elements in {len(header):,} bytes, and could not be read back: "
-            f"the limits are {spec.MAX_ELEMENTS:,} and {spec.MAX_HEADER_BYTES:,}"
-        )
-    names = sum(len(_string(name)) - 8 for name in (*metadata, *(info.name for info in infos)))
-    if nested > spec.MAX_NESTED or names > spec.MAX_NAMES_BYTES:
-        raise ArgumentError(
-            f"the file would have {nested:,} nested arrays and {names:,} bytes of names, and could not be read back: "
-            f"the limits are {spec.MAX_NESTED:,} and {spec.MAX_NAMES_BYTES:,}"
-        )
+    arrays, names = list(_arrays(metadata.values())), [*metadata, *(info.name for info in infos)]
+    for what, count, most in (
+        ("bytes of header", len(header), spec.MAX_HEADER_BYTES),
+        ("bytes of names", sum(len(_string(name)) - 8 for name in names), spec.MAX_NAMES_BYTES),
+        ("array elements", sum(map(len, arrays)), spec.MAX_ELEMENTS),
+        ("nested arrays", sum(len(each) for each in arrays if _is_nested(each)), spec.MAX_NESTED),
+    ):
+        if count > most:
+            raise ArgumentError(
+                f"the file would have {count:,} {what}, and could not be read back: the limit is {most:,}"
+            )
     return header
 
 
-def _count_nested(items: Any) -> int:
-    return len(items) + sum(map(_count_nested, items)) if _is_nested(items) else 0
+def _arrays(values: Iterable[Any]) -> Iterator[Any]:
+    """The arrays among `values`, and those nested in them."""
+    for items in (value for value in values if kind_of(value) == Kind.ARRAY):
+        yield items
+        yield from _arrays(items) if _is_nested(items) else ()
 
 
 def _is_nested(items: Any) -> bool:
     return len(items) > 0 and kind_of(items[0]) == Kind.ARRAY
-
-
-def _count_elements(items: Any) -> int:
-    return len(items) + (sum(map(_count_elements, items)) if element_kind(items) == Kind.ARRAY else 0)
 
 
 def _encode(values: Any, kind: Kind, depth: int) -> bytes:

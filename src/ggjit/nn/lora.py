@@ -1,4 +1,4 @@
-"""Adapters' changes to a product. They run beside it, so the matrix keeps its type and its bytes."""
+"""Applies LoRA adapters as two thin matmuls beside a matrix, which keeps its type and its bytes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from ggjit.weights.lora import Pair
 
 @dataclass(frozen=True)
 class LowRank:
-    """All pairs of one product as two thin matrices, whose rank is the sum of theirs."""
+    """All the LoRA pairs of one matrix, joined into two matrices whose rank is the sum of theirs."""
 
     down: Tensor  # (rank, columns), or one for each matrix of a stack
     scales: Tensor  # (rank,): kept apart, since 16-bit weights would round them
@@ -40,11 +40,9 @@ class LowRank:
         return LowRank(placed(down), placed(scales), placed(up.T).T if across else placed(up))
 
 
-def adapted(
-    y: Tensor, change: LowRank | None, x: Tensor, times: Callable[[Tensor, Tensor], Tensor] = product
-) -> Tensor:
-    """`y`, which is `times` of a matrix and `x`, as it would be had the matrix been changed."""
-    return y if change is None else y + times(change.up, times(change.down, x) * change.scales)
+def adapted(y: Tensor, lora: LowRank | None, x: Tensor, matmul: Callable[[Tensor, Tensor], Tensor] = product) -> Tensor:
+    """Adds the adapters' term to `y`, which is `matmul` of the base matrix and `x`."""
+    return y if lora is None else y + matmul(lora.up, matmul(lora.down, x) * lora.scales)
 
 
 def _joined(halves: Sequence[NDArray[Any]], stack: tuple[int, ...], axis: int) -> NDArray[Any]:

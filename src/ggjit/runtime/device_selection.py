@@ -1,4 +1,4 @@
-"""Which GPUs a model goes on when the user does not say."""
+"""Chooses the GPUs for `device="auto"`. An integrated GPU is first timed against the CPU."""
 
 import time
 from statistics import median
@@ -18,7 +18,7 @@ MARGIN = 1.2  # by which an integrated GPU must win, since the race leaves out i
 
 
 def gpus() -> list[DeviceInfo]:
-    """Up to the first backend that has a discrete GPU. The next would list the same cards again."""
+    """Lists GPUs, stopping at the first backend with a discrete one, since the next would list the same cards."""
     found: list[DeviceInfo] = []
     for backend in BACKENDS if machine.may_have_gpu() else ():
         found += [device.info() for device in devices_of(backend)]
@@ -38,7 +38,7 @@ def best_gpus(raced: bool) -> list[str]:
 
 
 def beats_cpu(name: str) -> bool:
-    """Whether a GPU gives the CPU's answer to a token's products, and sooner. The verdict is kept on disk."""
+    """Whether a GPU computes one token's matmuls correctly and faster than the CPU. The answer is cached on disk."""
 
     def verdict() -> bytes:
         try:
@@ -52,7 +52,7 @@ def beats_cpu(name: str) -> bool:
 
 
 def race(device: str) -> tuple[np.ndarray, float]:
-    """The result of a run of Q4_0 products for one token, and the seconds that it takes."""
+    """The result of a run of Q4_0 matmuls for one token, and the seconds that it takes."""
     random = np.random.default_rng(0)
     tile = ops.tensor(random.standard_normal((RACE_SIZE // 64, RACE_SIZE)), "q4_0").tobytes()
     weights = [ops.from_bytes(tile * 64, "q4_0", (RACE_SIZE, RACE_SIZE), device) for _ in range(RACE_MATRICES)]

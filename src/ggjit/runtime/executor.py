@@ -1,4 +1,4 @@
-"""A model's forward pass: from each sequence's new tokens to the indices that its stages need, and back to logits."""
+"""Runs forward passes: turns each sequence's new tokens into a batch with page tables, and returns the logits."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ggjit.backends import Buffer, Device
 from ggjit.errors import ArgumentError, DeviceError, UnsupportedError
 from ggjit.graph.dims import bound
 from ggjit.kernels.attention.paged_cache import PAGE
-from ggjit.runtime.kv_cache import GONE, Cache, SequenceState, State
+from ggjit.runtime.kv_cache import NO_PAGE, Cache, SequenceState, State
 from ggjit.runtime.layer_split import Split
 from ggjit.runtime.model_loader import Weights, layer_count
 from ggjit.runtime.network import STREAM, Network
@@ -24,20 +24,20 @@ from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.registry import architecture
 
 TABLE_STEP = 32  # pages
-FIRST_WHOLE = 2048  # tokens that an encoder's memory is planned for, until a longer text comes
+FIRST_WHOLE = 2048  # an encoder's program is first planned for this many tokens, and traced again for more
 
 
 class CacheLostError(DeviceError):
-    """A pass failed, and every history is now empty. Reading their tokens again may succeed."""
+    """A pass failed and the cache was lost, so every sequence is now empty. Prefilling them again may succeed."""
 
 
 @dataclass(frozen=True)
 class Part:
-    """One sequence's share of a batch."""
+    """The new tokens of one sequence in a batch."""
 
     history: SequenceState
     tokens: Sequence[int]
-    wanted: int  # how many of the last tokens' logits
+    wanted: int  # the number of last tokens whose logits are returned
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Rows:
     columns: int
 
     def __getitem__(self, row: int) -> NDArray[np.float32]:
-        """It holds until the next pass."""
+        """A view that is valid until the next pass."""
         return np.asarray(self.device.floats(self.buffer, self.columns * row, self.columns))
 
     def numpy(self) -> NDArray[np.float32]:
@@ -60,9 +60,9 @@ class Rows:
 
 @dataclass(frozen=True)
 class PassReport:
-    launches: int  # of kernels, the embedding's and the head's among them
+    launches: int  # kernel launches, including the embedding's and the head's
     launches_per_layer: int
-    host_seconds: float  # in Python, launching them and not waiting
+    host_seconds: float  # spent in Python launching kernels, not waiting for them
 
     @staticmethod
     def of(stage: Stage) -> PassReport:
@@ -94,52 +94,57 @@ def build_network(file: ModelFile, weights: Weights) -> Network:
     return network
 
 
+def dry_run(file: ModelFile, context: int | None, cache_type: dtypes.DType) -> Network:
+    """Checks the whole file and finds what its layers cache, without loading a tensor. The result cannot be run."""
+    return load_network(file, Split((None,) * layer_count(file)), True, context, cache_type)
+
+
 def is_narrow(states: Iterable[State]) -> bool:
     return any(state.dtype != dtypes.F32 for state in states)
 
 
 class Executor(ABC):
-    """What the engine needs of a model, wherever its layers are. Not for two threads at once."""
+    """The engine's interface to a model, in this process or in a pipeline. It is not thread-safe."""
 
     cache: Cache
-    device: Device  # that has the results
+    device: Device  # where the results are
     threads: int | None
     vocab: int
-    columns: int  # of the results
+    columns: int  # the length of a row of results
     layers: int
     whole: int  # as in `Network`
-    short_context: int  # likewise
-    placement: str  # in words
+    short_context: int  # as in `Network`
+    placement: str  # a description for people
     device_names: str
-    depth = 1  # passes that it takes to keep all of the model busy
+    depth = 1  # the passes in flight that keep all stages busy
 
     @property
     def encoder(self) -> bool:
         return self.whole > 0
 
     def is_short(self, tokens: int) -> bool:
-        """Whether a sequence of that length takes LongRoPE's short factors. Its history must say so from the start."""
+        """Whether a sequence of that length takes LongRoPE's short factors. This is fixed before its first pass."""
         return tokens <= self.short_context
 
     @property
     @abstractmethod
     def narrow(self) -> bool:
-        """Whether the cache has less than f32's range. What it cannot hold shows as rows of NaNs."""
+        """Whether the cache's type has less range than f32. An overflow shows as rows of NaNs."""
 
     @abstractmethod
     def widen(self) -> None:
-        """Changes to an f32 cache for good. Every history is left with no tokens."""
+        """Switches to an f32 cache permanently, which empties every sequence."""
 
     @abstractmethod
     def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
-        """Appends each part's tokens to its history. The function waits for the wanted rows of all, and returns them.
+        """Starts a pass that appends each part's tokens to its sequence. The returned function waits for the logits.
 
-        Passes take effect in the order in which they were started. Rows hold until the next ones are returned.
+        Passes take effect in the order in which they were started. Rows are valid until the next ones are returned.
         """
 
     @abstractmethod
     def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
-        """A whole pass, whose (rows, columns) are the caller's own. It leaves the rows of other passes alone."""
+        """Runs a pass and returns a new (rows, columns) array. The rows of other passes stay valid."""
 
     @abstractmethod
     def of_states(self, every_layer: bool) -> Executor:
@@ -147,10 +152,10 @@ class Executor(ABC):
 
     @abstractmethod
     def report(self) -> PassReport:
-        """Of the latest pass."""
+        """The launches and host time of the latest pass."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends what it has in other processes."""
+        """Stops any other processes that it uses."""
 
     def _check(self, parts: Sequence[Part]) -> None:
         total, most = 0, max(MAX_TOKENS, self.whole)
@@ -166,41 +171,35 @@ class Executor(ABC):
             raise ArgumentError("a sequence can have only one part in a pass")
 
     def _indices(self, parts: Sequence[Part]) -> tuple[Indices, tuple[int, int, int, int]]:
-        """Makes room for the parts in the cache, and returns what `Stage.run` takes."""
+        """Allocates cache for the parts, and returns the index arrays and sizes that `Stage.run` takes."""
         self._check(parts)
-        tokens: list[int] = []
-        positions: list[int] = []
-        sequences: list[int] = []
-        rows: list[int] = []
-        short: list[int] = []
-        places: list[int] = []
+        indices: dict[str, list[int]] = {name: [] for name in ("tokens", "positions", "sequences", "rows", "spans")}
+        tokens, positions, sequences, rows, spans = indices.values()
         for number, part in enumerate(parts):
-            history, count, start = part.history, len(part.tokens), len(part.history.tokens)
-            self.cache.reserve(history, start + count)
-            places += len(tokens), count, history.slot, history.next_slot
+            sequence, count, start = part.history, len(part.tokens), len(part.history.tokens)
+            self.cache.reserve(sequence, start + count)
+            spans += len(tokens), count, sequence.slot, sequence.next_slot
             tokens += part.tokens
             positions += range(start, start + count)
             sequences += [number] * count
-            short += [int(history.short)] * count
             rows += range(len(tokens) - part.wanted, len(tokens))
         # Rounded up, so that the program's sizes stay the same from one token to the next.
         width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
-        indices = {"tokens": tokens, "positions": positions, "sequences": sequences, "rows": rows, "spans": places}
         if self.short_context:
-            indices["short"] = short
+            indices["short"] = [int(parts[number].history.short) for number in sequences]
         for pool in self.cache.paged:
             table = indices[pool] = []
             for part in parts:
-                table += ((part.history.pages if pool == "pages" else part.history.window) + [GONE] * width)[:width]
+                table += ((part.history.pages if pool == "pages" else part.history.window) + [NO_PAGE] * width)[:width]
         return indices, (len(tokens), len(rows), len(parts), width)
 
 
 class LocalExecutor(Executor):
-    """A model that this process holds whole."""
+    """Runs a model whose layers are all in this process."""
 
     def __init__(self, network: Network, threads: int | None = None) -> None:
         self._network, self.threads, self.short_context = network, threads, network.short_context
-        self.stage = self._traced(FIRST_WHOLE, wide=False)
+        self.stage = self._trace(FIRST_WHOLE, wide=False)
         self.vocab, self.layers, self.whole = network.vocab, len(network.layers), network.whole
         self.placement, self.device_names = str(network.split), ",".join(map(str, network.split.devices))
         self.cache, self.device = Cache(network.states, self.stage), self.stage.last
@@ -212,12 +211,12 @@ class LocalExecutor(Executor):
         return is_narrow(self.stage.memory.states)
 
     def widen(self) -> None:
-        wide = self._traced(self.stage.most_tokens, wide=True)
+        wide = self._trace(self.stage.most_tokens, wide=True)
         self.cache.clear()
         self.stage.become(wide)
         self.cache.measure(wide.memory.states)
 
-    def _traced(self, tokens: int, wide: bool) -> Stage:
+    def _trace(self, tokens: int, wide: bool) -> Stage:
         return Stage(replace(self._network, whole=min(self._network.whole, tokens)), self.threads, wide=wide)
 
     def of_states(self, every_layer: bool) -> LocalExecutor:
@@ -239,10 +238,10 @@ class LocalExecutor(Executor):
     def _run(self, parts: Sequence[Part], logits: Buffer) -> Rows:
         indices, counts = self._indices(parts)
         if counts[0] > self.stage.most_tokens:
-            longer = self._traced(1 << (counts[0] - 1).bit_length(), wide=not self.narrow)
+            longer = self._trace(1 << (counts[0] - 1).bit_length(), wide=not self.narrow)
             longer.memory = self.stage.memory
             self.stage.become(longer)
         self.stage.run(indices, counts, [], [logits])
-        for part in parts:  # only now, so that an interrupted pass leaves every history true
+        for part in parts:  # last, so that an interrupted pass changes no sequence
             part.history.advance(part.tokens)
         return Rows(self.device, logits, counts[1], self.columns)

@@ -1,8 +1,9 @@
-"""What layers remember of a sequence, who holds which part of it, and the memory behind it.
+"""The KV cache: what each layer stores, which pages and slots each sequence has, and the buffers behind them.
 
-Attention keeps pages of tokens, whether of keys and values or of latents. A sliding window keeps pages too, and lets go
-of those behind it. A recurrence keeps one slot: a pass reads the sequence's slot and writes another, so a snapshot
-copies nothing, and a pass that fails spoils nothing. Sequences that begin alike share their pages and slots.
+There are three pools. Attention stores `PAGE` tokens in each of its "pages" (vLLM's blocks). Sliding-window attention
+has its own "window" pages, and frees those behind the window. A recurrent layer stores its state in one of the "slots":
+a pass reads one slot and writes another, so a snapshot copies nothing and a failed pass corrupts nothing. Sequences
+with a common prefix share pages and slots.
 """
 
 from __future__ import annotations
@@ -26,14 +27,14 @@ POOLS: tuple[Pool, ...] = get_args(Pool)
 
 FIRST_PAGES = 16
 FIRST_SIZES: Mapping[Pool, int] = {"pages": FIRST_PAGES, "window": FIRST_PAGES, "slots": 3}
-BLANK = 0  # the slot of a sequence that has no tokens: all zeros, and never written
-GONE = -1  # in place of a page that has left the window
-SNAPSHOTS = 4  # that a sequence keeps: its first, which is likely to follow a system prompt, and the latest
+ZERO_SLOT = 0  # the slot of a sequence that has no tokens: all zeros, and never written
+NO_PAGE = -1  # in place of a page that has left the window
+MAX_SNAPSHOTS = 4  # per sequence: the first, which is likely to follow a system prompt, and the latest ones
 
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """One tensor of a layer's memory: any number of pages, or of slots, of this shape."""
+    """Describes one cache tensor of a layer. `shape` is that of a single page or slot."""
 
     layer: str
     pool: Pool
@@ -46,50 +47,52 @@ class State:
         return self.dtype.nbytes(math.prod(self.shape))
 
     def widened(self) -> State:
-        """The same in f32."""
+        """The same state, stored as f32."""
         return replace(self, shape=float_shape(self.shape, self.dtype), dtype=F32)
 
     def nbytes_for(self, tokens: int) -> int:
-        """What one sequence of that length needs at the least."""
-        kept = min(tokens, self.window + 2 * PAGE) if self.window else tokens
-        return self.nbytes * (FIRST_SIZES["slots"] if self.pool == "slots" else -(-kept // PAGE))
+        """The fewest bytes that one sequence of that length needs."""
+        cached = min(tokens, self.window + 2 * PAGE) if self.window else tokens
+        return self.nbytes * (FIRST_SIZES["slots"] if self.pool == "slots" else -(-cached // PAGE))
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A length that a sequence can roll back to, with the slot and the window pages that it had then."""
+
     tokens: int = 0
-    slot: int = BLANK
+    slot: int = ZERO_SLOT
     window: tuple[int, ...] = ()
-    floor: int = 0
-    passing: bool = False  # it serves until the next snapshot, to take back a guess
+    min_length: int = 0
+    passing: bool = False  # kept only until the next snapshot, to undo rejected draft tokens
 
 
 @dataclass(eq=False)
 class SequenceState:
-    """One sequence: the tokens that the cache holds for it, and where.
+    """A sequence's cached tokens, and its page tables.
 
-    Fields that must agree change in one call, so that Ctrl-C cannot land between them.
+    Fields that must agree are changed in one call, so that Ctrl-C cannot leave them inconsistent.
     """
 
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     window: list[int] = field(default_factory=list)
-    floor: int = 0  # the fewest tokens that the window's pages can still serve
-    slot: int = BLANK
-    next_slot: int = BLANK  # that the coming pass writes
+    min_length: int = 0  # the shortest length whose window is still in the window pages
+    slot: int = ZERO_SLOT
+    next_slot: int = ZERO_SLOT  # the slot that the next pass writes
     snapshots: list[Snapshot] = field(default_factory=list)
-    shared: int = 0  # to write at a position below this, it must first copy the page
+    shared: int = 0  # copy-on-write: a page is copied before a position below this is written
     short: bool = False  # its keys are rotated by LongRoPE's short factors; see `Executor.is_short`
 
     def snapshot(self, passing: bool = False) -> None:
         """Makes the present length one that `truncate` can return to."""
         earlier = [each for each in self.snapshots if not each.passing and (passing or each.tokens < len(self.tokens))]
-        if len(earlier) >= SNAPSHOTS and not passing:
+        if len(earlier) >= MAX_SNAPSHOTS and not passing:
             del earlier[1]
-        self.snapshots = [*earlier, Snapshot(len(self.tokens), self.slot, tuple(self.window), self.floor, passing)]
+        self.snapshots = [*earlier, Snapshot(len(self.tokens), self.slot, tuple(self.window), self.min_length, passing)]
 
     def reach(self, tokens: int) -> int:
-        """What `truncate` would leave. A recurrence, or a window that has moved on, can only go to a snapshot."""
+        """The length that `truncate` would leave. Recurrent states and freed windows can only return to a snapshot."""
         return last.tokens if (last := self._snapshot_for(tokens)) else min(tokens, len(self.tokens))
 
     def truncate(self, tokens: int) -> None:
@@ -98,8 +101,8 @@ class SequenceState:
         window = self.window
         if last := self._snapshot_for(tokens):
             tokens, window = last.tokens, list(last.window)
-            changes = {"slot": last.slot, "floor": last.floor}
-            if last.window:  # they may be pages that it has since left to others
+            changes = {"slot": last.slot, "min_length": last.min_length}
+            if last.window:  # other sequences may share those pages by now
                 changes["shared"] = max(self.shared, tokens + 1)
         pages, snapshots = -(-tokens // PAGE), [each for each in self.snapshots if each.tokens <= tokens]
         vars(self).update(
@@ -107,18 +110,18 @@ class SequenceState:
         )
 
     def settle(self) -> None:
-        """Lets go of what only a further pass would need."""
+        """Frees the pages, slot and temporary snapshots that only a further pass would need."""
         self.truncate(len(self.tokens))
-        self.snapshots, self.next_slot = [each for each in self.snapshots if not each.passing], BLANK
+        self.snapshots, self.next_slot = [each for each in self.snapshots if not each.passing], ZERO_SLOT
 
     def _snapshot_for(self, tokens: int) -> Snapshot | None:
-        if tokens >= len(self.tokens) or (self.slot == BLANK and tokens >= self.floor):
+        if tokens >= len(self.tokens) or (self.slot == ZERO_SLOT and tokens >= self.min_length):
             return None
         return next((each for each in reversed(self.snapshots) if each.tokens <= tokens), Snapshot())
 
     def advance(self, tokens: Sequence[int]) -> None:
-        """After a pass has read these."""
-        vars(self).update(tokens=[*self.tokens, *tokens], slot=self.next_slot, next_slot=BLANK)
+        """Appends the tokens that a pass has just read."""
+        vars(self).update(tokens=[*self.tokens, *tokens], slot=self.next_slot, next_slot=ZERO_SLOT)
 
     def held(self, pool: Pool) -> list[int]:
         if pool == "window":
@@ -127,7 +130,7 @@ class SequenceState:
 
 
 class Store(Protocol):
-    """What a `Cache` needs of its memory, which may be in other processes."""
+    """What a `Cache` needs of its buffers, which may be in other processes."""
 
     def grow(self, pool: Pool, size: int) -> None: ...
 
@@ -145,7 +148,7 @@ class Memory:
                 device.write(buffer, np.zeros(state.nbytes, np.uint8))
 
     def grow(self, pool: Pool, size: int) -> None:
-        """A layer at a time, so that little is held twice."""
+        """Reallocates one layer at a time, so that little is held twice."""
         for at, (state, device) in enumerate(self.states.items()):
             if state.pool == pool:
                 larger = device.allocate(size * state.nbytes)
@@ -160,9 +163,10 @@ class Memory:
 
 
 class Cache:
-    """Hands out pages and slots. It grows as sequences do, so a long context costs nothing until it is used.
+    """Allocates pages and slots to sequences. Pools grow on demand, so a long context costs nothing until it is used.
 
-    A page or slot is free when no living history lists it. Nothing is handed back, so no interruption can lose one.
+    There are no reference counts: a page or slot is free when no live sequence lists it. An interrupted request
+    therefore cannot leak one.
     """
 
     def __init__(self, states: Collection[State], store: Store) -> None:
@@ -171,17 +175,17 @@ class Cache:
         self.sizes = dict(FIRST_SIZES)
         self.paged = paged_pools(states)
         self.measure(states)
-        self._holders: weakref.WeakSet[SequenceState] = weakref.WeakSet()
-        self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # some of the free ones, lowest last
+        self._sequences: weakref.WeakSet[SequenceState] = weakref.WeakSet()
+        self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # known to be free; lowest last
 
     def measure(self, states: Collection[State]) -> None:
-        """Notes what a page or a slot of each pool takes."""
+        """Records the bytes that one page or slot of each pool takes, over all layers."""
         self._unit_bytes = {pool: sum(state.nbytes for state in states if state.pool == pool) for pool in POOLS}
 
     def clear(self) -> None:
-        """For a store that has lost its content and starts afresh. Every history is left with no tokens."""
-        for history in list(self._holders):
-            vars(history).update(vars(SequenceState(short=history.short)))
+        """Empties every sequence, after the buffers were lost or replaced."""
+        for sequence in list(self._sequences):
+            vars(sequence).update(vars(SequenceState(short=sequence.short)))
         self._free, self.sizes = {pool: [] for pool in POOLS}, dict(FIRST_SIZES)
 
     @property
@@ -190,55 +194,58 @@ class Cache:
 
     @property
     def forgets(self) -> bool:
-        """Whether going back in a sequence can need a snapshot."""
+        """Whether rolling a sequence back can need a snapshot."""
         return bool(self._used - {"pages"})
 
     @property
     def nbytes(self) -> int:
         return sum(self.sizes[pool] * self._unit_bytes[pool] for pool in POOLS)
 
-    def held_bytes(self, histories: Sequence[SequenceState]) -> int:
-        return sum(len(_held(histories, pool)) * self._unit_bytes[pool] for pool in self._used)
+    def held_bytes(self, sequences: Sequence[SequenceState]) -> int:
+        return sum(len(_held(sequences, pool)) * self._unit_bytes[pool] for pool in self._used)
 
-    def fork(self, history: SequenceState, tokens: int) -> SequenceState:
-        """A new sequence with as many of a history's first `tokens` as it can go back to."""
-        fork = SequenceState([*history.tokens], [*history.pages], [*history.window], history.floor, history.slot)
-        fork.snapshots, fork.short = history.snapshots, history.short
+    def fork(self, sequence: SequenceState, tokens: int) -> SequenceState:
+        """A new sequence that shares the first `tokens` tokens of this one, or as many as it can roll back to."""
+        fork = SequenceState(
+            [*sequence.tokens], [*sequence.pages], [*sequence.window], sequence.min_length, sequence.slot
+        )
+        fork.snapshots, fork.short = sequence.snapshots, sequence.short
         fork.truncate(tokens)
         fork.settle()
-        # The rest of a last page that is partly filled stays the elder's.
-        history.shared, fork.shared = max(history.shared, len(fork.tokens)), len(fork.tokens) + 1
-        self._holders.add(fork)
+        # The parent may go on writing in a partly filled last page; the fork must copy it first.
+        sequence.shared, fork.shared = max(sequence.shared, len(fork.tokens)), len(fork.tokens) + 1
+        self._sequences.add(fork)
         return fork
 
-    def reserve(self, history: SequenceState, tokens: int) -> None:
-        """Makes room for a pass after which the history holds `tokens` in all."""
-        self._holders.add(history)
-        if (start := len(history.tokens)) < history.shared:
+    def reserve(self, sequence: SequenceState, tokens: int) -> None:
+        """Allocates what a pass needs, after which the sequence will hold `tokens` tokens in all."""
+        self._sequences.add(sequence)
+        if (start := len(sequence.tokens)) < sequence.shared:
             if start % PAGE:
-                self._copy_page("pages", history.pages, start // PAGE)
-                self._copy_page("window", history.window, start // PAGE)
-            history.shared = start - start % PAGE
+                self._copy_page("pages", sequence.pages, start // PAGE)
+                self._copy_page("window", sequence.window, start // PAGE)
+            sequence.shared = start - start % PAGE
         pages = -(-tokens // PAGE)
         if "pages" in self._used:
-            history.pages += self._take("pages", pages - len(history.pages))
+            sequence.pages += self._allocate("pages", pages - len(sequence.pages))
         if "window" in self._used:
             # One page more than the window needs is kept, so that a short roll-back needs no snapshot.
-            if (behind := (len(history.tokens) - self._window) // PAGE - 1) > 0 and history.window[behind - 1] != GONE:
-                history.floor, history.window[:behind] = behind * PAGE + self._window, [GONE] * behind
-            history.window += self._take("window", pages - len(history.window))
-        if "slots" in self._used and history.next_slot == BLANK:
-            (history.next_slot,) = self._take("slots", 1)
+            expired = (len(sequence.tokens) - self._window) // PAGE - 1
+            if expired > 0 and sequence.window[expired - 1] != NO_PAGE:
+                sequence.min_length, sequence.window[:expired] = expired * PAGE + self._window, [NO_PAGE] * expired
+            sequence.window += self._allocate("window", pages - len(sequence.window))
+        if "slots" in self._used and sequence.next_slot == ZERO_SLOT:
+            (sequence.next_slot,) = self._allocate("slots", 1)
 
     def _copy_page(self, pool: Pool, pages: list[int], at: int) -> None:
         if pool in self._used:
-            (new,) = self._take(pool, 1)
+            (new,) = self._allocate(pool, 1)
             self._store.copy(pool, pages[at], new)
             pages[at] = new
 
-    def _take(self, pool: Pool, count: int) -> list[int]:
+    def _allocate(self, pool: Pool, count: int) -> list[int]:
         if count > len(self._free[pool]):
-            held = _held(self._holders, pool) | ({BLANK} if pool == "slots" else set())
+            held = _held(self._sequences, pool) | ({ZERO_SLOT} if pool == "slots" else set())
             if (needed := len(held) + count) > self.sizes[pool]:
                 self._grow(pool, needed)
             self._free[pool] = [number for number in reversed(range(self.sizes[pool])) if number not in held]
@@ -260,9 +267,9 @@ class Cache:
 
 
 def paged_pools(states: Collection[State]) -> list[Pool]:
-    """Those for which a pass needs a table."""
+    """The pools for which a pass needs a page table."""
     return [pool for pool in POOLS if pool != "slots" and any(state.pool == pool for state in states)]
 
 
-def _held(histories: Iterable[SequenceState], pool: Pool) -> set[int]:
-    return set[int]().union(*(each.held(pool) for each in histories)) - {BLANK if pool == "slots" else GONE}
+def _held(sequences: Iterable[SequenceState], pool: Pool) -> set[int]:
+    return set[int]().union(*(each.held(pool) for each in sequences)) - {ZERO_SLOT if pool == "slots" else NO_PAGE}

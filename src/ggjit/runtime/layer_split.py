@@ -1,4 +1,4 @@
-"""Which device holds each part of a model."""
+"""Records which device holds each layer of a model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Split:
     """The token table goes with the first layer, and the output matrix with the last."""
 
     layers: tuple[Device | None, ...]  # None for one that another process holds
-    cpu_moe: int = 0  # layers, from the first, whose experts stay on the CPU
+    cpu_moe: int = 0  # the experts of this many first layers stay on the CPU
 
     @property
     def devices(self) -> list[Device]:
@@ -28,8 +28,8 @@ class Split:
             count = len(list(run))
             runs += [f"{_layers(first, count)} on {device}"] if device else []
             first += count
-        apart = [number for number, device in enumerate(self.layers) if self.experts(number) is not device]
-        return ", ".join(runs + [f"the experts of {_layers(n, len(apart))} on {self.experts(n)}" for n in apart[:1]])
+        on_cpu = [number for number, device in enumerate(self.layers) if self.experts(number) is not device]
+        return ", ".join(runs + [f"the experts of {_layers(n, len(on_cpu))} on {self.experts(n)}" for n in on_cpu[:1]])
 
 
 def _layers(first: int, count: int) -> str:

@@ -1,24 +1,25 @@
-"""The memory that a model takes on each device, worked out before any of it is loaded."""
+"""Estimates the memory that a model will take on each device, before any of it is loaded."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggjit.backends import Device
 from ggjit.dtypes import DType
 from ggjit.errors import OutOfMemoryError
-from ggjit.runtime.executor import build_network
+from ggjit.runtime.executor import dry_run
 from ggjit.runtime.layer_split import Split
-from ggjit.runtime.model_loader import Weights, layer_count
+from ggjit.runtime.model_loader import layer_count
+from ggjit.runtime.network import Network
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.mapping import OUTPUT, TABLE
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """In bytes. Temporaries are left out."""
+    """Sizes in bytes. Temporary buffers are not counted."""
 
     layers: list[int]  # without their experts
     experts: list[int]
@@ -27,35 +28,35 @@ class MemoryEstimate:
     table: int
     output: int
     tied: bool
-    converted: bool = False  # the table is not as the file has it, so even a CPU must hold it
+    converted: bool = False  # the token table is converted on load, so even a CPU cannot read it from the file
 
     @staticmethod
-    def of(file: ModelFile, tokens: int, cache_type: DType) -> MemoryEstimate:
+    def of(file: ModelFile, tokens: int, cache_type: DType, network: Network | None = None) -> MemoryEstimate:
+        """`network` is the result of `dry_run`, if the caller has it already."""
         count = layer_count(file)
-        layers, experts, caches, ends = [0] * count, [0] * count, [0] * count, dict[str, int]()
+        layers, experts, caches, others = [0] * count, [0] * count, [0] * count, dict[str, int]()
         for name, tensor in file.tensors.items():
             nbytes, number = tensor.dtype.nbytes(tensor.size), _layer_of(name)
             if number is None:
-                ends[name] = nbytes
+                others[name] = nbytes
             elif number < count:
                 (experts if "_exps." in name else layers)[number] += nbytes
-        if tokens:  # only an architecture knows what its layers remember, and with no device it loads nothing
-            build_network(file, weights := Weights(file, Split((None,) * count), True, tokens, cache_type))
-            for state in weights.declared:
+        if tokens:  # only the architecture knows what its layers cache
+            for state in (network or dry_run(file, tokens, cache_type)).declared:
                 caches[_layer_of(state.layer) or 0] += state.nbytes_for(tokens)
-        table = ends.get(TABLE, 0)
-        converted = TABLE in ends and file.tensors[TABLE]._ref.node.op is not None
+        table = others.get(TABLE, 0)
+        converted = TABLE in others and file.tensors[TABLE]._ref.node.op is not None
         return MemoryEstimate(
-            layers, experts, caches, tokens, table, ends.get(OUTPUT, table), OUTPUT not in ends, converted
+            layers, experts, caches, tokens, table, others.get(OUTPUT, table), OUTPUT not in others, converted
         )
 
     def of_layer(self, number: int) -> int:
-        """With its cache and experts, and with the output matrix if it is the last."""
+        """A layer's bytes with its cache and experts, and with the output matrix if it is the last."""
         end = self.output if number == len(self.layers) - 1 else 0
         return self.layers[number] + self.experts[number] + self.caches[number] + end
 
     def on_devices(self, split: Split, repack: bool = True) -> dict[Device, tuple[int, int]]:
-        """The bytes of weights and of cache. What a CPU reads straight from the file takes none."""
+        """Each device's bytes of weights and of cache. Weights that a CPU reads from the mapped file count as 0."""
         weights, caches = Counter[Device | None](), Counter[Device | None]()
         for number, device in enumerate(split.layers):
             weights[device] += self.layers[number]
@@ -67,14 +68,21 @@ class MemoryEstimate:
             weights[first] += self.table
         return {each: (weights[each] if repack or not each.maps_files else 0, caches[each]) for each in weights if each}
 
+    def of_stage(self, own: range) -> MemoryEstimate:
+        """The estimate for some of the layers, as if they were a whole model."""
+        first, last, part = own.start == 0, own.stop == len(self.layers), slice(own.start, own.stop)
+        sliced = replace(self, layers=self.layers[part], experts=self.experts[part], caches=self.caches[part])
+        return replace(sliced, table=self.table * first, output=self.output * last, tied=self.tied and first and last)
+
     def check(self, split: Split, repack: bool) -> None:
         for device, (weights, cache) in self.on_devices(split, repack).items():
             if (free := device.free_bytes()) is None or weights + cache <= free:
                 continue
             if weights <= free:
                 raise OutOfMemoryError(
-                    f"a context of {self.tokens:,} tokens needs {size(cache)} on {device}, beside {size(weights)} of "
-                    f"weights, and {size(free)} are free; ask for a shorter one, or for none to let it grow as it fills"
+                    f"a context of {self.tokens:,} tokens needs {format_size(cache)} on {device}, "
+                    f"beside {format_size(weights)} of weights, and {format_size(free)} are free; "
+                    "ask for a shorter one, or for none to let it grow as it fills"
                 )
             remedy = (
                 "run it from the file with --no-repack or repack=False"
@@ -82,12 +90,12 @@ class MemoryEstimate:
                 else "put fewer layers there with -ngl or gpu_layers="
             )
             raise OutOfMemoryError(
-                f"the model's weights need {size(weights)} on {device}, and {size(free)} are free; "
+                f"the model's weights need {format_size(weights)} on {device}, and {format_size(free)} are free; "
                 f"use a smaller type, or {remedy}"
             )
 
 
-def size(nbytes: int) -> str:
+def format_size(nbytes: int) -> str:
     return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:,.1f} MB"
 
 

@@ -1,4 +1,4 @@
-"""What an architecture builds: `embed`, `layers` and `head`, over a ragged batch."""
+"""`Network` is what an architecture's `load` returns, and `Batch` is what its layers see of a pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,28 +10,28 @@ from ggjit.ops.ragged import Spans
 from ggjit.runtime.kv_cache import Pool, State
 from ggjit.runtime.layer_split import Split
 
-STREAM = "stream"  # among what a stage hands on: the last layer's result, or at the end the head's
+STREAM = "stream"  # the key of a stage's main result: the residual stream, or at the last stage the head's output
 
 
 @dataclass
 class Batch:
-    """Tokens of any number of sequences, side by side, as one device has them."""
+    """The T tokens of a pass, from any number of sequences, as index tensors on one device."""
 
     tokens: Tensor  # (T,)
     positions: Tensor  # (T,) within their sequences
     rows: Tensor  # (R,): the tokens whose results are wanted
     spans: Spans
-    tables: Mapping[Pool, Tensor]  # of pages
-    states: dict[State, Tensor]  # a layer replaces its own with what it has written
+    tables: Mapping[Pool, Tensor]  # page tables, (sequences, table width)
+    states: dict[State, Tensor]  # cache tensors; a layer replaces its own with the written one
     short: Tensor | None = None  # (T,) with `Network.short_context`: 1 where the sequence is within it, else 0
-    carried: dict[str, Tensor] = field(default_factory=dict)  # what a layer hands to the next, beside its result
-    derived: dict[str, Tensor] = field(default_factory=dict)  # from the batch alone, by the first layer to need it
+    carried: dict[str, Tensor] = field(default_factory=dict)  # extra tensors that a layer passes to the next
+    derived: dict[str, Tensor] = field(default_factory=dict)  # memoized tensors that depend only on the batch
 
     def paging(self, state: State) -> Paging:
         return Paging(self.positions, self.spans.sequences, self.tables[state.pool])
 
     def wanted(self, x: Tensor, last: bool) -> Tensor:
-        """Once the last layer has mixed the tokens, the rest of them need no more work."""
+        """In the last layer, keeps only the rows whose results are wanted. Call it after attention."""
         return get_rows(x, self.rows) if last else x
 
 
@@ -46,7 +46,7 @@ class Network:
     layers: Sequence[Layer]
     head: Callable[[Tensor], Tensor]
     norm: Callable[[Tensor], Tensor] | None = None  # the part of `head` that gives the states that embeddings pool
-    whole: int = 0  # of an encoder, which reads a sequence in one pass: the most tokens that it may have
+    whole: int = 0  # for an encoder, which reads a sequence in one pass, its greatest length; 0 for a decoder
     every_layer: bool = False  # whether a row of results starts with each layer's input
     # `load_network` fills in the rest.
     split: Split = field(default=Split(()))
@@ -59,9 +59,9 @@ class Network:
         return {state: device for state, device in self.declared.items() if device}
 
     def __call__(self, batches: Mapping[Device, Batch], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From what the stage before hands on to what this one does. The first is given nothing.
+        """Runs the layers that this process holds. `given` is the previous stage's result, and empty for the first.
 
-        The last gives only STREAM: (R, vocab) logits, or an encoder's (R, width) states.
+        The last stage returns only STREAM: (R, vocab) logits, or an encoder's (R, width) states.
         """
         carried = dict(given)
         x = carried.pop(STREAM) if given else self.embed(batches[self.split.devices[0]])

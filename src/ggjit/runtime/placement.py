@@ -1,4 +1,4 @@
-"""From what a user asks for, and the memory that is free, to the device of each layer."""
+"""Chooses each layer's device, from the user's options and the memory that is free."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 import numbers
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ggjit.backends import Device, get_device
@@ -16,15 +16,15 @@ from ggjit.errors import ArgumentError, OutOfMemoryError, check_number
 from ggjit.runtime import device_selection
 from ggjit.runtime.executor import LocalExecutor, load_network
 from ggjit.runtime.layer_split import Split
-from ggjit.runtime.memory_estimate import MemoryEstimate, size
+from ggjit.runtime.memory_estimate import MemoryEstimate, format_size
 from ggjit.runtime.model_loader import layer_count, trained_context
 from ggjit.runtime.network import Network
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.mapping import MAX_LAYERS
 
-FITTED_TOKENS = 4096  # of cache that a GPU keeps room for, where no context is given
+FITTED_TOKENS = 4096  # a GPU keeps room for this much cache if no context is given
 RESERVE = 1 << 30  # of a GPU's memory, or a quarter if that is less: for temporaries, the driver and the desktop
-RETREAT = 0.7  # the share that is tried next, of what a GPU turned out not to have room for
+SHRINK = 0.7  # after a GPU runs out of memory, the next try gives it this fraction as much
 
 T = TypeVar("T")
 Devices = str | Device | Sequence[str | Device]
@@ -49,7 +49,7 @@ class Placement:
     def parse(
         device: Devices, gpu_layers: int | None = None, cpu_moe: int = 0, tensor_split: Sequence[float] | None = None
     ) -> Placement:
-        """From `load`'s arguments. It opens the devices, since a misspelt one should not cost a download."""
+        """Checks `load`'s arguments and opens the devices, so that a misspelt name fails before a download."""
         given = device.split(",") if isinstance(device, str) else device
         listed: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
         names = [each.strip().lower() if isinstance(each, str) else each for each in listed]
@@ -69,10 +69,10 @@ class Placement:
         return self.build(file, loading, lambda network: LocalExecutor(network, loading.threads))
 
     def build(self, file: ModelFile, loading: Loading, use: Callable[[Network], T], layers: range | None = None) -> T:
-        """Loads all layers, or a stage's. What will not fit is refused before anything is loaded."""
+        """Loads all layers, or only `layers`, and returns `use(network)`. If memory runs out, tries the next split."""
         count = layer_count(file)
-        splits = ((_among(each, layers, count), why) for each, why in self.splits(file, loading, layers))
-        split, fitted = next(splits)
+        splits = ((_padded(each, layers, count), why) for each, why in self.splits(file, loading, layers))
+        split, warning = next(splits)
         while True:
             try:
                 result = use(load_network(file, split, loading.repack, loading.context, loading.cache_type))
@@ -80,34 +80,35 @@ class Placement:
             except OutOfMemoryError:
                 if (smaller := next(splits, None)) is None:
                     raise
-                split, fitted = smaller
-        if fitted:
-            warnings.warn(f"{fitted}, so it has {split}", RuntimeWarning, stacklevel=5)
+                split, warning = smaller
+        if warning:
+            warnings.warn(f"{warning}, so it has {split}", RuntimeWarning, stacklevel=5)
         return result
 
     def splits(self, file: ModelFile, loading: Loading, own: range | None = None) -> Iterator[tuple[Split, str]]:
-        """The split to try, with the reason if it was cut to fit. Further ones are for a GPU that then has no room."""
-        cpu, devices = get_device(), self.devices or self._chosen()
+        """Yields the splits to try in order, each with a warning's text if it was cut down to fit."""
+        cpu, devices = get_device(), self.devices or self._auto_devices()
         gpus = [each for each in devices if not each.maps_files]
         fitting = bool(gpus) and not self.devices and self.gpu_layers is None
         tokens = loading.context or (min(trained_context(file), FITTED_TOKENS) if fitting else 0)
-        needs = MemoryEstimate.of(file, tokens, loading.cache_type)
-        needs = needs if own is None else _of_stage(needs, own)
-        count, cpu_moe = len(needs.layers), self.cpu_moe if any(needs.experts) else 0
+        estimate = MemoryEstimate.of(file, tokens, loading.cache_type)
+        estimate = estimate if own is None else estimate.of_stage(own)
+        count, cpu_moe = len(estimate.layers), self.cpu_moe if any(estimate.experts) else 0
         if fitting:
-            yield from _fitted(needs, gpus, cpu_moe, loading.repack)
+            yield from _fit_to_gpus(estimate, gpus, cpu_moe, loading.repack)
             return
-        shares = self.shares or _even_or_by_room(needs, devices)
+        shares = self.shares or _default_shares(estimate, devices)
         if self.gpu_layers is None or not gpus:
             layers = _spread(count, devices, shares)
         else:
-            theirs = [share for share, each in zip(shares, devices, strict=True) if each in gpus]
-            there = min(self.gpu_layers, count)
-            layers = (cpu,) * (count - there) + _spread(there, gpus, theirs if any(theirs) else [1] * len(theirs))
-        needs.check(split := Split(layers, cpu_moe), loading.repack)
+            gpu_shares = [share for share, each in zip(shares, devices, strict=True) if each in gpus]
+            offloaded = min(self.gpu_layers, count)
+            on_gpus = _spread(offloaded, gpus, gpu_shares if any(gpu_shares) else [1] * len(gpu_shares))
+            layers = (cpu,) * (count - offloaded) + on_gpus
+        estimate.check(split := Split(layers, cpu_moe), loading.repack)
         yield split, ""
 
-    def _chosen(self) -> tuple[Device, ...]:
+    def _auto_devices(self) -> tuple[Device, ...]:
         if self.gpu_layers == 0:
             return (get_device(),)
         found = device_selection.best_gpus(raced=self.gpu_layers is None)
@@ -118,15 +119,8 @@ class Placement:
         return tuple(map(get_device, found)) or (get_device(),)
 
 
-def _of_stage(needs: MemoryEstimate, own: range) -> MemoryEstimate:
-    """As if those layers were a whole model."""
-    first, last, part = own.start == 0, own.stop == len(needs.layers), slice(own.start, own.stop)
-    needs = replace(needs, layers=needs.layers[part], experts=needs.experts[part], caches=needs.caches[part])
-    return replace(needs, table=needs.table * first, output=needs.output * last, tied=needs.tied and first and last)
-
-
-def _among(split: Split, own: range | None, count: int) -> Split:
-    """A stage's split, among the layers of other stages."""
+def _padded(split: Split, own: range | None, count: int) -> Split:
+    """Pads a stage's split with None for the layers of other stages."""
     if own is None:
         return split
     layers = (None,) * own.start + split.layers + (None,) * (count - own.stop)
@@ -149,49 +143,51 @@ def _spread(count: int, devices: Sequence[Device], shares: Sequence[float]) -> t
     return tuple(devices[bisect.bisect_right(ends, number + 0.5)] for number in range(count))
 
 
-def _even_or_by_room(needs: MemoryEstimate, devices: Sequence[Device]) -> list[float]:
-    """Even, except that what a device has no room for goes to the others."""
+def _default_shares(estimate: MemoryEstimate, devices: Sequence[Device]) -> list[float]:
+    """Equal shares, except that what a device has no room for goes to the others."""
     if len(devices) == 1:
         return [1.0]
-    left = float(sum(map(needs.of_layer, range(len(needs.layers)))))
-    rooms, shares = [_room(each) for each in devices], [0.0] * len(devices)
+    left = float(sum(map(estimate.of_layer, range(len(estimate.layers)))))
+    rooms, shares = [_usable_bytes(each) for each in devices], [0.0] * len(devices)
     for done, at in enumerate(sorted(range(len(devices)), key=rooms.__getitem__)):
         shares[at] = min(rooms[at], left / (len(devices) - done))
         left -= shares[at]
     return shares if any(shares) else [1.0] * len(devices)
 
 
-def _room(device: Device) -> float:
+def _usable_bytes(device: Device) -> float:
     free = device.free_bytes()
     return float("inf") if free is None else free - min(RESERVE, free // 4)
 
 
-def _fitted(needs: MemoryEstimate, gpus: Sequence[Device], cpu_moe: int, repack: bool) -> Iterator[tuple[Split, str]]:
-    """As much as the GPUs hold. Experts go to the CPU before layers do, since a token reads only a few of them."""
-    cpu, count, rooms = get_device(), len(needs.layers), {each: _room(each) for each in gpus}
+def _fit_to_gpus(
+    estimate: MemoryEstimate, gpus: Sequence[Device], cpu_moe: int, repack: bool
+) -> Iterator[tuple[Split, str]]:
+    """Fills the GPUs. Experts move to the CPU before layers do, since a token reads only a few of them."""
+    cpu, count, rooms = get_device(), len(estimate.layers), {each: _usable_bytes(each) for each in gpus}
 
     def filled(cpu_moe: int) -> Split:
-        """From the last layer back, each GPU in turn."""
+        """Gives layers to each GPU in turn, starting from the last layer."""
         layers = [cpu] * count
         at = count - 1
         for gpu in gpus:
             room = rooms[gpu]
             while at >= 0:
-                table = needs.table if at == 0 and not ((needs.tied and layers[-1] is gpu) or count == 1) else 0
-                if (room := room - needs.of_layer(at) - table + needs.experts[at] * (at < cpu_moe)) < 0:
+                table = estimate.table if at == 0 and not ((estimate.tied and layers[-1] is gpu) or count == 1) else 0
+                if (room := room - estimate.of_layer(at) - table + estimate.experts[at] * (at < cpu_moe)) < 0:
                     break
                 layers[at], at = gpu, at - 1
         return Split(tuple(layers), cpu_moe)
 
-    whole = sum(map(sum, needs.on_devices(Split((gpus[0],) * count)).values()))
+    total = sum(map(sum, estimate.on_devices(Split((gpus[0],) * count)).values()))
     while True:
-        apart = range(min(cpu_moe, count), count + 1) if any(needs.experts) else [0]
-        split = next((each for each in map(filled, apart) if cpu not in each.layers), None) or filled(apart[-1])
-        needs.check(split, repack)
+        choices = range(min(cpu_moe, count), count + 1) if any(estimate.experts) else [0]
+        split = next((each for each in map(filled, choices) if cpu not in each.layers), None) or filled(choices[-1])
+        estimate.check(split, repack)
         cut = cpu in split.layers or split.cpu_moe > cpu_moe
         names = " and ".join(map(str, gpus))
-        yield split, f"the model needs {size(whole)}, more than is free on {names}" if cut else ""
+        yield split, f"the model needs {format_size(total)}, more than is free on {names}" if cut else ""
         if split.devices == [cpu]:
             return
-        taken = needs.on_devices(split)
-        rooms = {each: RETREAT * sum(taken.get(each, ())) for each in gpus}
+        taken = estimate.on_devices(split)
+        rooms = {each: SHRINK * sum(taken.get(each, ())) for each in gpus}

@@ -1,4 +1,4 @@
-"""The layers that one process holds, as one program that serves every batch size and sequence length."""
+"""Traces the layers in this process into one program, which serves every batch size and sequence length."""
 
 from __future__ import annotations
 
@@ -26,9 +26,10 @@ Indices = Mapping[str, list[int]]
 
 
 class Stage:
-    """`given` has the shapes of what the stage before it hands on. Not for two threads at once.
+    """Holds a network's program, its cache buffers and its index buffers. It is not thread-safe.
 
-    If `wide`, its cache is f32, whatever the layers declared.
+    In a pipeline, `given` has the shapes of the previous stage's results. If `wide`, the cache is f32, whatever the
+    layers declared.
     """
 
     def __init__(
@@ -45,31 +46,32 @@ class Stage:
         shapes: dict[str, Shape] = {"tokens": (t,), "positions": (t,), "sequences": (t,), "rows": (r,)}
         shapes |= {"spans": (s, spans.COLUMNS), **{str(pool): (s, TABLE_WIDTH) for pool in paged}}
         shapes |= {"short": (t,)} if network.short_context else {}
-        # Each device is told of the batch by the host, so that only activations pass from one to the next.
+        # The host writes the indices to every device, so that only activations move between devices.
         indices = {(d, name): argument(d, dtypes.I32, shape) for d in devices for name, shape in shapes.items()}
-        handed = {name: argument(devices[0], dtypes.F32, shape) for name, shape in (given or {}).items()}
+        inputs = {name: argument(devices[0], dtypes.F32, shape) for name, shape in (given or {}).items()}
         caches = [argument(d, each.dtype, (POOL_SIZES[each.pool], *each.shape)) for each, d in stored.items()]
         states = dict(zip(network.states, map(of_node, caches), strict=True))
 
         def batch(device: Device) -> Batch:
             own = {name: of_node(indices[device, name]) for name in shapes}
-            places, tables = Spans(own["sequences"], own["spans"]), {pool: own[pool] for pool in paged}
-            return Batch(own["tokens"], own["positions"], own["rows"], places, tables, states, own.get("short"))
+            ragged, tables = Spans(own["sequences"], own["spans"]), {pool: own[pool] for pool in paged}
+            return Batch(own["tokens"], own["positions"], own["rows"], ragged, tables, states, own.get("short"))
 
-        results = network({each: batch(each) for each in devices}, {n: of_node(x) for n, x in handed.items()})
-        # States first: a write that the logits do not need would else come last, and keep its inputs until then.
+        results = network({each: batch(each) for each in devices}, {n: of_node(x) for n, x in inputs.items()})
+        # States come first. Otherwise a write that the logits do not need would run last, keeping its inputs alive.
         outputs = [x._ref.node for x in (*states.values(), *(writable(name, x) for name, x in results.items()))]
-        self.program = trace_program([*indices.values(), *handed.values(), *caches], outputs, donated=caches)
+        self.program = trace_program([*indices.values(), *inputs.values(), *caches], outputs, donated=caches)
         assert len(self.program.overwritten) == len(caches), "a layer copies its state, or does not write it"
         self.results: dict[str, Shape] = {name: x.shape for name, x in results.items()}
         self.first, self.last, self.memory = devices[0], outputs[-1].device, Memory(stored)
-        self._slots, self._indices = list(indices), [device.allocate(4 * MAX_TOKENS) for device, _ in indices]
+        self._index_keys = list(indices)
+        self._index_buffers = [device.allocate(4 * MAX_TOKENS) for device, _ in indices]
         self._layer_of = {node: state.layer for node, state in zip(caches, network.states, strict=True)}
         varying: list[Dim] = [t, r, s, TABLE_WIDTH, *POOL_SIZES.values()]
         self._symbols = [each.symbols[0] for each in varying]
 
     def become(self, other: Stage) -> None:
-        """Takes another's program and memory, at one stroke."""
+        """Replaces the program and buffers with another's in one step, which Ctrl-C cannot split."""
         vars(self).update(vars(other))
 
     def grow(self, pool: Pool, size: int) -> None:
@@ -79,20 +81,20 @@ class Stage:
         self.memory.copy(pool, source, target)
 
     def sizes(self, counts: Sequence[int]) -> dict[Symbol, int]:
-        """From a pass's counts of tokens, wanted rows and sequences, and the width of its tables."""
+        """The value of each symbolic size. `counts` is (tokens, wanted rows, sequences, page table width)."""
         return dict(zip(self._symbols, (*counts, *self.memory.sizes.values()), strict=True))
 
     def run(self, indices: Indices, counts: Sequence[int], given: list[Buffer], into: Sequence[Buffer]) -> None:
-        """`given` is on the first device, and `into` on the last."""
-        for slot, (device, name) in enumerate(self._slots):
+        """Runs one pass. The inputs in `given` are on the first device, and the outputs in `into` on the last."""
+        for at, (device, name) in enumerate(self._index_keys):
             numbers = indices[name]
-            if self._indices[slot].nbytes < 4 * len(numbers):
-                self._indices[slot] = device.allocate(8 * len(numbers))
-            device.write_indices(self._indices[slot], numbers)
-        self.program.run(self._indices + given + self.memory.buffers, self.sizes(counts), self.threads, into)
+            if self._index_buffers[at].nbytes < 4 * len(numbers):
+                self._index_buffers[at] = device.allocate(8 * len(numbers))
+            device.write_indices(self._index_buffers[at], numbers)
+        self.program.run(self._index_buffers + given + self.memory.buffers, self.sizes(counts), self.threads, into)
 
     def launches_per_layer(self) -> int:
-        """The most from one layer's first use of its cache to the next layer's; for a single layer, all of them."""
+        """The most launches between two layers' first uses of their caches. With one layer, all the launches."""
         firsts: dict[str, int] = {}
         launched = [(each, self.program.given(part)) for part in self.program.programs for each in part.launches]
         for number, (launch, given) in enumerate(launched):

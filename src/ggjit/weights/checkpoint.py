@@ -1,4 +1,4 @@
-"""Reading a Hugging Face folder as though it were a GGUF file."""
+"""Reads a Hugging Face folder as though it were a GGUF file."""
 
 import fnmatch
 import os
@@ -35,7 +35,7 @@ HAS_OUTPUT = "has_output"  # a setting, which is false if the model has no outpu
 
 # Keys that change the arithmetic in some architectures, each with the values at which it changes nothing. A config that
 # sets one for an architecture that does not read it was written by other code than transformers', and is refused.
-_FOREIGN: dict[str, tuple[Any, ...]] = {
+_NEUTRAL_IF_UNREAD: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), (0,)),
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"), (1,)),
     **dict.fromkeys(("use_bidirectional_attention", "alibi", "is_encoder_decoder"), (False,)),
@@ -68,14 +68,14 @@ def read_checkpoint(root: Path) -> ModelFile:
     output = [each for each in mapping.weights if each.name == OUTPUT and not each.optional]
     headless = any(each.source not in stored for each in output)
     weights = [each for each in mapping.weights if not (headless and each.name == OUTPUT)]
-    makers: dict[str, Callable[[], Tensor]] = {
+    loaders: dict[str, Callable[[], Tensor]] = {
         name: partial(ops.tensor, array) for name, array in mapping.computed.items()
     }
     ignored = [*mapping.ignored, "*.rotary_emb.inv_freq"]  # older checkpoints store what RoPE's settings give
-    makers |= _makers(folder, stored, weights, ignored, f"a {architecture.architecture} model")
+    loaders |= _loaders(folder, stored, weights, ignored, f"a {architecture.architecture} model")
     for path, own in modules.weights.items():
         check_listing(_listing(path), quoted(path))
-        makers |= _makers(path, read_safetensors(path), own, (), "a module")
+        loaders |= _loaders(path, read_safetensors(path), own, (), "a module")
 
     settings = {**mapping.settings, **modules.settings, **({HAS_OUTPUT: False} if headless else {})}
     metadata = {
@@ -86,7 +86,7 @@ def read_checkpoint(root: Path) -> ModelFile:
         **generation_metadata(folder),
         **tokenizer_metadata(folder, mapping.settings["vocab_size"], architecture.gemma4_tokenizer),
     }
-    return ModelFile(metadata, LazyTensors(makers), paths=(root,))
+    return ModelFile(metadata, LazyTensors(loaders), paths=(root,))
 
 
 def _listing(folder: Path) -> list[str]:
@@ -96,22 +96,22 @@ def _listing(folder: Path) -> list[str]:
         raise unreadable(folder, error) from error
 
 
-def _makers(
+def _loaders(
     folder: Path, stored: Mapping[str, StoredTensor], weights: Sequence[Weight], ignored: Sequence[str], owner: str
 ) -> dict[str, Callable[[], Tensor]]:
     """A function that makes each GGUF tensor. Every stored tensor must be used, or match a pattern in `ignored`."""
-    makers: dict[str, Callable[[], Tensor]] = {}
+    loaders: dict[str, Callable[[], Tensor]] = {}
     used: set[str] = set()
     for weight in weights:
-        if weight.name not in makers and not stored.keys().isdisjoint(weight.sources):
+        if weight.name not in loaders and not stored.keys().isdisjoint(weight.sources):
             for source in weight.sources:
                 if source not in stored:
                     raise FormatError(f"{quoted(folder)} lacks the tensor {source!r}")
                 _check(weight, source, stored[source].info, folder)
-            makers[weight.name] = partial(_weight, weight, [stored[source] for source in weight.sources])
+            loaders[weight.name] = partial(_weight, weight, [stored[source] for source in weight.sources])
             used.update(weight.sources)
     for weight in weights:
-        if weight.name not in makers and not weight.optional:
+        if weight.name not in loaders and not weight.optional:
             choices = " or ".join(repr(each.sources[0]) for each in weights if each.name == weight.name)
             raise FormatError(f"{quoted(folder)} lacks the tensor {choices}")
     for name in sorted(stored.keys() - used):
@@ -120,7 +120,7 @@ def _makers(
             if _HEAD.search(name):
                 raise UnsupportedError(f"{found}: it is a reranker, classifier or tagger, whose head ggjit lacks")
             raise UnsupportedError(f"{found}, for which {owner} with its {CONFIG} has no place")
-    return makers
+    return loaders
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
@@ -136,7 +136,7 @@ def own_files(folder: Path) -> list[Path]:
 
 
 def _keep_one_of_tied(stored: dict[str, StoredTensor], mapping: CheckpointMapping) -> None:
-    """Savers keep a tied matrix under either name, or both. As in transformers, two that differ are not tied."""
+    """A tied matrix may be saved under either name, or both. As in transformers, two that differ are not tied."""
     ends = {each.name: each for each in mapping.weights if each.name in (TABLE, OUTPUT)}
     if len(ends) < 2 or not ends[OUTPUT].optional:
         return
@@ -210,8 +210,8 @@ def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, 
     if mapping.settings.get("attention.causal") is False:
         text.get("use_bidirectional_attention")
     for key in text.unread():
-        if key in _FOREIGN:
-            text.choice(key, *_FOREIGN[key])
+        if key in _NEUTRAL_IF_UNREAD:
+            text.choice(key, *_NEUTRAL_IF_UNREAD[key])
     Config(mapping.settings, config.origin).count("vocab_size", most=MAX_VOCABULARY)
     return architecture, mapping
 

@@ -1,4 +1,4 @@
-"""Opening a model from any source with its weights in a chosen type, and saving that as a GGUF file."""
+"""Opens a model from any source, optionally quantizing it, and converts one to a GGUF file."""
 
 import math
 import os
@@ -9,8 +9,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from ggjit.errors import ArgumentError, FileError, FormatError, RangeError, UnsupportedError, quoted
 from ggjit.gguf import GGUF, LazyTensors
 from ggjit.gguf.files import as_path, check_writable
@@ -19,14 +17,12 @@ from ggjit.ops import Tensor
 from ggjit.ops.core.creation import keep
 from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_files, read_checkpoint
 from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
-from ggjit.weights.lora import Lora, read_adapters
+from ggjit.weights.lora import Location, Lora, read_adapters
 from ggjit.weights.quant_mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
 from ggjit.weights.registry import architecture
 from ggjit.weights.sources import resolve
 
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
-
-Location = str | os.PathLike[str]
 
 
 def open_model(source: Location, quant: str | None = None, lora: Lora = None) -> ModelFile:
@@ -34,7 +30,7 @@ def open_model(source: Location, quant: str | None = None, lora: Lora = None) ->
     mix = None if quant is None else mix_named(quant)
     adapters = read_adapters(lora)  # first, since a misspelt path should not cost a download
     model = _read(source, to_run=True)
-    return replace(_mixed(model, mix) if mix else model, adapters=adapters)
+    return replace(_quantized(model, mix) if mix else model, adapters=adapters)
 
 
 def convert(
@@ -49,14 +45,14 @@ def convert(
     `imatrix` is a file from llama-imatrix, which says where quantizing should err least.
     """
     target, mix = as_path(output), None if quant is None else mix_named(quant)
-    _check_apart(target, [as_path(each) for each in (source, imatrix) if each is not None])
+    _check_not_source(target, [as_path(each) for each in (source, imatrix) if each is not None])
     check_writable(target, overwrite)  # before a download
     if imatrix is not None and mix is None:
         raise ArgumentError("an importance matrix guides quantizing, so --imatrix needs --quant")
     importance = None if imatrix is None else read_importance(imatrix)
     original = _read(source, to_run=False)
-    _check_apart(target, original.paths)
-    model = _mixed(original, mix, importance) if mix else original
+    _check_not_source(target, original.paths)
+    model = _quantized(original, mix, importance) if mix else original
     metadata = {**model.metadata, "general.quantization_version": QUANTIZATION_VERSION}
     if "general.file_type" not in metadata and (main := _main_type(model.tensors)) in FILE_TYPES | ALIASES:
         metadata["general.file_type"] = FILE_TYPES[mix_named(main)]
@@ -74,7 +70,7 @@ def convert(
     return target
 
 
-def _check_apart(target: Path, sources: Iterable[Path]) -> None:
+def _check_not_source(target: Path, sources: Iterable[Path]) -> None:
     """Refuse to write over a source under any of its names, or to add a file that its checkpoint would then read."""
     real = Path(os.path.realpath(target))
     for source in sources:
@@ -97,8 +93,8 @@ def _is_same(one: Path, other: Path) -> bool:
         return False
 
 
-def _mixed(model: ModelFile, mix: str, importance: Importance | None = None) -> ModelFile:
-    """Its tensors are converted as they are looked up."""
+def _quantized(model: ModelFile, mix: str, importance: Importance | None = None) -> ModelFile:
+    """The model with the types of `mix`. Each tensor is converted when it is looked up."""
     shapes = {name: x.shape for name, x in model.tensors.items() if x.dtype.name not in INTEGER_TYPES}
     choices = choose_types(mix, model.metadata, shapes, importance is not None)
     metadata = {**model.metadata, "general.file_type": FILE_TYPES[mix]}
@@ -140,16 +136,9 @@ def _check_coverage(path: Path, weights: Mapping[str, Floats | None]) -> None:
 
 def _check_fits_f16(name: str, tensor: Tensor) -> None:
     """Block formats report what they cannot hold, but a cast to f16 gives an infinity."""
-    if not math.isfinite(_largest_magnitude(keep(tensor.astype("f16"), lasting=False))):
+    bits = keep(tensor.astype("f16"), lasting=False).numpy().view("i2")  # NumPy is slow on 16-bit floats
+    if bits.max(initial=0) >= 0x7C00 or bits.view("u2").max(initial=0) >= 0xFC00:  # infinity and NaN, of each sign
         raise RangeError(f"the tensor {quoted(name)} holds a NaN or a number too large for f16; choose bf16 or f32")
-
-
-def _largest_magnitude(x: Tensor) -> float:
-    """Or NaN. By the bits, which are in the order of the magnitudes: NumPy is slow on 16-bit floats."""
-    values = x.numpy()
-    signed, sign = values.view(f"i{values.itemsize}"), 1 << 8 * values.itemsize - 1
-    bits = max(int(signed.max(initial=0)), int(values.view(f"u{values.itemsize}").max(initial=0)) - sign)
-    return float(np.array(bits, signed.dtype).view(values.dtype))
 
 
 def _main_type(tensors: Mapping[str, Tensor]) -> str:

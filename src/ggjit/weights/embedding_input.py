@@ -1,4 +1,4 @@
-"""How a text becomes the tokens that a model embeds: its prompt, its case, its special tokens and its length."""
+"""Tokenizes a text for an embedding model: adds its prompt and special tokens, lowers its case and truncates it."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ class EmbeddingInput:
         return tokenizer.encode(prompt + text, parse_special=True)
 
     def frame(self, tokenizer: Tokenizer, prompt: str) -> tuple[list[int], list[int]]:
-        """The tokens that open and that close every text, which cutting it must leave."""
+        """The special tokens that open and close every text. Truncation keeps them."""
         if self.chat:
             one, other = (self.encode(tokenizer, prompt, text)[::-1] for text in ("1", "a b"))
             shared = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))

@@ -1,4 +1,4 @@
-"""Which of the files in a folder or a repository make up the model. GGUF files are chosen as llama.cpp chooses."""
+"""Chooses the files of a folder or repository that make up the model. GGUF files are chosen as in llama.cpp."""
 
 import re
 from collections.abc import Collection
@@ -41,7 +41,7 @@ def settings_files(names: Collection[str]) -> list[str]:
 
 
 def gguf_models(names: Collection[str]) -> list[str]:
-    """The first shard of each model, in the hub's order. A name with a side file's word counts only if all have one."""
+    """The first shard of each model, sorted. Names that look like side files count only if there are no others."""
     firsts = sorted({shard_names(name)[0] for name in names if _GGUF_SUFFIX.search(name)})
     models = [name for name in firsts if not _SIDE_FILE.search(_base(name))]
     return [name for name in models if not _SIDE_WORD.search(_base(name))] or models

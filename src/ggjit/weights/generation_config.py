@@ -1,4 +1,4 @@
-"""What a checkpoint recommends for generating, as GGUF metadata. The tokenizer reads the end tokens."""
+"""Converts a checkpoint's generation_config.json to GGUF metadata. The tokenizer reads the end tokens."""
 
 import os
 from pathlib import Path

@@ -32,21 +32,21 @@ class Rotation:
     def __call__(self, x: Tensor) -> Tensor:
         if self.heads:
             x = ops.cont(x.reshape(x.shape[0], *self.heads, -1).permute(0, 2, 1, 3)).reshape(x.shape)
-        return self._mixed(x if self.signs is None else x * self.signs)
+        return self._hadamard(x if self.signs is None else x * self.signs)
 
     def undo(self, x: Tensor) -> Tensor:
-        return self._mixed(x) if self.signs is None else self._mixed(x) * self.signs
+        return self._hadamard(x) if self.signs is None else self._hadamard(x) * self.signs
 
-    def _mixed(self, x: Tensor) -> Tensor:
+    def _hadamard(self, x: Tensor) -> Tensor:
         return product(self.matrix, x.reshape(-1, self.matrix.shape[0])).reshape(x.shape)
 
 
 class Rotations:
-    """A file's folded weights. Each must be asked for by a block that then rotates its input."""
+    """A file's folded weights. A block must `take` each one's rotation and apply it, or the load is refused."""
 
     def __init__(self, keys: Config, settings: Config, tied: bool) -> None:
         self._keys, self._settings, self._folded, self._taken = keys, settings, set[str](), set[str]()
-        self._made: dict[tuple[Device, int, bool], Rotation] = {}
+        self._rotations: dict[tuple[Device, int, bool], Rotation] = {}
         self._matrices: dict[Device, Tensor] = {}
         if keys.get(f"{PREFIX}version") is None:
             return
@@ -94,17 +94,17 @@ class Rotations:
                 matrix = np.block([[matrix, matrix], [matrix, -matrix]])
             self._matrices[device] = place(ops.tensor(matrix))
         key = device, columns, (grouped := self._grouped and ".ssm_out." in name)
-        if key not in self._made:
+        if key not in self._rotations:
             signs = None if self._signs is None else place(ops.tensor(np.array(self._signs[columns], np.float32)))
-            self._made[key] = Rotation(self._matrices[device], signs, self._heads() if grouped else None)
-        return self._made[key]
+            self._rotations[key] = Rotation(self._matrices[device], signs, self._heads() if grouped else None)
+        return self._rotations[key]
 
     def _heads(self) -> tuple[int, int]:
         key_heads = self._settings.count("ssm.group_count")
         return self._settings.count("ssm.time_step_rank") // key_heads, key_heads
 
-    def check_all_taken(self, passed_over: Container[str]) -> None:
-        if left := sorted(name for name in self._folded - self._taken if name not in passed_over):
+    def check_all_taken(self, skipped: Container[str]) -> None:
+        if left := sorted(name for name in self._folded - self._taken if name not in skipped):
             raise UnsupportedError(
                 f"{PREFIX}weight_names has {quoted(left[0])}, which is no matrix that ggjit can rotate"
             )

@@ -1,7 +1,7 @@
-"""Finding a model of the Hugging Face hub in huggingface_hub's cache, or having that library download it.
+"""Finds a Hugging Face model in huggingface_hub's cache, or has that library download it.
 
-Which file a tag means depends on all the files of the repository, so each listing is saved. Saved listings also let
-a warm start go without huggingface_hub's client, whose import would add a fifth to it.
+Which file a tag such as Q4_K_M means depends on all the files of the repository, so each listing is saved. With a saved
+listing, a warm start also avoids importing huggingface_hub's client, which would make it a fifth slower.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from pathlib import Path
 from ggjit.errors import Error, FileError, NotFoundError, quoted
 from ggjit.gguf.files import replacing
 from ggjit.gguf.reader import shard_names
-from ggjit.weights import checkpoint, hub_client, safetensors
+from ggjit.weights import checkpoint, safetensors
 from ggjit.weights.file_choice import VOCABULARIES, choose_gguf, gguf_models, has_checkpoint, settings_files
 from ggjit.weights.sentence_modules import MODULES, module_files, read_modules, transformer_prefix
 
@@ -31,8 +31,10 @@ class HubModel:
 def locate(model: HubModel) -> Path:
     """The model's file or folder. One that is whole in the cache is used with no network call, and is not updated."""
     saved = _Listings(model.repo)
-    if saved.is_current(model.revision) and (path := _first_whole(model, saved.of(model.revision))):
+    if saved.is_current(model.revision) and (path := _first_complete(model, saved.of(model.revision))):
         return path
+
+    from ggjit.weights import hub_client
 
     unlisted = []
     if snapshot := hub_client.cached_snapshot(model.repo, model.revision):  # perhaps another program's download
@@ -42,7 +44,7 @@ def locate(model: HubModel) -> Path:
         else:
             unlisted.append(snapshot)
     named = [(each, _files(each)) for each in unlisted if model.tag in _files(each)]  # a file's name needs no listing
-    if path := _first_whole(model, named + saved.of(model.revision)):
+    if path := _first_complete(model, named + saved.of(model.revision)):
         return path
 
     try:
@@ -50,7 +52,7 @@ def locate(model: HubModel) -> Path:
     except FileError:
         if model.revision == "main":  # earlier releases wrote no refs, so their downloads look like pinned commits
             unlisted += [each for each in hub_client.snapshots_without_refs(model.repo) if str(each) not in saved.names]
-        if path := _first_whole(model, ((each, _usable(model.repo, each)) for each in unlisted)):
+        if path := _first_complete(model, ((each, _guess_listing(model.repo, each)) for each in unlisted)):
             warnings.warn(f"the hub cannot confirm that {quoted(path)} is the model meant, and whole", stacklevel=1)
             return path
         raise
@@ -67,7 +69,7 @@ def locate(model: HubModel) -> Path:
 
 
 def _gather(model: HubModel, names: Collection[str], fetch: Callable[[str], Path], check: bool = False) -> Path:
-    """Calls `fetch` for each file of the model. `check` refuses what cannot run before gigabytes of it are fetched."""
+    """Calls `fetch` for each file of the model. With `check`, an unsupported config is refused before the weights."""
     if model.tag is not None or (gguf_models(names) and not has_checkpoint(names)):
         first, *_ = map(fetch, choose_gguf(names, model.repo, model.tag))
         return first
@@ -87,15 +89,15 @@ def _gather(model: HubModel, names: Collection[str], fetch: Callable[[str], Path
     return folder
 
 
-def _first_whole(model: HubModel, snapshots: Iterable[tuple[Path, list[str]]]) -> Path | None:
+def _first_complete(model: HubModel, snapshots: Iterable[tuple[Path, list[str]]]) -> Path | None:
     """The model from the first snapshot that holds all of it. A file enters a snapshot only once it is complete."""
     for snapshot, names in snapshots:
-        with contextlib.suppress(Error, OSError):  # whatever is wrong with a snapshot, the hub gets the last word
-            return _gather(model, names, partial(_present, snapshot))
+        with contextlib.suppress(Error, OSError):  # a faulty snapshot is skipped, and the hub is asked
+            return _gather(model, names, partial(_existing_file, snapshot))
     return None
 
 
-def _present(snapshot: Path, name: str) -> Path:
+def _existing_file(snapshot: Path, name: str) -> Path:
     (snapshot / name).stat()
     return snapshot / name
 
@@ -104,17 +106,19 @@ def _files(snapshot: Path) -> list[str]:
     return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
 
 
-def _usable(repo: str, snapshot: Path) -> list[str]:
-    """A stand-in for the listing of a snapshot: its whole checkpoint, and its whole GGUF models."""
+def _guess_listing(repo: str, snapshot: Path) -> list[str]:
+    """Guesses a snapshot's listing from its files: a complete checkpoint, and complete GGUF models."""
     files = set(_files(snapshot))
     return _checkpoint_in(repo, snapshot) + [name for name in gguf_models(files) if files.issuperset(shard_names(name))]
 
 
 def _checkpoint_in(repo: str, snapshot: Path, sure: bool = False) -> list[str]:
-    """The files of a checkpoint that came with no listing, or none if it may lack one that changes its results.
+    """The files of a checkpoint that has no listing, or none if a file that changes its results may be missing.
 
-    transformers fetches an encoder without its pooling, say. `sure` also asks for files that most models have.
+    For example, transformers fetches an encoder without its pooling. `sure` also asks for files that most models have.
     """
+    from ggjit.weights import hub_client
+
     names = [name for name in _files(snapshot) if not name.lower().endswith(".gguf")]
     try:
         metadata = checkpoint.read_checkpoint(snapshot).metadata
@@ -126,16 +130,18 @@ def _checkpoint_in(repo: str, snapshot: Path, sure: bool = False) -> list[str]:
         wanted.append(f"{prefix}tokenizer_config.json")
     if sure and MODULES in names:
         wanted += [f"{prefix}sentence_bert_config.json", "config_sentence_transformers.json"]
-    is_whole = all(name in names or hub_client.is_known_absent(repo, snapshot.name, name) for name in wanted)
-    return names if is_whole and any(prefix + name in names for name in VOCABULARIES) else []
+    complete = all(name in names or hub_client.is_known_absent(repo, snapshot.name, name) for name in wanted)
+    return names if complete and any(prefix + name in names for name in VOCABULARIES) else []
 
 
 class _Listings:
     """The names of all the files in each snapshot of a repository, and the snapshots that each revision has meant."""
 
     def __init__(self, repo: str) -> None:
-        key = hashlib.sha256(ascii((hub_client.cache_folder(), repo)).encode()).hexdigest()[:32]
-        self._path = hub_client.assets_folder() / "ggjit" / "listings" / f"{key}.json"
+        from huggingface_hub import constants  # which, unlike the client, is quick to import
+
+        key = hashlib.sha256(ascii((Path(constants.HF_HUB_CACHE).absolute(), repo)).encode()).hexdigest()[:32]
+        self._path = Path(constants.HF_ASSETS_CACHE) / "ggjit" / "listings" / f"{key}.json"
         self.names: dict[str, list[str]] = {}
         self._revisions: dict[str, list[str]] = {}  # newest first
         self._stamps: dict[str, int] = {}

@@ -1,65 +1,47 @@
-"""The calls to huggingface_hub, with its errors turned into ours. Each imports only the part that it needs."""
+"""Calls huggingface_hub and turns its errors into ours. This module is slow to import, so a warm start avoids it."""
 
 import contextlib
 import importlib
 import re
 import time
 from collections.abc import Iterator
+from logging import LogRecord
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import quote
+
+import huggingface_hub as hf
+from huggingface_hub import constants, errors, logging
 
 from ggjit.errors import FileError, NotFoundError, quoted
 from ggjit.system import progress
 from ggjit.weights.safetensors import is_plain_name
 
-if TYPE_CHECKING:
-    from logging import LogRecord
-
-
-def cache_folder() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE).absolute()
-
-
-def assets_folder() -> Path:
-    """Where huggingface_hub lets other libraries keep files of their own."""
-    from huggingface_hub import constants
-
-    return Path(constants.HF_ASSETS_CACHE)
+utils: Any = importlib.import_module("huggingface_hub.utils")  # public, but it lists no names for mypy
 
 
 def cached_snapshot(repo: str, revision: str) -> Path | None:
     """The folder of the commit that `revision` meant when it was last downloaded."""
-    from huggingface_hub import snapshot_download
-
     with contextlib.suppress(OSError, ValueError):
-        return Path(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
+        return Path(hf.snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
     return None
 
 
 def cached_listing(repo: str, commit: str) -> list[str]:
     """The repository's files, if `snapshot_download` has listed them."""
-    from huggingface_hub import errors, get_cached_repo_tree
-
     with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
-        return [file.path for file in get_cached_repo_tree(repo, revision=commit) if _is_plain(file.path)]
+        return [file.path for file in hf.get_cached_repo_tree(repo, revision=commit) if _is_plain(file.path)]
     return []
 
 
 def is_known_absent(repo: str, commit: str, name: str) -> bool:
-    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
-
-    return try_to_load_from_cache(repo, name, revision=commit) is _CACHED_NO_EXIST
+    return hf.try_to_load_from_cache(repo, name, revision=commit) is hf._CACHED_NO_EXIST
 
 
 def snapshots_without_refs(repo: str) -> list[Path]:
-    """Those that no branch or tag is known to mean, newest first."""
-    from huggingface_hub import errors, scan_cache_dir
-
+    """The cached snapshots that no branch or tag points to, newest first."""
     with contextlib.suppress(errors.CacheNotFound, OSError, ValueError):
-        repos = scan_cache_dir(cache_folder()).repos
+        repos = hf.scan_cache_dir(constants.HF_HUB_CACHE).repos
         found = (one for each in repos if each.cache_id == f"model/{repo}" for one in each.revisions)
         return [one.snapshot_path for one in sorted(found, key=lambda one: -one.last_modified) if not one.refs]
     return []
@@ -67,12 +49,8 @@ def snapshots_without_refs(repo: str) -> list[Path]:
 
 def listing(repo: str, revision: str) -> tuple[str, list[str]]:
     """The commit that `revision` means now, and its files. This is `model_info`'s request, which would not retry."""
-    from huggingface_hub import constants
-
-    utils: Any = importlib.import_module("huggingface_hub.utils")  # public, but it lists no names for mypy
-
     url = f"{constants.ENDPOINT}/api/models/{repo}" + ("" if revision == "main" else f"/revision/{quote(revision, '')}")
-    with _our_errors(repo), _tame_log():
+    with _our_errors(repo), _filtered_log():
         utils.validate_repo_id(repo)
         response = utils.http_backoff("GET", url, headers=utils.build_hf_headers(), timeout=10, retry_on_exceptions=())
         utils.hf_raise_for_status(response)
@@ -84,40 +62,35 @@ def listing(repo: str, revision: str) -> tuple[str, list[str]]:
 
 
 def download(repo: str, commit: str, name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
-
-    with _our_errors(repo), _tame_log():
+    with _our_errors(repo), _filtered_log():
         for seconds in (1, 2, 4, 8):  # huggingface_hub retries all but a server's error on the file's content
             try:
-                return Path(hf_hub_download(repo, name, revision=commit))
+                return Path(hf.hf_hub_download(repo, name, revision=commit))
             except errors.HfHubHTTPError as error:
                 if error.response.status_code < 500:
                     raise
             time.sleep(seconds)
-        return Path(hf_hub_download(repo, name, revision=commit))
+        return Path(hf.hf_hub_download(repo, name, revision=commit))
 
 
 def update_ref(repo: str, revision: str, commit: str) -> None:
-    """Tells the cache what `revision` means, for other programs' sake: a download by commit does not."""
-    from huggingface_hub import resolve_revision
-
+    """Records the revision's commit in the cache for other programs, which downloading by commit does not do."""
     snapshot = cached_snapshot(repo, revision)
     if snapshot is None or snapshot.name != commit:
-        with contextlib.suppress(FileError), _our_errors(repo), _tame_log():
-            resolve_revision(repo, revision=None if revision == "main" else revision)
+        with contextlib.suppress(FileError), _our_errors(repo), _filtered_log():
+            hf.resolve_revision(repo, revision=None if revision == "main" else revision)
 
 
 def _is_plain(name: object) -> bool:
-    """Listed names become paths in the cache, and labels of progress bars."""
+    """Whether a listed name is safe as a path in the cache and as the label of a progress bar."""
     return isinstance(name, str) and all(map(is_plain_name, name.split("/")))
 
 
 @contextlib.contextmanager
-def _tame_log() -> Iterator[None]:
-    """huggingface_hub logs a server's words as they are, and each retry, which only a person who waits wants."""
-    from huggingface_hub import logging
+def _filtered_log() -> Iterator[None]:
+    """Escapes control characters in huggingface_hub's log, and hides its retries unless progress is shown."""
 
-    def tame(record: "LogRecord") -> bool:
+    def keep_record(record: LogRecord) -> bool:
         message = record.getMessage()
         record.msg, record.args = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message), ()
         return progress.visible() or not re.search(
@@ -126,18 +99,16 @@ def _tame_log() -> Iterator[None]:
 
     handlers = list(logging.get_logger().handlers)
     for handler in handlers:
-        handler.addFilter(tame)
+        handler.addFilter(keep_record)
     try:
         yield
     finally:
         for handler in handlers:
-            handler.removeFilter(tame)
+            handler.removeFilter(keep_record)
 
 
 @contextlib.contextmanager
 def _our_errors(repo: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
     try:
         yield
     except errors.GatedRepoError as error:
@@ -168,7 +139,9 @@ def _our_errors(repo: str) -> Iterator[None]:
             with _our_errors(repo):
                 raise error.__cause__ from None
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
-            raise FileError(f"cannot store {repo} in {quoted(cache_folder())}: {error.strerror}") from error
+            raise FileError(
+                f"cannot store {repo} in {quoted(Path(constants.HF_HUB_CACHE).absolute())}: {error.strerror}"
+            ) from error
         reason = quoted(f"{type(error).__name__}: {error}".splitlines()[0])
         raise FileError(
             f"{repo} is no path here and is not fully downloaded, and the hub cannot be reached ({reason}); "

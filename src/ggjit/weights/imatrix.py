@@ -27,7 +27,7 @@ class Importance:
     chunks: int
 
     def of(self, name: str, shape: tuple[int, ...]) -> Floats | None:
-        """(..., 1, K) for a weight of shape (..., N, K)."""
+        """The importance for a weight of shape (..., N, K), as (..., 1, K)."""
         if name not in self.entries:
             return None
         entry, wanted = self.entries[name], (*shape[:-2], 1, shape[-1])
@@ -42,7 +42,7 @@ class Importance:
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What a file that was quantized with it records."""
+        """The keys that record this matrix in a file quantized with it."""
         facts = {"file": str(self.path), "dataset": self.dataset, "entries_count": len(self.entries)}
         return {KEYS + key: value for key, value in {**facts, "chunks_count": self.chunks}.items() if value}
 

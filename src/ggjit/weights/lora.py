@@ -1,4 +1,4 @@
-"""LoRA adapters in GGUF form: reading them, and handing each change to the block whose matrix it belongs to."""
+"""Reads LoRA adapters from GGUF files, and matches their tensors to the matrices of a model."""
 
 from __future__ import annotations
 
@@ -45,8 +45,8 @@ class Pair:
     def rows(self, start: int, count: int) -> Pair:
         return replace(self, b=self.b[..., start : start + count, :])
 
-    def among(self, start: int, total: int) -> Pair:
-        """For a matrix of `total` rows, in which its own begin at `start`."""
+    def padded(self, start: int, total: int) -> Pair:
+        """The pair padded to a matrix of `total` rows, in which its own rows begin at `start`."""
         b = np.zeros((*self.b.shape[:-2], total, self.b.shape[-1]), self.b.dtype)
         b[..., start : start + self.b.shape[-2], :] = self.b
         return replace(self, b=b)
@@ -102,7 +102,7 @@ def _read(path: Path, scale: float) -> Adapter:
         elif not key.endswith(_HALVES):
             raise UnsupportedError(f"{quoted(path)} has the tensor {quoted(key)}, which is no lora_a, lora_b or norm")
         elif (name := key.rpartition(".")[0]) not in pairs:
-            a, b = _halves(file, name)
+            a, b = _a_and_b(file, name)
             gain = scale * alpha / b.shape[-1] if alpha else scale
             if not _is_finite(gain):
                 raise RangeError(f"the scale of {quoted(path)} times its alpha, {alpha:g}, is too large for f32")
@@ -113,7 +113,7 @@ def _read(path: Path, scale: float) -> Adapter:
 
 
 def _alpha(file: GGUF) -> float:
-    """Or 0, if the scale is not to be divided by the rank. Checks that the file is an adapter that we can apply."""
+    """Checks that the file is a plain LoRA, and returns its alpha. 0 means that the scale is not divided by rank."""
     metadata, path = file.metadata, quoted(file.path)
     if (role := metadata.get("general.type", "model")) != "adapter":
         raise FormatError(f"{path} is not a LoRA adapter: its general.type is {role!r:.40}, not 'adapter'")
@@ -126,7 +126,7 @@ def _alpha(file: GGUF) -> float:
     return float(alpha)
 
 
-def _halves(file: GGUF, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+def _a_and_b(file: GGUF, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
     if missing := [name + half for half in _HALVES if name + half not in file.tensors]:
         raise FormatError(f"the adapter {quoted(file.path)} has half a pair: it lacks the tensor {quoted(missing[0])}")
     a, b = (_values(file, name + half) for half in _HALVES)
@@ -141,7 +141,7 @@ def _halves(file: GGUF, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def _values(file: GGUF, name: str) -> NDArray[Any]:
-    """In 16 bits if the file has them so, and else in f32."""
+    """A tensor as an array: in 16 bits if the file has it so, and else in f32."""
     stored = file.tensors[name]
     if not isinstance(stored.dtype, BlockFormat) and stored.dtype.name not in ("f16", "bf16", "f32", "f64"):
         raise DTypeError(
@@ -154,12 +154,12 @@ def _values(file: GGUF, name: str) -> NDArray[Any]:
 
 
 class Changes:
-    """What adapters have for one model. Blocks take what is theirs as they load, and anything left is an error."""
+    """All the adapters of one model. Each block takes its pairs as it loads, and any left over are an error."""
 
     def __init__(self, adapters: Iterable[Adapter], architecture: str, tied: bool) -> None:
         self._pairs: dict[str, list[Pair]] = defaultdict(list)
         self._norms: dict[str, list[Adapter]] = defaultdict(list)
-        self._through_table: list[Pair] = []
+        self._tied_pairs: list[Pair] = []
         for adapter in adapters:
             if adapter.architecture != architecture:
                 raise FormatError(
@@ -171,7 +171,7 @@ class Changes:
             for name in adapter.norms:
                 self._norms[name].append(adapter)
             if tied and TABLE in adapter.pairs and OUTPUT not in adapter.pairs:
-                self._through_table.append(adapter.pairs[TABLE])
+                self._tied_pairs.append(adapter.pairs[TABLE])
 
     def take(self, name: str, *shape: int) -> list[Pair]:
         """The pairs for the matrix, or stack of matrices, whose weight has this name and shape."""
@@ -189,16 +189,16 @@ class Changes:
         """`take` for matrices whose rows follow one another in one tensor."""
         pairs, start, total = list[Pair](), 0, sum(rows.values())
         for name, count in rows.items():
-            pairs += [pair.among(start, total) for pair in self.take(name, *stack, count, columns)]
+            pairs += [pair.padded(start, total) for pair in self.take(name, *stack, count, columns)]
             start += count
         return pairs
 
     def take_output(self, vocab: int, width: int) -> list[Pair]:
         """A tied table is the output matrix too, unless its adapter has a pair for that. Take the table's first."""
-        return self.take("output", vocab, width) + [pair for pair in self._through_table if pair.scale]
+        return self.take("output", vocab, width) + [pair for pair in self._tied_pairs if pair.scale]
 
     def regroup(self, whole: str, rows: Mapping[str, int], columns: int, *stack: int, fused: bool) -> None:
-        """A model and its adapter may differ on whether some matrices are one tensor. This follows the model."""
+        """Joins or splits pairs to match the model, since only one of model and adapter may have fused matrices."""
         if fused:
             moved = {whole: self.take_stacked(rows, columns, *stack)}
         else:

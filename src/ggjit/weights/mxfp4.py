@@ -15,7 +15,7 @@ _CODE_BYTES = BLOCK // 2
 
 
 def stored_shapes(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Of the codes and the exponents of a tensor of `shape`."""
+    """The shapes of the codes and of the exponents of a tensor of `shape`."""
     if shape[-1] % BLOCK:
         raise FormatError(f"a tensor of shape {shape} cannot be MXFP4, whose rows are blocks of {BLOCK}")
     blocks = (*shape[:-1], shape[-1] // BLOCK)
@@ -23,7 +23,7 @@ def stored_shapes(shape: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, .
 
 
 def joined(codes: Tensor, exponents: Tensor) -> Tensor:
-    """Bytes, (..., B, 16) and (..., B), as ggml's (..., 32 B). Bits are only moved."""
+    """Repacks codes (..., B, 16) and exponents (..., B) as ggml's MXFP4 of shape (..., 32 B), changing no value."""
     shape = (*exponents.shape[:-1], exponents.shape[-1] * BLOCK)
     return apply(_JOIN, shape, dtypes.dtype("mxfp4"), [(codes, Read.STORED), (exponents, Read.STORED)])
 

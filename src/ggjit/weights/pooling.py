@@ -1,4 +1,4 @@
-"""How the states of a text's tokens become one vector: sentence-transformers' Pooling, and the modules after it."""
+"""Turns the hidden states of a text into one vector, as sentence-transformers' Pooling and later modules do."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class NoPoolingError(UnsupportedError):
-    """Its own class, since the remedy differs in a server."""
+    """The model declares no pooling. The server catches this to give its own advice."""
 
 
 @dataclass(frozen=True)
 class Pooling:
-    modes: tuple[str, ...]  # whose results are joined; none if the model declares none
+    modes: tuple[str, ...]  # their results are concatenated; empty if the model declares no pooling
     modules: tuple[Callable[[Array], Array], ...]
     normalize: bool
     truncate_dim: int | None
@@ -91,7 +91,7 @@ class Pooling:
         return Pooling(tuple(modes), tuple(modules), settings.flag("pooling_normalize", True), kept, width)
 
     def chosen(self, encoder: bool, pooling: str | None, normalize: bool | None) -> Pooling:
-        """With a caller's choices. An encoder that declares no pooling takes the mean, as in sentence-transformers."""
+        """Applies a caller's options. As in sentence-transformers, an encoder's default is the mean."""
         modes, width = self.modes, self.width
         if pooling is not None:
             if not isinstance(pooling, str) or pooling.lower() not in POOLING_CHOICES:

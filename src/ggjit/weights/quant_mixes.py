@@ -1,4 +1,7 @@
-"""Mixes such as Q4_K_M: which type each tensor of a model gets. The choices are those of llama.cpp's quantizer."""
+"""Chooses each tensor's type for a mix such as Q4_K_M, by the rules of llama.cpp's quantizer.
+
+The tables of architectures hold exceptions, mostly for files that ggjit converts but cannot run. Others need no entry.
+"""
 
 import math
 import re
@@ -28,7 +31,7 @@ _FALLBACKS = {
 
 # Matrices that keep their type: routers, where a small error picks another expert; those that are not multiplied by;
 # and those too small to be worth it.
-_KEPT = (
+_UNQUANTIZED = (
     r"_norm\.weight|(ffn_gate_inp|ffn_gate_tid2eid|engram_gate|attn_rel_b|indexer\.[kq]_proj)\.weight"
     r"|^(position_embd|token_types)\.weight|altup|laurel|per_layer_model_proj"
     r"|ssm_conv1d|(shortconv\.conv|conv2d_spatial)\.weight|conv_dw|^a\.(conv1d|gen\.wav\.quant)\."
@@ -37,7 +40,7 @@ _KEPT = (
 )
 _INDEXER = r"indexer\.(attn_q_b|attn_k|proj)"
 _INKLING = r"(_conv|_clip|_res_query|attn_rel_bias)\.weight|\.loop_"
-_ALSO_KEPT = {
+_ALSO_UNQUANTIZED = {
     "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_(gate|ape)|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
     "inkling2": _INKLING,
     "inkling2_loop": _INKLING,
@@ -54,7 +57,7 @@ _ROLES = {
     "embedding": r"^(per_layer_)?token_embd\.weight$",
     "values": r"attn_(v|qkv|qkv_gate|kv_b)\.weight",
     "keys": r"attn_k\.weight",
-    "attended": r"attn_output\.weight",
+    "attn_output": r"attn_output\.weight",
     "down": r"ffn_down",
 }
 _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
@@ -79,14 +82,14 @@ class Choice:
 def choose_types(
     mix: str, metadata: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], has_importance: bool = False
 ) -> dict[str, Choice]:
-    """For each tensor that the mix converts. The others keep their types."""
+    """The type of each tensor that the mix converts. The others keep their types."""
     roles = {name: next((role for role in _ROLES if re.search(_ROLES[role], name)), "other") for name in shapes}
     rules = _Rules.of(mix, metadata, Counter(roles.values()), has_importance)
-    kept = re.compile("|".join(filter(None, (_KEPT, _ALSO_KEPT.get(rules.architecture)))))
+    unquantized = re.compile("|".join(filter(None, (_UNQUANTIZED, _ALSO_UNQUANTIZED.get(rules.architecture)))))
     seen: Counter[str] = Counter()
     choices = {}
     for name in sorted(shapes, key=lambda name: (_layer(name), name)):
-        if math.prod(shapes[name][:-1]) == 1 or not name.endswith("weight") or kept.search(name):
+        if math.prod(shapes[name][:-1]) == 1 or not name.endswith("weight") or unquantized.search(name):
             continue
         role, columns = roles[name], shapes[name][-1]
         wanted = chosen = rules.type_of(name, role, seen[role], columns)
@@ -113,7 +116,7 @@ class _Rules:
     architecture: str
     layers: int
     experts: int
-    sharing: int  # query heads for each key head
+    gqa: int  # query heads for each key head
     roles: Counter[str]
     has_importance: bool
 
@@ -128,8 +131,8 @@ class _Rules:
 
         heads = number("attention.head_count")
         key_heads = number("attention.head_count_kv", heads)
-        sharing = heads // key_heads if key_heads else 0
-        return cls(mix, architecture, number("block_count"), number("expert_count"), sharing, roles, has_importance)
+        gqa = heads // key_heads if key_heads else 0
+        return cls(mix, architecture, number("block_count"), number("expert_count"), gqa, roles, has_importance)
 
     @property
     def base(self) -> str:
@@ -154,10 +157,10 @@ class _Rules:
             return self._values(position)
         if role == "down":
             return self._down(_layer(name) if self.experts > 1 else position)
-        return self._attended() if role == "attended" else self.base
+        return self._attn_output() if role == "attn_output" else self.base
 
     def _values(self, position: int) -> str:
-        small, sensitive = self.sharing >= 4, _is_sensitive(position, self.roles["values"])
+        small, sensitive = self.gqa >= 4, _is_sensitive(position, self.roles["values"])
         better = {
             "q2_k": "q4_k" if small else "q3_k",
             "q2_k_s": "q4_k" if small else None,
@@ -168,7 +171,7 @@ class _Rules:
             **dict.fromkeys(("iq4_nl", "iq4_xs"), "q5_k" if small else None),
         }
         chosen = better.get(self.mix) or self.base
-        is_65b = self.architecture == "llama" and self.sharing == 1
+        is_65b = self.architecture == "llama" and self.gqa == 1
         is_70b = _LAYERS_OF_70B.get(self.architecture) == self.layers and not is_65b
         return "q5_k" if is_70b and chosen in ("q3_k", "q4_k") else chosen
 
@@ -194,7 +197,7 @@ class _Rules:
             }
         return better.get(self.mix) or self.base
 
-    def _attended(self) -> str:
+    def _attn_output(self) -> str:
         if self.architecture == "falcon":
             return "q4_k" if self.mix == "q3_k_l" else self.base
         if self.experts == 8:

@@ -1,4 +1,4 @@
-"""Reading what a sentence-transformers folder does around its transformer, as the settings that `Pooling` reads."""
+"""Reads a sentence-transformers folder's modules into the settings that `Pooling` and `EmbeddingInput` use."""
 
 import os
 import re
@@ -42,9 +42,7 @@ _LOADING = {
 @dataclass(frozen=True)
 class Modules:
     transformer: Path  # the folder of its checkpoint
-    settings: dict[str, Any] = field(
-        default_factory=dict
-    )  # less the architecture's prefix; none for a plain checkpoint
+    settings: dict[str, Any] = field(default_factory=dict)  # GGUF keys without the architecture's prefix
     weights: dict[Path, list[Weight]] = field(default_factory=dict)  # by the folder that holds them
 
 
@@ -183,7 +181,7 @@ def _pooling(config: Config) -> dict[str, Any]:
 
 
 def _dense(config: Config, name: str) -> tuple[str, dict[str, int], list[Weight]]:
-    """Its entry among the modules, its sizes under llama.cpp's keys, and its weights."""
+    """A Dense module's entry in embed.modules, its sizes under llama.cpp's keys, and its weights."""
     outputs, inputs = shape = config.count("out_features"), config.count("in_features")
     given = str(config.get("activation_function", "torch.nn.Tanh"))
     if not given.startswith("torch.") or (activation := given.rpartition(".")[2]) not in ACTIVATIONS:

@@ -1,4 +1,4 @@
-"""From what a user calls a model to a file or folder on this machine, downloading it if need be."""
+"""Resolves a model's path, hub name or URL to a local file or folder, downloading it if need be."""
 
 import errno
 import os
