@@ -42,7 +42,7 @@ else:  # these are imported on first use, since running a model needs few of the
 
     def __getattr__(name):
         if name == "__all__":
-            value = sorted({*_IMPORTED, "kernel", "BatchWorker", "serve_app", *ops.__all__} - {"from_mapping"})
+            value = sorted({*_IMPORTED, "kernel", "BatchWorker", "serve_app", *ops.__all__})
         elif name == "kernel":
             value = importlib.import_module("ggjit.kernel")
         elif name in ("BatchWorker", "serve_app"):
@@ -50,7 +50,6 @@ else:  # these are imported on first use, since running a model needs few of the
         elif (
             not name.isidentifier()
             or name[0] == "_"
-            or name == "from_mapping"
             or importlib.util.find_spec(f"ggjit.{name}")  # `from ggjit import cli` asks here before it imports that
             or not callable(value := getattr(ops, name, None))
         ):

@@ -34,7 +34,6 @@ from ggjit.ops.copies import repeat as repeat
 from ggjit.ops.copies import repeat_4d as repeat_4d
 from ggjit.ops.core.cpu_fallback import strict as strict
 from ggjit.ops.core.creation import from_bytes as from_bytes
-from ggjit.ops.core.creation import from_mapping as from_mapping
 from ggjit.ops.core.creation import tensor as tensor
 from ggjit.ops.core.tensor import Tensor as Tensor
 from ggjit.ops.glu import geglu as geglu

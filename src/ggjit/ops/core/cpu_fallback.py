@@ -37,7 +37,7 @@ def device_for(name: str, device: Device, types: Iterable[DType]) -> Device:
         if dtype in (dtypes.F64, dtypes.I64) and dtype.name not in device.caps.features:
             problem = f"{name}: {device} can move {dtype} but not compute with it or convert it"
             remedy = f'make the tensor with dtype="{dtype.name[0]}32"'
-            if strict.enabled or not getattr(device, "falls_back", True):
+            if strict.enabled or not device.falls_back:
                 raise UnsupportedError(f"{problem}; {remedy}, or use the CPU")
             if device not in _warned:
                 warnings.warn(f"{problem}, so such ops run on the CPU; to avoid that, {remedy}", RuntimeWarning, 2)
