@@ -89,9 +89,9 @@ def load(
     which is slower but works for models larger than memory. `cache_type="q8_0"` keeps keys and values in 8.5 bits
     each, not 16, and "f32" in 32.
 
-    Up to `parallel` requests share each batch, and others wait. Finished conversations stay in the cache, up to
-    `cache_ram` MiB of them. `draft` guesses up to `draft_tokens` ahead, which changes the speed and not the answer: it
-    is "lookup", to guess from the text so far, or a smaller model with the same tokens.
+    Up to `parallel` requests share each batch, and others wait. The prefix cache keeps up to `cache_ram` MiB of
+    finished conversations. `draft` turns on speculative decoding of up to `draft_tokens` at a time, which changes the
+    speed and not the answer: it is "lookup", to draft from the text so far, or a smaller model with the same tokens.
 
     `lora` applies adapters in GGUF form: a path, a (path, scale), a list of those, or a {path: scale}.
 

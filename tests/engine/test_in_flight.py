@@ -19,22 +19,22 @@ pytestmark = pytest.mark.xdist_group("models")
 
 
 class Deep(LocalExecutor):
-    depth, flying, most, failing = 3, 0, 0, ()
+    depth, in_flight, most, failing = 3, 0, 0, ()
 
     def start(self, parts):
         logits = self(parts)
-        self.flying += 1
-        self.most = max(self.most, self.flying)
+        self.in_flight += 1
+        self.most = max(self.most, self.in_flight)
 
-        def land():
-            self.flying -= 1
+        def rows():
+            self.in_flight -= 1
             if next(iter(self.failing), False):
                 vars(self.stage.memory).update(vars(Memory(self.stage.memory.states)))
                 self.cache.clear()
                 raise CacheLostError("a stage died")
             return Rows(self.device, get_device().upload(logits.reshape(-1).view(np.uint8)), *logits.shape)
 
-        return land
+        return rows
 
 
 @pytest.fixture(scope="module", params=["qwen3", "gemma3", "qwen35"])
@@ -45,10 +45,10 @@ def load(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(load):
-    return outline(load().generate_many(PROMPTS, **OPTIONS))
+    return summary(load().generate_many(PROMPTS, **OPTIONS))
 
 
-def outline(answers):
+def summary(answers):
     return [(each.tokens, each.logprobs) for each in answers]
 
 
@@ -57,7 +57,7 @@ def test_passes_in_flight_change_no_bit(load, expected, monkeypatch, draft):
     monkeypatch.setattr(placement, "LocalExecutor", Deep)
     model = load(draft=draft)
     for _ in range(2):  # the second from kept prefixes
-        assert outline(model.generate_many(PROMPTS, **OPTIONS)) == expected
+        assert summary(model.generate_many(PROMPTS, **OPTIONS)) == expected
     assert model._engine.open_forward().most == 3
 
 
@@ -66,7 +66,7 @@ def test_requests_outlive_a_lost_cache(load, expected, monkeypatch, at):
     monkeypatch.setattr(placement, "LocalExecutor", Deep)
     model = load()
     failing = model._engine.open_forward().failing = iter([False] * at + [True])
-    assert outline(model.generate_many(PROMPTS, **OPTIONS)) == expected
+    assert summary(model.generate_many(PROMPTS, **OPTIONS)) == expected
     assert list(failing) == []
 
 
@@ -76,4 +76,4 @@ def test_a_request_that_keeps_losing_the_cache_ends_and_the_next_succeeds(load, 
     model._engine.open_forward().failing = iter([True] * 3)
     with pytest.raises(gg.DeviceError, match="a stage died"):
         model.generate(PROMPTS[1], **OPTIONS)
-    assert outline([model.generate(PROMPTS[1], **OPTIONS)]) == expected[1:2]
+    assert summary([model.generate(PROMPTS[1], **OPTIONS)]) == expected[1:2]

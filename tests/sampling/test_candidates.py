@@ -16,10 +16,11 @@ def on(device, logits):
     return Rows(device, device.upload(logits.reshape(-1).view(np.uint8)), *logits.shape)
 
 
-def test_only_the_leaders_leave_a_gpu(gpu, monkeypatch):
+def test_only_the_top_logits_leave_a_gpu(gpu, monkeypatch):
     logits = np.random.RandomState(0).normal(0, 3, (3, SIZE)).round(1).astype(np.float32)  # with ties
     logits[1, 30:], logits[2, 777] = -np.inf, np.nan
     candidates, sizes, read = Candidates(), [], get_device(gpu).read
+    candidates.prepare(get_device(gpu), 3, SIZE)  # a first compilation reads the results of the device's self-tests
     monkeypatch.setattr(get_device(gpu), "read", lambda *given: sizes.append(given[1]) or read(*given))
 
     def draw(source, row, **options):
@@ -51,7 +52,7 @@ def test_a_cpu_reads_rows_in_place():
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-def test_a_gpu_draws_the_same_tokens_from_leaders_as_from_whole_rows(gpu, folder):
+def test_a_gpu_draws_the_same_tokens_from_shortlists_as_from_whole_rows(gpu, folder):
     prompts = [tiny.IDS[at : at + 2] for at in range(18)]  # more than the first program is planned for
     with gg.load(folder, device=gpu, parallel=32, cache_ram=0) as model:
         for some, options in ((prompts[:1], {"regex": "[a-m ]{9}"}), (prompts, {"frequency_penalty": 0.5})):

@@ -20,9 +20,9 @@ from ggjit.cli.output import printable
 from ggjit.engine.scheduler import SchedulerConfig
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.server.settings import Settings, model_name
+from ggjit.weights.pooling import POOLING_CHOICES
 
 EXTRA = ("fastapi", "uvicorn", "prometheus_client")
-POOLINGS = ("mean", "last", "cls")
 YOUNG_OBJECTS = 2000  # allocations between garbage collections; a server runs for long, unlike the other commands
 
 
@@ -71,8 +71,8 @@ def serve(
         settings = Settings(name, options.api_key, origins, hosts, *sizes, defaults, options.pooling)
     except ArgumentError as error:
         raise BadParameter(str(error)) from None
-    if options.pooling not in (None, *POOLINGS):
-        raise BadParameter(f"--pooling takes {', '.join(POOLINGS)}, not {options.pooling!r}")
+    if options.pooling not in (None, *POOLING_CHOICES):
+        raise BadParameter(f"--pooling takes {', '.join(POOLING_CHOICES)}, not {options.pooling!r}")
     if missing := [module for module in EXTRA if find_spec(module) is None]:
         raise UnsupportedError(
             f'the server needs {", ".join(missing)}; run `pip install ".[server]"` in ggjit\'s folder'
