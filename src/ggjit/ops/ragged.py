@@ -59,7 +59,7 @@ def remember(x: Tensor, state: Tensor, where: Spans) -> Tensor:
 
 
 def convolved(x: Tensor, taps: Tensor, state: Tensor, where: Spans) -> Tensor:
-    """(T, C), (N + 1, C), (slots, N, C) -> (T, C) in f32: the sum of `recent` times `taps`, which it never stores."""
+    """(T, C), (N + 1, C), (slots, N, C) -> (T, C) in f32: `recent` times `taps`, summed, without storing it."""
     before = state.shape[1]
 
     def row(at: Sequence[Value], x: Operand, taps: Operand, state: Operand, ids: Operand, table: Operand) -> Column:
