@@ -86,7 +86,7 @@ def product(device, dtype):
     ],
     ids=["sse2", "ssse3", "vnni"],
 )
-def test_products_are_right(target, dtype):
+def test_matmuls_are_right(target, dtype):
     got, expected = product(CpuDevice(target), dtype)
     assert np.abs(got.numpy() - expected).max() < 1e-5 * np.abs(expected).max()
 
@@ -206,7 +206,7 @@ def foreign(request, tmp_path_factory):
 @pytest.mark.xdist_group("foreign")
 class TestOnOtherProcessors:
     @pytest.mark.parametrize("dtype", ["q8_0", "q4_k"])  # the model has Q4_0 and Q6_K
-    def test_products_are_right(self, foreign, dtype):
+    def test_matmuls_are_right(self, foreign, dtype):
         got, expected = product(foreign, dtype)
         assert np.abs(got.numpy() - expected).max() < 1e-5 * np.abs(expected).max()
 

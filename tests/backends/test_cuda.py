@@ -48,7 +48,7 @@ def test_memory_is_freed(shim):
 
 
 @pytest.mark.parametrize("architecture", ["compute_80", "compute_90"])
-def test_quantized_products_use_wide_loads_packed_dots_and_shared_tiles(architecture, monkeypatch):
+def test_quantized_matmuls_use_wide_loads_packed_dots_and_shared_tiles(architecture, monkeypatch):
     device, kernels = get_device(devices.need("cuda/no-matrix")), []
     from ggjit.backends.cuda.compiler import compile_source
 

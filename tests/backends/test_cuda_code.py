@@ -42,7 +42,7 @@ def check(kernel, tasks, tokens, architecture, folder):
 
 
 @pytest.mark.parametrize("tokens", [1, 512])
-def test_a_product_in_q4_k(tokens, tmp_path):
+def test_a_matmul_in_q4_k(tokens, tmp_path):
     ((kernel, tasks),) = compiled_only.launched(compiled_only.product("q4_k", 4096, 14336), tokens)[-1:]
     assert tasks >= PROCESSORS
     check(kernel, tasks, tokens, "sm_90", tmp_path)

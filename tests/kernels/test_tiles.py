@@ -36,7 +36,7 @@ def launched(monkeypatch):
         pytest.param("bf16", 132, 136, 2, marks=LONG),
     ],
 )
-def test_a_product_for_any_count_of_tokens(launched, dtype, rows, columns, forms):
+def test_a_matmul_for_any_count_of_tokens(launched, dtype, rows, columns, forms):
     random = np.random.default_rng(0)
     w = gg.tensor(random.standard_normal((rows, columns)), dtype).to("cuda")
     exact, run = w.numpy().astype(float), gg.compile(lambda x: gg.mul_mat(w, x), dynamic={0: {0: gg.dim("n", 512)}})

@@ -142,7 +142,7 @@ def test_the_least_recently_used_go_and_only_ours(folder, monkeypatch):
 
 
 @posix
-def test_a_killed_writer_leaves_no_entry_and_its_draft_is_swept(folder):
+def test_a_killed_writer_leaves_no_entry_and_its_part_file_is_removed(folder):
     script = (
         "import os; from ggjit.system import kernel_cache; os.replace = lambda *a, **k: os._exit(9)\n"
         "kernel_cache.store('a', b'x')"

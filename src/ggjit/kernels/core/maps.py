@@ -103,7 +103,7 @@ def side_by_side(output: Source, left: Source, right: Source) -> None:
 
 
 def sum_tiles(output: Source, source: Source) -> None:
-    """output[a] = the sum over n of source[a, n], for (A, K) and (A, N, K)."""
+    """(A, N, K) -> (A, K), summed over N in registers. `sums.sum_columns` cuts a long N into parallel pieces."""
     target, operand, lanes = View(output, writable=True), Operand(source), lang.capabilities().lanes
     register, wide = Operand(output).type.register, 8 * lanes  # a CPU reads several cache lines of each row at a time
 
