@@ -53,7 +53,7 @@ def test_chats(llama, whole):
     assert [bool(error) for error in result["error"]] == [False, False, True, True]
 
 
-def test_a_fault_of_the_job_is_not_laid_to_its_rows(llama):
+def test_a_bad_option_fails_the_job_and_not_each_row(llama):
     for options, message in (({"task": "sing"}, "task"), ({"top_p": 7}, "top_p"), ({"task": "embed"}, "pooling")):
         with pytest.raises(gg.Error, match=message):
             gg.BatchWorker(llama, load=CPU, **options)

@@ -232,7 +232,7 @@ def test_closing_the_model_ends_a_task(model):
         asyncio.run(main())
 
 
-def test_kept_conversations_stay_within_their_budget(folder):
+def test_cached_conversations_stay_within_their_budget(folder):
     model = gg.load(folder, device="cpu", cache_ram=1)
     for start in range(60):
         model.generate(IDS[start:][:400], 1)

@@ -78,7 +78,7 @@ def test_a_token_is_allowed_if_the_decoded_text_can_still_match(tokenizer, texts
 
 @pytest.mark.parametrize("filters", [(), (0,), (1, 0, 0.9, 0), (1.5, 0, 1, 0), (1, 5, 1, 0), (1, 100, 0.8, 0.01)])
 @pytest.mark.parametrize("option", [{"json_schema": SCHEMA}, {"grammar": NESTED}, {"regex": "[a-z ]{5,30}é"}], ids=list)
-def test_checking_the_leaders_draws_what_masking_first_would(tokenizer, option, filters):
+def test_checking_the_top_tokens_draws_what_masking_first_would(tokenizer, option, filters):
     random = np.random.RandomState(1)
     for seed, spread in enumerate([0.3, 2, 6]):
         sampling = Sampling(*filters, seed=seed, **option)
