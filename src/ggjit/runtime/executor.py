@@ -190,7 +190,8 @@ class Executor(ABC):
         for pool in self.cache.paged:
             table = indices[pool] = []
             for part in parts:
-                table += ((part.history.pages if pool == "pages" else part.history.window) + [NO_PAGE] * width)[:width]
+                pages = part.history.pages if pool == "pages" else part.history.window
+                table += (pages + [NO_PAGE] * width)[:width]
         return indices, (len(tokens), len(rows), len(parts), width)
 
 
