@@ -23,11 +23,10 @@ from ggjit.engine.engine import RETRIES
 from ggjit.errors import ArgumentError, Error, OutOfMemoryError, check_number
 from ggjit.gguf.files import as_path
 from ggjit.graph.dims import bound
-from ggjit.runtime.executor import CacheLostError, Executor, Part, PassReport, Rows, build_network, is_narrow
+from ggjit.runtime.executor import CacheLostError, Executor, Part, PassReport, Rows, dry_run, is_narrow
 from ggjit.runtime.kv_cache import Cache, Pool, State
-from ggjit.runtime.layer_split import Split
 from ggjit.runtime.memory_estimate import MemoryEstimate
-from ggjit.runtime.model_loader import Weights, layer_count
+from ggjit.runtime.model_loader import layer_count
 from ggjit.runtime.network import STREAM
 from ggjit.runtime.placement import Loading, Placement
 from ggjit.weights.checkpoint import ModelFile
@@ -51,18 +50,17 @@ class PipelinePlacement:
     def load(self, file: ModelFile, loading: Loading) -> Pipeline:
         if self.stages > (count := layer_count(file)):
             raise ArgumentError(f"the model has {count} layers, too few for {self.stages} stages")
-        weights = Weights(file, Split((None,) * count), loading.repack, loading.context, loading.cache_type)
-        network = build_network(file, weights)  # which checks the file, and loads nothing
+        network = dry_run(file, loading.context, loading.cache_type)
         source = os.path.abspath(path) if os.path.exists(path := as_path(self.source)) else str(self.source)
         placing = {**self.placing, "device": _names(self.placing["device"])}
         how = loading.threads, loading.context, loading.repack, loading.cache_type.name
         spec = StageSpec(source, fingerprint(source), self.quant, file.adapters, placing, *how)
-        estimate = MemoryEstimate.of(file, loading.context or 0, loading.cache_type)
+        estimate = MemoryEstimate.of(file, loading.context or 0, loading.cache_type, network)
         layers = partition_layers([estimate.of_layer(number) for number in range(count)], int(self.stages))
         cluster.connect(self.address)
         actors = StageActors(spec, layers, placing["device"] not in ("cpu", ["cpu"]) and placing["gpu_layers"] != 0)
         try:
-            summary = NetworkSummary(network.vocab, count, network.whole, network.short_context, weights.declared)
+            summary = NetworkSummary(network.vocab, count, network.whole, network.short_context, list(network.declared))
             return Pipeline(actors, summary, Variant(None))
         except BaseException:
             actors.close()
@@ -91,6 +89,8 @@ def partition_layers(sizes: Sequence[int], stages: int) -> list[range]:
 
 @dataclass(frozen=True)
 class NetworkSummary:
+    """What the driver needs of a `Network`, without keeping the model's file open."""
+
     vocab: int
     layers: int
     whole: int
