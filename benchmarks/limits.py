@@ -14,7 +14,7 @@ from support.capped import outcomes  # noqa: E402
 
 from ggjit.text.tokenizers.normalizers import normalize  # noqa: E402
 from ggjit.text.tokenizers.pretokenizers import PRE_TOKENIZERS  # noqa: E402
-from ggjit.text.tokenizers.splitting import Splitter  # noqa: E402
+from ggjit.text.tokenizers.splitter import Splitter  # noqa: E402
 
 HOSTILE = {"templates": "test_sandbox.py", "grammars": "test_grammar_size.py", "gguf": "test_gguf_limits.py"}
 RUNS = ["a", "A", " ", "1", "\n", " \n", "!", "'", "\u0301", "你", "Aʰ", "\u3000", "<|im_", " a", "\t!"]

@@ -1,4 +1,4 @@
-"""The tokenizer of a model: special tokens, BOS and chats, over one of the kinds of vocabulary."""
+"""`Tokenizer`, which encodes text and chats and decodes ids, as a model's GGUF metadata describes."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -6,16 +6,16 @@ from typing import Any, Self, SupportsIndex
 
 from ggjit.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
 from ggjit.gguf import GGUF
-from ggjit.text.templates.prompts import Prompts
+from ggjit.text.templates.renderer import ChatRenderer
 from ggjit.text.templates.template import Messages
 from ggjit.text.tokenizers.added_tokens import AddedTokens
 from ggjit.text.tokenizers.bpe import BPE
-from ggjit.text.tokenizers.decoding import Decoder, Pieces, StreamDecoder, clean_up
+from ggjit.text.tokenizers.decoders import Decoder, Pieces, StreamDecoder, clean_up
 from ggjit.text.tokenizers.llama_cpp import always_wants_bos, implied_pipeline
-from ggjit.text.tokenizers.patterns import time_limit
+from ggjit.text.tokenizers.oniguruma import time_limit
 from ggjit.text.tokenizers.pipeline import KEY, Pipeline
 from ggjit.text.tokenizers.specials import SpecialTokens
-from ggjit.text.tokenizers.splitting import Splitter
+from ggjit.text.tokenizers.splitter import Splitter
 from ggjit.text.tokenizers.steps import malformed, unsupported
 from ggjit.text.tokenizers.unigram import Unigram
 from ggjit.text.tokenizers.vocabulary import PREFIX, WHITE_SPACE, Vocabulary, read_list, read_value, read_vocabulary
@@ -41,14 +41,14 @@ class Tokenizer:
         if kind not in _KINDS:
             raise UnsupportedError(f"unknown tokenizer {kind!r:.80} in {PREFIX}model; known are {', '.join(_KINDS)}")
         with malformed(f"{KEY} is malformed"), time_limit(0):
-            own = None
+            stored = None
             if text := read_value(metadata, KEY, str, ""):
-                own = Pipeline.from_json(text, len(read_list(metadata, PREFIX + "tokens", str)))
-            self._vocabulary = vocabulary = read_vocabulary(metadata, kind, own)
-            self._pipeline = pipeline = own or implied_pipeline(metadata, kind, vocabulary)
-            self._added = AddedTokens(pipeline, vocabulary, WHITE_SPACE if own else _ASCII_SPACE)
+                stored = Pipeline.from_json(text, len(read_list(metadata, PREFIX + "tokens", str)))
+            self._vocabulary = vocabulary = read_vocabulary(metadata, kind, stored)
+            self._pipeline = pipeline = stored or implied_pipeline(metadata, kind, vocabulary)
+            self._added = AddedTokens(pipeline, vocabulary, WHITE_SPACE if stored else _ASCII_SPACE)
             self._split = Splitter(pipeline.pre_tokenizer)
-            self._model = _model(pipeline, metadata, vocabulary, self._split.leaves_bytes)
+            self._model = _model(pipeline, metadata, vocabulary, self._split.byte_level)
             self._decoder = decoder = Decoder(pipeline.decoder)
         self.bos: int | None = vocabulary.roles.get("bos")
         self.eos: int | None = vocabulary.roles.get("eos")
@@ -57,13 +57,13 @@ class Tokenizer:
 
         self._before, self._after = pipeline.before, pipeline.after
         if kind != "bert":
-            self._after = _framing(metadata, "eos", pipeline.after, vocabulary)
-            if own or not always_wants_bos(metadata):
-                self._before = _framing(metadata, "bos", pipeline.before, vocabulary)
+            self._after = _added_ids(metadata, "eos", pipeline.after, vocabulary)
+            if stored or not always_wants_bos(metadata):
+                self._before = _added_ids(metadata, "bos", pipeline.before, vocabulary)
         self._controls = frozenset(vocabulary.controls.values())
-        self._pieces = {special: Pieces(vocabulary, decoder, bool(own), special) for special in (False, True)}
+        self._pieces = {special: Pieces(vocabulary, decoder, bool(stored), special) for special in (False, True)}
         written = vocabulary.user_defined | ({} if pipeline.split_special_tokens else vocabulary.controls)
-        self.prompts = Prompts(metadata, vocabulary, SpecialTokens(written), pipeline.named)
+        self.prompts = ChatRenderer(metadata, vocabulary, SpecialTokens(written), pipeline.named)
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str]) -> Self:
@@ -144,18 +144,18 @@ class Tokenizer:
 
 
 def _model(
-    pipeline: Pipeline, metadata: Mapping[str, Any], vocabulary: Vocabulary, as_bytes: bool
+    pipeline: Pipeline, metadata: Mapping[str, Any], vocabulary: Vocabulary, byte_level: bool
 ) -> BPE | Unigram | WordPiece:
     if pipeline.model["type"] == "BPE":
-        return BPE(pipeline.model, metadata, vocabulary, as_bytes)
+        return BPE(pipeline.model, metadata, vocabulary, byte_level)
     if pipeline.model["type"] == "WordPiece":
-        return WordPiece(pipeline.model, vocabulary, as_bytes)
+        return WordPiece(pipeline.model, vocabulary, byte_level)
     if pipeline.model["type"] == "Unigram":
-        return Unigram(pipeline.model, metadata, vocabulary, as_bytes)
+        return Unigram(pipeline.model, metadata, vocabulary, byte_level)
     raise unsupported("model", pipeline.model)
 
 
-def _framing(metadata: Mapping[str, Any], role: str, ids: list[int], vocabulary: Vocabulary) -> list[int]:
+def _added_ids(metadata: Mapping[str, Any], role: str, ids: list[int], vocabulary: Vocabulary) -> list[int]:
     """The `ids` that go on one side of a text, unless `add_bos_token` or `add_eos_token` says otherwise."""
     key = f"{PREFIX}add_{role}_token"
     if not read_value(metadata, key, bool, bool(ids)):

@@ -5,7 +5,7 @@ import tokenizers
 
 from ggjit.text import Tokenizer
 from ggjit.text.tokenizers.pretokenizers import PRE_TOKENIZERS
-from ggjit.text.tokenizers.splitting import Splitter
+from ggjit.text.tokenizers.splitter import Splitter
 
 SAMPLE = "I'LL payNow it's  12345 `é`你好 नम\u0947!/\n\n\x1c😀 \n"
 

@@ -15,7 +15,7 @@ from ggjit.text import Tokenizer
 from ggjit.text.tokenizers.normalizers import normalize
 from ggjit.text.tokenizers.pretokenizers import PRE_TOKENIZERS
 from ggjit.text.tokenizers.specials import Lexicon, SpecialTokens
-from ggjit.text.tokenizers.splitting import Splitter
+from ggjit.text.tokenizers.splitter import Splitter
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 ROWS = sorted({row: name for name, row in reversed(PRE_TOKENIZERS.items()) if row.byte_level}.values())

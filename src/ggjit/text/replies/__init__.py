@@ -1,1 +1,1 @@
-"""Reading reasoning and tool calls out of a model's reply, and the grammars that make it write them."""
+"""Parsers for the reasoning and tool calls in a model's reply, and grammars that constrain them."""

@@ -1,6 +1,6 @@
 """DeepSeek: fenced JSON from V3 and R1, plain JSON from V3.1, and the DSML tags of V3.2 and V4."""
 
-from ggjit.text.replies.family import Family, Tags
+from ggjit.text.replies.family import ArgumentTags, Family
 from ggjit.text.replies.reader import Step
 from ggjit.text.replies.reply import CallReader, Reply
 from ggjit.text.replies.tagged import tagged_arguments
@@ -16,7 +16,7 @@ _MARKERS = _CALLS, _CALL, _SEP, _END_CALL, _END_CALLS = tuple(
 )
 _INVOKE, _END_INVOKE = f'<{DSML}invoke name="', f"</{DSML}invoke>"
 _BLOCKS = ("function_calls", "tool_calls")
-_TAGS = Tags(f'<{DSML}parameter name="', '" string="true">', '" string="false">', f"</{DSML}parameter>\n")
+_TAGS = ArgumentTags(f'<{DSML}parameter name="', '" string="true">', '" string="false">', f"</{DSML}parameter>\n")
 
 
 def _call(reply: Reply) -> Step[None]:

@@ -1,4 +1,4 @@
-"""Telling a model's family from its chat template, or failing that from its special tokens."""
+"""Detects a model's tool-call syntax from its chat template, or else from its special tokens."""
 
 from collections.abc import Container
 
@@ -10,8 +10,8 @@ from ggjit.text.replies.qwen import QWEN, QWEN_CODER
 
 _CALLS = deepseek.marker("tool calls begin")
 
-# The first whose signs are all there. Fine-tunes keep their base's tokens, so the template has the first word.
-_SIGNS = (
+# The first family whose markers are all present wins. Fine-tunes keep their base's tokens, so templates come first.
+_MARKERS = (
     (HARMONY, (CHANNEL, MESSAGE)),
     (deepseek.V3_2, (deepseek.DSML, "function_calls>")),
     (deepseek.V4, (deepseek.DSML,)),
@@ -27,6 +27,6 @@ _SIGNS = (
 
 
 def detect_family(template: str, specials: Container[str]) -> Family:
-    """Any other model is asked for Qwen's JSON, which is plain text and the most widely imitated."""
-    found = (family for place in (template, specials) for family, signs in _SIGNS if all(s in place for s in signs))
+    """An unknown model is asked for Qwen's JSON, which is plain text and the most widely imitated."""
+    found = (family for place in (template, specials) for family, marks in _MARKERS if all(m in place for m in marks))
     return next(found, QWEN)

@@ -1,4 +1,4 @@
-"""What a family of models' way of writing calls consists of."""
+"""`Family`, the syntax in which one family of models writes tool calls."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from ggjit.text.replies.reply import CallReader, Reply
 from ggjit.text.replies.tools import to_json
 
 # How reasoning opens and closes. The first is read from any model, the others where the template has them.
-THOUGHTS = (
+REASONING_TAGS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
     ("<seed:think>", "</seed:think>"),
@@ -18,8 +18,8 @@ THOUGHTS = (
 
 
 @dataclass(frozen=True)
-class Tags:
-    """An argument as `key`, its name, `text` or `value`, what it holds, and `end`. After `text` a string is bare."""
+class ArgumentTags:
+    """An XML-style argument is written: `key`, its name, then `text` and a bare string or `value` and JSON, `end`."""
 
     key: str
     text: str
@@ -30,7 +30,10 @@ class Tags:
 
 @dataclass(frozen=True)
 class Family:
-    """Calls are written `before`, then for each `head` name `middle` arguments `tail` with `between`, then `after`."""
+    """One call is written: `head`, the name, `middle`, the arguments, `tail`.
+
+    Calls are separated by `between`, and all of them stand between `before` and `after`.
+    """
 
     markers: tuple[str, ...]  # what a vocabulary may have as single tokens
     head: str
@@ -39,17 +42,17 @@ class Family:
     before: str = ""
     between: str | None = "\n"  # None where a reply holds one call
     after: str = ""
-    tags: Tags | None = None  # None where the arguments are a JSON object
+    tags: ArgumentTags | None = None  # None where the arguments are a JSON object
     openers: Mapping[str, CallReader] = field(default_factory=dict)  # what begins a call, and what reads the rest
     interruptions: tuple[str, ...] = ()  # beginnings of calls that end reasoning which the model has not closed
     channels: Callable[[Reply, str | None], Step[None]] | None = None  # reads a reply that is a series of messages
 
-    def spell(self, name: str) -> str:
+    def escape(self, name: str) -> str:
         return to_json(name)[1:-1] if self.head.endswith('": "') else name
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         """The text of calls, each a name and arguments as a dict or as JSON text."""
-        texts = (self.head + self.spell(name) + self.middle + self._arguments(it) + self.tail for name, it in calls)
+        texts = (self.head + self.escape(name) + self.middle + self._arguments(it) + self.tail for name, it in calls)
         return self.before + ("\n" if self.between is None else self.between).join(texts) + self.after
 
     def _arguments(self, arguments: Any) -> str:

@@ -12,13 +12,13 @@ from typing import Any
 
 from ggjit.errors import ArgumentError
 from ggjit.text.replies import harmony
-from ggjit.text.replies.family import Tags
+from ggjit.text.replies.family import ArgumentTags
 from ggjit.text.replies.parser import Format
 from ggjit.text.replies.tools import Schema, Tools, branches, types_of
 
-MOST_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
-_MOST_TAGS = 1_000  # arguments of one tool
-_MOST_UNORDERED = 24  # of them; llguidance keeps the ones that have come in a rule's parameter, a bit each
+MAX_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
+_MAX_TAGS = 1_000  # arguments of one tool
+_MAX_UNORDERED = 24  # of them; llguidance keeps the ones that have come in a rule's parameter, a bit each
 _COPIED_DEFINITIONS = 500_000  # characters; in tags, each argument that has a $ref needs its own copy of $defs
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
@@ -27,7 +27,7 @@ _SPACE = r"/[ \n]/?"
 _OVERHANG = "/(?s:.+)/?"  # the token that ends a call may hold more, as `}}` does
 _GAP = r"/\n{1,2}/?"
 _LENGTHS = range(33)  # the lexer runs out of states if it must count further while it watches for a closing tag
-_NOTES = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
+_ANNOTATIONS = {"type", "title", "description", "default", "examples", "deprecated", "$comment"}
 _OBJECT_KEYS = {"properties", "required", "additionalProperties", "$defs", "definitions", "$schema"}
 _COMBINATIONS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties"}
 
@@ -49,12 +49,12 @@ class Grammar:
         gap = self._fixed(form.gap) if form.exact else _GAP
         if form.family.channels:
             if form.prefill is None or form.opened:
-                thought = f"{self._thought(harmony.END)} {self._fixed(harmony.AGAIN)}"
+                thought = f"{self._reasoning(harmony.END)} {self._fixed(harmony.ASSISTANT)}"
                 start = thought if form.opened else f"({self._fixed(harmony.ANALYSIS)} {thought})?"
         elif form.thought and form.opened:
-            start = f"{self._thought(form.thought[1])} {gap}"
+            start = f"{self._reasoning(form.thought[1])} {gap}"
         elif form.thought and form.reasons:
-            start = f"({self._fixed(form.thought[0])} {self._thought(form.thought[1])} {gap})?"
+            start = f"({self._fixed(form.thought[0])} {self._reasoning(form.thought[1])} {gap})?"
         return self._whole(f"{start} ({' | '.join(answers)})")
 
     def rest_of_call(self, tools: Tools, opener: str) -> str:
@@ -72,7 +72,7 @@ class Grammar:
         return self._whole(f"{_SPACE} {self._arguments(name, schema, 0, tagged)} {tail} {_OVERHANG}")
 
     def content(self, lark: str) -> str:
-        """An answer in words, which match a grammar of their own."""
+        """An answer whose content matches the grammar `lark`."""
         header = self._fixed(harmony.FINAL) if self._form.family.channels and not self._in_message else ""
         return header + " " + self._rule(f"%lark {{\n{lark}\n}}")
 
@@ -82,7 +82,7 @@ class Grammar:
         call = self._rule(f"{self._fixed(family.head)} {self._named(tools)}")
         if most > 1 and family.between is not None:
             call += f" ({self._fixed(family.between)} {call}){{0,{most - 1}}}"
-        before = harmony.END + harmony.AGAIN if family.channels and self._in_message else family.before
+        before = harmony.END + harmony.ASSISTANT if family.channels and self._in_message else family.before
         return f"{self._fixed(before)} {call} {self._fixed(family.after)}"
 
     def _whole(self, start: str) -> str:
@@ -92,7 +92,7 @@ class Grammar:
         """A call from its name on."""
         family = self._form.family
         each = (
-            f"{_literal(family.spell(name))} {self._fixed(family.middle)} {self._arguments(name, schema, later)}"
+            f"{_literal(family.escape(name))} {self._fixed(family.middle)} {self._arguments(name, schema, later)}"
             for (name, schema), later in zip(tools.items(), reversed(range(len(tools))), strict=True)
         )
         return f"({' | '.join(each)}) {self._fixed(family.tail)}"
@@ -115,7 +115,7 @@ class Grammar:
     def _split(self, text: str) -> list[str]:
         return re.split(f"({'|'.join(map(re.escape, self._form.tokens)) or '(?!)'})", text)
 
-    def _bare_text(self, tags: Tags, most: int | None = None, least: int = 0) -> str:
+    def _bare_text(self, tags: ArgumentTags, most: int | None = None, least: int = 0) -> str:
         """Any text that would not be read as ending sooner, and then the closing tag."""
         closer, following = tags.end, (tags.key, self._form.family.tail.partition("\n")[0])
         endings = [_literal(it) for it in (closer.rstrip("\n"), *("\n" + it for it in following))]
@@ -131,7 +131,7 @@ class Grammar:
         self._rules.append(f"{name}: {body}")
         return name
 
-    def _thought(self, closer: str) -> str:
+    def _reasoning(self, closer: str) -> str:
         if closer not in self._form.tokens:  # spelled, it is part of the text, whose bound is then in characters
             return self._rule(f"/(?s:.{{0,{self._thinking}}})/ {_literal(closer)}", "[lazy]")
         text = self._terminal(f"{_ANY} & ~({_ANY} {_literal(closer)} {_ANY})")
@@ -139,45 +139,45 @@ class Grammar:
 
     def _json(self, schema: Schema) -> str:
         # Tools' schemas are often generated, with formats and keywords that no grammar can hold a model to.
-        meant = {key: value for key, value in schema.items() if key == "type" or key not in _NOTES}
+        meant = {key: value for key, value in schema.items() if key == "type" or key not in _ANNOTATIONS}
         if (text := self._schema_text(meant | {"x-guidance": {"lenient": True}})) not in self._schemas:
             self._schemas[text] = self._rule("%json " + text)
         return self._schemas[text]
 
     def _arguments(self, name: str, schema: Schema, later: int, tagged: bool = True) -> str:
-        """Each of the `later` tools may need a schema of its own."""
+        """The grammar of one tool's arguments. It leaves room for a schema for each of the `later` tools."""
         if "object" not in types_of(schema, schema):
             raise ArgumentError(f"the parameters of the tool {name!r} should be the JSON Schema of an object")
-        schema = _closed({"properties": {}} | schema if schema.keys() <= _NOTES else schema) | {"type": "object"}
+        schema = _closed({"properties": {}} | schema if schema.keys() <= _ANNOTATIONS else schema) | {"type": "object"}
         tags, properties = self._form.family.tags if tagged else None, schema.get("properties", {})
         if tags and schema == ANY_OBJECT:
             starts = " | ".join(map(self._fixed, dict.fromkeys([tags.text, tags.value])))
             return rf'({self._fixed(tags.key)} /[^<>"\n]+/ ({starts}) {self._bare_text(tags)})*'
         required = schema.get("required", [])
-        plain = schema.keys() <= _NOTES | _OBJECT_KEYS and schema.get("additionalProperties") is False
-        plain = plain and len(properties) <= _MOST_TAGS
+        plain = schema.keys() <= _ANNOTATIONS | _OBJECT_KEYS and schema.get("additionalProperties") is False
+        plain = plain and len(properties) <= _MAX_TAGS
         if tags and plain and all(isinstance(key, str) and key in properties for key in required):
             rules, schemas = len(self._rules), dict(self._schemas)
             written = (self._value(value, schema, tags) for value in properties.values())
             values = dict(zip(properties, takewhile(bool, written), strict=False))
-            fits = len(self._schemas) <= max(MOST_SCHEMAS - later, len(schemas))
+            fits = len(self._schemas) <= max(MAX_SCHEMAS - later, len(schemas))
             if fits and len(values) == len(properties):
                 each = [f"{self._fixed(tags.key)} {_literal(str(key))} {value}" for key, value in values.items()]
-                return self._once_each(each, [key in required for key in values])
+                return self._in_any_order(each, [key in required for key in values])
             self._rules, self._schemas = self._rules[:rules], schemas
         return self._json(schema)  # what tags cannot hold to its schema is written as one JSON object
 
-    def _once_each(self, parts: list[str], required: list[bool]) -> str:
+    def _in_any_order(self, parts: list[str], required: list[bool]) -> str:
         """`parts` in any order: in a fixed one, a model that began with a later argument would lose those before it."""
-        if not 1 < len(parts) <= _MOST_UNORDERED:
+        if not 1 < len(parts) <= _MAX_UNORDERED:
             return " ".join(f"({part}){'' if must else '?'}" for part, must in zip(parts, required, strict=True))
         name, needed = f"rule_{len(self._rules)}", [f"bit_set({at})" for at, must in enumerate(required) if must]
         ending = '""' + (" %if " + reduce("and({}, {})".format, needed) if needed else "")
         options = (f"{part} {name}::set_bit({at}) %if bit_clear({at})" for at, part in enumerate(parts))
         return self._rule("\n | ".join([ending, *options]), "::_ ") + "::0"
 
-    def _value(self, schema: Any, root: Schema, tags: Tags) -> str:
-        """What follows an argument's name, or "" if tags cannot say it without doubt."""
+    def _value(self, schema: Any, root: Schema, tags: ArgumentTags) -> str:
+        """What follows an argument's name, or "" if tags cannot express its schema unambiguously."""
         written = json.dumps(schema)
         if not isinstance(schema, dict) or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', written):
             return ""
@@ -188,11 +188,11 @@ class Grammar:
         types, options = types_of(schema, root), branches(schema, root)
         strings = [option for option in options if "string" in types_of(option, root)]
         end = self._fixed(tags.end)
-        simple = types <= {"string", "null"} and schema.keys() <= _NOTES | {"anyOf", "$ref"}
+        simple = types <= {"string", "null"} and schema.keys() <= _ANNOTATIONS | {"anyOf", "$ref"}
         if len(strings) == 1 and (
             (simple and "allOf" not in schema) or (options == [schema] and types <= {"string", "null"})
         ):
-            rules = {key: value for key, value in strings[0].items() if key not in _NOTES}
+            rules = {key: value for key, value in strings[0].items() if key not in _ANNOTATIONS}
             null = f" | {self._fixed(tags.value + 'null' + tags.end)}" if "null" in types else ""
             if rules.keys() <= {"minLength", "maxLength"} and all(
                 type(n) is int and n in _LENGTHS for n in rules.values()

@@ -9,10 +9,10 @@ from ggjit.text.replies.reply import Reply
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN = "<|constrain|>"
 _ENDS = (END, "<|call|>", "<|return|>")
-_USUAL = re.compile(r"^(<\|\w+\|>|(to=)?assistant|analysis|commentary|final|[\s?])+|<\|\w+\|>")
+_HEADER_WORDS = re.compile(r"^(<\|\w+\|>|(to=)?assistant|analysis|commentary|final|[\s?])+|<\|\w+\|>")
 
 ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
-AGAIN = f"{START}assistant"
+ASSISTANT = f"{START}assistant"
 FINAL = f"{CHANNEL}final{MESSAGE}"
 
 
@@ -23,11 +23,11 @@ def _messages(reply: Reply, begun: str | None) -> Step[None]:
     while not reply.done and (yield from reply.peek()):
         start, parts = reply.at, list[str]()
         yield from reply.space()
-        if (yield from reply.sees(START, CHANNEL, MESSAGE, "to=")):
+        if (yield from reply.lookahead(START, CHANNEL, MESSAGE, "to=")):
             reply.phase = "reasoning"  # a header is no part of the answer
             if (yield from reply.until((MESSAGE, *_ENDS), parts.append)) != MESSAGE:
-                # A header with no message: only what follows the usual words is worth keeping.
-                reply.content(_USUAL.sub("", "".join(parts)))
+                # A header with no message: only what follows its standard words is worth keeping.
+                reply.content(_HEADER_WORDS.sub("", "".join(parts)))
                 continue
         else:
             reply.at = start
@@ -39,7 +39,7 @@ def _body(reply: Reply, header: str) -> Step[None]:
     names = (name for name in named if re.search(rf"to=(functions\.)?{re.escape(name)}(\s|<\||$)", header))
     if (name := max(names, key=len, default=None)) is not None:
         reply.paragraph("content")
-        if (yield from reply.attempt(reply.json_arguments(name), reply.at)):
+        if (yield from reply.try_call(reply.json_arguments(name), reply.at)):
             yield from reply.closing(*_ENDS)
         else:
             yield from _text(reply, False)

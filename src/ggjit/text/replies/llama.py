@@ -13,7 +13,7 @@ _TAG = "<|python_tag|>"
 
 
 def _bare(reply: Reply) -> Step[None]:
-    if reply.quoting:
+    if reply.in_json_object:
         raise MalformedError
     reply.at -= 1
     yield from _json(reply)
@@ -26,7 +26,7 @@ def _json(reply: Reply) -> Step[None]:
 
 def _tagged(reply: Reply) -> Step[None]:
     yield from reply.space()
-    if (yield from reply.sees("{")):
+    if (yield from reply.lookahead("{")):
         yield from _json(reply)
     elif (yield from reply.accept("<function=")):
         yield from _function(reply)

@@ -1,10 +1,10 @@
-"""One streaming parser for every family: text goes in, and pieces of content, reasoning and calls come out."""
+"""The streaming parser that splits any family's reply into content, reasoning and tool calls."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ggjit.text.replies.family import THOUGHTS, Family
+from ggjit.text.replies.family import REASONING_TAGS, Family
 from ggjit.text.replies.reader import Sink, Step
 from ggjit.text.replies.reply import Enforcer, Phase, Piece, Reply
 from ggjit.text.replies.tools import Tools
@@ -18,11 +18,11 @@ class Format:
 
     family: Family
     tokens: Mapping[str, int] = field(default_factory=dict)  # the markers that a grammar names as tokens
-    hidden: Mapping[int, str] = field(default_factory=dict)  # those that are control tokens, which decode to nothing
-    thought: tuple[str, str] | None = THOUGHTS[0]  # the markers around reasoning
-    reasons: bool = False  # the model is one that may begin with reasoning here
-    opened: bool = False  # the prompt has begun the reasoning
-    interruptions: tuple[str, ...] = ()  # the family's
+    controls: Mapping[int, str] = field(default_factory=dict)  # those that are control tokens, which decode to nothing
+    thought: tuple[str, str] | None = REASONING_TAGS[0]  # the markers around reasoning
+    reasons: bool = False  # the reply may begin with reasoning
+    opened: bool = False  # the prompt ends inside reasoning
+    interruptions: tuple[str, ...] = ()  # beginnings of calls that end unclosed reasoning
     gap: str = ""  # what the model would write between reasoning that the prompt opened and its answer
     exact: bool = False  # the content follows a grammar, so any white space after `gap` belongs to it
     prefill: str | None = None  # the reply goes on from this text: reasoning if that is `opened`, and else content
@@ -40,7 +40,7 @@ class ReplyParser:
         self._steps = form.family.channels(reply, begun) if form.family.channels else _read(reply, form)
         unused = () if tools or form.family.channels else form.family.markers
         # The text to feed for each control token that matters.
-        self.markers = {token: text for token, text in form.hidden.items() if text not in unused}
+        self.markers = {token: text for token, text in form.controls.items() if text not in unused}
         self.done = False  # nothing further would be read
 
     @property
@@ -66,7 +66,7 @@ class ReplyParser:
 
 def _read(reply: Reply, form: Format) -> Step[None]:
     if form.thought and (form.opened or form.prefill is None):
-        yield from _thought(reply, form, *form.thought)
+        yield from _reasoning(reply, form, *form.thought)
     reply.phase = "answer"
     openers = form.family.openers if reply.tools else {}
     while opener := (yield from reply.until(tuple(openers), reply.content)):
@@ -75,14 +75,14 @@ def _read(reply: Reply, form: Format) -> Step[None]:
             reply.content(opener)
             continue
         reply.hold_call(opener)
-        if (yield from reply.attempt(openers[opener](reply), start)):
+        if (yield from reply.try_call(openers[opener](reply), start)):
             if reply.done:
                 return
             reply.paragraph("content")
             yield from reply.space()
 
 
-def _thought(reply: Reply, form: Format, opening: str, closing: str) -> Step[None]:
+def _reasoning(reply: Reply, form: Format, opening: str, closing: str) -> Step[None]:
     """Reads the reasoning, if the reply begins with any, and the white space after it."""
     found = ""
     if form.opened:
@@ -97,16 +97,16 @@ def _thought(reply: Reply, form: Format, opening: str, closing: str) -> Step[Non
         return
     reply.phase = "reasoning"
     if found != closing:
-        end = yield from _unquoted(reply, (closing, *(form.interruptions if reply.tools else ())), reply.reasoning)
+        end = yield from _until_bare(reply, (closing, *(form.interruptions if reply.tools else ())), reply.reasoning)
         if end not in ("", closing):
             reply.at -= len(end)
-            yield from _drafts(reply, form, closing)
+            yield from _call_in_reasoning(reply, form, closing)
         elif end:
             reply.end_reasoning()
     yield from reply.accept(form.gap) if form.exact else reply.space()
 
 
-def _unquoted(reply: Reply, markers: tuple[str, ...], sink: Sink) -> Step[str]:
+def _until_bare(reply: Reply, markers: tuple[str, ...], sink: Sink) -> Step[str]:
     """`reply.until`, which goes on past a marker that ends a code span: the model is writing about it."""
     while end := (yield from reply.until(markers, sink)):
         line = reply.text[max(reply.at - _LONGEST_SPAN, 0) : reply.at].rpartition("\n")[2]
@@ -116,19 +116,19 @@ def _unquoted(reply: Reply, markers: tuple[str, ...], sink: Sink) -> Step[str]:
     return end
 
 
-def _drafts(reply: Reply, form: Format, closing: str) -> Step[None]:
-    """Reads on from a call within reasoning. It is a draft if the reasoning closes after all, so it has to wait.
+def _call_in_reasoning(reply: Reply, form: Format, closing: str) -> Step[None]:
+    """Reads on from a call that began inside reasoning. If the reasoning is closed later, the call was only a draft.
 
-    A model that ends its turn without closing means the calls that it wrote last.
+    If the model ends its turn without closing the reasoning, its last run of calls is real.
     """
     start, parts = reply.at, list[str]()
-    closed = yield from _unquoted(reply, (closing,), parts.append)
+    closed = yield from _until_bare(reply, (closing,), parts.append)
     text = "".join(parts)
     if not closed and not reply.cut:
         tail = re.escape(form.family.tail.rpartition("\n")[2])
         calls = re.finditer(rf"({tail}\s*)?(?:{'|'.join(map(re.escape, form.interruptions))})", text)
         text = text[: max(call.start() for call in calls if not call[1])]
-        reply.at, reply.starved = start + len(text), False
+        reply.at, reply.hit_end = start + len(text), False
     reply.reasoning(text)
     if closed:
         reply.end_reasoning()

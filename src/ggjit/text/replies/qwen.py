@@ -1,12 +1,12 @@
 """Calls in `<tool_call>`: JSON from Qwen 2.5, Qwen 3 and Hermes, and tags from Qwen3-Coder and Qwen 3.5."""
 
-from ggjit.text.replies.family import Family, Tags
+from ggjit.text.replies.family import ArgumentTags, Family
 from ggjit.text.replies.reader import Step
 from ggjit.text.replies.reply import Reply
 from ggjit.text.replies.tagged import tagged_arguments
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_TAGS = Tags("<parameter=", ">\n", ">\n", "\n</parameter>\n", ("</function>\n" + _CLOSE,))
+_TAGS = ArgumentTags("<parameter=", ">\n", ">\n", "\n</parameter>\n", ("</function>\n" + _CLOSE,))
 
 
 def _call(reply: Reply) -> Step[None]:

@@ -1,4 +1,4 @@
-"""Reading text that is still arriving.
+"""Parser combinators for text that is still arriving.
 
 Each step is a generator that yields when it needs more text, and decides nothing until more could not change the
 decision. So a parser built from these steps gives the same result however its input was split.
@@ -17,24 +17,24 @@ _PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
 _ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
 _WORD = re.compile(r"[-+.\w]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-DEEPEST_JSON = 90  # a call must fit in a later prompt, whose data may nest 100 deep
+MAX_JSON_DEPTH = 90  # a call must fit in a later prompt, whose data may nest 100 deep
 
 
 class MalformedError(Exception):
-    """What began as a call is not one."""
+    """Text that began like a tool call is not a valid one."""
 
 
 class Reader:
     def __init__(self) -> None:
         self.text, self.at = "", 0
         self.ended = False  # no more text will come
-        self.starved = False  # a step has wanted more than there was
+        self.hit_end = False  # a step needed text past the end
 
     def more(self) -> Step[bool]:
         if not self.ended:
             yield
             return True
-        self.starved = True
+        self.hit_end = True
         return False
 
     def peek(self, count: int = 1) -> Step[str]:
@@ -42,7 +42,7 @@ class Reader:
             pass
         return self.text[self.at : self.at + count]
 
-    def sees(self, *options: str) -> Step[str]:
+    def lookahead(self, *options: str) -> Step[str]:
         """The first of `options` that comes next, or ""."""
         for option in options:
             while (ahead := self.text[self.at : self.at + len(option)]) != option:
@@ -53,7 +53,7 @@ class Reader:
         return ""
 
     def accept(self, *options: str) -> Step[str]:
-        found = yield from self.sees(*options)
+        found = yield from self.lookahead(*options)
         self.at += len(found)
         return found
 
@@ -107,7 +107,7 @@ class Reader:
             yield from self.span(_PLAIN, sink)
             char = yield from self.peek()
             if char == "\\":
-                escape = yield from self.peek(6 if (yield from self.sees("\\u")) else 2)
+                escape = yield from self.peek(6 if (yield from self.lookahead("\\u")) else 2)
                 if not _ESCAPE.fullmatch(escape):
                     raise MalformedError
                 self.at += len(escape)
@@ -125,7 +125,7 @@ class Reader:
         first = yield from self.peek()
         if first == '"':
             yield from self.json_string(sink)
-        elif first in ("{", "[") and depth < DEEPEST_JSON:
+        elif first in ("{", "[") and depth < MAX_JSON_DEPTH:
             last = "}" if first == "{" else "]"
             sink((yield from self.expect(first)))
             sink((yield from self.space()))

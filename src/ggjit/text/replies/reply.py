@@ -1,17 +1,20 @@
-"""A reply as it is being read: where its pieces go, and the parts of calls that families share."""
+"""The state of a reply that is being parsed, and the parsing of JSON calls, which all families share."""
 
 import json
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
-from ggjit.text.replies.quoting import Code
+from ggjit.text.replies.markdown import CodeTracker
 from ggjit.text.replies.reader import MalformedError, Reader, Step
 from ggjit.text.replies.tools import Tools
 
 
 class Piece(NamedTuple):
-    """A "call" has a tool's name as its text. "arguments" go on with the latest call, and "withdrawn" says that it
-    turned out malformed: its text then follows as content. An empty "reasoning" stands for a marker that ends it."""
+    """One event from the parser.
+
+    "call" has a tool's name as its text, and "arguments" continue the latest call. "withdrawn" means that the call was
+    malformed, and its text follows as content. An empty "reasoning" marks the end of the reasoning.
+    """
 
     kind: Literal["content", "reasoning", "call", "arguments", "withdrawn"]
     text: str = ""
@@ -21,9 +24,9 @@ Phase = Literal["unsure", "reasoning", "answer"]
 
 
 class Enforcer(Protocol):
-    """Holds a call to a grammar from where the parser stands. `written` is the text that has come past that point."""
+    """Constrains a call with a grammar from the parser's position on. `written` is the text already past it."""
 
-    strict: frozenset[str]  # the tools whose calls count only if they were held
+    strict: frozenset[str]  # the tools whose calls count only if they were constrained
 
     def hold_call(self, opener: str, written: str) -> bool: ...
     def hold_arguments(self, name: str, tagged: bool, written: str) -> bool: ...
@@ -35,21 +38,21 @@ class Reply(Reader):
         self.tools, self.parallel, self._enforcer = tools, parallel, enforcer
         self.phase: Phase = "unsure"  # what the latest text belongs to
         self.ahead = ""  # what the model has written after `text`
-        self._held = False  # the call that is being read follows a grammar
+        self._constrained = False  # the call that is being read follows a grammar
         self.pieces: list[Piece] = []
         self.cut = False  # the text ended for want of room, not because the model had finished
         self.calls = 0  # complete ones
         self._open = False  # a call is announced, and its arguments are not complete
         self._spaces = {"content": "", "reasoning": ""}  # held back, since a marker may follow
         self._begun: set[str] = set()
-        self.code, self._braces = Code(), 0  # of the content
+        self.code, self._braces = CodeTracker(), 0  # of the content
 
     @property
     def done(self) -> bool:
         return self.calls > 0 and not self.parallel
 
     @property
-    def quoting(self) -> bool:
+    def in_json_object(self) -> bool:
         """Whether the content is inside a JSON object."""
         return self._braces > 0
 
@@ -69,7 +72,7 @@ class Reply(Reader):
         self.pieces.append(Piece("reasoning"))
 
     def resume(self, kind: Literal["content", "reasoning"], prefill: str) -> None:
-        """White space at the start belongs to the text, since `prefill` came before it."""
+        """Continues after `prefill`, so white space at the start of the reply is kept."""
         if prefill.strip():
             self._begun.add(kind)
         if kind == "content":
@@ -77,16 +80,16 @@ class Reply(Reader):
 
     def hold_call(self, opener: str) -> None:
         if self._enforcer:
-            self._held = self._enforcer.hold_call(opener, self.text[self.at :] + self.ahead)
+            self._constrained = self._enforcer.hold_call(opener, self.text[self.at :] + self.ahead)
 
     def hold_arguments(self, name: str, tagged: bool = False) -> None:
-        if (enforcer := self._enforcer) and not self._held and name in enforcer.strict:
-            self._held = enforcer.hold_arguments(name, tagged, self.text[self.at :] + self.ahead)
-            if not self._held:
+        if (enforcer := self._enforcer) and not self._constrained and name in enforcer.strict:
+            self._constrained = enforcer.hold_arguments(name, tagged, self.text[self.at :] + self.ahead)
+            if not self._constrained:
                 raise MalformedError
 
     def paragraph(self, kind: Literal["content", "reasoning"]) -> None:
-        """Sets what comes next apart from any earlier text of its kind."""
+        """Puts a line break between any earlier text of this kind and the next."""
         if kind in self._begun:
             self._spaces[kind] = "\n"
 
@@ -103,21 +106,21 @@ class Reply(Reader):
         self._add("arguments", text)
 
     def end_call(self) -> None:
-        self._open = self._held = False
+        self._open = self._constrained = False
         self.calls += 1
         if "content" not in self._begun:
             self._spaces["content"] = ""
 
-    def attempt(self, call: Step[None], start: int) -> Step[bool]:
+    def try_call(self, call: Step[None], start: int) -> Step[bool]:
         """Reads a call whose text began at `start`. If it is none, that text is content."""
         calls = self.calls
         try:
             yield from call
         except MalformedError:
-            self._held = False
+            self._constrained = False
             if self.calls > calls and not self._open:
                 return True
-            if self._open and self.cut and self.starved:
+            if self._open and self.cut and self.hit_end:
                 self.at = len(self.text)
                 return True
             if self._open:
@@ -133,7 +136,7 @@ class Reply(Reader):
         return names[(yield from self.expect(*sorted(names, key=len, reverse=True)))]
 
     def json_arguments(self, name: str) -> Step[None]:
-        """Reads a whole call's arguments. It is announced at the first key, by when most that are not JSON show it."""
+        """Reads a whole call's arguments. The call is emitted at the first key, since most bad JSON shows by then."""
         held: list[str] = []
 
         def announce() -> None:
@@ -150,7 +153,7 @@ class Reply(Reader):
         self.end_call()
 
     def whole_call(self, name: str, arguments: str) -> None:
-        if self._enforcer and not self._held and name in self._enforcer.strict:
+        if self._enforcer and not self._constrained and name in self._enforcer.strict:
             raise MalformedError
         self.begin_call(name)
         self.arguments(arguments)

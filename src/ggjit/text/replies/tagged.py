@@ -1,4 +1,4 @@
-"""Arguments that are written one to a tag, turned into JSON text as they come."""
+"""Parses arguments that are written one to an XML tag, and streams them as JSON."""
 
 import ast
 import json
@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ggjit.text.replies.family import Tags
-from ggjit.text.replies.reader import DEEPEST_JSON, MalformedError, Sink, Step
+from ggjit.text.replies.family import ArgumentTags
+from ggjit.text.replies.reader import MAX_JSON_DEPTH, MalformedError, Sink, Step
 from ggjit.text.replies.reply import Reply
 from ggjit.text.replies.tools import JSON_TYPES, branches, to_json, types_of
 
@@ -16,7 +16,7 @@ _MISSPELT = re.compile(r"[0-9/> ]*")  # in place of the last character of a clos
 _LONGEST_LITERAL = 100_000  # characters; Python's parser is not made for untrusted text of any size
 
 
-def tagged_arguments(reply: Reply, name: str, tags: Tags, closer: str) -> Step[None]:
+def tagged_arguments(reply: Reply, name: str, tags: ArgumentTags, closer: str) -> Step[None]:
     """Reads the arguments of a call to `name`, and `closer`. They may also be one JSON object."""
     reply.hold_arguments(name, tagged=True)
     yield from reply.space()
@@ -58,8 +58,8 @@ def tagged_arguments(reply: Reply, name: str, tags: Tags, closer: str) -> Step[N
     reply.end_call()
 
 
-def _value(reply: Reply, types: frozenset[str], tags: Tags, read: Callable[[Sink], Step[None]]) -> Step[None]:
-    if types == {"string"} or (types == {"string", "null"} and not (yield from reply.sees("null", "None"))):
+def _value(reply: Reply, types: frozenset[str], tags: ArgumentTags, read: Callable[[Sink], Step[None]]) -> Step[None]:
+    if types == {"string"} or (types == {"string", "null"} and not (yield from reply.lookahead("null", "None"))):
         reply.arguments('"')
         yield from read(lambda text: reply.arguments(to_json(text)[1:-1]))
         reply.arguments('"')
@@ -80,7 +80,7 @@ def _value(reply: Reply, types: frozenset[str], tags: Tags, read: Callable[[Sink
     reply.arguments(_typed("".join(parts), types - {"string"} if tags.text == tags.value else types))
 
 
-def _text(reply: Reply, tags: Tags, closer: str, key: str, missing: list[str], sink: Sink) -> Step[None]:
+def _text(reply: Reply, tags: ArgumentTags, closer: str, key: str, missing: list[str], sink: Sink) -> Step[None]:
     """Reads up to the closing tag that another argument or `closer` follows: bare text has no way to escape one.
 
     Models misspell that tag, name it after the `key`, or leave it out. A line that opens one of the `missing`
@@ -90,7 +90,7 @@ def _text(reply: Reply, tags: Tags, closer: str, key: str, missing: list[str], s
     lines = ["\n" + it for it in (tags.key, *tags.unclosed)]
     while end := (yield from reply.until((*ends, ends[0].removesuffix(">"), *lines), sink)):
         if end in lines:
-            if end != lines[0] or (yield from reply.sees(*missing)):
+            if end != lines[0] or (yield from reply.lookahead(*missing)):
                 reply.at -= len(end) - 1
                 return
             sink(end)
@@ -98,7 +98,7 @@ def _text(reply: Reply, tags: Tags, closer: str, key: str, missing: list[str], s
         end += "" if end in ends else (yield from reply.span(_MISSPELT))
         after = reply.at
         yield from reply.space()
-        if (yield from reply.sees(tags.key, closer)) or reply.ends_within(closer):
+        if (yield from reply.lookahead(tags.key, closer)) or reply.ends_within(closer):
             return
         reply.at = after
         sink(end)
@@ -128,7 +128,7 @@ def _typed(text: str, types: frozenset[str]) -> str:
             value = python_literal(text)
         except MalformedError:
             return to_json(text)
-    return to_json(value if JSON_TYPES[type(value)] in types and _depth(value) < DEEPEST_JSON else text)
+    return to_json(value if JSON_TYPES[type(value)] in types and _depth(value) < MAX_JSON_DEPTH else text)
 
 
 def _depth(value: Any) -> int:

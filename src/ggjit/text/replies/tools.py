@@ -1,4 +1,4 @@
-"""The tools of a request, checked, and what their schemas say."""
+"""Validates a request's `tools` and `tool_choice`, and reads types from their JSON Schemas."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from ggjit.text.templates.template import check_size, plain_data
 Schema = dict[str, Any]
 Tools = Mapping[str, Schema]  # each tool's name, and the schema of its arguments
 
-MOST_TOOLS, MOST_VALUES, MOST_CHARACTERS = 4_096, 300_000, 8_000_000  # in one list
+MAX_TOOLS, MAX_VALUES, MAX_CHARACTERS = 4_096, 300_000, 8_000_000  # in one list
 
 JSON_TYPES = {
     type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object",
@@ -18,7 +18,7 @@ JSON_TYPES = {
 
 
 def function_of(entry: Any) -> dict[str, Any]:
-    """The inner dict of a tool or a call in OpenAI's form, which transformers lets stand alone. Else {}."""
+    """The "function" of a tool or a call, or the entry itself in transformers' shorter form. {} if it has no name."""
     function = entry.get("function", entry) if isinstance(entry, dict) else None
     return function if isinstance(function, dict) and isinstance(function.get("name"), str) else {}
 
@@ -28,9 +28,9 @@ def check_tools(tools: object) -> dict[str, Schema]:
         return {}
     if not isinstance(tools, list | tuple):
         raise ArgumentError(f"tools should be a list, not {type(tools).__name__}")
-    if len(tools) > MOST_TOOLS:
-        raise ArgumentError(f"there are {len(tools):,} tools, and at most {MOST_TOOLS:,} fit")
-    check_size(tools, "the list of tools", MOST_VALUES, MOST_CHARACTERS)
+    if len(tools) > MAX_TOOLS:
+        raise ArgumentError(f"there are {len(tools):,} tools, and at most {MAX_TOOLS:,} fit")
+    check_size(tools, "the list of tools", MAX_VALUES, MAX_CHARACTERS)
     checked: dict[str, Schema] = {}
     for index, tool in enumerate(plain_data(tools)):
         function = function_of(tool)
@@ -56,7 +56,7 @@ def check_tools(tools: object) -> dict[str, Schema]:
 
 
 def strict_tools(tools: Any) -> frozenset[str]:
-    """The names of those among checked tools that are to be held to their schemas under any `tool_choice`."""
+    """The names of the `strict` tools, whose calls must match their schemas under any `tool_choice`."""
     entries = ((tool, tool.get("function", tool)) for tool in tools or ())
     return frozenset(function["name"] for tool, function in entries if function.get("strict", tool.get("strict")))
 

@@ -1,1 +1,1 @@
-"""From chat messages to the text of a prompt."""
+"""Renders chat messages into a prompt with a model's Jinja chat template."""

@@ -1,7 +1,7 @@
-"""Keeping what users write from being read as control tokens.
+"""Stops text in messages from being read as control tokens.
 
 A template's output does not say which characters came from a message. So before rendering, the first character of
-each control token in a message is swapped for a stand-in, and it is swapped back once the output has been cut at
+each control token in a message is swapped for a placeholder, and it is swapped back once the output has been split at
 the control tokens that are left.
 """
 
@@ -16,7 +16,7 @@ from ggjit.text.templates.template import REASONING_KEYS
 from ggjit.text.tokenizers.specials import SpecialTokens, any_of
 
 # Rare ideographs: printable, caseless and no white space, so that trim, upper and repr leave them alone.
-_STAND_INS = range(0x20000, 0x2A6D7)
+_PLACEHOLDERS = range(0x20000, 0x2A6D7)
 _JSON_ESCAPE = re.compile(r"\\ud8[0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
 # Keys, roles and types, which code and templates look for as they are.
 _STRUCTURE = re.compile(
@@ -40,12 +40,12 @@ class ControlTokens(SpecialTokens):
 
 
 class Mask:
-    """The stand-ins of one rendering. `context` is plain data with all the text that can reach the output."""
+    """The placeholders of one rendering. `context` is plain data with all the text that can reach the output."""
 
     def __init__(self, controls: ControlTokens, context: object) -> None:
         self._controls = controls
         self._unused = _unused_characters(context, controls)
-        self._stand_ins: dict[str, str] = {}
+        self._placeholders: dict[str, str] = {}
 
     def hide(self, text: str, only: ControlTokens | None = None) -> str:
         starts = set((only or self._controls).starts(text))
@@ -53,9 +53,9 @@ class Mask:
             return text
         chars = list(text)
         for at in starts:
-            if text[at] not in self._stand_ins:
-                self._stand_ins[text[at]] = next(self._unused)
-            chars[at] = self._stand_ins[text[at]]
+            if text[at] not in self._placeholders:
+                self._placeholders[text[at]] = next(self._unused)
+            chars[at] = self._placeholders[text[at]]
         return "".join(chars)
 
     def hide_all(self, value: Any, only: ControlTokens | None = None, names: bool = False) -> Any:
@@ -70,8 +70,8 @@ class Mask:
         return [self.hide_all(item, only, names) for item in value] if isinstance(value, list) else value
 
     def reveal(self, text: str) -> str:
-        for char, stand_in in self._stand_ins.items():
-            text = text.replace(stand_in, char).replace(_escaped(stand_in), _escaped(char))
+        for char, placeholder in self._placeholders.items():
+            text = text.replace(placeholder, char).replace(_escaped(placeholder), _escaped(char))
         return text
 
 
@@ -91,5 +91,5 @@ def _strings(value: object) -> Iterator[str]:
 def _unused_characters(context: object, controls: ControlTokens) -> Iterator[str]:
     text = "".join([*_strings(context), *controls.ids])
     taken = {*text, *_JSON_ESCAPE.findall(text)}
-    yield from (char for char in map(chr, _STAND_INS) if char not in taken and _escaped(char) not in taken)
+    yield from (char for char in map(chr, _PLACEHOLDERS) if char not in taken and _escaped(char) not in taken)
     raise ArgumentError("the messages hold control tokens and every character that could stand in for them")

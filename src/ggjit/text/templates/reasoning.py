@@ -1,4 +1,4 @@
-"""How much a prompt lets a model reason, and whether it ends within reasoning."""
+"""Maps `reasoning_effort` to a template's own switches, and finds the field that a prefill continues."""
 
 import re
 from collections.abc import Callable
@@ -24,11 +24,11 @@ _SWITCHES: dict[str, tuple[Any, Any]] = {
 }
 
 
-class Switches:
-    """One template's ways to set the effort. `trial(**variables)` is its prompt for a question, or "" if it fails."""
+class ReasoningSwitches:
+    """One template's ways to set the effort. `probe(**variables)` renders a test question, or gives "" on failure."""
 
-    def __init__(self, source: str, family: Family, thought: tuple[str, str], trial: Callable[..., str]) -> None:
-        self._source, self._family, self._thought, self._trial = source, family, thought, trial
+    def __init__(self, source: str, family: Family, tags: tuple[str, str], probe: Callable[..., str]) -> None:
+        self._source, self._family, self._tags, self._probe = source, family, tags, probe
 
     def apply(self, variables: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """`variables` with `reasoning_effort` in the template's own terms, and whether reasoning is to be off."""
@@ -50,9 +50,9 @@ class Switches:
         found = None if self._off else re.search(r"/no_?think\b", self._source)
         return found[0] if found else ""
 
-    def closed(self, prompt: str) -> str:
+    def close_reasoning(self, prompt: str) -> str:
         """`prompt` with its block of reasoning closed, or with an empty block if the template has no switch."""
-        opening, closing = self._thought
+        opening, closing = self._tags
         end = prompt.rstrip()
         if end.endswith(opening):
             return prompt + (f"\n{closing}\n\n" if prompt.endswith("\n") else closing)
@@ -64,12 +64,12 @@ class Switches:
     def _off(self) -> dict[str, Any]:
         words, found = set(re.findall(r"\w+", self._source)), {}
         for name, (off, on) in _SWITCHES.items():
-            if name in words and self._trial(**{name: off}) not in ("", self._trial(**{name: on})):
+            if name in words and self._probe(**{name: off}) not in ("", self._probe(**{name: on})):
                 found[name] = off
         if found or "reasoning_effort" not in words:
             return found
         for level in ("none", "no_think", "minimal"):
-            if re.search(rf"""["']{level}["']""", self._source) and self._trial(reasoning_effort=level):
+            if re.search(rf"""["']{level}["']""", self._source) and self._probe(reasoning_effort=level):
                 return {"reasoning_effort": level}
         return self._nearest("low")
 
@@ -79,7 +79,7 @@ class Switches:
             return {}
         place, levels = _LEVELS.index(effort), _HARMONY_LEVELS if self._family.channels else _LEVELS[1:]
         ranked = sorted(levels, key=lambda level: abs(_LEVELS.index(level) - place - 0.1))
-        return next(({"reasoning_effort": level} for level in ranked if self._trial(reasoning_effort=level)), {})
+        return next(({"reasoning_effort": level} for level in ranked if self._probe(reasoning_effort=level)), {})
 
 
 def continued_field(last: Message, option: object) -> str | None:

@@ -1,4 +1,4 @@
-"""Changing the shape of a chat, and none of its words, until a template shows all of it.
+"""Restructures a chat, without changing its words, until a template renders all of it.
 
 A template is checked on the chat's skeleton, in which a numbered mark stands for each text. Each repair changes only
 the messages that have its fault and looks at their neighbours alone, so earlier turns keep their text as a chat grows.
@@ -15,9 +15,9 @@ from ggjit.text.templates.template import REASONING_KEYS, Message, join_text_par
 
 Chat = list[Message]
 Repair = Callable[[Chat], Chat]
-Write = Callable[[Sequence[tuple[str, Any]]], str] | None  # the syntax of calls, if the model may make any
+CallWriter = Callable[[Sequence[tuple[str, Any]]], str] | None  # the syntax of calls, if the model may make any
 
-INSTRUCTORS = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 ID_LENGTH = 9  # Mistral's templates refuse any other
 
 # A part of a message that was printed as data, by Python or as JSON, does not count as shown.
@@ -60,7 +60,7 @@ def marks_in(prompt: str) -> int:
     return len(set(_MARK.findall(prompt)))
 
 
-def repaired(messages: Chat, shows: Callable[[Chat], bool], write: Write) -> Chat:
+def repaired(messages: Chat, shows: Callable[[Chat], bool], write: CallWriter) -> Chat:
     """`messages` after the mildest repairs with which `shows` is true, or as they are if none help."""
     if shows(messages):
         return messages
@@ -72,19 +72,19 @@ def repaired(messages: Chat, shows: Callable[[Chat], bool], write: Write) -> Cha
         return verdict
 
     # In the order in which they apply, each with how much it changes what the model sees.
-    harms: dict[Repair, int] = {
+    costs: dict[Repair, int] = {
         _join_parts: 0,
         _give_ids: 0,
-        merge_leading_instructions: 0,
-        _late_instructions_to_user: 0,
-        _instructions_to_user: 1,
-        _strays_to_user: 0,
+        merge_system_messages: 0,
+        _late_system_to_user: 0,
+        _system_to_user: 1,
+        _orphans_to_user: 0,
         _one_call_each: 0,
-        results_as_words: 2,
-        partial(calls_as_words, write=write): 3,
-        partial(_words_before_calls, answered=True): 0,
-        _reasoning_into_words: 0,
-        _words_before_calls: 0,
+        results_as_text: 2,
+        partial(calls_as_text, write=write): 3,
+        partial(_text_before_calls, answered=True): 0,
+        _reasoning_into_content: 0,
+        _text_before_calls: 0,
         _begin_with_user: 0,
         _merge_neighbours: 0,
         _alternate: 0,
@@ -93,12 +93,12 @@ def repaired(messages: Chat, shows: Callable[[Chat], bool], write: Write) -> Cha
         _transcript: 4,
         partial(_transcript, but_answer=False): 5,
     }
-    for most in sorted(set(harms.values())):
-        chat, used = _apply([repair for repair in harms if harms[repair] <= most], messages)
+    for max_cost in sorted(set(costs.values())):
+        chat, used = _apply([repair for repair in costs if costs[repair] <= max_cost], messages)
         if works(chat):
-            # Take back each that is not needed, the most harmful first.
-            for spared in sorted(used, key=harms.__getitem__)[::-1]:
-                milder, rest = _apply([repair for repair in used if repair is not spared], messages)
+            # Take back each that is not needed, the costliest first.
+            for dropped in sorted(used, key=costs.__getitem__)[::-1]:
+                milder, rest = _apply([repair for repair in used if repair is not dropped], messages)
                 if works(milder):
                     chat, used = milder, rest
             return chat
@@ -119,8 +119,8 @@ def _merged(messages: Sequence[Message], **fields: Any) -> Message:
     return messages[0] | {"content": "\n\n".join(filter(None, map(text_of, messages))), **fields}
 
 
-def _leading(messages: Chat) -> int:
-    return len(list(takewhile(lambda message: message["role"] in INSTRUCTORS, messages)))
+def _leading_system_count(messages: Chat) -> int:
+    return len(list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages)))
 
 
 def _is_answer(message: Message) -> bool:
@@ -155,46 +155,46 @@ def _give_ids(messages: Chat) -> Chat:
     return chat
 
 
-def merge_leading_instructions(messages: Chat) -> Chat:
-    leading = _leading(messages)
+def merge_system_messages(messages: Chat) -> Chat:
+    leading = _leading_system_count(messages)
     return [_merged(messages[:leading]), *messages[leading:]] if leading > 1 else messages
 
 
-def _late_instructions_to_user(messages: Chat) -> Chat:
-    """They stay in their place: moved to the top, they would change the whole prompt's prefix."""
-    leading = _leading(messages)
-    return messages[:leading] + [m | {"role": "user"} if m["role"] in INSTRUCTORS else m for m in messages[leading:]]
+def _late_system_to_user(messages: Chat) -> Chat:
+    """Late system messages stay in place: moved to the top, they would change the whole prompt's prefix."""
+    leading = _leading_system_count(messages)
+    return messages[:leading] + [m | {"role": "user"} if m["role"] in SYSTEM_ROLES else m for m in messages[leading:]]
 
 
-def _instructions_to_user(messages: Chat) -> Chat:
-    if not (leading := _leading(messages)):
+def _system_to_user(messages: Chat) -> Chat:
+    if not (leading := _leading_system_count(messages)):
         return messages
     leading += leading < len(messages) and messages[leading]["role"] == "user"
     return [_merged(messages[:leading], role="user"), *messages[leading:]]
 
 
-def _told(results: Sequence[Message]) -> Message:
+def _results_message(results: Sequence[Message]) -> Message:
     # In words, since a model that was never taught tags for results answers by repeating the tags.
     texts = (f"The tool {result.get('name', 'call')} returned:\n{text_of(result)}" for result in results)
     return {"role": "user", "content": "\n\n".join(texts)}
 
 
-def _strays_to_user(messages: Chat) -> Chat:
-    """Results that answer no call of the turn before them, and messages in roles that few templates have."""
+def _orphans_to_user(messages: Chat) -> Chat:
+    """Gives the user results that answer no call of the turn before, and messages in roles that few templates have."""
     chat, waiting = list[Message](), list[Any]()
     for are_results, group in groupby(messages, lambda message: message["role"] in ("tool", "function")):
-        strays = []
+        orphans = []
         for message in group:
             if not are_results:
                 waiting = [call.get("id") for call in message.get("tool_calls", ())]
-                known = message["role"] in (*INSTRUCTORS, "user", "assistant")
+                known = message["role"] in (*SYSTEM_ROLES, "user", "assistant")
                 chat.append(message if known else message | {"role": "user"})
             elif message.get("tool_call_id") in waiting:
                 waiting.remove(message.get("tool_call_id"))
                 chat.append(message | {"role": "tool"})
             else:
-                strays.append(message)
-        chat += [_told(strays)] if strays else []
+                orphans.append(message)
+        chat += [_results_message(orphans)] if orphans else []
     return chat
 
 
@@ -209,12 +209,16 @@ def results_in_order(messages: Chat) -> Chat:
     return chat
 
 
-def results_as_words(messages: Chat) -> Chat:
+def results_as_text(messages: Chat) -> Chat:
     groups = groupby(messages, lambda message: message["role"] == "tool")
-    return [message for are_results, group in groups for message in ([_told(list(group))] if are_results else group)]
+    return [
+        message
+        for are_results, group in groups
+        for message in ([_results_message(list(group))] if are_results else group)
+    ]
 
 
-def calls_as_words(messages: Chat, write: Write) -> Chat:
+def calls_as_text(messages: Chat, write: CallWriter) -> Chat:
     def worded(message: Message) -> Message:
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
         # A model imitates its earlier turns, so one that may not call sees no call's syntax in them.
@@ -246,7 +250,7 @@ def _one_call_each(messages: Chat) -> Chat:
     return chat
 
 
-def _words_before_calls(messages: Chat, answered: bool = False) -> Chat:
+def _text_before_calls(messages: Chat, answered: bool = False) -> Chat:
     """Words beside calls get a turn of their own. With `answered`, only those that an answer has followed."""
     end = max((at for at, m in enumerate(messages) if _is_answer(m)), default=0) if answered else len(messages)
 
@@ -259,8 +263,8 @@ def _words_before_calls(messages: Chat, answered: bool = False) -> Chat:
     return [part for message in messages[:end] for part in divided(message)] + messages[end:]
 
 
-def _reasoning_into_words(messages: Chat) -> Chat:
-    """For templates such as gpt-oss's, which have one place before a call for both."""
+def _reasoning_into_content(messages: Chat) -> Chat:
+    """Joins reasoning and content, for templates such as gpt-oss's that have one place for both before a call."""
     return [
         _without(m, *REASONING_KEYS) | {"content": f"{m['reasoning_content']}\n{text_of(m)}"}
         if "tool_calls" in m and m.get("content") and m.get("reasoning_content")
@@ -270,7 +274,7 @@ def _reasoning_into_words(messages: Chat) -> Chat:
 
 
 def _begin_with_user(messages: Chat) -> Chat:
-    leading = _leading(messages)
+    leading = _leading_system_count(messages)
     if leading < len(messages) and messages[leading]["role"] == "user":
         return messages
     return [*messages[:leading], {"role": "user", "content": ""}, *messages[leading:]]

@@ -1,4 +1,4 @@
-"""Chat templates, and the checking of what they are given."""
+"""`ChatTemplate`, and the validation of the messages and variables that it is given."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -20,7 +20,7 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
-_DEEPEST_DATA = 100  # far beyond any tool's schema, and well within Python's stack
+_MAX_DEPTH = 100  # far beyond any tool's schema, and well within Python's stack
 REASONING_KEYS = (
     "reasoning_content",
     "thinking",
@@ -40,7 +40,7 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> "Renderer | str":
-        """The template, or why it cannot be used: finding that out again for each trial would add up."""
+        """The compiled template, or its error message, which is cached so that each probe need not compile again."""
         from ggjit.text.templates.sandbox import compile_template
 
         try:
@@ -53,9 +53,9 @@ class ChatTemplate:
 
     def render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt for `messages`. `variables` are JSON-like values for the template, such as `tools`."""
-        return self.fill(check_messages(messages), add_generation_prompt, variables)
+        return self.render_checked(check_messages(messages), add_generation_prompt, variables)
 
-    def fill(
+    def render_checked(
         self,
         messages: list[dict[str, Any]],
         add_generation_prompt: bool,
@@ -86,8 +86,8 @@ def plain_data(value: Any, depth: int = 0) -> Any:
 
     A template may call any public method of what it is given, so it is given no other objects.
     """
-    if depth > _DEEPEST_DATA:
-        raise ArgumentError(f"the data for a chat template is nested more than {_DEEPEST_DATA} deep")
+    if depth > _MAX_DEPTH:
+        raise ArgumentError(f"the data for a chat template is nested more than {_MAX_DEPTH} deep")
     if isinstance(value, str):
         return str.__str__(value)
     if value is None or type(value) in (bool, int, float):
@@ -103,20 +103,20 @@ def plain_data(value: Any, depth: int = 0) -> Any:
     raise ArgumentError(f"a chat template takes strings, numbers, lists and dicts, not {type(value).__name__}")
 
 
-def check_size(data: object, subject: str, most_values: int, most_characters: int) -> None:
-    """A list that is used twice counts twice, as it does in a copy or in JSON."""
+def check_size(data: object, subject: str, max_values: int, max_characters: int) -> None:
+    """Refuses data past either limit. A list that is used twice counts twice, as it does in a copy or in JSON."""
     pending, characters = [data], 0
     for value in pending:
         if isinstance(value, str):
             characters += len(value)
         elif isinstance(value, list | tuple):
-            pending += value[:most_values]
+            pending += value[:max_values]
         elif isinstance(value, Mapping):
             pending += [*value, *value.values()]
-        if len(pending) > most_values or characters > most_characters:
+        if len(pending) > max_values or characters > max_characters:
             raise ArgumentError(
                 f"{subject} is too large or nested in itself: "
-                f"at most {most_values:,} keys and values with {most_characters:,} characters fit"
+                f"at most {max_values:,} keys and values with {max_characters:,} characters fit"
             )
 
 

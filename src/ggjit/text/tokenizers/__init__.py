@@ -1,1 +1,1 @@
-"""From text to token ids and back."""
+"""The stages that turn text into token ids and back, and the readers of tokenizer files."""

@@ -4,7 +4,7 @@ import struct
 from functools import lru_cache
 
 from ggjit.errors import FormatError
-from ggjit.text.tokenizers.patterns import Pattern
+from ggjit.text.tokenizers.oniguruma import Pattern
 
 _LONGEST_KEY = 64  # bytes; published maps have up to 12
 _LONGEST_VALUE = 256

@@ -1,4 +1,4 @@
-"""The GGUF tokenizer metadata for a checkpoint: its pipeline, and the nearest that llama.cpp's keys can say."""
+"""Converts a checkpoint's tokenizer files to GGUF metadata: its pipeline, and the closest keys for llama.cpp."""
 
 import os
 import re
@@ -10,20 +10,20 @@ from ggjit.errors import FormatError, NotFoundError, UnsupportedError, quoted
 from ggjit.gguf.files import map_file
 from ggjit.text.json_files import SETTINGS, TOKENIZER, Limits, read_json
 from ggjit.text.tokenizers.bpe import SPACE_IN_MERGE
-from ggjit.text.tokenizers.decoding import Decoder
-from ggjit.text.tokenizers.llama_cpp import nearest_keys
-from ggjit.text.tokenizers.normalizers import Normalizer
-from ggjit.text.tokenizers.pipeline import KEY, Pipeline
-from ggjit.text.tokenizers.sentencepiece_file import read_sentencepiece
-from ggjit.text.tokenizers.splitting import Splitter
-from ggjit.text.tokenizers.steps import Json, malformed
-from ggjit.text.tokenizers.tokenizer_files import (
+from ggjit.text.tokenizers.decoders import Decoder
+from ggjit.text.tokenizers.hf_config import (
     FLAGS,
     added_tokens,
     json_pipeline,
     named_tokens,
     sentencepiece_pipeline,
 )
+from ggjit.text.tokenizers.llama_cpp import nearest_keys
+from ggjit.text.tokenizers.normalizers import Normalizer
+from ggjit.text.tokenizers.pipeline import KEY, Pipeline
+from ggjit.text.tokenizers.sentencepiece_file import read_sentencepiece
+from ggjit.text.tokenizers.splitter import Splitter
+from ggjit.text.tokenizers.steps import Json, malformed
 from ggjit.text.tokenizers.vocabulary import END_TEXTS, PREFIX, ROLE_NAMES, SPACE_MARK, TokenType
 
 MAX_VOCABULARY = 1 << 20  # four times Gemma's
@@ -50,7 +50,7 @@ class _Table:
 def tokenizer_metadata(folder: Path, vocab_size: int, gemma4: bool = False) -> dict[str, Any]:
     """The `tokenizer.*` keys for the checkpoint in `folder`, with the vocabulary padded to `vocab_size`.
 
-    Nothing in the files tells llama.cpp's `gemma4` kind from SentencePiece, so the architecture says which it has.
+    The files do not distinguish llama.cpp's `gemma4` tokenizer from SentencePiece, so the caller says which it is.
     """
     folder = Path(folder)
     if not os.path.isdir(folder):
@@ -87,7 +87,7 @@ def _convert(folder: Path, config: Json, listed: Json, size: int, gemma4: bool) 
         path = folder / "tokenizer.model"
         model = read_sentencepiece(_read_bytes(path, MAX_SENTENCEPIECE_BYTES), quoted(path), size)
         config = model.roles | dict(config)
-        table = _padding(len(model.pieces), size)
+        table = _padded_table(len(model.pieces), size)
         for token, piece in enumerate(model.pieces):
             table.tokens[token], table.scores[token], table.types[token] = piece
         ids = {text: token for token, (text, _, _) in enumerate(model.pieces)}
@@ -124,7 +124,7 @@ def _convert(folder: Path, config: Json, listed: Json, size: int, gemma4: bool) 
     return keys | ({"scores": table.scores} if keys["model"] in ("llama", "t5") else {}), pipeline
 
 
-def _padding(needed: int, size: int) -> _Table:
+def _padded_table(needed: int, size: int) -> _Table:
     if needed > size:
         raise FormatError(f"the tokenizer has {needed!r:.20} tokens, but the model's vocab_size is {size}")
     return _Table([f"[PAD{token}]" for token in range(size)], [int(TokenType.UNUSED)] * size, [_PADDING_SCORE] * size)
@@ -133,7 +133,7 @@ def _padding(needed: int, size: int) -> _Table:
 def _table_from_ids(ids: Json, size: int) -> _Table:
     if set(map(type, ids.values())) != {int} or min(ids.values()) < 0:
         raise FormatError("tokenizer.json gives a token an id that is negative or no integer; download it again")
-    table = _padding(max(ids.values()) + 1, size)
+    table = _padded_table(max(ids.values()) + 1, size)
     normal = int(TokenType.NORMAL)
     for text, token in ids.items():
         table.tokens[token] = text
@@ -161,7 +161,7 @@ def _score_by_merges(table: _Table, ids: Json, merges: list[str]) -> None:
 
 
 def _respell(table: _Table, pipeline: Pipeline, kind: str) -> list[tuple[int, str]]:
-    """Spell the tokens as llama.cpp wants them. Returns those whose own spelling cannot be told from that."""
+    """Rewrites the tokens as llama.cpp wants them. Returns the originals that cannot be recovered from the result."""
     own, lost = list(table.tokens), set()
     prefix = pipeline.model.get("continuing_subword_prefix", "##")
     normal, user_defined = int(TokenType.NORMAL), int(TokenType.USER_DEFINED)
@@ -175,7 +175,7 @@ def _respell(table: _Table, pipeline: Pipeline, kind: str) -> list[tuple[int, st
             table.tokens[token] = text[len(prefix) :] if continues else SPACE_MARK + text
             if continues and text.startswith(SPACE_MARK, len(prefix)):
                 lost.add(token)
-    # llama.cpp opens no file in which two tokens read alike, and reads each as far as a NUL.
+    # llama.cpp refuses a file with two equal tokens, and compares them only up to a NUL.
     if len(set(table.tokens)) < len(own) or "\0" in "".join(own):
         first: dict[str, int] = {}
         for token, text in enumerate(table.tokens):
@@ -186,9 +186,9 @@ def _respell(table: _Table, pipeline: Pipeline, kind: str) -> list[tuple[int, st
 
 
 def _special_ids(
-    folder: Path, config: Json, pipeline: Pipeline, tokens: list[str], kind: str, framed: bool
+    folder: Path, config: Json, pipeline: Pipeline, tokens: list[str], kind: str, has_json: bool
 ) -> tuple[Pipeline, dict[str, Any]]:
-    """The end tokens, and the keys for the tokens with a role. Unless `framed`, the config decides on BOS and EOS."""
+    """Finds the end tokens and the `*_token_id` keys. Without tokenizer.json, `config` adds BOS and EOS."""
     model_config, generation = (_read_json(folder / f"{name}.json") for name in ("config", "generation_config"))
     sources = [model_config, model_config.get("text_config") or {}, generation]
 
@@ -203,7 +203,7 @@ def _special_ids(
     found = {name: find(name, texts.get(f"{name}_token")) for name in ROLE_NAMES}
     ends = find("eos", texts.get("eos_token") if "eos_token" in config else None) or found["eos"]
     before, after = pipeline.before, pipeline.after
-    if not framed:
+    if not has_json:
         before = found["bos"][:1] if config.get("add_bos_token", True) else []
         after = found["eos"][:1] if config.get("add_eos_token") else []
     if not all(type(token) is int and 0 <= token < len(tokens) for token in before + after):
@@ -241,10 +241,10 @@ def _chat_templates(folder: Path, config: Json) -> dict[str, Any]:
     return keys | ({"tokenizer.chat_templates": list(named)} if named else {})
 
 
-def _read_bytes(path: Path, most: int) -> bytes:
+def _read_bytes(path: Path, limit: int) -> bytes:
     with map_file(path) as data:
-        if len(data) > most:
-            raise FormatError(f"{quoted(path)} has {len(data):,} bytes, and the limit is {most:,}")
+        if len(data) > limit:
+            raise FormatError(f"{quoted(path)} has {len(data):,} bytes, and the limit is {limit:,}")
         return data[:]
 
 

@@ -1,4 +1,4 @@
-"""Between llama.cpp's keys and a pipeline: the one that they imply, and the keys that come nearest to one."""
+"""Converts llama.cpp's GGUF tokenizer keys to a pipeline, and a pipeline to the closest such keys."""
 
 import base64
 import warnings
@@ -134,7 +134,7 @@ def always_wants_bos(metadata: Mapping[str, Any]) -> bool:
 
 
 def _stripping_tokens(metadata: Mapping[str, Any], added: Mapping[str, int]) -> tuple[list[int], list[int]]:
-    """Those with `lstrip` and with `rstrip`. llama.cpp has no key for them, and goes by the names in the file."""
+    """The tokens with `lstrip`, and those with `rstrip`. GGUF has no key for them, so llama.cpp goes by model name."""
     name = str(metadata.get("general.name", "")).lower()
     masked = metadata.get("general.architecture") in ("nomic-bert-moe", "jina-bert-v3")
     if masked or metadata.get(PREFIX + "pre") in ("jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert"):
@@ -190,4 +190,4 @@ def _expressions(step: Json) -> list[str]:
             "invert": True,
         }:
             return [expression_of(step)]
-    return [""]  # which no name has
+    return [""]  # matches no pre-tokenizer's name

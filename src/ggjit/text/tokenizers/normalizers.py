@@ -1,4 +1,4 @@
-"""The normalizers of the `tokenizers` package, which rewrite text before it is cut into words."""
+"""The normalizers of the `tokenizers` package, which rewrite text before it is split into words."""
 
 import base64
 import re
@@ -39,7 +39,7 @@ class Normalizer:
         return text
 
     def lead(self, text: str) -> int:
-        """How many of the normalized characters `tokenizers` counts as being at the place of the first one."""
+        """How many normalized characters `tokenizers` aligns to offset 0, where Metaspace's "first" adds a space."""
         text, lead = text[:_LONG_RUN], 1
         for spec, step in zip(self._specs, self._steps, strict=True):
             before, match, *_ = [*pattern_of(spec).split(text), ""] if spec["type"] == "Replace" else ("", "")

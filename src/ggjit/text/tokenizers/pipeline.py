@@ -1,6 +1,6 @@
-"""All that a tokenizer does, apart from its tables, in the terms of `tokenizer.json`.
+"""A tokenizer's settings and steps, without its vocabulary, in the terms of `tokenizer.json`.
 
-llama.cpp's keys cannot say most of this, so a checkpoint's is kept in GGUF as JSON, under a key of ggjit's own.
+llama.cpp's keys cannot express most of this, so a checkpoint's pipeline is stored in GGUF as JSON, under ggjit's key.
 """
 
 import json
@@ -40,12 +40,12 @@ class Pipeline:
             raise FormatError(f"the tokenizer has a sequence of {count:,} steps, and the limit is {MAX_STEPS}")
 
     def to_json(self) -> str:
-        return _limited(json.dumps({name: value for name, value in vars(self).items() if value}))
+        return _check_length(json.dumps({name: value for name, value in vars(self).items() if value}))
 
     @classmethod
     def from_json(cls, text: str, size: int) -> Self:
         """For a vocabulary of `size` tokens. The steps are checked as they are built."""
-        it = cls(**json.loads(_limited(text)))
+        it = cls(**json.loads(_check_length(text)))
         lists = [it.before, it.after, it.end_tokens, it.lstrip, it.rstrip, it.single_word, it.normalized, it.symbols]
         lists += [it.outside_model, [token for token, _ in it.spellings]]
         if not all(type(ids) is list and all(type(at) is int and 0 <= at < size for at in ids) for ids in lists):
@@ -55,7 +55,7 @@ class Pipeline:
         return it
 
 
-def _limited(text: str) -> str:
+def _check_length(text: str) -> str:
     if len(text) > MAX_CHARACTERS:
         raise FormatError(
             f"the tokenizer's settings take {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}"

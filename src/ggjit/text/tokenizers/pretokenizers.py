@@ -10,7 +10,7 @@ from ggjit.errors import UnsupportedError
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    expressions: tuple[str, ...]  # applied in turn, each to the words that the last one left
+    expressions: tuple[str, ...]  # each splits the words from the one before
     ignore_merges: bool = False  # a word that is itself a token is taken as it is, whatever the merges would make
     add_bos: bool = False  # where the file does not say
     byte_level: bool = True  # otherwise tokens are made of characters
@@ -108,7 +108,7 @@ _CHAMELEON = (
     "<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]|    |  ", DIGIT, r"[\p{P}!-/:-@\[-`{-~]", GPT2,
 )  # fmt: skip
 
-# Names that share a row cut text alike; the first is the one written for a checkpoint.
+# Names that share a row split text alike; the first is the one written for a checkpoint.
 _TABLE = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2, DIGITS, _THREE_DIGITS)),
     "falcon": PreTokenizer((PUNCTUATION, GPT2, _THREE_DIGITS)),
@@ -182,7 +182,7 @@ def find_pre_tokenizer(name: str) -> PreTokenizer:
 
 
 def name_pre_tokenizer(expressions: tuple[str, ...], ignore_merges: bool) -> str | None:
-    """The name of the row that cuts text with `expressions`, if there is one."""
+    """The name of the row that splits text with `expressions`, if there is one."""
     names = [name for name, row in PRE_TOKENIZERS.items() if row.expressions == expressions and row.byte_level]
     alike = [name for name in names if PRE_TOKENIZERS[name].ignore_merges == ignore_merges]
     return _OTHER_SPELLINGS.get(expressions) or next(iter(alike or names), None)

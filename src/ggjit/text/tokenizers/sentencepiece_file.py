@@ -1,4 +1,4 @@
-"""Reading `tokenizer.model`, SentencePiece's protocol buffer."""
+"""Reads `tokenizer.model`, SentencePiece's protocol buffer."""
 
 import struct
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Finding special tokens in text."""
+"""Finds special tokens in text, in near-linear time however many and long they are."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 
 _WINDOW = 64
-_MOST_ALTERNATIVES = 64
+_MAX_ALTERNATIVES = 64
 
 
 class Lexicon:
-    """Finds which of many words begins at a place in a text, in a time that hardly depends on their number."""
+    """Longest-prefix matching against many words, by binary search."""
 
     def __init__(self, words: Iterable[str]) -> None:
         self._words = sorted(dict.fromkeys(words))
@@ -24,17 +24,17 @@ class Lexicon:
             if len(window) < size or place == len(words) or not words[place].startswith(window):
                 break
             size *= 8
-        # Every word that the window begins with is also a beginning of the word before it in order.
+        # Every word that is a prefix of the window is also a prefix of the word that sorts just before it.
         before = words[place - 1] if place else ""
         if window.startswith(before):
             return before
-        within = self.within[before]
+        within = self.prefixes[before]
         found = bisect_left(within, True, key=lambda word: not window.startswith(word))
         return within[found - 1] if found else ""
 
     @cached_property
-    def within(self) -> dict[str, tuple[str, ...]]:
-        """For each word, those that it begins with, the shortest first."""
+    def prefixes(self) -> dict[str, tuple[str, ...]]:
+        """For each word, the words that are its prefixes, the shortest first."""
         found, chain = {}, list[str]()
         for word in self._words:
             while chain and not word.startswith(chain[-1]):
@@ -52,7 +52,7 @@ class Lexicon:
 def any_of(characters: Collection[str]) -> str:
     """An expression for `characters` and perhaps others: `re` would try those beyond U+FFFF one by one."""
     near = sorted(char for char in characters if char <= "\uffff")
-    if len(characters) - len(near) <= _MOST_ALTERNATIVES:
+    if len(characters) - len(near) <= _MAX_ALTERNATIVES:
         return f"[{re.escape(''.join(sorted(characters)))}]"
     return f"[{re.escape(''.join(near))}\U00010000-\U0010ffff]"
 
@@ -68,7 +68,7 @@ class SpecialTokens:
         self.ids = ids
         self._longest, self._lexicon = max(map(len, ids), default=0), Lexicon(ids)
         starts = {text[:2] for text in ids}
-        if len(starts) > _MOST_ALTERNATIVES:
+        if len(starts) > _MAX_ALTERNATIVES:
             self._start = re.compile(any_of({start[0] for start in starts}))
         else:
             self._start = re.compile("|".join(map(re.escape, sorted(starts))) or "(?!)")
@@ -90,7 +90,7 @@ class SpecialTokens:
             start = found[0] + 1
 
     def occurring(self, text: str) -> set[str]:
-        return {word for token in {token for _, token in self.find_all(text)} for word in self._lexicon.within[token]}
+        return {word for token in {token for _, token in self.find_all(text)} for word in self._lexicon.prefixes[token]}
 
     def split(self, text: str) -> Iterator[str | int]:
         """The ids of the tokens in `text`, and the non-empty stretches between them, in order."""

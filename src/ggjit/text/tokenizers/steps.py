@@ -1,4 +1,4 @@
-"""Reading the steps of a `tokenizer.json`: its normalizers, pre-tokenizers, post-processors and decoders."""
+"""Helpers that read and check the steps of a `tokenizer.json`, such as its normalizers and decoders."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ggjit.errors import Error, FormatError, UnsupportedError
-from ggjit.text.tokenizers.patterns import Pattern, literal
+from ggjit.text.tokenizers.oniguruma import Pattern, literal
 from ggjit.text.tokenizers.pretokenizers import LINEAR
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ MAX_SETTING = 256  # characters of a prefix or a replacement
 
 @contextmanager
 def malformed(message: str) -> Iterator[None]:
-    """A tokenizer has hundreds of fields, and any of them may be absent or of the wrong type."""
+    """Turns the error from a missing or mistyped field, of which a tokenizer has hundreds, into a FormatError."""
     try:
         yield
     except Error:
@@ -58,7 +58,7 @@ def pattern_of(step: Json) -> Pattern:
 
 
 def expression_of(step: Json) -> str:
-    """Some files have the line breaks themselves, and others their escapes."""
+    """The step's regular expression with line breaks escaped, since files write them both ways."""
     return str(step["pattern"]["Regex"].replace("\r", r"\r").replace("\n", r"\n"))
 
 

@@ -75,6 +75,7 @@ class Vocabulary:
 
 
 def spell_bytes(text: str) -> str:
+    """`text` with one character of GPT-2's byte alphabet for each of its bytes."""
     return text.encode("utf-8", "surrogateescape").decode("latin-1").translate(_SPELLING)
 
 
@@ -101,7 +102,7 @@ def read_list(metadata: Mapping[str, Any], key: str, *kinds: type, length: int |
 
 
 def read_vocabulary(metadata: Mapping[str, Any], kind: str, pipeline: Pipeline | None) -> Vocabulary:
-    """Tokens are spelt as in a checkpoint. Without a `pipeline`, llama.cpp's guesses fill the gaps."""
+    """The tokens, written as in a checkpoint. Without a `pipeline`, llama.cpp's defaults stand in for missing ids."""
     tokens = read_list(metadata, PREFIX + "tokens", str)
     if not tokens:
         raise FormatError(f"{PREFIX}tokens is empty")

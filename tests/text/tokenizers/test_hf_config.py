@@ -6,7 +6,7 @@ import pytest
 
 import ggjit as gg
 from ggjit.text import Tokenizer, tokenizer_metadata
-from ggjit.text.tokenizers import patterns
+from ggjit.text.tokenizers import oniguruma
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False}
 ADDED = ["<s>", "</s>", "<|im_end|>", "<|endoftext|>", "<|file_sep|>", "<x>"]  # from 256 on
@@ -99,7 +99,7 @@ def test_normalizing_makes_no_control_token_of_a_message(load, special, text):
 
 
 def test_an_expression_that_backtracks_for_ever_is_stopped(load, monkeypatch):
-    monkeypatch.setattr(patterns, "SECONDS", 0.05)
+    monkeypatch.setattr(oniguruma, "SECONDS", 0.05)
     split = {"type": "Split", "pattern": {"Regex": "(a|aa)+(?<!.)"}, "behavior": "Isolated"}
     tokenizer = load(spec={"pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, BYTE_LEVEL]}})
     for text in ("a" * 100, ("a" * 22 + "<x>") * 2000):

@@ -1,4 +1,4 @@
-"""Tools and the arguments of calls, in forms that templates can show."""
+"""Rewrites tool schemas and call arguments into forms that chat templates can render."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from ggjit.errors import ArgumentError
 from ggjit.text.replies.tools import JSON_TYPES, Schema, branches, function_of, to_json, types_of
 from ggjit.text.templates.template import plain_data
 
-_DEEPEST_SCHEMA = 4  # levels of a simplified schema
+_MAX_SCHEMA_DEPTH = 4  # levels of a simplified schema
 _PLAIN_KEYS = {"type", "title", "description", "properties", "required", "items"}
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*+("?)|[][{}]', re.DOTALL)
 
@@ -38,7 +38,7 @@ def _closers(text: str) -> str:
     return ("null" if text.rstrip().endswith('":') and closers[-1:] == ["}"] else "") + "".join(reversed(closers))
 
 
-def completed(tool: Schema) -> Schema:
+def with_defaults(tool: Schema) -> Schema:
     """`tool` with the keys that OpenAI lets it leave out."""
     function = {key: value for key, value in function_of(tool).items() if value is not None}
     function.setdefault("description", "")
@@ -48,28 +48,28 @@ def completed(tool: Schema) -> Schema:
     return {"type": "function", "function": function}
 
 
-def is_indirect(tool: Schema) -> bool:
+def has_references(tool: Schema) -> bool:
     return bool(re.search(r'"(\$ref|anyOf|allOf)": ', to_json(function_of(tool).get("parameters"))))
 
 
 def simplified(tool: Schema) -> Schema:
-    """`tool` with one type and a description for every value. What that leaves out is told in the descriptions."""
-    function = completed(tool)["function"]
+    """`tool` with one type and a description for every value. What that leaves out goes in the descriptions."""
+    function = with_defaults(tool)["function"]
     root = function["parameters"] if isinstance(function["parameters"], dict) else {}
     parameters = _simple(root, root, 0)
-    told = f"{function['description']} {parameters.pop('description')}".strip()
-    return {"type": "function", "function": function | {"description": told, "parameters": parameters}}
+    note = f"{function['description']} {parameters.pop('description')}".strip()
+    return {"type": "function", "function": function | {"description": note, "parameters": parameters}}
 
 
 def _simple(schema: Any, root: Schema, depth: int) -> Schema:
-    """A `$ref` is told and not followed, so the result is no larger than `schema` but for a constant factor."""
+    """A `$ref` is described and not followed, so the result is no larger than `schema` but for a constant factor."""
     schema = schema if isinstance(schema, dict) else {}
     types = types_of(schema, root)
     named = (branch.get("type") for branch in branches(schema, root))
     kinds = [kind for kind in (*named, "string", *JSON_TYPES.values()) if isinstance(kind, str) and kind in types]
     kind = next((kind for kind in kinds if kind != "null" and kind in JSON_TYPES.values()), "string")
     simple: Schema = {"type": kind}
-    deep = depth >= _DEEPEST_SCHEMA
+    deep = depth >= _MAX_SCHEMA_DEPTH
     if kind == "array":
         simple["items"] = {"type": "string"} if deep else _simple(schema.get("items"), root, depth + 1)
     if kind == "object":
@@ -84,5 +84,5 @@ def _simple(schema: Any, root: Schema, depth: int) -> Schema:
         or (key == "type" and value != kind)
         or (key in ("items", "properties") and (deep or key not in simple or not isinstance(value, dict)))
     }
-    told = f"JSON Schema: {to_json(rest)}" if rest else ""
-    return simple | {"description": f"{schema.get('description') or ''} {told}".strip()}
+    note = f"JSON Schema: {to_json(rest)}" if rest else ""
+    return simple | {"description": f"{schema.get('description') or ''} {note}".strip()}

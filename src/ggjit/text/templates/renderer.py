@@ -1,4 +1,4 @@
-"""From messages to a prompt, through the model's chat templates."""
+"""Chooses among a model's chat templates, and renders messages with control tokens in their text masked."""
 
 import re
 import warnings
@@ -15,14 +15,14 @@ from ggjit.text.tokenizers.vocabulary import Vocabulary, read_value
 _SWITCHES = ("add_generation_prompt", "continue_final_message", "enable_thinking", "thinking", "reasoning_effort")
 
 
-class Prompts:
+class ChatRenderer:
     """`named` holds the texts of the tokens that templates know by name, such as `bos_token`."""
 
     def __init__(
         self, metadata: Mapping[str, Any], vocabulary: Vocabulary, specials: SpecialTokens, named: dict[str, Any]
     ) -> None:
         self._vocabulary, self._specials, self._named = vocabulary, specials, named
-        self._dialects: dict[ChatTemplate, TemplateProbe] = {}
+        self._probes: dict[ChatTemplate, TemplateProbe] = {}
         self._template, self._tool_template = (
             ChatTemplate(source) if (source := read_value(metadata, key, str, "")) else None
             for key in ("tokenizer.chat_template", "tokenizer.chat_template.tool_use")
@@ -35,41 +35,41 @@ class Prompts:
         return variable in _SWITCHES or any(variable in re.findall(r"\w+", source) for source in sources)
 
     def render(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, Any]) -> str:
-        dialect = self.dialect(variables)
-        shaped = dialect.reshape(check_messages(messages))
-        return dialect.render(shaped, add_generation_prompt, self._named | dict(variables))
+        probe = self.dialect(variables)
+        messages = probe.normalize(check_messages(messages))
+        return probe.render(messages, add_generation_prompt, self._named | dict(variables))
 
     def parts(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, Any]) -> list[str | int]:
         """The prompt as text, with the ids of the special tokens that the template wrote in between."""
-        dialect = self.dialect(variables)
-        shaped, variables = dialect.reshape(check_messages(messages)), plain_data(variables)
-        controls, in_answers, unguarded = dialect.guarded
-        mask = Mask(controls, [dialect.template.source, shaped, variables])
+        probe = self.dialect(variables)
+        messages, variables = probe.normalize(check_messages(messages)), plain_data(variables)
+        controls, in_answers, unguarded = probe.guarded
+        mask = Mask(controls, [probe.template.source, messages, variables])
         guarded = {
             name: value if name in self._named else mask.hide_all(value)
             for name, value in (self._named | dict(variables)).items()
         }
-        hidden = mask.hide_all(shaped)
-        for message, original in zip(hidden, shaped, strict=True):
+        masked = mask.hide_all(messages)
+        for message, original in zip(masked, messages, strict=True):
             if message["role"] == "assistant" and "content" in message:
                 message["content"] = mask.hide_all(original["content"], in_answers)
-        prompt = dialect.render(hidden, add_generation_prompt, guarded)
+        prompt = probe.render(masked, add_generation_prompt, guarded)
         parts: list[str | int] = []
         for part in self._specials.split(prompt):
             if isinstance(part, int):
                 parts.append(part)
             else:
-                # A stand-in may have hidden a user-defined token that merely begins as a control token does.
+                # A placeholder may have masked a user-defined token that merely begins as a control token does.
                 parts += unguarded.split(mask.reveal(part))
         return parts
 
     def dialect(self, variables: Mapping[str, Any]) -> TemplateProbe:
-        """That of the template which these variables select."""
+        """The probe of the template that these variables select."""
         template = self._tool_template if variables.get("tools") is not None else None
         template = template or self._template or self._fallback_template
-        if template not in self._dialects:
-            self._dialects[template] = TemplateProbe(template, self._vocabulary, self._named)
-        return self._dialects[template]
+        if template not in self._probes:
+            self._probes[template] = TemplateProbe(template, self._vocabulary, self._named)
+        return self._probes[template]
 
     @cached_property
     def _fallback_template(self) -> ChatTemplate:

@@ -1,6 +1,6 @@
-"""What a checkpoint's tokenizer files say, put together as transformers does.
+"""Combines a checkpoint's tokenizer files into a pipeline and added tokens, as transformers does.
 
-`config` is tokenizer_config.json with special_tokens_map.json. docs/tokenizers.md lists every field and its fate.
+`config` is tokenizer_config.json with special_tokens_map.json. docs/tokenizers.md says how each field is used.
 """
 
 from typing import Any
@@ -31,7 +31,7 @@ _CLASS_TOKENS = {
     "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2Tokenizer": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
-_CORRUPTING = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+_FORCE_CLEAN_UP = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
 def json_pipeline(spec: Json, config: Json) -> Pipeline:
@@ -57,9 +57,9 @@ def json_pipeline(spec: Json, config: Json) -> Pipeline:
             words = [{**step, "add_prefix_space": wanted} if step["type"] == "ByteLevel" else step for step in words]
         elif model.get("byte_fallback") and wanted is (not _prepends(normalizer + words)) and name != "GemmaTokenizer":
             normalizer, words, decoder = [], [_metaspace(config, wanted)], sentencepiece_decoder(wanted)
-    before, after = _framing(steps(spec.get("post_processor")), model["type"])
-    decoder = decoder or _undoing(model, normalizer + words)
-    return Pipeline(model, normalizer, words, decoder, before, after, **_switches(config, model["type"]))
+    before, after = _post_processor_ids(steps(spec.get("post_processor")), model["type"])
+    decoder = decoder or _default_decoder(model, normalizer + words)
+    return Pipeline(model, normalizer, words, decoder, before, after, **_text_options(config, model["type"]))
 
 
 def sentencepiece_pipeline(model: SentencePieceModel, config: Json) -> Pipeline:
@@ -74,7 +74,12 @@ def sentencepiece_pipeline(model: SentencePieceModel, config: Json) -> Pipeline:
     fields |= {"byte_fallback": model.byte_fallback, "unk_token": model.roles.get("unk_token")}
     symbols = [token for token, (_, _, kind) in enumerate(model.pieces) if kind == TokenType.USER_DEFINED]
     return Pipeline(
-        fields, normalizer, words, sentencepiece_decoder(prefix), symbols=symbols, **_switches(config, model.algorithm)
+        fields,
+        normalizer,
+        words,
+        sentencepiece_decoder(prefix),
+        symbols=symbols,
+        **_text_options(config, model.algorithm),
     )
 
 
@@ -92,9 +97,8 @@ def added_tokens(spec: Json, config: Json, listed: Json, vocabulary: Json) -> di
     extra = [config.get(key) for key in ("additional_special_tokens", "extra_special_tokens")]
     ids = {entry["content"]: token for token, entry in added.items()}
     free = max([len(vocabulary), *(token + 1 for token in added)])
-    for index, entry in enumerate(
-        named + [entry for entries in extra if isinstance(entries, list) for entry in entries]
-    ):
+    unnamed = [entry for entries in extra if isinstance(entries, list) for entry in entries]
+    for index, entry in enumerate(named + unnamed):
         if not (text := _content(entry)):
             continue
         if text not in ids:
@@ -137,8 +141,8 @@ def _metaspace(config: Json, prefix: bool) -> Json:
     return {"type": "Metaspace", "prepend_scheme": scheme, "split": False}
 
 
-def _undoing(model: Json, stage: list[Json]) -> list[Json]:
-    """For a file with no decoder, the one that gives the text back."""
+def _default_decoder(model: Json, stage: list[Json]) -> list[Json]:
+    """The decoder that inverts the other steps, for a file that has none."""
     if model["type"] == "WordPiece":
         return [{"type": "WordPiece", "prefix": model.get("continuing_subword_prefix"), "cleanup": False}]
     if _has(stage, "ByteLevel"):
@@ -148,15 +152,15 @@ def _undoing(model: Json, stage: list[Json]) -> list[Json]:
     return sentencepiece_decoder(_prepends(stage))
 
 
-def _switches(config: Json, model: str) -> dict[str, Any]:
+def _text_options(config: Json, model: str) -> dict[str, Any]:
     clean = bool(config.get("clean_up_tokenization_spaces"))
-    if clean and model == "BPE" and config.get(_CORRUPTING):
-        raise UnsupportedError(f"tokenizer_config.json sets {_CORRUPTING}, which is not supported; remove it")
+    if clean and model == "BPE" and config.get(_FORCE_CLEAN_UP):
+        raise UnsupportedError(f"tokenizer_config.json sets {_FORCE_CLEAN_UP}, which is not supported; remove it")
     split = bool(config.get("split_special_tokens"))
     return {"split_special_tokens": split, "clean_up_tokenization_spaces": clean and model != "BPE"}
 
 
-def _framing(processors: list[Json], model: str) -> tuple[list[int], list[int]]:
+def _post_processor_ids(processors: list[Json], model: str) -> tuple[list[int], list[int]]:
     """The ids that the post-processor puts before and after one text."""
     match [step for step in processors if step["type"] != "ByteLevel"]:  # that one only moves offsets
         case []:

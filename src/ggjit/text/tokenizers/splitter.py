@@ -1,43 +1,43 @@
-"""The pre-tokenizers of the `tokenizers` package, which cut text into the words that a model encodes one by one."""
+"""The pre-tokenizers of the `tokenizers` package, which split text into the words that a model encodes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 
-from ggjit.text.tokenizers.patterns import WORD, Pattern, literal
+from ggjit.text.tokenizers.oniguruma import WORD, Pattern, literal
 from ggjit.text.tokenizers.pretokenizers import DIGIT, DIGITS, GPT2
 from ggjit.text.tokenizers.steps import Json, pattern_of, prepend_scheme, setting, unsupported
 from ggjit.text.tokenizers.vocabulary import SPACE_MARK, spell_bytes
 
-Cut = Callable[[str], list[str]]
+Split = Callable[[str], list[str]]
 
 _PUNCTUATION = r"\p{P}!-/:-@\[-`{-~"  # as the inside of a set
 _BEHAVIORS = ("Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext")
 
 
 class Splitter:
-    """Applies each step to the words that the last one left.
+    """Applies each pre-tokenizer in turn to the words from the one before.
 
-    If `leaves_bytes`, the words are yet to be spelt as bytes: the model does that, for those that it has not cached.
+    If `byte_level`, the model maps the words to GPT-2's byte alphabet, so that cached words skip that work.
     """
 
     def __init__(self, steps: Sequence[Json]) -> None:
         if sum(step["type"] == "ByteLevel" for step in steps) > 1:
             raise unsupported("second pre-tokenizer", {"type": "ByteLevel"})
-        self.leaves_bytes = bool(steps) and steps[-1]["type"] == "ByteLevel"
+        self.byte_level = bool(steps) and steps[-1]["type"] == "ByteLevel"
         self.marks_first = any(it["type"] == "Metaspace" and prepend_scheme(it) == "first" for it in steps)
-        self._cuts: list[tuple[Cut, Cut]] = []  # for the word that starts the whole text, and for any other
+        self._splits: list[tuple[Split, Split]] = []  # for the word that starts the whole text, and for any other
         for step in steps:
             if step["type"] == "Metaspace":
                 scheme = prepend_scheme(step)
-                self._cuts.append((_metaspace(step, scheme != "never"), _metaspace(step, scheme == "always")))
+                self._splits.append((_metaspace(step, scheme != "never"), _metaspace(step, scheme == "always")))
             else:
-                self._cuts += [(cut, cut) for cut in _cuts(step, spell=not self.leaves_bytes)]
+                self._splits += [(cut, cut) for cut in _splits(step, spell=not self.byte_level)]
 
     def __call__(self, text: str, lead: int = 1) -> list[str]:
         """The first `lead` characters come from the first character of the whole text, before it was normalized."""
         words, leads = [text] if text else [], [lead] if lead else []
-        for first, other in self._cuts:
+        for first, other in self._splits:
             heads = [first(word) for word in words[: len(leads)]]
             leads = [left for it in zip(words, leads, heads, strict=False) for left in _leads(*it)]
             words = [*chain(*heads), *chain.from_iterable(map(other, words[len(heads) :]))]
@@ -55,19 +55,19 @@ def _leads(word: str, lead: int, parts: list[str]) -> Iterator[int]:
         start += len(part)
 
 
-def _cuts(step: Json, spell: bool) -> list[Cut]:
+def _splits(step: Json, spell: bool) -> list[Split]:
     match step["type"]:
         case "ByteLevel":
-            cuts: list[Cut] = []
+            splits: list[Split] = []
             if setting(step, "add_prefix_space", False):
-                cuts.append(lambda word: [word if word[0] == " " else " " + word])
+                splits.append(lambda word: [word if word[0] == " " else " " + word])
             if setting(step, "use_regex", True):
-                cuts.append(partial(_isolated, Pattern(GPT2)))
-            return [*cuts, lambda word: [spell_bytes(word)]] if spell else cuts
+                splits.append(partial(_isolated, Pattern(GPT2)))
+            return [*splits, lambda word: [spell_bytes(word)]] if spell else splits
         case "Split":
-            return [_behaving(pattern_of(step), step)]
+            return [_with_behavior(pattern_of(step), step)]
         case "Punctuation":
-            return [_behaving(Pattern(f"[{_PUNCTUATION}]"), step)]
+            return [_with_behavior(Pattern(f"[{_PUNCTUATION}]"), step)]
         case "Digits":
             return [partial(_isolated, Pattern(DIGIT if setting(step, "individual_digits", False) else DIGITS))]
         case "BertPreTokenizer":
@@ -83,7 +83,7 @@ def _cuts(step: Json, spell: bool) -> list[Cut]:
     raise unsupported("pre-tokenizer", step)
 
 
-def _metaspace(step: Json, prepend: bool) -> Cut:
+def _metaspace(step: Json, prepend: bool) -> Split:
     mark, split = setting(step, "replacement", SPACE_MARK), setting(step, "split", True)
     if len(mark) != 1:
         raise unsupported("pre-tokenizer", step)
@@ -105,8 +105,8 @@ def _matches(pattern: Pattern, word: str) -> list[str]:
     return pattern.split(word)[1::2]
 
 
-def _behaving(pattern: Pattern, step: Json) -> Cut:
-    """What becomes of the delimiters, which are the matches, or with `invert` what lies between them."""
+def _with_behavior(pattern: Pattern, step: Json) -> Split:
+    """Splits as `behavior` says. The delimiters are the matches or, with `invert`, the text between them."""
     behavior, invert = setting(step, "behavior", "Isolated"), setting(step, "invert", False)
     if behavior not in _BEHAVIORS:
         raise unsupported("behavior", step)

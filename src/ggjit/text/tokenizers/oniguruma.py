@@ -1,6 +1,6 @@
-"""Regular expressions as `tokenizer.json` writes them, in Oniguruma's syntax, run by the `regex` package.
+"""Translates tokenizer.json's regular expressions from Oniguruma's syntax, and runs them with the `regex` package.
 
-Published expressions are known to take linear time. Any other is limited in size and runs against a clock.
+Published expressions are known to take linear time. Any other is limited in size and has a timeout.
 """
 
 import re
@@ -38,7 +38,7 @@ _seconds_left: ContextVar[float] = ContextVar("seconds_left")
 
 @contextmanager
 def time_limit(characters: int) -> Iterator[None]:
-    """Give all the unknown expressions that run on a text of this length one allowance of time."""
+    """Sets one timeout for all the untrusted expressions that run on a text of this length."""
     token = _seconds_left.set(SECONDS + SECONDS_PER_CHARACTER * characters)
     try:
         yield
@@ -59,7 +59,7 @@ class Pattern:
             raise UnsupportedError(f"the tokenizer's expression {expression!r:.200} cannot be used: {error}") from None
 
     def split(self, text: str) -> list[str]:
-        """What precedes the first match, that match, what precedes the second, and so on to what follows the last."""
+        """Like `re.split` with a group: the matches are at odd indices, and the text around them at even ones."""
         if self._trusted:
             return self._compiled.split(text, 0, False)  # short calls keep the GIL
         left, began = _seconds_left.get(), time.thread_time()

@@ -1,10 +1,10 @@
-"""Following Markdown's code spans and blocks, in which a call is an example."""
+"""Tracks Markdown's code spans and blocks, in which a tool call is only an example."""
 
 FENCE = 3  # backticks
 
 
-class Code:
-    """It is fed text in any pieces. A span ends with its line, so a stray backtick hides little."""
+class CodeTracker:
+    """Takes text in pieces of any size. A span ends with its line, so a stray backtick hides little."""
 
     def __init__(self) -> None:
         self._opening = self._run = 0  # backticks: those that opened the code, and those just read

@@ -1,8 +1,8 @@
-"""From token ids back to text."""
+"""Turns token ids back into text, all at once or as a stream."""
 
 import operator
 import re
-from codecs import utf_8_decode
+from codecs import getincrementaldecoder
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import SupportsIndex
@@ -13,18 +13,18 @@ from ggjit.text.tokenizers.steps import Json, prepend_scheme, setting, unsupport
 from ggjit.text.tokenizers.vocabulary import MAX_TOKEN_LENGTH, SPACE_MARK, SPELT_BYTES, TokenType, Vocabulary
 
 _BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")
-_CLOSED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_SPACED_SUFFIXES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 def clean_up(text: str) -> str:
     """Remove the spaces that WordPiece puts before punctuation and contractions."""
-    for spaced in _CLOSED_UP:
+    for spaced in _SPACED_SUFFIXES:
         text = text.replace(spaced, spaced.strip())
     return text
 
 
 class Decoder:
-    """The decoders of the `tokenizers` package, as what they do to one token and to the ends of a text."""
+    """The decoders of the `tokenizers` package, reduced to a change to each token and to a text's two ends."""
 
     def __init__(self, steps: Sequence[Json]) -> None:
         self.drops_first_space = self.drops_last_space = False
@@ -45,9 +45,9 @@ class Decoder:
                 case _ if fused:
                     raise unsupported("decoder of whole texts", step)
                 case _:
-                    self._changes.append(self._for_a_token(step))
+                    self._changes.append(self._token_step(step))
 
-    def _for_a_token(self, step: Json) -> Callable[[str], str]:
+    def _token_step(self, step: Json) -> Callable[[str], str]:
         match step["type"]:
             case "Replace" if setting(step["pattern"], "String", ""):
                 return Normalizer([step])
@@ -67,7 +67,7 @@ class Decoder:
         raise unsupported("decoder", step)
 
     def to_bytes(self, token: str, added: bool) -> bytes:
-        """An `added` token is plain text, where a byte-level model's own tokens spell bytes."""
+        """In a byte-level model, an `added` token is plain text and any other is in GPT-2's byte alphabet."""
         for change in self._changes:
             if len(token := change(token)) > MAX_TOKEN_LENGTH + 1:
                 raise FormatError(f"the tokenizer's decoder makes a token longer than {MAX_TOKEN_LENGTH:,}")
@@ -85,7 +85,7 @@ def _strip(char: str, start: int, stop: int, token: str) -> str:
 
 
 class Pieces(dict[int, bytes]):
-    """The bytes of each token, worked out when first asked for: a reply uses few of them.
+    """The bytes of each token, computed on first use, since a reply needs few of them.
 
     Unless `decodes_added`, control and user-defined tokens stand for their own text, as in llama.cpp.
     """
@@ -130,24 +130,19 @@ class StreamDecoder:
     Bytes that can never make a character come out as U+FFFD.
     """
 
-    __slots__ = ("_drop_space", "_pending", "_pieces")
-
     def __init__(self, pieces: Pieces, drop_space: bool) -> None:
         self._pieces = pieces
         self._drop_space = drop_space
-        self._pending = b""
+        self._utf8 = getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: SupportsIndex) -> str:
         """The text that `token` completes, which may be empty."""
-        data = self._pending + self._pieces.of(token)
+        data = self._pieces.of(token)
         if self._drop_space and data:
             self._drop_space = False
             data = data.removeprefix(b" ")
-        text, used = utf_8_decode(data, "replace", False)
-        self._pending = data[used:]
-        return text
+        return self._utf8.decode(data)
 
     def flush(self) -> str:
         """What is held back when the stream ends: nothing, or U+FFFD for a character that was cut short."""
-        data, self._pending = self._pending, b""
-        return data.decode("utf-8", "replace")
+        return self._utf8.decode(b"", final=True)

@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ggjit.text.tokenizers import merging
+from ggjit.text import Tokenizer
+from ggjit.text.tokenizers.bpe import merge
 
 
 def merge_by_definition(word, ranks):
@@ -20,12 +21,11 @@ def merge_by_definition(word, ranks):
     st.dictionaries(st.text("ab", min_size=2, max_size=4), st.integers(0, 5), min_size=8),
 )
 def test_merge_follows_its_definition(word, ranks):
-    assert merging.merge(word, ranks.get, "") == merge_by_definition(word, ranks)
+    assert merge(word, ranks.get, "") == merge_by_definition(word, ranks)
 
 
-def test_the_cache_is_bounded():
-    cache = {}
-    words = [*map(str, range(70_000)), "x" * 1000]
-    assert merging.encode_words(words, lambda word: [len(word)], cache) == [len(word) for word in words]
-    assert len(cache) < 70_000
-    assert words[-1] not in cache
+def test_the_cache_is_bounded(bpe):
+    model, words = Tokenizer(bpe())._model, [*map(str, range(70_000)), "x" * 1000]
+    assert model.encode(words) == [*"".join(words).encode()]
+    assert len(model._cache) < 70_000
+    assert words[-1] not in model._cache
