@@ -1,4 +1,4 @@
-"""What conformance cases do not reach in the moves and the elementwise ops."""
+"""What conformance cases do not reach in the copy ops and the elementwise ops."""
 
 import re
 
