@@ -41,7 +41,9 @@ def changed(name, changes):
     def write(path):
         file = open_model(variants.build(path.parent / name, name))
         tensors = {key: np.zeros(x.shape, "f2") for key, x in file.tensors.items()}
-        gg.save_gguf(path, tensors, file.metadata | changes)
+        # A stored pipeline would be used in place of the tokenizer keys that some cases change.
+        metadata = {key: value for key, value in file.metadata.items() if key != "tokenizer.ggml.pipeline"}
+        gg.save_gguf(path, tensors, metadata | changes)
 
     return write
 

@@ -78,17 +78,15 @@ def load_network(
     context: int | None = None,
     cache_type: dtypes.DType = dtypes.F16,
 ) -> Network:
+    """Has the file's architecture load its layers, and checks that nothing in the file was left unread."""
     split = where if isinstance(where, Split) else Split((where,) * layer_count(file))
-    return build_network(file, Weights(file, split, repack, context, cache_type))
-
-
-def build_network(file: ModelFile, weights: Weights) -> Network:
+    weights = Weights(file, split, repack, context, cache_type)
     network: Network = architecture(file.metadata["general.architecture"]).load(weights)
     if not network.whole and not weights.settings.flag("attention.causal", True):
         if any(state.pool == "slots" for state in weights.declared):
             raise UnsupportedError("this model sets attention.causal to false, but its recurrent layers only look back")
         network = replace(network.of_states(every_layer=False), whole=weights.context)
-    network = replace(network, split=weights.split, declared=weights.declared, short_context=weights.short_context)
+    network = replace(network, split=split, declared=weights.declared, short_context=weights.short_context)
     weights.check_all_used()
     weights.check_cache()
     return network
