@@ -32,7 +32,7 @@ class Label:
 
 @dataclass(frozen=True)
 class Pass:
-    """One sequence's."""
+    """A forward pass over one sequence."""
 
     positions: range
     sizes: Mapping[Symbol, int]
@@ -48,7 +48,7 @@ class Pass:
 class KernelBytes:
     def __init__(self, program: Program, states: Collection[State]) -> None:
         self._states = dict(zip(program.inputs[len(program.inputs) - len(states) :], states, strict=True))
-        self._counts: dict[Node, Node] = {}  # that each plan was made from
+        self._counts: dict[Node, Node] = {}  # for each routing plan, the node that counted its experts' tokens
         self._partials: dict[Node, State] = {}  # attention's results for each split, and the cache that it reads
         for step in program.steps:
             if step.overwrites and step.overwrites in self._states:
@@ -90,7 +90,7 @@ class KernelBytes:
         return next((self._states[node] for node in (step.node, *step.reads) if node in self._states), None)
 
     def _views(self, source: Source, share: float, done: Pass) -> Iterator[tuple[Stored, float]]:
-        """Each with the share of its elements that is read."""
+        """The stored views under a source, each with the share of its elements that is read."""
         if isinstance(source, Stored):
             yield source, share
         elif isinstance(source, Computed):
@@ -113,6 +113,6 @@ def _is_epilogue(source: Source) -> bool:
 
 
 def _pages(state: State, positions: range) -> int:
-    """That the tokens at these positions see."""
+    """How many pages the tokens at these positions see."""
     first = max(positions.start - state.window + 1, 0) if state.window else 0
     return positions[-1] // PAGE - first // PAGE + 1

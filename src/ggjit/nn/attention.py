@@ -1,4 +1,4 @@
-"""Attention over the paged cache."""
+"""The attention layer: the Q, K and V projections, attention over the paged cache, and the output projection."""
 
 from __future__ import annotations
 

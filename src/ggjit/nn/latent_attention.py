@@ -1,5 +1,6 @@
-"""Latent attention. The cache holds a token's latent and one rotated key, and no head's keys or values are ever made.
+"""DeepSeek's multi-head latent attention (MLA).
 
+The cache holds a token's latent and one rotated key, and no head's keys or values are ever made.
 The matrix that would expand latents to a head's keys is applied to its query instead, and the one for its values to the
 weighted mean of latents.
 """

@@ -1,4 +1,4 @@
-"""Attention on plain tensors."""
+"""`flash_attn_ext`, which is attention over plain tensors, and its gradient."""
 
 from __future__ import annotations
 
@@ -12,25 +12,15 @@ from ggjit.dtypes import Scalar
 from ggjit.errors import ArgumentError, ShapeError, UnsupportedError
 from ggjit.graph import Dim, Read, Schedule, Shape
 from ggjit.graph.dims import bound, product, quotient
-from ggjit.kernels import dispatch
-from ggjit.kernels.attention import flash
-from ggjit.kernels.attention.paged_cache import TAIL, Heads
+from ggjit.kernels.attention import cpu, flash
+from ggjit.kernels.attention.paged import heads_per_task
+from ggjit.kernels.attention.scoring import alibi_power
+from ggjit.kernels.attention.template import TAIL
 from ggjit.kernels.core.grid import count
 from ggjit.kernels.core.operands import LOWEST, Column, Operand
 from ggjit.lang import F32, Value
-from ggjit.ops.core.define import (
-    apply,
-    check_fixed,
-    check_indices,
-    check_tensors,
-    elementwise,
-    index_map,
-    real,
-    spread,
-    summed_to,
-    whole_number,
-    with_gradient,
-)
+from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors, real, whole_number
+from ggjit.ops.core.define import apply, elementwise, index_map, spread, summed_to, with_gradient
 from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.matmul import mul_mat, ungrouped
 from ggjit.ops.reductions import sum_rows
@@ -158,7 +148,7 @@ class _Call:
 
     @property
     def power(self) -> int:
-        return flash.alibi_power(bound(self.q.shape[-3]))
+        return alibi_power(bound(self.q.shape[-3]))
 
     @property
     def inner_scale(self) -> float:
@@ -171,15 +161,15 @@ class _Call:
         heads, key_size, value_size = (whole_number("a size", n) for n in (q.shape[-3], k.shape[-1], v.shape[-1]))
         group = math.gcd(*(heads // max(bound(x.shape[-3]), 1) for x in (k, v))) or 1
         team = q.shape[-2] * group
-        many = None if isinstance(team, Dim) else team >= flash.MANY
-        together = 1 if many or (mask is not None and mask.shape[-3] != 1) else Heads.of(key_size, group, 1).group
-        splits, busy = dispatch.flash_splits(q._ref.node.device.caps)
+        many = None if isinstance(team, Dim) else team >= cpu.MANY
+        together = 1 if many or (mask is not None and mask.shape[-3] != 1) else heads_per_task(group)
+        splits, busy = flash.split_limits(q._ref.node.device.caps)
         settings = flash.Settings(key_size, value_size, together, many, splits, mask is not None, self.rows is not None)
         queries = product(q.shape[:-1])
         shape = (queries + min(bound(queries) * (splits - 1), busy), value_size + TAIL)
         inputs = [(x, Read.STORED) for x in (q, k, v, mask) if x is not None]
         scalars = (self.inner_scale, self.max_bias, self.softcap, group, self.power)
-        attend = Schedule("flash_attn_ext", dispatch.flash, (("settings", settings),))
+        attend = Schedule("flash_attn_ext", flash.attend, (("settings", settings),))
         return apply(attend, shape, dtypes.F32, inputs, scalars, indices=_present(self.rows)), splits
 
     def merged(self, width: int | Dim, pick: Callable[[flash.Merged], Column]) -> Tensor:
@@ -218,16 +208,9 @@ class _Call:
 
         def body(at: Sequence[Value], products: Operand, totals: Operand, *rest: Any) -> Column:
             (scale, max_bias, softcap, power), total = rest[-4:], totals.row(at)
-            slope = flash.slope(at[-2], power, max_bias)
             masks = [rest[0].row([i % n for i, n in zip(at, rest[0].shape, strict=False)])] if has_mask else []
-
-            def weight(j: Value) -> Value:
-                score = flash.capped(products.row(at)[j] * scale, softcap)
-                for mask in masks:
-                    score = flash.biased(score, mask.f32(j), slope)
-                return lang.exp(score - total[0]) * total[1]
-
-            return weight
+            scoring = flash.scoring((lambda _, j: masks[0].f32(j)) if masks else None, max_bias, softcap, power)
+            return lambda j: lang.exp(scoring(products.row(at)[j] * scale, at[-2], at[-1], j) - total[0]) * total[1]
 
         operands = self._products(), self._totals(), *_present(self.mask)
         scalars = self.inner_scale, self.max_bias, self.softcap, self.power

@@ -9,7 +9,8 @@ from ggjit.errors import ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule
 from ggjit.graph.dims import multiple, quotient
 from ggjit.kernels.attention.indexer import MAX_SIZE, score
-from ggjit.ops.core.define import apply, check_fixed, check_tensors
+from ggjit.ops.core.checks import check_fixed, check_tensors
+from ggjit.ops.core.define import apply
 from ggjit.ops.core.tensor import Tensor
 
 

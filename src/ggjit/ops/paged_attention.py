@@ -1,4 +1,4 @@
-"""Attention over a paged cache, as models use it."""
+"""The ops that write keys and values to a paged cache and attend over it."""
 
 from __future__ import annotations
 
@@ -17,21 +17,16 @@ from ggjit.errors import RangeError, ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule, Size
 from ggjit.graph.dims import quotient
 from ggjit.graph.nodes import Tuned
-from ggjit.kernels import dispatch
-from ggjit.kernels.attention import paged_cache, paged_tensor_cores
+from ggjit.kernels.attention import paged, paged_cache, tensor_cores
 from ggjit.kernels.attention.paged_cache import PAGE
+from ggjit.kernels.attention.scoring import Mask, ScoreMod, Scoring
+from ggjit.kernels.attention.template import TAIL
 from ggjit.kernels.core.operands import Operand
 from ggjit.lang import Value
 from ggjit.ops.copies import cont
+from ggjit.ops.core.checks import check_indices, real, whole_number
 from ggjit.ops.core.creation import tensor
-from ggjit.ops.core.define import (
-    apply,
-    check_indices,
-    index_map,
-    overwrite,
-    real,
-    whole_number,
-)
+from ggjit.ops.core.define import apply, index_map, overwrite
 from ggjit.ops.core.tensor import Tensor
 
 CACHE_WRITE = Schedule("cache_write", paged_cache.write, in_place=True)
@@ -100,12 +95,17 @@ def paged_attention(
     window: int = 0,
     sinks: Tensor | None = None,
     limits: Tensor | None = None,
+    score_mods: Sequence[ScoreMod] = (),
+    mask: Mask | None = None,
 ) -> Tensor:
     """(T, H, D) -> (T, H, D) in f32. Each token attends to its own sequence, up to and including its own position.
 
     With a `window` it looks back over only that many positions, its own among them. With (T,) `limits` it looks ahead
     as far as that position. The table is read only for pages that a token sees. (H,) `sinks` are logits that join the
     softmax's denominator.
+
+    `score_mods`, such as `SoftCap` and `ALiBi`, change each scaled score. `mask` hides more of the keys, and must leave
+    each token at least one. See kernels/attention/scoring.py.
     """
     tokens, heads, size = q.shape
     group = quotient(heads, cache.shape[1])
@@ -120,15 +120,17 @@ def paged_attention(
     ahead, logits = () if limits is None else (limits,), () if sinks is None else (sinks,)
     check_indices("attention", *ahead)
     window, sunk = min(window or NO_WINDOW, NO_WINDOW), len(logits)
-    shared = dispatch.attention_heads(q._ref.node.device.caps, size, group)
+    shared = paged.Heads.paged(q._ref.node.device.caps, size, group)
     tuned = self_test(size, shared.group, Q8_0 if cache.dtype == paged_cache.CODED else cache.dtype)
-    attend = Schedule("attention", dispatch.attend, (("heads", shared),), tuned=tuned)
-    inputs, shape = [(q, Read.ROW), (cont(cache), Read.STORED)], (shared.splits, tokens, heads, size + paged_cache.TAIL)
+    attend = Schedule(
+        "attention", paged.attend, (("heads", shared), ("scoring", Scoring(tuple(score_mods), mask))), tuned=tuned
+    )
+    inputs, shape = [(q, Read.ROW), (cont(cache), Read.STORED)], (shared.splits, tokens, heads, size + TAIL)
     indices = [*where.indices(tokens), *ahead]
     splits = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)
 
     def merge(at: Sequence[Value], partial: Operand, *rest: Any) -> Value:
-        return paged_cache.merge(at, partial, rest[0] if sunk else None, rest[sunk:-1], rest[-1], size)
+        return paged.merge(at, partial, rest[0] if sunk else None, rest[sunk:-1], rest[-1], size)
 
     # With the heads side by side, the merge fuses into the product that follows.
     flat, places = (tokens, heads * size), [where.positions, *ahead]
@@ -139,7 +141,7 @@ def paged_attention(
 def self_test(size: int, group: int, cache_type: DType) -> Tuned:
     """How a GPU's tuned attention is compared with the portable kernel before it is used. See graph/self_test.py."""
     subject = f"attention with groups of {group} heads of size {size} and a cache of {cache_type}"
-    return Tuned(subject, partial(_small_problem, size, group, cache_type), paged_tensor_cores.forms)
+    return Tuned(subject, partial(_small_problem, size, group, cache_type), tensor_cores.forms)
 
 
 def _small_problem(size: int, group: int, cache_type: DType, device: Device) -> NDArray[Any]:
@@ -156,5 +158,5 @@ def _small_problem(size: int, group: int, cache_type: DType, device: Device) -> 
 
     empty = tensor(np.zeros((pages, *shape), np.int16), dtype, device)
     cache = cache_write(empty, normal(length, 1), normal(length, 1), last(length))
-    results = [paged_attention(normal(n, group), cache, last(n), size**-0.5) for n in (1, paged_tensor_cores.FEW + 9)]
+    results = [paged_attention(normal(n, group), cache, last(n), size**-0.5) for n in (1, tensor_cores.FEW + 9)]
     return np.concatenate([each.numpy().reshape(-1, size) for each in results])

@@ -1,1 +1,1 @@
-"""Attention, and the caches that it reads."""
+"""Attention kernels, and the caches that they read. Start with template.py."""

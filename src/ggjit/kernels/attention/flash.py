@@ -1,40 +1,39 @@
-"""What the schedules of `flash_attn_ext` share.
+"""Attention's tasks over plain tensors, for `flash_attn_ext`, and the merging of their splits.
 
-A query is one token of one head. Its keys are cut into splits that run in parallel, and each leaves a partial result as
-in `paging`: a weighted sum of values, the largest score, and the sum of weights. The fewer the queries, the more splits
-fit in the room for those.
-
-A hidden key has the score LOWEST, and a running maximum starts at FLOOR. So its weight is 0 with no test, and no
-infinity is needed.
+A query is one token of one head. The fewer the queries, the more splits fit in the room for partial results.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ggjit import lang
-from ggjit.kernels.attention.paged_cache import TAIL
-from ggjit.kernels.core.grid import count, matrix_of
+from ggjit.kernels.attention import cpu, gpu
+from ggjit.kernels.attention.paged_cache import PAGE
+from ggjit.kernels.attention.scoring import FLOOR, Mask, Scoring, alibi_power, slope
+from ggjit.kernels.attention.template import TAIL, KVSource, Task
+from ggjit.kernels.core.grid import alone, count, has_workgroups, matrix_of, task_at
 from ggjit.kernels.core.operands import LOWEST, Column, Operand, View, check, scalar
-from ggjit.kernels.core.sources import Source, Stored
-from ggjit.lang import F32, Index, Value
+from ggjit.kernels.core.sources import Source
+from ggjit.lang import F32, Capabilities, Index, Value
 
-FLOOR = LOWEST / 2
+__all__ = ["alibi_power", "slope"]
+
 SPLIT_KEYS = 128  # a split of fewer costs more to start and merge than it saves
-MANY = 12  # queries with one key head, from which tiles of them are faster than one token at a time
-LINE = 64  # bytes
+CPU_ROWS = 64  # queries in a CPU's task, when there are many
+MOST_SIZES = 2048  # of a key and a value together, for such a task's arrays to fit a thread's scratch memory
+MOST_SUMS = 32  # in the registers of a GPU's thread
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What a model fixes."""
+    """What a kernel is compiled for."""
 
     key_size: int
     value_size: int
     heads: int  # of one token, that share their keys, values and mask, and that one task takes
-    many: bool | None  # whether there are MANY queries with one key head; None if that varies
+    many: bool | None  # whether there are cpu.MANY queries with one key head; None if that varies
     splits: int  # at most
     has_mask: bool
     has_rows: bool
@@ -49,34 +48,149 @@ class Merged:
     inverse: Value
 
 
+def split_limits(caps: Capabilities) -> tuple[int, int]:
+    """The most splits of a query's keys, and the number of partial results that keeps the device busy."""
+    return (8, 2048) if caps.lanes > 1 else (32, 8192)
+
+
 def splits_used(room: Index, queries: Index, keys: Index, most: int) -> Value:
     fitting = lang.index(room) // lang.maximum(lang.index(queries), 1)
     return lang.clamp(lang.minimum(fitting, lang.index(keys) // SPLIT_KEYS), 1, most)
 
 
-def alibi_power(heads: int) -> int:
-    """The largest power of two within the number of heads."""
-    return 1 << max(heads.bit_length() - 1, 0)
+def scoring(mask: Mask | None, max_bias: Value, softcap: Value, power: Value) -> Scoring:
+    """As in ggml, ALiBi's slope scales the mask. Unless `softcap` is 0, a score has already been divided by it."""
+
+    def factor(head: Value) -> Value:
+        return lang.choose(max_bias.eq(0.0), lambda: 1.0, lambda: slope(head, power, max_bias))
+
+    capped = (lambda score, *_: lang.tanh(score) * softcap,)
+    return Scoring(capped, mask, factor if mask else None, ~softcap.eq(0.0))
 
 
-def slope(head: Value, power: Value, max_bias: Value) -> Value:
-    """ALiBi's factor for a head's mask. `power` is from `alibi_power`."""
-    halves = lang.select(head < power, head * 2 + 2, (head - power) * 2 + 1)
-    return lang.exp(halves.cast(F32) / power.cast(F32) * max_bias * (-0.5 * math.log(2)))
+class _Problem:
+    """A kernel's arguments: queries, keys, values, a mask and a list of rows, to (room, DV + TAIL) partial results."""
+
+    def __init__(self, output: Source, *sources: Source, settings: Settings) -> None:
+        self.out, self.settings, rest = View(output, writable=True), settings, iter(sources)
+        self.q, self.k, self.v = (Operand(next(rest)) for _ in range(3))
+        self.mask = View(next(rest)) if settings.has_mask else None
+        self.rows = Operand(next(rest)) if settings.has_rows else None
+        # `group` adjacent query heads have the same keys and values.
+        self.scale, max_bias, softcap, self.group, power = map(scalar, rest)
+        *self.batch, self.heads, self.tokens, _ = self.q.shape
+        self.keys = self.rows.shape[-1] if self.rows else self.k.shape[-2]
+        self.splits = splits_used(self.out.shape[0], count(self.q.shape[:-1]), self.keys, settings.splits)
+        self.scoring = scoring(self._read_mask if self.mask else None, max_bias, softcap, power)
+
+    def _read_mask(self, start: Value, key: Value) -> Value:
+        """`start` is where the query's row of the mask starts."""
+        assert self.mask
+        flat = replace(self.mask.source, shape=(1, 1), strides=(1, self.mask.source.strides[-1]), offset=0)
+        return lang.maximum(LOWEST, Operand(flat).row([start]).f32(key))
 
 
-def capped(score: Value, softcap: Value) -> Value:
-    """softcap * tanh(score), unless softcap is 0."""
-    return lang.choose(softcap.eq(0.0), lambda: score, lambda: lang.tanh(score) * softcap)
+def attend(*sources: Source, settings: Settings) -> None:
+    problem, caps = _Problem(*sources, settings=settings), lang.capabilities()
+    queries = problem.tokens * problem.group  # for each key head
+    if rows := _gpu_rows(caps, settings):
+        grid = (*problem.batch, problem.heads // problem.group, problem.splits, lang.ceil_div(queries, rows))
+        place = task_at(grid, gpu.threads_for(caps, settings.value_size))
+        gpu.attend(_Task(problem, place, problem.group, rows))
+        return
+    few = 1 if has_workgroups() else settings.heads
+    many = settings.many if caps.lanes > 1 and settings.key_size + settings.value_size <= MOST_SIZES else False
+    is_many = queries >= cpu.MANY if many is None else lang.const(many, lang.BOOL)
+    teams = problem.heads // lang.select(is_many, problem.group, few)
+    parts = lang.select(is_many, lang.ceil_div(queries, CPU_ROWS), problem.tokens)
+    # The queries come last, since neighbours then read the same keys.
+    with lang.without_cooperation(), alone((*problem.batch, teams, problem.splits, parts)) as place:
+        if many is not False:
+            with lang.when(is_many):
+                cpu.attend(_Task(problem, place, problem.group, CPU_ROWS))
+        if many is not True:
+            with lang.when(~is_many):
+                cpu.attend(_Task(problem, place, lang.index(few), few))
 
 
-def biased(score: Value, bias: Value, slope: Value) -> Value:
-    """A hidden key's own score may be anything, even NaN."""
-    return lang.select(is_hidden(bias), LOWEST, lang.fma(bias, slope, score))
+def _gpu_rows(caps: Capabilities, settings: Settings) -> int:
+    """How many queries a workgroup takes: a power of two, or 0 if not even one fits."""
+    sums = -(-settings.value_size // gpu.threads_for(caps, settings.value_size))
+    wanted = {True: 16, None: 8, False: 1 << (settings.heads - 1).bit_length()}[settings.many]
+    most = min(wanted, gpu.most_rows(caps, settings.key_size, settings.value_size), MOST_SUMS // max(sums, 1))
+    return 1 << most.bit_length() >> 1
 
 
-def is_hidden(bias: Value) -> Value:
-    return bias <= LOWEST
+class _TensorSource(KVSource):
+    stretch = 48
+
+    def __init__(self, problem: _Problem, batch: Sequence[Value], head: Value) -> None:
+        self.problem, self.batch, settings = problem, batch, problem.settings
+        self.key_size, self.value_size = settings.key_size, settings.value_size
+        self.sparse, self.has_gaps = settings.has_mask or settings.has_rows, settings.has_rows
+        self.halves = [(x, matrix_of(x, (*batch, head), problem.q.shape)) for x in (problem.k, problem.v)]
+
+    def page(self, number: Value) -> Value:
+        return number
+
+    def element(self, page: Value, half: int, slot: Value, d: Value) -> Value:
+        tensor, matrix = self.halves[half]
+        return tensor.row((*matrix, page * PAGE + slot)).f32(d)
+
+    def locate(self, key: Value) -> tuple[Value, Value]:
+        if self.problem.rows is None:
+            return lang.index(0), key
+        listed = lang.saturate(self.problem.rows[*self.batch, key], lang.capabilities().index)
+        row = lang.Var(lang.index(-1))
+        with lang.when(listed >= 0):
+            _, good = check(listed, self.problem.k.shape[-2])
+            row.value = lang.select(good, listed, -1)
+        return lang.index(0), row.value
+
+    def prefetch_rows(self, key_row: Value, value_row: Value) -> None:
+        rows, sizes = (key_row, value_row), (self.key_size, self.value_size)
+        for (tensor, matrix), row, size in zip(self.halves, rows, sizes, strict=True):
+            view = View(tensor.source)
+            if view.source.layout is None and view.source.strides[-1] == 1:
+                first = view.place((*matrix, row, 0)) // view.dtype.block * view.dtype.size
+                for offset in range(0, size * view.dtype.size // view.dtype.block, 4 * cpu.LINE):
+                    view.buffer.prefetch(first + offset)
+
+
+class _Task(Task):
+    """`place` is the batch's indices, a team of `heads` adjacent heads, a split, and a part of the team's queries."""
+
+    def __init__(self, problem: _Problem, place: Sequence[Value], heads: Value, capacity: int) -> None:
+        *self.batch, team, self.split, part = place
+        self.problem, self.scoring, self.scale, self.out = problem, problem.scoring, problem.scale, problem.out
+        self.heads, self.first_head, self.first = heads, team * heads, part * capacity
+        self.source = _TensorSource(problem, self.batch, self.first_head)
+        self.capacity, self.group = capacity, capacity
+        self.rows = lang.minimum(problem.tokens * heads - self.first, capacity)
+        length = lang.ceil_div(problem.keys, problem.splits * PAGE) * PAGE
+        self.start, self.stop = self.split * length, lang.minimum(self.split * length + length, problem.keys)
+
+    def _token(self, row: Value) -> Value:
+        return (self.first + row) // self.heads
+
+    def head(self, row: Value) -> Value:
+        return self.first_head + (self.first + row) % self.heads
+
+    def query(self, row: Value) -> list[tuple[int, int, Column]]:
+        return [(0, self.source.key_size, self.problem.q.row((*self.batch, self.head(row), self._token(row))).f32)]
+
+    def position(self, row: Value) -> Value:
+        """Where the query's row of the mask starts."""
+        if (mask := self.problem.mask) is None:
+            return lang.index(0)
+        tiled = (i % size for i, size in zip((*self.batch, self.head(row)), mask.shape, strict=False))
+        return mask.place((*tiled, self._token(row), 0))
+
+    def result(self, row: Value) -> tuple[Value, ...]:
+        problem, number, at = self.problem, self.split, (*self.batch, self._token(row), self.head(row))
+        for i, size in zip(at, (*problem.batch, problem.tokens, problem.heads), strict=True):
+            number = number * size + i
+        return (number,)
 
 
 def merge(partial: Operand, query: Value, queries: Value, splits: Value, sink: Value, most: int) -> Merged:
@@ -99,92 +213,3 @@ def merge(partial: Operand, query: Value, queries: Value, splits: Value, sink: V
         return total.value * inverse
 
     return Merged(result, peak.value, inverse)
-
-
-class Flash:
-    """(..., H, T, DK) queries, keys, values, a mask and a list of rows, to (room, DV + TAIL) partial results."""
-
-    def __init__(self, output: Source, *sources: Source, settings: Settings) -> None:
-        self.out, self.settings, rest = View(output, writable=True), settings, iter(sources)
-        self.q, self.k, self.v = (Operand(next(rest)) for _ in range(3))
-        self.mask = View(next(rest)) if settings.has_mask else None
-        self.rows = Operand(next(rest)) if settings.has_rows else None
-        # `group` adjacent query heads have the same keys and values.
-        self.scale, self.max_bias, self.softcap, self.group, self.power = map(scalar, rest)
-        *self.batch, self.heads, self.tokens, _ = self.q.shape
-        self.keys = self.rows.shape[-1] if self.rows else self.k.shape[-2]
-        self.queries = count(self.q.shape[:-1])
-        self.splits = splits_used(self.out.shape[0], self.queries, self.keys, settings.splits)
-
-    @property
-    def hides(self) -> bool:
-        return self.settings.has_mask or self.settings.has_rows
-
-
-class Team:
-    """A task's query heads, from `head` on, and its split of their keys."""
-
-    def __init__(self, problem: Flash, batch: Sequence[Value], head: Value, split: Value) -> None:
-        self.problem, self.batch, self.head, self.split = problem, batch, head, split
-        self._k, self._v = (matrix_of(x, (*batch, head), problem.q.shape) for x in (problem.k, problem.v))
-        length = lang.ceil_div(problem.keys, problem.splits * 16) * 16
-        self.start, self.stop = split * length, lang.minimum(split * length + length, problem.keys)
-
-    def query(self, token: Value, head: Value, dimension: Value) -> Value:
-        return self.problem.q.row((*self.batch, head, token)).f32(dimension) * self.problem.scale
-
-    def key(self, row: Value, dimension: Value) -> Value:
-        return self.problem.k.row((*self._k, row)).f32(dimension)
-
-    def value(self, row: Value, dimension: Value) -> Value:
-        return self.problem.v.row((*self._v, row)).f32(dimension)
-
-    def row(self, key: Value) -> Value:
-        """Where a key lies in K and V; -1 for padding, and for a row that does not exist."""
-        if self.problem.rows is None:
-            return key
-        listed = lang.saturate(self.problem.rows[*self.batch, key], lang.capabilities().index)
-        row = lang.Var(lang.index(-1))
-        with lang.when(listed >= 0):
-            _, good = check(listed, self.problem.k.shape[-2])
-            row.value = lang.select(good, listed, -1)
-        return row.value
-
-    def mask_row(self, token: Value, head: Value) -> Value:
-        """Where a query's row of the mask starts."""
-        mask = self.problem.mask
-        if mask is None:
-            return lang.index(0)
-        return mask.place((*(i % size for i, size in zip((*self.batch, head), mask.shape, strict=False)), token, 0))
-
-    def bias(self, mask_row: Value, key: Value, row: Value) -> Value:
-        """The mask's entry, with LOWEST for a hidden key. `row` is the key's."""
-        mask, bias = self.problem.mask, lang.const(0.0, F32)
-        if mask is not None:
-            flat = replace(mask.source, shape=(1, 1), strides=(1, mask.source.strides[-1]), offset=0)
-            bias = lang.maximum(LOWEST, Operand(flat).row([mask_row]).f32(key))
-        return bias if self.problem.rows is None else lang.select(row < 0, LOWEST, bias)
-
-    def slope(self, head: Value) -> Value:
-        return slope(head, self.problem.power, self.problem.max_bias)
-
-    def result(self, token: Value, head: Value) -> Value:
-        """The row for a query's partial result."""
-        problem, number = self.problem, self.split
-        for i, size in zip((*self.batch, token, head), (*problem.batch, problem.tokens, problem.heads), strict=True):
-            number = number * size + i
-        return number
-
-    def prefetch(self, key_row: Value, value_row: Value) -> None:
-        problem, settings = self.problem, self.problem.settings
-        _prefetch(problem.k.source, (*self._k, key_row, 0), settings.key_size)
-        _prefetch(problem.v.source, (*self._v, value_row, 0), settings.value_size)
-
-
-def _prefetch(source: Source, at: Sequence[Index], size: int) -> None:
-    assert isinstance(source, Stored)
-    if source.layout is None and source.strides[-1] == 1:
-        view, dtype = View(source), source.dtype
-        first = view.place(at) // dtype.block * dtype.size
-        for offset in range(0, size * dtype.size // dtype.block, LINE):
-            view.buffer.prefetch(first + offset)

@@ -1,4 +1,7 @@
-"""The scores by which sparse attention picks keys. Keys are a CPU's lanes and a GPU's threads: no sum crosses them."""
+"""The kernel of `lightning_indexer`, which gives the scores by which sparse attention picks keys.
+
+Each lane of a CPU, or thread of a GPU, takes one key, so no sum crosses them.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,27 +1,25 @@
-"""The paged attention cache: its layout, the kernel that writes it, and what the attention schedules share.
+"""The paged and latent attention caches: their layouts, which pages a token sees, and the kernels that write them.
 
-A cache is (pages, kv_heads, 2, PAGE * D). Within a page, keys lie as (D, PAGE) and values as (PAGE, D): adjacent lanes
-or threads then take adjacent keys when scoring, and adjacent dimensions when summing, so neither sums across lanes.
+A paged cache is (pages, kv_heads, 2, PAGE * D). Within a page, keys lie as (D, PAGE) and values as (PAGE, D). Adjacent
+lanes or threads then take adjacent keys when scoring, and adjacent dimensions when summing, so no sum crosses lanes.
 
 A Q8_0 cache is (pages, kv_heads, 2, 17 * D) of i16. Its codes are bytes, in that same order. After them come f16 scales
 as (D / BLOCK, PAGE): one for each BLOCK dimensions of a token.
 
-A token's keys are cut into splits that run in parallel. Each leaves a partial result: its weighted sum of values, then
-its largest score and its sum of weights. The cut depends only on which positions the token sees, so its result is the
-same in any batch.
+A latent cache is (pages, PAGE, rank + rope). A token's row is every head's key, and its first `rank` numbers are every
+head's value too.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from ggjit import dtypes, lang
 from ggjit.dtypes.encoding import Run, rounded_codes
 from ggjit.kernels.core.grid import gather, share
-from ggjit.kernels.core.operands import Column, Operand, View, check, checked, scalar
+from ggjit.kernels.core.operands import Column, Operand, Row, View, check, checked
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Index, Value
 
@@ -30,34 +28,21 @@ BLOCK = 32  # dimensions that share a scale
 KEY, VALUE = 0, 1  # the halves of a page
 CODED = dtypes.I16  # the type of a Q8_0 cache
 SPLIT_PAGES = 4  # a split of fewer pages costs more to start and merge than it saves
-TAIL = 16  # floats after a partial result's sum: two are used, and the rest keep the next one aligned
-LARGEST_EXPONENT = 80.0  # of a sink's weight, which then stays finite
 HALF_LIMIT = 65520.0  # the least number that rounds to infinity in f16
-MOST_HEADS = 8  # in a task: each takes registers, and shared or private memory
 
 
-@dataclass(frozen=True)
-class Heads:
-    size: int
-    group: int  # query heads that one task takes, all of one key head
-    groups: int  # for each key head
-    splits: int
+class KeyRange:
+    """The positions that a token sees: from `first` up to and including `last`.
 
-    @staticmethod
-    def of(size: int, per_key_head: int, splits: int, most: int = MOST_HEADS) -> Heads:
-        group = max(count for count in range(1, most + 1) if per_key_head % count == 0)
-        return Heads(size, group, per_key_head // group, splits)
-
-
-class Sight:
-    """The positions that a token sees: from `first` up to and including `last`."""
+    How they are cut into splits depends on nothing else, so a token's result is the same in any batch.
+    """
 
     def __init__(self, position: Value, last: Value, window: Value) -> None:
         self.first, self.last = lang.clamp(position - window + 1, 0, last), last
         self._page = self.first // PAGE
         self._pages = last // PAGE - self._page + 1
 
-    def has_pages_of(self, other: Sight) -> Value:
+    def has_pages_of(self, other: KeyRange) -> Value:
         return self._page.eq(other._page) & self._pages.eq(other._pages)
 
     def splits(self, most: Index) -> Value:
@@ -87,9 +72,9 @@ class Pages:
         page, good = check(self._table[self.sequence, self.position // PAGE], self._pages)
         return page, good & self._good
 
-    def sight(self, last: Value | None, window: Value) -> Sight:
+    def key_range(self, last: Value | None, window: Value) -> KeyRange:
         last = self.position if last is None else checked(last, self._table.shape[1] * PAGE)
-        return Sight(self.position, last, window)
+        return KeyRange(self.position, last, window)
 
 
 def storable(x: Value, dtype: dtypes.DType) -> Value:
@@ -101,16 +86,11 @@ def storable(x: Value, dtype: dtypes.DType) -> Value:
 
 
 class Cache:
-    """The pages' content. A slot or a dimension may be a vector of them."""
+    """The content of a paged cache. A slot or a dimension may be a vector of them."""
 
     def __init__(self, source: Source, size: Index, writable: bool = False) -> None:
         self._view, self._size = View(source, writable), size
         self.shape, self.quantized = self._view.shape, source.dtype == CODED
-
-    @property
-    def run(self) -> Index:
-        """Dimensions that need no change of scale."""
-        return BLOCK if self.quantized else self._size
 
     def _number(self, half: int, slot: Index, d: Index) -> Value:
         return lang.index(d) * PAGE + slot if half == KEY else lang.index(slot) * self._size + d
@@ -122,7 +102,7 @@ class Cache:
         return (d // BLOCK * PAGE + slot) * 2 + (self._start(page, head, half) + self._size * PAGE)
 
     def element(self, page: Value, head: Value, half: int, slot: Index, d: Index) -> Value:
-        """In f32. That of a quantized cache is still to be multiplied by its `scale`."""
+        """In f32. A quantized cache gives a code, which is still to be multiplied by its `scale`."""
         number = self._number(half, slot, d)
         if self.quantized:
             return self._view.buffer.load(lang.I32, number + self._start(page, head, half), 1).cast(lang.F32)
@@ -132,7 +112,7 @@ class Cache:
         return lang.from_half(self._view.buffer.load(lang.U32, self._scale_at(page, head, half, slot, d), 2))
 
     def prefetch(self, page: Value, head: Value, half: int, d: Value) -> None:
-        """One of D equal parts of a half: in f16, a cache line."""
+        """Hints at one of D equal parts of a page's keys or values. In f16 that is a cache line."""
         part = PAGE + 2 * PAGE // BLOCK if self.quantized else PAGE * self._view.dtype.size
         self._view.buffer.prefetch(self._start(page, head, half) + d * part)
 
@@ -148,26 +128,6 @@ class Cache:
         with lang.rolled(0, BLOCK, lanes) as at:
             some = lang.ramp(at, lanes)
             buffer.store(self._number(half, slot, some + first) + start, codes[some], 1)
-
-
-class Attention:
-    """(T, H, D) queries to (splits, T, H, D + TAIL) partial results: what a schedule is given."""
-
-    def __init__(self, output: Source, queries: Source, cache: Source, *rest: Source, heads: Heads) -> None:
-        self.out, self.q, self.cache, self.heads = (
-            View(output, writable=True),
-            Operand(queries),
-            Cache(cache, heads.size),
-            heads,
-        )
-        self._batch, self._limits = rest[:3], rest[3:-2]
-        self.scale, self._window = map(scalar, rest[-2:])
-        # Tokens last, since neighbours then read the same pages.
-        self.grid = (self.cache.shape[1] * heads.groups, heads.splits, self.q.shape[0])
-
-    def pages(self, token: Value) -> tuple[Pages, Sight]:
-        pages = Pages(token, self.cache.shape[0], *self._batch)
-        return pages, pages.sight(Operand(self._limits[0])[token] if self._limits else None, self._window)
 
 
 def write(output: Source, keys: Source, values: Source, *batch: Source) -> None:
@@ -188,28 +148,20 @@ def write(output: Source, keys: Source, values: Source, *batch: Source) -> None:
                     mine.each(row.f32, functools.partial(cache.store, page, head, half, slot))
 
 
-def merge(
-    at: Sequence[Value], partial: Operand, sinks: Operand | None, places: Sequence[Operand], window: Value, size: int
-) -> Value:
-    """An element of the (T, heads * size) result, from the (splits, T, heads, size + TAIL) partial results.
+def write_latents(output: Source, latents: Source, keys: Source, *batch: Source) -> None:
+    """Stores (T, rank) latents and (T, rope) keys side by side at their tokens' positions."""
+    cache, parts = View(output, writable=True), (Operand(latents), Operand(keys))
+    with share((parts[0].shape[0], cache.shape[2]), whole_rows=True) as mine:
+        pages = Pages(mine.outer[0], cache.shape[0], *batch)
+        (page, good), slot = pages.own(), pages.position % PAGE
+        rows = [part.row(mine.outer) for part in parts]
 
-    `places` are the positions, and then the limits if there are any.
-    """
-    token, head, dimension = at[0], at[1] // size, at[1] % size
+        def copy(row: Row, start: Value) -> None:
+            def store(d: Value, x: Value) -> None:
+                cache[page, slot, d + start] = storable(x, cache.dtype)
 
-    def split(number: Index) -> list[Value]:
-        return [partial[number, token, head, column] for column in (dimension, size, size + 1)]
+            replace(mine, stop=row.size).each(row.f32, store)
 
-    total, peak, weight = map(lang.Var, split(0))
-    position, last = (lang.maximum(lang.index(each[token]), 0) for each in (places[0], places[-1]))
-    with lang.loop(1, Sight(position, last, window).splits(partial.shape[0])) as number:
-        its_total, its_peak, its_weight = split(number)
-        higher = its_peak > peak.value
-        shrink = lang.exp(-abs(its_peak - peak.value))
-        old, new = lang.select(higher, shrink, 1.0), lang.select(higher, 1.0, shrink)
-        total.value = total.value * old + its_total * new
-        weight.value = weight.value * old + its_weight * new
-        peak.value = lang.maximum(its_peak, peak.value)
-    if sinks is not None:
-        weight.value += lang.exp(lang.minimum(sinks[head].cast(lang.F32) - peak.value, LARGEST_EXPONENT))
-    return total.value * (1.0 / weight.value)
+        with lang.when(good):
+            copy(rows[0], lang.index(0))
+            copy(rows[1], rows[0].size)

@@ -1,4 +1,4 @@
-"""Flash attention over an f16 paged cache, on a GPU that has matrix tiles.
+"""Flash attention on a GPU's tensor cores. It reads the f16 paged cache, and other sources are left to gpu.py.
 
 A workgroup takes one split of the keys, for one key head and up to ROWS queries: a group of heads for each of some
 adjacent tokens. It stages a page at a time, while the next is on its way, and each warp takes 16 of the queries.
@@ -13,8 +13,10 @@ from functools import partial, reduce
 from typing import Any
 
 from ggjit import dtypes, lang
-from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE, Attention, Heads, Pages, Sight
-from ggjit.kernels.core.grid import count, has_matrices, unravel
+from ggjit.kernels.attention.paged import Heads, Problem
+from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE, KeyRange, Pages
+from ggjit.kernels.attention.scoring import FLOOR, Scoring
+from ggjit.kernels.core.grid import has_matrices, task_at, unravel
 from ggjit.kernels.core.operands import LOWEST, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import BOOL, F32, I32, U32, WARP, Capabilities, Value
@@ -24,48 +26,47 @@ LARGEST = 128  # head size: a warp keeps its queries and its sums in registers
 FEW = 32  # tokens. Up to here each has tasks of its own, since they are likely to be of different sequences.
 TOP = 14  # the power of two to which a row's largest number is scaled
 KEY_PITCH = 2 * PAGE + 16  # bytes. Padding puts eight rows in different banks.
-SEQUENCE, FIRST, LAST = range(3)
+SEQUENCE, POSITION, FIRST, LAST = range(4)
 
 
-def forms(caps: Capabilities, *sources: Any, heads: Heads) -> Sequence[Callable[..., None]]:
+def forms(caps: Capabilities, *sources: Any, heads: Heads, scoring: Scoring) -> Sequence[Callable[..., None]]:
     fits = sources[2].dtype == dtypes.F16 and heads.size % 16 == 0 and heads.size <= LARGEST
     return [attend] if has_matrices(caps) and fits else ()
 
 
-def attend(*sources: Source, heads: Heads) -> None:
-    problem, most = Attention(*sources, heads=heads), ROWS // heads.group
-    teams, splits, tokens = problem.grid
+def attend(*sources: Source, heads: Heads, scoring: Scoring) -> None:
+    problem, most = Problem(*sources, heads=heads, scoring=scoring), ROWS // heads.group
+    teams, splits, tokens = problem.query_heads // heads.group, heads.splits, problem.tokens
     span = lang.select(tokens <= FEW, 1, most)
-    grid = (lang.ceil_div(tokens, span), splits, teams)
-    tile, split, team = unravel(lang.tasks(count(grid), THREADS), grid)
+    tile, split, team = task_at((lang.ceil_div(tokens, span), splits, teams), THREADS)
     start, me = tile * span, lang.thread()
-    width, sights = lang.minimum(tokens - start, span), Sights(most)
+    width, ranges = lang.minimum(tokens - start, span), KeyRanges(most)
     with lang.when(me < width):
-        sights.note(me, *problem.pages(start + me))
+        ranges.note(me, *problem.pages(start + me))
     lang.barrier()
-    task = Task(problem, View(sources[2]), sights, start, team, split)
+    task = Workgroup(problem, View(problem.cache), ranges, start, team, split)
     # Adjacent tokens that see the same pages have the same splits, and go together.
-    with lang.loop(width) as first, lang.when(first.eq(0) | ~sights.alike(first, lang.maximum(first - 1, 0))):
-        used, first_page, end_page = sights.of(first).split(split, heads.splits)
+    with lang.loop(width) as first, lang.when(first.eq(0) | ~ranges.alike(first, lang.maximum(first - 1, 0))):
+        used, first_page, end_page = ranges.of(first).split(split, heads.splits)
         with lang.when(used):
-            task.run(first, *sights.run(first, width), first_page, end_page)
+            task.run(first, *ranges.run(first, width), first_page, end_page)
 
 
-class Sights:
+class KeyRanges:
     """What each of a task's tokens sees, in shared memory and in 32 bits."""
 
     def __init__(self, tokens: int) -> None:
-        self._table = lang.array(I32, 3 * tokens, "shared")
+        self._table = lang.array(I32, 4 * tokens, "shared")
 
-    def note(self, token: Value, pages: Pages, sight: Sight) -> None:
-        for column, number in ((SEQUENCE, pages.sequence), (FIRST, sight.first), (LAST, sight.last)):
-            self._table[token * 3 + column] = number.cast(I32)
+    def note(self, token: Value, pages: Pages, keys: KeyRange) -> None:
+        for column, number in enumerate((pages.sequence, pages.position, keys.first, keys.last)):
+            self._table[token * 4 + column] = number.cast(I32)
 
     def get(self, token: Value, column: int) -> Value:
-        return self._table[token * 3 + column]
+        return self._table[token * 4 + column]
 
-    def of(self, token: Value) -> Sight:
-        return Sight(lang.index(self.get(token, FIRST)), lang.index(self.get(token, LAST)), lang.index(1))
+    def of(self, token: Value) -> KeyRange:
+        return KeyRange(lang.index(self.get(token, FIRST)), lang.index(self.get(token, LAST)), lang.index(1))
 
     def alike(self, a: Value, b: Value) -> Value:
         pages = [(self.get(a, column) // PAGE).eq(self.get(b, column) // PAGE) for column in (FIRST, LAST)]
@@ -84,11 +85,13 @@ class Sights:
         return length.value, low.value, high.value
 
 
-class Task:
+class Workgroup:
+    """Stages the pages of one split in shared memory, for its warps."""
+
     def __init__(
-        self, problem: Attention, cache: View, sights: Sights, start: Value, team: Value, split: Value
+        self, problem: Problem, cache: View, ranges: KeyRanges, start: Value, team: Value, split: Value
     ) -> None:
-        self.problem, self.cache, self.sights = problem, cache, sights
+        self.problem, self.cache, self.ranges = problem, cache, ranges
         self.start, self.team, self.split = start, team, split
         self.size, self.group = size, _ = problem.heads.size, problem.heads.group
         self.query_pitch, self.value_pitch, self.values_at = 4 * size + 32, 2 * size + 16, size * KEY_PITCH
@@ -105,7 +108,7 @@ class Task:
         me, rows, (pages, _) = lang.thread(), length * self.group, self.problem.pages(self.start + first)
         fetched = [lang.Var(vector) for vector in self._fetch(pages[first_page])]
         with lang.loop(me // 8, rows, THREADS // 8) as row, lang.without_cooperation():
-            query = self.problem.q.row(self.query(first, row))
+            query = self.problem.queries[0].row(self.query(first, row))
             with lang.loop(0, self.size, 8) as d:
                 self.shared.store(row * self.query_pitch + (d + me % 8) * 4, query.f32(d + me % 8))
         lang.barrier()
@@ -160,10 +163,12 @@ class Task:
 class Warp:
     """The running softmax of 16 queries. A thread has parts of two of them, which it shares with three neighbours."""
 
-    def __init__(self, task: Task, first: Value, rows: list[Value]) -> None:
+    def __init__(self, task: Workgroup, first: Value, rows: list[Value]) -> None:
         self.task, self.column = task, lang.tile_place()[1]
         tokens = [first + row // task.group for row in rows]
-        self.limits = [[task.sights.get(token, end) for end in (FIRST, LAST)] for token in tokens]
+        self.limits = [[task.ranges.get(token, end) for end in (FIRST, LAST)] for token in tokens]
+        self.heads = [task.query(first, row)[1] for row in rows]
+        self.positions = [lang.index(task.ranges.get(token, POSITION)) for token in tokens]
         self.scales, pairs = [], []
         for row in rows:
             places = (row * task.query_pitch + self.column * 8 + d * 4 for d in range(0, task.size, 8))
@@ -177,7 +182,7 @@ class Warp:
         lang.barrier()
         for at, words in zip(self.lows_at, lows, strict=True):  # registers would not hold them too
             task.shared.store(at, lang.pack(words))
-        self.peaks = [lang.Var(lang.const(LOWEST, F32)) for _ in rows]
+        self.peaks = [lang.Var(lang.const(FLOOR, F32)) for _ in rows]
         self.totals = [lang.Var(lang.const(0.0, F32)) for _ in rows]
         self.sums = [lang.Var(lang.const(0.0, F32.vector(4))) for _ in range(task.size // 8)]
 
@@ -195,12 +200,14 @@ class Warp:
     def _weigh(self, half: int, scores: list[Value], position: Value) -> tuple[Value, list[tuple[Value, Value]]]:
         """By how much a row's earlier sums shrink, and its weights."""
         first, last = self.limits[half]
-        keys = [position + self.column.cast(I32) * 2 + n * 8 for n in range(len(scores))]
-        seen = [(first <= key + i) & (key + i <= last) for key in keys for i in range(2)]
+        keys = [position + self.column.cast(I32) * 2 + n * 8 + i for n in range(len(scores)) for i in range(2)]
+        seen = [(first <= key) & (key <= last) for key in keys]
         scaled = [each[2 * half + i] * self.scales[half] for each in scores for i in range(2)]
+        scoring = partial(self.task.problem.scoring, head=self.heads[half], query=self.positions[half])
+        scaled = [scoring(score, key=lang.index(key)) for score, key in zip(scaled, keys, strict=True)]
         masked = [lang.select(is_seen, score, LOWEST) for is_seen, score in zip(seen, scaled, strict=True)]
         peak = lang.maximum(_across_row(masked, lang.maximum), self.peaks[half].value)
-        weights = lang.exp(lang.pack(masked) - peak)  # a token sees some key in each of its pages
+        weights = lang.exp(lang.pack(masked) - peak)
         shrink, self.peaks[half].value = lang.exp(self.peaks[half].value - peak), peak
         self.totals[half].value = lang.fma(self.totals[half].value, shrink, lang.across_lanes(weights, operator.add))
         return shrink, [_halves(lang.shuffle(weights, [at, at + 1]) * 2.0**TOP) for at in range(0, weights.lanes, 2)]
