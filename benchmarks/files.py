@@ -18,7 +18,7 @@ from ggjit.conformance.formats import BLOCKS
 from ggjit.gguf import save_gguf
 from ggjit.models import llama
 from ggjit.text import tokenizer_metadata
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import Settings
 from ggjit.weights.sources import resolve
 
 TITLES = {
@@ -97,7 +97,7 @@ def write_one_format(path: Path, format: str) -> Path:
 
 def _write_llama(path: Path, config: dict[str, Any], matrix: Callable[[tuple[int, ...]], Any], norm: float) -> None:
     """With SmolLM2's tokenizer, padded to size."""
-    model = llama.CHECKPOINT.translate(Config(config))
+    model = llama.ARCHITECTURE.map_checkpoint(Settings(config))
     tensors = dict(model.computed)
     for name, shape in ((weight.name, weight.shape) for weight in model.weights if not weight.optional):
         tensors[name] = matrix(shape) if len(shape) > 1 else np.full(shape, norm, np.float32)

@@ -27,7 +27,7 @@ from ggjit.gguf import LazyTensors
 from ggjit.models import llama
 from ggjit.system.progress import track
 from ggjit.weights.checkpoint import ModelFile
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import Settings
 from ggjit.weights.quant_mixes import FILE_TYPES, Choice, choose_types, mix_named
 
 # vocabulary, width, hidden, layers, heads, key heads
@@ -44,7 +44,7 @@ TOLERANCE = 1.25  # times the CPU's own error from rounding activations to int8
 def outline(shape: str, quant: str) -> tuple[dict[str, Any], dict[str, tuple[int, ...]], dict[str, Choice]]:
     """A model's metadata, and its tensors' shapes and types."""
     config = dict(zip((*KEYS, "num_key_value_heads"), SHAPES[shape], strict=True))
-    model = llama.CHECKPOINT.translate(Config(config))
+    model = llama.ARCHITECTURE.map_checkpoint(Settings(config))
     metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in model.settings.items()}}
     shapes = {each.name: each.shape for each in model.weights}
     return metadata, shapes, choose_types(mix_named(quant), metadata, shapes)

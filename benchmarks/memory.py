@@ -22,7 +22,7 @@ import synthetic
 
 import ggjit as gg
 from ggjit.kernels.attention.paged_cache import PAGE
-from ggjit.runtime.executor import MAX_TOKENS, Part
+from ggjit.runtime.executor import MAX_TOKENS, BatchEntry
 from ggjit.runtime.kv_cache import SequenceState
 
 SPARE, SPARE_WITH_CACHE = 350 * 10**6, 10**9  # bytes
@@ -65,9 +65,9 @@ class Use:
 def measure(path: Path, prompt: int) -> Use:
     with gg.load(path, device="cpu") as model:
         model.tokenizer.encode("Its tables count too.")
-        forward = model._engine.open_forward()
+        forward = model._engine.get_executor()
         # `generate` cuts a prompt by the clock, so only a fast machine would reach the largest pass that way.
-        forward([Part(SequenceState(), range(1000, 1000 + min(prompt, MAX_TOKENS)), 1)])
+        forward([BatchEntry(SequenceState(), range(1000, 1000 + min(prompt, MAX_TOKENS)), 1)])
         began = time.perf_counter()
         model.generate([1000 + at % 1000 for at in range(prompt)], max_tokens=1, ignore_eos=True)
         seconds, units = time.perf_counter() - began, forward.cache._unit_bytes

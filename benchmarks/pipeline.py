@@ -78,7 +78,7 @@ def main() -> None:
         overhead = memory = ""
         if count:
             overhead = f"{(token - statistics.median(seconds[0])) * 1e3:.1f} ms"
-            actors = model._engine.open_forward()._group.actors
+            actors = model._engine.get_executor()._group.actors
             memory = ", ".join(f"{(each - empty) / 1e6:,.0f}" for each in peaks(actors)) + " MB"
         print(f"| {count or 'No Ray'} | {token * 1e3:.1f} ms | {overhead} | {rate:.1f} tokens/s | {memory} |")
         model.close()

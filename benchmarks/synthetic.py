@@ -16,7 +16,7 @@ from ggjit.gguf.writer import write_gguf
 from ggjit.ops.core.define import empty
 from ggjit.text import tokenizer_metadata
 from ggjit.weights.convert import QUANTIZATION_VERSION
-from ggjit.weights.mapping import Config, Weight
+from ggjit.weights.mapping import Settings, TensorRule
 from ggjit.weights.quant_mixes import FILE_TYPES, choose_types
 from ggjit.weights.registry import architecture_for
 from ggjit.weights.sources import resolve
@@ -71,8 +71,8 @@ MIXTURE = _QWEN35 | {
 
 def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
     """The model that this config.json describes, with the types of `mix`."""
-    checkpoint = architecture_for(Config(config)).CHECKPOINT
-    model, cpu = checkpoint.translate(Config(config)), get_device("cpu")
+    checkpoint = architecture_for(Settings(config))[0]
+    model, cpu = checkpoint.map_checkpoint(Settings(config)), get_device("cpu")
     metadata = {
         "general.architecture": checkpoint.architecture,
         "general.name": path.stem,
@@ -100,7 +100,7 @@ def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
     return path
 
 
-def _shape(weight: Weight) -> tuple[int, ...]:
+def _shape(weight: TensorRule) -> tuple[int, ...]:
     """Ops are lazy, so a transform gives its shape without reading anything."""
     sources = [empty(get_device("cpu"), dtypes.F32, weight.shape_of(source)) for source in weight.sources]
     return weight.transform(*sources).shape if weight.transform else weight.shape

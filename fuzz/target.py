@@ -118,7 +118,7 @@ def _use_tokenizer(file):
 
 
 def _trace(source, options):
-    with mock.patch("ggjit.runtime.stage.trace_program", side_effect=Traced), contextlib.suppress(Traced):
+    with mock.patch("ggjit.runtime.model_runner.trace_program", side_effect=Traced), contextlib.suppress(Traced):
         gg.load(source, device="cpu", threads=1, repack=False, **options | {"quant": None})
     return True
 

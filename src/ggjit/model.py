@@ -28,7 +28,7 @@ from ggjit.ops.paged_attention import CACHE_TYPES
 from ggjit.runtime.executor import PassReport
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.runtime.model_loader import require_output, trained_context
-from ggjit.runtime.placement import Devices, Loading, Placement
+from ggjit.runtime.placement import Devices, LoadOptions, Placement
 from ggjit.sampling.sampler import Sampling
 from ggjit.system import process
 from ggjit.text import Tokenizer
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from ggjit.distributed.pipeline import PipelinePlacement
 
 MAX_THREADS = 1024
+DEFAULT_TOKENS = 256
 GENERATION_OPTIONS = frozenset(["max_tokens", "stop", "ignore_eos", *(each.name for each in fields(Sampling))])
 
 
@@ -111,9 +112,7 @@ def load(
     placing: dict[str, Any]
     placing = {"device": device, "gpu_layers": gpu_layers, "cpu_moe": cpu_moe, "tensor_split": tensor_split}
     if stages is not None:
-        from ggjit.distributed.pipeline import (
-            PipelinePlacement,  # a model in one process should not wait for this import
-        )
+        from ggjit.distributed.pipeline import PipelinePlacement  # slow to import
 
         target: Placement | PipelinePlacement = PipelinePlacement(stages, ray_address, source, quant, placing)
     elif ray_address is not None:
@@ -140,7 +139,7 @@ class Model:
     ) -> None:
         placement = Placement((device,)) if isinstance(device, Device) else device
         self.trained_context, config = trained_context(file), config or SchedulerConfig()
-        executor = placement.load(file, Loading(threads, context, repack, cache_type))
+        executor = placement.load(file, LoadOptions(threads, context, repack, cache_type))
         drafter = None if draft is None else load_drafter(draft, file, executor, context, config.cache_bytes)
         self._engine, self.parallel = Engine(executor, config, drafter), int(config.parallel)
         self._states = HiddenStates(self._engine)
@@ -212,8 +211,21 @@ class Model:
         """
         return self._states.of_layers(self._inputs.check_ids(ids), layers)
 
-    def generate(self, text_or_ids: Prompt, *args: Any, **options: Any) -> Completion:
+    def generate(
+        self,
+        text_or_ids: Prompt,
+        max_tokens: int | None = DEFAULT_TOKENS,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        ignore_eos: bool = False,
+        **options: Any,
+    ) -> Completion:
         """Continues a text or a list of ids, and waits for the whole answer. It takes the arguments of `stream`."""
+        args = max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos
         return self.stream(text_or_ids, *args, **options).finish()
 
     def generate_many(self, prompts: Iterable[Prompt], *args: Any, **options: Any) -> list[Completion]:
@@ -221,9 +233,8 @@ class Model:
         self._require_decoder()
         if isinstance(prompts, str | bytes | bytearray | Mapping) or not isinstance(prompts, Iterable):
             raise ArgumentError(f"expected a list of texts or of lists of ids, not {type(prompts).__name__}")
-        args = tuple(
-            list(each) if isinstance(each, Iterator) else each for each in args
-        )  # an iterator is read only once
+        # An iterator, as of stop strings, could be read only once.
+        args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
         options = {name: list(each) if isinstance(each, Iterator) else each for name, each in options.items()}
         self.stream([0], *args, **options)  # so that an error in the options is not blamed on a prompt
         streams = []
@@ -237,7 +248,7 @@ class Model:
     def stream(
         self,
         text_or_ids: Prompt | Chat,
-        max_tokens: int | None = 256,
+        max_tokens: int | None = DEFAULT_TOKENS,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -263,11 +274,19 @@ class Model:
     def chat(self, messages: Messages, *args: Any, stream: Literal[False] = False, **options: Any) -> Completion: ...
     @overload
     def chat(self, messages: Messages, *args: Any, stream: Literal[True], **options: Any) -> Stream: ...
-    def chat(
+    def chat(  # type: ignore[misc]
         self,
         messages: Messages,
-        *args: Any,
+        max_tokens: int | None = DEFAULT_TOKENS,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+        ignore_eos: bool = False,
         stream: bool = False,
+        *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = "auto",
         parallel_tool_calls: bool | None = True,
@@ -285,14 +304,12 @@ class Model:
         `continue_final_message` is False. The answer holds only what is new.
         """
         self._require_decoder()
-        if len(args) == 9:  # `stream` may follow the eight positional options
-            args, stream = args[:-1], args[-1]
         options = {name: variables.pop(name) for name in GENERATION_OPTIONS & variables.keys()}
         ending = add_generation_prompt, continue_final_message
         chat = prepare_chat(self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls, *ending)
-        if self._engine.open_forward().cache.forgets:
+        if self._engine.get_executor().cache.forgets:
             chat = chat.with_snapshot_points(self.tokenizer, messages)
-        answer = self.stream(chat, *args, **options)
+        answer = self.stream(chat, max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos, **options)
         return answer if stream else answer.finish()
 
     def save_state(self, prompt: Prompt | None = None) -> State:
@@ -318,12 +335,12 @@ class Model:
 
     def last_pass(self) -> PassReport:
         """What the latest forward pass cost the host."""
-        return self._engine.open_forward().report()
+        return self._engine.get_executor().report()
 
     def close(self) -> None:
         """Frees the weights and the cache."""
         try:
-            executor = self._engine.open_forward()
+            executor = self._engine.get_executor()
         except ArgumentError:  # it is closed already
             executor = None
         self._engine.close()
@@ -338,6 +355,6 @@ class Model:
         self.close()
 
     def _require_decoder(self) -> None:
-        if self._engine.open_forward().encoder:
+        if self._engine.get_executor().encoder:
             raise UnsupportedError("this model is an encoder: it gives embeddings (Model.embed), not logits or text")
         require_output(self.metadata)

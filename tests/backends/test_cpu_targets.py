@@ -15,7 +15,7 @@ from ggjit import conformance
 from ggjit.backends.cpu import CpuDevice
 from ggjit.backends.cpu.pool import runner_text
 from ggjit.backends.cpu.target import Target, host
-from ggjit.conformance.formats import FURTHER
+from ggjit.conformance.formats import OTHER_FORMATS
 from ggjit.weights.convert import open_model
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -63,8 +63,8 @@ class WithSoftwareVnni(Target):
 def product(device, dtype):
     """A product with a remainder in rows and in tokens, and its expected value."""
     rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[dtype.upper()]
-    if dtype in FURTHER:
-        raw = FURTHER[dtype].random(rng, 37 * 256)
+    if dtype in OTHER_FORMATS:
+        raw = OTHER_FORMATS[dtype].random(rng, 37 * 256)
     else:
         raw = gg.tensor(rng.standard_normal((37, 256)), dtype).tobytes()
     w = gguf.quants.dequantize(np.frombuffer(raw, np.uint8).reshape(37, -1), kind)

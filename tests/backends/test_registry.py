@@ -6,7 +6,7 @@ import pytest
 from support import devices
 
 import ggjit as gg
-from ggjit.backends.request import Request
+from ggjit.backends.device_spec import DeviceSpec
 
 
 def python(source, **environment):
@@ -60,7 +60,7 @@ def test_bad_names_are_errors(name):
 
 
 def test_names_have_one_spelling():
-    assert str(Request.parse("WebGPU:0/workgroup=64/no-f16")) == "webgpu/no-f16/workgroup=64"
+    assert str(DeviceSpec.parse("WebGPU:0/workgroup=64/no-f16")) == "webgpu/no-f16/workgroup=64"
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS has Metal instead")

@@ -15,7 +15,7 @@ from support import tiny, variants
 import ggjit as gg
 from ggjit import lang
 from ggjit.backends import registry
-from ggjit.backends.request import Request
+from ggjit.backends.device_spec import DeviceSpec
 from ggjit.conformance import Fenced, Guarded
 from ggjit.graph import Read, Schedule
 from ggjit.kernels.core.operands import View
@@ -59,7 +59,7 @@ def test_reading_the_last_byte_does_not():
 
 
 def fence_the_cpu():
-    cpu = registry._opened[Request("cpu")] = Fenced()
+    cpu = registry._opened[DeviceSpec("cpu")] = Fenced()
     return cpu
 
 

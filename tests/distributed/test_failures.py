@@ -83,7 +83,7 @@ def test_a_pass_that_reaches_only_some_stages_leaves_nothing_stale(pair, monkeyp
 
     with monkeypatch.context() as patch:
         actors = [cluster.actors(staged)[0], SimpleNamespace(run=SimpleNamespace(remote=interrupted))]
-        patch.setattr(staged._engine.open_forward()._group, "actors", actors)
+        patch.setattr(staged._engine.get_executor()._group, "actors", actors)
         with pytest.raises(KeyboardInterrupt):
             staged.generate(IDS[300:303], **OPTIONS)
     check_whole(staged, whole)

@@ -15,7 +15,7 @@ from support.edited import Edited, assert_follows
 import ggjit as gg
 from ggjit.cli import main
 from ggjit.distributed import actors, pipeline
-from ggjit.runtime.placement import Loading, Placement
+from ggjit.runtime.placement import LoadOptions, Placement
 from ggjit.weights.convert import convert, open_model
 
 IDS = np.random.RandomState(5).randint(3, tiny.VOCAB, 700).tolist()
@@ -204,7 +204,7 @@ def test_a_stage_is_checked_for_room_for_its_own_part_alone(tmp_path, monkeypatc
 
     def load(layers, free):
         monkeypatch.setattr(cpu, "free_bytes", lambda: free)
-        return Placement.parse("cpu").build(file, Loading(1, None, True, gg.dtypes.F16), lambda each: each, layers)
+        return Placement.parse("cpu").build(file, LoadOptions(1, None, True, gg.dtypes.F16), lambda each: each, layers)
 
     for layers, needed in ((range(2), 2 * layer), (range(3, 4), layer + sizes["output.weight"])):
         assert len(load(layers, needed).states) == len(load(None, 1 << 30).states) * len(layers) // 4

@@ -187,7 +187,7 @@ def test_a_request_that_finds_no_memory_fails_alone(model, monkeypatch):
         raise gg.OutOfMemoryError("no room")
 
     expected = model.generate(IDS[:10], 20, **GREEDY).tokens
-    monkeypatch.setattr(model._engine.open_forward().cache, "_grow", refuse)
+    monkeypatch.setattr(model._engine.get_executor().cache, "_grow", refuse)
     small = model.stream(IDS[:10], 20, **GREEDY)
     next(small.deltas())
     with pytest.raises(gg.OutOfMemoryError):

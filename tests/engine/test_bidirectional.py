@@ -27,7 +27,7 @@ def test_tokens_see_ahead(tmp_path, window):
 
 
 def test_memory_is_planned_for_the_longest_text_so_far_and_not_for_the_context(tmp_path, monkeypatch):
-    monkeypatch.setattr(executor, "FIRST_WHOLE", 1)
+    monkeypatch.setattr(executor, "FIRST_ENCODER_TOKENS", 1)
     edited = Edited.of(tmp_path, context_length=1 << 30, **BOTH_WAYS)
     model = edited.load()
     for text in (IDS[:9], IDS, IDS[:40]):

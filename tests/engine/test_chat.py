@@ -115,7 +115,7 @@ def test_forced_tags_come_in_any_order_and_hold_any_text(name, kind):
         [tool("read", ["path"], path={"type": "string"}, at=DIGIT, n=DIGIT)],
     )
     arguments = {"n": 5, "path": "<a>b</parameter>\n</a>", "at": 9}
-    wish = tokenizer.prompts.dialect({}).family.write([("read", arguments)])
+    wish = tokenizer.prompts.probe({}).family.write([("read", arguments)])
     (call,) = steered(tokenizer, wish=wish, tools=tools, tool_choice="read").tool_calls
     assert json.loads(call.arguments) == arguments
 
@@ -193,7 +193,7 @@ def strict(tools):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_strict_call_is_held_to_its_schema_once_it_begins(name, kind):
     tokenizer = family(name, kind)
-    syntax = tokenizer.prompts.dialect({}).family
+    syntax = tokenizer.prompts.probe({}).family
     good, bad = ({"city": "Oslo", "days": 3}, {"days": "many", "town": "Constantinople"})
     words = "" if syntax.channels else "So {1} <b>.\n"
     wish = words + syntax.write([("find", good)])
@@ -217,7 +217,7 @@ def test_strict_tools_leave_words_and_reasoning_free():
 @pytest.mark.parametrize(("days", "count"), [(3, 1), (30, 0)])
 def test_a_strict_call_in_unclosed_reasoning_counts_only_if_it_fits(days, count):
     tokenizer = family("coder", USER_DEFINED, "<think>")
-    call = tokenizer.prompts.dialect({}).family.write([("find", {"city": "Oslo", "days": days})])
+    call = tokenizer.prompts.probe({}).family.write([("find", {"city": "Oslo", "days": days})])
     assert len(steered(tokenizer, wish="Hm." + call, tools=strict(TOOLS)).tool_calls) == count
 
 
@@ -236,7 +236,7 @@ def test_a_strict_call_in_unclosed_reasoning_counts_only_if_it_fits(days, count)
 def test_what_cannot_be_enforced_leaves_the_rest_enforced(name, odd):
     tokenizer, tools = family(name), [tool("find", ["odd", "days"], odd=odd, days=DIGIT)]
     value = {"integer": 3, "array": []}.get(odd.get("type"), "aa")
-    wish = tokenizer.prompts.dialect({}).family.write([("find", {"odd": value, "days": 77})])
+    wish = tokenizer.prompts.probe({}).family.write([("find", {"odd": value, "days": 77})])
     for options in ({"tools": tools, "tool_choice": "find"}, {"tools": strict(tools), "parallel_tool_calls": False}):
         (call,) = steered(tokenizer, wish=wish, **options).tool_calls
         assert json.loads(call.arguments)["days"] in range(10)
@@ -258,7 +258,7 @@ def test_what_cannot_be_enforced_leaves_the_rest_enforced(name, odd):
 def test_typed_values_stay_in_tags(name, schema, value):
     tokenizer, tools = family(name), [tool("find", ["x"], x=schema)]
     tools[0]["function"]["parameters"]["$defs"] = {"unit": {"type": "string", "enum": ["c", "1"]}}
-    wish = tokenizer.prompts.dialect({}).family.write([("find", {"x": value})])
+    wish = tokenizer.prompts.probe({}).family.write([("find", {"x": value})])
     answer = steered(tokenizer, wish=wish, tools=strict(tools))
     assert (answer.text, json.loads(answer.tool_calls[0].arguments)) == (wish, {"x": value})
 

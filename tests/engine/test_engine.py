@@ -87,7 +87,7 @@ def test_abandoned_streams_give_their_pages_back(folder):
         streams[0].close()
         assert list(streams[0]) == []
         del streams, stream
-    assert model._engine.open_forward().cache.sizes["pages"] == FIRST_PAGES
+    assert model._engine.get_executor().cache.sizes["pages"] == FIRST_PAGES
 
 
 def test_a_new_prompt_length_compiles_nothing(model, monkeypatch):
@@ -129,7 +129,7 @@ def test_ctrl_c_stops_the_work_and_leaves_the_model_usable(model, passes, stage)
 
 def test_other_threads_run_during_a_pass(folder, monkeypatch):
     model = gg.load(folder, device="cpu", threads=1)
-    recording = model._engine.open_forward().stage.program.recording
+    recording = model._engine.get_executor().runner.program.recording
     ticks, gained, done, run = [], [], threading.Event(), recording.run
 
     def watched(*arguments):

@@ -10,7 +10,7 @@ import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.runtime import placement
 from ggjit.runtime.executor import CacheLostError, LocalExecutor, Rows
-from ggjit.runtime.kv_cache import Memory
+from ggjit.runtime.kv_cache import CacheBuffers
 
 IDS = np.random.RandomState(5).randint(3, tiny.VOCAB, 700).tolist()
 PROMPTS = [IDS[start : start + size] for start, size in ((0, 1), (0, 70), (0, 90), (1, 33), (2, 600), (3, 7))]
@@ -29,7 +29,7 @@ class Deep(LocalExecutor):
         def rows():
             self.in_flight -= 1
             if next(iter(self.failing), False):
-                vars(self.stage.memory).update(vars(Memory(self.stage.memory.states)))
+                vars(self.runner.memory).update(vars(CacheBuffers(self.runner.memory.states)))
                 self.cache.clear()
                 raise CacheLostError("a stage died")
             return Rows(self.device, get_device().upload(logits.reshape(-1).view(np.uint8)), *logits.shape)
@@ -58,14 +58,14 @@ def test_passes_in_flight_change_no_bit(load, expected, monkeypatch, draft):
     model = load(draft=draft)
     for _ in range(2):  # the second from kept prefixes
         assert summary(model.generate_many(PROMPTS, **OPTIONS)) == expected
-    assert model._engine.open_forward().most == 3
+    assert model._engine.get_executor().most == 3
 
 
 @pytest.mark.parametrize("at", [0, 4, 17])
 def test_requests_outlive_a_lost_cache(load, expected, monkeypatch, at):
     monkeypatch.setattr(placement, "LocalExecutor", Deep)
     model = load()
-    failing = model._engine.open_forward().failing = iter([False] * at + [True])
+    failing = model._engine.get_executor().failing = iter([False] * at + [True])
     assert summary(model.generate_many(PROMPTS, **OPTIONS)) == expected
     assert list(failing) == []
 
@@ -73,7 +73,7 @@ def test_requests_outlive_a_lost_cache(load, expected, monkeypatch, at):
 def test_a_request_that_keeps_losing_the_cache_ends_and_the_next_succeeds(load, expected, monkeypatch):
     monkeypatch.setattr(placement, "LocalExecutor", Deep)
     model = load()
-    model._engine.open_forward().failing = iter([True] * 3)
+    model._engine.get_executor().failing = iter([True] * 3)
     with pytest.raises(gg.DeviceError, match="a stage died"):
         model.generate(PROMPTS[1], **OPTIONS)
     assert summary([model.generate(PROMPTS[1], **OPTIONS)]) == expected[1:2]

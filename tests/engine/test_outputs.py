@@ -3,9 +3,9 @@ import json
 import pytest
 from support.chats import CONTROL, END, FAMILIES, QUESTION, SPELLED, USER_DEFINED, family, replied, tokenizer_with, tool
 
-from ggjit.engine.outputs import Writer
+from ggjit.engine.outputs import Detokenizer
 from ggjit.engine.stop_strings import StopFilter
-from ggjit.sampling.sampler import Choice
+from ggjit.sampling.sampler import SampledToken
 
 KINDS = [CONTROL, USER_DEFINED, SPELLED]
 TOOLS = [tool("tide", port={"type": "string"})]
@@ -57,9 +57,9 @@ def test_stop_strings_at_the_edges_of_reasoning(kind):
 )
 def test_stop_strings_whatever_tokens_spell_them(stop, expected):
     tokenizer = tokenizer_with("", ["<|eot_id|>"], CONTROL)
-    writer, text = Writer(tokenizer, frozenset(), StopFilter(stop), True), ""
+    writer, text = Detokenizer(tokenizer, frozenset(), StopFilter(stop), True), ""
     for token in [*b"a", END + 1, *"é<tag>b".encode(), END, *b"c"]:
-        delta = writer.write(Choice(token), "length" if token == ord("c") else None)
+        delta = writer.write(SampledToken(token), "length" if token == ord("c") else None)
         text += delta.text
         if delta.finish_reason:
             break

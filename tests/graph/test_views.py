@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 import ggjit as gg
 from ggjit.graph import View
 from ggjit.graph.dims import resolve
-from ggjit.ops.core.define import spread
+from ggjit.ops.core.define import broadcast_to
 
 
 def places(view):
@@ -42,7 +42,7 @@ def test_chains_of_views_pick_what_numpy_picks(shape, data):
             x, array = x.permute(order), array.transpose(order)
         elif kind == "broadcast":
             wider = tuple(2 if size == 1 else size for size in array.shape)
-            x, array = spread(x, wider), np.broadcast_to(array, wider)
+            x, array = broadcast_to(x, wider), np.broadcast_to(array, wider)
         else:
             new = regrouped(data, array.shape)
             x, before, array = x.reshape(new), array, array.reshape(new)

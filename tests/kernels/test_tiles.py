@@ -5,7 +5,7 @@ import pytest
 from support import devices, tiny
 
 import ggjit as gg
-from ggjit.conformance.cases.products import in_f32, on_whole_numbers, whole_numbers
+from ggjit.conformance.cases.matmul import in_f32, on_whole_numbers, whole_numbers
 from ggjit.graph import program
 
 LONG = [pytest.mark.exhaustive, pytest.mark.slow]

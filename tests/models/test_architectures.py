@@ -10,7 +10,7 @@ from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import convert, open_model
@@ -48,7 +48,7 @@ def executor(file):
 
 def in_chunks(executor, ids, size):
     sequence, chunks = SequenceState(), [ids[start : start + size] for start in range(0, len(ids), size)]
-    return np.concatenate([executor([Part(sequence, chunk, len(chunk))]) for chunk in chunks])
+    return np.concatenate([executor([BatchEntry(sequence, chunk, len(chunk))]) for chunk in chunks])
 
 
 def error(logits, name):
@@ -77,7 +77,7 @@ def test_from_the_file_that_llama_cpps_converter_writes(file, name):
 
 def test_from_the_file_that_we_write(folders, name, executor, tmp_path):
     with gg.load(convert(folders(name), tmp_path / "model.gguf"), device="cpu") as model:
-        results = in_chunks(model._engine.open_forward(), IDS, len(IDS)) if executor.encoder else model.logits(IDS)
+        results = in_chunks(model._engine.get_executor(), IDS, len(IDS)) if executor.encoder else model.logits(IDS)
         assert variants.error(results, in_chunks(executor, IDS, len(IDS))) < TOLERANCE / 3
 
 
@@ -96,7 +96,7 @@ def test_a_ragged_batch_with_passes_that_want_no_rows(executor):
         parts, expected = [], []
         for number, count, wanted in plan:
             end = len(sequences[number].tokens) + count
-            parts.append(Part(sequences[number], texts[number][end - count : end], wanted))
+            parts.append(BatchEntry(sequences[number], texts[number][end - count : end], wanted))
             expected.append(alone[number][end - wanted : end])
         np.testing.assert_array_equal(executor(parts), np.concatenate(expected))
 
@@ -104,14 +104,16 @@ def test_a_ragged_batch_with_passes_that_want_no_rows(executor):
 @decoders
 def test_rolling_back_to_a_snapshot(executor):
     sequence, detour = SequenceState(), IDS[::-1] * 2
-    executor([Part(sequence, IDS[:45], 0)])
+    executor([BatchEntry(sequence, IDS[:45], 0)])
     sequence.snapshot()
     for _ in range(2):
         for start in range(0, len(detour), 40):
-            executor([Part(sequence, detour[start : start + 40], 0)])
+            executor([BatchEntry(sequence, detour[start : start + 40], 0)])
         sequence.truncate(45)
         assert sequence.tokens == IDS[:45]
-    np.testing.assert_array_equal(executor([Part(sequence, IDS[45:], 35)]), in_chunks(executor, IDS, len(IDS))[45:])
+    np.testing.assert_array_equal(
+        executor([BatchEntry(sequence, IDS[45:], 35)]), in_chunks(executor, IDS, len(IDS))[45:]
+    )
 
 
 def test_a_missing_or_misshapen_tensor_is_named(file, name):
@@ -151,8 +153,9 @@ def test_on_every_gpu(gpu, folders, variant):
 
 def check_on(gpu, folders, variant):
     with gg.load(folders(variant), device=gpu) as model:
-        executor, sequence = model._engine.open_forward(), SequenceState()
+        executor, sequence = model._engine.get_executor(), SequenceState()
         chunks = [IDS] if executor.encoder else [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]
         assert (
-            error(np.concatenate([executor([Part(sequence, each, len(each))]) for each in chunks]), variant) < TOLERANCE
+            error(np.concatenate([executor([BatchEntry(sequence, each, len(each))]) for each in chunks]), variant)
+            < TOLERANCE
         )

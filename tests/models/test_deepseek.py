@@ -10,7 +10,7 @@ import ggjit as gg
 from ggjit import dtypes
 from ggjit.backends import get_device
 from ggjit.ops import latent_attention
-from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.checkpoint import ModelFile, map_config
 from ggjit.weights.convert import open_model
@@ -28,7 +28,10 @@ def file(tmp_path_factory):
 def errors(file, repack=True):
     """Of each token."""
     executor = LocalExecutor(load_network(file, get_device("cpu"), repack))
-    logits, expected = executor([Part(SequenceState(), IDS, len(IDS))])[:, COLUMNS], variants.reference(NAME)["logits"]
+    logits, expected = (
+        executor([BatchEntry(SequenceState(), IDS, len(IDS))])[:, COLUMNS],
+        variants.reference(NAME)["logits"],
+    )
     return [variants.error(*pair) for pair in zip(logits, expected, strict=True)]
 
 

@@ -28,7 +28,7 @@ def network(file, context=None, **settings):
 
 def test_layers_with_divided_frequencies_share_one_table_of_angles(tmp_path):
     executor = LocalExecutor(network(checkpoint(tmp_path, "phi3-long")))
-    assert str(gg.Program._of([executor.stage.program])).count("rope_angles(") == 1
+    assert str(gg.Program._of([executor.runner.program])).count("rope_angles(") == 1
 
 
 def test_gemmas_score_divisor_goes_into_the_queries_norm(tmp_path):

@@ -8,11 +8,11 @@ from support.variants import COLUMNS, IDS, TOLERANCE
 import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.models import qwen35
-from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import Settings
 
 CONFIG = variants.everything()["qwen35"].config
 pytestmark = pytest.mark.xdist_group("models")
@@ -39,7 +39,7 @@ def test_an_older_file_with_split_matrices_an_interval_and_a_prediction_layer(fi
             tensors |= {f"{block}.{first}.weight": both[:rows], f"{block}.{second}.weight": both[rows:]}
     metadata = {key: value for key, value in file.metadata.items() if not key.endswith("recurrent_layers")}
     metadata |= {"qwen35.full_attention_interval": 3, "qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1}
-    logits = executor_of(metadata, tensors)([Part(SequenceState(), IDS, len(IDS))])
+    logits = executor_of(metadata, tensors)([BatchEntry(SequenceState(), IDS, len(IDS))])
     assert variants.error(logits[:, COLUMNS], variants.reference("qwen35")["logits"]) < TOLERANCE
 
 
@@ -49,7 +49,7 @@ def test_a_layers_temporaries_do_not_outlive_it(file):
         first = {name.removeprefix("blk.0."): x for name, x in file.tensors.items() if name.startswith("blk.0.")}
         tensors |= {f"blk.{number}.{name}": x for number in range(layers) for name, x in first.items()}
         settings = {"qwen35.block_count": layers, "qwen35.attention.recurrent_layers": [True] * layers}
-        return sum(arena.nbytes for arena in executor_of(file.metadata | settings, tensors).stage.program.arenas)
+        return sum(arena.nbytes for arena in executor_of(file.metadata | settings, tensors).runner.program.arenas)
 
     assert arena_bytes(8) < 1.5 * arena_bytes(2)
 
@@ -68,4 +68,4 @@ def test_a_layers_temporaries_do_not_outlive_it(file):
 )
 def test_a_config_that_cannot_be_followed_is_refused(key, value):
     with pytest.raises(gg.Error, match=key):
-        qwen35.CHECKPOINT.translate(Config({**CONFIG, "text_config": {**CONFIG["text_config"], key: value}}))
+        qwen35.ARCHITECTURE.map_checkpoint(Settings({**CONFIG, "text_config": {**CONFIG["text_config"], key: value}}))

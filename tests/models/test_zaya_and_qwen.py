@@ -6,7 +6,7 @@ from support import tiny, variants
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.text import Tokenizer
 from ggjit.weights.checkpoint import ModelFile, map_config
@@ -72,7 +72,7 @@ def test_zayas_convolutions_may_be_longer(tmp_path):
         SequenceState(),
     )
     executor = LocalExecutor(load_network(longer, cpu, repack=True))
-    logits = np.concatenate([executor([Part(sequence, variants.IDS[at : at + 2], 2)]) for at in range(0, 20, 2)])
+    logits = np.concatenate([executor([BatchEntry(sequence, variants.IDS[at : at + 2], 2)]) for at in range(0, 20, 2)])
     assert variants.error(logits[:, variants.COLUMNS], variants.reference("zaya1")["logits"][:20]) < variants.TOLERANCE
 
 

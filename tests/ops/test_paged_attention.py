@@ -6,7 +6,7 @@ import pytest
 import ggjit as gg
 from ggjit.kernels.attention.scoring import ALiBi, SoftCap
 from ggjit.ops.paged_attention import Paging, cache_write, page_shape, paged_attention
-from ggjit.ops.ragged import Spans, last_positions
+from ggjit.ops.ragged_batch import Spans, last_positions
 
 
 def ints(numbers, device=None):

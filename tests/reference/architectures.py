@@ -31,7 +31,7 @@ from support import tiny, variants  # noqa: E402
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # noqa: E402
 
 import ggjit as gg  # noqa: E402
-from ggjit.runtime.executor import Part  # noqa: E402
+from ggjit.runtime.executor import BatchEntry  # noqa: E402
 from ggjit.runtime.kv_cache import SequenceState  # noqa: E402
 from ggjit.weights.convert import convert, open_model  # noqa: E402
 
@@ -91,7 +91,7 @@ def their_file(folder, output, variant):
 
 def our_logits(source):
     with gg.load(source, device="cpu", threads=1) as model:
-        return model._engine.open_forward()([Part(SequenceState(), variants.IDS, len(variants.IDS))])
+        return model._engine.get_executor()([BatchEntry(SequenceState(), variants.IDS, len(variants.IDS))])
 
 
 def their_logits(path):

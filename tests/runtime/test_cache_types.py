@@ -6,7 +6,7 @@ from support import numpy_llama, tiny, variants
 from support.variants import error
 
 import ggjit as gg
-from ggjit.runtime.executor import Part
+from ggjit.runtime.executor import BatchEntry
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.convert import open_model
 
@@ -25,9 +25,9 @@ def as_q8_0(x):
 
 
 def in_chunks(model, size):
-    executor, sequence = model._engine.open_forward(), SequenceState()
+    executor, sequence = model._engine.get_executor(), SequenceState()
     chunks = [IDS[start : start + size] for start in range(0, len(IDS), size)]
-    return np.concatenate([executor([Part(sequence, chunk, len(chunk))]) for chunk in chunks])
+    return np.concatenate([executor([BatchEntry(sequence, chunk, len(chunk))]) for chunk in chunks])
 
 
 def assert_rounds_as_q8_0(logits, folder):
@@ -52,10 +52,10 @@ def test_on_a_gpu(gpu, folder):
 def test_it_is_near_f16_in_about_half_the_memory_and_chunks_change_no_bit(name, tmp_path):
     folder = variants.build(tmp_path, name)
     with gg.load(folder, device="cpu") as f16, gg.load(folder, device="cpu", cache_type="q8_0") as q8_0:
-        forwards = [model._engine.open_forward() for model in (f16, q8_0)]
-        wide, narrow = (sum(buffer.nbytes for buffer in executor.stage.memory.buffers) for executor in forwards)
+        forwards = [model._engine.get_executor() for model in (f16, q8_0)]
+        wide, narrow = (sum(buffer.nbytes for buffer in executor.runner.memory.buffers) for executor in forwards)
         assert narrow / wide == 8.5 / 16
-        assert forwards[0].stage.launches_per_layer() == forwards[1].stage.launches_per_layer()
+        assert forwards[0].runner.launches_per_layer() == forwards[1].runner.launches_per_layer()
         whole = in_chunks(q8_0, len(IDS))
         assert 0 < error(whole, f16.logits(IDS)) < 4 / 127
         for size in (1, 7, 33):

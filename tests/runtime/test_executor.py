@@ -5,7 +5,7 @@ from support import numpy_llama, tiny
 import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.kernels.attention.paged_cache import PAGE
-from ggjit.runtime.executor import MAX_TOKENS, LocalExecutor, Part, load_network
+from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import FIRST_PAGES, SequenceState
 from ggjit.weights.convert import open_model
 
@@ -30,7 +30,7 @@ def executor(request, folder):
 def in_chunks(executor, ids, size):
     sequence = SequenceState()
     chunks = [ids[start : start + size] for start in range(0, len(ids), size)]
-    return np.concatenate([executor([Part(sequence, chunk, len(chunk))]) for chunk in chunks])
+    return np.concatenate([executor([BatchEntry(sequence, chunk, len(chunk))]) for chunk in chunks])
 
 
 @pytest.mark.parametrize("size", [1, 7, 32, 33, 200])
@@ -56,7 +56,7 @@ def test_a_ragged_batch_gives_each_sequence_what_it_gets_alone(executor):
         parts, expected = [], []
         for number, count, wanted in plan:
             end = len(sequences[number].tokens) + count
-            parts.append(Part(sequences[number], texts[number][end - count : end], wanted))
+            parts.append(BatchEntry(sequences[number], texts[number][end - count : end], wanted))
             expected.append(alone[number][end - wanted : end])
         np.testing.assert_array_equal(executor(parts), np.concatenate(expected))
     assert [sequence.tokens for sequence in sequences] == texts
@@ -64,8 +64,10 @@ def test_a_ragged_batch_gives_each_sequence_what_it_gets_alone(executor):
 
 def test_a_pass_that_wants_no_rows_still_fills_the_cache(executor):
     sequence = SequenceState()
-    assert executor([Part(sequence, IDS[:50], 0)]).shape == (0, tiny.VOCAB)
-    np.testing.assert_array_equal(executor([Part(sequence, IDS[50:51], 1)]), in_chunks(executor, IDS[:51], 51)[50:])
+    assert executor([BatchEntry(sequence, IDS[:50], 0)]).shape == (0, tiny.VOCAB)
+    np.testing.assert_array_equal(
+        executor([BatchEntry(sequence, IDS[50:51], 1)]), in_chunks(executor, IDS[:51], 51)[50:]
+    )
 
 
 def test_the_cache_keeps_its_content_as_it_grows(folder):
@@ -78,29 +80,31 @@ def test_the_cache_keeps_its_content_as_it_grows(folder):
 
 def test_what_a_page_held_before_never_shows(executor):
     expected = in_chunks(executor, IDS[:45], 45)
-    for buffer in executor.stage.memory.buffers:
+    for buffer in executor.runner.memory.buffers:
         executor.device.write(buffer, np.full(buffer.nbytes, 0xFF, np.uint8))  # NaN in every element
     np.testing.assert_array_equal(in_chunks(executor, IDS[:45], 5), expected)
 
 
 def test_a_failed_pass_leaves_the_history_true(executor):
     sequence = SequenceState()
-    executor([Part(sequence, IDS[:10], 0)])
+    executor([BatchEntry(sequence, IDS[:10], 0)])
     with pytest.raises(gg.RangeError, match=f"{tiny.VOCAB} is out of range"):
-        executor([Part(sequence, [5, tiny.VOCAB], 1)])
+        executor([BatchEntry(sequence, [5, tiny.VOCAB], 1)])
     assert sequence.tokens == IDS[:10]
-    np.testing.assert_array_equal(executor([Part(sequence, IDS[10:12], 2)]), in_chunks(executor, IDS[:12], 12)[10:])
+    np.testing.assert_array_equal(
+        executor([BatchEntry(sequence, IDS[10:12], 2)]), in_chunks(executor, IDS[:12], 12)[10:]
+    )
 
 
 def test_batches_that_make_no_sense_are_refused_before_they_take_pages(folder):
     executor, sequence = make_forward(folder), SequenceState()
     for parts in (
         [],
-        [Part(sequence, IDS[: MAX_TOKENS + 1], 1)],
-        [Part(sequence, [1], 2)],
-        [Part(sequence, [1], -1)],
-        [Part(sequence, [1], 1), Part(SequenceState(), [], 0)],
-        [Part(sequence, [1], 1), Part(sequence, [2], 1)],
+        [BatchEntry(sequence, IDS[: MAX_TOKENS + 1], 1)],
+        [BatchEntry(sequence, [1], 2)],
+        [BatchEntry(sequence, [1], -1)],
+        [BatchEntry(sequence, [1], 1), BatchEntry(SequenceState(), [], 0)],
+        [BatchEntry(sequence, [1], 1), BatchEntry(sequence, [2], 1)],
     ):
         with pytest.raises(gg.ArgumentError, match="pass"):
             executor(parts)

@@ -6,14 +6,14 @@ import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.dtypes import F16, F32
 from ggjit.kernels.attention.paged_cache import PAGE
-from ggjit.runtime.kv_cache import FIRST_PAGES, NO_PAGE, Cache, Memory, SequenceState, State
+from ggjit.runtime.kv_cache import FIRST_PAGES, NO_PAGE, BlockManager, CacheBuffers, CacheSpec, SequenceState
 
-SHAPES = [State(f"blk.{number}", "pages", (1, 2, PAGE * 4), F16) for number in range(2)]
+SHAPES = [CacheSpec(f"blk.{number}", "pages", (1, 2, PAGE * 4), F16) for number in range(2)]
 PAGE_BYTES = 2 * 2 * PAGE * 4
 
 
 def cache_of(states):
-    return Cache(states, Memory(dict.fromkeys(states, get_device("cpu"))))
+    return BlockManager(states, CacheBuffers(dict.fromkeys(states, get_device("cpu"))))
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -72,7 +72,7 @@ ACTIONS = st.tuples(st.sampled_from(["read", "read", "snapshot", "truncate"]), s
 def test_whatever_a_history_rolls_back_to_is_intact(steps, recurrent):
     """A dict stands in for the memory. Each place holds the tokens that led to its content."""
     window, sequences, memory, serial = 40, [SequenceState(), SequenceState()], {("slot", 0): ()}, 0
-    states = [State("blk.0", "window", (PAGE,), F16, window), *[State("blk.1", "slots", (4,), F32)] * recurrent]
+    states = [CacheSpec("blk.0", "window", (PAGE,), F16, window), *[CacheSpec("blk.1", "slots", (4,), F32)] * recurrent]
     cache = cache_of(states)
     for action, which, count in steps:
         sequence = sequences[which]

@@ -51,7 +51,7 @@ def test_split_across_cpu_opencl_and_webgpu(folders, name):
     names = ["cpu", devices.need("opencl"), devices.need("webgpu")]
     with gg.load(folders(name), device="cpu") as alone:
         expected, answer = alone.logits(IDS), alone.generate(IDS[:40], 6, **GREEDY).tokens
-        layers = alone._engine.open_forward().layers
+        layers = alone._engine.get_executor().layers
     for listed in [names] if layers > 2 else [names[:2], names[1:]]:
         with gg.load(folders(name), device=listed) as model:
             assert model.device == ",".join(listed)
@@ -102,7 +102,7 @@ def chosen(monkeypatch, frees, experts=0, auto=False, **options):
         MemoryEstimate, "of", lambda *_: MemoryEstimate([100] * 8, [experts] * 8, [20] * 8, 64, 50, 50, False)
     )
     wanted = placement.Placement.parse("auto" if auto else options.pop("device", list(cards)), **options)
-    return (str(split) for split, _ in wanted.splits(None, placement.Loading(None, None, True, dtypes.F16)))
+    return (str(split) for split, _ in wanted.splits(None, placement.LoadOptions(None, None, True, dtypes.F16)))
 
 
 @pytest.mark.parametrize(

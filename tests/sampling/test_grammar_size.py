@@ -87,7 +87,7 @@ def first_tokens(options, name="coder"):
     tokenizer = family(name)
     if "tools" in options:
         chat = prepare_chat(tokenizer, QUESTION, {}, options["tools"], "required")
-        sampling, _ = chat.reading(Sampling(), tokenizer, 256)
+        sampling, _ = chat.sampling_and_parser(Sampling(), tokenizer, 256)
     else:
         sampling = Sampling(**options)
     return Constraint(*sampling.constraint(), tokenizer, {END}).allowed().tolist()

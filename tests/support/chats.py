@@ -3,9 +3,9 @@
 from functools import cache
 
 from ggjit.engine.chat import prepare_chat
-from ggjit.engine.outputs import Completion, Writer, extend
+from ggjit.engine.outputs import Completion, Detokenizer, add_delta
 from ggjit.engine.stop_strings import StopFilter
-from ggjit.sampling.sampler import Choice, Sampling
+from ggjit.sampling.sampler import SampledToken, Sampling
 from ggjit.text import Tokenizer
 
 CONTROL, USER_DEFINED, SPELLED = 3, 4, None
@@ -69,12 +69,12 @@ def family(name, kind=USER_DEFINED, prompt_end=""):
 def written(tokenizer, choose, sampling, room, stop=(), messages=QUESTION, variables=None, **options):
     """The completion and deltas of a chat. `choose(sampling, guide)` gives each token and why it is the last."""
     chat, ends = prepare_chat(tokenizer, messages, variables or {}, **options), tokenizer.stop_tokens
-    sampling, parser = chat.reading(sampling, tokenizer, room)
-    writer = Writer(tokenizer, ends, StopFilter(stop), bool(chat.form.prefill), parser)
+    sampling, parser = chat.sampling_and_parser(sampling, tokenizer, room)
+    writer = Detokenizer(tokenizer, ends, StopFilter(stop), bool(chat.form.prefill), parser)
     completion, deltas = Completion(), []
     for token, last in choose(sampling, chat.guide(sampling, parser, tokenizer, ends)):
-        deltas.append(writer.write(Choice(token), last))
-        extend(completion, deltas[-1])
+        deltas.append(writer.write(SampledToken(token), last))
+        add_delta(completion, deltas[-1])
         if completion.finish_reason:
             break
     return completion, deltas

@@ -38,7 +38,7 @@ def two_nodes():
 
 
 def actors(model):
-    return model._engine.open_forward()._group.actors
+    return model._engine.get_executor()._group.actors
 
 
 def inside(actor, function):

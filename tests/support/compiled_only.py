@@ -18,7 +18,7 @@ from ggjit.models import llama
 from ggjit.ops.core.tensor import of_node
 from ggjit.runtime.executor import LocalExecutor, load_network
 from ggjit.weights.checkpoint import ModelFile
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import Settings
 from support import devices
 
 CONFIG = {"vocab_size": 1024, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 1}
@@ -56,7 +56,7 @@ def product(dtype, rows, columns):
 
 def layer(dtype, **others):
     """A model of one layer. `others` give the types of some matrices, by their names."""
-    model, device = llama.CHECKPOINT.translate(Config(CONFIG)), Idle(devices.need("cuda"))
+    model, device = llama.ARCHITECTURE.map_checkpoint(Settings(CONFIG)), Idle(devices.need("cuda"))
     metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in model.settings.items()}}
 
     def make(name, shape):
@@ -65,7 +65,7 @@ def layer(dtype, **others):
 
     makers = {each.name: functools.partial(make, each.name, each.shape) for each in model.weights}
     network = load_network(ModelFile(metadata, LazyTensors(makers)), device, repack=True)
-    return LocalExecutor(network).stage.program
+    return LocalExecutor(network).runner.program
 
 
 def launched(program, tokens):

@@ -21,7 +21,7 @@ import numpy as np
 import ggjit as gg
 from ggjit import conformance, ops
 from ggjit.backends import registry
-from ggjit.backends.request import Request
+from ggjit.backends.device_spec import DeviceSpec
 from ggjit.conformance.fence import Fenced
 from ggjit.graph.nodes import ancestry
 from ggjit.ops.core.define import MAX_VISITED
@@ -201,7 +201,7 @@ def _read(x):
 def child(names, share, first):
     """Prints each call before it makes it, so that the parent knows which one was the last."""
     warnings.simplefilter("error")
-    registry._opened[Request("cpu")] = Fenced()
+    registry._opened[DeviceSpec("cpu")] = Fenced()
     gg.neg(gg.tensor([1.0])).numpy()
     with open("/proc/self/statm") as sizes:
         resource.setrlimit(resource.RLIMIT_AS, (int(sizes.read().split()[0]) * resource.getpagesize() + ROOM,) * 2)

@@ -4,7 +4,7 @@ import numpy as np
 
 from ggjit import lang
 from ggjit.backends import Launch, get_device
-from ggjit.kernels.core.grid import share
+from ggjit.kernels.core.grid import row_slices
 from ggjit.lang.fold import evaluate
 
 
@@ -26,7 +26,7 @@ def apply(device, function, gives, *arrays):
         def element(at):
             return function(*(lang.argument(n).load(type, at * 4) for n, type in enumerate(types, 1)))
 
-        with share([len(arrays[0])]) as mine:
+        with row_slices([len(arrays[0])]) as mine:
             mine.each(element, lambda at, value: lang.argument(0, constant=False).store(at * 4, value))
 
     return run(device, body, np.zeros(len(arrays[0]), gives), *arrays)

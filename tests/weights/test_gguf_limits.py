@@ -141,7 +141,7 @@ def test_the_largest_context_and_window_take_no_memory_until_used(tmp_path):
     llama(tmp_path / "m.gguf", context_length=2**31 - 1, **{"attention.sliding_window": 2**31 - 2})
     with gg.load(tmp_path / "m.gguf", device="cpu") as loaded:
         assert len(loaded.generate([0] * 40, 2).tokens) == 2
-        assert loaded._engine.open_forward().cache.nbytes < 1 << 20
+        assert loaded._engine.get_executor().cache.nbytes < 1 << 20
 
 
 def test_what_could_not_be_read_back_is_not_written(tmp_path):

@@ -11,7 +11,7 @@ from support.variants import IDS, TOLERANCE, error
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
@@ -64,7 +64,7 @@ def executor_of(file, lora=None, device="cpu", repack=True):
 
 def run(executor, size=1000):
     sequence, chunks = SequenceState(), [IDS[start : start + size] for start in range(0, len(IDS), size)]
-    return np.concatenate([executor([Part(sequence, chunk, len(chunk))]) for chunk in chunks])
+    return np.concatenate([executor([BatchEntry(sequence, chunk, len(chunk))]) for chunk in chunks])
 
 
 def check(file, lora, merged, **options):
@@ -192,7 +192,7 @@ def test_a_norm_in_an_adapter_replaces_the_models(llama, adapter):
 
 def test_a_scale_of_zero_adds_no_kernel(llama, adapter):
     plain, zero = executor_of(llama), executor_of(llama, (adapter(llama), 0))
-    assert len(zero.stage.program.launches) == len(plain.stage.program.launches)
+    assert len(zero.runner.program.launches) == len(plain.runner.program.launches)
     np.testing.assert_array_equal(run(zero), run(plain))
 
 

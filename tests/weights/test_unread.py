@@ -10,7 +10,7 @@ from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.runtime.executor import LocalExecutor, Part, load_network
+from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import convert, open_model
@@ -62,7 +62,7 @@ def network(file, keys=(), tensors=(), others=(), repack=False):
 
 
 def error(name, built):
-    logits = LocalExecutor(built, 1)([Part(SequenceState(), IDS, len(IDS))])
+    logits = LocalExecutor(built, 1)([BatchEntry(SequenceState(), IDS, len(IDS))])
     return variants.error(variants.sample(logits), variants.reference(name)["logits"])
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends.device import Buffer, BuildError, Device, DeviceInfo, Launch, Recording, check_status
-from ggjit.backends.request import Request
+from ggjit.backends.device_spec import DeviceSpec
 from ggjit.errors import DeviceError, Error, OutOfMemoryError
 from ggjit.lang import Capabilities, Kernel
 from ggjit.lang.memory import ALIGNMENT, STATUS_BYTES
@@ -47,14 +47,14 @@ def build_error(kernel: Kernel, log: object) -> BuildError:
 class GpuDevice(Device):
     DRIVER_ERRORS: ClassVar[tuple[type[Exception], ...]]
 
-    def __init__(self, spec: Request, caps: Capabilities, hardware: str, kind: Kind, limits: dict[str, int]) -> None:
+    def __init__(self, spec: DeviceSpec, caps: Capabilities, hardware: str, kind: Kind, limits: dict[str, int]) -> None:
         self.name, self.caps = str(spec), spec.restrict(caps)
         own = {"workgroup": self.caps.workgroup, "subgroup": self.caps.subgroup, "shared_bytes": self.caps.shared_bytes}
         self._info = DeviceInfo(self.name, hardware, kind, own | limits, tuple(sorted(map(str, self.caps.features))))
         self._compiled: dict[str, Any] = {}
         self._lock, self.is_inherited = process.rlock(), False
         self._handle_owners: weakref.WeakSet[object] = weakref.WeakSet([self])
-        process.tell_of_forks(self)
+        process.notify_after_fork(self)
         _devices.add(self)
         llvms = machine.unique_llvms() if kind == "software" else set()
         self._usable = _USABLE.setdefault(type(self), len(llvms) < 2)

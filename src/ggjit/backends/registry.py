@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from ggjit.backends.device import Device, DeviceInfo
-from ggjit.backends.request import Request
+from ggjit.backends.device_spec import DeviceSpec
 from ggjit.errors import DeviceError, OutOfMemoryError
 from ggjit.system import machine, process
 
@@ -15,7 +15,7 @@ BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "webgpu"
 # The address space that each backend's libraries need to start. They abort without it.
 STARTING_BYTES = {"cpu": 168 << 20, "cuda": 256 << 20, "webgpu": 1 << 30, "opencl": 512 << 20}
 
-_opened: dict[Request, Device] = {}
+_opened: dict[DeviceSpec, Device] = {}
 _opening = process.rlock()
 _started: set[str] = set()  # packages whose drivers this process has loaded
 _inherited: set[str] = set()  # those loaded before this process was forked, which cannot be used here
@@ -24,7 +24,7 @@ _inherited: set[str] = set()  # those loaded before this process was forked, whi
 def get_device(name: str | Device | None = None) -> Device:
     if isinstance(name, Device):
         return name
-    spec = Request("cpu") if name is None else Request.parse(str(name))
+    spec = DeviceSpec("cpu") if name is None else DeviceSpec.parse(str(name))
     if spec.backend not in BACKENDS:
         raise DeviceError(f"there is no device {name!r}; ggjit has {', '.join(BACKENDS)}, each with an optional :index")
     with _opening:
@@ -47,7 +47,7 @@ def get_device(name: str | Device | None = None) -> Device:
 
 
 def is_open(name: str) -> bool:
-    return Request(name) in _opened
+    return DeviceSpec(name) in _opened
 
 
 def _after_fork() -> None:

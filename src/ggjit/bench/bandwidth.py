@@ -13,7 +13,7 @@ import numpy as np
 from ggjit import lang
 from ggjit.backends import Buffer, Device, Launch, get_device
 from ggjit.errors import OutOfMemoryError
-from ggjit.kernels.core.grid import has_workgroups, workgroup_size
+from ggjit.kernels.core.grid import is_gpu, workgroup_size
 from ggjit.lang import U32, Value
 from ggjit.lang.fold import evaluate
 from ggjit.system import machine
@@ -81,7 +81,7 @@ def fill() -> None:
 def _tasks(streams: int) -> tuple[Value, int, int]:
     """Returns the number of tasks, the threads of each, and the bytes that a thread loads at once."""
     tasks = lang.param(0, lang.capabilities().index) * (GRAIN // RUN // streams)
-    return (tasks, workgroup_size(), 16) if has_workgroups() else (tasks, 1, 4 * lang.capabilities().lanes)
+    return (tasks, workgroup_size(), 16) if is_gpu() else (tasks, 1, 4 * lang.capabilities().lanes)
 
 
 def sums_bytes(device: Device, nbytes: int) -> int:

@@ -18,7 +18,7 @@ from ggjit.graph.fusion import Step
 from ggjit.kernels.attention.paged_cache import CODED, PAGE, SPLIT_PAGES
 from ggjit.kernels.core.sources import Carried, Computed, Source, Stored, parts
 from ggjit.ops.matmul import COUNT_PAIRS, ROUTE
-from ggjit.runtime.kv_cache import State
+from ggjit.runtime.kv_cache import CacheSpec
 
 PICKERS = ("get_rows", "picked")  # formulas that read one element of their first operand for each of their own
 
@@ -46,10 +46,10 @@ class Pass:
 
 
 class KernelBytes:
-    def __init__(self, program: Program, states: Collection[State]) -> None:
+    def __init__(self, program: Program, states: Collection[CacheSpec]) -> None:
         self._states = dict(zip(program.inputs[len(program.inputs) - len(states) :], states, strict=True))
         self._counts: dict[Node, Node] = {}  # for each routing plan, the node that counted its experts' tokens
-        self._partials: dict[Node, State] = {}  # attention's results for each split, and the cache that it reads
+        self._partials: dict[Node, CacheSpec] = {}  # attention's results for each split, and the cache that it reads
         for step in program.steps:
             if step.overwrites and step.overwrites in self._states:
                 self._states[step.node] = self._states[step.overwrites]
@@ -86,7 +86,7 @@ class KernelBytes:
             return round(total + state.nbytes * (2 if state.pool == "slots" else len(done.positions) / PAGE))
         return round(total + self._size(step.output, 1.0, done))
 
-    def _state_of(self, step: Step) -> State | None:
+    def _state_of(self, step: Step) -> CacheSpec | None:
         return next((self._states[node] for node in (step.node, *step.reads) if node in self._states), None)
 
     def _views(self, source: Source, share: float, done: Pass) -> Iterator[tuple[Stored, float]]:
@@ -112,7 +112,7 @@ def _is_epilogue(source: Source) -> bool:
     return any(isinstance(part, Carried) for part in parts(source))
 
 
-def _pages(state: State, positions: range) -> int:
+def _pages(state: CacheSpec, positions: range) -> int:
     """How many pages the tokens at these positions see."""
     first = max(positions.start - state.window + 1, 0) if state.window else 0
     return positions[-1] // PAGE - first // PAGE + 1

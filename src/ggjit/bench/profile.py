@@ -19,7 +19,7 @@ from ggjit.graph import Node, Program
 from ggjit.graph.dims import Symbol
 from ggjit.model import Model
 from ggjit.ops.matmul import COUNT_PAIRS
-from ggjit.runtime.executor import MAX_TOKENS, LocalExecutor, Part
+from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, LocalExecutor
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.system.progress import track
 
@@ -59,12 +59,12 @@ def measure_profile(model: Model, prompt_tokens: int, new_tokens: int, repetitio
     """Profiles the tests that `measure_speed` times. Nothing else may use the model meanwhile."""
     model._require_decoder()
     check_fits(model, max(prompt_tokens, new_tokens), depth)
-    executor, before = model._engine.open_forward(), SequenceState()
-    if not isinstance(executor, LocalExecutor) or not isinstance(executor.stage.program, Program):
+    executor, before = model._engine.get_executor(), SequenceState()
+    if not isinstance(executor, LocalExecutor) or not isinstance(executor.runner.program, Program):
         raise UnsupportedError(f"a profile is of one device's kernels, and this model has {executor.placement}")
-    limit, profiler = read_bandwidth(executor.device, executor.threads), _Profiler(executor, executor.stage.program)
+    limit, profiler = read_bandwidth(executor.device, executor.threads), _Profiler(executor, executor.runner.program)
     for chunk in _chunks(some_ids(model, 0, depth), MAX_TOKENS):
-        executor([Part(before, chunk, 0)])
+        executor([BatchEntry(before, chunk, 0)])
 
     def measure(tokens: int, generating: bool) -> PassProfile | None:
         if not tokens:
@@ -72,7 +72,7 @@ def measure_profile(model: Model, prompt_tokens: int, new_tokens: int, repetitio
         chunks, samples = _chunks(some_ids(model, 1, tokens), 1 if generating else MAX_TOKENS), []
         for repetition in track(range(1 + repetitions), "Profiling"):  # the first counts, and warms up for the others
             sequence, look = executor.cache.fork(before, depth), profiler.time if repetition else profiler.count
-            parts = [Part(sequence, chunk, int(generating or chunk is chunks[-1])) for chunk in chunks]
+            parts = [BatchEntry(sequence, chunk, int(generating or chunk is chunks[-1])) for chunk in chunks]
             samples.append(np.sum([look(part) for part in parts], axis=0) / (tokens if generating else 1))
         return _summary(profiler.labels, np.vstack([samples[0], np.median(samples[1:], axis=0)]), limit)
 
@@ -105,7 +105,7 @@ class _Profiler:
 
     def __init__(self, executor: LocalExecutor, program: Program) -> None:
         self._executor, self._program = executor, program
-        self._kernel_bytes = KernelBytes(program, executor.stage.memory.states)
+        self._kernel_bytes = KernelBytes(program, executor.runner.memory.states)
         self.labels = [self._kernel_bytes.label(step) for step in self._program.launched]
         self._device_timer = getattr(self._program.recording, "profile", None)  # where the device times launches itself
         self.waits = self._device_timer is None
@@ -114,7 +114,7 @@ class _Profiler:
     def _single_launches(self) -> list[Recording]:
         return [self._executor.device.record([launch]) for launch in self._program.launches]
 
-    def time(self, part: Part) -> Floats:
+    def time(self, part: BatchEntry) -> Floats:
         """The seconds of each launch."""
         buffers, values, _ = self._run(part)
         if self._device_timer:
@@ -125,9 +125,9 @@ class _Profiler:
             stamps.append(perf_counter())
         return np.diff(stamps)
 
-    def count(self, part: Part) -> Floats:
+    def count(self, part: BatchEntry) -> Floats:
         """(2, launches): whether each has anything to do, and its bytes."""
-        start = len(part.history.tokens)
+        start = len(part.sequence.tokens)
         (buffers, values, sizes), experts = self._run(part), dict[Node, float]()
         for step, launch, recording in zip(
             self._program.launched, self._program.launches, self._single_launches, strict=True
@@ -139,12 +139,12 @@ class _Profiler:
                     buffers[place] if isinstance(place, int) else place, 4 * buckets, offset
                 )
                 experts[step.node] = float(np.mean(raw.view(np.int32)[:-1] > 0))
-        done = Pass(range(start, len(part.history.tokens)), sizes, experts)
+        done = Pass(range(start, len(part.sequence.tokens)), sizes, experts)
         runs = [done.count(step.output.shape) > 0 for step in self._program.launched]
         nbytes = [self._kernel_bytes.nbytes(step, done) for step in self._program.launched]
         return np.array([runs, np.multiply(runs, nbytes)], np.float64)
 
-    def _run(self, part: Part) -> tuple[Sequence[Buffer], NDArray[np.int64], Mapping[Symbol, int]]:
+    def _run(self, part: BatchEntry) -> tuple[Sequence[Buffer], NDArray[np.int64], Mapping[Symbol, int]]:
         seen = []
         self._program.watcher = lambda *given: seen.append(given)
         try:

@@ -94,7 +94,7 @@ COMMON = {
     **_from_gguf("q8_0", 32, [_D, _rest(32)], 128),
     **_from_gguf("q6_k", 256, [_rest(208), _D], 32 * 128),
 }
-FURTHER = {
+OTHER_FORMATS = {
     "q1_0": Format(128, np.dtype([_D, _rest(16)]), lambda r: r["d"] * (2 * _small_numbers(r, 1) - 1), 1),
     "q2_0": Format(64, np.dtype([_D, _rest(16)]), lambda r: r["d"] * (_small_numbers(r, 2) - 1), 2),
     "q8_1": Format(32, np.dtype([_D, _rest(2), ("qs", "i1", (32,))]), _scaled_bytes, 128),
@@ -119,7 +119,7 @@ FURTHER = {
     **_from_gguf("iq3_xxs", 256, [_D, _rest(96)], 481),
     **_from_gguf("iq3_s", 256, [_D, _rest(108)], 31 * 15),
 }
-BLOCKS = COMMON | FURTHER
+BLOCKS = COMMON | OTHER_FORMATS
 
 
 def block_of(dtype: str) -> int:

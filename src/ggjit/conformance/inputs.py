@@ -99,7 +99,7 @@ class Input:
                 return (self.shape[0], math.prod(self.shape[1:])), lambda x: x.reshape(self.shape)
 
     def _broadcast(self, x: Any) -> Any:
-        return ops.core.define.spread(x, self.shape) if isinstance(x, Tensor) else np.broadcast_to(x, self.shape)
+        return ops.core.define.broadcast_to(x, self.shape) if isinstance(x, Tensor) else np.broadcast_to(x, self.shape)
 
 
 def indices(values: Any, dtype: str = "i32", view: View = "") -> Input:

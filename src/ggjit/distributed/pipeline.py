@@ -23,12 +23,12 @@ from ggjit.engine.engine import RETRIES
 from ggjit.errors import ArgumentError, Error, OutOfMemoryError, check_number
 from ggjit.gguf.files import as_path
 from ggjit.graph.dims import bound
-from ggjit.runtime.executor import CacheLostError, Executor, Part, PassReport, Rows, dry_run, is_narrow
-from ggjit.runtime.kv_cache import Cache, Pool, State
+from ggjit.runtime.executor import BatchEntry, CacheLostError, Executor, PassReport, Rows, dry_run, is_narrow
+from ggjit.runtime.kv_cache import BlockManager, CacheSpec, Pool
 from ggjit.runtime.memory_estimate import MemoryEstimate
 from ggjit.runtime.model_loader import layer_count
 from ggjit.runtime.network import STREAM
-from ggjit.runtime.placement import Loading, Placement
+from ggjit.runtime.placement import LoadOptions, Placement
 from ggjit.weights.checkpoint import ModelFile
 
 
@@ -47,7 +47,7 @@ class PipelinePlacement:
         Placement.parse("auto", self.placing["gpu_layers"], self.placing["cpu_moe"])
         cluster.require()
 
-    def load(self, file: ModelFile, loading: Loading) -> Pipeline:
+    def load(self, file: ModelFile, loading: LoadOptions) -> Pipeline:
         if self.stages > (count := layer_count(file)):
             raise ArgumentError(f"the model has {count} layers, too few for {self.stages} stages")
         network = dry_run(file, loading.context, loading.cache_type)
@@ -60,7 +60,9 @@ class PipelinePlacement:
         cluster.connect(self.address)
         actors = StageActors(spec, layers, placing["device"] not in ("cpu", ["cpu"]) and placing["gpu_layers"] != 0)
         try:
-            summary = NetworkSummary(network.vocab, count, network.whole, network.short_context, list(network.declared))
+            summary = NetworkSummary(
+                network.vocab, count, network.encoder_context, network.short_context, list(network.declared)
+            )
             return Pipeline(actors, summary, Variant(None))
         except BaseException:
             actors.close()
@@ -93,9 +95,9 @@ class NetworkSummary:
 
     vocab: int
     layers: int
-    whole: int
+    encoder_context: int
     short_context: int
-    states: Sequence[State]
+    states: Sequence[CacheSpec]
 
 
 class RemoteStore:
@@ -136,9 +138,9 @@ class RemoteStore:
 class Pipeline(Executor):
     def __init__(self, actors: StageActors, summary: NetworkSummary, variant: Variant) -> None:
         self._group, self._summary, self._store = actors, summary, RemoteStore(actors, variant)
-        self.vocab, self.layers, self.whole = summary.vocab, summary.layers, summary.whole
+        self.vocab, self.layers, self.encoder_context = summary.vocab, summary.layers, summary.encoder_context
         self.short_context = summary.short_context
-        self.cache, self.columns = Cache(summary.states, self._store), bound(self._store.results[STREAM][1])
+        self.cache, self.columns = BlockManager(summary.states, self._store), bound(self._store.results[STREAM][1])
         self.device, self.threads, self.depth = get_device(), 1, len(actors.actors)  # the cores are the stages'
         self.placement = "; ".join(f"{a.placement} at {b}" for a, b in zip(actors.loaded, actors.hosts, strict=True))
         self.device_names = ",".join(dict.fromkeys(name for each in actors.loaded for name in each.devices))
@@ -170,22 +172,22 @@ class Pipeline(Executor):
             host_seconds=sum(each.host_seconds for each in reports),
         )
 
-    def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
-        for _ in range(0 if any(part.history.tokens for part in parts) else RETRIES):
+    def __call__(self, entries: Sequence[BatchEntry]) -> NDArray[np.float32]:
+        for _ in range(0 if any(entry.sequence.tokens for entry in entries) else RETRIES):
             try:
-                return self.start(parts)().numpy()
-            except CacheLostError:  # these parts had nothing to lose
+                return self.start(entries)().numpy()
+            except CacheLostError:  # these entries had nothing to lose
                 pass
-        return self.start(parts)().numpy()
+        return self.start(entries)().numpy()
 
-    def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
-        stages, (indices, counts) = self._store, self._indices(parts)
+    def start(self, entries: Sequence[BatchEntry]) -> Callable[[], Rows]:
+        stages, (indices, counts) = self._store, self._indices(entries)
         serial, epoch = stages.next_serial(), stages.epoch
         activations: Ref = []
         for actor in self._group.actors:
             activations = actor.run.remote(stages.variant, serial, indices, counts, activations)
-        for part in parts:
-            part.history.advance(part.tokens)
+        for entry in entries:
+            entry.sequence.advance(entry.tokens)
 
         def rows() -> Rows:
             try:

@@ -19,10 +19,10 @@ from ggjit.errors import Error, FileError, NotFoundError, OutOfMemoryError, quot
 from ggjit.gguf.reader import shard_names
 from ggjit.graph import Shape, dims
 from ggjit.runtime.executor import CacheLostError, PassReport, is_narrow
-from ggjit.runtime.kv_cache import Memory, Pool
+from ggjit.runtime.kv_cache import CacheBuffers, Pool
+from ggjit.runtime.model_runner import Indices, ModelRunner
 from ggjit.runtime.network import Network
-from ggjit.runtime.placement import Loading, Placement
-from ggjit.runtime.stage import Indices, Stage
+from ggjit.runtime.placement import LoadOptions, Placement
 from ggjit.system import machine
 from ggjit.weights.convert import open_model
 from ggjit.weights.lora import Adapter
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
     """Which program a stage runs: for logits or hidden states, and with its usual cache or an f32 one."""
 
     states: bool | None  # None gives logits, and the others are the argument of `Network.of_states`
-    wide: bool = False  # as in `Stage`
+    wide: bool = False  # as in `ModelRunner`
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class StageActor:
     def __init__(self) -> None:
         self._network: Network | None = None
         self._threads: int | None = None
-        self._stages: dict[bool | None, Stage] = {}  # by `Kind.states`
+        self._stages: dict[bool | None, ModelRunner] = {}  # by `Kind.states`
         self._serials: dict[Variant, int] = {}  # the next one that is expected
 
     def host(self) -> str:
@@ -116,7 +116,7 @@ class StageActor:
             self._check_source(spec)
             with warnings.catch_warnings(action="ignore"):  # the driver has given those about the file
                 file = replace(open_model(spec.source, spec.quant), adapters=spec.adapters)
-            loading = Loading(self._threads, spec.context, spec.repack, dtypes.dtype(spec.cache_type))
+            loading = LoadOptions(self._threads, spec.context, spec.repack, dtypes.dtype(spec.cache_type))
             with warnings.catch_warnings(record=True) as caught:
                 self._network = Placement.parse(**spec.placing).build(file, loading, lambda network: network, layers)
         split = self._network.split
@@ -133,10 +133,10 @@ class StageActor:
         if stage := self._stages.get(variant.states):
             stage.memory.buffers.clear()  # first, or both caches would need room
         if stage and not (variant.wide and is_narrow(stage.memory.states)):
-            stage.memory, stage.threads = Memory(stage.memory.states), self._threads
+            stage.memory, stage.threads = CacheBuffers(stage.memory.states), self._threads
         else:
             network = self._network if variant.states is None else self._network.of_states(variant.states)
-            stage = self._stages[variant.states] = Stage(network, self._threads, given, variant.wide)
+            stage = self._stages[variant.states] = ModelRunner(network, self._threads, given, variant.wide)
         self._serials[variant] = serial
         return stage.results
 
@@ -175,7 +175,7 @@ class StageActor:
     def report(self, variant: Variant) -> PassReport:
         return PassReport.of(stage) if (stage := self._stages.get(variant.states)) else PassReport(0, 0, 0.0)
 
-    def _take(self, variant: Variant, serial: int) -> Stage:
+    def _take(self, variant: Variant, serial: int) -> ModelRunner:
         """Checks the serial number and clears it. The caller sets the next one once its change is complete."""
         if self._serials.pop(variant, None) != serial:
             raise CacheLostError("a stage was restarted, or missed a pass, and so the model lost its cache; try again")

@@ -10,7 +10,7 @@ from ggjit.engine.prefix_cache import common_prefix_length
 from ggjit.errors import ArgumentError, Error
 from ggjit.sampling.sampler import Guide, Sampling
 from ggjit.text import Tokenizer
-from ggjit.text.replies.parser import Format, ReplyParser
+from ggjit.text.replies.parser import ReplyFormat, ReplyParser
 from ggjit.text.replies.tools import Tools, check_choice, check_tools, strict_tools
 from ggjit.text.templates.reasoning import continued_field
 from ggjit.text.templates.template import Message, Messages, check_messages
@@ -22,14 +22,16 @@ PROMPT_END = 32  # tokens: enough for a marker of reasoning, spelled in bytes, a
 class Chat:
     ids: list[int]
     variables: dict[str, Any]  # given to the template, without those that choose how the prompt ends
-    form: Format
+    form: ReplyFormat
     tools: Tools  # those that the reply may call
     strict: frozenset[str]  # the tools whose arguments are always constrained
     forced: bool
     parallel: bool
     snapshot_points: Sequence[int] = ()  # see `Request`
 
-    def reading(self, sampling: Sampling, tokenizer: Tokenizer, max_tokens: int) -> tuple[Sampling, ReplyParser]:
+    def sampling_and_parser(
+        self, sampling: Sampling, tokenizer: Tokenizer, max_tokens: int
+    ) -> tuple[Sampling, ReplyParser]:
         """Returns the sampling options, with a grammar for the whole reply if it needs one, and the reply's parser."""
         form = self.form
         constraint = sampling.constraint()
@@ -54,7 +56,7 @@ class Chat:
     def guide(
         self, sampling: Sampling, parser: ReplyParser, tokenizer: Tokenizer, ends: frozenset[int]
     ) -> Guide | None:
-        """The constraint to use in place of the one in `sampling`, if any. It takes the results of `reading`."""
+        """The constraint to use in place of the one in `sampling`, if any. Call it after `sampling_and_parser`."""
         constraint, prefill = sampling.constraint(), self.form.prefill
         if not constraint or not prefill or self.form.opened or self.forced:
             return cast(Guide | None, parser.enforcer)
@@ -96,7 +98,7 @@ def prepare_chat(
     last = check_messages(messages)[-1]
     field = _continued(last, add_generation_prompt, continue_final_message)
     ids = tokenizer.encode_chat(messages, add_generation_prompt is not False, continue_final_message=field, **given)
-    dialect = tokenizer.prompts.dialect(given)
+    dialect = tokenizer.prompts.probe(given)
     form = dialect.reply_format(tokenizer.decode(ids if field else ids[-PROMPT_END:], special=True), last, field)
     # A model that never learnt to call tools, once made to, goes on calling them.
     single = parallel_tool_calls is False or (forced and (tool_choice != "required" or not dialect.knows_tools))

@@ -32,7 +32,7 @@ from ggjit.engine.request import Request
 from ggjit.engine.scheduler import CHUNK_STEP, Scheduler, SchedulerConfig, Stats
 from ggjit.engine.speculative import Drafter
 from ggjit.errors import ArgumentError, DeviceError, Error, FormatError
-from ggjit.runtime.executor import MAX_TOKENS, CacheLostError, Executor, Part
+from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, CacheLostError, Executor
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.system import process
 
@@ -57,7 +57,7 @@ class Engine:
         self._requests: dict[Request, None] = {}  # in order of arrival
         self._runner: int | None = None  # the thread that is running steps
         self._thread: threading.Thread | None = None
-        process.tell_of_forks(self)
+        process.notify_after_fork(self)
 
     def after_fork(self) -> None:
         """Aborts other threads' requests in the child, or all requests if a step may have left them half updated."""
@@ -71,7 +71,7 @@ class Engine:
         if scheduler := self._scheduler:
             scheduler.abandon()
 
-    def open_forward(self) -> Executor:
+    def get_executor(self) -> Executor:
         """The executor. Raises if the model is closed."""
         return self._open().executor
 
@@ -149,12 +149,12 @@ class Engine:
 
         `length` is the whole sequence's, if these tokens are only its beginning.
         """
-        sequence.short, first = self.open_forward().is_short(length or len(tokens)), len(tokens) - wanted
+        sequence.short, first = self.get_executor().is_short(length or len(tokens)), len(tokens) - wanted
 
-        def next_part() -> list[Part]:
+        def next_part() -> list[BatchEntry]:
             start = len(sequence.tokens)  # 0 again if the cache has been emptied
             chunk = tokens[start : start + self._chunk_size]
-            return [Part(sequence, chunk, min(len(chunk), max(0, start + len(chunk) - first)))]
+            return [BatchEntry(sequence, chunk, min(len(chunk), max(0, start + len(chunk) - first)))]
 
         while first < len(tokens):
             if len(logits := self._run_batch(next_part)):
@@ -165,10 +165,10 @@ class Engine:
         self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]
     ) -> Iterator[NDArray[np.float32]]:
         """Yields, for each text, the outputs of its last `wanted(length)` tokens. Short texts share a batch."""
-        encoder, is_short = self.open_forward().encoder, self.open_forward().is_short
+        encoder, is_short = self.get_executor().encoder, self.get_executor().is_short
 
-        def parts(group: Sequence[Sequence[int]]) -> list[Part]:
-            return [Part(SequenceState(short=is_short(len(text))), text, wanted(len(text))) for text in group]
+        def parts(group: Sequence[Sequence[int]]) -> list[BatchEntry]:
+            return [BatchEntry(SequenceState(short=is_short(len(text))), text, wanted(len(text))) for text in group]
 
         for group in _groups(texts, MAX_TOKENS):
             if len(group) == 1 and not encoder:
@@ -192,13 +192,13 @@ class Engine:
         with process.needing_memory("run the model"), self._priority_lock, self._executor_lock:
             return work(self._open())
 
-    def _run_batch(self, next_parts: Callable[[], Sequence[Part]]) -> NDArray[np.float32]:
+    def _run_batch(self, next_parts: Callable[[], Sequence[BatchEntry]]) -> NDArray[np.float32]:
         """Runs one batch. If its outputs overflow, changes to an empty f32 cache and calls `next_parts` again."""
 
         def run(scheduler: Scheduler) -> NDArray[np.float32]:
             began, parts = time.perf_counter(), next_parts()
             for part in parts:
-                scheduler.prefix_cache.reserve(part.history, len(part.history.tokens) + len(part.tokens))
+                scheduler.prefix_cache.reserve(part.sequence, len(part.sequence.tokens) + len(part.tokens))
             results = scheduler.executor(parts)
             self._tune_chunk_size(parts, time.perf_counter() - began)
             if math.isfinite(results.min(initial=0)) and math.isfinite(results.max(initial=0)):
@@ -213,7 +213,7 @@ class Engine:
 
         return self._between_steps(run)
 
-    def _tune_chunk_size(self, parts: Sequence[Part], seconds: float) -> None:
+    def _tune_chunk_size(self, parts: Sequence[BatchEntry], seconds: float) -> None:
         if (tokens := sum(len(part.tokens) for part in parts)) >= CHUNK_STEP:
             fitting = int(tokens * STEP_SECONDS / seconds)
             self._chunk_size = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)

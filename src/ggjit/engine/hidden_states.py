@@ -21,7 +21,7 @@ class HiddenStates:
     """Its executors share the model's weights. Each is traced at its first use, so generation pays for none."""
 
     def __init__(self, main: Engine) -> None:
-        executor = main.open_forward()
+        executor = main.get_executor()
         self._main, self._depth, self._lock, self._closed = main, executor.layers, process.lock(), False
         self._engines = {False: main} if executor.encoder else {}  # by whether they give every layer
         self._batch_texts = RECURRENT_TEXTS if executor.cache.recurs else sys.maxsize
@@ -42,7 +42,7 @@ class HiddenStates:
         picked = self._layer_numbers(layers)
         every_layer = any(layer != self._depth for layer in picked)
         engine, given = self._engine(every_layer), self._depth + 1 if every_layer else 1
-        executor = engine.open_forward()
+        executor = engine.get_executor()
         shape = len(picked), len(tokens), executor.columns // given
         try:
             states, row = np.empty(shape, np.float32), 0
@@ -80,7 +80,7 @@ class HiddenStates:
     def _engine(self, every_layer: bool) -> Engine:
         with self._lock:
             if not self._closed and every_layer not in self._engines:
-                self._engines[every_layer] = self._main.with_executor(self._main.open_forward().of_states(every_layer))
+                self._engines[every_layer] = self._main.with_executor(self._main.get_executor().of_states(every_layer))
             if self._closed:  # before the tracing, or during it
                 self.close()
                 raise ArgumentError("the model is closed")

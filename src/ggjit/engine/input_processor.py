@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ggjit.engine.chat import Chat
-from ggjit.engine.outputs import Writer
+from ggjit.engine.outputs import Detokenizer
 from ggjit.engine.request import Request
 from ggjit.engine.stop_strings import StopFilter
 from ggjit.errors import ArgumentError, ContextError, RangeError, check_number
@@ -70,11 +70,11 @@ class InputProcessor:
         ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
         continuation, parser, guide = not chat or bool(chat.form.prefill), None, None
         if chat:
-            sampling, parser = chat.reading(sampling, self.tokenizer, limit)
+            sampling, parser = chat.sampling_and_parser(sampling, self.tokenizer, limit)
             guide = chat.guide(sampling, parser, self.tokenizer, ends)
         banned = self._defaults.banned_first
         sampler = Sampler(sampling, tuple(ids), self._vocab_size, tokenizer, ends, continuation, banned, guide)
-        writer = Writer(tokenizer, ends, stops, continuation, parser)
+        writer = Detokenizer(tokenizer, ends, stops, continuation, parser)
         return Request(ids, limit, sampler, writer, (chat and chat.snapshot_points) or [len(ids)])
 
 

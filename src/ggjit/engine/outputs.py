@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ggjit.engine.stop_strings import Span, StopFilter, StopGate
-from ggjit.sampling.sampler import Choice, TokenLogprob
+from ggjit.sampling.sampler import SampledToken, TokenLogprob
 from ggjit.text import Tokenizer
 from ggjit.text.replies.parser import ReplyParser
-from ggjit.text.replies.reply import Piece
+from ggjit.text.replies.reply import ReplyEvent
 
 FinishReason = Literal["stop", "length", "tool_calls"]  # "length" is max_tokens, or the end of the context
 
@@ -79,7 +79,7 @@ class Completion:
         return message
 
 
-def extend(completion: Completion, delta: Delta) -> None:
+def add_delta(completion: Completion, delta: Delta) -> None:
     """Adds a delta to a completion."""
     completion.text += delta.text
     completion.content += delta.content
@@ -125,7 +125,7 @@ class _ReplySplitter:
         if delta.finish_reason == "stop" and self._valid_calls:
             delta.finish_reason = "tool_calls"
 
-    def _add(self, delta: Delta, piece: Piece) -> None:
+    def _add(self, delta: Delta, piece: ReplyEvent) -> None:
         calls = delta.tool_calls
         match piece.kind:
             case "content":
@@ -146,7 +146,7 @@ class _ReplySplitter:
                     delta.withdrawn = True
 
 
-class Writer:
+class Detokenizer:
     """Detokenizes one request's tokens into deltas, and ends it at an end token or a stop string.
 
     With no tokenizer, the deltas have tokens and no text.
@@ -167,7 +167,7 @@ class Writer:
         self._gate = StopGate(stops, parser and ReplyParser(replace(parser.form, exact=False), {}))
         self._controls: dict[int, Span] = {}
 
-    def write(self, choice: Choice, last: FinishReason | None) -> Delta:
+    def write(self, choice: SampledToken, last: FinishReason | None) -> Delta:
         """`last` is the finish reason, if the caller already knows that no token follows this one."""
         delta, gate, token = Delta(), self._gate, choice.token
         ended, spans = token in self._ends, list[Span]()

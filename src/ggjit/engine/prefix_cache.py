@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ggjit.errors import OutOfMemoryError
-from ggjit.runtime.kv_cache import Cache, SequenceState
+from ggjit.runtime.kv_cache import BlockManager, SequenceState
 
 MAX_ENTRIES = 64  # each new prompt is compared with all of them
 
@@ -20,7 +20,7 @@ class CachedPrefix:
 class PrefixCache:
     """A cached sequence never changes: a request continues from a fork of it, which shares its pages."""
 
-    def __init__(self, cache: Cache, budget: int) -> None:
+    def __init__(self, cache: BlockManager, budget: int) -> None:
         self._cache, self._budget = cache, budget
         self.entries: list[CachedPrefix] = []  # the least recently used first
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from ggjit.engine.outputs import Delta, FinishReason, Writer
+from ggjit.engine.outputs import Delta, Detokenizer, FinishReason
 from ggjit.errors import Error
 from ggjit.runtime.kv_cache import SequenceState
-from ggjit.sampling.sampler import Choice, Sampler
+from ggjit.sampling.sampler import SampledToken, Sampler
 from ggjit.system import process
 
 BACKLOG = 32  # unread tokens after which a request pauses, and gives up its place in the batch
@@ -16,7 +16,12 @@ BACKLOG = 32  # unread tokens after which a request pauses, and gives up its pla
 
 class Request:
     def __init__(
-        self, prompt: list[int], max_tokens: int, sampler: Sampler, writer: Writer, snapshot_points: Sequence[int] = ()
+        self,
+        prompt: list[int],
+        max_tokens: int,
+        sampler: Sampler,
+        writer: Detokenizer,
+        snapshot_points: Sequence[int] = (),
     ) -> None:
         self.tokens, self.prompt_tokens, self.cached_tokens = prompt, len(prompt), 0  # `tokens` gets the new ones too
         self.remaining_tokens, self.sampler, self._writer = max_tokens, sampler, writer
@@ -38,7 +43,7 @@ class Request:
     def runnable(self) -> bool:
         return not self.done and (self.final_only or len(self.outputs) < BACKLOG)
 
-    def append(self, choice: Choice) -> None:
+    def append(self, choice: SampledToken) -> None:
         self.remaining_tokens -= 1
         delta = self._writer.write(choice, self._finish_reason())
         self.tokens += delta.tokens

@@ -16,7 +16,7 @@ from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_l
 from ggjit.engine.request import Request
 from ggjit.engine.speculative import MAX_DRAFT_TOKENS, Drafter
 from ggjit.errors import Error, check_number
-from ggjit.runtime.executor import MAX_TOKENS, Executor, Part, Rows
+from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, Executor, Rows
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.sampling.candidates import Candidates, Source
 from ggjit.sampling.sampler import Shortlist
@@ -65,8 +65,8 @@ class SchedulerConfig:
 @dataclass(frozen=True)
 class ScheduledRequest:
     request: Request
-    part: Part
-    draft: Sequence[int] = ()  # speculative tokens, at the end of the part
+    entry: BatchEntry
+    draft: Sequence[int] = ()  # speculative tokens, at the end of the entry
 
 
 @dataclass(frozen=True)
@@ -98,15 +98,15 @@ class Scheduler:
         if overflowed and self.executor.narrow:
             self.executor.widen()
         while len(self._in_flight) < self.executor.depth:
-            busy = {each.request for batch in self._in_flight for each in batch.scheduled if each.part.wanted}
+            busy = {each.request for batch in self._in_flight for each in batch.scheduled if each.entry.wanted}
             if not (scheduled := self.schedule(requests, chunk, busy)):
                 break
             began, narrow = time.perf_counter(), self.executor.narrow
-            rows = self.executor.start([each.part for each in scheduled])
+            rows = self.executor.start([each.entry for each in scheduled])
             self._in_flight.append(InFlightBatch(scheduled, began, narrow, rows))
             for each in scheduled:
-                if self.executor.cache.forgets and len(each.part.history.tokens) in each.request.snapshot_points:
-                    each.part.history.snapshot()
+                if self.executor.cache.forgets and len(each.entry.sequence.tokens) in each.request.snapshot_points:
+                    each.entry.sequence.snapshot()
         return self._in_flight.popleft() if self._in_flight else None
 
     def abandon(self) -> None:
@@ -127,18 +127,18 @@ class Scheduler:
         decoding = [each for each in requests if each.sequence and len(each.sequence.tokens) == len(each.tokens) - 1]
         draft = self._propose(decoding[:most], most)
         scheduled = [self._schedule_request(request, 1, draft.get(request, ())) for request in decoding[:most]]
-        used = sum(len(each.part.tokens) for each in scheduled if each)
+        used = sum(len(each.entry.tokens) for each in scheduled if each)
         budget = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
         for request in requests:
             if budget and request not in decoding and (request.sequence or self._admit(request, active)):
                 scheduled.append(item := self._schedule_request(request, budget))
-                budget -= len(item.part.tokens) if item else 0
+                budget -= len(item.entry.tokens) if item else 0
         return [each for each in scheduled if each]
 
     def sample(self, batch: InFlightBatch, rows: Rows) -> None:
         self.totals.passes += 1
         source = self._candidates.of(rows)
-        firsts = itertools.accumulate((each.part.wanted for each in batch.scheduled), initial=0)
+        firsts = itertools.accumulate((each.entry.wanted for each in batch.scheduled), initial=0)
         for item, first in zip(batch.scheduled, firsts, strict=False):
             request = item.request
             try:
@@ -175,7 +175,7 @@ class Scheduler:
     def _sample_request(self, item: ScheduledRequest, source: Source, first: int, narrow: bool) -> None:
         request = item.request
         self.totals.drafted_tokens += len(item.draft)
-        for row, drafted in zip(range(first, first + item.part.wanted), (*item.draft, None), strict=False):
+        for row, drafted in zip(range(first, first + item.entry.wanted), (*item.draft, None), strict=False):
             if request.done:
                 return
             logits = source(row, request.sampler)
@@ -189,7 +189,7 @@ class Scheduler:
                 break
             self.totals.accepted_tokens += 1
         if item.draft:  # now, since the next request may fork this sequence
-            item.part.history.truncate(len(request.tokens) - 1)
+            item.entry.sequence.truncate(len(request.tokens) - 1)
 
     def _propose(self, decoding: Sequence[Request], batch_size: int) -> dict[Request, list[int]]:
         # A batch that fills a matmul's panel is compute-bound, and a draft token then costs as much as a real one.
@@ -238,4 +238,4 @@ class Scheduler:
         if draft:
             sequence.snapshot(passing=True)
         wanted = 1 + len(draft) if end == len(request.tokens) else 0
-        return ScheduledRequest(request, Part(sequence, [*request.tokens[start:end], *draft], wanted), draft)
+        return ScheduledRequest(request, BatchEntry(sequence, [*request.tokens[start:end], *draft], wanted), draft)

@@ -15,7 +15,7 @@ import numpy as np
 from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_length
 from ggjit.engine.request import Request
 from ggjit.errors import ArgumentError
-from ggjit.runtime.executor import MAX_TOKENS, Executor, LocalExecutor, Part, load_network
+from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, Executor, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
@@ -43,7 +43,7 @@ def load_drafter(
     if (different := sum(a != b for a, b in zip(ours, theirs, strict=False))) > min(MAX_RENAMED, len(ours) // 10):
         raise ArgumentError(f"a draft model needs the main model's tokens, but {different:,} of them differ")
     network = load_network(draft, target.device, True, context)
-    if network.whole:
+    if network.encoder_context:
         raise ArgumentError("a draft model must generate text, and this one is an encoder")
     return DraftModel(LocalExecutor(network, target.threads), target.vocab, budget // 4)
 
@@ -84,14 +84,14 @@ class DraftModel:
         confidence = dict.fromkeys(most, 1.0)
         unread = {request: self._catch_up(request, MAX_TOKENS // len(most)) for request in most}
         while unread:
-            parts = [Part(self._sequences[request][0], tokens, 1) for request, tokens in unread.items()]
+            parts = [BatchEntry(self._sequences[request][0], tokens, 1) for request, tokens in unread.items()]
             rows = self._executor(parts)
             if self._executor.narrow and np.isnan(rows[:, 0]).any():
                 self._executor.widen()
                 break
             for request, part, row in zip(list(unread), parts, rows, strict=True):
                 if not drafts[request]:
-                    part.history.snapshot(passing=True)
+                    part.sequence.snapshot(passing=True)
                 token = int(row[: self._vocab].argmax())
                 confidence[request] /= float(np.exp(row - row[token]).sum())
                 if confidence[request] >= MIN_CONFIDENCE:
@@ -118,5 +118,5 @@ class DraftModel:
         unread = [token if token < self._vocab else 0 for token in request.tokens[len(sequence.tokens) :]]
         earlier = unread[:-most]
         for start in range(0, len(earlier), MAX_TOKENS):
-            self._executor([Part(sequence, earlier[start : start + MAX_TOKENS], 0)])
+            self._executor([BatchEntry(sequence, earlier[start : start + MAX_TOKENS], 0)])
         return unread[-most:]

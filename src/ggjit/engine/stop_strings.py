@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ggjit.errors import ArgumentError
 from ggjit.text.replies.parser import ReplyParser
-from ggjit.text.tokenizers.specials import Lexicon
+from ggjit.text.tokenizers.special_tokens import PrefixMatcher
 
 
 class StopFilter:
@@ -18,7 +18,7 @@ class StopFilter:
         if not all(isinstance(stop, str) and stop for stop in given):
             raise ArgumentError(f"stop takes a string or a list of strings, none of them empty, not {stops!r:.200}")
         self.strings: list[str] = given
-        self._stops, self._backwards = Lexicon(given), Lexicon(stop[::-1] for stop in given)
+        self._stops, self._backwards = PrefixMatcher(given), PrefixMatcher(stop[::-1] for stop in given)
         self._lasts = {stop[-1] for stop in given}
         self.held = self._held_backwards = ""
         self.stopped = False

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Self
 
 from ggjit.engine.engine import Engine
-from ggjit.engine.outputs import Completion, Delta, extend
+from ggjit.engine.outputs import Completion, Delta, add_delta
 from ggjit.engine.request import Request
 
 
@@ -71,7 +71,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
         request = self._request
         if request.outputs and not self._closed:
             self.completion.cached_tokens = request.cached_tokens
-            extend(self.completion, delta := request.outputs.popleft())
+            add_delta(self.completion, delta := request.outputs.popleft())
             return delta
         if request.error and not self._closed:
             self._closed = True

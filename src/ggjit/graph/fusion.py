@@ -183,7 +183,7 @@ def _fill_step(name: str, node: Node, output: Stored, source: Source) -> Step:
         output, source = (_on_axes(each, kept, shape) for each in (output, source))
         if order := _transpose_order(output, source):
             output, source = (_on_axes(each, order, [shape[axis] for axis in order]) for each in (output, source))
-            return Step(name, node, transpose.turn, output, (source,))
+            return Step(name, node, transpose.copy_transposed, output, (source,))
     return Step(name, node, maps.fill, output, (source,))
 
 

@@ -20,7 +20,7 @@ def split(step: Step, device: Device) -> list[tuple[Step, dict[Node, range]]]:
     views = [part for part in everything if isinstance(part, Stored)]
     kinds = {part.formula.kind for part in everything if isinstance(part, Computed)}
     fixed = all(isinstance(n, int) for view in views for n in (*view.buffer.shape, *view.shape, *view.strides))
-    is_map = step.template in (maps.fill, transpose.turn)
+    is_map = step.template in (maps.fill, transpose.copy_transposed)
     if not is_map or "index" in kinds or not fixed or any(view.layout for view in views):
         return [(step, {})]
     if sum(device.bindings_for(node.nbytes(bound)) for node in {view.buffer for view in views}) <= device.bindings:

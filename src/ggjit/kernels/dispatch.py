@@ -1,10 +1,10 @@
 """Picks the CPU's or the GPU's matmul kernel, and the weights' layout for it, from a device's capabilities."""
 
 from ggjit.dtypes import Interleaved
-from ggjit.kernels.core.grid import has_workgroups
+from ggjit.kernels.core.grid import is_gpu
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul import activations, activations_gpu, matmul_cpu, matmul_gpu
-from ggjit.kernels.matmul.activations import PackedProduct, Records
+from ggjit.kernels.matmul.activations import PackedMatmul, Q8Layout
 from ggjit.lang import Capabilities
 
 
@@ -18,15 +18,15 @@ def has_outer_product(caps: Capabilities) -> bool:
     return caps.lanes > 1
 
 
-def quantize(*sources: Source, records: Records) -> None:
-    (activations_gpu if activations_gpu.suits() else activations).quantize(*sources, records=records)
+def quantize(*sources: Source, q8: Q8Layout) -> None:
+    (activations_gpu if activations_gpu.suits() else activations).quantize(*sources, q8=q8)
 
 
 def packed_product(*sources: Source) -> None:
     gpu = matmul_gpu.packed if matmul_gpu.suits() else matmul_gpu.packed_portable
-    (gpu if has_workgroups() else matmul_cpu.packed)(PackedProduct(*sources))
+    (gpu if is_gpu() else matmul_cpu.packed)(PackedMatmul(*sources))
 
 
 def dense_product(*sources: Source) -> None:
     gpu = matmul_gpu.dense if matmul_gpu.suits() else matmul_gpu.dense_portable
-    (gpu if has_workgroups() else matmul_cpu.dense)(*sources)
+    (gpu if is_gpu() else matmul_cpu.dense)(*sources)

@@ -13,8 +13,8 @@ from ggjit.weights.mapping import (
     MAX_LAYERS,
     Architecture,
     CheckpointMapping,
-    Config,
-    Weight,
+    Settings,
+    TensorRule,
     in_every_layer,
     linear,
     to_f32,
@@ -60,10 +60,10 @@ def load(weights: Weights) -> Network:
         )
 
     layers = [layer(view, name) for view, name in weights.requiring(".bias").layers()]
-    return Network(table.vocab, embed, layers, lambda x: x, whole=weights.context)
+    return Network(table.vocab, embed, layers, lambda x: x, encoder_context=weights.context)
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     vocab, width = config.count("vocab_size", 30522), config.count("hidden_size", 768)
     depth, heads = config.count("num_hidden_layers", 12, most=MAX_LAYERS), config.count("num_attention_heads", 12)
     hidden, context = config.count("intermediate_size", 3072), config.count("max_position_embeddings", 512)
@@ -83,16 +83,16 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
         "pooling_normalize": False,  # unless the folder has modules of sentence-transformers that say so
     }
 
-    def norm(name: str, source: str) -> list[Weight]:
+    def norm(name: str, source: str) -> list[TensorRule]:
         """The first checkpoints have TensorFlow's names."""
         names = [("weight", "weight"), ("weight", "gamma"), ("bias", "bias"), ("bias", "beta")]
-        return [Weight(f"{name}.{ours}", f"{source}.LayerNorm.{theirs}", (width,)) for ours, theirs in names]
+        return [TensorRule(f"{name}.{ours}", f"{source}.LayerNorm.{theirs}", (width,)) for ours, theirs in names]
 
     types = config.count("type_vocab_size", 2)
     weights = [
-        Weight("token_embd.weight", "embeddings.word_embeddings.weight", (vocab, width)),
-        Weight("position_embd.weight", "embeddings.position_embeddings.weight", (context, width), to_f32),
-        Weight("token_types.weight", "embeddings.token_type_embeddings.weight", (types, width), to_f32),
+        TensorRule("token_embd.weight", "embeddings.word_embeddings.weight", (vocab, width)),
+        TensorRule("position_embd.weight", "embeddings.position_embeddings.weight", (context, width), to_f32),
+        TensorRule("token_types.weight", "embeddings.token_type_embeddings.weight", (types, width), to_f32),
         *norm("token_embd_norm", "embeddings"),
     ]
     layer = [
@@ -109,4 +109,4 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
     return CheckpointMapping(settings, weights + in_every_layer(depth, layer, "encoder.layer"), ignored=ignored)
 
 
-CHECKPOINT = Architecture("bert", dict.fromkeys(["BertForMaskedLM", "BertForPreTraining"], "bert"), map_checkpoint)
+ARCHITECTURE = Architecture("bert", dict.fromkeys(["BertForMaskedLM", "BertForPreTraining"], "bert"), map_checkpoint)

@@ -13,7 +13,7 @@ from ggjit.nn.latent_attention import LatentAttention, LatentShape
 from ggjit.nn.linear import GatedMlp, Linear
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
-from ggjit.ops.routing import picked, within_best_groups
+from ggjit.ops.moe import gather_scores, within_best_groups
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
@@ -22,8 +22,8 @@ from ggjit.weights.mapping import (
     MAX_LAYERS,
     Architecture,
     CheckpointMapping,
-    Config,
-    Weight,
+    Settings,
+    TensorRule,
     in_layer,
     linear,
 )
@@ -72,7 +72,7 @@ class GroupRouter:
         if self.groups_used < self.groups:
             choice = within_best_groups(choice, self.groups, self.groups_used, best_two=self.sigmoid)
         ids = ops.top_k(choice, self.used)
-        shares = picked(scores, ids)
+        shares = gather_scores(scores, ids)
         return ids, (shares / (ops.sum_rows(shares) + 1e-20) if self.normalized else shares) * self.scale
 
 
@@ -103,7 +103,7 @@ def load(weights: Weights) -> Network:
     return decoder(weights, layer)
 
 
-def _rope(config: Config, size: int) -> dict[str, Any]:
+def _rope(config: Settings, size: int) -> dict[str, Any]:
     scaling = mapping.rope_section(config)
     kind = mapping.rope_type(scaling, "linear", "yarn")
     scaling.choice("partial_rotary_factor", 1)
@@ -116,7 +116,7 @@ def _rope(config: Config, size: int) -> dict[str, Any]:
     return settings
 
 
-def _routing(config: Config, v3: bool) -> dict[str, Any]:
+def _routing(config: Settings, v3: bool) -> dict[str, Any]:
     config.choice("scoring_func", "sigmoid" if v3 else "softmax")
     method = config.choice("topk_method", *(["noaux_tc"] if v3 else ["greedy", "group_limited_greedy"]))
     if not v3:  # DeepSeek's code, transformers and llama.cpp each do something different with it
@@ -136,12 +136,12 @@ def _routing(config: Config, v3: bool) -> dict[str, Any]:
     }
 
 
-def _attention(shape: LatentShape, width: int) -> list[Weight]:
+def _attention(shape: LatentShape, width: int) -> list[TensorRule]:
     queries, rank = shape.heads * (shape.plain + shape.rope), shape.query_rank
     expansion = (shape.heads * (shape.plain + shape.value), shape.rank)
     weights = [
         *linear("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", (shape.rank + shape.rope, width)),
-        Weight("attn_kv_a_norm.weight", "self_attn.kv_a_layernorm.weight", (shape.rank,)),
+        TensorRule("attn_kv_a_norm.weight", "self_attn.kv_a_layernorm.weight", (shape.rank,)),
         *linear("attn_k_b", "self_attn.kv_b_proj", expansion, transform=lambda x: ops.cont(shape.split(x)[0])),
         *linear("attn_v_b", "self_attn.kv_b_proj", expansion, transform=lambda x: shape.split(x)[1]),
         *linear("attn_output", "self_attn.o_proj", (width, shape.heads * shape.value)),
@@ -151,12 +151,12 @@ def _attention(shape: LatentShape, width: int) -> list[Weight]:
     return [
         *weights,
         *linear("attn_q_a", "self_attn.q_a_proj", (rank, width)),
-        Weight("attn_q_a_norm.weight", "self_attn.q_a_layernorm.weight", (rank,)),
+        TensorRule("attn_q_a_norm.weight", "self_attn.q_a_layernorm.weight", (rank,)),
         *linear("attn_q_b", "self_attn.q_b_proj", (queries, rank)),
     ]
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     v3 = config.get("model_type") == "deepseek_v3"
     config.choice("hidden_act", "silu", "swish")
@@ -190,7 +190,7 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
     if shared:
         mixture += model.mlp(shared * narrow, "mlp.shared_experts", suffix="_shexp")
     if v3:
-        mixture.append(Weight("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (experts,)))
+        mixture.append(TensorRule("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (experts,)))
     weights, attention = model.outer_weights(), model.norms() + _attention(shape, model.width)
     for index in range(model.depth):
         weights += in_layer(index, attention + (model.mlp(hidden) if index < dense else mixture))
@@ -200,4 +200,4 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
 
 
 _CLASSES = {"DeepseekV2ForCausalLM": "deepseek_v2", "DeepseekV3ForCausalLM": "deepseek_v3"}
-CHECKPOINT = Architecture("deepseek2", _CLASSES, map_checkpoint)
+ARCHITECTURE = Architecture("deepseek2", _CLASSES, map_checkpoint)

@@ -17,8 +17,8 @@ from ggjit.weights.decoder_mapper import DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
-    Weight,
+    Settings,
+    TensorRule,
     in_every_layer,
     plus_one,
 )
@@ -75,7 +75,7 @@ _DEFAULTS = {
 }
 
 
-def _rope(config: Config, head: int) -> dict[str, Any]:
+def _rope(config: Settings, head: int) -> dict[str, Any]:
     """Newer configs have a section for each kind of layer. In older ones, the usual keys are for the full layers."""
     sections = config.section("rope_parameters")
     for key in sections.values.keys() - {"full_attention", "sliding_attention"}:
@@ -86,15 +86,15 @@ def _rope(config: Config, head: int) -> dict[str, Any]:
     full = {**sections.section("full_attention").values, **config.section("rope_scaling").values}
     if config.section("rope_scaling").get("type"):
         full["rope_type"] = config.section("rope_scaling").get("rope_type", full["type"])
-    Config(full, config.origin).choice("rope_type", "default", "linear", "yarn")
-    for section in (sliding, Config(full, config.origin)):
+    Settings(full, config.origin).choice("rope_type", "default", "linear", "yarn")
+    for section in (sliding, Settings(full, config.origin)):
         section.choice("partial_rotary_factor", 1)
     of_full = replace(config, values={**config.values, "rope_scaling": full, "rope_parameters": None})
     base = sliding.number("rope_theta", config.number("rope_local_base_freq", _SLIDING_BASE))
     return {**mapping.rope(of_full, head, _FULL_BASE)[0], "rope.freq_base_swa": base}
 
 
-def map_checkpoint(whole: Config) -> CheckpointMapping:
+def map_checkpoint(whole: Settings) -> CheckpointMapping:
     config = mapping.text_config(whole)
     tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", True))
     config = replace(config, values={**_DEFAULTS, **config.values, "tie_word_embeddings": tied})
@@ -121,14 +121,14 @@ def map_checkpoint(whole: Config) -> CheckpointMapping:
         *model.norms("post_attention_norm", plus_one),
         *model.attention(bias=False, output_bias=False),
         *model.mlp(hidden),
-        Weight("ffn_norm.weight", "pre_feedforward_layernorm.weight", (model.width,), plus_one),
-        Weight("post_ffw_norm.weight", "post_feedforward_layernorm.weight", (model.width,), plus_one),
-        Weight("attn_q_norm.weight", "self_attn.q_norm.weight", (model.head,), lambda x: plus_one(x) * gain),
-        Weight("attn_k_norm.weight", "self_attn.k_norm.weight", (model.head,), plus_one),
+        TensorRule("ffn_norm.weight", "pre_feedforward_layernorm.weight", (model.width,), plus_one),
+        TensorRule("post_ffw_norm.weight", "post_feedforward_layernorm.weight", (model.width,), plus_one),
+        TensorRule("attn_q_norm.weight", "self_attn.q_norm.weight", (model.head,), lambda x: plus_one(x) * gain),
+        TensorRule("attn_k_norm.weight", "self_attn.k_norm.weight", (model.head,), plus_one),
     ]
     weights = model.outer_weights(norm=plus_one) + in_every_layer(model.depth, layer)
     return CheckpointMapping(settings, weights, ignored=["*vision_tower.*", "*multi_modal_projector.*"])
 
 
 _CLASSES = {"Gemma3ForCausalLM": "gemma3_text", "Gemma3ForConditionalGeneration": "gemma3"}
-CHECKPOINT = Architecture("gemma3", _CLASSES, map_checkpoint)
+ARCHITECTURE = Architecture("gemma3", _CLASSES, map_checkpoint)

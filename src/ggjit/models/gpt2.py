@@ -12,8 +12,8 @@ from ggjit.weights.mapping import (
     MAX_LAYERS,
     Architecture,
     CheckpointMapping,
-    Config,
-    Weight,
+    Settings,
+    TensorRule,
     in_every_layer,
     to_f32,
 )
@@ -44,7 +44,7 @@ _SYNONYMS = {
 }
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     renamed = {own: config.get(usual) for usual, own in _SYNONYMS.items() if config.get(usual) is not None}
     config = replace(config, values={**config.values, **renamed})
     vocab, width, heads = config.count("vocab_size", 50257), config.count("n_embd", 768), config.count("n_head", 12)
@@ -66,21 +66,23 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
         "attention.layer_norm_epsilon": config.number("layer_norm_epsilon", 1e-5),
     }
 
-    def norm(name: str, source: str) -> list[Weight]:
-        return [Weight(f"{name}.{part}", f"{source}.{part}", (width,)) for part in ("weight", "bias")]
+    def norm(name: str, source: str) -> list[TensorRule]:
+        return [TensorRule(f"{name}.{part}", f"{source}.{part}", (width,)) for part in ("weight", "bias")]
 
-    def conv1d(name: str, source: str, inputs: int, outputs: int) -> list[Weight]:
+    def conv1d(name: str, source: str, inputs: int, outputs: int) -> list[TensorRule]:
         """A linear layer that is stored as (inputs, outputs)."""
         return [
-            Weight(f"{name}.weight", f"{source}.weight", (inputs, outputs), lambda x: ops.cont(x.T)),
-            Weight(f"{name}.bias", f"{source}.bias", (outputs,)),
+            TensorRule(f"{name}.weight", f"{source}.weight", (inputs, outputs), lambda x: ops.cont(x.T)),
+            TensorRule(f"{name}.bias", f"{source}.bias", (outputs,)),
         ]
 
     weights = [
-        Weight("token_embd.weight", "wte.weight", (vocab, width)),
-        Weight("position_embd.weight", "wpe.weight", (context, width), to_f32),
+        TensorRule("token_embd.weight", "wte.weight", (vocab, width)),
+        TensorRule("position_embd.weight", "wpe.weight", (context, width), to_f32),
         *norm("output_norm", "ln_f"),
-        Weight("output.weight", "lm_head.weight", (vocab, width), optional=config.flag("tie_word_embeddings", True)),
+        TensorRule(
+            "output.weight", "lm_head.weight", (vocab, width), optional=config.flag("tie_word_embeddings", True)
+        ),
     ]
     layer = [
         *norm("attn_norm", "ln_1"),
@@ -94,4 +96,4 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
     return CheckpointMapping(settings, weights + in_every_layer(depth, layer, "h"), ignored=masks)
 
 
-CHECKPOINT = Architecture("gpt2", {"GPT2LMHeadModel": "gpt2"}, map_checkpoint)
+ARCHITECTURE = Architecture("gpt2", {"GPT2LMHeadModel": "gpt2"}, map_checkpoint)

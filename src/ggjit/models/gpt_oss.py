@@ -16,8 +16,8 @@ from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
-    Weight,
+    Settings,
+    TensorRule,
     in_every_layer,
     linear,
     to_f32,
@@ -48,17 +48,17 @@ _DEFAULTS = {"head_dim": 64, "num_key_value_heads": 8, "sliding_window": 128, "m
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 
 
-def _experts(count: int, hidden: int, width: int) -> list[Weight]:
+def _experts(count: int, hidden: int, width: int) -> list[TensorRule]:
     """The gate's rows alternate with up's. Unquantized matrices are stored as (inputs, outputs)."""
 
-    def weights(part: str, stored: str, rows: int, columns: int, pick: mapping.Transform) -> list[Weight]:
+    def weights(part: str, stored: str, rows: int, columns: int, pick: mapping.Transform) -> list[TensorRule]:
         name, stored = f"ffn_{part}_exps", f"mlp.experts.{stored}"
         return [
-            Weight(
+            TensorRule(
                 f"{name}.weight", (f"{stored}_blocks", f"{stored}_scales"), (count, rows, columns), pick, mxfp4=True
             ),
-            Weight(f"{name}.weight", stored, (count, columns, rows), lambda x: pick(x.permute(0, 2, 1))),
-            Weight(f"{name}.bias", f"{stored}_bias", (count, rows), lambda x: pick(x).astype("f32")),
+            TensorRule(f"{name}.weight", stored, (count, columns, rows), lambda x: pick(x.permute(0, 2, 1))),
+            TensorRule(f"{name}.bias", f"{stored}_bias", (count, rows), lambda x: pick(x).astype("f32")),
         ]
 
     return [
@@ -68,7 +68,7 @@ def _experts(count: int, hidden: int, width: int) -> list[Weight]:
     ]
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     rope = {} if mapping.rope_section(config).values else {"rope_parameters": _YARN}
     config = replace(config, values={**_DEFAULTS, **config.values, **rope})
     model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
@@ -91,11 +91,11 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
     layer = [
         *model.norms("post_attention_norm"),
         *model.attention(bias=True, output_bias=True),
-        Weight("attn_sinks.weight", "self_attn.sinks", (model.heads,)),
+        TensorRule("attn_sinks.weight", "self_attn.sinks", (model.heads,)),
         *linear("ffn_gate_inp", "mlp.router", (experts, model.width), True, to_f32),
         *_experts(experts, hidden, model.width),
     ]
     return CheckpointMapping(settings, model.outer_weights() + in_every_layer(model.depth, layer), computed)
 
 
-CHECKPOINT = Architecture("gpt-oss", {"GptOssForCausalLM": "gpt_oss"}, map_checkpoint, quant_methods=("mxfp4",))
+ARCHITECTURE = Architecture("gpt-oss", {"GptOssForCausalLM": "gpt_oss"}, map_checkpoint, quant_methods=("mxfp4",))

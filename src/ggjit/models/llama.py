@@ -12,7 +12,7 @@ from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
+    Settings,
     in_every_layer,
 )
 
@@ -29,7 +29,7 @@ def load(weights: Weights) -> Network:
     return decoder(weights, layer)  # (tokens,) ids -> (rows, vocab) logits
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     config.choice("hidden_act", "silu", "swish")
     kind = config.get("model_type")
@@ -63,4 +63,4 @@ _CLASSES = {
     "MinistralForCausalLM": "ministral",
     "MixtralForCausalLM": "mixtral",
 }
-CHECKPOINT = Architecture("llama", _CLASSES, map_checkpoint)
+ARCHITECTURE = Architecture("llama", _CLASSES, map_checkpoint)

@@ -12,7 +12,7 @@ from ggjit.weights.decoder_mapper import DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
+    Settings,
     in_every_layer,
     linear,
 )
@@ -32,7 +32,7 @@ def load(weights: Weights) -> Network:
     return decoder(weights.requiring(".ffn_up.weight"), layer)  # (2 * hidden, width): the gate's rows, then up's
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     config.choice("hidden_act", "silu", "swish")
     scaling = mapping.rope_section(config)
@@ -63,4 +63,4 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
     return CheckpointMapping(settings, model.outer_weights() + in_every_layer(model.depth, layer), computed)
 
 
-CHECKPOINT = Architecture("phi3", {"Phi3ForCausalLM": "phi3"}, map_checkpoint)
+ARCHITECTURE = Architecture("phi3", {"Phi3ForCausalLM": "phi3"}, map_checkpoint)

@@ -14,8 +14,8 @@ from ggjit.weights.decoder_mapper import DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
-    Weight,
+    Settings,
+    TensorRule,
     in_every_layer,
 )
 
@@ -37,19 +37,21 @@ def load(weights: Weights, head_norms: bool = False, mlp: Callable[[Weights, str
     return decoder(weights, layer)
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     model = DecoderMapper.read(config)
     return map_dense(model, model.attention(bias=True, output_bias=False))
 
 
-def map_dense(model: DecoderMapper, attention: list[Weight]) -> CheckpointMapping:
+def map_dense(model: DecoderMapper, attention: list[TensorRule]) -> CheckpointMapping:
     config, hidden = model.config, model.config.count("intermediate_size")
     first = config.count("max_window_layers", 28, least=0) if has_window(config) else model.depth
     slides = sliding_layers(config, [index >= first for index in range(model.depth)])
     return map_layers(model, slides, {"feed_forward_length": hidden}, attention + model.mlp(hidden))
 
 
-def map_layers(model: DecoderMapper, slides: list[bool], own: dict[str, Any], layer: list[Weight]) -> CheckpointMapping:
+def map_layers(
+    model: DecoderMapper, slides: list[bool], own: dict[str, Any], layer: list[TensorRule]
+) -> CheckpointMapping:
     """Adds what Qwen2, Qwen3 and Qwen3-MoE share to one's `own` settings and its rules for a layer."""
     config = model.config
     config.choice("hidden_act", "silu", "swish")
@@ -61,8 +63,8 @@ def map_layers(model: DecoderMapper, slides: list[bool], own: dict[str, Any], la
     return CheckpointMapping(settings, model.outer_weights() + layers, computed)
 
 
-def has_window(config: Config) -> bool:
+def has_window(config: Settings) -> bool:
     return config.flag("use_sliding_window") and config.values.get("sliding_window", WINDOW) is not None
 
 
-CHECKPOINT = Architecture("qwen2", {"Qwen2ForCausalLM": "qwen2"}, map_checkpoint)
+ARCHITECTURE = Architecture("qwen2", {"Qwen2ForCausalLM": "qwen2"}, map_checkpoint)

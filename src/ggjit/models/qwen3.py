@@ -7,7 +7,7 @@ from ggjit.weights.decoder_mapper import DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
+    Settings,
 )
 
 
@@ -15,9 +15,9 @@ def load(weights: Weights) -> Network:
     return qwen2.load(weights, head_norms=True)
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     model, bias = DecoderMapper.read(config, head=128), config.flag("attention_bias")
     return qwen2.map_dense(model, model.attention(bias, bias) + model.head_norms())
 
 
-CHECKPOINT = Architecture("qwen3", {"Qwen3ForCausalLM": "qwen3"}, map_checkpoint)
+ARCHITECTURE = Architecture("qwen3", {"Qwen3ForCausalLM": "qwen3"}, map_checkpoint)

@@ -24,8 +24,8 @@ from ggjit.weights.decoder_mapper import DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
-    Weight,
+    Settings,
+    TensorRule,
     in_every_layer,
     in_layer,
     plus_one,
@@ -94,14 +94,16 @@ def load(weights: Weights, mlp: Callable[[Weights, str], Map] = GatedMlp.load) -
 _DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "partial_rotary_factor": 0.25}
 
 
-def text_model(config: Config, defaults: Mapping[str, Any]) -> DecoderMapper:
+def text_model(config: Settings, defaults: Mapping[str, Any]) -> DecoderMapper:
     text = mapping.text_config(config)
     given = {key: value for key, value in text.values.items() if value is not None}
     tied = config.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
     return DecoderMapper.read(replace(text, values={**_DEFAULTS, **defaults, **given, "tie_word_embeddings": tied}))
 
 
-def map_layers(model: DecoderMapper, settings: Mapping[str, Any], mlp: list[Weight], joined: bool) -> CheckpointMapping:
+def map_layers(
+    model: DecoderMapper, settings: Mapping[str, Any], mlp: list[TensorRule], joined: bool
+) -> CheckpointMapping:
     """Maps all but the MLP, whose settings and rules are given. For `joined`, see `delta_weights`."""
     config, rope = model.config, mapping.rope_section(model.config)
     config.choice("hidden_act", "silu", "swish")
@@ -142,11 +144,11 @@ def map_layers(model: DecoderMapper, settings: Mapping[str, Any], mlp: list[Weig
     return CheckpointMapping(settings, weights + in_every_layer(model.depth, mlp), computed, ignored)
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     model = text_model(config, {"hidden_size": 4096, "num_hidden_layers": 32, "num_key_value_heads": 4})
     hidden = model.config.count("intermediate_size", 12288)
     return map_layers(model, {"feed_forward_length": hidden}, model.mlp(hidden), joined=True)
 
 
 _CLASSES = {"Qwen3_5ForConditionalGeneration": "qwen3_5", "Qwen3_5ForCausalLM": "qwen3_5_text"}
-CHECKPOINT = Architecture("qwen35", _CLASSES, map_checkpoint)
+ARCHITECTURE = Architecture("qwen35", _CLASSES, map_checkpoint)

@@ -6,14 +6,14 @@ from ggjit.nn.decoder import Map
 from ggjit.nn.experts import Mixture
 from ggjit.nn.linear import GatedMlp
 from ggjit.nn.lora import LowRank, adapted
-from ggjit.ops.matmul import product
+from ggjit.ops.matmul import mul_mat_as_stored
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import MAX_EXPERTS
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
+    Settings,
     linear,
 )
 
@@ -27,14 +27,16 @@ def load(weights: Weights) -> Network:
         # llama.cpp's converter writes one row, and its quantizer then drops that axis.
         shape = (1, width)[-weights.axes(f"{name}.weight") :]
         gate = weights.copy(weights.find(f"{name}.weight", *shape).reshape(1, width))
-        lora = LowRank.load(weights, weights.changes.take(name, 1, width))
+        lora = LowRank.load(weights, weights.loras.take(name, 1, width))
         routed, shared = Mixture.load(weights, layer), GatedMlp.load(weights, layer, hidden=hidden, suffix="_shexp")
-        return lambda x: routed(x) + shared(x) * ops.sigmoid(adapted(product(gate, x), lora, x))  # (tokens, width)
+        return lambda x: (
+            routed(x) + shared(x) * ops.sigmoid(adapted(mul_mat_as_stored(gate, x), lora, x))
+        )  # (tokens, width)
 
     return qwen35.load(weights, mlp)
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     model = qwen35.text_model(config, {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2})
     text, width = model.config, model.width
     experts, hidden = text.count("num_experts", 256, most=MAX_EXPERTS), text.count("moe_intermediate_size", 512)
@@ -54,4 +56,4 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
 
 
 _CLASSES = {"Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe", "Qwen3_5MoeForCausalLM": "qwen3_5_moe_text"}
-CHECKPOINT = Architecture("qwen35moe", _CLASSES, map_checkpoint)
+ARCHITECTURE = Architecture("qwen35moe", _CLASSES, map_checkpoint)

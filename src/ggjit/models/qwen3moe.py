@@ -10,7 +10,7 @@ from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
+    Settings,
 )
 
 
@@ -19,7 +19,7 @@ def load(weights: Weights) -> Network:
     return qwen2.load(weights, head_norms=True, mlp=mixture)
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     config.choice("decoder_sparse_step", 1)
     config.choice("mlp_only_layers", [])
     model, hidden = DecoderMapper.read(config), config.count("moe_intermediate_size", 768)
@@ -37,4 +37,4 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
     return qwen2.map_layers(model, [qwen2.has_window(config)] * model.depth, settings, layer)
 
 
-CHECKPOINT = Architecture("qwen3moe", {"Qwen3MoeForCausalLM": "qwen3_moe"}, map_checkpoint)
+ARCHITECTURE = Architecture("qwen3moe", {"Qwen3MoeForCausalLM": "qwen3_moe"}, map_checkpoint)

@@ -23,8 +23,8 @@ from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
-    Config,
-    Weight,
+    Settings,
+    TensorRule,
     in_layer,
     linear,
     to_f32,
@@ -90,7 +90,7 @@ def load(weights: Weights) -> Network:
     return replace(network, embed=lambda batch: (network.embed(batch) + bias) * scale)
 
 
-def _rope(config: Config, kind: str, head: int, base: float) -> dict[str, Any]:
+def _rope(config: Settings, kind: str, head: int, base: float) -> dict[str, Any]:
     """For the layers of one kind."""
     given = config.get("rope_parameters") is not None
     section = config.section("rope_parameters").section(kind)
@@ -100,10 +100,10 @@ def _rope(config: Config, kind: str, head: int, base: float) -> dict[str, Any]:
         raise section.invalid("partial_rotary_factor", section.get("partial_rotary_factor"), "a share of a head")
     section.choice("rope_type", "default", "linear", "yarn")
     own = {**config.values, "rope_scaling": None, "rope_parameters": section.values}
-    return mapping.rope(Config(own, config.origin), size, section.number("rope_theta", None if given else base))[0]
+    return mapping.rope(Settings(own, config.origin), size, section.number("rope_theta", None if given else base))[0]
 
 
-def map_checkpoint(config: Config) -> CheckpointMapping:
+def map_checkpoint(config: Settings) -> CheckpointMapping:
     for key, only in (("hidden_act", "silu"), ("attention_bias", False), ("lm_head_bias", False)):
         config.choice(key, only)
     model, router = DecoderMapper.read(config, 128), config.count("router_hidden_size", 256)
@@ -128,7 +128,7 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
 
     width, heads = model.width, model.heads + model.kv_heads
     weights = model.outer_weights(tied=True) + [
-        Weight(f"res_scale_in.{ours}", f"model.input_hidden_states_{theirs}", (width,))
+        TensorRule(f"res_scale_in.{ours}", f"model.input_hidden_states_{theirs}", (width,))
         for ours, theirs in (("weight", "scale"), ("bias", "bias"))
     ]
     qkv, gate, mlp = "self_attn.qkv_proj", "mlp.gate", "mlp.gate.router_mlp"
@@ -143,40 +143,40 @@ def map_checkpoint(config: Config) -> CheckpointMapping:
             *model.norms(),
             *linear("attn_q", f"{qkv}.q_proj", (queries, width)),
             *linear("attn_k", f"{qkv}.k_proj", (keys, width)),
-            Weight("attn_v.weight", values, (keys // 2, width), lambda *halves: ops.concat(halves)),
-            Weight(
+            TensorRule("attn_v.weight", values, (keys // 2, width), lambda *halves: ops.concat(halves)),
+            TensorRule(
                 "ssm_conv1d.weight", f"{qkv}.conv_qk_depthwise.weight", (channels, 1, taps), lambda w: to_f32(w[:, 0])
             ),
-            Weight("ssm_conv1d.bias", f"{qkv}.conv_qk_depthwise.bias", (channels,)),
-            Weight(
+            TensorRule("ssm_conv1d.bias", f"{qkv}.conv_qk_depthwise.bias", (channels,)),
+            TensorRule(
                 "cca_conv_grp.weight", f"{qkv}.conv_qk_grouped.weight", (channels, model.head, grouped_taps), by_tap
             ),
-            Weight("cca_conv_grp.bias", f"{qkv}.conv_qk_grouped.bias", (channels,)),
-            Weight("cca_temp.weight", "self_attn.qk_norm.temp", (model.kv_heads,)),
+            TensorRule("cca_conv_grp.bias", f"{qkv}.conv_qk_grouped.bias", (channels,)),
+            TensorRule("cca_temp.weight", "self_attn.qk_norm.temp", (model.kv_heads,)),
             *linear("attn_output", "self_attn.o_proj", (width, queries)),
             *_residual("attn", "post_attention_residual_scale", width),
             *linear("ffn_gate_inp", f"{gate}.down_proj", (router, width), True, to_f32),
-            Weight("ffn_router_eda.weight", f"{gate}.router_states_scale", (router,), optional=index == 0),
-            Weight("ffn_router_norm.weight", f"{mlp}.norm.weight", (router,)),
+            TensorRule("ffn_router_eda.weight", f"{gate}.router_states_scale", (router,), optional=index == 0),
+            TensorRule("ffn_router_norm.weight", f"{mlp}.norm.weight", (router,)),
             *linear("ffn_router_fc1", f"{mlp}.fc1", (router, router), True, to_f32),
             *linear("ffn_router_fc2", f"{mlp}.fc2", (router, router), True, to_f32),
             *linear("ffn_router_out", f"{mlp}.out_proj", (experts + 1, router), False, to_f32),
-            Weight("exp_probs_b.bias", f"{gate}.balancing_biases", (experts + 1,)),
-            Weight("ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj", (experts, 2 * hidden, width)),
-            Weight("ffn_down_exps.weight", "mlp.experts.down_proj", (experts, width, hidden)),
+            TensorRule("exp_probs_b.bias", f"{gate}.balancing_biases", (experts + 1,)),
+            TensorRule("ffn_gate_up_exps.weight", "mlp.experts.gate_up_proj", (experts, 2 * hidden, width)),
+            TensorRule("ffn_down_exps.weight", "mlp.experts.down_proj", (experts, width, hidden)),
             *_residual("ffn", "post_mlp_residual_scale", width),
         ]
         weights += in_layer(index, layer)
     return CheckpointMapping(settings, weights, ignored=["diffusion_output_layer.*", "diffusion_markov_head.*"])
 
 
-def _residual(part: str, source: str, width: int) -> list[Weight]:
+def _residual(part: str, source: str, width: int) -> list[TensorRule]:
     """A checkpoint adds a bias to each term before scaling it. GGUF has one bias, for their sum."""
     names = tuple(f"{source}.{term}_{each}" for term in ("hidden_states", "residual") for each in ("scale", "bias"))
     return [
-        Weight(f"{part}_res_scale_hs.weight", names[0], (width,)),
-        Weight(f"{part}_resid_scale.weight", names[2], (width,)),
-        Weight(
+        TensorRule(f"{part}_res_scale_hs.weight", names[0], (width,)),
+        TensorRule(f"{part}_resid_scale.weight", names[2], (width,)),
+        TensorRule(
             f"{part}_resid_scale.bias",
             names,
             (width,),
@@ -185,4 +185,4 @@ def _residual(part: str, source: str, width: int) -> list[Weight]:
     ]
 
 
-CHECKPOINT = Architecture("zaya1", {"ZayaForCausalLM": "zaya"}, map_checkpoint, gemma4_tokenizer=True)
+ARCHITECTURE = Architecture("zaya1", {"ZayaForCausalLM": "zaya"}, map_checkpoint, gemma4_tokenizer=True)

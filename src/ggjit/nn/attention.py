@@ -9,11 +9,11 @@ from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
 from ggjit.ops.paged_attention import NO_WINDOW, cache_write, page_layout, paged_attention
-from ggjit.ops.ragged import last_positions
-from ggjit.runtime.kv_cache import State
+from ggjit.ops.ragged_batch import last_positions
+from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch
-from ggjit.weights.mapping import MAX_HEAD_SIZE, MAX_HEADS, Config
+from ggjit.weights.mapping import MAX_HEAD_SIZE, MAX_HEADS, Settings
 
 # Attention's code is unrolled over the query heads that share a key head, so these bound its time to compile. Falcon's
 # 71 heads of 64 are the most in a published model.
@@ -28,7 +28,7 @@ class AttentionShape:
     size: int
 
     @staticmethod
-    def read(settings: Config, width: int) -> AttentionShape:
+    def read(settings: Settings, width: int) -> AttentionShape:
         heads = settings.count("attention.head_count", most=MAX_HEADS)
         kv_heads = settings.count("attention.head_count_kv", heads)
         size = settings.count("attention.key_length", width // heads, most=MAX_HEAD_SIZE)
@@ -48,7 +48,7 @@ class AttentionShape:
 class PagedAttention:
     """A layer's keys and values in the cache, and how its queries weigh them."""
 
-    state: State
+    state: CacheSpec
     scale: float
     sinks: Tensor | None
     causal: bool = True
@@ -72,7 +72,7 @@ class PagedAttention:
         window += bool(window) and not causal
         window = window if window < weights.context else 0
         page, dtype = page_layout(shape.kv_heads, shape.size, weights.cache_type)
-        state = weights.declare(State(layer, "window" if window else "pages", page, dtype, window))
+        state = weights.declare(CacheSpec(layer, "window" if window else "pages", page, dtype, window))
         name = f"{layer}.attn_sinks.weight"
         sinks = weights.vector(name, shape.heads) if name in weights else None
         return PagedAttention(state, shape.size**-0.5 if scale is None else scale, sinks, causal)

@@ -13,10 +13,10 @@ from ggjit.nn.attention import AttentionShape, PagedAttention
 from ggjit.nn.linear import Linear, Linears
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
-from ggjit.ops.matmul import product
-from ggjit.ops.ragged import recent, remember
-from ggjit.ops.zaya_attention import blended, half_delayed
-from ggjit.runtime.kv_cache import State
+from ggjit.ops.matmul import mul_mat_as_stored
+from ggjit.ops.ragged_batch import recent_rows, save_recent_rows
+from ggjit.ops.zaya_attention import add_qk_mean, half_delayed
+from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch
 
@@ -59,14 +59,14 @@ class Convolutions:
         for tap in range(taps):
             y = x[:, :, tap : tap + self.reach - taps + 1] * self.depthwise[tap] + y
         rows = y.reshape(*x.shape[:2], -1).permute(1, 0, 2)  # (heads, tokens, the grouped taps * size)
-        return (product(self.grouped, rows) + self.grouped_bias).permute(1, 0, 2)
+        return (mul_mat_as_stored(self.grouped, rows) + self.grouped_bias).permute(1, 0, 2)
 
 
 @dataclass(frozen=True)
 class ConvolvedAttention:
     shape: AttentionShape
     qkv: Linears  # with one result for each matmul
-    state: State  # the last rows of those results
+    state: CacheSpec  # the last rows of those results
     convolve: Convolutions
     lengths: Tensor  # (heads + kv_heads, 1): of queries and keys, once normalized
     rotary: Rotary
@@ -86,7 +86,7 @@ class ConvolvedAttention:
         return ConvolvedAttention(
             shape,
             Linears(tuple(replace(each, sizes=(sum(each.sizes),)) for each in stacks)),
-            weights.declare(State(layer, "slots", (max(convolve.reach - 1, 1), queries + 2 * keys), dtypes.F32)),
+            weights.declare(CacheSpec(layer, "slots", (max(convolve.reach - 1, 1), queries + 2 * keys), dtypes.F32)),
             convolve,
             weights.copy(ops.tensor(lengths[:, None])),
             rotary,
@@ -98,11 +98,11 @@ class ConvolvedAttention:
         tokens, heads, size = x.shape[0], self.shape.heads, self.shape.size
         both, parts, state = heads + self.shape.kv_heads, self.qkv(x), batch.states[self.state]
         projected = ops.concat(parts, 1) if len(parts) > 1 else parts[0]
-        rows = recent(projected, state, batch.spans)
-        batch.states[self.state] = remember(projected, state, batch.spans)
+        rows = recent_rows(projected, state, batch.spans)
+        batch.states[self.state] = save_recent_rows(projected, state, batch.spans)
 
         qk = rows.reshape(*rows.shape[:2], -1, size)[:, -self.convolve.reach :, :both]
-        qk = blended(self.convolve(qk), qk[:, -1, :heads], qk[:, -1, heads:])  # (tokens, both, size)
+        qk = add_qk_mean(self.convolve(qk), qk[:, -1, :heads], qk[:, -1, heads:])  # (tokens, both, size)
         qk = self.rotary.for_batch(batch)(ops.l2_norm(qk, NORM_EPS) * self.lengths, batch.positions)
         v = half_delayed(rows[:, -2:, both * size :].reshape(tokens, 2, 2, -1)).reshape(tokens, -1, size)
         return self.output(self.attend(qk[:, :heads], qk[:, heads:], v, batch))

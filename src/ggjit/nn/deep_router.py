@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ggjit import ops
 from ggjit.nn.linear import Linear, Norm
 from ggjit.ops import Tensor
-from ggjit.ops.routing import picked, skipping
+from ggjit.ops.moe import gather_scores, skip_missing_experts
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch
 
@@ -48,4 +48,4 @@ class DeepRouter:
             x = ops.gelu_erf(linear(x))
         shares = ops.soft_max(self.scores(x))
         ids = ops.argmax(shares + self.balance)[:, None]
-        return skipping(ids, self.count), picked(shares, ids)
+        return skip_missing_experts(ids, self.count), gather_scores(shares, ids)

@@ -17,12 +17,12 @@ from ggjit.lang import Value
 from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.ops import Tensor
 from ggjit.ops.core.define import index_map, row_map
-from ggjit.ops.ragged import convolved, delta_rule, remember
+from ggjit.ops.ragged_batch import causal_conv, delta_rule, save_recent_rows
 from ggjit.ops.recurrences import step_size
-from ggjit.runtime.kv_cache import State
+from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch
-from ggjit.weights.mapping import MAX_HEADS, Config, Weight
+from ggjit.weights.mapping import MAX_HEADS, Settings, TensorRule
 
 UNIT_EPS = 1e-6  # fixed in transformers; llama.cpp takes the norms', which is the same in published models
 MAX_TAPS = 32  # the convolution is unrolled
@@ -36,7 +36,7 @@ class DeltaShape:
     taps: int
 
     @staticmethod
-    def read(settings: Config) -> DeltaShape:
+    def read(settings: Settings) -> DeltaShape:
         key_heads, heads = settings.count("ssm.group_count"), settings.count("ssm.time_step_rank", most=MAX_HEADS)
         size = settings.count("ssm.state_size", most=MAX_KEYS)
         if heads % key_heads:
@@ -60,8 +60,8 @@ class DeltaNet:
     log_decay: Tensor  # for a step of 1
     norm: Norm
     output: Linear
-    recent: State
-    matrices: State
+    recent: CacheSpec
+    matrices: CacheSpec
 
     @staticmethod
     def load(weights: Weights, layer: str, shape: DeltaShape) -> DeltaNet:
@@ -78,15 +78,17 @@ class DeltaNet:
             weights.vector(f"{layer}.ssm_a", heads),
             Norm.load(weights, f"{layer}.ssm_norm", size, weights.rms_eps),
             Linear.load(weights, f"{layer}.ssm_out", width, heads * size),
-            weights.declare(State(layer, "slots", (shape.taps - 1, channels), dtypes.F32)),
-            weights.declare(State(layer, "slots", (heads, size, size), dtypes.F32)),
+            weights.declare(CacheSpec(layer, "slots", (shape.taps - 1, channels), dtypes.F32)),
+            weights.declare(CacheSpec(layer, "slots", (heads, size, size), dtypes.F32)),
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         tokens, keys, states, spans = x.shape[0], self.shape.key_heads, batch.states, batch.spans
         channels, gate, beta, alpha = self.inputs(x)
-        qkv = ops.silu(convolved(channels, self.taps, states[self.recent], spans)).reshape(tokens, -1, self.shape.size)
-        states[self.recent] = remember(channels, states[self.recent], spans)
+        qkv = ops.silu(causal_conv(channels, self.taps, states[self.recent], spans)).reshape(
+            tokens, -1, self.shape.size
+        )
+        states[self.recent] = save_recent_rows(channels, states[self.recent], spans)
         qk, v = _unit(qkv[:, : 2 * keys]), qkv[:, 2 * keys :]
         rates = _rates(alpha, beta, self.step_bias, self.log_decay)[..., None]
         y, states[self.matrices] = delta_rule(
@@ -120,7 +122,7 @@ def _rates(alpha: Tensor, beta: Tensor, bias: Tensor, log_decay: Tensor) -> Tens
     return index_map("rates", row, shape, dtypes.F32, alpha, beta, bias, log_decay, by_row=True)
 
 
-def delta_weights(width: int, shape: DeltaShape, joined: bool) -> list[Weight]:
+def delta_weights(width: int, shape: DeltaShape, joined: bool) -> list[TensorRule]:
     """The checkpoint rules for one layer. If `joined`, GGUF stores the input matrices in pairs.
 
     A checkpoint has each key head's value heads side by side, and GGUF has them tiled.
@@ -134,17 +136,19 @@ def delta_weights(width: int, shape: DeltaShape, joined: bool) -> list[Weight]:
     def values_tiled(x: Tensor) -> Tensor:
         return ops.concat([x[:-inner], tiled(x[-inner:])])
 
-    def pair(name: str, first: Weight, second: Weight, of_first: Callable[[Tensor], Tensor]) -> list[Weight]:
+    def pair(
+        name: str, first: TensorRule, second: TensorRule, of_first: Callable[[Tensor], Tensor]
+    ) -> list[TensorRule]:
         if not joined:
             return [replace(first, transform=of_first), replace(second, transform=tiled)]
 
         def both(a: Tensor, b: Tensor) -> Tensor:
             return ops.concat([of_first(a), tiled(b)])
 
-        return [Weight(f"{name}.weight", first.sources + second.sources, first.shape, both, last=second.shape)]
+        return [TensorRule(f"{name}.weight", first.sources + second.sources, first.shape, both, last=second.shape)]
 
-    def projection(name: str, theirs: str, rows: int) -> Weight:
-        return Weight(f"{name}.weight", f"linear_attn.in_proj_{theirs}.weight", (rows, width))
+    def projection(name: str, theirs: str, rows: int) -> TensorRule:
+        return TensorRule(f"{name}.weight", f"linear_attn.in_proj_{theirs}.weight", (rows, width))
 
     def taps(x: Tensor) -> Tensor:
         return values_tiled(x[:, 0]).astype("f32")  # ggml convolves only in f32
@@ -153,9 +157,9 @@ def delta_weights(width: int, shape: DeltaShape, joined: bool) -> list[Weight]:
     return [
         *pair("attn_qkv_gate", qkv, gate, values_tiled),
         *pair("ssm_beta_alpha", projection("ssm_beta", "b", heads), projection("ssm_alpha", "a", heads), tiled),
-        Weight("ssm_conv1d.weight", "linear_attn.conv1d.weight", (channels, 1, shape.taps), taps),
-        Weight("ssm_dt.bias", "linear_attn.dt_bias", (heads,), tiled),
-        Weight("ssm_a", "linear_attn.A_log", (heads,), lambda x: -ops.exp(tiled(x).astype("f32"))),
-        Weight("ssm_norm.weight", "linear_attn.norm.weight", (shape.size,)),
-        Weight("ssm_out.weight", "linear_attn.out_proj.weight", (width, inner), lambda x: tiled(x, 1)),
+        TensorRule("ssm_conv1d.weight", "linear_attn.conv1d.weight", (channels, 1, shape.taps), taps),
+        TensorRule("ssm_dt.bias", "linear_attn.dt_bias", (heads,), tiled),
+        TensorRule("ssm_a", "linear_attn.A_log", (heads,), lambda x: -ops.exp(tiled(x).astype("f32"))),
+        TensorRule("ssm_norm.weight", "linear_attn.norm.weight", (shape.size,)),
+        TensorRule("ssm_out.weight", "linear_attn.out_proj.weight", (width, inner), lambda x: tiled(x, 1)),
     ]

@@ -12,12 +12,12 @@ from ggjit.errors import UnsupportedError
 from ggjit.nn.linear import Gate, Linear
 from ggjit.nn.lora import LowRank, adapted
 from ggjit.ops import Tensor
-from ggjit.ops.matmul import routed_product
-from ggjit.ops.routing import picked, weighed
+from ggjit.ops.matmul import mul_mat_id_as_stored
+from ggjit.ops.moe import gather_scores, weighted_sum
 from ggjit.runtime.model_loader import Weights
 from ggjit.weights.decoder_mapper import MAX_EXPERTS
 from ggjit.weights.hadamard import Rotation
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import Settings
 
 MAX_ROUTED = 1 << 20  # elements that a token's experts take or give together; published models have up to 60,000
 
@@ -32,7 +32,7 @@ class ExpertShape:
     hidden: int
 
     @staticmethod
-    def read(settings: Config) -> ExpertShape:
+    def read(settings: Settings) -> ExpertShape:
         count = settings.count("expert_count", most=MAX_EXPERTS)
         key = "expert_feed_forward_length" if settings.get("expert_feed_forward_length") else "feed_forward_length"
         return ExpertShape(count, settings.count("expert_used_count", most=count), settings.count(key))
@@ -49,7 +49,9 @@ class Router:
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         scores = self.scores(x)  # (tokens, count)
         ids = ops.top_k(scores, self.used)
-        return ids, ops.soft_max(picked(scores, ids)) if self.normalized else picked(ops.soft_max(scores), ids)
+        return ids, ops.soft_max(gather_scores(scores, ids)) if self.normalized else gather_scores(
+            ops.soft_max(scores), ids
+        )
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class _Matrices:
     @staticmethod
     def load(weights: Weights, names: list[str], count: int, rows: int, columns: int) -> _Matrices:
         matrices = weights.stack([weights.find(f"{name}.weight", count, rows, columns) for name in names])
-        lora = LowRank.load(weights, weights.changes.take_stacked(dict.fromkeys(names, rows), columns, count), count)
+        lora = LowRank.load(weights, weights.loras.take_stacked(dict.fromkeys(names, rows), columns, count), count)
         rotation = weights.rotation(names[0], columns)
         if not any(f"{name}.bias" in weights for name in names):
             return _Matrices(matrices, None, lora, rotation)
@@ -72,7 +74,7 @@ class _Matrices:
         return _Matrices(matrices, weights.copy(ops.concat(biases, 1)), lora, rotation)
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
-        matmul = partial(routed_product, ids=ids)
+        matmul = partial(mul_mat_id_as_stored, ids=ids)
         y = adapted(matmul(self.matrices, self.rotation(x) if self.rotation else x), self.lora, x, matmul)
         return y if self.biases is None else ops.add_id(y, self.biases, ids)
 
@@ -94,7 +96,7 @@ class Experts:
         names, rows = [f"{layer}.ffn_gate_exps", f"{layer}.ffn_up_exps"], shape.hidden
         both = f"{layer}.ffn_gate_up_exps"
         fused = f"{both}.weight" in weights
-        weights.changes.regroup(both, dict.fromkeys(names, rows), width, shape.count, fused=fused)
+        weights.loras.regroup(both, dict.fromkeys(names, rows), width, shape.count, fused=fused)
         if fused:
             names, rows = [both], 2 * rows
         types = {weights.find(f"{name}.weight", shape.count, rows, width).dtype for name in names}
@@ -112,7 +114,9 @@ class Experts:
         if len(parts) == 1:
             hidden = parts[0].shape[-1] // 2
             parts = [parts[0][..., :hidden], parts[0][..., hidden:]]
-        return weighed(self.down(self.gate(*parts), ids), shares).to(source)  # (tokens, used, width) -> (tokens, width)
+        return weighted_sum(self.down(self.gate(*parts), ids), shares).to(
+            source
+        )  # (tokens, used, width) -> (tokens, width)
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,14 @@ from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.lora import LowRank, adapted
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
-from ggjit.ops.core.creation import keep
+from ggjit.ops.core.creation import materialize
 from ggjit.ops.latent_attention import head_plan, latent_attention, latent_write
-from ggjit.ops.matmul import planned_product
-from ggjit.runtime.kv_cache import State
+from ggjit.ops.matmul import mul_mat_planned
+from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch
-from ggjit.weights.lora import Changes, Pair
-from ggjit.weights.mapping import MAX_HEAD_SIZE, MAX_HEADS, Config
+from ggjit.weights.lora import LoraPair, LoraSet
+from ggjit.weights.mapping import MAX_HEAD_SIZE, MAX_HEADS, Settings
 
 MAX_RANK, MAX_ROPE = 1024, 256  # a CPU's task keeps a page of latents on its stack
 NORM_EPS = 1e-6  # of the two low-rank norms, whatever the model's other norms have
@@ -41,7 +41,7 @@ class LatentShape:
     value: int
 
     @staticmethod
-    def read(settings: Config) -> LatentShape:
+    def read(settings: Settings) -> LatentShape:
         # Files with split matrices give the cache's sizes as key_length and value_length, and a head's under "_mla".
         suffix = "_mla" if settings.get("attention.key_length_mla") else ""
         rope = settings.count("rope.dimension_count", most=MAX_ROPE)
@@ -62,7 +62,7 @@ class LatentShape:
         keys = keys.astype("f16") if isinstance(keys.dtype, BlockFormat) else keys
         return keys.permute(0, 2, 1), heads[:, self.plain :]
 
-    def pairs(self, changes: Changes, name: str) -> tuple[list[Pair], list[Pair]]:
+    def pairs(self, changes: LoraSet, name: str) -> tuple[list[LoraPair], list[LoraPair]]:
         """Adapters' changes to the two results of `split`, whether they were made for those or for the whole."""
         keys = changes.take(f"{name}_k_b", self.heads, self.rank, self.plain)
         values = changes.take(f"{name}_v_b", self.heads, self.value, self.rank)
@@ -83,7 +83,7 @@ class LatentAttention:
     keys: Tensor
     values: Tensor
     changes: tuple[LowRank | None, ...]  # of the keys and of the values
-    state: State
+    state: CacheSpec
     scale: float
     output: Linear
 
@@ -108,7 +108,7 @@ class LatentAttention:
             weights.pass_over(f"{name}_kv_b.")  # some files have both forms
         else:
             whole = weights.find(f"{name}_kv_b.weight", shape.heads * (shape.plain + shape.value), shape.rank)
-            keys, values = (keep(ops.cont(part)) for part in shape.split(whole))
+            keys, values = (materialize(ops.cont(part)) for part in shape.split(whole))
         return LatentAttention(
             shape,
             Linears.load(weights, {**first, f"{name}_kv_a_mqa": cached}, width),
@@ -117,8 +117,8 @@ class LatentAttention:
             rotary,
             weights.stack([keys]),
             weights.stack([values]),
-            tuple(LowRank.load(weights, pairs, shape.heads) for pairs in shape.pairs(weights.changes, name)),
-            weights.declare(State(layer, "pages", (PAGE, cached), weights.cache_type)),
+            tuple(LowRank.load(weights, pairs, shape.heads) for pairs in shape.pairs(weights.loras, name)),
+            weights.declare(CacheSpec(layer, "pages", (PAGE, cached), weights.cache_type)),
             scale,
             Linear.load(weights, f"{name}_output", width, shape.heads * shape.value),
         )
@@ -134,7 +134,7 @@ class LatentAttention:
         rotary = self.rotary.for_batch(batch)
         latents, key = self.norm(both[:, : shape.rank]), rotary(both[:, None, shape.rank :], batch.positions)
         cache = batch.states[self.state] = latent_write(batch.states[self.state], latents, key[:, 0], paging)
-        times, plain = partial(planned_product, plan=plan, slots=shape.heads), q[..., : shape.plain]
+        times, plain = partial(mul_mat_planned, plan=plan, slots=shape.heads), q[..., : shape.plain]
         absorbed = adapted(times(self.keys, plain), self.changes[0], plain, times)  # (tokens, heads, rank)
         means = latent_attention(absorbed, rotary(q[..., shape.plain :], batch.positions), cache, paging, self.scale)
         return self.output(adapted(times(self.values, means), self.changes[1], means, times).reshape(tokens, -1))

@@ -10,7 +10,7 @@ from ggjit import ops
 from ggjit.errors import FormatError
 from ggjit.nn.lora import LowRank, adapted
 from ggjit.ops import Tensor
-from ggjit.ops.matmul import product
+from ggjit.ops.matmul import mul_mat_as_stored
 from ggjit.runtime.model_loader import Weights
 from ggjit.weights.hadamard import Rotation
 from ggjit.weights.mapping import OUTPUT, TABLE
@@ -42,7 +42,7 @@ class StackedLinear:
     rotation: Rotation | None = None
 
     def joined(self, x: Tensor) -> Tensor:
-        y = adapted(product(self.matrix, self.rotation(x) if self.rotation else x), self.lora, x)
+        y = adapted(mul_mat_as_stored(self.matrix, self.rotation(x) if self.rotation else x), self.lora, x)
         return y if self.bias is None else y + self.bias
 
     def __call__(self, x: Tensor) -> list[Tensor]:
@@ -73,7 +73,7 @@ class Linears:
             ]
             matrix = weights.stack([matrices[name] for name in names])
             sizes = {name: rows[name] for name in names}
-            lora = LowRank.load(weights, weights.changes.take_stacked(sizes, columns))
+            lora = LowRank.load(weights, weights.loras.take_stacked(sizes, columns))
             bias = weights.stack(biases) if biases else None
             stacks.append(StackedLinear(matrix, bias, tuple(sizes.values()), lora, weights.rotation(names[0], columns)))
         return Linears(tuple(stacks))
@@ -90,7 +90,7 @@ class Linears:
         for name, rows in groups.items():
             if f"{name}.weight" not in weights and not any(f"{each}.weight" in weights for each in rows):
                 raise FormatError(f"the model lacks the tensor '{name}.weight', or else '{next(iter(rows))}.weight'")
-            weights.changes.regroup(name, rows, columns, fused=f"{name}.weight" in weights)
+            weights.loras.regroup(name, rows, columns, fused=f"{name}.weight" in weights)
             stored |= {name: sum(rows.values())} if f"{name}.weight" in weights else rows
         parts = iter([tuple(groups.get(name, {name: size}).values()) for name, size in stored.items()])
         stacks = Linears.load(weights, stored, columns).stacks
@@ -122,7 +122,7 @@ class Embedding:
 
     @staticmethod
     def of(weights: Weights, rows: Tensor) -> Embedding:
-        pairs = [pair.transposed() for pair in weights.changes.take("token_embd", *rows.shape)]
+        pairs = [pair.transposed() for pair in weights.loras.take("token_embd", *rows.shape)]
         lora = LowRank.load(weights, pairs)
         lora = lora and replace(lora, down=weights.copy(lora.down.T))
         return Embedding(rows, lora, weights.rotation("token_embd", rows.shape[1]))
@@ -136,7 +136,7 @@ class Embedding:
         x = self.rotation.undo(x) if self.rotation else x
         if lora is None:
             return x
-        return x + product(lora.up, ops.get_rows(lora.down, tokens).astype("f32") * lora.scales)
+        return x + mul_mat_as_stored(lora.up, ops.get_rows(lora.down, tokens).astype("f32") * lora.scales)
 
 
 def load_embeddings(weights: Weights) -> tuple[Embedding, StackedLinear]:
@@ -146,7 +146,7 @@ def load_embeddings(weights: Weights) -> tuple[Embedding, StackedLinear]:
     matrix = last.stack([rows if tied else last.find(OUTPUT, vocab, width)])
     shared = tied and weights.split.layers[0] is weights.split.layers[-1]
     table = Embedding.of(weights, matrix if shared else weights.place(rows))
-    lora = LowRank.load(last, last.changes.take_output(vocab, width))
+    lora = LowRank.load(last, last.loras.take_output(vocab, width))
     return table, StackedLinear(matrix, None, (vocab,), lora, last.rotation("token_embd" if tied else "output", width))
 
 

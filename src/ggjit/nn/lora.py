@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from ggjit import ops
 from ggjit.kernels.dispatch import has_outer_product
 from ggjit.ops import Tensor
-from ggjit.ops.matmul import product
+from ggjit.ops.matmul import mul_mat_as_stored
 from ggjit.runtime.model_loader import Weights
-from ggjit.weights.lora import Pair
+from ggjit.weights.lora import LoraPair
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class LowRank:
     up: Tensor  # (rows, rank), likewise
 
     @staticmethod
-    def load(weights: Weights, pairs: Sequence[Pair], *stack: int) -> LowRank | None:
+    def load(weights: Weights, pairs: Sequence[LoraPair], *stack: int) -> LowRank | None:
         if not pairs:
             return None
 
@@ -40,7 +40,9 @@ class LowRank:
         return LowRank(placed(down), placed(scales), placed(up.T).T if across else placed(up))
 
 
-def adapted(y: Tensor, lora: LowRank | None, x: Tensor, matmul: Callable[[Tensor, Tensor], Tensor] = product) -> Tensor:
+def adapted(
+    y: Tensor, lora: LowRank | None, x: Tensor, matmul: Callable[[Tensor, Tensor], Tensor] = mul_mat_as_stored
+) -> Tensor:
     """Adds the adapters' term to `y`, which is `matmul` of the base matrix and `x`."""
     return y if lora is None else y + matmul(lora.up, matmul(lora.down, x) * lora.scales)
 

@@ -13,7 +13,7 @@ from ggjit import ops
 from ggjit.ops import Tensor
 from ggjit.runtime.model_loader import Weights, original_context
 from ggjit.runtime.network import Batch
-from ggjit.weights.mapping import LONGROPE, Config
+from ggjit.weights.mapping import LONGROPE, Settings
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Rotary:
         return self._placed[x.device]
 
 
-def _scaling(settings: Config, truncate: bool) -> dict[str, Any]:
+def _scaling(settings: Settings, truncate: bool) -> dict[str, Any]:
     kind = settings.choice("rope.scaling.type", "linear", "none", "yarn", "longrope")
     key = "rope.scaling.factor" if settings.get("rope.scaling.factor") else "rope.scale_linear"
     factor = settings.number(key) if settings.get(key) and kind != "none" else 1.0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ggjit.runtime.model_loader import Weights
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import Settings
 
 SIZE, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
@@ -15,7 +15,7 @@ def periodic(period: int, depth: int) -> list[bool]:
 
 
 def sliding_layers(
-    config: Config, default: Sequence[bool], full: str = "full_attention", sliding: str = "sliding_attention"
+    config: Settings, default: Sequence[bool], full: str = "full_attention", sliding: str = "sliding_attention"
 ) -> list[bool]:
     """What a checkpoint's `layer_types` say of each layer, given its names for the two kinds."""
     kinds = config.get("layer_types")
@@ -26,11 +26,11 @@ def sliding_layers(
     return [kind == sliding for kind in kinds]
 
 
-def window_settings(config: Config, slides: list[bool], default: int | None = None) -> dict[str, Any]:
+def window_settings(config: Settings, slides: list[bool], default: int | None = None) -> dict[str, Any]:
     return {SIZE: config.count("sliding_window", default), PATTERN: slides} if any(slides) else {}
 
 
-def periodic_settings(config: Config, depth: int, period: int) -> dict[str, Any]:
+def periodic_settings(config: Settings, depth: int, period: int) -> dict[str, Any]:
     """For an architecture with a default period. The pattern is written even if no layer slides."""
     return {SIZE: config.count("sliding_window"), PATTERN: sliding_layers(config, periodic(period, depth))}
 

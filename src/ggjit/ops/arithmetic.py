@@ -22,7 +22,7 @@ from ggjit.ops.copies import unchanged
 from ggjit.ops.core.autograd_history import Rule
 from ggjit.ops.core.checks import check_indices, check_tensors, real
 from ggjit.ops.core.creation import as_tensor
-from ggjit.ops.core.define import element_type, elementwise, float_type, summed_to, with_gradient
+from ggjit.ops.core.define import element_type, elementwise, float_type, sum_to_shape, with_gradient
 from ggjit.ops.core.elementwise import as_element, with_scalars
 from ggjit.ops.core.tensor import Operand, Tensor
 
@@ -83,7 +83,7 @@ def _with_rules(name: str, result: Tensor, *operands: tuple[Operand, Rule]) -> T
     """`with_gradient` for rules that give a gradient in the result's shape, which is summed to the operand's."""
 
     def narrowed(rule: Rule, shape: Shape) -> Rule:
-        return lambda g: summed_to(rule(g), shape)
+        return lambda g: sum_to_shape(rule(g), shape)
 
     return with_gradient(name, result, *((x, narrowed(rule, x.shape)) for x, rule in operands if isinstance(x, Tensor)))
 

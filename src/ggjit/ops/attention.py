@@ -20,9 +20,9 @@ from ggjit.kernels.core.grid import count
 from ggjit.kernels.core.operands import LOWEST, Column, Operand
 from ggjit.lang import F32, Value
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors, real, whole_number
-from ggjit.ops.core.define import apply, elementwise, index_map, spread, summed_to, with_gradient
+from ggjit.ops.core.define import apply, broadcast_to, elementwise, index_map, sum_to_shape, with_gradient
 from ggjit.ops.core.tensor import Tensor
-from ggjit.ops.matmul import mul_mat, ungrouped
+from ggjit.ops.matmul import mul_mat, sum_over_groups
 from ggjit.ops.reductions import sum_rows
 from ggjit.ops.views import transpose
 
@@ -62,8 +62,8 @@ def flash_attn_ext(
     shapes = q.shape, k.shape, v.shape
     rules = [
         (q, lambda g: call.by_query(g).reshape(shapes[0])),
-        (k, lambda g: ungrouped(call.by_key(g), shapes[1])),
-        (v, lambda g: ungrouped(call.by_value(g), shapes[2])),
+        (k, lambda g: sum_over_groups(call.by_key(g), shapes[1])),
+        (v, lambda g: sum_over_groups(call.by_value(g), shapes[2])),
         (sinks, call.by_sink),
         (mask, None),
         (kv_rows, None),
@@ -89,7 +89,7 @@ def _fitted(mask: Tensor, q: Tensor, keys: Shape) -> Tensor:
     mask = _with_axes(mask if isinstance(mask.dtype, Scalar) else mask.astype(dtypes.F32), q.ndim)
     rows = mask.shape[-2]
     if rows != tokens and rows == 1:
-        mask = spread(mask, (*mask.shape[:-2], tokens, mask.shape[-1]))
+        mask = broadcast_to(mask, (*mask.shape[:-2], tokens, mask.shape[-1]))
     elif isinstance(rows, int) and isinstance(tokens, int):
         mask = mask[..., :tokens, :]
     if mask.shape[-2:] != (tokens, *keys) or not _divides(mask, q):
@@ -141,7 +141,7 @@ class _Call:
         if max_bias > 0 and mask is None:
             raise ArgumentError("flash_attn_ext: max_bias scales a mask, and there is none")
         q, k, v = (_with_axes(x, max(q.ndim, 4)) for x in (q, k, v))
-        rows = None if rows is None else spread(rows, (*q.shape[:-3], rows.shape[-1]))
+        rows = None if rows is None else broadcast_to(rows, (*q.shape[:-3], rows.shape[-1]))
         mask = None if mask is None else _fitted(mask, q, k.shape[-2:-1] if rows is None else rows.shape[-1:])
         scale = max(bound(q.shape[-1]), 1) ** -0.5 if scale is None else real("scale", scale)
         return _Call(q, k, v, mask, sinks, rows, scale, max_bias, real("logit_softcap", softcap))
@@ -247,7 +247,7 @@ class _Call:
         assert self.sinks is not None
         sinks, totals = self.sinks[:, None, None], self._totals()
         operands = sinks, totals[..., :1], totals[..., 1:], self._through_values(g)[1]
-        return summed_to(elementwise("by_sink", body, dtypes.F32, *operands), sinks.shape).reshape(self.sinks.shape)
+        return sum_to_shape(elementwise("by_sink", body, dtypes.F32, *operands), sinks.shape).reshape(self.sinks.shape)
 
 
 def _present(x: Tensor | None) -> list[Tensor]:

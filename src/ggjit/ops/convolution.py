@@ -30,7 +30,7 @@ from ggjit.ops.core.conv_geometry import (
 )
 from ggjit.ops.core.define import apply, element_type, float_type, with_gradient
 from ggjit.ops.core.tensor import Tensor
-from ggjit.ops.matmul import product
+from ggjit.ops.matmul import mul_mat_as_stored
 from ggjit.ops.views import transpose
 
 CONVOLVE = Schedule("convolve", implicit_gemm.convolve, has_epilogue=True)
@@ -234,7 +234,7 @@ def _differentiable(name: str, weights: Tensor, x: Tensor, axes: Sequence[Axis],
     def of_weights(g: Tensor) -> Tensor:
         patches = unfold(x, axes, dtype).reshape(columns, groups, depth).permute(1, 2, 0)
         by_channel = g.permute(1, 0, *range(2, g.ndim)).reshape(groups, outputs // groups, columns)
-        return product(patches, by_channel).reshape(outputs, depth)
+        return mul_mat_as_stored(patches, by_channel).reshape(outputs, depth)
 
     def of_x(g: Tensor) -> Tensor:
         return _transposed_conv(name, weights, g, axes, groups)
@@ -252,7 +252,11 @@ def _convolved(weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int, dt
         return _by_channel(decoded, x, axes, dtype)
     if math.prod(places) == 1:  # no tile would be filled
         patches = unfold(x, axes, dtype).reshape(images, groups, depth).permute(1, 0, 2)
-        return product(decoded.reshape(groups, outputs // groups, depth), patches).permute(1, 0, 2).reshape(shape)
+        return (
+            mul_mat_as_stored(decoded.reshape(groups, outputs // groups, depth), patches)
+            .permute(1, 0, 2)
+            .reshape(shape)
+        )
     # A CPU decodes a weight once for many places. The input is never rounded to int8.
     is_packed = isinstance(weights.dtype, BlockFormat) and weights._ref.view.keeps_blocks(weights.dtype.block)
     source = stage_input(x, axes, dtype, groups, adjacent=True)

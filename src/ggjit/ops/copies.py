@@ -19,11 +19,11 @@ from ggjit.ops.core.creation import check_blocks
 from ggjit.ops.core.define import (
     apply,
     broadcast_shapes,
+    broadcast_to,
     elementwise,
     empty,
     full_like,
     overwrite,
-    spread,
     with_gradient,
 )
 from ggjit.ops.core.tensor import Tensor, of_node, with_view
@@ -32,7 +32,7 @@ from ggjit.ops.core.tensor import Tensor, of_node, with_view
 WIDE, DEEP = 16, 4096
 
 ENCODE = Schedule("encode", maps.encode)
-SIDE_BY_SIDE = Schedule("concat", maps.side_by_side, moves=True)
+SIDE_BY_SIDE = Schedule("concat", maps.concat_rows, moves=True)
 COPY_BLOCKS = Schedule("copy_blocks", maps.copy_blocks, moves=True)
 PLACE = Schedule("place", maps.fill, in_place=True, moves=True)
 PLACE_BLOCKS = Schedule("place_blocks", maps.copy_blocks, in_place=True, moves=True)
@@ -131,7 +131,7 @@ def convert(x: Tensor, dtype: DType, importance: Tensor | None = None) -> Tensor
         return with_gradient("astype", elementwise("cast", lambda value: value, dtype, x), (x, unchanged))
     dtypes.check_writable(dtype)
     check_blocks(dtype, x.shape)
-    weights = [] if importance is None else [(spread(importance, x.shape), Read.STORED)]
+    weights = [] if importance is None else [(broadcast_to(importance, x.shape), Read.STORED)]
     encoded = apply(ENCODE, x.shape, dtype, [(x, Read.ROW), *weights])
     return with_gradient(f"astype to {dtype}", encoded, (x, None), *((each, None) for each, _ in weights))
 

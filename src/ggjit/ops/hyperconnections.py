@@ -11,7 +11,7 @@ from typing import Any
 from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule
-from ggjit.kernels.core.grid import alone
+from ggjit.kernels.core.grid import per_thread
 from ggjit.kernels.core.operands import Operand, View, scalar
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, Value
@@ -76,7 +76,7 @@ def dsv4_hc_post(x: Tensor, residual: Tensor, post: Tensor, comb: Tensor | None 
 def _sinkhorn(output: Source, mixes: Source, scale: Source, base: Source, *numbers: Any, streams: int) -> None:
     """Tokens are a CPU's lanes and a GPU's threads. Spare lanes repeat the last token."""
     target, lanes, (eps, rounds) = View(output, writable=True), lang.capabilities().lanes, map(scalar, numbers)
-    with alone((lang.ceil_div(target.shape[0], lanes),)) as (part,):
+    with per_thread((lang.ceil_div(target.shape[0], lanes),)) as (part,):
         token = lang.minimum(lang.ramp(part * lanes, lanes), target.shape[0] - 1)
         factor, rows = Operand(scale)[2].cast(F32), []
         for first in range(2 * streams, (2 + streams) * streams, streams):

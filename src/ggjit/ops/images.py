@@ -35,13 +35,13 @@ from ggjit.ops.core.conv_geometry import (
 from ggjit.ops.core.cpu_fallback import device_for
 from ggjit.ops.core.creation import tensor
 from ggjit.ops.core.define import (
+    broadcast_to,
     element_type,
     empty,
     float_type,
     from_indices,
     full_like,
     index_map,
-    spread,
     with_gradient,
 )
 from ggjit.ops.core.tensor import Tensor
@@ -120,7 +120,7 @@ def _pooled(name: str, x: Tensor, op: str, axes: list[Axis]) -> Tensor:
         return apply_windowed(name, im2col.pool, (*lead, *places), dtype, [rows], axes, mode=mode)
 
     def backwards(g: Tensor) -> Tensor:
-        shares = spread(g.reshape(*lead, 1, *places), (*lead, taps_of(axes), *places))
+        shares = broadcast_to(g.reshape(*lead, 1, *places), (*lead, taps_of(axes), *places))
         return fold(shares, axes, winners=of("winner", dtypes.I32) if op == "max" else None)
 
     return with_gradient(name, of("max" if op == "max" else "sum", dtypes.F32), (x, backwards))

@@ -20,11 +20,11 @@ from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.graph.nodes import Tuned
 from ggjit.kernels import dispatch
 from ggjit.kernels.matmul import activations, matmul_cpu, matmul_tensor_cores, panels
-from ggjit.kernels.matmul.activations import CHUNK, Records
+from ggjit.kernels.matmul.activations import CHUNK, Q8Layout
 from ggjit.ops.copies import concatenate, cont
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors
-from ggjit.ops.core.creation import from_bytes, keep, tensor
-from ggjit.ops.core.define import apply, broadcast_shapes, summed_to, with_gradient
+from ggjit.ops.core.creation import from_bytes, materialize, tensor
+from ggjit.ops.core.define import apply, broadcast_shapes, sum_to_shape, with_gradient
 from ggjit.ops.core.tensor import Tensor, with_view
 from ggjit.ops.views import transpose
 
@@ -36,7 +36,7 @@ COUNT_PAIRS, ROUTE = Schedule("count_pairs", panels.count_pairs), Schedule("rout
 # The small problems on which a GPU's tuned kernels are compared with the portable ones (see graph/self_test.py).
 # They reach every tuned kernel, with sizes that leave partial tiles.
 TEST_ROWS, TEST_COLUMNS = 140, 768
-TEST_TOKENS = (1, 19, matmul_tensor_cores.MANY + 3)
+TEST_TOKENS = (1, 19, matmul_tensor_cores.WIDE_TOKENS + 3)
 
 
 def mul_mat(w: Tensor, x: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def mul_mat(w: Tensor, x: Tensor) -> Tensor:
         raise ShapeError(f"mul_mat: shapes {w.shape} and {x.shape} differ in their last axes")
     if x.ndim == 1:
         return mul_mat(w, x[None])[..., 0, :]
-    return product(w, x, repacked(w) if can_pack(w) and 0 not in x.shape else w)
+    return mul_mat_as_stored(w, x, repacked(w) if can_pack(w) and 0 not in x.shape else w)
 
 
 def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
@@ -73,18 +73,18 @@ def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
     if experts.shape[0] == 0 and ids.size != 0:
         raise RangeError(f"mul_mat_id: every index is out of range for experts of shape {experts.shape}")
     stored = repacked(experts) if can_pack(experts, axes=3) and ids.size != 0 else experts
-    return with_gradient("mul_mat_id", routed_product(stored, rows, ids), (experts, None), (x, None), (ids, None))
+    return with_gradient("mul_mat_id", mul_mat_id_as_stored(stored, rows, ids), (experts, None), (x, None), (ids, None))
 
 
-def routed_product(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
+def mul_mat_id_as_stored(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
     """`mul_mat_id` without checks or repacking."""
     flat = ids.reshape(ids.size)
     counts = apply(COUNT_PAIRS, (experts.shape[0] + 1,), dtypes.I32, [], indices=[flat])
     plan = apply(ROUTE, (ids.size, panels.PLAN_COLUMNS), dtypes.I32, [], indices=[counts, flat])
-    return planned_product(experts, x[:, None] if x.ndim == 2 else x, plan, ids.shape[1])
+    return mul_mat_planned(experts, x[:, None] if x.ndim == 2 else x, plan, ids.shape[1])
 
 
-def planned_product(experts: Tensor, rows: Tensor, plan: Tensor, slots: Size) -> Tensor:
+def mul_mat_planned(experts: Tensor, rows: Tensor, plan: Tensor, slots: Size) -> Tensor:
     """(E, M, K), (T, R, K) -> (T, slots, M), with the matrices that the plan picks."""
     shape = (rows.shape[0], slots, experts.shape[1])
     if experts._ref.node.layout and experts._ref.is_whole:
@@ -100,7 +100,7 @@ def out_prod(a: Tensor, b: Tensor) -> Tensor:
     check_tensors("out_prod", a, b, axes=2)
     if a.shape[-2] != b.shape[-2]:
         raise ShapeError(f"out_prod: shapes {a.shape} and {b.shape} differ in their counts of rows")
-    return product(transpose(a), transpose(b))
+    return mul_mat_as_stored(transpose(a), transpose(b))
 
 
 def can_pack(w: Tensor, axes: int = 2) -> bool:
@@ -134,33 +134,33 @@ def repacked(w: Tensor) -> Tensor:
         if node.traced:
             node.planned_layout = copy._ref.node.layout
         else:
-            node.storage = realize(keep(copy)._ref.node)
+            node.storage = realize(materialize(copy)._ref.node)
         return w
 
 
-def product(w: Tensor, x: Tensor, stored: Tensor | None = None) -> Tensor:
+def mul_mat_as_stored(w: Tensor, x: Tensor, stored: Tensor | None = None) -> Tensor:
     """`mul_mat` without checks or repacking. The kernel reads `stored`, a repacked copy of `w`, if that is given."""
 
     def of_w(g: Tensor) -> Tensor:
         if w.ndim == 2:  # one matmul then sums over the batch too
             rows = dims.product(x.shape[:-1])
             return _matmul(*(transpose(each.reshape(rows, each.shape[-1])) for each in (x, g)))
-        return ungrouped(_matmul(transpose(x), transpose(g)), w.shape)
+        return sum_over_groups(_matmul(transpose(x), transpose(g)), w.shape)
 
     def of_x(g: Tensor) -> Tensor:
-        return ungrouped(_matmul(transpose(w), g), x.shape)
+        return sum_over_groups(_matmul(transpose(w), g), x.shape)
 
     return with_gradient("mul_mat", _matmul(w if stored is None else stored, x), (w, of_w), (x, of_x))
 
 
-def ungrouped(g: Tensor, shape: Shape) -> Tensor:
+def sum_over_groups(g: Tensor, shape: Shape) -> Tensor:
     """Sums a gradient over each group of batch entries that shared one matrix of an operand of `shape`."""
     own = (1,) * (g.ndim - len(shape)) + tuple(shape)
     for axis, size in enumerate(own[:-2]):
         if size != g.shape[axis]:
             before, after = g.shape[:axis], g.shape[axis + 1 :]
             runs = g.reshape(dims.product((*before, size)), quotient(g.shape[axis], size), dims.product(after))
-            g = summed_to(runs, (runs.shape[0], 1, runs.shape[2])).reshape(*before, size, *after)
+            g = sum_to_shape(runs, (runs.shape[0], 1, runs.shape[2])).reshape(*before, size, *after)
     return g.reshape(shape)
 
 
@@ -194,14 +194,14 @@ def _packed(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
     layout = w._ref.node.layout
     assert isinstance(w.dtype, BlockFormat)
     assert layout is not None
-    codes = quantize_activations(x, activations.records_for(w.dtype, layout, routed=bool(plan)))
+    codes = quantize_activations(x, activations.q8_layout_for(w.dtype, layout, routed=bool(plan)))
     schedule = replace(PACKED, tuned=matmul_self_test(w.dtype, packed=True, routed=bool(plan)))
     return apply(schedule, shape, dtypes.F32, [(w, Read.STORED), (codes, Read.STORED)], indices=plan)
 
 
-def quantize_activations(x: Tensor, records: activations.Records) -> Tensor:
-    quantize = Schedule("quantize", dispatch.quantize, (("records", records),), tuned=quantize_self_test(records.group))
-    return apply(quantize, (*x.shape[:-1], records.words), dtypes.I32, [(x, Read.ROW)])
+def quantize_activations(x: Tensor, q8: activations.Q8Layout) -> Tensor:
+    quantize = Schedule("quantize", dispatch.quantize, (("q8", q8),), tuned=quantize_self_test(q8.group))
+    return apply(quantize, (*x.shape[:-1], q8.words), dtypes.I32, [(x, Read.ROW)])
 
 
 def _dense(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
@@ -258,13 +258,13 @@ def _small_matmuls(dtype: DType, packed: bool, routed: bool, device: Device) -> 
     w, results = repacked(w) if packed else w, []
     for tokens in TEST_TOKENS:
         x, ids = _normal(device, tokens, TEST_COLUMNS), tensor(np.arange(tokens)[:, None] % 3 % 2, dtypes.I32, device)
-        y = routed_product(w, x, ids) if routed else product(w, x)
+        y = mul_mat_id_as_stored(w, x, ids) if routed else mul_mat_as_stored(w, x)
         results.append(y.numpy().reshape(tokens, TEST_ROWS))
     return np.concatenate(results)
 
 
 def _small_quantization(group: int, device: Device) -> NDArray[Any]:
-    records = Records(TEST_COLUMNS * 2, group, 16, 1)
-    words = quantize_activations(_normal(device, 3, records.columns), records).numpy().reshape(-1, records.size // 4)
+    q8 = Q8Layout(TEST_COLUMNS * 2, group, 16, 1)
+    words = quantize_activations(_normal(device, 3, q8.columns), q8).numpy().reshape(-1, q8.size // 4)
     codes, floats = np.split(words[:, : CHUNK // 4 + 1 + CHUNK // group], [CHUNK // 4], 1)
     return np.hstack([codes.copy().view(np.int8), floats.copy().view(np.float32)])

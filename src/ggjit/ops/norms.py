@@ -12,12 +12,12 @@ from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph import Dim, Shape, Size
 from ggjit.graph.dims import quotient
-from ggjit.kernels.attention import flash
+from ggjit.kernels.attention.scoring import alibi_power, slope
 from ggjit.kernels.core.operands import Column, Row
 from ggjit.lang import F32, Value
 from ggjit.ops.copies import concat
 from ggjit.ops.core.checks import check_fixed, check_tensors, real, whole_number
-from ggjit.ops.core.define import Body, float_type, from_indices, row_map, spread, summed_to, with_gradient
+from ggjit.ops.core.define import Body, broadcast_to, float_type, from_indices, row_map, sum_to_shape, with_gradient
 from ggjit.ops.core.tensor import Tensor, detached
 from ggjit.ops.reductions import sum_rows
 
@@ -155,7 +155,7 @@ def soft_max(
         if mask is None:
             raise ArgumentError("soft_max: max_bias scales the mask, so it needs one")
         check_fixed("soft_max with max_bias", heads)
-        scalars = [flash.alibi_power(heads), float(max_bias)]
+        scalars = [alibi_power(heads), float(max_bias)]
         slopes = from_indices("slopes", _alibi_slope, (heads,), dtypes.F32, x._ref.node.device, scalars).reshape(
             per_head
         )
@@ -180,7 +180,7 @@ def soft_max(
 
 
 def _alibi_slope(at: Sequence[Value], power: Value, max_bias: Value) -> Value:
-    return flash.slope(at[0], power, max_bias)
+    return slope(at[0], power, max_bias)
 
 
 def _fitted(mask: Tensor, shape: Shape) -> tuple[Tensor, list[Size | None]]:
@@ -199,7 +199,7 @@ def _fitted(mask: Tensor, shape: Shape) -> tuple[Tensor, list[Size | None]]:
 def _soft_max(x: Tensor, mask: Tensor | None, slopes: Tensor | None, sinks: Tensor | None, scale: float) -> Tensor:
     shape, column = x.shape, (*x.shape[:-1], 1)
     extras = {"mask": (mask, shape), "slope": (slopes, column), "sink": (sinks, column)}
-    given = {name: spread(each, its) for name, (each, its) in extras.items() if each is not None}
+    given = {name: broadcast_to(each, its) for name, (each, its) in extras.items() if each is not None}
     names = (*given, "scale")
 
     def body(row: Row, *rest: Any) -> Column:
@@ -226,7 +226,7 @@ def _soft_max(x: Tensor, mask: Tensor | None, slopes: Tensor | None, sinks: Tens
 
     rules = [(x, lambda g: of_scores(g, scale))]
     if mask is not None:
-        rules.append((mask, lambda g: summed_to(of_scores(g) * (1.0 if slopes is None else slopes), mask.shape)))
+        rules.append((mask, lambda g: sum_to_shape(of_scores(g) * (1.0 if slopes is None else slopes), mask.shape)))
     if sinks is not None:  # a sink's share is what the row leaves
-        rules.append((sinks, lambda g: summed_to((sum_rows(y) - 1) * sum_rows(g.astype("f32") * y), sinks.shape)))
+        rules.append((sinks, lambda g: sum_to_shape((sum_rows(y) - 1) * sum_rows(g.astype("f32") * y), sinks.shape)))
     return with_gradient("soft_max", y, *rules)

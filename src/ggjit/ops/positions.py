@@ -14,7 +14,7 @@ from ggjit.kernels.core.operands import Column, Operand, Row
 from ggjit.lang import F32, Value
 from ggjit.ops.copies import cont
 from ggjit.ops.core.checks import as_shape, check_fixed, check_tensors, real, whole_number
-from ggjit.ops.core.define import apply, float_type, index_map, row_map, summed_to, with_gradient
+from ggjit.ops.core.define import apply, float_type, index_map, row_map, sum_to_shape, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 
@@ -54,7 +54,7 @@ def add_rel_pos(a: Tensor, pw: Tensor, ph: Tensor) -> Tensor:
 
     def summed(g: Tensor, *kept: object) -> Tensor:
         squares = g.reshape(-1, side, side)
-        return summed_to(squares, as_shape((squares.shape[0], *kept))).reshape(own)
+        return sum_to_shape(squares, as_shape((squares.shape[0], *kept))).reshape(own)
 
     rules = (a, lambda g: g), (pw, lambda g: summed(g, 1, side)), (ph, lambda g: summed(g, side, 1))
     return with_gradient("add_rel_pos", result, *rules)

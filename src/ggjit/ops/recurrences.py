@@ -17,7 +17,7 @@ from ggjit.kernels.recurrent.recurrence import MAX_KEYS, Heads, Rule, Update, Va
 from ggjit.lang import F32, Value
 from ggjit.ops.copies import concat, cont
 from ggjit.ops.core.checks import as_shape, check_fixed, check_indices, check_tensors, real, whole_number
-from ggjit.ops.core.define import apply, elementwise, full_like, spread, with_gradient
+from ggjit.ops.core.define import apply, broadcast_to, elementwise, full_like, with_gradient
 from ggjit.ops.core.tensor import Tensor, with_view
 
 
@@ -97,7 +97,7 @@ def ssm_scan(
         raise RangeError(f"ssm_scan: every id is out of range for states of shape {s.shape}")
     rule = Rule(_mamba_2 if A.shape[1] == 1 else _mamba_1)
     steps = elementwise("step_size", step_size, dtypes.F32, dt)  # a separate op, so that it vectorizes over heads
-    streams = [x, steps[..., None], spread(A, (*x.shape[:2], *A.shape)), B, C]
+    streams = [x, steps[..., None], broadcast_to(A, (*x.shape[:2], *A.shape)), B, C]
     return _recur("ssm_scan", rule, s, streams, snapshots=K, ids=picks)
 
 
@@ -193,7 +193,7 @@ def rwkv_wkv6(k: Tensor, v: Tensor, r: Tensor, tf: Tensor, td: Tensor, state: Te
     check_tensors("rwkv_wkv6", tf, v)
     if tf.shape != v.shape[-2:]:
         raise _shape_error("rwkv_wkv6", "tf (H, D) and v (..., H, D)", tf, v)
-    return _square("rwkv_wkv6", Rule(_wkv6, keys_last=False), state, [v, k, r, td, spread(tf, v.shape)])
+    return _square("rwkv_wkv6", Rule(_wkv6, keys_last=False), state, [v, k, r, td, broadcast_to(tf, v.shape)])
 
 
 def _wkv7(v: Row, r: Row, w: Row, k: Row, a: Row, b: Row) -> Update:

@@ -15,7 +15,7 @@ from ggjit.kernels.core import sums
 from ggjit.kernels.core.operands import Column, Operand, Row
 from ggjit.lang import Value
 from ggjit.ops.core.checks import check_tensors
-from ggjit.ops.core.define import apply, element_type, elementwise, index_map, row_map, spread, with_gradient
+from ggjit.ops.core.define import apply, broadcast_to, element_type, elementwise, index_map, row_map, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 SUM_TYPES = {each.register: each for each in (dtypes.F32, dtypes.F64, dtypes.I32, dtypes.I64)}
@@ -67,7 +67,7 @@ def sum_rows(x: Tensor) -> Tensor:
     """(..., K) -> (..., 1). Types narrower than 32 bits are summed in, and become, f32 or i32."""
     check_tensors("sum_rows", x, axes=1)
     shape = x.shape
-    return with_gradient("sum_rows", _summed_rows(x), (x, lambda g: spread(g, shape)))
+    return with_gradient("sum_rows", _summed_rows(x), (x, lambda g: broadcast_to(g, shape)))
 
 
 def sum(x: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from ggjit.kernels.core.operands import Column, Operand, Row
 from ggjit.lang import F32, Value
 from ggjit.ops.core.checks import check_fixed, check_flag, check_indices, check_tensors, listed, real, whole_number
 from ggjit.ops.core.creation import tensor
-from ggjit.ops.core.define import float_type, index_map, row_map, spread, with_gradient
+from ggjit.ops.core.define import broadcast_to, float_type, index_map, row_map, with_gradient
 from ggjit.ops.core.tensor import Tensor
 
 MODES = {0: "normal", 2: "neox", 8: "mrope", 24: "vision", 40: "imrope"}  # by ggml's numbers
@@ -148,7 +148,7 @@ def _rotated(
 
     shape = (x.shape[-3], 2, width)
     factors = index_map("rope_angles", factor, shape, dtypes.F32, *series, indices=places, scalars=gains)
-    cosines, sines = (spread(factors[:, which : which + 1], (*x.shape[:-1], width)) for which in (0, 1))
+    cosines, sines = (broadcast_to(factors[:, which : which + 1], (*x.shape[:-1], width)) for which in (0, 1))
     return row_map("rope", rotate, x.shape, float_type(x), x, cosines, sines)
 
 

@@ -11,7 +11,7 @@ from ggjit.graph import Dim, Read, Schedule, Size, View
 from ggjit.graph.dims import bound, product, quotient
 from ggjit.kernels.attention import sparse_mask
 from ggjit.kernels.core import sorting
-from ggjit.kernels.core.grid import has_workgroups
+from ggjit.kernels.core.grid import is_gpu
 from ggjit.kernels.core.operands import Column, Row, narrowed
 from ggjit.lang import Value
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors, whole_number
@@ -47,7 +47,7 @@ def argmax(x: Tensor) -> Tensor:
 
         def sound(j: Value) -> Value:
             """A CPU's comparisons pass over NaN by themselves."""
-            return ~lang.is_nan(row[j]) if row.type.is_float and has_workgroups() else lang.const(True, lang.BOOL)
+            return ~lang.is_nan(row[j]) if row.type.is_float and is_gpu() else lang.const(True, lang.BOOL)
 
         peak = row.reduce(lambda j: lang.select(sound(j), row[j], lowest), lambda a, b: lang.maximum(b, a), lowest)
         zero = lang.const(0, lang.I32)

@@ -16,7 +16,7 @@ from ggjit.lang import F32, Value
 from ggjit.ops import reductions
 from ggjit.ops.copies import writable
 from ggjit.ops.core.checks import check_tensors, real
-from ggjit.ops.core.define import Body, apply, elementwise, full_like, row_map, spread, with_gradient
+from ggjit.ops.core.define import Body, apply, broadcast_to, elementwise, full_like, row_map, with_gradient
 from ggjit.ops.core.tensor import Tensor, detached, with_view
 from ggjit.ops.norms import softmax_terms
 
@@ -80,7 +80,7 @@ def _updated(name: str, body: Body, x: Tensor, others: Sequence[Tensor], scalars
 
     op = Schedule(name, _update, (("formula", Formula(name, "element", widened)),), in_place=True)
     target = writable(name, x).reshape(x.size)
-    flat = [spread(each.reshape(each.size), target.shape) for each in others]
+    flat = [broadcast_to(each.reshape(each.size), target.shape) for each in others]
     written = apply(op, target._ref.node.shape, x.dtype, [(each, Read.STORED) for each in (target, *flat)], scalars)
     return detached(with_view(written, View.of(x.shape)))
 

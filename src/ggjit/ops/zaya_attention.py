@@ -11,7 +11,7 @@ from ggjit.ops.core.define import index_map
 from ggjit.ops.core.tensor import Tensor
 
 
-def blended(convolved: Tensor, q: Tensor, k: Tensor) -> Tensor:
+def add_qk_mean(convolved: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """(T, H + K, D), (T, H, D), (T, K, D) -> (T, H + K, D) in f32.
 
     To each head of `convolved` is added the mean of a key head and a query head: a query's own, or for a key the mean

@@ -14,17 +14,17 @@ from ggjit.backends import Buffer, Device
 from ggjit.errors import ArgumentError, DeviceError, UnsupportedError
 from ggjit.graph.dims import bound
 from ggjit.kernels.attention.paged_cache import PAGE
-from ggjit.runtime.kv_cache import NO_PAGE, Cache, SequenceState, State
+from ggjit.runtime.kv_cache import NO_PAGE, BlockManager, CacheSpec, SequenceState
 from ggjit.runtime.layer_split import Split
 from ggjit.runtime.model_loader import Weights, layer_count
+from ggjit.runtime.model_runner import MAX_TOKENS as MAX_TOKENS
+from ggjit.runtime.model_runner import Indices, ModelRunner
 from ggjit.runtime.network import STREAM, Network
-from ggjit.runtime.stage import MAX_TOKENS as MAX_TOKENS
-from ggjit.runtime.stage import Indices, Stage
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.registry import architecture
 
 TABLE_STEP = 32  # pages
-FIRST_WHOLE = 2048  # an encoder's program is first planned for this many tokens, and traced again for more
+FIRST_ENCODER_TOKENS = 2048  # an encoder's program is first planned for this many tokens, and traced again for more
 
 
 class CacheLostError(DeviceError):
@@ -32,10 +32,10 @@ class CacheLostError(DeviceError):
 
 
 @dataclass(frozen=True)
-class Part:
+class BatchEntry:
     """The new tokens of one sequence in a batch."""
 
-    history: SequenceState
+    sequence: SequenceState
     tokens: Sequence[int]
     wanted: int  # the number of last tokens whose logits are returned
 
@@ -65,10 +65,10 @@ class PassReport:
     host_seconds: float  # spent in Python launching kernels, not waiting for them
 
     @staticmethod
-    def of(stage: Stage) -> PassReport:
-        programs = stage.program.programs
+    def of(runner: ModelRunner) -> PassReport:
+        programs = runner.program.programs
         seconds = sum(each.recording.host_seconds for each in programs)
-        return PassReport(sum(len(each.launches) for each in programs), stage.launches_per_layer(), seconds)
+        return PassReport(sum(len(each.launches) for each in programs), runner.launches_per_layer(), seconds)
 
 
 def load_network(
@@ -82,10 +82,10 @@ def load_network(
     split = where if isinstance(where, Split) else Split((where,) * layer_count(file))
     weights = Weights(file, split, repack, context, cache_type)
     network: Network = architecture(file.metadata["general.architecture"]).load(weights)
-    if not network.whole and not weights.settings.flag("attention.causal", True):
+    if not network.encoder_context and not weights.settings.flag("attention.causal", True):
         if any(state.pool == "slots" for state in weights.declared):
             raise UnsupportedError("this model sets attention.causal to false, but its recurrent layers only look back")
-        network = replace(network.of_states(every_layer=False), whole=weights.context)
+        network = replace(network.of_states(every_layer=False), encoder_context=weights.context)
     network = replace(network, split=split, declared=weights.declared, short_context=weights.short_context)
     weights.check_all_used()
     weights.check_cache()
@@ -97,20 +97,20 @@ def dry_run(file: ModelFile, context: int | None, cache_type: dtypes.DType) -> N
     return load_network(file, Split((None,) * layer_count(file)), True, context, cache_type)
 
 
-def is_narrow(states: Iterable[State]) -> bool:
+def is_narrow(states: Iterable[CacheSpec]) -> bool:
     return any(state.dtype != dtypes.F32 for state in states)
 
 
 class Executor(ABC):
     """The engine's interface to a model, in this process or in a pipeline. It is not thread-safe."""
 
-    cache: Cache
+    cache: BlockManager
     device: Device  # where the results are
     threads: int | None
     vocab: int
     columns: int  # the length of a row of results
     layers: int
-    whole: int  # as in `Network`
+    encoder_context: int  # as in `Network`
     short_context: int  # as in `Network`
     placement: str  # a description for people
     device_names: str
@@ -118,7 +118,7 @@ class Executor(ABC):
 
     @property
     def encoder(self) -> bool:
-        return self.whole > 0
+        return self.encoder_context > 0
 
     def is_short(self, tokens: int) -> bool:
         """Whether a sequence of that length takes LongRoPE's short factors. This is fixed before its first pass."""
@@ -134,14 +134,14 @@ class Executor(ABC):
         """Switches to an f32 cache permanently, which empties every sequence."""
 
     @abstractmethod
-    def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
-        """Starts a pass that appends each part's tokens to its sequence. The returned function waits for the logits.
+    def start(self, entries: Sequence[BatchEntry]) -> Callable[[], Rows]:
+        """Starts a pass that appends each entry's tokens to its sequence. The returned function waits for the logits.
 
         Passes take effect in the order in which they were started. Rows are valid until the next ones are returned.
         """
 
     @abstractmethod
-    def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
+    def __call__(self, entries: Sequence[BatchEntry]) -> NDArray[np.float32]:
         """Runs a pass and returns a new (rows, columns) array. The rows of other passes stay valid."""
 
     @abstractmethod
@@ -155,42 +155,42 @@ class Executor(ABC):
     def close(self) -> None:  # noqa: B027
         """Stops any other processes that it uses."""
 
-    def _check(self, parts: Sequence[Part]) -> None:
-        total, most = 0, max(MAX_TOKENS, self.whole)
-        for part in parts:
-            total += (count := len(part.tokens))
-            if not count or not 0 <= part.wanted <= count:
-                raise ArgumentError("each part of a pass needs a token, and gets logits only for its own tokens")
-            if self.whole and part.history.tokens:
+    def _check(self, entries: Sequence[BatchEntry]) -> None:
+        total, most = 0, max(MAX_TOKENS, self.encoder_context)
+        for entry in entries:
+            total += (count := len(entry.tokens))
+            if not count or not 0 <= entry.wanted <= count:
+                raise ArgumentError("each entry of a batch needs a token, and gets logits only for its own tokens")
+            if self.encoder_context and entry.sequence.tokens:
                 raise ArgumentError("an encoder reads each sequence whole, in one pass")
         if not 0 < total <= most:
             raise ArgumentError(f"a pass takes from 1 to {most} tokens")
-        if len(parts) > 1 and len({part.history for part in parts}) < len(parts):
-            raise ArgumentError("a sequence can have only one part in a pass")
+        if len(entries) > 1 and len({entry.sequence for entry in entries}) < len(entries):
+            raise ArgumentError("a sequence can have only one entry in a pass")
 
-    def _indices(self, parts: Sequence[Part]) -> tuple[Indices, tuple[int, int, int, int]]:
-        """Allocates cache for the parts, and returns the index arrays and sizes that `Stage.run` takes."""
-        self._check(parts)
+    def _indices(self, entries: Sequence[BatchEntry]) -> tuple[Indices, tuple[int, int, int, int]]:
+        """Allocates cache for the entries, and returns the index arrays and sizes that `ModelRunner.run` takes."""
+        self._check(entries)
         indices: dict[str, list[int]] = {name: [] for name in ("tokens", "positions", "sequences", "rows", "spans")}
         tokens, positions, sequences, rows, spans = indices.values()
-        for number, part in enumerate(parts):
-            sequence, count, start = part.history, len(part.tokens), len(part.history.tokens)
+        for number, entry in enumerate(entries):
+            sequence, count, start = entry.sequence, len(entry.tokens), len(entry.sequence.tokens)
             self.cache.reserve(sequence, start + count)
             spans += len(tokens), count, sequence.slot, sequence.next_slot
-            tokens += part.tokens
+            tokens += entry.tokens
             positions += range(start, start + count)
             sequences += [number] * count
-            rows += range(len(tokens) - part.wanted, len(tokens))
+            rows += range(len(tokens) - entry.wanted, len(tokens))
         # Rounded up, so that the program's sizes stay the same from one token to the next.
         width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
         if self.short_context:
-            indices["short"] = [int(parts[number].history.short) for number in sequences]
+            indices["short"] = [int(entries[number].sequence.short) for number in sequences]
         for pool in self.cache.paged:
             table = indices[pool] = []
-            for part in parts:
-                pages = part.history.pages if pool == "pages" else part.history.window
+            for entry in entries:
+                pages = entry.sequence.pages if pool == "pages" else entry.sequence.window
                 table += (pages + [NO_PAGE] * width)[:width]
-        return indices, (len(tokens), len(rows), len(parts), width)
+        return indices, (len(tokens), len(rows), len(entries), width)
 
 
 class LocalExecutor(Executor):
@@ -198,49 +198,51 @@ class LocalExecutor(Executor):
 
     def __init__(self, network: Network, threads: int | None = None) -> None:
         self._network, self.threads, self.short_context = network, threads, network.short_context
-        self.stage = self._trace(FIRST_WHOLE, wide=False)
-        self.vocab, self.layers, self.whole = network.vocab, len(network.layers), network.whole
+        self.runner = self._trace(FIRST_ENCODER_TOKENS, wide=False)
+        self.vocab, self.layers, self.encoder_context = network.vocab, len(network.layers), network.encoder_context
         self.placement, self.device_names = str(network.split), ",".join(map(str, network.split.devices))
-        self.cache, self.device = Cache(network.states, self.stage), self.stage.last
-        self.columns = bound(self.stage.results[STREAM][1])
+        self.cache, self.device = BlockManager(network.states, self.runner), self.runner.last
+        self.columns = bound(self.runner.results[STREAM][1])
         self._results = self.device.allocate(4 * self.columns)
 
     @property
     def narrow(self) -> bool:
-        return is_narrow(self.stage.memory.states)
+        return is_narrow(self.runner.memory.states)
 
     def widen(self) -> None:
-        wide = self._trace(self.stage.most_tokens, wide=True)
+        wide = self._trace(self.runner.most_tokens, wide=True)
         self.cache.clear()
-        self.stage.become(wide)
+        self.runner.become(wide)
         self.cache.measure(wide.memory.states)
 
-    def _trace(self, tokens: int, wide: bool) -> Stage:
-        return Stage(replace(self._network, whole=min(self._network.whole, tokens)), self.threads, wide=wide)
+    def _trace(self, tokens: int, wide: bool) -> ModelRunner:
+        return ModelRunner(
+            replace(self._network, encoder_context=min(self._network.encoder_context, tokens)), self.threads, wide=wide
+        )
 
     def of_states(self, every_layer: bool) -> LocalExecutor:
         return LocalExecutor(self._network.of_states(every_layer), self.threads)
 
     def report(self) -> PassReport:
-        return PassReport.of(self.stage)
+        return PassReport.of(self.runner)
 
-    def __call__(self, parts: Sequence[Part]) -> NDArray[np.float32]:
-        rows = sum(max(part.wanted, 0) for part in parts)
-        return self._run(parts, self.device.allocate(4 * max(rows, 1) * self.columns)).numpy()
+    def __call__(self, entries: Sequence[BatchEntry]) -> NDArray[np.float32]:
+        rows = sum(max(entry.wanted, 0) for entry in entries)
+        return self._run(entries, self.device.allocate(4 * max(rows, 1) * self.columns)).numpy()
 
-    def start(self, parts: Sequence[Part]) -> Callable[[], Rows]:
-        if (nbytes := 4 * sum(part.wanted for part in parts) * self.columns) > self._results.nbytes:
+    def start(self, entries: Sequence[BatchEntry]) -> Callable[[], Rows]:
+        if (nbytes := 4 * sum(entry.wanted for entry in entries) * self.columns) > self._results.nbytes:
             self._results = self.device.allocate(nbytes)
-        rows = self._run(parts, self._results)
+        rows = self._run(entries, self._results)
         return lambda: rows
 
-    def _run(self, parts: Sequence[Part], logits: Buffer) -> Rows:
-        indices, counts = self._indices(parts)
-        if counts[0] > self.stage.most_tokens:
+    def _run(self, entries: Sequence[BatchEntry], logits: Buffer) -> Rows:
+        indices, counts = self._indices(entries)
+        if counts[0] > self.runner.most_tokens:
             longer = self._trace(1 << (counts[0] - 1).bit_length(), wide=not self.narrow)
-            longer.memory = self.stage.memory
-            self.stage.become(longer)
-        self.stage.run(indices, counts, [], [logits])
-        for part in parts:  # last, so that an interrupted pass changes no sequence
-            part.history.advance(part.tokens)
+            longer.memory = self.runner.memory
+            self.runner.become(longer)
+        self.runner.run(indices, counts, [], [logits])
+        for entry in entries:  # last, so that an interrupted pass changes no sequence
+            entry.sequence.advance(entry.tokens)
         return Rows(self.device, logits, counts[1], self.columns)

@@ -33,7 +33,7 @@ MAX_SNAPSHOTS = 4  # per sequence: the first, which is likely to follow a system
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class CacheSpec:
     """Describes one cache tensor of a layer. `shape` is that of a single page or slot."""
 
     layer: str
@@ -46,7 +46,7 @@ class State:
     def nbytes(self) -> int:
         return self.dtype.nbytes(math.prod(self.shape))
 
-    def widened(self) -> State:
+    def widened(self) -> CacheSpec:
         """The same state, stored as f32."""
         return replace(self, shape=float_shape(self.shape, self.dtype), dtype=F32)
 
@@ -130,17 +130,17 @@ class SequenceState:
 
 
 class Store(Protocol):
-    """What a `Cache` needs of its buffers, which may be in other processes."""
+    """What a `BlockManager` needs of its buffers, which may be in other processes."""
 
     def grow(self, pool: Pool, size: int) -> None: ...
 
     def copy(self, pool: Pool, source: int, target: int) -> None: ...
 
 
-class Memory:
+class CacheBuffers:
     """A buffer for each state, on its layer's device."""
 
-    def __init__(self, states: Mapping[State, Device]) -> None:
+    def __init__(self, states: Mapping[CacheSpec, Device]) -> None:
         self.states, self.sizes = states, dict(FIRST_SIZES)
         self.buffers = [device.allocate(self.sizes[state.pool] * state.nbytes) for state, device in states.items()]
         for (state, device), buffer in zip(states.items(), self.buffers, strict=True):
@@ -162,14 +162,14 @@ class Memory:
                 device.write(buffer, device.read(buffer, state.nbytes, source * state.nbytes), target * state.nbytes)
 
 
-class Cache:
+class BlockManager:
     """Allocates pages and slots to sequences. Pools grow on demand, so a long context costs nothing until it is used.
 
     There are no reference counts: a page or slot is free when no live sequence lists it. An interrupted request
     therefore cannot leak one.
     """
 
-    def __init__(self, states: Collection[State], store: Store) -> None:
+    def __init__(self, states: Collection[CacheSpec], store: Store) -> None:
         self._store, self._used = store, {state.pool for state in states}
         self._window = max((state.window for state in states), default=0)
         self.sizes = dict(FIRST_SIZES)
@@ -178,7 +178,7 @@ class Cache:
         self._sequences: weakref.WeakSet[SequenceState] = weakref.WeakSet()
         self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # known to be free; lowest last
 
-    def measure(self, states: Collection[State]) -> None:
+    def measure(self, states: Collection[CacheSpec]) -> None:
         """Records the bytes that one page or slot of each pool takes, over all layers."""
         self._unit_bytes = {pool: sum(state.nbytes for state in states if state.pool == pool) for pool in POOLS}
 
@@ -266,7 +266,7 @@ class Cache:
         raise OutOfMemoryError(f"the cache cannot grow to {what}, which take {nbytes:,} bytes: {reason}")
 
 
-def paged_pools(states: Collection[State]) -> list[Pool]:
+def paged_pools(states: Collection[CacheSpec]) -> list[Pool]:
     """The pools for which a pass needs a page table."""
     return [pool for pool in POOLS if pool != "slots" and any(state.pool == pool for state in states)]
 

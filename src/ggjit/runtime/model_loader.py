@@ -11,17 +11,17 @@ from ggjit.dtypes import DType
 from ggjit.errors import DTypeError, FormatError, ShapeError, UnsupportedError
 from ggjit.graph.plan_cache import PlanCache
 from ggjit.ops import Tensor, from_bytes
-from ggjit.ops.core.creation import keep
+from ggjit.ops.core.creation import materialize
+from ggjit.ops.core.weight_packing import materialize_packed
 from ggjit.ops.matmul import pack
-from ggjit.ops.stacking import keep_packed
-from ggjit.runtime.kv_cache import FIRST_SIZES, State
+from ggjit.runtime.kv_cache import FIRST_SIZES, CacheSpec
 from ggjit.runtime.layer_split import Split
 from ggjit.system.progress import track
 from ggjit.weights.checkpoint import HAS_OUTPUT, INTEGER_TYPES, ModelFile
 from ggjit.weights.embedding_input import EmbeddingInput
 from ggjit.weights.hadamard import Rotation, Rotations
-from ggjit.weights.lora import Changes
-from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, OUTPUT, TABLE, Config
+from ggjit.weights.lora import LoraSet
+from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, OUTPUT, TABLE, Settings
 from ggjit.weights.pooling import Pooling
 from ggjit.weights.unread import NAMESPACES, SYNONYMS, refuse_head, refuse_unread
 
@@ -44,7 +44,7 @@ def trained_context(file: ModelFile) -> int:
     return model_settings(file.metadata).count("context_length")
 
 
-def model_settings(metadata: Mapping[str, Any]) -> Config:
+def model_settings(metadata: Mapping[str, Any]) -> Settings:
     """The keys in the architecture's namespace, less its prefix."""
     prefix = f"{metadata['general.architecture']}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
@@ -52,7 +52,7 @@ def model_settings(metadata: Mapping[str, Any]) -> Config:
         if synonym in own and own.setdefault(key, own[synonym]) == own[synonym]:
             del own[synonym]
     own = {key: value if key.startswith("embed.") else _for_all_layers(key, value) for key, value in own.items()}
-    return Config(own, f"the model's {prefix}* metadata")
+    return Settings(own, f"the model's {prefix}* metadata")
 
 
 def require_output(metadata: Mapping[str, Any]) -> None:
@@ -88,7 +88,7 @@ def _for_all_layers(key: str, value: object) -> object:
     return bool(value[0]) if key.endswith("_pattern") and value[0] in (0, 1) else value[0]
 
 
-def original_context(settings: Config) -> int:
+def original_context(settings: Settings) -> int:
     """The length that the model was trained on before its RoPE was scaled."""
     return settings.count("rope.scaling.original_context_length", settings.count("context_length"))
 
@@ -106,17 +106,17 @@ class Weights:
         self.split, self.repack, self._tensors, self.cache_type = split, repack, file.tensors, cache_type
         self.index, self._device = 0, split.layers[0]  # of this view's layer
         self._required: tuple[str, ...] = ()
-        self.declared: dict[State, Device | None] = {}
+        self.declared: dict[CacheSpec, Device | None] = {}
         self._found: dict[str, int] = {}  # the bytes of each tensor that has been read
         self._skipped, self._plans = set[str](), PlanCache()
         self._architecture, self.settings = file.metadata["general.architecture"], model_settings(file.metadata)
         refuse_head(self.settings, self._tensors)
         others = {key: value for key, value in file.metadata.items() if key.startswith(NAMESPACES)}
-        self._other_keys = Config(others, "the model's metadata")
+        self._other_keys = Settings(others, "the model's metadata")
         self._rotations = Rotations(self._other_keys, self.settings, tied=OUTPUT not in file.tensors)
         self.trained_context = self.settings.count("context_length")
         self.context = context or self.trained_context
-        self.changes = Changes(file.adapters, self._architecture, tied=OUTPUT not in file.tensors)
+        self.loras = LoraSet(file.adapters, self._architecture, tied=OUTPUT not in file.tensors)
 
     @property
     def device(self) -> Device:
@@ -153,7 +153,7 @@ class Weights:
         """A view in which a missing tensor with such a name is an error, even if blocks take it as optional."""
         return self._view(self.index, self._device, *endings)
 
-    def declare(self, state: State) -> State:
+    def declare(self, state: CacheSpec) -> CacheSpec:
         """Gives a layer's state a place in the cache, on this view's device."""
         self.declared[state] = self._device
         return state
@@ -192,18 +192,18 @@ class Weights:
         if not self._device:
             return tensor
         if (node := tensor._ref.node).op:  # convert it now, so that the pages of its source can be released
-            tensor = keep(tensor, node.device is self._device, self._plans)
+            tensor = materialize(tensor, node.device is self._device, self._plans)
         return tensor.to(self._device)
 
     def copy(self, vector: Tensor) -> Tensor:
         """Copies a small tensor out of the file onto the device. This is cheaper than `stack`, which compiles."""
         if not self.split.devices:
             return vector
-        return from_bytes(keep(vector, False, self._plans).tobytes(), vector.dtype, vector.shape, self.device)
+        return from_bytes(materialize(vector, False, self._plans).tobytes(), vector.dtype, vector.shape, self.device)
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """Loads a small tensor, such as a bias or a norm's weight."""
-        return self.copy(self.changes.norm(name, self.find(name, *shape)))
+        return self.copy(self.loras.norm(name, self.find(name, *shape)))
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         """Joins the rows of tensors of one type, and repacks them for the device's matmul."""
@@ -212,10 +212,10 @@ class Weights:
         if not self._device:
             return pack(tensors)
         here = [tensor if tensor._ref.node.device is self.device else self.place(tensor) for tensor in tensors]
-        return keep_packed(here, self._plans)
+        return materialize_packed(here, self._plans)
 
     def check_all_used(self) -> None:
-        self.changes.check_all_taken(self._tensors)
+        self.loras.check_all_taken(self._tensors)
         self._rotations.check_all_taken(self._skipped)
         # These are used outside the network, and are checked here with the rest.
         Pooling.load(self.settings, self._tensors, self.find)

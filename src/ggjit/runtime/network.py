@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from ggjit.backends import Device
 from ggjit.ops import Tensor, concat, get_rows
 from ggjit.ops.paged_attention import Paging
-from ggjit.ops.ragged import Spans
-from ggjit.runtime.kv_cache import Pool, State
+from ggjit.ops.ragged_batch import Spans
+from ggjit.runtime.kv_cache import CacheSpec, Pool
 from ggjit.runtime.layer_split import Split
 
 STREAM = "stream"  # the key of a stage's main result: the residual stream, or at the last stage the head's output
@@ -22,12 +22,12 @@ class Batch:
     rows: Tensor  # (R,): the tokens whose results are wanted
     spans: Spans
     tables: Mapping[Pool, Tensor]  # page tables, (sequences, table width)
-    states: dict[State, Tensor]  # cache tensors; a layer replaces its own with the written one
+    states: dict[CacheSpec, Tensor]  # cache tensors; a layer replaces its own with the written one
     short: Tensor | None = None  # (T,) with `Network.short_context`: 1 where the sequence is within it, else 0
     carried: dict[str, Tensor] = field(default_factory=dict)  # extra tensors that a layer passes to the next
     derived: dict[str, Tensor] = field(default_factory=dict)  # memoized tensors that depend only on the batch
 
-    def paging(self, state: State) -> Paging:
+    def paging(self, state: CacheSpec) -> Paging:
         return Paging(self.positions, self.spans.sequences, self.tables[state.pool])
 
     def wanted(self, x: Tensor, last: bool) -> Tensor:
@@ -46,15 +46,17 @@ class Network:
     layers: Sequence[Layer]
     head: Callable[[Tensor], Tensor]
     norm: Callable[[Tensor], Tensor] | None = None  # the part of `head` that gives the states that embeddings pool
-    whole: int = 0  # for an encoder, which reads a sequence in one pass, its greatest length; 0 for a decoder
+    encoder_context: int = 0  # for an encoder, which reads a sequence in one pass, its greatest length; 0 for a decoder
     every_layer: bool = False  # whether a row of results starts with each layer's input
     # `load_network` fills in the rest.
     split: Split = field(default=Split(()))
-    declared: Mapping[State, Device | None] = field(default_factory=dict)  # None where another process has the layer
+    declared: Mapping[CacheSpec, Device | None] = field(
+        default_factory=dict
+    )  # None where another process has the layer
     short_context: int = 0  # with LongRoPE: a longer sequence takes the long factors, for all of its tokens
 
     @property
-    def states(self) -> dict[State, Device]:
+    def states(self) -> dict[CacheSpec, Device]:
         """The cache tensors that this process holds."""
         return {state: device for state, device in self.declared.items() if device}
 

@@ -31,7 +31,7 @@ Devices = str | Device | Sequence[str | Device]
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadOptions:
     threads: int | None
     context: int | None
     repack: bool
@@ -65,10 +65,12 @@ class Placement:
             devices, layers, MAX_LAYERS if cpu_moe is True else int(cpu_moe), _shares(tensor_split, devices)
         )
 
-    def load(self, file: ModelFile, loading: Loading) -> LocalExecutor:
+    def load(self, file: ModelFile, loading: LoadOptions) -> LocalExecutor:
         return self.build(file, loading, lambda network: LocalExecutor(network, loading.threads))
 
-    def build(self, file: ModelFile, loading: Loading, use: Callable[[Network], T], layers: range | None = None) -> T:
+    def build(
+        self, file: ModelFile, loading: LoadOptions, use: Callable[[Network], T], layers: range | None = None
+    ) -> T:
         """Loads all layers, or only `layers`, and returns `use(network)`. If memory runs out, tries the next split."""
         count = layer_count(file)
         splits = ((_padded(each, layers, count), why) for each, why in self.splits(file, loading, layers))
@@ -85,7 +87,7 @@ class Placement:
             warnings.warn(f"{warning}, so it has {split}", RuntimeWarning, stacklevel=5)
         return result
 
-    def splits(self, file: ModelFile, loading: Loading, own: range | None = None) -> Iterator[tuple[Split, str]]:
+    def splits(self, file: ModelFile, loading: LoadOptions, own: range | None = None) -> Iterator[tuple[Split, str]]:
         """Yields the splits to try in order, each with a warning's text if it was cut down to fit."""
         cpu, devices = get_device(), self.devices or self._auto_devices()
         gpus = [each for each in devices if not each.maps_files]

@@ -12,7 +12,7 @@ from ggjit.sampling.constraints import Constraint, lark_of
 from ggjit.sampling.json_schema import schema_text
 from ggjit.text import Tokenizer
 from ggjit.text.replies.grammar import ANY_OBJECT, Grammar
-from ggjit.text.replies.parser import Format
+from ggjit.text.replies.parser import ReplyFormat
 from ggjit.text.replies.tools import JSON_TYPES, Schema, Tools, branches, types_of
 
 ANSWER_TOKENS = 1024  # that reasoning must leave for a constrained answer, or half of max_tokens if that is less
@@ -24,7 +24,12 @@ _JSON_SPACE = re.compile(r'("(?:[^"\\]|\\.)*+"?)|\s+')
 
 
 def reply_grammar(
-    form: Format, tools: Tools, parallel: bool, content: tuple[str, str] | None, tokenizer: Tokenizer, max_tokens: int
+    form: ReplyFormat,
+    tools: Tools,
+    parallel: bool,
+    content: tuple[str, str] | None,
+    tokenizer: Tokenizer,
+    max_tokens: int,
 ) -> str:
     """The grammar of a whole reply: reasoning, then tool calls or text that follows the `content` constraint."""
     contents = []
@@ -70,7 +75,7 @@ def _constraint_and_tokens(
     return Constraint(kind, source, tokenizer, ends, continuation=not text), tokens
 
 
-def _enforceable(name: str, schema: Schema, form: Format, tokenizer: Tokenizer) -> Schema:
+def _enforceable(name: str, schema: Schema, form: ReplyFormat, tokenizer: Tokenizer) -> Schema:
     """`schema`, or the nearest schema that compiles. An argument that does not compile keeps only its type."""
 
     def works(candidate: Schema) -> bool:
@@ -116,7 +121,7 @@ class StrictCalls:
 
     done = False
 
-    def __init__(self, form: Format, tools: Tools, strict: frozenset[str], tokenizer: Tokenizer) -> None:
+    def __init__(self, form: ReplyFormat, tools: Tools, strict: frozenset[str], tokenizer: Tokenizer) -> None:
         Constraint("regex", "", tokenizer, ())  # a missing llguidance must not be taken for a bad schema
         self.strict, self._form, self._tokenizer = strict, form, tokenizer
         self._tools = tools
@@ -170,7 +175,7 @@ class StrictCalls:
         return self._larks[opener]
 
 
-def _compiled(write: Callable[[Tools], str], tools: Tools, form: Format, tokenizer: Tokenizer) -> str:
+def _compiled(write: Callable[[Tools], str], tools: Tools, form: ReplyFormat, tokenizer: Tokenizer) -> str:
     """The grammar that `write` makes of `tools`, loosened until it compiles. It stays cached for the sampler."""
 
     def checked(schemas: Tools) -> str:

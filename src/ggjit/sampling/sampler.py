@@ -112,7 +112,7 @@ class TokenLogprob:
     top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens in its place with theirs, likeliest first
 
 
-class Choice(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: TokenLogprob | None = None
 
@@ -182,7 +182,7 @@ class Sampler:
         """Whether a constraint can accept nothing more."""
         return self._constraint is not None and self._constraint.done
 
-    def __call__(self, logits: Logits | Shortlist) -> Choice:
+    def __call__(self, logits: Logits | Shortlist) -> SampledToken:
         """Samples the next token. It neither changes `logits` nor keeps them."""
         if self._random and not self._draws:
             self._draws = self._random.random(DRAWS).tolist()[::-1]
@@ -199,7 +199,7 @@ class Sampler:
             self._penalties.add(token)
         if self._constraint:
             self._constraint.advance(token)
-        return Choice(token, logprob)
+        return SampledToken(token, logprob)
 
     def _from_shortlist(self, shortlist: Shortlist, draw: float) -> int | None:
         _check_finite(shortlist.logits[0])

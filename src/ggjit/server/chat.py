@@ -19,9 +19,8 @@ from ggjit.text.replies.tools import check_tools
 
 # `Model.chat` would take these as its own options, and a template would write the tokens' names as control tokens.
 _NOT_VARIABLES = {
-    *inspect.getfullargspec(Model.chat).kwonlyargs,
+    *inspect.signature(Model.chat).parameters,
     *GENERATION_OPTIONS,
-    *("self", "messages"),
     *("bos_token", "eos_token", "unk_token", "pad_token"),
 }
 

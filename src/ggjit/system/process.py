@@ -44,7 +44,7 @@ def rlock() -> threading.RLock:
     return made
 
 
-def tell_of_forks(owner: Forkable) -> None:
+def notify_after_fork(owner: Forkable) -> None:
     _fork_listeners.add(owner)
 
 

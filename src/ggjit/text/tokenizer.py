@@ -14,7 +14,7 @@ from ggjit.text.tokenizers.decoders import Decoder, Pieces, StreamDecoder, clean
 from ggjit.text.tokenizers.llama_cpp import always_wants_bos, implied_pipeline
 from ggjit.text.tokenizers.oniguruma import time_limit
 from ggjit.text.tokenizers.pipeline import KEY, Pipeline
-from ggjit.text.tokenizers.specials import SpecialTokens
+from ggjit.text.tokenizers.special_tokens import SpecialTokens
 from ggjit.text.tokenizers.splitter import Splitter
 from ggjit.text.tokenizers.steps import malformed, unsupported
 from ggjit.text.tokenizers.unigram import Unigram
@@ -124,7 +124,7 @@ class Tokenizer:
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
         """The ids of the prompt for `messages`. Control tokens, BOS among them, come from the template alone."""
         parts = self.prompts.parts(messages, add_generation_prompt, variables)
-        guarded = set(self.prompts.dialect(variables).guarded[0].ids.values()) if self._pipeline.normalized else ()
+        guarded = set(self.prompts.probe(variables).guarded[0].ids.values()) if self._pipeline.normalized else ()
         start = parts[0] if parts and isinstance(parts[0], str) else ""
         with time_limit(sum(len(part) if isinstance(part, str) else 1 for part in parts)):
             return self._encode_parts(self._added.split_prompt(parts, guarded), start)

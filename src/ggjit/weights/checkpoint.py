@@ -21,7 +21,7 @@ from ggjit.text.tokenizers.checkpoint import MAX_VOCABULARY
 from ggjit.weights import mxfp4
 from ggjit.weights.generation_config import generation_metadata
 from ggjit.weights.lora import Adapter
-from ggjit.weights.mapping import OUTPUT, TABLE, Architecture, CheckpointMapping, Config, Weight, text_config
+from ggjit.weights.mapping import OUTPUT, TABLE, Architecture, CheckpointMapping, Settings, TensorRule, text_config
 from ggjit.weights.registry import architecture_for, refuse_custom_code
 from ggjit.weights.safetensors import FLOAT_BYTES, INDEX, WEIGHTS, StoredTensor, are_equal, read_safetensors
 from ggjit.weights.sentence_modules import HADAMARD_MANIFEST, MODULES, read_modules, transformer_prefix
@@ -97,7 +97,7 @@ def _listing(folder: Path) -> list[str]:
 
 
 def _loaders(
-    folder: Path, stored: Mapping[str, StoredTensor], weights: Sequence[Weight], ignored: Sequence[str], owner: str
+    folder: Path, stored: Mapping[str, StoredTensor], weights: Sequence[TensorRule], ignored: Sequence[str], owner: str
 ) -> dict[str, Callable[[], Tensor]]:
     """A function that makes each GGUF tensor. Every stored tensor must be used, or match a pattern in `ignored`."""
     loaders: dict[str, Callable[[], Tensor]] = {}
@@ -187,7 +187,7 @@ def check_listing(names: Collection[str], place: str) -> None:
 
 def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, CheckpointMapping]:
     """Maps the folder's config.json to GGUF's terms, without reading weights. For `pooled`, see `architecture_for`."""
-    config = Config(read_json(folder / CONFIG), quoted(folder / CONFIG))
+    config = Settings(read_json(folder / CONFIG), quoted(folder / CONFIG))
     pooled = os.path.lexists(folder / MODULES) if pooled is None else pooled
     architecture, model_type = architecture_for(config, pooled)
     refuse_custom_code(config, architecture, pooled)
@@ -203,7 +203,7 @@ def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, 
             raise UnsupportedError(
                 f"{config.origin} has a quantization_config ({method!r:.40}); get the unquantized checkpoint or a GGUF"
             )
-    mapping = architecture.translate(config)
+    mapping = architecture.map_checkpoint(config)
     text = text_config(config)
     if not (config.flag("is_causal", True) and text.flag("is_causal", True)):
         mapping = replace(mapping, settings={**mapping.settings, "attention.causal": False})
@@ -212,11 +212,11 @@ def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, 
     for key in text.unread():
         if key in _NEUTRAL_IF_UNREAD:
             text.choice(key, *_NEUTRAL_IF_UNREAD[key])
-    Config(mapping.settings, config.origin).count("vocab_size", most=MAX_VOCABULARY)
+    Settings(mapping.settings, config.origin).count("vocab_size", most=MAX_VOCABULARY)
     return architecture, mapping
 
 
-def _check(weight: Weight, source: str, info: TensorInfo, folder: Path) -> None:
+def _check(weight: TensorRule, source: str, info: TensorInfo, folder: Path) -> None:
     subject = f"the tensor {quoted(info.name)} in {quoted(folder)}"
     if not (info.type == "u8" if weight.mxfp4 else info.type in FLOAT_BYTES):
         wanted = "MXFP4 as U8" if weight.mxfp4 else "F16, BF16, F32 and F64"
@@ -226,7 +226,7 @@ def _check(weight: Weight, source: str, info: TensorInfo, folder: Path) -> None:
         raise FormatError(f"{subject} has shape {info.shape}, but its {CONFIG} calls for {shape}")
 
 
-def _weight(weight: Weight, stored: list[StoredTensor]) -> Tensor:
+def _weight(weight: TensorRule, stored: list[StoredTensor]) -> Tensor:
     if weight.mxfp4:  # whose transform picks the same rows of both sources
         parts = [mapped_tensor(each.data, replace(each.info, type="i8")) for each in stored]
         return mxfp4.joined(*(map(weight.transform, parts) if weight.transform else parts))

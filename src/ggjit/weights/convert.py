@@ -14,7 +14,7 @@ from ggjit.gguf import GGUF, LazyTensors
 from ggjit.gguf.files import as_path, check_writable
 from ggjit.gguf.writer import write_gguf
 from ggjit.ops import Tensor
-from ggjit.ops.core.creation import keep
+from ggjit.ops.core.creation import materialize
 from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_files, read_checkpoint
 from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
 from ggjit.weights.lora import Location, Lora, read_adapters
@@ -62,7 +62,7 @@ def convert(
         if tensor.dtype is original.tensors[name].dtype:
             return tensor
         try:
-            return keep(tensor, lasting=False)  # which lets go of the source's pages
+            return materialize(tensor, lasting=False)  # which lets go of the source's pages
         except RangeError as error:
             raise RangeError(f"the tensor {quoted(name)} cannot be stored as {tensor.dtype}: {error}") from None
 
@@ -136,7 +136,7 @@ def _check_coverage(path: Path, weights: Mapping[str, Floats | None]) -> None:
 
 def _check_fits_f16(name: str, tensor: Tensor) -> None:
     """Block formats report what they cannot hold, but a cast to f16 gives an infinity."""
-    bits = keep(tensor.astype("f16"), lasting=False).numpy().view("i2")  # NumPy is slow on 16-bit floats
+    bits = materialize(tensor.astype("f16"), lasting=False).numpy().view("i2")  # NumPy is slow on 16-bit floats
     if bits.max(initial=0) >= 0x7C00 or bits.view("u2").max(initial=0) >= 0xFC00:  # infinity and NaN, of each sign
         raise RangeError(f"the tensor {quoted(name)} holds a NaN or a number too large for f16; choose bf16 or f32")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ggjit.errors import FormatError
 from ggjit.weights import mapping
-from ggjit.weights.mapping import OUTPUT, TABLE, Config, Transform, Weight, linear, pair_halves, stacked
+from ggjit.weights.mapping import OUTPUT, TABLE, Settings, TensorRule, Transform, linear, pair_halves, stacked
 
 MAX_EXPERTS = 1 << 12  # in one layer
 MAX_ALL_EXPERTS = 1 << 17  # over all layers; the largest published models have about 30,000
@@ -17,7 +17,7 @@ MAX_ALL_EXPERTS = 1 << 17  # over all layers; the largest published models have 
 class DecoderMapper:
     """A checkpoint's sizes. The rules for the parts of a layer leave out its prefix: see `mapping.in_layer`."""
 
-    config: Config
+    config: Settings
     vocab: int
     width: int
     depth: int
@@ -26,7 +26,7 @@ class DecoderMapper:
     head: int  # the size of one head
 
     @staticmethod
-    def read(config: Config, head: int | None = None) -> DecoderMapper:
+    def read(config: Settings, head: int | None = None) -> DecoderMapper:
         """`head` is the size of a head where the config gives none, if that is not the width over the heads."""
         vocab, width = config.count("vocab_size"), config.count("hidden_size")
         depth, heads = config.count("num_hidden_layers", most=mapping.MAX_LAYERS), config.count("num_attention_heads")
@@ -56,22 +56,22 @@ class DecoderMapper:
             place.choice("partial_rotary_factor", 1)
         return mapping.rope(self.config, self.head, base)
 
-    def outer_weights(self, tied: bool = False, norm: Transform | None = None) -> list[Weight]:
+    def outer_weights(self, tied: bool = False, norm: Transform | None = None) -> list[TensorRule]:
         """The token table, the last norm and the output matrix. `tied` is the default."""
         table, tied = (self.vocab, self.width), self.config.flag("tie_word_embeddings", tied)
         return [
-            Weight(TABLE, "model.embed_tokens.weight", table),
-            Weight("output_norm.weight", "model.norm.weight", (self.width,), norm),
-            Weight(OUTPUT, "lm_head.weight", table, optional=tied),
+            TensorRule(TABLE, "model.embed_tokens.weight", table),
+            TensorRule("output_norm.weight", "model.norm.weight", (self.width,), norm),
+            TensorRule(OUTPUT, "lm_head.weight", table, optional=tied),
         ]
 
-    def norms(self, second: str = "ffn_norm", norm: Transform | None = None) -> list[Weight]:
+    def norms(self, second: str = "ffn_norm", norm: Transform | None = None) -> list[TensorRule]:
         return [
-            Weight("attn_norm.weight", "input_layernorm.weight", (self.width,), norm),
-            Weight(f"{second}.weight", "post_attention_layernorm.weight", (self.width,), norm),
+            TensorRule("attn_norm.weight", "input_layernorm.weight", (self.width,), norm),
+            TensorRule(f"{second}.weight", "post_attention_layernorm.weight", (self.width,), norm),
         ]
 
-    def attention(self, bias: bool, output_bias: bool, paired: bool = False) -> list[Weight]:
+    def attention(self, bias: bool, output_bias: bool, paired: bool = False) -> list[TensorRule]:
         """`paired` reorders queries and keys for RoPE's mode "normal"."""
         queries, keys = self.heads * self.head, (self.kv_heads * self.head, self.width)
         of_q, of_k = (pair_halves(heads) if paired else None for heads in (self.heads, self.kv_heads))
@@ -82,10 +82,10 @@ class DecoderMapper:
             *linear("attn_output", "self_attn.o_proj", (self.width, queries), output_bias),
         ]
 
-    def head_norms(self, norm: Transform | None = None) -> list[Weight]:
-        return [Weight(f"attn_{x}_norm.weight", f"self_attn.{x}_norm.weight", (self.head,), norm) for x in "qk"]
+    def head_norms(self, norm: Transform | None = None) -> list[TensorRule]:
+        return [TensorRule(f"attn_{x}_norm.weight", f"self_attn.{x}_norm.weight", (self.head,), norm) for x in "qk"]
 
-    def mlp(self, hidden: int, source: str = "mlp", bias: bool = False, suffix: str = "") -> list[Weight]:
+    def mlp(self, hidden: int, source: str = "mlp", bias: bool = False, suffix: str = "") -> list[TensorRule]:
         return [
             *linear(f"ffn_gate{suffix}", f"{source}.gate_proj", (hidden, self.width), bias),
             *linear(f"ffn_up{suffix}", f"{source}.up_proj", (hidden, self.width), bias),
@@ -94,7 +94,7 @@ class DecoderMapper:
 
     def experts(
         self, count: int, hidden: int, source: str = "mlp", names: str = "gate_proj up_proj down_proj"
-    ) -> list[Weight]:
+    ) -> list[TensorRule]:
         """The router and the experts. A checkpoint has three matrices for each expert, or all in two tensors."""
         if self.depth * count > MAX_ALL_EXPERTS:
             raise FormatError(
@@ -106,10 +106,10 @@ class DecoderMapper:
         gates, ups, downs = (tuple(f"{source}.{n}.{name}.weight" for n in range(count)) for name in names.split())
         return [
             *router,
-            Weight(gate, gates, (hidden, self.width), stacked),
-            Weight(up, ups, (hidden, self.width), stacked),
-            Weight(down, downs, (self.width, hidden), stacked),
-            Weight(gate, f"{source}.gate_up_proj", (count, 2 * hidden, self.width), lambda both: both[:, :hidden]),
-            Weight(up, f"{source}.gate_up_proj", (count, 2 * hidden, self.width), lambda both: both[:, hidden:]),
-            Weight(down, f"{source}.down_proj", (count, self.width, hidden)),
+            TensorRule(gate, gates, (hidden, self.width), stacked),
+            TensorRule(up, ups, (hidden, self.width), stacked),
+            TensorRule(down, downs, (self.width, hidden), stacked),
+            TensorRule(gate, f"{source}.gate_up_proj", (count, 2 * hidden, self.width), lambda both: both[:, :hidden]),
+            TensorRule(up, f"{source}.gate_up_proj", (count, 2 * hidden, self.width), lambda both: both[:, hidden:]),
+            TensorRule(down, f"{source}.down_proj", (count, self.width, hidden)),
         ]

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from ggjit.errors import ArgumentError, ContextError
 from ggjit.text import Tokenizer
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import Settings
 
 MAX_PROMPTS = 1 << 12
 
@@ -25,7 +25,7 @@ class EmbeddingInput:
     generation_prompt: bool
 
     @staticmethod
-    def read(settings: Config) -> EmbeddingInput:
+    def read(settings: Settings) -> EmbeddingInput:
         names, prompts = (settings.texts(f"embed.{key}", MAX_PROMPTS) for key in ("prompt_names", "prompts"))
         if len(names) != len(prompts):
             raise settings.invalid("embed.prompts", prompts, f"a text for each of {len(names)} names")

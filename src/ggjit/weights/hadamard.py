@@ -15,8 +15,8 @@ from ggjit import ops
 from ggjit.backends import Device
 from ggjit.errors import UnsupportedError, quoted
 from ggjit.ops import Tensor
-from ggjit.ops.matmul import product
-from ggjit.weights.mapping import TABLE, Config
+from ggjit.ops.matmul import mul_mat_as_stored
+from ggjit.weights.mapping import TABLE, Settings
 
 PREFIX = "prism.hadamard."
 MAX_BLOCK = 1 << 12  # its matrix is held whole
@@ -38,13 +38,13 @@ class Rotation:
         return self._hadamard(x) if self.signs is None else self._hadamard(x) * self.signs
 
     def _hadamard(self, x: Tensor) -> Tensor:
-        return product(self.matrix, x.reshape(-1, self.matrix.shape[0])).reshape(x.shape)
+        return mul_mat_as_stored(self.matrix, x.reshape(-1, self.matrix.shape[0])).reshape(x.shape)
 
 
 class Rotations:
     """A file's folded weights. A block must `take` each one's rotation and apply it, or the load is refused."""
 
-    def __init__(self, keys: Config, settings: Config, tied: bool) -> None:
+    def __init__(self, keys: Settings, settings: Settings, tied: bool) -> None:
         self._keys, self._settings, self._folded, self._taken = keys, settings, set[str](), set[str]()
         self._rotations: dict[tuple[Device, int, bool], Rotation] = {}
         self._matrices: dict[Device, Tensor] = {}

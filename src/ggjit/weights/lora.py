@@ -31,7 +31,7 @@ _ADVICE = "it may have been made for another model"
 
 
 @dataclass(frozen=True)
-class Pair:
+class LoraPair:
     """Adds `scale * b @ a` to a matrix. A stack of matrices has an axis before these two, on which either may be 1."""
 
     a: NDArray[Any]  # (rank, columns)
@@ -39,13 +39,13 @@ class Pair:
     scale: float
     origin: Path
 
-    def transposed(self) -> Pair:
+    def transposed(self) -> LoraPair:
         return replace(self, a=self.b.swapaxes(-1, -2), b=self.a.swapaxes(-1, -2))
 
-    def rows(self, start: int, count: int) -> Pair:
+    def rows(self, start: int, count: int) -> LoraPair:
         return replace(self, b=self.b[..., start : start + count, :])
 
-    def padded(self, start: int, total: int) -> Pair:
+    def padded(self, start: int, total: int) -> LoraPair:
         """The pair padded to a matrix of `total` rows, in which its own rows begin at `start`."""
         b = np.zeros((*self.b.shape[:-2], total, self.b.shape[-1]), self.b.dtype)
         b[..., start : start + self.b.shape[-2], :] = self.b
@@ -57,7 +57,7 @@ class Adapter:
     path: Path
     architecture: object
     scale: float
-    pairs: Mapping[str, Pair]  # by the name of the model's tensor
+    pairs: Mapping[str, LoraPair]  # by the name of the model's tensor
     norms: Mapping[str, NDArray[Any]]  # whole weights, which take the place of the model's
 
 
@@ -106,7 +106,7 @@ def _read(path: Path, scale: float) -> Adapter:
             gain = scale * alpha / b.shape[-1] if alpha else scale
             if not _is_finite(gain):
                 raise RangeError(f"the scale of {quoted(path)} times its alpha, {alpha:g}, is too large for f32")
-            pairs[name] = Pair(a, b, gain, path)
+            pairs[name] = LoraPair(a, b, gain, path)
     if not pairs and not norms:
         raise FormatError(f"the adapter {quoted(path)} has no tensors")
     return Adapter(path, file.metadata.get("general.architecture"), scale, pairs, norms)
@@ -153,13 +153,13 @@ def _values(file: GGUF, name: str) -> NDArray[Any]:
     return values
 
 
-class Changes:
+class LoraSet:
     """All the adapters of one model. Each block takes its pairs as it loads, and any left over are an error."""
 
     def __init__(self, adapters: Iterable[Adapter], architecture: str, tied: bool) -> None:
-        self._pairs: dict[str, list[Pair]] = defaultdict(list)
+        self._pairs: dict[str, list[LoraPair]] = defaultdict(list)
         self._norms: dict[str, list[Adapter]] = defaultdict(list)
-        self._tied_pairs: list[Pair] = []
+        self._tied_pairs: list[LoraPair] = []
         for adapter in adapters:
             if adapter.architecture != architecture:
                 raise FormatError(
@@ -173,7 +173,7 @@ class Changes:
             if tied and TABLE in adapter.pairs and OUTPUT not in adapter.pairs:
                 self._tied_pairs.append(adapter.pairs[TABLE])
 
-    def take(self, name: str, *shape: int) -> list[Pair]:
+    def take(self, name: str, *shape: int) -> list[LoraPair]:
         """The pairs for the matrix, or stack of matrices, whose weight has this name and shape."""
         pairs = self._pairs.pop(f"{name}.weight", [])
         for pair in pairs:
@@ -185,15 +185,15 @@ class Changes:
                 )
         return [pair for pair in pairs if pair.scale]
 
-    def take_stacked(self, rows: Mapping[str, int], columns: int, *stack: int) -> list[Pair]:
+    def take_stacked(self, rows: Mapping[str, int], columns: int, *stack: int) -> list[LoraPair]:
         """`take` for matrices whose rows follow one another in one tensor."""
-        pairs, start, total = list[Pair](), 0, sum(rows.values())
+        pairs, start, total = list[LoraPair](), 0, sum(rows.values())
         for name, count in rows.items():
             pairs += [pair.padded(start, total) for pair in self.take(name, *stack, count, columns)]
             start += count
         return pairs
 
-    def take_output(self, vocab: int, width: int) -> list[Pair]:
+    def take_output(self, vocab: int, width: int) -> list[LoraPair]:
         """A tied table is the output matrix too, unless its adapter has a pair for that. Take the table's first."""
         return self.take("output", vocab, width) + [pair for pair in self._tied_pairs if pair.scale]
 

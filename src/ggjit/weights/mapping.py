@@ -26,7 +26,7 @@ Computed = dict[str, npt.NDArray[np.float32]]
 
 
 @dataclass(frozen=True)
-class Config:
+class Settings:
     """Settings from a config.json or from GGUF metadata, checked as they are read. A null counts as absent."""
 
     values: Mapping[str, Any]
@@ -79,11 +79,11 @@ class Config:
             raise self.invalid(key, value, f"a list of at most {most:,} texts")
         return values
 
-    def section(self, key: str) -> Config:
+    def section(self, key: str) -> Settings:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.invalid(key, value, "an object")
-        return Config(value, f"{key} in {self.origin}")
+        return Settings(value, f"{key} in {self.origin}")
 
     def choice(self, key: str, *supported: Any) -> Any:
         """An option that changes the arithmetic. Absent, it is the first of `supported`; any other is refused."""
@@ -104,7 +104,7 @@ def is_unset_or_near(value: object, wanted: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Weight:
+class TensorRule:
     """The rule that makes one GGUF tensor from checkpoint tensors. Rules with one name are alternatives."""
 
     name: str
@@ -128,7 +128,7 @@ class CheckpointMapping:
     """One checkpoint in GGUF's terms. A stored tensor that is neither used nor ignored is an error."""
 
     settings: Mapping[str, Any]  # metadata, less the architecture's prefix; "vocab_size" is required
-    weights: Sequence[Weight]
+    weights: Sequence[TensorRule]
     computed: Computed = field(default_factory=dict)  # tensors that settings give rise to
     ignored: Sequence[str] = ()  # glob patterns
 
@@ -139,25 +139,25 @@ class Architecture:
 
     architecture: str  # GGUF's name for it
     classes: Mapping[str, str]  # transformers' class names, each with its model_type
-    translate: Callable[[Config], CheckpointMapping]
-    quant_methods: tuple[str, ...] = ()  # of a quantization_config, whose tensors `translate` accounts for
+    map_checkpoint: Callable[[Settings], CheckpointMapping]
+    quant_methods: tuple[str, ...] = ()  # of a quantization_config, whose tensors `map_checkpoint` accounts for
     gemma4_tokenizer: bool = False  # whether GGUF calls its character-level BPE "gemma4", and not SentencePiece
 
 
-def text_config(config: Config) -> Config:
+def text_config(config: Settings) -> Settings:
     """The settings of the language model, which a multimodal checkpoint keeps in a section."""
     return replace(config.section("text_config"), read=config.read) if config.get("text_config") else config
 
 
 def linear(
     name: str, source: str, shape: tuple[int, int], bias: bool = False, transform: Transform | None = None
-) -> list[Weight]:
+) -> list[TensorRule]:
     """The weight of a linear layer, (outputs, inputs), and its bias if it has one."""
-    weight = Weight(f"{name}.weight", f"{source}.weight", shape, transform)
-    return [weight, Weight(f"{name}.bias", f"{source}.bias", shape[:1], transform)] if bias else [weight]
+    weight = TensorRule(f"{name}.weight", f"{source}.weight", shape, transform)
+    return [weight, TensorRule(f"{name}.bias", f"{source}.bias", shape[:1], transform)] if bias else [weight]
 
 
-def in_layer(index: int, weights: Sequence[Weight], layers: str = "model.layers") -> list[Weight]:
+def in_layer(index: int, weights: Sequence[TensorRule], layers: str = "model.layers") -> list[TensorRule]:
     """Adds one layer's prefixes to rules whose names leave them out. `layers` is the checkpoint's prefix."""
     return [
         replace(each, name=f"blk.{index}.{each.name}", source=tuple(f"{layers}.{index}.{x}" for x in each.sources))
@@ -165,7 +165,7 @@ def in_layer(index: int, weights: Sequence[Weight], layers: str = "model.layers"
     ]
 
 
-def in_every_layer(depth: int, weights: Sequence[Weight], layers: str = "model.layers") -> list[Weight]:
+def in_every_layer(depth: int, weights: Sequence[TensorRule], layers: str = "model.layers") -> list[TensorRule]:
     return [each for index in range(depth) for each in in_layer(index, weights, layers)]
 
 
@@ -193,7 +193,7 @@ def pair_halves(heads: int) -> Transform:
     return transform
 
 
-def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, Any], Computed]:
+def rope(config: Settings, size: int, base: float = 10000.0) -> tuple[dict[str, Any], Computed]:
     """The settings and computed tensors for RoPE in a head of `size` elements.
 
     Older configs have `rope_theta` beside a `rope_scaling` object, whose kind the oldest call `type`. Newer ones keep
@@ -230,10 +230,10 @@ def rope(config: Config, size: int, base: float = 10000.0) -> tuple[dict[str, An
     return settings, {"rope_freqs.weight": _llama3_divisors(scaling, base, size)} if kind == "llama3" else {}
 
 
-def longrope(config: Config, size: int, original: int) -> tuple[dict[str, Any], Computed]:
+def longrope(config: Settings, size: int, original: int) -> tuple[dict[str, Any], Computed]:
     """`rope` for a config with two divisors of each frequency: for contexts up to `original`, and for longer ones."""
     scaling = rope_section(config)
-    plain = Config({"rope_theta": scaling.get("rope_theta", config.get("rope_theta"))}, config.origin)
+    plain = Settings({"rope_theta": scaling.get("rope_theta", config.get("rope_theta"))}, config.origin)
     factor = scaling.number("factor", config.count("max_position_embeddings", original) / original)
     gain = math.sqrt(1 + math.log(max(factor, 1), original))
     settings = {**rope(plain, size)[0], "rope.scaling.attn_factor": scaling.number("attention_factor", gain)}
@@ -242,16 +242,16 @@ def longrope(config: Config, size: int, original: int) -> tuple[dict[str, Any], 
         values = scaling.get(key)
         if not isinstance(values, list) or len(values) != size // 2:
             raise scaling.invalid(key, values, f"a list of {size // 2} numbers")
-        return np.array([Config({key: value}, scaling.origin).number(key) for value in values], np.float32)
+        return np.array([Settings({key: value}, scaling.origin).number(key) for value in values], np.float32)
 
     return settings, dict(zip(LONGROPE, map(divisors, ("short_factor", "long_factor")), strict=True))
 
 
-def rope_type(section: Config, *supported: str) -> Any:
+def rope_type(section: Settings, *supported: str) -> Any:
     return section.choice("rope_type" if section.get("rope_type") else "type", "default", *supported)
 
 
-def rope_section(config: Config) -> Config:
+def rope_section(config: Settings) -> Settings:
     """The config's RoPE section, with the original context and YaRN's factor filled in as transformers does."""
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     kind, key = section.get("rope_type", section.get("type")), "original_max_position_embeddings"
@@ -260,10 +260,10 @@ def rope_section(config: Config) -> Config:
     context = config.count("max_position_embeddings")
     original = config.count(key, section.count(key, context))
     factor = section.get("factor", context / original if kind == "yarn" else None)
-    return Config({**section.values, key: original, "factor": factor}, section.origin)
+    return Settings({**section.values, key: original, "factor": factor}, section.origin)
 
 
-def _llama3_divisors(scaling: Config, base: float, size: int) -> npt.NDArray[np.float32]:
+def _llama3_divisors(scaling: Settings, base: float, size: int) -> npt.NDArray[np.float32]:
     """What each frequency is divided by: 1 if it turned often in the original context, `factor` if seldom."""
     few, many = scaling.number("low_freq_factor", 1.0), scaling.number("high_freq_factor", 4.0)
     if many < few:

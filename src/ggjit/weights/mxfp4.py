@@ -4,7 +4,7 @@ from ggjit import dtypes, lang
 from ggjit.dtypes.nonlinear import MXFP4
 from ggjit.errors import FormatError
 from ggjit.graph import Read, Schedule
-from ggjit.kernels.core.grid import share
+from ggjit.kernels.core.grid import row_slices
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.ops import Tensor
@@ -30,7 +30,7 @@ def joined(codes: Tensor, exponents: Tensor) -> Tensor:
 
 def _join(output: Source, stored_codes: Source, stored_exponents: Source) -> None:
     target, codes, exponents = View(output, writable=True), Operand(stored_codes), Operand(stored_exponents)
-    with share(exponents.shape, False, run=256) as mine, mine.loop() as number:
+    with row_slices(exponents.shape, False, run=256) as mine, mine.loop() as number:
         at, half = (*mine.outer, number), _CODE_BYTES // 2
         block = target.block(target.place((*mine.outer, number * BLOCK)))
         block.write(MXFP4.EXPONENT, 0, exponents[at] & 0xFF, 1)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.ops import Tensor
-from ggjit.weights.mapping import Config
+from ggjit.weights.mapping import Settings
 
 Array = NDArray[np.floating[Any]]
 Find = Callable[..., Tensor]  # a tensor by its name and its sizes, of which any may be None
@@ -56,7 +56,7 @@ class Pooling:
     unit_at_end: bool = False  # after `truncate_dim`, which otherwise leaves a vector shorter
 
     @staticmethod
-    def load(settings: Config, tensors: Container[str], find: Find) -> Pooling:
+    def load(settings: Settings, tensors: Container[str], find: Find) -> Pooling:
         """Where a file does not say whether to normalize, vectors get unit length, as from llama.cpp's tools."""
         declared = POOLING_TYPES[int(settings.choice("pooling_type", *range(len(POOLING_TYPES))))]
         modes = settings.texts("embed.pooling_modes", MAX_MODULES) or ([declared] if declared else [])

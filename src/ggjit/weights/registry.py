@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from ggjit.errors import FormatError, UnsupportedError
-from ggjit.weights.mapping import Architecture, Config
+from ggjit.weights.mapping import Architecture, Settings
 
 _HEAD = re.compile(
     r"(For((Sequence|Token)Classification|QuestionAnswering|MultipleChoice|NextSentencePrediction)|DoubleHeadsModel)$"
@@ -17,13 +17,13 @@ _HEAD = re.compile(
 def architecture(name: str) -> ModuleType:
     """The module for a GGUF file's `general.architecture`."""
     for module in _modules(name):
-        if module.CHECKPOINT.architecture == name:
+        if module.ARCHITECTURE.architecture == name:
             return module
-    known = ", ".join(sorted(module.CHECKPOINT.architecture for module in _modules()))
+    known = ", ".join(sorted(module.ARCHITECTURE.architecture for module in _modules()))
     raise UnsupportedError(f"ggjit does not have the architecture {name!r:.80}; it has {known}")
 
 
-def architecture_for(config: Config, pooled: bool = False) -> tuple[Architecture, str]:
+def architecture_for(config: Settings, pooled: bool = False) -> tuple[Architecture, str]:
     """A checkpoint's architecture and model_type, found by the class that its config names or else by model_type.
 
     `pooled` means a sentence-transformers folder, which is for embeddings whatever head its class names.
@@ -38,20 +38,20 @@ def architecture_for(config: Config, pooled: bool = False) -> tuple[Architecture
             f"{config.origin} is of a {head!r:.80}: a reranker, classifier or tagger, whose head ggjit lacks"
         )
     for module in _modules(model_type):
-        ours = module.CHECKPOINT.classes
+        ours = module.ARCHITECTURE.classes
         named = [kind for name in classes for each, kind in ours.items() if _is_of(name, each)]
         if not classes and model_type in ours.values():
-            return module.CHECKPOINT, model_type
+            return module.ARCHITECTURE, model_type
         if named and (model_type in (None, *ours.values()) or config.section("auto_map").get("AutoConfig")):
-            return module.CHECKPOINT, named[0]
+            return module.ARCHITECTURE, named[0]
         if named:
             raise UnsupportedError(f"{config.origin} has the model_type {model_type!r:.80}, which ggjit lacks")
-    known = ", ".join(sorted(name for module in _modules() for name in module.CHECKPOINT.classes))
+    known = ", ".join(sorted(name for module in _modules() for name in module.ARCHITECTURE.classes))
     name = classes[0] if classes else model_type
     raise UnsupportedError(f"ggjit does not have the architecture {name!r:.80} of {config.origin}; it has {known}")
 
 
-def refuse_custom_code(config: Config, mapping: Architecture, pooled: bool) -> None:
+def refuse_custom_code(config: Settings, mapping: Architecture, pooled: bool) -> None:
     """Refuses an auto_map, unless its class has the name of transformers' own, as Phi-3's and DeepSeek's do.
 
     Embedding models change the attention under the same class name, so they must also set is_causal.

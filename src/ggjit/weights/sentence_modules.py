@@ -9,7 +9,7 @@ from typing import Any
 
 from ggjit.errors import FormatError, UnsupportedError, quoted
 from ggjit.text.json_files import read_json
-from ggjit.weights.mapping import Config, Weight
+from ggjit.weights.mapping import Settings, TensorRule
 from ggjit.weights.pooling import ACTIVATIONS, MAX_MODULES, MODES, POOLING_TYPES
 
 MODULES = "modules.json"
@@ -43,7 +43,7 @@ _LOADING = {
 class Modules:
     transformer: Path  # the folder of its checkpoint
     settings: dict[str, Any] = field(default_factory=dict)  # GGUF keys without the architecture's prefix
-    weights: dict[Path, list[Weight]] = field(default_factory=dict)  # by the folder that holds them
+    weights: dict[Path, list[TensorRule]] = field(default_factory=dict)  # by the folder that holds them
 
 
 def transformer_prefix(names: Collection[str]) -> str:
@@ -84,7 +84,7 @@ def read_modules(folder: Path) -> Modules:
         elif kind == "LayerNorm":
             steps.append("layer_norm")
             shape = (config.count("dimension"),)
-            weights[path] = [Weight(f"layer_norm_{number}.{x}", f"norm.{x}", shape) for x in ("weight", "bias")]
+            weights[path] = [TensorRule(f"layer_norm_{number}.{x}", f"norm.{x}", shape) for x in ("weight", "bias")]
         elif kind == "Normalize":
             steps.append("normalize")
     settings["pooling_normalize"] = last = steps[-1:] == ["normalize"]
@@ -93,8 +93,8 @@ def read_modules(folder: Path) -> Modules:
     return Modules(transformer, settings, weights)
 
 
-def _config(path: Path, optional: bool = False) -> Config:
-    return Config({} if optional and not os.path.lexists(path) else read_json(path), quoted(path))
+def _config(path: Path, optional: bool = False) -> Settings:
+    return Settings({} if optional and not os.path.lexists(path) else read_json(path), quoted(path))
 
 
 def _listed(folder: Path) -> list[tuple[str, Path]]:
@@ -118,7 +118,7 @@ def _listed(folder: Path) -> list[tuple[str, Path]]:
     return modules
 
 
-def _prompts(model: Config) -> dict[str, Any]:
+def _prompts(model: Settings) -> dict[str, Any]:
     section, settings = model.section("prompts"), dict[str, Any]()
     prompts = {name: section.get(name, "") for name in section.values}
     if not all(isinstance(each, str) for each in prompts.values()):
@@ -137,7 +137,7 @@ def _prompts(model: Config) -> dict[str, Any]:
 def _transformer(folder: Path) -> dict[str, Any]:
     """How texts become tokens. Newer folders keep the length in the tokenizer's config."""
     configs = (_config(folder / name, optional=True) for name in _TRANSFORMER_CONFIGS)
-    config = next((each for each in configs if each.values), Config({}))
+    config = next((each for each in configs if each.values), Settings({}))
     config.choice("transformer_task", "feature-extraction")
     config.choice("module_output_name", "token_embeddings")
     modalities, processing = config.section("modality_config"), config.section("processing_kwargs")
@@ -166,7 +166,7 @@ def _transformer(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _pooling(config: Config) -> dict[str, Any]:
+def _pooling(config: Settings) -> dict[str, Any]:
     flagged = [mode for flag, mode in _MODE_FLAGS.items() if config.flag(f"pooling_mode_{flag}")]
     flagged += [key for key in config.unread() if key.startswith("pooling_mode_") and config.get(key)]
     given = config.get("pooling_mode", flagged or "mean")
@@ -180,7 +180,7 @@ def _pooling(config: Config) -> dict[str, Any]:
     return {**settings, "embed.pooling_modes": modes}
 
 
-def _dense(config: Config, name: str) -> tuple[str, dict[str, int], list[Weight]]:
+def _dense(config: Settings, name: str) -> tuple[str, dict[str, int], list[TensorRule]]:
     """A Dense module's entry in embed.modules, its sizes under llama.cpp's keys, and its weights."""
     outputs, inputs = shape = config.count("out_features"), config.count("in_features")
     given = str(config.get("activation_function", "torch.nn.Tanh"))
@@ -188,10 +188,10 @@ def _dense(config: Config, name: str) -> tuple[str, dict[str, int], list[Weight]
         raise UnsupportedError(
             f"{config.origin} sets activation_function to {given!r:.80}; ggjit has torch's {', '.join(ACTIVATIONS)}"
         )
-    weights = [Weight(f"{name}.weight", "linear.weight", shape)]
+    weights = [TensorRule(f"{name}.weight", "linear.weight", shape)]
     if config.flag("bias", True):
-        weights.append(Weight(f"{name}.bias", "linear.bias", (outputs,)))
+        weights.append(TensorRule(f"{name}.bias", "linear.bias", (outputs,)))
     if (residual := config.flag("use_residual")) and inputs != outputs:
-        weights.append(Weight(f"{name}_residual.weight", "residual.weight", shape))
+        weights.append(TensorRule(f"{name}_residual.weight", "residual.weight", shape))
     step = f"{'residual' if residual else 'dense'} {activation}"
     return step, {f"{name}_feat_in": inputs, f"{name}_feat_out": outputs, "embedding_length_out": outputs}, weights

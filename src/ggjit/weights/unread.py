@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ggjit.errors import UnsupportedError, quoted
-from ggjit.weights.mapping import Config, is_unset_or_near
+from ggjit.weights.mapping import Settings, is_unset_or_near
 
 RANK = 4  # a pooling_type
 # llama.cpp's other namespaces that change arithmetic. The rest describe the file, its tokenizer or its sampling.
@@ -59,7 +59,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 HARMLESS_TENSORS = "blk.*.attn_k.k_scale blk.*.attn_v.v_scale blk.*.attn_rot_embd*"
 
 
-def refuse_head(settings: Config, tensors: Collection[str]) -> None:
+def refuse_head(settings: Settings, tensors: Collection[str]) -> None:
     """Without its head, a reranker would pass for an embedding model."""
     head = min((name for name in tensors if name.startswith("cls.")), default=None)
     if head or settings.get("pooling_type") == RANK:
@@ -68,7 +68,7 @@ def refuse_head(settings: Config, tensors: Collection[str]) -> None:
 
 
 def refuse_unread(
-    architecture: str, settings: Config, others: Config, tensors: Collection[str], unused: Collection[str]
+    architecture: str, settings: Settings, others: Settings, tensors: Collection[str], unused: Collection[str]
 ) -> None:
     """`others` has the keys in `NAMESPACES`, and `unused` those of the `tensors` that were not read."""
     if names := sorted(name for name in unused if not _matches(name, HARMLESS_TENSORS)):
@@ -95,7 +95,7 @@ def _is_harmless(key: str, value: object, conditions: Mapping[str, Callable[[Any
     )
 
 
-def _conditions(settings: Config, tensors: Collection[str]) -> dict[str, Callable[[Any], bool]]:
+def _conditions(settings: Settings, tensors: Collection[str]) -> dict[str, Callable[[Any], bool]]:
     """Keys that change nothing given the rest of the file, each with a test of its value."""
     get, width = settings.values.get, settings.count("embedding_length")
     head = settings.count("attention.key_length", width // settings.count("attention.head_count"), least=0)

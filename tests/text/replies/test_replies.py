@@ -123,7 +123,7 @@ def test_replies(name, text, content, reasoning, calls):
 
 
 def parsed(name, parts, cut):
-    parser = ReplyParser(family(name).prompts.dialect({}).reply_format(""), check_tools(TOOLS))
+    parser = ReplyParser(family(name).prompts.probe({}).reply_format(""), check_tools(TOOLS))
     pieces = [piece for part in parts for piece in parser.feed(part)] + parser.finish(cut)
     return [(kind, "".join(piece.text for piece in run)) for kind, run in groupby(pieces, lambda piece: piece.kind)]
 

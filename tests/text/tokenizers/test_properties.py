@@ -14,7 +14,7 @@ from ggjit.errors import ArgumentError
 from ggjit.text import Tokenizer
 from ggjit.text.tokenizers.normalizers import normalize
 from ggjit.text.tokenizers.pretokenizers import PRE_TOKENIZERS
-from ggjit.text.tokenizers.specials import Lexicon, SpecialTokens
+from ggjit.text.tokenizers.special_tokens import PrefixMatcher, SpecialTokens
 from ggjit.text.tokenizers.splitter import Splitter
 
 seeded = settings(derandomize=True, database=None, deadline=None)
@@ -109,7 +109,7 @@ def test_a_lexicon_finds_the_longest_word(words, text, stretch):
     text, *words = ("".join(char * stretch for char in it) for it in [text, *words])
     for start in range(0, len(text) + 1, stretch):
         expected = max((word for word in words if text.startswith(word, start)), key=len, default="")
-        assert Lexicon(words).longest(text, start) == expected
+        assert PrefixMatcher(words).longest(text, start) == expected
     assert SpecialTokens(dict.fromkeys(words, 0)).occurring(text) == {word for word in words if word in text}
 
 

@@ -19,8 +19,8 @@ from ggjit.backends.cpu.pool import pool
 from ggjit.backends.cpu.render import Renderer
 from ggjit.backends.cpu.target import Target, host
 from ggjit.backends.device import Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
+from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.mappings import MappedFile, reading
-from ggjit.backends.request import Request
 from ggjit.errors import DeviceError, OutOfMemoryError
 from ggjit.lang import Kernel
 from ggjit.system import machine, process
@@ -217,7 +217,7 @@ class CpuRecording(Recording):
         return [float(share) for share in ticks / ticks.sum() * (time.perf_counter() - start) / repeats]
 
 
-def open_device(spec: Request) -> Device:
+def open_device(spec: DeviceSpec) -> Device:
     if str(spec) != spec.backend:
         raise DeviceError(f"there is no device {spec}; all of a machine's cores are the one device {spec.backend}")
     return CpuDevice(host())

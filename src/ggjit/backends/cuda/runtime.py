@@ -15,8 +15,8 @@ from cuda.bindings import driver as cu
 from ggjit.backends.cuda import compiler
 from ggjit.backends.cuda.render import Renderer
 from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
+from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.gpu import GpuDevice, GpuRecording, build_error, padded
-from ggjit.backends.request import Request
 from ggjit.errors import DeviceError
 from ggjit.lang import I32, Capabilities, Kernel
 from ggjit.lang.ir import Op
@@ -55,7 +55,7 @@ class CudaBuffer(Buffer):
 class CudaDevice(GpuDevice):
     DRIVER_ERRORS = (CudaError,)
 
-    def __init__(self, spec: Request) -> None:
+    def __init__(self, spec: DeviceSpec) -> None:
         device = call(cu.cuDeviceGet, spec.index)
 
         def attribute(name: str) -> int:
@@ -210,7 +210,7 @@ class _Graph:
     handle: Any
 
 
-def open_device(spec: Request) -> Device:
+def open_device(spec: DeviceSpec) -> Device:
     try:
         call(cu.cuInit, 0)
         count, supported = call(cu.cuDeviceGetCount), call(cu.cuDriverGetVersion) // 1000

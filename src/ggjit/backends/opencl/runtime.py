@@ -11,10 +11,10 @@ import numpy as np
 import pyopencl as cl
 
 from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
+from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.gpu import BEST_FIRST, GpuDevice, GpuRecording, Kind, build_error, padded
 from ggjit.backends.opencl import caches
 from ggjit.backends.opencl.render import Renderer
-from ggjit.backends.request import Request
 from ggjit.errors import DeviceError
 from ggjit.lang import I32, Capabilities, Kernel
 from ggjit.lang.ir import Op, walk
@@ -39,7 +39,7 @@ def _kind(device: Any) -> Kind:
 class OpenClDevice(GpuDevice):
     DRIVER_ERRORS = (cl.Error,)
 
-    def __init__(self, spec: Request, device: Any) -> None:
+    def __init__(self, spec: DeviceSpec, device: Any) -> None:
         extensions, version = device.extensions.split(), device.version.split()[1]
         shuffle = next((name for extension, name in SHUFFLES.items() if extension in extensions), None)
         optional = {
@@ -162,7 +162,7 @@ class OpenClRecording(GpuRecording):
                 cl.enqueue_nd_range_kernel(self._queue, kernel, (tasks * threads,), (threads,))
 
 
-def open_device(spec: Request) -> Device:
+def open_device(spec: DeviceSpec) -> Device:
     caches.configure()
     found = []
     try:

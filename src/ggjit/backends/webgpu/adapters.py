@@ -10,8 +10,8 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ggjit import lang
 from ggjit.backends.device import Device, Launch
+from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.gpu import BEST_FIRST, Kind
-from ggjit.backends.request import Request
 from ggjit.backends.webgpu.runtime import WebGpuDevice
 from ggjit.errors import DeviceError
 
@@ -38,7 +38,7 @@ def _adapters() -> list[Any]:
     return sorted(wgpu.gpu.enumerate_adapters_sync(), key=lambda adapter: BEST_FIRST.index(_kind(adapter)))
 
 
-def open_device(spec: Request) -> Device:
+def open_device(spec: DeviceSpec) -> Device:
     try:
         found = [adapter for adapter in _adapters() if adapter.info["backend_type"] in APIS[spec.backend]]
         if spec.index < len(found):

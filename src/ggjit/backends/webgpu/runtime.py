@@ -10,8 +10,8 @@ import numpy as np
 import wgpu
 
 from ggjit.backends.device import Buffer, Bytes, Launch, Recording
+from ggjit.backends.device_spec import DeviceSpec, power_of_two
 from ggjit.backends.gpu import GpuDevice, GpuRecording, Kind, build_error, padded
-from ggjit.backends.request import Request, power_of_two
 from ggjit.backends.webgpu.render import (
     Renderer,
     Segments,
@@ -40,7 +40,7 @@ class WebGpuDevice(GpuDevice):
     DRIVER_ERRORS = (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError)  # the last from a buffer that cannot be mapped
     arena_bytes = 0  # one buffer cannot be bound both read-only and writable, even for ranges that are apart
 
-    def __init__(self, spec: Request, device: Any, kind: Kind) -> None:
+    def __init__(self, spec: DeviceSpec, device: Any, kind: Kind) -> None:
         own, info = device.limits, device.adapter.info
         self.handle, self.queue = device, device.queue
         binding = min(own["max-storage-buffer-binding-size"], own["max-buffer-size"])

@@ -10,8 +10,8 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, Case, Near, U, computed, moved
-from ggjit.conformance.cases.products import on_whole_numbers, whole_numbers
-from ggjit.conformance.formats import FURTHER, Array, block_of, rounded
+from ggjit.conformance.cases.matmul import on_whole_numbers, whole_numbers
+from ggjit.conformance.formats import OTHER_FORMATS, Array, block_of, rounded
 from ggjit.conformance.inputs import Input, Shape, indices
 from ggjit.ops import Tensor
 
@@ -45,7 +45,7 @@ _WEIGHTED = {"q4_0": (32, np.arange(-8, 8)), "q5_1": ROUNDED["q5_1"]}
 
 
 def decoder_cases() -> Iterator[Case]:
-    for dtype in FURTHER:
+    for dtype in OTHER_FORMATS:
         level, block = QUICK if dtype in QUICK_DECODERS else FULL, block_of(dtype)
         w = Input((37, 768), dtype)
         yield computed("CPY", level, lambda w: w.astype("f32"), Near, w)

@@ -23,7 +23,7 @@ from ggjit import lang
 from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE
 from ggjit.kernels.attention.scoring import FLOOR, is_hidden
 from ggjit.kernels.attention.template import Task
-from ggjit.kernels.core.grid import has_workgroups
+from ggjit.kernels.core.grid import is_gpu
 from ggjit.kernels.core.operands import LOWEST, Column
 from ggjit.kernels.core.runs import runs, spans, vectors_of
 from ggjit.lang import BOOL, F32, I32, U32, Index, Value
@@ -57,7 +57,7 @@ def _add_outer(totals: Sequence[Sequence[lang.Var]], scalars: Iterable[Value], v
 
 def _unrolled(first: Index, end: Value, prefetch: Callable[[Value, int], None] | None = None) -> Iterator[Value]:
     """`range(first, end)`, UNROLL at a turn and then singly. Each turn starts with `prefetch(its first, how many)`."""
-    unroll = 1 if has_workgroups() else UNROLL
+    unroll = 1 if is_gpu() else UNROLL
     whole = end - lang.maximum(end - first, 0) % unroll
     for begin, stop, count in ((first, whole, unroll), (whole, end, 1))[:unroll]:
         with lang.loop(begin, stop, count) as at:
@@ -207,7 +207,7 @@ class _KeyLanes(_Attention):
 
     def _score(self, page: Value, at: Value) -> None:
         source, run = self.source, self.source.block or self.key_size
-        unroll = 1 if has_workgroups() else math.gcd(UNROLL, self.key_size)
+        unroll = 1 if is_gpu() else math.gcd(UNROLL, self.key_size)
         for rows in self._tiles(lang.index(0), self.task.rows):
             width = min(_tile_width(len(rows)), PAGE)
             for slot in range(0, PAGE, width):

@@ -11,14 +11,12 @@ from dataclasses import dataclass, replace
 from ggjit import lang
 from ggjit.kernels.attention import cpu, gpu
 from ggjit.kernels.attention.paged_cache import PAGE
-from ggjit.kernels.attention.scoring import FLOOR, Mask, Scoring, alibi_power, slope
+from ggjit.kernels.attention.scoring import FLOOR, Mask, Scoring, slope
 from ggjit.kernels.attention.template import TAIL, KVSource, Task
-from ggjit.kernels.core.grid import alone, count, has_workgroups, matrix_of, task_at
+from ggjit.kernels.core.grid import count, is_gpu, matrix_of, per_thread, task_at
 from ggjit.kernels.core.operands import LOWEST, Column, Operand, View, check, scalar
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, Capabilities, Index, Value
-
-__all__ = ["alibi_power", "slope"]
 
 SPLIT_KEYS = 128  # a split of fewer costs more to start and merge than it saves
 CPU_ROWS = 64  # queries in a CPU's task, when there are many
@@ -98,13 +96,13 @@ def attend(*sources: Source, settings: Settings) -> None:
         place = task_at(grid, gpu.threads_for(caps, settings.value_size))
         gpu.attend(_Task(problem, place, problem.group, rows))
         return
-    few = 1 if has_workgroups() else settings.heads
+    few = 1 if is_gpu() else settings.heads
     many = settings.many if caps.lanes > 1 and settings.key_size + settings.value_size <= MOST_SIZES else False
     is_many = queries >= cpu.MANY if many is None else lang.const(many, lang.BOOL)
     teams = problem.heads // lang.select(is_many, problem.group, few)
     parts = lang.select(is_many, lang.ceil_div(queries, CPU_ROWS), problem.tokens)
     # The queries come last, since neighbours then read the same keys.
-    with lang.without_cooperation(), alone((*problem.batch, teams, problem.splits, parts)) as place:
+    with lang.without_cooperation(), per_thread((*problem.batch, teams, problem.splits, parts)) as place:
         if many is not False:
             with lang.when(is_many):
                 cpu.attend(_Task(problem, place, problem.group, CPU_ROWS))

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from ggjit import lang
-from ggjit.kernels.core.grid import alone, has_workgroups
+from ggjit.kernels.core.grid import is_gpu, per_thread
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, Value
@@ -40,15 +40,15 @@ def score(
                 result.value = lang.fma(lang.maximum(dot.value, 0.0), weight, result.value)
         return result.value
 
-    if has_workgroups():
-        with alone(target.shape) as (b, token, key):
+    if is_gpu():
+        with per_thread(target.shape) as (b, token, key):
             result = total(b, token, k.row((b, key)).f32, 1, math.gcd(size, 4))
             target[b, token, key] = result + m[b % m.shape[0], token, key].cast(F32)
         return
 
     lanes = lang.capabilities().lanes
     width, run = 2 * lanes, math.gcd(size, lanes)
-    with alone((sequences, lang.ceil_div(tokens, TOKENS), lang.ceil_div(count, width))) as (b, down, across):
+    with per_thread((sequences, lang.ceil_div(tokens, TOKENS), lang.ceil_div(count, width))) as (b, down, across):
         tile, results, first = lang.array(F32, size * width), lang.array(F32, width), across * width
         with lang.loop(width) as n, lang.loop(0, size, run) as start:
             elements = k.row((b, lang.minimum(first + n, count - 1))).f32(lang.ramp(start, run))

@@ -14,7 +14,7 @@ from ggjit.kernels.attention import cpu, gpu
 from ggjit.kernels.attention.paged_cache import BLOCK, PAGE, Cache, KeyRange, Pages
 from ggjit.kernels.attention.scoring import Scoring
 from ggjit.kernels.attention.template import KVSource, Task
-from ggjit.kernels.core.grid import alone, has_matrices, has_workgroups, task_at
+from ggjit.kernels.core.grid import has_tensor_cores, is_gpu, per_thread, task_at
 from ggjit.kernels.core.operands import Column, Operand, View, scalar
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Capabilities, Index, Value
@@ -42,7 +42,7 @@ class Heads:
     @staticmethod
     def paged(caps: Capabilities, size: int, per_key_head: int) -> "Heads":
         # For 8 key heads, a GPU's splits about fill a large one's processors.
-        splits = 4 if caps.lanes > 1 else 16 if has_matrices(caps) else 8
+        splits = 4 if caps.lanes > 1 else 16 if has_tensor_cores(caps) else 8
         # Fewer heads in a workgroup are far better than no workgroups.
         group = heads_per_task(per_key_head, min(gpu.most_rows(caps, size, size) or MOST_HEADS, MOST_HEADS))
         return Heads(size, splits, group, per_key_head // group)
@@ -70,10 +70,11 @@ class Problem:
 def attend(*sources: Source, heads: Heads, scoring: Scoring) -> None:
     problem, caps, group = Problem(*sources, heads=heads, scoring=scoring), lang.capabilities(), heads.group
     room = gpu.most_rows(caps, heads.size + (heads.rope or 0), heads.size)
+    grid: tuple[lang.Index, ...]
     if heads.rope is None:
         grid = (problem.query_heads // group, heads.splits, problem.tokens)
     else:
-        group = next((n for n in (8, 4, 2) if n <= room), 1) if has_workgroups() else LATENT_HEADS
+        group = next((n for n in (8, 4, 2) if n <= room), 1) if is_gpu() else LATENT_HEADS
         grid = (heads.splits, problem.tokens, lang.ceil_div(problem.query_heads, group))
 
     def task_for(place: Sequence[Value]) -> _Task:  # in either grid, neighbours read the same pages
@@ -85,10 +86,10 @@ def attend(*sources: Source, heads: Heads, scoring: Scoring) -> None:
         task.rows, task.stop = lang.select(task.used, task.rows, 0), lang.select(task.used, task.stop, 0)
         gpu.attend(task)
         return
-    with lang.without_cooperation(), alone(grid) as place:
+    with lang.without_cooperation(), per_thread(grid) as place:
         task = task_for(place)
         with lang.when(task.used):
-            if task.source.transposed and not has_workgroups():
+            if task.source.transposed and not is_gpu():
                 task.join_run()
             with lang.when(task.rows > 0):
                 cpu.attend(task)

@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from ggjit import dtypes, lang
 from ggjit.dtypes.encoding import Run, rounded_codes
-from ggjit.kernels.core.grid import gather, share
+from ggjit.kernels.core.grid import gather, row_slices
 from ggjit.kernels.core.operands import Column, Operand, Row, View, check, checked
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Index, Value
@@ -134,7 +134,9 @@ def write(output: Source, keys: Source, values: Source, *batch: Source) -> None:
     """Stores (T, kv_heads, D) keys and values at their tokens' positions."""
     k, v = Operand(keys), Operand(values)
     cache = Cache(output, k.shape[2], writable=True)
-    with share((*k.shape[:2], k.shape[2] // BLOCK) if cache.quantized else k.shape, k.reduces or v.reduces) as mine:
+    with row_slices(
+        (*k.shape[:2], k.shape[2] // BLOCK) if cache.quantized else k.shape, k.reduces or v.reduces
+    ) as mine:
         token, head = mine.outer
         pages = Pages(token, cache.shape[0], *batch)
         (page, good), slot = pages.own(), pages.position % PAGE
@@ -151,7 +153,7 @@ def write(output: Source, keys: Source, values: Source, *batch: Source) -> None:
 def write_latents(output: Source, latents: Source, keys: Source, *batch: Source) -> None:
     """Stores (T, rank) latents and (T, rope) keys side by side at their tokens' positions."""
     cache, parts = View(output, writable=True), (Operand(latents), Operand(keys))
-    with share((parts[0].shape[0], cache.shape[2]), whole_rows=True) as mine:
+    with row_slices((parts[0].shape[0], cache.shape[2]), whole_rows=True) as mine:
         pages = Pages(mine.outer[0], cache.shape[0], *batch)
         (page, good), slot = pages.own(), pages.position % PAGE
         rows = [part.row(mine.outer) for part in parts]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from ggjit import lang
-from ggjit.kernels.core.grid import alone
+from ggjit.kernels.core.grid import per_thread
 from ggjit.kernels.core.operands import LOWEST, Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Value
@@ -24,7 +24,7 @@ def keep_cells(output: Source, *sources: Source, names: tuple[str, ...]) -> None
     target, given = View(output, writable=True), dict(zip(names, map(Operand, sources), strict=True))
     mask, picks, score, blocks = given["mask"], given["picks"], given.get("score"), given.get("blocks")
     limit = blocks.shape[0] if blocks else score.shape[-1] if score else mask.shape[-1]
-    with alone(picks.shape[:-1]) as outer:  # a row has one thread, because a cell may be picked twice
+    with per_thread(picks.shape[:-1]) as outer:  # a row has one thread, because a cell may be picked twice
         cells = mask.row([at % size for at, size in zip(outer, mask.shape, strict=False)])
 
         def keep(number: Value) -> None:

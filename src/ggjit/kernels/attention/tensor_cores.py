@@ -16,7 +16,7 @@ from ggjit import dtypes, lang
 from ggjit.kernels.attention.paged import Heads, Problem
 from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE, KeyRange, Pages
 from ggjit.kernels.attention.scoring import FLOOR, Scoring
-from ggjit.kernels.core.grid import has_matrices, task_at, unravel
+from ggjit.kernels.core.grid import has_tensor_cores, task_at, unravel
 from ggjit.kernels.core.operands import LOWEST, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import BOOL, F32, I32, U32, WARP, Capabilities, Value
@@ -31,7 +31,7 @@ SEQUENCE, POSITION, FIRST, LAST = range(4)
 
 def forms(caps: Capabilities, *sources: Any, heads: Heads, scoring: Scoring) -> Sequence[Callable[..., None]]:
     fits = sources[2].dtype == dtypes.F16 and heads.size % 16 == 0 and heads.size <= LARGEST
-    return [attend] if has_matrices(caps) and fits else ()
+    return [attend] if has_tensor_cores(caps) and fits else ()
 
 
 def attend(*sources: Source, heads: Heads, scoring: Scoring) -> None:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
 from ggjit import lang
-from ggjit.kernels.core.grid import Share, alone, finish, has_workgroups, share, unravel
+from ggjit.kernels.core.grid import RowSlice, finish, is_gpu, per_thread, row_slices, unravel
 from ggjit.kernels.core.operands import LOWEST, Column, Operand, View, scalar
 from ggjit.kernels.core.sources import Source, Stored
 from ggjit.lang import F32, I32, Index, Value
@@ -41,18 +41,18 @@ def _within(point: Value, size: Value) -> Value:
 
 
 @contextmanager
-def _bands(shape: Sequence[Value]) -> Iterator[Share]:
-    """Like `share`, but a CPU's task takes several short rows, and the runs of a long row are about equal."""
-    if has_workgroups():
-        with share(shape) as mine:
+def _bands(shape: Sequence[Value]) -> Iterator[RowSlice]:
+    """Like `row_slices`, but a CPU's task takes several short rows, and the runs of a long row are about equal."""
+    if is_gpu():
+        with row_slices(shape) as mine:
             yield mine
         return
     *outer, rows, columns = shape
     runs, height = lang.ceil_div(columns, RUN), lang.ceil_div(RUN, columns)
-    with alone((*outer, lang.ceil_div(rows, height), runs)) as (*at, band, run):
+    with per_thread((*outer, lang.ceil_div(rows, height), runs)) as (*at, band, run):
         start, stop = run * columns // runs, (run + 1) * columns // runs
         with lang.loop(band * height, lang.minimum(band * height + height, rows)) as row:
-            yield Share((*at, row), start, stop)
+            yield RowSlice((*at, row), start, stop)
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def _fill(
     """`compute(outer, first, lanes)` gives the results from column `first` on, of which some may lie beyond the row."""
     target, after, lanes = View(output, writable=True), Operand(epilogue), vectors * lang.capabilities().lanes
     with _bands(target.shape) as mine:
-        if has_workgroups():
+        if is_gpu():
             finish(target, mine.outer, mine.start, after, compute(mine.outer, mine.start, 1))
             return
         results, is_narrow = lang.array(type, RUN), target.shape[-1] < NARROW
@@ -160,7 +160,7 @@ def unfold(output: Source, source: Source, offsets: Source, *pitches: Any) -> No
             first, lanes = column.spread or (column, (0,))
             return lang.pack([row.bits(lang.index(table[first + lane]) + corner) for lane in lanes])
 
-        if has_workgroups():
+        if is_gpu():
             target.store_bits((*mine.outer, mine.start), bits(mine.start))
         else:
             store_run(target, mine.outer, mine.start, mine.stop, bits)
@@ -268,7 +268,7 @@ def fold(output: Source, epilogue: Source, source: Source, *rest: Any, masked: b
 
     with _bands(target.shape) as mine:
         outer, start, stop = mine.outer, mine.start, mine.stop
-        if has_workgroups():
+        if is_gpu():
             total = lang.Var(lang.const(0.0, F32))
             with _windows_covering(axes, (*outer[lead:], start), places) as (tap, place):
                 total.value += term(outer, tap, place)

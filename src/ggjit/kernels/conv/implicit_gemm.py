@@ -12,7 +12,7 @@ from typing import Any
 
 from ggjit import lang
 from ggjit.kernels.conv.im2col import padded, store_run
-from ggjit.kernels.core.grid import alone, finish, has_workgroups, unravel
+from ggjit.kernels.core.grid import finish, is_gpu, per_thread, unravel
 from ggjit.kernels.core.operands import Operand, View, scalar
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, Index, Value
@@ -42,12 +42,12 @@ class _Problem:
 
 
 def convolve(*arguments: Any) -> None:
-    (_convolve_gpu if has_workgroups() else _convolve_cpu)(_Problem(*arguments))
+    (_convolve_gpu if is_gpu() else _convolve_cpu)(_Problem(*arguments))
 
 
 def _convolve_gpu(p: _Problem) -> None:
     """A thread has one place of several channels. Its neighbours read the same weights, and adjacent inputs."""
-    with alone((p.images, p.groups, lang.ceil_div(p.channels, THREAD_CHANNELS), *p.places)) as at:
+    with per_thread((p.images, p.groups, lang.ceil_div(p.channels, THREAD_CHANNELS), *p.places)) as at:
         image, group, block, *place = at
         first, end = group * p.channels + block * THREAD_CHANNELS, (group + 1) * p.channels
         rows = [p.w.row([lang.minimum(first + i, end - 1)]) for i in range(THREAD_CHANNELS)]
@@ -75,7 +75,7 @@ def _convolve_cpu(p: _Problem) -> None:
     width, height = 2 * caps.lanes, 12 if caps.registers >= 32 else 6
     extent = p.number([size - 1 for size in p.places]) + 1
     (panels, panel_size), (blocks, block_size) = _parts(extent, PLACES, width), _parts(p.channels, CHANNELS, height)
-    with alone((p.images, p.groups, panels, blocks)) as (image, group, panel, block):
+    with per_thread((p.images, p.groups, panels, blocks)) as (image, group, panel, block):
         start, first = panel * panel_size, group * p.channels + block * block_size
         places = lang.minimum(extent - start, panel_size)
         channels = lang.minimum(p.channels - block * block_size, block_size)

@@ -14,12 +14,12 @@ from ggjit.lang import Index, Value
 WORKGROUP = 256  # enough to hide latency on every GPU; a device or a compiled kernel may allow fewer
 
 
-def has_workgroups() -> bool:
+def is_gpu() -> bool:
     """True on a GPU, where threads take the place of a CPU's vector lanes."""
     return lang.capabilities().lanes == 1
 
 
-def has_matrices(caps: lang.Capabilities) -> bool:
+def has_tensor_cores(caps: lang.Capabilities) -> bool:
     """Whether a device has tensor cores, with the threads and shared memory that their kernels need."""
     roomy = caps.workgroup >= WORKGROUP and caps.shared_bytes >= 48 << 10
     return roomy and "matrix" in caps.features and caps.subgroup == lang.WARP
@@ -48,7 +48,7 @@ def task_at(shape: Sequence[Index], threads: int = 1, wanted: Value | None = Non
 
 
 @dataclass(frozen=True)
-class Share:
+class RowSlice:
     """The columns of one row that this thread takes."""
 
     outer: tuple[Value, ...]
@@ -62,7 +62,7 @@ class Share:
 
     def each(self, compute: Column, consume: Callable[[Value, Value], None]) -> None:
         """Like `lang.strips`."""
-        if has_workgroups():
+        if is_gpu():
             with self.loop() as column:
                 consume(column, compute(column))
         else:
@@ -70,7 +70,7 @@ class Share:
 
 
 @contextmanager
-def alone(shape: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
+def per_thread(shape: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
     """Declares the kernel's tasks so that one thread takes each position in `shape`, and yields that position."""
     threads = workgroup_size()
     number = lang.tasks(lang.ceil_div(count(shape), threads), threads) * threads + lang.thread()
@@ -79,22 +79,22 @@ def alone(shape: Sequence[Index]) -> Iterator[tuple[Value, ...]]:
 
 
 @contextmanager
-def share(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096) -> Iterator[Share]:
+def row_slices(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096) -> Iterator[RowSlice]:
     """Declares the kernel's tasks: `run` columns each on a CPU, or `whole_rows`, as a reduction needs."""
     rows, columns = shape[:-1], lang.index(shape[-1])
     if whole_rows and lang.capabilities().shared_bytes:
         threads = workgroup_size()
         row = lang.tasks(count(rows), threads)
-        yield Share(unravel(row, rows), lang.thread(), columns, threads)
+        yield RowSlice(unravel(row, rows), lang.thread(), columns, threads)
     elif whole_rows:
-        with alone(rows) as outer:
-            yield Share(outer, lang.index(0), columns)
-    elif has_workgroups():
-        with alone(shape) as at:
-            yield Share(at[:-1], at[-1], at[-1] + 1, single=True)
+        with per_thread(rows) as outer:
+            yield RowSlice(outer, lang.index(0), columns)
+    elif is_gpu():
+        with per_thread(shape) as at:
+            yield RowSlice(at[:-1], at[-1], at[-1] + 1, single=True)
     else:
-        with alone((*rows, lang.ceil_div(columns, run))) as at:
-            yield Share(at[:-1], at[-1] * run, lang.minimum(at[-1] * run + run, columns))
+        with per_thread((*rows, lang.ceil_div(columns, run))) as at:
+            yield RowSlice(at[:-1], at[-1] * run, lang.minimum(at[-1] * run + run, columns))
 
 
 def finish(target: View, outer: Sequence[Value], column: Value, epilogue: Operand, result: Value) -> None:
@@ -105,7 +105,7 @@ def finish(target: View, outer: Sequence[Value], column: Value, epilogue: Operan
 def gather(values: Column, start: Value, size: int) -> lang.Array:
     """Copies a short run of a row to a private array, from which it can be read in any pattern."""
     copy = lang.array(lang.F32, size)
-    lanes = 1 if has_workgroups() else math.gcd(size, 32)
+    lanes = 1 if is_gpu() else math.gcd(size, 32)
     lang.strips(0, size, lanes, lambda at: values(start + at), copy.__setitem__)
     return copy
 

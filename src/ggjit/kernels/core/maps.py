@@ -8,7 +8,7 @@ from dataclasses import replace
 from ggjit import lang
 from ggjit.dtypes import BlockFormat, Scalar, StoredBlock
 from ggjit.dtypes.encoding import Run, require
-from ggjit.kernels.core.grid import Share, gather, has_workgroups, share
+from ggjit.kernels.core.grid import RowSlice, gather, is_gpu, row_slices
 from ggjit.kernels.core.operands import Column, Operand, Row, View, scalar
 from ggjit.kernels.core.sources import Computed, Source, Stored, parts
 from ggjit.lang import Index, Value
@@ -20,27 +20,29 @@ Store = Callable[[Value, Value], None]
 
 
 @contextmanager
-def rows_of(shape: Sequence[Index], whole_rows: bool = False, run: int = 4096, bundle: int = BUNDLE) -> Iterator[Share]:
-    """`share`, for cheap elements: a CPU's task takes several rows if they are short."""
-    if has_workgroups() or whole_rows or len(shape) < 2:
-        with share(shape, whole_rows, run) as mine:
+def rows_of(
+    shape: Sequence[Index], whole_rows: bool = False, run: int = 4096, bundle: int = BUNDLE
+) -> Iterator[RowSlice]:
+    """`row_slices`, for cheap elements: a CPU's task takes several rows if they are short."""
+    if is_gpu() or whole_rows or len(shape) < 2:
+        with row_slices(shape, whole_rows, run) as mine:
             yield mine
         return
     rows = bundle // (lang.index(shape[-1]) + 1) + 1
-    with share((*shape[:-2], lang.ceil_div(shape[-2], rows), shape[-1]), run=run) as mine:
+    with row_slices((*shape[:-2], lang.ceil_div(shape[-2], rows), shape[-1]), run=run) as mine:
         first = mine.outer[-1] * rows
         with lang.loop(first, lang.minimum(first + rows, shape[-2])) as row:
             yield replace(mine, outer=(*mine.outer[:-1], row))
 
 
-def store_run(target: View, outer: Sequence[Value], source: Source, mine: Share, bits: Column) -> None:
+def store_run(target: View, outer: Sequence[Value], source: Source, mine: RowSlice, bits: Column) -> None:
     """Stores `bits` at this thread's columns of one row of `target`."""
 
     def store(column: Value, value: Value) -> None:
         target.store_bits((*outer, column), value)
 
     everything, lanes = [target.source, *parts(source)], lang.capabilities().lanes
-    if has_workgroups() or not all(map(_is_contiguous, everything)):
+    if is_gpu() or not all(map(_is_contiguous, everything)):
         mine.each(bits, store)
     elif any(part.dtype.block > 1 for part in everything):
         _unrolled(mine, DECODED, bits, store)
@@ -57,8 +59,8 @@ def _is_contiguous(part: Source) -> bool:
     return isinstance(part, Computed) and (part.formula.kind != "index" or part.formula.by_row or not part.operands)
 
 
-def _unrolled(mine: Share, lanes: int, bits: Column, store: Store) -> None:
-    """`Share.each` that begins with several registers at a time, in a loop that has no test for the tail."""
+def _unrolled(mine: RowSlice, lanes: int, bits: Column, store: Store) -> None:
+    """`RowSlice.each` that begins with several registers at a time, in a loop that has no test for the tail."""
     count = mine.stop - mine.start
     whole = count // lanes * lanes
     with lang.loop(mine.start, mine.start + whole, lanes) as first:
@@ -92,7 +94,7 @@ def fill(output: Source, source: Source) -> None:
         store_run(target, mine.outer, source, mine, operand.row(mine.outer).bits)
 
 
-def side_by_side(output: Source, left: Source, right: Source) -> None:
+def concat_rows(output: Source, left: Source, right: Source) -> None:
     """Concatenates two sources along the last axis, row by row, so that short output rows are fetched only once."""
     target, split = View(output, writable=True), scalar(left.shape[-1])
     with rows_of(target.shape) as mine:
@@ -116,8 +118,8 @@ def sum_tiles(output: Source, source: Source) -> None:
     def store(column: Value, value: Value) -> None:
         target[(*mine.outer, column)] = value
 
-    with share(target.shape, run=wide) as mine:
-        if has_workgroups():
+    with row_slices(target.shape, run=wide) as mine:
+        if is_gpu():
             mine.each(total, store)
             return
         with lang.when((mine.stop - mine.start).eq(wide)):
@@ -133,7 +135,7 @@ def add_to(output: Source, source: Source) -> None:
         add_run(target, mine.outer, mine, operand.row(mine.outer))
 
 
-def add_run(target: View, outer: Sequence[Value], mine: Share, values: Row) -> None:
+def add_run(target: View, outer: Sequence[Value], mine: RowSlice, values: Row) -> None:
     """Adds `values` to this thread's columns of one row of `target`."""
     dtype = target.dtype
     assert isinstance(dtype, Scalar)
@@ -148,7 +150,7 @@ def add_run(target: View, outer: Sequence[Value], mine: Share, values: Row) -> N
 def encode(output: Source, source: Source, importance: Source | None = None) -> None:
     """Quantizes a source into the output's block format. `importance` has its shape, and weighs each error."""
     target, operand, size = View(output, writable=True), Operand(source), output.dtype.block
-    with share((*target.shape[:-1], target.shape[-1] // size), operand.reduces, run=64) as mine:
+    with row_slices((*target.shape[:-1], target.shape[-1] // size), operand.reduces, run=64) as mine:
         row, weights = operand.row(mine.outer), Operand(importance).row(mine.outer).f32 if importance else None
         with mine.loop() as number:
             encode_block(target, mine.outer, number * size, row.f32, weights)
@@ -176,7 +178,7 @@ def copy_blocks(output: Source, source: Source) -> None:
         copy_run_of_blocks(target, mine.outer, origin, mine)
 
 
-def copy_run_of_blocks(target: View, outer: Sequence[Value], origin: View, mine: Share) -> None:
+def copy_run_of_blocks(target: View, outer: Sequence[Value], origin: View, mine: RowSlice) -> None:
     """Copies this thread's blocks of a row of `origin` to the row `outer` of `target`."""
     format = target.dtype
     assert isinstance(format, BlockFormat)
@@ -185,7 +187,7 @@ def copy_run_of_blocks(target: View, outer: Sequence[Value], origin: View, mine:
         ends = (origin, mine.outer), (target, outer)
         return [view.block(view.place((*row, number * format.block))) for view, row in ends]
 
-    if has_workgroups() or origin.source.layout or target.source.layout:
+    if is_gpu() or origin.source.layout or target.source.layout:
         with mine.loop() as number:
             old, new = blocks(number)
             for field in format.fields:

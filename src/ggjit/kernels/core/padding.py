@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ggjit import lang
-from ggjit.kernels.core.grid import Share
+from ggjit.kernels.core.grid import RowSlice
 from ggjit.kernels.core.maps import rows_of, store_run
 from ggjit.kernels.core.operands import Column, Operand, View, scalar
 from ggjit.kernels.core.sources import Source
@@ -54,7 +54,7 @@ def mirrored(output: Source, source: Source, before: Any) -> None:
         _store_range(target, source, mine, right, None, lambda column: row.bits(-column + (right + row.size - 2)))
 
 
-def _store_range(target: View, source: Source, mine: Share, start: Index, stop: Value | None, bits: Column) -> None:
+def _store_range(target: View, source: Source, mine: RowSlice, start: Index, stop: Value | None, bits: Column) -> None:
     """Stores those of this thread's columns that lie from `start` to `stop`, or to the end of the row."""
     end = mine.stop if stop is None else lang.minimum(mine.stop, stop)
     part = replace(mine, start=lang.maximum(mine.start, start), stop=end, single=False)

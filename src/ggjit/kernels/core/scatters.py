@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ggjit import lang
 from ggjit.kernels.core import maps
-from ggjit.kernels.core.grid import has_workgroups, share
+from ggjit.kernels.core.grid import is_gpu, row_slices
 from ggjit.kernels.core.operands import Operand, View, check
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Value
@@ -30,7 +30,7 @@ def set_rows(output: Source, source: Source, ids: Source) -> None:
 def encode_rows(output: Source, source: Source, ids: Source) -> None:
     """`set_rows` that quantizes."""
     target, operand, size = View(output, writable=True), Operand(source), output.dtype.block
-    with share((*operand.shape[:-1], operand.shape[-1] // size), operand.reduces, run=64) as mine:
+    with row_slices((*operand.shape[:-1], operand.shape[-1] // size), operand.reduces, run=64) as mine:
         (outer, good), values = _destination(target, mine.outer, ids), operand.row(mine.outer)
         with lang.when(good), mine.loop() as number:
             maps.encode_block(target, outer, number * size, values.f32)
@@ -39,7 +39,7 @@ def encode_rows(output: Source, source: Source, ids: Source) -> None:
 def set_blocks(output: Source, source: Source, ids: Source) -> None:
     """`set_rows` for one block format."""
     target, origin = View(output, writable=True), View(source)
-    with share((*origin.shape[:-1], origin.shape[-1] // output.dtype.block), run=256) as mine:
+    with row_slices((*origin.shape[:-1], origin.shape[-1] // output.dtype.block), run=256) as mine:
         outer, good = _destination(target, mine.outer, ids)
         with lang.when(good):
             maps.copy_run_of_blocks(target, outer, origin, mine)
@@ -52,8 +52,11 @@ def add_rows(output: Source, source: Source, ids: Source) -> None:
     takes those for which `id % owners` is its number.
     """
     target, operand, numbers = View(output, writable=True), Operand(source), Operand(ids)
-    owners = 32 if has_workgroups() else 8
-    with share((*operand.shape[:-2], owners, operand.shape[-1]), run=1024) as mine, lang.loop(operand.shape[-2]) as n:
+    owners = 32 if is_gpu() else 8
+    with (
+        row_slices((*operand.shape[:-2], owners, operand.shape[-1]), run=1024) as mine,
+        lang.loop(operand.shape[-2]) as n,
+    ):
         *batch, owner = mine.outer
         row, good = check(numbers[(*batch, n)], target.shape[-2])
         with lang.when(good & (row & owners - 1).eq(owner)):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggjit import lang
-from ggjit.kernels.core.grid import alone, has_workgroups
+from ggjit.kernels.core.grid import is_gpu, per_thread
 from ggjit.kernels.core.operands import Operand, Row, View, narrowed, scalar
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import I32, Type, Value
@@ -43,12 +43,12 @@ def _one(condition: Value, type: Type) -> Value:
 
 def rank(output: Source, source: Source, top_k: Any) -> None:
     """The first runs, from spans of TILE keys. A key's place is the count of those before it, so nothing branches."""
-    schedule = _rank_by_threads if has_workgroups() else _rank_by_lanes
+    schedule = _rank_by_threads if is_gpu() else _rank_by_lanes
     schedule(View(output, writable=True), Operand(source), scalar(top_k))
 
 
 def _rank_by_threads(target: View, keys: Operand, top_k: Value) -> None:
-    with alone(keys.shape) as (row, column):
+    with per_thread(keys.shape) as (row, column):
         tile, own, place = column // TILE, keys[row, column], lang.Var(lang.index(0))
         with lang.loop(tile * TILE, lang.minimum(tile * TILE + TILE, keys.shape[1])) as at:
             other = keys[row, at]
@@ -61,7 +61,7 @@ def _rank_by_threads(target: View, keys: Operand, top_k: Value) -> None:
 def _rank_by_lanes(target: View, keys: Operand, top_k: Value) -> None:
     (rows, size), type, lanes = keys.shape, keys.type.register, 4 * lang.capabilities().lanes
     own, smaller, ties, order = lang.array(type, TILE + lanes), *(lang.array(each, TILE) for each in (type, type, I32))
-    with alone((rows, lang.ceil_div(size, TILE))) as (row, tile):
+    with per_thread((rows, lang.ceil_div(size, TILE))) as (row, tile):
         count = lang.minimum(size - tile * TILE, TILE)
         lang.strips(0, count, lanes // 4, keys.row([row]).part(tile * TILE, count).__getitem__, own.__setitem__)
         own[lang.ramp(count, lanes)] = largest(type)
@@ -96,7 +96,7 @@ def least(output: Source, source: Source, span: Any, top_k: Any) -> None:
             for array, item in ((best, new), (columns, column.cast(type))):
                 array[at] = lang.select(stays, array[at], lang.select(follows, item, array[at - 1]))
 
-    with alone((rows, lang.ceil_div(size, span))) as (row, number):
+    with per_thread((rows, lang.ceil_div(size, span))) as (row, number):
         start, row_keys = number * span, keys.row([row])
         with lang.loop(vectors + 1) as step:
             best[lang.ramp(step * lanes, lanes)] = columns[lang.ramp(step * lanes, lanes)] = largest(type)
@@ -161,8 +161,8 @@ def merge(output: Source, source: Source, size: Any, span: Any, top_k: Any, step
     """Joins runs two by two. A thread finds where its stretch of the result starts in each, in `steps` bisections."""
     target, runs = View(output, writable=True), Operand(source)
     size, span, top_k, steps = map(scalar, (size, span, top_k, steps))
-    old, new, stretch = lang.minimum(span, top_k), lang.minimum(2 * span, top_k), 8 if has_workgroups() else 2048
-    with alone((runs.shape[1], lang.ceil_div(size, 2 * span), lang.ceil_div(new, stretch))) as (row, number, part):
+    old, new, stretch = lang.minimum(span, top_k), lang.minimum(2 * span, top_k), 8 if is_gpu() else 2048
+    with per_thread((runs.shape[1], lang.ceil_div(size, 2 * span), lang.ceil_div(new, stretch))) as (row, number, part):
         left, rest, first = number * 2 * old, size - number * 2 * span, part * stretch
         right = left + lang.minimum(old, rest)
         pair = _Pair(runs.row([0, row]), runs.row([1, row]), left, right, right + lang.clamp(rest - span, 0, old))
@@ -178,8 +178,8 @@ def merge(output: Source, source: Source, size: Any, span: Any, top_k: Any, step
 
 def _merge_stretch(pair: _Pair, first: Value, stop: Value, steps: Value, store: Callable[[Value, Value], None]) -> None:
     # Each key waits for the comparison before it, so a CPU merges both halves of its stretch side by side.
-    count = stop - first if has_workgroups() else (stop - first + 1) // 2
-    starts = [first] if has_workgroups() else [first, stop - count]
+    count = stop - first if is_gpu() else (stop - first + 1) // 2
+    starts = [first] if is_gpu() else [first, stop - count]
     halves, merged = [(start, lang.Var(pair.bisected(start, steps))) for start in starts], lang.Var(lang.index(0))
 
     def merge_until(until: Value, has_room: bool) -> None:
@@ -189,7 +189,7 @@ def _merge_stretch(pair: _Pair, first: Value, stop: Value, steps: Value, store: 
                 store(start + step, taken)
         merged.value = until
 
-    if not has_workgroups():
+    if not is_gpu():
         with lang.loop(UNCHECKED_ROUNDS):
             room = functools.reduce(lang.minimum, (pair.room(i.value, start + merged.value) for start, i in halves))
             merge_until(lang.minimum(merged.value + room, count), has_room=True)

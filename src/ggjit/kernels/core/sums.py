@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from ggjit import lang
-from ggjit.kernels.core.grid import Share, has_workgroups, share
+from ggjit.kernels.core.grid import RowSlice, is_gpu, row_slices
 from ggjit.kernels.core.operands import Operand, Row, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Index, Value
@@ -25,7 +25,7 @@ def _piece(size: Value, number: Value, count: Index) -> tuple[Value, Value]:
 def _pieces(operand: Operand, count: Index) -> Iterator[tuple[Sequence[Value], Value, Value, Row]]:
     """Declares a task for each piece of each row. Yields the row's indices, and its number, start and elements."""
     together = operand.reduces  # then a task is a whole row, or each piece would reduce it again
-    with share((*operand.shape[:-1], 1 if together else count, 1), whole_rows=True) as mine:
+    with row_slices((*operand.shape[:-1], 1 if together else count, 1), whole_rows=True) as mine:
         *outer, first = mine.outer
         row = operand.row(outer)
         with lang.loop(count) if together else nullcontext(first) as number:
@@ -47,10 +47,10 @@ def sum_pieces(output: Source, source: Source) -> None:
 def sum_columns(output: Source, source: Source) -> None:
     """(..., K, C) -> (..., P, C): the sum of each of P pieces of each column. Lanes or threads lie along the rows."""
     target, operand = View(output, writable=True), Operand(source)
-    with share(target.shape, run=COLUMNS) as mine:
+    with row_slices(target.shape, run=COLUMNS) as mine:
         *outer, number = mine.outer
         start, stop = _piece(operand.shape[-2], number, target.shape[-2])
-        if has_workgroups():
+        if is_gpu():
             total = lang.Var(lang.const(0, operand.type.register))
             with lang.loop(start, stop) as row:
                 total.value += operand[(*outer, row, mine.start)]
@@ -59,7 +59,7 @@ def sum_columns(output: Source, source: Source) -> None:
             _sum_columns_cpu(target, operand, mine, start, stop)
 
 
-def _sum_columns_cpu(target: View, operand: Operand, mine: Share, start: Value, stop: Value) -> None:
+def _sum_columns_cpu(target: View, operand: Operand, mine: RowSlice, start: Value, stop: Value) -> None:
     totals = lang.array(operand.type.register, COLUMNS)
 
     def keep(column: Value, total: Value) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ggjit import lang
 from ggjit.kernels.core import maps
-from ggjit.kernels.core.grid import alone, has_workgroups, task_at, workgroup_size
+from ggjit.kernels.core.grid import is_gpu, per_thread, task_at, workgroup_size
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source, Stored
 from ggjit.lang import Value
@@ -14,12 +14,12 @@ TASK = 64  # the side of what a CPU's task takes: a cache line of the narrowest 
 SHARED = 32  # the side of a workgroup's tile: a warp reads one of its rows
 
 
-def turn(output: Source, source: Source) -> None:
+def copy_transposed(output: Source, source: Source) -> None:
     """`maps.fill` for a source that is contiguous along its last axis, and an output along the axis before that."""
     assert isinstance(output, Stored)
     output = replace(output, strides=(*output.strides[:-2], 1, output.strides[-1]))
     target, operand = View(output, writable=True), Operand(source)
-    if not has_workgroups():
+    if not is_gpu():
         _in_registers(target, operand)
     elif workgroup_size() >= SHARED and lang.capabilities().shared_bytes >= 8 * SHARED * (SHARED + 1):
         _in_shared_memory(target, operand)
@@ -38,7 +38,7 @@ def _in_registers(target: View, operand: Operand) -> None:
         for j, vector in enumerate(_transposed([tile[lang.ramp(i * side, side)] for i in range(side)])):
             target.store_bits((*outer, lang.ramp(top, side), left + j), vector)
 
-    with alone((*batch, lang.ceil_div(columns, TASK), lang.ceil_div(rows, TASK))) as (*outer, across, down):
+    with per_thread((*batch, lang.ceil_div(columns, TASK), lang.ceil_div(rows, TASK))) as (*outer, across, down):
         tops = down * TASK, lang.minimum(down * TASK + TASK, rows)
         lefts = across * TASK, lang.minimum(across * TASK + TASK, columns)
         with (

@@ -1,7 +1,7 @@
 """Forward and back substitution. Columns are independent, so they are a CPU's lanes and a GPU's threads."""
 
 from ggjit import lang
-from ggjit.kernels.core.grid import alone, has_workgroups
+from ggjit.kernels.core.grid import is_gpu, per_thread
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, Value
@@ -14,8 +14,8 @@ def substitute(output: Source, matrix: Source, sides: Source, *, lower: bool, un
     x, a, b = View(output, writable=True), Operand(matrix), Operand(sides)
     *batches, size, columns = x.shape
     lanes = lang.capabilities().lanes
-    widths = [1] if has_workgroups() else [ACCUMULATORS * lanes, lanes, 1]
-    with alone((*batches, lang.ceil_div(columns, widths[0]))) as (*batch, part):
+    widths = [1] if is_gpu() else [ACCUMULATORS * lanes, lanes, 1]
+    with per_thread((*batches, lang.ceil_div(columns, widths[0]))) as (*batch, part):
 
         def solve(column: Value) -> None:
             with lang.loop(size) as done:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat, Interleaved, StoredBlock
 from ggjit.dtypes.encoding import reciprocal
-from ggjit.kernels.core.grid import count, gather, share
+from ggjit.kernels.core.grid import count, gather, row_slices
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul.panels import PANEL, Panel, panels_of
@@ -25,7 +25,7 @@ CHUNK = 32  # columns that share an activation scale, as in ggml's Q8_0. It divi
 
 
 @dataclass(frozen=True)
-class Records:
+class Q8Layout:
     """The layout of the Q8 blocks in a buffer."""
 
     columns: int
@@ -51,15 +51,15 @@ class Records:
         return (start * (self.columns // CHUNK) + token % self.panel) * self.size, width * self.size
 
 
-def records_for(format: BlockFormat, layout: Interleaved, routed: bool) -> Records:
-    return Records(layout.columns, format.group, layout.unit, 1 if routed else PANEL)
+def q8_layout_for(format: BlockFormat, layout: Interleaved, routed: bool) -> Q8Layout:
+    return Q8Layout(layout.columns, format.group, layout.unit, 1 if routed else PANEL)
 
 
-def quantize(output: Source, source: Source, *, records: Records) -> None:
-    """(..., K) of any type to (..., records.words) of i32."""
+def quantize(output: Source, source: Source, *, q8: Q8Layout) -> None:
+    """(..., K) of any type to (..., q8.words) of i32."""
     buffer, x = View(output, writable=True).buffer, Operand(source)
-    with share((*x.shape[:-1], records.columns // CHUNK), x.reduces, run=32) as mine:
-        row, (first, pitch) = x.row(mine.outer), records.locate(x.shape[:-1], mine.outer)
+    with row_slices((*x.shape[:-1], q8.columns // CHUNK), x.reduces, run=32) as mine:
+        row, (first, pitch) = x.row(mine.outer), q8.locate(x.shape[:-1], mine.outer)
         with mine.loop() as chunk:
             values = gather(row.f32, chunk * CHUNK, CHUNK)[lang.ramp(0, CHUNK)]
             # The maximum is taken of the bits as integers, so that a NaN wins and reaches the result.
@@ -68,12 +68,12 @@ def quantize(output: Source, source: Source, *, records: Records) -> None:
             at = first + chunk * pitch
             buffer.store(at, codes.cast(I32), 1)
             buffer.store(at + CHUNK, scale)
-            for part, lane in enumerate(range(0, CHUNK, records.group)):
-                total = lang.across_lanes(lang.shuffle(codes, range(lane, lane + records.group)), operator.add)
+            for part, lane in enumerate(range(0, CHUNK, q8.group)):
+                total = lang.across_lanes(lang.shuffle(codes, range(lane, lane + q8.group)), operator.add)
                 buffer.store(at + CHUNK + 4 + 4 * part, total * scale)
 
 
-class PackedProduct:
+class PackedMatmul:
     """The operands of a matmul with repacked weights, for any device. All experts are repacked as one matrix."""
 
     def __init__(
@@ -85,7 +85,7 @@ class PackedProduct:
         assert layout is not None
         self.format, self.layout, self._routed = format, layout, plan is not None
         self.x, self._inputs = View(activations).buffer, Operand(activations)
-        self.records, self.chunks = records_for(format, layout, self._routed), layout.columns // CHUNK
+        self.q8, self.chunks = q8_layout_for(format, layout, self._routed), layout.columns // CHUNK
         self.panels, self.rows = panels_of(self.out, Operand(weights), self._inputs, plan), self.out.shape[-1]
         self.groups = lang.ceil_div(self.rows, layout.rows)  # row groups in one matrix
         if self._routed:  # an expert may start partway through a group
@@ -103,11 +103,11 @@ class PackedProduct:
         return dtypes.interleaved_block(self.w.buffer, self.format, self.layout, group, row, block)
 
     def locate(self, panel: Panel, token: Index) -> tuple[Value, Value]:
-        """`Records.locate`, for a token of a panel."""
+        """`Q8Layout.locate`, for a token of a panel."""
         if self._routed:
-            return self.records.locate(self._inputs.shape[:-1], panel.source(token))
-        first, pitch = self.records.locate(self._inputs.shape[:-1], panel.source(0))
-        return first + lang.index(token) * self.records.size, pitch
+            return self.q8.locate(self._inputs.shape[:-1], panel.source(token))
+        first, pitch = self.q8.locate(self._inputs.shape[:-1], panel.source(0))
+        return first + lang.index(token) * self.q8.size, pitch
 
     def _rows_before(self, panel: Panel) -> Value:
         return panel.matrix[0] * self.rows if self._routed else lang.index(0)

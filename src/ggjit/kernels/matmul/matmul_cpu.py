@@ -13,7 +13,7 @@ from ggjit.dtypes.codebooks import Codebook
 from ggjit.kernels.core.grid import task_at
 from ggjit.kernels.core.operands import Operand, Row, View
 from ggjit.kernels.core.sources import Source
-from ggjit.kernels.matmul.activations import CHUNK, PackedProduct
+from ggjit.kernels.matmul.activations import CHUNK, PackedMatmul
 from ggjit.kernels.matmul.panels import PANEL, Panels, panels_of
 from ggjit.kernels.matmul.vec_dot import Codes, WeightChunk
 from ggjit.lang import F32, U32, Index, Value
@@ -66,7 +66,7 @@ class _CodebookIndices:
         return codes
 
 
-def packed(p: PackedProduct) -> None:
+def packed(p: PackedMatmul) -> None:
     """Like ggml's repacked GEMV and GEMM kernels, a vector's lanes are adjacent rows, so no horizontal sum is needed.
 
     A task takes TASK_GROUPS row groups, each as many rows as a vector has lanes, and one panel of tokens. `g` numbers
@@ -86,7 +86,7 @@ def packed(p: PackedProduct) -> None:
         return (lang.index(g) * PANEL + token) * lanes
 
     def q8_start(token: Value) -> Value:
-        return starts[token] if p.records.panel == 1 else p.locate(panel, token)[0]  # adjacent tokens need no list
+        return starts[token] if p.q8.panel == 1 else p.locate(panel, token)[0]  # adjacent tokens need no list
 
     indices = _CodebookIndices(p.format, lanes) if isinstance(p.format, Codebook) else None
 
@@ -132,7 +132,7 @@ def packed(p: PackedProduct) -> None:
             if indices:
                 indices.compute(groups[0], stored(groups[0], block))
             with lang.cases(block_chunks) as part:
-                place, in_flight = start + (block + part) * p.records.size, []
+                place, in_flight = start + (block + part) * p.q8.size, []
                 for g in groups:  # as in `gemm_step`, all integer work is issued before the float work
                     decoded = decode(g, block, part)
                     in_flight.append((decoded, [lang.in_order(each) for each in decoded.int_dots(p.x, place)]))

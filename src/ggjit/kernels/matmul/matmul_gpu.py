@@ -4,10 +4,10 @@ import operator
 from dataclasses import replace
 
 from ggjit import lang
-from ggjit.kernels.core.grid import alone, finish, task_at, workgroup_size
+from ggjit.kernels.core.grid import finish, per_thread, task_at, workgroup_size
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source
-from ggjit.kernels.matmul.activations import PackedProduct
+from ggjit.kernels.matmul.activations import PackedMatmul
 from ggjit.kernels.matmul.panels import PANEL, Panel, panels_of
 from ggjit.kernels.matmul.vec_dot import decode_chunk
 from ggjit.lang import F32, U32, Value
@@ -24,7 +24,7 @@ def suits() -> bool:
 
 
 def _partial_sum(
-    p: PackedProduct, panel: Panel, group: Value, row: Value, token: Value, first: Value, step: int
+    p: PackedMatmul, panel: Panel, group: Value, row: Value, token: Value, first: Value, step: int
 ) -> Value:
     total, (start, stride) = lang.Var(lang.const(0.0, F32)), p.locate(panel, token)
     with lang.loop(first, lang.select(panel.live, p.chunks, 0), step) as chunk:
@@ -33,10 +33,10 @@ def _partial_sum(
     return total.value
 
 
-def packed(p: PackedProduct) -> None:
+def packed(p: PackedMatmul) -> None:
     """A workgroup takes ROWS rows for a panel of tokens. Its threads form teams of ROWS, a thread for each row."""
     threads = workgroup_size()
-    teams, size = threads // ROWS, p.records.size
+    teams, size = threads // ROWS, p.q8.size
     group, *at = task_at((p.groups, *p.panels.grid), threads)  # panels last: neighbours read the same weights
     me, panel = lang.thread(), p.panels[at]
     team, row, width = me // ROWS, me % ROWS, panel.width
@@ -60,7 +60,7 @@ def packed(p: PackedProduct) -> None:
     with lang.loop(0, lang.select((width > GEMV_TOKENS) & panel.live, p.chunks, 0), STAGE) as first:
         chunks = lang.minimum(p.chunks - first, STAGE)
         with lang.loop(me * 16, chunks * width * size, threads * 16) as byte:
-            if p.records.panel == 1:
+            if p.q8.panel == 1:
                 source = p.locate(panel, byte // size % width)[0] + (first + byte // size // width) * size + byte % size
             else:
                 source = p.locate(panel, 0)[0] + first * width * size + byte
@@ -77,8 +77,8 @@ def packed(p: PackedProduct) -> None:
             finish(p.out, panel.target(token), column, p.epilogue, each.value)
 
 
-def packed_portable(p: PackedProduct) -> None:
-    with alone((*p.panels.grid, PANEL, p.groups, ROWS)) as (*at, token, group, row):
+def packed_portable(p: PackedMatmul) -> None:
+    with per_thread((*p.panels.grid, PANEL, p.groups, ROWS)) as (*at, token, group, row):
         panel = p.panels[at]
         column = p.first_row(panel, group) + row
         with lang.when((token < panel.width) & (column >= 0) & (column < p.rows)):
@@ -148,7 +148,7 @@ def dense_portable(
 ) -> None:
     out, w, x = View(output, writable=True), Operand(weights), Operand(inputs)
     panels = panels_of(out, w, x, plan, 1)
-    with alone((*panels.grid, out.shape[-1])) as (*at, row):
+    with per_thread((*panels.grid, out.shape[-1])) as (*at, row):
         panel = panels[at]
         with lang.loop(panel.width) as token:
             a, b, total = w.row((*panel.matrix, row)), x.row(panel.source(token)), lang.Var(lang.const(0.0, F32))

@@ -14,11 +14,11 @@ from functools import partial
 from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat
 from ggjit.dtypes.blocks import Block
-from ggjit.kernels.core.grid import finish, has_matrices, unravel
+from ggjit.kernels.core.grid import finish, has_tensor_cores, unravel
 from ggjit.kernels.core.operands import Operand, Row, View
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul import matmul_gpu
-from ggjit.kernels.matmul.activations import CHUNK, PackedProduct
+from ggjit.kernels.matmul.activations import CHUNK, PackedMatmul
 from ggjit.kernels.matmul.matmul_gpu import ROWS
 from ggjit.kernels.matmul.panels import PANEL, Panel, panels_of
 from ggjit.kernels.matmul.prefetch import Prefetch, chunk_range
@@ -27,7 +27,7 @@ from ggjit.lang import F32, I32, U32, WARP, Capabilities, Index, Value
 from ggjit.lang.matrices import TF32
 
 GEMV_TOKENS = 2  # up to here, reading the weights once for each token is faster than staging them
-MANY = 128  # tokens, past which the WIDE tiling is faster even if it leaves some of the device idle
+WIDE_TOKENS = 128  # tokens, past which the WIDE tiling is faster even if it leaves some of the device idle
 MIN_WIDE_BLOCKS = 96  # with fewer tokens, WIDE must make this many tasks, to fill a large GPU
 PREFETCH_BYTES = 160  # of weights that a thread of `gemv` holds: more would leave registers for fewer threads
 FEW_ROWS = 2048  # below this, a task of `gemv` takes 8 rows and not 16, to make enough tasks
@@ -60,12 +60,12 @@ DENSE, DENSE_ROUTED = Tiling(128, 2 * PANEL, 2, 64, 128), Tiling(128, PANEL, 2, 
 
 def packed_forms(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
     tilings = [NARROW] if len(sources) > 4 else [NARROW, WIDE]  # a plan cuts experts' tokens into single panels
-    return [gemv, *(partial(gemm, each) for each in tilings)] if has_matrices(caps) else ()
+    return [gemv, *(partial(gemm, each) for each in tilings)] if has_tensor_cores(caps) else ()
 
 
 def dense_forms(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
     exact = sources[2].dtype in (dtypes.F16, dtypes.BF16)  # a tf32 holds these exactly
-    return (_dense_gemv, dense) if has_matrices(caps) and exact else ()
+    return (_dense_gemv, dense) if has_tensor_cores(caps) and exact else ()
 
 
 class Accumulators:
@@ -143,7 +143,7 @@ def gemv(*sources: Source) -> None:
 
     Each thread takes runs of adjacent chunks of one row, and issues all of a run's loads together.
     """
-    p, threads = PackedProduct(*sources), 256
+    p, threads = PackedMatmul(*sources), 256
     rows = ROWS // 4 if (p.rows.known or FEW_ROWS) < FEW_ROWS else ROWS // 2
     block, panel = p.panels.task(p.groups * (ROWS // rows), threads, p.panels.tokens <= GEMV_TOKENS)
     longest = min(p.chunks * rows // threads, PREFETCH_BYTES * p.format.block // (p.format.size * CHUNK))
@@ -184,11 +184,11 @@ def _staged_weights(format: BlockFormat, block: Block, chunk: Value) -> list[Val
 
 
 def gemm(tiling: Tiling, *sources: Source) -> None:
-    p, x, me = PackedProduct(*sources), Operand(sources[3]), lang.thread
+    p, x, me = PackedMatmul(*sources), Operand(sources[3]), lang.thread
     plan = sources[4] if len(sources) > 4 else None
     panels, tokens = panels_of(p.out, Operand(sources[2]), x, plan, tiling.tokens), p.panels.tokens
     enough = lang.ceil_div(p.rows, WIDE.rows) * lang.ceil_div(tokens, WIDE.tokens) >= MIN_WIDE_BLOCKS
-    wide = (tokens > MANY) | (tokens > PANEL) & enough if plan is None else lang.const(False, lang.BOOL)
+    wide = (tokens > WIDE_TOKENS) | (tokens > PANEL) & enough if plan is None else lang.const(False, lang.BOOL)
     wanted, groups = wide if tiling == WIDE else (tokens > GEMV_TOKENS) & ~wide, tiling.rows // ROWS
     block, panel = panels.task(lang.ceil_div(p.groups, groups), tiling.threads, wanted)
     inputs_at = tiling.stage * tiling.rows * STAGED
@@ -198,7 +198,7 @@ def gemm(tiling: Tiling, *sources: Source) -> None:
     row, w_run = me() % tiling.rows, tiling.stage * tiling.rows // tiling.threads
     token, x_run = me() % tiling.tokens, tiling.stage * tiling.tokens // tiling.threads
     w_first, x_first = me() // tiling.rows % (tiling.stage // w_run) * w_run, me() // tiling.tokens * x_run
-    start, stride = p.records.locate(x.shape[:-1], panel.source(lang.maximum(lang.minimum(token, panel.width - 1), 0)))
+    start, stride = p.q8.locate(x.shape[:-1], panel.source(lang.maximum(lang.minimum(token, panel.width - 1), 0)))
 
     def chunks(first: Index) -> list[Value]:
         return chunk_range(w_first + first, w_run, p.chunks)

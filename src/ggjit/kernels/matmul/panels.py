@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ggjit import lang
-from ggjit.kernels.core.grid import alone, matrix_of, task_at
+from ggjit.kernels.core.grid import matrix_of, per_thread, task_at
 from ggjit.kernels.core.operands import Operand, View, check, scalar
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import BOOL, I32, Index, Value
@@ -100,7 +100,7 @@ def count_pairs(output: Source, ids: Source) -> None:
     """(N,) ids to the (E + 1,) sizes of their buckets."""
     counts, row = View(output, writable=True), Operand(ids).row(())
     experts = counts.shape[0] - 1
-    with alone([lang.select(row.size > 0, experts + 1, 0)]) as (bucket,), lang.without_cooperation():
+    with per_thread([lang.select(row.size > 0, experts + 1, 0)]) as (bucket,), lang.without_cooperation():
         one, mine = lang.const(1, I32), bucket.cast(I32)
         counts[bucket,] = row.sum(lambda pair: lang.select(_bucket(row[pair], experts).eq(mine), one, 0), I32)
 
@@ -109,7 +109,7 @@ def route(output: Source, sizes: Source, ids: Source) -> None:
     """Writes the plan. Each bucket's thread lists its own pairs and panels."""
     plan, counts, row = View(output, writable=True), Operand(sizes), Operand(ids).row(())
     experts = scalar(sizes.shape[0]) - 1
-    with alone(counts.shape) as (bucket,):
+    with per_thread(counts.shape) as (bucket,):
         count, is_last = lang.index(counts[bucket]), bucket.eq(experts)
         with lang.when((count > 0) | is_last):
             start, panel = lang.Var(lang.index(0)), lang.Var(lang.index(0))
@@ -134,7 +134,7 @@ def plan_heads(output: Source, positions: Source) -> None:
     """What `route` would write if every token's ids were 0, 1, 2 and so on. Only the count of `positions` matters."""
     plan, tokens = View(output, writable=True), scalar(positions.shape[0])
     heads, panels = plan.shape[0] // lang.maximum(tokens, 1), lang.ceil_div(tokens, PANEL)
-    with alone(plan.shape[:1]) as (row,):
+    with per_thread(plan.shape[:1]) as (row,):
         head, first = lang.minimum(row // panels, heads), row % panels * PANEL
         plan[row, PAIR], plan[row, EXPERT] = row % tokens * heads + row // tokens, head
         plan[row, START] = lang.select(head < heads, head * tokens + first, 0)

@@ -1,7 +1,7 @@
 """The short causal convolution before a recurrence (ggml's ssm_conv). Its output is transposed to tokens-first."""
 
 from ggjit import lang
-from ggjit.kernels.core.grid import alone, has_workgroups
+from ggjit.kernels.core.grid import is_gpu, per_thread
 from ggjit.kernels.core.lanes import folded
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source
@@ -15,9 +15,9 @@ def convolve(output: Source, epilogue: Source, signal: Source, weights: Source, 
     """(B, D, T + taps - 1), (D, taps) -> (B, T, D). `by_taps` is for inputs whose last axes are contiguous."""
     target, after, x, w = View(output, writable=True), Operand(epilogue), Operand(signal), Operand(weights)
     sequences, tokens, channels = target.shape
-    tall, wide = (4, 1) if has_workgroups() else (TILE, TILE)
+    tall, wide = (4, 1) if is_gpu() else (TILE, TILE)
     with (
-        alone((sequences, lang.ceil_div(tokens, tall), lang.ceil_div(channels, wide))) as (sequence, down, across),
+        per_thread((sequences, lang.ceil_div(tokens, tall), lang.ceil_div(channels, wide))) as (sequence, down, across),
         lang.loop(down * tall, lang.minimum(down * tall + tall, tokens)) as token,
     ):
 

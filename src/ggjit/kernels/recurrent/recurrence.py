@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggjit import lang
-from ggjit.kernels.core.grid import alone, has_workgroups, unravel, workgroup_size
+from ggjit.kernels.core.grid import is_gpu, per_thread, unravel, workgroup_size
 from ggjit.kernels.core.lanes import sums_of
 from ggjit.kernels.core.operands import Operand, Row, View, checked, scalar
 from ggjit.kernels.core.sources import Source, Stored
@@ -80,7 +80,7 @@ Runs = Callable[[Value, Value], Run]  # of a sequence and a head
 
 def recur(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Values = (), snapshots: Index = 1) -> None:
     """`shape` is (sequences, heads). Snapshot n is the state n tokens before the end, or else the first state."""
-    (_recur_gpu if has_workgroups() else _recur_cpu)(heads, shape, runs, scalars, lang.index(snapshots))
+    (_recur_gpu if is_gpu() else _recur_cpu)(heads, shape, runs, scalars, lang.index(snapshots))
 
 
 def batch(output: Source, state: Source, *rest: Any, heads: Heads, streams: int, has_ids: bool) -> None:
@@ -175,7 +175,7 @@ def _recur_cpu(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Va
                 for j, total in zip(columns, totals, strict=True):
                     sums[j] = total.value
 
-    with alone((*shape, heads.values // size)) as (sequence, head, part):
+    with per_thread((*shape, heads.values // size)) as (sequence, head, part):
         run, base = runs(sequence, head), part * size
 
         def each_element(visit: Callable[[Values, Value], None]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ggjit import lang
-from ggjit.kernels.core.grid import share
+from ggjit.kernels.core.grid import row_slices
 from ggjit.kernels.core.operands import Column, Operand, View, check, checked
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.recurrent import recurrence
@@ -30,10 +30,10 @@ class Span:
         return lambda j: lang.choose(token >= self.first, lambda: fresh.f32(j), lambda: old.f32(j))
 
 
-def remember(output: Source, source: Source, table: Source) -> None:
+def save_recent_rows(output: Source, source: Source, table: Source) -> None:
     """Saves each sequence's last rows, which its next convolution needs, to its new slot of the state."""
     state, x, spans = View(output, writable=True), Operand(source), Operand(table)
-    with share((spans.shape[0], *state.shape[1:])) as mine:
+    with row_slices((spans.shape[0], *state.shape[1:])) as mine:
         sequence, tap = mine.outer
         span = Span(spans, sequence, x.shape[0], state.shape[0])
         row = span.row(x, Operand(output), span.end - state.shape[1] + tap)

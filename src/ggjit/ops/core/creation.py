@@ -162,7 +162,7 @@ def _stored(device: Device, dtype: DType, shape: Shape, buffer: Buffer, frozen: 
     return of_node(Node(device, dtype, shape).settle(Storage(buffer, frozen=frozen)))
 
 
-def keep(x: Tensor, lasting: bool = True, plans: PlanCache | None = None) -> Tensor:
+def materialize(x: Tensor, lasting: bool = True, plans: PlanCache | None = None) -> Tensor:
     """Computes `x` now and releases the mapped pages that it was read from. `lasting` puts it in memory for weights."""
     sources = [node for node in ancestry([x._ref.node]) if node.storage]
     (plans.realize if plans else realize)(x._ref.node, lasting)

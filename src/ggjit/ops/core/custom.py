@@ -19,14 +19,14 @@ from ggjit.ops.core.checks import as_shape, check_tensors
 from ggjit.ops.core.custom_values import Elements, Number, Tape
 from ggjit.ops.core.define import (
     broadcast_shapes,
+    broadcast_to,
     element_type,
     elementwise,
     float_type,
     from_indices,
     index_map,
     row_map,
-    spread,
-    summed_to,
+    sum_to_shape,
     with_gradient,
 )
 from ggjit.ops.core.tensor import Tensor
@@ -67,7 +67,7 @@ def map_custom(
     if _reduces(terms):
         if not shape:
             raise ShapeError("map_custom: a tensor of no axes has no row to reduce")
-        rows, shape = [spread(x, shape) for x in tensors], shape if terms[-1].varies else (*shape[:-1], 1)
+        rows, shape = [broadcast_to(x, shape) for x in tensors], shape if terms[-1].varies else (*shape[:-1], 1)
         result = row_map("map_custom", of_rows, shape, kind, *rows, scalars=tape.scalars, reduces=True)
     else:
         result = elementwise("map_custom", of_elements, kind, *tensors, scalars=tape.scalars)
@@ -162,6 +162,6 @@ def _differentiable(name: str, result: Tensor, xs: Sequence[Tensor], grad: Backw
             raise ArgumentError(
                 f"{name}'s grad must return {len(xs)} result(s), and a float tensor for number {position}"
             )
-        return summed_to(spread(part, broadcast_shapes(f"{name}'s grad", part.shape, x.shape)), x.shape)
+        return sum_to_shape(broadcast_to(part, broadcast_shapes(f"{name}'s grad", part.shape, x.shape)), x.shape)
 
     return with_gradient(name, result, *((x, functools.partial(rule, position)) for position, x in enumerate(xs)))

@@ -22,11 +22,6 @@ from ggjit.graph.dims import bound, product
 from ggjit.kernels.core.sources import Formula
 from ggjit.ops.core.autograd_history import Origin, Rule
 from ggjit.ops.core.checks import MAX_ELEMENTS
-from ggjit.ops.core.checks import check_fixed as check_fixed
-from ggjit.ops.core.checks import check_indices as check_indices
-from ggjit.ops.core.checks import check_tensors as check_tensors
-from ggjit.ops.core.checks import real as real
-from ggjit.ops.core.checks import whole_number as whole_number
 from ggjit.ops.core.cpu_fallback import device_for
 from ggjit.ops.core.scalar_arguments import kernel_argument, to_float
 from ggjit.ops.core.tensor import Tensor, of_node, with_view
@@ -97,7 +92,11 @@ def elementwise(name: str, body: Body, dtype: DType, *xs: Tensor, scalars: Scala
     """`body(*values, *scalars)` for each element. The operands broadcast as in NumPy."""
     shape = broadcast_shapes(name, *(x.shape for x in xs))
     return apply(
-        Formula(name, "element", body, moves=moves), shape, dtype, [(spread(x, shape), Read.SAME) for x in xs], scalars
+        Formula(name, "element", body, moves=moves),
+        shape,
+        dtype,
+        [(broadcast_to(x, shape), Read.SAME) for x in xs],
+        scalars,
     )
 
 
@@ -166,15 +165,15 @@ def overwrite_and_fill(
     return written, overwrite(Schedule(op.name, None, in_place=True), memory, [(written, Read.STORED)])
 
 
-def spread(x: Tensor, shape: Shape) -> Tensor:
+def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
     """A broadcast view, for a shape that is known to fit."""
     if x.shape == shape:
         return x
     own = x.shape
-    return with_gradient("a broadcast", with_view(x, x._ref.view.broadcast(shape)), (x, lambda g: summed_to(g, own)))
+    return with_gradient("a broadcast", with_view(x, x._ref.view.broadcast(shape)), (x, lambda g: sum_to_shape(g, own)))
 
 
-def summed_to(x: Tensor, shape: Shape) -> Tensor:
+def sum_to_shape(x: Tensor, shape: Shape) -> Tensor:
     """Sums over the axes along which `shape` broadcasts to that of `x`."""
     padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
     axes: list[tuple[Size, bool]] = [(n, n != own) for n, own in zip(x.shape, padded, strict=True) if n != 1]

@@ -13,7 +13,7 @@ from typing import Any
 from ggjit.errors import ArgumentError
 from ggjit.text.replies import harmony
 from ggjit.text.replies.family import ArgumentTags
-from ggjit.text.replies.parser import Format
+from ggjit.text.replies.parser import ReplyFormat
 from ggjit.text.replies.tools import Schema, Tools, branches, types_of
 
 MAX_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
@@ -35,7 +35,7 @@ _COMBINATIONS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minPro
 class Grammar:
     """`schema_text` writes a schema for `%json`. Reasoning is brought to an end after `thinking` tokens."""
 
-    def __init__(self, form: Format, schema_text: Callable[[Schema], str], thinking: int = 1) -> None:
+    def __init__(self, form: ReplyFormat, schema_text: Callable[[Schema], str], thinking: int = 1) -> None:
         self._form, self._schema_text, self._thinking = form, schema_text, max(thinking, 1)
         self._rules: list[str] = []
         self._schemas: dict[str, str] = {}  # the rule of each

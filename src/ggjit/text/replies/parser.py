@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from ggjit.text.replies.family import REASONING_TAGS, Family
 from ggjit.text.replies.reader import Sink, Step
-from ggjit.text.replies.reply import Enforcer, Phase, Piece, Reply
+from ggjit.text.replies.reply import CallConstraint, Phase, Reply, ReplyEvent
 from ggjit.text.replies.tools import Tools
 
 _LONGEST_SPAN = 2_000  # characters of a line that are searched for backticks
 
 
 @dataclass(frozen=True)
-class Format:
+class ReplyFormat:
     """How a model will write its reply to one prompt."""
 
     family: Family
@@ -31,7 +31,9 @@ class Format:
 class ReplyParser:
     """Nothing is taken for a call unless it names one of `tools`. Without `parallel` the first call ends the reply."""
 
-    def __init__(self, form: Format, tools: Tools, parallel: bool = True, enforcer: Enforcer | None = None) -> None:
+    def __init__(
+        self, form: ReplyFormat, tools: Tools, parallel: bool = True, enforcer: CallConstraint | None = None
+    ) -> None:
         self.form, self.enforcer = form, enforcer
         self._reply = reply = Reply(tools, parallel, enforcer)
         begun = None
@@ -47,7 +49,7 @@ class ReplyParser:
     def phase(self) -> Phase:
         return self._reply.phase
 
-    def feed(self, text: str, ahead: str = "") -> list[Piece]:
+    def feed(self, text: str, ahead: str = "") -> list[ReplyEvent]:
         """`ahead` is what the model has written after `text`, which may yet turn out to be a stop string."""
         reply = self._reply
         reply.text += text
@@ -56,7 +58,7 @@ class ReplyParser:
         pieces, reply.pieces = reply.pieces, []
         return pieces
 
-    def finish(self, cut: bool = False) -> list[Piece]:
+    def finish(self, cut: bool = False) -> list[ReplyEvent]:
         """What was held back. `cut` says that the text ran out of room, so a call that has begun stays a call."""
         self._reply.ended, self._reply.cut = True, cut
         next(self._steps, None)
@@ -64,7 +66,7 @@ class ReplyParser:
         return self.feed("")
 
 
-def _read(reply: Reply, form: Format) -> Step[None]:
+def _read(reply: Reply, form: ReplyFormat) -> Step[None]:
     if form.thought and (form.opened or form.prefill is None):
         yield from _reasoning(reply, form, *form.thought)
     reply.phase = "answer"
@@ -82,7 +84,7 @@ def _read(reply: Reply, form: Format) -> Step[None]:
             yield from reply.space()
 
 
-def _reasoning(reply: Reply, form: Format, opening: str, closing: str) -> Step[None]:
+def _reasoning(reply: Reply, form: ReplyFormat, opening: str, closing: str) -> Step[None]:
     """Reads the reasoning, if the reply begins with any, and the white space after it."""
     found = ""
     if form.opened:
@@ -116,7 +118,7 @@ def _until_bare(reply: Reply, markers: tuple[str, ...], sink: Sink) -> Step[str]
     return end
 
 
-def _call_in_reasoning(reply: Reply, form: Format, closing: str) -> Step[None]:
+def _call_in_reasoning(reply: Reply, form: ReplyFormat, closing: str) -> Step[None]:
     """Reads on from a call that began inside reasoning. If the reasoning is closed later, the call was only a draft.
 
     If the model ends its turn without closing the reasoning, its last run of calls is real.

@@ -9,7 +9,7 @@ from ggjit.text.replies.reader import MalformedError, Reader, Step
 from ggjit.text.replies.tools import Tools
 
 
-class Piece(NamedTuple):
+class ReplyEvent(NamedTuple):
     """One event from the parser.
 
     "call" has a tool's name as its text, and "arguments" continue the latest call. "withdrawn" means that the call was
@@ -23,7 +23,7 @@ class Piece(NamedTuple):
 Phase = Literal["unsure", "reasoning", "answer"]
 
 
-class Enforcer(Protocol):
+class CallConstraint(Protocol):
     """Constrains a call with a grammar from the parser's position on. `written` is the text already past it."""
 
     strict: frozenset[str]  # the tools whose calls count only if they were constrained
@@ -33,13 +33,13 @@ class Enforcer(Protocol):
 
 
 class Reply(Reader):
-    def __init__(self, tools: Tools, parallel: bool, enforcer: Enforcer | None = None) -> None:
+    def __init__(self, tools: Tools, parallel: bool, enforcer: CallConstraint | None = None) -> None:
         super().__init__()
         self.tools, self.parallel, self._enforcer = tools, parallel, enforcer
         self.phase: Phase = "unsure"  # what the latest text belongs to
         self.ahead = ""  # what the model has written after `text`
         self._constrained = False  # the call that is being read follows a grammar
-        self.pieces: list[Piece] = []
+        self.pieces: list[ReplyEvent] = []
         self.cut = False  # the text ended for want of room, not because the model had finished
         self.calls = 0  # complete ones
         self._open = False  # a call is announced, and its arguments are not complete
@@ -69,7 +69,7 @@ class Reply(Reader):
         self._add_trimmed("reasoning", text if "reasoning" in self._begun else text.lstrip())
 
     def end_reasoning(self) -> None:
-        self.pieces.append(Piece("reasoning"))
+        self.pieces.append(ReplyEvent("reasoning"))
 
     def resume(self, kind: Literal["content", "reasoning"], prefill: str) -> None:
         """Continues after `prefill`, so white space at the start of the reply is kept."""
@@ -95,12 +95,12 @@ class Reply(Reader):
 
     def end_content(self) -> None:
         if self._spaces["content"] and not self.calls and not self._open:
-            self.pieces.append(Piece("content", self._spaces["content"]))
+            self.pieces.append(ReplyEvent("content", self._spaces["content"]))
 
     def begin_call(self, name: str) -> None:
         if not self._open:
             self._open = True
-            self.pieces.append(Piece("call", name))
+            self.pieces.append(ReplyEvent("call", name))
 
     def arguments(self, text: str) -> None:
         self._add("arguments", text)
@@ -125,7 +125,7 @@ class Reply(Reader):
                 return True
             if self._open:
                 self._open = False
-                self.pieces.append(Piece("withdrawn"))
+                self.pieces.append(ReplyEvent("withdrawn"))
             self.content(self.text[start : self.at])
             return False
         return True
@@ -195,7 +195,7 @@ class Reply(Reader):
     def _add(self, kind: Literal["content", "reasoning", "arguments"], text: str) -> None:
         if text:
             self._begun.add(kind)
-            self.pieces.append(Piece(kind, self._spaces.pop(kind, "") + text))
+            self.pieces.append(ReplyEvent(kind, self._spaces.pop(kind, "") + text))
             self._spaces[kind] = ""
 
     def _add_trimmed(self, kind: Literal["content", "reasoning"], text: str) -> None:

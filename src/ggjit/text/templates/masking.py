@@ -13,7 +13,7 @@ from typing import Any
 
 from ggjit.errors import ArgumentError
 from ggjit.text.templates.template import REASONING_KEYS
-from ggjit.text.tokenizers.specials import SpecialTokens, any_of
+from ggjit.text.tokenizers.special_tokens import SpecialTokens, any_of
 
 # Rare ideographs: printable, caseless and no white space, so that trim, upper and repr leave them alone.
 _PLACEHOLDERS = range(0x20000, 0x2A6D7)

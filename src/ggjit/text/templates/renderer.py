@@ -9,7 +9,7 @@ from typing import Any
 from ggjit.text.templates.masking import Mask
 from ggjit.text.templates.template import CHATML, ChatTemplate, Messages, check_messages, plain_data
 from ggjit.text.templates.template_probe import TemplateProbe
-from ggjit.text.tokenizers.specials import SpecialTokens
+from ggjit.text.tokenizers.special_tokens import SpecialTokens
 from ggjit.text.tokenizers.vocabulary import Vocabulary, read_value
 
 _SWITCHES = ("add_generation_prompt", "continue_final_message", "enable_thinking", "thinking", "reasoning_effort")
@@ -35,13 +35,13 @@ class ChatRenderer:
         return variable in _SWITCHES or any(variable in re.findall(r"\w+", source) for source in sources)
 
     def render(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, Any]) -> str:
-        probe = self.dialect(variables)
+        probe = self.probe(variables)
         messages = probe.normalize(check_messages(messages))
         return probe.render(messages, add_generation_prompt, self._named | dict(variables))
 
     def parts(self, messages: Messages, add_generation_prompt: bool, variables: Mapping[str, Any]) -> list[str | int]:
         """The prompt as text, with the ids of the special tokens that the template wrote in between."""
-        probe = self.dialect(variables)
+        probe = self.probe(variables)
         messages, variables = probe.normalize(check_messages(messages)), plain_data(variables)
         controls, in_answers, unguarded = probe.guarded
         mask = Mask(controls, [probe.template.source, messages, variables])
@@ -63,7 +63,7 @@ class ChatRenderer:
                 parts += unguarded.split(mask.reveal(part))
         return parts
 
-    def dialect(self, variables: Mapping[str, Any]) -> TemplateProbe:
+    def probe(self, variables: Mapping[str, Any]) -> TemplateProbe:
         """The probe of the template that these variables select."""
         template = self._tool_template if variables.get("tools") is not None else None
         template = template or self._template or self._fallback_template

@@ -16,7 +16,7 @@ from ggjit.system import process
 from ggjit.text.replies import harmony
 from ggjit.text.replies.detection import detect_family
 from ggjit.text.replies.family import REASONING_TAGS
-from ggjit.text.replies.parser import Format
+from ggjit.text.replies.parser import ReplyFormat
 from ggjit.text.replies.tools import function_of, to_json
 from ggjit.text.templates import repairs
 from ggjit.text.templates.budget import Steps, is_exhausted
@@ -24,7 +24,7 @@ from ggjit.text.templates.masking import ControlTokens
 from ggjit.text.templates.reasoning import ReasoningSwitches, continued_field
 from ggjit.text.templates.template import ChatTemplate, Message, plain_data, text_of
 from ggjit.text.templates.tool_schemas import arguments_object, has_references, simplified, with_defaults
-from ggjit.text.tokenizers.specials import SpecialTokens
+from ggjit.text.tokenizers.special_tokens import SpecialTokens
 from ggjit.text.tokenizers.vocabulary import Vocabulary
 
 _USER = {"role": "user", "content": "Hello"}
@@ -53,7 +53,7 @@ class TemplateProbe:
             template.source, self.family, self._reasoning_tags, partial(self._probe, [_USER], None)
         )
 
-    def reply_format(self, prompt_end: str, last: Message | None = None, field: str | None = None) -> Format:
+    def reply_format(self, prompt_end: str, last: Message | None = None, field: str | None = None) -> ReplyFormat:
         """How the model answers a prompt whose last characters, control tokens among them, are `prompt_end`.
 
         `field` is that of the `last` message which the answer continues, if any.
@@ -66,7 +66,7 @@ class TemplateProbe:
         end = prompt_end.rstrip()
         reasons = (closing in self.template.source or closing in tokens) and not end.endswith(closing)
         opened, gap = end.endswith(opening), "\n\n" if prompt_end.endswith("\n") else ""
-        form = Format(
+        form = ReplyFormat(
             self.family, tokens, hidden, self._reasoning_tags, reasons, opened, self.family.interruptions, gap
         )
         if last is None or field is None:

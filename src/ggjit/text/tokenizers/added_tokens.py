@@ -10,7 +10,7 @@ from itertools import groupby
 from ggjit.text.tokenizers.normalizers import Normalizer
 from ggjit.text.tokenizers.oniguruma import WORD, Pattern
 from ggjit.text.tokenizers.pipeline import Pipeline
-from ggjit.text.tokenizers.specials import SpecialTokens
+from ggjit.text.tokenizers.special_tokens import SpecialTokens
 from ggjit.text.tokenizers.vocabulary import Vocabulary
 
 Parts = list[str | int]  # stretches of text, and the ids of the added tokens between them

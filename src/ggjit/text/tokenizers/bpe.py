@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from heapq import heapify, heappop, heappush
 from typing import Any
 
-from ggjit.text.tokenizers.specials import any_of
+from ggjit.text.tokenizers.special_tokens import any_of
 from ggjit.text.tokenizers.steps import Json, setting
 from ggjit.text.tokenizers.vocabulary import PREFIX, SPACE_MARK, Vocabulary, read_list
 from ggjit.text.tokenizers.word_model import WordModel

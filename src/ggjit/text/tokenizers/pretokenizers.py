@@ -176,8 +176,12 @@ _OTHER_SPELLINGS: dict[tuple[str, ...], str] = {
 
 def find_pre_tokenizer(name: str) -> PreTokenizer:
     if name not in PRE_TOKENIZERS:
-        known = ", ".join(sorted(PRE_TOKENIZERS))
-        raise UnsupportedError(f"unknown pre-tokenizer {name!r:.80} in tokenizer.ggml.pre; known are {known}")
+        import difflib
+
+        nearest = ", ".join(difflib.get_close_matches(name[:80], PRE_TOKENIZERS, cutoff=0))
+        raise UnsupportedError(
+            f"unknown pre-tokenizer {name!r:.80} in tokenizer.ggml.pre; ggjit has {nearest} and more"
+        )
     return PRE_TOKENIZERS[name]
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ggjit.text.tokenizers.specials import Lexicon
+from ggjit.text.tokenizers.special_tokens import PrefixMatcher
 from ggjit.text.tokenizers.steps import Json
 from ggjit.text.tokenizers.vocabulary import PREFIX, Vocabulary, read_list
 from ggjit.text.tokenizers.word_model import WordModel
@@ -17,7 +17,7 @@ class Unigram(WordModel):
         super().__init__(model, vocabulary, byte_level)
         self._scores = read_list(metadata, PREFIX + "scores", float, int, length=len(vocabulary.tokens))
         self._unknown_score = min(map(self._scores.__getitem__, self._ids.values()), default=0) - _UNKNOWN_PENALTY
-        self._lexicon = Lexicon(self._ids)
+        self._lexicon = PrefixMatcher(self._ids)
 
     def _encode_word(self, word: str) -> list[int]:
         # Viterbi search. For each position: the best score of a split that ends there, and its last piece's length.

@@ -1,6 +1,6 @@
 """WordPiece, which splits a word greedily, taking the longest matching token each time."""
 
-from ggjit.text.tokenizers.specials import Lexicon
+from ggjit.text.tokenizers.special_tokens import PrefixMatcher
 from ggjit.text.tokenizers.steps import Json, setting
 from ggjit.text.tokenizers.vocabulary import Vocabulary
 from ggjit.text.tokenizers.word_model import WordModel
@@ -11,8 +11,8 @@ class WordPiece(WordModel):
         super().__init__(model, vocabulary, byte_level)
         self._prefix = prefix = setting(model, "continuing_subword_prefix", "##")
         self._longest_word = setting(model, "max_input_chars_per_word", 100)
-        self._starts = Lexicon(self._ids)
-        self._continuations = Lexicon(text[len(prefix) :] for text in self._ids if text.startswith(prefix))
+        self._starts = PrefixMatcher(self._ids)
+        self._continuations = PrefixMatcher(text[len(prefix) :] for text in self._ids if text.startswith(prefix))
 
     def _encode_word(self, word: str) -> list[int]:
         found = []

@@ -18,7 +18,7 @@ from ggjit.ops.core.define import index_map, overwrite, overwrite_and_fill
 from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.recurrences import DELTA_BY_HEAD
 
-REMEMBER = Schedule("remember", spans.remember, in_place=True)
+REMEMBER = Schedule("remember", spans.save_recent_rows, in_place=True)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def last_positions(positions: Tensor, where: Spans, reach: int) -> Tensor:
     return index_map("last_positions", last, positions.shape, dtypes.I32, indices=indices, scalars=[reach])
 
 
-def recent(x: Tensor, state: Tensor, where: Spans) -> Tensor:
+def recent_rows(x: Tensor, state: Tensor, where: Spans) -> Tensor:
     """(T, C), (slots, N, C) -> (T, N + 1, C) in f32: the N rows before each token in its sequence, and then its own."""
 
     def row(at: Sequence[Value], x: Operand, state: Operand, sequences: Operand, table: Operand) -> Column:
@@ -53,13 +53,13 @@ def recent(x: Tensor, state: Tensor, where: Spans) -> Tensor:
     return index_map("recent", row, shape, dtypes.F32, x, state, indices=indices, by_row=True)
 
 
-def remember(x: Tensor, state: Tensor, where: Spans) -> Tensor:
+def save_recent_rows(x: Tensor, state: Tensor, where: Spans) -> Tensor:
     """The (slots, N, C) state, with each sequence's last N rows of the (T, C) `x` in the slot that it writes."""
     return overwrite(REMEMBER, state, [(x, Read.STORED)], [where.table])
 
 
-def convolved(x: Tensor, taps: Tensor, state: Tensor, where: Spans) -> Tensor:
-    """(T, C), (N + 1, C), (slots, N, C) -> (T, C) in f32: `recent` times `taps`, summed, without storing it."""
+def causal_conv(x: Tensor, taps: Tensor, state: Tensor, where: Spans) -> Tensor:
+    """(T, C), (N + 1, C), (slots, N, C) -> (T, C) in f32: `recent_rows` times `taps`, summed, without storing it."""
     before = state.shape[1]
 
     def row(at: Sequence[Value], x: Operand, taps: Operand, state: Operand, ids: Operand, table: Operand) -> Column:

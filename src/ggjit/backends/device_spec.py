@@ -21,14 +21,14 @@ LIMITS = {"workgroup": 1, "binding": 4096, "bindings": 8, "grid": 1}
 
 
 @dataclass(frozen=True)
-class Request:
+class DeviceSpec:
     backend: str
     index: int = 0
     switches: tuple[str, ...] = ()
     limits: tuple[tuple[str, int], ...] = ()
 
     @staticmethod
-    def parse(name: str) -> Request:
+    def parse(name: str) -> DeviceSpec:
         head, *options = name.strip().lower().split("/")
         backend, colon, index = head.partition(":")
         if colon and not re.fullmatch("[0-9]{1,4}", index):
@@ -41,7 +41,7 @@ class Request:
                 raise DeviceError(f"{option!r} in the device name {name!r} is not one of: {', '.join(known)}")
             limits[key] = int(value)
         switches = tuple(sorted(SWITCHES.keys() & options))
-        return Request(backend, int(index or 0), switches, tuple(sorted(limits.items())))
+        return DeviceSpec(backend, int(index or 0), switches, tuple(sorted(limits.items())))
 
     def limit(self, key: str, own: int) -> int:
         return min(own, dict(self.limits).get(key, own))

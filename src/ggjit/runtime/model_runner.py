@@ -12,8 +12,8 @@ from ggjit.graph.dims import Symbol
 from ggjit.kernels.recurrent import spans
 from ggjit.ops.copies import writable
 from ggjit.ops.core.tensor import of_node
-from ggjit.ops.ragged import Spans
-from ggjit.runtime.kv_cache import POOLS, Memory, Pool, paged_pools
+from ggjit.ops.ragged_batch import Spans
+from ggjit.runtime.kv_cache import POOLS, CacheBuffers, Pool, paged_pools
 from ggjit.runtime.network import Batch, Network
 
 MAX_TOKENS = 512  # in one pass: temporaries are planned for this many, or for an encoder's context
@@ -25,7 +25,7 @@ TABLE_WIDTH, POOL_SIZES = dim("table_width", UNBOUNDED), {pool: dim(pool, UNBOUN
 Indices = Mapping[str, list[int]]
 
 
-class Stage:
+class ModelRunner:
     """Holds a network's program, its cache buffers and its index buffers. It is not thread-safe.
 
     In a pipeline, `given` has the shapes of the previous stage's results. If `wide`, the cache is f32, whatever the
@@ -39,7 +39,7 @@ class Stage:
             return placeholder(Node(device, dtype, shape))
 
         devices, self.threads = network.split.devices, threads
-        self.most_tokens = max(MAX_TOKENS, network.whole)
+        self.most_tokens = max(MAX_TOKENS, network.encoder_context)
         stored = {state.widened() if wide else state: device for state, device in network.states.items()}
         t, r, s = (dim(name, self.most_tokens) for name in ("tokens", "rows", "sequences"))
         paged = paged_pools(network.states)
@@ -63,14 +63,14 @@ class Stage:
         self.program = trace_program([*indices.values(), *inputs.values(), *caches], outputs, donated=caches)
         assert len(self.program.overwritten) == len(caches), "a layer copies its state, or does not write it"
         self.results: dict[str, Shape] = {name: x.shape for name, x in results.items()}
-        self.first, self.last, self.memory = devices[0], outputs[-1].device, Memory(stored)
+        self.first, self.last, self.memory = devices[0], outputs[-1].device, CacheBuffers(stored)
         self._index_keys = list(indices)
         self._index_buffers = [device.allocate(4 * MAX_TOKENS) for device, _ in indices]
         self._layer_of = {node: state.layer for node, state in zip(caches, network.states, strict=True)}
         varying: list[Dim] = [t, r, s, TABLE_WIDTH, *POOL_SIZES.values()]
         self._symbols = [each.symbols[0] for each in varying]
 
-    def become(self, other: Stage) -> None:
+    def become(self, other: ModelRunner) -> None:
         """Replaces the program and buffers with another's in one step, which Ctrl-C cannot split."""
         vars(self).update(vars(other))
 

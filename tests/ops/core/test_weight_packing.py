@@ -7,15 +7,15 @@ import pytest
 
 import ggjit as gg
 from ggjit.graph.plan_cache import PlanCache
-from ggjit.ops import stacking
-from ggjit.ops.core.creation import from_mapping, keep
+from ggjit.ops.core import weight_packing
+from ggjit.ops.core.creation import from_mapping, materialize
 
 PEAK = """
 import re, sys
 import ggjit as gg
 from ggjit.gguf.files import as_path, map_file
 from ggjit.ops.core.creation import from_mapping
-from ggjit.ops.stacking import keep_packed
+from ggjit.ops.core.weight_packing import keep_packed
 
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
@@ -31,11 +31,11 @@ print(peak() - before)
 @pytest.mark.parametrize("dtype", ["q4_0", "q6_k", "f16"])
 @pytest.mark.parametrize("experts", [(), (5,)])
 def test_pieces_make_the_same_tensor(monkeypatch, dtype, experts):
-    monkeypatch.setattr(stacking, "PIECE_BYTES", 3000)
+    monkeypatch.setattr(weight_packing, "PIECE_BYTES", 3000)
     arrays = [np.random.default_rng(rows).normal(size=(*experts, rows, 256)).astype(np.float32) for rows in (43, 9)]
     parts = [gg.tensor(array, dtype) for array in arrays]
     raw = [np.frombuffer(part.tobytes(), np.uint8).reshape(*part.shape[:-1], -1) for part in parts]
-    stacked = stacking.keep_packed([parts[0], gg.dup(parts[1])])
+    stacked = weight_packing.materialize_packed([parts[0], gg.dup(parts[1])])
     assert stacked.tobytes() == np.concatenate(raw, axis=-2).tobytes()
 
 
@@ -43,7 +43,7 @@ def test_graphs_of_one_form_share_a_plan_but_no_values():
     plans, a, b = PlanCache(), gg.tensor([1.0, 2.0, 4.0]), gg.tensor([8.0, 16.0, 32.0])
     graphs = [a - b, b - a, a - a, a + b, a[1:] - b[1:], a[:2] - b[1:], gg.scale(a, 2.0), gg.scale(a, 3.0)]
     expected = [[-7, -14, -28], [7, 14, 28], [0, 0, 0], [9, 18, 36], [-14, -28], [-15, -30], [2, 4, 8], [3, 6, 12]]
-    kept = [keep(x, plans=plans) for x in graphs]
+    kept = [materialize(x, plans=plans) for x in graphs]
     assert [x.numpy().tolist() for x in kept] == expected
     assert len(plans._programs) == len(graphs) - 1
 

@@ -9,7 +9,7 @@ _WINDOW = 64
 _MAX_ALTERNATIVES = 64
 
 
-class Lexicon:
+class PrefixMatcher:
     """Longest-prefix matching against many words, by binary search."""
 
     def __init__(self, words: Iterable[str]) -> None:
@@ -66,7 +66,7 @@ class SpecialTokens:
 
     def __init__(self, ids: Mapping[str, int]) -> None:
         self.ids = ids
-        self._longest, self._lexicon = max(map(len, ids), default=0), Lexicon(ids)
+        self._longest, self._lexicon = max(map(len, ids), default=0), PrefixMatcher(ids)
         starts = {text[:2] for text in ids}
         if len(starts) > _MAX_ALTERNATIVES:
             self._start = re.compile(any_of({start[0] for start in starts}))

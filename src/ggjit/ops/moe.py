@@ -11,7 +11,7 @@ from ggjit.ops.core.define import index_map
 from ggjit.ops.core.tensor import Tensor
 
 
-def picked(scores: Tensor, ids: Tensor) -> Tensor:
+def gather_scores(scores: Tensor, ids: Tensor) -> Tensor:
     """(T, E), (T, U) -> (T, U) in f32: each token's own scores at its ids."""
 
     def element(at: Sequence[Value], scores: Operand, ids: Operand) -> Value:
@@ -20,7 +20,7 @@ def picked(scores: Tensor, ids: Tensor) -> Tensor:
     return index_map("picked", element, ids.shape, dtypes.F32, scores, indices=[ids])
 
 
-def weighed(results: Tensor, weights: Tensor) -> Tensor:
+def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
     """(T, U, C), (T, U) -> (T, C) in f32: the sum of each token's results, each times its weight."""
 
     def row(at: Sequence[Value], results: Operand, weights: Operand) -> Column:
@@ -35,7 +35,7 @@ def weighed(results: Tensor, weights: Tensor) -> Tensor:
     return index_map("weighed", row, (results.shape[0], results.shape[2]), dtypes.F32, results, weights, by_row=True)
 
 
-def skipping(ids: Tensor, experts: int) -> Tensor:
+def skip_missing_experts(ids: Tensor, experts: int) -> Tensor:
     """The ids, with -1 for any that is past the last expert."""
 
     def element(at: Sequence[Value], ids: Operand) -> Value:
