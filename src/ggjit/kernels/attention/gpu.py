@@ -72,7 +72,8 @@ class _Attention:
 
     def score(self, first: Value) -> None:
         task, source, key = self.task, self.source, lang.clamp(first + self.me, self.first_key, self.task.stop - 1)
-        (page, slot), outside, size = source.locate(key), ~key.eq(first + self.me), lang.index(source.key_size)
+        (page, slot), outside = source.locate(key), ~key.eq(first + self.me)
+        size: Value = lang.index(source.key_size)
 
         def bias(row: Value) -> Value:
             return lang.select(outside, LOWEST, task.bias(self.positions[row], key, slot))
