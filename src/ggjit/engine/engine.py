@@ -259,7 +259,7 @@ class Engine:
             try:
                 if batch := scheduler.next_batch(requests, self._chunk_size):
                     rows = batch.rows()
-                    self._tune_chunk_size([each.part for each in batch.scheduled], time.perf_counter() - batch.began)
+                    self._tune_chunk_size([each.entry for each in batch.scheduled], time.perf_counter() - batch.began)
             except (Error, MemoryError) as error:  # the device failed, which affects every request in the batch
                 scheduler.abandon()
                 for request in requests:

@@ -72,8 +72,7 @@ class _Attention:
 
     def score(self, first: Value) -> None:
         task, source, key = self.task, self.source, lang.clamp(first + self.me, self.first_key, self.task.stop - 1)
-        (page, slot), outside = source.locate(key), ~key.eq(first + self.me)
-        size: Value = lang.index(source.key_size)
+        (page, slot), outside, size = source.locate(key), ~key.eq(first + self.me), lang.index(source.key_size)
 
         def bias(row: Value) -> Value:
             return lang.select(outside, LOWEST, task.bias(self.positions[row], key, slot))
@@ -83,8 +82,8 @@ class _Attention:
             with lang.loop(self.count) as row:
                 shown.value |= ~is_hidden(bias(row))
             self.slots[self.me], size = lang.select(shown.value, slot, -1), lang.select(shown.value, size, 0)
-        for row, total in enumerate(self._dots(page, slot, size)):
-            self.scores[self.me + row * self.threads] = total if self.scoring else lang.select(outside, LOWEST, total)
+        for n, total in enumerate(self._dots(page, slot, size)):
+            self.scores[self.me + n * self.threads] = total if self.scoring else lang.select(outside, LOWEST, total)
         if self.scoring:
             with lang.loop(self.count) as row:
                 at, head = self.me + row * self.threads, self.heads[row]
