@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ggjit.errors import UnsupportedError
+from ggjit.kernels.attention.scoring import Mask, ScoreMod
 from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
@@ -51,7 +53,9 @@ class PagedAttention:
     state: CacheSpec
     scale: float
     sinks: Tensor | None
-    causal: bool = True
+    causal: bool
+    score_mods: Sequence[ScoreMod]
+    mask: Mask | None
 
     @staticmethod
     def load(
@@ -62,11 +66,13 @@ class PagedAttention:
         scale: float | None = None,
         *,
         causal: bool = True,
+        score_mods: Sequence[ScoreMod] = (),
+        mask: Mask | None = None,
     ) -> PagedAttention:
         """With a `window`, a token sees only that many tokens, itself among them.
 
         Unless both `causal` and the file say so, it sees all tokens, or `window` others on each side. A sequence must
-        then be read whole in one pass.
+        then be read whole in one pass. `score_mods` and `mask` are as for `paged_attention`.
         """
         causal = causal and weights.settings.flag("attention.causal", True)
         window += bool(window) and not causal
@@ -75,7 +81,7 @@ class PagedAttention:
         state = weights.declare(CacheSpec(layer, "window" if window else "pages", page, dtype, window))
         name = f"{layer}.attn_sinks.weight"
         sinks = weights.vector(name, shape.heads) if name in weights else None
-        return PagedAttention(state, shape.size**-0.5 if scale is None else scale, sinks, causal)
+        return PagedAttention(state, shape.size**-0.5 if scale is None else scale, sinks, causal, score_mods, mask)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """(tokens, heads, size) and twice (tokens, kv_heads, size), to (tokens, heads * size)."""
@@ -87,7 +93,17 @@ class PagedAttention:
             if (name := f"limits {reach}") not in batch.derived:
                 batch.derived[name] = last_positions(batch.positions, batch.spans, reach)
             limits = batch.derived[name]
-        attended = paged_attention(q, cache, paging, self.scale, window=window, sinks=self.sinks, limits=limits)
+        attended = paged_attention(
+            q,
+            cache,
+            paging,
+            self.scale,
+            window=window,
+            sinks=self.sinks,
+            limits=limits,
+            score_mods=self.score_mods,
+            mask=self.mask,
+        )
         return attended.reshape(q.shape[0], -1)
 
 
@@ -114,12 +130,16 @@ class Attention:
         window: int = 0,
         scale: float | None = None,
         causal: bool = True,
+        score_mods: Sequence[ScoreMod] = (),
+        mask: Mask | None = None,
     ) -> Attention:
         queries, keys = shape.heads * shape.size, shape.kv_heads * shape.size
         rows = {f"{layer}.attn_q": queries, f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
         qkv = Linears.load_fused(weights, f"{layer}.attn_qkv", rows, width)
         norms = [Norm.load(weights, f"{layer}.attn_{each}_norm", shape.size, norm_eps) for each in "qk" if norm_eps]
-        attend = PagedAttention.load(weights, layer, shape, window, scale, causal=causal)
+        attend = PagedAttention.load(
+            weights, layer, shape, window, scale, causal=causal, score_mods=score_mods, mask=mask
+        )
         return Attention(
             shape, qkv, tuple(norms), rotary, attend, Linear.load(weights, f"{layer}.attn_output", width, queries)
         )
