@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ggjit import ops
 from ggjit.conformance.coverage import families, support
@@ -20,11 +20,11 @@ INTRODUCTION = """\
 ```sh
 ggjit ops --check --device webgpu                 # every case, on your own device
 ggjit ops --check --op conv_2d                    # one op's
-python -m ggjit.conformance docs/ops.md WebGPU --device webgpu --how "..."    # rewrites that column of this page
 ```
 
 This page lists each of ggml's ops, its call in `ggjit`, and its support on each backend. `help(gg.rope)` gives an op's
-full description, and [tensors.md](tensors.md) has the rules that all ops share.
+full description, and [tensors.md](tensors.md) has the rules that all ops share. The page is generated, as
+[CONTRIBUTING.md](../CONTRIBUTING.md#add-an-op) describes.
 
 - **full**: the op takes every type and option that ggml's CPU backend takes, and all its test cases pass. Arithmetic on
   f64 and i64 is not counted: on a device without it, those ops run on the CPU.
@@ -37,13 +37,13 @@ column, each kernel also runs between unreadable pages, so reading one byte outs
 """
 
 
-def with_column(page: str, column: str, how: str, outcomes: Sequence[Outcome]) -> str:
-    """`page`, which may be empty, with one column taken from a full sweep. It is stale if this changes it."""
+def with_column(page: str, column: str, how: str, outcomes: Sequence[Outcome], only: Collection[str] = ()) -> str:
+    """`page`, which may be empty, with one column taken from a sweep of all ops, or of those named in `only`."""
     hows = {name: checked_on(page, name) for name in COLUMNS} | {column: how}
     rows, declared, found = _rows(page), support(), support(outcomes)
 
     def cell(op: str, name: str) -> str:
-        if name == column:
+        if name == column and (not only or op in only):
             return found[op].status + (f" ({found[op].failures} failing)" if found[op].failures else "")
         if declared[op].status == "none":
             return "none"
