@@ -4,6 +4,9 @@
 
 The routes are ggjit on the checkpoint, ggjit on a GGUF that llama.cpp's converter wrote, and llama.cpp on the GGUF that
 ggjit wrote. It needs torch, transformers and llama-cpp-python, whose source package has llama.cpp's under vendor/.
+
+If only the third route passes, the fault is in the architecture's `load`. If only the second does, it is in
+`map_checkpoint`.
 """
 
 import json
@@ -18,7 +21,9 @@ from unittest import mock
 import numpy as np
 
 HERE = Path(__file__).parent
-SOURCE = Path(sys.argv[1])
+SOURCE = Path(*sys.argv[1:2])
+if not (SOURCE / "convert_hf_to_gguf.py").exists():
+    sys.exit(f"The first argument must be the folder of llama.cpp's source.\n\n{__doc__}")
 sys.path[:0] = map(str, (HERE.parent, HERE.parents[1] / "benchmarks", SOURCE, SOURCE / "gguf-py"))
 
 import conversion.base  # noqa: E402
@@ -59,6 +64,7 @@ def dequantized(folder, config):
 
 
 def expected(folder, variant):
+    """The logits, or an encoder's last states, and every layer's hidden states."""
     folder = dequantized(folder, variant.config) if "quantization_config" in variant.config else folder
     model, report = getattr(transformers, variant.config["architectures"][0]).from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, attn_implementation="eager"
@@ -68,7 +74,15 @@ def expected(folder, variant):
         for name, buffer in model.named_buffers():
             if name.endswith("balancing_biases"):  # transformers resets Zaya's last one to -1 after loading it
                 buffer.copy_(file.get_tensor(name))
-        return (model.base_model if variant.encoder else model)(torch.tensor([variants.IDS]))[0][0].numpy()
+        run = model.base_model if variant.encoder else model
+        output = run(torch.tensor([variants.IDS]), output_hidden_states=True)
+    return output[0][0].numpy(), torch.cat(output.hidden_states).numpy()
+
+
+def store_states(name, states):
+    with np.load(HERE / "states.npz") as stored:
+        kept = dict(stored)
+    np.savez_compressed(HERE / "states.npz", **{**kept, name: states[variants.STATES]})
 
 
 def their_file(folder, output, variant):
@@ -106,7 +120,9 @@ def their_logits(path):
 def check(name, variant, scratch):
     shapes = shapes_of(scratch / "saved", variant)
     folder = variants.build(scratch / "model", name, shapes)
-    logits, path = expected(folder, variant), their_file(folder, scratch / "theirs.gguf", variant)
+    (logits, states), path = expected(folder, variant), their_file(folder, scratch / "theirs.gguf", variant)
+    if "quantization_config" not in variant.config:
+        store_states(name, states)
     file = gg.GGUF(path)
     prefix = file.metadata["general.architecture"]
     described = {
@@ -129,9 +145,13 @@ def check(name, variant, scratch):
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
-    names, passed = sys.argv[2:] or list(variants.everything()), True
+    known, failed = variants.everything(), []
+    names = sys.argv[2:] or list(known)
+    if unknown := set(names) - known.keys():
+        sys.exit(f"tests/support/variants/ has no {', '.join(sorted(unknown))}; it has {', '.join(known)}")
     print("| Variant | Checkpoint | llama.cpp's file | Our file in llama.cpp |\n| --- | --- | --- | --- |")
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            passed &= check(name, variants.everything()[name], Path(folder))
-    sys.exit(not passed)
+            failed += [] if check(name, known[name], Path(folder)) else [name]
+    if failed:
+        sys.exit(f"Further than {variants.TOLERANCE} from transformers: {', '.join(failed)}")
