@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ggjit.conformance import checked_on, select, sweep, with_column
 from ggjit.conformance.ops_table import COLUMNS, UNCHECKED
+from ggjit.errors import DeviceError
 from ggjit.system.progress import track
 
 
@@ -24,7 +25,10 @@ def main() -> int:
     cases = [case for case in select() if not options.op or case.op in options.op]
     if unknown := set(options.op) - {case.op for case in cases}:
         parser.error(f"there are no cases for {', '.join(sorted(unknown))}")
-    outcomes = sweep(options.device, track(cases, "Checking"))
+    try:
+        outcomes = sweep(options.device, track(cases, "Checking"))
+    except DeviceError as error:
+        parser.error(str(error))
     problems = [f"{outcome.case}: {outcome.failure}" for outcome in outcomes if outcome.failure]
     new = with_column(old, options.column, how, outcomes, options.op)
     if not options.check:
