@@ -2,6 +2,7 @@ import inspect
 from pathlib import Path
 
 import pytest
+from support.fence import Fenced
 
 import ggjit as gg
 from ggjit import conformance, ops
@@ -29,7 +30,7 @@ def test_the_quick_set_passes(device, op):
 @pytest.mark.slow
 def test_every_case_passes_on_the_cpu_and_the_page_says_so():
     """Between unreadable pages: if this dies of a segmentation fault, a kernel touched a byte outside an argument."""
-    cpu = conformance.Fenced()
+    cpu = Fenced()
     outcomes = conformance.sweep(cpu, conformance.select())
     assert cpu.runs > len(outcomes)
     assert not failures(outcomes)

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import tiny, variants
+from support.fence import Fenced
 
 import ggjit as gg
 from ggjit import lang
 from ggjit.backends import registry
 from ggjit.backends.device_spec import DeviceSpec
-from ggjit.conformance import Fenced, Guarded
+from ggjit.conformance import Guarded
 from ggjit.graph import Read, Schedule
 from ggjit.kernels.core.operands import View
 from ggjit.ops.core.define import apply

@@ -22,9 +22,9 @@ import ggjit as gg
 from ggjit import conformance, ops
 from ggjit.backends import registry
 from ggjit.backends.device_spec import DeviceSpec
-from ggjit.conformance.fence import Fenced
 from ggjit.graph.nodes import ancestry
 from ggjit.ops.core.define import MAX_VISITED
+from support.fence import Fenced
 
 OPS = {
     name: getattr(gg, name)

@@ -84,13 +84,13 @@ def computed(
     op: str,
     level: Level,
     run: Callable[..., Tensor],
-    reference: Callable[..., Near],
+    reference: Callable[..., Near | Array],
     *inputs: Input,
     gives: str = "f32",
     note: str = "",
     **options: Any,
 ) -> Case:
-    """A case whose result, of type `gives`, must lie within the bounds that the reference returns."""
+    """A case whose result, of type `gives`, must lie within the reference's bounds. A plain array has no slack."""
     return Case(op, level, run, reference, inputs, options, gives, note=note)
 
 

@@ -28,6 +28,10 @@ def normal(deviation: float = 1.0) -> Fill:
     return lambda rng, shape: rng.normal(0, deviation, shape)
 
 
+def uniform(lowest: float, highest: float) -> Fill:
+    return lambda rng, shape: rng.uniform(lowest, highest, shape)
+
+
 def integers(lowest: int, highest: int) -> Fill:
     return lambda rng, shape: rng.integers(lowest, highest, shape, endpoint=True)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggjit.backends import Device, get_device
-from ggjit.conformance.case import Case, mismatch
+from ggjit.conformance.case import Case, Near, mismatch
 from ggjit.conformance.formats import is_float
 from ggjit.conformance.guard import Guarded
 from ggjit.errors import UnsupportedError
@@ -56,7 +56,8 @@ def _attempt(case: Case, device: Guarded, only_run: bool) -> str | None:
     if not case.moves:
         wide = [np.float64 if is_float(each.dtype) else np.int64 for each in case.inputs]
         arrays = tuple(array.astype(kind) for array, kind in zip(arrays, wide, strict=True))
-    failure = mismatch(result, case.gives, case.reference(*arrays, **case.options))
+    expected = case.reference(*arrays, **case.options)
+    failure = mismatch(result, case.gives, expected if case.moves or isinstance(expected, Near) else Near(expected))
     if failure is None and result.size == 0 and device.launches != launches:
         return "launched a kernel for an empty result"
     return failure

@@ -164,11 +164,9 @@ def _tensor(shard: _Shard, info: TensorInfo) -> Tensor:
 
 
 def mapped_tensor(data: mmap.mmap, info: TensorInfo) -> Tensor:
-    """The little-endian tensor at a checked place in `data`; a copy only if its elements are not aligned there."""
-    size = spec.TENSOR_TYPES[spec.TYPE_IDS[info.type]].size
-    if info.nbytes == 0 or info.offset % min(size & -size, 8):
-        with reading(data):
-            return from_bytes(data[info.offset : info.offset + info.nbytes], info.type, info.shape)
+    """The little-endian tensor at a checked place in `data`. It is copied only if it is not aligned there."""
+    if info.nbytes == 0:  # its offset may lie outside the file
+        return from_bytes(b"", info.type, info.shape)
     return from_mapping(data, info.offset, info.type, info.shape)
 
 

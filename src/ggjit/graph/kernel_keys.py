@@ -43,19 +43,11 @@ class CachedKernel(Kernel):
         kernel: Kernel = self.__dict__["_trace"]()
         return kernel
 
-
-class _OnceTraced:
-    """An attribute of `CachedKernel` that comes from the traced kernel, unless it is among the facts."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __get__(self, kernel: CachedKernel | None, owner: type) -> Any:
-        return self if kernel is None else getattr(kernel.traced, self.name)
-
-
-for _field in dataclasses.fields(Kernel):
-    setattr(CachedKernel, _field.name, _OnceTraced(_field.name))
+    def __getattr__(self, name: str) -> Any:
+        """A field that is not among the facts comes from the traced kernel."""
+        if name not in self.__dataclass_fields__:
+            raise AttributeError(name)
+        return getattr(self.traced, name)
 
 
 def cached_kernel(spec: tuple[Any, ...], trace: Callable[[], Kernel]) -> Kernel:

@@ -58,20 +58,7 @@ class Storage:
 
 
 class Node:
-    __slots__ = (
-        "device",
-        "dtype",
-        "evaluated",
-        "inputs",
-        "op",
-        "planned_layout",
-        "reads",
-        "runs_on",
-        "scalars",
-        "shape",
-        "storage",
-        "traced",
-    )
+    """A tensor with a value in `storage`, or an `op` on `inputs`, or neither: an argument of a traced function."""
 
     def __init__(
         self,

@@ -58,7 +58,6 @@ from ggjit.lang.matrices import WARP, load_tiles, multiply_tiles, tile_place
 from ggjit.lang.memory import Array, Buffer, argument, array, report_bad_index, report_overflow, table
 from ggjit.lang.values import (
     Index,
-    Number,
     Value,
     any_lane,
     ceil_div,

@@ -56,14 +56,34 @@ def flash_attn_ext(
     With `kv_rows`, integers of shape (..., S), key s is row kv_rows[..., s] of `k` and `v`, which may then have any
     number of rows. A negative one is hidden. There is no gradient then.
     """
-    call = _Call.of(q, k, v, mask, scale, max_bias, logit_softcap, sinks, kv_rows)
-    result = call.merged(call.v.shape[-1], lambda merged: merged.result)
+    check_tensors("flash_attn_ext", q, k, v, axes=3)
+    check_fixed("flash_attn_ext", *(x.shape[axis] for x in (q, k, v) for axis in (-3, -1)))
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or not (_divides(k, q) and _divides(v, q)):
+        raise ShapeError(f"flash_attn_ext: keys {k.shape} and values {v.shape} do not fit queries {q.shape}")
+    if (size := max(bound(x.shape[-1]) for x in (k, v))) > MOST_SIZE:
+        raise UnsupportedError(f"flash_attn_ext takes heads of up to {MOST_SIZE} elements, not {size}")
+    if kv_rows is not None:
+        check_indices("flash_attn_ext", kv_rows)
+        if not kv_rows.ndim or kv_rows.shape[:-1] not in ((), q.shape[:-3]):
+            raise ShapeError(f"flash_attn_ext: kv_rows {kv_rows.shape} is not a list for each batch of {q.shape}")
+    if sinks is not None:
+        check_tensors("flash_attn_ext", sinks)
+        if sinks.shape != q.shape[-3:-2]:
+            raise ShapeError(f"flash_attn_ext: sinks {sinks.shape} is not a score for each head of {q.shape}")
+    max_bias = max(real("max_bias", max_bias), 0.0)
+    if max_bias > 0 and mask is None:
+        raise ArgumentError("flash_attn_ext: max_bias scales a mask, and there is none")
+    queries, keys, values = (_with_axes(x, max(q.ndim, 4)) for x in (q, k, v))
+    rows = None if kv_rows is None else broadcast_to(kv_rows, (*queries.shape[:-3], kv_rows.shape[-1]))
+    fitted = None if mask is None else _fitted(mask, queries, k.shape[-2:-1] if rows is None else rows.shape[-1:])
+    scale = max(bound(q.shape[-1]), 1) ** -0.5 if scale is None else real("scale", scale)
+    call = _Call(queries, keys, values, fitted, sinks, rows, scale, max_bias, real("logit_softcap", logit_softcap))
+    result = call.merged(v.shape[-1], lambda merged: merged.result)
     result = result.reshape(*q.shape[:-3], *result.shape[-3:])
-    shapes = q.shape, k.shape, v.shape
     rules = [
-        (q, lambda g: call.by_query(g).reshape(shapes[0])),
-        (k, lambda g: sum_over_groups(call.by_key(g), shapes[1])),
-        (v, lambda g: sum_over_groups(call.by_value(g), shapes[2])),
+        (q, lambda g: call.by_query(g).reshape(q.shape)),
+        (k, lambda g: sum_over_groups(call.by_key(g), k.shape)),
+        (v, lambda g: sum_over_groups(call.by_value(g), v.shape)),
         (sinks, call.by_sink),
         (mask, None),
         (kv_rows, None),
@@ -110,41 +130,6 @@ class _Call:
     scale: float
     max_bias: float
     softcap: float
-
-    @staticmethod
-    def of(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        scale: float | None,
-        max_bias: float,
-        softcap: float,
-        sinks: Tensor | None,
-        rows: Tensor | None,
-    ) -> _Call:
-        check_tensors("flash_attn_ext", q, k, v, axes=3)
-        check_fixed("flash_attn_ext", *(x.shape[axis] for x in (q, k, v) for axis in (-3, -1)))
-        if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or not (_divides(k, q) and _divides(v, q)):
-            raise ShapeError(f"flash_attn_ext: keys {k.shape} and values {v.shape} do not fit queries {q.shape}")
-        if (size := max(bound(x.shape[-1]) for x in (k, v))) > MOST_SIZE:
-            raise UnsupportedError(f"flash_attn_ext takes heads of up to {MOST_SIZE} elements, not {size}")
-        if rows is not None:
-            check_indices("flash_attn_ext", rows)
-            if not rows.ndim or rows.shape[:-1] not in ((), q.shape[:-3]):
-                raise ShapeError(f"flash_attn_ext: kv_rows {rows.shape} is not a list for each batch of {q.shape}")
-        if sinks is not None:
-            check_tensors("flash_attn_ext", sinks)
-            if sinks.shape != q.shape[-3:-2]:
-                raise ShapeError(f"flash_attn_ext: sinks {sinks.shape} is not a score for each head of {q.shape}")
-        max_bias = max(real("max_bias", max_bias), 0.0)
-        if max_bias > 0 and mask is None:
-            raise ArgumentError("flash_attn_ext: max_bias scales a mask, and there is none")
-        q, k, v = (_with_axes(x, max(q.ndim, 4)) for x in (q, k, v))
-        rows = None if rows is None else broadcast_to(rows, (*q.shape[:-3], rows.shape[-1]))
-        mask = None if mask is None else _fitted(mask, q, k.shape[-2:-1] if rows is None else rows.shape[-1:])
-        scale = max(bound(q.shape[-1]), 1) ** -0.5 if scale is None else real("scale", scale)
-        return _Call(q, k, v, mask, sinks, rows, scale, max_bias, real("logit_softcap", softcap))
 
     @property
     def power(self) -> int:

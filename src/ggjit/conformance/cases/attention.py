@@ -23,7 +23,7 @@ def _run(q: Tensor, k: Tensor, v: Tensor, *rest: Tensor, **options: Any) -> Tens
     return ops.flash_attn_ext(q, k, v, **options)
 
 
-def _slopes(heads: int, max_bias: float) -> Array:
+def alibi_slopes(heads: int, max_bias: float) -> Array:
     """Those of the power of two below the number of heads, then every other one of the next power's."""
     power = 2 ** int(np.log2(heads))
     first, second = (0.5 ** (max_bias * np.arange(1, n + 1) / n) for n in (power, 2 * power))
@@ -42,7 +42,7 @@ def _attended(
     logit_softcap: float = 0.0,
 ) -> Near:
     *batch, heads, tokens, size = q.shape
-    scale, slopes = size**-0.5 if scale is None else scale, _slopes(heads, max_bias)
+    scale, slopes = size**-0.5 if scale is None else scale, alibi_slopes(heads, max_bias)
     result, slack = np.zeros((2, *batch, tokens, heads, v.shape[-1]))
     for at in np.ndindex(q.shape[:-2]):
         keys, values = (

@@ -49,7 +49,7 @@ def decoder_cases() -> Iterator[Case]:
         level, block = QUICK if dtype in QUICK_DECODERS else FULL, block_of(dtype)
         w = Input((37, 768), dtype)
         yield computed("CPY", level, lambda w: w.astype("f32"), Near, w)
-        yield computed("GET_ROWS", FULL, ops.get_rows, lambda w, ids: Near(w[ids]), w, indices([36, 0, 17, 17]))
+        yield computed("GET_ROWS", FULL, ops.get_rows, lambda w, ids: w[ids], w, indices([36, 0, 17, 17]))
         for tokens in (1, 40):
             x = Input((tokens, 768), fill=whole_numbers)
             yield computed("MUL_MAT", level, ops.mul_mat, on_whole_numbers, w, x, note="exact in int8")

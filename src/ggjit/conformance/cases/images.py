@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,20 +35,8 @@ def _pooled(x: Array, rank: int, op: str, kernel: Any, stride: Any = None, paddi
 
 def pooling_cases() -> Iterator[Case]:
     def case(rank: int, level: Level, x: Input, op: str, make: Any = computed, name: str = "", **options: Any) -> Case:
-        pool = getattr(ops, f"pool_{rank}d")
-
-        def reference(x: Array, **options: Any) -> Near:
-            return _pooled(x, rank, op, **options)
-
-        made: Case = make(
-            name or f"POOL_{rank}D",
-            level,
-            lambda x, **options: pool(x, op, **options),
-            reference,
-            x,
-            note=op,
-            **options,
-        )
+        run, reference = partial(getattr(ops, f"pool_{rank}d"), op=op), partial(_pooled, rank=rank, op=op)
+        made: Case = make(name or f"POOL_{rank}D", level, run, reference, x, note=op, **options)
         return made
 
     for op, own in (("max", TINY), ("avg", QUICK)):
@@ -70,8 +59,8 @@ def pooling_cases() -> Iterator[Case]:
     def ties(x: ops.Tensor) -> ops.Tensor:
         return ops.grad(ops.sum(ops.pool_2d(x, "max", 2)), [x])[0]
 
-    def firsts(x: Array) -> Near:
-        return Near(np.tile([[1.0, 0.0], [0.0, 0.0]], (1, 2, 3)))
+    def firsts(_: Array) -> Array:
+        return np.tile([[1.0, 0.0], [0.0, 0.0]], (1, 2, 3))
 
     yield computed("POOL_2D_BACK", FULL, ties, firsts, Input((1, 4, 6), fill=cycled([3])), note="the first of equals")
     run = specialized(lambda x: ops.pool_2d(x, "max", 3, 2, 1), 0)

@@ -127,7 +127,7 @@ def _packed(dtype: str) -> Iterator[Case]:
     level = QUICK if dtype == "q4_0" else FULL
     yield moved("CONT", level, _repacking(ops.cont), np.asarray, w, note="repacked")
     picked = indices([36, 0, 17, 32, 31])
-    yield computed("GET_ROWS", level, _repacking(ops.get_rows), lambda w, ids: Near(w[ids]), w, picked, note="repacked")
+    yield computed("GET_ROWS", level, _repacking(ops.get_rows), lambda w, ids: w[ids], w, picked, note="repacked")
     if dtype == "q4_0":
         yield moved("VIEW", QUICK, _repacking(lambda w: w[3:35]), lambda w: w[3:35], w, note="repacked")
         part, x = _repacking(lambda w, x: ops.mul_mat(w[3:35], x)), Input((3, depth))

@@ -8,6 +8,7 @@ import numpy as np
 
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, specialized, summed
+from ggjit.conformance.cases.attention import alibi_slopes
 from ggjit.conformance.cases.reductions import SHAPES
 from ggjit.conformance.formats import Array
 from ggjit.conformance.gradients import differentiated
@@ -134,11 +135,8 @@ def soft_max_cases() -> Iterator[Case]:
 
 def _attending(x: Array, mask: Array, sinks: Array, scale: float, max_bias: float) -> Near:
     heads, rows = x.shape[-3:-1]
-    power = 2 ** math.floor(math.log2(heads))
-    first, second = 2 ** (-max_bias / power), 2 ** (-max_bias / 2 / power)
-    slopes = [first ** (h + 1) if h < power else second ** (2 * (h - power) + 1) for h in range(heads)]
     mask = mask[..., :rows, :].reshape((1,) * (x.ndim - mask.ndim) + (*mask.shape[:-2], rows, -1))
-    mask = np.tile(mask, np.array(x.shape) // mask.shape) * np.reshape(slopes, (-1, 1, 1))
+    mask = np.tile(mask, np.array(x.shape) // mask.shape) * alibi_slopes(heads, max_bias)[:, None, None]
     column = np.broadcast_to(sinks[:, None, None], (*x.shape[:-1], 1))
     both = _soft_max(np.concatenate([x, 0 * column], -1), np.concatenate([mask, column], -1), scale)
     return Near(both.values[..., :-1], np.asarray(both.slack)[..., :-1])

@@ -9,7 +9,7 @@ import numpy as np
 from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, refused, summed
 from ggjit.conformance.formats import Array
-from ggjit.conformance.inputs import Fill, Input, View, cycled, indices, normal
+from ggjit.conformance.inputs import Input, View, cycled, indices, normal, uniform
 from ggjit.errors import RangeError
 from ggjit.graph import dim
 from ggjit.ops import Tensor
@@ -22,10 +22,6 @@ COUNTS: tuple[tuple[Level, tuple[int, int, int]], ...] = (
     (TINY, (2, 0, 2)),
     (QUICK, (3, 37, 6)),
 )
-
-
-def _between(lowest: float, highest: float) -> Fill:
-    return lambda rng, shape: rng.uniform(lowest, highest, shape)
 
 
 def conv_cases() -> Iterator[Case]:
@@ -127,7 +123,7 @@ def scan_cases() -> Iterator[Case]:
             Input((3, heads, size, keys)),
             Input((*counts, size)),
             Input(counts, fill=spikes),
-            Input((heads, rates), fill=_between(-0.5, 0)),
+            Input((heads, rates), fill=uniform(-0.5, 0)),
             *[Input((sequences, tokens, groups, keys))] * 2,
         ]
 
@@ -160,8 +156,8 @@ def delta_cases() -> Iterator[Case]:
         return [
             *[Input((sequences, tokens, heads // 2, keys), fill=normal(keys**-0.5))] * 2,
             Input((*counts, values)),
-            Input((*counts, gates), fill=_between(-0.8, 0)),
-            Input((*counts, 1), fill=_between(0, 1)),
+            Input((*counts, gates), fill=uniform(-0.8, 0)),
+            Input((*counts, 1), fill=uniform(0, 1)),
             Input((sequences, heads, values, keys)),
         ]
 
@@ -207,7 +203,7 @@ def linear_cases() -> Iterator[Case]:
 
     def family(level: Level, shape: tuple[int, ...], state: Input, dtype: str, view: View) -> Iterator[Case]:
         x, odd = Input(shape), Input(shape, dtype, view)
-        decay, small = Input(shape, fill=_between(0.2, 0.9)), Input(shape, fill=normal(0.7 * shape[-1] ** -0.5))
+        decay, small = Input(shape, fill=uniform(0.2, 0.9)), Input(shape, fill=normal(0.7 * shape[-1] ** -0.5))
         yield from _both("GATED_LINEAR_ATTN", level, ops.gated_linear_attn, gla, odd, x, x, decay, state, scale=0.25)
         yield from _both("RWKV_WKV6", level, ops.rwkv_wkv6, wkv6, x, odd, x, Input(shape[-2:]), decay, state)
         yield from _both("RWKV_WKV7", level, ops.rwkv_wkv7, wkv7, odd, decay, x, x, small, small, state)

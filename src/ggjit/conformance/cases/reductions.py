@@ -25,6 +25,10 @@ def _of_rows(x: Array) -> Near:
     return Near(x.sum(-1, keepdims=True), summed(x.shape[-1], np.abs(x).sum(-1, keepdims=True)))
 
 
+def _exact_rows(x: Array) -> Array:
+    return np.asarray(x.sum(-1, keepdims=True))
+
+
 def sum_cases() -> Iterator[Case]:
     def of_all(x: Array) -> Near:
         return Near(np.asarray(x.sum()), summed(x.size, np.abs(x).sum()))
@@ -45,22 +49,19 @@ def sum_cases() -> Iterator[Case]:
         (QUICK, Input((1000003,), fill=integers(1, 3))),
         (FULL, Input(ODD, "f64", fill=integers(1, 2**40))),
     ):
-        yield computed("SUM", level, ops.sum, lambda x: Near(np.asarray(x.sum())), x, gives=x.dtype)
+        yield computed("SUM", level, ops.sum, np.sum, x, gives=x.dtype)
     yield computed("SUM", TINY, ops.sum, of_all, Input(()))
     many = Input((70001, 3), fill=integers(1, 99))  # more rows than one axis of a grid may have
-    yield computed("SUM_ROWS", FULL, ops.sum_rows, lambda x: Near(x.sum(-1, keepdims=True)), many)
+    yield computed("SUM_ROWS", FULL, ops.sum_rows, _exact_rows, many)
 
 
 def long_and_leading_cases() -> Iterator[Case]:
-    def exactly(x: Array) -> Near:
-        return Near(x.sum(-1, keepdims=True))
-
     small = integers(1, 9)
     for level, shape in ((TINY, (5, 7)), (QUICK, (1061, 131)), (QUICK, (3, 9001)), (QUICK, (4, 0))):
-        yield computed("SUM_ROWS", level, ops.sum_rows, exactly, Input(shape, view="transposed", fill=small))
-    yield computed("SUM_ROWS", FULL, ops.sum_rows, exactly, Input((3, 40003), fill=small))
+        yield computed("SUM_ROWS", level, ops.sum_rows, _exact_rows, Input(shape, view="transposed", fill=small))
+    yield computed("SUM_ROWS", FULL, ops.sum_rows, _exact_rows, Input((3, 40003), fill=small))
     leading = specialized(lambda x: ops.sum_rows(x.T), 0)
-    yield computed("SUM_ROWS", FULL, leading, lambda x: exactly(x.T), Input((70, 37), fill=small), note="compiled")
+    yield computed("SUM_ROWS", FULL, leading, lambda x: _exact_rows(x.T), Input((70, 37), fill=small), note="compiled")
 
     def of_norm(x: Array) -> Near:
         return _of_rows(x / np.sqrt((x * x).sum()))

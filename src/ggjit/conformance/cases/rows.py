@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ggjit import ops
-from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, computed, moved, refused, specialized
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, computed, moved, refused, specialized
 from ggjit.conformance.formats import COMMON, Array, block_of
 from ggjit.conformance.gradients import differentiated
 from ggjit.conformance.inputs import Input, eighths, indices
@@ -25,23 +25,16 @@ def _replaced(table: Array, rows: Array, ids: Array) -> Array:
     return result
 
 
-def _converted(*xs: Array) -> Near:
-    return Near(_replaced(*xs))
-
-
 def get_rows_cases() -> Iterator[Case]:
-    def picked(table: Array, ids: Array) -> Near:
-        return Near(table[ids])
-
     ids = indices([6, 0, 3, 3, 1])
     for dtype in ("f32", "i8", "i32", "i64", "f64"):
         yield moved("GET_ROWS", TINY if dtype == "f32" else FULL, ops.get_rows, _picked, Input((7, 37), dtype), ids)
     for dtype in ("f16", "bf16", "f8_e4m3", *COMMON):
         level = TINY if dtype == "q4_0" else FULL
-        yield computed("GET_ROWS", level, ops.get_rows, picked, Input((7, 2 * max(block_of(dtype), 19)), dtype), ids)
-    yield computed("GET_ROWS", FULL, ops.get_rows, picked, Input((7, 41), "q8_0", "cut"), ids)
+        yield computed("GET_ROWS", level, ops.get_rows, _picked, Input((7, 2 * max(block_of(dtype), 19)), dtype), ids)
+    yield computed("GET_ROWS", FULL, ops.get_rows, _picked, Input((7, 41), "q8_0", "cut"), ids)
     yield computed(
-        "GET_ROWS", FULL, specialized(ops.get_rows, 1), picked, Input((7, 512), "q6_k"), ids, note="compiled"
+        "GET_ROWS", FULL, specialized(ops.get_rows, 1), _picked, Input((7, 512), "q6_k"), ids, note="compiled"
     )
     yield moved("GET_ROWS", FULL, ops.get_rows, _picked, Input((7, 37), view="transposed"), ids)
     yield moved("GET_ROWS", QUICK, ops.get_rows, _picked, Input((7, 37)), indices([[1, 2, 6], [0, 0, 5]], "i64"))
@@ -66,7 +59,7 @@ def set_rows_cases() -> Iterator[Case]:
         yield moved("SET_ROWS", level, ops.set_rows, _replaced, Input((7, 37), dtype), Input((3, 37), dtype), ids)
     for table, rows in (("f16", "f32"), ("bf16", "f32"), ("f32", "f16"), ("f32", "bf16")):
         inputs = Input((7, 37), table), Input((3, 37), rows), ids
-        yield computed("SET_ROWS", FULL, ops.set_rows, _converted, *inputs, gives=table)
+        yield computed("SET_ROWS", FULL, ops.set_rows, _replaced, *inputs, gives=table)
     strided = Input((7, 37), view="transposed"), Input((3, 37), view="reversed"), indices([2, 5, 4], "i64")
     yield moved("SET_ROWS", FULL, ops.set_rows, _replaced, *strided)
     yield moved(
@@ -88,10 +81,10 @@ def batched_cases() -> Iterator[Case]:
     ids = indices([[[6, 0, 3], [1, 2, 5]]], "i64")
     yield moved("GET_ROWS", FULL, ops.get_rows, _picked, Input((1, 2, 7, 37), view="sliced"), ids)
     inputs = Input((3, 4, 7, 37), "f16"), Input((3, 4, 3, 37), view="transposed"), ids
-    yield computed("SET_ROWS", FULL, ops.set_rows, _converted, *inputs, gives="f16")
+    yield computed("SET_ROWS", FULL, ops.set_rows, _replaced, *inputs, gives="f16")
     table, ids = Input((2, 7, 64), "q8_0"), indices([6, 0, 3])
     yield computed(
-        "SET_ROWS", QUICK, ops.set_rows, _converted, table, Input((2, 3, 64), fill=eighths(32)), ids, gives="q8_0"
+        "SET_ROWS", QUICK, ops.set_rows, _replaced, table, Input((2, 3, 64), fill=eighths(32)), ids, gives="q8_0"
     )
     yield refused("SET_ROWS", QUICK, ops.set_rows, RangeError, table, Input((2, 2, 64)), indices([1, 7]), note="id 7")
     yield moved(

@@ -60,11 +60,8 @@ def write_cases() -> Iterator[Case]:
         "ACC", FULL, ops.acc, _acc, Input((30,)), Input((4, 9)), strides=(4, 1), offset=2, note="overlapping"
     )
 
-    def quantized(a: Array, b: Array, **options: Any) -> Near:
-        return Near(_set(a, b, **options))
-
     a, b = Input((3, 96), "q8_0"), Input((2, 64), fill=eighths(32))
-    yield computed("SET", FULL, ops.set, quantized, a, b, gives="q8_0", strides=(96, 1), offset=128)
+    yield computed("SET", FULL, ops.set, _set, a, b, gives="q8_0", strides=(96, 1), offset=128)
 
 
 def _copied(a: Array, b: Array, key: Any = ...) -> Array:
@@ -74,16 +71,13 @@ def _copied(a: Array, b: Array, key: Any = ...) -> Array:
 
 
 def cpy_cases() -> Iterator[Case]:
-    def converted(*xs: Array, **options: Any) -> Near:
-        return Near(_copied(*xs, **options))
-
-    yield computed("CPY", TINY, ops.cpy, converted, Input((3, 38)), Input((2, 57), "f16"), gives="f16")
+    yield computed("CPY", TINY, ops.cpy, _copied, Input((3, 38)), Input((2, 57), "f16"), gives="f16")
     a, b = Input((70, 19)), Input((21, 90), "f16")
     yield computed(
         "CPY",
         FULL,
         lambda a, b, key: ops.cpy(a.T, b, key),
-        lambda a, b, key: converted(a.T, b, key=key),
+        lambda a, b, key: _copied(a.T, b, key=key),
         a,
         b,
         gives="f16",

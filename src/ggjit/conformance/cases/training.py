@@ -9,12 +9,10 @@ from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, U, computed, summed
 from ggjit.conformance.formats import Array
 from ggjit.conformance.gradients import differentiated
-from ggjit.conformance.inputs import ODD, Input, Shape, cycled, normal
+from ggjit.conformance.inputs import ODD, Input, Shape, cycled, normal, uniform
 from ggjit.ops import Tensor
 
-
-def _positive(rng: np.random.Generator, shape: Shape) -> Array:
-    return rng.uniform(0.01, 1, shape)
+POSITIVE = uniform(0.01, 1)
 
 
 def _loss(logits: Array, labels: Array) -> Near:
@@ -29,7 +27,7 @@ def _loss(logits: Array, labels: Array) -> Near:
 def loss_cases() -> Iterator[Case]:
     loss, back, op = "CROSS_ENTROPY_LOSS", "CROSS_ENTROPY_LOSS_BACK", ops.cross_entropy_loss
     for level, shape in ((TINY, ODD), (TINY, (2, 1)), (QUICK, (70, 257)), (QUICK, (2, 9001))):
-        yield computed(loss, level, op, _loss, Input(shape, fill=normal(30)), Input(shape, fill=_positive))
+        yield computed(loss, level, op, _loss, Input(shape, fill=normal(30)), Input(shape, fill=POSITIVE))
     masked = Input((2, 21), fill=cycled([1, -np.inf, 3])), Input((2, 21), fill=cycled([0.1, 0, 0, 0, 0, 0.2]))
     yield computed(loss, TINY, op, _loss, *masked, note="masked")
     yield computed(
@@ -37,9 +35,7 @@ def loss_cases() -> Iterator[Case]:
     )
     yield differentiated(back, TINY, op, _loss, *masked, note="masked")
     for by in (0, 1):
-        yield differentiated(
-            back, FULL, op, _loss, Input((2, 19), view="sliced"), Input((2, 19), fill=_positive), by=by
-        )
+        yield differentiated(back, FULL, op, _loss, Input((2, 19), view="sliced"), Input((2, 19), fill=POSITIVE), by=by)
 
 
 def _sgd(a: Array, grad: Array, alpha: Any, wd: float) -> Near:
@@ -62,7 +58,7 @@ def step_cases() -> Iterator[Case]:
         return ops.concat([each[None] for each in ops.opt_step_adamw(*args, **options)])
 
     def state(shape: Shape) -> tuple[Input, ...]:
-        return Input(shape), Input(shape), Input(shape), Input(shape, fill=_positive)
+        return Input(shape), Input(shape), Input(shape), Input(shape, fill=POSITIVE)
 
     options: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "wd": 0.1}
     for level, shape, step in ((TINY, ODD, 1), (TINY, (0, 5), 1), (QUICK, (70, 257), 5000)):

@@ -120,6 +120,7 @@ def from_mapping(mapping: mmap.mmap, offset: int, dtype: str | DType, shape: Any
         buffer = device.adopt(mapping, offset - before, before + nbytes)
         wider = _stored(device, kind, (buffer.nbytes // kind.size,), buffer, frozen=True)
         return detached(with_view(wider, View.of(shape, before // kind.size)))
+    check_room(nbytes, f"a {kind} tensor of shape {shape}")
     with reading(mapping):
         copy = device.upload(np.frombuffer(mapping, np.uint8, nbytes, offset))
     machine.release_pages(mapping, offset, nbytes)

@@ -54,13 +54,10 @@ def apply(
     if 0 in shape:
         return empty(device, dtype, shape, layout)
     check_visited(op.name, shape, *(ref.view.shape for ref in refs))
-    node = Node(device, dtype, shape, op, refs, tuple(read for _, read in operands), _arguments(scalars), layout)
+    reads = tuple(read for _, read in operands)
+    node = Node(device, dtype, shape, op, refs, reads, tuple(map(kernel_argument, scalars)), layout)
     node.runs_on = runs_on
     return with_gradient(op.name, of_node(node), *((x, None) for x, _ in operands))
-
-
-def _arguments(scalars: Scalars) -> tuple[float | Size, ...]:
-    return tuple(map(kernel_argument, scalars))
 
 
 def check_visited(name: str, *shapes: Shape) -> None:
@@ -131,7 +128,7 @@ def from_indices(name: str, body: Body, shape: Shape, dtype: DType, device: Devi
     runs_on = device_for(name, device, [dtype])
     if 0 in shape:
         return empty(device, dtype, shape)
-    node = Node(device, dtype, shape, Formula(name, "index", body), scalars=_arguments(scalars))
+    node = Node(device, dtype, shape, Formula(name, "index", body), scalars=tuple(map(kernel_argument, scalars)))
     node.runs_on = runs_on
     return of_node(node)
 
