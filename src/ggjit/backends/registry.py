@@ -10,7 +10,7 @@ from ggjit.backends.device_spec import DeviceSpec
 from ggjit.errors import DeviceError, OutOfMemoryError
 from ggjit.system import machine, process
 
-# Each name's package, which is also its extra. Its `open_device(request)` raises DeviceError for an absent one.
+# Each name's package, which is also its extra. Its `open_device(spec)` raises DeviceError for an absent one.
 BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "webgpu", "metal": "webgpu", "opencl": "opencl"}
 # The address space that each backend's libraries need to start. They abort without it.
 STARTING_BYTES = {"cpu": 168 << 20, "cuda": 256 << 20, "webgpu": 1 << 30, "opencl": 512 << 20}

@@ -20,7 +20,7 @@ from ggjit.kernels.core.sources import Carried, Computed, Source, Stored, parts
 from ggjit.ops.matmul import COUNT_PAIRS, ROUTE
 from ggjit.runtime.kv_cache import CacheSpec
 
-PICKERS = ("get_rows", "picked")  # formulas that read one element of their first operand for each of their own
+GATHERS = ("get_rows", "gather_scores")  # formulas that read one element of their first operand for each of their own
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class KernelBytes:
             yield source, share
         elif isinstance(source, Computed):
             for number, operand in enumerate(source.operands):
-                picks = number == 0 and source.formula.name in PICKERS
+                picks = number == 0 and source.formula.name in GATHERS
                 part = done.count(source.shape) / max(done.count(operand.shape), 1) if picks else 1.0
                 yield from self._views(operand, min(share * part, 1.0), done)
 

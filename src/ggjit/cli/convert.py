@@ -21,9 +21,8 @@ def convert(
     ] = None,
 ) -> None:
     """Write a checkpoint or a GGUF as a GGUF file."""
-    before = signal.signal(
-        signal.SIGTERM, lambda number, _: sys.exit(128 + number)
-    )  # so that the partial file is removed
+    # SIGTERM becomes an exception, so that the partial file is removed.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         written = conversion.convert(source.source, output, quant, overwrite, imatrix)
     finally:

@@ -196,7 +196,7 @@ def _on_axes(part: Any, axes: Sequence[int], shape: Sequence[Any]) -> Any:
 def _transpose_order(output: Stored, source: Source) -> list[int]:
     """If output and source are contiguous along different axes, an order that ends with those two."""
     views = [part for part in parts(source) if isinstance(part, Stored)]
-    long = [axis for axis, size in enumerate(output.shape) if bound(size) >= transpose.LEAST]
+    long = [axis for axis, size in enumerate(output.shape) if bound(size) >= transpose.MIN_SIDE]
     written = [axis for axis in long if output.strides[axis] == 1]
     read = [axis for axis in long if {view.strides[axis] for view in views} - {0} == {1}]
     if not written or not read or written[-1] in read or any(view.dtype.block > 1 for view in views):

@@ -36,7 +36,7 @@ class CachedKernel(Kernel):
     """A kernel that is traced only if its IR is asked for: to show it, or because its compiled code is gone."""
 
     def __init__(self, facts: dict[str, Any], trace: Callable[[], Kernel]) -> None:
-        self.__dict__.update(facts, tasks=_expression(facts["tasks"]), _trace=trace)
+        self.__dict__.update(facts, tasks=_from_json(facts["tasks"]), _trace=trace)
 
     @cached_property
     def traced(self) -> Kernel:
@@ -58,7 +58,7 @@ def cached_kernel(spec: tuple[Any, ...], trace: Callable[[], Kernel]) -> Kernel:
     kernel = trace()
     if key and source_version.is_as_imported():  # asked again, since tracing may have imported a file that has changed
         facts = {name: getattr(kernel, name) for name in ("name", "workgroup", "digest", "buffer_count")}
-        disk.store(key, json.dumps(facts | {"tasks": _listed(kernel.tasks)}).encode())
+        disk.store(key, json.dumps(facts | {"tasks": _to_json(kernel.tasks)}).encode())
     return kernel
 
 
@@ -149,11 +149,11 @@ def _is_ours(module: object) -> bool:
     return isinstance(module, str) and module.startswith("ggjit.")
 
 
-def _listed(node: Node) -> list[Any]:
+def _to_json(node: Node) -> list[Any]:
     """A count of tasks as JSON. `fold.evaluate` needs no types."""
-    return [node.op.value, node.attr, *map(_listed, node.args)]
+    return [node.op.value, node.attr, *map(_to_json, node.args)]
 
 
-def _expression(listed: list[Any]) -> Node:
+def _from_json(listed: list[Any]) -> Node:
     op, attr, *args = listed
-    return Node(Op(op), None, tuple(map(_expression, args)), attr)
+    return Node(Op(op), None, tuple(map(_from_json, args)), attr)

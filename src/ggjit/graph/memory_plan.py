@@ -8,7 +8,7 @@ from ggjit.errors import OutOfMemoryError
 from ggjit.system import machine
 
 ALIGNMENT = 256  # what every GPU accepts for a binding, and more than a cache line
-WORTH_ASKING = 64 << 20  # bytes; above this, the check is cheap beside filling the memory
+MIN_CHECKED_BYTES = 64 << 20  # above this, the check is cheap beside filling the memory
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Lifetime:
 
 def check_room(nbytes: int, task: str) -> None:
     """Raises if the CPU's memory has no room. Linux grants more than it has, then kills the process that fills it."""
-    if nbytes >= WORTH_ASKING and (free := machine.free_memory()) is not None and nbytes > free:
+    if nbytes >= MIN_CHECKED_BYTES and (free := machine.free_memory()) is not None and nbytes > free:
         raise OutOfMemoryError(
             f"the CPU's memory has no room for {task}: {nbytes:,} bytes, of {free:,} free; work in smaller parts"
         )

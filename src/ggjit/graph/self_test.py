@@ -45,14 +45,14 @@ def verified_caps(device: Device, caps: Capabilities, tuned: Tuned | None, has_v
     if not caps.shared_bytes:
         return caps
     device = get_device(device.name)  # and not a wrapper that counts or guards what runs
-    caps = _with_sound_instructions(device, caps)
+    caps = _with_working_instructions(device, caps)
     if tuned is None or not caps.shared_bytes:
         return caps
     level = level_of(device, tuned, Level.MATRICES if has_variants and Op.MATRIX in caps.features else Level.WORKGROUPS)
     return (caps.portable(), caps.without(Op.MATRIX), caps)[level]
 
 
-def _with_sound_instructions(device: Device, caps: Capabilities) -> Capabilities:
+def _with_working_instructions(device: Device, caps: Capabilities) -> Capabilities:
     from ggjit.kernels.core import probes
 
     def agrees(probe: probes.Probe, having: Capabilities, lacking: Capabilities) -> int:
@@ -61,17 +61,17 @@ def _with_sound_instructions(device: Device, caps: Capabilities) -> Capabilities
         except BuildError:  # lowering.py falls back by itself when a kernel does not build
             return True
 
-    sound = device.caps.portable()
+    working = device.caps.portable()
     for feature, (subject, probe) in probes.PROBES.items():
         if feature is Op.BARRIER:
-            more = replace(sound, shared_bytes=device.caps.shared_bytes)
+            more = replace(working, shared_bytes=device.caps.shared_bytes)
         elif feature in caps.features:
-            subgroup = device.caps.subgroup if feature is Op.EXCHANGE else sound.subgroup
-            more = replace(sound, features=sound.features | {feature}, subgroup=subgroup)
+            subgroup = device.caps.subgroup if feature is Op.EXCHANGE else working.subgroup
+            more = replace(working, features=working.features | {feature}, subgroup=subgroup)
         else:
             continue
-        if _verdict(device, subject, True, partial(agrees, probe, more, sound)):
-            sound = more
+        if _verdict(device, subject, True, partial(agrees, probe, more, working)):
+            working = more
         else:
             caps = caps.portable() if feature is Op.BARRIER else caps.without(feature)
     return caps

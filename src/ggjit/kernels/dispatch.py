@@ -8,7 +8,7 @@ from ggjit.kernels.matmul.activations import PackedMatmul, Q8Layout
 from ggjit.lang import Capabilities
 
 
-def product_layout(caps: Capabilities, columns: int) -> Interleaved:
+def weight_layout(caps: Capabilities, columns: int) -> Interleaved:
     """A CPU loads a word for each lane; each thread of a GPU loads 16 bytes."""
     return Interleaved(columns, caps.lanes, 4) if caps.lanes > 1 else Interleaved(columns, matmul_gpu.ROWS, 16)
 
@@ -22,11 +22,11 @@ def quantize(*sources: Source, q8: Q8Layout) -> None:
     (activations_gpu if activations_gpu.suits() else activations).quantize(*sources, q8=q8)
 
 
-def packed_product(*sources: Source) -> None:
+def packed_matmul(*sources: Source) -> None:
     gpu = matmul_gpu.packed if matmul_gpu.suits() else matmul_gpu.packed_portable
     (gpu if is_gpu() else matmul_cpu.packed)(PackedMatmul(*sources))
 
 
-def dense_product(*sources: Source) -> None:
+def dense_matmul(*sources: Source) -> None:
     gpu = matmul_gpu.dense if matmul_gpu.suits() else matmul_gpu.dense_portable
     (gpu if is_gpu() else matmul_cpu.dense)(*sources)

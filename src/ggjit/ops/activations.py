@@ -41,7 +41,7 @@ def _gelu_derivative(x: Value) -> Value:
     return share * lang.fma(x * lang.fma(x * x, 3 * CUBIC, 1.0) * STEEP, 1.0 - share, 1.0)
 
 
-def _twice_normal(x: Value) -> Value:
+def _twice_normal_cdf(x: Value) -> Value:
     return lang.erfc(x * -math.sqrt(0.5))
 
 
@@ -58,8 +58,8 @@ SILU = UnaryFunction(lambda x: x / (1.0 + lang.exp(-x)), swish_derivative)
 GELU = UnaryFunction(_gelu, _gelu_derivative)
 GELU_QUICK = UnaryFunction(lambda x: x * lang.sigmoid(x * QUICK), lambda x: swish_derivative(x * QUICK))
 GELU_ERF = UnaryFunction(
-    lambda x: x * 0.5 * _twice_normal(x),
-    lambda x: 0.5 * _twice_normal(x) + x * lang.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)),
+    lambda x: x * 0.5 * _twice_normal_cdf(x),
+    lambda x: 0.5 * _twice_normal_cdf(x) + x * lang.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi)),
 )
 
 

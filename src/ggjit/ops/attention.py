@@ -26,7 +26,7 @@ from ggjit.ops.matmul import mul_mat, sum_over_groups
 from ggjit.ops.reductions import sum_rows
 from ggjit.ops.views import transpose
 
-MOST_SIZE = 8192  # of a key or a value: a thread holds several
+MAX_HEAD_SIZE = 8192  # of a key or a value: a thread holds several
 
 
 def flash_attn_ext(
@@ -60,8 +60,8 @@ def flash_attn_ext(
     check_fixed("flash_attn_ext", *(x.shape[axis] for x in (q, k, v) for axis in (-3, -1)))
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or not (_divides(k, q) and _divides(v, q)):
         raise ShapeError(f"flash_attn_ext: keys {k.shape} and values {v.shape} do not fit queries {q.shape}")
-    if (size := max(bound(x.shape[-1]) for x in (k, v))) > MOST_SIZE:
-        raise UnsupportedError(f"flash_attn_ext takes heads of up to {MOST_SIZE} elements, not {size}")
+    if (size := max(bound(x.shape[-1]) for x in (k, v))) > MAX_HEAD_SIZE:
+        raise UnsupportedError(f"flash_attn_ext takes heads of up to {MAX_HEAD_SIZE} elements, not {size}")
     if kv_rows is not None:
         check_indices("flash_attn_ext", kv_rows)
         if not kv_rows.ndim or kv_rows.shape[:-1] not in ((), q.shape[:-3]):
@@ -75,7 +75,7 @@ def flash_attn_ext(
         raise ArgumentError("flash_attn_ext: max_bias scales a mask, and there is none")
     queries, keys, values = (_with_axes(x, max(q.ndim, 4)) for x in (q, k, v))
     rows = None if kv_rows is None else broadcast_to(kv_rows, (*queries.shape[:-3], kv_rows.shape[-1]))
-    fitted = None if mask is None else _fitted(mask, queries, k.shape[-2:-1] if rows is None else rows.shape[-1:])
+    fitted = None if mask is None else _fit_mask(mask, queries, k.shape[-2:-1] if rows is None else rows.shape[-1:])
     scale = max(bound(q.shape[-1]), 1) ** -0.5 if scale is None else real("scale", scale)
     call = _Call(queries, keys, values, fitted, sinks, rows, scale, max_bias, real("logit_softcap", logit_softcap))
     result = call.merged(v.shape[-1], lambda merged: merged.result)
@@ -97,12 +97,12 @@ def _with_axes(x: Tensor, axes: int) -> Tensor:
 
 
 def _divides(x: Tensor, q: Tensor) -> bool:
-    """For heads and batch axes."""
+    """Whether the heads and batch axes of `x` divide those of `q`."""
     pairs = zip(x.shape[-3::-1], q.shape[-3::-1], strict=False)
     return x.ndim <= q.ndim and all(own == full or quotient(full, own) is not None for own, full in pairs)
 
 
-def _fitted(mask: Tensor, q: Tensor, keys: Shape) -> Tensor:
+def _fit_mask(mask: Tensor, q: Tensor, keys: Shape) -> Tensor:
     """The mask with as many axes as `q`, and a row for each token."""
     check_tensors("flash_attn_ext", mask)
     given, tokens = mask.shape, q.shape[-2]
@@ -141,7 +141,7 @@ class _Call:
         return self.scale / (self.softcap or 1.0)
 
     def _partial(self) -> tuple[Tensor, int]:
-        """The splits' results, and the most splits that a query has."""
+        """The attention kernel's result for each split of the keys, and the most splits that a query has."""
         q, k, v, mask = self.q, self.k, self.v, self.mask
         heads, key_size, value_size = (whole_number("a size", n) for n in (q.shape[-3], k.shape[-1], v.shape[-1]))
         group = math.gcd(*(heads // max(bound(x.shape[-3]), 1) for x in (k, v))) or 1
@@ -208,8 +208,8 @@ class _Call:
 
     def _by_product(self, g: Tensor) -> Tensor:
         def body(weight: Value, own: Value, mean: Value, dot: Value, scale: Value, inner: Value) -> Value:
-            bent = lang.tanh(dot * inner)
-            return weight * (own - mean) * (1.0 - bent * bent) * scale
+            capped = lang.tanh(dot * inner)
+            return weight * (own - mean) * (1.0 - capped * capped) * scale
 
         operands = self._weights(), *self._through_values(g), self._products()
         scalars = self.scale, self.inner_scale if self.softcap else 0.0

@@ -34,7 +34,7 @@ from ggjit.ops.matmul import mul_mat_as_stored
 from ggjit.ops.views import transpose
 
 CONVOLVE = Schedule("convolve", implicit_gemm.convolve, has_epilogue=True)
-FEW = 4  # outputs for one input channel: up to here most of a tile of CONVOLVE would be wasted
+MAX_DEPTHWISE_OUTPUTS = 4  # for one input channel: up to here most of a tile of CONVOLVE would be wasted
 
 
 def im2col_type(kernel: Tensor) -> DType:
@@ -248,15 +248,12 @@ def _convolved(weights: Tensor, x: Tensor, axes: Sequence[Axis], groups: int, dt
     if 0 in shape:
         return apply(CONVOLVE, shape, dtypes.F32, [(weights, Read.STORED), (x, Read.STORED)])
     decoded = weights.astype(element_type(weights))
-    if groups == x.shape[1] and outputs <= FEW * groups:
+    if groups == x.shape[1] and outputs <= MAX_DEPTHWISE_OUTPUTS * groups:
         return _by_channel(decoded, x, axes, dtype)
     if math.prod(places) == 1:  # no tile would be filled
         patches = unfold(x, axes, dtype).reshape(images, groups, depth).permute(1, 0, 2)
-        return (
-            mul_mat_as_stored(decoded.reshape(groups, outputs // groups, depth), patches)
-            .permute(1, 0, 2)
-            .reshape(shape)
-        )
+        by_group = mul_mat_as_stored(decoded.reshape(groups, outputs // groups, depth), patches)
+        return by_group.permute(1, 0, 2).reshape(shape)
     # A CPU decodes a weight once for many places. The input is never rounded to int8.
     is_packed = isinstance(weights.dtype, BlockFormat) and weights._ref.view.keeps_blocks(weights.dtype.block)
     source = stage_input(x, axes, dtype, groups, adjacent=True)

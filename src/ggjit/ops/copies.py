@@ -29,10 +29,10 @@ from ggjit.ops.core.define import (
 from ggjit.ops.core.tensor import Tensor, of_node, with_view
 
 # A thread sums a column of tiles alone if there are this many columns, and no more tiles than one f32 sums accurately.
-WIDE, DEEP = 16, 4096
+MIN_COLUMNS, MAX_TILES = 16, 4096
 
 ENCODE = Schedule("encode", maps.encode)
-SIDE_BY_SIDE = Schedule("concat", maps.concat_rows, moves=True)
+CONCAT_ROWS = Schedule("concat", maps.concat_rows, moves=True)
 COPY_BLOCKS = Schedule("copy_blocks", maps.copy_blocks, moves=True)
 PLACE = Schedule("place", maps.fill, in_place=True, moves=True)
 PLACE_BLOCKS = Schedule("place_blocks", maps.copy_blocks, in_place=True, moves=True)
@@ -158,7 +158,7 @@ def concatenate(tensors: Sequence[Tensor], axis: int, layout: Interleaved | None
     shape = (*first.shape[:axis], sum(x.shape[axis] for x in tensors), *first.shape[axis + 1 :])
     parts = list(zip(tensors, accumulate((x.shape[axis] for x in tensors), initial=0), strict=False))
     if len(tensors) == 2 and 0 < axis == first.ndim - 1 and all(map(_has_short_rows, tensors)):
-        result = apply(SIDE_BY_SIDE, shape, first.dtype, [(x, Read.STORED) for x in tensors])
+        result = apply(CONCAT_ROWS, shape, first.dtype, [(x, Read.STORED) for x in tensors])
     else:
         result = empty(first._ref.node.device, first.dtype, shape, layout)
         for x, start in parts:
@@ -213,7 +213,7 @@ def repeat_back(x: Tensor, shape: Shape) -> Tensor:
 
 def _sum_middle(x: Tensor) -> Tensor:
     """(A, N, K) -> (A, K), or the same with an axis of 1."""
-    if bound(x.shape[2]) < WIDE or bound(x.shape[1]) > DEEP:
+    if bound(x.shape[2]) < MIN_COLUMNS or bound(x.shape[1]) > MAX_TILES:
         return ops.sum_rows(x.permute(0, 2, 1))
     dtype = dtypes.F64 if x.dtype is dtypes.F64 else dtypes.F32
     return apply(SUM_TILES, (x.shape[0], x.shape[2]), dtype, [(x, Read.STORED)])

@@ -85,13 +85,8 @@ def _limit(limit: float) -> float:
 
 def reglu(gate: Tensor, up: Tensor | None = None, *, swapped: bool = False) -> Tensor:
     """gate * up where the gate is positive, and 0 elsewhere."""
-    return _gated(
-        "reglu",
-        Gate(lambda gate, up: lang.select(gate > 0.0, gate * up, 0.0), _times(RELU).derivatives),
-        gate,
-        up,
-        swapped,
-    )
+    form = Gate(lambda gate, up: lang.select(gate > 0.0, gate * up, 0.0), _times(RELU).derivatives)
+    return _gated("reglu", form, gate, up, swapped)
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, swapped: bool = False) -> Tensor:

@@ -60,7 +60,7 @@ def latent_attention(absorbed: Tensor, rotated: Tensor, cache: Tensor, where: Pa
 
 
 def head_plan(positions: Tensor, heads: Size) -> Tensor:
-    """The plan by which `planned_product` multiplies each head of (T,) tokens by that head's matrix."""
+    """The plan by which `mul_mat_planned` multiplies each head of (T,) tokens by that head's matrix."""
     pairs = positions.shape[0] * heads
     return apply(PLAN_HEADS, (pairs, panels.PLAN_COLUMNS), dtypes.I32, [], indices=[positions])
 

@@ -28,8 +28,8 @@ from ggjit.ops.core.define import apply, broadcast_shapes, sum_to_shape, with_gr
 from ggjit.ops.core.tensor import Tensor, with_view
 from ggjit.ops.views import transpose
 
-PACKED = Schedule("mul_mat", dispatch.packed_product, has_epilogue=True)
-DENSE = Schedule("mul_mat", dispatch.dense_product, has_epilogue=True)
+PACKED = Schedule("mul_mat", dispatch.packed_matmul, has_epilogue=True)
+DENSE = Schedule("mul_mat", dispatch.dense_matmul, has_epilogue=True)
 OUTER = Schedule("out_prod", matmul_cpu.outer, has_epilogue=True)
 COUNT_PAIRS, ROUTE = Schedule("count_pairs", panels.count_pairs), Schedule("route", panels.route)
 
@@ -114,7 +114,7 @@ def pack(matrices: Sequence[Tensor]) -> Tensor:
     first = matrices[0]
     caps, packable = first._ref.node.device.caps, can_pack(first) or can_pack(first, axes=3)
     return concatenate(
-        matrices, max(first.ndim - 2, 0), dispatch.product_layout(caps, first.shape[-1]) if packable else None
+        matrices, max(first.ndim - 2, 0), dispatch.weight_layout(caps, first.shape[-1]) if packable else None
     )
 
 
@@ -233,7 +233,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def matmul_self_test(dtype: DType, packed: bool, routed: bool) -> Tuned:
     subject = f"matmuls with {'repacked ' * packed}{dtype} {'experts' if routed else 'matrices'}"
-    variants = matmul_tensor_cores.packed_forms if packed else matmul_tensor_cores.dense_forms
+    variants = matmul_tensor_cores.packed_variants if packed else matmul_tensor_cores.dense_variants
     return Tuned(subject, partial(_small_matmuls, dtype, packed, routed), variants)
 
 

@@ -17,7 +17,7 @@ def gather_scores(scores: Tensor, ids: Tensor) -> Tensor:
     def element(at: Sequence[Value], scores: Operand, ids: Operand) -> Value:
         return scores[at[0], checked(ids[at], scores.shape[1])].cast(F32)
 
-    return index_map("picked", element, ids.shape, dtypes.F32, scores, indices=[ids])
+    return index_map("gather_scores", element, ids.shape, dtypes.F32, scores, indices=[ids])
 
 
 def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
@@ -32,7 +32,8 @@ def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
 
         return element
 
-    return index_map("weighed", row, (results.shape[0], results.shape[2]), dtypes.F32, results, weights, by_row=True)
+    shape = results.shape[0], results.shape[2]
+    return index_map("weighted_sum", row, shape, dtypes.F32, results, weights, by_row=True)
 
 
 def skip_missing_experts(ids: Tensor, experts: int) -> Tensor:
@@ -41,7 +42,7 @@ def skip_missing_experts(ids: Tensor, experts: int) -> Tensor:
     def element(at: Sequence[Value], ids: Operand) -> Value:
         return lang.select(ids[at] < experts, ids[at], -1)
 
-    return index_map("skipping", element, ids.shape, dtypes.I32, ids)
+    return index_map("skip_missing_experts", element, ids.shape, dtypes.I32, ids)
 
 
 def within_best_groups(scores: Tensor, groups: int, kept: int, best_two: bool) -> Tensor:
@@ -51,7 +52,7 @@ def within_best_groups(scores: Tensor, groups: int, kept: int, best_two: bool) -
     """
     grouped = scores.reshape(scores.shape[0], groups, scores.shape[1] // groups)
 
-    def merit(at: Sequence[Value], scores: Operand) -> Value:
+    def group_score(at: Sequence[Value], scores: Operand) -> Value:
         first, second = (lang.Var(lang.const(LOWEST, F32.vector(at[1].lanes))) for _ in range(2))
         with lang.loop(scores.shape[2]) as member:
             score = scores[*at, member]
@@ -59,13 +60,14 @@ def within_best_groups(scores: Tensor, groups: int, kept: int, best_two: bool) -
             first.value = lang.maximum(score, first.value)
         return first.value + second.value if best_two else first.value
 
-    def masked(at: Sequence[Value], scores: Operand, merits: Operand) -> Column:
-        own, ahead = merits[at], lang.Var(lang.const(0, I32))
+    def masked(at: Sequence[Value], scores: Operand, group_scores: Operand) -> Column:
+        own, ahead = group_scores[at], lang.Var(lang.const(0, I32))
         with lang.loop(groups) as other:
-            its = merits[at[0], other]
+            its = group_scores[at[0], other]
             ahead.value += lang.select((its > own) | (its.eq(own) & (other < at[1])), lang.const(1, I32), 0)
         chosen, row = ahead.value < kept, scores.row(at)
         return lambda member: lang.select(chosen, row.f32(member), LOWEST)
 
-    merits = index_map("merit", merit, grouped.shape[:2], dtypes.F32, grouped)
-    return index_map("masked", masked, grouped.shape, dtypes.F32, grouped, merits, by_row=True).reshape(scores.shape)
+    group_scores = index_map("group_score", group_score, grouped.shape[:2], dtypes.F32, grouped)
+    result = index_map("within_best_groups", masked, grouped.shape, dtypes.F32, grouped, group_scores, by_row=True)
+    return result.reshape(scores.shape)

@@ -166,7 +166,7 @@ def soft_max(
         sinks = sinks.reshape(per_head)
     if mask is None:
         return _soft_max(x, None, None, sinks, scale)
-    mask, tiles = _fitted(mask, x.shape)
+    mask, tiles = _fit_mask(mask, x.shape)
 
     def split(each: Tensor) -> Tensor:
         """Each axis over which the mask is tiled becomes two, so that the mask broadcasts."""
@@ -183,7 +183,7 @@ def _alibi_slope(at: Sequence[Value], power: Value, max_bias: Value) -> Value:
     return slope(at[0], power, max_bias)
 
 
-def _fitted(mask: Tensor, shape: Shape) -> tuple[Tensor, list[Size | None]]:
+def _fit_mask(mask: Tensor, shape: Shape) -> tuple[Tensor, list[Size | None]]:
     """The mask without its spare rows, and for each axis of `shape` over which it is tiled, its size there."""
     given = mask.shape
     if 2 <= mask.ndim <= len(shape) and not isinstance(shape[-2], Dim) and not isinstance(given[-2], Dim):

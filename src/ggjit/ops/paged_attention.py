@@ -119,7 +119,7 @@ def paged_attention(
         raise RangeError(f"attention: a window of {window} is negative")
     ahead, logits = () if limits is None else (limits,), () if sinks is None else (sinks,)
     check_indices("attention", *ahead)
-    window, sunk = min(window or NO_WINDOW, NO_WINDOW), len(logits)
+    window, sink_count = min(window or NO_WINDOW, NO_WINDOW), len(logits)
     shared = paged.Heads.paged(q._ref.node.device.caps, size, group)
     tuned = self_test(size, shared.group, Q8_0 if cache.dtype == paged_cache.CODED else cache.dtype)
     attend = Schedule(
@@ -130,9 +130,9 @@ def paged_attention(
     splits = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)
 
     def merge(at: Sequence[Value], partial: Operand, *rest: Any) -> Value:
-        return paged.merge(at, partial, rest[0] if sunk else None, rest[sunk:-1], rest[-1], size)
+        return paged.merge(at, partial, rest[0] if sink_count else None, rest[sink_count:-1], rest[-1], size)
 
-    # With the heads side by side, the merge fuses into the product that follows.
+    # With the heads side by side, the merge fuses into the matmul that follows.
     flat, places = (tokens, heads * size), [where.positions, *ahead]
     merged = index_map("merge", merge, flat, dtypes.F32, splits, *logits, indices=places, scalars=[window])
     return merged.reshape(q.shape)

@@ -18,7 +18,7 @@ from ggjit.ops.core.define import index_map, overwrite, overwrite_and_fill
 from ggjit.ops.core.tensor import Tensor
 from ggjit.ops.recurrences import DELTA_BY_HEAD
 
-REMEMBER = Schedule("remember", spans.save_recent_rows, in_place=True)
+SAVE_RECENT_ROWS = Schedule("save_recent_rows", spans.save_recent_rows, in_place=True)
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,12 @@ def recent_rows(x: Tensor, state: Tensor, where: Spans) -> Tensor:
         return span.row(x, state, lang.index(token) + tap - state.shape[1])
 
     shape, indices = (x.shape[0], state.shape[1] + 1, x.shape[1]), [where.sequences, where.table]
-    return index_map("recent", row, shape, dtypes.F32, x, state, indices=indices, by_row=True)
+    return index_map("recent_rows", row, shape, dtypes.F32, x, state, indices=indices, by_row=True)
 
 
 def save_recent_rows(x: Tensor, state: Tensor, where: Spans) -> Tensor:
     """The (slots, N, C) state, with each sequence's last N rows of the (T, C) `x` in the slot that it writes."""
-    return overwrite(REMEMBER, state, [(x, Read.STORED)], [where.table])
+    return overwrite(SAVE_RECENT_ROWS, state, [(x, Read.STORED)], [where.table])
 
 
 def causal_conv(x: Tensor, taps: Tensor, state: Tensor, where: Spans) -> Tensor:
@@ -75,7 +75,7 @@ def causal_conv(x: Tensor, taps: Tensor, state: Tensor, where: Spans) -> Tensor:
         return element
 
     indices = [where.sequences, where.table]
-    return index_map("convolved", row, x.shape, dtypes.F32, x, taps, state, indices=indices, by_row=True)
+    return index_map("causal_conv", row, x.shape, dtypes.F32, x, taps, state, indices=indices, by_row=True)
 
 
 def delta_rule(

@@ -174,7 +174,7 @@ def gated_linear_attn(
     new state. For each token and head: S[i, j] = S[i, j] * g[i] + k[i] * v[j], then output = scale * q @ S.
     """
     rule = Rule(_linear_attention, keys_last=False)
-    return _square("gated_linear_attn", rule, state, [v, k, q, g], scalars=[real("scale", scale)])
+    return _recur_square("gated_linear_attn", rule, state, [v, k, q, g], scalars=[real("scale", scale)])
 
 
 def _wkv6(v: Row, k: Row, r: Row, td: Row, tf: Row) -> Update:
@@ -193,7 +193,7 @@ def rwkv_wkv6(k: Tensor, v: Tensor, r: Tensor, tf: Tensor, td: Tensor, state: Te
     check_tensors("rwkv_wkv6", tf, v)
     if tf.shape != v.shape[-2:]:
         raise _shape_error("rwkv_wkv6", "tf (H, D) and v (..., H, D)", tf, v)
-    return _square("rwkv_wkv6", Rule(_wkv6, keys_last=False), state, [v, k, r, td, broadcast_to(tf, v.shape)])
+    return _recur_square("rwkv_wkv6", Rule(_wkv6, keys_last=False), state, [v, k, r, td, broadcast_to(tf, v.shape)])
 
 
 def _wkv7(v: Row, r: Row, w: Row, k: Row, a: Row, b: Row) -> Update:
@@ -208,7 +208,7 @@ def rwkv_wkv7(r: Tensor, w: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, 
     """r, w, k, v, a and b (B * T, H, D) or (B, T, H, D), state (B, H, D, D) or (B, H * D * D) -> an output like `v`,
     and the new state. For each token and head: S = S * w + outer(v, k) + outer(S @ a, b), then output = S @ r.
     """
-    return _square("rwkv_wkv7", Rule(_wkv7, probes=True), state, [v, r, w, k, a, b])
+    return _recur_square("rwkv_wkv7", Rule(_wkv7, probes=True), state, [v, r, w, k, a, b])
 
 
 def _divides(part: int, whole: int) -> bool:
@@ -219,7 +219,7 @@ def _shape_error(name: str, wanted: str, *xs: Tensor) -> ShapeError:
     return ShapeError(f"{name} takes {wanted}, not shapes {', '.join(str(x.shape) for x in xs)}")
 
 
-def _square(
+def _recur_square(
     name: str, rule: Rule, state: Tensor, streams: Sequence[Tensor], scalars: Sequence[float] = ()
 ) -> tuple[Tensor, Tensor]:
     """The ops whose operands all have one shape, in which ggml puts the sequences end to end."""

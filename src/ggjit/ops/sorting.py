@@ -69,7 +69,7 @@ def _sorted(x: Tensor, flip: int, kept: Size) -> Tensor:
         width = size if kept == size or bound(kept) >= span else -(-bound(size) // span) * kept
         return apply(op, (2, rows, width), dtype, [(source, read)], scalars)
 
-    if device.caps.lanes > 1 and bound(kept) <= sorting.FEW and bound(size) > sorting.TILE:
+    if device.caps.lanes > 1 and bound(kept) <= sorting.MAX_K and bound(size) > sorting.TILE:
         span = -(-bound(size) // -(-bound(size) // LONGEST_SPAN))
         result = runs(LEAST, span, keys, Read.ROW, span, kept)
     else:

@@ -36,7 +36,7 @@ def add_qk_mean(convolved: Tensor, q: Tensor, k: Tensor) -> Tensor:
 
         return element
 
-    return index_map("blended", row, convolved.shape, dtypes.F32, convolved, q, k, by_row=True)
+    return index_map("add_qk_mean", row, convolved.shape, dtypes.F32, convolved, q, k, by_row=True)
 
 
 def half_delayed(pairs: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from ggjit.kernels.core.sources import Source
 from ggjit.lang import I32, Type, Value
 
 TILE = 256  # up to about here, comparing every pair is faster than merging
-FEW = 128  # the most keys that `least` keeps
+MAX_K = 128  # the most keys that `least` keeps
 UNCHECKED_ROUNDS = 6  # of merging with no test for the runs' ends; each does about half of what is left
 
 
@@ -82,11 +82,15 @@ def _rank_by_lanes(target: View, keys: Operand, top_k: Value) -> None:
 
 
 def least(output: Source, source: Source, span: Any, top_k: Any) -> None:
-    """Top-k by insertion on a CPU, for k up to FEW and at most `span`. Most keys are compared only with the k-th."""
+    """Top-k by insertion on a CPU, for k up to MAX_K and `span`. Most keys are compared only with the k-th."""
     target, keys, span, top_k = View(output, writable=True), Operand(source), scalar(span), scalar(top_k)
     (rows, size), type, lanes = keys.shape, keys.type.register, lang.capabilities().lanes
     # The run starts at `lanes`, so that each of its vectors has a neighbour before it.
-    best, columns, strip = lang.array(type, lanes + FEW), lang.array(type, lanes + FEW), lang.array(type, 2 * lanes)
+    best, columns, strip = (
+        lang.array(type, lanes + MAX_K),
+        lang.array(type, lanes + MAX_K),
+        lang.array(type, 2 * lanes),
+    )
     vectors = lang.ceil_div(top_k, lanes)
 
     def insert(new: Value, column: Value, goes_before: lang.Combine) -> None:

@@ -9,7 +9,7 @@ from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source, Stored
 from ggjit.lang import Value
 
-LEAST = 16  # elements along each of the two axes, below which a tile is mostly idle
+MIN_SIDE = 16  # elements along each of the two axes, below which a tile is mostly idle
 TASK = 64  # the side of what a CPU's task takes: a cache line of the narrowest type
 SHARED = 32  # the side of a workgroup's tile: a warp reads one of its rows
 

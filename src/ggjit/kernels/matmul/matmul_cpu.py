@@ -229,10 +229,8 @@ def outer(output: Source, epilogue: Source, weights: Source, inputs: Source) -> 
     panels, (depth, rows) = Panels(out, w, x, OUTER_TOKENS), w.shape[-2:]
     *at, row_group = task_at((*panels.grid, lang.ceil_div(rows, OUTER_ROWS)))
     panel, first = panels[at], row_group * OUTER_ROWS
-    columns, strip = (
-        lang.minimum(rows - first, OUTER_ROWS),
-        caps.lanes * caps.registers // 8,
-    )  # a tile is 6 tokens' strips
+    columns = lang.minimum(rows - first, OUTER_ROWS)
+    strip = caps.lanes * caps.registers // 8  # a tile is 6 tokens' strips
     results, copy = lang.array(F32, OUTER_TOKENS * OUTER_ROWS), lang.array(F32, OUTER_DEPTH * OUTER_ROWS)
     zeros, tiled = lang.const(0.0, F32.vector(strip)), panel.width // 6 * 6
 

@@ -58,12 +58,12 @@ NARROW, WIDE = Tiling(32, PANEL, 16, 32, 256), Tiling(128, 2 * PANEL, 4, 64, 128
 DENSE, DENSE_ROUTED = Tiling(128, 2 * PANEL, 2, 64, 128), Tiling(128, PANEL, 2, 32, 128)
 
 
-def packed_forms(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
+def packed_variants(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
     tilings = [NARROW] if len(sources) > 4 else [NARROW, WIDE]  # a plan cuts experts' tokens into single panels
     return [gemv, *(partial(gemm, each) for each in tilings)] if has_tensor_cores(caps) else ()
 
 
-def dense_forms(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
+def dense_variants(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
     exact = sources[2].dtype in (dtypes.F16, dtypes.BF16)  # a tf32 holds these exactly
     return (_dense_gemv, dense) if has_tensor_cores(caps) and exact else ()
 
@@ -208,10 +208,8 @@ def gemm(tiling: Tiling, *sources: Source) -> None:
         return [p.x.load(U32.vector(STAGED // 4), place) for place in places]
 
     stored = partial(p.block, panel, block * groups + row // ROWS, row % ROWS)
-    weights, fetched = (
-        Prefetch(stored, partial(_staged_weights, p.format), chunks(0)),
-        [lang.Var(each) for each in inputs(0)],
-    )
+    weights = Prefetch(stored, partial(_staged_weights, p.format), chunks(0))
+    fetched = [lang.Var(each) for each in inputs(0)]
     with lang.loop(0, lang.select(panel.live & (panel.width > 0), p.chunks, 0), tiling.stage) as first:
         for i, (each, chunk) in enumerate(zip(weights.take(), chunks(first), strict=True)):
             staged = _staged_weights(p.format, each, chunk)
