@@ -15,15 +15,15 @@ import re, sys
 import ggjit as gg
 from ggjit.gguf.files import as_path, map_file
 from ggjit.ops.core.creation import from_mapping
-from ggjit.ops.core.weight_packing import keep_packed
+from ggjit.ops.core.weight_packing import materialize_packed
 
 def peak():
     return 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
 
 data, offset, kind = map_file(as_path(sys.argv[1])), int(sys.argv[2]), gg.tensor([0.0] * 32, sys.argv[3]).dtype
-keep_packed([from_mapping(data, offset, kind, (64, 4096))])
+materialize_packed([from_mapping(data, offset, kind, (64, 4096))])
 before = peak()
-keep_packed([from_mapping(data, offset, kind, ((len(data) - offset) // kind.nbytes(4096), 4096))])
+materialize_packed([from_mapping(data, offset, kind, ((len(data) - offset) // kind.nbytes(4096), 4096))])
 print(peak() - before)
 """
 
