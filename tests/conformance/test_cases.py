@@ -52,6 +52,12 @@ def test_every_type_has_a_reference():
     assert {*SCALARS, *BLOCKS} == {dtype.name for dtype in ALL}
 
 
+def test_every_encoder_has_cases():
+    encoded = {case.gives for case in conformance.select() if all(each.dtype != case.gives for each in case.inputs)}
+    unchecked = {dtype.name for dtype in ALL if dtype.block > 1 and dtype.writable} - encoded
+    assert not unchecked, "add it to ROUNDED or SEARCHED in conformance/cases/formats.py"
+
+
 def test_no_two_cases_share_a_name():
     names = [str(case) for case in conformance.select()]
     assert len(set(names)) == len(names)

@@ -54,7 +54,14 @@ def test_the_command_fails_with_a_broken_op(capsys, monkeypatch):
     assert "elements are wrong" in err
 
 
-@pytest.mark.parametrize("arguments", [("--op", "nope"), ("--device", "nope")])
+def test_the_command_takes_several_ops_or_a_type(capsys):
+    assert set(json.loads(run(capsys, "--op", "silu", "--op", "relu", "--json")[1])) == {"SILU", "RELU"}
+    names = set(json.loads(run(capsys, "--type", "tq1_0", "--json")[1]))
+    assert {"CPY", "GET_ROWS", "MUL_MAT"} <= names
+    assert "SILU" not in names
+
+
+@pytest.mark.parametrize("arguments", [("--op", "nope"), ("--type", "nope"), ("--device", "nope")])
 def test_an_unknown_name_is_an_error(capsys, arguments):
     status, out, err = run(capsys, *arguments)
     assert (status, out) == (1, "")

@@ -8,6 +8,7 @@ import typer
 from ggjit.backends import get_device
 from ggjit.cli.options import Device, Json, option
 from ggjit.cli.output import note, print_json, print_table
+from ggjit.dtypes import dtype
 from ggjit.errors import ArgumentError
 from ggjit.system.progress import track
 
@@ -15,17 +16,25 @@ from ggjit.system.progress import track
 def ops(
     device: Device = "cpu",
     check: Annotated[bool, option("--check", "Run each op's cases on the device, against NumPy.")] = False,
-    op: Annotated[str | None, option("--op NAME", "Only this op, such as conv_2d.")] = None,
+    op: Annotated[list[str] | None, option("--op NAME", "Only this op, such as conv_2d. May be repeated.")] = None,
+    kind: Annotated[str | None, option("--type NAME", "Only the cases that use this type, such as q4_k.")] = None,
     as_json: Json = False,
 ) -> None:
     """List ggml's ops, each as full, partial or none."""
     from ggjit import conformance  # slow to import, and no other command needs it
 
     target, known = get_device(device), conformance.support()
-    if op is not None and op.upper() not in known:
-        raise ArgumentError(f"ggml has no op {op!r}; `ggjit ops` lists them")
-    outcomes = conformance.sweep(target, track(conformance.select(op=op), "Checking")) if check else []
-    rows = {name: row for name, row in conformance.support(outcomes).items() if op is None or name == op.upper()}
+    if unknown := [name for name in op or () if name.upper() not in known]:
+        raise ArgumentError(f"no op is named {unknown[0]!r}, or it has no cases; `ggjit ops` lists those that do")
+    names = dict.fromkeys(name.upper() for name in op or known)
+    cases = [case for name in names for case in conformance.select(op=name)]
+    if kind is not None:
+        wanted = dtype(kind).name
+        cases = [case for case in cases if wanted in (case.gives, *(each.dtype for each in case.inputs))]
+        if not (names := dict.fromkeys(case.op for case in cases)):
+            raise ArgumentError(f"no case uses {wanted}")
+    outcomes = conformance.sweep(target, track(cases, "Checking")) if check else []
+    rows = {name: row for name, row in conformance.support(outcomes).items() if name in names}
     if as_json:
         print_json({name: row.status for name, row in rows.items()})
     elif check:
