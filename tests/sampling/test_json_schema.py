@@ -56,6 +56,7 @@ class Größe(pydantic.BaseModel):
 
 
 UUID4 = "123e4567-e89b-42d3-a456-426614174000"
+PAIR = {"type": "object", "properties": {"a": of(bool), "b": of(bool)}, "additionalProperties": False}
 # A schema, values that it allows, and values that it does not.
 CASES = {
     "e-mail": (
@@ -93,6 +94,38 @@ CASES = {
         [{"a": 1}, {"ba": 1}],
     ),
     "undefined": ({"anyOf": [{"not": {}}, {"type": "string"}]}, ["a"], [1]),
+    "labels": (
+        string(r"^(?:(?!-)[A-Za-z0-9-]{1,63}(?<!-)\.)+[A-Za-z]{2,6}$"),
+        ["a.de", "a-b." + "c" * 63 + ".de"],
+        ["-a.de", "a-.de", "-.de", "c" * 64 + ".de"],
+    ),
+    "ending": (string(r"^[a-z.]+(?<!\.lock)$"), ["a.locks"], ["a.lock"]),
+    "look-ahead first": (string(r"(?!(^xn--|.+-s3alias$))^[a-z][a-z0-9-]{1,61}[a-z]$"), ["xn-a"], ["xn--a"]),
+    "loose password": (string(r"(?=.*\d)(?=.*[a-z])(?=.*[A-Z]).{8,}"), ["aB3aaaaa"], ["aB3a", "ab3aaaaa"]),
+    "other escapes": (string(r"\A{\<[^\0]}\Z"), ["{<a}"], ["<a", "{<a}b"]),
+    "local time": (string(r"^(?:[01]\d|2[0-3]):[0-5]\d$") | {"format": "time"}, ["12:05"], ["12:65"]),
+    "patterned names": (of(dict[Annotated[str, Field(pattern="^a", max_length=2)], int]), [{"ab": 1}], [{"abc": 1}]),
+    "not listed": ({"not": {"enum": ["a.", 2, True]}}, ["ab", 1, 3, False, None], ["a.", 2, True]),
+    "if": (
+        PAIR | {"if": {"properties": {"a": {"const": True}}}, "then": {"required": ["b"]}},
+        [{"a": False}, {"a": True, "b": True}],
+        [{"a": True}, {}],
+    ),
+    "dependent": (PAIR | {"dependentRequired": {"a": ["b"]}}, [{"b": True}, {"a": True, "b": True}], [{"a": True}]),
+    "one of two": (
+        PAIR | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        [{"a": True}, {"b": True}],
+        [{}, {"a": True, "b": True}],
+    ),
+    "unevaluated": (
+        {
+            "type": "object",
+            "allOf": [{"properties": {name: of(bool)}} for name in "ab"],
+            "unevaluatedProperties": False,
+        },
+        [{"a": True, "b": False}],
+        [{"a": 1}, {"c": True}],
+    ),
     "not null": ({"not": {"type": "null"}}, [1], [None]),
     "names with spaces": ({"$ref": "#/$defs/a <é>", "$defs": {"a <é>": {"type": "boolean"}}}, [True], [1]),
     "tags with defaults": (of(Größe), [{"kind": "fork", "below": {"kind": "leaf"}}], [{"below": {"kind": "twig"}}]),
@@ -150,6 +183,7 @@ def test_other_dialects(tokenizer):
     [
         (string("(?<=ab)c"), "look-behind"),
         (string(r"^(?!.*a.{40}b)"), "too complex"),
+        ({"not": {"required": list(map(str, range(20_000)))}}, "too complex"),
         ({"enum": [2**53 + 1]}, "9007199254740993"),
     ],
 )

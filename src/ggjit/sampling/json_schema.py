@@ -5,6 +5,7 @@ A rewriting may narrow what a schema allows, but never widens it unless the sche
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,7 @@ from urllib.parse import quote, unquote
 
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.sampling.lookaround import ANY, Patterns
+from ggjit.sampling.schema_conditions import Conditions
 from ggjit.text.templates.template import check_size
 
 Schema = dict[str, Any]
@@ -24,7 +26,6 @@ UNIQUE = "x-uniqueItems"  # llguidance passes over it, and unique_items.py enfor
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 _OBJECT_KEYS = {"properties", "patternProperties", "additionalProperties", "required", "minProperties"}
-_TYPES = ("null", "boolean", "number", "string", "array", "object")
 _ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-%s[0-9a-fA-F]{3}-%s[0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
 _FORMAT_PATTERNS = {f"uuid{version}": _UUID % (version, "[89abAB]") for version in range(1, 9)} | {
@@ -78,7 +79,7 @@ def _parts(schema: object) -> Iterator[Schema]:
             yield from _parts(each)
     elif isinstance(schema, dict):
         yield schema
-        for key, value in schema.items():
+        for key, value in list(schema.items()):  # the caller may rewrite any part meanwhile
             if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
                 yield from _parts(list(value.values()))
             elif key in ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
@@ -86,10 +87,13 @@ def _parts(schema: object) -> Iterator[Schema]:
 
 
 def _rewrite(root: Schema, lenient: bool) -> None:
-    parts, patterns = list(_parts(root)), Patterns()
     tolerated = (UnsupportedError,) if lenient else ()
-    for part in parts:
+    patterns, conditions = Patterns(), Conditions(lambda schema: referenced(schema, root) or schema)
+    for part in _parts(root):
         _standardize(part, root)
+        with suppress(*tolerated):
+            conditions.rewrite(part)
+    parts = list(_parts(root))
     _close_objects(parts)
     for part in reversed(parts):  # names come first, since a definition that they refer to is rewritten too
         with suppress(*tolerated):
@@ -117,13 +121,6 @@ def _standardize(part: Schema, root: Schema) -> None:
         part["$ref"] = "#" + quote(unquote(part["$ref"][1:]), safe="/$")
     if isinstance(part.get("type"), str):
         part["type"] = [part["type"].lower(), "null"] if part.get("nullable") is True else part["type"].lower()
-    excluded = referenced(part.get("not"), root) or part.get("not")
-    if excluded is True or excluded == {}:  # how zod says `undefined`
-        excluded = {"type": _TYPES}
-    if isinstance(excluded, dict) and excluded.keys() - {"items"} == {"type"} and excluded["type"] != "integer":
-        others = [kind for kind in _TYPES if kind not in excluded["type"]]
-        part.setdefault("allOf", []).append({"type": others} if others else False)
-        del part["not"]
     if isinstance(part.get("oneOf"), list) and "anyOf" not in part and _are_tagged(part, root):
         part["anyOf"] = part.pop("oneOf")  # llguidance cannot see through recursion that they do not overlap
         part.pop("discriminator", None)
@@ -178,12 +175,13 @@ def _rewrite_names(part: Schema, root: Schema, patterns: Patterns) -> None:
         conditions.append(f"^{ANY}{{{names.get('minLength', 0)},{names.get('maxLength', '')}}}$")
     listed, value = finite_values(names, root), part.get("additionalProperties", True)
     if listed is not None or conditions:
-        if part.get("properties") or patterned:
+        if part.get("properties") or (patterned and listed is not None):
             return
         if listed is not None:
             part["properties"] = dict.fromkeys(map(str, listed), value)
         else:
-            part["patternProperties"] = {patterns.joined(conditions): value}
+            narrowed = {patterns.joined([name, *conditions]): each for name, each in (patterned or {}).items()}
+            part["patternProperties"] = narrowed or {patterns.joined(conditions): value}
         part["additionalProperties"] = False
     del part["propertyNames"]
 
@@ -195,7 +193,11 @@ def _string_patterns(schema: Schema) -> list[str]:
 
 def _rewrite_string(part: Schema, patterns: Patterns) -> None:
     """Rewrites look-arounds in a pattern, and drops an unknown `format`, which restricts nothing."""
-    enforced = part.get("format") in _ENFORCED_FORMATS
+    # zod's pattern for a time may leave out the seconds or the zone, which the format requires.
+    own_clock = part.get("format") in ("time", "date-time") and re.search(
+        r":\[0-5\].*\$$", str(part.get("pattern"))[-300:]
+    )
+    enforced = part.get("format") in _ENFORCED_FORMATS and not own_clock
     given = _string_patterns(part) if "pattern" in part or not enforced else []
     if not enforced:
         part.pop("format", None)

@@ -30,9 +30,11 @@ _AS_LOOKS = {
     r"\b": r"(?:(?<=\w)(?!\w)|(?<!\w)(?=\w))",
     r"\B": r"(?:(?<=\w)(?=\w)|(?<!\w)(?!\w))",
 }
+_RESPELLED = {r"\A": "^", r"\Z": "$", r"\z": "$", "{": r"\{", r"\<": "<", r"\>": ">"}
+_ATOM = re.compile(r"[^()|^$*+?{\\]|\\[^bB]")  # a token that matches one character
 _COUNTS = {"*": (0, -1), "+": (1, -1), "?": (0, 1)}  # -1 is no limit
 # Classes that Rust reads otherwise than JavaScript and Python do.
-_AMBIGUOUS = re.compile(r"\[\^\]$|\[.*?(?:(?<!\\)\[(?!:)|&&|--|~~|\\[dsw]-[^\]]|\\b)", re.DOTALL)
+_AMBIGUOUS = re.compile(r"\[\^\]$|\[.*?(?:(?<!\\)\[(?!:)|&&|--|~~|\\[dsw]-[^\]]|\\[b0<>])", re.DOTALL)
 
 # A node is a one-character pattern, ("|", sequences), ("*", node, least, most) or (a look's opener, node).
 Nodes = tuple[Any, ...]
@@ -51,11 +53,23 @@ class Patterns:
 
     def plain(self, pattern: str) -> list[str]:
         """Patterns without look-around that a text matches all of exactly when it matches `pattern`."""
-        tokens = _TOKEN.findall(pattern)
+        tokens = self._without_guards(_tokens(pattern))
+        if tokens[:3] == ["(?=", ".", "*"]:  # a password's pattern, which is meant to hold from the start
+            tokens.insert(0, "^")
         depths = np.cumsum([token.startswith("(") - (token == ")") for token in tokens]).tolist()
         parts = []
-        # Look-aheads at the start are conditions of their own, which keeps the automata small.
+        # Look-arounds at either end are conditions of their own, which keeps the automata small.
         if not any(token == "|" and not depth for token, depth in zip(tokens, depths, strict=True)):
+            if tokens[:1] in (["(?="], ["(?!"]) and 0 in depths and tokens[(end := depths.index(0) + 1) :][:1] == ["^"]:
+                tokens, depths = ["^", *tokens[:end], *tokens[end + 1 :]], [0, *depths[:end], *depths[end + 1 :]]
+            while tokens[-2:] == [")", "$"] and not depths[-2]:
+                self._spend(len(tokens) // 16 + 1)
+                start = max((at + 1 for at, depth in enumerate(depths[:-2]) if not depth), default=0)
+                if tokens[start] not in _LOOKS[2:]:
+                    break
+                ending = ["(?:", *tokens[start + 1 :]]
+                parts.append(ending if "=" in tokens[start] else ["^", "(?!", ANY, "*", *ending, ")"])
+                del tokens[start:-1], depths[start:-1]
             while tokens[:2] in (["^", "(?="], ["^", "(?!"]) and 0 in depths[1:]:
                 self._spend(len(tokens) // 16 + 1)
                 end = depths.index(0, 1) + 1
@@ -66,7 +80,30 @@ class Patterns:
     def joined(self, patterns: list[str]) -> str:
         """One pattern for texts that match all of `patterns`."""
         whole = patterns[0] if len(patterns) == 1 else "^" + "".join(f"(?={ANY}*(?:{each}))" for each in patterns)
-        return self._rewritten(tuple(_TOKEN.findall(whole)))
+        return self._rewritten(tuple(_tokens(whole)))
+
+    def _without_guards(self, tokens: list[str]) -> list[str]:
+        """Spells out a run whose two ends are guarded, such as a host's label. Its automaton would be too large."""
+        done, at = list[str](), 0
+        while at < len(tokens):
+            match tokens[at : at + 9]:
+                case ["(?!", first, ")", run, count, "(?<!", last, ")", *after] if (
+                    (bounds := re.fullmatch(r"\{([1-9]\d*),(\d*)\}", count))
+                    and all(_ATOM.match(each) for each in (first, run, last))
+                    and not any(each[0] in "*+?{" for each in after)
+                    and (most := int(bounds[2] or -1)) not in (0, 1)
+                ):
+                    self._spend(1)
+                    opens, closes, alone = (
+                        _spelled(self._ranges(f"(?!{banned}){run}")) for banned in (first, last, f"{first}|{last}")
+                    )
+                    middle = f"{{{max(int(bounds[1]) - 2, 0)},{most - 2 if most > 0 else ''}}}"
+                    done += ["(?:", opens, run, middle, closes, *(["|", alone] if bounds[1] == "1" else []), ")"]
+                    at += 8
+                case _:
+                    done.append(tokens[at])
+                    at += 1
+        return done
 
     def _rewrite(self, tokens: tuple[str, ...]) -> str:
         try:
@@ -178,6 +215,12 @@ class Patterns:
                     path, other = before + loop + after, paths.get((source, target))
                     paths[source, target] = path if other is None else f"(?:{other}|{path})"
         return f"^{paths.get((first, last), _spelled([]))}$"
+
+
+def _tokens(pattern: str) -> list[str]:
+    """A pattern's tokens, with what only JavaScript or Python can read respelled."""
+    pairs = pairwise([*_TOKEN.findall(pattern), ""])
+    return [token if (token, after) == ("{", ",") else _RESPELLED.get(token, token) for token, after in pairs]
 
 
 def _parsed(tokens: Iterator[str], atoms: set[str]) -> Nodes:
