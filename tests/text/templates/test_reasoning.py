@@ -20,6 +20,13 @@ HARMONY = "{# <|channel|><|message|> #}{{ reasoning_effort | default('medium') }
         ("{{ '<think>\\n' }}", "none", "<think>\n\n</think>\n\n"),
         ("{# </think> #}", "none", "<think></think>"),
         ("{# [/THINK] #}", "none", "[THINK][/THINK]"),
+        ("{{ '<|START_THINKING|>' }}{# <|END_THINKING|> #}", "none", "<|START_THINKING|><|END_THINKING|>"),
+        ("{# <|inner_suffix|> #}", "none", "<|inner_prefix|><|inner_suffix|>"),
+        (
+            "Here are my reasoning steps:{# [BEGIN FINAL RESPONSE] #}",
+            "none",
+            "Here are my reasoning steps:[BEGIN FINAL RESPONSE]",
+        ),
         ("", "none", ""),
         (PICKY, "minimal", "low"),
         (PICKY, "medium", "high"),
@@ -100,3 +107,20 @@ def test_calls_cannot_be_continued():
         tokenizer_with(WORDS).render_chat(
             [{"role": "assistant", "tool_calls": [{"name": "f"}]}], continue_final_message=True
         )
+
+
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"content": "Write </think> last."}, "Write </think> last."),
+        ({"content": "Use `<think>` and `</think>`."}, "Use `<think>` and `</think>`."),
+        ({"content": "A</think>B", "reasoning_content": "Hm."}, "A</think>B"),
+        ({"content": "<think>Hm. </think>A</think>B"}, "A</think>B"),
+        ({"content": "Hm.\n</think>Write </think> last."}, "Write </think> last."),
+        ({"content": [{"type": "text", "text": "Write </think> last."}]}, "Write </think> last."),
+        ({"refusal": "No."}, "No."),
+    ],
+)
+def test_an_earlier_answer_loses_only_its_reasoning(fields, shown):
+    tokenizer = tokenizer_with(WORDS.replace("m.content", "m.content.split('</think>')[-1]"))
+    assert tokenizer.render_chat([*QUESTION, {"role": "assistant", **fields}, *QUESTION]) == f"Well?|{shown}|Well?|"

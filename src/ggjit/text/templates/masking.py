@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from ggjit.errors import ArgumentError
-from ggjit.text.templates.template import REASONING_KEYS
+from ggjit.text.templates.template import REASONING_KEYS, Message
 from ggjit.text.tokenizers.special_tokens import SpecialTokens, any_of
 
 # Rare ideographs: printable, caseless and no white space, so that trim, upper and repr leave them alone.
@@ -73,6 +73,29 @@ class Mask:
         for char, placeholder in self._placeholders.items():
             text = text.replace(placeholder, char).replace(_escaped(placeholder), _escaped(char))
         return text
+
+
+def hide_mentions(message: Message, opening: str, closing: str, mask: Mask) -> Message:
+    """Hides the markers of reasoning that an answer only writes about, since templates drop the text before them.
+
+    The closing marker is real once, in an answer that begins with the opening one. A prompt may have opened the
+    reasoning too, so it is also real where it does not stand as a word, unless the reasoning came apart.
+    """
+
+    def hidden(text: Any) -> Any:
+        if isinstance(text, list):
+            return [it | {"text": hidden(it["text"])} if isinstance(it, dict) and "text" in it else it for it in text]
+        if not isinstance(text, str) or (opening not in text and closing not in text):
+            return text
+        start = text.index(opening) + len(opening) if text.lstrip().startswith(opening) else 0
+        quotes = "`" if start else " `'\"("
+        end = re.search(f"(?<![{quotes}]){re.escape(closing)}", text)
+        if not end or (not start and message.get("reasoning_content")):
+            return text[:start] + mask.hide(text[start:])
+        return text[:start] + mask.hide(text[start : end.start()]) + closing + mask.hide(text[end.end() :])
+
+    is_answer = message["role"] == "assistant" and "content" in message
+    return message | {"content": hidden(message["content"])} if is_answer else message
 
 
 def _escaped(char: str) -> str:

@@ -141,6 +141,8 @@ def _check_message(message: object, name: str) -> dict[str, Any]:
         raise ArgumentError(f"the content of {name} should be a string, not {type(content).__name__}")
     if content is None and checked["role"] not in ("assistant", "tool") and not checked.get("tool_calls"):
         raise ArgumentError(f"{name} has no content")
+    if checked.get("refusal") and not content:
+        checked["content"] = str(checked["refusal"])
     if "function_call" in checked and not checked.get("tool_calls"):  # OpenAI's older form
         checked["tool_calls"] = [{"function": checked.pop("function_call")}]
     reasonings = [checked[key] for key in REASONING_KEYS if key in checked]

@@ -20,7 +20,7 @@ from ggjit.text.replies.parser import ReplyFormat
 from ggjit.text.replies.tools import function_of, to_json
 from ggjit.text.templates import repairs
 from ggjit.text.templates.budget import Steps, is_exhausted
-from ggjit.text.templates.masking import ControlTokens
+from ggjit.text.templates.masking import ControlTokens, Mask, hide_mentions
 from ggjit.text.templates.reasoning import ReasoningSwitches, continued_field
 from ggjit.text.templates.template import ChatTemplate, Message, plain_data, text_of
 from ggjit.text.templates.tool_schemas import arguments_object, has_references, simplified, with_defaults
@@ -45,6 +45,7 @@ class TemplateProbe:
         self._specials = vocabulary.user_defined | vocabulary.controls
         self.family = detect_family(template.source, self._specials)
         self._reasoning_tags = next((pair for pair in REASONING_TAGS if pair[1] in template.source), REASONING_TAGS[0])
+        self._markers = self._reasoning_tags[0].removesuffix("thought"), self._reasoning_tags[1]
         self._mentions_tools = bool(re.search(r"\b(tools|functions)\b", template.source))
         self._probes: dict[str, str] = {}
         self._steps, self._lock = Steps(), process.lock()  # all the probes together get one rendering's steps
@@ -59,7 +60,7 @@ class TemplateProbe:
         `field` is that of the `last` message which the answer continues, if any.
         """
         opening, closing = self._reasoning_tags
-        markers = (*self.family.markers, opening.removesuffix("thought"), closing)
+        markers = (*self.family.markers, *self._markers)
         tokens = {text: self._specials[text] for text in markers if text in self._specials}
         hidden = {token: text for text, token in tokens.items() if text in self._vocabulary.controls}
         tokens = {text: token for text, token in tokens.items() if token in hidden or text.startswith("<")}
@@ -195,9 +196,9 @@ class TemplateProbe:
             }
             return _with_reasoning(message, self._reasoning_name) if message.get("reasoning_content") else message
 
-        return self.template.render_checked(
-            list(map(finished, messages)), add_prompt, self._add_tool_variables(variables)
-        )
+        mask = Mask(ControlTokens(dict.fromkeys(self._markers, 0)), [self.template.source, messages, dict(variables)])
+        shown = [finished(hide_mentions(message, *self._markers, mask)) for message in messages]
+        return mask.reveal(self.template.render_checked(shown, add_prompt, self._add_tool_variables(variables)))
 
     def _render_or_none(self, messages: list[Message], add_prompt: bool, variables: Mapping[str, Any]) -> str | None:
         try:
