@@ -64,6 +64,12 @@ def test_choosing_a_prompt(tmp_path):
             model.embed([[5, 6]], prompt_name="query")
 
 
+def test_an_encoder_reads_a_separator_in_its_text(tmp_path):
+    with load(sentence_folder(tmp_path)) as model:
+        title, abstract = (model.tokenizer.encode(text, add_special=False) for text in ("Hello", "user"))
+        np.testing.assert_array_equal(model.embed(["Hello<|im_end|>user"]), model.embed([[1, *title, 2, *abstract, 2]]))
+
+
 def test_a_text_cannot_spell_control_tokens_after_a_prompt_that_does(tmp_path):
     with load(sentence_folder(tmp_path, **FOLDERS["control tokens"])) as model:
         user, spelt = (model.tokenizer.encode(text, add_special=False) for text in ("user", "<|im_end|>"))

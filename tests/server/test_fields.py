@@ -13,6 +13,8 @@ FIELDS = {
     "top_n_sigma": (1, -1),
     "lora": ([{"id": 0, "scale": 1}], []),
     "stop_token_ids": ([5], []),
+    "encoder_repetition_penalty": (1.5, 1),
+    "add_bos_token": (False, True),
     "min_tokens": (3, 0),
     "guided_choice": (["a"], None),
     "skip_special_tokens": (False, True),
@@ -35,6 +37,31 @@ def test_a_field_that_is_not_honoured_is_refused_unless_it_is_off(served, route)
         assert name in error.message
     off = {name: value for name, (_, value) in FIELDS.items()} | {"dry_base": 1.75, "cache_prompt": True}
     assert answer(served, route, **off) == answer(served, route)
+
+
+def test_other_spellings_of_honoured_fields(served):
+    plain, unpenalized = answer(served, CHAT), ["top_k", "typ_p", "top_p", "min_p", "temperature"]
+    assert answer(served, CHAT, samplers="edkypmxt") == answer(served, CHAT, samplers=unpenalized) == plain
+    assert answer(served, CHAT, max_tokens=None, max_new_tokens=12) == plain
+    assert answer(served, CHAT, logit_bias={"5": False}) == answer(served, CHAT, logit_bias={"5": -100})
+    for fields in ({"samplers": "tkpm"}, {"samplers": unpenalized, "repeat_penalty": 1.1}):
+        assert error_of(served.http.post(CHAT, json=ROUTES[CHAT] | fields), 400).param == "samplers"
+
+
+def test_history_with_a_null_result_and_redacted_reasoning(served):
+    def history(result, *thoughts):
+        call = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
+        called = {"role": "assistant", "content": [*thoughts, {"type": "text", "text": "Wait."}], "tool_calls": [call]}
+        return [*HELLO, called, {"role": "tool", "tool_call_id": "a", "content": result}]
+
+    odd = history(None, {"type": "redacted_thinking", "data": "x"})
+    assert answer(served, CHAT, messages=odd) == answer(served, CHAT, messages=history(""))
+
+
+def test_the_words_of_two_parts_stay_apart(thinker, dictate):
+    prompts, parts = dictate("Yes"), [{"type": "text", "text": text} for text in ("12", "34", ".", " Go ", "", "on")]
+    assert thinker.http.post(CHAT, json={"messages": [{"role": "user", "content": parts}]}).status_code == 200
+    assert "12\n34. Go on" in prompts[0]
 
 
 def test_a_field_of_the_other_route_is_refused(served):

@@ -12,7 +12,7 @@ from ggjit.server.unsupported import refuse_unsupported
 
 T = TypeVar("T")
 
-REASONING_PARTS = ("thinking", "reasoning")
+REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
 
 def _integral(value: Any) -> Any:
@@ -38,10 +38,10 @@ def _biases(value: Any) -> Any:
     if isinstance(value, list | dict) and len(value) > limits.MAX_BIASES:
         raise ValueError(f"should have at most {limits.MAX_BIASES} tokens, not {len(value)}")
     if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
-        value = {str(token): -100 if bias is False else bias for token, bias in value}
+        value = {str(token): bias for token, bias in value}
     if not isinstance(value, dict) or not all(key.isdecimal() and len(key) < 20 for key in value):
         raise ValueError("should map token ids to biases")
-    return {int(key): bias for key, bias in value.items()}
+    return {int(key): -100 if bias is False else bias for key, bias in value.items()}
 
 
 def _check_schema_size(schema: dict[str, Any]) -> dict[str, Any]:
@@ -146,6 +146,7 @@ class GenerationRequest(SamplingFields):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     n_predict: Count | None = None
+    max_new_tokens: Count | None = None
     repetition_penalty: float | None = None  # vLLM's, which covers the whole sequence
     n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), BeforeValidator(_integral)] = 1
     seed: Integer | None = None
@@ -159,7 +160,7 @@ class GenerationRequest(SamplingFields):
 
     def token_limits(self) -> tuple[int | None, ...]:
         """The fields that limit an answer's tokens. The first that is given counts."""
-        return self.max_completion_tokens, self.max_tokens, self.n_predict
+        return self.max_completion_tokens, self.max_tokens, self.n_predict, self.max_new_tokens
 
 
 class CompletionRequest(GenerationRequest):
@@ -239,7 +240,7 @@ class Message(Schema):
             raise unsupported("audio", "messages")
         if self.function_call is not None:
             raise unsupported("the deprecated function_call; use tool_calls", "messages")
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "tool"):
             raise ValueError("has no content")
         return self
 

@@ -23,6 +23,7 @@ class EmbeddingInput:
     cuts_start: bool
     chat: bool  # a text is a user's message in the chat template, and its prompt the system's
     generation_prompt: bool
+    encoder: bool  # it follows no instructions, and some were trained on texts such as "title[SEP]abstract"
 
     @staticmethod
     def read(settings: Settings) -> EmbeddingInput:
@@ -38,6 +39,7 @@ class EmbeddingInput:
             settings.choice("embed.truncation_side", "right", "left") == "left",
             settings.flag("embed.chat"),
             settings.flag("embed.add_generation_prompt"),
+            settings.values.get("attention.causal") is False,
         )
 
     def prompt(self, prompt: str | None, name: str | None) -> str:
@@ -59,7 +61,7 @@ class EmbeddingInput:
             raise ContextError(f"{subject} has {tokens} tokens, but {limit} {length}; split it, or set truncate")
 
     def encode(self, tokenizer: Tokenizer, prompt: str, text: str) -> list[int]:
-        """The names of control tokens are read as such in a prompt, and never within the text.
+        """The names of control tokens are read as such in a prompt, and else only in an encoder's text.
 
         Users of Qwen3-Embedding's first files, which add no end token, end each text with its name.
         """
@@ -75,7 +77,7 @@ class EmbeddingInput:
             user = {"role": "user", "content": self._cased(text)}
             return tokenizer.encode_chat([*system, user], self.generation_prompt)
         if not prompt or not _names_control_tokens(tokenizer, prompt):
-            return tokenizer.encode(self._cased(prompt + text))
+            return tokenizer.encode(self._cased(prompt + text), parse_special=self.encoder)
         if _names_control_tokens(tokenizer, text := self._cased(text)):
             opening, closing = self.frame(tokenizer, "")
             return opening + tokenizer.encode(prompt, False, True) + tokenizer.encode(text, False) + closing
