@@ -149,11 +149,11 @@ class _Attention(ABC):
         rows: Sequence[Value],
         dims: Sequence[Value],
         keys: Iterable[Value],
-        value: Callable[[Value, Value], Value],
+        value: Callable[[Value], Column],
         weight: Callable[[int, Value], Value] | None = None,
         shrink: bool = True,
     ) -> None:
-        """Adds `value(key, d)` to a tile of the sums, times the softmax's weight or `weight(index in rows, key)`."""
+        """Adds `value(key)(d)` to a tile of the sums, times the softmax's weight or `weight(index in rows, key)`."""
         sums, starts = self.sums, [self.score_at(row, lang.index(0)) for row in rows]
         weight = weight or (lambda n, key: self.scores[starts[n] + self.score_at(lang.index(0), key)])
         places = [[self.sum_at(row, d) for d in dims] for row in rows]
@@ -162,7 +162,7 @@ class _Attention(ABC):
             for row, its in zip(rows, places, strict=True)
         ]
         for key in keys:
-            _add_outer(totals, (weight(n, key) for n in range(len(rows))), [value(key, d) for d in dims])
+            _add_outer(totals, (weight(n, key) for n in range(len(rows))), list(map(value(key), dims)))
         for its, row_totals in zip(places, totals, strict=True):
             for at, total in zip(its, row_totals, strict=True):
                 sums[at] = total.value
@@ -271,7 +271,10 @@ class _KeyLanes(_Attention):
                 for part in range(count * dims.lanes // PAGE):
                     source.prefetch(later, KEY, dims[0] + slot * dims.lanes // PAGE + part)
 
-            keys, value = _unrolled(*slots, prefetch), partial(source.element, page, VALUE)
+            def value(slot: Value) -> Column:
+                return partial(source.element, page, VALUE, slot)
+
+            keys = _unrolled(*slots, prefetch)
             self.add_values(rows, [dims], keys, value, lambda n, slot: weights[slot + starts[n]], shrink=False)
 
         if not source.block:
@@ -408,8 +411,8 @@ class _QueryLanes(_Attention):
         return lang.any_lane(~zeros.value.eq(0))
 
     def _add_panel(self, panel: Value, count: Value, has_bias: Value) -> None:
-        def value(key: Value, d: Value) -> Value:
-            return self.values[d + key * self.pitch]
+        def value(key: Value) -> Column:
+            return lambda d: self.values[d + key * self.pitch]
 
         def visible(row: Value) -> Iterator[Value]:
             with lang.loop(count) as key, lang.when(~is_hidden(self._bias(row, key))):
@@ -448,7 +451,7 @@ class _DimensionLanes(_Attention):
                 self.softmax(row, seen, partial(self._scores, row, seen))
             width = _tile_width(len(self.rows)) if len(self.rows) > 1 else 8 * self.lanes
             for start, length in spans(self.value_size, width):
-                self.add_values(self.rows, vectors_of(start, length), _unrolled(0, seen), partial(self._element, VALUE))
+                self.add_values(self.rows, vectors_of(start, length), _unrolled(0, seen), self._value)
 
     def _list_keys(self, first: Value, count: Value) -> Value:
         seen, position = lang.Var(lang.index(0)), self.positions[0]
@@ -459,8 +462,8 @@ class _DimensionLanes(_Attention):
             seen.value += lang.select(is_hidden(bias), 0, 1)
         return seen.value
 
-    def _element(self, half: int, number: Value, d: Value) -> Value:
-        return self.source.element(lang.index(0), half, self.slots[number], d)
+    def _value(self, number: Value) -> Column:
+        return partial(self.source.element, lang.index(0), VALUE, self.slots[number])
 
     def _multiply(self, number: Value) -> None:
         slot, lanes, totals = self.slots[number], self.lanes, [_zeros(self.lanes) for _ in self.rows]
