@@ -207,6 +207,17 @@ def test_a_strict_call_is_held_to_its_schema_once_it_begins(name, kind):
     assert [json.loads(call.arguments) for call in lax.tool_calls] == [bad]
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_set_in_a_call_repeats_no_item(name):
+    tokenizer, items = family(name), {"type": "array", "items": {"enum": [1, 2, 3]}}
+    tools = [tool("pick", ["many", "once"], many=items, once=items | {"uniqueItems": True})]
+    wish = tokenizer.prompts.probe({}).family.write([("pick", {"many": [1, 1], "once": [1, 1]})])
+    for options in ({"tools": tools, "tool_choice": "pick"}, {"tools": strict(tools), "parallel_tool_calls": False}):
+        (call,) = steered(tokenizer, wish=wish, **options).tool_calls
+        jsonschema.validate(arguments := json.loads(call.arguments), tools[0]["function"]["parameters"])
+        assert (arguments["many"], arguments["once"][0]) == ([1, 1], 1)
+
+
 def test_strict_tools_leave_words_and_reasoning_free():
     draft = '<tool_call>{"name": "find", "arguments": {"days": "many"}}'
     answer = steered(family("qwen"), wish=f"<think>{draft}</think>No need.", tools=strict(TOOLS))

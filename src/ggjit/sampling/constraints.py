@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import re
 import threading
 from collections.abc import Callable, Collection
@@ -19,8 +17,8 @@ from numpy.typing import NDArray
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.sampling.gbnf import to_lark
 from ggjit.sampling.grammar_size import TooLargeError, check_lark
-from ggjit.sampling.json_schema import LONGEST_SOURCE, UNIQUE
-from ggjit.sampling.unique_items import UniqueItems
+from ggjit.sampling.json_schema import LONGEST_SOURCE
+from ggjit.sampling.unique_items import UniqueItems, unique_items
 from ggjit.system import process
 from ggjit.text import Tokenizer
 
@@ -189,15 +187,6 @@ def _problem(matcher: LLMatcher, located: bool = False) -> str:
     return "no text can satisfy it" if message.startswith("NoExtension") else f"{' '.join(message.split()):.400}"
 
 
-def _unique_items(kind: str, source: str) -> UniqueItems | None:
-    """For the schema of the answer, also where a chat has put it in a larger grammar."""
-    inner = re.search("^start: %json (.*)$", source, re.MULTILINE) if kind == "grammar" else None
-    schema = inner[1] if inner else source if kind == "json_schema" else ""
-    with contextlib.suppress(ValueError):
-        return UniqueItems(json.loads(schema)) if f'"{UNIQUE}"' in schema else None
-    return None
-
-
 _tries: WeakKeyDictionary[Tokenizer, _Trie] = WeakKeyDictionary()
 _lock, _building = process.lock(), process.lock()
 
@@ -222,7 +211,7 @@ class Constraint:
         if trie.spaced and not continuation:
             self._entries, self._free = self._later.copy(), trie.spaces
             self._entries[trie.spaced] = trie.bare
-        self._piece, self._unique = tokenizer.piece, _unique_items(kind, source)
+        self._piece, self._unique = tokenizer.piece, unique_items(kind, source)
         self.done = False
         self._update_done()
 
@@ -259,9 +248,10 @@ class Constraint:
         if token not in self._free:
             self._matcher.consume_token(self._entries.item(token))
             self._check()
-        if self._unique:  # a special token ends the reasoning, which was no JSON
-            special = token in self._trie.specials
-            self._unique = UniqueItems(self._unique.root) if special else self._unique.after(self._piece(token))
+        if isinstance(self._unique, UniqueItems) and token in self._trie.specials:
+            self._unique = UniqueItems(self._unique.root)  # the token ends the reasoning, which was no JSON
+        elif self._unique:
+            self._unique = self._unique.after(self._piece(token))
         self._entries, self._free = self._later, []
         self._update_done()
 

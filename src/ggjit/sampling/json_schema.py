@@ -103,7 +103,7 @@ def _rewrite(root: Schema, lenient: bool) -> None:
         with suppress(*tolerated):
             _rewrite_string(part, patterns)
             _check_constants(part)
-        if part.pop("uniqueItems", False) and not lenient:
+        if part.pop("uniqueItems", False):
             part[UNIQUE] = True
             if (choices := finite_values(part.get("items"), root)) is not None and "prefixItems" not in part:
                 part["maxItems"] = min(part.get("maxItems", math.inf), len(choices))

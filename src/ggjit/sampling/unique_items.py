@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ggjit.sampling.json_schema import UNIQUE, Schema, finite_values, referenced
+from ggjit.text.replies.grammar import AFTER
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,40 @@ class UniqueItems:
                 schemas += [each for key in ("allOf", "anyOf", "oneOf") for each in schema.get(key, ())]
                 schemas.append(referenced(schema, self.root))
         return list(found.values())
+
+
+@dataclass(frozen=True)
+class UniqueArguments:
+    """`UniqueItems` for the JSON within tool calls. Each schema is known by the text that comes before its value."""
+
+    schemas: dict[bytes, Schema]  # by that text, without white space
+    before: bytes = b""
+    value: UniqueItems | None = None
+
+    def after(self, piece: bytes) -> UniqueArguments | None:
+        if self.value:
+            value = self.value.after(piece)
+            return UniqueArguments(self.schemas, value=value if value.open else None) if value else None
+        before = self.before + b"".join(piece.split())
+        for at in (at for at, byte in enumerate(piece) if byte in b"[{"):
+            leads = filter((self.before + b"".join(piece[:at].split())).endswith, self.schemas)
+            if (lead := max(leads, key=len, default=None)) is not None:
+                return UniqueArguments(self.schemas, value=UniqueItems(self.schemas[lead])).after(piece[at:])
+        return UniqueArguments(self.schemas, before[-max(map(len, self.schemas)) - 1 :])
+
+
+def unique_items(kind: str, source: str) -> UniqueItems | UniqueArguments | None:
+    """For the schema of the answer, also where a chat has put it in a larger grammar, or else for those of tools."""
+    found = re.findall(r"^(\w+): %json (.*)$", source, re.MULTILINE) if kind == "grammar" else []
+    schemas = {}
+    for rule, text in [("start", source)] if kind == "json_schema" else found:
+        with suppress(ValueError):
+            schema = json.loads(text) if f'"{UNIQUE}"' in text else {}
+            if schema and rule == "start":
+                return UniqueItems(schema)
+            if AFTER in schema:
+                schemas[b"".join(str(schema[AFTER]).encode().split())] = schema
+    return UniqueArguments(schemas) if schemas else None
 
 
 def _is_unique(container: _Container) -> bool:

@@ -20,6 +20,7 @@ MAX_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
 _MAX_TAGS = 1_000  # arguments of one tool
 _MAX_UNORDERED = 24  # of them; llguidance keeps the ones that have come in a rule's parameter, a bit each
 _COPIED_DEFINITIONS = 500_000  # characters; in tags, each argument that has a $ref needs its own copy of $defs
+AFTER = "x-after"  # in a schema that has uniqueItems: the text of a call just before its JSON, for unique_items.py
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
 _ANY = "/(?s:.*)/"
@@ -69,7 +70,7 @@ class Grammar:
     def arguments(self, name: str, schema: Schema, tagged: bool) -> str:
         """A whole grammar for one call after its name. Arguments in tags have no end but the call's."""
         tail = self._fixed(self._form.family.tail) if tagged else ""
-        return self._whole(f"{_SPACE} {self._arguments(name, schema, 0, tagged)} {tail} {_OVERHANG}")
+        return self._whole(f"{_SPACE} {self._arguments(name, schema, 0, '', tagged)} {tail} {_OVERHANG}")
 
     def content(self, lark: str) -> str:
         """An answer whose content matches the grammar `lark`."""
@@ -92,7 +93,8 @@ class Grammar:
         """A call from its name on."""
         family = self._form.family
         each = (
-            f"{_literal(family.escape(name))} {self._fixed(family.middle)} {self._arguments(name, schema, later)}"
+            f"{_literal(family.escape(name))} {self._fixed(family.middle)} "
+            + self._arguments(name, schema, later, family.escape(name) + family.middle)
             for (name, schema), later in zip(tools.items(), reversed(range(len(tools))), strict=True)
         )
         return f"({' | '.join(each)}) {self._fixed(family.tail)}"
@@ -137,14 +139,15 @@ class Grammar:
         text = self._terminal(f"{_ANY} & ~({_ANY} {_literal(closer)} {_ANY})")
         return f"{self._rule(text, f'[max_tokens={self._thinking}]')} {self._fixed(closer)}"
 
-    def _json(self, schema: Schema) -> str:
+    def _json(self, schema: Schema, lead: str) -> str:
         # Tools' schemas are often generated, with formats and keywords that no grammar can hold a model to.
         meant = {key: value for key, value in schema.items() if key == "type" or key not in _ANNOTATIONS}
+        meant |= {AFTER: lead} if '"uniqueItems"' in json.dumps(meant) else {}
         if (text := self._schema_text(meant | {"x-guidance": {"lenient": True}})) not in self._schemas:
             self._schemas[text] = self._rule("%json " + text)
         return self._schemas[text]
 
-    def _arguments(self, name: str, schema: Schema, later: int, tagged: bool = True) -> str:
+    def _arguments(self, name: str, schema: Schema, later: int, lead: str, tagged: bool = True) -> str:
         """The grammar of one tool's arguments. It leaves room for a schema for each of the `later` tools."""
         if "object" not in types_of(schema, schema):
             raise ArgumentError(f"the parameters of the tool {name!r} should be the JSON Schema of an object")
@@ -158,14 +161,14 @@ class Grammar:
         plain = plain and len(properties) <= _MAX_TAGS
         if tags and plain and all(isinstance(key, str) and key in properties for key in required):
             rules, schemas = len(self._rules), dict(self._schemas)
-            written = (self._value(value, schema, tags) for value in properties.values())
+            written = (self._value(str(key), value, schema, tags) for key, value in properties.items())
             values = dict(zip(properties, takewhile(bool, written), strict=False))
             fits = len(self._schemas) <= max(MAX_SCHEMAS - later, len(schemas))
             if fits and len(values) == len(properties):
                 each = [f"{self._fixed(tags.key)} {_literal(str(key))} {value}" for key, value in values.items()]
                 return self._in_any_order(each, [key in required for key in values])
             self._rules, self._schemas = self._rules[:rules], schemas
-        return self._json(schema)  # what tags cannot hold to its schema is written as one JSON object
+        return self._json(schema, lead)  # what tags cannot hold to its schema is written as one JSON object
 
     def _in_any_order(self, parts: list[str], required: list[bool]) -> str:
         """`parts` in any order: in a fixed one, a model that began with a later argument would lose those before it."""
@@ -176,7 +179,7 @@ class Grammar:
         options = (f"{part} {name}::set_bit({at}) %if bit_clear({at})" for at, part in enumerate(parts))
         return self._rule("\n | ".join([ending, *options]), "::_ ") + "::0"
 
-    def _value(self, schema: Any, root: Schema, tags: ArgumentTags) -> str:
+    def _value(self, name: str, schema: Any, root: Schema, tags: ArgumentTags) -> str:
         """What follows an argument's name, or "" if tags cannot express its schema unambiguously."""
         written = json.dumps(schema)
         if not isinstance(schema, dict) or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', written):
@@ -206,7 +209,7 @@ class Grammar:
                 return f"({self._fixed(tags.text)} ({' | '.join(map(_literal, words))}) {end}{null})"
         if strings and tags.text == tags.value:
             return ""
-        return f"{self._fixed(tags.value)} {self._json(schema | definitions)} {end}"
+        return f"{self._fixed(tags.value)} {self._json(schema | definitions, tags.key + name + tags.value)} {end}"
 
 
 def _literal(text: str) -> str:
