@@ -58,12 +58,6 @@ def test_history_with_a_null_result_and_redacted_reasoning(served):
     assert answer(served, CHAT, messages=odd) == answer(served, CHAT, messages=history(""))
 
 
-def test_the_words_of_two_parts_stay_apart(thinker, dictate):
-    prompts, parts = dictate("Yes"), [{"type": "text", "text": text} for text in ("12", "34", ".", " Go ", "", "on")]
-    assert thinker.http.post(CHAT, json={"messages": [{"role": "user", "content": parts}]}).status_code == 200
-    assert "12\n34. Go on" in prompts[0]
-
-
 def test_a_field_of_the_other_route_is_refused(served):
     for route, name, value in ((CHAT, "echo", True), ("/v1/completions", "tools", [{}]), (CHAT, "best_of", 2)):
         assert error_of(served.http.post(route, json=ROUTES[route] | {name: value}), 400).param == name

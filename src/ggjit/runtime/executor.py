@@ -160,7 +160,9 @@ class Executor(ABC):
         for entry in entries:
             total += (count := len(entry.tokens))
             if not count or not 0 <= entry.wanted <= count:
-                raise ArgumentError("each entry of a batch needs a token, and gets logits only for its own tokens")
+                raise ArgumentError(
+                    "each entry of a forward pass needs a token, and gets logits only for its own tokens"
+                )
             if self.encoder_context and entry.sequence.tokens:
                 raise ArgumentError("an encoder reads each sequence whole, in one pass")
         if not 0 < total <= most:

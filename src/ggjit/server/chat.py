@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Sequence
 from contextlib import aclosing
 from functools import partial
-from itertools import pairwise
 
 from ggjit.engine.outputs import Completion, Delta
 from ggjit.model import GENERATION_OPTIONS, Model
@@ -80,19 +79,13 @@ def _message(message: Message) -> Json:
     plain = message.model_dump(exclude={"content"}, exclude_none=True)
     if message.content is not None:
         thoughts = [part.model_dump(exclude_none=True) for part in message.content if part.type in REASONING_PARTS]
-        text = _joined([part.words or "" for part in message.content if part.type not in REASONING_PARTS])
+        text = "".join(part.words or "" for part in message.content if part.type not in REASONING_PARTS)
         plain["content"] = [*thoughts, {"type": "text", "text": text}] if thoughts else text
     elif not message.tool_calls:
         plain["content"] = ""
     if not message.tool_calls:
         plain.pop("tool_calls", None)  # templates test whether the key is there
     return plain
-
-
-def _joined(texts: list[str]) -> str:
-    """A line break keeps a part's first word from running into the text before it."""
-    pairs = pairwise([" ", *filter(None, texts)])
-    return "".join(f"\n{text}" if text[0].isalnum() and not last[-1].isspace() else text for last, text in pairs)
 
 
 def _tool_arguments(request: ChatRequest) -> Json:
