@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -89,6 +90,10 @@ class Sampling:
 
     def constraint(self) -> tuple[str, str] | None:
         """The name of the option that constrains the answer, and its text."""
+        return self._constraint
+
+    @cached_property
+    def _constraint(self) -> tuple[str, str] | None:  # once, since rewriting a schema's patterns can be slow
         given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if not given:
             return None
