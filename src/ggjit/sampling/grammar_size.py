@@ -13,7 +13,7 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from ggjit.sampling.json_schema import follow_pointer
+from ggjit.text.replies.tools import follow_pointer
 
 MOST_POINTS, MOST_PARTS = 250_000, 30_000
 MOST_SCHEMAS = 254  # llguidance numbers them in a byte

@@ -14,6 +14,7 @@ from urllib.parse import quote, unquote
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.sampling.lookaround import ANY, Patterns
 from ggjit.sampling.schema_conditions import Conditions
+from ggjit.text.replies.tools import follow_pointer
 from ggjit.text.templates.template import check_size
 
 Schema = dict[str, Any]
@@ -60,16 +61,6 @@ def referenced(schema: Any, root: Schema) -> Any:
     if not isinstance(schema, dict) or not str(pointer := schema.get("$ref")).startswith("#"):
         return None
     return follow_pointer(root, str(pointer))
-
-
-def follow_pointer(target: Any, pointer: str) -> Any:
-    """The value at a JSON pointer such as `#/$defs/a`, or None."""
-    for key in unquote(pointer).split("/")[1:]:
-        if isinstance(target, list) and key.isascii() and key.isdigit() and len(key) < 9 and int(key) < len(target):
-            target = target[int(key)]
-        else:
-            target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target
 
 
 def _parts(schema: object) -> Iterator[Schema]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from ggjit.errors import ArgumentError
 from ggjit.text.templates.template import check_size, plain_data
@@ -80,6 +81,16 @@ def check_choice(choice: object, tools: Tools) -> tuple[Tools, bool]:
     return {name: tools[name]}, True
 
 
+def follow_pointer(target: Any, pointer: str) -> Any:
+    """The value at a JSON pointer such as `#/$defs/a`, or None."""
+    for key in unquote(pointer).split("/")[1:]:
+        if isinstance(target, list) and key.isascii() and key.isdigit() and len(key) < 9 and int(key) < len(target):
+            target = target[int(key)]
+        else:
+            target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
+
+
 def branches(schema: Any, root: Schema) -> list[Schema]:
     """The alternatives that `schema` offers, through `$ref`, `anyOf` and their like."""
     found, pending, seen = [], [schema], set()
@@ -91,11 +102,7 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         if not isinstance(node, dict):
             found.append(Schema())
         elif isinstance(node.get("$ref"), str):
-            target: Any = root
-            for key in node["$ref"].split("/")[1:]:
-                target = {str(at): each for at, each in enumerate(target)} if isinstance(target, list) else target
-                target = target.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-            pending.append(target)
+            pending.append(follow_pointer(root, node["$ref"]))
         elif "type" not in node and isinstance(of := node.get("anyOf") or node.get("oneOf") or node.get("allOf"), list):
             pending += of
         else:
