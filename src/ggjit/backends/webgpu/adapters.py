@@ -12,6 +12,7 @@ from ggjit import lang
 from ggjit.backends.device import Device, Launch
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.gpu import BEST_FIRST, Kind
+from ggjit.backends.webgpu.capabilities import WANTED
 from ggjit.backends.webgpu.runtime import WebGpuDevice
 from ggjit.errors import DeviceError
 
@@ -43,7 +44,7 @@ def open_device(spec: DeviceSpec) -> Device:
         found = [adapter for adapter in _adapters() if adapter.info["backend_type"] in APIS[spec.backend]]
         if spec.index < len(found):
             adapter = found[spec.index]
-            handle = adapter.request_device_sync(required_features=list({"subgroup", "subgroups"} & adapter.features))
+            handle = adapter.request_device_sync(required_features=list(WANTED & adapter.features))
     except (RuntimeError, OSError, wgpu.GPUError) as error:
         raise DeviceError(f"wgpu could not open {spec} ({error}). {REMEDIES[spec.backend]}") from None
     if spec.index >= len(found):
