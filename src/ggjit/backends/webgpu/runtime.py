@@ -12,6 +12,7 @@ import wgpu
 from ggjit.backends.device import Buffer, Bytes, Launch, Recording
 from ggjit.backends.device_spec import DeviceSpec, power_of_two
 from ggjit.backends.gpu import GpuDevice, GpuRecording, Kind, build_error, padded
+from ggjit.backends.webgpu.capabilities import capabilities_of
 from ggjit.backends.webgpu.render import (
     Renderer,
     Segments,
@@ -21,14 +22,12 @@ from ggjit.backends.webgpu.render import (
     table_words,
 )
 from ggjit.errors import UnsupportedError
-from ggjit.lang import I32, Capabilities, Kernel
-from ggjit.lang.ir import Memory, Op
+from ggjit.lang import Kernel
+from ggjit.lang.ir import Memory
 
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 LARGEST_TENSOR = (1 << 31) - 1  # bytes: WGSL's offsets are i32
 TRANSFER_BYTES = 64 << 20  # the most that passes through staging memory at once
-# The least subgroup size, by PCI vendor: NVIDIA, AMD, Apple, Intel. The specification promises 4.
-SUBGROUPS = {0x10DE: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
 
 
 @dataclass(eq=False)
@@ -47,15 +46,7 @@ class WebGpuDevice(GpuDevice):
         self.segment_bytes = power_of_two(spec.limit("binding", binding))
         self.bindings = spec.limit("bindings", own["max-storage-buffers-per-shader-stage"])
         self.grid = spec.limit("grid", own["max-compute-workgroups-per-dimension"])
-        # Packing to f16 is left out: WGSL does not say how it rounds, or what it does with a value out of range.
-        features = {Op.DOT, Op.FROM_HALF} | ({Op.EXCHANGE} if {"subgroup", "subgroups"} & device.features else set())
-        caps = Capabilities(
-            I32,
-            workgroup=min(own["max-compute-invocations-per-workgroup"], own["max-compute-workgroup-size-x"]),
-            shared_bytes=own["max-compute-workgroup-storage-size"],
-            subgroup=SUBGROUPS.get(info["vendor_id"], 4),
-            features=frozenset(features),
-        )
+        caps = capabilities_of(device)
         limits = {"binding_bytes": self.segment_bytes, "bindings": self.bindings, "grid": self.grid}
         super().__init__(spec, caps, f"{info['device']} ({info['backend_type']})", kind, limits)
         self.driver_version = f"{info['vendor']} {info['description']} wgpu {wgpu.__version__}"
