@@ -117,6 +117,7 @@ class Capabilities:
     shared_bytes: int = 0  # memory that a workgroup shares; without any, each thread works alone
     subgroup: int = 1  # threads that EXCHANGE is sure to reach
     features: frozenset[str] = frozenset()  # intrinsics, "f64", "i64", and "dot_u8" if DOT is fastest on 0..255
+    wide_index: bool = True  # whether a device with "i64" can also address memory with it
 
     def without(self, *features: str) -> Capabilities:
         rest = self.features.difference(features)
