@@ -28,6 +28,7 @@ Position threadIdx, blockIdx;
 // Tests read and set these.
 long long shim_kernel_launches, shim_graph_launches, shim_captures, shim_bytes_to_host, shim_bytes_to_device;
 long long shim_bytes_held, shim_memory = 8ll << 30, shim_error, shim_kernel_threads = 1024, shim_version = 13000;
+long long shim_waits;  // calls that block until the stream is idle
 long long shim_fault;  // see kernel.h
 char shim_folder[4096];
 void (*shim_build)(const char* name);  // called at a kernel's first launch, since many are never launched
@@ -35,7 +36,7 @@ void (*shim_build)(const char* name);  // called at a kernel's first launch, sin
 
 static thread_local int contexts;
 static Graph* capture;
-static std::map<void*, size_t> allocations;
+static std::map<void*, size_t> allocations, pinned;
 
 // Threads. A warp runs to the workgroup's next barrier before the next warp starts, and its threads take turns between
 // the instructions that they share. The last goes first. So a missing barrier tends to give a wrong answer.
@@ -140,7 +141,7 @@ int cuDevicePrimaryCtxRetain(void** context, int) { *context = &allocations; ret
 int cuCtxPushCurrent(void* context) { contexts++; return context == &allocations ? SUCCESS : INVALID_CONTEXT; }
 int cuCtxPopCurrent(void**) { contexts--; return SUCCESS; }
 int cuStreamCreate(void** stream, unsigned) { IN_CONTEXT; *stream = &capture; return SUCCESS; }
-int cuStreamSynchronize(void*) { NOT_CAPTURING; return SUCCESS; }
+int cuStreamSynchronize(void*) { NOT_CAPTURING; shim_waits++; return SUCCESS; }
 
 int cuMemAlloc(void** address, size_t bytes) {
   IN_CONTEXT;
@@ -157,7 +158,13 @@ int cuMemFree(void* address) {
   return SUCCESS;
 }
 int cuMemcpyHtoDAsync(void* to, void* from, size_t n, void*) { shim_bytes_to_device += n; return copy(to, from, n, to); }
-int cuMemcpyDtoHAsync(void* to, void* from, size_t n, void*) { shim_bytes_to_host += n; return copy(to, from, n, from); }
+int cuMemAllocHost(void** address, size_t bytes) { IN_CONTEXT; pinned[*address = malloc(bytes)] = bytes; return SUCCESS; }
+int cuMemcpyDtoHAsync(void* to, void* from, size_t n, void*) {
+  auto after = pinned.upper_bound(to);  // a copy to pageable memory returns only once it is done
+  shim_waits += after-- == pinned.begin() || (char*)to + n > (char*)after->first + after->second;
+  shim_bytes_to_host += n;
+  return copy(to, from, n, from);
+}
 int cuMemcpyDtoDAsync(void* to, void* from, size_t n, void*) { return copy(to, from, n, to); }
 
 int cuModuleLoadData(void** module, void* image) {
