@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from ggjit.lang import Capabilities, Kernel
 from ggjit.system import machine
 
 Bytes = NDArray[np.uint8]
+T = TypeVar("T")
 
 
 class BuildError(DeviceError):
@@ -115,6 +116,13 @@ class Device(ABC):
     def source(self, kernel: Kernel) -> str:
         """The code that this backend generates for a kernel."""
 
+    def together(self, work: Callable[[], T]) -> T:
+        """Calls `work`, whose runs may be put off until it reads or returns, so that they cost one submission.
+
+        A run's error may be raised that late too. No other thread may use their programs or buffers meanwhile.
+        """
+        return work()
+
     def free_bytes(self) -> int | None:
         """About how many more bytes could be allocated, or None if that is unknown."""
         return None
@@ -140,7 +148,7 @@ class Device(ABC):
     # The CPU overrides these two to avoid NumPy: between forward passes caches are cold, and a call costs 20 to 50 µs.
 
     def write_indices(self, buffer: Buffer, numbers: list[int]) -> None:
-        """Writes the numbers as i32 at the start of the buffer."""
+        """Writes the numbers as i32 at the start of a buffer that nothing else writes."""
         self.write(buffer, np.array(numbers, np.int32).view(np.uint8))
 
     def floats(self, buffer: Buffer, first: int, count: int) -> memoryview:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import threading
 import time
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, TypeVar
@@ -14,7 +16,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit.backends.device import Buffer, BuildError, Device, DeviceInfo, Launch, Recording, check_status
+from ggjit.backends.device import Buffer, BuildError, Bytes, Device, DeviceInfo, Launch, Recording, T, check_status
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.errors import DeviceError, Error, OutOfMemoryError
 from ggjit.lang import Capabilities, Kernel
@@ -23,6 +25,7 @@ from ggjit.system import machine, process
 
 Kind = Literal["discrete", "integrated", "software"]
 Holder = TypeVar("Holder")
+Read = tuple[Any, int, int]  # a buffer, a count of bytes, and their offset
 BEST_FIRST: tuple[Kind, ...] = ("discrete", "integrated", "software")  # the order of a backend's devices
 
 HEADROOM = 256 << 20  # bytes for a driver's own needs: staging, and its compiler
@@ -51,6 +54,7 @@ class GpuDevice(Device):
         self.name, self.caps = str(spec), spec.restrict(caps)
         own = {"workgroup": self.caps.workgroup, "subgroup": self.caps.subgroup, "shared_bytes": self.caps.shared_bytes}
         self._info = DeviceInfo(self.name, hardware, kind, own | limits, tuple(sorted(map(str, self.caps.features))))
+        self.counts = Counter[str]()  # of submissions, waits and launches, since it was opened
         self._compiled: dict[str, Any] = {}
         self._lock, self.is_inherited = process.rlock(), False
         self._handle_owners: weakref.WeakSet[object] = weakref.WeakSet([self])
@@ -70,6 +74,20 @@ class GpuDevice(Device):
 
     def drain(self) -> None:
         """Waits for submitted work, in backends whose driver threads could otherwise use freed memory."""
+
+    def write_arguments(self, buffer: Buffer, data: Bytes) -> None:
+        """`write`, for whole words at the start of a buffer that no queued run uses."""
+        self.write(buffer, data)
+
+    def start(self, run: GpuRecording, buffers: Sequence[Buffer], values: NDArray[np.int64]) -> None:
+        """Runs a recording, and waits."""
+        with self.driver():
+            run.prepare(buffers, values)
+            began = time.perf_counter()
+            run.submit()
+            run.host_seconds += time.perf_counter() - began
+            self.counts.update(submissions=run.working, launches=run.working, waits=1)
+            run.check(self.read(run.status, STATUS_BYTES))
 
     def leak_after_fork(self, holder: Holder) -> Holder:
         """Registers an owner of driver objects, which a forked child must never free."""
@@ -140,6 +158,74 @@ class GpuDevice(Device):
         )
 
 
+class _Queue(threading.local):
+    """A thread's runs that are not yet submitted, each with the buffers that it keeps alive."""
+
+    def __init__(self) -> None:
+        self.runs: dict[GpuRecording, Sequence[Buffer]] = {}
+        self.is_held = False
+
+
+class BatchingDevice(GpuDevice):
+    """A device that can submit several runs and the reads after them as one, and wait once."""
+
+    def __init__(self, spec: DeviceSpec, caps: Capabilities, hardware: str, kind: Kind, limits: dict[str, int]) -> None:
+        super().__init__(spec, caps, hardware, kind, limits)
+        self._queue = _Queue()
+        self._indices: weakref.WeakKeyDictionary[Buffer, list[int]] = weakref.WeakKeyDictionary()
+
+    @abstractmethod
+    def execute(self, runs: Sequence[Any], reads: Sequence[Read]) -> tuple[list[Bytes], float]:
+        """Submits the recordings and waits. Returns what was read, and the time at which all had been submitted."""
+
+    def together(self, work: Callable[[], T]) -> T:
+        queue = self._queue
+        try:
+            queue.is_held = True
+            result = work()
+            self.flush()
+            return result
+        finally:
+            queue.is_held, queue.runs = False, {}
+
+    def start(self, run: GpuRecording, buffers: Sequence[Buffer], values: NDArray[np.int64]) -> None:
+        queue = self._queue
+        if run in queue.runs:  # it has only one table of arguments
+            self.flush()
+        with self.driver():
+            run.prepare(buffers, values)
+        if queue.is_held:
+            queue.runs[run] = buffers
+        else:
+            self._finish([run])
+
+    def flush(self, *reads: Read) -> list[Bytes]:
+        """Finishes this thread's queued runs, and then reads. Whatever changes a buffer calls this first."""
+        runs, self._queue.runs = self._queue.runs, {}
+        return self._finish(list(runs), reads) if runs or reads else []
+
+    def _finish(self, runs: list[GpuRecording], reads: Sequence[Read] = ()) -> list[Bytes]:
+        began = time.perf_counter()
+        with self.driver():
+            found, submitted = self.execute(runs, [*[(run.status, STATUS_BYTES, 0) for run in runs], *reads])
+            self.counts["launches"] += sum([run.working for run in runs])
+        for run, status in zip(runs, found, strict=False):
+            run.host_seconds += (submitted - began) * (run is runs[0])
+            run.check(status)
+        return found[len(runs) :]
+
+    def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
+        return self.flush((buffer, nbytes, offset))[0]
+
+    def write_indices(self, buffer: Buffer, numbers: list[int]) -> None:
+        if self._indices.get(buffer) != numbers:  # from one token to the next, most are the same
+            self.flush()
+            self._indices.pop(buffer, None)  # should Ctrl-C land here
+            with self.driver():
+                self.write_arguments(buffer, np.array(numbers, np.int32).view(np.uint8))
+            self._indices[buffer] = numbers[:]
+
+
 @atexit.register
 def _leave_drivers() -> None:
     """A driver must be idle while its library is unloaded, and daemon threads go on running until then."""
@@ -174,8 +260,10 @@ class GpuRecording(Recording):
         self.words = np.array(words, self.WORD)
         self._numbers = np.array(numbers, np.int64).reshape(-1, 2).T
         self.table: Any = device.allocate(self.words.nbytes)
-        self.status: Any = device.upload(np.zeros(STATUS_BYTES, np.uint8))
+        self.status: Any = device.allocate(STATUS_BYTES)
+        self._is_clear = False  # whether the status is known to hold no error
         self.tasks: list[int] = []
+        self.working = 0  # launches that have tasks
         self._values: NDArray[np.int64] | None = None
         self._bound: list[int] | None = None
 
@@ -189,26 +277,29 @@ class GpuRecording(Recording):
         """Gives a launch its buffers."""
 
     @abstractmethod
-    def submit(self) -> None:
-        """Starts each launch that has tasks, in order, without waiting."""
+    def submit(self) -> Any:
+        """Starts each launch that has tasks, in order, without waiting; or returns them for the device to submit."""
 
     def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
+        self.device.start(self, buffers, values)
+
+    def prepare(self, buffers: Sequence[Buffer], values: NDArray[np.int64]) -> None:
+        """Brings the bindings, the table and the status up to date."""
         start, serials = time.perf_counter(), [buffer.serial for buffer in buffers]
-        with self.device.driver():
-            if serials != self._bound or values is not self._values:
-                before, self._bound = self._bound, None  # should Ctrl-C land here, the next run starts afresh
-                for number, launch in enumerate(self.launches if serials != before else ()):
-                    if before is None or any(
-                        isinstance(at, int) and before[at] != serials[at] for at, _ in launch.buffers
-                    ):
-                        self.bind(number, self.arguments(launch, buffers))
-                self.words[self._numbers[0]] = values[self._numbers[1]]
-                self.tasks = self.words[self.starts].tolist()
-                self.device.write(self.table, self.words.view(np.uint8))
-                self._bound, self._values = serials, values
-            self.submit()
-            self.host_seconds = time.perf_counter() - start
-            status = self.device.read(self.status, STATUS_BYTES).view(np.int32)  # the one wait
-            if status[0]:
-                self.device.write(self.status, np.zeros(STATUS_BYTES, np.uint8))
-        check_status(status)
+        if serials != self._bound or values is not self._values:
+            before, self._bound = self._bound, None  # should Ctrl-C land here, the next run starts afresh
+            for number, launch in enumerate(self.launches if serials != before else ()):
+                if before is None or any(isinstance(at, int) and before[at] != serials[at] for at, _ in launch.buffers):
+                    self.bind(number, self.arguments(launch, buffers))
+            self.words[self._numbers[0]] = values[self._numbers[1]]
+            self.tasks = self.words[self.starts].tolist()
+            self.working = len(self.tasks) - self.tasks.count(0)
+            self.device.write_arguments(self.table, self.words.view(np.uint8))
+            self._bound, self._values = serials, values
+        if not self._is_clear:
+            self.device.write_arguments(self.status, np.zeros(STATUS_BYTES, np.uint8))
+        self._is_clear, self.host_seconds = False, time.perf_counter() - start
+
+    def check(self, status: Bytes) -> None:
+        check_status(status.view(np.int32))
+        self._is_clear = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from ggjit.backends.cuda import compiler
 from ggjit.backends.cuda.render import Renderer
 from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
 from ggjit.backends.device_spec import DeviceSpec
-from ggjit.backends.gpu import GpuDevice, GpuRecording, build_error, padded
+from ggjit.backends.gpu import BatchingDevice, GpuRecording, Read, build_error, padded
 from ggjit.errors import DeviceError
 from ggjit.lang import I32, Capabilities, Kernel
 from ggjit.lang.ir import Op
@@ -24,6 +25,7 @@ from ggjit.system.kernel_cache import cached
 
 FEATURES = frozenset({"f64", "i64", Op.DOT, Op.EXCHANGE, Op.FROM_HALF, Op.TO_HALF})
 GRAPHS = 32  # CUDA graphs that a recording caches, by size: batches of up to 16 tokens already need 12
+PINNED_BYTES = 1 << 20  # for small reads: a copy to any other memory is a wait of its own
 REFUSED_CODE = ("IMAGE", "PTX", "NO_BINARY", "NOT_FOUND", "INVALID_SOURCE", "JIT")  # in the names of such errors
 REMEDY = "Install NVIDIA's driver (release 580 or later), or use another device"
 
@@ -52,7 +54,7 @@ class CudaBuffer(Buffer):
     address: int
 
 
-class CudaDevice(GpuDevice):
+class CudaDevice(BatchingDevice):
     DRIVER_ERRORS = (CudaError,)
 
     def __init__(self, spec: DeviceSpec) -> None:
@@ -80,6 +82,8 @@ class CudaDevice(GpuDevice):
         self.context = call(cu.cuDevicePrimaryCtxRetain, device)
         with self.driver():
             self.stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self._pinned_at = int(call(cu.cuMemAllocHost, PINNED_BYTES))
+        self._pinned = np.frombuffer((ctypes.c_uint8 * PINNED_BYTES).from_address(self._pinned_at), np.uint8)
 
     @contextmanager
     def driver(self) -> Iterator[None]:
@@ -106,19 +110,33 @@ class CudaDevice(GpuDevice):
         weakref.finalize(buffer, _release, self, cu.cuMemFree, buffer.address).atexit = False
         return buffer
 
-    def write(self, buffer: Any, data: Bytes, offset: int = 0) -> None:
-        data = np.ascontiguousarray(data)
-        with self.driver():  # the driver has staged pageable memory by the time that this returns
-            call(cu.cuMemcpyHtoDAsync, buffer.address + offset, data.ctypes.data, data.size, self.stream)
-
-    def read(self, buffer: Any, nbytes: int, offset: int = 0) -> Bytes:
-        data = np.empty(nbytes, np.uint8)
+    def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
+        self.flush()
         with self.driver():
-            call(cu.cuMemcpyDtoHAsync, data.ctypes.data, buffer.address + offset, nbytes, self.stream)
-            call(cu.cuStreamSynchronize, self.stream)
-        return data
+            self.write_arguments(buffer, np.ascontiguousarray(data), offset)
+
+    def write_arguments(self, buffer: Any, data: Bytes, offset: int = 0) -> None:
+        # The driver has staged pageable memory by the time that this returns.
+        call(cu.cuMemcpyHtoDAsync, buffer.address + offset, data.ctypes.data, data.size, self.stream)
+
+    def execute(self, runs: Sequence[CudaRecording], reads: Sequence[Read]) -> tuple[list[Bytes], float]:
+        if runs:
+            runs[0].launch_with(runs[1:])
+        submitted, found, used = time.perf_counter(), [], 0
+        for buffer, nbytes, offset in reads:
+            if used + nbytes <= PINNED_BYTES:
+                data, target, used = self._pinned[used : used + nbytes], self._pinned_at + used, used + nbytes
+            else:
+                data = np.empty(nbytes, np.uint8)
+                target = data.ctypes.data
+            call(cu.cuMemcpyDtoHAsync, target, buffer.address + offset, nbytes, self.stream)
+            found.append(data)
+        call(cu.cuStreamSynchronize, self.stream)
+        self.counts["waits"] += 1
+        return [data if data.base is None else data.copy() for data in found], submitted
 
     def copy(self, target: Any, source: Any, nbytes: int) -> None:
+        self.flush()
         with self.driver():
             call(cu.cuMemcpyDtoDAsync, target.address, source.address, nbytes, self.stream)
             call(cu.cuStreamSynchronize, self.stream)  # the source may be freed next
@@ -162,8 +180,8 @@ class CudaRecording(GpuRecording):
     def __init__(self, device: CudaDevice, launches: Sequence[Launch]) -> None:
         super().__init__(device, launches)
         self._functions = [device.compile(launch.kernel) for launch in self.launches]
-        self._graphs: dict[tuple[int, ...], _Graph] = {}
-        self._last: tuple[list[int], _Graph] | None = None
+        self._graphs: dict[object, _Graph] = {}
+        self._sized: tuple[list[int], tuple[int, bytes]] = ([], (0, b""))
         self._has_run = False
 
     def bind(self, number: int, arguments: list[Any]) -> None:
@@ -171,17 +189,28 @@ class CudaRecording(GpuRecording):
             self.words[self.starts[number] + 1 + position] = buffer.address + offset
 
     def submit(self) -> None:
+        self._has_run = True
+        self._launch_each(self.tasks)
+        self.device.counts["submissions"] += self.working
+
+    def launch_with(self, later: Sequence[CudaRecording]) -> None:
+        """Starts this and then the others, as one graph."""
+        runs = [self, *later]
         if not self._has_run:
-            self._has_run = True
-            self._launch_each(self.tasks)
+            for run in runs:
+                run.submit()
             return
-        if self._last is None or self._last[0] is not self.tasks:
-            grids = tuple(map(bucket, self.tasks))
-            self._graphs[grids] = graph = self._graphs.pop(grids, None) or self._capture(grids)
-            if len(self._graphs) > GRAPHS:
-                del self._graphs[next(iter(self._graphs))]
-            self._last = self.tasks, graph
-        call(cu.cuGraphLaunch, self._last[1].handle, self.device.stream)
+        key = tuple([run._graph_key() for run in runs])
+        self._graphs[key] = graph = self._graphs.pop(key, None) or self._capture(runs)
+        if len(self._graphs) > GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+        call(cu.cuGraphLaunch, graph.handle, self.device.stream)
+        self.device.counts["submissions"] += 1
+
+    def _graph_key(self) -> tuple[int, bytes]:
+        if self._sized[0] is not self.tasks:
+            self._sized = self.tasks, (self.table.serial, np.array(list(map(bucket, self.tasks))).tobytes())
+        return self._sized[1]
 
     def _launch_each(self, grids: Sequence[int]) -> None:
         for launch, function, start, grid in zip(self.launches, self._functions, self.starts, grids, strict=True):
@@ -190,11 +219,12 @@ class CudaRecording(GpuRecording):
                 threads = launch.kernel.workgroup
                 call(cu.cuLaunchKernel, function, grid, 1, 1, threads, 1, 1, 0, self.device.stream, parameters, 0)
 
-    def _capture(self, grids: Sequence[int]) -> _Graph:
+    def _capture(self, runs: Sequence[CudaRecording]) -> _Graph:
         # Relaxed, because the garbage collector may free a buffer meanwhile.
         call(cu.cuStreamBeginCapture, self.device.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
-            self._launch_each(grids)
+            for run in runs:
+                run._launch_each(list(map(bucket, run.tasks)))
         finally:
             captured = call(cu.cuStreamEndCapture, self.device.stream)
         try:

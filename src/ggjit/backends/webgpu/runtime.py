@@ -11,8 +11,9 @@ import wgpu
 
 from ggjit.backends.device import Buffer, Bytes, Launch, Recording
 from ggjit.backends.device_spec import DeviceSpec, power_of_two
-from ggjit.backends.gpu import GpuDevice, GpuRecording, Kind, build_error, padded
+from ggjit.backends.gpu import BatchingDevice, GpuRecording, Kind, Read, build_error, padded
 from ggjit.backends.webgpu.capabilities import capabilities_of
+from ggjit.backends.webgpu.commands import Commands, Dispatches, address
 from ggjit.backends.webgpu.render import (
     Renderer,
     Segments,
@@ -28,6 +29,7 @@ from ggjit.lang.ir import Memory
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 LARGEST_TENSOR = (1 << 31) - 1  # bytes: WGSL's offsets are i32
 TRANSFER_BYTES = 64 << 20  # the most that passes through staging memory at once
+TIMED_SIZES = 256  # that a recording remembers
 
 
 @dataclass(eq=False)
@@ -35,13 +37,13 @@ class Segmented(Buffer):
     segments: list[Any]
 
 
-class WebGpuDevice(GpuDevice):
+class WebGpuDevice(BatchingDevice):
     DRIVER_ERRORS = (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError)  # the last from a buffer that cannot be mapped
     arena_bytes = 0  # one buffer cannot be bound both read-only and writable, even for ranges that are apart
 
     def __init__(self, spec: DeviceSpec, device: Any, kind: Kind) -> None:
         own, info = device.limits, device.adapter.info
-        self.handle, self.queue = device, device.queue
+        self.handle = device
         binding = min(own["max-storage-buffer-binding-size"], own["max-buffer-size"])
         self.segment_bytes = power_of_two(spec.limit("binding", binding))
         self.bindings = spec.limit("bindings", own["max-storage-buffers-per-shader-stage"])
@@ -53,12 +55,14 @@ class WebGpuDevice(GpuDevice):
         self._pipelines: dict[tuple[str, Segments], Any] = {}
         self._constants: dict[Memory, Any] = {}
         self._staged = 0  # bytes written since the last wait
+        with self.driver():
+            self.commands = Commands(self.name, device, self.counts)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower()
 
     def drain(self) -> None:
-        self.handle._poll_wait()  # an abandoned read's callback would else be called after it was freed
+        self.commands.drain()
 
     def after_fork(self) -> None:
         super().after_fork()
@@ -87,6 +91,7 @@ class WebGpuDevice(GpuDevice):
             at = stop
 
     def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
+        self.flush()
         end = offset + data.size
         head, tail = offset % 4, -end % 4
         if head or tail:  # copies move whole words, so the bytes around the data must go along
@@ -94,28 +99,40 @@ class WebGpuDevice(GpuDevice):
             data = np.concatenate([self.read(buffer, head, offset - head), data, after])
         with self.driver():
             for segment, at, part in self._pieces(buffer, offset - head, end + tail):
-                self.queue.write_buffer(segment, at, data[part])
+                self.commands.write(segment, at, np.ascontiguousarray(data[part]))
                 self._staged += part.stop - part.start
                 if self._staged >= TRANSFER_BYTES:  # wgpu keeps a copy of each write until it is waited for
                     self.read(buffer, 1)
 
+    def write_arguments(self, buffer: Buffer, data: Bytes) -> None:
+        for segment, at, part in self._pieces(buffer, 0, data.size):
+            self.commands.write(segment, at, data[part])
+
     def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
-        start, end = offset - offset % 4, offset + nbytes + -(offset + nbytes) % 4
-        data = np.empty(end - start, np.uint8)
-        with self.driver():
-            self._staged = 0
-            for segment, at, part in self._pieces(buffer, start, end if nbytes else start):
-                data[part] = np.frombuffer(self.queue.read_buffer(segment, at, part.stop - part.start), np.uint8)
-        return data[offset - start :][:nbytes]
+        if nbytes <= TRANSFER_BYTES:
+            return super().read(buffer, nbytes, offset) if nbytes else np.empty(0, np.uint8)
+        data = np.empty(nbytes, np.uint8)
+        for at in range(0, nbytes, TRANSFER_BYTES):
+            data[at : at + TRANSFER_BYTES] = super().read(buffer, min(TRANSFER_BYTES, nbytes - at), offset + at)
+        return data
+
+    def execute(self, runs: Sequence[WebGpuRecording], reads: Sequence[Read]) -> tuple[list[Bytes], float]:
+        ranges, places, total = [], [], 0
+        for buffer, nbytes, offset in reads:
+            start, end = offset - offset % 4, offset + nbytes + -(offset + nbytes) % 4
+            ranges += [(segment, at, part.stop - part.start) for segment, at, part in self._pieces(buffer, start, end)]
+            places.append((total + offset - start, nbytes))
+            total += end - start
+        data, self._staged = self.commands.run([run.submit() for run in runs], (), ranges), 0
+        return [data[at : at + nbytes] for at, nbytes in places], self.commands.submitted_at
 
     def copy(self, target: Any, source: Any, nbytes: int) -> None:
+        self.flush()
+        whole = nbytes - nbytes % 4
+        pieces = zip(self._pieces(target, 0, whole), self._pieces(source, 0, whole), strict=True)
+        copies = [(old, at, new, at, part.stop - part.start) for (new, at, part), (old, _, _) in pieces]
         with self.driver():
-            encoder = self.handle.create_command_encoder()
-            whole = nbytes - nbytes % 4
-            pieces = [self._pieces(each, 0, whole) for each in (target, source)]
-            for (new, at, part), (old, _, _) in zip(*pieces, strict=True):
-                encoder.copy_buffer_to_buffer(old, at, new, at, part.stop - part.start)
-            self.queue.submit([encoder.finish()])
+            self.commands.run((), copies, ())
         self.write(target, self.read(source, nbytes - whole, whole), whole)
 
     def source(self, kernel: Kernel, segments: Segments | None = None) -> str:
@@ -171,6 +188,8 @@ class WebGpuRecording(GpuRecording):
         slot = max(device.handle.limits["min-uniform-buffer-offset-alignment"] // 4, 2 * power_of_two(longest), 4)
         super().__init__(device, launches, slot)
         self._prepared: list[Any] = [None] * len(self.launches)
+        self._seconds: dict[bytes, float] = {}
+        self._dispatches: tuple[list[int], Dispatches] | None = None  # with the `tasks` that they were made for
 
     def bind(self, number: int, arguments: list[Any]) -> None:
         launch, device = self.launches[number], self.device
@@ -190,7 +209,8 @@ class WebGpuRecording(GpuRecording):
             tables = map(device.constant, constant_memories(kernel))
             resources += [{"buffer": each, "offset": 0, "size": each.size} for each in tables]
             entries = [{"binding": n, "resource": resource} for n, resource in enumerate(resources)]
-            dispatches.append((pipeline, device.handle.create_bind_group(layout=layout, entries=entries)))
+            group = device.handle.create_bind_group(layout=layout, entries=entries)
+            dispatches.append((address(pipeline), address(group), (pipeline, group)))
         self._prepared[number] = dispatches
 
     def _passes(self, launch: Launch, buffers: list[Segmented]) -> Iterator[Segments]:
@@ -217,16 +237,21 @@ class WebGpuRecording(GpuRecording):
         for first in range(0, len(written), spare):
             yield (*whole[:output], written[first : first + spare], *whole[output + 1 :])
 
-    def submit(self) -> None:
-        encoder, most = self.device.handle.create_command_encoder(), self.device.grid
-        commands = encoder.begin_compute_pass()
-        for dispatches, tasks in zip(self._prepared, self.tasks, strict=True):
-            for pipeline, group in dispatches if tasks else ():
-                commands.set_pipeline(pipeline)
-                commands.set_bind_group(0, group)
-                commands.dispatch_workgroups(*((tasks,) if tasks <= most else grid_for(tasks, most)))
-        commands.end()
-        self.device.queue.submit([encoder.finish()])
+    def submit(self) -> Dispatches:
+        if self._dispatches is None or self._dispatches[0] is not self.tasks:
+            most = self.device.grid
+            rows = [
+                (pipeline, group, *((tasks, 1, 1) if tasks <= most else grid_for(tasks, most)))
+                for dispatches, tasks in zip(self._prepared, self.tasks, strict=True)
+                if tasks
+                for pipeline, group, _ in dispatches
+            ]
+            if len(self._seconds) >= TIMED_SIZES:
+                self._seconds.clear()
+            assert self._values is not None
+            made = Dispatches(np.array(rows, np.int64).reshape(-1, 5), self._values.tobytes(), self._seconds)
+            self._dispatches = self.tasks, made
+        return self._dispatches[1]
 
 
 def grid_for(tasks: int, most: int) -> tuple[int, int, int]:
