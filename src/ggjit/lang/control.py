@@ -23,7 +23,8 @@ def build(name: str, caps: Capabilities, body: Callable[[], None]) -> Kernel:
         ACTIVE.reset(token)
     if builder.tasks is None:
         raise TypeError(f"kernel {name} must call lang.tasks to say how many tasks it has")
-    kernel = Kernel(name, prune(builder.blocks[0]), builder.tasks, builder.workgroup, caps.index, builder.params)
+    nodes = prune(builder.blocks[0])
+    kernel = Kernel(name, nodes, builder.tasks, builder.workgroup, caps.index, builder.params, caps.features)
     verify(kernel, caps)
     return kernel
 

@@ -175,6 +175,7 @@ class Kernel:
     workgroup: int
     index: Type
     params: dict[int, Type] = field(default_factory=dict)
+    features: frozenset[str] = frozenset()  # of the capabilities that it was built for
 
     @cached_property
     def memories(self) -> dict[Memory, bool]:

@@ -1,16 +1,19 @@
 """Renders a kernel as WGSL.
 
-WGSL has only 32-bit words. A narrower load takes its bits out of a word, a narrower store changes them atomically since
-its neighbours belong to other threads, and a 64-bit value is a pair of words that can be moved but not computed with.
+Buffers are of 32-bit words. A narrower load takes its bits out of a word, and a narrower store changes them atomically
+since its neighbours belong to other threads. A 64-bit type that the device lacks can be moved but not computed with.
 A buffer that is too large for one binding comes in segments, and a function for each buffer picks the segment.
 """
 
+import math
 from typing import ClassVar
+
+import numpy as np
 
 from ggjit.backends import clike
 from ggjit.errors import UnsupportedError
 from ggjit.lang import BOOL, F32, F64, I32, I64, U32, U64, Kernel, Type
-from ggjit.lang.ir import Memory, Op, walk
+from ggjit.lang.ir import Memory, Node, Op, walk
 
 # For each of `bound_memories`, which of its buffer's segments are bound; None for a buffer that is in one piece.
 # A store to a segment that is not bound is dropped.
@@ -21,6 +24,12 @@ PAIR = "vec2<u32>"
 SATURATE = """fn saturate_i64(pair: vec2<u32>) -> i32 {
   let low = bitcast<i32>(pair.x);
   return select(select(2147483647, -2147483647, pair.y >= 0x80000000u), low, pair.y == bitcast<u32>(low >> 31u));
+}"""
+# Mesa rounds an f64 by adding and subtracting 2^52, and then optimizes the two away.
+ROUND = """fn round_f64(x: f64) -> f64 {
+  let low = floor(abs(x));
+  let up = abs(x) - low > 0.5lf || (abs(x) - low == 0.5lf && low != 2.0lf * floor(low * 0.5lf));
+  return bitcast<f64>(bitcast<u64>(select(low, low + 1.0lf, up)) | ((bitcast<u64>(x) >> 63u) << 63u));
 }"""
 
 
@@ -45,9 +54,6 @@ def constant_memories(kernel: Kernel) -> list[Memory]:
 
 
 class Renderer(clike.Renderer):
-    TYPES: ClassVar = {
-        BOOL: "bool", I32: "i32", U32: "u32", F32: "f32", I64: PAIR, U64: PAIR, F64: PAIR, U32.vector(4): "vec4<u32>",
-    }  # fmt: skip
     CALLS: ClassVar = {
         "word": "table[{0} / 4][{0} % 4]",
         "sqrt": "sqrt({})",
@@ -64,6 +70,11 @@ class Renderer(clike.Renderer):
 
     def __init__(self, kernel: Kernel, segments: Segments, segment_bytes: int) -> None:
         super().__init__(kernel)
+        # An f64 is loaded and stored as a u64, so "f64" counts only beside "i64".
+        native = (I64, U64, *(F64,) * ("f64" in kernel.features)) if "i64" in kernel.features else ()
+        self.moved_only = {I64, U64, F64}.difference(native)
+        types = {each: str(each) for each in (BOOL, I32, U32, F32, *native)} | {U32.vector(4): "vec4<u32>"}
+        self.TYPES = types | dict.fromkeys(self.moved_only, "u64" if native else PAIR)  # type: ignore[misc]
         self.segments, self.segment_bytes = dict(zip(bound_memories(kernel), segments, strict=True)), segment_bytes
         self.atomic = {memory for memory in self.segments if memory.space == "status"}  # many threads may report
         loads = (node for node in walk(kernel.body) if node.op is Op.LOAD)
@@ -74,7 +85,7 @@ class Renderer(clike.Renderer):
         for name, words in self.arrays("private"):
             self.line(f"var {name}: array<u32, {words}>;")
         body = self.body()
-        lines = [SATURATE] if "saturate_i64" in body else []
+        lines = [text for name, text in (("saturate_i64", SATURATE), ("round_f64", ROUND)) if name in body]
         lines += [f"var<workgroup> {name}: array<u32, {words}>;" for name, words in self.arrays("shared")]
         lines.append(f"@group(0) @binding(0) var<uniform> table: array<vec4<i32>, {table_words(kernel) // 4}>;")
         binding = 1
@@ -156,14 +167,17 @@ class Renderer(clike.Renderer):
     def literal(self, number: float, type: Type) -> str:
         if type.bits < 64:
             return f"i32({number})" if type == I32 else super().literal(number, type)
-        if type == F64 and number:
-            raise self.no_64_bits()
-        return f"vec2({int(number) & 0xFFFFFFFF}u, {int(number) >> 32 & 0xFFFFFFFF}u)"
+        if type == F64 and type not in self.moved_only and math.isfinite(number):
+            return f"({float(number)!r}lf)"
+        bits = (int(np.float64(number).view(np.uint64)) if type == F64 else int(number)) % (1 << 64)
+        if self.TYPES[type] == PAIR:
+            return f"vec2({bits & 0xFFFFFFFF}u, {bits >> 32}u)"
+        return self.bitcast(f"{bits}lu", U64, type)
 
     def cast(self, value: str, source: Type, type: Type) -> str:
-        if (source, type) == (I64, I32):
+        if (source, type) == (I64, I32) and I64 in self.moved_only:
             return f"saturate_i64({value})"
-        if 64 in (source.bits, type.bits):
+        if self.moved_only & {source, type}:
             raise self.no_64_bits()
         return f"{self.TYPES[type]}({value})"
 
@@ -171,25 +185,32 @@ class Renderer(clike.Renderer):
         return value if self.TYPES[source] == self.TYPES[type] else f"bitcast<{self.TYPES[type]}>({value})"
 
     def binary(self, op: Op, type: Type, a: str, b: str) -> str:
-        if type.bits == 64:
+        if type in self.moved_only:
             raise self.no_64_bits()
-        if type == I32 and op in (Op.ADD, Op.SUB, Op.MUL):  # these wrap in WGSL
+        if type.kind == "int" and op in (Op.ADD, Op.SUB, Op.MUL):  # these wrap in WGSL
             return f"{a} {clike.OPERATORS[op]} {b}"
         return super().binary(op, type, a, b)
+
+    def expression(self, node: Node, type: Type, args: list[str]) -> str:
+        if node.op in (Op.FMA, Op.MATH) and type in self.moved_only:
+            raise self.no_64_bits()
+        if node.op is Op.MATH and (node.attr, type) == ("rint", F64):
+            return f"round_f64({args[0]})"
+        return super().expression(node, type, args)
 
     def select(self, condition: str, a: str, b: str) -> str:
         return f"select({b}, {a}, {condition})"
 
     def shift_amount(self, value: str, type: Type) -> str:
-        return self.bitcast(value, type, U32)
+        return f"u32({value})" if type.bits == 64 else self.bitcast(value, type, U32)
 
     def join(self, low: str, high: str) -> str:
-        return f"vec2({low}, {high})"
+        return f"vec2({low}, {high})" if U64 in self.moved_only else f"(u64({high}) << 32u) | u64({low})"
 
     def split(self, bits: str) -> list[str]:
-        return [f"{bits}.x", f"{bits}.y"]
+        return [f"{bits}.x", f"{bits}.y"] if U64 in self.moved_only else [f"u32({bits})", f"u32({bits} >> 32u)"]
 
     def no_64_bits(self) -> UnsupportedError:
         return UnsupportedError(
-            f"WebGPU can move 64-bit numbers but not compute with them, as {self.kernel.name} would"
+            f"this GPU can move these 64-bit numbers but not compute with them, as {self.kernel.name} would"
         )
