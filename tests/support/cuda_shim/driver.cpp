@@ -161,7 +161,7 @@ int cuMemcpyHtoDAsync(void* to, void* from, size_t n, void*) { shim_bytes_to_dev
 int cuMemAllocHost(void** address, size_t bytes) { IN_CONTEXT; pinned[*address = malloc(bytes)] = bytes; return SUCCESS; }
 int cuMemcpyDtoHAsync(void* to, void* from, size_t n, void*) {
   auto after = pinned.upper_bound(to);  // a copy to pageable memory returns only once it is done
-  shim_waits += after-- == pinned.begin() || (char*)to + n > (char*)after->first + after->second;
+  shim_waits += after == pinned.begin() || (char*)to + n > (char*)std::prev(after)->first + std::prev(after)->second;
   shim_bytes_to_host += n;
   return copy(to, from, n, from);
 }
