@@ -47,7 +47,7 @@ def timed(model: gg.Model, tokens: int, **options: Any) -> tuple[float, float]:
 
 
 def measure(path: Path, options: argparse.Namespace) -> dict[str, Any]:
-    with gg.load(path, device=options.device, threads=options.threads) as model:
+    with gg.load(path, device=options.device, threads=options.threads, draft=None) as model:
         timed(model, 4)
         first_setup, _ = timed(model, 4, json_schema=SCHEMA)
         free, held = [], []

@@ -25,6 +25,19 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"  # whose tokenizer is padded to 
 FOLDER = platformdirs.user_cache_path("ggjit-benchmarks")
 PERIOD = 4099  # runs of 256 weights, after which a tensor repeats. A prime keeps that many rows distinct.
 
+LLAMA_1B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 32.0},
+    "tie_word_embeddings": True,
+}
 _QWEN35 = {
     "model_type": "qwen3_5_text",
     "vocab_size": 248320,
@@ -82,10 +95,13 @@ def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
         **tokenizer_metadata(resolve(SMOLLM2), model.settings["vocab_size"]),
     }
     shapes = {weight.name: _shape(weight) for weight in model.weights if not weight.optional}
+    shapes |= {name: values.shape for name, values in model.computed.items()}
     types = {name: choice.dtype for name, choice in choose_types(mix, metadata, shapes).items()}
     random = np.random.default_rng(0)
 
     def content(name: str) -> Any:
+        if name in model.computed:
+            return model.computed[name]
         shape, dtype = shapes[name], dtypes.dtype(types.get(name, "f32"))
         if len(shape) == 1:
             return np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32)  # the first is a log of decay

@@ -28,7 +28,9 @@ def main() -> int:
         parser.error("-p, -n and -r must be at least 1")
     print(f"{cores} usable cores; CPU quota: {cpu_quota() or 'none'}")
     # With no room for finished conversations, no prompt is found in the cache.
-    models = [gg.load(options.model, device="cpu", threads=threads, cache_ram=0) for threads in (cores, 2 * cores)]
+    models = [
+        gg.load(options.model, device="cpu", threads=threads, cache_ram=0, draft=None) for threads in (cores, 2 * cores)
+    ]
 
     def measure(model: gg.Model) -> tuple[float, float]:
         time.sleep(SETTLE)  # the other model's threads are asleep by then

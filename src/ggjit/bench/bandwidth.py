@@ -31,6 +31,13 @@ GPU_LAPS = 8  # in one submission, beside which the launch and the wait are shor
 
 def read_bandwidth(device: str | Device | None = None, threads: int | None = None, nbytes: int | None = None) -> float:
     """Bytes a second, by the fastest of several access patterns, over `nbytes` that no cache can hold."""
+    return bandwidth_meter(device, threads, nbytes)()
+
+
+def bandwidth_meter(
+    device: str | Device | None = None, threads: int | None = None, nbytes: int | None = None
+) -> Callable[[], float]:
+    """A function that measures `read_bandwidth` again at each call. It keeps its memory and its best patterns."""
     device = get_device(device)
     buffers = _filled(device, threads, nbytes or _test_bytes(device))
     total, laps = sum(each.nbytes for each in buffers), GPU_LAPS if device.info().kind == "discrete" else 1
@@ -38,17 +45,18 @@ def read_bandwidth(device: str | Device | None = None, threads: int | None = Non
     patterns = itertools.product(STREAMS, AHEAD if "prefetch" in device.caps.features else (0,))
     runs = [prepare(device, partial(read, *pattern), buffers * laps, sums, threads) for pattern in patterns]
 
-    def median_seconds(run: Callable[[], None], tries: int) -> float:
-        seconds = []
-        for _ in range(tries):
-            began = perf_counter()
-            run()
-            seconds.append(perf_counter() - began)
-        return median(seconds)
-
-    # A median, as for the speeds that it is compared with: on a shared machine a lucky run is far above the rest.
     finalists = sorted(runs, key=partial(median_seconds, tries=TRIES))[:FINALISTS]
-    return laps * total / min(median_seconds(run, FINAL_TRIES) for run in finalists)
+    return lambda: laps * total / min(median_seconds(run, FINAL_TRIES) for run in finalists)
+
+
+def median_seconds(run: Callable[[], None], tries: int) -> float:
+    """A median, as for the speeds that it is compared with: on a shared machine a lucky run is far above the rest."""
+    seconds = []
+    for _ in range(tries):
+        began = perf_counter()
+        run()
+        seconds.append(perf_counter() - began)
+    return median(seconds)
 
 
 def read(streams: int, prefetch_bytes: int) -> None:
