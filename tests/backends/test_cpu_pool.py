@@ -1,6 +1,7 @@
 import ctypes
 import linecache
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -13,7 +14,9 @@ import pytest
 
 from ggjit import lang
 from ggjit.backends import Launch, get_device
-from ggjit.backends.cpu.pool import Pool, _runner, pool
+from ggjit.backends.cpu.pool import TUNING, Pool, _runner, pool, runner_text
+from ggjit.backends.cpu.render import SCRATCH_BYTES
+from ggjit.backends.cpu.target import host
 from ggjit.system import machine
 
 
@@ -25,10 +28,10 @@ def mixing():
     out.store(task * 4, out.load(lang.U32, task * 4) + earlier * 3 + 1)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 9])
+@pytest.mark.parametrize("threads", [1, 2, 3, 9, 48, 64])
 def test_each_task_runs_once_and_steps_run_in_order(threads, monkeypatch):
     monkeypatch.setattr(machine, "cpu_quota", lambda: None)
-    cpu, size, repeats = get_device(), 300, 40
+    cpu, size, repeats = get_device(), 300, 40 if threads < 48 else 8
     kernel, buffers = lang.build("mixing", cpu.caps, mixing), [cpu.upload(np.zeros(4 * size, np.uint8)) for _ in "ab"]
     counts = np.random.default_rng(threads).choice([0, 1, 2, 5, 17, 100, size], 50).tolist()
     launches = [Launch(kernel, ((n % 2, 0), (1 - n % 2, 0)), (n, len(counts)), n) for n in range(len(counts))]
@@ -47,6 +50,87 @@ def test_a_profile_repeats_the_last_run_and_times_each_launch():
     recording.run([], np.array([4]))
     assert [seconds > 0 for seconds in recording.profile(repeats=3)] == [True, True]
     assert cpu.read(counted, 16).view(np.uint32).tolist() == [2 * (1 + 3)] * 4
+
+
+@pytest.mark.parametrize("present", [(), range(8, 48, 3)])
+def test_a_large_pool_finishes_whichever_of_its_workers_come(present):
+    runner, runs = _runner(), []
+    serve = lambda address, me, scratch: me in present and runner.serve(address, me, scratch)  # noqa: E731
+    with closing(Pool(48, replace(runner, serve=serve))) as large:
+        for threads, tasks in [(48, 5000), (5, 100), (20, 3), (48, 1), (9, 700)]:
+            runs.clear()
+            run_python(large, lambda first, end: runs.extend(range(first, end)), tasks, threads=threads)
+            assert sorted(runs) == list(range(tasks))
+
+
+def test_a_job_for_fewer_threads_gets_the_first_ones_and_the_others_leave():
+    with closing(Pool(12)) as twelve:
+        for threads in (12, 3, 10):
+            together, met = threading.Barrier(threads, timeout=60), set()
+
+            def kernel(*_, together=together, met=met):
+                met.add(threading.current_thread())
+                together.wait()
+
+            run_python(twelve, kernel, threads, threads=threads)
+            assert met == {threading.current_thread(), *twelve._workers[: threads - 1]}
+            run_python(twelve, lambda *_, met=met: met.add(threading.current_thread()), 5000, threads=threads)
+            assert len(met) == threads
+
+
+TOUCH = """
+declare ptr @pthread_getspecific(i64)
+define internal void @touch(ptr %at, i64 %writes) {
+  %counts = call ptr @pthread_getspecific(i64 KEY)
+  %address = ptrtoint ptr %at to i64
+  %offset = sub i64 %address, BASE
+  %line = udiv i64 %offset, 128
+  %count = getelementptr [2 x i64], ptr %counts, i64 %line, i64 %writes
+  atomicrmw add ptr %count, i64 1 monotonic
+  ret void
+}
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs pthreads")
+@pytest.mark.parametrize("threads", [48, 64])
+def test_no_line_is_busy_with_dozens_of_threads(threads, monkeypatch):
+    """Counts each thread's atomic reads and writes of each line."""
+    monkeypatch.setitem(TUNING, "LONG_WAIT", 1 << 40)  # on a few cores every wait would be a long one
+    libc, key, steps = ctypes.CDLL(None), ctypes.c_uint64(), 20
+    libc.pthread_key_create(ctypes.byref(key), None)
+    memory = np.frombuffer(machine.map_memory((threads + 1) * SCRATCH_BYTES, huge=False), np.uint8)
+    counts = np.zeros((threads, 2 + threads // 8 * 10, 2), np.int64)  # thread, line, reads and writes
+    text = re.sub(
+        r"^.*(load atomic|store atomic|atomicrmw|cmpxchg) .*?ptr (%[\w.]+).*$",
+        lambda found: f"call void @touch(ptr {found[2]}, i64 {int(found[1] != 'load atomic')})\n{found[0]}",
+        runner_text(host()),
+        flags=re.MULTILINE,
+    )
+    text += TOUCH.replace("KEY", str(key.value)).replace("BASE", str(memory.ctypes.data))
+    names = [f"counted_{threads}_{name}" for name in ("run", "serve")]
+    addresses = host().load(host().assemble(text.replace("@ggjit_", f"@counted_{threads}_")), *names)
+
+    def counted(address, me, *arguments):
+        libc.pthread_setspecific(key, ctypes.c_void_p(counts[me].ctypes.data))
+        ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(address)(*arguments)
+
+    runner = replace(
+        _runner(),
+        run=lambda *words: counted(addresses[0], 0, *words),
+        serve=lambda *words: counted(addresses[1], words[1], *words),
+        zeroed_memory=lambda nbytes: memory[:nbytes],
+    )
+    together = threading.Barrier(threads, timeout=60)  # so that every thread takes part in every step
+    with closing(Pool(threads, runner)) as large:
+        run_python(large, lambda *_: together.wait(), threads, steps)
+    reads, writes = counts[..., 0], counts[..., 1]
+    assert (writes[1:, 0].sum(), writes[0, 0]) == (0, 3)  # the settings, which all read, change only between jobs
+    assert (reads[:, 1].sum(), writes[:, 1].sum()) == (0, 1 + steps * threads // 8)  # the total
+    assert (reads[:, 2::10] > 0).sum(axis=0).tolist() == [8] * (threads // 8)  # the lines that are polled
+    assert writes[:, 2::10].sum(axis=0).tolist() == [3 + steps] * (threads // 8)
+    assert (writes[:, 3::10] > 0).sum(axis=0).max() == 8  # the groups' counts
+    assert (counts[:, 2:].sum(axis=2) > 0).sum(axis=0)[np.arange(threads // 8 * 10) % 10 > 1].max() == 7 + threads // 8
 
 
 def test_the_chunks_of_a_thread_that_never_comes_are_done_by_the_others():
@@ -75,11 +159,11 @@ def test_a_fast_core_takes_over_from_a_stalled_one():
     assert len(mine) <= 40
 
 
-def run_python(threads, kernel, tasks):
-    """One step, whose kernel is a Python function of its first task and its end."""
+def run_python(workers, kernel, tasks, steps=1, threads=None):
+    """Equal steps, whose kernel is a Python function of its first task and its end."""
     function = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(lambda _, first, end, __: kernel(first, end))
-    table = np.array([ctypes.cast(function, ctypes.c_void_p).value, 0, tasks, 0], np.int64)
-    threads.run(table.ctypes.data, 1)
+    table = np.array([ctypes.cast(function, ctypes.c_void_p).value, 0, tasks, 0] * steps, np.int64)
+    workers.run(table.ctypes.data, steps, threads=threads)
 
 
 def eventually(condition):

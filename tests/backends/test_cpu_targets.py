@@ -115,6 +115,13 @@ def test_each_instruction_set_gets_its_dot_product(target, pattern):
     assert device.target.assemble(runner_text(device.target)).startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("triple", [ARM, "arm64-apple-darwin23", "aarch64-pc-windows-msvc"])
+def test_arm_counts_ticks_with_a_register_that_programs_may_read(triple):
+    target = Target(triple, "generic", frozenset({"neon", "perfmon"}))
+    machine, module = target.optimize(runner_text(target))
+    assert set(re.findall(r"mrs\s+x\d+, (\w+)", machine.emit_assembly(module))) == {"CNTVCT_EL0"}
+
+
 @pytest.mark.parametrize(
     ("triple", "cpu", "features", "pattern"),
     [

@@ -16,6 +16,7 @@ from ggjit.bench.profile import measure_profile
 @pytest.fixture(autouse=True)
 def known_limit(monkeypatch):
     monkeypatch.setattr("ggjit.bench.profile.read_bandwidth", lambda *_: 1e9)
+    monkeypatch.setattr("ggjit.bench.profile.peak_products", lambda *_: 5e9)
 
 
 def rows(profile, name, shape=None):
@@ -45,6 +46,15 @@ def test_shares_and_rates_follow_from_times_and_bytes(device, tmp_path):
     (projections,) = rows(profile.generation, "mul_mat", "128 x 64")  # queries, keys and values, in three layers
     assert (projections.type, projections.launches) == ("bf16", 3)
     assert 128 * 64 * 2 + 4 * 128 < projections.bytes / 3 <= 128 * 64 * 2 + 4 * 128 + 4 * 64
+
+
+def test_only_quantized_matmuls_count_int8_products(tmp_path):
+    with gg.load(variants.build(tmp_path, "qwen3moe-unnormalized"), "q8_0", "cpu") as model:
+        prompt = measure_profile(model, 10, 0, 1).prompt
+    (down,) = rows(prompt, "mul_mat", "6 x 64 x 160")
+    assert down.products == (10 + 1) * 2 * 64 * 160  # two experts a token, and the last layer has one token
+    assert down.share_of_peak == pytest.approx(down.products / down.seconds / 5e9)
+    assert all(bool(each.products) == ("mul_mat" in each.name and each.type == "q8_0") for each in prompt.kernels)
 
 
 def test_only_the_rows_and_the_pages_that_are_read_count(model):

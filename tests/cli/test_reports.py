@@ -1,6 +1,7 @@
 """The commands that generate no text."""
 
 import importlib.metadata
+import itertools
 import json
 from dataclasses import replace
 
@@ -159,14 +160,30 @@ def test_bench_at_a_depth_reads_only_the_tokens_that_follow(ggjit, folder, monke
     assert "at a depth of 250 does not fit" in ggjit("bench", folder, "-p", 7, "-n", 0, "--depth", 250).err
 
 
+def test_bench_gives_speeds_as_shares_of_the_limits_and_never_drafts(ggjit, folder, monkeypatch):
+    drafts, load = [], gg.load
+    monkeypatch.setattr("ggjit.cli.loading.load", lambda *a, **k: drafts.append(k["draft"]) or load(*a, **k))
+    monkeypatch.setattr("ggjit.bench.profile.read_bandwidth", lambda *_: 1e6)
+    monkeypatch.setattr("ggjit.bench.profile.peak_products", lambda *_: 1e7)
+    monkeypatch.setattr("ggjit.bench.speed.perf_counter", itertools.count().__next__)  # each test takes a second
+    arguments = "bench", folder, "--quant", "q8_0", "-p", 8, "-n", 2, "-r", 1, "--profile", "--draft", "lookup"
+    profile, text = strict_json(ggjit(*arguments, "--json").out)["profile"], ggjit(*arguments).out
+    of_peak, of_limit = profile["prompt"]["total"]["products"] / 1e7, 2 * profile["generation"]["total"]["bytes"] / 1e6
+    assert (profile["prompt_share_of_peak"], profile["generation_share_of_limit"]) == pytest.approx((of_peak, of_limit))
+    assert f"{of_peak:.1%} for the prompt" in text
+    assert f"{of_limit:.1%} for generation" in text
+    assert drafts == [None, None]
+
+
 def test_bench_lists_each_kernel_against_the_limit(ggjit, folder, monkeypatch):
     monkeypatch.setattr("ggjit.bench.profile.read_bandwidth", lambda *_: 25e9)
+    monkeypatch.setattr("ggjit.bench.profile.peak_products", lambda *_: None)
     arguments = "bench", folder, "-p", 0, "-n", 2, "-r", 1, "--profile"
     report, text = strict_json(ggjit(*arguments, "--json").out), ggjit(*arguments).out
     assert (report["profile"]["prompt"], report["profile"]["read_bytes_per_second"]) == (None, 25e9)
     assert report["profile"]["generation"]["total"]["launches"] == report["launches_per_token"]
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert "limit 25.0 GB/s, the measured read bandwidth" in lines
-    assert "kernel type shape launches ms of pass MB GB/s of limit" in lines
+    assert "kernel type shape launches ms of pass MB GB/s of limit of peak" in lines
     for each in report["profile"]["generation"]["kernels"]:
         assert any(line.startswith("{name} {type} {shape} {launches} ".format(**each)) for line in lines)

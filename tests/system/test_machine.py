@@ -67,6 +67,57 @@ def test_the_tightest_quota_of_version_1_holds(linux, root, limits, cores):
     assert machine.usable_cores() == cores
 
 
+def clocks(*groups):
+    return {"cpufreq/cpuinfo_max_freq": [1000 * mhz for count, mhz in groups for _ in range(count)]}
+
+
+def capacities(*groups):
+    return {"cpu_capacity": [capacity for count, capacity in groups for _ in range(count)]}
+
+
+# Cores with two threads, the classes that Intel lists, and each logical processor's files
+RAPTOR_LAKE = 8, {"core": "0-15", "atom": "16-31"}, clocks((8, 5500), (4, 5800), (4, 5500), (16, 4500))
+METEOR_LAKE = 6, {"core": "0-11", "atom": "12-21"}, clocks((12, 4800), (8, 3800), (2, 2500))
+PROCESSORS = {
+    "raptor lake": (RAPTOR_LAKE, None, [8, 24]),
+    "its efficiency cores alone": (RAPTOR_LAKE, range(16, 32), [16]),
+    "some of each": (RAPTOR_LAKE, {0, 1, 9, 30, 31}, [2, 4]),
+    "meteor lake": (METEOR_LAKE, None, [6, 14, 16]),
+    "arrow lake": ((0, {"core": "0-1,10-13", "atom": "2-9", "lowpower": "14,15"}, clocks((16, 0))), None, [6, 14, 16]),
+    "compact cores": ((12, {}, capacities((24, 1024)) | clocks((8, 5100), (16, 3300))), None, [4, 12]),
+    "favoured cores": ((10, {}, clocks((4, 4700), (16, 4500))), None, [10]),
+    "a die with more cache": ((16, {}, clocks((16, 5250), (16, 5750))), None, [16]),
+    "a phone": ((0, {}, capacities((4, 260), (3, 700), (1, 1024))), None, [1, 4, 8]),
+    "a prime core that is close": ((0, {}, capacities((3, 280), (4, 855), (1, 1024))), None, [5, 8]),
+    "little cores with a high clock": ((0, {}, capacities((4, 414), (4, 1024)) | clocks((8, 2000))), None, [4, 8]),
+}  # fmt: skip
+
+
+def install(files, monkeypatch, processor, allowed=None):
+    doubled, classes, numbers = processor
+    files.clear()
+    files.update({f"/sys/devices/cpu_{name}/cpus": cpus for name, cpus in classes.items()})
+    for name, values in numbers.items():
+        for cpu, value in enumerate(values):
+            siblings = f"{cpu & ~1}-{cpu | 1}" if cpu < 2 * doubled else str(cpu)
+            files[f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"] = siblings
+            files[f"/sys/devices/system/cpu/cpu{cpu}/{name}"] = str(value or "")
+    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: set(allowed or range(len(values))))
+
+
+@pytest.mark.parametrize(("processor", "allowed", "counts"), PROCESSORS.values(), ids=PROCESSORS)
+def test_classes_of_cores_on_linux(linux, monkeypatch, processor, allowed, counts):
+    install(linux, monkeypatch, processor, allowed)
+    assert machine.thread_counts() == counts
+
+
+@pytest.mark.parametrize(("quota", "counts"), [(4, [4]), (8, [8]), (10, [8, 10])])
+def test_a_quota_goes_to_the_fast_cores_first(linux, monkeypatch, quota, counts):
+    install(linux, monkeypatch, RAPTOR_LAKE)
+    monkeypatch.setattr(machine, "cpu_quota", lambda: quota)
+    assert machine.thread_counts() == counts
+
+
 def pretend(monkeypatch, platform, **functions):
     library = SimpleNamespace(**functions)
     calls = {"CDLL": lambda _: library, "windll": SimpleNamespace(kernel32=library)}
@@ -85,13 +136,21 @@ def macos(monkeypatch, values):
 
 def test_cores_on_macos(monkeypatch):
     macos(monkeypatch, {"hw.physicalcpu": 6, "hw.logicalcpu": 12})
-    assert machine.usable_cores() == 6
+    assert machine.thread_counts() == [6]
 
 
-@pytest.mark.parametrize(("affinity", "cores"), [(0x3F, 4), (0x03, 1), (0x16, 3)])
-def test_cores_on_windows(monkeypatch, affinity, cores):
+@pytest.mark.parametrize(("levels", "counts"), [([8], [8]), ([4, 6], [4, 10]), ([2, 4, 6], [2, 6, 12])])
+def test_classes_of_cores_on_macos(monkeypatch, levels, counts):
+    named = {f"hw.perflevel{level}.physicalcpu": count for level, count in enumerate(levels)}
+    macos(monkeypatch, {"hw.physicalcpu": sum(levels), "hw.nperflevels": len(levels), **named})
+    assert machine.thread_counts() == counts
+
+
+@pytest.mark.parametrize(("affinity", "counts"), [(0x3F, [2, 3, 4]), (0x03, [1]), (0x16, [2, 3]), (0x30, [1, 2])])
+def test_cores_on_windows(monkeypatch, affinity, counts):
     # Relationship, size, flags, efficiency class, reserved, count of groups, then a GROUP_AFFINITY
-    records = b"".join(struct.pack("<IIBB20xHQH6x", 0, 48, 0, 0, 1, mask, 0) for mask in (0x03, 0x0C, 0x10, 0x20))
+    cores = [(1, 2, 1, 0x03), (1, 2, 1, 0x0C), (0, 0, 1, 0x10), (0, 1, 1, 0x20)]
+    records = b"".join(struct.pack("<IIBB20xHQH6x", 0, 48, *core, 0) for core in cores)
 
     def information(_, into, size):
         size.contents.value = len(records)
@@ -101,7 +160,7 @@ def test_cores_on_windows(monkeypatch, affinity, cores):
         mine.contents.value, every.contents.value = affinity, 0x3F
 
     pretend(monkeypatch, "win32", GetLogicalProcessorInformationEx=information, GetProcessAffinityMask=masks)
-    assert machine.usable_cores() == cores
+    assert machine.thread_counts() == counts
 
 
 def chosen(monkeypatch, triple, flags):

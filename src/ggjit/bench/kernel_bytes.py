@@ -1,4 +1,4 @@
-"""What each kernel of a forward pass is called, and how many bytes it must read and write.
+"""What each kernel of a forward pass is called, how many bytes it must read and write, and its int8 products.
 
 A byte that a kernel needs counts once, however often it is read. One that it passes over does not count: an expert that
 no token chose, a row that no id names, a page or a slot of the cache that is not this sequence's.
@@ -17,7 +17,7 @@ from ggjit.graph.dims import Symbol, bound, resolve
 from ggjit.graph.fusion import Step
 from ggjit.kernels.attention.paged_cache import CODED, PAGE, SPLIT_PAGES
 from ggjit.kernels.core.sources import Carried, Computed, Source, Stored, parts
-from ggjit.ops.matmul import COUNT_PAIRS, ROUTE
+from ggjit.ops.matmul import COUNT_PAIRS, PACKED, ROUTE
 from ggjit.runtime.kv_cache import CacheSpec
 
 GATHERS = ("get_rows", "gather_scores")  # formulas that read one element of their first operand for each of their own
@@ -106,6 +106,13 @@ class KernelBytes:
             share *= float(np.mean([min(-(-pages // SPLIT_PAGES), most) for pages in seen])) / most
         elements = done.count(tuple(size for size, stride in zip(view.shape, view.strides, strict=True) if stride != 0))
         return share * elements * view.dtype.size / view.dtype.block
+
+
+def int8_products(step: Step, done: Pass) -> int:
+    if step.template is not PACKED.template:
+        return 0
+    weights = next(each for each in step.inputs if not _is_epilogue(each))
+    return done.count(step.output.shape) * done.size(weights.shape[-1])
 
 
 def _is_epilogue(source: Source) -> bool:

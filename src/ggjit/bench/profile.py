@@ -1,4 +1,4 @@
-"""Where a forward pass spends its time, kernel by kernel, and how near each comes to the memory's bandwidth."""
+"""Where a forward pass spends its time, kernel by kernel, and how near each comes to the machine's limits."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from ggjit.backends import Buffer, Recording
 from ggjit.bench.bandwidth import read_bandwidth
-from ggjit.bench.kernel_bytes import KernelBytes, Label, Pass
+from ggjit.bench.kernel_bytes import KernelBytes, Label, Pass, int8_products
+from ggjit.bench.peak import peak_products
 from ggjit.bench.speed import check_fits, some_ids
 from ggjit.errors import UnsupportedError
 from ggjit.graph import Node, Program
@@ -21,6 +22,7 @@ from ggjit.model import Model
 from ggjit.ops.matmul import COUNT_PAIRS
 from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, LocalExecutor
 from ggjit.runtime.kv_cache import SequenceState
+from ggjit.system.machine import usable_cores
 from ggjit.system.progress import track
 
 Floats = NDArray[np.float64]
@@ -39,6 +41,8 @@ class KernelProfile:
     bytes: int
     bytes_per_second: float
     share_of_limit: float
+    products: int  # of int8 numbers
+    share_of_peak: float | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class PassProfile:
 @dataclass(frozen=True)
 class Profile:
     read_bytes_per_second: float
+    peak_products_per_second: float | None  # of int8 numbers, on a CPU
     waits_for_each_launch: bool
     prompt: PassProfile | None  # of the whole prompt
     generation: PassProfile | None  # of the mean token
@@ -62,7 +67,9 @@ def measure_profile(model: Model, prompt_tokens: int, new_tokens: int, repetitio
     executor, before = model._engine.get_executor(), SequenceState()
     if not isinstance(executor, LocalExecutor) or not isinstance(executor.runner.program, Program):
         raise UnsupportedError(f"a profile is of one device's kernels, and this model has {executor.placement}")
-    limit, profiler = read_bandwidth(executor.device, executor.threads), _Profiler(executor, executor.runner.program)
+    threads = executor.threads or usable_cores()
+    limit, peak = read_bandwidth(executor.device, threads), peak_products(executor.device, threads)
+    profiler = _Profiler(executor, executor.runner.program)
     for chunk in _chunks(some_ids(model, 0, depth), MAX_TOKENS):
         executor([BatchEntry(before, chunk, 0)])
 
@@ -74,27 +81,28 @@ def measure_profile(model: Model, prompt_tokens: int, new_tokens: int, repetitio
             sequence, look = executor.cache.fork(before, depth), profiler.time if repetition else profiler.count
             parts = [BatchEntry(sequence, chunk, int(generating or chunk is chunks[-1])) for chunk in chunks]
             samples.append(np.sum([look(part) for part in parts], axis=0) / (tokens if generating else 1))
-        return _summary(profiler.labels, np.vstack([samples[0], np.median(samples[1:], axis=0)]), limit)
+        return _summary(profiler.labels, np.vstack([samples[0], np.median(samples[1:], axis=0)]), limit, peak)
 
-    return Profile(limit, profiler.waits, measure(prompt_tokens, False), measure(new_tokens, True))
+    return Profile(limit, peak, profiler.waits, measure(prompt_tokens, False), measure(new_tokens, True))
 
 
 def _chunks(ids: list[int], size: int) -> list[list[int]]:
     return [ids[start : start + size] for start in range(0, len(ids), size)]
 
 
-def _summary(labels: Sequence[Label], figures: Floats, limit: float) -> PassProfile:
-    """`figures` is (3, launches): how often each ran, its bytes and its seconds."""
+def _summary(labels: Sequence[Label], figures: Floats, limit: float, peak: float | None) -> PassProfile:
+    """`figures` is (4, launches): how often each ran, its bytes, its products and its seconds."""
     figures = figures * (figures[0] > 0)
     whole, sums = figures.sum(axis=1), dict[Label, Floats]()
     for label, column in zip(labels, figures.T, strict=True):
         if column[0]:
             sums[label] = sums.get(label, 0.0) + column
 
-    def row(label: Label, launches: float, nbytes: float, seconds: float) -> KernelProfile:
+    def row(label: Label, launches: float, nbytes: float, products: float, seconds: float) -> KernelProfile:
         rate = nbytes / seconds if seconds else 0.0  # a clock may tick more slowly than a kernel runs
-        numbers = round(launches), seconds, seconds / float(whole[2]), round(nbytes), rate, rate / limit
-        return KernelProfile(label.name, label.type, label.shape, *numbers)
+        numbers = round(launches), seconds, seconds / float(whole[3]), round(nbytes), rate, rate / limit
+        share_of_peak = products / seconds / peak if products and seconds and peak else None
+        return KernelProfile(label.name, label.type, label.shape, *numbers, round(products), share_of_peak)
 
     kernels = sorted((row(label, *each.tolist()) for label, each in sums.items()), key=lambda each: -each.seconds)
     return PassProfile(kernels, row(Label("total", "", ""), *whole.tolist()))
@@ -126,7 +134,7 @@ class _Profiler:
         return np.diff(stamps)
 
     def count(self, part: BatchEntry) -> Floats:
-        """(2, launches): whether each has anything to do, and its bytes."""
+        """(3, launches): whether each has anything to do, its bytes and its products."""
         start = len(part.sequence.tokens)
         (buffers, values, sizes), experts = self._run(part), dict[Node, float]()
         for step, launch, recording in zip(
@@ -142,7 +150,8 @@ class _Profiler:
         done = Pass(range(start, len(part.sequence.tokens)), sizes, experts)
         runs = [done.count(step.output.shape) > 0 for step in self._program.launched]
         nbytes = [self._kernel_bytes.nbytes(step, done) for step in self._program.launched]
-        return np.array([runs, np.multiply(runs, nbytes)], np.float64)
+        products = [int8_products(step, done) for step in self._program.launched]
+        return np.array([runs, np.multiply(runs, nbytes), products], np.float64)
 
     def _run(self, part: BatchEntry) -> tuple[Sequence[Buffer], NDArray[np.int64], Mapping[Symbol, int]]:
         seen = []

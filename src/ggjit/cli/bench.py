@@ -1,13 +1,13 @@
 """`ggjit bench`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 from typer import BadParameter
 
 from ggjit.backends import get_device
-from ggjit.bench.profile import PassProfile, measure_profile
-from ggjit.bench.speed import measure_speed
+from ggjit.bench.profile import PassProfile, Profile, measure_profile
+from ggjit.bench.speed import Speed, measure_speed
 from ggjit.cli.loading import ModelOptions
 from ggjit.cli.options import Json, option
 from ggjit.cli.output import print_json, print_table
@@ -17,7 +17,7 @@ EMULATED = "This device is an emulator that runs on the CPU. These figures are t
 WAITED = (
     "Each kernel was launched alone and waited for. Its time includes that, so short ones seem slower than they are."
 )
-COLUMNS = ("kernel", "type", "shape", "launches", "ms", "of pass", "MB", "GB/s", "of limit")
+COLUMNS = ("kernel", "type", "shape", "launches", "ms", "of pass", "MB", "GB/s", "of limit", "of peak")
 
 
 def bench(
@@ -27,22 +27,23 @@ def bench(
     repetitions: Annotated[int, option("--repetitions -r N", "Timed runs of each.", min=1)] = 5,
     as_json: Json = False,
     depth: Annotated[int, option("--depth -d N", "Tokens already in the cache.", min=0)] = 0,
-    profile: Annotated[bool, option("--profile", "List each kernel's time, GB/s and share of the limit.")] = False,
+    profile: Annotated[bool, option("--profile", "List each kernel's time, GB/s and share of the limits.")] = False,
 ) -> None:
-    """Time reading a prompt and generating, sampling included."""
+    """Time reading a prompt and generating, sampling included and drafting off."""
     if not prompt_tokens and not new_tokens:
         raise BadParameter("with -p 0 and -n 0 there is nothing to time")
-    with loading.load() as model:
+    with replace(loading, draft=None).load() as model:
         infos = [get_device(name).info() for name in model.device.split(",")]
         speed = measure_speed(model, prompt_tokens, new_tokens, repetitions, depth)
         found = measure_profile(model, prompt_tokens, new_tokens, repetitions, depth) if profile else None
     usable = next((each.limits["threads"] for each in infos if each.kind == "cpu"), None)
     threads = loading.threads if usable and loading.threads > 0 else usable
     warning = EMULATED if any(each.kind == "software" for each in infos) else None
+    shares = _shares(speed, found) if found else {}
     if as_json:
         hardware, kind = ", ".join(each.hardware for each in infos), ",".join(each.kind for each in infos)
         about = {"device": model.device, "hardware": hardware, "kind": kind, "threads": threads}
-        more = {"profile": asdict(found)} if found else {}
+        more = {"profile": asdict(found) | shares} if found else {}
         print_json({"model": loading.source, **about, **asdict(speed), "warning": warning, **more})
         return
     rows = [("model", loading.source), *(("device", f"{each.name}: {each.hardware}") for each in infos)]
@@ -63,6 +64,12 @@ def bench(
         rows.append(("host time", f"{speed.host_seconds_per_token * 1e3:.3f} ms a token"))
     if found:
         rows.append(("limit", f"{found.read_bytes_per_second / 1e9:,.1f} GB/s, the measured read bandwidth"))
+        if peak := found.peak_products_per_second:
+            rows.append(("peak", f"{peak / 1e9:,.1f} G int8 products a second, measured in registers"))
+        if share := shares["prompt_share_of_peak"]:
+            rows.append(("of peak", f"{share:.1%} for the prompt"))
+        if share := shares["generation_share_of_limit"]:
+            rows.append(("of limit", f"{share:.1%} for generation"))
     print_table(rows)
     if found:
         _print_kernels("The prompt", found.prompt)
@@ -73,6 +80,16 @@ def bench(
         print(warning)
 
 
+def _shares(speed: Speed, found: Profile) -> dict[str, float | None]:
+    """Of the speeds that users get, so time between the kernels counts too."""
+    of_peak = of_limit = None
+    if found.prompt and speed.prompt_tokens_per_second and (peak := found.peak_products_per_second):
+        of_peak = found.prompt.total.products / speed.prompt_tokens * speed.prompt_tokens_per_second / peak or None
+    if found.generation and speed.generation_tokens_per_second:
+        of_limit = found.generation.total.bytes * speed.generation_tokens_per_second / found.read_bytes_per_second
+    return {"prompt_share_of_peak": of_peak, "generation_share_of_limit": of_limit}
+
+
 def _print_kernels(title: str, profile: PassProfile | None) -> None:
     if profile is None:
         return
@@ -81,6 +98,7 @@ def _print_kernels(title: str, profile: PassProfile | None) -> None:
             *(each.name, each.type, each.shape, f"{each.launches:8,}", f"{each.seconds * 1e3:9,.3f}"),
             *(f"{each.share_of_pass:7.1%}", f"{each.bytes / 1e6:9,.3f}", f"{each.bytes_per_second / 1e9:7,.1f}"),
             f"{each.share_of_limit:8.1%}",
+            f"{each.share_of_peak:7.1%}" if each.share_of_peak else "",
         )
         for each in (*profile.kernels, profile.total)
     ]

@@ -15,37 +15,67 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+SAME_CLASS = 0.8  # of a core's speed. Favoured cores lead by up to a tenth, and compact ones trail by about a third.
+
 
 def usable_cores() -> int:
     """Physical cores that this process may run on, within its container's quota."""
-    cores = _physical_cores() or os.cpu_count() or 1
-    return min(cores, cpu_quota() or cores)
+    return thread_counts()[-1]
 
 
-def _physical_cores() -> int:
-    """0 if the system does not say."""
-    if sys.platform == "darwin":  # it has no affinity
-        return _sysctl("hw.physicalcpu")
+def thread_counts() -> list[int]:
+    """How many usable cores are of the fastest class, of the two fastest, and so on. Most processors have one class."""
+    cores = sorted(_physical_cores(), reverse=True) or [(0, 0)] * (os.cpu_count() or 1)
+    usable, counts, best = min(len(cores), cpu_quota() or len(cores)), [], cores[0]
+    for count, core in enumerate(cores[:usable]):
+        if core[0] < best[0] or core[1] < SAME_CLASS * best[1]:
+            counts.append(count)
+            best = core
+    return [*counts, usable]
+
+
+def _physical_cores() -> list[tuple[int, int]]:
+    """The class and the speed of each. Higher is faster, and what the system does not say is 0."""
+    if sys.platform == "darwin":  # it has no affinity, and no levels before macOS 12
+        levels = [_sysctl(f"hw.perflevel{level}.physicalcpu") for level in range(_sysctl("hw.nperflevels"))]
+        return [(-level, 0) for level, count in enumerate(levels or [_sysctl("hw.physicalcpu")]) for _ in range(count)]
     if sys.platform == "win32":
         return _windows_cores(ctypes.windll.kernel32)
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    return len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
+    return _linux_cores() if hasattr(os, "sched_getaffinity") else []
 
 
-def _windows_cores(kernel32: Any) -> int:
+def _linux_cores() -> list[tuple[int, int]]:
+    def about(cpu: int, name: str) -> str:
+        return _read(f"/sys/devices/system/cpu/cpu{cpu}/{name}")
+
+    cpus = {about(cpu, "topology/thread_siblings_list") or cpu: cpu for cpu in os.sched_getaffinity(0)}.values()
+    classes: dict[int, int] = {}
+    for rank, name in enumerate(("lowpower", "atom", "core")):  # Intel's hybrids have a performance monitor for each
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", _read(f"/sys/devices/cpu_{name}/cpus")):
+            classes |= dict.fromkeys(range(int(first), int(last or first) + 1), rank)
+    # Arm states each core's capacity. Most x86 kernels give all the same, and AMD's compact cores differ only in clock.
+    for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
+        speeds = [int(text) if (text := about(cpu, name)).isdigit() else 0 for cpu in cpus]
+        if len(set(speeds)) > 1:
+            break
+    return [(classes.get(cpu, 0), speed) for cpu, speed in zip(cpus, speeds, strict=True)]
+
+
+def _windows_cores(kernel32: Any) -> list[tuple[int, int]]:
     size, mine, every = ctypes.c_uint32(), ctypes.c_size_t(), ctypes.c_size_t()
     kernel32.GetLogicalProcessorInformationEx(0, None, ctypes.pointer(size))  # 0 asks for a record of each core
     records = ctypes.create_string_buffer(size.value)
     if not kernel32.GetLogicalProcessorInformationEx(0, records, ctypes.pointer(size)):
-        return 0
+        return []
     kernel32.GetProcessAffinityMask(ctypes.c_void_p(-1), ctypes.pointer(mine), ctypes.pointer(every))
-    count = at = 0
+    cores, at = [], 0
     while at < size.value:
-        length, mask, group = struct.unpack_from("<4xI24xQH", records, at)
+        length, efficiency_class, mask, group = struct.unpack_from("<4xIxB22xQH", records, at)
         # A process with an affinity lives in one group of 64 processors. The first stands for it.
-        count += mine.value == every.value or (group == 0 and mask & mine.value != 0)
+        if mine.value == every.value or (group == 0 and mask & mine.value):
+            cores.append((efficiency_class, 0))
         at += length
-    return count
+    return cores
 
 
 def cpu_quota() -> int | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,15 @@ from ggjit.backends.cpu.render import SCRATCH_BYTES
 from ggjit.backends.cpu.target import Target, host
 from ggjit.system import machine, process
 
-THREADS, YIELD, COMING, FIRST_STEP, PROFILING, SLEEP = 0, 1, 2, 6, 8, 9  # words of the pool's first line
+THREADS, YIELD, SLEEP, COMING, PROFILING, FIRST_STEP = 0, 1, 2, 3, 4, 7  # words of the pool's first line
 LINE_BYTES = 128
+GROUP = 8  # threads that share a counter and a polled line
 TUNING = {
+    "GROUP": GROUP,
     "CHUNKS_PER_THREAD": 32,  # claimed in 12 goes, each of which costs an atomic operation and a call
     "PATIENCE": 8,  # spins before a thread takes another's chunks, so that short steps stay where they are
     "TURNS_BEFORE_YIELD": 512,  # some microseconds: longer than the usual wait at the end of a step
+    "LONG_WAIT": 1024,  # spins before a thread visits every other, in case nobody near that one is running
     "NAP_MICROSECONDS": 50,
     "TURNS_BEFORE_SLEEP": 100_000,  # a few milliseconds: longer than Python takes between two tokens
 }
@@ -62,7 +66,7 @@ class Pool:
     def __init__(self, threads: int, runner: Runner | None = None) -> None:
         runner = runner or _runner()
         self._run, self._serve = runner.run, runner.serve
-        header = (3 + threads) * LINE_BYTES
+        header = (2 + -(-threads // GROUP) * (2 + GROUP)) * LINE_BYTES
         try:
             words = np.frombuffer(runner.zeroed_memory(header + threads * SCRATCH_BYTES), np.int64)
         except OSError:
@@ -81,30 +85,38 @@ class Pool:
                 break
             self._wakeups.append(wakeup)
             self._workers.append(worker)
-        self.threads = self._words[THREADS] = 1 + len(self._workers)
+        self.threads = 1 + len(self._workers)
 
     def _work(self, me: int, wakeup: threading.Lock) -> None:
         while wakeup.acquire() and not self._closing:
             self._serve(self._address, me, self._scratch + me * SCRATCH_BYTES)
 
-    def _wake_workers(self) -> None:
-        for wakeup in self._wakeups:
+    def _wake_workers(self, threads: int) -> None:
+        for wakeup in self._wakeups[: threads - 1]:
             if wakeup.locked():
                 wakeup.release()
 
-    def run(self, table: int, steps: int, profile: bool = False) -> None:
+    def run(self, table: int, steps: int, profile: bool = False, threads: int | None = None) -> float:
+        """Runs the steps on the first `threads` of the pool, or on all, and returns the seconds that they took.
+
+        With `profile`, each step's clock ticks are added to its last word.
+        """
+        threads = min(threads or self.threads, self.threads)
         with self._busy:
+            start = perf_counter()
             try:
-                self._words[COMING], self._words[PROFILING] = 1, profile
-                self._wake_workers()
+                self._words[THREADS] = self._words[COMING] = threads
+                self._words[PROFILING] = profile
+                self._wake_workers(threads)
                 self._run(self._address, table, steps, self._scratch)
             finally:
                 self._words[COMING] = 0
+            return perf_counter() - start
 
     def close(self) -> None:
         with self._busy:  # a job that another thread has in flight ends first
             self._closing = True
-            self._wake_workers()
+            self._wake_workers(self.threads)
         for worker in self._workers:
             worker.join()
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from ggjit.backends.cpu import sigbus
 from ggjit.backends.cpu.pool import pool
 from ggjit.backends.cpu.render import Renderer
 from ggjit.backends.cpu.target import Target, host
+from ggjit.backends.cpu.thread_tuner import ThreadTuner
 from ggjit.backends.device import Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.mappings import MappedFile, reading
@@ -65,7 +66,8 @@ class CpuDevice(Device):
 
     def __init__(self, target: Target) -> None:
         self.name, self.target, self.caps = "cpu", target, target.caps
-        self.threads = machine.usable_cores()
+        self.thread_counts = machine.thread_counts()
+        self.threads = self.thread_counts[-1]
         self._addresses: dict[str, int] = {}
         self._lock = process.rlock()
         self._slab: weakref.ref[mmap.mmap] | None = None
@@ -180,6 +182,9 @@ class CpuRecording(Recording):
         self._from_files: list[int] = []  # positions among a run's buffers
         self._places: list[object] | None = None
         self._values: NDArray[np.int64] | None = None
+        # Runs with as many tasks do the same work: for a model, as many tokens at any depth.
+        self._tuner = lru_cache(64)(lambda tasks: ThreadTuner(device.thread_counts))
+        self._tuned_threads: int | None = None
 
     def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
         start = time.perf_counter()
@@ -202,17 +207,26 @@ class CpuRecording(Recording):
         for file in files:
             file.check()
         self.host_seconds = time.perf_counter() - start
-        pool(threads or self._device.threads).run(self._address, len(self._steps))
+        self._run_steps(threads)
         for file in files:
             file.check()
         check_status(self._status)
 
+    def _run_steps(self, threads: int | None) -> None:
+        workers = pool(threads or self._device.threads)
+        if threads or len(self._device.thread_counts) == 1:
+            workers.run(self._address, len(self._steps))
+        else:
+            tuner = self._tuner(int(self._steps[:, 2].sum()))
+            self._tuned_threads = tuner.threads
+            tuner.record(workers.run(self._address, len(self._steps), threads=tuner.threads))
+
     def profile(self, threads: int | None = None, repeats: int = 1) -> list[float]:
         """Repeats the last run, and returns the mean seconds of each launch."""
-        self._steps[:, 3] = 0
+        self._steps[:, 3], workers = 0, pool(threads or self._device.threads)
         start = time.perf_counter()
         for _ in range(repeats):
-            pool(threads or self._device.threads).run(self._address, len(self._steps), profile=True)
+            workers.run(self._address, len(self._steps), profile=True, threads=threads or self._tuned_threads)
         ticks = self._steps[:, 3]
         return [float(share) for share in ticks / ticks.sum() * (time.perf_counter() - start) / repeats]
 
