@@ -21,7 +21,7 @@ from ggjit.engine.input_processor import InputProcessor, Prompt
 from ggjit.engine.outputs import Completion
 from ggjit.engine.prefix_cache import CachedPrefix
 from ggjit.engine.scheduler import SchedulerConfig, Stats
-from ggjit.engine.speculative import load_drafter
+from ggjit.engine.speculative import DraftSource, load_speculator
 from ggjit.engine.stream import Stream, finish_all
 from ggjit.errors import ArgumentError, Error, OutOfMemoryError, UnsupportedError, check_number
 from ggjit.ops.paged_attention import CACHE_TYPES
@@ -74,7 +74,7 @@ def load(
     cache_type: str = "f16",
     parallel: int = SchedulerConfig.parallel,
     cache_ram: int = SchedulerConfig.cache_ram,
-    draft: str | os.PathLike[str] | None = None,
+    draft: DraftSource = "auto",
     draft_tokens: int = SchedulerConfig.draft_tokens,
     lora: Lora = None,
     gpu_layers: int | None = None,
@@ -91,8 +91,9 @@ def load(
     each, not 16, and "f32" in 32.
 
     Up to `parallel` requests share each batch, and others wait. The prefix cache keeps up to `cache_ram` MiB of
-    finished conversations. `draft` turns on speculative decoding of up to `draft_tokens` at a time, which changes the
-    speed and not the answer: it is "lookup", to draft from the text so far, or a smaller model with the same tokens.
+    finished conversations. Speculative decoding checks up to `draft_tokens` at a time, where that is seen to pay, and
+    changes the speed and not the answer. `draft` is "lookup", to draft from the text so far, a smaller model with the
+    same tokens, or None for no drafts. "auto" is "lookup" on the CPU, and None on GPUs and in stages.
 
     `lora` applies adapters in GGUF form: a path, a (path, scale), a list of those, or a {path: scale}.
 
@@ -135,13 +136,13 @@ class Model:
         repack: bool,
         cache_type: DType = F16,
         config: SchedulerConfig | None = None,
-        draft: str | os.PathLike[str] | None = None,
+        draft: DraftSource = None,
     ) -> None:
         placement = Placement((device,)) if isinstance(device, Device) else device
         self.trained_context, config = trained_context(file), config or SchedulerConfig()
         executor = placement.load(file, LoadOptions(threads, context, repack, cache_type))
-        drafter = None if draft is None else load_drafter(draft, file, executor, context, config.cache_bytes)
-        self._engine, self.parallel = Engine(executor, config, drafter), int(config.parallel)
+        speculator = load_speculator(draft, file, executor, context, config.cache_bytes)
+        self._engine, self.parallel = Engine(executor, config, speculator), int(config.parallel)
         self._states = HiddenStates(self._engine)
         self.context = context or self.trained_context
         self._inputs = InputProcessor(file.metadata, executor.vocab, self.context)

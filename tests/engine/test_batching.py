@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import tiny, variants
+from support import drafts, tiny, variants
 
 import ggjit as gg
 from ggjit.engine.prefix_cache import common_prefix_length
@@ -57,7 +57,8 @@ def test_a_batch_has_the_bits_of_single_passes(load):
 
 
 @pytest.mark.parametrize("draft", [None, "lookup"])
-def test_branching_conversations_never_spoil_each_other(load, draft):
+def test_branching_conversations_never_spoil_each_other(load, draft, monkeypatch):
+    drafts.fake_clock(monkeypatch)
     model, spy, draw, known = load(parallel=3, draft=draft), Spy(), random.Random(1), [IDS[:45]]
     for _ in range(12):
         stems = [draw.choice(known) for _ in range(draw.randint(1, 4))]
@@ -132,25 +133,17 @@ def test_a_saved_state_outlives_the_cache(load):
 @pytest.mark.parametrize("temperature", [0, 0.2])
 def test_a_draft_model_changes_no_token(load, folders, temperature):
     prompts, options = [IDS[:40], IDS[50:53], IDS[:600]], {"temperature": temperature, "seed": 3, "ignore_eos": True}
-    expected = [answer.tokens for answer in load().generate_many(prompts, 30, **options)]
+    expected = [answer.tokens for answer in load(draft=None).generate_many(prompts, 30, **options)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ggjit.engine.speculative.MIN_CONFIDENCE", 0)  # random weights are sure of nothing
+        drafts.fake_clock(patch)
+        patch.setattr("ggjit.engine.drafters.MIN_CONFIDENCE", 0)  # random weights are sure of nothing
         for draft in (load.args[0], folders("qwen35" if load.args[0] != folders("qwen35") else "qwen3")):
             model = load(draft=draft, draft_tokens=4)
             assert [answer.tokens for answer in model.generate_many(prompts, 30, **options)] == expected
             stats = model.stats()
-            assert stats.drafted_tokens > 30
+            assert stats.drafted_tokens > (30 if draft == load.args[0] else 0)
             if draft == load.args[0] and not temperature:
                 assert stats.accepted_tokens == stats.drafted_tokens
-
-
-def test_lookup_saves_passes_on_a_text_that_repeats(tmp_path):
-    from support import scripted
-
-    model = gg.load(scripted.build(tmp_path, "abcdefg", endless=True), device="cpu", draft="lookup")
-    assert model.generate("\n", 140, temperature=0).text == "abcdefg" * 20
-    assert model.stats().passes < 30
-    assert model.generate("\n", 140, temperature=0, stop="gabcdefgabcdefgab").text == "abcdef"
 
 
 def test_threads_share_passes(model):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import tiny, variants
+from support import drafts, tiny, variants
 
 import ggjit as gg
 
@@ -24,6 +24,8 @@ ENGINE = (
     "stream.py",
     "cache.py",
     "speculative.py",
+    "drafters.py",
+    "draft_policy.py",
     "contextlib.py",
     "threading.py",
 )
@@ -124,16 +126,17 @@ def forget(model):
         pytest.param("gemma3", "lookup", marks=pytest.mark.exhaustive),
     ],
 )
-def test_generation_leaves_its_tokens_cached_and_the_model_right(tmp_path, name, draft, thorough):
+def test_generation_leaves_its_tokens_cached_and_the_model_right(tmp_path, name, draft, thorough, monkeypatch):
+    drafts.fake_clock(monkeypatch)
     # The answer is all fives, so that the first guess from this prompt is wrong and a later one is right.
-    model, prompt = load(tmp_path, name, draft=draft), [4, 5, 9, 4]
-    longer = [*prompt, 5, 5, 5, 5, 5, 7]
+    model, prompt = load(tmp_path, name, draft=draft), [1, 2, 3, 4, 5, 5, 9, 1, 2, 3, 4]
+    longer = [*prompt, *[5] * 7, 7]
     expected, generated = model.generate(longer, 1, logprobs=1, **GREEDY).logprobs, [0]
 
     def prepare():
         forget(model)
         generated[0] = model.stats().generated_tokens
-        return lambda: model.generate(prompt, 5, logit_bias={5: 100}, **GREEDY)
+        return lambda: model.generate(prompt, 7, logit_bias={5: 100}, **GREEDY)
 
     for place, _error in interruptions(prepare, thorough, ENGINE):
         stats = model.stats()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import numpy_llama, tiny, variants
+from support import drafts, numpy_llama, tiny, variants
 from support.edited import Edited, assert_follows
 from support.variants import TOLERANCE, error
 
@@ -60,7 +60,8 @@ def test_short_and_long_texts_are_embedded_in_one_pass(model, reference):
 
 
 @pytest.mark.parametrize("draft", [None, "lookup", "itself"])
-def test_answers_that_stay_short_cross_and_begin_long_share_passes(edited, reference, draft):
+def test_answers_that_stay_short_cross_and_begin_long_share_passes(edited, reference, draft, monkeypatch):
+    drafts.fake_clock(monkeypatch)
     prompts = [IDS[:20], IDS[:34], IDS[:ORIGINAL], IDS[:70], IDS[:30] + [5] * 6]
     model = edited.load(draft=edited.folder / "f32.gguf" if draft == "itself" else draft)
     bias = {"logit_bias": {5: 100}} if draft == "lookup" else {}

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import tiny, variants
+from support import drafts, tiny, variants
 from support.edited import Edited, assert_follows
 from support.variants import TOLERANCE, error
 
@@ -109,7 +109,8 @@ def test_what_f32_cannot_mend_is_an_error(tmp_path):
             call(ids)
 
 
-def test_a_draft_model_widens_its_own_cache(tmp_path):
+def test_a_draft_model_widens_its_own_cache(tmp_path, monkeypatch):
+    drafts.fake_clock(monkeypatch)
     edited = outlier(tmp_path, "values")
     edited.arrays["output_norm.weight"] *= 10  # sure enough of itself to guess
     model = edited.load(draft=tmp_path / "f32.gguf")

@@ -64,7 +64,9 @@ class ModelOptions(SourceOptions):
     cache_ram: Annotated[int, option("--cache-ram -cram MIB", "Memory for the prefix cache.", min=0)] = (
         SchedulerConfig.cache_ram
     )
-    draft: Annotated[str | None, option("--draft --model-draft -md MODEL", 'A draft model, or "lookup".')] = None
+    draft: Annotated[
+        str, option("--draft --model-draft -md MODEL", 'A draft model, "lookup", or "none" for no drafts.')
+    ] = "auto"
     draft_tokens: Annotated[
         int, option("--draft-max N", "Draft tokens in a step, at most.", min=0, max=MAX_DRAFT_TOKENS)
     ] = SchedulerConfig.draft_tokens
@@ -80,13 +82,14 @@ class ModelOptions(SourceOptions):
     ] = None
 
     def load(self, parallel: int = SchedulerConfig.parallel) -> Model:
-        same = ("quant", "cache_type", "cache_ram", "draft", "draft_tokens", "stages", "ray_address")
+        same = ("quant", "cache_type", "cache_ram", "draft_tokens", "stages", "ray_address")
         model = load(
             self.source,
             threads=max(self.threads, 0) or None,
             context=max(self.context, 0) or None,
             repack=not self.no_repack,
             parallel=parallel,
+            draft=None if self.draft == "none" else self.draft,
             lora=self._adapters(),
             **self._placing(),
             **{name: getattr(self, name) for name in same},

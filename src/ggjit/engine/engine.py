@@ -27,10 +27,11 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ggjit.engine import speculative
 from ggjit.engine.prefix_cache import CachedPrefix
 from ggjit.engine.request import Request
 from ggjit.engine.scheduler import CHUNK_STEP, Scheduler, SchedulerConfig, Stats
-from ggjit.engine.speculative import Drafter
+from ggjit.engine.speculative import Speculator
 from ggjit.errors import ArgumentError, DeviceError, Error, FormatError
 from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, CacheLostError, Executor
 from ggjit.runtime.kv_cache import SequenceState
@@ -47,8 +48,8 @@ _background_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Engine:
-    def __init__(self, executor: Executor, config: SchedulerConfig, drafter: Drafter | None = None) -> None:
-        self._scheduler: Scheduler | None = Scheduler(executor, config, drafter)
+    def __init__(self, executor: Executor, config: SchedulerConfig, speculator: Speculator | None = None) -> None:
+        self._scheduler: Scheduler | None = Scheduler(executor, config, speculator)
         self._chunk_size = CHUNK_STEP
         self._executor_lock = process.rlock()  # guards the executor and its cache
         self._priority_lock = process.rlock()  # lets `_between_steps` go first, so that steps cannot starve it
@@ -259,7 +260,7 @@ class Engine:
             try:
                 if batch := scheduler.next_batch(requests, self._chunk_size):
                     rows = batch.rows()
-                    self._tune_chunk_size([each.entry for each in batch.scheduled], time.perf_counter() - batch.began)
+                    self._tune_chunk_size([each.entry for each in batch.scheduled], speculative.clock() - batch.began)
             except (Error, MemoryError) as error:  # the device failed, which affects every request in the batch
                 scheduler.abandon()
                 for request in requests:

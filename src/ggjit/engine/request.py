@@ -27,6 +27,7 @@ class Request:
         self.remaining_tokens, self.sampler, self._writer = max_tokens, sampler, writer
         self.snapshot_points = set(snapshot_points)  # positions where a later prompt may diverge from this one
         self.sequence: SequenceState | None = None  # its KV cache, once the scheduler has admitted it
+        self.undone = 0  # accepted tokens that its cache lost when a draft was rejected; only a recurrence loses any
         reason = self._finish_reason()
         self.outputs: deque[Delta] = deque([Delta(finish_reason=reason)] if reason else [])
         self.failures = 0  # batches that failed while it was in them
@@ -42,6 +43,10 @@ class Request:
     @property
     def runnable(self) -> bool:
         return not self.done and (self.final_only or len(self.outputs) < BACKLOG)
+
+    @property
+    def uncached_tokens(self) -> int:
+        return len(self.tokens) - (len(self.sequence.tokens) if self.sequence else 0)
 
     def append(self, choice: SampledToken) -> None:
         self.remaining_tokens -= 1

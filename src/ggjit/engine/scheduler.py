@@ -5,20 +5,21 @@ Every decoding request gets one token in each batch, and prompts fill the rest i
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from ggjit.engine import speculative
 from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_length
-from ggjit.engine.request import Request
-from ggjit.engine.speculative import MAX_DRAFT_TOKENS, Drafter
-from ggjit.errors import Error, check_number
+from ggjit.engine.request import BACKLOG, Request
+from ggjit.engine.speculative import MAX_DRAFT_TOKENS, ScheduledRequest, Speculator
+from ggjit.errors import Error, OutOfMemoryError, check_number
 from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, Executor, Rows
 from ggjit.runtime.kv_cache import SequenceState
-from ggjit.sampling.candidates import Candidates, Source
+from ggjit.sampling.candidates import FEWEST_ROWS, Candidates, Source
 from ggjit.sampling.sampler import Shortlist
 
 CHUNK_STEP = 32  # tokens; fewer would leave part of a matmul's panel empty
@@ -63,13 +64,6 @@ class SchedulerConfig:
 
 
 @dataclass(frozen=True)
-class ScheduledRequest:
-    request: Request
-    entry: BatchEntry
-    draft: Sequence[int] = ()  # speculative tokens, at the end of the entry
-
-
-@dataclass(frozen=True)
 class InFlightBatch:
     """A batch that the executor has started. `rows` waits for its logits."""
 
@@ -82,8 +76,8 @@ class InFlightBatch:
 class Scheduler:
     """Not thread-safe. Ctrl-C may land anywhere in it, and aborts at most the request that is being sampled."""
 
-    def __init__(self, executor: Executor, config: SchedulerConfig, drafter: Drafter | None) -> None:
-        self.executor, self.config, self._drafter = executor, config, drafter
+    def __init__(self, executor: Executor, config: SchedulerConfig, speculator: Speculator | None) -> None:
+        self.executor, self.config, self._speculator = executor, config, speculator
         self.prefix_cache, self.totals = PrefixCache(executor.cache, config.cache_bytes), Stats()
         self._running: list[Request] = []
         self._candidates = Candidates(executor.threads)
@@ -101,7 +95,7 @@ class Scheduler:
             busy = {each.request for batch in self._in_flight for each in batch.scheduled if each.entry.wanted}
             if not (scheduled := self.schedule(requests, chunk, busy)):
                 break
-            began, narrow = time.perf_counter(), self.executor.narrow
+            began, narrow = speculative.clock(), self.executor.narrow
             rows = self.executor.start([each.entry for each in scheduled])
             self._in_flight.append(InFlightBatch(scheduled, began, narrow, rows))
             for each in scheduled:
@@ -124,9 +118,9 @@ class Scheduler:
                 request.sequence = self._match_prefix(request)
             if request.sequence and len(request.sequence.tokens) >= len(request.tokens):
                 request.sequence.truncate(len(request.tokens) - 1)  # rejected drafts, or logits that were never sampled
-        decoding = [each for each in requests if each.sequence and len(each.sequence.tokens) == len(each.tokens) - 1]
-        draft = self._propose(decoding[:most], most)
-        scheduled = [self._schedule_request(request, 1, draft.get(request, ())) for request in decoding[:most]]
+        decoding = [each for each in requests if each.sequence and each.uncached_tokens <= 1 + each.undone]
+        drafts = self._propose(decoding[:most], most)
+        scheduled = [self._schedule_request(each, 1 + each.undone, drafts.get(each, ())) for each in decoding[:most]]
         used = sum(len(each.entry.tokens) for each in scheduled if each)
         budget = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
         for request in requests:
@@ -148,16 +142,27 @@ class Scheduler:
             except BaseException:
                 request.abort(SamplingInterruptedError("the thread that was sampling for this request was interrupted"))
                 raise
+        if self._speculator:
+            self._speculator.observe(batch.scheduled, rows, speculative.clock() - batch.began)
 
     def free_finished(self) -> None:
         """Moves the sequences of finished requests to the prefix cache."""
         for request in [request for request in self._running if request.done]:
             if request.sequence and isinstance(request.error, SamplingInterruptedError | None):
+                self._read_undone(request, request.sequence)
                 self._cache_prefix(request.sequence, request.tokens)
-            if self._drafter:
-                self._drafter.forget(request)
+            if self._speculator:
+                self._speculator.forget(request)
             request.sequence = None
             self._running.remove(request)  # last, so that the next call finishes what Ctrl-C cuts short
+
+    def _read_undone(self, request: Request, sequence: SequenceState) -> None:
+        """Leaves as much in the cache for the next turn as there would be without drafts."""
+        start = len(sequence.tokens)
+        if 0 < request.undone <= request.uncached_tokens <= 1 + request.undone and not self._in_flight:
+            undone, request.undone = request.tokens[start : start + request.undone], 0
+            with contextlib.suppress(Error, MemoryError):  # the answer is complete, and the cache is only a saving
+                self.executor([BatchEntry(sequence, undone, 0)])
 
     def _cache_prefix(self, sequence: SequenceState, tokens: list[int]) -> None:
         sequence.truncate(len(tokens))
@@ -173,11 +178,12 @@ class Scheduler:
         return self.prefix_cache.match(request.tokens, self._is_short(request), running)
 
     def _sample_request(self, item: ScheduledRequest, source: Source, first: int, narrow: bool) -> None:
-        request = item.request
+        request, sequence, unverified = item.request, item.entry.sequence, len(item.draft)
         self.totals.drafted_tokens += len(item.draft)
+        request.undone = 0
         for row, drafted in zip(range(first, first + item.entry.wanted), (*item.draft, None), strict=False):
             if request.done:
-                return
+                break
             logits = source(row, request.sampler)
             if narrow and not math.isfinite(logits.logits[0] if isinstance(logits, Shortlist) else logits[0]):
                 self._overflowed = True  # the request is run again with an f32 cache
@@ -188,19 +194,28 @@ class Scheduler:
             if choice.token != drafted or request.done:
                 break
             self.totals.accepted_tokens += 1
-        if item.draft:  # now, since the next request may fork this sequence
-            item.entry.sequence.truncate(len(request.tokens) - 1)
+            unverified -= 1
+        if item.draft and sequence.tokens:  # now, since the next request may fork this sequence
+            verified = len(sequence.tokens) - unverified
+            sequence.truncate(verified)
+            sequence.settle()
+            request.undone = verified - len(sequence.tokens)
 
     def _propose(self, decoding: Sequence[Request], batch_size: int) -> dict[Request, list[int]]:
-        # A batch that fills a matmul's panel is compute-bound, and a draft token then costs as much as a real one.
-        most = min(int(self.config.draft_tokens), CHUNK_STEP // max(batch_size, 1) - 1)
-        wanted = {}
+        # More rows would need a larger program to rank them, and such a batch is nearly compute-bound anyway.
+        longest = int(self.config.draft_tokens)
+        room = max(FEWEST_ROWS, longest + 1) - batch_size
+        if not (self._speculator and decoding and longest and room > 0):
+            return {}
+        most, undone = {}, sum(request.undone for request in decoding)
         for request in decoding:
-            # A row past LongRoPE's short context needs the long factors.
-            left = self.executor.short_context - len(request.tokens) if self._is_short(request) else most
-            if count := min(most, request.remaining_tokens - 1, left):
-                wanted[request] = count
-        return self._drafter.propose(wanted) if self._drafter and most > 0 and wanted else {}
+            limits = [longest, request.remaining_tokens - 1, MAX_DRAFT_TOKENS - undone]
+            if self._is_short(request):  # a row past LongRoPE's short context needs the long factors
+                limits.append(self.executor.short_context - len(request.tokens))
+            if not request.final_only:
+                limits.append(BACKLOG - 1 - len(request.outputs))
+            most[request] = max(min(limits), 0)
+        return self._speculator.propose(most, room)
 
     def _admit(self, request: Request, requests: Sequence[Request]) -> bool:
         """Gives a request its sequence, unless another request is about to prefill much of the same prompt."""
@@ -231,11 +246,16 @@ class Scheduler:
         if end in snapshot_points:
             draft = ()  # a snapshot can only be taken where a batch ends
         try:
-            self.prefix_cache.reserve(sequence, end + len(draft))
+            self.prefix_cache.reserve(sequence, end)
         except Error as error:
             request.abort(error.with_traceback(None))
             return None
         if draft:
-            sequence.snapshot(passing=True)
+            try:
+                self.executor.cache.reserve(sequence, end + len(draft))
+                sequence.snapshot(passing=True)
+            except OutOfMemoryError:
+                draft = ()
         wanted = 1 + len(draft) if end == len(request.tokens) else 0
-        return ScheduledRequest(request, BatchEntry(sequence, [*request.tokens[start:end], *draft], wanted), draft)
+        entry = BatchEntry(sequence, [*request.tokens[start:end], *draft], wanted)
+        return ScheduledRequest(request, entry, draft, decoding=request.uncached_tokens <= 1 + request.undone)

@@ -6,38 +6,144 @@ sampling go on to the next row of logits, so drafts change the speed and never t
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Mapping
-from typing import Protocol
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter as clock
 
-import numpy as np
-
-from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_length
+from ggjit.engine.draft_policy import Acceptance, Backoff, Offer, PassCosts, draft_lengths, median
+from ggjit.engine.drafters import SURE, Draft, DraftModel, Lookup, ModelDrafter
+from ggjit.engine.prefix_cache import common_prefix_length
 from ggjit.engine.request import Request
-from ggjit.errors import ArgumentError
-from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, Executor, LocalExecutor, load_network
-from ggjit.runtime.kv_cache import SequenceState
+from ggjit.errors import ArgumentError, OutOfMemoryError
+from ggjit.runtime.executor import BatchEntry, Executor, LocalExecutor, Rows, load_network
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
 
 MAX_DRAFT_TOKENS = 31  # a sliding window can go back by a page with no snapshot
 MAX_RENAMED = 256  # tokens: models of one family name their spare control tokens differently
-NGRAMS = (4, 2)  # lengths of the endings that are looked up, in this order
-MIN_CONFIDENCE = 0.3  # probability of a whole draft; an extra token in a batch costs about this part of a step
+
+DraftSource = str | os.PathLike[str] | None
 
 
-class Drafter(Protocol):
-    def propose(self, most: Mapping[Request, int]) -> dict[Request, list[int]]:
-        """Returns up to `most[request]` draft tokens for each request."""
+@dataclass(frozen=True)
+class ScheduledRequest:
+    request: Request
+    entry: BatchEntry
+    draft: Sequence[int] = ()  # speculative tokens, at the end of the entry
+    decoding: bool = False  # as opposed to reading its prompt
 
-    def forget(self, request: Request) -> None: ...
+
+@dataclass
+class _Drafting:
+    """One request's state."""
+
+    lookup: Lookup = field(default_factory=Lookup)
+    acceptance: Acceptance = field(default_factory=Acceptance)
+    draft: Draft = field(default_factory=list)  # the latest, including the part that was not worth checking
+    start: int = 0  # its position
+    model_cost: float | None = None  # this request's share of making it, if a model did
 
 
-def load_drafter(
-    source: str | os.PathLike[str], file: ModelFile, target: Executor, context: int | None, budget: int
-) -> Drafter:
-    if isinstance(source, str) and source == "lookup":
-        return NgramDrafter()
+class Speculator:
+    """Chooses the drafts of each pass, and learns from its outcome. If the model `recurs`, a rejection costs more."""
+
+    def __init__(self, lookup: bool, model: ModelDrafter | None, recurs: bool) -> None:
+        self._lookup, self._model, self._recurs = lookup, model, recurs
+        self._costs, self._backoff, self._steps = PassCosts(), Backoff(), deque[float]([0.0], maxlen=5)
+        self._requests: dict[Request, _Drafting] = defaultdict(_Drafting)
+
+    def propose(self, most: Mapping[Request, int], room: int) -> dict[Request, list[int]]:
+        """Up to `most[request]` draft tokens for each decoding request of a pass, and `room` in all."""
+        if not (plain := self._costs.plain_seconds(len(most))):
+            return {}
+        states = [self._requests[request] for request in most]
+        for (request, count), state in zip(most.items(), states, strict=True):
+            state.start, state.model_cost = len(request.tokens), None
+            state.draft = state.lookup.propose(request.tokens, count) if self._lookup else []
+        if self._model and not self._backoff.rest:
+            self._ask_model(self._model, most, room, plain)
+        if not any(state.draft for state in states):
+            return {}
+        lengths = self._lengths({each: [prior for _, prior in self._requests[each].draft] for each in most}, room)
+        return {
+            request: [token for token, _ in state.draft[:length]]
+            for request, state, length in zip(most, states, lengths, strict=True)
+        }
+
+    def observe(self, scheduled: Sequence[ScheduledRequest], rows: Rows, seconds: float) -> None:
+        """Learns from a pass whose tokens have been sampled."""
+        sequences, gains = len(scheduled), []
+        extra = sum(len(each.entry.tokens) for each in scheduled) - sequences
+        if all(each.decoding for each in scheduled):
+            self._costs.observe(sequences, extra, seconds)
+        else:
+            self._costs.retime()
+        for item in scheduled:
+            if not (state := self._requests.get(item.request)):
+                continue
+            draft, state.draft = state.draft, []
+            sampled = item.request.tokens[state.start : state.start + len(draft)]
+            right = common_prefix_length([token for token, _ in draft], sampled)
+            # Tokens that were left out of the pass are scored too, as far as the answer has come.
+            for at in range(min(right + 1, len(sampled))):
+                state.acceptance.observe(draft[at][1], at < right)
+            if state.model_cost is not None:
+                accepted, slope = min(right, len(item.draft)), self._costs.slope(sequences)
+                checking = (self._costs.of(sequences, extra, slope) - 1) * (len(item.entry.tokens) - 1) / max(extra, 1)
+                gains.append(accepted / sequences - checking - state.model_cost)
+                state.model_cost = None
+        if gains:
+            self._backoff.record(sum(gains))
+        elif self._backoff.rest:
+            self._backoff.rest -= 1
+
+    def forget(self, request: Request) -> None:
+        self._requests.pop(request, None)
+        if self._model:
+            self._model.forget(request)
+            self._backoff.settle()
+
+    def _lengths(self, priors: Mapping[Request, Sequence[float]], room: int, step: float = 0.0) -> list[int]:
+        offers = [
+            Offer(list(map(self._requests[request].acceptance.chance, each)), request.uncached_tokens - 1)
+            for request, each in priors.items()
+        ]
+        return draft_lengths(offers, self._costs, room, self._recurs, step)
+
+    def _ask_model(self, model: ModelDrafter, most: Mapping[Request, int], room: int, plain: float) -> None:
+        """Replaces each lookup that is less likely than a model's draft."""
+        lengths = self._lengths({request: [SURE] * count for request, count in most.items()}, room, median(self._steps))
+        wanted = {}
+        for request, length in zip(most, lengths, strict=True):
+            draft, chance = self._requests[request].draft, self._requests[request].acceptance.chance
+            if most[request] and not (draft and chance(draft[0][1]) >= chance(SURE)):
+                wanted[request] = max(length, 1)  # whether it runs at all is for the back-off to say
+        if not wanted:
+            return
+        began = clock()
+        try:
+            drafts = model.propose(wanted)
+        except OutOfMemoryError:
+            self._backoff.record(-math.inf)
+            self._backoff.settle()
+            return
+        cost = (clock() - began) / plain
+        self._steps.append(cost / max(1, *map(len, drafts.values())))
+        for request, draft in drafts.items():
+            self._requests[request].draft, self._requests[request].model_cost = draft, cost / len(drafts)
+
+
+def load_speculator(
+    source: DraftSource, file: ModelFile, target: Executor, context: int | None, budget: int
+) -> Speculator | None:
+    """What `ggjit.load`'s `draft` asks for. `budget` is the bytes of the main model's prefix cache."""
+    if source is None or (source == "auto" and not target.batch_invariant):
+        return None
+    if source in ("auto", "lookup"):
+        return Speculator(True, None, target.cache.recurs)
     draft = open_model(source, None)
     ours, theirs = (each.metadata.get("tokenizer.ggml.tokens", []) for each in (file, draft))
     if (different := sum(a != b for a, b in zip(ours, theirs, strict=False))) > min(MAX_RENAMED, len(ours) // 10):
@@ -45,78 +151,5 @@ def load_drafter(
     network = load_network(draft, target.device, True, context)
     if network.encoder_context:
         raise ArgumentError("a draft model must generate text, and this one is an encoder")
-    return DraftModel(LocalExecutor(network, target.threads), target.vocab, budget // 4)
-
-
-class NgramDrafter:
-    """Prompt lookup: proposes the tokens that followed the last time that the text ended in the same n-gram."""
-
-    def __init__(self) -> None:
-        self._indices: dict[Request, tuple[int, dict[tuple[int, ...], int]]] = {}
-
-    def propose(self, most: Mapping[Request, int]) -> dict[Request, list[int]]:
-        return {request: self._propose(request, count) for request, count in most.items()}
-
-    def forget(self, request: Request) -> None:
-        self._indices.pop(request, None)
-
-    def _propose(self, request: Request, most: int) -> list[int]:
-        tokens, (seen, follows) = request.tokens, self._indices.get(request, (0, {}))
-        for size in NGRAMS:
-            follows.update((tuple(tokens[at - size : at]), at) for at in range(max(seen, size), len(tokens)))
-        self._indices[request] = len(tokens), follows
-        at = next((at for size in NGRAMS if (at := follows.get(tuple(tokens[-size:])))), 0)
-        # A match is trusted for about as far ahead as it reaches back.
-        behind = common_prefix_length(tokens[max(at - most - 1, 0) : at][::-1], tokens[-most - 1 :][::-1])
-        return [tokens[at + ahead % (len(tokens) - at)] for ahead in range(behind - 1)]
-
-
-class DraftModel:
-    """A small model with the same vocabulary proposes tokens until its confidence falls below a threshold."""
-
-    def __init__(self, executor: LocalExecutor, vocab: int, budget: int) -> None:
-        self._executor, self._vocab = executor, min(vocab, executor.vocab)  # they may be padded to different sizes
-        self._prefix_cache = PrefixCache(executor.cache, budget)
-        self._sequences: dict[Request, tuple[SequenceState, int]] = {}  # each with its count of verified tokens
-
-    def propose(self, most: Mapping[Request, int]) -> dict[Request, list[int]]:
-        drafts: dict[Request, list[int]] = {request: [] for request in most}
-        confidence = dict.fromkeys(most, 1.0)
-        unread = {request: self._catch_up(request, MAX_TOKENS // len(most)) for request in most}
-        while unread:
-            parts = [BatchEntry(self._sequences[request][0], tokens, 1) for request, tokens in unread.items()]
-            rows = self._executor(parts)
-            if self._executor.narrow and np.isnan(rows[:, 0]).any():
-                self._executor.widen()
-                break
-            for request, part, row in zip(list(unread), parts, rows, strict=True):
-                if not drafts[request]:
-                    part.sequence.snapshot(passing=True)
-                token = int(row[: self._vocab].argmax())
-                confidence[request] /= float(np.exp(row - row[token]).sum())
-                if confidence[request] >= MIN_CONFIDENCE:
-                    drafts[request].append(token)
-                unread[request] = [token]
-                if not confidence[request] >= MIN_CONFIDENCE or len(drafts[request]) == most[request]:
-                    del unread[request]
-        return drafts
-
-    def forget(self, request: Request) -> None:
-        if entry := self._sequences.pop(request, None):
-            self._prefix_cache.insert(CachedPrefix(entry[0].tokens, entry[0]))
-
-    def _catch_up(self, request: Request, most: int) -> list[int]:
-        """Drops rejected drafts, prefills all but the request's last `most` tokens, and returns those."""
-        short, entry = self._executor.is_short(len(request.tokens)), self._sequences.get(request)
-        sequence, known = (
-            entry if entry and entry[0].short == short else (self._prefix_cache.match(request.tokens, short), 0)
-        )
-        sequence.truncate(
-            min(known + common_prefix_length(sequence.tokens[known:], request.tokens[known:]), len(request.tokens) - 1)
-        )
-        self._sequences[request] = sequence, len(sequence.tokens)
-        unread = [token if token < self._vocab else 0 for token in request.tokens[len(sequence.tokens) :]]
-        earlier = unread[:-most]
-        for start in range(0, len(earlier), MAX_TOKENS):
-            self._executor([BatchEntry(sequence, earlier[start : start + MAX_TOKENS], 0)])
-        return unread[-most:]
+    model = DraftModel(LocalExecutor(network, target.threads), target.vocab, budget // 4)
+    return Speculator(False, model, target.cache.recurs)

@@ -38,6 +38,7 @@ class BatchEntry:
     sequence: SequenceState
     tokens: Sequence[int]
     wanted: int  # the number of last tokens whose logits are returned
+    hidden: NDArray[np.float32] | None = None  # (tokens, width): the input of a next-token prediction layer
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Rows:
     buffer: Buffer
     count: int
     columns: int
+    hidden: NDArray[np.float32] | None = None  # (tokens, width): final states, if a prediction layer needs them
 
     def __getitem__(self, row: int) -> NDArray[np.float32]:
         """A view that is valid until the next pass."""
@@ -115,6 +117,7 @@ class Executor(ABC):
     placement: str  # a description for people
     device_names: str
     depth = 1  # the passes in flight that keep all stages busy
+    batch_invariant = False  # whether a token's logits are known to have the same bits in any batch
 
     @property
     def encoder(self) -> bool:
@@ -204,6 +207,7 @@ class LocalExecutor(Executor):
         self.vocab, self.layers, self.encoder_context = network.vocab, len(network.layers), network.encoder_context
         self.placement, self.device_names = str(network.split), ",".join(map(str, network.split.devices))
         self.cache, self.device = BlockManager(network.states, self.runner), self.runner.last
+        self.batch_invariant = all(each.maps_files for each in network.split.devices)
         self.columns = bound(self.runner.results[STREAM][1])
         self._results = self.device.allocate(4 * self.columns)
 
