@@ -12,7 +12,7 @@ from ggjit.backends import get_device
 from ggjit.graph import lowering, self_test
 from ggjit.graph.self_test import level_of  # before conftest.py replaces it
 from ggjit.kernels.core import probes
-from ggjit.kernels.matmul import matmul_gpu, matmul_tensor_cores
+from ggjit.kernels.matmul import matmul_tensor_cores, register_tiles
 from ggjit.ops import matmul, paged_attention
 
 WRONG_SHUFFLE, WRONG_DOT, WRONG_MMA, WRONG_LDMATRIX = 1, 2, 3, 4  # in cuda_shim/kernel.h
@@ -118,13 +118,13 @@ def test_a_wrong_schedule_of_workgroups_is_not_used(new_driver, real_self_tests,
     new_driver("webgpu")
     device = get_device("webgpu")
     monkeypatch.setattr(device, "_info", replace(device.info(), kind="discrete"))
-    packed = matmul_gpu.packed
+    weight_words = register_tiles.weight_words
 
-    def stopping_short(problem):
-        problem.chunks -= 1
-        packed(problem)
+    def misplacing_codes(*arguments):
+        codes, *scales = weight_words(*arguments)
+        return codes[::-1], *scales
 
-    monkeypatch.setattr(matmul_gpu, "packed", stopping_short)
+    monkeypatch.setattr(register_tiles, "weight_words", misplacing_codes)
     (message,) = checked_matmul("webgpu", 20)
     assert "matmuls with repacked q4_0 matrices" in message
 

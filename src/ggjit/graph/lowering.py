@@ -7,19 +7,21 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from ggjit import lang
 from ggjit.backends import Device
 from ggjit.backends.device import BuildError, WorkgroupError
 from ggjit.errors import OutOfMemoryError
-from ggjit.graph import self_test
+from ggjit.graph import autotune, self_test
 from ggjit.graph.dims import Dim, FloatArgument, Size, bound, multiple, product
 from ggjit.graph.fusion import Step
 from ggjit.graph.kernel_keys import cached_kernel
 from ggjit.graph.nodes import Node
 from ggjit.kernels.core.sources import Arg, Carried, Computed, Source, Stored
 from ggjit.lang import Capabilities, Kernel
+from ggjit.lang.fold import evaluate
+from ggjit.lang.ir import Op
 
 LARGEST_32 = (1 << 31) - (1 << 24)  # with room for the threads that run past the end of a tensor
 
@@ -41,15 +43,21 @@ def lower(step: Step, device: Device, specialize: bool) -> Lowered:
     binder = _Binder(specialize)
     arguments = (*map(binder.source, (step.output, *step.inputs)), *map(binder.number, step.scalars))
     caps = device.caps if device.caps.index == lang.I64 or _fits_32_bits(step, binder) else _widened(device, step)
-    template, tuned = step.template, step.tuned
+    template, racing = step.template, autotune.is_racing()
+    tuned = step.tuned and autotune.fastest(device, step.tuned, arguments, may_race=specialize)
 
     def variants(caps: Capabilities) -> Sequence[Callable[..., None]]:
         return tuned.variants(caps, *arguments, **dict(step.options)) if tuned and tuned.variants else ()
 
     def build(caps: Capabilities) -> list[Kernel]:
-        return [_build(step.name, each, arguments, step.options, caps) for each in variants(caps) or [template]]
+        kernels = [_build(step.name, each, arguments, step.options, caps) for each in variants(caps) or [template]]
+        if len(kernels) == 1 or any(isinstance(each, Dim) for each in binder.scalars):
+            return kernels
+        # The sizes are known, so only the variants that have work need be compiled.
+        return [each for each in kernels if evaluate(each.tasks, cast("list[float]", binder.scalars))] or kernels[:1]
 
-    caps = self_test.verified_caps(device, caps, tuned, bool(variants(caps)))
+    uses_matrices = Op.MATRIX in caps.features and variants(caps) != variants(caps.without(Op.MATRIX))
+    caps = self_test.verified_caps(device, caps, None if racing else tuned, uses_matrices)  # only a winner is tested
     # A cache's bound is far past its usual size, so the fastest kernels are built for both widths of index.
     both = specialize and caps.index != device.caps.index and variants(caps)
     widths = [replace(caps, index=device.caps.index), caps] if both else [caps]
@@ -70,7 +78,7 @@ def _fits_32_bits(step: Step, binder: _Binder) -> bool:
 
 
 def _widened(device: Device, step: Step) -> Capabilities:
-    if "i64" in device.caps.features:
+    if "i64" in device.caps.features and device.caps.wide_index:
         return replace(device.caps, index=lang.I64)
     # A size's bound says little, and the device refuses a buffer that is really too large.
     sizes = [product(part.shape) for part in step.sources]
@@ -89,7 +97,7 @@ def _compile(build: Callable[[Capabilities], list[Kernel]], device: Device, caps
     except BuildError as error:
         if isinstance(error, WorkgroupError) and error.limit:
             return _compile(build, device, replace(caps, workgroup=1 << error.limit.bit_length() - 1))
-        if build(caps.portable())[0].digest == kernel.digest:
+        if autotune.is_racing() or build(caps.portable())[0].digest == kernel.digest:
             raise
         portable = _compile(build, device, caps.portable())
         if device not in _warned:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from ggjit.graph.views import Shape, View
 from ggjit.kernels.core.sources import Formula
 
 T = TypeVar("T")
+Variants = Callable[..., Sequence[Callable[..., None]]]
 
 
 class Read(enum.IntEnum):
@@ -25,13 +26,23 @@ class Read(enum.IntEnum):
 
 
 @dataclass(frozen=True)
+class Race:
+    """Alternatives to `Tuned.variants`, among which autotune.py chooses by timing them on the device."""
+
+    candidates: Callable[..., Mapping[str, Variants]]  # by name, from the capabilities and the template's arguments
+    # Makes large inputs on a device. Its result compiles so many repetitions of the op, as a call that waits for them.
+    workload: Callable[[Device], Callable[[int], Callable[[], object]]]
+
+
+@dataclass(frozen=True)
 class Tuned:
     """A schedule's faster GPU kernels, and the problem on which self_test.py checks them."""
 
     subject: str  # what it computes, for the warning and as the key of the cached verdict
     problem: Callable[[Device], Any] = field(compare=False)  # runs it on small inputs, and returns a NumPy array
     # From the capabilities and the template's arguments to other templates, of which one has work at any size.
-    variants: Callable[..., Sequence[Callable[..., None]]] | None = None
+    variants: Variants | None = None
+    race: Race | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,26 @@
 """Picks the CPU's or the GPU's matmul kernel, and the weights' layout for it, from a device's capabilities."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
 from ggjit.dtypes import Interleaved
 from ggjit.kernels.core.grid import is_gpu
 from ggjit.kernels.core.sources import Source
-from ggjit.kernels.matmul import activations, activations_gpu, matmul_cpu, matmul_gpu
+from ggjit.kernels.matmul import (
+    activations,
+    activations_gpu,
+    matmul_cpu,
+    matmul_gpu,
+    matmul_tensor_cores,
+    register_tiles,
+)
 from ggjit.kernels.matmul.activations import PackedMatmul, Q8Layout
+from ggjit.kernels.matmul.register_tiles import LARGE, MEDIUM, SMALL, TINY, Tiling
 from ggjit.lang import Capabilities
+from ggjit.lang.ir import Op
 
 
 def weight_layout(caps: Capabilities, columns: int) -> Interleaved:
@@ -23,10 +38,58 @@ def quantize(*sources: Source, q8: Q8Layout) -> None:
 
 
 def packed_matmul(*sources: Source) -> None:
-    gpu = matmul_gpu.packed if matmul_gpu.suits() else matmul_gpu.packed_portable
-    (gpu if is_gpu() else matmul_cpu.packed)(PackedMatmul(*sources))
+    (matmul_gpu.packed_portable if is_gpu() else matmul_cpu.packed)(PackedMatmul(*sources))
 
 
 def dense_matmul(*sources: Source) -> None:
-    gpu = matmul_gpu.dense if matmul_gpu.suits() else matmul_gpu.dense_portable
-    (gpu if is_gpu() else matmul_cpu.dense)(*sources)
+    (matmul_gpu.dense_portable if is_gpu() else matmul_cpu.dense)(*sources)
+
+
+@dataclass(frozen=True)
+class MatmulVariants:
+    """A matmul's kernels for each batch size. Where there are none, the two functions above are used.
+
+    Without a `tiling`, prompts use matrix tiles if the device has them.
+    """
+
+    packed: bool
+    tiling: Tiling | None = None
+
+    def __call__(self, caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
+        if self.tiling is None and (on_matrix_tiles := self._on_matrix_tiles(caps, sources)):
+            return on_matrix_tiles
+        if not TINY.fits(caps):
+            return ()
+        tiling = self.tiling if self.tiling and self.tiling.fits(caps) else SMALL if SMALL.fits(caps) else TINY
+        if self.packed and Op.DOT not in caps.features:
+            tiling = replace(tiling, floats=True)
+        return _on_register_tiles(self.packed, tiling.for_experts() if len(sources) > 4 else tiling)
+
+    def candidates(self, caps: Capabilities, *sources: Source) -> dict[str, MatmulVariants]:
+        """Other tilings, by name. A driver may only emulate int8 dots, so floats compete with them."""
+        kinds = [False] if not self.packed else [False, True] if Op.DOT in caps.features else [True]
+        tilings = [replace(each, floats=floats) for each in (MEDIUM, LARGE, SMALL) for floats in kinds]
+        others = {str(each): replace(self, tiling=each) for each in tilings if each.fits(caps)}
+        return {name: other for name, other in others.items() if other(caps, *sources) != self(caps, *sources)}
+
+    def _on_matrix_tiles(self, caps: Capabilities, sources: Sequence[Source]) -> Sequence[Callable[..., None]]:
+        variants = matmul_tensor_cores.packed_variants if self.packed else matmul_tensor_cores.dense_variants
+        return variants(caps, *sources)
+
+
+@cache
+def _on_register_tiles(packed: bool, tiling: Tiling) -> Sequence[Callable[..., None]]:
+    """A large tiling would leave most of a GPU idle on a batch smaller than its block, so SMALL takes those."""
+    few = matmul_gpu.FEW_TOKENS
+    gemvs, gemm = (
+        (matmul_gpu.GEMVS, register_tiles.packed) if packed else ([matmul_gpu.dense_gemv], register_tiles.dense)
+    )
+    spans: list[tuple[Tiling, int, int | None]] = [(tiling, few, None)]
+    if tiling.tokens > SMALL.tokens:
+        spans = [(replace(SMALL, floats=tiling.floats), few, tiling.tokens), (tiling, tiling.tokens, None)]
+    return (*gemvs, *(partial(_for_batches, gemm, *span) for span in spans))
+
+
+def _for_batches(gemm: Callable[..., None], tiling: Tiling, above: int, most: int | None, *sources: Source) -> None:
+    batch = matmul_gpu.batch_size(*sources)
+    gemm(tiling, *sources, wanted=batch > above if most is None else (batch > above) & (batch <= most))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,18 +14,18 @@ from ggjit import dtypes
 from ggjit.backends import Device
 from ggjit.dtypes import BlockFormat, DType, Scalar
 from ggjit.errors import RangeError, ShapeError
-from ggjit.graph import Read, Schedule, Shape, Size, dims, realize
+from ggjit.graph import Node, Read, Schedule, Shape, Size, dims, placeholder, realize, trace_program
 from ggjit.graph.dims import quotient
 from ggjit.graph.evaluate import GRAPH_LOCK
-from ggjit.graph.nodes import Tuned
+from ggjit.graph.nodes import Race, Tuned
 from ggjit.kernels import dispatch
-from ggjit.kernels.matmul import activations, matmul_cpu, matmul_tensor_cores, panels
+from ggjit.kernels.matmul import activations, matmul_cpu, panels
 from ggjit.kernels.matmul.activations import CHUNK, Q8Layout
 from ggjit.ops.copies import concatenate, cont
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors
 from ggjit.ops.core.creation import from_bytes, materialize, tensor
 from ggjit.ops.core.define import apply, broadcast_shapes, sum_to_shape, with_gradient
-from ggjit.ops.core.tensor import Tensor, with_view
+from ggjit.ops.core.tensor import Tensor, of_node, with_view
 from ggjit.ops.views import transpose
 
 PACKED = Schedule("mul_mat", dispatch.packed_matmul, has_epilogue=True)
@@ -36,7 +36,9 @@ COUNT_PAIRS, ROUTE = Schedule("count_pairs", panels.count_pairs), Schedule("rout
 # The small problems on which a GPU's tuned kernels are compared with the portable ones (see graph/self_test.py).
 # They reach every tuned kernel, with sizes that leave partial tiles.
 TEST_ROWS, TEST_COLUMNS = 140, 768
-TEST_TOKENS = (1, 19, matmul_tensor_cores.WIDE_TOKENS + 3)
+TEST_TOKENS = (1, 6, 19, 131)
+# The problem on which a GPU's tile sizes are timed (see graph/autotune.py). Smaller weights are not worth a race.
+RACE_SIDE, RACE_TOKENS, RACED_WEIGHTS = 4096, 512, 1 << 20
 
 
 def mul_mat(w: Tensor, x: Tensor) -> Tensor:
@@ -195,7 +197,7 @@ def _packed(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
     assert isinstance(w.dtype, BlockFormat)
     assert layout is not None
     codes = quantize_activations(x, activations.q8_layout_for(w.dtype, layout, routed=bool(plan)))
-    schedule = replace(PACKED, tuned=matmul_self_test(w.dtype, packed=True, routed=bool(plan)))
+    schedule = replace(PACKED, tuned=matmul_self_test(w.dtype, True, bool(plan), _is_large(w)))
     return apply(schedule, shape, dtypes.F32, [(w, Read.STORED), (codes, Read.STORED)], indices=plan)
 
 
@@ -205,7 +207,7 @@ def quantize_activations(x: Tensor, q8: activations.Q8Layout) -> Tensor:
 
 
 def _dense(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
-    schedule = replace(DENSE, tuned=matmul_self_test(w.dtype, packed=False, routed=bool(plan)))
+    schedule = replace(DENSE, tuned=matmul_self_test(w.dtype, False, bool(plan), _is_large(w)))
     return apply(schedule, shape, dtypes.F32, [(_along_rows(each), Read.STORED) for each in (w, x)], indices=plan)
 
 
@@ -231,10 +233,15 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return mul_mat(transpose(b), a)
 
 
-def matmul_self_test(dtype: DType, packed: bool, routed: bool) -> Tuned:
+def matmul_self_test(dtype: DType, packed: bool, routed: bool, raced: bool = False) -> Tuned:
     subject = f"matmuls with {'repacked ' * packed}{dtype} {'experts' if routed else 'matrices'}"
-    variants = matmul_tensor_cores.packed_variants if packed else matmul_tensor_cores.dense_variants
-    return Tuned(subject, partial(_small_matmuls, dtype, packed, routed), variants)
+    variants = dispatch.MatmulVariants(packed)
+    race = Race(variants.candidates, partial(_large_matmuls, dtype, packed, routed)) if raced else None
+    return Tuned(subject, partial(_small_matmuls, dtype, packed, routed), variants, race)
+
+
+def _is_large(w: Tensor) -> bool:
+    return isinstance(size := dims.product(w.shape), int) and size >= RACED_WEIGHTS
 
 
 def quantize_self_test(group: int) -> Tuned:
@@ -248,14 +255,39 @@ def _normal(device: Device, *shape: int, dtype: DType = dtypes.F32) -> Tensor:
     )
 
 
+def _random_weights(dtype: DType, packed: bool, shape: tuple[int, ...], device: Device) -> Tensor:
+    if not isinstance(dtype, BlockFormat):
+        return _normal(device, *shape, dtype=dtype)
+    # Any bytes will do, if no scale has the highest exponents.
+    raw = np.random.default_rng(0).integers(0, 256, dtype.nbytes(int(np.prod(shape))), np.uint8) & 0xBF
+    w = from_bytes(raw, dtype, shape, device)
+    return repacked(w) if packed else w
+
+
+def _large_matmuls(dtype: DType, packed: bool, routed: bool, device: Device) -> Callable[[int], Callable[[], object]]:
+    """A chain of square matmuls on a prompt, compiled as a model's are. Their values do not matter."""
+    side, tokens = RACE_SIDE // 2 if routed else RACE_SIDE, dims.dim("tokens", RACE_TOKENS)
+    w = _random_weights(dtype, packed, (4, side, side) if routed else (side, side), device)
+    arrays = np.ones((RACE_TOKENS, side), np.float32), np.arange(2 * RACE_TOKENS, dtype=np.int32) % 4
+    buffers = [device.upload(each.reshape(-1).view(np.uint8)) for each in arrays]
+
+    def compiled(repetitions: int) -> Callable[[], object]:
+        inputs = [
+            placeholder(Node(device, *each)) for each in ((dtypes.F32, (tokens, side)), (dtypes.I32, (tokens, 2)))
+        ]
+        x, ids = map(of_node, inputs)
+        for _ in range(repetitions):
+            x = mul_mat_id_as_stored(w, x, ids) if routed else mul_mat_as_stored(w, x)
+        program, sizes = trace_program(inputs, [x._ref.node], []), {tokens.symbols[0]: RACE_TOKENS}
+        outputs = program.allocate_outputs(sizes)
+        return lambda: device.read(program.run(buffers, sizes, into=outputs)[0], 4)
+
+    return compiled
+
+
 def _small_matmuls(dtype: DType, packed: bool, routed: bool, device: Device) -> NDArray[Any]:
     shape = (2, TEST_ROWS, TEST_COLUMNS) if routed else (TEST_ROWS, TEST_COLUMNS)
-    if isinstance(dtype, BlockFormat):  # any bytes will do, if no scale has the highest exponents
-        raw = np.random.default_rng(0).integers(0, 256, dtype.nbytes(int(np.prod(shape))), np.uint8) & 0xBF
-        w = from_bytes(raw, dtype, shape, device)
-    else:
-        w = _normal(device, *shape, dtype=dtype)
-    w, results = repacked(w) if packed else w, []
+    w, results = _random_weights(dtype, packed, shape, device), []
     for tokens in TEST_TOKENS:
         x, ids = _normal(device, tokens, TEST_COLUMNS), tensor(np.arange(tokens)[:, None] % 3 % 2, dtypes.I32, device)
         y = mul_mat_id_as_stored(w, x, ids) if routed else mul_mat_as_stored(w, x)

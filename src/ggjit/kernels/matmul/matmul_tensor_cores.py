@@ -17,7 +17,7 @@ from ggjit.dtypes.blocks import Block
 from ggjit.kernels.core.grid import finish, has_tensor_cores, unravel
 from ggjit.kernels.core.operands import Operand, Row, View
 from ggjit.kernels.core.sources import Source
-from ggjit.kernels.matmul import matmul_gpu
+from ggjit.kernels.matmul import matmul_gpu, register_tiles
 from ggjit.kernels.matmul.activations import CHUNK, PackedMatmul
 from ggjit.kernels.matmul.matmul_gpu import ROWS
 from ggjit.kernels.matmul.panels import PANEL, Panel, panels_of
@@ -65,7 +65,8 @@ def packed_variants(caps: Capabilities, *sources: Source) -> Sequence[Callable[.
 
 def dense_variants(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
     exact = sources[2].dtype in (dtypes.F16, dtypes.BF16)  # a tf32 holds these exactly
-    return (_dense_gemv, dense) if has_tensor_cores(caps) and exact else ()
+    deep = isinstance(depth := sources[2].shape[-1], int) and depth >= DENSE_DEPTH
+    return (_dense_gemv, dense, *[_dense_shallow] * (not deep)) if has_tensor_cores(caps) and exact else ()
 
 
 class Accumulators:
@@ -258,8 +259,14 @@ def _is_tiled(output: Source, _epilogue: Source, weights: Source, _inputs: Sourc
 
 
 def _dense_gemv(*sources: Source) -> None:
-    is_deep = (Operand(sources[2]).shape[-1].known or 0) >= DENSE_DEPTH
-    matmul_gpu.dense(*sources, wanted=~_is_tiled(*sources), only_few=is_deep)
+    matmul_gpu.dense_gemv(
+        *sources, wanted=~_is_tiled(*sources) & (matmul_gpu.batch_size(*sources) <= DENSE_GEMV_TOKENS)
+    )
+
+
+def _dense_shallow(*sources: Source) -> None:
+    wanted = ~_is_tiled(*sources) & (matmul_gpu.batch_size(*sources) > DENSE_GEMV_TOKENS)
+    register_tiles.dense(register_tiles.SMALL, *sources, wanted=wanted)
 
 
 def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:
