@@ -11,7 +11,7 @@ import pytest
 from support import devices, raw_gguf, scripted, tiny
 
 import ggjit as gg
-from ggjit.backends import get_device
+from ggjit.backends import get_device, registry
 from ggjit.bench.perplexity import perplexity
 
 
@@ -36,6 +36,18 @@ def test_devices(ggjit):
     (cpu,) = (device for device in strict_json(ggjit("devices", "--json").out) if device["name"] == "cpu")
     assert cpu["kind"] == "cpu"
     assert cpu["hardware"] in ggjit("devices").out
+
+
+def test_devices_says_why_a_backend_is_absent(ggjit, monkeypatch):
+    monkeypatch.setitem(registry.BACKENDS, "abacus", "abacus")
+    monkeypatch.setitem(registry.STARTING_BYTES, "abacus", 4096)
+    rows = {line.split()[0]: line for line in ggjit("devices").out.splitlines()}
+    assert set(registry.BACKENDS) <= set(rows)
+    assert rows["abacus"].split()[1] == "absent"
+    assert 'pip install ".[abacus]"' in rows["abacus"]
+    result = ggjit("devices", "--json")
+    assert "abacus" not in [device["name"] for device in strict_json(result.out)]
+    assert "abacus is absent" in result.err
 
 
 def test_convert_overwrites_only_when_told(ggjit, folder, tmp_path):

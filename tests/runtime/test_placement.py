@@ -1,7 +1,7 @@
 """Models whose layers or experts are on several devices, and what decides which."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -86,6 +86,9 @@ class Card:
 
     def free_bytes(self):
         return self.free
+
+    def info(self):
+        return replace(get_device().info(), kind="discrete")
 
     def __str__(self):
         return self.name

@@ -9,9 +9,10 @@ from ggjit.errors import DeviceError
 from ggjit.lang import WARP, Capabilities
 from ggjit.lang.ir import Op
 
-SWITCHES = {
+SWITCHES: dict[str, set[str]] = {
     "no-subgroups": {Op.EXCHANGE},
     "no-f16": {Op.FROM_HALF, Op.TO_HALF},
+    "no-64": {"f64", "i64"},
     "no-dot": {Op.DOT},
     "no-matrix": {Op.MATRIX},
     "portable": set(),

@@ -13,6 +13,7 @@ from ggjit.runtime.executor import dry_run
 from ggjit.runtime.layer_split import Split
 from ggjit.runtime.model_loader import layer_count
 from ggjit.runtime.network import Network
+from ggjit.system import machine
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.mapping import OUTPUT, TABLE
 
@@ -75,9 +76,16 @@ class MemoryEstimate:
         return replace(sliced, table=self.table * first, output=self.output * last, tied=self.tied and first and last)
 
     def check(self, split: Split, repack: bool) -> None:
-        for device, (weights, cache) in self.on_devices(split, repack).items():
-            if (free := device.free_bytes()) is None or weights + cache <= free:
+        """Raises unless each device's part fits it, and the parts in the host's memory fit there together."""
+        parts = self.on_devices(split, repack)
+        pools = [([device], device.free_bytes()) for device in parts]
+        if len(unified := [device for device in parts if device.info().kind != "discrete"]) > 1:
+            pools.append((unified, machine.free_memory()))
+        for devices, free in pools:
+            weights, cache = map(sum, zip(*(parts[each] for each in devices), strict=True))
+            if free is None or weights + cache <= free:
                 continue
+            device = " and ".join(map(str, devices)) + ", which share their memory" * (len(devices) > 1)
             if weights <= free:
                 raise OutOfMemoryError(
                     f"a context of {self.tokens:,} tokens needs {format_size(cache)} on {device}, "
@@ -86,7 +94,7 @@ class MemoryEstimate:
                 )
             remedy = (
                 "run it from the file with --no-repack or repack=False"
-                if device.maps_files
+                if any(each.maps_files for each in devices) and repack
                 else "put fewer layers there with -ngl or gpu_layers="
             )
             raise OutOfMemoryError(

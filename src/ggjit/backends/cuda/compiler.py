@@ -5,16 +5,20 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from ggjit.backends.gpu import build_error
+from ggjit.backends.registry import EXTRAS, UnusableDeviceError
 from ggjit.errors import DeviceError
 from ggjit.lang import Kernel
+
+OLDEST = 61  # the first compute capability with dp4a
+USE_12 = 'run `pip install ".[cuda12]"` in ggjit\'s folder'
 
 
 def _call(function: Any, *args: Any) -> Any:
     try:
         status, *results = function(*args)
     except RuntimeError as error:  # the library itself is missing
-        raise DeviceError(
-            f'NVRTC could not be loaded; run `pip install ".[cuda]"` in ggjit\'s folder ({error})'
+        raise UnusableDeviceError(
+            f"NVRTC could not be loaded; run {EXTRAS['cuda']} in ggjit's folder ({error})"
         ) from None
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise DeviceError(f"NVRTC failed with {status.name}; reinstall ggjit's extra `cuda`")
@@ -25,11 +29,25 @@ def version() -> str:
     return ".".join(map(str, _call(nvrtc.nvrtcVersion)))
 
 
+def check_driver(supported: int) -> None:
+    """Takes cuDriverGetVersion's number. A driver loads machine code from any NVRTC up to its own major version."""
+    major, minor = supported // 1000, supported % 1000 // 10
+    if major < _call(nvrtc.nvrtcVersion)[0]:
+        raise UnusableDeviceError(
+            f"NVIDIA's driver is for CUDA {major}.{minor}, older than NVRTC {version()}: "
+            f"{f'{USE_12}, or ' * (major == 12)}update the driver (release 580 has CUDA 13, and 525 has CUDA 12)"
+        )
+
+
 def architecture_for(capability: int) -> str:
     """Machine code where NVRTC knows the GPU; for a newer one, PTX for the driver to finish."""
     known = _call(nvrtc.nvrtcGetSupportedArchs)
+    if capability < OLDEST:
+        raise UnusableDeviceError(f"this GPU is sm_{capability}, and ggjit's CUDA starts at sm_{OLDEST}; use vulkan")
     if capability < min(known):
-        raise DeviceError(f"this GPU is sm_{capability}, and NVRTC {version()} starts at sm_{min(known)}; use vulkan")
+        raise UnusableDeviceError(
+            f"this GPU is sm_{capability}, and NVRTC {version()} starts at sm_{min(known)}; {USE_12}"
+        )
     return f"sm_{capability}" if capability in known else f"compute_{max(each for each in known if each < capability)}"
 
 

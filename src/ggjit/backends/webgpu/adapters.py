@@ -1,6 +1,9 @@
 """Finding a wgpu adapter, and refusing those that would give wrong answers."""
 
 import contextlib
+import os
+import sys
+import weakref
 from functools import cache
 from typing import Any
 
@@ -9,9 +12,11 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ggjit import lang
-from ggjit.backends.device import Device, Launch
+from ggjit.backends.device import Buffer, Device, Launch
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.gpu import BEST_FIRST, Kind
+from ggjit.backends.registry import UnusableDeviceError
+from ggjit.backends.webgpu.budgets import Budget, budget_of
 from ggjit.backends.webgpu.capabilities import WANTED
 from ggjit.backends.webgpu.runtime import WebGpuDevice
 from ggjit.errors import DeviceError
@@ -22,9 +27,38 @@ KINDS: dict[str, Kind] = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrate
 REMEDIES = {
     "webgpu": "Install your GPU's Vulkan, Metal or Direct3D 12 driver (on Linux, Mesa's or the maker's Vulkan package)",
     "vulkan": "Install your GPU's Vulkan driver (on Linux, Mesa's or the maker's Vulkan package)",
-    "metal": "Metal exists only on macOS; elsewhere, use webgpu or vulkan",
+    "metal": "Update macOS; a virtual machine may have no GPU",
 }
+IDENTITY = ("backend_type", "vendor_id", "device_id")
 LONG_LOOP = 70_000  # Mesa 22's software driver silently leaves a loop after 65,535 iterations
+CHECKED_BYTES = 1 << 20  # a smaller buffer comes out of a block that wgpu has taken from the budget already
+
+
+class BudgetedDevice(WebGpuDevice):
+    """Refuses what does not fit the system's budget, as CUDA's driver does by itself."""
+
+    def __init__(self, spec: DeviceSpec, device: Any, kind: Kind, budget: Budget | None) -> None:
+        super().__init__(spec, device, kind)
+        self._budget, self._live = budget, weakref.WeakSet[Buffer]()
+
+    def _room(self) -> int | None:
+        if self._budget is None:
+            return None
+        most, used = self._budget()
+        return max(most - (sum(each.nbytes for each in self._live) if used is None else used), 0) if most else None
+
+    def free_bytes(self) -> int | None:
+        with self.driver():
+            self.drain()  # wgpu frees a buffer only when it is next polled
+            return min((each for each in (self._room(), super().free_bytes()) if each is not None), default=None)
+
+    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
+        with self.driver():
+            room = self._room() if nbytes >= CHECKED_BYTES else None
+            if room is not None and nbytes > room and nbytes > (free := self.free_bytes() or 0):
+                raise self.out_of_memory(f"{nbytes:,} bytes are needed, and {free:,} are free")
+            self._live.add(buffer := super().allocate(nbytes, lasting))
+        return buffer
 
 
 def _kind(adapter: Any) -> Kind:
@@ -33,6 +67,8 @@ def _kind(adapter: Any) -> Kind:
 
 @cache
 def _adapters() -> list[Any]:
+    if sys.platform == "darwin":  # or macOS ends a command buffer that keeps the display waiting
+        os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
     # Listing OpenGL adapters loads Mesa's LLVM for the whole process, and PoCL then aborts on the wrong one's symbols.
     with contextlib.suppress(RuntimeError):  # the program has started wgpu already
         set_instance_extras(backends=["Vulkan", "Metal", "DX12"])
@@ -40,16 +76,19 @@ def _adapters() -> list[Any]:
 
 
 def open_device(spec: DeviceSpec) -> Device:
+    found = []
     try:
         found = [adapter for adapter in _adapters() if adapter.info["backend_type"] in APIS[spec.backend]]
         if spec.index < len(found):
             adapter = found[spec.index]
             handle = adapter.request_device_sync(required_features=list(WANTED & adapter.features))
     except (RuntimeError, OSError, wgpu.GPUError) as error:
-        raise DeviceError(f"wgpu could not open {spec} ({error}). {REMEDIES[spec.backend]}") from None
+        failure = UnusableDeviceError if found else DeviceError
+        raise failure(f"wgpu could not open {spec} ({error}). {REMEDIES[spec.backend]}") from None
     if spec.index >= len(found):
         raise DeviceError(f"there is no device {spec}: wgpu lists {len(found)}. {REMEDIES[spec.backend]}")
-    device = WebGpuDevice(spec, handle, _kind(adapter))
+    twins = sum(all(each.info[key] == adapter.info[key] for key in IDENTITY) for each in found[: spec.index])
+    device = BudgetedDevice(spec, handle, _kind(adapter), budget_of(handle, twins))
     if _kind(adapter) == "software" and not _finishes_loops(device):
         raise DeviceError(
             f"the software driver for {spec} ({adapter.info['description']}) cuts long loops short, which gives "

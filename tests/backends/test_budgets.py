@@ -1,0 +1,144 @@
+"""Memory budgets and capabilities of WebGPU adapters, on simulated drivers."""
+
+import ctypes
+import os
+import struct
+from ctypes import CFUNCTYPE, c_char_p, c_int32, c_uint64, c_void_p
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import devices
+
+import ggjit as gg
+from ggjit.backends import get_device
+
+budgets = pytest.importorskip("ggjit.backends.webgpu.budgets")
+capabilities = pytest.importorskip("ggjit.backends.webgpu.capabilities")
+GIB, MIB = 1 << 30, 1 << 20
+
+
+def handle(api, kind="DiscreteGPU", vendor=0x10DE, name=""):
+    info = {"backend_type": api, "adapter_type": kind, "vendor_id": vendor, "device_id": 7, "device": name}
+    return SimpleNamespace(adapter=SimpleNamespace(info=info))
+
+
+@pytest.mark.parametrize(
+    ("api", "vendor", "name", "size"),
+    [
+        ("Metal", 0, "Apple M2 Max", 32),
+        ("Metal", 0, "AMD Radeon Pro 5500M", 32),
+        ("Metal", 0, "Intel(R) UHD Graphics 630", 8),
+        ("Metal", 0, "Apple Paravirtual device", 4),
+        ("Vulkan", 0x10DE, "NVIDIA GeForce RTX 4090", 32),
+        ("Vulkan", 0x13B5, "Mali-G78", 4),
+    ],
+)
+def test_the_least_subgroup(api, vendor, name, size):
+    assert capabilities.least_subgroup(handle(api, vendor=vendor, name=name).adapter.info) == size
+
+
+class Vulkan:
+    """Each GPU is its vendor and its heaps: size, whether it is device-local, budget and use."""
+
+    def __init__(self, *gpus):
+        self.gpus = [None, *gpus]
+
+    def vkGetPhysicalDeviceProperties(self, gpu, properties):
+        struct.pack_into("=IIII", properties, 0, 1 << 22 | 3 << 12, 0, self.gpus[gpu.value][0], 7)
+
+    def vkGetPhysicalDeviceMemoryProperties2(self, gpu, memory):
+        heaps, extension = self.gpus[gpu.value][1], (c_uint64 * 34).from_address(struct.unpack_from("=Q", memory, 8)[0])
+        struct.pack_into("=I", memory, 16 + 4 + 32 * 8, len(heaps))
+        for n, (size, local, *counts) in enumerate(heaps):
+            extension[2 + n], extension[18 + n] = counts
+            struct.pack_into("=QI", memory, 16 + 4 + 32 * 8 + 4 + 16 * n, size, local)
+
+
+@pytest.mark.parametrize(
+    ("kind", "heaps", "expected"),
+    [
+        ("DiscreteGPU", [(32, 0, 30, 1), (8, 1, 7, 2), (1, 1, 1, 0)], (7, 2)),
+        ("DiscreteGPU", [(8, 1, 9, 2)], (8, 2)),
+        ("DiscreteGPU", [(8, 1, 0, 0), (32, 0, 0, 0)], (8, None)),
+        ("IntegratedGPU", [(1, 1, 1, 1), (16, 0, 15, 2)], (16, 3)),
+    ],
+)
+def test_vulkan(monkeypatch, kind, heaps, expected):
+    vulkan = Vulkan((0x8086, [(99, 1, 99, 0)]), (0x10DE, [(77, 1, 77, 0)]), (0x10DE, heaps))
+    monkeypatch.setattr(budgets, "_vulkan_gpus", lambda: (vulkan, [c_void_p(n) for n in (1, 2, 3)]))
+    assert budgets.budget_of(handle("Vulkan", kind), 1)() == expected
+    assert budgets.budget_of(handle("Vulkan", kind), 2) is None
+
+
+def test_a_software_driver_reports_the_memory_of_the_host():
+    device = get_device(devices.need("webgpu"))
+    if device.info().kind != "software" or not hasattr(os, "sysconf"):
+        pytest.skip("needs lavapipe")
+    assert device._budget()[0] == pytest.approx(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), rel=0.01)
+
+
+def test_metal(monkeypatch):
+    names = [None, b"recommendedMaxWorkingSetSize", b"currentAllocatedSize"]
+    objc = SimpleNamespace(
+        sel_registerName=CFUNCTYPE(c_void_p, c_char_p)(names.index),
+        objc_msgSend=CFUNCTYPE(c_uint64, c_void_p, c_void_p)(lambda to, name: (to == 5 << 40) * (0, 48, 5)[name] * GIB),
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: objc)
+    monkeypatch.setattr(budgets, "_metal_device", lambda device: 5 << 40)
+    assert budgets.budget_of(handle("Metal"), 0)() == (48 * GIB, 5 * GIB)
+    monkeypatch.setattr(budgets, "_metal_device", lambda device: 0)
+    assert budgets.budget_of(handle("Metal"), 0) is None
+
+
+def test_dxgi(monkeypatch):
+    kept = []
+
+    def com(methods):
+        """The address of an object whose methods, by their places in dxgi1_4.h, each give the bytes of one result."""
+
+        def wrap(count, method):
+            def call(_, *args):
+                result = method(*args[:-1])
+                return -1 if result is None else ctypes.memmove(args[-1], result, len(result)) and 0
+
+            kept.append(CFUNCTYPE(c_int32, *[c_void_p] * (count + 2))(call))
+            return ctypes.cast(kept[-1], c_void_p)
+
+        table = (c_void_p * 18)(*(wrap(*methods[n]) if n in methods else None for n in range(18)))
+        kept.extend([table, c_void_p(ctypes.addressof(table))])
+        return struct.pack("=Q", ctypes.addressof(kept[-1]))
+
+    def adapter(vendor, budget):
+        third = com({14: (2, lambda node, group: None if group else struct.pack("=4Q", budget, GIB, 0, 0))})
+        return com({0: (1, lambda _: third), 8: (0, lambda: struct.pack("=256xII", vendor, 7))})
+
+    adapters = [adapter(0x8086, GIB), adapter(0x10DE, 11 * GIB), None]
+    factory = com({12: (1, lambda index: adapters[index or 0])})
+    dxgi = SimpleNamespace(CreateDXGIFactory1=lambda _, result: ctypes.memmove(result, factory, 8) and 0)
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: dxgi)
+    assert budgets.budget_of(handle("D3D12"), 0)() == (11 * GIB, GIB)
+
+
+@pytest.mark.parametrize("name", ["webgpu", "opencl"])
+def test_a_buffer_past_the_budget_is_refused_until_there_is_room(monkeypatch, name):
+    device = get_device(devices.need(f"{name}/workgroup=32/no-dot"))  # one that holds no other test's tensors
+    if name == "webgpu":
+        monkeypatch.setattr(device, "_budget", lambda: (10 * MIB, None))
+    else:
+        monkeypatch.setitem(device.info().limits, "memory_bytes", 10 * MIB)
+    first = device.upload(np.zeros(6 * MIB, np.uint8))
+    assert 3.9 * MIB < device.free_bytes() <= 4 * MIB
+    with pytest.raises(gg.OutOfMemoryError, match="6,291,456 bytes are needed, and 4,"):
+        device.allocate(6 * MIB)
+    del first
+    assert device.allocate(6 * MIB).nbytes == 6 * MIB
+
+
+def test_other_programs_shrink_the_budget(monkeypatch):
+    device = get_device(devices.need("webgpu"))
+    monkeypatch.setattr(device, "_budget", lambda: (100 * MIB, 95 * MIB))
+    assert device.free_bytes() == 5 * MIB
+    monkeypatch.setattr(device, "_budget", lambda: (90 * MIB, 95 * MIB))
+    assert device.free_bytes() == 0
+    assert gg.tensor([1.0], device=device.name).numpy() == [1]
