@@ -71,6 +71,9 @@ class Renderer(ABC):
     @abstractmethod
     def write(self, memory: Memory, offset: str, word: str, width: int) -> str: ...
 
+    def has_wide_stores(self, memory: Memory) -> bool:
+        return bool(self.WIDE_STORE)
+
     def declaration(self, name: str, type: str, mutable: bool) -> str:
         return f"{'' if mutable else 'const '}{type} {name}"
 
@@ -226,19 +229,18 @@ class Renderer(ABC):
         return f"{a} {OPERATORS[op]} {self.shift_amount(b, type) if op in (Op.SHL, Op.SHR) else b}"
 
     def load(self, access: Access, type: Type, offsets: list[str]) -> list[str]:
+        nbytes, bits = access.width * type.lanes, 8 * access.width
         if len(offsets) == 1 and is_wide(access, type):
-            vectors = [
-                self.let(U32.vector(4), self.read(access.memory, plus(offsets[0], at), 16))
-                for at in range(0, access.width * type.lanes, 16)
-            ]
-            return [
-                self.let(type.scalar, self.field(f"{each}.{part}", first, 8 * access.width, type.scalar))
-                for each in vectors
-                for part in "xyzw"
-                for first in range(0, 32, 8 * access.width)
-            ]
-        places = offsets if len(offsets) > 1 else [plus(offsets[0], lane * access.width) for lane in range(type.lanes)]
-        return [self.let(type.scalar, self.element(access, type.scalar, place)) for place in places]
+            reads = (self.read(access.memory, plus(offsets[0], at), 16) for at in range(0, nbytes, 16))
+            vectors = [self.let(U32.vector(4), each) for each in reads]
+            words = [f"{each}.{part}" for each in vectors for part in "xyzw"]
+        elif len(offsets) == 1 and access.width < 4 <= access.align and nbytes % 4 == 0:
+            words = [self.let(U32, self.read(access.memory, plus(offsets[0], at), 4)) for at in range(0, nbytes, 4)]
+        else:
+            places = offsets if len(offsets) > 1 else [plus(offsets[0], at) for at in range(0, nbytes, access.width)]
+            return [self.let(type.scalar, self.element(access, type.scalar, place)) for place in places]
+        fields = (self.field(word, first, bits, type.scalar) for word in words for first in range(0, 32, bits))
+        return [self.let(type.scalar, each) for each in fields]
 
     def field(self, word: str, first: int, bits: int, type: Type) -> str:
         """Extracts `bits` bits of a word from bit `first` up, sign-extended if `type` is signed."""
@@ -275,7 +277,8 @@ class Renderer(ABC):
                 f"(({each} & {(1 << 8 * width) - 1}u) << {8 * width * (n % together)}u)" for n, each in enumerate(words)
             ]
             words, width = [" | ".join(fields[n : n + together]) for n in range(0, len(fields), together)], 4
-        if self.WIDE_STORE and len(offsets) == 1 and is_wide(replace(access, width=width), U32.vector(len(words))):
+        wide = len(offsets) == 1 and is_wide(replace(access, width=width), U32.vector(len(words)))
+        if wide and self.has_wide_stores(access.memory):
             for first in range(0, len(words), 4):
                 vector = self.WIDE_STORE.format(", ".join(words[first : first + 4]))
                 self.line(self.write(access.memory, plus(offsets[0], 4 * first), vector, 16) + ";")

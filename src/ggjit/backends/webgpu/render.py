@@ -53,7 +53,13 @@ def constant_memories(kernel: Kernel) -> list[Memory]:
     return [memory for memory in kernel.memories if memory.space == "constant"]
 
 
+def _is_wide_store(node: Node) -> bool:
+    offset, value = (arg.type for arg in node.args)
+    return bool(offset and value and offset.lanes == 1 and clike.is_wide(node.attr, value))
+
+
 class Renderer(clike.Renderer):
+    WIDE_STORE = "vec4<u32>({})"
     CALLS: ClassVar = {
         "word": "table[{0} / 4][{0} % 4]",
         "sqrt": "sqrt({})",
@@ -79,6 +85,12 @@ class Renderer(clike.Renderer):
         self.atomic = {memory for memory in self.segments if memory.space == "status"}  # many threads may report
         loads = (node for node in walk(kernel.body) if node.op is Op.LOAD)
         self.wide = {node.attr.memory for node in loads if node.type and clike.is_wide(node.attr, node.type)}
+        stores = (node for node in walk(kernel.body) if node.op is Op.STORE)
+        self.by_word = {node.attr.memory for node in stores if not _is_wide_store(node)}
+
+    def has_wide_stores(self, memory: Memory) -> bool:
+        """Only if all of its stores are: writing one lane of a vector may race with the writes to the others."""
+        return memory.space == "shared" and memory not in self.by_word
 
     def source(self) -> str:
         kernel = self.kernel
@@ -86,7 +98,9 @@ class Renderer(clike.Renderer):
             self.line(f"var {name}: array<u32, {words}>;")
         body = self.body()
         lines = [text for name, text in (("saturate_i64", SATURATE), ("round_f64", ROUND)) if name in body]
-        lines += [f"var<workgroup> {name}: array<u32, {words}>;" for name, words in self.arrays("shared")]
+        for memory in (each for each in kernel.memories if each.space == "shared"):
+            element, size = ("vec4<u32>", 16) if self.has_wide_stores(memory) else ("u32", 4)
+            lines.append(f"var<workgroup> {clike.memory_name(memory)}: array<{element}, {-(-memory.nbytes // size)}>;")
         lines.append(f"@group(0) @binding(0) var<uniform> table: array<vec4<i32>, {table_words(kernel) // 4}>;")
         binding = 1
         for memory, bound in self.segments.items():
@@ -142,8 +156,8 @@ class Renderer(clike.Renderer):
 
     def read(self, memory: Memory, offset: str, width: int) -> str:
         name = clike.memory_name(memory)
-        if memory.space == "constant":
-            return f"{name}[({offset}) >> 4u][(({offset}) >> 2u) & 3]"
+        if memory.space == "constant" or self.has_wide_stores(memory):
+            return f"{name}[({offset}) >> 4u]" + f"[(({offset}) >> 2u) & 3]" * (width < 16)
         if width == 16 and self.kernel.memories[memory]:
             return f"vec4({', '.join(self.read(memory, clike.plus(offset, at), 4) for at in range(0, 16, 4))})"
         if memory.nbytes:
@@ -155,7 +169,7 @@ class Renderer(clike.Renderer):
     def write(self, memory: Memory, offset: str, word: str, width: int) -> str:
         name = clike.memory_name(memory)
         if memory.nbytes:
-            return f"{name}[({offset}) >> 2u] = {word}"
+            return f"{name}[({offset}) >> {4 if width == 16 else 2}u] = {word}"
         if width == 4:
             return f"write_{name}({offset}, {word})"
         self.atomic.add(memory)
