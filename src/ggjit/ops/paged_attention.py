@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,12 +17,12 @@ from ggjit.errors import RangeError, ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule, Size
 from ggjit.graph.dims import quotient
 from ggjit.graph.nodes import Tuned
-from ggjit.kernels.attention import paged, paged_cache, tensor_cores
+from ggjit.kernels.attention import paged, paged_cache, register_tiles, runs, tensor_cores
 from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.kernels.attention.scoring import Mask, ScoreMod, Scoring
 from ggjit.kernels.attention.template import TAIL
 from ggjit.kernels.core.operands import Operand
-from ggjit.lang import Value
+from ggjit.lang import Capabilities, Value
 from ggjit.ops.copies import cont
 from ggjit.ops.core.checks import check_indices, real, whole_number
 from ggjit.ops.core.creation import tensor
@@ -141,7 +141,15 @@ def paged_attention(
 def self_test(size: int, group: int, cache_type: DType) -> Tuned:
     """How a GPU's tuned attention is compared with the portable kernel before it is used. See graph/self_test.py."""
     subject = f"attention with groups of {group} heads of size {size} and a cache of {cache_type}"
-    return Tuned(subject, partial(_small_problem, size, group, cache_type), tensor_cores.forms)
+    return Tuned(subject, partial(_small_problem, size, group, cache_type), _variants)
+
+
+def _variants(caps: Capabilities, *sources: Any, heads: paged.Heads, scoring: Scoring) -> Sequence[Callable[..., None]]:
+    if tensor_cores.suits(caps, sources[2], heads):
+        return [tensor_cores.attend]
+    if register_tiles.rows_for(caps, heads.size):
+        return [partial(paged.attend, most_tokens=runs.FEW), register_tiles.attend]
+    return ()
 
 
 def _small_problem(size: int, group: int, cache_type: DType, device: Device) -> NDArray[Any]:
@@ -158,5 +166,5 @@ def _small_problem(size: int, group: int, cache_type: DType, device: Device) -> 
 
     empty = tensor(np.zeros((pages, *shape), np.int16), dtype, device)
     cache = cache_write(empty, normal(length, 1), normal(length, 1), last(length))
-    results = [paged_attention(normal(n, group), cache, last(n), size**-0.5) for n in (1, tensor_cores.FEW + 9)]
+    results = [paged_attention(normal(n, group), cache, last(n), size**-0.5) for n in (1, runs.FEW + 9)]
     return np.concatenate([each.numpy().reshape(-1, size) for each in results])

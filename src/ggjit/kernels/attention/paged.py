@@ -67,7 +67,8 @@ class Problem:
         return pages, pages.key_range(Operand(self._limits[0])[token] if self._limits else None, self._window)
 
 
-def attend(*sources: Source, heads: Heads, scoring: Scoring) -> None:
+def attend(*sources: Source, heads: Heads, scoring: Scoring, most_tokens: int | None = None) -> None:
+    """With `most_tokens`, a GPU's workgroups leave larger batches to another kernel."""
     problem, caps, group = Problem(*sources, heads=heads, scoring=scoring), lang.capabilities(), heads.group
     room = gpu.most_rows(caps, heads.size + (heads.rope or 0), heads.size)
     grid: tuple[lang.Index, ...]
@@ -82,7 +83,8 @@ def attend(*sources: Source, heads: Heads, scoring: Scoring) -> None:
         return _Task(problem, group, number, split, token)
 
     if group <= room:
-        task = task_for(task_at(grid, gpu.threads_for(caps, heads.size)))
+        wanted = None if most_tokens is None else problem.tokens <= most_tokens
+        task = task_for(task_at(grid, gpu.threads_for(caps, heads.size), wanted))
         task.rows, task.stop = lang.select(task.used, task.rows, 0), lang.select(task.used, task.stop, 0)
         gpu.attend(task)
         return
@@ -95,7 +97,7 @@ def attend(*sources: Source, heads: Heads, scoring: Scoring) -> None:
                 cpu.attend(task)
 
 
-class _PagedSource(KVSource):
+class PagedSource(KVSource):
     transposed = True
     stretch = 3 * PAGE  # what is prefetched for a longer one has left the first-level cache by the time it is read
 
@@ -149,12 +151,12 @@ class _Task(Task):
         )
         self.scoring, self.scale, self.out = problem.scoring, problem.scale, problem.out
         self.pages, self.keys = problem.pages(token)
-        self.used, first_page, end_page = self.keys.split(split, heads.splits)
+        self.used, first_page, end_page = self.keys.split(split, heads.splits, problem.tokens)
         self.start, self.stop = first_page * PAGE, lang.minimum(end_page * PAGE, self.keys.last + 1)
         self.capacity, self.group, self.rows = group, group, lang.index(group)
         self._spans: lang.Array | None = None
         if heads.rope is None:
-            self.source = _PagedSource(problem.cache, heads.size, self.pages, number // heads.groups)
+            self.source = PagedSource(problem.cache, heads.size, self.pages, number // heads.groups)
         else:
             self.source = _LatentSource(problem.cache, heads.size, heads.rope, self.pages)
             self.rows, self.final = lang.minimum(problem.query_heads - self.first_head, group), heads.splits == 1
@@ -214,7 +216,7 @@ def merge(
 
     total, peak, weight = map(lang.Var, split(0))
     position, last = (lang.maximum(lang.index(each[token]), 0) for each in (places[0], places[-1]))
-    with lang.loop(1, KeyRange(position, last, window).splits(partial.shape[0])) as number:
+    with lang.loop(1, KeyRange(position, last, window).splits(partial.shape[0], partial.shape[1])) as number:
         its_total, its_peak, its_weight = split(number)
         higher = its_peak > peak.value
         shrink = lang.exp(-abs(its_peak - peak.value))

@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from ggjit import dtypes, lang
 from ggjit.dtypes.encoding import Run, rounded_codes
-from ggjit.kernels.core.grid import gather, row_slices
+from ggjit.kernels.core.grid import gather, is_gpu, row_slices
 from ggjit.kernels.core.operands import Column, Operand, Row, View, check, checked
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Index, Value
@@ -28,13 +28,15 @@ BLOCK = 32  # dimensions that share a scale
 KEY, VALUE = 0, 1  # the halves of a page
 CODED = dtypes.I16  # the type of a Q8_0 cache
 SPLIT_PAGES = 4  # a split of fewer pages costs more to start and merge than it saves
+SPLIT_TOKENS = 32  # on a GPU, each this many tokens in a batch make a split SPLIT_PAGES longer
 HALF_LIMIT = 65520.0  # the least number that rounds to infinity in f16
 
 
 class KeyRange:
     """The positions that a token sees: from `first` up to and including `last`.
 
-    How they are cut into splits depends on nothing else, so a token's result is the same in any batch.
+    On a CPU, how they are cut into splits depends on nothing else, so a token's result is the same in any batch. A GPU
+    is kept busy by a prompt's `tokens`, so there a batch of 512 splits only contexts of more than 2,048.
     """
 
     def __init__(self, position: Value, last: Value, window: Value) -> None:
@@ -45,12 +47,13 @@ class KeyRange:
     def has_pages_of(self, other: KeyRange) -> Value:
         return self._page.eq(other._page) & self._pages.eq(other._pages)
 
-    def splits(self, most: Index) -> Value:
-        return lang.clamp((self._pages - 1) // SPLIT_PAGES + 1, 1, most)
+    def splits(self, most: Index, tokens: Value) -> Value:
+        length = lang.maximum(tokens // SPLIT_TOKENS, 1) * SPLIT_PAGES if is_gpu() else SPLIT_PAGES
+        return lang.clamp((self._pages - 1) // length + 1, 1, most)
 
-    def split(self, number: Value, most: int) -> tuple[Value, Value, Value]:
+    def split(self, number: Value, most: int, tokens: Value) -> tuple[Value, Value, Value]:
         """Whether a split is used, its first page, and the page after its last."""
-        used = self.splits(most)
+        used = self.splits(most, tokens)
         first, end = (self._page + each * self._pages // used for each in (number, number + 1))
         return number < used, first, end
 

@@ -1,7 +1,7 @@
-"""Flash attention on a GPU's tensor cores. It reads the f16 paged cache, and other sources are left to gpu.py.
+"""Flash attention on a GPU's tensor cores. It reads the f16 paged cache.
 
-A workgroup takes one split of the keys, for one key head and up to ROWS queries: a group of heads for each of some
-adjacent tokens. It stages a page at a time, while the next is on its way, and each warp takes 16 of the queries.
+A workgroup takes runs of up to ROWS queries (see runs.py). It stages a page at a time, while the next is on its way,
+and each warp takes 16 of the queries.
 Queries and weights are each the sum of two f16s, scaled to the top of that range, for the accuracy of f32.
 """
 
@@ -10,115 +10,61 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
-from typing import Any
 
 from ggjit import dtypes, lang
 from ggjit.kernels.attention.paged import Heads, Problem
-from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE, KeyRange, Pages
+from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE
+from ggjit.kernels.attention.runs import Run, runs
 from ggjit.kernels.attention.scoring import FLOOR, Scoring
-from ggjit.kernels.core.grid import has_tensor_cores, task_at, unravel
+from ggjit.kernels.core.grid import has_tensor_cores, unravel
 from ggjit.kernels.core.operands import LOWEST, View
 from ggjit.kernels.core.sources import Source
-from ggjit.lang import BOOL, F32, I32, U32, WARP, Capabilities, Value
+from ggjit.lang import F32, I32, U32, WARP, Capabilities, Value
 
 ROWS, THREADS = 64, 128
 LARGEST = 128  # head size: a warp keeps its queries and its sums in registers
-FEW = 32  # tokens. Up to here each has tasks of its own, since they are likely to be of different sequences.
 TOP = 14  # the power of two to which a row's largest number is scaled
 KEY_PITCH = 2 * PAGE + 16  # bytes. Padding puts eight rows in different banks.
-SEQUENCE, POSITION, FIRST, LAST = range(4)
 
 
-def forms(caps: Capabilities, *sources: Any, heads: Heads, scoring: Scoring) -> Sequence[Callable[..., None]]:
-    fits = sources[2].dtype == dtypes.F16 and heads.size % 16 == 0 and heads.size <= LARGEST
-    return [attend] if has_tensor_cores(caps) and fits else ()
+def suits(caps: Capabilities, cache: Source, heads: Heads) -> bool:
+    return has_tensor_cores(caps) and cache.dtype == dtypes.F16 and heads.size % 16 == 0 and heads.size <= LARGEST
 
 
 def attend(*sources: Source, heads: Heads, scoring: Scoring) -> None:
-    problem, most = Problem(*sources, heads=heads, scoring=scoring), ROWS // heads.group
-    teams, splits, tokens = problem.query_heads // heads.group, heads.splits, problem.tokens
-    span = lang.select(tokens <= FEW, 1, most)
-    tile, split, team = task_at((lang.ceil_div(tokens, span), splits, teams), THREADS)
-    start, me = tile * span, lang.thread()
-    width, ranges = lang.minimum(tokens - start, span), KeyRanges(most)
-    with lang.when(me < width):
-        ranges.note(me, *problem.pages(start + me))
-    lang.barrier()
-    task = Workgroup(problem, View(problem.cache), ranges, start, team, split)
-    # Adjacent tokens that see the same pages have the same splits, and go together.
-    with lang.loop(width) as first, lang.when(first.eq(0) | ~ranges.alike(first, lang.maximum(first - 1, 0))):
-        used, first_page, end_page = ranges.of(first).split(split, heads.splits)
-        with lang.when(used):
-            task.run(first, *ranges.run(first, width), first_page, end_page)
-
-
-class KeyRanges:
-    """What each of a task's tokens sees, in shared memory and in 32 bits."""
-
-    def __init__(self, tokens: int) -> None:
-        self._table = lang.array(I32, 4 * tokens, "shared")
-
-    def note(self, token: Value, pages: Pages, keys: KeyRange) -> None:
-        for column, number in enumerate((pages.sequence, pages.position, keys.first, keys.last)):
-            self._table[token * 4 + column] = number.cast(I32)
-
-    def get(self, token: Value, column: int) -> Value:
-        return self._table[token * 4 + column]
-
-    def of(self, token: Value) -> KeyRange:
-        return KeyRange(lang.index(self.get(token, FIRST)), lang.index(self.get(token, LAST)), lang.index(1))
-
-    def alike(self, a: Value, b: Value) -> Value:
-        pages = [(self.get(a, column) // PAGE).eq(self.get(b, column) // PAGE) for column in (FIRST, LAST)]
-        return self.get(a, SEQUENCE).eq(self.get(b, SEQUENCE)) & pages[0] & pages[1]
-
-    def run(self, first: Value, width: Value) -> tuple[Value, Value, Value]:
-        """How many tokens from `first` on are alike, and the first and last positions that any of those sees."""
-        length, going = lang.Var(lang.index(1)), lang.Var(lang.const(True, BOOL))
-        low, high = lang.Var(self.get(first, FIRST)), lang.Var(self.get(first, LAST))
-        with lang.loop(first + 1, width) as token:
-            going.value &= self.alike(first, token)
-            with lang.when(going.value):
-                length.value += 1
-                low.value = lang.minimum(low.value, self.get(token, FIRST))
-                high.value = lang.maximum(high.value, self.get(token, LAST))
-        return length.value, low.value, high.value
+    problem = Problem(*sources, heads=heads, scoring=scoring)
+    with runs(problem, ROWS, THREADS) as run, lang.when(run.rows > 0):
+        Workgroup(problem, run).attend()
 
 
 class Workgroup:
     """Stages the pages of one split in shared memory, for its warps."""
 
-    def __init__(
-        self, problem: Problem, cache: View, ranges: KeyRanges, start: Value, team: Value, split: Value
-    ) -> None:
-        self.problem, self.cache, self.ranges = problem, cache, ranges
-        self.start, self.team, self.split = start, team, split
-        self.size, self.group = size, _ = problem.heads.size, problem.heads.group
+    def __init__(self, problem: Problem, run: Run) -> None:
+        self.problem, self.run, self.cache = problem, run, View(problem.cache)
+        self.size = size = problem.heads.size
         self.query_pitch, self.value_pitch, self.values_at = 4 * size + 32, 2 * size + 16, size * KEY_PITCH
         self.lows_at = self.values_at + PAGE * self.value_pitch
         # The queries pass through it first. Then it has a page's keys and values, and the queries' low halves.
         nbytes = max(ROWS * self.query_pitch, self.lows_at + ROWS * size * 2)
         self.shared = lang.array(U32, nbytes // 4, "shared").buffer
 
-    def query(self, first: Value, row: Value) -> tuple[Value, Value]:
-        """A row's token and head."""
-        return self.start + first + row // self.group, self.team * self.group + row % self.group
-
-    def run(self, first: Value, length: Value, low: Value, high: Value, first_page: Value, end_page: Value) -> None:
-        me, rows, (pages, _) = lang.thread(), length * self.group, self.problem.pages(self.start + first)
-        fetched = [lang.Var(vector) for vector in self._fetch(pages[first_page])]
+    def attend(self) -> None:
+        run, me = self.run, lang.thread()
+        rows, pages, end_page = run.rows, run.pages, run.end_page
+        fetched = [lang.Var(vector) for vector in self._fetch(pages[run.first_page])]
         with lang.loop(me // 8, rows, THREADS // 8) as row, lang.without_cooperation():
-            query = self.problem.queries[0].row(self.query(first, row))
+            query = self.problem.queries[0].row(run.place(row))
             with lang.loop(0, self.size, 8) as d:
                 self.shared.store(row * self.query_pitch + (d + me % 8) * 4, query.f32(d + me % 8))
         lang.barrier()
         top = me // WARP * 16
         mine = [top + lang.tile_place()[0] + half for half in (0, 8)]
-        warp = Warp(self, first, [lang.minimum(row, rows - 1) for row in mine])
-        with lang.loop(first_page, end_page) as page:
+        warp = Warp(self, [lang.minimum(row, rows - 1) for row in mine])
+        with lang.loop(run.first_page, end_page) as page:
             position = page.cast(I32) * PAGE
             lang.barrier()
-            self._stage([each.value for each in fetched], low - position, high - position)
+            self._stage([each.value for each in fetched], run.low - position, run.high - position)
             lang.barrier()
             with lang.when(page + 1 < end_page):
                 for each, vector in zip(fetched, self._fetch(pages[page + 1]), strict=True):
@@ -126,7 +72,7 @@ class Workgroup:
             with lang.when(top < rows):
                 warp.add_page(position)
         for half, row in enumerate(mine):
-            warp.store(half, (self.split, *self.query(first, row)), row < rows)
+            warp.store(half, (run.split, *run.place(row)), row < rows)
         lang.barrier()
 
     def _pieces(self) -> list[Value]:
@@ -136,7 +82,7 @@ class Workgroup:
         return [number % pieces for number in numbers] if pieces % THREADS else numbers
 
     def _fetch(self, page: Value) -> list[Value]:
-        starts = [self.cache.place((page, self.team // self.problem.heads.groups, half, 0)) for half in (KEY, VALUE)]
+        starts = [self.cache.place((page, self.run.key_head, half, 0)) for half in (KEY, VALUE)]
         return [
             self.cache.buffer.load(U32.vector(4), (at + piece * 8) * 2) for at in starts for piece in self._pieces()
         ]
@@ -163,12 +109,9 @@ class Workgroup:
 class Warp:
     """The running softmax of 16 queries. A thread has parts of two of them, which it shares with three neighbours."""
 
-    def __init__(self, task: Workgroup, first: Value, rows: list[Value]) -> None:
+    def __init__(self, task: Workgroup, rows: list[Value]) -> None:
         self.task, self.column = task, lang.tile_place()[1]
-        tokens = [first + row // task.group for row in rows]
-        self.limits = [[task.ranges.get(token, end) for end in (FIRST, LAST)] for token in tokens]
-        self.heads = [task.query(first, row)[1] for row in rows]
-        self.positions = [lang.index(task.ranges.get(token, POSITION)) for token in tokens]
+        self.queries = [task.run.query(row) for row in rows]
         self.scales, pairs = [], []
         for row in rows:
             places = (row * task.query_pitch + self.column * 8 + d * 4 for d in range(0, task.size, 8))
@@ -199,11 +142,11 @@ class Warp:
 
     def _weigh(self, half: int, scores: list[Value], position: Value) -> tuple[Value, list[tuple[Value, Value]]]:
         """By how much a row's earlier sums shrink, and its weights."""
-        first, last = self.limits[half]
+        query = self.queries[half]
         keys = [position + self.column.cast(I32) * 2 + n * 8 + i for n in range(len(scores)) for i in range(2)]
-        seen = [(first <= key) & (key <= last) for key in keys]
+        seen = [(query.first <= key) & (key <= query.last) for key in keys]
         scaled = [each[2 * half + i] * self.scales[half] for each in scores for i in range(2)]
-        scoring = partial(self.task.problem.scoring, head=self.heads[half], query=self.positions[half])
+        scoring = partial(self.task.problem.scoring, head=query.head, query=query.position)
         scaled = [scoring(score, key=lang.index(key)) for score, key in zip(scaled, keys, strict=True)]
         masked = [lang.select(is_seen, score, LOWEST) for is_seen, score in zip(seen, scaled, strict=True)]
         peak = lang.maximum(_across_row(masked, lang.maximum), self.peaks[half].value)
