@@ -24,6 +24,8 @@ from ggjit.weights.sources import resolve
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"  # whose tokenizer is padded to each model's size
 FOLDER = platformdirs.user_cache_path("ggjit-benchmarks")
 PERIOD = 4099  # runs of 256 weights, after which a tensor repeats. A prime keeps that many rows distinct.
+# Matrices that ggjit converts as a pair, and that ik_llama.cpp reads only apart
+_APART = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
 LLAMA_1B = {
     "model_type": "llama",
@@ -94,7 +96,7 @@ def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
         **{f"{checkpoint.architecture}.{key}": value for key, value in model.settings.items()},
         **tokenizer_metadata(resolve(SMOLLM2), model.settings["vocab_size"]),
     }
-    shapes = {weight.name: _shape(weight) for weight in model.weights if not weight.optional}
+    shapes = {name: shape for weight in model.weights if not weight.optional for name, shape in _shapes(weight).items()}
     shapes |= {name: values.shape for name, values in model.computed.items()}
     types = {name: choice.dtype for name, choice in choose_types(mix, metadata, shapes).items()}
     random = np.random.default_rng(0)
@@ -116,10 +118,16 @@ def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
     return path
 
 
-def _shape(weight: TensorRule) -> tuple[int, ...]:
+def _shapes(weight: TensorRule) -> dict[str, tuple[int, ...]]:
     """Ops are lazy, so a transform gives its shape without reading anything."""
+    for joined, parts in _APART.items():
+        if joined in weight.name:
+            return {
+                weight.name.replace(joined, parts[0]): weight.shape,
+                weight.name.replace(joined, parts[1]): weight.last,
+            }
     sources = [empty(get_device("cpu"), dtypes.F32, weight.shape_of(source)) for source in weight.sources]
-    return weight.transform(*sources).shape if weight.transform else weight.shape
+    return {weight.name: weight.transform(*sources).shape if weight.transform else weight.shape}
 
 
 @functools.cache

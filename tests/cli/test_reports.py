@@ -172,13 +172,13 @@ def test_bench_at_a_depth_reads_only_the_tokens_that_follow(ggjit, folder, monke
     assert "at a depth of 250 does not fit" in ggjit("bench", folder, "-p", 7, "-n", 0, "--depth", 250).err
 
 
-def test_bench_gives_speeds_as_shares_of_the_limits_and_never_drafts(ggjit, folder, monkeypatch):
+def test_bench_gives_speeds_as_shares_of_the_limits_and_does_not_draft(ggjit, folder, monkeypatch):
     drafts, load = [], gg.load
     monkeypatch.setattr("ggjit.cli.loading.load", lambda *a, **k: drafts.append(k["draft"]) or load(*a, **k))
     monkeypatch.setattr("ggjit.bench.profile.read_bandwidth", lambda *_: 1e6)
     monkeypatch.setattr("ggjit.bench.profile.peak_products", lambda *_: 1e7)
     monkeypatch.setattr("ggjit.bench.speed.perf_counter", itertools.count().__next__)  # each test takes a second
-    arguments = "bench", folder, "--quant", "q8_0", "-p", 8, "-n", 2, "-r", 1, "--profile", "--draft", "lookup"
+    arguments = "bench", folder, "--quant", "q8_0", "-p", 8, "-n", 2, "-r", 1, "--profile"
     profile, text = strict_json(ggjit(*arguments, "--json").out)["profile"], ggjit(*arguments).out
     of_peak, of_limit = profile["prompt"]["total"]["products"] / 1e7, 2 * profile["generation"]["total"]["bytes"] / 1e6
     assert (profile["prompt_share_of_peak"], profile["generation_share_of_limit"]) == pytest.approx((of_peak, of_limit))

@@ -29,10 +29,12 @@ def bench(
     depth: Annotated[int, option("--depth -d N", "Tokens already in the cache.", min=0)] = 0,
     profile: Annotated[bool, option("--profile", "List each kernel's time, GB/s and share of the limits.")] = False,
 ) -> None:
-    """Time reading a prompt and generating, sampling included and drafting off."""
+    """Time reading a prompt and generating, sampling included. Only --draft makes it draft."""
     if not prompt_tokens and not new_tokens:
         raise BadParameter("with -p 0 and -n 0 there is nothing to time")
-    with replace(loading, draft=None).load() as model:
+    if loading.draft == "auto":  # made-up text often repeats, so drafts would inflate the speed
+        loading = replace(loading, draft="none")
+    with loading.load() as model:
         infos = [get_device(name).info() for name in model.device.split(",")]
         speed = measure_speed(model, prompt_tokens, new_tokens, repetitions, depth)
         found = measure_profile(model, prompt_tokens, new_tokens, repetitions, depth) if profile else None
