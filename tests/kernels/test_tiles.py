@@ -7,6 +7,7 @@ from support import devices, tiny
 import ggjit as gg
 from ggjit.conformance.cases.matmul import in_f32, on_whole_numbers, whole_numbers
 from ggjit.graph import program
+from ggjit.lang.ir import Op, walk
 
 LONG = [pytest.mark.exhaustive, pytest.mark.slow]
 
@@ -60,3 +61,18 @@ def test_attention_takes_64_bit_indices_only_for_a_large_cache(launched, monkeyp
     with gg.load(tiny.build(tmp_path, "bf16"), device="cuda") as model:
         assert tiny.logits_error(model.logits(tiny.IDS), "bf16") < 2e-3
     assert {kernel.index.bits for kernel in launched if "attention" in kernel.name} == {bits}
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_dense_matmul_keeps_the_range_and_precision_of_f32_inputs(launched, dtype):
+    random = np.random.default_rng(0)
+    w = gg.tensor(np.abs(random.standard_normal((19, 72))) + 0.01, dtype).to("cuda")
+    x = np.abs(random.standard_normal((12, 72))) * 10.0 ** np.linspace(-30, 30, 12)[:, None]
+    x[3, :64] *= 1e20  # the next 64 columns have a scale of their own
+    x[5, 7], x[6, 70] = np.inf, np.nan
+    x = x.astype(np.float32)
+    result, expected = gg.mul_mat(w, gg.tensor(x, device="cuda")).numpy(), in_f32(w.numpy().astype(float), x)
+    finite = np.isfinite(x).all(1)
+    assert np.all(np.abs(result[finite] - expected.values[finite]) <= expected.slack[finite])
+    np.testing.assert_array_equal(result[~finite], expected.values[~finite])
+    assert {node.attr for kernel in launched[-1:] for node in walk(kernel.body) if node.op is Op.MATRIX} == {dtype}

@@ -1,5 +1,6 @@
 """Matrix tiles against NumPy: the instructions in the CUDA shim, and their fallbacks on the other GPUs."""
 
+import ml_dtypes
 import numpy as np
 from support import kernels
 
@@ -7,7 +8,7 @@ from ggjit import lang
 from ggjit.lang import F32, I32, U32
 
 RANDOM = np.random.default_rng(0)
-TYPES = {"i8": (np.int8, I32), "f16": (np.float16, F32), "tf32": (np.float32, F32)}
+TYPES = {"i8": (np.int8, I32), "f16": (np.float16, F32), "bf16": (ml_dtypes.bfloat16, F32)}
 
 
 def test_products_of_tiles(gpu):

@@ -12,12 +12,13 @@ from ggjit.lang.control import Var, barrier, loop, thread, workgroup
 from ggjit.lang.intrinsics import dot, from_half, has
 from ggjit.lang.ir import F32, U32, Access, Op
 from ggjit.lang.memory import Buffer, array
-from ggjit.lang.values import Value, const, fma, index, pack
+from ggjit.lang.values import Value, clamp, const, fma, index, pack
 
 WARP = 32
+HALF_TOP = 14  # the power of two to which numbers are scaled before they become f16s
 TF32 = 0xFFFFE000  # the bits of an f32 that a tf32 has
 
-Element = Literal["i8", "f16", "tf32"]
+Element = Literal["i8", "f16", "bf16", "tf32"]
 
 
 def tile_place() -> tuple[Value, Value]:
@@ -66,9 +67,21 @@ def multiply_tiles(element: Element, a: Sequence[Value], b: Sequence[Value], sum
     return pack([total.value for total in totals])
 
 
+def half_scale(largest: Value) -> tuple[Value, Value]:
+    """Given the i32 bits of the largest magnitude among some f32s: a power of two, and its inverse.
+
+    Times the inverse, the numbers reach the top of f16's range, where a sum of two f16s is nearly as exact as an f32.
+    """
+    exponent = clamp(largest >> 23, HALF_TOP + 1, 254) - HALF_TOP
+    return (exponent << 23).bitcast(F32), (254 - exponent << 23).bitcast(F32)
+
+
 def _add_product(element: Element, a: Value, b: Value, total: Value) -> Value:
     if element == "i8":
         return total + dot([a], [b], -128, 127)
     if element == "tf32":
         return fma((a & TF32).bitcast(F32), (b & TF32).bitcast(F32), total)
+    if element == "bf16":
+        low = fma((a << 16).bitcast(F32), (b << 16).bitcast(F32), total)
+        return fma((a & 0xFFFF0000).bitcast(F32), (b & 0xFFFF0000).bitcast(F32), low)
     return fma(from_half(a >> 16), from_half(b >> 16), fma(from_half(a & 0xFFFF), from_half(b & 0xFFFF), total))

@@ -30,6 +30,9 @@ struct F16K16 {
   FRAGMENT(a, i < 2 || (4 <= i && i < 6) ? groupID : groupID + 8, threadID_in_group * 2 + (i & 1) + (i >= 4 ? 8 : 0))
   FRAGMENT(b, threadID_in_group * 2 + (i & 1) + (i >= 2 ? 8 : 0), groupID)
 };
+struct BF16K16 : F16K16 {
+  static double element(const unsigned* words, int i) { return __uint_as_float(words[i / 2] >> i % 2 * 16 << 16); }
+};
 struct TF32K8 {
   static constexpr int K = 8, PER_WORD = 1;
   static double element(const unsigned* words, int i) { return __uint_as_float(words[i] >> 13 << 13); }
@@ -72,6 +75,7 @@ static void __attribute__((noinline)) mma(Sum* const (&d)[4], const unsigned* a,
 MMA(m16n8k16_row_col_s32_s8_s8_s32, S8K16, int, 2, 1)
 MMA(m16n8k32_row_col_s32_s8_s8_s32, S8K32, int, 4, 2)
 MMA(m16n8k16_row_col_f32_f16_f16_f32, F16K16, float, 4, 2)
+MMA(m16n8k16_row_col_f32_bf16_bf16_f32, BF16K16, float, 4, 2)
 MMA(m16n8k8_row_col_f32_tf32_tf32_f32, TF32K8, float, 4, 2)
 
 // Shared arrays are static here, so 32 bits reach them from any other static variable.

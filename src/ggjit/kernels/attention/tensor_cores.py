@@ -20,10 +20,10 @@ from ggjit.kernels.core.grid import has_tensor_cores, unravel
 from ggjit.kernels.core.operands import LOWEST, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, I32, U32, WARP, Capabilities, Value
+from ggjit.lang.matrices import HALF_TOP, half_scale
 
 ROWS, THREADS = 64, 128
 LARGEST = 128  # head size: a warp keeps its queries and its sums in registers
-TOP = 14  # the power of two to which a row's largest number is scaled
 KEY_PITCH = 2 * PAGE + 16  # bytes. Padding puts eight rows in different banks.
 
 
@@ -117,9 +117,9 @@ class Warp:
             places = (row * task.query_pitch + self.column * 8 + d * 4 for d in range(0, task.size, 8))
             loaded = [task.shared.load(F32.vector(2), place) for place in places]
             largest = _across_row([abs(pair[i]).bitcast(I32) for pair in loaded for i in range(2)], lang.maximum)
-            exponent = lang.clamp(largest >> 23, TOP + 1, 254) - TOP  # biased, of the factor that is taken out
-            self.scales.append((exponent << 23).bitcast(F32) * task.problem.scale)
-            pairs.append([_halves(pair * (254 - exponent << 23).bitcast(F32)) for pair in loaded])
+            factor, inverse = half_scale(largest)
+            self.scales.append(factor * task.problem.scale)
+            pairs.append([_halves(pair * inverse) for pair in loaded])
         lows, self.highs = zip(*_operands(pairs), strict=True)
         self.lows_at = [lang.thread() * 16 + (task.lows_at + step * THREADS * 16) for step in range(len(lows))]
         lang.barrier()
@@ -153,13 +153,15 @@ class Warp:
         weights = lang.exp(lang.pack(masked) - peak)
         shrink, self.peaks[half].value = lang.exp(self.peaks[half].value - peak), peak
         self.totals[half].value = lang.fma(self.totals[half].value, shrink, lang.across_lanes(weights, operator.add))
-        return shrink, [_halves(lang.shuffle(weights, [at, at + 1]) * 2.0**TOP) for at in range(0, weights.lanes, 2)]
+        return shrink, [
+            _halves(lang.shuffle(weights, [at, at + 1]) * 2.0**HALF_TOP) for at in range(0, weights.lanes, 2)
+        ]
 
     def store(self, half: int, at: tuple[Value, ...], exists: Value) -> None:
         out, size, total = self.task.problem.out, self.task.size, _across_row([self.totals[half].value], operator.add)
         with lang.when(exists):
             for n, each in enumerate(self.sums):
-                pair = lang.shuffle(each.value, [2 * half, 2 * half + 1]) * 2.0**-TOP
+                pair = lang.shuffle(each.value, [2 * half, 2 * half + 1]) * 2.0**-HALF_TOP
                 out[*at, lang.ramp(self.column * 2 + n * 8, 2)] = pair
             with lang.when(self.column.eq(0)):
                 out[*at, size], out[*at, size + 1] = self.peaks[half].value, total

@@ -7,7 +7,7 @@ accumulators in registers, which go back through shared memory so that the store
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat
 from ggjit.dtypes.blocks import Block
 from ggjit.kernels.core.grid import finish, has_tensor_cores, unravel
-from ggjit.kernels.core.operands import Operand, Row, View
+from ggjit.kernels.core.operands import Column, Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul import matmul_gpu, register_tiles
 from ggjit.kernels.matmul.activations import CHUNK, PackedMatmul
@@ -24,7 +24,7 @@ from ggjit.kernels.matmul.panels import PANEL, Panel, panels_of
 from ggjit.kernels.matmul.prefetch import Prefetch, chunk_range
 from ggjit.kernels.matmul.vec_dot import decode_chunk
 from ggjit.lang import F32, I32, U32, WARP, Capabilities, Index, Value
-from ggjit.lang.matrices import TF32
+from ggjit.lang.matrices import Element, half_scale
 
 GEMV_TOKENS = 2  # up to here, reading the weights once for each token is faster than staging them
 WIDE_TOKENS = 128  # tokens, past which the WIDE tiling is faster even if it leaves some of the device idle
@@ -32,9 +32,10 @@ MIN_WIDE_BLOCKS = 96  # with fewer tokens, WIDE must make this many tasks, to fi
 PREFETCH_BYTES = 160  # of weights that a thread of `gemv` holds: more would leave registers for fewer threads
 FEW_ROWS = 2048  # below this, a task of `gemv` takes 8 rows and not 16, to make enough tasks
 DENSE_GEMV_TOKENS = 8  # up to here `dense` is not used; a tensor-core tile is 8 tokens wide
-DENSE_DEPTH = 64  # nor with fewer columns, since such short sums must be more exact than two tf32s are
+DENSE_DEPTH = 64  # nor with fewer columns, since such short sums must be more exact than two f16s are
 STAGED = 48  # bytes of a chunk in shared memory: 32 codes and four floats. Eight in a row lie in different banks.
-DENSE_CHUNK, DENSE_STAGED = 16, 80  # f32s in a chunk of `dense`, and its bytes, padded for the same reason
+DENSE_LINE = 144  # bytes of a row in `dense`: 64 halves, then for f16 inputs their factor. It is padded likewise.
+TERMS = {"f16": 2, "bf16": 3}  # for each input: three bf16s are an f32 exactly, and two scaled f16s keep 22 bits
 # A sum of codes that starts from these bits is the f32 BIAS + sum, so it needs no conversion.
 BIAS_BITS, BIAS = 0x4B400000, 1.5 * 2**23
 
@@ -64,7 +65,7 @@ def packed_variants(caps: Capabilities, *sources: Source) -> Sequence[Callable[.
 
 
 def dense_variants(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
-    exact = sources[2].dtype in (dtypes.F16, dtypes.BF16)  # a tf32 holds these exactly
+    exact = sources[2].dtype in (dtypes.F16, dtypes.BF16)
     deep = isinstance(depth := sources[2].shape[-1], int) and depth >= DENSE_DEPTH
     return (_dense_gemv, dense, *[_dense_shallow] * (not deep)) if has_tensor_cores(caps) and exact else ()
 
@@ -270,55 +271,73 @@ def _dense_shallow(*sources: Source) -> None:
 
 
 def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:
-    """Each input is the sum of two tf32s, which keeps f32's range and all but a bit of its precision."""
-    out, w, x = View(output, writable=True), Operand(weights), Operand(inputs)
+    """f16 or bf16 weights are multiplied as they are stored, and each input as a sum of terms of their type."""
+    out, w, x = View(output, writable=True), Operand(weights, raw=True), Operand(inputs)
     tiling, rows = DENSE if plan is None else DENSE_ROUTED, out.shape[-1]
+    element: Element = "f16" if weights.dtype == dtypes.F16 else "bf16"
     wanted = _is_tiled(output, epilogue, weights, inputs, plan)
     panels = panels_of(out, w, x, plan, tiling.tokens)
     block, panel = panels.task(lang.ceil_div(rows, tiling.rows), tiling.threads, wanted)
-    lines, columns = tiling.rows + 2 * tiling.tokens, tiling.stage * DENSE_CHUNK  # weights, then high and low inputs
-    sums, across = Accumulators(tiling, tiling.stage * lines * DENSE_STAGED), columns // 8
+    lines, columns = tiling.rows + TERMS[element] * tiling.tokens, tiling.stage * CHUNK  # weights, then each term
+    sums, across = Accumulators(tiling, lines * DENSE_LINE), columns // 8
     top, left = lang.thread() // across, lang.thread() % across * 8
 
-    def stage(line: Value, values: Value) -> None:
-        sums.shared.store((left // DENSE_CHUNK * lines + line) * DENSE_STAGED + left % DENSE_CHUNK * 4, values)
+    def stage(line: Value, halves: Value) -> None:
+        words = [halves[at] | halves[at + 1] << 16 for at in range(0, 8, 2)]
+        sums.shared.store(line * DENSE_LINE + left * 2, lang.pack(words))
 
     with lang.loop(0, lang.select(panel.live & (panel.width > 0), w.shape[-1], 0), columns) as first:
         with lang.loop(0, tiling.rows, tiling.threads // across) as line:
-            row = lang.minimum(block * tiling.rows + top + line, rows - 1)
-            stage(top + line, _eight(w.row((*panel.matrix, row)), first + left))
+            row = w.row((*panel.matrix, lang.minimum(block * tiling.rows + top + line, rows - 1)))
+            stage(top + line, _eight(row.bits, row.size, first + left))
         with lang.loop(0, tiling.tokens, tiling.threads // across) as line:
-            values = _eight(x.row(panel.source(lang.minimum(top + line, panel.width - 1))), first + left)
-            finite, high = abs(values) < 3e38, _nearest_tf32(values)
-            stage(top + line + tiling.rows, lang.select(finite, high, values))
-            stage(top + line + tiling.rows + tiling.tokens, lang.select(finite, _nearest_tf32(values - high), 0.0))
+            row = x.row(panel.source(lang.minimum(top + line, panel.width - 1)))
+            values, at = _eight(row.f32, row.size, first + left), top + line + tiling.rows
+            if element == "f16":
+                largest = lang.across_lanes(abs(values).bitcast(I32), lang.maximum)
+                factor, inverse = half_scale(lang.across_threads(largest, lang.maximum, across))
+                values *= inverse
+                with lang.when(left.eq(0)):
+                    sums.shared.store(at * DENSE_LINE + 2 * columns, factor)
+            for number, term in enumerate(_terms(element, values)):
+                stage(at + number * tiling.tokens, term)
         lang.barrier()
         with lang.loop(tiling.stage) as chunk:
-            _multiply_dense_chunk(sums, chunk * lines * DENSE_STAGED)
+            _multiply_dense_chunk(sums, element, chunk * 2 * CHUNK)
         lang.barrier()
     sums.store(out, Operand(epilogue), panel, block * tiling.rows)
 
 
-def _eight(row: Row, first: Value) -> Value:
-    """Adjacent elements, with zeros past the end."""
-    if row.size.multiple % 8 == 0:
-        return lang.select(first < row.size, row.f32(lang.ramp(lang.minimum(first, row.size - 8), 8)), 0.0)
+def _eight(read: Column, size: Value, first: Value) -> Value:
+    """Adjacent elements of a row, with zeros past the end."""
+    if size.multiple % 8 == 0:
+        return lang.select(first < size, read(lang.ramp(lang.minimum(first, size - 8), 8)), 0)
     columns = lang.ramp(first, 8)
-    return lang.select(columns < row.size, row.f32(lang.minimum(columns, row.size - 1)), 0.0)
+    return lang.select(columns < size, read(lang.minimum(columns, size - 1)), 0)
 
 
-def _nearest_tf32(x: Value) -> Value:
-    return (x.bitcast(U32) + 0x1000 & TF32).bitcast(F32)
+def _terms(element: Element, x: Value) -> Iterator[Value]:
+    """The bits of numbers that add up to `x`, largest first."""
+    for _ in range(TERMS[element]):
+        bits = lang.to_half(x) if element == "f16" else x.bitcast(U32) >> 16
+        yield bits
+        term = lang.from_half(bits) if element == "f16" else (bits << 16).bitcast(F32)
+        x = lang.select(x.eq(term), 0.0, x - term)  # an infinity leaves nothing
 
 
-def _multiply_dense_chunk(sums: Accumulators, start: Value) -> None:
-    high_at, low_at = (start + (sums.tiling.rows + each) * DENSE_STAGED for each in (0, sums.tiling.tokens))
-    weights = [sums.weights(start + half, DENSE_STAGED) for half in (0, 32)]
-    inputs = [(sums.inputs(at + 32 * half, DENSE_STAGED), half) for at in (low_at, high_at) for half in range(2)]
-    for m, totals in enumerate(sums.totals):
-        for n, total in enumerate(totals):
+def _multiply_dense_chunk(sums: Accumulators, element: Element, start: Value) -> None:
+    tiling, column = sums.tiling, lang.tile_place()[1]
+    weights = [sums.weights(start + half, DENSE_LINE) for half in (0, 32)]
+    terms = [start + (tiling.rows + number * tiling.tokens) * DENSE_LINE for number in reversed(range(TERMS[element]))]
+    inputs = [(sums.inputs(at + 32 * half, DENSE_LINE), half) for at in terms for half in range(2)]
+    for n in range(PANEL // 8):
+        lines = (sums.token + column * 2 + (tiling.rows + n * 8 + i) for i in range(2))
+        factors = [sums.shared.load(F32, line * DENSE_LINE + 2 * tiling.stage * CHUNK) for line in lines]
+        for m, total in enumerate(totals[n] for totals in sums.totals):
             # Start from zero each time: tensor cores may always round towards zero, which would bias a long sum.
             some = lang.const(0.0, F32.vector(4))
             for tokens, half in inputs:
-                some = lang.multiply_tiles("tf32", weights[half][m], tokens[n], some)
-            total.value += some
+                some = lang.multiply_tiles(element, weights[half][m], tokens[n], some)
+            total.value = (
+                lang.fma(some, lang.pack(factors * 2), total.value) if element == "f16" else total.value + some
+            )
