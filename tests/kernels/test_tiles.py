@@ -18,13 +18,13 @@ def launched(monkeypatch):
     from ggjit.backends.cuda.runtime import CudaRecording
 
     devices.need("cuda")
-    kernels, submit = [], CudaRecording.submit
+    kernels, prepare = [], CudaRecording.prepare
 
-    def noting(recording):
+    def noting(recording, *arguments):
+        prepare(recording, *arguments)
         kernels.extend(each.kernel for each, tasks in zip(recording.launches, recording.tasks, strict=True) if tasks)
-        submit(recording)
 
-    monkeypatch.setattr(CudaRecording, "submit", noting)
+    monkeypatch.setattr(CudaRecording, "prepare", noting)
     return kernels
 
 

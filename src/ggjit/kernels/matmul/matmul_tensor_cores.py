@@ -1,7 +1,7 @@
 """Matmul on a GPU with tensor cores. Each range of token counts has its own kernel, and so its own register budget.
 
-`gemv` is the counterpart of ggml's MMVQ, and `gemm` of its MMQ. In `gemm` and `dense`, a workgroup takes a block of
-rows and tokens, and stages a few decoded chunks of both in shared memory. Each warp multiplies its part into
+`gemm` is the counterpart of ggml's MMQ. There and in `dense`, a workgroup takes a block of rows and tokens, and
+stages a few decoded chunks of both in shared memory. Each warp multiplies its part into
 accumulators in registers, which go back through shared memory so that the stores are coalesced.
 """
 
@@ -14,7 +14,7 @@ from functools import partial
 from ggjit import dtypes, lang
 from ggjit.dtypes import BlockFormat
 from ggjit.dtypes.blocks import Block
-from ggjit.kernels.core.grid import finish, has_tensor_cores, unravel
+from ggjit.kernels.core.grid import has_tensor_cores, unravel
 from ggjit.kernels.core.operands import Column, Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul import matmul_gpu, register_tiles
@@ -22,15 +22,12 @@ from ggjit.kernels.matmul.activations import CHUNK, PackedMatmul
 from ggjit.kernels.matmul.matmul_gpu import ROWS
 from ggjit.kernels.matmul.panels import PANEL, Panel, panels_of
 from ggjit.kernels.matmul.prefetch import Prefetch, chunk_range
-from ggjit.kernels.matmul.vec_dot import decode_chunk
 from ggjit.lang import F32, I32, U32, WARP, Capabilities, Index, Value
 from ggjit.lang.matrices import Element, half_scale
 
 GEMV_TOKENS = 2  # up to here, reading the weights once for each token is faster than staging them
 WIDE_TOKENS = 128  # tokens, past which the WIDE tiling is faster even if it leaves some of the device idle
 MIN_WIDE_BLOCKS = 96  # with fewer tokens, WIDE must make this many tasks, to fill a large GPU
-PREFETCH_BYTES = 160  # of weights that a thread of `gemv` holds: more would leave registers for fewer threads
-FEW_ROWS = 2048  # below this, a task of `gemv` takes 8 rows and not 16, to make enough tasks
 DENSE_GEMV_TOKENS = 8  # up to here `dense` is not used; a tensor-core tile is 8 tokens wide
 DENSE_DEPTH = 64  # nor with fewer columns, since such short sums must be more exact than two f16s are
 STAGED = 48  # bytes of a chunk in shared memory: 32 codes and four floats. Eight in a row lie in different banks.
@@ -60,8 +57,7 @@ DENSE, DENSE_ROUTED = Tiling(128, 2 * PANEL, 2, 64, 128), Tiling(128, PANEL, 2, 
 
 
 def packed_variants(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
-    tilings = [NARROW] if len(sources) > 4 else [NARROW, WIDE]  # a plan cuts experts' tokens into single panels
-    return [gemv, *(partial(gemm, each) for each in tilings)] if has_tensor_cores(caps) else ()
+    return () if not has_tensor_cores(caps) else ROUTED_VARIANTS if len(sources) > 4 else VARIANTS
 
 
 def dense_variants(caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
@@ -89,13 +85,13 @@ class Accumulators:
         first = self._split * each if self.tiling.k_splits > 1 else lang.index(0)
         return first, lang.minimum(first + each, left)
 
-    def weights(self, start: Value, stride: int) -> list[list[Value]]:
+    def weights(self, start: Value, stride: int) -> Iterator[list[Value]]:
         """The tiles of 32 bytes of each 16 of this warp's rows."""
 
         def place(first: int, tile: Value, row: Value) -> Value:
             return (self.row + tile % 2 * 8 + row) * stride + tile // 2 * 16 + start + first * stride
 
-        return [lang.load_tiles(self.shared, partial(place, first)) for first in range(0, self.tiling.warp_rows, 16)]
+        return (lang.load_tiles(self.shared, partial(place, first)) for first in range(0, self.tiling.warp_rows, 16))
 
     def inputs(self, start: Value, stride: int) -> list[list[Value]]:
         """The tiles of 32 bytes of each 8 of this warp's tokens."""
@@ -140,49 +136,11 @@ def _lanes(vector: Value) -> list[Value]:
     return [vector[lane] for lane in range(vector.lanes)]
 
 
-def gemv(*sources: Source) -> None:
-    """For one or two tokens. A task takes part of a row group, so that a few thousand rows fill a large GPU.
-
-    Each thread takes runs of adjacent chunks of one row, and issues all of a run's loads together.
-    """
-    p, threads = PackedMatmul(*sources), 256
-    rows = ROWS // 4 if (p.rows.known or FEW_ROWS) < FEW_ROWS else ROWS // 2
-    block, panel = p.panels.task(p.groups * (ROWS // rows), threads, p.panels.tokens <= GEMV_TOKENS)
-    longest = min(p.chunks * rows // threads, PREFETCH_BYTES * p.format.block // (p.format.size * CHUNK))
-    longest = longest if p.chunks <= 8 * threads // rows else min(longest, 4)  # two runs may be held at once
-    me, run = lang.thread(), max(size for size in (1, 2, 4, 8) if p.chunks % size == 0 and size <= max(longest, 1))
-    group, row = block * rows // ROWS, block * rows % ROWS + me % rows
-    column, partial_sums = p.first_row(panel, group) + row, lang.array(F32, threads, "shared")
-    decode = partial(decode_chunk, p.format)
-    mine, step = me // rows * run, threads // rows * run
-    with lang.loop(panel.width) as token:
-        total, (start, stride) = lang.Var(lang.const(0.0, F32)), p.locate(panel, token)
-        prefetched = Prefetch(partial(p.block, panel, group, row), decode, chunk_range(mine, run, p.chunks))
-        with lang.loop(mine, lang.select(panel.live, p.chunks, 0), step) as first:
-            blocks = prefetched.take()
-            with lang.when(first + step < p.chunks):
-                prefetched.fetch(chunk_range(first + step, run, p.chunks))
-            for i, stored in enumerate(blocks):
-                chunk = first + i
-                total.value = decode(stored, chunk).accumulate(total.value, p.x, start + chunk * stride)
-        partial_sums[me] = total.value
-        lang.barrier()
-        with lang.when((me < rows) & (column >= 0) & (column < p.rows)):
-            result = sum((partial_sums[me + other] for other in range(rows, threads, rows)), total.value)
-            finish(p.out, panel.target(token), column, p.epilogue, result)
-        lang.barrier()
-
-
 def _staged_weights(format: BlockFormat, block: Block, chunk: Value) -> list[Value]:
-    """A chunk as words: its codes minus their zero, as signed bytes, then each group's step, then any offsets."""
-    chunk, parts = chunk % (format.block // CHUNK), CHUNK // format.group
-    codes = [format.codes(block, chunk * (CHUNK // 4) + quad) for quad in range(CHUNK // 4)]
-    if format.zero:
-        codes = [each + (128 - format.zero) * 0x01010101 ^ 0x80808080 for each in codes]
+    """A chunk as words: its codes, then each group's step, then any offsets."""
+    codes, steps, offsets = register_tiles.weight_words(format, block, chunk)
     # Without its last two bits, which only an f32 scale has, a step times BIAS is exact.
-    steps = [format.step(block, chunk * parts + part).bitcast(U32) & ~3 for part in range(parts)]
-    offsets = [format.offset(block, chunk * parts + part) for part in range(parts)]
-    return [*codes, *steps, *(each.bitcast(U32) for each in offsets if each is not None)]
+    return [*codes, *(each.bitcast(U32) & ~3 for each in steps), *(each.bitcast(U32) for each in offsets)]
 
 
 def gemm(tiling: Tiling, *sources: Source) -> None:
@@ -191,7 +149,8 @@ def gemm(tiling: Tiling, *sources: Source) -> None:
     panels, tokens = panels_of(p.out, Operand(sources[2]), x, plan, tiling.tokens), p.panels.tokens
     enough = lang.ceil_div(p.rows, WIDE.rows) * lang.ceil_div(tokens, WIDE.tokens) >= MIN_WIDE_BLOCKS
     wide = (tokens > WIDE_TOKENS) | (tokens > PANEL) & enough if plan is None else lang.const(False, lang.BOOL)
-    wanted, groups = wide if tiling == WIDE else (tokens > GEMV_TOKENS) & ~wide, tiling.rows // ROWS
+    narrow = ~wide & (tokens > GEMV_TOKENS if plan is None else matmul_gpu.batch_size(*sources) > 1)
+    wanted, groups = wide if tiling == WIDE else narrow, tiling.rows // ROWS
     block, panel = panels.task(lang.ceil_div(p.groups, groups), tiling.threads, wanted)
     inputs_at = tiling.stage * tiling.rows * STAGED
     sums = Accumulators(tiling, inputs_at + tiling.stage * tiling.tokens * STAGED)
@@ -240,7 +199,7 @@ def _multiply_chunk(sums: Accumulators, w_at: Value, x_at: Value, parts: int, fl
 
     inputs, bias = sums.inputs(x_at, STAGED), lang.const(BIAS_BITS, I32.vector(4))
     x_tails = [[tail(x_at, sums.token + column * 2 + (n * 8 + i)) for i in range(2)] for n in range(len(inputs))]
-    for m, (a, totals) in enumerate(zip(sums.weights(w_at, STAGED), sums.totals, strict=True)):
+    for m, (a, totals) in enumerate(zip(list(sums.weights(w_at, STAGED)), sums.totals, strict=True)):
         w_tails = [tail(w_at, sums.row + row + (m * 16 + half)) for half in (0, 8)]
         for b, x_tail, total in zip(inputs, x_tails, totals, strict=True):
             results = _lanes(total.value)
@@ -252,6 +211,10 @@ def _multiply_chunk(sums: Accumulators, w_at: Value, x_at: Value, parts: int, fl
                     if floats > parts:
                         results[i] = lang.fma(w[parts + part], x[1 + part], results[i])
             total.value = lang.pack(results)
+
+
+VARIANTS = partial(matmul_gpu.gemv, range(1, GEMV_TOKENS + 1)), partial(gemm, NARROW), partial(gemm, WIDE)
+ROUTED_VARIANTS = matmul_gpu.GEMVS[0], partial(gemm, NARROW)  # a plan cuts experts' tokens into single panels
 
 
 def _is_tiled(output: Source, _epilogue: Source, weights: Source, _inputs: Source, plan: Source | None = None) -> Value:
@@ -302,7 +265,7 @@ def dense(output: Source, epilogue: Source, weights: Source, inputs: Source, pla
             for number, term in enumerate(_terms(element, values)):
                 stage(at + number * tiling.tokens, term)
         lang.barrier()
-        with lang.loop(tiling.stage) as chunk:
+        with lang.rolled(tiling.stage) as chunk:
             _multiply_dense_chunk(sums, element, chunk * 2 * CHUNK)
         lang.barrier()
     sums.store(out, Operand(epilogue), panel, block * tiling.rows)
@@ -327,17 +290,15 @@ def _terms(element: Element, x: Value) -> Iterator[Value]:
 
 def _multiply_dense_chunk(sums: Accumulators, element: Element, start: Value) -> None:
     tiling, column = sums.tiling, lang.tile_place()[1]
-    weights = [sums.weights(start + half, DENSE_LINE) for half in (0, 32)]
     terms = [start + (tiling.rows + number * tiling.tokens) * DENSE_LINE for number in reversed(range(TERMS[element]))]
     inputs = [(sums.inputs(at + 32 * half, DENSE_LINE), half) for at in terms for half in range(2)]
-    for n in range(PANEL // 8):
-        lines = (sums.token + column * 2 + (tiling.rows + n * 8 + i) for i in range(2))
-        factors = [sums.shared.load(F32, line * DENSE_LINE + 2 * tiling.stage * CHUNK) for line in lines]
-        for m, total in enumerate(totals[n] for totals in sums.totals):
+    lines = [sums.token + column * 2 + (tiling.rows + n + i) for n in range(0, PANEL, 8) for i in range(2)]
+    factors = [sums.shared.load(F32, line * DENSE_LINE + 2 * tiling.stage * CHUNK) for line in lines]  # of f16s only
+    for totals, *weights in zip(sums.totals, *(sums.weights(start + at, DENSE_LINE) for at in (0, 32)), strict=True):
+        for n, total in enumerate(totals):
             # Start from zero each time: tensor cores may always round towards zero, which would bias a long sum.
             some = lang.const(0.0, F32.vector(4))
             for tokens, half in inputs:
-                some = lang.multiply_tiles(element, weights[half][m], tokens[n], some)
-            total.value = (
-                lang.fma(some, lang.pack(factors * 2), total.value) if element == "f16" else total.value + some
-            )
+                some = lang.multiply_tiles(element, weights[half], tokens[n], some)
+            factor = lang.pack(factors[2 * n :][:2] * 2) if element == "f16" else 1.0
+            total.value = lang.fma(some, factor, total.value)
