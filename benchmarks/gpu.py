@@ -1,190 +1,194 @@
-"""Check and time every GPU of this machine. It downloads nothing: the models have random weights.
+"""Checks and times this machine's GPU through each backend, in under eight minutes, and prints a report for a bug.
 
-For each device it runs every conformance case, compares a small model's logits with the CPU's, and reports launches and
-host time for a token. On real hardware it also measures read bandwidth, and a full-sized model: generation as a share
-of that bandwidth, and on CUDA a prompt as a share of PyTorch's rate in bf16.
-An emulator is used only if it is named, and gets no speeds. Exits with 1 if a check fails.
+It downloads nothing: the models have random weights. It runs the quick conformance cases and tiny models, and then
+times Llama 3.1 8B's shapes: generation as a share of measured bandwidth, and a prompt beside PyTorch's bf16, if any.
+With no real GPU it uses emulators, on less work. It exits with 1 if a check fails or a driver crashes.
 """
 
 import argparse
-import functools
 import json
-import math
+import os
+import platform
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-import numpy as np
+import gpu_counts
+from gpu_models import SHAPES
 
-import ggjit as gg
-from ggjit import conformance, dtypes
-from ggjit.backends import get_device
-from ggjit.bench.speed import measure_speed
-from ggjit.gguf import LazyTensors
-from ggjit.models import llama
-from ggjit.system.progress import track
-from ggjit.weights.checkpoint import ModelFile
-from ggjit.weights.mapping import Settings
-from ggjit.weights.quant_mixes import FILE_TYPES, Choice, choose_types, mix_named
+from ggjit.weights.quant_mixes import FILE_TYPES
 
-# vocabulary, width, hidden, layers, heads, key heads
-SHAPES = {
-    "small": (512, 256, 512, 30, 4, 2),
-    "1b": (128256, 2048, 8192, 16, 32, 8),
-    "8b": (128256, 4096, 14336, 32, 32, 8),
-}
-KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-DISTINCT_ROWS = 509  # a matrix repeats after this many, since speed does not depend on its values
-TOLERANCE = 1.25  # times the CPU's own error from rounding activations to int8
+BACKENDS = ("cuda", "webgpu", "opencl")
+HERE = Path(__file__).parent
+OPENING_SECONDS, PYTORCH_SECONDS, CHECKING_SHARE = 30, 60, 0.4  # the last is of the whole time
+GOALS = "Goals on an H100: 70% of bandwidth, and 0.7 times PyTorch."
 
 
-def outline(shape: str, quant: str) -> tuple[dict[str, Any], dict[str, tuple[int, ...]], dict[str, Choice]]:
-    """A model's metadata, and its tensors' shapes and types."""
-    config = dict(zip((*KEYS, "num_key_value_heads"), SHAPES[shape], strict=True))
-    model = llama.ARCHITECTURE.map_checkpoint(Settings(config))
-    metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in model.settings.items()}}
-    shapes = {each.name: each.shape for each in model.weights}
-    return metadata, shapes, choose_types(mix_named(quant), metadata, shapes)
+class Findings:
+    """What a process printed before it ended, crashed or ran out of time."""
+
+    def __init__(self, command: list[Any], seconds: float) -> None:
+        self.crash, self.is_late, output = "", False, b""
+        try:
+            done = subprocess.run(list(map(str, command)), capture_output=True, timeout=max(seconds, 1))
+            output, said = done.stdout, done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            self.crash = f"{said[:300]} (exit status {done.returncode})".strip() if done.returncode else ""
+        except subprocess.TimeoutExpired as late:
+            self.is_late, output = True, late.stdout or b""
+        except OSError as error:
+            self.crash = str(error)
+        # A driver may print too.
+        self.lines = [json.loads(each) for each in output.splitlines() if each[:2] == b'{"' and each[-1:] == b"}"]
+
+    def all(self, key: str) -> list[Any]:
+        return [line[key] for line in self.lines if key in line]
+
+    def last(self, key: str) -> Any:
+        return (None, *self.all(key))[-1]
+
+    @property
+    def trouble(self) -> str:
+        """Why it did not finish, if it did not."""
+        where = f" at: {self.last('doing')}" if self.last("doing") else ""
+        return self.crash + where if self.crash else f"time ran out{where}" if self.is_late else ""
 
 
-def bytes_per_token(shape: str, quant: str) -> int:
-    """Of the matrices that a token reads: all but the table, of which it takes one row."""
-    _, shapes, choices = outline(shape, quant)
-    unread = "token_embd.weight" if "output.weight" in shapes else None
-    matrices = [name for name, sizes in shapes.items() if len(sizes) > 1 and name != unread]
-    return sum(dtypes.dtype(choices[name].dtype).nbytes(math.prod(shapes[name])) for name in matrices)
+def job(seconds: float, *arguments: Any) -> Findings:
+    return Findings([sys.executable, HERE / "gpu_jobs.py", json.dumps(arguments)], seconds)
 
 
-def random_model(shape: str, quant: str, dequantized: bool = False) -> ModelFile:
-    metadata, shapes, choices = outline(shape, quant)
-
-    def make(number: int, name: str, sizes: tuple[int, ...]) -> gg.Tensor:
-        if len(sizes) == 1:
-            return gg.tensor(np.ones(sizes), "f32")
-        dtype, (rows, columns) = choices[name].dtype, sizes
-        spread = 1.0 if name.startswith("token_embd") else 0.3 / math.sqrt(columns)
-        values = spread * np.random.default_rng(number).standard_normal((DISTINCT_ROWS, columns), np.float32)
-        tile = np.frombuffer(gg.tensor(values, dtype).tobytes(), np.uint8).reshape(DISTINCT_ROWS, -1)
-        weights = gg.from_bytes(np.resize(tile, (rows, tile.shape[1])), dtype, sizes)
-        return weights.astype("f32") if dequantized else weights
-
-    makers = {name: functools.partial(make, n, name, sizes) for n, (name, sizes) in enumerate(shapes.items())}
-    return ModelFile(metadata, LazyTensors(makers))
+def show(label: str, text: str) -> None:
+    print(f"  {label:<12}{text}", flush=True)
 
 
-def load(file: ModelFile, device: str) -> gg.Model:
-    return gg.Model(file, get_device(device), threads=None, context=None, repack=True)
+def find_devices(names: list[str] | None) -> tuple[dict[str, Findings], bool]:
+    """The devices to use, and whether all that were named have opened. Emulators serve only where there is no GPU."""
+    with ThreadPoolExecutor() as pool:
+        opened = {name: pool.submit(job, OPENING_SECONDS, "describe", name) for name in names or BACKENDS}
+    found = {name: each.result() for name, each in opened.items() if each.result().lines}
+    real = {name: each for name, each in found.items() if each.last("kind") != "software"}
+    for name, each in opened.items():
+        facts = [found[name].last(key) for key in ("hardware", "kind", "driver", "features")] if name in found else []
+        print(f"{name}: {'; '.join(filter(None, facts)) or 'absent: ' + each.result().trouble}", flush=True)
+    return found if names else real or found, not names or len(found) == len(opened)
 
 
-def check_model(device: str, quant: str) -> dict[str, Any]:
-    ids = list(range(40))
-    with load(random_model("small", quant, dequantized=True), "cpu") as model:
-        exact = model.logits(ids)
-    errors = {}
-    for name in ("cpu", device):
-        with load(random_model("small", quant), name) as model:
-            errors[name] = float(np.linalg.norm(model.logits(ids) - exact) / np.linalg.norm(exact))
-            speed = measure_speed(model, 0, 4, 3)
-    return {
-        "relative_error": errors[device],
-        "relative_error_on_cpu": errors["cpu"],
-        "passed": errors[device] <= TOLERANCE * errors["cpu"],
-        "launches_per_token": speed.launches_per_token,
-        "launches_per_layer": speed.launches_per_layer,
-        "host_ms_per_token": 1e3 * (speed.host_seconds_per_token or 0),
-    }
-
-
-def read_bandwidth(device: str) -> float:
-    """In GB/s, from the sums of the rows of 1 GiB."""
-    x = gg.cont(gg.repeat(gg.tensor(np.ones(8192), "f32", device), (32768, 8192)))
-    total, times = gg.compile(gg.sum_rows), []
-    for _ in range(8):
-        start = time.perf_counter()
-        total(x)
-        times.append(time.perf_counter() - start)
-    return 4 * x.size / median(times[1:]) / 1e9
-
-
-def time_pytorch(device: str, options: argparse.Namespace) -> dict[str, Any]:
-    """Its figures, or why there are none."""
-    if not device.startswith(("cuda", "cpu")):
-        return {"not_measured": "PyTorch is compared only on cuda"}
-    numbers = map(str, (options.prompt, *SHAPES[options.shape]))
-    command = [options.torch, Path(__file__).with_name("gpu_peer.py"), device.split("/")[0], *numbers]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True)
-    except OSError as error:
-        return {"not_measured": str(error)}
-    return {"not_measured": done.stderr.strip().rpartition("\n")[2]} if done.returncode else json.loads(done.stdout)
-
-
-def time_models(device: str, options: argparse.Namespace) -> dict[str, Any]:
-    pytorch = time_pytorch(device, options)
-    # The better of two measurements, so that a slow kernel of ours cannot flatter the share.
-    bandwidth = max(read_bandwidth(device), pytorch.get("read_gb_per_second", 0))
-    report = {"shape": options.shape, "prompt_tokens": options.prompt, "read_gb_per_second": bandwidth}
-    for quant in options.quants:
-        file = random_model(options.shape, quant)
-        with load(file, device) as model:
-            speed = measure_speed(model, options.prompt, 64, 5)
-        prompt, generation = speed.prompt_tokens_per_second or 0, speed.generation_tokens_per_second or 0
-        theirs = pytorch.get("prompt_tokens_per_second")
-        report[quant] = {
-            "prompt_tokens_per_second": prompt,
-            "prompt_share_of_pytorch_bf16": prompt / theirs if theirs else None,
-            "generation_tokens_per_second": generation,
-            "generation_share_of_bandwidth": generation * bytes_per_token(options.shape, quant) / 1e9 / bandwidth,
-            "host_ms_per_token": 1e3 * (speed.host_seconds_per_token or 0),
+def check(devices: dict[str, Findings], level: str | None, seconds: float) -> bool:
+    """Compiling takes most of the time, and nothing is timed, so all run at once."""
+    shards = min(max((os.cpu_count() or 1) // len(devices) - 1, 1), 4)
+    levels = {name: level or ("tiny" if is_emulator(each) else "quick") for name, each in devices.items()}
+    with ThreadPoolExecutor(len(devices) * (shards + 1)) as pool:
+        running = {
+            name: [pool.submit(job, seconds, "cases", name, levels[name], n, shards) for n in range(shards)]
+            + [pool.submit(job, seconds, "models", name)]
+            for name in devices
         }
-    return report | {"pytorch_bf16": pytorch}
+    passed = True
+    for name, futures in running.items():
+        *sweeps, models = jobs = [future.result() for future in futures]
+        good, total = sum(len(each.all("case_passed")) for each in sweeps), sweeps[0].last("cases")
+        failures = [text for each in jobs for text in each.all("failure") + [each.trouble] * bool(each.crash)]
+        print(f"\nChecks on {name}")
+        show("cases", f"{good} of the {total} {levels[name]} cases passed")
+        show("models", "; ".join(models.all("model")) or "none passed")
+        for label, texts in {
+            "FAILED": failures,
+            "unfinished": [each.trouble for each in jobs if each.is_late],
+            "warning": sorted({text for each in jobs for text in each.all("warning")}),
+        }.items():
+            for text in texts[:5] + [f"and {len(texts) - 5} more"] * (len(texts) > 5):
+                show(label, text.partition("\n")[0][:400])
+        passed &= not failures and good > 0
+    return passed
 
 
-def examine(device: str, options: argparse.Namespace) -> dict[str, Any]:
-    info = get_device(device).info()
-    cases = conformance.select(conformance.Level[options.cases.upper()])
-    failures = [
-        f"{each.case}: {each.failure}" for each in conformance.sweep(device, track(cases, device)) if each.failure
-    ]
-    report: dict[str, Any] = {"device": info.name, "hardware": info.hardware, "kind": info.kind, "cases": len(cases)}
-    report |= {"failures": failures, "small": {quant: check_model(device, quant) for quant in options.quants}}
-    report["passed"] = not failures and all(each["passed"] for each in report["small"].values())
-    if info.kind == "software":
-        report["speed"] = "not measured: this device is an emulator"
-    else:
-        report["speed"] = time_models(device, options)
-    return report
+def is_emulator(device: Findings) -> bool:
+    return bool(device.last("kind") == "software")
+
+
+def measure(name: str, device: Findings, options: argparse.Namespace, pytorch: Findings | None, seconds: float) -> bool:
+    shape = options.shape or ("small" if is_emulator(device) else "8b")
+    prompt = options.prompt or (128 if is_emulator(device) else 512)
+    print(f"\nSpeed on {name}: shape {shape} in {options.quant}, a prompt of {prompt}", flush=True)
+    if is_emulator(device):
+        show("EMULATOR", "the work is shrunk, and these figures say nothing of any GPU's speed")
+    deadline, sizes = time.monotonic() + seconds, SHAPES[shape]
+    ours = job(seconds / (2 if options.llama_bench else 1), "speed", name, sizes, options.quant, prompt)
+    if layers := ours.last("layers"):
+        if layers < sizes.num_hidden_layers:
+            show("model", f"cut to {layers} layers to fit, so it is not compared with PyTorch")
+            pytorch = None
+        sizes = sizes._replace(num_hidden_layers=layers)
+    for subject, winner in (ours.last("tiles") or {}).items():
+        show("kernels", f"{subject}: {winner}")
+    theirs = pytorch.last("prompt_tokens_per_second") if pytorch else None
+    if rate := ours.last("generation"):
+        # The better of two measurements, so that a slow kernel of ours cannot flatter the share.
+        bandwidth = max(each.last("read_gb_per_second") or 0 for each in (ours, pytorch or ours))
+        share, host = rate * ours.last("bytes") / 1e9 / bandwidth, 1e6 * ours.last("host_seconds")
+        show("generation", f"{rate:,.1f} tokens/s, {share:.0%} of {bandwidth:,.1f} GB/s; host {host:,.0f} us a token")
+    if rate := ours.last("prompt"):
+        beside = f", {rate / theirs:.2f} times PyTorch's {theirs:,.1f} in bf16" if theirs else ""
+        show("prompt", f"{rate:,.1f} tokens/s{beside}")
+    for text in ours.all("warning"):
+        show("warning", text[:400])
+    if ours.trouble:
+        show("FAILED" if ours.crash else "unfinished", ours.trouble)
+    if options.llama_bench:
+        arguments = options.llama_bench, sizes, options.quant, prompt, is_emulator(device)
+        peer = job(deadline - time.monotonic(), "llama_cpp", *arguments)
+        show("llama.cpp", peer.last("llama_cpp") or f"not measured: {peer.trouble}")
+        for test in ("generation", "prompt"):
+            if peer.last(test) and ours.last(test):
+                show(
+                    test, f"{peer.last(test):,.1f} tokens/s; ggjit is {ours.last(test) / peer.last(test):.2f} times it"
+                )
+    return not ours.crash
+
+
+def time_pytorch(options: argparse.Namespace, kind: str) -> Findings:
+    sizes = options.prompt or 512, *SHAPES[options.shape or "8b"]
+    pytorch = Findings(
+        [options.torch, HERE / "gpu_peer.py", "cpu" if kind == "cpu" else "gpu", *sizes], PYTORCH_SECONDS
+    )
+    print(f"\nPyTorch: {pytorch.last('pytorch') or 'not measured: ' + pytorch.trouble}\n{GOALS}", flush=True)
+    return pytorch
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--devices", nargs="+", help="default: every real GPU, through each backend")
-    parser.add_argument("--shape", choices=SHAPES, default="1b", help="Llama 3.2 1B's or Llama 3.1 8B's (default: 1b)")
-    parser.add_argument(
-        "--quants", nargs="+", default=["q4_0", "q4_k_m"], choices=[each for each in FILE_TYPES if "q" in each]
-    )
-    parser.add_argument("--prompt", type=int, default=512, help="tokens (default: 512)")
+    parser.add_argument("--devices", nargs="+", help="default: the first device of each backend")
+    parser.add_argument("--only", choices=["checks", "speed"])
+    parser.add_argument("--cases", choices=["tiny", "quick", "full"], help="default: quick, and tiny on an emulator")
+    parser.add_argument("--shape", choices=SHAPES, help="default: 8b, and small on an emulator")
+    parser.add_argument("--quant", default="q4_k_m", choices=FILE_TYPES)
+    parser.add_argument("--prompt", type=int, help="tokens (default: 512, and 128 on an emulator)")
+    parser.add_argument("--seconds", type=float, default=460, help="the time for everything (default: 460)")
     parser.add_argument("--torch", default=sys.executable, help="a Python that has PyTorch (default: this one)")
-    parser.add_argument("--cases", choices=["tiny", "quick", "full"], default="full")
+    parser.add_argument("--llama-bench", metavar="PROGRAM", help="also time llama.cpp on the same weights")
+    parser.add_argument("--counts", action="store_true", help="instead, print what can be counted without a GPU")
     options = parser.parse_args()
-    devices = options.devices or [
-        info.name
-        for info in gg.devices()
-        if info.kind in ("discrete", "integrated") and not info.name.startswith(("vulkan", "metal"))  # webgpu again
-    ]
+    if options.counts:
+        gpu_counts.main(options.devices or ["webgpu"])
+        return 0
+    deadline = time.monotonic() + options.seconds
+    print(f"ggjit {version('ggjit')}, Python {platform.python_version()}, {platform.platform()}")
+    devices, passed = find_devices(options.devices)
     if not devices:
-        parser.error("this machine has no GPU that ggjit can use; see `ggjit devices`")
-    passed = True
-    for device in devices:  # a line of JSON as each ends, so that one broken driver loses nothing else
-        try:
-            report = examine(device, options)
-        except gg.Error as error:
-            report = {"device": device, "passed": False, "error": str(error)}
-        passed &= report["passed"]
-        print(json.dumps(report), flush=True)
+        return 1
+    if options.only != "speed":
+        passed &= check(devices, options.cases, (deadline - time.monotonic()) * (1 if options.only else CHECKING_SHARE))
+    if options.only != "checks":
+        real = [each.last("kind") for each in devices.values() if not is_emulator(each)]
+        pytorch = time_pytorch(options, real[0]) if real else None
+        for done, (name, device) in enumerate(devices.items()):
+            seconds = (deadline - time.monotonic()) / (len(devices) - done)
+            passed &= measure(name, device, options, None if is_emulator(device) else pytorch, seconds)
+    print("\nNothing that ran failed." if passed else "\nSomething FAILED.")
     return not passed
 
 

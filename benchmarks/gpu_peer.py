@@ -32,7 +32,8 @@ def llama(shape: list[int], tokens: int, device: str) -> Callable[[], torch.Tens
 
     table, output, gain = matrix(vocabulary, width), matrix(vocabulary, width), matrix(1, width)[0] + 1
     sizes = ((heads + 2 * key_heads) * size, width), (width, width), (2 * hidden, width), (width, hidden)
-    weights = [[matrix(*each) for each in sizes] for _ in range(layers)]
+    distinct = [[matrix(*each) for each in sizes] for _ in range(2)]  # more than a cache holds, and fits an 8 GB card
+    weights = [distinct[layer % 2] for layer in range(layers)]
     ids = torch.arange(tokens, device=device)
     angles = (ids[:, None] * 500000.0 ** (-torch.arange(0, size, 2, device=device) / size)).repeat(1, 2)
     cos, sin = angles.cos().bfloat16(), angles.sin().bfloat16()
@@ -58,13 +59,21 @@ def llama(shape: list[int], tokens: int, device: str) -> Callable[[], torch.Tens
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device")
+    parser.add_argument("device", help='"gpu" is the first GPU that PyTorch has')
     parser.add_argument("tokens", type=int)
     parser.add_argument("shape", type=int, nargs=6, help="vocabulary, width, hidden, layers, heads, key heads")
     options = parser.parse_args()
+    if options.device == "gpu":
+        if not (torch.cuda.is_available() or torch.backends.mps.is_available()):
+            raise SystemExit("PyTorch has no GPU here")
+        options.device = "cuda" if torch.cuda.is_available() else "mps"
+    name = torch.cuda.get_device_name() if options.device == "cuda" else options.device
     with torch.inference_mode():
         data = torch.ones(1 << 28, device=options.device)
-        report = {"version": torch.__version__, "read_gb_per_second": data.nbytes / seconds(data.sum) / 1e9}
+        report = {
+            "pytorch": f"{torch.__version__} on {name}",
+            "read_gb_per_second": data.nbytes / seconds(data.sum) / 1e9,
+        }
         del data
         forward = llama(options.shape, options.tokens, options.device)
         print(json.dumps(report | {"prompt_tokens_per_second": options.tokens / seconds(forward)}))
