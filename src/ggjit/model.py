@@ -21,7 +21,7 @@ from ggjit.engine.input_processor import InputProcessor, Prompt
 from ggjit.engine.outputs import Completion
 from ggjit.engine.prefix_cache import CachedPrefix
 from ggjit.engine.scheduler import SchedulerConfig, Stats
-from ggjit.engine.speculative import DraftSource, load_speculator
+from ggjit.engine.speculative import DraftSource, load_speculator, with_nextn
 from ggjit.engine.stream import Stream, finish_all
 from ggjit.errors import ArgumentError, Error, OutOfMemoryError, UnsupportedError, check_number
 from ggjit.ops.paged_attention import CACHE_TYPES
@@ -92,8 +92,9 @@ def load(
 
     Up to `parallel` requests share each batch, and others wait. The prefix cache keeps up to `cache_ram` MiB of
     finished conversations. Speculative decoding checks up to `draft_tokens` at a time, where that is seen to pay, and
-    changes the speed and not the answer. `draft` is "lookup", to draft from the text so far, a smaller model with the
-    same tokens, or None for no drafts. "auto" is "lookup" on the CPU, and None on GPUs and in stages.
+    changes the speed and not the answer. `draft` is "lookup", to draft from the text so far; "mtp", for the model's own
+    multi-token prediction layer; a smaller model with the same tokens; or None. "auto" is the first two on the CPU, and
+    None on GPUs and in stages.
 
     `lora` applies adapters in GGUF form: a path, a (path, scale), a list of those, or a {path: scale}.
 
@@ -140,7 +141,7 @@ class Model:
     ) -> None:
         placement = Placement((device,)) if isinstance(device, Device) else device
         self.trained_context, config = trained_context(file), config or SchedulerConfig()
-        executor = placement.load(file, LoadOptions(threads, context, repack, cache_type))
+        executor = placement.load(with_nextn(file, draft), LoadOptions(threads, context, repack, cache_type))
         speculator = load_speculator(draft, file, executor, context, config.cache_bytes)
         self._engine, self.parallel = Engine(executor, config, speculator), int(config.parallel)
         self._states = HiddenStates(self._engine)

@@ -22,7 +22,7 @@ def test_a_token_replays_its_graphs_and_little_comes_back(shim, tmp_path):
         before = [getattr(shim, name) for name in names]
         model.generate([6], max_tokens=10, ignore_eos=True)
         *counts, downloaded, uploaded = (getattr(shim, name) - old for name, old in zip(names, before, strict=True))
-    assert counts == [0, 0, 10 * 2]  # the pass, and picking its likeliest tokens
+    assert counts == [0, 0, 10]
     assert downloaded < 10 * 4 * tiny.VOCAB  # less than the logits
     assert uploaded < 10 * 200  # a token, its position and its pages
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.xdist_group("models")
 class Deep(LocalExecutor):
     depth, in_flight, most, failing = 3, 0, 0, ()
 
-    def start(self, parts):
+    def start(self, parts, rank=None):
         logits = self(parts)
         self.in_flight += 1
         self.most = max(self.most, self.in_flight)

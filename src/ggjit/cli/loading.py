@@ -65,7 +65,8 @@ class ModelOptions(SourceOptions):
         SchedulerConfig.cache_ram
     )
     draft: Annotated[
-        str, option("--draft --model-draft -md MODEL", 'A draft model, "lookup", or "none" for no drafts.')
+        str | None,
+        option("--draft --model-draft -md MODEL", 'A draft model, "lookup", "mtp", or "none" for no drafts.'),
     ] = "auto"
     draft_tokens: Annotated[
         int, option("--draft-max N", "Draft tokens in a step, at most.", min=0, max=MAX_DRAFT_TOKENS)

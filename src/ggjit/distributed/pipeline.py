@@ -23,7 +23,7 @@ from ggjit.engine.engine import RETRIES
 from ggjit.errors import ArgumentError, Error, OutOfMemoryError, check_number
 from ggjit.gguf.files import as_path
 from ggjit.graph.dims import bound
-from ggjit.runtime.executor import BatchEntry, CacheLostError, Executor, PassReport, Rows, dry_run, is_narrow
+from ggjit.runtime.executor import BatchEntry, CacheLostError, Executor, PassReport, Ranker, Rows, dry_run, is_narrow
 from ggjit.runtime.kv_cache import BlockManager, CacheSpec, Pool
 from ggjit.runtime.memory_estimate import MemoryEstimate
 from ggjit.runtime.model_loader import layer_count
@@ -180,7 +180,7 @@ class Pipeline(Executor):
                 pass
         return self.start(entries)().numpy()
 
-    def start(self, entries: Sequence[BatchEntry]) -> Callable[[], Rows]:
+    def start(self, entries: Sequence[BatchEntry], rank: Ranker | None = None) -> Callable[[], Rows]:
         stages, (indices, counts) = self._store, self._indices(entries)
         serial, epoch = stages.next_serial(), stages.epoch
         activations: Ref = []

@@ -127,7 +127,7 @@ class Backoff:
     """Rests a draft model that loses time. Unlike a lookup, it cannot be scored without being paid for."""
 
     def __init__(self) -> None:
-        self.rest = 0  # passes until it is tried again
+        self.resting, self._rest = False, 0  # passes that are left of the rest
         self._credit = self._deferred = 0.0
         self._last_rest = 0
 
@@ -137,7 +137,12 @@ class Backoff:
         self._deferred += counted - gain
         self._add(counted)
 
+    def tick(self) -> None:
+        self._rest -= 1
+
     def settle(self) -> None:
+        """A request has ended. Only now can a rest end, since in mid-answer the model would have all of it to read."""
+        self.resting = self._rest > 0
         deferred, self._deferred = self._deferred, 0.0
         self._add(-deferred)
 
@@ -147,5 +152,6 @@ class Backoff:
             self._last_rest = 0
         elif self._credit < -PATIENCE:
             rest = max(REST_RATIO * (self._deferred - self._credit), 2 * self._last_rest)
-            self.rest = self._last_rest = int(min(rest, MAX_REST))
+            self._rest = self._last_rest = int(min(rest, MAX_REST))
+            self.resting = True
             self._credit = self._deferred = 0.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,3 +108,44 @@ class DraftModel(ModelDrafter):
         for start in range(0, len(earlier), MAX_TOKENS):
             self._executor([BatchEntry(sequence, earlier[start : start + MAX_TOKENS], 0)])
         return BatchEntry(sequence, unread[-most:], 1)
+
+
+@dataclass
+class _NextNState:
+    unread: NDArray[np.float32]  # the main model's final states, at the positions just before `end`
+    end: int
+    sequence: SequenceState = field(default_factory=SequenceState)
+    verified: int = 0  # the part of `sequence` that was made from the main model's states
+
+
+class NextN(ModelDrafter):
+    """The main model's multi-token prediction layer.
+
+    It reads at most the latest MAX_TOKENS states at a time, which bounds what a long prompt costs. It never
+    sees a prefix that was cached. Either gap can only make its drafts less likely.
+    """
+
+    def __init__(self, executor: LocalExecutor, vocab: int) -> None:
+        super().__init__(executor, vocab)
+        self._states: dict[Request, _NextNState] = {}
+
+    def read(self, request: Request, start: int, hidden: NDArray[np.float32]) -> None:
+        hidden = hidden[: len(request.tokens) - 1 - start]  # those whose next token is known
+        state = self._states.setdefault(request, _NextNState(hidden[:0], start))
+        if len(new := hidden[max(state.end - start, 0) :]):  # a recurrent model reads some tokens twice
+            earlier = state.unread if start <= state.end else hidden[:0]
+            state.unread, state.end = np.concatenate([earlier, new])[-MAX_TOKENS:], start + len(hidden)
+
+    def forget(self, request: Request) -> None:
+        self._states.pop(request, None)
+
+    def _catch_up(self, request: Request, most: int) -> BatchEntry | None:
+        state = self._states.get(request)
+        if state is None or not len(state.unread) or state.end != len(request.tokens) - 1:
+            return None
+        sequence, hidden, tokens = state.sequence, state.unread, request.tokens[-len(state.unread) :]
+        sequence.truncate(state.verified)
+        state.unread, state.verified = hidden[:0].copy(), len(sequence.tokens) + len(tokens)
+        if len(tokens) > most:
+            self._executor([BatchEntry(sequence, tokens[:-most], 0, hidden[:-most])])
+        return BatchEntry(sequence, tokens[-most:], 1, hidden[-most:])

@@ -17,7 +17,7 @@ from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_l
 from ggjit.engine.request import BACKLOG, Request
 from ggjit.engine.speculative import MAX_DRAFT_TOKENS, ScheduledRequest, Speculator
 from ggjit.errors import Error, OutOfMemoryError, check_number
-from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, Executor, Rows
+from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, Executor, Ranker, Rows
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.sampling.candidates import FEWEST_ROWS, Candidates, Source
 from ggjit.sampling.sampler import Shortlist
@@ -96,12 +96,18 @@ class Scheduler:
             if not (scheduled := self.schedule(requests, chunk, busy)):
                 break
             began, narrow = speculative.clock(), self.executor.narrow
-            rows = self.executor.start([each.entry for each in scheduled])
+            rows = self.executor.start([each.entry for each in scheduled], self._ranker(scheduled))
             self._in_flight.append(InFlightBatch(scheduled, began, narrow, rows))
             for each in scheduled:
                 if self.executor.cache.forgets and len(each.entry.sequence.tokens) in each.request.snapshot_points:
                     each.entry.sequence.snapshot()
         return self._in_flight.popleft() if self._in_flight else None
+
+    def _ranker(self, scheduled: Sequence[ScheduledRequest]) -> Ranker | None:
+        if not any(each.entry.wanted and not each.request.sampler.needs_whole_row for each in scheduled):
+            return None
+        rows = sum(each.entry.wanted for each in scheduled)
+        return self._candidates.ranker(self.executor.device, rows, self.executor.columns)
 
     def abandon(self) -> None:
         """Drops the batches in flight after a failure. Requests that continue are scheduled again."""
@@ -258,4 +264,4 @@ class Scheduler:
                 draft = ()
         wanted = 1 + len(draft) if end == len(request.tokens) else 0
         entry = BatchEntry(sequence, [*request.tokens[start:end], *draft], wanted)
-        return ScheduledRequest(request, entry, draft, decoding=request.uncached_tokens <= 1 + request.undone)
+        return ScheduledRequest(request, entry, draft, request.uncached_tokens <= 1 + request.undone, start)

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import math
 import os
+import time
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from time import perf_counter as clock
+from dataclasses import dataclass, field, replace
 
 from ggjit.engine.draft_policy import Acceptance, Backoff, Offer, PassCosts, draft_lengths, median
-from ggjit.engine.drafters import SURE, Draft, DraftModel, Lookup, ModelDrafter
+from ggjit.engine.drafters import SURE, Draft, DraftModel, Lookup, ModelDrafter, NextN
 from ggjit.engine.prefix_cache import common_prefix_length
 from ggjit.engine.request import Request
-from ggjit.errors import ArgumentError, OutOfMemoryError
+from ggjit.errors import ArgumentError, Error, OutOfMemoryError, UnsupportedError
 from ggjit.runtime.executor import BatchEntry, Executor, LocalExecutor, Rows, load_network
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
@@ -27,6 +28,8 @@ MAX_RENAMED = 256  # tokens: models of one family name their spare control token
 
 DraftSource = str | os.PathLike[str] | None
 
+clock = time.perf_counter  # tests replace it
+
 
 @dataclass(frozen=True)
 class ScheduledRequest:
@@ -34,6 +37,7 @@ class ScheduledRequest:
     entry: BatchEntry
     draft: Sequence[int] = ()  # speculative tokens, at the end of the entry
     decoding: bool = False  # as opposed to reading its prompt
+    start: int = 0  # the position of the entry's first token
 
 
 @dataclass
@@ -63,7 +67,7 @@ class Speculator:
         for (request, count), state in zip(most.items(), states, strict=True):
             state.start, state.model_cost = len(request.tokens), None
             state.draft = state.lookup.propose(request.tokens, count) if self._lookup else []
-        if self._model and not self._backoff.rest:
+        if self._model and not self._backoff.resting:
             self._ask_model(self._model, most, room, plain)
         if not any(state.draft for state in states):
             return {}
@@ -81,7 +85,11 @@ class Speculator:
             self._costs.observe(sequences, extra, seconds)
         else:
             self._costs.retime()
+        end = 0
         for item in scheduled:
+            start, end = end, end + len(item.entry.tokens)
+            if self._model and rows.hidden is not None and not (self._backoff.resting or item.request.done):
+                self._model.read(item.request, item.start, rows.hidden[start:end])
             if not (state := self._requests.get(item.request)):
                 continue
             draft, state.draft = state.draft, []
@@ -95,10 +103,9 @@ class Speculator:
                 checking = (self._costs.of(sequences, extra, slope) - 1) * (len(item.entry.tokens) - 1) / max(extra, 1)
                 gains.append(accepted / sequences - checking - state.model_cost)
                 state.model_cost = None
+        self._backoff.tick()
         if gains:
             self._backoff.record(sum(gains))
-        elif self._backoff.rest:
-            self._backoff.rest -= 1
 
     def forget(self, request: Request) -> None:
         self._requests.pop(request, None)
@@ -136,14 +143,31 @@ class Speculator:
             self._requests[request].draft, self._requests[request].model_cost = draft, cost / len(drafts)
 
 
+def with_nextn(file: ModelFile, source: DraftSource) -> ModelFile:
+    """Has the main model give what its prediction layer reads, if `source` may draft with that."""
+    return replace(file, nextn="always" if source == "mtp" else "on a CPU" if source == "auto" else "never")
+
+
 def load_speculator(
     source: DraftSource, file: ModelFile, target: Executor, context: int | None, budget: int
 ) -> Speculator | None:
     """What `ggjit.load`'s `draft` asks for. `budget` is the bytes of the main model's prefix cache."""
     if source is None or (source == "auto" and not target.batch_invariant):
         return None
-    if source in ("auto", "lookup"):
-        return Speculator(True, None, target.cache.recurs)
+    if source in ("auto", "lookup", "mtp"):
+        try:
+            nextn = _load_nextn(file, target)
+        except Error as error:
+            if source == "mtp":
+                raise
+            warnings.warn(f"the model's prediction layer is not used for drafts: {error}", RuntimeWarning, stacklevel=5)
+            nextn = None
+        if source == "mtp" and not nextn:
+            raise UnsupportedError(
+                'draft "mtp" needs a Qwen 3.5 or DeepSeek model whose file has its multi-token prediction layer, '
+                "with its first and last layers on one device of this process"
+            )
+        return Speculator(source != "mtp", nextn, target.cache.recurs)
     draft = open_model(source, None)
     ours, theirs = (each.metadata.get("tokenizer.ggml.tokens", []) for each in (file, draft))
     if (different := sum(a != b for a, b in zip(ours, theirs, strict=False))) > min(MAX_RENAMED, len(ours) // 10):
@@ -153,3 +177,13 @@ def load_speculator(
         raise ArgumentError("a draft model must generate text, and this one is an encoder")
     model = DraftModel(LocalExecutor(network, target.threads), target.vocab, budget // 4)
     return Speculator(False, model, target.cache.recurs)
+
+
+def _load_nextn(file: ModelFile, target: Executor) -> NextN | None:
+    if not target.load_nextn:
+        return None
+    tensors = [file.tensors[name] for name in file.tensors if name.startswith(f"blk.{target.layers}.")]
+    nbytes, free = sum(each.dtype.nbytes(each.size) for each in tensors), target.device.free_bytes()
+    if free is not None and nbytes > free // 2:  # the KV cache has yet to grow
+        raise OutOfMemoryError(f"it takes {nbytes:,} bytes, over half of the memory that is free on {target.device}")
+    return NextN(LocalExecutor(target.load_nextn(), target.threads), target.vocab)

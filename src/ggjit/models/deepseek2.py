@@ -100,7 +100,7 @@ def load(weights: Weights) -> Network:
         mlp = GatedMlp.load(weights, name) if weights.index < dense else mixture(weights, name)
         return DecoderLayer.load(weights, name, attention, mlp)
 
-    return decoder(weights, layer)
+    return decoder(weights, layer, nextn=True)
 
 
 def _rope(config: Settings, size: int) -> dict[str, Any]:
@@ -156,6 +156,17 @@ def _attention(shape: LatentShape, width: int) -> list[TensorRule]:
     ]
 
 
+def _nextn_weights(model: DecoderMapper) -> list[TensorRule]:
+    width, table = model.width, (model.vocab, model.width)
+    return [
+        *linear("nextn.eh_proj", "eh_proj", (width, 2 * width)),
+        *(TensorRule(f"nextn.{name}.weight", f"{name}.weight", (width,)) for name in ("enorm", "hnorm")),
+        TensorRule("nextn.shared_head_norm.weight", "shared_head.norm.weight", (width,), optional=True),
+        TensorRule("nextn.shared_head_head.weight", "shared_head.head.weight", table, optional=True),
+        TensorRule("nextn.embed_tokens.weight", "embed_tokens.weight", table, optional=True),
+    ]
+
+
 def map_checkpoint(config: Settings) -> CheckpointMapping:
     model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     v3 = config.get("model_type") == "deepseek_v3"
@@ -196,7 +207,9 @@ def map_checkpoint(config: Settings) -> CheckpointMapping:
         weights += in_layer(index, attention + (model.mlp(hidden) if index < dense else mixture))
     extra = config.count("num_nextn_predict_layers", config.get("num_mtp_layers", int(v3)), most=MAX_LAYERS, least=0)
     predictors = [f"model.layers.{model.depth + number}.*" for number in range(extra)]
-    return CheckpointMapping(settings, weights, ignored=predictors)
+    layer = attention + (model.mlp(hidden) if model.depth < dense else mixture) + _nextn_weights(model)
+    nextn = CheckpointMapping({"block_count": model.depth + 1, "nextn_predict_layers": 1}, in_layer(model.depth, layer))
+    return CheckpointMapping(settings, weights, ignored=predictors, nextn=nextn if extra else None)
 
 
 _CLASSES = {"DeepseekV2ForCausalLM": "deepseek_v2", "DeepseekV3ForCausalLM": "deepseek_v3"}

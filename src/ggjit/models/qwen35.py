@@ -28,6 +28,7 @@ from ggjit.weights.mapping import (
     TensorRule,
     in_every_layer,
     in_layer,
+    linear,
     plus_one,
 )
 
@@ -82,12 +83,14 @@ def load(weights: Weights, mlp: Callable[[Weights, str], Map] = GatedMlp.load) -
     if len(recurrent) != count or not all(isinstance(each, int) for each in recurrent):
         raise settings.invalid("attention.recurrent_layers", listed, f"true or false for each of {count} layers")
 
+    depth = len(weights.split.layers)
+
     def layer(weights: Weights, name: str) -> DecoderLayer:
-        recurs = recurrent[weights.index]
+        recurs = recurrent[weights.index] and weights.index < depth  # a prediction layer always attends
         mixer = DeltaNet.load(weights, name, delta) if recurs else GatedAttention.load(weights, name, shape)
         return DecoderLayer.load(weights, name, mixer, mlp(weights, name), "post_attention_norm")
 
-    return decoder(weights, layer)
+    return decoder(weights, layer, nextn=True)
 
 
 # transformers' defaults, for both architectures.
@@ -141,7 +144,25 @@ def map_layers(
     for index, recurs in enumerate(recurrent):
         weights += in_layer(index, norms + (delta_weights(model.width, delta, joined) if recurs else attention))
     ignored = ["model.visual.*", "visual.*", "mtp.*", "model.mtp.*"]
-    return CheckpointMapping(settings, weights + in_every_layer(model.depth, mlp), computed, ignored)
+    nextn = CheckpointMapping(
+        {"block_count": model.depth + 1, "nextn_predict_layers": 1, "attention.recurrent_layers": [*recurrent, False]},
+        _nextn_weights(model, norms + attention + mlp),
+    )
+    return CheckpointMapping(settings, weights + in_every_layer(model.depth, mlp), computed, ignored, nextn)
+
+
+def _nextn_weights(model: DecoderMapper, layer: list[TensorRule]) -> list[TensorRule]:
+    norms = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "shared_head_norm": "norm"}
+    rules = [
+        *linear("nextn.eh_proj", "fc", (model.width, 2 * model.width)),
+        *(TensorRule(f"nextn.{ours}.weight", f"{x}.weight", (model.width,), plus_one) for ours, x in norms.items()),
+        *(replace(each, source=tuple(f"layers.0.{x}" for x in each.sources)) for each in layer),
+    ]
+    return [
+        replace(each, name=f"blk.{model.depth}.{each.name}", source=tuple(f"{prefix}.{x}" for x in each.sources))
+        for prefix in ("mtp", "model.mtp")
+        for each in rules
+    ]
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:

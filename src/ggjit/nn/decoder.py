@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ggjit.nn.linear import Norm, load_embeddings
+from ggjit.nn.nextn import load_nextn
 from ggjit.ops import Tensor
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch, Layer, Network
@@ -37,10 +39,19 @@ def rms_norm(weights: Weights, name: str) -> Norm:
 
 
 def decoder(
-    weights: Weights, load_layer: Callable[[Weights, str], Layer], load_norm: Callable[[Weights, str], Map] = rms_norm
+    weights: Weights,
+    load_layer: Callable[[Weights, str], Layer],
+    load_norm: Callable[[Weights, str], Map] = rms_norm,
+    nextn: bool = False,
 ) -> Network:
-    """Loads a whole decoder. `load_layer` is called with each layer's view of the weights, and its name."""
+    """Loads a whole decoder. `load_layer` is called with each layer's view of the weights, and its name.
+
+    With `nextn`, a file may have a multi-token prediction layer, which `load_layer` loads too if it is asked for.
+    """
     norm = load_norm(weights.at_output(), "output_norm")
     table, output = load_embeddings(weights)  # before the layers take memory, since repacking holds the table twice
     layers = [load_layer(view, name) for view, name in weights.layers()]
-    return Network(table.vocab, lambda batch: table(batch.tokens), layers, lambda x: output.joined(norm(x)), norm)
+    network = Network(table.vocab, lambda batch: table(batch.tokens), layers, lambda x: output.joined(norm(x)), norm)
+    if nextn and weights.runs_nextn:
+        return replace(network, gives_hidden=True, load_nextn=partial(load_nextn, weights, load_layer, table, output))
+    return network

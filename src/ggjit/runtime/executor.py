@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
 from ggjit.errors import ArgumentError, DeviceError, UnsupportedError
-from ggjit.graph.dims import bound
+from ggjit.graph.dims import bound, dim
 from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.runtime.kv_cache import NO_PAGE, BlockManager, CacheSpec, SequenceState
 from ggjit.runtime.layer_split import Split
 from ggjit.runtime.model_loader import Weights, layer_count
 from ggjit.runtime.model_runner import MAX_TOKENS as MAX_TOKENS
 from ggjit.runtime.model_runner import Indices, ModelRunner
-from ggjit.runtime.network import STREAM, Network
+from ggjit.runtime.network import HIDDEN, STREAM, Network
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.registry import architecture
 
@@ -50,6 +50,7 @@ class Rows:
     count: int
     columns: int
     hidden: NDArray[np.float32] | None = None  # (tokens, width): final states, if a prediction layer needs them
+    ranked: memoryview | None = None  # what the pass's `Ranker` returned, if it was called
 
     def __getitem__(self, row: int) -> NDArray[np.float32]:
         """A view that is valid until the next pass."""
@@ -58,6 +59,9 @@ class Rows:
     def numpy(self) -> NDArray[np.float32]:
         flat = self.device.read(self.buffer, 4 * self.count * self.columns)
         return flat.view(np.float32).reshape(self.count, self.columns)
+
+
+Ranker = Callable[[Rows], memoryview]
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,7 @@ class Executor(ABC):
     device_names: str
     depth = 1  # the passes in flight that keep all stages busy
     batch_invariant = False  # whether a token's logits are known to have the same bits in any batch
+    load_nextn: Callable[[], Network] | None = None  # as in `Network`
 
     @property
     def encoder(self) -> bool:
@@ -137,10 +142,11 @@ class Executor(ABC):
         """Switches to an f32 cache permanently, which empties every sequence."""
 
     @abstractmethod
-    def start(self, entries: Sequence[BatchEntry]) -> Callable[[], Rows]:
+    def start(self, entries: Sequence[BatchEntry], rank: Ranker | None = None) -> Callable[[], Rows]:
         """Starts a pass that appends each entry's tokens to its sequence. The returned function waits for the logits.
 
         Passes take effect in the order in which they were started. Rows are valid until the next ones are returned.
+        An executor may call `rank` as part of the pass, which saves a GPU a submission and a wait.
         """
 
     @abstractmethod
@@ -209,7 +215,9 @@ class LocalExecutor(Executor):
         self.cache, self.device = BlockManager(network.states, self.runner), self.runner.last
         self.batch_invariant = all(each.maps_files for each in network.split.devices)
         self.columns = bound(self.runner.results[STREAM][1])
-        self._results = self.device.allocate(4 * self.columns)
+        self._results, self.load_nextn = self.device.allocate(4 * self.columns), network.load_nextn
+        self._width = bound(self.runner.results[HIDDEN][1]) if network.gives_hidden else 0
+        self._hidden = [self.device.allocate(4 * MAX_TOKENS * self._width)] if self._width else []
 
     @property
     def narrow(self) -> bool:
@@ -222,9 +230,9 @@ class LocalExecutor(Executor):
         self.cache.measure(wide.memory.states)
 
     def _trace(self, tokens: int, wide: bool) -> ModelRunner:
-        return ModelRunner(
-            replace(self._network, encoder_context=min(self._network.encoder_context, tokens)), self.threads, wide=wide
-        )
+        network = replace(self._network, encoder_context=min(self._network.encoder_context, tokens))
+        given = {STREAM: (dim("tokens", MAX_TOKENS), network.input_width)} if network.input_width else None
+        return ModelRunner(network, self.threads, given, wide)
 
     def of_states(self, every_layer: bool) -> LocalExecutor:
         return LocalExecutor(self._network.of_states(every_layer), self.threads)
@@ -236,19 +244,31 @@ class LocalExecutor(Executor):
         rows = sum(max(entry.wanted, 0) for entry in entries)
         return self._run(entries, self.device.allocate(4 * max(rows, 1) * self.columns)).numpy()
 
-    def start(self, entries: Sequence[BatchEntry]) -> Callable[[], Rows]:
+    def start(self, entries: Sequence[BatchEntry], rank: Ranker | None = None) -> Callable[[], Rows]:
         if (nbytes := 4 * sum(entry.wanted for entry in entries) * self.columns) > self._results.nbytes:
             self._results = self.device.allocate(nbytes)
-        rows = self._run(entries, self._results)
+        rows = self._run(entries, self._results, rank)
         return lambda: rows
 
-    def _run(self, entries: Sequence[BatchEntry], logits: Buffer) -> Rows:
+    def _run(self, entries: Sequence[BatchEntry], logits: Buffer, rank: Ranker | None = None) -> Rows:
         indices, counts = self._indices(entries)
         if counts[0] > self.runner.most_tokens:
             longer = self._trace(1 << (counts[0] - 1).bit_length(), wide=not self.narrow)
             longer.memory = self.runner.memory
             self.runner.become(longer)
-        self.runner.run(indices, counts, [], [logits])
+        inputs = [entry.hidden for entry in entries if entry.hidden is not None]
+        given = [self.device.upload(np.concatenate(inputs).reshape(-1).view(np.uint8))] if inputs else []
+
+        def run() -> Rows:
+            self.runner.run(indices, counts, given, [*self._hidden, logits])
+            rows = Rows(self.device, logits, counts[1], self.columns)
+            rows = replace(rows, ranked=rank(rows)) if rank else rows
+            for buffer in self._hidden:
+                hidden = self.device.read(buffer, 4 * counts[0] * self._width).view(np.float32)
+                rows = replace(rows, hidden=hidden.reshape(counts[0], -1))
+            return rows
+
+        rows = self.device.together(run)
         for entry in entries:  # last, so that an interrupted pass changes no sequence
             entry.sequence.advance(entry.tokens)
-        return Rows(self.device, logits, counts[1], self.columns)
+        return rows

@@ -34,7 +34,7 @@ _TABLES = (TABLE, "position_embd.weight", OUTPUT)
 
 
 def layer_count(file: ModelFile) -> int:
-    """The number of layers that run. Multi-token prediction layers come last in a file, and are skipped."""
+    """The number of layers, less the multi-token prediction layers that come last in a file."""
     settings = model_settings(file.metadata)
     stored = settings.count("block_count", most=MAX_LAYERS)
     return stored - settings.count("nextn_predict_layers", 0, least=0, most=stored - 1)
@@ -104,6 +104,7 @@ class Weights:
 
     def __init__(self, file: ModelFile, split: Split, repack: bool, context: int | None, cache_type: DType) -> None:
         self.split, self.repack, self._tensors, self.cache_type = split, repack, file.tensors, cache_type
+        self._nextn = file.nextn
         self.index, self._device = 0, split.layers[0]  # of this view's layer
         self._required: tuple[str, ...] = ()
         self.declared: dict[CacheSpec, Device | None] = {}
@@ -144,6 +145,23 @@ class Weights:
 
     def at_output(self) -> Weights:
         return self._view(len(self.split.layers) - 1, self.split.layers[-1])
+
+    @property
+    def runs_nextn(self) -> bool:
+        """Whether the file has a prediction layer that is wanted. It needs the token table and the output together."""
+        layers = self.split.layers
+        wanted = self._nextn == "always" or (
+            self._nextn == "on a CPU" and all(each.maps_files for each in self.split.devices)
+        )
+        stored = self.settings.count("block_count") > len(layers) and f"blk.{len(layers)}.nextn.eh_proj.weight" in self
+        return wanted and stored and all(layers) and layers[0] is layers[-1]
+
+    def at_nextn(self) -> Weights:
+        """The view for the first prediction layer, which declares a cache of its own."""
+        layers = self.split.layers
+        view = self._view(len(layers), layers[-1])
+        view.split, view.declared = Split((*layers, layers[-1]), self.split.cpu_moe), {}
+        return view
 
     def at_experts(self) -> Weights:
         """The view for this layer's experts, which may stay on the CPU."""

@@ -11,6 +11,7 @@ from ggjit.runtime.kv_cache import CacheSpec, Pool
 from ggjit.runtime.layer_split import Split
 
 STREAM = "stream"  # the key of a stage's main result: the residual stream, or at the last stage the head's output
+HIDDEN = "hidden"  # the key of every token's final state, with `Network.gives_hidden`
 
 
 @dataclass
@@ -48,6 +49,9 @@ class Network:
     norm: Callable[[Tensor], Tensor] | None = None  # the part of `head` that gives the states that embeddings pool
     encoder_context: int = 0  # for an encoder, which reads a sequence in one pass, its greatest length; 0 for a decoder
     every_layer: bool = False  # whether a row of results starts with each layer's input
+    gives_hidden: bool = False  # whether its results include HIDDEN, which a multi-token prediction layer reads
+    load_nextn: "Callable[[], Network] | None" = None  # loads that layer
+    input_width: int = 0  # of the states that such a layer is given in place of `embed`'s
     # `load_network` fills in the rest.
     split: Split = field(default=Split(()))
     declared: Mapping[CacheSpec, Device | None] = field(
@@ -63,7 +67,7 @@ class Network:
     def __call__(self, batches: Mapping[Device, Batch], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Runs the layers that this process holds. `given` is the previous stage's result, and empty for the first.
 
-        The last stage returns only STREAM: (R, vocab) logits, or an encoder's (R, width) states.
+        The last stage returns STREAM: (R, vocab) logits, or an encoder's (R, width) states.
         """
         carried = dict(given)
         x = carried.pop(STREAM) if given else self.embed(batches[self.split.devices[0]])
@@ -73,12 +77,14 @@ class Network:
                 batch.carried = carried = {name: each.to(device) for name, each in carried.items()}
                 if self.every_layer:
                     carried[f"input {number}"] = batch.wanted(x, True)
-                x = layer(x, batch, number == len(self.layers) - 1)
+                x = layer(x, batch, number == len(self.layers) - 1 and not self.gives_hidden)
         if not self.split.layers[-1]:
             return {**carried, STREAM: x}
+        if self.gives_hidden and self.norm:
+            return {HIDDEN: self.norm(x), STREAM: self.head(batch.wanted(x, True))}
         inputs = [carried[f"input {number}"] for number in range(len(self.layers)) if self.every_layer]
         return {STREAM: concat([*inputs, self.head(x)], 1) if inputs else self.head(x)}
 
     def of_states(self, every_layer: bool) -> "Network":
         """The same weights, giving (R, width) final states, or those of every layer as (R, (layers + 1) * width)."""
-        return replace(self, head=self.norm or self.head, every_layer=every_layer)
+        return replace(self, head=self.norm or self.head, every_layer=every_layer, gives_hidden=False, load_nextn=None)

@@ -10,7 +10,7 @@ from ggjit.graph import Node, dim, placeholder, trace_program
 from ggjit.ops.core.define import elementwise
 from ggjit.ops.core.tensor import of_node
 from ggjit.ops.sorting import top_k
-from ggjit.runtime.executor import Rows
+from ggjit.runtime.executor import Ranker, Rows
 from ggjit.sampling.filters import Logits
 from ggjit.sampling.sampler import SHORTLIST, Sampler, Shortlist
 
@@ -52,9 +52,12 @@ class Candidates:
             self._top_k = _TopK(device, rows, columns)
         return self._top_k
 
+    def ranker(self, device: Device, rows: int, columns: int) -> Ranker:
+        return partial(self.prepare(device, rows, columns), threads=self._threads)
+
     def of(self, rows: Rows) -> Source:
         """Returns a function that gives a sampler its row. The results are valid until the next batch."""
-        ranked = None  # all rows at once, if any sampler can use it
+        ranked = rows.ranked  # all rows at once, if any sampler can use it
 
         def given(row: int, sampler: Sampler) -> Logits | Shortlist:
             nonlocal ranked

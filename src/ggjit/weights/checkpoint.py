@@ -1,5 +1,6 @@
 """Reads a Hugging Face folder as though it were a GGUF file."""
 
+import contextlib
 import fnmatch
 import os
 import re
@@ -7,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ggjit import ops
 from ggjit.errors import DTypeError, FormatError, NotFoundError, UnsupportedError, quoted
@@ -54,6 +55,7 @@ class ModelFile:
     tensors: Mapping[str, Tensor]
     adapters: tuple[Adapter, ...] = ()  # to be applied when it runs
     paths: tuple[Path, ...] = ()  # the files, or the folder, that it is read from
+    nextn: Literal["never", "on a CPU", "always"] = "never"  # when its multi-token prediction layer is to be run
 
 
 def read_checkpoint(root: Path) -> ModelFile:
@@ -76,6 +78,11 @@ def read_checkpoint(root: Path) -> ModelFile:
     for path, own in modules.weights.items():
         check_listing(_listing(path), quoted(path))
         loaders |= _loaders(path, read_safetensors(path), own, (), "a module")
+    if nextn := mapping.nextn:
+        # Fine-tuning and pruning often drop this layer or leave it unchanged, and the model runs without it.
+        with contextlib.suppress(FormatError, DTypeError):
+            loaders |= _loaders(folder, stored, nextn.weights, ["*"], "")
+            mapping = replace(mapping, settings={**mapping.settings, **nextn.settings})
 
     settings = {**mapping.settings, **modules.settings, **({HAS_OUTPUT: False} if headless else {})}
     metadata = {

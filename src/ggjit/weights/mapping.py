@@ -131,6 +131,7 @@ class CheckpointMapping:
     weights: Sequence[TensorRule]
     computed: Computed = field(default_factory=dict)  # tensors that settings give rise to
     ignored: Sequence[str] = ()  # glob patterns
+    nextn: CheckpointMapping | None = None  # what a multi-token prediction layer adds, if the checkpoint has all of it
 
 
 @dataclass(frozen=True)
