@@ -1,6 +1,7 @@
 """A tuned path that goes wrong on a device is not used, with a warning, and the verdict is remembered."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -8,11 +9,14 @@ import pytest
 from support import devices
 
 import ggjit as gg
+from ggjit import conformance
 from ggjit.backends import get_device
 from ggjit.graph import lowering, self_test
+from ggjit.graph.nodes import Tuned
 from ggjit.graph.self_test import level_of  # before conftest.py replaces it
 from ggjit.kernels.core import probes
 from ggjit.kernels.matmul import matmul_tensor_cores, register_tiles
+from ggjit.lang.ir import Op
 from ggjit.ops import matmul, paged_attention
 
 WRONG_SHUFFLE, WRONG_DOT, WRONG_MMA, WRONG_LDMATRIX = 1, 2, 3, 4  # in cuda_shim/kernel.h
@@ -127,6 +131,44 @@ def test_a_wrong_schedule_of_workgroups_is_not_used(new_driver, real_self_tests,
     monkeypatch.setattr(register_tiles, "weight_words", misplacing_codes)
     (message,) = checked_matmul("webgpu", 20)
     assert "matmuls with repacked q4_0 matrices" in message
+
+
+@pytest.mark.parametrize(("wrong", "verdict"), [([], 1), ([1], 0), ([0], 1), ([0, 1], None)])
+def test_a_fault_that_the_portable_kernel_shares_is_found_by_the_cpu(new_driver, monkeypatch, wrong, verdict):
+    new_driver("webgpu")
+    device, workgroups = get_device("webgpu"), self_test.Level.WORKGROUPS
+    monkeypatch.setattr(device, "_info", replace(device.info(), kind="discrete"))
+
+    def problem(on):
+        return np.ones((2, 2)) + (on is device and level_of(on, tuned, workgroups) in wrong)
+
+    tuned = Tuned("sums", problem)
+    refusal = pytest.raises(gg.DeviceError, match="wrong results for sums")
+    with warnings.catch_warnings(action="ignore"), refusal if verdict is None else nullcontext():
+        assert level_of(device, tuned, workgroups) == verdict
+
+
+def test_a_device_that_flushes_small_halves_converts_them_in_software(new_driver, monkeypatch):
+    new_driver(name := "webgpu/workgroup=16/no-64")
+    from ggjit.backends.webgpu.render import Renderer
+
+    flushing = "select(unpack2x16float({0}).x, 0.0, ({0} & 0x7C00u) == 0u)"
+    monkeypatch.setitem(Renderer.CALLS, Op.FROM_HALF, flushing)
+    halves = np.array([3e-6, -1.5], np.float16)
+    with pytest.warns(RuntimeWarning, match="conversions from f16"):
+        assert gg.tensor(halves, "f16", name).astype("f32").numpy().tolist() == halves.tolist()
+
+
+def test_fast_math_breaks_only_kernels_that_were_not_built_for_it():
+    for declared in (True, False):
+        device = get_device(devices.fast_math(declared))
+        assert probes.run(probes.arithmetic, device, device.caps).any() != declared
+
+
+def test_the_cases_that_fast_math_has_broken():
+    cases = [case for op in ("hardsigmoid", "sin", "exp") for case in conformance.select(op=op)[:1]]
+    cases += [case for case in conformance.select(conformance.Level.QUICK, "norm") if case.note == "a large mean"]
+    assert [each.failure for each in conformance.sweep(devices.fast_math(), cases)] == [None] * 4
 
 
 @pytest.mark.exhaustive

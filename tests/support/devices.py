@@ -1,6 +1,8 @@
 """The devices that tests run on."""
 
+import functools
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -25,8 +27,21 @@ def shim():
         absent(str(error))
 
 
+@functools.cache
+def fast_math(declared=True):
+    """OpenCL as Metal compiles: with all of clang's -ffast-math, and no fma to stand in the way of reordering."""
+    device = get_device(need("opencl/no-f16/no-64" + "/no-dot" * (not declared)))
+    device._options = ["-cl-fast-relaxed-math"]
+    device._defines += "#undef FMA\n#define FMA(a, b, c) ((a) * (b) + (c))\n"
+    device.driver_version += " with fast math"
+    device.caps = replace(device.caps, features=device.caps.features | ({"fast_math"} if declared else set()))
+    return device.name
+
+
 def need(name):
     """The device's name, once it is open."""
+    if name == "fast-math":
+        return fast_math()
     if name.startswith("cuda") and not cuda_shim.has_real_driver():
         shim()
     try:

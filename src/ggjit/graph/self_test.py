@@ -1,4 +1,4 @@
-"""Checks a GPU's tuned kernels against the portable ones before they are used, and falls back if they disagree.
+"""Checks a GPU's tuned kernels against its portable ones and the CPU before they are used, and falls back if need be.
 
 Special instructions are tested when the device gets its first kernel, and a tuned schedule when it is first needed.
 Verdicts are cached with the compiled kernels, by device, driver and ggjit's source, so each test runs once.
@@ -19,6 +19,7 @@ import numpy as np
 
 from ggjit.backends import Device, get_device
 from ggjit.backends.device import BuildError
+from ggjit.errors import DeviceError
 from ggjit.graph.nodes import Tuned
 from ggjit.lang import Capabilities
 from ggjit.lang.ir import Op
@@ -26,6 +27,8 @@ from ggjit.system import source_version
 from ggjit.system.kernel_cache import cached
 
 TOLERANCE = 1e-3  # of a column's largest result: far above f32's rounding, and far below any misplaced element
+CPU_TOLERANCE = 5e-2  # likewise, with room for an activation that rounds to the next int8 there
+WRONG = 255  # the verdict where not even the portable kernel is right
 
 
 class Level(enum.IntEnum):
@@ -61,7 +64,12 @@ def _with_working_instructions(device: Device, caps: Capabilities) -> Capabiliti
         except BuildError:  # lowering.py falls back by itself when a kernel does not build
             return True
 
-    working = device.caps.portable()
+    def keeps_arithmetic() -> int:
+        return not probes.run(probes.arithmetic, device, device.caps.portable()).any()
+
+    if "fast_math" in caps.features:
+        _verdict(device, "arithmetic", True, keeps_arithmetic, "may lose NaNs, infinities or precision to fast math")
+    working = device.caps.portable().without(Op.FROM_HALF)
     for feature, (subject, probe) in probes.PROBES.items():
         if feature is Op.BARRIER:
             more = replace(working, shared_bytes=device.caps.shared_bytes)
@@ -78,7 +86,7 @@ def _with_working_instructions(device: Device, caps: Capabilities) -> Capabiliti
 
 
 def level_of(device: Device, tuned: Tuned, best: Level) -> int:
-    """The highest level, up to `best`, at which a schedule gives the portable kernel's results."""
+    """The highest level, up to `best`, at which a schedule gives the CPU's results and the portable kernel's."""
     if tuned.subject in _under_test.get():
         return min(_under_test.get()[tuned.subject], best)
     if best is Level.WORKGROUPS and device.info().kind == "software":  # these kernels are tested on the emulators
@@ -92,25 +100,30 @@ def level_of(device: Device, tuned: Tuned, best: Level) -> int:
             _under_test.reset(token)
 
     def judge() -> int:
-        expected = results(Level.PORTABLE)
-        slack = TOLERANCE * np.abs(expected).max(0)
-        return next((level for level in range(best, 0, -1) if np.all(np.abs(results(level) - expected) <= slack)), 0)
+        on_cpu, portable = tuned.problem(get_device()), results(Level.PORTABLE)
+        is_right = _agree(portable, on_cpu, CPU_TOLERANCE)
+        expected, tolerance = (portable, TOLERANCE) if is_right else (on_cpu, CPU_TOLERANCE)
+        levels = (level for level in range(best, 0, -1) if _agree(results(level), expected, tolerance))
+        return next(levels, Level.PORTABLE if is_right else WRONG)
 
-    return _verdict(device, tuned.subject + " on matrix tiles" * (best is Level.MATRICES), best, judge)
+    level = _verdict(device, tuned.subject + " on matrix tiles" * (best is Level.MATRICES), best, judge)
+    if level == WRONG:
+        raise DeviceError(f"{device} gives wrong results for {tuned.subject}; update the driver, or use another device")
+    return level
 
 
-def _verdict(device: Device, subject: str, best: int, judge: Callable[[], int]) -> int:
+def _agree(found: Any, expected: Any, tolerance: float) -> bool:
+    return bool(np.all(np.abs(found - expected) <= tolerance * np.abs(expected).max(0)))
+
+
+def _verdict(device: Device, subject: str, best: int, judge: Callable[[], int], failure: str = "") -> int:
     key = device.name, subject
     if key not in _verdicts:
         target = f"{device.info()} {device.driver_version} {_source()}"
         _verdicts[key] = verdict = cached(target, f"self-test of {subject}", lambda: bytes([judge()]))[0]
         if verdict < best:
-            warnings.warn(
-                f"{device} is using slower kernels for {subject}, because the tuned ones disagreed with the portable "
-                "ones there; updating the driver may help",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            failure = failure or f"is using slower kernels for {subject}, because the tuned ones gave wrong results"
+            warnings.warn(f"{device} {failure}; updating the driver may help", RuntimeWarning, stacklevel=2)
     return _verdicts[key]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ggjit.lang.control import Var, when
 from ggjit.lang.ir import F32, I32, U32, U64
-from ggjit.lang.values import Value, any_lane, clamp, const, fma, maximum, minimum, select, unary
+from ggjit.lang.values import Value, any_lane, clamp, const, fma, maximum, minimum, opaque, select, unary
 
 # Constants split into parts with short mantissas, so that multiples of the leading parts are exact.
 LN2 = (0.693359375, math.log(2) - 0.693359375)
@@ -42,7 +42,7 @@ def copysign(magnitude: Value, x: Value) -> Value:
 def is_nan(x: Value) -> Value:
     """Tests the bits, because GPU compilers assume that a float equals itself."""
     bits, infinity = (U32, 0x7F800000) if x.type.bits == 32 else (U64, 0x7FF << 52)
-    return x.bitcast(bits) & (1 << bits.bits - 1) - 1 > infinity
+    return (opaque(x) if bits == U32 else x).bitcast(bits) & (1 << bits.bits - 1) - 1 > infinity
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -57,7 +57,7 @@ def exp(x: Value) -> Value:
     """Within 3e-7 relative error. Results below 2^-125 are 0, since subnormal arithmetic is slow on some CPUs."""
     x = clamp(x, -87.5, 89.0)
     power = rint(x * (1 / math.log(2)))
-    rest = fma(power, -LN2[1], fma(power, -LN2[0], x))
+    rest = fma(power, -LN2[1], opaque(fma(power, -LN2[0], x)))
     # 2 * e^rest * 2^(power - 1), so that the second factor's exponent fits at both ends of the range.
     doubled = polynomial(rest, [2 / math.factorial(n) for n in range(7)])
     return doubled * (power.cast(I32) + 126 << 23).bitcast(F32)
@@ -76,7 +76,7 @@ def _log_ratio(s: Value) -> Value:
 
 def log(x: Value) -> Value:
     """Within 4e-7 relative error. Zero gives minus infinity, and a negative number NaN."""
-    raw = x.bitcast(I32)
+    raw = opaque(x).bitcast(I32)
     subnormal = raw < 1 << 23  # its bits, read as an integer, are the number times 2^149
     bits = select(subnormal, raw.cast(F32), x).bitcast(I32)
     power = bits - 0x3F3504F3 >> 23  # leaves a mantissa from sqrt(1/2) to sqrt(2)
@@ -85,7 +85,7 @@ def log(x: Value) -> Value:
     finite = fma(exponent, LN2[0], fma(exponent, LN2[1], _log_ratio((mantissa - 1.0) / (mantissa + 1.0))))
     # Chosen as integers, because WGSL has no constant for an infinity.
     result = select(raw < 0, 0x7FC00000, select(raw >= 0x7F800000, raw, finite.bitcast(I32)))
-    return select((raw & 0x7FFFFFFF).eq(0), -1 << 23, result).bitcast(F32)
+    return opaque(select((raw & 0x7FFFFFFF).eq(0), -1 << 23, result)).bitcast(F32)
 
 
 def log1p(x: Value) -> Value:
@@ -121,7 +121,7 @@ def sin_cos(x: Value) -> tuple[Value, Value]:
     """Both within 1e-6 for angles up to a million, the rotary angle of a millionth token."""
     turns = rint(x * (2 / math.pi))
     for part in HALF_PI:
-        x = fma(turns, -part, x)
+        x = opaque(fma(turns, -part, x))
     square = x * x
     sine = x * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(5)])
     cosine = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(6)])

@@ -8,12 +8,13 @@ Scalars broadcast against vectors, and what is the same in every lane stays a sc
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from ggjit.lang.builder import current
 from ggjit.lang.fold import BINARY, wrap
-from ggjit.lang.ir import BOOL, F32, Node, Op, Type
+from ggjit.lang.ir import BOOL, F32, U32, Node, Op, Type
 
 Number: TypeAlias = "Value | int | float"
 Index: TypeAlias = "Value | int"
@@ -124,8 +125,24 @@ class Value:
 
 def const(number: float | Sequence[float], type: Type) -> Value:
     numbers = tuple(wrap(each, type) for each in (number if isinstance(number, Sequence) else [number] * type.lanes))
+    if type.scalar == F32 and has_fast_math() and not all(map(math.isfinite, numbers)):
+        bits = struct.unpack(f"{len(numbers)}I", struct.pack(f"{len(numbers)}f", *numbers))
+        return opaque(const(bits, U32)).bitcast(F32)  # or whatever uses it may be deleted
     multiple = math.gcd(*map(int, numbers)) if type.is_integer else 1
     return Value(current().constant(type.vector(len(numbers)), numbers), multiple)
+
+
+def has_fast_math() -> bool:
+    """Whether the device's compiler may reorder arithmetic, and assume that there are no NaNs or infinities."""
+    return "fast_math" in current().caps.features
+
+
+def opaque(x: Value) -> Value:
+    """`x`, of 32 bits. A compiler with fast math can assume nothing about it, nor reorder arithmetic across it."""
+    if not has_fast_math():
+        return x
+    zero = Value(current().pure(Op.TASK, current().caps.index)).cast(U32) >> 31
+    return (x.bitcast(U32) ^ zero).bitcast(x.type)
 
 
 def index(number: Index) -> Value:
@@ -190,7 +207,11 @@ def binary(op: Op, left: Number, right: Number) -> Value:
     a, b = same_type(left, right)
     type = BOOL if op in COMPARISONS else a.type.scalar
     if a.type.kind == "float":
-        return lanewise(op, type, (a, b))
+        result = lanewise(op, type, (a, b))
+        if op in COMPARISONS and a.type.scalar == F32 and has_fast_math():  # false for a NaN, whatever it compiles to
+            for side in (each for each in (a, b) if each.node.op is not Op.CONST):
+                result &= opaque(side).bitcast(U32) & 0x7FFFFFFF <= 0x7F800000
+        return result
     if a.known is not None and b.known is not None:
         return const(BINARY[op](a.known, b.known), type)
     if op in (Op.ADD, Op.MUL, Op.AND, Op.OR, Op.XOR) and (a.known is not None or (b.spread and not a.spread)):

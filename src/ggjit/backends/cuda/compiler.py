@@ -1,7 +1,11 @@
 """Compiles CUDA C with NVRTC, which needs no GPU and no driver."""
 
+import contextlib
+import ctypes
+from importlib import metadata
 from typing import Any
 
+from cuda import bindings
 from cuda.bindings import nvrtc
 
 from ggjit.backends.gpu import build_error
@@ -11,6 +15,12 @@ from ggjit.lang import Kernel
 
 OLDEST = 61  # the first compute capability with dp4a
 USE_12 = 'run `pip install ".[cuda12]"` in ggjit\'s folder'
+
+# The bindings take an NVRTC that is loaded already, or else the newest installed, which may be 13.
+with contextlib.suppress(metadata.PackageNotFoundError, OSError):
+    for file in (bindings.__version__.startswith("12.") and metadata.files("nvidia-cuda-nvrtc-cu12")) or ():
+        if file.name in ("libnvrtc.so.12", "nvrtc64_120_0.dll"):
+            ctypes.CDLL(str(file.locate()))
 
 
 def _call(function: Any, *args: Any) -> Any:

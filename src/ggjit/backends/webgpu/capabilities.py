@@ -23,7 +23,9 @@ def least_subgroup(info: Any) -> int:
 def capabilities_of(device: Any) -> Capabilities:
     own = device.limits
     # Packing to f16 is left out: WGSL does not say how it rounds, or what it does with a value out of range.
-    features = {Op.DOT, Op.FROM_HALF} | ({Op.EXCHANGE} if {"subgroup", "subgroups"} & device.features else set())
+    features: set[str] = {Op.DOT, Op.FROM_HALF}
+    features |= {Op.EXCHANGE} if {"subgroup", "subgroups"} & device.features else set()
+    features |= {"fast_math"}  # wgpu leaves Metal's on, and Vulkan and Direct3D allow the same
     return Capabilities(
         I32,
         workgroup=min(own["max-compute-invocations-per-workgroup"], own["max-compute-workgroup-size-x"]),

@@ -1,5 +1,6 @@
-"""Self-test kernels for the GPU features that drivers may get wrong. Each must match its fallback bit for bit."""
+"""Self-test kernels for what GPU drivers may get wrong. A feature must match its fallback bit for bit."""
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -35,6 +36,25 @@ def _sums(me: Value) -> list[Value]:
     return results
 
 
+def _halves(me: Value) -> list[Value]:
+    """Subnormal numbers, which small scales are, and finite ones of any size."""
+    return [lang.from_half(_word(me, n) & mask).bitcast(U32) for n, mask in enumerate((0x83FF, 0xBFFF, 0xFBFF))]
+
+
+def arithmetic(me: Value) -> list[Value]:
+    """What kernels need to hold even under fast math. Each result is 1 if its claim fails."""
+    one = (_word(me, 0) >> 9 | 0x3F800000).bitcast(F32)  # from 1 to 2
+    infinity, nan, angle = one * math.inf, one * math.nan, (_word(me, 0) & 1 | 10**6).bitcast(I32)
+    sine = lang.select((angle & 1).eq(0), math.sin(10**6), math.sin(10**6 + 1))
+    claims = [
+        lang.is_nan(nan) & lang.is_nan(lang.exp(nan)) & ~lang.is_nan(infinity) & ~(nan < one) & ~(nan >= one),
+        lang.is_nan(lang.select(one < 1.0, one, math.nan)),
+        lang.exp(one - infinity).eq(0.0) & lang.sigmoid(-infinity).eq(0.0) & lang.maximum(-math.inf, one).eq(one),
+        abs(lang.sin_cos(angle.cast(F32))[0] - sine) < 1e-5,
+    ]
+    return [lang.select(claim, lang.const(0, U32), 1) for claim in claims]
+
+
 def _dots(me: Value) -> list[Value]:
     a, b, c, d = (_word(me, number) for number in range(4))
     return [lang.dot([a, b], [c | 0x01010101, d | 0x01010101], -128, 127), lang.dot([a & 0x0F0F0F0F], [d], 0, 15)]
@@ -52,17 +72,18 @@ def _matrices(me: Value) -> list[Value]:
     whole = lang.pack([_word(me, number).bitcast(I32) >> 24 for number in range(4, 8)])
     products = [lang.multiply_tiles("i8", a[: 2 * count], b[:count], whole) for count in (1, 2)]
     # Numbers from 1 to 2 of either sign, with few bits: their sums are exact in any order.
-    halves, singles = (
+    halves, brains = (
         [word & mask | one for word in (*a, *b[2:])]
-        for mask, one in ((0x83808380, 0x3C003C00), (0x80700000, 0x3F800000))
+        for mask, one in ((0x83808380, 0x3C003C00), (0x80708070, 0x3F803F80))
     )
     products.append(lang.multiply_tiles("f16", halves[:4], halves[4:], whole.cast(F32)) * 64.0)
-    products.append(lang.multiply_tiles("tf32", singles[:4], singles[4:], whole.cast(F32)) * 64.0)
+    products.append(lang.multiply_tiles("bf16", brains[:4], brains[4:], whole.cast(F32)) * 64.0)
     return [*a, *b, *(each[number].cast(I32) for each in products for number in range(4))]
 
 
 # In order: a probe may use the features of those before it.
 PROBES: dict[Op, tuple[str, Probe]] = {
+    Op.FROM_HALF: ("conversions from f16", _halves),
     Op.BARRIER: ("sums through shared memory", _sums),
     Op.EXCHANGE: ("sums across subgroups", _sums),
     Op.DOT: ("packed dot products", _dots),
