@@ -9,7 +9,7 @@ from ggjit.lang.values import Value, any_lane, clamp, const, fma, maximum, minim
 
 # Constants split into parts with short mantissas, so that multiples of the leading parts are exact.
 LN2 = (0.693359375, math.log(2) - 0.693359375)
-HALF_PI = (1.5, 0.0703125, 0.00048065185546875, math.pi / 2 - 1.57079315185546875)
+HALF_PI = (1.5, 0.0703125, 2.0**-11, math.pi / 2 - 1.57080078125)
 # A least-squares fit of erfc(x) * exp(x²) / t in t = 1 / (1 + x / 2), for x from 0 to where erfc vanishes in f32.
 ERFC = (
     *(0.282077062, 0.282563283, 0.24154573, 0.209658242, -0.0451030942),
