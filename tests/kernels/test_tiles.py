@@ -1,13 +1,15 @@
-"""One program reaches the kernel for each size, on a GPU that has matrix tiles."""
+"""One program reaches the kernel for each size, on GPUs with and without tensor cores."""
 
 import numpy as np
 import pytest
-from support import devices, tiny
+from support import compiled_only, devices, tiny
 
 import ggjit as gg
 from ggjit.conformance.cases.matmul import in_f32, on_whole_numbers, whole_numbers
-from ggjit.graph import program
+from ggjit.graph import Node, placeholder, program, trace_program
 from ggjit.lang.ir import Op, walk
+from ggjit.ops.core.tensor import of_node
+from ggjit.ops.paged_attention import Paging, page_shape, paged_attention
 
 LONG = [pytest.mark.exhaustive, pytest.mark.slow]
 
@@ -76,3 +78,21 @@ def test_a_dense_matmul_keeps_the_range_and_precision_of_f32_inputs(launched, dt
     assert np.all(np.abs(result[finite] - expected.values[finite]) <= expected.slack[finite])
     np.testing.assert_array_equal(result[~finite], expected.values[~finite])
     assert {node.attr for kernel in launched[-1:] for node in walk(kernel.body) if node.op is Op.MATRIX} == {dtype}
+
+
+@pytest.mark.xdist_group("webgpu")
+def test_a_prompt_shares_workgroups_without_tensor_cores():
+    """Eight tokens of four heads make a task. A single token has a kernel of its own."""
+    device, tokens = compiled_only.Idle(devices.need("webgpu")), gg.dim("tokens", 512)
+    shapes = [
+        ("f32", (tokens, 32, 128)),
+        ("f16", (16, *page_shape(8, 128))),
+        *[("i32", (tokens,))] * 2,
+        ("i32", (1, 16)),
+    ]
+    nodes = [placeholder(Node(device, gg.dtypes.dtype(dtype), shape)) for dtype, shape in shapes]
+    q, cache, *paging = map(of_node, nodes)
+    traced = trace_program(nodes, [paged_attention(q, cache, Paging(*paging), 0.1)._ref.node], [])
+    (one, for_one), (many, for_many) = (compiled_only.launched(traced, count)[0] for count in (1, 512))
+    assert one.digest != many.digest
+    assert for_many == for_one * 512 // 8

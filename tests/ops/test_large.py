@@ -45,7 +45,7 @@ def test_more_than_two_to_the_31_elements():
 
 def test_reads_and_writes_at_the_far_end(device):
     """WebGPU addresses memory in 32 bits, so there the answer is an error."""
-    if gg.backends.get_device(device).caps.features.isdisjoint({"i64"}):
+    if "i64" not in (caps := gg.backends.get_device(device).caps).features or not caps.wide_index:
         with pytest.raises(gg.OutOfMemoryError):
             gg.cont(numbered(device)[LAST, ::7]).numpy()
         return

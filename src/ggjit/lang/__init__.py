@@ -67,6 +67,7 @@ from ggjit.lang.values import (
     index,
     maximum,
     minimum,
+    opaque,
     pack,
     ramp,
     saturate,

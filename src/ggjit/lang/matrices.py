@@ -16,9 +16,8 @@ from ggjit.lang.values import Value, clamp, const, fma, index, pack
 
 WARP = 32
 HALF_TOP = 14  # the power of two to which numbers are scaled before they become f16s
-TF32 = 0xFFFFE000  # the bits of an f32 that a tf32 has
 
-Element = Literal["i8", "f16", "bf16", "tf32"]
+Element = Literal["i8", "f16", "bf16"]
 
 
 def tile_place() -> tuple[Value, Value]:
@@ -79,8 +78,6 @@ def half_scale(largest: Value) -> tuple[Value, Value]:
 def _add_product(element: Element, a: Value, b: Value, total: Value) -> Value:
     if element == "i8":
         return total + dot([a], [b], -128, 127)
-    if element == "tf32":
-        return fma((a & TF32).bitcast(F32), (b & TF32).bitcast(F32), total)
     if element == "bf16":
         low = fma((a << 16).bitcast(F32), (b << 16).bitcast(F32), total)
         return fma((a & 0xFFFF0000).bitcast(F32), (b & 0xFFFF0000).bitcast(F32), low)

@@ -33,12 +33,6 @@ struct F16K16 {
 struct BF16K16 : F16K16 {
   static double element(const unsigned* words, int i) { return __uint_as_float(words[i / 2] >> i % 2 * 16 << 16); }
 };
-struct TF32K8 {
-  static constexpr int K = 8, PER_WORD = 1;
-  static double element(const unsigned* words, int i) { return __uint_as_float(words[i] >> 13 << 13); }
-  FRAGMENT(a, i == 0 || i == 2 ? groupID : groupID + 8, i < 2 ? threadID_in_group : threadID_in_group + 4)
-  FRAGMENT(b, i == 0 ? threadID_in_group : threadID_in_group + 4, groupID)
-};
 
 // The manual leaves the rounding open, and tensor cores are known to cut bits off. This takes the worse of the two.
 static inline void narrow(double sum, int& result) { result = (int)sum; }
@@ -76,7 +70,6 @@ MMA(m16n8k16_row_col_s32_s8_s8_s32, S8K16, int, 2, 1)
 MMA(m16n8k32_row_col_s32_s8_s8_s32, S8K32, int, 4, 2)
 MMA(m16n8k16_row_col_f32_f16_f16_f32, F16K16, float, 4, 2)
 MMA(m16n8k16_row_col_f32_bf16_bf16_f32, BF16K16, float, 4, 2)
-MMA(m16n8k8_row_col_f32_tf32_tf32_f32, TF32K8, float, 4, 2)
 
 // Shared arrays are static here, so 32 bits reach them from any other static variable.
 static char shared_origin;

@@ -26,7 +26,6 @@ MATRICES = {
     ("i8", 2): ("m16n8k32.row.col.s32.s8.s8.s32", "r"),
     ("f16", 2): ("m16n8k16.row.col.f32.f16.f16.f32", "f"),
     ("bf16", 2): ("m16n8k16.row.col.f32.bf16.bf16.f32", "f"),
-    ("tf32", 2): ("m16n8k8.row.col.f32.tf32.tf32.f32", "f"),
 }
 IMMEDIATE = 1 << 23  # bytes that a load can add to its address
 UNITS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 16: "uint4"}
