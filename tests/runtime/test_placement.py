@@ -82,7 +82,7 @@ def test_batches_prefixes_and_states_keep_their_bits(folders, twin, name):
 class Card:
     name: str
     free: int | None
-    maps_files = False
+    maps_files = takes_offload = False
 
     def free_bytes(self):
         return self.free

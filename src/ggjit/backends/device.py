@@ -83,6 +83,7 @@ class Device(ABC):
     driver_version: str = ""
     maps_files: bool = False  # `adopt` takes no memory
     wants_lengths: bool = False  # see `Launch.lengths`
+    takes_offload: bool = False  # it multiplies a long prompt faster than the CPU, even if it must be sent the matrix
     falls_back: bool = True  # an op that it cannot run moves to the CPU, unless the user has called `gg.strict`
 
     @abstractmethod
@@ -135,6 +136,10 @@ class Device(ABC):
         buffer = self.allocate(data.size)
         self.write(buffer, data)
         return buffer
+
+    def send(self, buffer: Buffer, nbytes: int, target: Device, into: Buffer) -> None:
+        """Copies to another device through the host's memory, which is all that two drivers have in common."""
+        target.write(into, self.read(buffer, nbytes))
 
     def adopt(self, mapping: mmap.mmap, offset: int, nbytes: int) -> Buffer:
         """A buffer with part of a mapped file's content. It must never be written."""

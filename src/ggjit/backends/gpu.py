@@ -54,6 +54,7 @@ class GpuDevice(Device):
         self.name, self.caps = str(spec), spec.restrict(caps)
         own = {"workgroup": self.caps.workgroup, "subgroup": self.caps.subgroup, "shared_bytes": self.caps.shared_bytes}
         self._info = DeviceInfo(self.name, hardware, kind, own | limits, tuple(sorted(map(str, self.caps.features))))
+        self.takes_offload = kind != "software"
         self.counts = Counter[str]()  # of submissions, waits and launches, since it was opened
         self._compiled: dict[str, Any] = {}
         self._lock, self.is_inherited = process.rlock(), False

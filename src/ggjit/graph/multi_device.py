@@ -9,7 +9,7 @@ from functools import partial
 from ggjit.backends import Buffer, Device
 from ggjit.graph.dims import Symbol, resolve
 from ggjit.graph.nodes import Node, ancestry
-from ggjit.graph.placement import Segment, carry, partition
+from ggjit.graph.placement import MOVE, Segment, carry, partition
 from ggjit.graph.program import Executable, Program, no_value
 from ggjit.system import process
 
@@ -22,34 +22,44 @@ class MultiDeviceProgram(Executable):
         pieces, self._results = partition(outputs, donated)
         self.moves = [each for each in pieces if isinstance(each, Node)]
         self._work: list[tuple[list[Node], Program | None, list[Node]]] = []  # what it reads, and the memory it needs
-        overwritten = set[Node]()
+        overwritten, arenas = set[Node](), defaultdict[Device, list[Buffer]](list)
         for each in pieces:
             if isinstance(each, Segment):
                 given, own = list(each.arguments), [each.arguments[node] for node in each.donated]
-                program = Program(each.device, list(each.arguments.values()), each.outputs, own)
+                program = Program(
+                    each.device, list(each.arguments.values()), each.outputs, own, shared=arenas[each.device]
+                )
                 overwritten.update(given[position] for position in program.overwritten)
                 self._work.append((given, program, program.fresh))
             else:
                 self._work.append(([each.inputs[0].node], None, [each]))
-        if any(node.op is None and node not in inputs for given, _, _ in self._work for node in given):
+        read = [node for given, _, _ in self._work for node in given]
+        self._constants = {node: node.storage.buffer for node in read if node.storage}  # which are streamed
+        if any(node.op is None and node not in inputs and not node.storage for node in read):
             raise no_value()
         self.overwritten = [position for position, node in enumerate(inputs) if node in overwritten]
         made = {node for _, _, fresh in self._work for node in fresh}
         self.fresh = [node for node in self._results if node in made]
         self._slots = self._share(made.difference(self._results))
         self._buffers: dict[int, Buffer] = {}
+        self._sizes: Mapping[Symbol, int] | None = None  # for which they are known to be large enough
 
     def _share(self, passing: set[Node]) -> dict[Node, int]:
         """Assigns the values that pass between segments to a few buffers, kept so that none is bound again."""
         last = {node: number for number, (given, _, _) in enumerate(self._work) for node in given}
         slots: dict[Node, int] = {}
-        free: dict[Device, list[int]] = defaultdict(list)
+        free: dict[tuple[Device, bool], list[int]] = defaultdict(list)
+
+        def fitting(node: Node) -> list[int]:
+            """Streamed constants keep to their own buffers, or all would grow to their size."""
+            return free[node.device, node.op is MOVE and node.inputs[0].node in self._constants]
+
         for number, (given, _, fresh) in enumerate(self._work):
             for node in filter(passing.__contains__, fresh):
-                slots[node] = free[node.device].pop() if free[node.device] else len(slots)
+                slots[node] = fitting(node).pop() if fitting(node) else len(slots)
             for node in given:
                 if node in passing and last[node] == number:
-                    free[node.device].append(slots[node])
+                    fitting(node).append(slots[node])
         return slots
 
     @property
@@ -62,9 +72,13 @@ class MultiDeviceProgram(Executable):
     def _run(self, buffers: list[Buffer], sizes: Mapping[Symbol, int], threads: int | None) -> list[Buffer]:
         size, held = partial(resolve, values=sizes), dict(zip((*self.inputs, *self.fresh), buffers, strict=True))
         with self._lock:
-            for node, slot in self._slots.items():
-                if (nbytes := node.nbytes(size)) > (self._buffers[slot].nbytes if slot in self._buffers else -1):
-                    self._buffers[slot] = node.device.allocate(nbytes)
+            if sizes != self._sizes:
+                needs = [(node.nbytes(size), slot, node.device) for node, slot in self._slots.items()]
+                for nbytes, slot, device in sorted(needs, key=lambda need: -need[0]):
+                    if slot not in self._buffers or self._buffers[slot].nbytes < nbytes:
+                        self._buffers[slot] = device.allocate(nbytes)
+                self._sizes = dict(sizes)
+            held.update(self._constants)
             held.update((node, self._buffers[slot]) for node, slot in self._slots.items())
             for given, program, fresh in self._work:
                 if program:

@@ -17,10 +17,15 @@ def moved(node: Node, device: Device) -> Node:
     return Node(device, node.dtype, node.shape, MOVE, (node.whole(),), (Read.STORED,), layout=node.layout)
 
 
+def streamed(constant: Node, device: Device, after: Node) -> Node:
+    """A move that happens in each run, once `after` is computed, so that few such constants are there at a time."""
+    node = moved(constant, device)
+    return node.copy(device, (*node.inputs, after.whole()))
+
+
 def carry(nbytes: int, source: Device, held: Buffer, target: Device, into: Buffer) -> None:
-    """Copies through the host's memory, which is all that two drivers have in common."""
     if nbytes:
-        target.write(into, source.read(held, nbytes))
+        source.send(held, nbytes, target, into)
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,8 @@ def _with_moves(outputs: Sequence[Node]) -> list[Node]:
     for node in ancestry(outputs):
         if node.op is None:
             copies[node] = node
+        elif node.op is MOVE and len(node.inputs) > 1:
+            copies[node] = node.copy(node.device, tuple(copies[ref.node].whole() for ref in node.inputs))
         elif node.op is MOVE:
             copies[node] = on(node.device, copies[node.inputs[0].node])
         else:

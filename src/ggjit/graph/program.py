@@ -63,6 +63,7 @@ class Program(Executable):
     """Computes `outputs`, distinct nodes that each have an op, from `inputs` and from nodes that are already stored.
 
     If any input has a symbolic size, the other sizes are taken as fixed for good, and kernels are specialized on them.
+    Programs that never run at once may be given one list of `shared` buffers, which they use for their temporaries.
     """
 
     # Called after each run, with the buffers and the values that the recording was given, and the sizes.
@@ -75,6 +76,7 @@ class Program(Executable):
         outputs: Sequence[Node],
         donated: Collection[Node] = (),
         lasting: bool = False,
+        shared: list[Buffer] | None = None,
     ) -> None:
         self.device, self._lasting, self._lock = device, lasting, process.lock()
         steps = order_steps(fuse(outputs, device.bindings - 1), outputs, set(donated))  # one is for the status record
@@ -90,7 +92,7 @@ class Program(Executable):
         self._results = [positions[home] for home in output_homes]
         self.overwritten = sorted({positions[home] for home in homes.values() if home in inputs})
         places: dict[Node, tuple[Buffer | int, int]] = {node: (position, 0) for node, position in positions.items()}
-        places |= self._place_temporaries(steps, homes, places)
+        places |= self._place_temporaries(steps, homes, places, [] if shared is None else shared)
 
         specialize = any(isinstance(size, Dim) for node in inputs for size in node.shape)
         working = [step for step in steps if step.template and 0 not in step.output.shape]
@@ -111,7 +113,7 @@ class Program(Executable):
         return self.inputs
 
     def _place_temporaries(
-        self, steps: list[Step], homes: dict[Node, Node], placed: Collection[Node]
+        self, steps: list[Step], homes: dict[Node, Node], placed: Collection[Node], shared: list[Buffer]
     ) -> dict[Node, tuple[Buffer | int, int]]:
         spans: dict[Node, list[int]] = {}
         for number, step in enumerate(steps):
@@ -125,7 +127,14 @@ class Program(Executable):
         # Most of what is planned at a symbol's bound is never touched.
         if self.device.maps_files and not any(isinstance(n, Dim) for step in steps for n in step.node.shape):
             memory_plan.check_room(sum(sizes) + sum(node.nbytes(dims.bound) for node in self.fresh), "this computation")
-        self.arenas = [self.device.allocate(size) for size in sizes]
+        self.arenas: list[Buffer] = []
+        spare, bindings = sorted(shared, key=lambda each: each.nbytes), self.device.bindings_for
+        for size in sizes:
+            if found := next((b for b in spare if b.nbytes >= size and bindings(b.nbytes) == bindings(size)), None):
+                spare.remove(found)
+            else:
+                shared.append(found := self.device.allocate(size))
+            self.arenas.append(found)
         return {node: (self.arenas[arena], offset) for node, (arena, offset) in zip(spans, places, strict=True)}
 
     def _launch(

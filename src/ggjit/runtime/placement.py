@@ -6,7 +6,7 @@ import bisect
 import itertools
 import numbers
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from ggjit.runtime.layer_split import Split
 from ggjit.runtime.memory_estimate import MemoryEstimate, format_size
 from ggjit.runtime.model_loader import layer_count, trained_context
 from ggjit.runtime.network import Network
+from ggjit.runtime.op_offload import COPIES
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.mapping import MAX_LAYERS
 
@@ -168,12 +169,12 @@ def _fit_to_gpus(
     """Fills the GPUs. Experts move to the CPU before layers do, since a token reads only a few of them."""
     cpu, count, rooms = get_device(), len(estimate.layers), {each: _usable_bytes(each) for each in gpus}
 
-    def filled(cpu_moe: int) -> Split:
+    def filled(cpu_moe: int, kept: Mapping[Device, float]) -> Split:
         """Gives layers to each GPU in turn, starting from the last layer."""
         layers = [cpu] * count
         at = count - 1
         for gpu in gpus:
-            room = rooms[gpu]
+            room = rooms[gpu] - kept.get(gpu, 0)
             while at >= 0:
                 table = estimate.table if at == 0 and not ((estimate.tied and layers[-1] is gpu) or count == 1) else 0
                 if (room := room - estimate.of_layer(at) - table + estimate.experts[at] * (at < cpu_moe)) < 0:
@@ -182,9 +183,16 @@ def _fit_to_gpus(
         return Split(tuple(layers), cpu_moe)
 
     total = sum(map(sum, estimate.on_devices(Split((gpus[0],) * count)).values()))
+    # Op offload needs room for a layer's largest matrix, at most two thirds of it. Half of the reserve serves for that.
+    offload = max(0, COPIES * 2 / 3 * max(estimate.layers + estimate.experts) - RESERVE / 2)
     while True:
         choices = range(min(cpu_moe, count), count + 1) if any(estimate.experts) else [0]
-        split = next((each for each in map(filled, choices) if cpu not in each.layers), None) or filled(choices[-1])
+        split = filled(choices[0], {})
+        if cpu in split.layers or split.cpu_moe:
+            tried = [
+                filled(each, dict.fromkeys((gpu for gpu in gpus if gpu.takes_offload), offload)) for each in choices
+            ]
+            split = next((each for each in tried if cpu not in each.layers), tried[-1])
         estimate.check(split, repack)
         cut = cpu in split.layers or split.cpu_moe > cpu_moe
         names = " and ".join(map(str, gpus))

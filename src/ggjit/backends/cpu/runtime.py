@@ -138,6 +138,10 @@ class CpuDevice(Device):
         with _reading(source):
             self.write(target, _host(source).array[:nbytes])
 
+    def send(self, buffer: Buffer, nbytes: int, target: Device, into: Buffer) -> None:
+        with _reading(buffer):
+            target.write(into, _host(buffer).array[:nbytes])
+
     def source(self, kernel: Kernel) -> str:
         return Renderer(kernel, self.target).module()
 
