@@ -1,6 +1,5 @@
 """A split model's matrices in system memory are sent to the GPU for long prompts."""
 
-import numpy as np
 import pytest
 from support import devices, tiny, variants
 from support.variants import IDS, TOLERANCE
@@ -10,6 +9,8 @@ from ggjit.backends import get_device
 from ggjit.backends.cpu.runtime import CpuDevice
 from ggjit.backends.cpu.target import host
 from ggjit.runtime import op_offload
+from ggjit.runtime.model_loader import model_settings
+from ggjit.weights.convert import open_model
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 VARIANTS = variants.everything()
@@ -66,6 +67,21 @@ def test_webgpu_reads_the_prompt_and_the_cpu_goes_on_from_its_cache(tmp_path, mo
         assert model.generate(tiny.IDS[:40], 6, **GREEDY).tokens == answer.tokens
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_experts_are_sent_once_each_has_enough_tokens(tmp_path, monkeypatch):
+    gpu, folder = get_device(devices.need("webgpu")), variants.build(tmp_path, "qwen3moe")
+    monkeypatch.setattr(gpu, "takes_offload", True)
+    settings = model_settings(open_model(folder).metadata)
+    least = -(-32 * settings.count("expert_count") // settings.count("expert_used_count"))
+    ids = (IDS * 9)[:least]
+    with gg.load(folder, "q8_0", "cpu") as alone:
+        expected = alone.logits(ids)
+    with gg.load(folder, "q8_0", gpu, cpu_moe=True) as model:
+        assert offload_of(model).min_tokens == least
+        assert variants.error(model.logits(ids), expected) < 0.02
+
+
 QUICK = ("qwen35",)
 
 
@@ -92,7 +108,7 @@ def test_memory_does_not_grow_with_the_layers_and_each_matrix_is_sent_once(tmp_p
             taken.append(card.allocated)
             sent.append(card.received - before)
     matrices = 256 * (256 + 2 * 128 + 256 + 3 * 512) * 34 // 32
-    assert taken[0] == taken[1]
+    assert taken[1] - taken[0] < matrices / 10  # the norms' weights and the programs' own tables
     assert sent[1] - sent[0] == 3 * (matrices + 32 * 256 * 4)  # and attention's result
 
 

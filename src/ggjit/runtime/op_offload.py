@@ -37,12 +37,13 @@ class OpOffload:
             return
         gpu, nodes = gpus[0], ancestry(outputs)
         free = gpu.free_bytes()
-        chosen = {
-            node: least
-            for node in nodes
-            if 0 < (least := _min_tokens(node, tokens)) <= bound(tokens)
-            and (free is None or COPIES * node.inputs[0].node.nbytes(bound) <= free)
-        }
+
+        def fits(matrix: Node) -> bool:
+            nbytes = matrix.nbytes(bound)
+            return (free is None or COPIES * nbytes <= free) and gpu.bindings_for(nbytes) <= gpu.bindings // 2
+
+        batches = {node: _min_tokens(node, tokens) for node in nodes}
+        chosen = {node: n for node, n in batches.items() if 0 < n <= bound(tokens) and fits(node.inputs[0].node)}
         if chosen:
             self.min_tokens = max(chosen.values())
             try:
@@ -79,7 +80,10 @@ def _min_tokens(node: Node, tokens: Dim) -> int:
     w, _, *plan = node.inputs
     if not w.node.storage or not w.is_whole or len(w.node.shape) != 2 + len(plan) or node.shape[0] != tokens:
         return 0
-    return -(-MIN_TOKENS * bound(w.node.shape[0]) // bound(node.shape[1])) if plan else MIN_TOKENS
+    if not plan:
+        return MIN_TOKENS
+    experts, used = bound(w.node.shape[0]), bound(node.shape[1])
+    return -(-MIN_TOKENS * experts // used) if plan[0].node.op is matmul.ROUTE else 0  # other plans are attention's
 
 
 def _offloaded(nodes: Sequence[Node], outputs: Sequence[Node], matmuls: set[Node], gpu: Device) -> list[Node]:

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import wgpu
 from numpy.typing import NDArray
-from wgpu.backends.wgpu_native._api import ffi, lib, libf
+from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
 
 from ggjit.backends.cpu.target import host
 from ggjit.backends.device import Bytes
@@ -31,6 +31,7 @@ from ggjit.system import process
 SUBMISSION_SECONDS = 0.1
 UNTIMED_DISPATCHES = 8  # in a submission, until a run of that size has been timed: less than one layer of a model
 READBACK_BYTES = 1 << 20  # a larger read gets a buffer of its own
+BOUNDS_CHECKS = 1  # WGPUShaderRuntimeChecks_BoundsChecks
 NAP_SECONDS = 5e-5
 COUNTER_STEP = 1 << 16  # between the counter's first values, so that an earlier count cannot pass for this one
 COUNT = """@group(0) @binding(0) var<storage, read_write> counter: u32;
@@ -42,6 +43,19 @@ Copy = tuple[Any, int, Any, int, int]  # the arguments of copy_buffer_to_buffer
 
 def address(wgpu_object: Any) -> int:
     return int(ffi.cast("uintptr_t", wgpu_object._internal))
+
+
+def shader_module(device: Any, code: str) -> Any:
+    """`create_shader_module` with its checks of bounds, but without the counter that it adds to every loop.
+
+    That counter guards a browser against endless loops, and keeps a driver from unrolling ours.
+    """
+    text = ffi.from_buffer(code.encode())
+    source = ffi.new("WGPUShaderSourceWGSL *", [[ffi.NULL, lib.WGPUSType_ShaderSourceWGSL], [text, len(text)]])
+    descriptor = ffi.new("WGPUShaderModuleDescriptor *", [ffi.addressof(source[0], "chain")])
+    return GPUShaderModule(
+        "", libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, BOUNDS_CHECKS), device
+    )
 
 
 @cache

@@ -13,7 +13,7 @@ from ggjit.backends.device import Buffer, Bytes, Launch, Recording
 from ggjit.backends.device_spec import DeviceSpec, power_of_two
 from ggjit.backends.gpu import BatchingDevice, GpuRecording, Kind, Read, build_error, padded
 from ggjit.backends.webgpu.capabilities import capabilities_of
-from ggjit.backends.webgpu.commands import Commands, Dispatches, address
+from ggjit.backends.webgpu.commands import Commands, Dispatches, address, shader_module
 from ggjit.backends.webgpu.render import (
     Renderer,
     Segments,
@@ -154,7 +154,7 @@ class WebGpuDevice(BatchingDevice):
             ]
             layout = self.handle.create_bind_group_layout(entries=entries)
             try:
-                module = self.handle.create_shader_module(code=self.source(kernel, segments))
+                module = shader_module(self.handle, self.source(kernel, segments))
                 pipeline = self.handle.create_compute_pipeline(
                     layout=self.handle.create_pipeline_layout(bind_group_layouts=[layout]),
                     compute={"module": module, "entry_point": "main"},
