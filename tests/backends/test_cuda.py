@@ -7,7 +7,7 @@ import pytest
 from support import devices, tiny
 
 import ggjit as gg
-from ggjit.backends import get_device
+from ggjit.backends import get_device, registry
 
 
 @pytest.fixture
@@ -73,10 +73,13 @@ def test_architectures():
         architecture_for(52)
 
 
-def test_a_driver_older_than_nvrtc_is_refused(shim):
+def test_a_driver_older_than_nvrtc_is_refused(shim, monkeypatch):
     shim.version = 12080
     try:
-        with pytest.raises(gg.DeviceError, match=r"driver is for CUDA 12.*release 580"):
+        with pytest.raises(gg.DeviceError, match=r"driver is for CUDA 12\.8.*\[cuda12\].*release 580"):
             get_device("cuda/workgroup=2")
+        monkeypatch.setattr(registry, "_opened", {})
+        found, (error,) = registry.devices_of("cuda")
+        assert (found, type(error)) == ([], registry.UnusableDeviceError)
     finally:
         shim.version = 13000

@@ -33,7 +33,7 @@ def crossings(monkeypatch):
 def narrow(monkeypatch):
     """A device with no 64-bit arithmetic, which has not yet warned of that."""
     monkeypatch.setattr(cpu_fallback, "_warned", set())
-    return devices.need("webgpu")
+    return devices.need("webgpu/no-64")
 
 
 def test_only_activations_cross_and_each_once(gpu, crossings):
@@ -122,7 +122,7 @@ def test_random_graphs_over_three_devices(seed):
 def test_what_a_device_cannot_compute_runs_on_the_cpu_with_one_warning(narrow, crossings):
     exact = 1 + np.arange(6) * 1e-12
     x = gg.tensor(exact, device=narrow)
-    with pytest.warns(RuntimeWarning, match="webgpu can move f64 but not compute") as warned:
+    with pytest.warns(RuntimeWarning, match="webgpu/no-64 can move f64 but not compute") as warned:
         results = (x * x - x) * x, gg.compile(lambda y: (y * x - y) * y)(x)
     assert len(warned) == 1
     assert crossings == [48, 48]  # there and back, and not for each op
@@ -134,7 +134,7 @@ def test_what_a_device_cannot_compute_runs_on_the_cpu_with_one_warning(narrow, c
 @pytest.mark.xdist_group("webgpu")
 def test_strict_mode_makes_that_an_error(narrow):
     x = gg.tensor(np.ones(3), device=narrow)
-    with gg.strict(), pytest.raises(gg.UnsupportedError, match="webgpu can move f64"):
+    with gg.strict(), pytest.raises(gg.UnsupportedError, match="webgpu/no-64 can move f64"):
         x + x
     with pytest.warns(RuntimeWarning):
         assert (x + x).numpy().tolist() == [2, 2, 2]

@@ -1,6 +1,7 @@
 """Models whose layers or experts are on several devices, and what decides which."""
 
 import functools
+import weakref
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -153,6 +154,22 @@ def test_auto_loads_again_when_a_gpu_has_less_room_than_it_said(folders, twin, m
     with pytest.warns(RuntimeWarning, match="more than is free on twin, so it has layer 0 on cpu, layer 1 on twin"):
         model = gg.load(folders("llama3"))
     assert variants.error(variants.sample(model.logits(IDS)), variants.reference("llama3")["logits"]) < TOLERANCE
+
+
+def test_what_a_failed_load_took_is_free_for_the_next(folders, twin, monkeypatch):
+    loaded = weakref.WeakSet()
+
+    def load_network(file, split, *rest):
+        if split.layers[0] is twin:
+            loaded.add(weights := twin.allocate(16))
+            raise gg.OutOfMemoryError(f"full after {weights.nbytes} bytes")
+        return executor.load_network(file, split, *rest)
+
+    monkeypatch.setattr(twin, "free_bytes", lambda: 0 if loaded else 1 << 30)
+    monkeypatch.setattr(device_selection, "best_gpus", lambda raced: [twin])
+    monkeypatch.setattr(placement, "load_network", load_network)
+    with pytest.warns(RuntimeWarning, match="layer 0 on cpu, layer 1 on twin"):
+        gg.load(folders("llama3"))
 
 
 def test_a_model_that_will_not_fit_is_refused_before_it_loads(folders, monkeypatch):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import gc
 import itertools
 import numbers
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -80,7 +82,9 @@ class Placement:
             try:
                 result = use(load_network(file, split, loading.repack, loading.context, loading.cache_type))
                 break
-            except OutOfMemoryError:
+            except OutOfMemoryError as error:
+                traceback.clear_frames(error.__traceback__)  # they hold what was loaded, which would count as not free
+                gc.collect()
                 if (smaller := next(splits, None)) is None:
                     raise
                 split, warning = smaller

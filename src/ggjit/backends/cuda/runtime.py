@@ -18,6 +18,7 @@ from ggjit.backends.cuda.render import Renderer
 from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.gpu import BatchingDevice, GpuRecording, Read, build_error, padded
+from ggjit.backends.registry import UnusableDeviceError
 from ggjit.errors import DeviceError
 from ggjit.lang import I32, Capabilities, Kernel
 from ggjit.lang.ir import Op
@@ -27,7 +28,8 @@ FEATURES = frozenset({"f64", "i64", Op.DOT, Op.EXCHANGE, Op.FROM_HALF, Op.TO_HAL
 GRAPHS = 32  # CUDA graphs that a recording caches, by size: batches of up to 16 tokens already need 12
 PINNED_BYTES = 1 << 20  # for small reads: a copy to any other memory is a wait of its own
 REFUSED_CODE = ("IMAGE", "PTX", "NO_BINARY", "NOT_FOUND", "INVALID_SOURCE", "JIT")  # in the names of such errors
-REMEDY = "Install NVIDIA's driver (release 580 or later), or use another device"
+NO_GPU = ("NO_DEVICE", "STUB_LIBRARY")  # likewise
+REMEDY = "Install NVIDIA's driver (release 525 or later) and restart the machine, or use another device"
 
 
 class CudaError(Exception):
@@ -100,7 +102,8 @@ class CudaDevice(BatchingDevice):
     def free_bytes(self) -> int | None:
         with self.driver():
             error, free, _ = cu.cuMemGetInfo()
-        return super().free_bytes() if error else int(free)
+        # On a GPU that shares the host's memory, the driver counts the page cache as used.
+        return super().free_bytes() if error or self.info().kind == "integrated" else int(free)
 
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         if nbytes > self.info().limits["memory_bytes"]:
@@ -243,13 +246,16 @@ class _Graph:
 def open_device(spec: DeviceSpec) -> Device:
     try:
         call(cu.cuInit, 0)
-        count, supported = call(cu.cuDeviceGetCount), call(cu.cuDriverGetVersion) // 1000
-        if count and supported < int(compiler.version().split(".")[0]):
-            raise DeviceError(f"the driver is for CUDA {supported}, older than NVRTC {compiler.version()}. {REMEDY}")
-        if spec.index < count:
-            return CudaDevice(spec)
+        if spec.index >= (count := call(cu.cuDeviceGetCount)):
+            raise DeviceError(f"there is no device {spec}: the driver lists {count}. {REMEDY}")
     except DeviceError:
         raise
     except (CudaError, RuntimeError) as error:  # the bindings raise RuntimeError where there is no driver
-        raise DeviceError(f"there is no device {spec} ({error}). {REMEDY}") from None
-    raise DeviceError(f"there is no device {spec}: the driver lists {count}. {REMEDY}")
+        broken = isinstance(error, CudaError) and not spec.index and not any(word in str(error) for word in NO_GPU)
+        failure = UnusableDeviceError if broken else DeviceError
+        raise failure(f"there is no device {spec} ({error}). {REMEDY}") from None
+    try:
+        compiler.check_driver(call(cu.cuDriverGetVersion))
+        return CudaDevice(spec)
+    except CudaError as error:
+        raise UnusableDeviceError(f"{spec} could not be opened ({error}); another program may be holding it") from None
