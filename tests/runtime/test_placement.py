@@ -137,6 +137,12 @@ def test_where_layers_go(monkeypatch, frees, options, expected):
     assert next(chosen(monkeypatch, frees, **options)) == expected
 
 
+def test_a_split_keeps_room_to_send_the_cpus_matrices(monkeypatch):
+    monkeypatch.setattr(Card, "takes_offload", True)
+    assert next(chosen(monkeypatch, [1060], auto=True)) == "layers 0 to 7 on g0"
+    assert next(chosen(monkeypatch, [1059], auto=True)) == "layers 0 to 1 on cpu, layers 2 to 7 on g0"
+
+
 def test_auto_retreats_to_the_cpu_in_steps(monkeypatch):
     tried = list(chosen(monkeypatch, [None], auto=True))
     assert tried[:2] == ["layers 0 to 7 on g0", "layers 0 to 2 on cpu, layers 3 to 7 on g0"]

@@ -8,7 +8,7 @@ import itertools
 import numbers
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -173,12 +173,12 @@ def _fit_to_gpus(
     """Fills the GPUs. Experts move to the CPU before layers do, since a token reads only a few of them."""
     cpu, count, rooms = get_device(), len(estimate.layers), {each: _usable_bytes(each) for each in gpus}
 
-    def filled(cpu_moe: int, kept: Mapping[Device, float]) -> Split:
-        """Gives layers to each GPU in turn, starting from the last layer."""
+    def filled(cpu_moe: int, kept: float = 0) -> Split:
+        """Gives layers to each GPU in turn, starting from the last layer. The last GPU keeps `kept` bytes free."""
         layers = [cpu] * count
         at = count - 1
         for gpu in gpus:
-            room = rooms[gpu] - kept.get(gpu, 0)
+            room = rooms[gpu] - kept * (gpu is gpus[-1])
             while at >= 0:
                 table = estimate.table if at == 0 and not ((estimate.tied and layers[-1] is gpu) or count == 1) else 0
                 if (room := room - estimate.of_layer(at) - table + estimate.experts[at] * (at < cpu_moe)) < 0:
@@ -191,11 +191,9 @@ def _fit_to_gpus(
     offload = max(0, COPIES * 2 / 3 * max(estimate.layers + estimate.experts) - RESERVE / 2)
     while True:
         choices = range(min(cpu_moe, count), count + 1) if any(estimate.experts) else [0]
-        split = filled(choices[0], {})
+        split = filled(choices[0])
         if cpu in split.layers or split.cpu_moe:
-            tried = [
-                filled(each, dict.fromkeys((gpu for gpu in gpus if gpu.takes_offload), offload)) for each in choices
-            ]
+            tried = [filled(each, offload * gpus[-1].takes_offload) for each in choices]
             split = next((each for each in tried if cpu not in each.layers), tried[-1])
         estimate.check(split, repack)
         cut = cpu in split.layers or split.cpu_moe > cpu_moe
