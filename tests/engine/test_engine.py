@@ -33,8 +33,8 @@ def passes(monkeypatch):
     """The number of tokens in each forward pass."""
     sizes, call = [], LocalExecutor._run
 
-    def counted(self, parts, into):
-        logits = call(self, parts, into)
+    def counted(self, parts, *rest):
+        logits = call(self, parts, *rest)
         sizes.append(sum(len(part.tokens) for part in parts))
         return logits
 

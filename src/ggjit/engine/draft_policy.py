@@ -46,6 +46,10 @@ class PassCosts:
         first = FIRST_SLOPE / (1 + FIRST_SLOPE * (sequences - 1))
         return median([first, *self._slopes[sequences]])
 
+    def least_chance(self, sequences: int) -> float:
+        """A token that is less likely is not worth weighing: it would repay under half of its typical cost."""
+        return self.slope(sequences) * sequences / 2
+
     def of(self, sequences: int, extra: int, slope: float) -> float:
         guess, seen = 1 + slope * extra, self._ratios.get((sequences, extra))
         return median([guess, *seen]) if seen else guess

@@ -69,8 +69,9 @@ class Speculator:
             state.draft = state.lookup.propose(request.tokens, count) if self._lookup else []
         if self._model and not self._backoff.resting:
             self._ask_model(self._model, most, room, plain)
-        if not any(state.draft for state in states):
-            return {}
+        least = self._costs.least_chance(len(most))
+        if not any(state.draft and state.acceptance.chance(state.draft[0][1]) > least for state in states):
+            return {}  # the usual case in new text, which must take little time
         lengths = self._lengths({each: [prior for _, prior in self._requests[each].draft] for each in most}, room)
         return {
             request: [token for token, _ in state.draft[:length]]
