@@ -11,10 +11,12 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import gpu_counts
@@ -25,16 +27,21 @@ from ggjit.weights.quant_mixes import FILE_TYPES
 BACKENDS = ("cuda", "webgpu", "opencl")
 HERE = Path(__file__).parent
 OPENING_SECONDS, PYTORCH_SECONDS, CHECKING_SHARE = 30, 60, 0.4  # the last is of the whole time
+# llama.cpp hides an emulator unless it is named. Its matrix tiles are switched off, since ggjit has none on Vulkan.
+ON_EMULATOR = {"GGML_VK_VISIBLE_DEVICES": "0", "GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
 GOALS = "Goals on an H100: 70% of bandwidth, and 0.7 times PyTorch."
 
 
 class Findings:
     """What a process printed before it ended, crashed or ran out of time."""
 
-    def __init__(self, command: list[Any], seconds: float) -> None:
+    def __init__(self, command: list[Any], seconds: float, settings: dict[str, str] | None = None) -> None:
         self.crash, self.is_late, output = "", False, b""
         try:
-            done = subprocess.run(list(map(str, command)), capture_output=True, timeout=max(seconds, 1))
+            environment = (settings or {}) | dict(os.environ)
+            done = subprocess.run(
+                list(map(str, command)), capture_output=True, timeout=max(seconds, 1), env=environment
+            )
             output, said = done.stdout, done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             self.crash = f"{said[:300]} (exit status {done.returncode})".strip() if done.returncode else ""
         except subprocess.TimeoutExpired as late:
@@ -139,15 +146,26 @@ def measure(name: str, device: Findings, options: argparse.Namespace, pytorch: F
     if ours.trouble:
         show("FAILED" if ours.crash else "unfinished", ours.trouble)
     if options.llama_bench:
-        arguments = options.llama_bench, sizes, options.quant, prompt, is_emulator(device)
-        peer = job(deadline - time.monotonic(), "llama_cpp", *arguments)
-        show("llama.cpp", peer.last("llama_cpp") or f"not measured: {peer.trouble}")
-        for test in ("generation", "prompt"):
-            if peer.last(test) and ours.last(test):
-                show(
-                    test, f"{peer.last(test):,.1f} tokens/s; ggjit is {ours.last(test) / peer.last(test):.2f} times it"
-                )
+        with tempfile.TemporaryDirectory() as folder:
+            job(deadline - time.monotonic(), "save", path := str(Path(folder, "random.gguf")), sizes, options.quant)
+            tests = "-p", prompt, "-n", 8 if is_emulator(device) else 64, "-r", 3
+            command = [options.llama_bench, "-m", path, *tests, "-o", "jsonl"]
+            peer = Findings(command, deadline - time.monotonic(), ON_EMULATOR if is_emulator(device) else {})
+        compare_with_llama_cpp(ours, peer)
     return not ours.crash
+
+
+def compare_with_llama_cpp(ours: Findings, peer: Findings) -> None:
+    if peer.lines:
+        show("llama.cpp", f"{peer.last('build_commit')} on {peer.last('gpu_info') or 'the CPU: it found no GPU'}")
+    for line in peer.lines:
+        test, rate = "prompt" if line["n_prompt"] else "generation", median(line["samples_ts"])
+        show(
+            test,
+            f"{rate:,.1f} tokens/s" + (f"; ggjit is {ours.last(test) / rate:.2f} times it" if ours.last(test) else ""),
+        )
+    if peer.trouble:
+        show("llama.cpp", f"did not finish: {peer.trouble}")
 
 
 def time_pytorch(options: argparse.Namespace, kind: str) -> Findings:

@@ -1,11 +1,12 @@
 """What can be counted without a GPU, for Llama 3.1 8B's shapes in Q4_K_M. Run it with `gpu.py --counts`."""
 
+import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -125,16 +126,18 @@ def products() -> Iterator[str]:
 def token(name: str) -> str:
     """The layers are narrowed, which changes none of these counts, so that an emulator can run them."""
     device: Any = get_device(name)
-    shape = SHAPES["8b"]._replace(vocab_size=512, hidden_size=512, intermediate_size=512)
-    with load(random_model(shape._replace(num_attention_heads=4, num_key_value_heads=1), "q4_k_m"), name) as model:
+    shape = SHAPES["small"]._replace(intermediate_size=256, num_hidden_layers=SHAPES["8b"].num_hidden_layers)
+    if commands := sys.modules.get("ggjit.backends.webgpu.commands"):
+        commands.SUBMISSION_SECONDS = math.inf  # or an emulator's slow pass would be cut into many submissions
+    with load(random_model(shape, "q4_k_m"), name) as model:
         spent, host = [], []
-        for first, count in enumerate((2, 2, 6)):  # the first warms up, and the other two differ by four tokens
+        for first, count in enumerate((4, 4, 8)):  # the first warms up, and the other two differ by four tokens
             before = device.counts.copy()
             model.generate([first], max_tokens=count, seed=0, ignore_eos=True)
             spent.append(device.counts - before)
             host.append(model.last_pass().host_seconds)
     counts = [f"{(spent[2][key] - spent[1][key]) / 4:g} {key}" for key in ("launches", "submissions", "waits")]
-    return f"A token on {name}, {device.info().hardware}: {', '.join(counts)}, {1e6 * median(host):,.0f} us on the host"
+    return f"A token on {name}, {device.info().hardware}: {', '.join(counts)}, {1e6 * min(host):,.0f} us on the host"
 
 
 def main(devices: list[str]) -> None:

@@ -1,14 +1,10 @@
 """What gpu.py does on a device. Each job has a process of its own, and prints each finding at once, as JSON."""
 
 import json
-import os
-import subprocess
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -83,18 +79,11 @@ def speed(device: str, sizes: list[int], quant: str, prompt: int) -> Findings:
         yield {"prompt": measure_speed(model, prompt, 0, 3).prompt_tokens_per_second}
 
 
-def llama_cpp(program: str, sizes: list[int], quant: str, prompt: int, is_emulator: bool) -> Findings:
-    """llama-bench on the same weights. Its Vulkan backend hides an emulator unless that is named."""
+def save(path: str, sizes: list[int], quant: str) -> Findings:
+    """The same model as a file for llama.cpp."""
     file = random_model(Shape(*sizes), quant)
-    metadata = {**file.metadata, "tokenizer.ggml.model": "none"}
-    environment = {"GGML_VK_VISIBLE_DEVICES": "0"} if is_emulator else {}
-    with tempfile.TemporaryDirectory() as folder:
-        gg.save_gguf(path := Path(folder, "random.gguf"), file.tensors, metadata)
-        command = [program, "-m", path, "-p", str(prompt), "-n", "8" if is_emulator else "64", "-r", "3", "-o", "json"]
-        done = subprocess.run(command, stdout=subprocess.PIPE, env={**environment, **os.environ}, check=True)
-    for test in json.loads(done.stdout):
-        where = f"{test['build_commit']} on {test['gpu_info'] or 'the CPU, since it found no GPU'}"
-        yield {"llama_cpp": where, "prompt" if test["n_prompt"] else "generation": median(test["samples_ts"])}
+    gg.save_gguf(path, file.tensors, {**file.metadata, "tokenizer.ggml.model": "none"})
+    yield {"saved": True}
 
 
 def report(finding: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.mapping import Settings
 from ggjit.weights.quant_mixes import Choice, choose_types, mix_named
 
-DISTINCT_ROWS = 509  # a matrix repeats after this many, since speed does not depend on its values
+RUNS = 4099  # of 256 weights, from which each matrix draws its own, since quantizing all would take minutes
 
 
 class Shape(NamedTuple):
@@ -29,7 +29,7 @@ class Shape(NamedTuple):
 
 SHAPES = {
     "tiny": Shape(512, 256, 512, 4, 4, 2),
-    "small": Shape(2048, 1024, 3584, 2, 8, 2),  # two layers of "8b", a quarter as wide
+    "small": Shape(512, 512, 1792, 2, 4, 1),  # two layers of "8b", an eighth as wide
     "1b": Shape(128256, 2048, 8192, 16, 32, 8),  # Llama 3.2 1B
     "8b": Shape(128256, 4096, 14336, 32, 32, 8),  # Llama 3.1 8B
 }
@@ -53,9 +53,9 @@ def bytes_per_token(shape: Shape, quant: str) -> int:
 
 
 @functools.cache
-def _distinct_rows(dtype: str, columns: int, spread: float) -> np.ndarray:
-    values = spread * np.random.default_rng(columns).standard_normal((DISTINCT_ROWS, columns), np.float32)
-    return np.frombuffer(gg.tensor(values, dtype).tobytes(), np.uint8).reshape(DISTINCT_ROWS, -1)
+def _runs(dtype: str, spread: float) -> np.ndarray:
+    values = spread * np.random.default_rng(0).standard_normal((RUNS, 256), np.float32)
+    return np.frombuffer(gg.tensor(values, dtype).tobytes(), np.uint8).reshape(RUNS, -1)
 
 
 def random_model(shape: Shape, quant: str, dequantized: bool = False) -> ModelFile:
@@ -66,8 +66,8 @@ def random_model(shape: Shape, quant: str, dequantized: bool = False) -> ModelFi
             return gg.tensor(np.ones(sizes), "f32")
         dtype, (rows, columns) = choices[name].dtype, sizes
         spread = 1.0 if name.startswith("token_embd") else 0.3 / math.sqrt(columns)
-        tile = np.roll(_distinct_rows(dtype, columns, spread), 37 * number, axis=0)
-        weights = gg.from_bytes(np.resize(tile, (rows, tile.shape[1])), dtype, sizes)
+        picks = np.random.default_rng(number).integers(RUNS, size=rows * columns // 256)
+        weights = gg.from_bytes(_runs(dtype, spread).take(picks, axis=0), dtype, sizes)
         return weights.astype("f32") if dequantized else weights
 
     makers = {name: functools.partial(make, n, name, sizes) for n, (name, sizes) in enumerate(shapes.items())}

@@ -56,9 +56,11 @@ def is_racing() -> bool:
 
 def fastest(device: Device, tuned: Tuned, arguments: Sequence[Any], may_race: bool) -> Tuned:
     """`tuned` with the variants that are fastest on this device. An emulator has no race."""
+    if not device.caps.shared_bytes:
+        return tuned
     if (forced := _forced.get()) and forced[0] == tuned.subject:
         return forced[1]
-    if not (may_race and tuned.race and device.caps.shared_bytes) or device.info().kind == "software":
+    if not (may_race and tuned.race) or device.info().kind == "software":
         return tuned
     key, candidates = (device.name, tuned.subject), tuned.race.candidates(device.caps, *arguments)
     if candidates and key not in winners:
