@@ -95,8 +95,8 @@ class _Tile:
     def softmax(self, page: Value, scores: Sequence[Value]) -> None:
         """Each thread keeps its own part of the sums of weights."""
         keys, masked = lang.ramp(page * PAGE + self.lane * TILE, TILE), []
-        for row, score in zip(self.rows, scores, strict=True):
-            query = self.run.query(row)
+        for own, score in zip(self.rows, scores, strict=True):
+            query = self.run.query(own)
             last = lang.minimum(query.last, (self.run.end_page * PAGE - 1).cast(I32))
             seen = (query.first <= keys.cast(I32)) & (keys.cast(I32) <= last)
             masked.append(lang.select(seen, self.problem.scoring(score, query.head, query.position, keys), LOWEST))
