@@ -26,10 +26,13 @@ def capabilities_of(device: Any) -> Capabilities:
     features: set[str] = {Op.DOT, Op.FROM_HALF}
     features |= {Op.EXCHANGE} if {"subgroup", "subgroups"} & device.features else set()
     features |= {"fast_math"}  # wgpu leaves Metal's on, and Vulkan and Direct3D allow the same
+    if "shader-int64" in device.features:  # an f64 is loaded and stored as a u64
+        features |= {"i64", "f64"} if "shader-f64" in device.features else {"i64"}
     return Capabilities(
         I32,
         workgroup=min(own["max-compute-invocations-per-workgroup"], own["max-compute-workgroup-size-x"]),
         shared_bytes=own["max-compute-workgroup-storage-size"],
         subgroup=least_subgroup(device.adapter.info),
         features=frozenset(features),
+        wide_index=False,
     )
