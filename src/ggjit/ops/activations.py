@@ -8,7 +8,6 @@ import numpy as np
 
 from ggjit import lang
 from ggjit.lang import Value
-from ggjit.lang.values import opaque
 from ggjit.ops.core.checks import real
 from ggjit.ops.core.elementwise import UnaryFunction, exact_unary_op, unary_op
 from ggjit.ops.core.tensor import Tensor
@@ -47,7 +46,7 @@ def _twice_normal_cdf(x: Value) -> Value:
 
 
 def _ramp(x: Value) -> Value:
-    return lang.minimum(lang.maximum(opaque(x + 3.0) * (1 / 6), 0.0), 1.0)
+    return lang.minimum(lang.maximum(lang.opaque(x + 3.0) * (1 / 6), 0.0), 1.0)
 
 
 def _ramp_derivative(x: Value) -> Value:

@@ -15,7 +15,6 @@ from ggjit.graph.dims import quotient
 from ggjit.kernels.attention.scoring import alibi_power, slope
 from ggjit.kernels.core.operands import Column, Row
 from ggjit.lang import F32, Value
-from ggjit.lang.values import opaque
 from ggjit.ops.copies import concat
 from ggjit.ops.core.checks import check_fixed, check_tensors, real, whole_number
 from ggjit.ops.core.define import Body, broadcast_to, float_type, from_indices, row_map, sum_to_shape, with_gradient
@@ -80,7 +79,7 @@ def l2_norm(x: Tensor, eps: float) -> Tensor:
 def _nearly_centered(row: Row) -> Column:
     """The row less its mean, whose rounding error may be as large as the deviations, and must be taken off too."""
     (mean,) = _means(row, row.f32)
-    return lambda j: opaque(row.f32(j) - mean)
+    return lambda j: lang.opaque(row.f32(j) - mean)
 
 
 def _inverse_deviation(mean: Value, mean_square: Value, eps: Value) -> Value:
