@@ -1,5 +1,6 @@
 """Memory budgets and capabilities of WebGPU adapters, on simulated drivers."""
 
+import collections
 import ctypes
 import os
 import struct
@@ -11,6 +12,7 @@ import pytest
 from support import devices
 
 import ggjit as gg
+from ggjit import conformance
 from ggjit.backends import get_device
 
 budgets = pytest.importorskip("ggjit.backends.webgpu.budgets")
@@ -142,3 +144,23 @@ def test_other_programs_shrink_the_budget(monkeypatch):
     monkeypatch.setattr(device, "_budget", lambda: (90 * MIB, 95 * MIB))
     assert device.free_bytes() == 0
     assert gg.tensor([1.0], device=device.name).numpy() == [1]
+
+
+@pytest.mark.parametrize(
+    ("offered", "native"),
+    [({"shader-int64", "shader-f64"}, {"i64", "f64"}), ({"shader-int64"}, {"i64"}), ({"shader-f64"}, set())],
+)
+def test_64_bits_follow_the_adapter(offered, native):
+    device = handle("Vulkan")
+    device.features, device.limits = offered, collections.defaultdict(lambda: 256)
+    assert capabilities.capabilities_of(device).features & {"i64", "f64"} == native
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_64_bit_cases_pass_with_and_without_the_features(hidden):
+    device = get_device(devices.need("webgpu" + "/no-64" * hidden))
+    if not hidden and not {"i64", "f64"} <= device.caps.features:
+        pytest.skip("this adapter lacks shader-f64")
+    outcomes = conformance.sweep(device, [case for case in conformance.select() if case.needs])
+    assert not [(str(each.case), each.failure) for each in outcomes if each.failure]
+    assert {each.declined for each in outcomes} == {hidden}
