@@ -82,6 +82,23 @@ def test_cuda_running_out_of_memory_and_being_lost():
     assert (x / x - x).item() == 0
 
 
+def test_a_webgpu_device_that_is_lost_between_tokens(tmp_path):
+    """The next token's commands are encoded by then, and wgpu aborts if they are submitted."""
+    script = f"""
+import ggjit as gg
+from ggjit.backends import get_device
+model = gg.load({str(tiny.build(tmp_path, "tied"))!r}, "q4_0", {devices.need("webgpu")!r}, draft_tokens=0)
+model.generate([5], 5, ignore_eos=True)
+get_device("webgpu").handle.destroy()
+try:
+    model.generate([6], 5, ignore_eos=True)
+except gg.DeviceError as error:
+    print("restart the program" in str(error))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "True\n")
+
+
 def test_a_lost_webgpu_device():
     script = f"""
 import ggjit as gg

@@ -1,5 +1,7 @@
 """What a token costs a GPU's driver, and what happens when the driver drops work."""
 
+import itertools
+import linecache
 import sys
 from collections import Counter
 
@@ -173,6 +175,16 @@ def test_a_device_that_drops_data_is_lost_for_good(driver, name):
             x.item()
 
 
+def test_a_freed_tensor_is_not_kept_by_the_function_that_read_it(commands):
+    function, x = chain(1), gg.tensor([0.0, 1.0], device="webgpu")
+    function(x)
+    (segment,) = x._ref.node.storage.buffer.segments
+    del x
+    with pytest.raises(commands.wgpu.GPUValidationError, match="destroyed"):
+        get_device("webgpu").commands.write(segment, 0, np.zeros(1, np.uint32))
+    assert function(gg.tensor([2.0, 3.0], device="webgpu")).numpy().tolist() == [4, 3]
+
+
 def test_runs_that_are_put_off_keep_their_order_and_their_errors(gpu):
     device, double = get_device(gpu), gg.compile(lambda x: x + x)
     x, rows = gg.tensor([1.0], device=gpu), gg.compile(gg.get_rows)
@@ -180,3 +192,41 @@ def test_runs_that_are_put_off_keep_their_order_and_their_errors(gpu):
     with pytest.raises(gg.RangeError, match="index 3"):
         device.together(lambda: double(rows(x[None], gg.tensor([3], "i32", gpu))))
     assert rows(x[None], gg.tensor([0], "i32", gpu)).item() == 1
+
+
+@pytest.mark.parametrize("name", ["webgpu", "cuda"])
+def test_ctrl_c_at_any_line_of_a_run_leaves_the_device_right(name):
+    device, function = get_device(devices.need(name)), chain(2)
+    inputs = [gg.tensor([n, 10.0], device=name) for n in range(2)]
+
+    def run(n):
+        return device.together(lambda: function(inputs[n]).numpy().tolist())
+
+    def interrupt(frame, event, argument):
+        nonlocal left
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
+        # Left out: the lines that release a lock or a context, where a trace can raise but a signal seldom does.
+        if event == "line" and frame.f_code.co_name not in ("driver", "together") and not line.startswith("with "):
+            left -= 1
+            if left == 0:
+                raise KeyboardInterrupt
+        watched = "/ggjit/backends/" in frame.f_code.co_filename and frame.f_code.co_name not in (
+            "_destroy",
+            "_release",
+        )
+        return interrupt if watched else None
+
+    assert run(1) == [3, 12]
+    for line in itertools.count(1):
+        left, previous = line, sys.gettrace()
+        sys.settrace(interrupt)
+        try:
+            run(0)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(previous)
+        assert [run(0), run(1)] == [[2, 12], [3, 12]]
+        if left > 0:
+            break
+    assert line > 50

@@ -85,7 +85,7 @@ class CudaDevice(BatchingDevice):
         with self.driver():
             self.stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
             self._pinned_at = int(call(cu.cuMemAllocHost, PINNED_BYTES))
-        self._pinned = np.frombuffer((ctypes.c_uint8 * PINNED_BYTES).from_address(self._pinned_at), np.uint8)
+        self._pinned = np.ctypeslib.as_array((ctypes.c_uint8 * PINNED_BYTES).from_address(self._pinned_at))
 
     @contextmanager
     def driver(self) -> Iterator[None]:
@@ -136,7 +136,7 @@ class CudaDevice(BatchingDevice):
             found.append(data)
         call(cu.cuStreamSynchronize, self.stream)
         self.counts["waits"] += 1
-        return [data if data.base is None else data.copy() for data in found], submitted
+        return [data if data.flags.owndata else data.copy() for data in found], submitted
 
     def copy(self, target: Any, source: Any, nbytes: int) -> None:
         self.flush()

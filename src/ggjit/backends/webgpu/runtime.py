@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,7 +81,14 @@ class WebGpuDevice(BatchingDevice):
             segments = [
                 self.handle.create_buffer(size=min(most, total - at), usage=USAGE) for at in range(0, total, most)
             ]
-        return Segmented(nbytes, segments)
+        buffer = Segmented(nbytes, segments)
+        weakref.finalize(buffer, self._destroy, segments).atexit = False
+        return buffer
+
+    def _destroy(self, segments: list[Any]) -> None:
+        """A bind group would otherwise keep the memory until its recording next runs: all of a cache that has grown."""
+        for segment in () if self.is_inherited else segments:
+            segment.destroy()
 
     def _pieces(self, buffer: Any, start: int, end: int) -> Iterator[tuple[Any, int, slice]]:
         """For a range of whole words: each segment that it touches, the offset there, and that part of the range."""
