@@ -82,7 +82,7 @@ def test_a_dense_matmul_keeps_the_range_and_precision_of_f32_inputs(launched, dt
 
 @pytest.mark.xdist_group("webgpu")
 def test_a_prompt_shares_workgroups_without_tensor_cores():
-    """Eight tokens of four heads make a task. A single token has a kernel of its own."""
+    """Eight tokens of four heads make a task, with half as many splits. A single token has a kernel of its own."""
     device, tokens = compiled_only.Idle(devices.need("webgpu")), gg.dim("tokens", 512)
     shapes = [
         ("f32", (tokens, 32, 128)),
@@ -95,4 +95,4 @@ def test_a_prompt_shares_workgroups_without_tensor_cores():
     traced = trace_program(nodes, [paged_attention(q, cache, Paging(*paging), 0.1)._ref.node], [])
     (one, for_one), (many, for_many) = (compiled_only.launched(traced, count)[0] for count in (1, 512))
     assert one.digest != many.digest
-    assert for_many == for_one * 512 // 8
+    assert for_many == for_one * 512 // 8 // 2

@@ -75,3 +75,20 @@ def test_a_score_modifier_or_a_mask_alone(options):
 def test_a_token_looks_no_further_than_its_own_span(reach, expected):
     spans = Spans(ints([0, 0, 0, 1, 1]), ints([[0, 3, 0, 0], [3, 2, 0, 0]]))
     assert last_positions(ints([0, 1, 2, 0, 1]), spans, reach).numpy().tolist() == expected
+
+
+@pytest.mark.exhaustive
+def test_a_long_prompt_over_a_context_that_takes_all_of_its_splits(gpu):
+    """With 700 tokens, a GPU has two splits. Most tokens are at the start, where they are cheap."""
+    random, count, pages = np.random.default_rng(0), 9000, 282
+    asked = np.r_[:690, count - 10 : count]
+    q, k, v = (random.normal(size=(n, 1, 16)).astype(np.float16).astype(np.float32) for n in (len(asked), count, count))
+
+    def paging(positions):
+        return Paging(*(ints(each, gpu) for each in (positions, positions * 0, [range(pages)])))
+
+    cache = gg.tensor(np.full((pages, *page_shape(1, 16)), np.nan, np.float16), device=gpu)
+    cache = cache_write(cache, gg.tensor(k, device=gpu), gg.tensor(v, device=gpu), paging(np.arange(count)))
+    result = paged_attention(gg.tensor(q, device=gpu), cache, paging(asked), 0.5).numpy()[:, 0]
+    weights = np.exp(q[:, 0].astype(float) @ k[:, 0].T * 0.5) * (np.arange(count) <= asked[:, None])
+    np.testing.assert_allclose(result, weights @ v[:, 0] / weights.sum(1, keepdims=True), atol=2e-5)

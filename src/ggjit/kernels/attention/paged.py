@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ggjit import lang
 from ggjit.kernels.attention import cpu, gpu
-from ggjit.kernels.attention.paged_cache import BLOCK, PAGE, Cache, KeyRange, Pages
+from ggjit.kernels.attention.paged_cache import BLOCK, PAGE, Cache, KeyRange, Pages, most_splits
 from ggjit.kernels.attention.scoring import Scoring
 from ggjit.kernels.attention.template import KVSource, Task
 from ggjit.kernels.core.grid import has_tensor_cores, is_gpu, per_thread, task_at
@@ -71,12 +71,13 @@ def attend(*sources: Source, heads: Heads, scoring: Scoring, most_tokens: int | 
     """With `most_tokens`, a GPU's workgroups leave larger batches to another kernel."""
     problem, caps, group = Problem(*sources, heads=heads, scoring=scoring), lang.capabilities(), heads.group
     room = gpu.most_rows(caps, heads.size + (heads.rope or 0), heads.size)
+    splits = most_splits(heads.splits, problem.tokens)
     grid: tuple[lang.Index, ...]
     if heads.rope is None:
-        grid = (problem.query_heads // group, heads.splits, problem.tokens)
+        grid = (problem.query_heads // group, splits, problem.tokens)
     else:
         group = next((n for n in (8, 4, 2) if n <= room), 1) if is_gpu() else LATENT_HEADS
-        grid = (heads.splits, problem.tokens, lang.ceil_div(problem.query_heads, group))
+        grid = (splits, problem.tokens, lang.ceil_div(problem.query_heads, group))
 
     def task_for(place: Sequence[Value]) -> _Task:  # in either grid, neighbours read the same pages
         number, split, token = place if heads.rope is None else (place[2], *place[:2])

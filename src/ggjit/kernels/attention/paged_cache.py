@@ -29,7 +29,12 @@ KEY, VALUE = 0, 1  # the halves of a page
 CODED = dtypes.I16  # the type of a Q8_0 cache
 SPLIT_PAGES = 4  # a split of fewer pages costs more to start and merge than it saves
 SPLIT_TOKENS = 32  # on a GPU, each this many tokens in a batch make a split SPLIT_PAGES longer
+BATCH_SPLITS = 2048  # the most on a GPU, for all tokens together: even an unused split has a workgroup to start
 HALF_LIMIT = 65520.0  # the least number that rounds to infinity in f16
+
+
+def most_splits(most: Index, tokens: Value) -> Index:
+    return lang.clamp(BATCH_SPLITS // lang.maximum(tokens, 1), 1, most) if is_gpu() else most
 
 
 class KeyRange:
@@ -49,7 +54,7 @@ class KeyRange:
 
     def splits(self, most: Index, tokens: Value) -> Value:
         length = lang.maximum(tokens // SPLIT_TOKENS, 1) * SPLIT_PAGES if is_gpu() else SPLIT_PAGES
-        return lang.clamp((self._pages - 1) // length + 1, 1, most)
+        return lang.clamp((self._pages - 1) // length + 1, 1, most_splits(most, tokens))
 
     def split(self, number: Value, most: int, tokens: Value) -> tuple[Value, Value, Value]:
         """Whether a split is used, its first page, and the page after its last."""

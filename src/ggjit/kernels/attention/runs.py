@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ggjit import lang
 from ggjit.kernels.attention.paged import Problem
-from ggjit.kernels.attention.paged_cache import PAGE, KeyRange
+from ggjit.kernels.attention.paged_cache import PAGE, KeyRange, most_splits
 from ggjit.kernels.core.grid import task_at
 from ggjit.lang import BOOL, I32, Value
 
@@ -79,7 +79,8 @@ def runs(problem: Problem, rows: int, threads: int, wanted: Value | None = None)
     """Declares tasks of up to `rows` queries, and loops over this task's runs."""
     heads, most = problem.heads, rows // problem.heads.group
     span = lang.select(problem.tokens <= FEW, 1, most)
-    grid = lang.ceil_div(problem.tokens, span), heads.splits, problem.query_heads // heads.group
+    splits = most_splits(heads.splits, problem.tokens)
+    grid = lang.ceil_div(problem.tokens, span), splits, problem.query_heads // heads.group
     tile, split, team = task_at(grid, threads, wanted)
     tokens = _Tokens(problem, tile * span, lang.minimum(problem.tokens - tile * span, span), most)
     count, first = lang.Var(lang.index(1)), lang.Var(lang.index(0))
