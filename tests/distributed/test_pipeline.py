@@ -52,6 +52,9 @@ def test_batches_prefixes_and_states_are_as_in_one_process(pair, name):
     answer = staged.generate(IDS[100:160], **OPTIONS)
     assert outline([answer]) == outline([whole.generate(IDS[100:160], **OPTIONS)])
     assert answer.cached_tokens >= 50
+    repeating = [[5] * 30] * 3  # which two stages share unevenly
+    options = {**OPTIONS, "max_tokens": 20, "logit_bias": {5: 100}}
+    assert outline(staged.generate_many(repeating, **options)) == outline(whole.generate_many(repeating, **options))
     stats = staged.stats()
     assert (stats.drafted_tokens > 0) == (name == "qwen")
     assert stats.cache_bytes > 0

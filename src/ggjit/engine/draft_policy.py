@@ -33,13 +33,13 @@ class PassCosts:
     def __init__(self) -> None:
         self._ratios: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=5))
         self._slopes: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=7))
-        self._plain: deque[float] = deque(maxlen=3)  # seconds
-        self._sequences = self._passes = self._plain_at = 0
+        self._plain: dict[int, tuple[int, list[float]]] = {}  # the last plain pass's number, and the last three times
+        self._passes = 0
 
     def plain_seconds(self, sequences: int) -> float:
         """The time of a plain pass, or 0 if the next pass must be plain so that it can be timed."""
-        known = self._plain and sequences == self._sequences and self._passes - self._plain_at < PLAIN_EVERY
-        return median(self._plain) if known else 0.0
+        number, seconds = self._plain.get(sequences, (-PLAIN_EVERY, []))
+        return median(seconds) if self._passes - number < PLAIN_EVERY else 0.0
 
     def slope(self, sequences: int) -> float:
         """The typical cost of one extra token."""
@@ -59,16 +59,13 @@ class PassCosts:
         self._plain.clear()
 
     def observe(self, sequences: int, extra: int, seconds: float) -> None:
-        if sequences != self._sequences:
-            self.retime()
-        self._sequences, self._passes = sequences, self._passes + 1
+        plain, self._passes = self.plain_seconds(sequences), self._passes + 1
         if not self._passes % FORGET_EVERY:
             for seen in filter(None, (*self._ratios.values(), *self._slopes.values())):
                 seen.popleft()
         if not extra:
-            self._plain.append(seconds)
-            self._plain_at = self._passes
-        elif self._plain and (plain := median(self._plain)):
+            self._plain[sequences] = self._passes, [*self._plain.get(sequences, (0, []))[1][-2:], seconds]
+        elif plain:
             if not 0.5 < seconds / plain / self.of(sequences, extra, self.slope(sequences)) < 2:
                 self.retime()  # so that a noisy moment spoils one measurement, and not all
             ratio = max(seconds / plain, 1.0)
