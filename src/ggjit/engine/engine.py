@@ -154,7 +154,7 @@ class Engine:
 
         def next_part() -> list[BatchEntry]:
             start = len(sequence.tokens)  # 0 again if the cache has been emptied
-            chunk = tokens[start : start + self._chunk_size]
+            chunk = tokens[start : start + max(self._chunk_size, self.get_executor().min_chunk)]
             return [BatchEntry(sequence, chunk, min(len(chunk), max(0, start + len(chunk) - first)))]
 
         while first < len(tokens):
@@ -258,7 +258,7 @@ class Engine:
             self._open()  # it may have been closed meanwhile
         with self._executor_lock:
             try:
-                if batch := scheduler.next_batch(requests, self._chunk_size):
+                if batch := scheduler.next_batch(requests, max(self._chunk_size, scheduler.executor.min_chunk)):
                     rows = batch.rows()
                     self._tune_chunk_size([each.entry for each in batch.scheduled], speculative.clock() - batch.began)
             except (Error, MemoryError) as error:  # the device failed, which affects every request in the batch

@@ -128,6 +128,11 @@ class Executor(ABC):
     def encoder(self) -> bool:
         return self.encoder_context > 0
 
+    @property
+    def min_chunk(self) -> int:
+        """The fewest tokens that a prompt should be cut into, if a pass has a high cost whatever its size."""
+        return 0
+
     def is_short(self, tokens: int) -> bool:
         """Whether a sequence of that length takes LongRoPE's short factors. This is fixed before its first pass."""
         return tokens <= self.short_context
@@ -222,6 +227,10 @@ class LocalExecutor(Executor):
     @property
     def narrow(self) -> bool:
         return is_narrow(self.runner.memory.states)
+
+    @property
+    def min_chunk(self) -> int:
+        return MAX_TOKENS if self.runner.offload.program else 0
 
     def widen(self) -> None:
         wide = self._trace(self.runner.most_tokens, wide=True)

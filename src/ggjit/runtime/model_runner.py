@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
+from ggjit.errors import OutOfMemoryError
 from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
 from ggjit.graph.dims import Symbol
 from ggjit.kernels.recurrent import spans
@@ -15,6 +16,7 @@ from ggjit.ops.core.tensor import of_node
 from ggjit.ops.ragged_batch import Spans
 from ggjit.runtime.kv_cache import POOLS, CacheBuffers, Pool, paged_pools
 from ggjit.runtime.network import Batch, Network
+from ggjit.runtime.op_offload import OpOffload
 
 MAX_TOKENS = 512  # in one pass: temporaries are planned for this many, or for an encoder's context
 UNBOUNDED = 1 << 24  # for sizes that no temporary depends on
@@ -61,6 +63,7 @@ class ModelRunner:
         # States come first. Otherwise a write that the logits do not need would run last, keeping its inputs alive.
         outputs = [x._ref.node for x in (*states.values(), *(writable(name, x) for name, x in results.items()))]
         self.program = trace_program([*indices.values(), *inputs.values(), *caches], outputs, donated=caches)
+        self.offload = OpOffload(self.program.inputs, outputs, caches, t)
         assert len(self.program.overwritten) == len(caches), "a layer copies its state, or does not write it"
         self.results: dict[str, Shape] = {name: x.shape for name, x in results.items()}
         self.first, self.last, self.memory = devices[0], outputs[-1].device, CacheBuffers(stored)
@@ -75,6 +78,12 @@ class ModelRunner:
         vars(self).update(vars(other))
 
     def grow(self, pool: Pool, size: int) -> None:
+        try:
+            return self.memory.grow(pool, size)
+        except OutOfMemoryError as error:
+            if not self.offload.program:
+                raise
+            self.offload.release(error)  # the cache matters more
         self.memory.grow(pool, size)
 
     def copy(self, pool: Pool, source: int, target: int) -> None:
@@ -91,7 +100,9 @@ class ModelRunner:
             if self._index_buffers[at].nbytes < 4 * len(numbers):
                 self._index_buffers[at] = device.allocate(8 * len(numbers))
             device.write_indices(self._index_buffers[at], numbers)
-        self.program.run(self._index_buffers + given + self.memory.buffers, self.sizes(counts), self.threads, into)
+        arguments = self._index_buffers + given + self.memory.buffers, self.sizes(counts), self.threads, into
+        if not self.offload.run(*arguments):
+            self.program.run(*arguments)
 
     def launches_per_layer(self) -> int:
         """The most launches between two layers' first uses of their caches. With one layer, all the launches."""
