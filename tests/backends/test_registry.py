@@ -69,3 +69,9 @@ def test_vulkan_is_webgpu_on_that_api():
     assert (x * x).numpy().tolist() == [1, 4]
     assert x.device == "vulkan"
     assert "(Vulkan)" in next(info.hardware for info in gg.devices() if info.name == "vulkan")
+
+
+def test_an_index_of_64_bits_is_checked_whole_without_64_bit_arithmetic(gpu):
+    table = gg.tensor([[1.0], [2.0]], device=devices.need(f"{gpu}/no-64"))
+    with pytest.raises(gg.RangeError):
+        gg.get_rows(table, gg.tensor([1 << 32], "i64", table.device)).numpy()

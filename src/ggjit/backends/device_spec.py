@@ -49,6 +49,7 @@ class DeviceSpec:
 
     def restrict(self, caps: Capabilities) -> Capabilities:
         features = caps.features.difference(*(SWITCHES[switch] for switch in self.switches))
+        features |= caps.features & {"i64"} if caps.wide_index else set()  # its indices depend on them
         workgroup = power_of_two(self.limit("workgroup", caps.workgroup))
         caps = replace(caps, features=features, workgroup=workgroup, subgroup=min(caps.subgroup, workgroup))
         caps = caps.without(*([Op.MATRIX] if workgroup < WARP else []))
