@@ -18,11 +18,11 @@ def shim():
 def test_a_token_replays_its_graphs_and_little_comes_back(shim, tmp_path):
     with gg.load(tiny.build(tmp_path, "tied"), "q4_0", "cuda") as model:
         model.generate([5], max_tokens=3, ignore_eos=True)
-        names = ("kernel_launches", "captures", "graph_launches", "bytes_to_host", "bytes_to_device")
+        names = ("kernel_launches", "captures", "graph_launches", "waits", "bytes_to_host", "bytes_to_device")
         before = [getattr(shim, name) for name in names]
         model.generate([6], max_tokens=10, ignore_eos=True)
         *counts, downloaded, uploaded = (getattr(shim, name) - old for name, old in zip(names, before, strict=True))
-    assert counts == [0, 0, 10]
+    assert counts == [0, 0, 10, 10]
     assert downloaded < 10 * 4 * tiny.VOCAB  # less than the logits
     assert uploaded < 10 * 200  # a token, its position and its pages
 

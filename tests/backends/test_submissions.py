@@ -83,6 +83,8 @@ def test_a_token_on_webgpu_is_one_submission_and_one_wait(driver, deep):
     assert calls < 500
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_token_on_cuda_is_one_graph_and_one_wait(deep):
     shim = devices.shim()
     counts = get_device("cuda").counts

@@ -1,7 +1,7 @@
 """A split model's matrices in system memory are sent to the GPU for long prompts."""
 
 import pytest
-from support import devices, tiny, variants
+from support import devices, numpy_llama, tiny, variants
 from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
@@ -51,6 +51,8 @@ def offload_of(model):
 def test_webgpu_reads_the_prompt_and_the_cpu_goes_on_from_its_cache(tmp_path, monkeypatch, repack, dtype):
     gpu, folder = get_device(devices.need("webgpu")), tiny.build(tmp_path, "tied", layers=3)
     monkeypatch.setattr(gpu, "takes_offload", True)
+    file = open_model(folder, dtype)
+    exact = numpy_llama.logits(file.metadata, {name: x.numpy() for name, x in file.tensors.items()}, tiny.IDS)
     with gg.load(folder, dtype, "cpu", repack=repack) as alone:
         expected, answer = alone.logits(tiny.IDS), alone.generate(tiny.IDS[:40], 6, logprobs=0, **GREEDY)
     with gg.load(folder, dtype, gpu, gpu_layers=1, repack=repack) as model:
@@ -62,7 +64,8 @@ def test_webgpu_reads_the_prompt_and_the_cpu_goes_on_from_its_cache(tmp_path, mo
         before = gpu.counts["launches"]
         model.logits(tiny.IDS[:31])
         short, before = gpu.counts["launches"] - before, gpu.counts["launches"]
-        assert variants.error(model.logits(tiny.IDS), expected) < 0.02
+        error = variants.error(model.logits(tiny.IDS), exact)
+        assert error < 1.25 * variants.error(expected, exact) + TOLERANCE  # of rounding activations to int8
         assert gpu.counts["launches"] - before > 2 * short
         assert model.generate(tiny.IDS[:40], 6, **GREEDY).tokens == answer.tokens
 
