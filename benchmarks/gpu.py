@@ -99,8 +99,11 @@ def check(devices: dict[str, Findings], level: str | None, seconds: float) -> bo
         *sweeps, models = jobs = [future.result() for future in futures]
         good, total = sum(len(each.all("case_passed")) for each in sweeps), sweeps[0].last("cases")
         failures = [text for each in jobs for text in each.all("failure") + [each.trouble] * bool(each.crash)]
+        shrunk = is_emulator(devices[name]) and not level
         print(f"\nChecks on {name}")
-        show("cases", f"{good} of the {total} {levels[name]} cases passed")
+        show(
+            "cases", f"{good} of the {total} {levels[name]} cases passed" + "; an emulator gets only this set" * shrunk
+        )
         show("models", "; ".join(models.all("model")) or "none passed")
         for label, texts in {
             "FAILED": failures,
@@ -198,10 +201,11 @@ def main() -> int:
     devices, passed = find_devices(options.devices)
     if not devices:
         return 1
+    real = [each.last("kind") for each in devices.values() if not is_emulator(each)]
     if options.only != "speed":
-        passed &= check(devices, options.cases, (deadline - time.monotonic()) * (1 if options.only else CHECKING_SHARE))
+        share = 1 if options.only else CHECKING_SHARE if real else 0.7  # an emulator's timings are short
+        passed &= check(devices, options.cases, share * (deadline - time.monotonic()))
     if options.only != "checks":
-        real = [each.last("kind") for each in devices.values() if not is_emulator(each)]
         pytorch = time_pytorch(options, real[0]) if real else None
         for done, (name, device) in enumerate(devices.items()):
             seconds = (deadline - time.monotonic()) / (len(devices) - done)

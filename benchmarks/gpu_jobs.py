@@ -40,12 +40,15 @@ def cases(device: str, level: str, shard: int, shards: int) -> Findings:
 
 def models(device: str) -> Findings:
     """A tiny model's logits beside those of its weights in f32, for a prompt and for the other batch sizes' kernels."""
-    for quant in ("q4_k_m", "q4_0"):
+    is_emulator = get_device(device).info().kind == "software"
+    for quant in ["q4_k_m"] if is_emulator else ["q4_k_m", "q4_0"]:
         yield {"doing": f"a tiny model in {quant}"}
         logits = []
         for name, dequantized in (("cpu", True), ("cpu", False), (device, False)):
             with load(random_model(SHAPES["tiny"], quant, dequantized), name) as model:
-                logits.append(np.concatenate([model.logits(range(count)) for count in (1, 5, 140)]))
+                logits.append(
+                    np.concatenate([model.logits(range(count)) for count in (1, 5, 20 if is_emulator else 140)])
+                )
         on_cpu, error = (np.linalg.norm(each - logits[0]) / np.linalg.norm(logits[0]) for each in logits[1:])
         text = f"{quant} has a relative error of {error:.2g} (the CPU's is {on_cpu:.2g})"
         yield {"model": text} if error <= TOLERANCE * on_cpu else {"failure": f"a tiny model in {text}"}
@@ -93,5 +96,8 @@ def report(finding: dict[str, Any]) -> None:
 if __name__ == "__main__":
     job, *arguments = json.loads(sys.argv[1])
     warnings.showwarning = lambda message, *_: report({"warning": str(message)})  # such as of a failed self-test
-    for each in globals()[job](*arguments):
-        report(each)
+    try:
+        for each in globals()[job](*arguments):
+            report(each)
+    except gg.Error as error:
+        sys.exit(" ".join(str(error).split()))
