@@ -106,8 +106,9 @@ def test_a_candidate_that_does_not_build_loses(bench):
     assert bench.start() == "usual"
 
 
-def test_a_full_device_keeps_the_default_for_now(bench):
-    bench.costs["a"] = gg.OutOfMemoryError("full")
+@pytest.mark.parametrize("error", [gg.OutOfMemoryError, gg.DeviceError])
+def test_a_full_or_busy_device_keeps_the_default_for_now(bench, error):
+    bench.costs["a"] = error("not now")
     assert bench.start() == "usual"
     bench.costs["a"] = 0.03
     assert bench.start() == "b"

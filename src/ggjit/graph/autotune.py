@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from ggjit.backends import Device, get_device
 from ggjit.backends.device import BuildError
-from ggjit.errors import OutOfMemoryError
+from ggjit.errors import DeviceError, OutOfMemoryError
 from ggjit.graph.nodes import Race, Tuned, Variants
 from ggjit.system import kernel_cache, source_version
 
@@ -93,7 +93,7 @@ def _record(device: Device, tuned: Tuned, race: Race, candidates: Mapping[str, V
     if record.confirmed or abs(time() - record.date) < RERUN_SECONDS:
         return record
     before = record.winner if record.seconds else None
-    with suppress(OutOfMemoryError):  # the model has left no room, and another may
+    with suppress(OutOfMemoryError, DeviceError):  # a full or busy device may still run the model
         deadline, compiled = perf_counter() + BUDGET_SECONDS, race.workload(device)
         entrants = {DEFAULT: tuned} | {name: replace(tuned, variants=each) for name, each in candidates.items()}
 

@@ -266,7 +266,8 @@ def _random_weights(dtype: DType, packed: bool, shape: tuple[int, ...], device: 
 
 def _large_matmuls(dtype: DType, packed: bool, routed: bool, device: Device) -> Callable[[int], Callable[[], object]]:
     """A chain of square matmuls on a prompt, compiled as a model's are. Their values do not matter."""
-    side, tokens = RACE_SIDE // 2 if routed else RACE_SIDE, dims.dim("tokens", RACE_TOKENS)
+    is_full = device.info().kind == "discrete" and not routed  # a slow GPU's watchdog would end a long kernel
+    side, tokens = RACE_SIDE if is_full else RACE_SIDE // 2, dims.dim("tokens", RACE_TOKENS)
     w = _random_weights(dtype, packed, (4, side, side) if routed else (side, side), device)
     arrays = np.ones((RACE_TOKENS, side), np.float32), np.arange(2 * RACE_TOKENS, dtype=np.int32) % 4
     buffers = [device.upload(each.reshape(-1).view(np.uint8)) for each in arrays]
