@@ -62,7 +62,9 @@ def main() -> None:
 
     (empty,) = peaks([ray.remote(num_cpus=0)(StageActor).remote()])
     options = {"device": "cpu", "threads": arguments.threads}
-    models = {count: gg.load(arguments.model, stages=count or None, **options) for count in (0, *arguments.stages)}
+    models = {
+        count: gg.load(arguments.model, stages=count or None, draft=None, **options) for count in (0, *arguments.stages)
+    }
     if len({tuple(model.generate([1], 4, **GREEDY).tokens) for model in models.values()}) > 1:
         sys.exit("the answers differ")
     seconds: dict[int, list[float]] = {count: [] for count in models}
