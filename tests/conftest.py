@@ -58,6 +58,11 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
+def own_kernel_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("GGJIT_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture
 def device(request):
     return devices.need(request.param)
 

@@ -2,13 +2,12 @@
 
 import re
 from contextlib import closing
-from dataclasses import dataclass
 
 import gguf
 import numpy as np
 import pytest
-from llvmlite.binding import llvm_version_info
 from support import numpy_llama, qemu, tiny
+from support.software_vnni import AVX512_VNNI, WithSoftwareVnni
 
 import ggjit as gg
 from ggjit import conformance
@@ -35,31 +34,6 @@ SPILL = r"[xyz]mm\d+, \S*\(%rsp\)|\b(str|stur|stp)\s+q\d+.*\[sp"
 ONE_LANE = r"vp(extr|insr)|v(extract|insert)ps|vfn?m\w+ss\s|\b[su]?mov\s+[wx]\d+, v|\bfn?m\w+\s+s\d"
 
 
-@dataclass(frozen=True)
-class WithSoftwareVnni(Target):
-    """Has VNNI's schedules and operands, but vpdpbusd is a function written from Intel's definition."""
-
-    def assemble(self, text):
-        n = self.lanes
-        words, octets, wide = f"<{n} x i32>", f"<{4 * n} x i8>", f"<{4 * n} x i32>"
-        given = octets if llvm_version_info >= (22,) else words
-        lines = [f"%{name}8 = bitcast {given} %{name} to {octets}" for name in "xy"]
-        lines += [f"%a = zext {octets} %x8 to {wide}", f"%b = sext {octets} %y8 to {wide}", f"%p = mul {wide} %a, %b"]
-        for i in range(4):
-            mask = ", ".join(f"i32 {4 * lane + i}" for lane in range(n))
-            lines.append(f"%p{i} = shufflevector {wide} %p, {wide} poison, {words} <{mask}>")
-            lines.append(f"%s{i + 1} = add {words} %s{i}, %p{i}")
-        function = f"define internal {words} @vnni({words} %s0, {given} %x, {given} %y) noinline {{\n"
-        text = re.sub(r"declare .*vpdpbusd.*", "\n".join([function, *lines, f"ret {words} %s4 }}"]), text)
-        return Target(self.triple, self.cpu, self.features - {"avxvnni", "avx512vnni"}).assemble(
-            re.sub(r"llvm.x86.avx512.vpdpbusd.\d+", "vnni", text)
-        )
-
-    @property
-    def key(self):
-        return f"software vnni {self.lanes}"
-
-
 def product(device, dtype):
     """A product with a remainder in rows and in tokens, and its expected value."""
     rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType[dtype.upper()]
@@ -82,7 +56,7 @@ def product(device, dtype):
     [
         Target(host().triple, "x86-64", frozenset()),
         Target(host().triple, "x86-64", frozenset({"ssse3"})),
-        WithSoftwareVnni(host().triple, "x86-64", frozenset({"avx512vnni"})),
+        AVX512_VNNI,
     ],
     ids=["sse2", "ssse3", "vnni"],
 )

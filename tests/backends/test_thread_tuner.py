@@ -48,7 +48,7 @@ def test_a_noisy_moment_is_soon_corrected():
 
 
 def test_each_size_of_batch_gets_its_own_count_and_an_explicit_one_is_obeyed(monkeypatch):
-    def run(size, table, steps, threads=None):
+    def run(size, table, steps, profile, threads=None):
         used.append(threads or size)
         return seconds.get((recording._steps[0, 2], used[-1]), 1)
 

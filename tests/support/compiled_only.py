@@ -74,7 +74,7 @@ def launched(program, tokens):
         symbol: tokens for node in program.inputs for size in node.shape for symbol in getattr(size, "symbols", ())
     }
     values = program._evaluate(sizes)
-    forms = [form for launch in program.launches for form in ((launch.kernel, launch.tasks), *launch.others)]
+    forms = [form for launch in program.launches for form in launch.forms]
     return [(kernel, int(values[tasks])) for kernel, tasks in forms if values[tasks]]
 
 

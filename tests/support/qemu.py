@@ -161,6 +161,7 @@ class _Remote(Recording):
             arguments = launch.buffers[: launch.kernel.buffer_count]
             addresses = [(buffers[at] if isinstance(at, int) else at).address + offset for at, offset in arguments]
             words = place([status.ctypes.data, *addresses, *values[list(launch.scalars)]])
-            steps += self._device.compile(launch.kernel), words.ctypes.data, values[launch.tasks], 0
+            kernel, tasks = max(launch.forms, key=lambda form: values[form[1]])
+            steps += self._device.compile(kernel), words.ctypes.data, values[tasks], 0
         self._device.pool.run(place(steps).ctypes.data, len(self._launches))
         check_status(status.view(np.int32))

@@ -49,8 +49,12 @@ class Launch:
     scalars: tuple[int, ...]  # positions among the values
     tasks: int  # likewise
     touched: tuple[range, ...] = ()  # if given, the only bytes of each argument that it uses
-    others: tuple[tuple[Kernel, int], ...] = ()  # GPU kernels for other sizes, and their tasks. Only one has any.
+    others: tuple[tuple[Kernel, int], ...] = ()  # kernels for other sizes, and their tasks. Only one has any.
     lengths: tuple[int, ...] = ()  # if the device wants them, the positions among the values of each argument's bytes
+
+    @property
+    def forms(self) -> tuple[tuple[Kernel, int], ...]:
+        return (self.kernel, self.tasks), *self.others
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Recording(ABC):
     """A list of launches, prepared once and run many times, by one thread at a time."""
 
     host_seconds = 0.0  # of the last run: what Python spent before it began to wait for the device
+    ticks: Sequence[int] | NDArray[np.int64] = ()  # of a clock, for each launch of the last run, where that is free
 
     @abstractmethod
     def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
@@ -73,6 +78,9 @@ class Recording(ABC):
 
         A launch of no tasks is passed over. `values` is never changed once it has been passed.
         """
+
+    def swap(self, launches: Sequence[Launch]) -> None:  # noqa: B027
+        """Takes the same launches with other kernels that give the same bits. It may keep to those that it has."""
 
 
 class Device(ABC):

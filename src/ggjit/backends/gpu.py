@@ -245,9 +245,7 @@ class GpuRecording(Recording):
         self.device = device
         device.leak_after_fork(self)
         self.launches = launches = [
-            replace(launch, kernel=kernel, tasks=tasks)
-            for launch in launches
-            for kernel, tasks in ((launch.kernel, launch.tasks), *launch.others)
+            replace(launch, kernel=kernel, tasks=tasks) for launch in launches for kernel, tasks in launch.forms
         ]
         self.starts: list[int] = []  # of each launch's words
         words: list[int] = []

@@ -33,7 +33,7 @@ def forms(caps: Capabilities) -> list[tuple[int, int, bool]]:
     """Arguments of `multiply` that fit the registers. Long dots spread their overhead, and many chains hide latency."""
     if "dot_u8" in caps.features:
         return [(32, 12, False)]
-    if "dot_times" in caps.features:  # as many products as 16 bits can hold
+    if "dot_short" in caps.features:  # as many products as 16 bits can hold
         return [(8, 4, False)]
     return [(8, 11, False), (16, 7, False)] + [(32, 12, True)] * ("dot_pair" in caps.features)
 

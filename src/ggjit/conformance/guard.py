@@ -115,8 +115,7 @@ class _Watched(Recording):
             ]
             return replace(launch, buffers=tuple(places))
 
-        self._device, self._tasks = device, [launch.tasks for launch in launches]
-        self._tasks += [tasks for launch in launches for _, tasks in launch.others]
+        self._device, self._tasks = device, [tasks for launch in launches for _, tasks in launch.forms]
         self._own = {at for launch in launches for at, _ in launch.buffers if isinstance(at, Buffer)}
         self._inner = device.inner.record([shifted(launch) for launch in launches])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ggjit import lang
 from ggjit.dtypes.base import DType
-from ggjit.dtypes.blocks import Block, Field
+from ggjit.dtypes.blocks import Block, BlockFormat, Field
 from ggjit.lang import U32, Buffer, Index, Value
 
 
@@ -17,6 +17,7 @@ class Interleaved:
 
     One load then fetches the same word of many rows: a vector on a CPU, a coalesced access on a GPU. Repacking only
     permutes bytes, field by field, so it works for every format and is lossless. The last group of rows is padded.
+    The smallest fields go first. Scales are read before codes, and a step backwards throws a CPU's prefetcher off.
     """
 
     columns: int
@@ -35,6 +36,7 @@ class StoredBlock(Block):
     start: Value  # the byte at which its group of blocks begins
     row: Value  # within the group
     layout: Interleaved | None
+    fields: tuple[Field, ...] = ()  # of the format, if there is a layout
 
     def unit(self, field: Field) -> int:
         """How many of a field's bytes lie side by side."""
@@ -44,7 +46,8 @@ class StoredBlock(Block):
         if self.layout is None:
             return self.start + field.start + at
         at, unit = lang.index(at), self.unit(field)
-        return self.start + (at // unit * unit + field.start) * self.layout.rows + self.row * unit + at % unit
+        start = sum(each.size for each in self.fields if (each.size, each.start) < (field.size, field.start))
+        return self.start + (at // unit * unit + start) * self.layout.rows + self.row * unit + at % unit
 
     def read(self, field: Field, at: Index, width: int) -> Value:
         at = lang.index(at)
@@ -71,4 +74,5 @@ def interleaved_block(
 ) -> StoredBlock:
     """Block number `block` of one row, or of a vector of rows, within a group of rows."""
     start = (group * (layout.columns // dtype.block) + block) * (dtype.size * layout.rows)
-    return StoredBlock(buffer, start, row, layout)
+    assert isinstance(dtype, BlockFormat)
+    return StoredBlock(buffer, start, row, layout, dtype.fields)

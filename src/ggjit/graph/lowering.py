@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Any, cast
 
 from ggjit import lang
@@ -29,12 +29,23 @@ _warned: weakref.WeakSet[Device] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
+class Rivals:
+    """Kernels that give the same bits, compiled only when asked for. The first is the default."""
+
+    subject: str
+    names: Sequence[str]
+    compile: Callable[[str], Kernel]
+    least_size: int = 1  # of a varying argument, for a run's time to count
+
+
+@dataclass(frozen=True)
 class Lowered:
     kernels: tuple[Kernel, ...]  # variants with the same arguments; at any size, only one of them has work to do
     buffers: tuple[Node, ...]
     scalars: tuple[float | Size, ...]
     # If given, the kernels with 32-bit indices run until one of these reaches LARGEST_32, and then those with 64.
     extents: tuple[Size, ...] = ()
+    rivals: Mapping[Kernel, Rivals] = field(default_factory=dict)
 
 
 def lower(step: Step, device: Device, specialize: bool) -> Lowered:
@@ -62,7 +73,29 @@ def lower(step: Step, device: Device, specialize: bool) -> Lowered:
     both = specialize and caps.index != device.caps.index and variants(caps)
     widths = [replace(caps, index=device.caps.index), caps] if both else [caps]
     kernels = tuple(kernel for each in widths for kernel in _compile(build, device, each))
-    return Lowered(kernels, tuple(binder.buffers), tuple(binder.scalars), _extents(step, binder) if both else ())
+    rivals, spec = dict[Kernel, Rivals](), (device, step.name, arguments, step.options, caps)
+    if specialize and tuned and tuned.rivals:
+        for variant in variants(caps):
+            templates, least = tuned.rivals(caps, variant)
+            if templates:
+                default = _build(step.name, variant, arguments, step.options, caps)
+                subject = f"{tuned.subject} by {next(iter(templates))}"
+                rivals[default] = Rivals(subject, list(templates), partial(_rival, templates, *spec), least)
+    extents, rivals = _extents(step, binder) if both else (), {k: v for k, v in rivals.items() if k in kernels}
+    return Lowered(kernels, tuple(binder.buffers), tuple(binder.scalars), extents, rivals)
+
+
+def _rival(
+    templates: Mapping[str, Callable[..., None]],
+    device: Device,
+    name: str,
+    arguments: Any,
+    options: Any,
+    caps: Any,
+    which: str,
+) -> Kernel:
+    device.compile(kernel := _build(name, templates[which], arguments, options, caps))
+    return kernel
 
 
 def _extents(step: Step, binder: _Binder) -> tuple[Size, ...]:

@@ -36,13 +36,16 @@ class Race:
 
 @dataclass(frozen=True)
 class Tuned:
-    """A schedule's faster GPU kernels, and the problem on which self_test.py checks them."""
+    """A schedule's faster kernels, and the problem on which self_test.py checks a GPU's."""
 
     subject: str  # what it computes, for the warning and as the key of the cached verdict
     problem: Callable[[Device], Any] = field(compare=False)  # runs it on small inputs, and returns a NumPy array
     # From the capabilities and the template's arguments to other templates, of which one has work at any size.
     variants: Variants | None = None
     race: Race | None = field(default=None, compare=False)
+    # From the capabilities and a variant to templates that give the same bits, itself first, and the least size at
+    # which to time them. See live_race.py.
+    rivals: Callable[..., tuple[Mapping[str, Callable[..., None]], int]] | None = None
 
 
 @dataclass(frozen=True)

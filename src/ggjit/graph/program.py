@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,8 @@ from ggjit.errors import ArgumentError, RangeError
 from ggjit.graph import dims, memory_plan
 from ggjit.graph.dims import Dim, Size, Symbol
 from ggjit.graph.fusion import Step, fuse
-from ggjit.graph.lowering import LARGEST_32, Lowered, lower
+from ggjit.graph.live_race import LiveRace
+from ggjit.graph.lowering import LARGEST_32, Lowered, Rivals, lower
 from ggjit.graph.nodes import Node
 from ggjit.graph.ordering import order_steps
 from ggjit.graph.splitting import split
@@ -99,11 +101,17 @@ class Program(Executable):
         running = [piece for step in working for piece in split(step, device)]
         self.launched = [step for step, _ in running]  # the step of each launch
         self._values: dict[Hashable, int] = {}
-        self.launches = [
-            self._launch(step, lower(step, device, specialize), spans, homes, places) for step, spans in running
-        ]
-        self.recording = device.record(self.launches)
         self._evaluated: tuple[Mapping[Symbol, int], NDArray[np.int64]] | None = None
+        self.launches, rivals = list[Launch](), dict[Kernel, Rivals]()
+        for step, spans in running:
+            self.launches.append(self._launch(step, lowered := lower(step, device, specialize), spans, homes, places))
+            rivals |= lowered.rivals
+        self.recording = device.record(self.launches)
+        self.race = (
+            LiveRace(device, self.launches, self.recording, rivals, partial(_tasks_of, self._values))
+            if rivals
+            else None
+        )
 
     @property
     def programs(self) -> list[Program]:
@@ -164,7 +172,7 @@ class Program(Executable):
 
     def _evaluate(self, sizes: Mapping[Symbol, int]) -> NDArray[np.int64]:
         """The numbers that launches name: scalar arguments, and counts of tasks."""
-        if self._evaluated is None or self._evaluated[0] != sizes:
+        if self._evaluated is None or self._evaluated[0] != sizes or len(self._evaluated[1]) < len(self._values):
             size, index = partial(dims.resolve, values=sizes), self.device.caps.index
 
             def number(value: Size | Node | tuple[Kernel, tuple[Size, ...], Size, tuple[Size, ...]]) -> int:
@@ -184,10 +192,18 @@ class Program(Executable):
     def _run(self, buffers: list[Buffer], sizes: Mapping[Symbol, int], threads: int | None) -> list[Buffer]:
         if self.launches:
             with self._lock:  # the arenas serve one run at a time
-                self.recording.run(buffers, self._evaluate(sizes), threads)
+                if self.race:
+                    self.race.run(buffers, partial(self._evaluate, sizes), threads)
+                else:
+                    self.recording.run(buffers, self._evaluate(sizes), threads)
                 if self.watcher:
                     self.watcher(buffers, self._evaluate(sizes), sizes)
         return [buffers[position] for position in self._results]
+
+
+def _tasks_of(values: dict[Any, int], position: int, kernel: Kernel) -> int:
+    """Where `values` has the tasks of `kernel`, when it replaces the kernel whose tasks are at `position`."""
+    return values.setdefault((kernel, *list(values)[position][1:]), len(values))
 
 
 def no_value() -> ArgumentError:

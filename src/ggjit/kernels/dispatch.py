@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from ggjit.dtypes import Interleaved
-from ggjit.kernels.core.grid import is_gpu
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul import (
     activations,
@@ -15,9 +14,11 @@ from ggjit.kernels.matmul import (
     matmul_cpu,
     matmul_gpu,
     matmul_tensor_cores,
+    packed_cpu,
     register_tiles,
 )
 from ggjit.kernels.matmul.activations import PackedMatmul, Q8Layout
+from ggjit.kernels.matmul.panels import PANEL
 from ggjit.kernels.matmul.register_tiles import LARGE, MEDIUM, SMALL, TINY, Tiling
 from ggjit.lang import Capabilities
 from ggjit.lang.ir import Op
@@ -25,7 +26,11 @@ from ggjit.lang.ir import Op
 
 def weight_layout(caps: Capabilities, columns: int) -> Interleaved:
     """A CPU loads a word for each lane; each thread of a GPU loads 16 bytes."""
-    return Interleaved(columns, caps.lanes, 4) if caps.lanes > 1 else Interleaved(columns, matmul_gpu.ROWS, 16)
+    return (
+        Interleaved(columns, min(caps.lanes, packed_cpu.GROUP_ROWS), 4)
+        if caps.lanes > 1
+        else Interleaved(columns, matmul_gpu.ROWS, 16)
+    )
 
 
 def has_outer_product(caps: Capabilities) -> bool:
@@ -38,16 +43,13 @@ def quantize(*sources: Source, q8: Q8Layout) -> None:
 
 
 def packed_matmul(*sources: Source) -> None:
-    (matmul_gpu.packed_portable if is_gpu() else matmul_cpu.packed)(PackedMatmul(*sources))
-
-
-def dense_matmul(*sources: Source) -> None:
-    (matmul_gpu.dense_portable if is_gpu() else matmul_cpu.dense)(*sources)
+    """For a GPU without the tuned kernels. A CPU always has its `MatmulVariants`."""
+    matmul_gpu.packed_portable(PackedMatmul(*sources))
 
 
 @dataclass(frozen=True)
 class MatmulVariants:
-    """A matmul's kernels for each batch size. Where there are none, the two functions above are used.
+    """A matmul's kernels for each batch size. Where there are none, a GPU uses the portable one.
 
     Without a `tiling`, prompts use matrix tiles if the device has them.
     """
@@ -56,6 +58,8 @@ class MatmulVariants:
     tiling: Tiling | None = None
 
     def __call__(self, caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
+        if caps.lanes > 1:
+            return packed_cpu.kernels(caps, sources[2]) if self.packed else matmul_cpu.kernels(sources[2])
         if self.tiling is None and (on_matrix_tiles := self._on_matrix_tiles(caps, sources)):
             return on_matrix_tiles
         if not TINY.fits(caps):
@@ -93,3 +97,10 @@ def _on_register_tiles(packed: bool, tiling: Tiling) -> Sequence[Callable[..., N
 def _for_batches(gemm: Callable[..., None], tiling: Tiling, above: int, most: int | None, *sources: Source) -> None:
     batch = matmul_gpu.batch_size(*sources)
     gemm(tiling, *sources, wanted=batch > above if most is None else (batch > above) & (batch <= most))
+
+
+def rivals(caps: Capabilities, variant: Callable[..., None]) -> tuple[Mapping[str, Callable[..., None]], int]:
+    """A kernel for prompts also serves drafts and small batches, but those must not choose its tiling."""
+    if isinstance(variant, packed_cpu.Product):
+        return variant.rivals(caps), 1 if variant.multiply is packed_cpu.gemv else PANEL
+    return variant.rivals() if isinstance(variant, matmul_cpu.Dense) else {}, 1

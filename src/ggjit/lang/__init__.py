@@ -7,7 +7,6 @@ from ggjit.lang.control import (
     barrier,
     build,
     capabilities,
-    cases,
     choose,
     in_order,
     loop,
@@ -18,6 +17,7 @@ from ggjit.lang.control import (
     tasks,
     thread,
     when,
+    with_lanes,
     without_cooperation,
     workgroup,
 )
@@ -28,12 +28,13 @@ from ggjit.lang.intrinsics import (
     byte,
     dot,
     dot_pair,
-    dot_times,
+    dot_short,
     from_half,
     has,
     lookup,
     times_halves,
     to_half,
+    widen,
 )
 from ggjit.lang.ir import BOOL, F32, F64, I32, I64, U32, U64, Capabilities, Kernel, Type
 from ggjit.lang.maths import (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from ggjit.lang.builder import ACTIVE, Builder, current
@@ -38,6 +38,15 @@ def without_cooperation() -> Iterator[None]:
     """Hides shared memory, for a kernel whose threads work independently, so that helpers use no barriers."""
     builder = current()
     caps, builder.caps = builder.caps, replace(builder.caps, shared_bytes=0)
+    yield
+    builder.caps = caps
+
+
+@contextmanager
+def with_lanes(lanes: int) -> Iterator[None]:
+    """Makes a CPU's vector registers seem to have only this many lanes."""
+    builder = current()
+    caps, builder.caps = builder.caps, replace(builder.caps, lanes=lanes)
     yield
     builder.caps = caps
 
@@ -97,6 +106,9 @@ class Var:
 def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
     """Like `for counter in range(...)`, with a positive step."""
     first, last, stride = (index(each) for each in ((0, start, step) if stop is None else (start, stop, step)))
+    if first.known == 0 and last.known == stride.known is not None:  # it runs once, with a counter that is known
+        yield first
+        return
     node = current().emit(Op.LOOP, first.type, (first.node, last.node, stride.node))
     with current().inside(node):
         yield Value(node, math.gcd(first.multiple, stride.multiple))
@@ -112,18 +124,6 @@ def rolled(start: int, stop: int | None = None, step: int = 1) -> AbstractContex
     if builder.caps.lanes > 1 or stop - start <= step:
         return loop(start, stop, step)
     return loop(start, (Value(builder.pure(Op.TASK, builder.caps.index)) >> builder.caps.index.bits - 1) + stop, step)
-
-
-@contextmanager
-def cases(count: int) -> Iterator[Value]:
-    """`loop(count)` that a renderer may turn into a switch, in whose cases the counter is a constant.
-
-    Unlike unrolling, this traces the body once, and no iteration holds registers for the next.
-    """
-    with loop(count) if count > 1 else nullcontext(index(0)) as counter:
-        if count > 1:
-            counter.node.attr = count
-        yield counter
 
 
 @contextmanager

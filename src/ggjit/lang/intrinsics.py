@@ -22,23 +22,31 @@ def byte(word: Value, position: Value | int, signed: bool = False) -> Value:
     return (word >> 8 * position & 0xFF).bitcast(I32)
 
 
-def dot(codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: int) -> Value:
+def dot(
+    codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: int, start: Value | None = None
+) -> Value:
     """In each lane, the i32 sum of the products of the bytes of `codes` with those of `others` (all u32).
 
     The bytes of `codes` lie in lowest..highest, and are signed if `lowest` is negative; those of `others` lie in
-    -127..127. The range tells a backend how many products a 16-bit sum can hold.
+    -127..127. The range tells a backend how many products a 16-bit sum can hold. Only a CPU takes a `start`.
     """
     if has(Op.DOT):
-        return lanewise(Op.DOT, I32, (*codes, *others), (lowest, highest))
+        return lanewise(Op.DOT, I32, (*([] if start is None else [start]), *codes, *others), (lowest, highest))
     products = [byte(a, i, lowest < 0) * byte(b, i, True) for a, b in zip(codes, others, strict=True) for i in range(4)]
-    return sum(products[1:], products[0])
+    return sum(products[1:], products[0] if start is None else products[0] + start)
 
 
-def dot_times(factor: Value, codes: Sequence[Value], others: Sequence[Value], lowest: int, highest: int) -> Value:
-    """`dot` times a factor that fits in 16 bits. On x86, pmaddwd does this for free while it widens the sums."""
-    if has(Op.DOT_TIMES):
-        return lanewise(Op.DOT_TIMES, I32, (factor, *codes, *others), (lowest, highest))
-    return dot(codes, others, lowest, highest) * factor
+def dot_short(codes: Sequence[Value], others: Sequence[Value], start: Value | None = None) -> Value:
+    """`dot` of unsigned codes, with the products of each word's low and high two bytes summed apart, in 16 bits.
+
+    Those sums may wrap, but two products must fit. This is x86's pmaddubsw, and it has no fallback.
+    """
+    return lanewise(Op.DOT_SHORT, I32, (*([] if start is None else [start]), *codes, *others))
+
+
+def widen(sums: Value, factor: Value) -> Value:
+    """The sum of the two signed halves of `dot_short`'s result, times a factor of 16 bits, which costs nothing."""
+    return lanewise(Op.WIDEN, I32, (sums, factor))
 
 
 def times_halves(word: Value, factor: Value | int, high: bool = False) -> Value:

@@ -70,7 +70,7 @@ class Op(enum.StrEnum):
     FMA = enum.auto()  # rounded once or twice, as the device likes
     MATH = enum.auto()  # ; "sqrt", "abs" or "rint"
 
-    PACK = enum.auto()  # a scalar for each lane, or one for all
+    PACK = enum.auto()  # a scalar for each lane, or one for all; on a CPU also vectors, end to end
     SHUFFLE = enum.auto()  # vector; the source lane of each result lane
     ANY = enum.auto()
 
@@ -80,13 +80,14 @@ class Op(enum.StrEnum):
     GET = enum.auto()  # var
     SET = enum.auto()  # var, value
 
-    LOOP = enum.auto()  # start, stop, step; the count, for `cases`. The node itself is the counter.
+    LOOP = enum.auto()  # start, stop, step. The node itself is the counter.
     IF = enum.auto()  # condition
     BARRIER = enum.auto()
 
     # Intrinsics: only where Capabilities.features names them. intrinsics.py has their meanings and fallbacks.
-    DOT = enum.auto()  # n words of codes, n words of int8; the codes' (lowest, highest)
-    DOT_TIMES = enum.auto()  # a factor, then as for DOT
+    DOT = enum.auto()  # on a CPU perhaps a start, n words of codes, n words of int8; the codes' (lowest, highest)
+    DOT_SHORT = enum.auto()  # as for DOT
+    WIDEN = enum.auto()  # two words. It comes with DOT_SHORT.
     HALVES = enum.auto()  # two words; whether the products' high halves are wanted
     DOT_PAIR = enum.auto()  # n words of codes, n / 2 pairs. The result has one token's lanes, then the other's.
     LOOKUP = enum.auto()  # a whole register of positions; the 16 entries
@@ -101,7 +102,7 @@ class Op(enum.StrEnum):
 
 EFFECTS = frozenset({Op.STORE, Op.BARRIER, Op.PREFETCH, Op.IN_ORDER})
 INTRINSICS = frozenset(
-    {Op.DOT, Op.DOT_TIMES, Op.DOT_PAIR, Op.HALVES, Op.LOOKUP, Op.FROM_HALF, Op.TO_HALF, Op.PREFETCH, Op.EXCHANGE}
+    {Op.DOT, Op.DOT_SHORT, Op.DOT_PAIR, Op.HALVES, Op.LOOKUP, Op.FROM_HALF, Op.TO_HALF, Op.PREFETCH, Op.EXCHANGE}
     | {Op.MATRIX}
 )
 
@@ -147,6 +148,7 @@ class Access:
     memory: Memory
     width: int  # bytes that a lane takes in memory
     align: int  # a power of two that divides the offset
+    volatile: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -175,7 +177,7 @@ class Kernel:
     workgroup: int
     index: Type
     params: dict[int, Type] = field(default_factory=dict)
-    features: frozenset[str] = frozenset()  # of the capabilities that it was built for
+    features: frozenset[str] = field(default_factory=frozenset)  # of the capabilities that it was built for
 
     @cached_property
     def memories(self) -> dict[Memory, bool]:

@@ -18,6 +18,7 @@ STATUS_BYTES = 16
 class Buffer:
     memory: Memory
     constant: bool = False  # nothing writes it while the kernel runs, so equal loads are one load
+    volatile: bool = False  # a CPU makes each load where it stands, and so holds no word in a register for later
 
     def load(self, type: Type, offset: Index, width: int | None = None) -> Value:
         """Reads `type.lanes` adjacent numbers, or one for each lane of a vector of offsets.
@@ -33,7 +34,7 @@ class Buffer:
             if all((step - first) % width == 0 for step in steps) and max(picks) < 2 * len(picks):
                 return shuffle(self.load(type.vector(max(picks) + 1), base + first, width), picks)
         type = type.vector(max(type.lanes, offset.lanes))
-        emit = current().pure if self.constant else current().emit
+        emit = current().pure if self.constant and not self.volatile else current().emit
         return Value(emit(Op.LOAD, type, (offset.node,), self._access(offset, width)))
 
     def store(self, offset: Index, value: Value, width: int | None = None) -> None:
@@ -53,7 +54,7 @@ class Buffer:
 
     def _access(self, offset: Value, width: int) -> Access:
         bits = offset.multiple | ALIGNMENT
-        return Access(self.memory, width, bits & -bits)
+        return Access(self.memory, width, bits & -bits, self.volatile)
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,11 @@ def splat(value: Value, lanes: int) -> Value:
 def pack(values: Sequence[Value]) -> Value:
     if len(values) == 1:
         return values[0]
-    return Value(current().pure(Op.PACK, values[0].type.vector(len(values)), tuple(value.node for value in values)))
+    return Value(
+        current().pure(
+            Op.PACK, values[0].type.vector(sum(v.lanes for v in values)), tuple(value.node for value in values)
+        )
+    )
 
 
 def shuffle(value: Value, lanes: Sequence[int]) -> Value:

@@ -19,7 +19,7 @@ from ggjit.graph.dims import quotient
 from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.graph.nodes import Race, Tuned
 from ggjit.kernels import dispatch
-from ggjit.kernels.matmul import activations, matmul_cpu, panels
+from ggjit.kernels.matmul import activations, matmul_cpu, matmul_gpu, panels
 from ggjit.kernels.matmul.activations import CHUNK, Q8Layout
 from ggjit.ops.copies import concatenate, cont
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors
@@ -29,7 +29,7 @@ from ggjit.ops.core.tensor import Tensor, of_node, with_view
 from ggjit.ops.views import transpose
 
 PACKED = Schedule("mul_mat", dispatch.packed_matmul, has_epilogue=True)
-DENSE = Schedule("mul_mat", dispatch.dense_matmul, has_epilogue=True)
+DENSE = Schedule("mul_mat", matmul_gpu.dense_portable, has_epilogue=True)
 OUTER = Schedule("out_prod", matmul_cpu.outer, has_epilogue=True)
 COUNT_PAIRS, ROUTE = Schedule("count_pairs", panels.count_pairs), Schedule("route", panels.route)
 
@@ -196,7 +196,7 @@ def _packed(w: Tensor, x: Tensor, shape: Shape, *plan: Tensor) -> Tensor:
     layout = w._ref.node.layout
     assert isinstance(w.dtype, BlockFormat)
     assert layout is not None
-    codes = quantize_activations(x, activations.q8_layout_for(w.dtype, layout, routed=bool(plan)))
+    codes = quantize_activations(x, activations.q8_layout_for(w.dtype, layout, bool(plan), w._ref.node.device.caps))
     schedule = replace(PACKED, tuned=matmul_self_test(w.dtype, True, bool(plan), _is_large(w)))
     return apply(schedule, shape, dtypes.F32, [(w, Read.STORED), (codes, Read.STORED)], indices=plan)
 
@@ -237,7 +237,7 @@ def matmul_self_test(dtype: DType, packed: bool, routed: bool, raced: bool = Fal
     subject = f"matmuls with {'repacked ' * packed}{dtype} {'experts' if routed else 'matrices'}"
     variants = dispatch.MatmulVariants(packed)
     race = Race(variants.candidates, partial(_large_matmuls, dtype, packed, routed)) if raced else None
-    return Tuned(subject, partial(_small_matmuls, dtype, packed, routed), variants, race)
+    return Tuned(subject, partial(_small_matmuls, dtype, packed, routed), variants, race, dispatch.rivals)
 
 
 def _is_large(w: Tensor) -> bool:

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 
 from ggjit.backends.cpu.target import Target
-from ggjit.backends.cpu.text import Function, vector_of
+from ggjit.backends.cpu.text import Function, lanes_of, vector_of
 
 MARGIN = 3  # words on either side of a table, which a load of four may reach into
 X86 = {4: "llvm.x86.ssse3.pshuf.b.128", 8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}
 
 
 def render_lookup(f: Function, target: Target, positions: str, entries: tuple[int, ...]) -> str:
-    octets = vector_of("i8", 4 * target.lanes)
-    table = ", ".join(f"i8 {entry}" for entry in entries * (target.lanes // 4))  # each 16 bytes look in their own copy
-    function = "llvm.aarch64.neon.tbl1.v16i8" if target.is_arm else X86[target.lanes]
+    lanes = lanes_of(positions)
+    octets = vector_of("i8", 4 * lanes)
+    table = ", ".join(f"i8 {entry}" for entry in entries * (lanes // 4))  # each 16 bytes look in their own copy
+    function = "llvm.aarch64.neon.tbl1.v16i8" if target.is_arm else X86[lanes]
     found = f.call(octets, function, f"{octets} <{table}>", f.convert("bitcast", positions, octets))
-    return f.value(f"bitcast {octets} {found} to {vector_of('i32', target.lanes)}")
+    return f.value(f"bitcast {octets} {found} to {vector_of('i32', lanes)}")
 
 
 def define_table(f: Function, name: str, words: Sequence[int]) -> str:
@@ -36,8 +37,4 @@ def render_words(f: Function, addresses: Sequence[str]) -> str:
         four = f"{words} {f.value(f'load volatile {words}, ptr {start}, align 4')}"
         picks = [at + 4 * (at == lane) for at in range(4)]
         parts.append(f"{words} {f.shuffle(parts.pop(), picks, four)}" if lane else four)
-    while len(parts) > 1:
-        lanes = 2 * len(addresses) // len(parts)
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [f"{vector_of('i32', lanes)} {f.shuffle(a, range(lanes), b)}" for a, b in pairs]
-    return parts[0].split()[-1]
+    return f.concatenate("i32", parts)

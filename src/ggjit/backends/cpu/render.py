@@ -10,7 +10,7 @@ import struct
 
 import numpy as np
 
-from ggjit.backends.cpu.dot import render_dot, render_dot_pair, render_halves
+from ggjit.backends.cpu.dot import render_dot, render_dot_pair, render_dot_short, render_halves, render_widen
 from ggjit.backends.cpu.lookup import define_table, render_lookup, render_words
 from ggjit.backends.cpu.target import Target
 from ggjit.backends.cpu.text import Function, llvm_type, vector_of
@@ -109,10 +109,7 @@ class Renderer(Function):
         for node in nodes:
             if node.op is Op.LOOP:
                 with self.counting(*map(self.name, node.args)) as self.names[node]:
-                    if node.attr:
-                        self.cases(node)
-                    else:
-                        self.block(node.blocks[0])
+                    self.block(node.blocks[0])
             elif node.op is Op.IF:
                 *sides, after = self.label(), self.label(), self.label()
                 self.lines.append(f"br {self.typed(node.args[0])}, label %{sides[0]}, label %{sides[1]}")
@@ -125,17 +122,6 @@ class Renderer(Function):
                 self.statement(node)
             else:
                 self.names[node] = self.expression(node, node.type)
-
-    def cases(self, node: Node) -> None:
-        labels, after = [self.label() for _ in range(node.attr)], self.label()
-        targets = " ".join(f"i64 {case_number}, label %{label}" for case_number, label in enumerate(labels))
-        self.lines.append(f"switch {self.typed(node)}, label %{labels[0]} [{targets}]")
-        for case_number, label in enumerate(labels):
-            self.lines.append(f"{label}:")
-            self.names[node] = str(case_number)
-            self.block(node.blocks[0])
-            self.lines.append(f"br label %{after}")
-        self.lines.append(f"{after}:")
 
     def statement(self, node: Node) -> None:
         if node.op is Op.SET:
@@ -170,6 +156,8 @@ class Renderer(Function):
                 return self.call(result, f"llvm.{function}.{f'v{lanes}' if lanes > 1 else ''}f{type.bits}", *args)
             case Op.PACK if len(args) == 1:
                 return self.shuffle(f"{result} {self.pack(result, args)}", [0] * lanes)
+            case Op.PACK if len(args) < lanes:
+                return self.concatenate(llvm_type(type.scalar), args)
             case Op.PACK if self.target.is_x86 and lanes >= 8 and all(map(_is_table_word, node.args)):
                 return render_words(self, [self.addresses(arg)[0] for arg in node.args])
             case Op.PACK:
@@ -186,10 +174,12 @@ class Renderer(Function):
                 return self.value(f"zext {self.convert('bitcast', half, vector_of('i16', lanes))} to {result}")
             case Op.DOT:
                 return render_dot(self, self.target, args, *node.attr)
-            case Op.DOT_TIMES:
-                return render_dot(self, self.target, args[1:], node.attr[0], node.attr[1], args[0])
+            case Op.DOT_SHORT:
+                return render_dot_short(self, args)
+            case Op.WIDEN:
+                return render_widen(self, *args)
             case Op.HALVES:
-                return render_halves(self, self.target, args[0], args[1], node.attr)
+                return render_halves(self, args[0], args[1], node.attr)
             case Op.DOT_PAIR:
                 return render_dot_pair(self, args)
             case Op.LOOKUP:
@@ -227,7 +217,7 @@ class Renderer(Function):
         element = stored_element(type, node.attr)
         stored, addresses = vector_of(element, type.lanes), self.addresses(node)
         if len(addresses) == 1:
-            loaded = self.value(f"load {stored}, ptr {addresses[0]}, align 1")
+            loaded = self.value(f"load {'volatile ' * node.attr.volatile}{stored}, ptr {addresses[0]}, align 1")
         else:
             elements = [f"{element} {self.value(f'load {element}, ptr {at}, align 1')}" for at in addresses]
             loaded = self.pack(stored, elements)

@@ -166,8 +166,7 @@ class CpuRecording(Recording):
         pointers: list[tuple[int, int, int]] = []  # a word, the position of its buffer, an offset
         numbers: list[tuple[int, int]] = []  # a word, the position of its value
         for step, launch in zip(range(0, len(words), STEP_WORDS), launches, strict=True):
-            words[step : step + 2] = device.compile(launch.kernel), 8 * len(words)
-            numbers.append((step + 2, launch.tasks))
+            words[step + 1] = 8 * len(words)
             words.append(self._status.buffer_info()[0])
             for buffer, offset in launch.buffers[: launch.kernel.buffer_count]:
                 if isinstance(buffer, int):
@@ -189,6 +188,18 @@ class CpuRecording(Recording):
         # Runs with as many tasks do the same work: for a model, as many tokens at any depth.
         self._tuner = lru_cache(64)(lambda tasks: ThreadTuner(device.thread_counts))
         self._tuned_threads: int | None = None
+        self._rows, self.ticks = np.arange(len(launches)), self._steps[:, 3]
+        self._forms = self._first_forms = self._compile(launches)
+
+    def _compile(self, launches: Sequence[Launch]) -> NDArray[np.int64]:
+        """(2, launches, forms): the kernels' addresses, and the positions of their tasks."""
+        most = max((len(launch.forms) for launch in launches), default=1)
+        forms = [[(self._device.compile(k), at) for k, at in (each.forms * most)[:most]] for each in launches]
+        return np.array(forms, np.int64).reshape(-1, most, 2).transpose(2, 0, 1).copy()
+
+    def swap(self, launches: Sequence[Launch]) -> None:
+        self._values = None
+        self._forms = self._compile(launches)
 
     def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
         start = time.perf_counter()
@@ -203,6 +214,9 @@ class CpuRecording(Recording):
         if values is not self._values:
             self._values = None
             self._table[self._numbers[0]] = values[self._numbers[1]]
+            tasks = values[self._forms[1]]
+            working = self._rows, tasks.argmax(1)
+            self._steps[:, 0], self._steps[:, 2] = self._forms[0][working], tasks[working]
             self._values = values
         self._status[0] = 0
         files = self._files
@@ -211,19 +225,19 @@ class CpuRecording(Recording):
         for file in files:
             file.check()
         self.host_seconds = time.perf_counter() - start
-        self._run_steps(threads)
+        self._run_steps(values, threads)
         for file in files:
             file.check()
         check_status(self._status)
 
-    def _run_steps(self, threads: int | None) -> None:
-        workers = pool(threads or self._device.threads)
+    def _run_steps(self, values: NDArray[np.int64], threads: int | None) -> None:
+        workers, self._steps[:, 3] = pool(threads or self._device.threads), 0
         if threads or len(self._device.thread_counts) == 1:
-            workers.run(self._address, len(self._steps))
+            workers.run(self._address, len(self._steps), profile=True)
         else:
-            tuner = self._tuner(int(self._steps[:, 2].sum()))
+            tuner = self._tuner(int(values[self._first_forms[1]].sum()))
             self._tuned_threads = tuner.threads
-            tuner.record(workers.run(self._address, len(self._steps), threads=tuner.threads))
+            tuner.record(workers.run(self._address, len(self._steps), profile=True, threads=tuner.threads))
 
     def profile(self, threads: int | None = None, repeats: int = 1) -> list[float]:
         """Repeats the last run, and returns the mean seconds of each launch."""

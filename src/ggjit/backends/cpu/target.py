@@ -61,8 +61,8 @@ class Target:
         if self.is_x86 and (self.lanes < 16 or "avx512bw" in self.features):
             features.add(Op.HALVES.value)
         if self.dot in ("avx2", "ssse3"):
-            features.add(Op.DOT_TIMES.value)
-        if self.dot == "avx2":  # the one family on which it has been measured
+            features.add(Op.DOT_SHORT.value)
+        if self.dot in ("avx2", "avxvnni") or "avx512vl" in self.features:
             features.add(Op.IN_ORDER.value)
         if self.is_arm and "i8mm" in self.features:
             features.add(Op.DOT_PAIR.value)

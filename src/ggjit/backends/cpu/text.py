@@ -19,6 +19,10 @@ def type_of(typed: str) -> str:
     return typed[: typed.index(">") + 1] if typed.startswith("<") else typed.split()[0]
 
 
+def lanes_of(typed: str) -> int:
+    return int(typed[1:].split()[0]) if typed.startswith("<") else 1
+
+
 class Function:
     def __init__(self) -> None:
         self.declarations: set[str] = set()
@@ -56,6 +60,13 @@ class Function:
         for lane, each in enumerate(typed):
             vector = self.value(f"insertelement {type} {vector}, {each}, i32 {lane}")
         return vector
+
+    def concatenate(self, element: str, typed: Sequence[str]) -> str:
+        """Joins vectors of one type, whose count is a power of two."""
+        while len(typed) > 1:
+            lanes, pairs = 2 * lanes_of(typed[0]), zip(typed[::2], typed[1::2], strict=True)
+            typed = [f"{vector_of(element, lanes)} {self.shuffle(a, range(lanes), b)}" for a, b in pairs]
+        return typed[0].split()[-1]
 
     def shuffle(self, typed: str, lanes: Sequence[int], second: str | None = None) -> str:
         """The lanes of a second typed vector are numbered after those of the first."""

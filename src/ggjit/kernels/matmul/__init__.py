@@ -1,1 +1,1 @@
-"""Matrix multiplication. For a quantized model on a CPU, read activations.py, matmul_cpu.py, then vec_dot.py."""
+"""Matrix multiplication. For a quantized model on a CPU, read activations.py, packed_cpu.py, then vec_dot.py."""

@@ -19,7 +19,8 @@ from ggjit.kernels.core.grid import count, gather, row_slices
 from ggjit.kernels.core.operands import Operand, View
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul.panels import PANEL, Panel, panels_of
-from ggjit.lang import F32, I32, Index, Value
+from ggjit.lang import F32, I32, Capabilities, Index, Value
+from ggjit.lang.ir import Op
 
 CHUNK = 32  # columns that share an activation scale, as in ggml's Q8_0. It divides every format's block.
 
@@ -32,6 +33,7 @@ class Q8Layout:
     group: int  # columns that share a sum
     align: int  # bytes
     panel: int  # tokens whose blocks are interleaved
+    zero: int = 0  # if given, each sum is an integer: the start of a dot product that takes this from every code
 
     @property
     def size(self) -> int:
@@ -51,8 +53,23 @@ class Q8Layout:
         return (start * (self.columns // CHUNK) + token % self.panel) * self.size, width * self.size
 
 
-def q8_layout_for(format: BlockFormat, layout: Interleaved, routed: bool) -> Q8Layout:
-    return Q8Layout(layout.columns, format.group, layout.unit, 1 if routed else PANEL)
+def code_bias(format: BlockFormat, caps: Capabilities) -> int:
+    """What is added to each code: vpdpbusd takes only unsigned weights."""
+    return 128 if format.lowest < 0 and "dot_u8" in caps.features else 0
+
+
+def group_and_zero(format: BlockFormat, caps: Capabilities) -> tuple[int, int]:
+    """As in `Q8Layout`. A CPU takes the zero off in integers, so 16-bit sums hold more and no offset is added."""
+    group, zero = format.group, format.zero + code_bias(format, caps) if caps.lanes > 1 else 0
+    if zero and Op.DOT_SHORT in caps.features:  # half of a dot product's terms must fit in 16 bits
+        while group // 2 * max(zero - format.lowest, format.highest - zero) * 127 > 32767:
+            group //= 2
+    return group, zero
+
+
+def q8_layout_for(format: BlockFormat, layout: Interleaved, routed: bool, caps: Capabilities) -> Q8Layout:
+    group, zero = group_and_zero(format, caps)
+    return Q8Layout(layout.columns, group, layout.unit, 1 if routed else PANEL, zero)
 
 
 def quantize(output: Source, source: Source, *, q8: Q8Layout) -> None:
@@ -69,8 +86,13 @@ def quantize(output: Source, source: Source, *, q8: Q8Layout) -> None:
             buffer.store(at, codes.cast(I32), 1)
             buffer.store(at + CHUNK, scale)
             for part, lane in enumerate(range(0, CHUNK, q8.group)):
-                total = lang.across_lanes(lang.shuffle(codes, range(lane, lane + q8.group)), operator.add)
-                buffer.store(at + CHUNK + 4 + 4 * part, total * scale)
+                halves = [[lane + i for i in range(q8.group) if i // 2 % 2 == high] for high in (0, 1)]
+                low, high = (lang.across_lanes(lang.shuffle(codes, each), operator.add) for each in halves)
+                word = (low + high) * scale
+                if q8.zero:
+                    low, high = ((each * float(-q8.zero)).cast(I32) for each in (low, high))
+                    word = low & 0xFFFF | high << 16 if lang.has(Op.DOT_SHORT) else low + high
+                buffer.store(at + CHUNK + 4 + 4 * part, word)
 
 
 class PackedMatmul:
@@ -83,12 +105,12 @@ class PackedMatmul:
         format, layout = self.w.dtype, self.w.source.layout
         assert isinstance(format, BlockFormat)
         assert layout is not None
-        self.format, self.layout, self._routed = format, layout, plan is not None
+        self.format, self.layout, self.routed = format, layout, plan is not None
         self.x, self._inputs = View(activations).buffer, Operand(activations)
-        self.q8, self.chunks = q8_layout_for(format, layout, self._routed), layout.columns // CHUNK
+        self.q8, self.chunks = q8_layout_for(format, layout, self.routed, lang.capabilities()), layout.columns // CHUNK
         self.panels, self.rows = panels_of(self.out, Operand(weights), self._inputs, plan), self.out.shape[-1]
         self.groups = lang.ceil_div(self.rows, layout.rows)  # row groups in one matrix
-        if self._routed:  # an expert may start partway through a group
+        if self.routed:  # an expert may start partway through a group
             self.groups += lang.select((self.rows % layout.rows).eq(0), 0, 1)
 
     def first_row(self, panel: Panel, number: Index) -> Value:
@@ -104,10 +126,10 @@ class PackedMatmul:
 
     def locate(self, panel: Panel, token: Index) -> tuple[Value, Value]:
         """`Q8Layout.locate`, for a token of a panel."""
-        if self._routed:
+        if self.routed:
             return self.q8.locate(self._inputs.shape[:-1], panel.source(token))
         first, pitch = self.q8.locate(self._inputs.shape[:-1], panel.source(0))
         return first + lang.index(token) * self.q8.size, pitch
 
     def _rows_before(self, panel: Panel) -> Value:
-        return panel.matrix[0] * self.rows if self._routed else lang.index(0)
+        return panel.matrix[0] * self.rows if self.routed else lang.index(0)

@@ -41,6 +41,7 @@ class Panels:
         self._w, self._x, self._size = w, x, size
         *self._batches, self.tokens, _ = output.shape
         self.grid = (*self._batches, lang.ceil_div(self.tokens, size))
+        self.width = self.tokens  # that a matrix is usually multiplied by
 
     def __getitem__(self, at: Sequence[Value]) -> Panel:
         *batch, number = at
@@ -66,6 +67,7 @@ class ExpertPanels(Panels):
         self._plan, self._experts, self._rows = Operand(plan), w.shape[0], x.shape[1]
         self.tokens, self._slots, _ = output.shape
         self.grid = (_max_panels(self._plan.shape[0], self._experts),)
+        self.width = lang.minimum(self.tokens, lang.ceil_div(2 * self._plan.shape[0], lang.maximum(self._experts, 1)))
 
     def __getitem__(self, at: Sequence[Value]) -> Panel:
         expert, start, width = (lang.index(self._plan[at[0], column]) for column in (EXPERT, START, WIDTH))

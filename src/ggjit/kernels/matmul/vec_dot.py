@@ -5,90 +5,108 @@ one row on a GPU. The integer work is `lang.dot`, which a backend renders as its
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from ggjit import lang
 from ggjit.dtypes import BlockFormat
 from ggjit.dtypes.blocks import Block
-from ggjit.kernels.matmul.activations import CHUNK
-from ggjit.lang import F32, U32, Buffer, Index, Value
+from ggjit.kernels.matmul.activations import CHUNK, code_bias, group_and_zero
+from ggjit.lang import F32, I32, U32, Buffer, Index, Value
+from ggjit.lang.ir import Op
 
 QUADS = CHUNK // 4  # words of codes in a chunk. In a Q8 block the scale follows them, and then the sums.
 
-Codes = Callable[[Block, Value], Value]  # replaces a format's own `codes`
 
-
+@dataclass(frozen=True)
 class WeightChunk:
-    """32 columns of a weight block, decoded once into registers and then multiplied by any number of tokens."""
+    """32 columns of a weight block: in each group, `element = step * factor * (code - the Q8 layout's zero) + offset`.
 
-    def __init__(self, format: BlockFormat, block: Block, chunk: Index, codes: Codes | None = None) -> None:
-        self.lowest, self.highest, zero = format.lowest, format.highest, format.zero
-        quads = [lang.index(chunk) * QUADS + quad for quad in range(QUADS)]
-        self.codes = [(codes or format.codes)(block, quad) for quad in quads]
-        if self.lowest < 0 and lang.has("dot_u8"):  # vpdpbusd takes unsigned weights, so 128 is added to each
-            self.codes = [word ^ 0x80808080 for word in self.codes]
-            self.lowest, self.highest, zero = self.lowest + 128, self.highest + 128, zero + 128
-        self.groups: list[tuple[Value, Value | None]] = []  # element = step * code + offset
-        for part in range(CHUNK // format.group):
-            group = lang.index(chunk) * (CHUNK // format.group) + part
-            step, offset = format.step(block, group), format.offset(block, group)
-            if zero:
-                offset = step * -zero if offset is None else lang.fma(step, -zero, offset)
-            self.groups.append((step, offset))
-        self._parts = [slice(first, first + format.group // 4) for first in range(0, QUADS, format.group // 4)]
-        # Where it is free, groups are multiplied by their subscales as integers, and share one conversion to f32.
-        self._scale, self._subscales = format.scale(block), list[Value]()
-        if len(self.groups) > 1 and format.subscale_bits <= 16 and lang.has("dot_times"):
-            found = [format.subscale(block, quads[part.start] // (format.group // 4)) for part in self._parts]
-            self._subscales = [each for each in found if each is not None]
+    Where pmaddwd multiplies for free, subscales are integer `factors` under one step.
+    """
+
+    format: BlockFormat
+    codes: Callable[[int], Value]  # by quad
+    steps: Sequence[Value]
+    offsets: Sequence[Value]
+    factors: Sequence[Value]
 
     def accumulate(self, total: Value, x: Buffer, at: Value) -> Value:
         """`total` plus the dot product with the Q8 block at byte `at` of `x`."""
-        return self.add_scaled(total, self.int_dots(x, at), x, at)
-
-    def accumulate_pair(self, totals: Sequence[Value], x: Buffer, ats: Sequence[Value]) -> list[Value]:
-        """`accumulate` for two tokens at once (Arm's smmla), with bit-identical results."""
-        a, b = (self._q8_words(x, at) for at in ats)
-        dots = []
-        for part in self._parts:
-            pairs = [lang.pack([*a[i : i + 2], *b[i : i + 2]]) for i in range(part.start, part.stop, 2)]
-            dots.append(lang.dot_pair(self.codes[part], pairs, self.lowest, self.highest))
-        return [self.add_scaled(totals[t], [both[t] for both in dots], x, ats[t]) for t in range(2)]
-
-    def int_dots(self, x: Buffer, at: Value) -> list[Value]:
-        """The integer half of `accumulate`: an i32 dot product for each group, or one for all if it has subscales."""
-        words = self._q8_words(x, at)
-        if self._subscales:
-            first, *rest = (
-                lang.dot_times(factor, self.codes[part], words[part], self.lowest, self.highest)
-                for factor, part in zip(self._subscales, self._parts, strict=True)
-            )
-            return [sum(rest, first)]
-        return [lang.dot(self.codes[part], words[part], self.lowest, self.highest) for part in self._parts]
+        return self.add_scaled(total, int_dots([self], x, [at])[0][0], x, at)
 
     def add_scaled(self, total: Value, dots: Sequence[Value], x: Buffer, at: Value) -> Value:
         """The float half: `total + offset * x_sum + dot * step * x_scale` for each group."""
-        x_scale, *x_sums = self._q8_words(x, at)[QUADS:]
-        steps = [self._scale] if self._subscales else [step for step, _ in self.groups]
-        for (_, offset), x_sum in zip(self.groups, x_sums, strict=True):
-            if offset is not None:
-                total = lang.fma(offset, x_sum.bitcast(F32), total)
-        for dot, step in zip(dots, steps, strict=True):
-            total = lang.fma(dot.cast(F32), step * x_scale.bitcast(F32), total)
+        for number, offset in enumerate(self.offsets):
+            total = lang.fma(offset, q8_word(x, at, QUADS + 1 + number).bitcast(F32), total)
+        for dot, step in zip(dots, self.steps, strict=True):
+            total = lang.fma(dot.cast(F32), step * q8_word(x, at, QUADS).bitcast(F32), total)
         return total
 
-    def _q8_words(self, x: Buffer, at: Value) -> list[Value]:
-        """The words of the Q8 block at byte `at`. Equal loads are merged, and unused ones dropped."""
-        lanes = lang.capabilities().lanes
 
-        def word(number: int) -> Value:
-            # A GPU thread reads 16 bytes at a time, and NEON multiplies by any word of a register. AVX broadcasts.
-            if lanes == 1 or (lanes == 4 and number < QUADS):
-                return x.load(U32.vector(4), at + number // 4 * 16)[number % 4]
-            return x.load(U32, at + 4 * number)
+def decode_chunk(
+    format: BlockFormat, block: Block, chunk: Index, codes: Callable[[int], Value] | None = None
+) -> WeightChunk:
+    """`chunk` counts from the start of the row, and `block` is the one that holds it. `codes` may replace its own."""
+    chunk, (size, zero) = lang.index(chunk) % (format.block // CHUNK), group_and_zero(format, lang.capabilities())
+    codes = codes or [format.codes(block, chunk * QUADS + quad) for quad in range(QUADS)].__getitem__
+    groups = [chunk * (CHUNK // format.group) + column // format.group for column in range(0, CHUNK, size)]
+    steps, factors = [format.step(block, each) for each in groups], []
+    offsets = [each for group in groups if (each := format.offset(block, group)) is not None]
+    if format.zero and not zero:
+        offsets = [step * -format.zero for step in steps]
+    if format.subscale_bits <= 16 and format.lowest >= 0 and lang.has(Op.DOT_SHORT):
+        steps, found = [format.scale(block)], [format.subscale(block, each) for each in groups]
+        factors = [each for each in found if each is not None]
+    return WeightChunk(format, codes, steps, offsets, factors)
 
-        return [word(number) for number in range(QUADS + 1 + len(self.groups))]
+
+def int_dots(chunks: Sequence[WeightChunk], x: Buffer, ats: Sequence[Value]) -> list[list[list[Value]]]:
+    """The integer half, by token and chunk: an i32 dot product for each of the chunk's steps.
+
+    A CPU goes through the whole tile a quad at a time, so that it needs few registers beyond the sums, and no sum has
+    to wait for the one before.
+    """
+    format, caps = chunks[0].format, lang.capabilities()
+    bias, (size, zero) = code_bias(format, caps), group_and_zero(format, caps)
+    lowest, highest, group = format.lowest + bias, format.highest + bias, size // 4
+    short = lang.has(Op.DOT_SHORT) and lowest >= 0
+    span = min(group, 32767 // (2 * highest * 127)) if short and not zero else group  # quads in one sum
+    paired = lang.has(Op.DOT_PAIR) and len(ats) % 2 == 0
+    stride = span if caps.lanes == 1 or paired or (lowest < 0 and lang.has(Op.DOT_SHORT)) else 1
+    tile = [(t, c) for c in range(len(chunks)) for t in range(len(ats))]
+    results: list[list[list[Value]]] = [[[] for _ in chunks] for _ in ats]
+    for first in range(0, QUADS, span):
+        starts = [q8_word(x, at, QUADS + 1 + first // group).bitcast(I32) if zero else None for at in ats]
+        sums = {(t, c): starts[t] for t, c in tile}
+        for quads in (range(quad, quad + stride) for quad in range(first, first + span, stride)):
+            for c, chunk in enumerate(chunks):
+                codes = [chunk.codes(quad) ^ bias * 0x01010101 for quad in quads]
+                for t, at in enumerate(ats):
+                    words, start = [q8_word(x, at, quad) for quad in quads], sums[t, c]
+                    if paired:
+                        both = [[q8_word(x, each, quad) for quad in quads] for each in ats[t - t % 2 :][:2]]
+                        pairs = [lang.pack([*both[0][i : i + 2], *both[1][i : i + 2]]) for i in range(0, span, 2)]
+                        dot = lang.dot_pair(codes, pairs, lowest, highest)[t % 2]
+                        sums[t, c] = dot if start is None else dot + start
+                    elif short:
+                        sums[t, c] = lang.in_order(lang.dot_short(codes, words, start))
+                    else:
+                        sums[t, c] = lang.in_order(lang.dot(codes, words, lowest, highest, start))
+        for (t, c), total in sums.items():
+            assert total is not None
+            dot, factors, dots = total, chunks[c].factors, results[t][c]
+            if short:
+                dot = lang.widen(dot, factors[first // group] if factors else lang.const(1, I32))
+            if first % (QUADS // len(chunks[c].steps)):
+                dot += dots.pop()
+            dots.append(dot)
+    return results
 
 
-def decode_chunk(format: BlockFormat, block: Block, chunk: Value) -> WeightChunk:
-    """`chunk` counts from the start of the row, and `block` is the one that holds it."""
-    return WeightChunk(format, block, chunk % (format.block // CHUNK))
+def q8_word(x: Buffer, at: Value, number: int) -> Value:
+    """A word of the Q8 block at byte `at`. Equal loads are merged."""
+    lanes = lang.capabilities().lanes
+    # A GPU thread reads 16 bytes at a time, and NEON multiplies by any word of a register. AVX broadcasts.
+    if lanes == 1 or (lanes == 4 and number < QUADS):
+        return x.load(U32.vector(4), at + number // 4 * 16)[number % 4]
+    return x.load(U32, at + 4 * number)
