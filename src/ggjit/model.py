@@ -321,7 +321,7 @@ class Model:
             if tokens is not None:
                 self.generate(tokens, 1, temperature=0, ignore_eos=True)
             if prefix := self._engine.latest_prefix(tokens):
-                return State(CachedPrefix(tokens or prefix.tokens, prefix.sequence), self._engine)
+                return State(CachedPrefix(tokens or prefix.read_tokens, prefix.sequence), self._engine)
             if tokens is None:  # with a prompt, another thread's request has pushed it out
                 raise ArgumentError("there is no state to save: the cache holds no conversation that has ended")
 

@@ -81,6 +81,29 @@ def test_an_unread_stream_gets_no_further_ahead(repeating, monkeypatch):
     assert model.stats().generated_tokens == 1 + BACKLOG + 200
 
 
+def test_a_callback_that_shares_state_is_called_in_step(repeating, monkeypatch):
+    drafts.fake_clock(monkeypatch)
+    model, lengths = gg.load(repeating, device="cpu", threads=1), []
+    options = {"temperature": 0, "logits_processor": lambda ids, _: lengths.append(len(ids))}
+    assert [len(lengths) for _ in model.stream([A], 30, **options).deltas()] == list(range(1, 31))
+    lengths.clear()
+    model.generate_many([[A], [B]], 30, **options)
+    assert lengths == sorted(lengths)
+    model.generate([A], 30, **options)
+    assert model.stats().drafted_tokens
+
+
+@pytest.mark.parametrize("most", [24, 99])  # it ends ahead of its reader, or is closed
+def test_a_saved_state_ends_where_its_stream_was_left(repeating, monkeypatch, most):
+    drafts.fake_clock(monkeypatch)
+    model = gg.load(repeating, device="cpu", threads=1)
+    with model.stream([A], most, temperature=0) as stream:
+        while model.stats().generated_tokens < 24:
+            next(stream)
+    assert model.stats().generated_tokens > len(stream.completion.tokens)
+    assert model.save_state().tokens == [A, *stream.completion.tokens]
+
+
 def test_a_draft_that_finds_no_memory_is_left_out(repeating, monkeypatch):
     drafts.fake_clock(monkeypatch)
     model = gg.load(repeating, device="cpu", threads=1)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ggjit.engine.outputs import Delta
 from ggjit.errors import OutOfMemoryError
 from ggjit.runtime.kv_cache import BlockManager, SequenceState
 
@@ -15,6 +16,12 @@ MAX_ENTRIES = 64  # each new prompt is compared with all of them
 class CachedPrefix:
     tokens: list[int]  # the sequence's, and the last sampled token, which is not in the KV cache
     sequence: SequenceState
+    unread: Sequence[Delta] = ()  # the queue of the stream that it came from
+
+    @property
+    def read_tokens(self) -> list[int]:
+        """Without those that a stream generated ahead of its reader."""
+        return self.tokens[: len(self.tokens) - sum(len(each.tokens) for each in list(self.unread))]
 
 
 class PrefixCache:

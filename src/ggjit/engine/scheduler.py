@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ggjit.engine import speculative
+from ggjit.engine.outputs import Delta
 from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_length
 from ggjit.engine.request import BACKLOG, Request
 from ggjit.engine.speculative import MAX_DRAFT_TOKENS, ScheduledRequest, Speculator
@@ -156,7 +157,7 @@ class Scheduler:
         for request in [request for request in self._running if request.done]:
             if request.sequence and isinstance(request.error, SamplingInterruptedError | None):
                 self._read_undone(request, request.sequence)
-                self._cache_prefix(request.sequence, request.tokens)
+                self._cache_prefix(request.sequence, request.tokens, () if request.final_only else request.outputs)
             if self._speculator:
                 self._speculator.forget(request)
             request.sequence = None
@@ -170,11 +171,11 @@ class Scheduler:
             with contextlib.suppress(Error, MemoryError):  # the answer is complete, and the cache is only a saving
                 self.executor([BatchEntry(sequence, undone, 0)])
 
-    def _cache_prefix(self, sequence: SequenceState, tokens: list[int]) -> None:
+    def _cache_prefix(self, sequence: SequenceState, tokens: list[int], unread: Sequence[Delta] = ()) -> None:
         sequence.truncate(len(tokens))
         sequence.settle()
         if sequence.tokens:
-            self.prefix_cache.insert(CachedPrefix(list(tokens), sequence))
+            self.prefix_cache.insert(CachedPrefix(list(tokens), sequence, unread))
 
     def _is_short(self, request: Request) -> bool:
         return self.executor.is_short(len(request.tokens))
@@ -220,6 +221,13 @@ class Scheduler:
                 limits.append(self.executor.short_context - len(request.tokens))
             if not request.final_only:
                 limits.append(BACKLOG - 1 - len(request.outputs))
+            # A callback may share state with its stream's reader or with other requests, and drafts reorder those.
+            if (
+                request.sampler.processors
+                and self._speculator.automatic
+                and (len(decoding) > 1 or not request.final_only)
+            ):
+                limits.append(0)
             most[request] = max(min(limits), 0)
         return self._speculator.propose(most, room)
 

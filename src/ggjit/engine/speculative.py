@@ -52,10 +52,13 @@ class _Drafting:
 
 
 class Speculator:
-    """Chooses the drafts of each pass, and learns from its outcome. If the model `recurs`, a rejection costs more."""
+    """Chooses the drafts of each pass, and learns from its outcome.
 
-    def __init__(self, lookup: bool, model: ModelDrafter | None, recurs: bool) -> None:
-        self._lookup, self._model, self._recurs = lookup, model, recurs
+    If the model `recurs`, a rejection costs more. It is `automatic` if the caller did not ask for drafts.
+    """
+
+    def __init__(self, lookup: bool, model: ModelDrafter | None, recurs: bool, automatic: bool = False) -> None:
+        self._lookup, self._model, self._recurs, self.automatic = lookup, model, recurs, automatic
         self._costs, self._backoff, self._steps = PassCosts(), Backoff(), deque[float]([0.0], maxlen=5)
         self._requests: dict[Request, _Drafting] = defaultdict(_Drafting)
 
@@ -168,7 +171,7 @@ def load_speculator(
                 'draft "mtp" needs a Qwen 3.5 or DeepSeek model whose file has its multi-token prediction layer, '
                 "with its first and last layers on one device of this process"
             )
-        return Speculator(source != "mtp", nextn, target.cache.recurs)
+        return Speculator(source != "mtp", nextn, target.cache.recurs, source == "auto")
     draft = open_model(source, None)
     ours, theirs = (each.metadata.get("tokenizer.ggml.tokens", []) for each in (file, draft))
     if (different := sum(a != b for a, b in zip(ours, theirs, strict=False))) > min(MAX_RENAMED, len(ours) // 10):

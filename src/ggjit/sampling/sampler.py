@@ -167,7 +167,7 @@ class Sampler:
         self._filters = Filters(float(sampling.temperature), top_k, float(sampling.top_p), float(sampling.min_p))
         repeat = float(sampling.repeat_penalty), int(sampling.repeat_last_n)
         counted = float(sampling.presence_penalty), float(sampling.frequency_penalty)
-        self._penalties, self._processors = Penalties(prompt, bias, *repeat, *counted), sampling.processors()
+        self._penalties, self.processors = Penalties(prompt, bias, *repeat, *counted), sampling.processors()
         self._vocab_size, self._alternatives = vocab_size, sampling.logprobs
         self._banned_next = [token for token in banned_first if token not in bias]
         self._random = np.random.default_rng(sampling.seed) if sampling.temperature else None
@@ -180,7 +180,7 @@ class Sampler:
 
             self._constraint = constraints.Constraint(*constraint, tokenizer, ends, continuation)
         # Tokens that are only ever lowered cannot overtake a shortlist from outside it.
-        self.needs_whole_row = not self._penalties.only_lower or bool(self._processors) or sampling.logprobs is not None
+        self.needs_whole_row = not self._penalties.only_lower or bool(self.processors) or sampling.logprobs is not None
 
     @property
     def done(self) -> bool:
@@ -200,7 +200,7 @@ class Sampler:
             token = self._from_row(self._apply_processors(row), draw)
             if self._alternatives is not None:
                 logprob = token_logprob(row, token, int(self._alternatives))
-        if self._penalties.active or self._processors:
+        if self._penalties.active or self.processors:
             self._penalties.add(token)
         if self._constraint:
             self._constraint.advance(token)
@@ -235,14 +235,14 @@ class Sampler:
         return None
 
     def _apply_processors(self, row: Logits) -> Logits:
-        if not (self._penalties.active or self._processors or self._banned_next):
+        if not (self._penalties.active or self.processors or self._banned_next):
             return row
         _check_finite(row.max())
         row = row.copy()
         if self._banned_next:
             row[self._banned_next], self._banned_next = -math.inf, []
         self._penalties.apply(row)
-        for processor in self._processors:
+        for processor in self.processors:
             row = _processed(processor(self._penalties.ids.copy(), row), row)
         if not math.isfinite(row.max()):
             raise ArgumentError("logit_bias, the penalties and logits_processor leave no token with a finite logit")
