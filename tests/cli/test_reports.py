@@ -185,6 +185,7 @@ def test_bench_gives_speeds_as_shares_of_the_limits_and_does_not_draft(ggjit, fo
     assert f"{of_peak:.1%} for the prompt" in text
     assert f"{of_limit:.1%} for generation" in text
     assert drafts == [None, None]
+    assert "variant matmuls with repacked q8_0 matrices by gemv" in " ".join(text.split())
 
 
 def test_bench_lists_each_kernel_against_the_limit(ggjit, folder, monkeypatch):

@@ -8,7 +8,7 @@ from support import tiny
 
 import ggjit as gg
 from ggjit.backends import Launch, get_device
-from ggjit.errors import OutOfMemoryError
+from ggjit.errors import DeviceError, OutOfMemoryError
 from ggjit.graph import live_race
 from ggjit.graph.lowering import Rivals
 
@@ -27,6 +27,7 @@ class Process:
     def __init__(self, monkeypatch, times, compiled, layers=8, noise=0.05, seed=0, least_size=1):
         self.times, self.compiled, self.noise, self.random = times, compiled, noise, np.random.default_rng(seed)
         self.clock, self.compiling, self.slowdown = 0.0, 0.0, lambda: 1.0
+        self.ticks = [0]
         monkeypatch.setattr(live_race, "perf_counter", lambda: self.clock)
         kernels = {shape: {name: Kernel(shape, name) for name in times} for shape in ("wide", "narrow")}
         rivals = {
@@ -38,8 +39,8 @@ class Process:
         self.race = live_race.LiveRace(device, self.launches, self, rivals, lambda position, kernel: position)
 
     def compile(self, kernel):
-        if self.times[kernel.name] is None:
-            raise OutOfMemoryError("no room")
+        if isinstance(error := self.times[kernel.name], Exception):
+            raise error
         if kernel.name != "default" and kernel.digest not in self.compiled:
             self.compiled.add(kernel.digest)
             self.clock, self.compiling = self.clock + COMPILING, self.compiling + COMPILING
@@ -118,19 +119,42 @@ def test_small_passes_do_not_judge_a_kernel_that_is_meant_for_large_ones(monkeyp
     assert (process.in_use, process.compiling) == ({"default"}, 0)
 
 
-def test_passes_go_on_when_there_is_no_memory_to_compile(monkeypatch):
-    assert Process(monkeypatch, {"default": 1.0, "large": None}, set()).work(10).in_use == {"default"}
+@pytest.mark.parametrize("error", [OutOfMemoryError("no room"), MemoryError(), DeviceError("not compiled")])
+def test_a_kernel_that_cannot_be_compiled_stops_neither_passes_nor_the_race(monkeypatch, error):
+    times = {"default": 1.0, "broken": error, "fast": 0.8}
+    assert Process(monkeypatch, times, set()).work(30).in_use == {"fast"}
+    assert Process(monkeypatch, {**times, "fast": error}, set()).work(5).in_use == {"default"}
+
+
+def test_ctrl_c_at_a_verdict_does_not_leave_the_challenge_open(monkeypatch):
+    process = Process(monkeypatch, {"default": 1.0, "fast": 0.5}, set())
+
+    def interrupted():
+        del process.race.withdraw
+        raise KeyboardInterrupt
+
+    process.race.withdraw = interrupted
+    with pytest.raises(KeyboardInterrupt):
+        process.work(30)
+    assert process.work(30).in_use == {"fast"}
+
+
+def test_nothing_is_compiled_for_a_recording_that_gives_no_times(monkeypatch):
+    process = Process(monkeypatch, TIMES, set())
+    process.ticks, process.run = (), lambda *_: setattr(process, "clock", process.clock + PASS)
+    assert process.work(10).compiling == 0
 
 
 def test_a_model_says_the_same_while_its_kernels_race(tmp_path, monkeypatch):
     folder, options = tiny.build(tmp_path, "wide", layers=2), {"max_tokens": 40, "ignore_eos": True, "logprobs": 1}
     with gg.load(folder, "q4_0", "cpu", draft=None) as model:
-        expected = model.generate(tiny.IDS[:9], temperature=0, **options)
+        expected, defaults = model.generate(tiny.IDS[:9], temperature=0, **options), model.last_pass().variants
     for name, value in {"FIRST_SECONDS": 0, "LEAST_SECONDS": 0, "SHARE": 1e9, "MARGIN": 1e9, "WINS": 2}.items():
         monkeypatch.setattr(live_race, name, value)  # every challenger wins at once
     adopted, adopt = [], live_race.LiveRace.adopt
     monkeypatch.setattr(live_race.LiveRace, "adopt", lambda race, kernels: adopted.append(adopt(race, kernels)))
     with gg.load(folder, "q4_0", "cpu", draft=None) as model:
         found = model.generate(tiny.IDS[:9], temperature=0, **options)
+        assert set(model.last_pass().variants) - set(defaults)
     assert len(adopted) > 2
     assert (found.tokens, found.logprobs) == (expected.tokens, expected.logprobs)

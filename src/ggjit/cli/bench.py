@@ -37,6 +37,7 @@ def bench(
     with loading.load() as model:
         infos = [get_device(name).info() for name in model.device.split(",")]
         speed = measure_speed(model, prompt_tokens, new_tokens, repetitions, depth)
+        variants = model.last_pass().variants
         found = measure_profile(model, prompt_tokens, new_tokens, repetitions, depth) if profile else None
     usable = next((each.limits["threads"] for each in infos if each.kind == "cpu"), None)
     threads = loading.threads if usable and loading.threads > 0 else usable
@@ -46,7 +47,9 @@ def bench(
         hardware, kind = ", ".join(each.hardware for each in infos), ",".join(each.kind for each in infos)
         about = {"device": model.device, "hardware": hardware, "kind": kind, "threads": threads}
         more = {"profile": asdict(found) | shares} if found else {}
-        print_json({"model": loading.source, **about, **asdict(speed), "warning": warning, **more})
+        print_json(
+            {"model": loading.source, **about, **asdict(speed), "variants": variants, "warning": warning, **more}
+        )
         return
     rows = [("model", loading.source), *(("device", f"{each.name}: {each.hardware}") for each in infos)]
     if threads:
@@ -64,6 +67,7 @@ def bench(
     rows.append(("launches", f"{speed.launches_per_token:,} a token, {speed.launches_per_layer} a layer"))
     if speed.host_seconds_per_token is not None:
         rows.append(("host time", f"{speed.host_seconds_per_token * 1e3:.3f} ms a token"))
+    rows += [("variant", each) for each in variants]
     if found:
         rows.append(("limit", f"{found.read_bytes_per_second / 1e9:,.1f} GB/s, the measured read bandwidth"))
         if peak := found.peak_products_per_second:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from time import perf_counter
@@ -19,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends import Buffer, Device, Launch, Recording
-from ggjit.errors import OutOfMemoryError
+from ggjit.errors import Error
 from ggjit.graph.kernel_keys import key_of
 from ggjit.graph.lowering import Rivals
 from ggjit.lang import Kernel
@@ -72,6 +71,7 @@ class LiveRace:
         self.records = {each.subject: self._fetch(each) for each in rivals.values()}
         self._chosen = {kernel: (each.names[0], kernel) for kernel, each in rivals.items()}
         self._challenges: dict[tuple[Kernel, ...], _Challenge] = {}  # by the kernels that have work
+        self._working: tuple[NDArray[np.int64] | None, tuple[Kernel, ...]] = None, ()  # as of these values
         self._busy, self._due, self._resting = 0.0, FIRST_SECONDS, dict[str, float]()
         if ready := [kernel for kernel, each in rivals.items() if kernel.digest in self.records[each.subject].compiled]:
             self.adopt(ready)
@@ -90,11 +90,21 @@ class LiveRace:
                     launches[number] = replace(launches[number], kernel=first[0], tasks=first[1], others=tuple(others))
         return launches
 
+    def in_use(self) -> set[str]:
+        """A description of each kind of kernel, with the variant that runs."""
+        return {each.subject.removesuffix(each.names[0]) + self._chosen[k][0] for k, each in self.rivals.items()}
+
+    def withdraw(self) -> None:
+        """Takes any challenger out of the recording, until the next `run`."""
+        self._recording.swap(self.launches())
+
     def run(self, buffers: Sequence[Buffer], values: Callable[[], NDArray[np.int64]], threads: int | None) -> None:
         """One pass, perhaps with a challenger. `values` is asked again after a new kernel has added to them."""
         challenge, recording = None, self._recording
-        if self._challenges or self._busy >= self._due:
-            working = tuple(kernel for kernel in self.rivals if self._is_fair(kernel, values()))
+        if (self._challenges or self._busy >= self._due) and len(recording.ticks):
+            if (given := values()) is not self._working[0]:  # a prompt's challenge may wait through many tokens
+                self._working = given, tuple(kernel for kernel in self.rivals if self._is_fair(kernel, given))
+            working = self._working[1]
             if working and working not in self._challenges and self._busy >= self._due:
                 self._prepare(working, values())
             if challenge := self._challenges.get(working):
@@ -103,8 +113,8 @@ class LiveRace:
         start = perf_counter()
         recording.run(buffers, values(), threads)
         self._busy += perf_counter() - start
-        if challenge and len(recording.ticks):
-            self._judge(working, sizes, np.log1p(np.asarray(recording.ticks)[challenge.launches]))
+        if challenge:  # the clock can seem to go back when a thread moves to another core
+            self._judge(working, sizes, np.log(np.asarray(recording.ticks)[challenge.launches].clip(1)))
 
     def _is_fair(self, default: Kernel, values: NDArray[np.int64]) -> bool:
         """Whether this pass gives a kernel the work that it should be judged on."""
@@ -121,17 +131,17 @@ class LiveRace:
         start = perf_counter()
         outdated = [kernel for kernel in working if self._chosen[kernel][0] != record(kernel).winner]
         awake = [kernel for kernel in working if self._resting.get(self.rivals[kernel].subject, 0) <= self._busy]
-        with suppress(OutOfMemoryError):
-            if outdated:
-                self.adopt(outdated[:1])
-            elif awake:  # the kind that has had the fewest turns, in its busiest kernel
-                default = min(
-                    awake, key=lambda each: (record(each).turn, -values[list(self._uses[each].values())].sum())
-                )
-                others = [name for name in self.rivals[default].names if name != record(default).winner]
-                name = others[record(default).turn % len(others)]
+        if outdated:
+            self.adopt(outdated[:1])
+        elif awake:  # the kind that has had the fewest turns, in its busiest kernel
+            default = min(awake, key=lambda each: (record(each).turn, -values[list(self._uses[each].values())].sum()))
+            others = [name for name in self.rivals[default].names if name != record(default).winner]
+            name = others[record(default).turn % len(others)]
+            try:
                 kernel = self.rivals[default].compile(name)
                 self._challenges[working] = _Challenge(default, name, kernel, list(self._uses[default]))
+            except (Error, MemoryError):  # no answer depends on it
+                self._end_turn(self.rivals[default])
         if outdated or awake:
             self._device.done_compiling()
         self._due = self._busy + max((perf_counter() - start) / SHARE, LEAST_SECONDS)
@@ -141,11 +151,15 @@ class LiveRace:
         for default in defaults:
             rivals = self.rivals[default]
             record = self.records[rivals.subject]
-            self._chosen[default] = record.winner, rivals.compile(record.winner)
+            try:
+                self._chosen[default] = record.winner, rivals.compile(record.winner)
+            except (Error, MemoryError):
+                self.records[rivals.subject] = Record(rivals.names[0], record.turn)
+                continue
             if default.digest not in record.compiled:
                 record.compiled.append(default.digest)
                 self._store(rivals)
-        self._recording.swap(self.launches())
+        self.withdraw()
 
     def _judge(self, working: tuple[Kernel, ...], sizes: Hashable, times: NDArray[np.float64]) -> None:
         challenge = self._challenges[working]
@@ -156,17 +170,19 @@ class LiveRace:
         sides = [np.median(side) for side in (change[::2], -change[1::2]) if len(side)]
         won = bool(np.mean(sides) < np.log(MARGIN))
         challenge.wins, challenge.losses = challenge.wins + won, challenge.losses + (not won)
-        if challenge.wins == WINS or challenge.losses == LOSSES:
+        if challenge.wins >= WINS or challenge.losses >= LOSSES:  # Ctrl-C may have cut the last verdict short
+            self.withdraw()
             del self._challenges[working]
-            self._recording.swap(self.launches())
-            rivals = self.rivals[challenge.default]
-            record = self.records[rivals.subject]
-            record.turn += 1
-            if challenge.wins == WINS:
-                record.winner, record.compiled = challenge.name, []
-            elif record.turn % (len(rivals.names) - 1) == 0:
-                self._resting[rivals.subject] = self._busy + REST_SECONDS
-            self._store(rivals)
+            self._end_turn(self.rivals[challenge.default], challenge.name if challenge.wins >= WINS else None)
+
+    def _end_turn(self, rivals: Rivals, winner: str | None = None) -> None:
+        record = self.records[rivals.subject]
+        record.turn += 1
+        if winner:
+            record.compiled, record.winner = [], winner
+        elif record.turn % (len(rivals.names) - 1) == 0:
+            self._resting[rivals.subject] = self._busy + REST_SECONDS
+        self._store(rivals)
 
     def _fetch(self, rivals: Rivals) -> Record:
         stored = (key := self._keys[rivals.subject]) and kernel_cache.fetch(key)

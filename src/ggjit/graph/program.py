@@ -192,7 +192,9 @@ class Program(Executable):
     def _run(self, buffers: list[Buffer], sizes: Mapping[Symbol, int], threads: int | None) -> list[Buffer]:
         if self.launches:
             with self._lock:  # the arenas serve one run at a time
-                if self.race:
+                if self.race and self.watcher:  # a profile is of the chosen kernels
+                    self.race.withdraw()
+                if self.race and not self.watcher:
                     self.race.run(buffers, partial(self._evaluate, sizes), threads)
                 else:
                     self.recording.run(buffers, self._evaluate(sizes), threads)

@@ -69,12 +69,14 @@ class PassReport:
     launches: int  # kernel launches, including the embedding's and the head's
     launches_per_layer: int
     host_seconds: float  # spent in Python launching kernels, not waiting for them
+    variants: tuple[str, ...] = ()  # of the CPU's kernels that have several
 
     @staticmethod
     def of(runner: ModelRunner) -> PassReport:
         programs = runner.program.programs
         seconds = sum(each.recording.host_seconds for each in programs)
-        return PassReport(sum(len(each.launches) for each in programs), runner.launches_per_layer(), seconds)
+        variants = tuple(sorted({name for each in programs if each.race for name in each.race.in_use()}))
+        return PassReport(sum(len(each.launches) for each in programs), runner.launches_per_layer(), seconds, variants)
 
 
 def load_network(
