@@ -159,7 +159,8 @@ def test_a_models_inner_loops_are_whole_vectors_in_registers(target, dot, wide):
         w = gg.from_bytes(gg.tensor(np.ones((64, 512), "f4"), dtype).tobytes(), dtype, (64, 512), device)
         multiply = gg.compile(lambda x, w=w: gg.mul_mat(w, x), dynamic={0: {0: gg.dim("tokens", 512)}})
         multiply.program(gg.tensor(np.ones((1, 512), "f4"), device=device))
-        check(device.take("mul_mat"), floats if dtype == "f16" else dot)
+        for instruction in (dot.replace("mmla", "sdot").replace("zmm", "ymm"), dot):  # for one token, and for many
+            check(device.take("mul_mat"), floats if dtype == "f16" else instruction)
     gg.load(wide, "q8_0", device).close()
     check(device.take("attention"), floats)
     rounding = device.take("quantize")

@@ -127,7 +127,8 @@ class Renderer(Function):
         if node.op is Op.SET:
             self.lines.append(f"store {self.typed(node.args[1])}, ptr {self.name(node.args[0])}")
         elif node.op is Op.IN_ORDER:
-            self.lines.append(f'call void asm sideeffect "", "v"({self.typed(node.args[0])})')
+            register = "w" if self.target.is_arm else "v"
+            self.lines.append(f'call void asm sideeffect "", "{register}"({self.typed(node.args[0])})')
         elif node.op is Op.PREFETCH:
             self.call("void", "llvm.prefetch.p0", f"ptr {self.addresses(node)[0]}", "i32 0", "i32 3", "i32 1")
         else:

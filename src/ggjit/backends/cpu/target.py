@@ -62,7 +62,7 @@ class Target:
             features.add(Op.HALVES.value)
         if self.dot in ("avx2", "ssse3"):
             features.add(Op.DOT_SHORT.value)
-        if self.dot in ("avx2", "avxvnni") or "avx512vl" in self.features:
+        if self.dot in ("avx2", "avxvnni", "neon") or "avx512vl" in self.features:  # or LLVM hoists loads, and spills
             features.add(Op.IN_ORDER.value)
         if self.is_arm and "i8mm" in self.features:
             features.add(Op.DOT_PAIR.value)
