@@ -14,6 +14,7 @@ from support import devices
 import ggjit as gg
 from ggjit import conformance
 from ggjit.backends import get_device
+from ggjit.backends.device_spec import DeviceSpec
 
 budgets = pytest.importorskip("ggjit.backends.webgpu.budgets")
 capabilities = pytest.importorskip("ggjit.backends.webgpu.capabilities")
@@ -77,7 +78,7 @@ def test_a_software_driver_reports_the_memory_of_the_host():
     device = get_device(devices.need("webgpu"))
     if device.info().kind != "software" or not hasattr(os, "sysconf"):
         pytest.skip("needs lavapipe")
-    assert device._budget()[0] == pytest.approx(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), rel=0.01)
+    assert device.budget()[0] == pytest.approx(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), rel=0.01)
 
 
 def test_metal(monkeypatch):
@@ -126,22 +127,35 @@ def test_dxgi(monkeypatch):
 def test_a_buffer_past_the_budget_is_refused_until_there_is_room(monkeypatch, name):
     device = get_device(devices.need(f"{name}/workgroup=32/no-dot"))  # one that holds no other test's tensors
     if name == "webgpu":
-        monkeypatch.setattr(device, "_budget", lambda: (10 * MIB, None))
+        monkeypatch.setattr(device, "budget", lambda: (10 * MIB, None))
     else:
         monkeypatch.setitem(device.info().limits, "memory_bytes", 10 * MIB)
     first = device.upload(np.zeros(6 * MIB, np.uint8))
     assert 3.9 * MIB < device.free_bytes() <= 4 * MIB
     with pytest.raises(gg.OutOfMemoryError, match="6,291,456 bytes are needed, and 4,"):
         device.allocate(6 * MIB)
+    first.cycle = first  # only the collector can free it
     del first
     assert device.allocate(6 * MIB).nbytes == 6 * MIB
 
 
+def test_no_budget_lets_the_driver_page(monkeypatch):
+    device = get_device(devices.need("webgpu/no-budget"))
+    monkeypatch.setattr(device, "budget", lambda: (MIB, None))
+    assert device.allocate(2 * MIB).nbytes == 2 * MIB < device.free_bytes()
+
+
+@pytest.mark.parametrize(("name", "takes"), [("webgpu", True), ("webgpu/no-offload", False)])
+def test_no_offload_switches_op_offload_off(name, takes):
+    emulator = get_device(devices.need("webgpu"))
+    assert type(emulator)(DeviceSpec.parse(name), emulator.handle, "discrete").takes_offload == takes
+
+
 def test_other_programs_shrink_the_budget(monkeypatch):
     device = get_device(devices.need("webgpu"))
-    monkeypatch.setattr(device, "_budget", lambda: (100 * MIB, 95 * MIB))
+    monkeypatch.setattr(device, "budget", lambda: (100 * MIB, 95 * MIB))
     assert device.free_bytes() == 5 * MIB
-    monkeypatch.setattr(device, "_budget", lambda: (90 * MIB, 95 * MIB))
+    monkeypatch.setattr(device, "budget", lambda: (90 * MIB, 95 * MIB))
     assert device.free_bytes() == 0
     assert gg.tensor([1.0], device=device.name).numpy() == [1]
 

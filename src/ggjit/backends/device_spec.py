@@ -16,6 +16,8 @@ SWITCHES: dict[str, set[str]] = {
     "no-dot": {Op.DOT},
     "no-matrix": {Op.MATRIX},
     "portable": set(),
+    "no-offload": set(),
+    "no-budget": set(),
 }
 # Each with its least value: threads in a workgroup, bytes in a binding, bindings in a kernel, workgroups along an axis.
 LIMITS = {"workgroup": 1, "binding": 4096, "bindings": 8, "grid": 1}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import threading
 import time
 import weakref
@@ -26,9 +27,12 @@ from ggjit.system import machine, process
 Kind = Literal["discrete", "integrated", "software"]
 Holder = TypeVar("Holder")
 Read = tuple[Any, int, int]  # a buffer, a count of bytes, and their offset
+# Gives the budget and this process's use of it, in bytes. The use is None if the driver does not count it.
+Budget = Callable[[], tuple[int, int | None]]
 BEST_FIRST: tuple[Kind, ...] = ("discrete", "integrated", "software")  # the order of a backend's devices
 
 HEADROOM = 256 << 20  # bytes for a driver's own needs: staging, and its compiler
+BUDGETED_BYTES = 1 << 20  # a smaller buffer comes out of a block that the driver has taken already
 COMPILING_BYTES = 128 << 20  # of the host's address space: drivers' compilers abort when it runs out
 
 _USABLE: dict[type, bool] = {}  # by backend: False if its driver was loaded beside a conflicting LLVM
@@ -49,12 +53,14 @@ def build_error(kernel: Kernel, log: object) -> BuildError:
 
 class GpuDevice(Device):
     DRIVER_ERRORS: ClassVar[tuple[type[Exception], ...]]
+    budget: Budget | None = None  # for a driver that would page to system memory where it should refuse a buffer
 
     def __init__(self, spec: DeviceSpec, caps: Capabilities, hardware: str, kind: Kind, limits: dict[str, int]) -> None:
         self.name, self.caps = str(spec), spec.restrict(caps)
         own = {"workgroup": self.caps.workgroup, "subgroup": self.caps.subgroup, "shared_bytes": self.caps.shared_bytes}
         self._info = DeviceInfo(self.name, hardware, kind, own | limits, tuple(sorted(map(str, self.caps.features))))
-        self.takes_offload = kind != "software"
+        self.takes_offload = kind != "software" and "no-offload" not in spec.switches
+        self._may_page, self._buffers = "no-budget" in spec.switches, weakref.WeakSet[Buffer]()
         self.counts = Counter[str]()  # of submissions, waits and launches, since it was opened
         self._compiled: dict[str, Any] = {}
         self._lock, self.is_inherited = process.rlock(), False
@@ -143,15 +149,35 @@ class GpuDevice(Device):
             except MemoryError:
                 raise self.out_of_memory("the host is out of memory") from None
 
+    def _room(self) -> int | None:
+        """What is left of the budget."""
+        if self.budget is None or self._may_page:
+            return None
+        with self.driver():
+            most, used = self.budget()
+            used = sum(each.nbytes for each in self._buffers) if used is None else used
+        return max(most - used, 0) if most else None
+
     def free_bytes(self) -> int | None:
         """A driver that says only how much memory it has is taken to have all of it free."""
+        with self.driver():
+            self.drain()  # wgpu frees a buffer only when it is next polled
         host = None if self._info.kind == "discrete" else machine.free_memory()
-        return min((each for each in (host, self._info.limits.get("memory_bytes")) if each is not None), default=None)
+        bounds = host, self._info.limits.get("memory_bytes"), self._room()
+        return min((each for each in bounds if each is not None), default=None)
 
-    def check_host_memory(self, nbytes: int) -> None:
-        """Refuses an allocation in shared host memory early, because drivers tend to crash when it runs out."""
+    def allocated(self, nbytes: int, make: Callable[[], Buffer]) -> Buffer:
+        """`make()`, if there is room. Drivers crash when the host's memory runs out, and page when their own does."""
         if self._info.kind != "discrete" and not machine.has_room(nbytes + HEADROOM):
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and it shares the host's memory")
+        if nbytes >= BUDGETED_BYTES and (room := self._room()) is not None and nbytes > room:
+            gc.collect()  # a GPU's buffers put no pressure on Python's collector
+            if nbytes > (free := self.free_bytes() or 0):
+                paging = f"the device {self}/no-budget would page to system memory"
+                raise self.out_of_memory(f"{nbytes:,} bytes are needed, and {free:,} are free; {paging}")
+        with self.driver():
+            self._buffers.add(buffer := make())
+        return buffer
 
     def out_of_memory(self, detail: str) -> OutOfMemoryError:
         return OutOfMemoryError(

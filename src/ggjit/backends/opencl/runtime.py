@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ from ggjit.system.kernel_cache import cached
 
 SUBGROUP = 8  # what kernels assume; each is checked once it is built, since the size can differ from kernel to kernel
 SHUFFLES = {"cl_khr_subgroup_shuffle": "sub_group_shuffle_xor", "cl_intel_subgroups": "intel_sub_group_shuffle_xor"}
-CHECKED_BYTES = 1 << 20  # smaller buffers are not worth counting the others for
 NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
@@ -57,6 +57,7 @@ class OpenClDevice(GpuDevice):
         limits = {"memory_bytes": device.global_mem_size, "buffer_bytes": device.max_mem_alloc_size}
         super().__init__(spec, caps, f"{device.name.strip()} ({device.platform.name})", _kind(device), limits)
         self.driver_version = f"{device.platform.version} {device.driver_version}"
+        self.budget = lambda: (self._info.limits["memory_bytes"], None)  # other programs' use goes uncounted
         self.arena_bytes, self._device = device.max_mem_alloc_size, device
         self._standard = "-cl-std=CL3.0" if version >= "3" else "-cl-std=CL2.0"
         # Asked for a binary, PoCL compiles a second kernel, for any size of workgroup, that is never run.
@@ -75,22 +76,11 @@ class OpenClDevice(GpuDevice):
     def drain(self) -> None:
         self.queue.finish()
 
-    def free_bytes(self) -> int | None:
-        """OpenCL says only how much memory there is, so other programs' use of it goes uncounted."""
-        with self.driver():
-            held = sum(each.nbytes for each in self._handle_owners if isinstance(each, ClBuffer))
-        return min(max(self.info().limits["memory_bytes"] - held, 0), super().free_bytes() or 0)
-
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         if padded(nbytes) > self.arena_bytes:
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and its buffers hold {self.arena_bytes:,}")
-        self.check_host_memory(nbytes)
-        if nbytes >= CHECKED_BYTES and nbytes > (free := self.free_bytes() or 0):  # drivers would page instead
-            raise self.out_of_memory(f"{nbytes:,} bytes are needed, and {free:,} are free")
-        with self.driver():
-            return self.leak_after_fork(
-                ClBuffer(nbytes, cl.Buffer(self.context, cl.mem_flags.READ_WRITE, padded(nbytes)))
-            )
+        make = partial(cl.Buffer, self.context, cl.mem_flags.READ_WRITE, padded(nbytes))
+        return self.allocated(nbytes, lambda: self.leak_after_fork(ClBuffer(nbytes, make())))
 
     def write(self, buffer: Any, data: Bytes, offset: int = 0) -> None:
         if data.size:

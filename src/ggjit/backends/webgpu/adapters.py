@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import weakref
 from functools import cache
 from typing import Any
 
@@ -12,11 +11,11 @@ import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from ggjit import lang
-from ggjit.backends.device import Buffer, Device, Launch
+from ggjit.backends.device import Device, Launch
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.gpu import BEST_FIRST, Kind
 from ggjit.backends.registry import UnusableDeviceError
-from ggjit.backends.webgpu.budgets import Budget, budget_of
+from ggjit.backends.webgpu.budgets import budget_of
 from ggjit.backends.webgpu.capabilities import WANTED
 from ggjit.backends.webgpu.runtime import WebGpuDevice
 from ggjit.errors import DeviceError
@@ -31,34 +30,6 @@ REMEDIES = {
 }
 IDENTITY = ("backend_type", "vendor_id", "device_id")
 LONG_LOOP = 70_000  # Mesa 22's software driver silently leaves a loop after 65,535 iterations
-CHECKED_BYTES = 1 << 20  # a smaller buffer comes out of a block that wgpu has taken from the budget already
-
-
-class BudgetedDevice(WebGpuDevice):
-    """Refuses what does not fit the system's budget, as CUDA's driver does by itself."""
-
-    def __init__(self, spec: DeviceSpec, device: Any, kind: Kind, budget: Budget | None) -> None:
-        super().__init__(spec, device, kind)
-        self._budget, self._live = budget, weakref.WeakSet[Buffer]()
-
-    def _room(self) -> int | None:
-        if self._budget is None:
-            return None
-        most, used = self._budget()
-        return max(most - (sum(each.nbytes for each in self._live) if used is None else used), 0) if most else None
-
-    def free_bytes(self) -> int | None:
-        with self.driver():
-            self.drain()  # wgpu frees a buffer only when it is next polled
-            return min((each for each in (self._room(), super().free_bytes()) if each is not None), default=None)
-
-    def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
-        with self.driver():
-            room = self._room() if nbytes >= CHECKED_BYTES else None
-            if room is not None and nbytes > room and nbytes > (free := self.free_bytes() or 0):
-                raise self.out_of_memory(f"{nbytes:,} bytes are needed, and {free:,} are free")
-            self._live.add(buffer := super().allocate(nbytes, lasting))
-        return buffer
 
 
 def _kind(adapter: Any) -> Kind:
@@ -88,7 +59,8 @@ def open_device(spec: DeviceSpec) -> Device:
     if spec.index >= len(found):
         raise DeviceError(f"there is no device {spec}: wgpu lists {len(found)}. {REMEDIES[spec.backend]}")
     twins = sum(all(each.info[key] == adapter.info[key] for key in IDENTITY) for each in found[: spec.index])
-    device = BudgetedDevice(spec, handle, _kind(adapter), budget_of(handle, twins))
+    device = WebGpuDevice(spec, handle, _kind(adapter))
+    device.budget = budget_of(handle, twins)
     if _kind(adapter) == "software" and not _finishes_loops(device):
         raise DeviceError(
             f"the software driver for {spec} ({adapter.info['description']}) cuts long loops short, which gives "

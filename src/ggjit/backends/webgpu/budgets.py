@@ -8,15 +8,13 @@ import itertools
 import struct
 import sys
 import uuid
-from collections.abc import Callable
 from ctypes import c_char_p, c_int32, c_uint32, c_uint64, c_void_p, create_string_buffer, pointer
 from functools import cache, partial
 from typing import Any
 
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
-# Gives the budget and this process's use of it, in bytes. The use is None if the driver does not count it.
-Budget = Callable[[], tuple[int, int | None]]
+from ggjit.backends.gpu import Budget
 
 VULKAN_LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.dylib"}.get(sys.platform, "libvulkan.so.1")
 IDXGI_FACTORY_1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387").bytes_le

@@ -48,7 +48,8 @@ def address(wgpu_object: Any) -> int:
 def shader_module(device: Any, code: str) -> Any:
     """`create_shader_module` with its checks of bounds, but without the counter that it adds to every loop.
 
-    That counter guards a browser against endless loops, and keeps a driver from unrolling ours.
+    That counter has 64 bits, so it ends no loop in practice. It keeps a compiler from assuming that a hostile shader's
+    loop ends, and a driver from unrolling ours, which are all counted.
     """
     text = ffi.from_buffer(code.encode())
     source = ffi.new("WGPUShaderSourceWGSL *", [[ffi.NULL, lib.WGPUSType_ShaderSourceWGSL], [text, len(text)]])

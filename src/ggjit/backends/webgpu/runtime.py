@@ -75,15 +75,17 @@ class WebGpuDevice(BatchingDevice):
     def allocate(self, nbytes: int, lasting: bool = False) -> Buffer:
         if nbytes > LARGEST_TENSOR:
             raise self.out_of_memory(f"{nbytes:,} bytes are needed, and a tensor there holds under 2 GiB")
-        self.check_host_memory(nbytes)
         total, most = padded(nbytes), self.segment_bytes
-        with self.driver():
+
+        def make() -> Buffer:
             segments = [
                 self.handle.create_buffer(size=min(most, total - at), usage=USAGE) for at in range(0, total, most)
             ]
-        buffer = Segmented(nbytes, segments)
-        weakref.finalize(buffer, self._destroy, segments).atexit = False
-        return buffer
+            buffer = Segmented(nbytes, segments)
+            weakref.finalize(buffer, self._destroy, segments).atexit = False
+            return buffer
+
+        return self.allocated(nbytes, make)
 
     def _destroy(self, segments: list[Any]) -> None:
         """A bind group would otherwise keep the memory until its recording next runs: all of a cache that has grown."""
