@@ -157,8 +157,11 @@ def test_auto_loads_again_when_a_gpu_has_less_room_than_it_said(folders, twin, m
 
     monkeypatch.setattr(device_selection, "best_gpus", lambda raced: [twin])
     monkeypatch.setattr(placement, "load_network", load_network)
-    with pytest.warns(RuntimeWarning, match="more than is free on twin, so it has layer 0 on cpu, layer 1 on twin"):
+    with pytest.warns(
+        RuntimeWarning, match="more than is free on twin, so it has layer 0 on cpu, layer 1 on twin"
+    ) as seen:
         model = gg.load(folders("llama3"))
+    assert [each.filename for each in seen] == [__file__]
     assert variants.error(variants.sample(model.logits(IDS)), variants.reference("llama3")["logits"]) < TOLERANCE
 
 

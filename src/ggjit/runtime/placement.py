@@ -6,6 +6,7 @@ import bisect
 import gc
 import itertools
 import numbers
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -89,7 +90,7 @@ class Placement:
                     raise
                 split, warning = smaller
         if warning:
-            warnings.warn(f"{warning}, so it has {split}", RuntimeWarning, stacklevel=5)
+            warnings.warn(f"{warning}, so it has {split}", RuntimeWarning, stacklevel=_callers_level())
         return result
 
     def splits(self, file: ModelFile, loading: LoadOptions, own: range | None = None) -> Iterator[tuple[Split, str]]:
@@ -120,10 +121,17 @@ class Placement:
             return (get_device(),)
         found = device_selection.best_gpus(raced=self.gpu_layers is None)
         if self.gpu_layers and not found:  # scripts for llama.cpp pass -ngl 99 on any machine
-            warnings.warn(
-                "layers were asked onto a GPU, but `ggjit devices` finds none, so the CPU is used", stacklevel=8
-            )
+            message = "layers were asked onto a GPU, but `ggjit devices` finds none, so the CPU is used"
+            warnings.warn(message, stacklevel=_callers_level())
         return tuple(map(get_device, found)) or (get_device(),)
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the line that called ggjit. Models load at several depths, some through decorators."""
+    packages = [
+        frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe(1))
+    ]
+    return 1 + len(list(itertools.takewhile({"ggjit", "contextlib"}.__contains__, packages)))
 
 
 def _padded(split: Split, own: range | None, count: int) -> Split:
