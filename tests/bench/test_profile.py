@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import tiny, variants
+from support import devices, tiny, variants
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.bench import bandwidth
+from ggjit.bench import bandwidth, kernel_bytes
 from ggjit.bench.bandwidth import read_bandwidth
 from ggjit.bench.profile import measure_profile
 
@@ -66,6 +66,14 @@ def test_only_the_rows_and_the_pages_that_are_read_count(model):
     # The prompt takes two passes, and only the second has logits. The first has more tokens than there are rows.
     (lookup,), (last,) = (rows(shallow.prompt, "get_rows", shape) for shape in (f"{tiny.VOCAB} x 64", "rows x 64"))
     assert (lookup.launches, lookup.bytes, last.launches) == (2, 600 * (4 + row) + (tiny.VOCAB + 88) * row, 1)
+
+
+@pytest.mark.parametrize(("name", "splits"), [("cpu", [8, 8, 8]), ("webgpu", [8, 1, 4])])
+def test_a_gpu_splits_a_prompts_attention_less(name, splits):
+    caps = get_device(devices.need(name)).caps
+    assert [
+        kernel_bytes._splits(caps, pages, 8, tokens) for pages, tokens in ((64, 1), (64, 512), (999, 512))
+    ] == splits
 
 
 def test_only_the_chosen_experts_and_the_pages_in_a_window_count(tmp_path):

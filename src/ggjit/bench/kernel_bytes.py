@@ -9,14 +9,17 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
+from ggjit import lang
 from ggjit.graph import Node, Program, Shape, Size
 from ggjit.graph.dims import Symbol, bound, resolve
 from ggjit.graph.fusion import Step
-from ggjit.kernels.attention.paged_cache import CODED, PAGE, SPLIT_PAGES
+from ggjit.kernels.attention.paged_cache import CODED, PAGE, KeyRange
 from ggjit.kernels.core.sources import Carried, Computed, Source, Stored, parts
+from ggjit.lang.fold import evaluate
 from ggjit.ops.matmul import COUNT_PAIRS, PACKED, ROUTE
 from ggjit.runtime.kv_cache import CacheSpec
 
@@ -101,9 +104,9 @@ class KernelBytes:
 
     def _size(self, view: Stored, share: float, done: Pass) -> float:
         if state := self._partials.get(view.buffer):
-            most = view.buffer.shape[0]
+            caps, most, tokens = view.buffer.device.caps, *map(done.size, view.buffer.shape[:2])
             seen = (_pages(state, range(position, position + 1)) for position in done.positions)
-            share *= float(np.mean([min(-(-pages // SPLIT_PAGES), most) for pages in seen])) / most
+            share *= float(np.mean([_splits(caps, pages, most, tokens) for pages in seen])) / most
         elements = done.count(tuple(size for size, stride in zip(view.shape, view.strides, strict=True) if stride != 0))
         return share * elements * view.dtype.size / view.dtype.block
 
@@ -117,6 +120,17 @@ def int8_products(step: Step, done: Pass) -> int:
 
 def _is_epilogue(source: Source) -> bool:
     return any(isinstance(part, Carried) for part in parts(source))
+
+
+@cache
+def _splits(caps: lang.Capabilities, pages: int, most: int, tokens: int) -> int:
+    """How many splits attention makes of a token's pages, by the kernels' own rule."""
+
+    def declare() -> None:
+        last = lang.index(pages * PAGE - 1)
+        lang.tasks(KeyRange(last, last, last + 1).splits(most, lang.index(tokens)))
+
+    return evaluate(lang.build("splits", caps, declare).tasks, [])
 
 
 def _pages(state: CacheSpec, positions: range) -> int:
