@@ -91,7 +91,7 @@ def operands(caps: Capabilities, name: str, rows: int, columns: int) -> list[Sou
     """A matmul's arguments as a model has them: only the count of tokens varies."""
     format: Any = dtypes.dtype(name)
     layout = dispatch.weight_layout(caps, columns)
-    words = q8_layout_for(format, layout, routed=False).words
+    words = q8_layout_for(format, layout, routed=False, caps=caps).words
     return [
         Stored(0, dtypes.F32, None, (Arg(0), rows), (rows, 1), 0),
         Carried(dtypes.F32, (Arg(0), rows)),

@@ -44,3 +44,10 @@ def test_loads_are_counted_through_loops_and_branches(gpu_report):
 
     kernel = lang.build("test", gpu_report.gpu_counts.PLAIN, body)
     assert gpu_report.gpu_counts.loaded_bytes(kernel, [10]) == {"argument": 10 * 2, "shared": 3 * 16}
+
+
+def test_a_product_of_one_token_loads_each_weight_and_its_activation_once(gpu_report, monkeypatch):
+    monkeypatch.setattr(gpu_report.gpu_counts, "PRODUCTS", {"logits": ("q4_0", 4096, 4096)})
+    monkeypatch.setattr(gpu_report.gpu_counts, "registers", lambda kernel: " | ")
+    for line in list(gpu_report.gpu_counts.products())[2:4]:
+        assert float(line.split("|")[5]) == pytest.approx((18 + 48) / 32, abs=1e-3)  # a Q4_0 block and a Q8 block
