@@ -4,6 +4,7 @@ import itertools
 import linecache
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -194,6 +195,24 @@ def test_runs_that_are_put_off_keep_their_order_and_their_errors(gpu):
     with pytest.raises(gg.RangeError, match="index 3"):
         device.together(lambda: double(rows(x[None], gg.tensor([3], "i32", gpu))))
     assert rows(x[None], gg.tensor([0], "i32", gpu)).item() == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["webgpu", "opencl", "cuda"])
+def test_threads_load_run_and_close_models_on_one_device(name, tmp_path):
+    folder, name, interval = tiny.build(tmp_path, "tied"), devices.need(name), sys.getswitchinterval()
+
+    def work(number):
+        with gg.load(folder, "q4_0", name, gpu_layers=1 if number % 2 else -1, draft_tokens=0) as model:
+            return model.generate(tiny.IDS[number : number + 5], 8, **GREEDY).tokens
+
+    expected = [work(number) for number in range(4)]
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            assert list(pool.map(work, [0, 1, 2, 3] * 2)) == expected * 2
+    finally:
+        sys.setswitchinterval(interval)
 
 
 @pytest.mark.parametrize("name", ["webgpu", "cuda"])
