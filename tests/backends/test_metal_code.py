@@ -1,53 +1,59 @@
-"""naga, the shader compiler in wgpu, validates the WGSL and translates it to Metal. Apple's compiler is not run."""
+"""The SPIR-V that wgpu makes of our WGSL is valid, and SPIRV-Cross can put it in Metal's language.
 
+wgpu's own Metal back end is only in its macOS build, so neither that nor Apple's compiler is run.
+"""
+
+import os
 import shutil
 import subprocess
+import sys
 
-import numpy as np
 import pytest
-from support import devices
+from support import devices, tiny
 
-import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.ops.paged_attention import Paging, cache_write, page_shape, paged_attention
+
+# A prompt and generated tokens reach each batch size's matmul and attention, and the ranking of logits.
+PROGRAM = """
+import sys
+import ggjit as gg
+
+folder, device = sys.argv[1:]
+for quant in ("q4_k_m", "f16"):
+    with gg.load(folder, quant, device, draft=None) as model:
+        model.generate(list(range(40)), 2, temperature=0, ignore_eos=True)
+x = gg.tensor([1, 2, 3], "i64", device)
+(x * x - 2**40).numpy()
+"""
 
 
-def matmul(dtype, device):
-    w = gg.tensor(np.ones((64, 256), np.float32), dtype).to(device)
-    return lambda x: gg.mul_mat(w, gg.rms_norm(x, 1e-5)), [gg.tensor(np.ones((200, 256), np.float32), device=device)]
-
-
-def attention(dtype, device):
-    def attend(cache, q, k, *paging):
-        return paged_attention(q, cache_write(cache, k, k, Paging(*paging)), Paging(*paging), 0.1)
-
-    floats = [gg.tensor(np.ones((40, heads, 128)), "f32", device) for heads in (4, 1)]
-    paging = [gg.tensor(each, "i32", device) for each in (np.arange(40), np.zeros(40), [[0, 1]])]
-    return attend, [gg.tensor(np.zeros((2, *page_shape(1, 128))), dtype, device), *floats, *paging]
-
-
-def arithmetic(dtype, device):
-    return lambda x: x * x - 2**40, [gg.tensor([1, 2, 3], dtype, device)]
+def output(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, f"{command}: {done.stderr}"
+    return done.stdout
 
 
 @pytest.mark.exhaustive
-@pytest.mark.xdist_group("webgpu")
-@pytest.mark.parametrize("name", ["webgpu", "webgpu/no-dot"])
-@pytest.mark.parametrize(
-    ("problem", "dtype"), [(matmul, "q4_k"), (matmul, "q6_k"), (matmul, "f16"), (attention, "f16"), (arithmetic, "i64")]
-)
-def test_kernels_translate_to_metal(name, problem, dtype, monkeypatch, tmp_path):
-    if not shutil.which("naga"):
-        pytest.skip("naga is not installed; `cargo install naga-cli --version 29.0.3` builds the one in wgpu 0.33")
-    device, kernels = get_device(devices.need(name)), {}
-    compile = device.compile
-    monkeypatch.setattr(device, "compile", lambda kernel: compile(kernels.setdefault(kernel.symbol, kernel)))
-    function, arguments = problem(dtype, name)
-    gg.compile(function)(*arguments).numpy()
-    assert kernels
-    for symbol, kernel in kernels.items():
-        wgsl, metal = tmp_path / f"{symbol}.wgsl", tmp_path / f"{symbol}.metal"
-        wgsl.write_text(device.source(kernel))
-        done = subprocess.run(["naga", "--metal-version", "2.4", wgsl, metal], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        assert "kernel void" in metal.read_text()
+@pytest.mark.slow
+@pytest.mark.parametrize("has_dot", [True, False])
+def test_a_models_shaders_are_valid_and_translate_to_metal(has_dot, tmp_path):
+    name = devices.need("vulkan" if has_dot else "vulkan/no-dot")
+    if "llvmpipe" not in get_device(name).info().hardware:
+        pytest.skip("the shaders are taken from lavapipe")
+    if not (shutil.which("spirv-val") and shutil.which("spirv-cross")):
+        devices.absent("Debian's spirv-tools and spirv-cross are not installed")
+    (dump := tmp_path / "shaders").mkdir()
+    settings = {**os.environ, "MESA_SPIRV_DUMP_PATH": str(dump), "MESA_SHADER_CACHE_DISABLE": "true"}
+    output(sys.executable, "-c", PROGRAM, tiny.build(tmp_path / "model", "wide"), name, env=settings)
+    shaders, with_dots = sorted(dump.iterdir()), 0
+    for shader in shaders:
+        output("spirv-val", "--target-env", "vulkan1.3", shader)
+        if "OpSDot" in output("spirv-dis", shader):  # which Debian 12's SPIRV-Cross does not know
+            with_dots += 1
+            continue
+        metal = output("spirv-cross", "--msl", "--msl-version", "20400", shader)
+        assert "kernel void" in metal
+        assert "unimplemented op" not in metal
+        assert "double" not in metal  # Metal has none
+    assert len(shaders) > 20
+    assert bool(with_dots) == has_dot
