@@ -36,7 +36,7 @@ class Driver:
 
 @pytest.fixture
 def commands():
-    devices.need("webgpu")
+    (gg.tensor([1.0], device=devices.need("webgpu")) + 1).numpy()  # the self-tests run now, and are not counted
     from ggjit.backends.webgpu import commands
 
     return commands
