@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="*", type=Path, default=found, help="files with random weights")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--repeats", type=int, default=5, help="rounds; files with random weights get a third as many")
+    parser.add_argument("--repeats", type=int, default=5, help="rounds")
     options = parser.parse_args()
     print("| Model | Draft | Prompt | Streams | Tokens | Drafted | Accepted | Tokens/s, without | With | Gain |")
     print("| --- | --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: |")
@@ -96,13 +96,12 @@ def main() -> None:
     for source in (options.model, *options.shapes):
         steered = source is not options.model
         loading = source, None if steered else options.quant, options.device, options.threads
-        repeats = -(-options.repeats // 3) if steered else options.repeats
         for draft in options.drafts:
             with gg.load(*loading, draft=None) as plain, gg.load(*loading, draft=draft) as drafting:
                 scripts = scripts or {name: list(write_scripts(plain, each)) for name, each in PROMPTS.items()}
                 for streams in (1, STREAMS):
                     for name, each in scripts.items():
-                        figures = compare(plain, drafting, each[:streams], steered, repeats)
+                        figures = compare(plain, drafting, each[:streams], steered, options.repeats)
                         print(f"| {Path(source).name} | {draft} | {name} | {streams} | {figures} |", flush=True)
 
 

@@ -37,6 +37,8 @@ def empty_cache(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("GGJIT_CACHE_DIR", str(tmp_path / "cache"))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_portable_kernels_take_over_with_one_warning(broken, empty_cache, tmp_path):
     device = broken(lambda kernel: any(node.op in (Op.BARRIER, Op.EXCHANGE, Op.DOT) for node in walk(kernel.body)))
     folder = tiny.build(tmp_path / "model", "tied")

@@ -71,6 +71,8 @@ def per_token(model, *counters):
     return ((cost(3) - cost(1)) / 2).tolist()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_token_on_webgpu_is_one_submission_and_one_wait(driver, deep):
     counts = get_device("webgpu").counts
     names = ["wgpuQueueWriteBuffer", "wgpuQueueSubmit", "wgpuBufferMapAsync"]

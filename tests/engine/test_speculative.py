@@ -139,6 +139,8 @@ def test_the_commands_draft_unless_told_not_to(repeating, monkeypatch, options, 
     assert bool(model.stats().drafted_tokens) == drafting
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_gpu_drafts_only_when_asked(repeating, gpu, monkeypatch):
     drafts.fake_clock(monkeypatch)
     for options in ({}, {"draft": "lookup"}):

@@ -42,13 +42,14 @@ def check_every_rival(device, dtype):
                 assert np.array_equal(multiply(gg.tensor(x[:tokens], device=device)).numpy(), first[:tokens]), name
 
 
-@pytest.mark.parametrize("dtype", ["q4_0", "f16", pytest.param("q6_k", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "dtype", ["q4_0", "f16", pytest.param("q6_k", marks=[pytest.mark.exhaustive, pytest.mark.slow])]
+)
 def test_rivals_give_the_same_bits(dtype, own_kernel_cache):
     check_every_rival(CpuDevice(host()), dtype)
 
 
 @X86
-@pytest.mark.slow
 def test_rivals_of_either_width_give_the_same_bits_with_avx512(own_kernel_cache):
     check_every_rival(CpuDevice(AVX512_VNNI), "q8_0")
 
