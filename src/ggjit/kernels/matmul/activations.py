@@ -33,7 +33,7 @@ class Q8Layout:
     group: int  # columns that share a sum
     align: int  # bytes
     panel: int  # tokens whose blocks are interleaved
-    zero: int = 0  # if given, each sum is an integer: the start of a dot product that takes this from every code
+    zero: int = 0  # if not 0, each sum is stored as the integer -zero * sum, from which the dot product starts
 
     @property
     def size(self) -> int:
