@@ -111,11 +111,11 @@ def test_a_new_size_compiles_nothing():
         ]
 
     counts = []
-    for sizes in ((3, 5), (25, 6), (2, 40), (33, 129)):  # a matmul has a kernel for few tokens, and one for many
+    for sizes in ((3, 5), (2, 40), (33, 129), (37, 141)):
         for result in everything(*sizes):
             assert np.isfinite(result.numpy()).all()
         counts.append(len(device.kernels))
-    assert counts[0] + 1 == counts[1] == counts[-1]
+    assert counts == [counts[0]] * 2 + [counts[0] + 1] * 2  # a float matmul has a second kernel, for many tokens
 
 
 def test_a_matmul_repacks_a_matrix_once():
