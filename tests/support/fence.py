@@ -71,7 +71,8 @@ class _FencedRecording(Recording):
     def run(self, buffers: Sequence[Buffer], values: NDArray[np.int64], threads: int | None = None) -> None:
         bad_index = None
         for launch, recording in self._launches:
-            if not values[launch.tasks]:
+            kernel, tasks = max(launch.forms, key=lambda form: values[form[1]])
+            if not values[tasks]:
                 continue
             arguments = [
                 _bytes(buffers[at] if isinstance(at, int) else at, offset, int(values[length]))
@@ -85,7 +86,7 @@ class _FencedRecording(Recording):
                     except RangeError as error:  # the kernels that follow still run, as they do on the CPU
                         bad_index = error
                 self._device.runs += 1
-                for memory, written in launch.kernel.memories.items():
+                for memory, written in kernel.memories.items():
                     if written and memory.space == "argument":
                         arguments[memory.index][:] = copies[memory.index].array
         if bad_index:
