@@ -99,6 +99,7 @@ def _for_batches(gemm: Callable[..., None], tiling: Tiling, above: int, most: in
     gemm(tiling, *sources, wanted=batch > above if most is None else (batch > above) & (batch <= most))
 
 
+@cache  # every layer asks
 def rivals(caps: Capabilities, variant: Callable[..., None]) -> tuple[Mapping[str, Callable[..., None]], int]:
     """A kernel for prompts also serves drafts and small batches, but those must not choose its tiling."""
     if isinstance(variant, packed_cpu.Product):

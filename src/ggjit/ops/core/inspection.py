@@ -43,10 +43,7 @@ class Program:
     def source(self) -> str:
         """The generated code of each distinct kernel: LLVM IR, CUDA C, WGSL or OpenCL C."""
         kernels = [
-            (part.device, kernel)
-            for part in self._parts
-            for launch in part.launches
-            for kernel in (launch.kernel, *dict(launch.others))
+            (part.device, kernel) for part in self._parts for launch in part.launches for kernel, _ in launch.forms
         ]
         return "\n\n".join(dict.fromkeys(device.source(kernel) for device, kernel in kernels))
 
