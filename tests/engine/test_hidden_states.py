@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import tiny, variants
+from support import variants
 from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
@@ -16,8 +16,9 @@ from ggjit.weights.convert import open_model
 
 pytestmark = pytest.mark.xdist_group("models")
 
-with np.load(tiny.REFERENCE / "states.npz") as stored:
-    EXPECTED = dict(stored)
+EXPECTED = {
+    name: stored["states"] for name in variants.everything() if "states" in (stored := variants.reference(name))
+}
 USUAL = ("llama3", "bert")
 
 

@@ -79,12 +79,6 @@ def expected(folder, variant):
     return output[0][0].numpy(), torch.cat(output.hidden_states).numpy()
 
 
-def store_states(name, states):
-    with np.load(HERE / "states.npz") as stored:
-        kept = dict(stored)
-    np.savez_compressed(HERE / "states.npz", **{**kept, name: states[variants.STATES]})
-
-
 def their_file(folder, output, variant):
     """The converter knows tokenizers by their hashes, so it is told that this one is GPT-2's."""
     architecture = conversion.get_model_class(variant.config["architectures"][0])
@@ -121,8 +115,6 @@ def check(name, variant, scratch):
     shapes = shapes_of(scratch / "saved", variant)
     folder = variants.build(scratch / "model", name, shapes)
     (logits, states), path = expected(folder, variant), their_file(folder, scratch / "theirs.gguf", variant)
-    if "quantization_config" not in variant.config:
-        store_states(name, states)
     file = gg.GGUF(path)
     prefix = file.metadata["general.architecture"]
     described = {
@@ -130,8 +122,9 @@ def check(name, variant, scratch):
         "metadata": {key: value for key, value in file.metadata.items() if key.startswith(f"{prefix}.")},
         "prints": {key: variants.fingerprint(tensor.numpy()) for key, tensor in file.tensors.items()},
     }
+    hidden = {} if "quantization_config" in variant.config else {"states": states[variants.STATES]}
     text = np.frombuffer(json.dumps(described).encode(), np.uint8)
-    np.savez_compressed(variants.stored_path(name), json=text, logits=variants.sample(logits))
+    np.savez_compressed(variants.stored_path(name), json=text, logits=variants.sample(logits), **hidden)
     if variant.unwritten:
         path, ours = scratch / "completed.gguf", open_model(folder).metadata
         added = {f"{prefix}.{key}": ours[f"{prefix}.{key}"] for key in variant.unwritten}

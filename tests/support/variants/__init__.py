@@ -64,10 +64,10 @@ def stored_path(name):
 
 
 def reference(name):
-    """transformers' "shapes" and "logits", and the "metadata" and tensor "prints" of llama.cpp's converter."""
+    """transformers' "shapes", "logits" and "states"; the "metadata" and tensor "prints" of llama.cpp's converter."""
     assert stored_path(name).exists(), f"record it first: python tests/reference/architectures.py LLAMA_CPP {name}"
     with np.load(stored_path(name)) as stored:
-        return {**json.loads(stored["json"].tobytes()), "logits": stored["logits"]}
+        return {**stored, **json.loads(stored["json"].tobytes())}
 
 
 def _fill(variant, name, shape):
