@@ -61,6 +61,8 @@ def test_from_the_checkpoint(executor, name):
 
 def test_from_the_file_that_llama_cpps_converter_writes(file, name):
     """Its tensors are shown to be ours, and then run under its settings."""
+    if not VARIANTS[name].converted:
+        pytest.skip("llama.cpp's converter does not take this checkpoint")
     theirs = variants.reference(name)
     assert set(file.tensors) == set(theirs["prints"])
     for key, (shape, norm, total) in theirs["prints"].items():

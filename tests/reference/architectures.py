@@ -6,7 +6,7 @@ The routes are ggjit on the checkpoint, ggjit on a GGUF that llama.cpp's convert
 ggjit wrote. It needs torch, transformers and llama-cpp-python, whose source package has llama.cpp's under vendor/.
 
 If only the third route passes, the fault is in the architecture's `load`. If only the second does, it is in
-`map_checkpoint`.
+`map_checkpoint`. Where llama.cpp lacks a route, the variant sets `converted` or `peer_runs` to false.
 """
 
 import json
@@ -14,6 +14,7 @@ import logging
 import runpy
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -102,8 +103,8 @@ def our_logits(source):
         return model._engine.get_executor()([BatchEntry(SequenceState(), variants.IDS, len(variants.IDS))])
 
 
-def their_logits(path):
-    if gg.GGUF(path).metadata["general.architecture"] == "bert":
+def their_logits(path, variant):
+    if variant.encoder:
         return peer.embedding(path, variants.IDS, pooled=False)
     model = peer.Peer(path, 1, tiny.CONTEXT)
     logits = model.logits(variants.IDS, flash=False)
@@ -111,28 +112,42 @@ def their_logits(path):
     return logits
 
 
-def check(name, variant, scratch):
-    shapes = shapes_of(scratch / "saved", variant)
-    folder = variants.build(scratch / "model", name, shapes)
-    (logits, states), path = expected(folder, variant), their_file(folder, scratch / "theirs.gguf", variant)
+def described(path):
     file = gg.GGUF(path)
     prefix = file.metadata["general.architecture"]
-    described = {
-        "shapes": shapes,
+    return {
         "metadata": {key: value for key, value in file.metadata.items() if key.startswith(f"{prefix}.")},
         "prints": {key: variants.fingerprint(tensor.numpy()) for key, tensor in file.tensors.items()},
     }
+
+
+def completed(path, folder, variant):
+    """The converter's file, with our values of the keys that it does not write."""
+    if not variant.unwritten:
+        return path
+    file, ours, output = gg.GGUF(path), open_model(folder).metadata, path.with_name("completed.gguf")
+    keys = [f"{ours['general.architecture']}.{key}" for key in variant.unwritten]
+    gg.save_gguf(output, file.tensors, {**file.metadata, **{key: ours[key] for key in keys}})
+    return output
+
+
+def check(name, variant, scratch):
+    shapes = shapes_of(scratch / "saved", variant)
+    folder = variants.build(scratch / "model", name, shapes)
+    logits, states = expected(folder, variant)
+    path = their_file(folder, scratch / "theirs.gguf", variant) if variant.converted else None
+    text = np.frombuffer(json.dumps({"shapes": shapes, **(described(path) if path else {})}).encode(), np.uint8)
     hidden = {} if "quantization_config" in variant.config else {"states": states[variants.STATES]}
-    text = np.frombuffer(json.dumps(described).encode(), np.uint8)
     np.savez_compressed(variants.stored_path(name), json=text, logits=variants.sample(logits), **hidden)
-    if variant.unwritten:
-        path, ours = scratch / "completed.gguf", open_model(folder).metadata
-        added = {f"{prefix}.{key}": ours[f"{prefix}.{key}"] for key in variant.unwritten}
-        gg.save_gguf(path, file.tensors, {**file.metadata, **added})
-    routes = our_logits(folder), our_logits(path), their_logits(convert(folder, scratch / "ours.gguf"))
-    errors = [variants.error(each, logits) for each in routes]
-    print(f"| {name} | {' | '.join(f'{each:.1e}' for each in errors)} | {variant.peer_differs}".strip(), flush=True)
-    return max(errors[:2] if variant.peer_differs else errors) < variants.TOLERANCE
+    routes = [
+        our_logits(folder),
+        our_logits(completed(path, folder, variant)) if path else None,
+        their_logits(convert(folder, scratch / "ours.gguf"), variant) if variant.peer_runs else None,
+    ]
+    errors = [None if each is None else variants.error(each, logits) for each in routes]
+    cells = " | ".join("none" if each is None else f"{each:.1e}" for each in errors)
+    print(f"| {name} | {cells} | {variant.peer_differs}".strip(), flush=True)
+    return all(each is None or each < variants.TOLERANCE for each in (errors[:2] if variant.peer_differs else errors))
 
 
 if __name__ == "__main__":
@@ -145,6 +160,10 @@ if __name__ == "__main__":
     print("| Variant | Checkpoint | llama.cpp's file | Our file in llama.cpp |\n| --- | --- | --- | --- |")
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            failed += [] if check(name, known[name], Path(folder)) else [name]
+            try:
+                failed += [] if check(name, known[name], Path(folder)) else [name]
+            except Exception:  # the other variants still run
+                traceback.print_exc()
+                failed.append(name)
     if failed:
-        sys.exit(f"Further than {variants.TOLERANCE} from transformers: {', '.join(failed)}")
+        sys.exit(f"Failed, or further than {variants.TOLERANCE} from transformers: {', '.join(failed)}")

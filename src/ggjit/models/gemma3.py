@@ -6,7 +6,7 @@ from typing import Any
 from ggjit import ops
 from ggjit.errors import UnsupportedError
 from ggjit.nn.attention import Attention, AttentionShape
-from ggjit.nn.decoder import DecoderLayer, decoder, rms_norm
+from ggjit.nn.decoder import DecoderLayer, decoder
 from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
 from ggjit.nn.sliding_window import SIZE, layer_windows, periodic_settings
@@ -50,14 +50,10 @@ def load(weights: Weights) -> Network:
         window, rotary = windows[name], sliding if windows[name] else full
         attention = Attention.load(weights, name, width, shape, rotary, norm_eps=eps, window=window, scale=scale)
         mlp = GatedMlp.load(weights, name, ops.geglu)
-        post_attn, post_mlp = (rms_norm(weights, f"{name}.post_{each}_norm") for each in ("attention", "ffw"))
-        return DecoderLayer.load(weights, name, lambda x, b: post_attn(attention(x, b)), lambda x: post_mlp(mlp(x)))
+        return DecoderLayer.load(weights, name, attention, mlp, post_norms=True)
 
-    plain = decoder(weights, layer)
-    network = replace(plain, embed=lambda batch: plain.embed(batch) * width**0.5)  # (tokens, width)
-    if not (cap := settings.optional_number("final_logit_softcapping")):
-        return network
-    return replace(network, head=lambda x: ops.tanh(plain.head(x) * (1 / cap)) * cap)
+    cap = settings.optional_number("final_logit_softcapping")
+    return decoder(weights, layer, embedding_scale=width**0.5, soft_cap=cap)
 
 
 # The text_config of a published multimodal checkpoint has only what differs from these.

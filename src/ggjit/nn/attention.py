@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ggjit import dtypes, ops
 from ggjit.errors import UnsupportedError
 from ggjit.kernels.attention.scoring import Mask, ScoreMod
+from ggjit.kernels.core.operands import Operand
+from ggjit.lang import Value
 from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
+from ggjit.ops.core.define import index_map
 from ggjit.ops.paged_attention import NO_WINDOW, cache_write, page_layout, paged_attention
 from ggjit.ops.ragged_batch import last_positions
 from ggjit.runtime.kv_cache import CacheSpec
@@ -31,6 +35,7 @@ class AttentionShape:
 
     @staticmethod
     def read(settings: Settings, width: int) -> AttentionShape:
+        """Where layers differ, read each one's from the settings of its own view of the weights."""
         heads = settings.count("attention.head_count", most=MAX_HEADS)
         kv_heads = settings.count("attention.head_count_kv", heads)
         size = settings.count("attention.key_length", width // heads, most=MAX_HEAD_SIZE)
@@ -85,8 +90,11 @@ class PagedAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """(tokens, heads, size) and twice (tokens, kv_heads, size), to (tokens, heads * size)."""
-        paging = batch.paging(self.state)
-        cache = batch.states[self.state] = cache_write(batch.states[self.state], k, v, paging)
+        batch.states[self.state] = cache_write(batch.states[self.state], k, v, batch.paging(self.state))
+        return self.read(q, batch)
+
+    def read(self, q: Tensor, batch: Batch) -> Tensor:
+        """Attends to what this pass has already written. A later layer on the same device may call it too."""
         window, limits = self.state.window, None
         if not self.causal:
             reach = (window or NO_WINDOW) - 1
@@ -95,8 +103,8 @@ class PagedAttention:
             limits = batch.derived[name]
         attended = paged_attention(
             q,
-            cache,
-            paging,
+            batch.states[self.state],
+            batch.paging(self.state),
             self.scale,
             window=window,
             sinks=self.sinks,
@@ -113,10 +121,11 @@ class Attention:
 
     shape: AttentionShape
     qkv: Linears
-    norms: tuple[Norm, ...]  # of each query head and of each key head, or none
+    norms: tuple[Norm, ...]  # of the queries and of the keys, or none
     rotary: Rotary | None
     attend: PagedAttention
     output: Linear
+    gated: bool = False
 
     @staticmethod
     def load(
@@ -127,27 +136,48 @@ class Attention:
         rotary: Rotary | None,
         *,
         norm_eps: float | None = None,
+        whole_norms: bool = False,
+        gated: bool = False,
         window: int = 0,
         scale: float | None = None,
         causal: bool = True,
         score_mods: Sequence[ScoreMod] = (),
         mask: Mask | None = None,
     ) -> Attention:
+        """With `norm_eps`, queries and keys have an RMS norm over each head, or with `whole_norms` over all together.
+
+        If `gated`, each query head is followed by as many gates for its result. A layer without RoPE has no `rotary`.
+        """
         queries, keys = shape.heads * shape.size, shape.kv_heads * shape.size
-        rows = {f"{layer}.attn_q": queries, f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
+        rows = {f"{layer}.attn_q": queries * (1 + gated), f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
         qkv = Linears.load_fused(weights, f"{layer}.attn_qkv", rows, width)
-        norms = [Norm.load(weights, f"{layer}.attn_{each}_norm", shape.size, norm_eps) for each in "qk" if norm_eps]
+        sizes = {"q": queries, "k": keys} if whole_norms else dict.fromkeys("qk", shape.size)
+        norms = [Norm.load(weights, f"{layer}.attn_{x}_norm", size, norm_eps) for x, size in sizes.items() if norm_eps]
         attend = PagedAttention.load(
             weights, layer, shape, window, scale, causal=causal, score_mods=score_mods, mask=mask
         )
-        return Attention(
-            shape, qkv, tuple(norms), rotary, attend, Linear.load(weights, f"{layer}.attn_output", width, queries)
-        )
+        output = Linear.load(weights, f"{layer}.attn_output", width, queries)
+        return Attention(shape, qkv, tuple(norms), rotary, attend, output, gated)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = (y.reshape(x.shape[0], -1, self.shape.size) for y in self.qkv(x))  # (tokens, heads or kv_heads, size)
+        size, projected = self.shape.size, self.qkv(x)
+        q, k, v = (y.reshape(x.shape[0], -1, size) for y in projected)  # (tokens, heads or kv_heads, size)
+        q = q[:, ::2] if self.gated else q
         if self.norms:
-            q, k = self.norms[0](q), self.norms[1](k)
+            q, k = (_normed(y, norm) for y, norm in zip((q, k), self.norms, strict=True))
         if self.rotary:
             q, k = (self.rotary.for_batch(batch)(y, batch.positions) for y in (q, k))
-        return self.output(self.attend(q, k, v, batch))  # (tokens, width)
+        y = self.attend(q, k, v, batch)  # (tokens, heads * size)
+
+        def gate(at: Sequence[Value], both: Operand) -> Value:
+            return both[at[0], at[1] + (at[1] // size + 1) * size]
+
+        if self.gated:  # unlike a reshaped view of the gates, this fuses into the matmul
+            y = y * ops.sigmoid(index_map("gates", gate, y.shape, dtypes.F32, projected[0]))
+        return self.output(y)  # (tokens, width)
+
+
+def _normed(heads: Tensor, norm: Norm) -> Tensor:
+    if norm.weight.shape == heads.shape[-1:]:
+        return norm(heads)
+    return norm(heads.reshape(heads.shape[0], -1)).reshape(heads.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ggjit.backends import Device, get_device
@@ -136,12 +137,17 @@ class Weights:
         view.index, view._device, view._required = index, device, self._required + required
         return view
 
+    def _layer_view(self, index: int, device: Device | None) -> Weights:
+        view = self._view(index, device)
+        view.settings = replace(self.settings, layer=index)
+        return view
+
     def layers(self) -> Iterator[tuple[Weights, str]]:
-        """For each layer, a view that loads onto its device, and the prefix of its tensors' names."""
+        """For each layer, a view with its device and its own settings, and the prefix of its tensors' names."""
         indices = range(len(self.split.layers))
         self.pass_over(*(f"blk.{index}." for index in range(len(indices), self.settings.count("block_count"))))
         for index in track(indices, "Loading", after=0.5) if self.split.devices else indices:
-            yield self._view(index, self.split.layers[index]), f"blk.{index}"
+            yield self._layer_view(index, self.split.layers[index]), f"blk.{index}"
 
     def at_output(self) -> Weights:
         return self._view(len(self.split.layers) - 1, self.split.layers[-1])
@@ -159,7 +165,7 @@ class Weights:
     def at_nextn(self) -> Weights:
         """The view for the first prediction layer, which declares a cache of its own."""
         layers = self.split.layers
-        view = self._view(len(layers), layers[-1])
+        view = self._layer_view(len(layers), layers[-1])
         view.split, view.declared = Split((*layers, layers[-1]), self.split.cpu_moe), {}
         return view
 

@@ -32,6 +32,7 @@ class Settings:
     values: Mapping[str, Any]
     origin: str = "config.json"  # how messages name it
     read: set[str] = field(default_factory=set, compare=False)  # the keys that have been looked up
+    layer: int | None = None  # in a layer's settings, a list with a value for each layer gives that layer's
 
     def unread(self) -> list[str]:
         return [key for key, value in self.values.items() if key not in self.read and value is not None]
@@ -41,25 +42,33 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None, most: int = (1 << 31) - 1, least: int = 1) -> int:
+    def _scalar(self, key: str, default: Any) -> Any:
         value = self.get(key, default)
+        if self.layer is None or not isinstance(value, list):
+            return value
+        if len(value) != (depth := self.values["block_count"]):
+            raise self.invalid(key, value, f"one value, or one for each of the {depth} layers")
+        return value[self.layer]
+
+    def count(self, key: str, default: int | None = None, most: int = (1 << 31) - 1, least: int = 1) -> int:
+        value = self._scalar(key, default)
         if isinstance(value, float) and value.is_integer():  # JSON has one kind of number, and some writers give 8192.0
             value = int(value)
         if isinstance(value, list) and len(value) > 1 and all(type(each) is int for each in value):
-            raise self.invalid(key, value, "one integer: ggjit lacks models in which it differs between layers")
+            raise self.invalid(key, value, "one integer: ggjit lacks such a model in which it differs between layers")
         if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
             raise self.invalid(key, value, f"an integer from {least} to {most:,}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
+        value = self._scalar(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not _MIN_F32 <= value <= _MAX_F32:
             raise self.invalid(key, value, "a positive number that f32 can hold")
         return float(value)
 
     def optional_number(self, key: str) -> float:
         """A positive number, or 0 where the key is absent or 0."""
-        return self.number(key) if self.get(key) else 0.0
+        return self.number(key) if self._scalar(key, None) else 0.0
 
     def expect(self, key: str, used: float) -> None:
         """Refuses a value other than the one that the architecture always uses. To llama.cpp, 0 means unset."""
@@ -67,7 +76,7 @@ class Settings:
             raise UnsupportedError(f"{self.origin} sets {key} to {value!r:.80}, and ggjit supports only {used:g}")
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self.get(key, default)
+        value = self._scalar(key, default)
         if value not in (False, True):
             raise self.invalid(key, value, "true or false")
         return bool(value)

@@ -98,7 +98,11 @@ def _is_harmless(key: str, value: object, conditions: Mapping[str, Callable[[Any
 def _conditions(settings: Settings, tensors: Collection[str]) -> dict[str, Callable[[Any], bool]]:
     """Keys that change nothing given the rest of the file, each with a test of its value."""
     get, width = settings.values.get, settings.count("embedding_length")
-    head = settings.count("attention.key_length", width // settings.count("attention.head_count"), least=0)
+    heads = get("attention.head_count")  # a list, or 0, where some layers or all have no attention
+    heads = max(heads, key=lambda each: isinstance(each, int) and each, default=0) if isinstance(heads, list) else heads
+    head = settings.count(
+        "attention.key_length", width // heads if isinstance(heads, int) and heads > 0 else 0, least=0
+    )
     window = get("attention.sliding_window") or 0
     # A file's flags for each layer have been made one if they agree. A period of 1 has no sliding layers either.
     pattern = get("attention.sliding_window_pattern")

@@ -49,6 +49,8 @@ class Variant:
     converter_flags: tuple = ()
     unwritten: tuple = ()  # keys for what llama.cpp lacks: its converter's file is given ours
     peer_differs: str = ""  # why llama.cpp is known not to compute what transformers does
+    converted: bool = True  # llama.cpp's converter takes this checkpoint
+    peer_runs: bool = True  # llama.cpp runs the file that we write
     on_gpus: bool = False  # it has kernels that no other variant checks there
     encoder: bool = False  # its results are its last hidden states, and it reads a sequence whole
     seed: int = 0
