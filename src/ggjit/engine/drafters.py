@@ -97,7 +97,7 @@ class DraftModel(ModelDrafter):
     def _catch_up(self, request: Request, most: int) -> BatchEntry:
         short, entry = self._executor.is_short(len(request.tokens)), self._sequences.get(request)
         sequence, known = (
-            entry if entry and entry[0].short == short else (self._prefix_cache.match(request.tokens, short), 0)
+            entry if entry and entry[0].short == short else (self._prefix_cache.match(request.tokens, (short, ())), 0)
         )
         sequence.truncate(
             min(known + common_prefix_length(sequence.tokens[known:], request.tokens[known:]), len(request.tokens) - 1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ggjit.engine.outputs import Delta
 from ggjit.errors import OutOfMemoryError
-from ggjit.runtime.kv_cache import BlockManager, SequenceState
+from ggjit.runtime.kv_cache import BlockManager, SequenceKey, SequenceState
 
 MAX_ENTRIES = 64  # each new prompt is compared with all of them
 
@@ -31,15 +31,15 @@ class PrefixCache:
         self._cache, self._budget = cache, budget
         self.entries: list[CachedPrefix] = []  # the least recently used first
 
-    def match(self, prompt: list[int], short: bool, running: Iterable[SequenceState] = ()) -> SequenceState:
+    def match(self, prompt: list[int], key: SequenceKey, running: Iterable[SequenceState] = ()) -> SequenceState:
         """Forks the sequence that has most of the prompt. The last token is left out, as its logits are needed."""
         sequences = [*(each.sequence for each in self.entries), *running]
         usable = [
-            each.reach(min(common_prefix_length(each.tokens, prompt), len(prompt) - 1)) if each.short == short else 0
+            each.reach(min(common_prefix_length(each.tokens, prompt), len(prompt) - 1)) if each.key == key else 0
             for each in sequences
         ]
         if not any(usable):
-            sequence = SequenceState(short=short)
+            sequence = SequenceState(short=key[0], adapters=key[1])
         else:
             best = max(range(len(usable)), key=lambda at: (usable[at], at))
             sequence = self._cache.fork(sequences[best], usable[best])
@@ -50,11 +50,11 @@ class PrefixCache:
 
     def insert(self, new: CachedPrefix) -> None:
         """The newest entry stays whatever its size, until the next request has been matched against it."""
-        tokens, short = new.sequence.tokens, new.sequence.short
+        tokens, key = new.sequence.tokens, new.sequence.key
         others = [
             each
             for each in self.entries
-            if each.sequence.short != short or each.sequence.tokens != tokens[: len(each.sequence.tokens)]
+            if each.sequence.key != key or each.sequence.tokens != tokens[: len(each.sequence.tokens)]
         ]
         self.entries = [*others, new]
         self._evict(least=1)

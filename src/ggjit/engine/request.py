@@ -22,10 +22,12 @@ class Request:
         sampler: Sampler,
         writer: Detokenizer,
         snapshot_points: Sequence[int] = (),
+        adapters: tuple[float, ...] = (),
     ) -> None:
         self.tokens, self.prompt_tokens, self.cached_tokens = prompt, len(prompt), 0  # `tokens` gets the new ones too
         self.remaining_tokens, self.sampler, self._writer = max_tokens, sampler, writer
         self.snapshot_points = set(snapshot_points)  # positions where a later prompt may diverge from this one
+        self.adapters = adapters  # as in `SequenceState`
         self.sequence: SequenceState | None = None  # its KV cache, once the scheduler has admitted it
         self.undone = 0  # accepted tokens that its cache lost when a draft was rejected; only a recurrence loses any
         reason = self._finish_reason()

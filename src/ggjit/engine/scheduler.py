@@ -182,7 +182,7 @@ class Scheduler:
 
     def _match_prefix(self, request: Request) -> SequenceState:
         running = [each.sequence for each in self._running if each.sequence]
-        return self.prefix_cache.match(request.tokens, self._is_short(request), running)
+        return self.prefix_cache.match(request.tokens, (self._is_short(request), request.adapters), running)
 
     def _sample_request(self, item: ScheduledRequest, source: Source, first: int, narrow: bool) -> None:
         request, sequence, unverified = item.request, item.entry.sequence, len(item.draft)

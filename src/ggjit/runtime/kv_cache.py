@@ -24,6 +24,7 @@ from ggjit.ops.paged_attention import float_shape
 
 Pool = Literal["pages", "window", "slots"]
 POOLS: tuple[Pool, ...] = get_args(Pool)
+SequenceKey = tuple[bool, tuple[float, ...]]
 
 FIRST_PAGES = 16
 FIRST_SIZES: Mapping[Pool, int] = {"pages": FIRST_PAGES, "window": FIRST_PAGES, "slots": 3}
@@ -83,6 +84,12 @@ class SequenceState:
     snapshots: list[Snapshot] = field(default_factory=list)
     shared: int = 0  # copy-on-write: a page is copied before a position below this is written
     short: bool = False  # its keys are rotated by LongRoPE's short factors; see `Executor.is_short`
+    adapters: tuple[float, ...] = ()  # the scale of each adapter and control vector; empty for those of the load
+
+    @property
+    def key(self) -> SequenceKey:
+        """What its cache depends on, besides its tokens."""
+        return self.short, self.adapters
 
     def snapshot(self, passing: bool = False) -> None:
         """Makes the present length one that `truncate` can return to."""
@@ -185,7 +192,7 @@ class BlockManager:
     def clear(self) -> None:
         """Empties every sequence, after the buffers were lost or replaced."""
         for sequence in list(self._sequences):
-            vars(sequence).update(vars(SequenceState(short=sequence.short)))
+            vars(sequence).update(vars(SequenceState(short=sequence.short, adapters=sequence.adapters)))
         self._free, self.sizes = {pool: [] for pool in POOLS}, dict(FIRST_SIZES)
 
     @property
@@ -209,7 +216,7 @@ class BlockManager:
         fork = SequenceState(
             [*sequence.tokens], [*sequence.pages], [*sequence.window], sequence.min_length, sequence.slot
         )
-        fork.snapshots, fork.short = sequence.snapshots, sequence.short
+        fork.snapshots, (fork.short, fork.adapters) = sequence.snapshots, sequence.key
         fork.truncate(tokens)
         fork.settle()
         # The parent may go on writing in a partly filled last page; the fork must copy it first.
