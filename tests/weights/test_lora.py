@@ -13,9 +13,9 @@ import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
+from ggjit.weights.adapters import read_adapters
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
-from ggjit.weights.lora import read_adapters
 
 pytestmark = pytest.mark.xdist_group("models")
 
@@ -188,12 +188,6 @@ def test_a_norm_in_an_adapter_replaces_the_models(llama, adapter):
     own = llama.tensors[name := "blk.1.ffn_norm.weight"].numpy()
     halfway = ModelFile(llama.metadata, {**llama.tensors, name: gg.tensor((own + own[::-1]) / 2)})
     check(llama, (adapter.save(llama, {name: own[::-1]}), 0.5), halfway)
-
-
-def test_a_scale_of_zero_adds_no_kernel(llama, adapter):
-    plain, zero = executor_of(llama), executor_of(llama, (adapter(llama), 0))
-    assert len(zero.runner.program.launches) == len(plain.runner.program.launches)
-    np.testing.assert_array_equal(run(zero), run(plain))
 
 
 def pair(name, a=(4, 64), b=(128, 4), fill=0.1):

@@ -34,7 +34,7 @@ class LowRank:
             return weights.copy(ops.tensor(array))
 
         down, up = _joined([pair.a for pair in pairs], stack, -2), _joined([pair.b for pair in pairs], stack, -1)
-        scales = np.concatenate([np.full(pair.b.shape[-1], pair.scale, np.float32) for pair in pairs])
+        scales = np.concatenate([np.full(pair.b.shape[-1], pair.gain, np.float32) for pair in pairs])
         # Rows as short as a rank fill few lanes, so where the device can, lanes run across the rows instead.
         across = not stack and has_outer_product(weights.device.caps)
         return LowRank(placed(down), placed(scales), placed(up.T).T if across else placed(up))

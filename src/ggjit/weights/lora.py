@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.dtypes import BlockFormat
-from ggjit.errors import ArgumentError, DTypeError, FormatError, RangeError, ShapeError, UnsupportedError, quoted
+from ggjit.errors import DTypeError, FormatError, RangeError, ShapeError, UnsupportedError, quoted
 from ggjit.gguf import GGUF
 from ggjit.gguf.files import as_path
 from ggjit.ops import Tensor, tensor
 from ggjit.weights.mapping import OUTPUT, TABLE
 
 Location = str | os.PathLike[str]
-Scaled = Location | tuple[Location, float]
-Lora = Scaled | Sequence[Scaled] | Mapping[Any, float] | None
 
 MAX_RANK = 1 << 13
 _HALVES = (".lora_a", ".lora_b")
@@ -32,12 +29,13 @@ _ADVICE = "it may have been made for another model"
 
 @dataclass(frozen=True)
 class LoraPair:
-    """Adds `scale * b @ a` to a matrix. A stack of matrices has an axis before these two, on which either may be 1."""
+    """Adds `gain * b @ a`, times its adapter's scale. A stack has an axis before these two, on which either may be 1."""
 
     a: NDArray[Any]  # (rank, columns)
     b: NDArray[Any]  # (rows, rank)
-    scale: float
+    gain: float
     origin: Path
+    adapter: int = 0  # its adapter's number among the model's, which `LoraSet` fills in
 
     def transposed(self) -> LoraPair:
         return replace(self, a=self.b.swapaxes(-1, -2), b=self.a.swapaxes(-1, -2))
@@ -54,41 +52,39 @@ class LoraPair:
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter or a control vector. A request gives each a scale."""
+
     path: Path
-    architecture: object
-    scale: float
-    pairs: Mapping[str, LoraPair]  # by the name of the model's tensor
-    norms: Mapping[str, NDArray[Any]]  # whole weights, which take the place of the model's
+    source: str  # the path as it was given
+    name: str
+    architecture: object  # None for a control vector, whose file does not say
+    scale: float  # for requests that choose none
+    pairs: Mapping[str, LoraPair] = field(default_factory=dict)  # by the name of the model's tensor
+    norms: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # whole weights, in place of the model's
+    directions: Mapping[int, NDArray[Any]] = field(default_factory=dict)  # added to the output of these layers
+
+
+def source_name(source: Location) -> tuple[str, str]:
+    """An `Adapter`'s source and name."""
+    return os.fsdecode(source), as_path(source).stem
+
+
+Lora = Any
 
 
 def read_adapters(lora: Lora) -> tuple[Adapter, ...]:
-    """`lora` is a path, a (path, scale), a list of those, or a {path: scale}."""
-    if isinstance(lora, Mapping):
-        lora = list(lora.items())
-    if lora is None or (isinstance(lora, list | tuple) and not _is_scaled(lora)):
-        return tuple(_read(*_path_and_scale(each)) for each in lora or ())
-    return (_read(*_path_and_scale(lora)),)
+    from ggjit.weights import adapters
+
+    return adapters.read_adapters(lora)
 
 
-def _is_scaled(given: Any) -> bool:
-    return isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[1], numbers.Number)
-
-
-def _path_and_scale(given: Any) -> tuple[Path, float]:
-    path, scale = given if isinstance(given, list | tuple) and len(given) == 2 else (given, 1.0)
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"lora takes a path, a (path, scale), a list of those or a dict, not {given!r:.80}")
-    if not _is_finite(scale):
-        raise ArgumentError(f"the scale of the adapter {quoted(as_path(path))} must be a finite number: {scale!r:.40}")
-    return as_path(path), float(scale)
-
-
-def _is_finite(value: Any) -> bool:
+def is_finite(value: Any) -> bool:
     number = value.item() if isinstance(value, np.generic) else value
     return isinstance(number, int | float) and not isinstance(number, bool) and abs(number) <= _LARGEST
 
 
-def _read(path: Path, scale: float) -> Adapter:
+def read_lora(source: Location, scale: float) -> Adapter:
+    path = as_path(source)
     if os.path.isdir(path) or path.suffix == ".safetensors":
         raise UnsupportedError(
             f"{quoted(path)} is not a GGUF file; llama.cpp's convert_lora_to_gguf.py makes one from a PEFT adapter"
@@ -98,18 +94,18 @@ def _read(path: Path, scale: float) -> Adapter:
     pairs, norms = {}, {}
     for key in file.tensors:
         if key.endswith("_norm.weight"):
-            norms[key] = _values(file, key)
+            norms[key] = finite_values(file.tensors[key], key, path)
         elif not key.endswith(_HALVES):
             raise UnsupportedError(f"{quoted(path)} has the tensor {quoted(key)}, which is no lora_a, lora_b or norm")
         elif (name := key.rpartition(".")[0]) not in pairs:
             a, b = _a_and_b(file, name)
-            gain = scale * alpha / b.shape[-1] if alpha else scale
-            if not _is_finite(gain):
+            gain = alpha / b.shape[-1] if alpha else 1.0
+            if not is_finite(scale * gain):
                 raise RangeError(f"the scale of {quoted(path)} times its alpha, {alpha:g}, is too large for f32")
             pairs[name] = LoraPair(a, b, gain, path)
     if not pairs and not norms:
         raise FormatError(f"the adapter {quoted(path)} has no tensors")
-    return Adapter(path, file.metadata.get("general.architecture"), scale, pairs, norms)
+    return Adapter(path, *source_name(source), file.metadata.get("general.architecture"), scale, pairs, norms)
 
 
 def _alpha(file: GGUF) -> float:
@@ -121,7 +117,7 @@ def _alpha(file: GGUF) -> float:
         raise UnsupportedError(f"{path} is an adapter of type {kind!r:.40}, and ggjit applies only 'lora'")
     if metadata.get("adapter.alora.invocation_tokens"):
         raise UnsupportedError(f"{path} is an activated LoRA, which applies only after certain tokens; ggjit lacks it")
-    if not _is_finite(alpha := metadata.get("adapter.lora.alpha", 0.0)):
+    if not is_finite(alpha := metadata.get("adapter.lora.alpha", 0.0)):
         raise FormatError(f"adapter.lora.alpha in {path} is {alpha!r:.40}, but must be a finite number")
     return float(alpha)
 
@@ -129,7 +125,7 @@ def _alpha(file: GGUF) -> float:
 def _a_and_b(file: GGUF, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
     if missing := [name + half for half in _HALVES if name + half not in file.tensors]:
         raise FormatError(f"the adapter {quoted(file.path)} has half a pair: it lacks the tensor {quoted(missing[0])}")
-    a, b = (_values(file, name + half) for half in _HALVES)
+    a, b = (finite_values(file.tensors[name + half], name + half, file.path) for half in _HALVES)
     if name == TABLE:  # stored as (vocab, rank) and (width, rank), so that a token's row can be looked up
         a, b = b.T, a
     if not (2 <= a.ndim <= 3 and 2 <= b.ndim <= 3 and a.size and b.size and a.shape[-2] == b.shape[-1]):
@@ -140,16 +136,13 @@ def _a_and_b(file: GGUF, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
     return a, b
 
 
-def _values(file: GGUF, name: str) -> NDArray[Any]:
+def finite_values(stored: Tensor, name: str, path: Path) -> NDArray[Any]:
     """A tensor as an array: in 16 bits if the file has it so, and else in f32."""
-    stored = file.tensors[name]
     if not isinstance(stored.dtype, BlockFormat) and stored.dtype.name not in ("f16", "bf16", "f32", "f64"):
-        raise DTypeError(
-            f"the tensor {quoted(name)} in {quoted(file.path)} holds {stored.dtype}, which are not weights"
-        )
+        raise DTypeError(f"the tensor {quoted(name)} in {quoted(path)} holds {stored.dtype}, which are not weights")
     values = (stored.astype("f32") if stored.dtype.name == "f64" else stored).numpy()
     if not np.isfinite(values).all():
-        raise RangeError(f"the tensor {quoted(name)} in {quoted(file.path)} holds a NaN or an infinity")
+        raise RangeError(f"the tensor {quoted(name)} in {quoted(path)} holds a NaN or an infinity")
     return values
 
 
@@ -158,20 +151,20 @@ class LoraSet:
 
     def __init__(self, adapters: Iterable[Adapter], architecture: str, tied: bool) -> None:
         self._pairs: dict[str, list[LoraPair]] = defaultdict(list)
-        self._norms: dict[str, list[Adapter]] = defaultdict(list)
+        self._norms: dict[str, dict[int, Adapter]] = defaultdict(dict)
         self._tied_pairs: list[LoraPair] = []
-        for adapter in adapters:
-            if adapter.architecture != architecture:
+        for number, adapter in enumerate(adapters):
+            if adapter.architecture != architecture and not adapter.directions:
                 raise FormatError(
                     f"the adapter {quoted(adapter.path)} is for the architecture {adapter.architecture!r:.80}, "
                     f"but the model's is {architecture!r}"
                 )
             for name, pair in adapter.pairs.items():
-                self._pairs[name].append(pair)
+                self._pairs[name].append(replace(pair, adapter=number, gain=pair.gain * adapter.scale))
             for name in adapter.norms:
-                self._norms[name].append(adapter)
+                self._norms[name][number] = adapter
             if tied and TABLE in adapter.pairs and OUTPUT not in adapter.pairs:
-                self._tied_pairs.append(adapter.pairs[TABLE])
+                self._tied_pairs.append(self._pairs[TABLE][-1])
 
     def take(self, name: str, *shape: int) -> list[LoraPair]:
         """The pairs for the matrix, or stack of matrices, whose weight has this name and shape."""
@@ -183,7 +176,7 @@ class LoraSet:
                     f"the adapter {quoted(pair.origin)} changes '{name}.weight' by a product of {pair.b.shape} and "
                     f"{pair.a.shape}, but the model's tensor has shape {shape}; {_ADVICE}"
                 )
-        return [pair for pair in pairs if pair.scale]
+        return pairs
 
     def take_stacked(self, rows: Mapping[str, int], columns: int, *stack: int) -> list[LoraPair]:
         """`take` for matrices whose rows follow one another in one tensor."""
@@ -195,7 +188,7 @@ class LoraSet:
 
     def take_output(self, vocab: int, width: int) -> list[LoraPair]:
         """A tied table is the output matrix too, unless its adapter has a pair for that. Take the table's first."""
-        return self.take("output", vocab, width) + [pair for pair in self._tied_pairs if pair.scale]
+        return self.take("output", vocab, width) + self._tied_pairs
 
     def regroup(self, whole: str, rows: Mapping[str, int], columns: int, *stack: int, fused: bool) -> None:
         """Joins or splits pairs to match the model, since only one of model and adapter may have fused matrices."""
@@ -209,23 +202,27 @@ class LoraSet:
             if pairs:
                 self._pairs[f"{name}.weight"] += pairs
 
-    def norm(self, name: str, weight: Tensor) -> Tensor:
-        """The weight, moved towards each adapter's own by that adapter's scale."""
-        if name not in self._norms:
-            return weight
-        moved = original = weight.numpy().astype(np.float64)
-        for adapter in self._norms.pop(name):
-            if (own := adapter.norms[name]).shape != original.shape:
+    def take_norm(self, name: str, weight: Tensor) -> dict[int, NDArray[Any]]:
+        """What takes a norm's weight to each adapter's own, by the adapter's number."""
+        changes = {}
+        for number, adapter in self._norms.pop(name, {}).items():
+            if (own := adapter.norms[name]).shape != weight.shape:
                 raise ShapeError(
                     f"the adapter {quoted(adapter.path)} has {name!r} in shape {own.shape}, "
-                    f"but the model's tensor has shape {original.shape}; {_ADVICE}"
+                    f"but the model's tensor has shape {weight.shape}; {_ADVICE}"
                 )
-            moved = moved + adapter.scale * (own.astype(np.float64) - original)
-        return tensor(moved.astype(np.float32))
+            changes[number] = own.astype(np.float64) - weight.numpy().astype(np.float64)
+        return changes
+
+    def norm(self, name: str, weight: Tensor) -> Tensor:
+        if not (own := self._norms.get(name)):
+            return weight
+        change = sum(own[number].scale * each for number, each in self.take_norm(name, weight).items())
+        return tensor((weight.numpy() + change).astype(np.float32))
 
     def check_all_taken(self, tensors: Mapping[str, Tensor]) -> None:
         left = [(name, pairs[0].origin) for name, pairs in self._pairs.items()]
-        for name, path in left + [(name, adapters[0].path) for name, adapters in self._norms.items()]:
+        for name, path in left + [(name, each.path) for name, own in self._norms.items() for each in own.values()]:
             if name in tensors:
                 raise UnsupportedError(f"the adapter {quoted(path)} changes {quoted(name)}, which ggjit cannot adapt")
             raise FormatError(f"the adapter {quoted(path)} changes {quoted(name)}, which the model lacks; {_ADVICE}")
