@@ -1,8 +1,4 @@
-"""Gated DeltaNet: a short causal convolution, and then a matrix for each head that every token corrects.
-
-A prompt takes the same steps as generation, with the state held in L1 or in registers over all of its tokens. So there
-is no chunked form, and the bits do not depend on how a prompt is cut.
-"""
+"""Gated DeltaNet: a short causal convolution, and then a matrix for each head that every token corrects."""
 
 from __future__ import annotations
 
@@ -17,8 +13,8 @@ from ggjit.lang import Value
 from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.ops import Tensor
 from ggjit.ops.core.define import index_map, row_map
-from ggjit.ops.ragged_batch import causal_conv, delta_rule, save_recent_rows
-from ggjit.ops.recurrences import step_size
+from ggjit.ops.ragged_batch import causal_conv, save_recent_rows, scan
+from ggjit.ops.recurrences import DELTA_BY_HEAD, step_size
 from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch
@@ -91,9 +87,8 @@ class DeltaNet:
         states[self.recent] = save_recent_rows(channels, states[self.recent], spans)
         qk, v = _unit(qkv[:, : 2 * keys]), qkv[:, 2 * keys :]
         rates = _rates(alpha, beta, self.step_bias, self.log_decay)[..., None]
-        y, states[self.matrices] = delta_rule(
-            qk[:, :keys], qk[:, keys:], v, rates[:, 0], rates[:, 1], states[self.matrices], spans
-        )
+        streams = v, rates[:, 0], rates[:, 1], qk[:, :keys], qk[:, keys:]
+        y, states[self.matrices] = scan(DELTA_BY_HEAD, streams, states[self.matrices], spans)
         return self.output(ops.swiglu(gate.reshape(y.shape), self.norm(y)).reshape(tokens, -1))
 
 

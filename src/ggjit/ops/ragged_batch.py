@@ -12,11 +12,11 @@ from ggjit import dtypes, lang
 from ggjit.graph import Read, Schedule
 from ggjit.kernels.core.operands import Column, Operand, checked
 from ggjit.kernels.recurrent import spans
-from ggjit.kernels.recurrent.recurrence import Heads
+from ggjit.kernels.recurrent.recurrence import Heads, Rule
 from ggjit.lang import Value
 from ggjit.ops.core.define import index_map, overwrite, overwrite_and_fill
 from ggjit.ops.core.tensor import Tensor
-from ggjit.ops.recurrences import DELTA_BY_HEAD
+from ggjit.ops.recurrences import scan_schedule
 
 SAVE_RECENT_ROWS = Schedule("save_recent_rows", spans.save_recent_rows, in_place=True)
 
@@ -78,15 +78,10 @@ def causal_conv(x: Tensor, taps: Tensor, state: Tensor, where: Spans) -> Tensor:
     return index_map("causal_conv", row, x.shape, dtypes.F32, x, taps, state, indices=indices, by_row=True)
 
 
-def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, where: Spans
-) -> tuple[Tensor, Tensor]:
-    """`gated_delta_net` along each sequence. q and k (T, Hk, Dk), v (T, H, Dv), g and beta (T, H, 1), and the state
-    (slots, H, Dv, Dk) -> the output (T, H, Dv), and the state with each sequence's new slot written.
+def scan(rule: Rule, streams: Sequence[Tensor], state: Tensor, where: Spans) -> tuple[Tensor, Tensor]:
+    """Applies a token's `rule` along each sequence. `streams` are its operands, each (T, H or a divisor of H, .), and
+    the state is (slots, H, values, keys) -> the output (T, H, values), and the state with the new slots written.
     """
-    options = (("heads", Heads(DELTA_BY_HEAD, k.shape[2], v.shape[2])),)
-    op = Schedule("delta_rule", spans.recur, options, in_place=True)
-    state, output = overwrite_and_fill(
-        op, state, v.shape, [(x, Read.STORED) for x in (v, g, beta, q, k)], [where.table]
-    )
+    op = scan_schedule("scan", spans.recur, Heads(rule, state.shape[3], state.shape[2]), in_place=True)
+    state, output = overwrite_and_fill(op, state, streams[0].shape, [(x, Read.STORED) for x in streams], [where.table])
     return output, state

@@ -5,18 +5,26 @@ All compute in f32 and return f32. B counts sequences, T the tokens of each, and
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 from ggjit import dtypes, lang
+from ggjit.backends import Device
 from ggjit.errors import ArgumentError, RangeError, ShapeError, UnsupportedError
 from ggjit.graph import Read, Schedule, Shape, View
 from ggjit.graph.dims import product, quotient
+from ggjit.graph.nodes import Tuned
 from ggjit.kernels.core.operands import Row
 from ggjit.kernels.recurrent import causal_conv, recurrence
-from ggjit.kernels.recurrent.recurrence import MAX_KEYS, Heads, Rule, Update, Values
-from ggjit.lang import F32, Value
+from ggjit.kernels.recurrent.chunked import Chunked
+from ggjit.kernels.recurrent.recurrence import MAX_KEYS, Form, Heads, Rule, Update, Values
+from ggjit.lang import F32, Capabilities, Value
 from ggjit.ops.copies import concat, cont
 from ggjit.ops.core.checks import as_shape, check_fixed, check_indices, check_tensors, real, whole_number
+from ggjit.ops.core.creation import tensor
 from ggjit.ops.core.define import apply, broadcast_to, elementwise, full_like, with_gradient
 from ggjit.ops.core.tensor import Tensor, with_view
 
@@ -66,7 +74,11 @@ def _mamba_2(x: Row, dt: Row, a: Row, b: Row, c: Row) -> Update:
         lambda i: (c.f32(i), b.f32(i)),
         lambda j, _: (x.f32(j) * step,),
         lambda state, keys, values: _decayed(state, decay, keys[1], values[0]),
+        decay,
     )
+
+
+MAMBA_2 = Rule(_mamba_2, chunks=True)
 
 
 def ssm_scan(
@@ -95,7 +107,7 @@ def ssm_scan(
         raise _shape_error("ssm_scan", f"{wanted}, where G divides H", s, x, dt, A, B, C, *picks)
     if s.shape[0] == 0 and x.shape[0] != 0:
         raise RangeError(f"ssm_scan: every id is out of range for states of shape {s.shape}")
-    rule = Rule(_mamba_2 if A.shape[1] == 1 else _mamba_1)
+    rule = MAMBA_2 if A.shape[1] == 1 else Rule(_mamba_1)
     steps = elementwise("step_size", step_size, dtypes.F32, dt)  # a separate op, so that it vectorizes over heads
     streams = [x, steps[..., None], broadcast_to(A, (*x.shape[:2], *A.shape)), B, C]
     return _recur("ssm_scan", rule, s, streams, snapshots=K, ids=picks)
@@ -111,10 +123,12 @@ def _delta_by_head(v: Row, g: Row, beta: Row, q: Row, k: Row) -> Update:
         lambda i: (q.f32(i) * scale, k.f32(i)),
         lambda j, known: ((v.f32(j) - known * decay) * rate,),
         lambda state, keys, values: _decayed(state, decay, keys[1], values[0]),
+        decay,
+        -decay * rate,
     )
 
 
-DELTA_BY_HEAD = Rule(_delta_by_head, probes=True, tiled=True)
+DELTA_BY_HEAD = Rule(_delta_by_head, probes=True, tiled=True, chunks=True)
 
 
 def _delta_by_channel(v: Row, g: Row, beta: Row, q: Row, k: Row) -> Update:
@@ -265,10 +279,37 @@ def _recur(
     if len({x._ref.node for x in (state, *streams, *ids)}) > state._ref.node.device.bindings - 2:
         pair = concat([x.astype(dtypes.F32)[None] for x in streams[-2:]])
         streams = [*streams[:-2], pair[0], pair[1]]
-    options = (("heads", Heads(rule, keys, values)), ("streams", len(streams)), ("has_ids", bool(ids)))
+    op = scan_schedule(name, recurrence.batch, Heads(rule, keys, values), streams=len(streams), has_ids=bool(ids))
     inputs = [(x, Read.STORED) for x in (state, *streams)]
-    op, size = Schedule(name, recurrence.batch, options), product(states) + product(shape)
+    size = product(states) + product(shape)
     both = apply(op, (size,), dtypes.F32, inputs, [kept, *scalars], indices=ids)
     views = View.of(shape, 0 if 0 in shape else product(states)), View.of(states)
     output, new = (with_gradient(name, with_view(both, view), (both, None)) for view in views)
     return output, new
+
+
+def scan_schedule(
+    name: str, template: Callable[..., None], heads: Heads, in_place: bool = False, **options: Any
+) -> Schedule:
+    """A recurrence's op, with the chunked kernel for a GPU's prompts if its rule has one."""
+    subject = f"the recurrence {heads.rule.update.__name__.strip('_')} with heads of {heads.values} by {heads.keys}"
+    tuned = Tuned(subject, partial(_small_problem, heads), partial(_variants, template)) if heads.rule.chunks else None
+    return Schedule(name, template, (("heads", heads), *options.items()), in_place, tuned=tuned)
+
+
+def _variants(
+    template: Callable[..., None], caps: Capabilities, *_: Any, heads: Heads, **__: Any
+) -> Sequence[Callable[..., None]]:
+    if not (chunked := Chunked.fitting(caps, heads)):
+        return ()
+    return [partial(template, form=form) for form in (Form(leaves_prompts=True), Form(chunked=chunked))]
+
+
+def _small_problem(heads: Heads, device: Device) -> Any:
+    """For graph/self_test.py. Each rule that chunks takes values, two numbers for each head, and two keys."""
+    rng, counts, near = np.random.default_rng(0), (2, 37, 2), heads.keys**-0.5
+    ranges = (-1, 1, heads.values), (-0.2, 0, 1), (0, 1, 1), (-near, near, heads.keys), (-near, near, heads.keys)
+    streams = [tensor(rng.uniform(low, high, (*counts, size)), "f32", device) for low, high, size in ranges]
+    state = tensor(rng.uniform(-1, 1, (2, 2, heads.values, heads.keys)), "f32", device)
+    results = _recur("scan", heads.rule, state, streams)
+    return np.concatenate([each.numpy().ravel() for each in results])

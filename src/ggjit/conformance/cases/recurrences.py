@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ggjit import ops
-from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, refused, summed
+from ggjit.conformance.case import FULL, QUICK, TINY, Case, Level, Near, U, computed, refused, specialized, summed
 from ggjit.conformance.formats import Array
 from ggjit.conformance.inputs import Input, View, cycled, indices, normal, uniform
 from ggjit.errors import RangeError
 from ggjit.graph import dim
 from ggjit.ops import Tensor
+from ggjit.ops.ragged_batch import Spans, scan
+from ggjit.ops.recurrences import DELTA_BY_HEAD, MAMBA_2
 
 EXP, SOFTPLUS = 6 * U, 24 * U  # relative errors
 # Sequences, tokens and heads.
@@ -98,13 +101,14 @@ def _both(
     run: Callable[..., tuple[Tensor, Tensor]],
     reference: Callable[..., tuple[Near, Near]],
     *inputs: Input,
+    about: str = "",
     **options: Any,
 ) -> Iterator[Case]:
     def of(part: int, function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *xs, **options: function(*xs, **options)[part]
 
     for part, note in enumerate(("output", "state")):
-        yield computed(op, level, of(part, run), of(part, reference), *inputs, note=note, **options)
+        yield computed(op, level, of(part, run), of(part, reference), *inputs, note=about + note, **options)
 
 
 def _scanned(
@@ -177,6 +181,52 @@ def delta_cases() -> Iterator[Case]:
     run = ops.compile(ops.gated_delta_net, dynamic={position: {1: dim("tokens", 64)} for position in range(5)})
     for tokens in (1, 9):
         yield from both(FULL, *inputs((1, tokens, 4), 128, 128), run=run)
+
+
+def _ragged(is_delta: bool, *xs: Tensor) -> tuple[Tensor, Tensor]:
+    def run(*xs: Tensor) -> tuple[Tensor, Tensor]:
+        *streams, state, table = xs
+        return scan(DELTA_BY_HEAD if is_delta else MAMBA_2, streams, state, Spans(table[0], table))
+
+    output, state = specialized(run, *range(5))(*xs)
+    return output, state
+
+
+def _each_span(is_delta: bool, *xs: Array) -> tuple[Near, Near]:
+    """The sequential rule, for one sequence after another."""
+    *streams, state, table = xs
+    results = [np.zeros_like(streams[0]), np.zeros_like(streams[0]), state.copy(), np.zeros_like(state)]
+    for first, count, old, new in table:
+        v, a, b, q, k = (x[None, first : first + count] for x in streams)
+        if is_delta:
+            output, last = _delta_rule(q, k, v, a, b, state[None, old])
+        else:
+            q, k = (np.repeat(x, v.shape[2] // x.shape[2], 2) for x in (q, k))
+            rule = Linear(state[None, old], k, q, v * a, np.exp(a * b), inexact=EXP + U * np.abs(a * b))
+            output, last = rule.run()
+        results[0][first : first + count], results[1][first : first + count] = output.values, output.slack
+        results[2][new], results[3][new] = last.values[0], np.asarray(last.slack)[0]
+    return Near(*results[:2]), Near(*results[2:])
+
+
+def ragged_cases() -> Iterator[Case]:
+    """As models run it. On a GPU, a batch with a prompt takes the chunked form, whose chunks are 16 or 8 tokens."""
+
+    def both(level: Level, values: int, keys: int, counts: list[int], decays: Any, note: str) -> Iterator[Case]:
+        tokens, starts = sum(counts), np.cumsum([0, *counts])
+        table = indices([[starts[n], count, n // 2, 2 + n] for n, count in enumerate(counts)])
+        v, state = Input((tokens, 4, values)), Input((2 + len(counts), 4, values, keys))
+        logs, rates = Input((tokens, 4, 1), fill=decays), Input((tokens, 4, 1), fill=uniform(0.5, 1))
+        qk = Input((tokens, 2, keys), fill=normal(keys**-0.5))
+        for op, is_delta, pair in (("SSM_SCAN", False, (rates, logs)), ("GATED_DELTA_NET", True, (logs, rates))):
+            run, reference = partial(_ragged, is_delta), partial(_each_span, is_delta)
+            yield from _both(op, level, run, reference, v, *pair, qk, qk, state, table, about=f"ragged, {note}: ")
+
+    decays = {"weak": uniform(-1e-3, 0), "strong": uniform(-30, -3), "mixed": cycled([-0.1, -1e4, 0, -0.02, -2, 0, 0])}
+    for level, values, keys in ((QUICK, 32, 32), (FULL, 64, 128), (FULL, 24, 20)):
+        for note, fill in decays.items():
+            yield from both(level, values, keys, [35, 1, 16, 7], fill, f"{note} decay")
+        yield from both(level, values, keys, [1, 3, 1], decays["weak"], "few tokens")
 
 
 def _square(rule: Callable[..., Linear], keys_last: bool) -> Callable[..., tuple[Near, Near]]:

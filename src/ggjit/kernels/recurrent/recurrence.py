@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggjit import lang
-from ggjit.kernels.core.grid import is_gpu, per_thread, unravel, workgroup_size
+from ggjit.kernels.core.grid import is_gpu, per_thread, task_at, unravel, workgroup_size
 from ggjit.kernels.core.lanes import sums_of
 from ggjit.kernels.core.operands import Operand, Row, View, checked, scalar
 from ggjit.kernels.core.sources import Source, Stored
@@ -25,6 +25,7 @@ MAX_KEYS = 4096  # so that a task's state fits its private memory
 SLICE = 4096  # elements of state in a CPU's task: half of a small L1 cache
 PREFETCH_TOKENS = 2  # ahead; tokens' rows lie pages apart, so the hardware prefetcher misses them
 UNROLLED = 32  # most elements of state that a GPU's thread keeps in registers
+FEW_TOKENS = 8  # the chunked form takes a batch with this many more tokens than sequences
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Update:
     values: Callable[[Value, Value], Values]
     # From an element of state, its keys and its values: the new element, and what the query sees there.
     element: Callable[[Value, Values, Values], tuple[Value, Value]]
+    # For a rule that `chunks`: the whole head's decay, and what its one value gains for each unit of the probe.
+    decay: Value | None = None
+    feedback: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Rule:
     probes: bool = False
     keys_last: bool = True  # whether a head's state is (values, keys), and not (keys, values)
     tiled: bool = False  # whether an operand's fewer heads repeat as 0 1 0 1, and not as 0 0 1 1
+    chunks: bool = False  # whether it has the form that chunked.py describes
 
 
 @dataclass(frozen=True)
@@ -78,12 +83,43 @@ class Run:
 Runs = Callable[[Value, Value], Run]  # of a sequence and a head
 
 
-def recur(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Values = (), snapshots: Index = 1) -> None:
-    """`shape` is (sequences, heads). Snapshot n is the state n tokens before the end, or else the first state."""
-    (_recur_gpu if is_gpu() else _recur_cpu)(heads, shape, runs, scalars, lang.index(snapshots))
+@dataclass(frozen=True)
+class Form:
+    """Which batches a kernel takes, where a GPU has one kernel for prompts and another for a few tokens."""
+
+    leaves_prompts: bool = False
+    chunked: Callable[[Heads, tuple[Index, Index], Runs, Value], None] | None = None  # takes only prompts
 
 
-def batch(output: Source, state: Source, *rest: Any, heads: Heads, streams: int, has_ids: bool) -> None:
+ANY_BATCH = Form()
+
+
+def recur(
+    form: Form,
+    heads: Heads,
+    shape: tuple[Index, Index],
+    tokens: Value,
+    runs: Runs,
+    scalars: Values = (),
+    snapshots: Index = 1,
+) -> None:
+    """`shape` is (sequences, heads), and `tokens` counts those of all sequences.
+
+    Snapshot n is the state n tokens before the end, or else the first state.
+    """
+    snapshots = lang.index(snapshots)
+    has_prompts = (tokens - shape[0] >= FEW_TOKENS) & snapshots.eq(1)
+    if form.chunked:
+        form.chunked(heads, shape, runs, has_prompts)
+    elif is_gpu():
+        _recur_gpu(heads, shape, runs, scalars, snapshots, ~has_prompts if form.leaves_prompts else None)
+    else:
+        _recur_cpu(heads, shape, runs, scalars, snapshots)
+
+
+def batch(
+    output: Source, state: Source, *rest: Any, heads: Heads, streams: int, has_ids: bool, form: Form = ANY_BATCH
+) -> None:
     """Sequences of equal length. The flat output is the snapshots (K, B, H, ., .), then the outputs (B, T, H, values).
 
     `rest` is `streams` operands (B, T, H, .), the first with all of B and H; any ids (B,); K; and the op's scalars.
@@ -122,7 +158,7 @@ def batch(output: Source, state: Source, *rest: Any, heads: Heads, streams: int,
 
         return Run(lang.index(0), tokens, [(each, outer(each)) for each in operands[:streams]], load, save, emit)
 
-    recur(heads, (sequences, count), run, scalars, snapshots)
+    recur(form, heads, (sequences, count), sequences * tokens, run, scalars, snapshots)
 
 
 def _walk(run: Run, snapshots: Value, step: Callable[[Value], None], save: Callable[[Value], None]) -> None:
@@ -237,7 +273,9 @@ def _staged(size: int, numbers: Callable[[Value], Values]) -> list[lang.Array]:
     return arrays
 
 
-def _recur_gpu(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Values, snapshots: Value) -> None:
+def _recur_gpu(
+    heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Values, snapshots: Value, wanted: Value | None
+) -> None:
     """A team of threads has one index on the value axis, and each member keeps runs of its keys in registers.
 
     A workgroup has one sequence, so all of it takes the same number of iterations.
@@ -245,11 +283,10 @@ def _recur_gpu(heads: Heads, shape: tuple[Index, Index], runs: Runs, scalars: Va
     rule, caps, threads = heads.rule, lang.capabilities(), workgroup_size(64)
     lanes = math.gcd(heads.keys, 4)
     # Where values are contiguous, a small team leaves each warp enough adjacent ones to fill a memory sector.
-    wanted = 1 if not caps.shared_bytes else 4 if not rule.keys_last else 16 if caps.subgroup >= 16 else 8
-    team = math.gcd(heads.keys // lanes, wanted, threads)
+    most = 1 if not caps.shared_bytes else 4 if not rule.keys_last else 16 if caps.subgroup >= 16 else 8
+    team = math.gcd(heads.keys // lanes, most, threads)
     own_keys, teams, rows = heads.keys // team, threads // team, lang.index(shape[1]) * heads.values
-    groups = lang.ceil_div(rows, teams)
-    sequence, group = unravel(lang.tasks(groups * shape[0], threads), (shape[0], groups))
+    sequence, group = task_at((shape[0], lang.ceil_div(rows, teams)), threads, wanted)
     row, member = group * teams + lang.thread() // team, lang.thread() % team
     head, j = unravel(lang.minimum(row, rows - 1), (shape[1], heads.values))  # spare threads only join the sums
     run, state = runs(sequence, head), lang.array(F32, own_keys)

@@ -9,6 +9,7 @@ from ggjit.kernels.core.grid import row_slices
 from ggjit.kernels.core.operands import Column, Operand, View, check, checked
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.recurrent import recurrence
+from ggjit.kernels.recurrent.recurrence import ANY_BATCH, Form, Heads
 from ggjit.lang import Index, Value
 
 FIRST, COUNT, OLD, NEW = range(4)  # the columns of the table
@@ -41,7 +42,7 @@ def save_recent_rows(output: Source, source: Source, table: Source) -> None:
             mine.each(row, lambda j, value: state.__setitem__((span.new, tap, j), value))
 
 
-def recur(output: Source, results: Source, *rest: Source, heads: recurrence.Heads) -> None:
+def recur(output: Source, results: Source, *rest: Source, heads: Heads, form: Form = ANY_BATCH) -> None:
     """Runs each sequence from its old slot of the (slots, H, ., .) output to its new one, and fills (T, H, values).
 
     `rest` is the rule's operands, each (T, H or a divisor of it, .), and then the table.
@@ -70,4 +71,4 @@ def recur(output: Source, results: Source, *rest: Source, heads: recurrence.Head
             lambda token, j, value: target.__setitem__((token, head, j), value),
         )
 
-    recurrence.recur(heads, (table.shape[0], count), run)
+    recurrence.recur(form, heads, (table.shape[0], count), tokens, run)
