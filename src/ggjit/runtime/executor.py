@@ -39,6 +39,7 @@ class BatchEntry:
     tokens: Sequence[int]
     wanted: int  # the number of last tokens whose logits are returned
     hidden: NDArray[np.float32] | None = None  # (tokens, width): the input of a next-token prediction layer
+    token_types: Sequence[int] | None = None  # for each token, which text of a pair it is in; by default the first
 
 
 @dataclass(frozen=True)
@@ -201,6 +202,7 @@ class Executor(ABC):
             rows += range(len(tokens) - entry.wanted, len(tokens))
         # Rounded up, so that the program's sizes stay the same from one token to the next.
         width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
+        indices["token_types"] = [kind for entry in entries for kind in entry.token_types or [0] * len(entry.tokens)]
         if self.short_context:
             indices["short"] = [int(entries[number].sequence.short) for number in sequences]
         for pool in self.cache.paged:

@@ -48,6 +48,7 @@ class ModelRunner:
         shapes: dict[str, Shape] = {"tokens": (t,), "positions": (t,), "sequences": (t,), "rows": (r,)}
         shapes |= {"spans": (s, spans.COLUMNS), **{str(pool): (s, TABLE_WIDTH) for pool in paged}}
         shapes |= {"short": (t,)} if network.short_context else {}
+        shapes |= {"token_types": (t,)} if network.token_types else {}
         # The host writes the indices to every device, so that only activations move between devices.
         indices = {(d, name): argument(d, dtypes.I32, shape) for d in devices for name, shape in shapes.items()}
         inputs = {name: argument(devices[0], dtypes.F32, shape) for name, shape in (given or {}).items()}
@@ -57,7 +58,8 @@ class ModelRunner:
         def batch(device: Device) -> Batch:
             own = {name: of_node(indices[device, name]) for name in shapes}
             ragged, tables = Spans(own["sequences"], own["spans"]), {pool: own[pool] for pool in paged}
-            return Batch(own["tokens"], own["positions"], own["rows"], ragged, tables, states, own.get("short"))
+            optional = own.get("short"), own.get("token_types")
+            return Batch(own["tokens"], own["positions"], own["rows"], ragged, tables, states, *optional)
 
         results = network({each: batch(each) for each in devices}, {n: of_node(x) for n, x in inputs.items()})
         # States come first. Otherwise a write that the logits do not need would run last, keeping its inputs alive.

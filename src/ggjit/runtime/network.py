@@ -25,6 +25,7 @@ class Batch:
     tables: Mapping[Pool, Tensor]  # page tables, (sequences, table width)
     states: dict[CacheSpec, Tensor]  # cache tensors; a layer replaces its own with the written one
     short: Tensor | None = None  # (T,) with `Network.short_context`: 1 where the sequence is within it, else 0
+    token_types: Tensor | None = None  # (T,) with `Network.token_types`: which text of a pair each token is in
     carried: dict[str, Tensor] = field(default_factory=dict)  # extra tensors that a layer passes to the next
     derived: dict[str, Tensor] = field(default_factory=dict)  # memoized tensors that depend only on the batch
 
@@ -52,6 +53,7 @@ class Network:
     gives_hidden: bool = False  # whether its results include HIDDEN, which a multi-token prediction layer reads
     load_nextn: "Callable[[], Network] | None" = None  # loads that layer
     input_width: int = 0  # of the states that such a layer is given in place of `embed`'s
+    token_types: bool = False  # whether `embed` reads `Batch.token_types`
     # `load_network` fills in the rest.
     split: Split = field(default=Split(()))
     declared: Mapping[CacheSpec, Device | None] = field(
