@@ -33,16 +33,18 @@ from ggjit.sampling.sampler import Sampling
 from ggjit.system import process
 from ggjit.text import Tokenizer
 from ggjit.text.templates.template import Messages
+from ggjit.weights.adapters import Choice, LoadedAdapters, Lora, read_adapters, with_adapters
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
-from ggjit.weights.lora import Lora
 
 if TYPE_CHECKING:
     from ggjit.distributed.pipeline import PipelinePlacement
 
 MAX_THREADS = 1024
 DEFAULT_TOKENS = 256
-GENERATION_OPTIONS = frozenset(["max_tokens", "stop", "ignore_eos", *(each.name for each in fields(Sampling))])
+GENERATION_OPTIONS = frozenset(
+    ["max_tokens", "stop", "ignore_eos", "lora", "control_vectors", *(each.name for each in fields(Sampling))]
+)
 
 
 class UnknownOptionError(ArgumentError, TypeError):
@@ -77,6 +79,8 @@ def load(
     draft: DraftSource = "auto",
     draft_tokens: int = SchedulerConfig.draft_tokens,
     lora: Lora = None,
+    control_vectors: Lora = None,
+    control_vector_layers: tuple[int, int] | None = None,
     gpu_layers: int | None = None,
     cpu_moe: bool | int = False,
     tensor_split: Sequence[float] | None = None,
@@ -96,7 +100,8 @@ def load(
     multi-token prediction layer; a smaller model with the same tokens; or None. "auto" is the first two on the CPU, and
     None on GPUs and in stages.
 
-    `lora` applies adapters in GGUF form: a path, a (path, scale), a list of those, or a {path: scale}.
+    `lora` loads adapters, in GGUF form or PEFT's: a path, a (path, scale), a list of those, or a {path: scale}. So does
+    `control_vectors`, for all layers or for (first, last). The scales are for requests that do not choose their own.
 
     A list of devices shares the layers, evenly or as `tensor_split` says. `gpu_layers` puts only that many on GPUs, or
     all if it is -1. `cpu_moe` keeps the experts on the CPU: all, or those of that many layers. "auto" fits what it can.
@@ -121,7 +126,8 @@ def load(
         raise ArgumentError("a Ray address is for a model in stages; give their number with --stages or stages=")
     else:
         target = Placement.parse(**placing)
-    file = open_model(source, quant, lora)
+    adapters = read_adapters(lora, control_vectors, control_vector_layers)  # first: a typo should not cost a download
+    file = with_adapters(open_model(source, quant), adapters)
     return Model(file, target, threads and int(threads), context and int(context), repack, dtype, config, draft)
 
 
@@ -149,7 +155,7 @@ class Model:
         self._inputs = InputProcessor(file.metadata, executor.vocab, self.context)
         self._embedder = Embedder(file, self._inputs, self._states, executor.encoder)
         self.metadata, self.vocab_size, self.device = file.metadata, executor.vocab, executor.device_names
-        self.placement = executor.placement
+        self.placement, self.adapters = executor.placement, LoadedAdapters(file.adapters)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -159,7 +165,7 @@ class Model:
     def tokenizer(self, tokenizer: Tokenizer) -> None:
         self._inputs.tokenizer = tokenizer
 
-    def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
+    def logits(self, ids: Iterable[int], *, lora: Choice = None, control_vectors: Choice = None) -> NDArray[np.float32]:
         """(len(ids), vocab): the scores of the token after each. It keeps no state."""
         self._require_decoder()
         tokens = self._inputs.check_ids(ids)
@@ -168,18 +174,22 @@ class Model:
         except MemoryError:
             nbytes = 4 * len(tokens) * self.vocab_size
             raise OutOfMemoryError(f"the logits of {len(tokens):,} tokens take {nbytes:,} bytes, too many") from None
-        for part in self._engine.prefill(SequenceState(), tokens, len(tokens)):
+        sequence = SequenceState(adapters=self.adapters.scales(lora, control_vectors))
+        for part in self._engine.prefill(sequence, tokens, len(tokens)):
             logits[row : row + len(part)] = part
             row += len(part)
         return logits
 
-    def log_probs(self, ids: Iterable[int], start: int = 1) -> NDArray[np.float64]:
+    def log_probs(
+        self, ids: Iterable[int], start: int = 1, *, lora: Choice = None, control_vectors: Choice = None
+    ) -> NDArray[np.float64]:
         """The natural log of the probability of each of `ids[start:]`, given those before it. It keeps no state."""
         self._require_decoder()
         tokens = self._inputs.check_ids(ids)
         check_number("start", start, 1, whole=True)
         targets, scores = tokens[start:], list[float]()
-        for part in self._engine.prefill(SequenceState(), tokens[:-1] if targets else [], len(targets), len(tokens)):
+        sequence = SequenceState(adapters=self.adapters.scales(lora, control_vectors))
+        for part in self._engine.prefill(sequence, tokens[:-1] if targets else [], len(targets), len(tokens)):
             for row in part:  # a row at a time, which stays in the processor's cache
                 row -= row.max()
                 scores.append(float(row[targets[len(scores)]]) - math.log(np.exp(row).sum(dtype=np.float64)))
@@ -265,12 +275,18 @@ class Model:
         A sampling option left as None is the model's own recommendation, or else llama.cpp's default.
         The options are `repeat_penalty`, `repeat_last_n`, `presence_penalty`, `frequency_penalty`, `logit_bias`,
         `logits_processor`, `logprobs`, and one of `json_schema`, `regex` and `grammar`.
+
+        `lora` and `control_vectors` choose among those that were loaded, and switch the rest off: a name, an index, a
+        {name or index: scale}, or {} for none. Left out, they have the scales that they were loaded with.
         """
         self._require_decoder()
         if unknown := sorted(options.keys() - GENERATION_OPTIONS):
             raise UnknownOptionError(f"there is no option {unknown[0]!r}")
         options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
-        return Stream(self._engine, self._inputs.request(text_or_ids, max_tokens, stop, ignore_eos, **options))
+        scales = self.adapters.scales(options.pop("lora", None), options.pop("control_vectors", None))
+        request = self._inputs.request(text_or_ids, max_tokens, stop, ignore_eos, **options)
+        request.adapters = scales
+        return Stream(self._engine, request)
 
     @overload
     def chat(self, messages: Messages, *args: Any, stream: Literal[False] = False, **options: Any) -> Completion: ...

@@ -15,6 +15,7 @@ from ggjit.engine.speculative import MAX_DRAFT_TOKENS
 from ggjit.errors import quoted
 from ggjit.model import MAX_THREADS, Model, load
 from ggjit.system import progress
+from ggjit.weights.mapping import MAX_LAYERS
 
 SOURCES = "A .gguf file, a Hugging Face folder, owner/name[@revision][:Q4_0], or an address on huggingface.co."
 
@@ -71,11 +72,21 @@ class ModelOptions(SourceOptions):
     draft_tokens: Annotated[
         int, option("--draft-max N", "Draft tokens in a step, at most.", min=0, max=MAX_DRAFT_TOKENS)
     ] = SchedulerConfig.draft_tokens
-    lora: Annotated[list[str] | None, option("--lora FILE", "Apply a LoRA adapter in GGUF form. May be repeated.")] = (
-        None
-    )
+    lora: Annotated[list[str] | None, option("--lora FILE", "A LoRA adapter: GGUF, or PEFT's. May be repeated.")] = None
     lora_scaled: Annotated[
         list[str] | None, option("--lora-scaled FILE:SCALE", "--lora, with a scale other than 1.")
+    ] = None
+    lora_off: Annotated[
+        bool, option("--lora-init-without-apply", "Leave the adapters off, for requests that do not choose them.")
+    ] = False
+    control_vector: Annotated[
+        list[str] | None, option("--control-vector FILE", "A control vector in GGUF form. May be repeated.")
+    ] = None
+    control_vector_scaled: Annotated[
+        list[str] | None, option("--control-vector-scaled FILE:SCALE", "--control-vector, with a scale other than 1.")
+    ] = None
+    control_vector_layers: Annotated[
+        tuple[int, int] | None, option("--control-vector-layer-range FIRST LAST", "The layers that they steer.")
     ] = None
     stages: Annotated[int | None, option("--stages N", "Spread the layers over this many Ray actors.", min=1)] = None
     ray_address: Annotated[
@@ -91,7 +102,7 @@ class ModelOptions(SourceOptions):
             repack=not self.no_repack,
             parallel=parallel,
             draft=None if self.draft == "none" else self.draft,
-            lora=self._adapters(),
+            **self._adapters(),
             **self._placing(),
             **{name: getattr(self, name) for name in same},
         )
@@ -103,18 +114,15 @@ class ModelOptions(SourceOptions):
             warnings.warn(f"the model was trained on {model.trained_context:,} tokens, fewer than -c", stacklevel=1)
         return model
 
-    def _adapters(self) -> list[tuple[str, float]]:
-        """As in llama.cpp, a value may list several with commas, unless it names a file as it is."""
-        adapters = [(path, 1.0) for each in self.lora or () for path in _listed(each, each)]
-        for given in (item for each in self.lora_scaled or () for item in _listed(each, each.rpartition(":")[0])):
-            path, _, scale = given.rpartition(":")
-            try:
-                adapters.append((path, float(scale if path else "")))
-            except ValueError:
-                raise BadParameter(
-                    f"--lora-scaled takes FILE:SCALE, such as style.gguf:0.5, not {quoted(given)}"
-                ) from None
-        return adapters
+    def _adapters(self) -> dict[str, Any]:
+        lora, layers = _scaled("--lora-scaled", self.lora, self.lora_scaled), self.control_vector_layers
+        if layers:  # to llama.cpp, an end that is not positive is open
+            layers = max(layers[0], 0), layers[1] if layers[1] > 0 else MAX_LAYERS
+        return {
+            "lora": [(path, 0.0 if self.lora_off else scale) for path, scale in lora],
+            "control_vectors": _scaled("--control-vector-scaled", self.control_vector, self.control_vector_scaled),
+            "control_vector_layers": layers,
+        }
 
     def _placing(self) -> dict[str, Any]:
         words, given = {"auto": None, "-1": None, "all": -1, "-2": -1}, self.gpu_layers.lower()
@@ -128,6 +136,18 @@ class ModelOptions(SourceOptions):
         device = "cpu" if self.device.lower() == "none" else self.device
         cpu_moe = self.cpu_moe or self.cpu_moe_layers
         return {"device": device, "gpu_layers": layers, "cpu_moe": cpu_moe, "tensor_split": shares}
+
+
+def _scaled(flag: str, plain: list[str] | None, scaled: list[str] | None) -> list[tuple[str, float]]:
+    """As in llama.cpp, a value may list several files with commas, unless it names a file as it is."""
+    files = [(path, 1.0) for each in plain or () for path in _listed(each, each)]
+    for given in (item for each in scaled or () for item in _listed(each, each.rpartition(":")[0])):
+        path, _, scale = given.rpartition(":")
+        try:
+            files.append((path, float(scale if path else "")))
+        except ValueError:
+            raise BadParameter(f"{flag} takes FILE:SCALE, such as style.gguf:0.5, not {quoted(given)}") from None
+    return files
 
 
 def _listed(value: str, path: str) -> list[str]:

@@ -60,9 +60,8 @@ class PipelinePlacement:
         cluster.connect(self.address)
         actors = StageActors(spec, layers, placing["device"] not in ("cpu", ["cpu"]) and placing["gpu_layers"] != 0)
         try:
-            summary = NetworkSummary(
-                network.vocab, count, network.encoder_context, network.short_context, list(network.declared)
-            )
+            contexts = network.encoder_context, network.short_context
+            summary = NetworkSummary(network.vocab, count, *contexts, list(network.declared), network.adapters)
             return Pipeline(actors, summary, Variant(None))
         except BaseException:
             actors.close()
@@ -98,6 +97,7 @@ class NetworkSummary:
     encoder_context: int
     short_context: int
     states: Sequence[CacheSpec]
+    adapters: tuple[float, ...] = ()
 
 
 class RemoteStore:
@@ -139,7 +139,7 @@ class Pipeline(Executor):
     def __init__(self, actors: StageActors, summary: NetworkSummary, variant: Variant) -> None:
         self._group, self._summary, self._store = actors, summary, RemoteStore(actors, variant)
         self.vocab, self.layers, self.encoder_context = summary.vocab, summary.layers, summary.encoder_context
-        self.short_context = summary.short_context
+        self.short_context, self.adapters = summary.short_context, summary.adapters
         self.cache, self.columns = BlockManager(summary.states, self._store), bound(self._store.results[STREAM][1])
         self.device, self.threads, self.depth = get_device(), 1, len(actors.actors)  # the cores are the stages'
         self.placement = "; ".join(f"{a.placement} at {b}" for a, b in zip(actors.loaded, actors.hosts, strict=True))

@@ -132,6 +132,7 @@ class NextN(ModelDrafter):
     def read(self, request: Request, start: int, hidden: NDArray[np.float32]) -> None:
         hidden = hidden[: len(request.tokens) - 1 - start]  # those whose next token is known
         state = self._states.setdefault(request, _NextNState(hidden[:0], start))
+        state.sequence.adapters = request.adapters
         if len(new := hidden[max(state.end - start, 0) :]):  # a recurrent model reads some tokens twice
             earlier = state.unread if start <= state.end else hidden[:0]
             state.unread, state.end = np.concatenate([earlier, new])[-MAX_TOKENS:], start + len(hidden)

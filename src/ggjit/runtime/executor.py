@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
 from ggjit.errors import ArgumentError, DeviceError, UnsupportedError
-from ggjit.graph.dims import bound, dim
+from ggjit.graph.dims import bound, dim, float_bits
 from ggjit.kernels.attention.paged_cache import PAGE
+from ggjit.runtime.adapter_scales import Offsets
 from ggjit.runtime.kv_cache import NO_PAGE, BlockManager, CacheSpec, SequenceState
 from ggjit.runtime.layer_split import Split
 from ggjit.runtime.model_loader import Weights, layer_count
@@ -21,6 +22,7 @@ from ggjit.runtime.model_runner import MAX_TOKENS as MAX_TOKENS
 from ggjit.runtime.model_runner import Indices, ModelRunner
 from ggjit.runtime.network import HIDDEN, STREAM, Network
 from ggjit.weights.checkpoint import ModelFile
+from ggjit.weights.control_vectors import directions_by_layer
 from ggjit.weights.registry import architecture
 
 TABLE_STEP = 32  # pages
@@ -98,7 +100,21 @@ def load_network(
     network = replace(network, split=split, declared=weights.declared, short_context=weights.short_context)
     weights.check_all_used()
     weights.check_cache()
-    return network
+    return _with_adapters(network, file, weights) if file.adapters else network
+
+
+def _with_adapters(network: Network, file: ModelFile, weights: Weights) -> Network:
+    """The blocks have taken the LoRA adapters. This adds the control vectors, and the scales of both."""
+    directions = directions_by_layer(file.adapters, len(network.layers), weights.width)
+    vectors = {
+        view.index: Offsets.load(view, each)
+        for (view, _), each in zip(weights.layers(), directions, strict=True)
+        if each
+    }
+    scales, load_nextn = tuple(each.scale for each in file.adapters), network.load_nextn
+    if load_nextn:  # which shares the token table and the output matrix
+        network = replace(network, load_nextn=lambda: replace(load_nextn(), adapters=scales))
+    return replace(network, adapters=scales, control_vectors=vectors)
 
 
 def dry_run(file: ModelFile, context: int | None, cache_type: dtypes.DType) -> Network:
@@ -121,6 +137,7 @@ class Executor(ABC):
     layers: int
     encoder_context: int  # as in `Network`
     short_context: int  # as in `Network`
+    adapters: tuple[float, ...] = ()  # as in `Network`
     placement: str  # a description for people
     device_names: str
     depth = 1  # the passes in flight that keep all stages busy
@@ -205,6 +222,8 @@ class Executor(ABC):
         indices["token_types"] = [kind for entry in entries for kind in entry.token_types or [0] * len(entry.tokens)]
         if self.short_context:
             indices["short"] = [int(entries[number].sequence.short) for number in sequences]
+        if self.adapters:
+            indices["scales"] = [float_bits(n) for entry in entries for n in entry.sequence.adapters or self.adapters]
         for pool in self.cache.paged:
             table = indices[pool] = []
             for entry in entries:
@@ -218,7 +237,7 @@ class LocalExecutor(Executor):
 
     def __init__(self, network: Network, threads: int | None = None) -> None:
         self._network, self.threads, self.short_context = network, threads, network.short_context
-        self.runner = self._trace(FIRST_ENCODER_TOKENS, wide=False)
+        self.runner, self.adapters = self._trace(FIRST_ENCODER_TOKENS, wide=False), network.adapters
         self.vocab, self.layers, self.encoder_context = network.vocab, len(network.layers), network.encoder_context
         self.placement, self.device_names = str(network.split), ",".join(map(str, network.split.devices))
         self.cache, self.device = BlockManager(network.states, self.runner), self.runner.last

@@ -11,9 +11,11 @@ from ggjit.errors import OutOfMemoryError
 from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
 from ggjit.graph.dims import Symbol
 from ggjit.kernels.recurrent import spans
+from ggjit.ops import get_rows
 from ggjit.ops.copies import writable
 from ggjit.ops.core.tensor import of_node
 from ggjit.ops.ragged_batch import Spans
+from ggjit.runtime.adapter_scales import tracing_with
 from ggjit.runtime.kv_cache import POOLS, CacheBuffers, Pool, paged_pools
 from ggjit.runtime.network import Batch, Network
 from ggjit.runtime.op_offload import OpOffload
@@ -24,6 +26,7 @@ UNBOUNDED = 1 << 24  # for sizes that no temporary depends on
 TABLE_WIDTH, POOL_SIZES = dim("table_width", UNBOUNDED), {pool: dim(pool, UNBOUNDED) for pool in POOLS}
 
 # A pass's tokens, positions, sequences, wanted rows, spans and `Batch.short`, and its table for each pool of pages.
+# With adapters, also the bits of each sequence's scales.
 Indices = Mapping[str, list[int]]
 
 
@@ -49,8 +52,10 @@ class ModelRunner:
         shapes |= {"spans": (s, spans.COLUMNS), **{str(pool): (s, TABLE_WIDTH) for pool in paged}}
         shapes |= {"short": (t,)} if network.short_context else {}
         shapes |= {"token_types": (t,)} if network.token_types else {}
+        shapes |= {"scales": (s, len(network.adapters))} if network.adapters else {}
+        types = {name: dtypes.F32 if name == "scales" else dtypes.I32 for name in shapes}
         # The host writes the indices to every device, so that only activations move between devices.
-        indices = {(d, name): argument(d, dtypes.I32, shape) for d in devices for name, shape in shapes.items()}
+        indices = {(d, name): argument(d, types[name], shape) for d in devices for name, shape in shapes.items()}
         inputs = {name: argument(devices[0], dtypes.F32, shape) for name, shape in (given or {}).items()}
         caches = [argument(d, each.dtype, (POOL_SIZES[each.pool], *each.shape)) for each, d in stored.items()]
         states = dict(zip(network.states, map(of_node, caches), strict=True))
@@ -61,7 +66,14 @@ class ModelRunner:
             optional = own.get("short"), own.get("token_types")
             return Batch(own["tokens"], own["positions"], own["rows"], ragged, tables, states, *optional)
 
-        results = network({each: batch(each) for each in devices}, {n: of_node(x) for n, x in inputs.items()})
+        batches = {each: batch(each) for each in devices}
+        scales = {
+            device: (get_rows(of_node(indices[device, "scales"]), each.spans.sequences), each.rows)
+            for device, each in batches.items()
+            if network.adapters
+        }
+        with tracing_with(scales):
+            results = network(batches, {n: of_node(x) for n, x in inputs.items()})
         # States come first. Otherwise a write that the logits do not need would run last, keeping its inputs alive.
         outputs = [x._ref.node for x in (*states.values(), *(writable(name, x) for name, x in results.items()))]
         self.program = trace_program([*indices.values(), *inputs.values(), *caches], outputs, donated=caches)

@@ -7,6 +7,7 @@ from ggjit.backends import Device
 from ggjit.ops import Tensor, concat, get_rows
 from ggjit.ops.paged_attention import Paging
 from ggjit.ops.ragged_batch import Spans
+from ggjit.runtime.adapter_scales import Offsets
 from ggjit.runtime.kv_cache import CacheSpec, Pool
 from ggjit.runtime.layer_split import Split
 
@@ -60,6 +61,8 @@ class Network:
         default_factory=dict
     )  # None where another process has the layer
     short_context: int = 0  # with LongRoPE: a longer sequence takes the long factors, for all of its tokens
+    adapters: tuple[float, ...] = ()  # the scale of each adapter and control vector, for a sequence that gives none
+    control_vectors: Mapping[int, Offsets] = field(default_factory=dict)  # added to the output of these layers
 
     @property
     def states(self) -> dict[CacheSpec, Device]:
@@ -80,6 +83,7 @@ class Network:
                 if self.every_layer:
                     carried[f"input {number}"] = batch.wanted(x, True)
                 x = layer(x, batch, number == len(self.layers) - 1 and not self.gives_hidden)
+                x = self.control_vectors[number].added(x, x) if number in self.control_vectors else x
         if not self.split.layers[-1]:
             return {**carried, STREAM: x}
         if self.gives_hidden and self.norm:
