@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from ggjit import ops
-from ggjit.nn.decoder import DecoderLayer, Map, decoder
-from ggjit.nn.experts import Experts, ExpertShape, Mixture
+from ggjit.nn.decoder import DecoderLayer, decoder
+from ggjit.nn.experts import SIGMOID, SOFTMAX, Mixture
 from ggjit.nn.latent_attention import LatentAttention, LatentShape
-from ggjit.nn.linear import GatedMlp, Linear
+from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
-from ggjit.ops import Tensor
-from ggjit.ops.moe import gather_scores, within_best_groups
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
@@ -28,52 +25,7 @@ from ggjit.weights.mapping import (
     linear,
 )
 
-UNSET, SOFTMAX, SIGMOID = range(3)  # GGUF's numbers for gating functions
 LOG_MULTIPLIER, GAIN = "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_attn_factor"
-
-
-@dataclass(frozen=True)
-class GroupRouter:
-    """V2 takes a softmax and judges a group by its best expert; V3 takes sigmoids and judges by the best two."""
-
-    scores: Linear
-    bias: Tensor | None  # biases which experts are picked, but not their weights
-    sigmoid: bool
-    groups: int
-    groups_used: int
-    used: int
-    normalized: bool
-    scale: float
-
-    @staticmethod
-    def load(weights: Weights, layer: str, shape: ExpertShape) -> GroupRouter:
-        settings, name = weights.settings, f"{layer}.exp_probs_b.bias"
-        bias = weights.vector(name, shape.count) if name in weights else None
-        gating = settings.choice("expert_gating_func", UNSET, SOFTMAX, SIGMOID)
-        sigmoid = gating == SIGMOID or (gating == UNSET and bias is not None)  # only such models have the bias
-        groups = settings.count("expert_group_count", 1, least=0) or 1
-        if shape.count % groups or (sigmoid and 1 < groups == shape.count):
-            raise settings.invalid("expert_group_count", groups, f"a count of equal groups of {shape.count} experts")
-        fewest = -(-shape.used * groups // shape.count)
-        return GroupRouter(
-            Linear.load(weights, f"{layer}.ffn_gate_inp", shape.count, weights.width),
-            bias,
-            sigmoid,
-            groups,
-            settings.count("expert_group_used_count", most=groups, least=fewest) if groups > 1 else 1,
-            shape.used,
-            settings.flag("expert_weights_norm"),
-            settings.optional_number("expert_weights_scale") or 1.0,
-        )
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        scores = (ops.sigmoid if self.sigmoid else ops.soft_max)(self.scores(x))  # (tokens, experts)
-        choice = scores if self.bias is None else scores + self.bias
-        if self.groups_used < self.groups:
-            choice = within_best_groups(choice, self.groups, self.groups_used, best_two=self.sigmoid)
-        ids = ops.top_k(choice, self.used)
-        shares = gather_scores(scores, ids)
-        return ids, (shares / (ops.sum_rows(shares) + 1e-20) if self.normalized else shares) * self.scale
 
 
 def load(weights: Weights) -> Network:
@@ -87,17 +39,9 @@ def load(weights: Weights) -> Network:
     scale = (1 + multiplier * stretch) ** 2 / math.sqrt(shape.plain + shape.rope)
     settings.expect("attention.scale", scale)
 
-    def mixture(weights: Weights, name: str) -> Map:
-        experts = ExpertShape.read(settings)
-        routed = Mixture(GroupRouter.load(weights, name, experts), Experts.load(weights, name, experts))
-        if not (count := settings.count("expert_shared_count", least=0)):
-            return routed
-        shared = GatedMlp.load(weights, name, hidden=count * experts.hidden, suffix="_shexp")
-        return lambda x: routed(x) + shared(x)  # (tokens, width)
-
     def layer(weights: Weights, name: str) -> DecoderLayer:
         attention = LatentAttention.load(weights, name, weights.width, shape, rotary, scale)
-        mlp = GatedMlp.load(weights, name) if weights.index < dense else mixture(weights, name)
+        mlp = GatedMlp.load(weights, name) if weights.index < dense else Mixture.load_grouped(weights, name)
         return DecoderLayer.load(weights, name, attention, mlp)
 
     return decoder(weights, layer, nextn=True)
