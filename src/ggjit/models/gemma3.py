@@ -43,8 +43,7 @@ def load(weights: Weights) -> Network:
     settings.expect("embedding_scale", width**0.5)
     settings.choice("hidden_activation", "gelu_pytorch_tanh")
     full = Rotary.load(weights, shape.size, "neox", _FULL_BASE)
-    base = settings.number("rope.freq_base_swa", _SLIDING_BASE)
-    sliding = Rotary({"n_dims": full.options["n_dims"], "mode": "neox", "freq_base": base})  # never scaled
+    sliding = Rotary.sliding(settings, full.options["n_dims"], _SLIDING_BASE)
 
     def layer(weights: Weights, name: str) -> DecoderLayer:
         window, rotary = windows[name], sliding if windows[name] else full
@@ -91,10 +90,8 @@ def _rope(config: Settings, head: int) -> dict[str, Any]:
 
 
 def map_checkpoint(whole: Settings) -> CheckpointMapping:
-    config = mapping.text_config(whole)
-    tied = whole.flag("tie_word_embeddings", config.flag("tie_word_embeddings", True))
-    config = replace(config, values={**_DEFAULTS, **config.values, "tie_word_embeddings": tied})
-    model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
+    model = DecoderMapper.of_text(whole, _DEFAULTS, tied=True)
+    config, hidden = model.config, model.config.count("intermediate_size")
     config.choice("hidden_activation", "gelu_pytorch_tanh", "gelu_new")
     config.choice("attn_logit_softcapping", None)
     settings = {
@@ -114,11 +111,9 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     gain = (inferred / config.number("query_pre_attn_scalar")) ** 0.5
     config.choice("attention_bias", False)
     layer = [
-        *model.norms("post_attention_norm", plus_one),
+        *model.norms_on_both_sides(plus_one),
         *model.attention(bias=False, output_bias=False),
         *model.mlp(hidden),
-        TensorRule("ffn_norm.weight", "pre_feedforward_layernorm.weight", (model.width,), plus_one),
-        TensorRule("post_ffw_norm.weight", "post_feedforward_layernorm.weight", (model.width,), plus_one),
         TensorRule("attn_q_norm.weight", "self_attn.q_norm.weight", (model.head,), lambda x: plus_one(x) * gain),
         TensorRule("attn_k_norm.weight", "self_attn.k_norm.weight", (model.head,), plus_one),
     ]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ggjit import dtypes, ops
+from ggjit import dtypes, lang, ops
 from ggjit.errors import UnsupportedError
 from ggjit.kernels.attention.scoring import Mask, ScoreMod
 from ggjit.kernels.core.operands import Operand
@@ -14,7 +14,7 @@ from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
 from ggjit.ops.core.define import index_map
-from ggjit.ops.paged_attention import NO_WINDOW, cache_write, page_layout, paged_attention
+from ggjit.ops.paged_attention import NO_WINDOW, Paging, cache_write, page_layout, paged_attention
 from ggjit.ops.ragged_batch import last_positions
 from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
@@ -34,11 +34,11 @@ class AttentionShape:
     size: int
 
     @staticmethod
-    def read(settings: Settings, width: int) -> AttentionShape:
-        """Where layers differ, read each one's from the settings of its own view of the weights."""
+    def read(settings: Settings, width: int, suffix: str = "") -> AttentionShape:
+        """Where layers differ, give each one's own settings. `suffix` ends the keys of a second size of head."""
         heads = settings.count("attention.head_count", most=MAX_HEADS)
         kv_heads = settings.count("attention.head_count_kv", heads)
-        size = settings.count("attention.key_length", width // heads, most=MAX_HEAD_SIZE)
+        size = settings.count(f"attention.key_length{suffix}", width // heads, most=MAX_HEAD_SIZE)
         if heads % kv_heads:
             raise settings.invalid("attention.head_count_kv", kv_heads, f"a divisor of the {heads} attention heads")
         if heads // kv_heads > MAX_GROUP or heads // kv_heads * size > MAX_GROUP_WIDTH:
@@ -46,9 +46,14 @@ class AttentionShape:
                 f"this model has {heads // kv_heads:,} query heads of size {size:,} for each key head; "
                 f"the limits are {MAX_GROUP} heads and {MAX_GROUP_WIDTH:,} elements in all"
             )
-        if settings.count("attention.value_length", size) != size:
+        if settings.count(f"attention.value_length{suffix}", size) != size:
             raise UnsupportedError("this model's keys and values differ in size, which ggjit lacks")
         return AttentionShape(heads, kv_heads, size)
+
+
+def rows_like(x: Tensor, values: Tensor, batch: Batch) -> Tensor:
+    """Of (tokens,) `values`, those of the rows that `x` has: all, or only the wanted ones."""
+    return values if x.shape[0] == values.shape[0] else batch.wanted(values[:, None], True)[:, 0]
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class PagedAttention:
     causal: bool
     score_mods: Sequence[ScoreMod]
     mask: Mask | None
+    carried: tuple[str, ...] = ()  # the names under which later layers get the keys and values, if they share them
 
     @staticmethod
     def load(
@@ -90,21 +96,30 @@ class PagedAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """(tokens, heads, size) and twice (tokens, kv_heads, size), to (tokens, heads * size)."""
-        batch.states[self.state] = cache_write(batch.states[self.state], k, v, batch.paging(self.state))
+        batch.carried.update(zip(self.carried, (k, v), strict=False))
+        self._write(k, v, batch)
         return self.read(q, batch)
 
+    def _write(self, k: Tensor, v: Tensor, batch: Batch) -> None:
+        batch.states[self.state] = cache_write(batch.states[self.state], k, v, batch.paging(self.state))
+
+    def write_carried(self, batch: Batch) -> None:
+        keys, values = self.carried
+        self._write(batch.carried[keys], batch.carried[values], batch)
+
     def read(self, q: Tensor, batch: Batch) -> Tensor:
-        """Attends to what this pass has already written. A later layer on the same device may call it too."""
+        """Attends to what this pass has already written. `q` may have only the wanted rows."""
+        paging = batch.paging(self.state)
         window, limits = self.state.window, None
         if not self.causal:
             reach = (window or NO_WINDOW) - 1
             if (name := f"limits {reach}") not in batch.derived:
                 batch.derived[name] = last_positions(batch.positions, batch.spans, reach)
-            limits = batch.derived[name]
+            limits = rows_like(q, batch.derived[name], batch)
         attended = paged_attention(
             q,
             batch.states[self.state],
-            batch.paging(self.state),
+            Paging(rows_like(q, paging.positions, batch), rows_like(q, paging.sequences, batch), paging.table),
             self.scale,
             window=window,
             sinks=self.sinks,
@@ -126,6 +141,8 @@ class Attention:
     attend: PagedAttention
     output: Linear
     gated: bool = False
+    value_eps: float | None = None
+    temperature: tuple[float, int] | None = None
 
     @staticmethod
     def load(
@@ -137,7 +154,10 @@ class Attention:
         *,
         norm_eps: float | None = None,
         whole_norms: bool = False,
+        value_norm: bool = False,
+        keys_as_values: bool = False,
         gated: bool = False,
+        temperature: tuple[float, int] | None = None,
         window: int = 0,
         scale: float | None = None,
         causal: bool = True,
@@ -146,10 +166,14 @@ class Attention:
     ) -> Attention:
         """With `norm_eps`, queries and keys have an RMS norm over each head, or with `whole_norms` over all together.
 
+        `value_norm` gives each head of values one too, with no weight. With `keys_as_values`, one matrix makes both.
         If `gated`, each query head is followed by as many gates for its result. A layer without RoPE has no `rotary`.
+        A `temperature` of (beta, length) multiplies the queries by 1 + beta * log(1 + position // length).
         """
         queries, keys = shape.heads * shape.size, shape.kv_heads * shape.size
         rows = {f"{layer}.attn_q": queries * (1 + gated), f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
+        if keys_as_values:
+            del rows[f"{layer}.attn_v"]
         qkv = Linears.load_fused(weights, f"{layer}.attn_qkv", rows, width)
         sizes = {"q": queries, "k": keys} if whole_norms else dict.fromkeys("qk", shape.size)
         norms = [Norm.load(weights, f"{layer}.attn_{x}_norm", size, norm_eps) for x, size in sizes.items() if norm_eps]
@@ -157,16 +181,26 @@ class Attention:
             weights, layer, shape, window, scale, causal=causal, score_mods=score_mods, mask=mask
         )
         output = Linear.load(weights, f"{layer}.attn_output", width, queries)
-        return Attention(shape, qkv, tuple(norms), rotary, attend, output, gated)
+        return Attention(
+            shape, qkv, tuple(norms), rotary, attend, output, gated, norm_eps if value_norm else None, temperature
+        )
+
+    def shared(self) -> Attention:
+        """The same layer, for a `SharedAttention` to read the cache of."""
+        names = tuple(f"{each} of {self.attend.state.layer}" for each in ("keys", "values"))
+        return replace(self, attend=replace(self.attend, carried=names))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         size, projected = self.shape.size, self.qkv(x)
-        q, k, v = (y.reshape(x.shape[0], -1, size) for y in projected)  # (tokens, heads or kv_heads, size)
+        q, k, v = (projected[n].reshape(x.shape[0], -1, size) for n in (0, 1, -1))  # (tokens, heads or kv_heads, size)
         q = q[:, ::2] if self.gated else q
+        v = ops.rms_norm(v, self.value_eps) if self.value_eps else v
         if self.norms:
             q, k = (_normed(y, norm) for y, norm in zip((q, k), self.norms, strict=True))
         if self.rotary:
             q, k = (self.rotary.for_batch(batch)(y, batch.positions) for y in (q, k))
+        if self.temperature:
+            q = q * _temperatures(batch.positions, *self.temperature)[:, None, None]
         y = self.attend(q, k, v, batch)  # (tokens, heads * size)
 
         def gate(at: Sequence[Value], both: Operand) -> Value:
@@ -175,6 +209,13 @@ class Attention:
         if self.gated:  # unlike a reshaped view of the gates, this fuses into the matmul
             y = y * ops.sigmoid(index_map("gates", gate, y.shape, dtypes.F32, projected[0]))
         return self.output(y)  # (tokens, width)
+
+
+def _temperatures(positions: Tensor, beta: float, length: int) -> Tensor:
+    def factor(at: Sequence[Value], positions: Operand, beta: Value, length: Value) -> Value:
+        return 1.0 + beta * lang.log((lang.index(positions[at[0]]) // length + 1).cast(lang.F32))
+
+    return index_map("temperatures", factor, positions.shape, dtypes.F32, indices=[positions], scalars=[beta, length])
 
 
 def _normed(heads: Tensor, norm: Norm) -> Tensor:

@@ -39,6 +39,14 @@ class Rotary:
             options["freq_factors"] = weights.copy(ops.tensor(factors))
         return Rotary(options | _scaling(settings, truncate))
 
+    @staticmethod
+    def sliding(settings: Settings, size: int, base: float) -> Rotary:
+        """For sliding layers that have a RoPE of their own, which is never scaled. `size` and `base` are defaults."""
+        size = settings.count("rope.dimension_count_swa", size, most=size)
+        if size % 2:
+            raise settings.invalid("rope.dimension_count_swa", size, "even")
+        return Rotary({"n_dims": size, "mode": "neox", "freq_base": settings.number("rope.freq_base_swa", base)})
+
     def changed(self, **options: Any) -> Rotary:
         return Rotary({**self.options, **options})
 

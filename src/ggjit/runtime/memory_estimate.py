@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from ggjit.backends import Device
+from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType
 from ggjit.errors import OutOfMemoryError
 from ggjit.runtime.executor import dry_run
@@ -15,7 +15,7 @@ from ggjit.runtime.model_loader import layer_count
 from ggjit.runtime.network import Network
 from ggjit.system import machine
 from ggjit.weights.checkpoint import ModelFile
-from ggjit.weights.mapping import OUTPUT, TABLE
+from ggjit.weights.mapping import OUTPUT, PER_LAYER_TABLE, TABLE
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class MemoryEstimate:
     output: int
     tied: bool
     converted: bool = False  # the token table is converted on load, so even a CPU cannot read it from the file
+    on_cpu: int = 0  # the table of per-layer inputs, if it is converted on load
 
     @staticmethod
     def of(file: ModelFile, tokens: int, cache_type: DType, network: Network | None = None) -> MemoryEstimate:
@@ -46,10 +47,9 @@ class MemoryEstimate:
             for state in (network or dry_run(file, tokens, cache_type)).declared:
                 caches[_layer_of(state.layer) or 0] += state.nbytes_for(tokens)
         table = others.get(TABLE, 0)
-        converted = TABLE in others and file.tensors[TABLE]._ref.node.op is not None
-        return MemoryEstimate(
-            layers, experts, caches, tokens, table, others.get(OUTPUT, table), OUTPUT not in others, converted
-        )
+        made = {name: others[name] for name in others if file.tensors[name]._ref.node.op is not None}
+        ends = table, others.get(OUTPUT, table), OUTPUT not in others
+        return MemoryEstimate(layers, experts, caches, tokens, *ends, TABLE in made, made.get(PER_LAYER_TABLE, 0))
 
     def of_layer(self, number: int) -> int:
         """A layer's bytes with its cache and experts, and with the output matrix if it is the last."""
@@ -67,13 +67,16 @@ class MemoryEstimate:
         weights[last] += self.output
         if first and (self.converted or not first.maps_files) and not (self.tied and first is last):
             weights[first] += self.table
+        if self.on_cpu:
+            weights[get_device()] += self.on_cpu
         return {each: (weights[each] if repack or not each.maps_files else 0, caches[each]) for each in weights if each}
 
     def of_stage(self, own: range) -> MemoryEstimate:
         """The estimate for some of the layers, as if they were a whole model."""
         first, last, part = own.start == 0, own.stop == len(self.layers), slice(own.start, own.stop)
         sliced = replace(self, layers=self.layers[part], experts=self.experts[part], caches=self.caches[part])
-        return replace(sliced, table=self.table * first, output=self.output * last, tied=self.tied and first and last)
+        sliced = replace(sliced, table=self.table * first, on_cpu=self.on_cpu * first)
+        return replace(sliced, output=self.output * last, tied=self.tied and first and last)
 
     def check(self, split: Split, repack: bool) -> None:
         """Raises unless each device's part fits it, and the parts in the host's memory fit there together."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType
@@ -22,7 +23,7 @@ from ggjit.weights.checkpoint import HAS_OUTPUT, INTEGER_TYPES, ModelFile
 from ggjit.weights.embedding_input import EmbeddingInput
 from ggjit.weights.hadamard import Rotation, Rotations
 from ggjit.weights.lora import LoraSet
-from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, OUTPUT, TABLE, Settings
+from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, OUTPUT, PER_LAYER_TABLE, TABLE, Settings
 from ggjit.weights.pooling import Pooling
 from ggjit.weights.unread import NAMESPACES, SYNONYMS, refuse_head, refuse_unread
 
@@ -31,7 +32,7 @@ MAX_SIDE = 1 << 18
 MAX_ROWS = 1 << 22  # of a table of tokens or positions
 # An empty cache may take this many bytes plus this multiple of the weights. In published models it is below 1x.
 FIRST_CACHE_BYTES, FIRST_CACHE_RATIO = 1 << 27, 4
-_TABLES = (TABLE, "position_embd.weight", OUTPUT)
+_TABLES = (TABLE, PER_LAYER_TABLE, "position_embd.weight", OUTPUT)
 
 
 def layer_count(file: ModelFile) -> int:
@@ -172,6 +173,20 @@ class Weights:
     def at_experts(self) -> Weights:
         """The view for this layer's experts, which may stay on the CPU."""
         return self._view(self.index, self.split.experts(self.index))
+
+    def on_cpu(self) -> Weights:
+        """The view for a tensor of this layer that no GPU should hold."""
+        return self._view(self.index, self._device and get_device())
+
+    def dividing(self, name: str, rows: Mapping[str, int], columns: int) -> Weights:
+        """A view in which runs of a matrix's rows are matrices too, under the names that are given."""
+        whole, start, parts = self.find(f"{name}.weight", sum(rows.values()), columns), 0, {}
+        self.loras.regroup(name, rows, columns, fused=False)
+        for part, count in rows.items():
+            parts[f"{part}.weight"], start = whole[start : start + count], start + count
+        view = copy.copy(self)
+        view._tensors = ChainMap(parts, cast("dict[str, Tensor]", self._tensors))
+        return view
 
     def requiring(self, *endings: str) -> Weights:
         """A view in which a missing tensor with such a name is an error, even if blocks take it as optional."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ggjit.errors import FormatError
@@ -35,6 +36,13 @@ class DecoderMapper:
             raise config.invalid("num_key_value_heads", kv_heads, f"a divisor of the {heads} attention heads")
         head = config.count("head_dim", head or width // heads, most=mapping.MAX_HEAD_SIZE)
         return DecoderMapper(config, vocab, width, depth, heads, kv_heads, head)
+
+    @staticmethod
+    def of_text(whole: Settings, defaults: Mapping[str, Any], tied: bool = False) -> DecoderMapper:
+        """For a config that may be a multimodal one's section, with transformers' `defaults` for what it leaves out."""
+        config, key = mapping.text_config(whole), "tie_word_embeddings"
+        own = {key: whole.flag(key, config.flag(key, tied))}
+        return DecoderMapper.read(replace(config, values={**defaults, **config.values, **own}))
 
     def settings(self, context: int = 2048, eps: float = 1e-6) -> dict[str, Any]:
         """The GGUF settings that every decoder has. The arguments are for a config that lacks those keys."""
@@ -69,6 +77,13 @@ class DecoderMapper:
         return [
             TensorRule("attn_norm.weight", "input_layernorm.weight", (self.width,), norm),
             TensorRule(f"{second}.weight", "post_attention_layernorm.weight", (self.width,), norm),
+        ]
+
+    def norms_on_both_sides(self, norm: Transform | None = None) -> list[TensorRule]:
+        return [
+            *self.norms("post_attention_norm", norm),
+            TensorRule("ffn_norm.weight", "pre_feedforward_layernorm.weight", (self.width,), norm),
+            TensorRule("post_ffw_norm.weight", "post_feedforward_layernorm.weight", (self.width,), norm),
         ]
 
     def attention(self, bias: bool, output_bias: bool, paired: bool = False) -> list[TensorRule]:

@@ -17,6 +17,7 @@ MAX_LAYERS = 1 << 10
 MAX_HEADS = 1 << 10
 MAX_HEAD_SIZE = 1 << 11
 TABLE, OUTPUT = "token_embd.weight", "output.weight"
+PER_LAYER_TABLE = "per_layer_token_embd.weight"
 LONGROPE = ("rope_factors_short.weight", "rope_factors_long.weight")
 _YARN_KEYS = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
 _MIN_F32, _MAX_F32 = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
