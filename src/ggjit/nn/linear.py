@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ggjit import ops
 from ggjit.errors import FormatError
 from ggjit.nn.lora import LowRank, adapted
 from ggjit.ops import Tensor
 from ggjit.ops.matmul import mul_mat_as_stored
+from ggjit.runtime.adapter_scales import Offsets
 from ggjit.runtime.model_loader import Weights
 from ggjit.weights.hadamard import Rotation
 from ggjit.weights.mapping import OUTPUT, TABLE
@@ -22,13 +23,15 @@ Gate = Callable[[Tensor, Tensor], Tensor]
 class Norm:
     weight: Tensor
     eps: float
+    changes: Offsets = field(default_factory=Offsets)  # by adapters, to the weight
 
     @staticmethod
     def load(weights: Weights, name: str, width: int, eps: float) -> Norm:
-        return Norm(weights.vector(f"{name}.weight", width), eps)
+        weight = weights.vector(f"{name}.weight", width)
+        return Norm(weight, eps, Offsets.load(weights, weights.loras.take_norm(f"{name}.weight", weight)))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.eps) * self.weight
+        return ops.rms_norm(x, self.eps) * self.changes.added(self.weight, x)
 
 
 @dataclass(frozen=True)
@@ -136,7 +139,7 @@ class Embedding:
         x = self.rotation.undo(x) if self.rotation else x
         if lora is None:
             return x
-        return x + mul_mat_as_stored(lora.up, ops.get_rows(lora.down, tokens).astype("f32") * lora.scales)
+        return x + mul_mat_as_stored(lora.up, lora.scaled(ops.get_rows(lora.down, tokens).astype("f32")))
 
 
 def load_embeddings(weights: Weights) -> tuple[Embedding, StackedLinear]:

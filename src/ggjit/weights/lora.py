@@ -16,7 +16,7 @@ from ggjit.dtypes import BlockFormat
 from ggjit.errors import DTypeError, FormatError, RangeError, ShapeError, UnsupportedError, quoted
 from ggjit.gguf import GGUF
 from ggjit.gguf.files import as_path
-from ggjit.ops import Tensor, tensor
+from ggjit.ops import Tensor
 from ggjit.weights.mapping import OUTPUT, TABLE
 
 Location = str | os.PathLike[str]
@@ -29,7 +29,7 @@ _ADVICE = "it may have been made for another model"
 
 @dataclass(frozen=True)
 class LoraPair:
-    """Adds `gain * b @ a`, times its adapter's scale. A stack has an axis before these two, on which either may be 1."""
+    """Adds `gain * b @ a` at its adapter's scale. A stack has an axis before these two, on which either may be 1."""
 
     a: NDArray[Any]  # (rank, columns)
     b: NDArray[Any]  # (rows, rank)
@@ -160,7 +160,7 @@ class LoraSet:
                     f"but the model's is {architecture!r}"
                 )
             for name, pair in adapter.pairs.items():
-                self._pairs[name].append(replace(pair, adapter=number, gain=pair.gain * adapter.scale))
+                self._pairs[name].append(replace(pair, adapter=number))
             for name in adapter.norms:
                 self._norms[name][number] = adapter
             if tied and TABLE in adapter.pairs and OUTPUT not in adapter.pairs:
@@ -215,10 +215,7 @@ class LoraSet:
         return changes
 
     def norm(self, name: str, weight: Tensor) -> Tensor:
-        if not (own := self._norms.get(name)):
-            return weight
-        change = sum(own[number].scale * each for number, each in self.take_norm(name, weight).items())
-        return tensor((weight.numpy() + change).astype(np.float32))
+        return weight
 
     def check_all_taken(self, tensors: Mapping[str, Tensor]) -> None:
         left = [(name, pairs[0].origin) for name, pairs in self._pairs.items()]
