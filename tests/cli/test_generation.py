@@ -16,6 +16,23 @@ def test_penalties_and_biases_reach_the_model(ggjit, folder):
 
 
 @pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--mirostat 2 --mirostat-ent 3 --mirostat-lr 0.4", {"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.4}),
+        (
+            "--typical 0.5 --dry-multiplier 4 --dry-allowed-length 0 --dry-sequence-breaker none --samplers dry;typ_p",
+            {"typical_p": 0.5, "dry_multiplier": 4, "dry_allowed_length": 0, "samplers": "dy"}
+            | {"dry_sequence_breakers": []},
+        ),
+    ],
+)
+def test_llama_cpps_flags_for_samplers(ggjit, folder, flags, options):
+    result = ggjit("run", folder, "--raw", "-p", "Hello", "-n", 40, "-s", 1, "--json", *flags.split())
+    with gg.load(folder, device="cpu") as model:
+        assert json.loads(result.out)["tokens"] == model.generate("Hello", 40, seed=1, **options).tokens
+
+
+@pytest.mark.parametrize(
     ("flag", "text"),
     [
         ("-j", '{"const": "é"}'),

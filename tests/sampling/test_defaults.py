@@ -41,6 +41,20 @@ def test_without_sampling_a_model_is_greedy(plain, tmp_path):
         assert tokens(model) == tokens(plain, temperature=0)
 
 
+@pytest.mark.parametrize(
+    ("config", "same"),
+    [
+        ({"mirostat": 2, "mirostat_tau": 2.5, "mirostat_eta": 0.3}, None),
+        ({"typical_p": 0.3, "xtc_probability": 0.9, "xtc_threshold": 0.03}, None),
+        ({"sequence": "temperature;min_p"}, {"samplers": "tm"}),
+    ],
+)
+def test_a_file_chooses_samplers_but_a_temperature_of_0_stays_greedy(plain, tmp_path, config, same):
+    with load(tmp_path, config, converted=True) as model:
+        assert tokens(model) == tokens(plain, **same or config) != tokens(plain)
+        assert tokens(model, temperature=0) == tokens(plain, temperature=0)
+
+
 def test_suppressed_tokens(plain, tmp_path):
     first, second, third = (-plain.logits(PROMPT)[-1]).argsort()[:3].tolist()
     with load(tmp_path, {"suppress_tokens": [first, 10**6], "begin_suppress_tokens": [second]}, True) as model:

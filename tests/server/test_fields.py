@@ -7,10 +7,8 @@ ROUTES = {CHAT: {"messages": HELLO}, "/v1/completions": {"prompt": "Hello"}}
 GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 # A value that changes the answer, and one that does not.
 FIELDS = {
-    "mirostat": (2, 0),
-    "dry_multiplier": (0.8, 0.0),
-    "typical_p": (0.5, 1.0),
-    "top_n_sigma": (1, -1),
+    "top_a": (0.5, 0),
+    "adaptive_target": (0.5, -1),
     "lora": ([{"id": 0, "scale": 1}], []),
     "stop_token_ids": ([5], []),
     "encoder_repetition_penalty": (1.5, 1),
@@ -19,7 +17,6 @@ FIELDS = {
     "guided_choice": (["a"], None),
     "skip_special_tokens": (False, True),
     "prompt_logprobs": (0, None),
-    "samplers": (["temperature", "top_k"], ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "temperature"]),
 }
 
 
@@ -44,8 +41,24 @@ def test_other_spellings_of_honoured_fields(served):
     assert answer(served, CHAT, samplers="edkypmxt") == answer(served, CHAT, samplers=unpenalized) == plain
     assert answer(served, CHAT, max_tokens=None, max_new_tokens=12) == plain
     assert answer(served, CHAT, logit_bias={"5": False}) == answer(served, CHAT, logit_bias={"5": -100})
-    for fields in ({"samplers": "tkpm"}, {"samplers": unpenalized, "repeat_penalty": 1.1}):
-        assert error_of(served.http.post(CHAT, json=ROUTES[CHAT] | fields), 400).param == "samplers"
+    assert answer(served, CHAT, dry_base=0, dry_sequence_breakers='["a"]', samplers=[*unpenalized, "tfs_z"]) == plain
+    assert error_of(served.http.post(CHAT, json=ROUTES[CHAT] | {"samplers": 3}), 400).param == "samplers"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"typical_p": 0.4, "top_n_sigma": 1.5, "dynatemp_range": 0.5, "dynatemp_exponent": 2},
+        {"dry_multiplier": 3, "dry_base": 2, "dry_allowed_length": 0, "dry_sequence_breakers": ["l"]},
+        {"xtc_probability": 0.5, "xtc_threshold": 0.02, "samplers": "tkx"},
+        {"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.3},
+    ],
+)
+def test_llama_servers_samplers(served, fields):
+    options = GREEDY | {"temperature": 1, "seed": 1, "max_tokens": 40}
+    wanted = served.model.generate("Hello", **options, **fields).text
+    assert wanted != served.model.generate("Hello", **options).text
+    assert answer(served, "/v1/completions", **options, **fields)[0]["text"] == wanted
 
 
 def test_history_with_a_null_result_and_redacted_reasoning(served):

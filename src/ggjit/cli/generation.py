@@ -13,7 +13,7 @@ from ggjit.cli.text_input import read_text
 from ggjit.engine.outputs import Completion
 from ggjit.engine.stream import Stream
 from ggjit.model import Model
-from ggjit.sampling.sampler import Sampling
+from ggjit.sampling.options import Sampling
 
 System = Annotated[str | None, option("--system --system-prompt -sys TEXT", "A system prompt for the chat.")]
 Verbose = Annotated[bool, option("--verbose -v", "Report counts of tokens and the time taken, on stderr.")]
@@ -47,6 +47,31 @@ class SamplingOptions:
     frequency_penalty: Annotated[
         float | None, option("--frequency-penalty X", "Take X from a logit for each use of its token.")
     ] = None
+    dry_multiplier: Annotated[
+        float | None, option("--dry-multiplier X", "DRY: penalize tokens that extend a repetition; 0 is off.")
+    ] = None
+    dry_base: Annotated[float | None, option("--dry-base X", "DRY's growth with each repeated token.")] = None
+    dry_allowed_length: Annotated[int | None, option("--dry-allowed-length N", "Tokens that may repeat freely.")] = None
+    dry_penalty_last_n: Annotated[int | None, option("--dry-penalty-last-n N", "DRY's window; -1 is all.")] = None
+    dry_sequence_breakers: Annotated[
+        list[str] | None, option("--dry-sequence-breaker TEXT", 'Ends a repetition; or "none". May be repeated.')
+    ] = None
+    top_n_sigma: Annotated[
+        float | None, option("--top-n-sigma --top-nsigma X", "Keep logits within X deviations of the best.")
+    ] = None
+    typical_p: Annotated[float | None, option("--typical --typical-p X", "Locally typical sampling; 1 is off.")] = None
+    xtc_probability: Annotated[
+        float | None, option("--xtc-probability X", "XTC: how often the top choices are excluded.")
+    ] = None
+    xtc_threshold: Annotated[float | None, option("--xtc-threshold X", "The probability of a top choice.")] = None
+    dynatemp_range: Annotated[float | None, option("--dynatemp-range X", "How far entropy moves --temp.")] = None
+    dynatemp_exponent: Annotated[float | None, option("--dynatemp-exp X", "The power of that entropy.")] = None
+    mirostat: Annotated[int | None, option("--mirostat N", "Use Mirostat 1 or 2 and no other sampler.")] = None
+    mirostat_tau: Annotated[float | None, option("--mirostat-ent X", "Mirostat's target surprise, in bits.")] = None
+    mirostat_eta: Annotated[float | None, option("--mirostat-lr X", "Mirostat's learning rate.")] = None
+    samplers: Annotated[
+        str | None, option("--samplers --sampler-seq --sampling-seq ORDER", 'Such as "top_k;temperature", or kt.')
+    ] = None
     logit_bias: Annotated[
         list[str] | None, option("--logit-bias -l ID+X", "Such as 15043+1, or 15043-inf to ban. May be repeated.")
     ] = None
@@ -63,6 +88,8 @@ class SamplingOptions:
             "top_k": self.top_k and max(self.top_k, 0),
             "seed": None if self.seed < 0 else self.seed,
             "logit_bias": _biases(self.logit_bias or []),
+            "dry_sequence_breakers": self.dry_sequence_breakers
+            and [text.replace("\\n", "\n") for text in self.dry_sequence_breakers if text != "none"],
             "json_schema": _text_or_file("--json-schema", self.json_schema, self.json_schema_file),
             "grammar": _text_or_file("--grammar", self.grammar, self.grammar_file),
         }

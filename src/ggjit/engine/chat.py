@@ -8,7 +8,8 @@ from typing import Any, cast
 
 from ggjit.engine.prefix_cache import common_prefix_length
 from ggjit.errors import ArgumentError, Error
-from ggjit.sampling.sampler import Guide, Sampling
+from ggjit.sampling.options import Sampling
+from ggjit.sampling.sampler import Guide
 from ggjit.text import Tokenizer
 from ggjit.text.replies.parser import ReplyFormat, ReplyParser
 from ggjit.text.replies.tools import Tools, check_choice, check_tools, strict_tools

@@ -1,27 +1,35 @@
-"""The logit bias, and the repetition, presence and frequency penalties."""
+"""The logit bias, and the repetition, presence, frequency and DRY penalties."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggjit.sampling.dry import Dry
 from ggjit.sampling.filters import Logits
+from ggjit.sampling.options import Sampling
+from ggjit.text import Tokenizer
 
 
 class Penalties:
-    """For one request. `repeat` covers the last `window` tokens, the prompt's too; the others cover the answer."""
+    """For one request: the bias, then "penalties" and "dry" if they are among `stages`.
+
+    The presence and frequency penalties cover the answer. The others cover the latest tokens, the prompt's too.
+    """
 
     def __init__(
         self,
+        sampling: Sampling,
+        stages: Container[str],
         prompt: Sequence[int],
+        tokenizer: Tokenizer | None,
         bias: Mapping[int, float],
-        repeat: float,
-        window: int,
-        presence: float,
-        frequency: float,
     ) -> None:
-        self._repeat, self._window = np.float32(repeat if window else 1), window
-        self._presence, self._frequency = presence, frequency
+        on, self._window = "penalties" in stages, int(sampling.repeat_last_n)
+        self._repeat = np.float32(sampling.repeat_penalty if on and self._window else 1)
+        self._presence = presence = float(sampling.presence_penalty) * on
+        self._frequency = frequency = float(sampling.frequency_penalty) * on
+        self._dry = Dry(sampling, prompt, tokenizer) if "dry" in stages else None
         self._biased = np.fromiter(bias, np.intp, len(bias))
         with np.errstate(over="ignore"):
             self._bias = np.fromiter(bias.values(), np.float32, len(bias))
@@ -29,7 +37,7 @@ class Penalties:
         # Each token of the answer once, in the order of their first use, and how often it has come.
         self._places: dict[int, int] = {}
         self._used, self._counts = np.zeros(0, np.intp), np.zeros(0, np.float32)
-        self.active = bool(bias or self._repeat != 1 or presence or frequency)
+        self.active = bool(bias or self._repeat != 1 or presence or frequency or self._dry)
         self.only_lower = bool(self._repeat >= 1 and presence >= 0 and frequency >= 0 and (self._bias <= 0).all())
 
     @property
@@ -42,6 +50,8 @@ class Penalties:
             self._ids = np.pad(self._ids, (0, self._length + 64))
         self._ids[self._length] = token
         self._length += 1
+        if self._dry:
+            self._dry.add(self.ids)
         if self._presence or self._frequency:
             place = self._places.setdefault(token, len(self._places))
             if place == self._used.size:
@@ -59,3 +69,5 @@ class Penalties:
                 row[recent] = np.where(logits > 0, logits / self._repeat, logits * self._repeat)
             if count := len(self._places):
                 row[self._used[:count]] -= self._counts[:count] * self._frequency + self._presence
+            if self._dry:
+                self._dry.apply(self.ids, row)

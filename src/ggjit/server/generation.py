@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from ggjit.sampling.sampler import CONSTRAINTS
+from ggjit.sampling.options import CONSTRAINTS
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Json
 from ggjit.server.schemas import GenerationRequest, SamplingFields

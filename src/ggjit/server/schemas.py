@@ -3,9 +3,19 @@
 import codecs
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json, to_json
 
+from ggjit.sampling.options import read_order
 from ggjit.server import limits
 from ggjit.server.errors import ApiError, unsupported
 from ggjit.server.unsupported import refuse_unsupported
@@ -42,6 +52,15 @@ def _biases(value: Any) -> Any:
     if not isinstance(value, dict) or not all(key.isdecimal() and len(key) < 20 for key in value):
         raise ValueError("should map token ids to biases")
     return {int(key): -100 if bias is False else bias for key, bias in value.items()}
+
+
+def _order(value: Any) -> list[str] | None:
+    """As llama-server does, it passes over unknown samplers. A field that would switch one on is refused."""
+    return read_order(value)[0] if value else None
+
+
+def _breakers(value: Any) -> Any:
+    return from_json(value or "null") if isinstance(value, str) else value  # some clients send the list as JSON text
 
 
 def _check_schema_size(schema: dict[str, Any]) -> dict[str, Any]:
@@ -137,6 +156,21 @@ class SamplingFields(Schema):
     repeat_last_n: Count | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    dry_multiplier: float | None = None
+    dry_base: Annotated[float | None, AfterValidator(lambda base: base if base >= 1 else None)] = None  # as llama.cpp
+    dry_allowed_length: Integer | None = None
+    dry_penalty_last_n: Count | None = None
+    dry_sequence_breakers: Annotated[Items[str] | None, BeforeValidator(_breakers)] = None
+    top_n_sigma: float | None = None
+    typical_p: Probability | None = Field(None, validation_alias=AliasChoices("typical_p", "typ_p", "typical"))
+    xtc_probability: Probability | None = None
+    xtc_threshold: Probability | None = None
+    dynatemp_range: float | None = None
+    dynatemp_exponent: float | None = None
+    mirostat: Integer | None = Field(None, validation_alias=AliasChoices("mirostat", "mirostat_mode"))
+    mirostat_tau: float | None = None
+    mirostat_eta: float | None = None
+    samplers: Annotated[list[str] | None, BeforeValidator(_order)] = None
     logit_bias: Biases | None = None
     ignore_eos: bool | None = None
 

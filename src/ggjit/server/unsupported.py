@@ -1,7 +1,7 @@
 """Request fields of OpenAI, llama.cpp, vLLM and their kin that would change an answer, and that ggjit does not honour.
 
 Clients send many of them at the value that switches them off, and that is accepted. A field that only tunes one of
-these, such as `dry_base` or `mirostat_tau`, does nothing while it is off.
+these, such as `adaptive_decay`, does nothing while it is off.
 """
 
 from collections.abc import Container, Mapping
@@ -10,16 +10,16 @@ from typing import Any
 from ggjit.server.errors import unsupported
 
 _OFF_AT: dict[tuple[Any, ...], str] = {
-    (0,): """mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range dynamic_temperature top_a
+    (0,): """dynamic_temperature top_a
         smoothing_factor epsilon_cutoff eta_cutoff no_repeat_ngram_size penalty_alpha n_indent n_probs min_tokens
         min_new_tokens min_length use_beam_search include_stop_str_in_output no_stop_trim grammar_lazy token_healing
         post_sampling_probs return_token_ids return_tokens_as_token_ids temperature_last ban_eos_token echo
         nsigma skew safe_prompt reasoning_in_content""",
-    (1,): """typical_p typ_p tfs_z tfs guidance_scale cfg_scale num_beams best_of n_cmpl skip_special_tokens do_sample
-        include_reasoning separate_reasoning normalize use_activation typical encoder_repetition_penalty add_bos_token
+    (1,): """tfs_z tfs guidance_scale cfg_scale num_beams best_of n_cmpl skip_special_tokens do_sample
+        include_reasoning separate_reasoning normalize use_activation encoder_repetition_penalty add_bos_token
         parse_tool_calls""",
     (0, 1): "min_keep",
-    (0, -1): "top_n_sigma t_max_predict_ms",
+    (0, -1): "t_max_predict_ms",
     (-1,): "adaptive_target reasoning_budget reasoning_budget_tokens thinking_budget thinking_budget_tokens",
     (2,): "embd_normalize",
     ("auto", "deepseek"): "reasoning_format",
@@ -32,24 +32,9 @@ _OFF_AT: dict[tuple[Any, ...], str] = {
         lora_request random_seed""",
 }
 OFF = {name: values for values, names in _OFF_AT.items() for name in names.split()}
-# Those of llama.cpp's `samplers` that ggjit has, in order, each under its letter.
-_ORDER = {"e": "penalties", "k": "top_k", "p": "top_p", "m": "min_p", "t": "temperature"}
-_NO_PENALTIES = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 def refuse_unsupported(body: Mapping[str, Any], supported: Container[str]) -> None:
     for name, value in body.items():
         if name in OFF and name not in supported and value not in (None, "", [], {}, *OFF[name]):
             raise unsupported(f"{name}; leave it out", name)
-    if (order := body.get("samplers")) and not _is_our_order(order, body):
-        raise unsupported(f"samplers in another order than {', '.join(_ORDER.values())}", "samplers")
-
-
-def _is_our_order(order: Any, body: Mapping[str, Any]) -> bool:
-    """`order` is a list of names or a string of letters. It may leave out penalties that the request does not set."""
-    if not isinstance(order, str | list) or len(order) > 64:
-        return False
-    ours = list(_ORDER.values())
-    given = [name for name in (map(_ORDER.get, order) if isinstance(order, str) else order) if name in ours]
-    penalizes = any(body.get(name) not in (None, off) for name, off in _NO_PENALTIES.items())
-    return given == ours or (given == ours[1:] and not penalizes)

@@ -11,6 +11,12 @@ PREFIX = "general.sampling."
 SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 SUPPRESSED_FIRST = "tokenizer.ggml.begin_suppress_tokens"
 
+# The settings under PREFIX that have the names of ggjit's own options.
+SAME_NAMES = (
+    *("top_k", "top_p", "min_p", "typical_p", "top_n_sigma", "xtc_probability", "xtc_threshold", "mirostat"),
+    *("mirostat_tau", "mirostat_eta", "dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n"),
+    *("dynatemp_range", "dynatemp_exponent"),
+)
 # Each key of generation_config.json that bears on which token is chosen, with its name under PREFIX. The rest set
 # lengths, which are the caller's to choose, or say how transformers caches, compiles and returns its results.
 _NAMES = {
@@ -21,8 +27,8 @@ _NAMES = {
 } | {
     name: name
     for name in (
-        *("top_k", "top_p", "min_p", "penalty_repeat", "penalty_last_n", "stop_strings", "sequence", "mirostat"),
-        *("xtc_probability", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff", "num_beams", "penalty_alpha"),
+        *(*SAME_NAMES, "penalty_repeat", "penalty_last_n", "stop_strings", "sequence"),
+        *("top_h", "epsilon_cutoff", "eta_cutoff", "num_beams", "penalty_alpha"),
         *("no_repeat_ngram_size", "min_length", "min_new_tokens", "guidance_scale", "forced_bos_token_id"),
     )
 }
