@@ -242,7 +242,7 @@ class Weights:
 
     def vector(self, name: str, *shape: int) -> Tensor:
         """Loads a small tensor, such as a bias or a norm's weight."""
-        return self.copy(self.loras.norm(name, self.find(name, *shape)))
+        return self.copy(self.find(name, *shape))
 
     def stack(self, tensors: Sequence[Tensor]) -> Tensor:
         """Joins the rows of tensors of one type, and repacks them for the device's matmul."""

@@ -220,7 +220,7 @@ def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, 
         if key in _NEUTRAL_IF_UNREAD:
             text.choice(key, *_NEUTRAL_IF_UNREAD[key])
     Settings(mapping.settings, config.origin).count("vocab_size", most=MAX_VOCABULARY)
-    return architecture, mapping
+    return replace(architecture, architecture=mapping.architecture or architecture.architecture), mapping
 
 
 def _check(weight: TensorRule, source: str, info: TensorInfo, folder: Path) -> None:

@@ -142,6 +142,7 @@ class CheckpointMapping:
     computed: Computed = field(default_factory=dict)  # tensors that settings give rise to
     ignored: Sequence[str] = ()  # glob patterns
     nextn: CheckpointMapping | None = None  # what a multi-token prediction layer adds, if the checkpoint has all of it
+    architecture: str = ""  # GGUF's name, where one class of transformers' has several
 
 
 @dataclass(frozen=True)
