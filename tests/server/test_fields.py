@@ -9,7 +9,6 @@ GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 FIELDS = {
     "top_a": (0.5, 0),
     "adaptive_target": (0.5, -1),
-    "lora": ([{"id": 0, "scale": 1}], []),
     "stop_token_ids": ([5], []),
     "encoder_repetition_penalty": (1.5, 1),
     "add_bos_token": (False, True),

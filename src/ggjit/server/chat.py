@@ -8,6 +8,7 @@ from functools import partial
 from ggjit.engine.outputs import Completion, Delta
 from ggjit.model import GENERATION_OPTIONS, Model
 from ggjit.sampling.sampler import TokenLogprob
+from ggjit.server.adapters import chosen_adapters
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, response_header, token_bytes, token_text, usage
@@ -31,6 +32,7 @@ async def chat(ctx: RequestContext, request: ChatRequest) -> Answer:
     shared = await ctx.work(lambda: _chat_arguments(request, model.tokenizer))
     if ctx.body_size > SLICE:
         await ctx.work(partial(_check_fits, model, shared))
+    shared |= chosen_adapters(ctx, request)
     await ctx.open(lambda arguments: model.chat(stream=True, **shared, **arguments), choices)
     if request.stream:
         return _chunks(ctx, request)
@@ -119,7 +121,10 @@ def _response(ctx: RequestContext, request: ChatRequest) -> Json:
         }
         for index, stream in enumerate(ctx.streams)
     ]
-    return response_header(ctx, "chatcmpl", "chat.completion") | {"choices": choices, "usage": usage(ctx, request.n)}
+    return response_header(ctx, request, "chatcmpl", "chat.completion") | {
+        "choices": choices,
+        "usage": usage(ctx, request.n),
+    }
 
 
 def _reply(completion: Completion) -> Json:
@@ -128,7 +133,10 @@ def _reply(completion: Completion) -> Json:
 
 
 async def _chunks(ctx: RequestContext, request: ChatRequest) -> Events:
-    head, counted = response_header(ctx, "chatcmpl", "chat.completion.chunk"), request.stream_options.include_usage
+    head, counted = (
+        response_header(ctx, request, "chatcmpl", "chat.completion.chunk"),
+        request.stream_options.include_usage,
+    )
     if counted:
         head["usage"] = None
 

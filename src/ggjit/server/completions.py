@@ -9,6 +9,7 @@ from ggjit.engine.input_processor import check_ids_fit
 from ggjit.engine.outputs import Completion
 from ggjit.model import Model
 from ggjit.sampling.sampler import TokenLogprob, token_logprob
+from ggjit.server.adapters import chosen_adapters
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, response_header, token_bytes, token_text, usage
@@ -76,9 +77,10 @@ async def complete(ctx: RequestContext, request: CompletionRequest) -> Answer:
     model, arguments = ctx.model, choice_arguments(request, ctx.settings.defaults, DEFAULT_TOKENS)
     prompts = await ctx.work(lambda: longest_first(partial(_prompt, model, request), request.prompt))
     calls: list[Json] = [each | {"text_or_ids": prompt.ids} for prompt in prompts for each in arguments]
-    await ctx.open(lambda call: model.stream(logprobs=request.logprobs, **call), calls)
+    adapters = chosen_adapters(ctx, request)
+    await ctx.open(lambda call: model.stream(logprobs=request.logprobs, **call, **adapters), calls)
     if request.echo and request.logprobs is not None:
-        prompts = [await ctx.compute(partial(_scored, model, prompt, request.logprobs)) for prompt in prompts]
+        prompts = [await ctx.compute(partial(_scored, model, prompt, request.logprobs, adapters)) for prompt in prompts]
     choices = [ChoiceWriter(model, request, index, prompts[index // request.n]) for index in range(len(ctx.streams))]
     if request.stream:
         return _chunks(ctx, request, choices)
@@ -99,15 +101,15 @@ def _prompt(model: Model, request: CompletionRequest, index: int) -> Prompt:
     return Prompt(check_ids_fit(ids, model.context, subject), given, added)
 
 
-def _scored(model: Model, prompt: Prompt, alternatives: int) -> Prompt:
+def _scored(model: Model, prompt: Prompt, alternatives: int, adapters: Json) -> Prompt:
     ids = prompt.ids
     if not alternatives or len(ids) == 1:
-        scores = zip(ids[1:], model.log_probs(ids).tolist(), strict=True)
+        scores = zip(ids[1:], model.log_probs(ids, **adapters).tolist(), strict=True)
         return replace(prompt, scores=[TokenLogprob(token, score) for token, score in scores])
     if len(ids) > (most := MAX_ECHOED_LOGITS // model.vocab_size):
         message = f"the prompt has {len(ids)} tokens, but at most {most} are echoed with alternatives; use logprobs=0"
         raise ApiError(400, message, "logprobs")
-    rows = zip(model.logits(ids[:-1]), ids[1:], strict=True)
+    rows = zip(model.logits(ids[:-1], **adapters), ids[1:], strict=True)
     return replace(prompt, scores=[token_logprob(row, token, alternatives) for row, token in rows])
 
 
@@ -122,11 +124,11 @@ def _response(ctx: RequestContext, request: CompletionRequest, choices: list[Cho
         choice.part(each.text, each.logprobs or _only_end(each), each.finish_reason)
         for choice, each in zip(choices, answers, strict=True)
     ]
-    return response_header(ctx, "cmpl", "text_completion") | {"choices": parts, "usage": usage(ctx, request.n)}
+    return response_header(ctx, request, "cmpl", "text_completion") | {"choices": parts, "usage": usage(ctx, request.n)}
 
 
 async def _chunks(ctx: RequestContext, request: CompletionRequest, choices: list[ChoiceWriter]) -> Events:
-    head, counted = response_header(ctx, "cmpl", "text_completion"), request.stream_options.include_usage
+    head, counted = response_header(ctx, request, "cmpl", "text_completion"), request.stream_options.include_usage
     if counted:
         head["usage"] = None
     for choice in choices if request.echo else ():

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggjit.sampling.options import CONSTRAINTS
+from ggjit.server.adapters import answering_model
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Json
 from ggjit.server.schemas import GenerationRequest, SamplingFields
@@ -44,8 +45,8 @@ def _constraints(request: GenerationRequest) -> Json:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def response_header(ctx: RequestContext, prefix: str, kind: str) -> Json:
-    name = ctx.settings.name
+def response_header(ctx: RequestContext, request: GenerationRequest, prefix: str, kind: str) -> Json:
+    name = answering_model(ctx, request)
     return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": name}
 
 

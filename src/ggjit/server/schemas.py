@@ -175,8 +175,19 @@ class SamplingFields(Schema):
     ignore_eos: bool | None = None
 
 
-class GenerationRequest(SamplingFields):
+class AdapterScale(Schema):
+    id: Integer
+    # Bounded, since activations that overflow an f16 cache make it f32 for every client.
+    scale: Annotated[float, Field(ge=-100, le=100)]
+
+
+class AdapterFields(Schema):
     model: str | None = None
+    lora: Items[AdapterScale] = []
+    control_vectors: Items[AdapterScale] = []
+
+
+class GenerationRequest(SamplingFields, AdapterFields):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     n_predict: Count | None = None
