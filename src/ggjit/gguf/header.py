@@ -3,7 +3,7 @@
 import math
 import mmap
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ class TensorInfo:
     type: str  # "q4_0", or "type 99" for a number that we have no name for
     nbytes: int  # 0 for a type that we have no name for
     offset: int  # from the start of its file
+    paired: bool = False  # MXFP4 that is stored with neighbouring codes in one byte, and is reordered when it is read
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Header:
             if each.offset % alignment:
                 problem = f"has the offset {each.offset}, which is not a multiple of the alignment {alignment}"
                 raise damaged(self.path, f"the tensor {quoted(each.name)} {problem}")
-            infos[each.name] = TensorInfo(each.name, each.shape, each.type, each.nbytes, start + each.offset)
+            infos[each.name] = replace(each, offset=start + each.offset)
         check_extents(infos, self.file_size, self.path)
         return infos
 
@@ -135,13 +136,14 @@ def _read_entry(cursor: Cursor) -> TensorInfo:
     shape = tuple(reversed(sizes))
     if not is_addressable(shape):
         raise cursor.damaged(f"has the impossible shape {shape}")
-    kind = spec.TENSOR_TYPES.get(number)
+    paired = number == spec.PAIRED_MXFP4
+    kind = spec.TENSOR_TYPES.get(spec.TYPE_IDS["mxfp4"] if paired else number)
     if kind is None:
         return TensorInfo(name, shape, f"type {number}", 0, offset)
     row = shape[-1] if shape else 1
     if row % kind.block:
         raise cursor.damaged(f"has rows of {row}, which {kind.name} blocks of {kind.block} do not divide")
-    return TensorInfo(name, shape, kind.name, math.prod(shape) // kind.block * kind.size, offset)
+    return TensorInfo(name, shape, kind.name, math.prod(shape) // kind.block * kind.size, offset, paired)
 
 
 def is_addressable(shape: tuple[int, ...]) -> bool:

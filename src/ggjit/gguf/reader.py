@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
@@ -158,6 +158,12 @@ def _tensor(shard: _Shard, info: TensorInfo) -> Tensor:
             f"the tensor {quoted(info.name)} in {quoted(shard.path)} is stored as {info.type.upper()}, "
             "which ggjit cannot read; get the model in another type"
         ) from None
+    if info.paired and info.nbytes:
+        from ggjit.gguf import mxfp4
+
+        blocks = (*info.shape[:-1], info.shape[-1] // element.block, element.size)
+        raw = mapped_tensor(shard.data, replace(info, type="i8", shape=blocks))
+        return mxfp4.joined(raw[..., 1:], raw[..., 0])
     if shard.header.big_endian:
         return from_bytes(_swapped(shard, info), element, info.shape)
     return mapped_tensor(shard.data, info)

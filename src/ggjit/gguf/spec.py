@@ -76,6 +76,7 @@ TENSOR_TYPES = {
     42: TensorType("q2_0", 64, 18, ((0, 2),)),
     43: _scalar("f8_e4m3", 1),
 }
+PAIRED_MXFP4 = 4  # a number that ggml retired before GGUF, and that Ollama gave to MXFP4 in checkpoints' order
 TYPE_IDS = {kind.name: number for number, kind in TENSOR_TYPES.items()}
 
 

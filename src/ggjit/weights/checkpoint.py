@@ -12,14 +12,13 @@ from typing import Any, Literal
 
 from ggjit import ops
 from ggjit.errors import DTypeError, FormatError, NotFoundError, UnsupportedError, quoted
-from ggjit.gguf import LazyTensors, TensorInfo
+from ggjit.gguf import LazyTensors, TensorInfo, mxfp4
 from ggjit.gguf.files import unreadable
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.ops import Tensor
 from ggjit.text import tokenizer_metadata
 from ggjit.text.json_files import read_json
 from ggjit.text.tokenizers.checkpoint import MAX_VOCABULARY
-from ggjit.weights import mxfp4
 from ggjit.weights.generation_config import generation_metadata
 from ggjit.weights.lora import Adapter
 from ggjit.weights.mapping import OUTPUT, TABLE, Architecture, CheckpointMapping, Settings, TensorRule, text_config
@@ -28,6 +27,7 @@ from ggjit.weights.safetensors import FLOAT_BYTES, INDEX, WEIGHTS, StoredTensor,
 from ggjit.weights.sentence_modules import HADAMARD_MANIFEST, MODULES, read_modules, transformer_prefix
 
 CONFIG = "config.json"
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SUFFIXES = (".json", ".safetensors", ".jinja", ".model")  # of the files that a checkpoint is read from
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle")
 INTEGER_TYPES = ("i8", "i16", "i32", "i64")
@@ -171,11 +171,8 @@ def check_listing(names: Collection[str], place: str) -> None:
     """Refuse a folder or repository whose file names show that it holds no checkpoint that we can read."""
     if transformer_prefix(names) or (CONFIG in names and (WEIGHTS in names or INDEX in names)):
         return
-    if "adapter_config.json" in names:
-        raise UnsupportedError(
-            f"{place} holds an adapter, not a model; convert it with llama.cpp's convert_lora_to_gguf.py, "
-            "and give the result to its base model with --lora or lora="
-        )
+    if PEFT_CONFIG in names:
+        raise UnsupportedError(f"{place} holds an adapter, not a model; give it to its base model with --lora or lora=")
     if safe := sorted(name for name in names if name.endswith((".safetensors", INDEX))):
         if CONFIG not in names:
             raise NotFoundError(f"{place} has weights ({quoted(safe[0])}) but no {CONFIG}; download that too")
@@ -190,6 +187,16 @@ def check_listing(names: Collection[str], place: str) -> None:
     if CONFIG not in names:
         raise NotFoundError(f"{place} holds no model: it has neither a {CONFIG} nor a .gguf file")
     raise NotFoundError(f"{place} has no weights: it lacks both {WEIGHTS} and {INDEX}; download them")
+
+
+def check_peft_listing(names: Collection[str], place: str) -> None:
+    if PEFT_WEIGHTS not in names and "adapter_model.bin" in names:
+        raise UnsupportedError(
+            f"{place} has its adapter as a pickle (adapter_model.bin), which can run code and is never loaded; "
+            "have peft save it as safetensors"
+        )
+    if missing := [name for name in (PEFT_CONFIG, PEFT_WEIGHTS) if name not in names]:
+        raise NotFoundError(f"{place} is not a PEFT adapter: it lacks {' and '.join(missing)}")
 
 
 def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, CheckpointMapping]:

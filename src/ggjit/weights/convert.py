@@ -18,19 +18,21 @@ from ggjit.ops.core.creation import materialize
 from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_files, read_checkpoint
 from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
 from ggjit.weights.lora import Location, Lora, read_adapters
+from ggjit.weights.ollama_layout import from_ollama
+from ggjit.weights.ollama_store import StoredModel
 from ggjit.weights.quant_mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
 from ggjit.weights.registry import architecture
-from ggjit.weights.sources import resolve
+from ggjit.weights.sources import find
 
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
 
 
 def open_model(source: Location, quant: str | None = None, lora: Lora = None) -> ModelFile:
-    """The model at `source` (see `resolve`), to be run. `quant` is a mix, or None to keep the weights' types."""
+    """The model at `source` (see `find`), to be run. `quant` is a mix, or None to keep the weights' types."""
     mix = None if quant is None else mix_named(quant)
     adapters = read_adapters(lora)  # first, since a misspelt path should not cost a download
     model = _read(source, to_run=True)
-    return replace(_quantized(model, mix) if mix else model, adapters=adapters)
+    return replace(_quantized(model, mix) if mix else model, adapters=model.adapters + adapters)
 
 
 def convert(
@@ -149,7 +151,8 @@ def _main_type(tensors: Mapping[str, Tensor]) -> str:
 
 
 def _read(source: Location, to_run: bool) -> ModelFile:
-    path = resolve(source)
+    found = find(source)
+    path = found.path if isinstance(found, StoredModel) else found
     if os.path.isdir(path):
         return read_checkpoint(path)
     file = GGUF(path)
@@ -161,6 +164,14 @@ def _read(source: Location, to_run: bool) -> ModelFile:
         raise UnsupportedError(f"{quoted(path)} is an image or audio projector; give the language model's own file")
     if not isinstance(name, str):
         raise FormatError(f"{quoted(path)} is not a model: it has no general.architecture")
+    metadata, tensors = from_ollama(file.metadata, file.tensors) if to_run else (file.metadata, file.tensors)
     if to_run:
-        architecture(name)
-    return ModelFile(file.metadata, file.tensors, paths=file.paths)
+        architecture(metadata["general.architecture"])
+    if not isinstance(found, StoredModel):
+        return ModelFile(metadata, tensors, paths=file.paths)
+    if found.adapters and not to_run:
+        raise UnsupportedError(
+            f"this model has an adapter, which a converted file would lack; convert {quoted(path)} by that path, "
+            f"and load the result with --lora {quoted(found.adapters[0])}"
+        )
+    return ModelFile(found.metadata(metadata), tensors, read_adapters(found.adapters), file.paths)

@@ -26,10 +26,14 @@ class HubModel:
     repo: str
     revision: str
     tag: str | None
+    adapter: bool = False  # whether an adapter is wanted, and not a model
 
 
-def locate(model: HubModel) -> Path:
-    """The model's file or folder. One that is whole in the cache is used with no network call, and is not updated."""
+def locate(model: HubModel, copy: Path | None = None) -> Path:
+    """The model's file or folder. One that is whole in the cache is used with no network call, and is not updated.
+
+    `copy` is the same model elsewhere on this machine, which serves in place of a download.
+    """
     saved = _Listings(model.repo)
     if saved.is_current(model.revision) and (path := _first_complete(model, saved.of(model.revision))):
         return path
@@ -44,7 +48,7 @@ def locate(model: HubModel) -> Path:
         else:
             unlisted.append(snapshot)
     named = [(each, _files(each)) for each in unlisted if model.tag in _files(each)]  # a file's name needs no listing
-    if path := _first_complete(model, named + saved.of(model.revision)):
+    if path := _first_complete(model, named + saved.of(model.revision)) or copy:
         return path
 
     try:
@@ -70,6 +74,10 @@ def locate(model: HubModel) -> Path:
 
 def _gather(model: HubModel, names: Collection[str], fetch: Callable[[str], Path], check: bool = False) -> Path:
     """Calls `fetch` for each file of the model. With `check`, an unsupported config is refused before the weights."""
+    if model.adapter and model.tag is None and (checkpoint.PEFT_CONFIG in names or not gguf_models(names)):
+        checkpoint.check_peft_listing(names, model.repo)
+        fetch(checkpoint.PEFT_CONFIG)
+        return fetch(checkpoint.PEFT_WEIGHTS).parent
     if model.tag is not None or (gguf_models(names) and not has_checkpoint(names)):
         first, *_ = map(fetch, choose_gguf(names, model.repo, model.tag))
         return first

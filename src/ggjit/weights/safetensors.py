@@ -49,9 +49,10 @@ def is_plain_name(name: str) -> bool:
     return name.isprintable() and bool(name.strip(". ")) and not any(mark in name for mark in "/\\:")
 
 
-def read_safetensors(folder: Path) -> dict[str, StoredTensor]:
+def read_safetensors(folder: Path, *files: str) -> dict[str, StoredTensor]:
+    """The tensors in the named files, or else in the checkpoint's."""
     stored: dict[str, StoredTensor] = {}
-    paths, header_bytes = [folder / as_path(f"./{name}") for name in weight_files(folder)], 0
+    paths, header_bytes = [folder / as_path(f"./{name}") for name in files or weight_files(folder)], 0
     if len(paths) > 1 and (missing := [path for path in paths if not os.path.lexists(path)]):
         raise NotFoundError(
             f"{quoted(folder)} is missing {len(missing)} of its {len(paths)} shards: "

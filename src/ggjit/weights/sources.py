@@ -1,18 +1,20 @@
-"""Resolves a model's path, hub name or URL to a local file or folder, downloading it if need be."""
+"""Resolves a model's path, hub name, URL or Ollama name to a local file or folder, downloading it if need be."""
 
 import errno
 import os
 import re
 import stat
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import parse_qs, unquote
 
-from ggjit.errors import ArgumentError, Error, FormatError, NotFoundError, quoted
+from ggjit.errors import ArgumentError, Error, FileError, FormatError, NotFoundError, quoted
 from ggjit.gguf import spec
 from ggjit.gguf.files import as_path, map_file, unreadable
 from ggjit.weights import checkpoint, safetensors
 from ggjit.weights.file_choice import gguf_models, has_checkpoint, listed
 from ggjit.weights.hub import HubModel, locate
+from ggjit.weights.ollama_store import StoredModel, find_model, store_contents
 
 _HOST = r"(?i:(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/|hf://)"
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
@@ -25,8 +27,14 @@ _PAGE = (
 )
 
 
-def resolve(source: str | os.PathLike[str]) -> Path:
-    """A GGUF file or a checkpoint's folder, given a path or a name on the hub. A path that exists wins."""
+def resolve(source: str | os.PathLike[str], adapter: bool = False) -> Path:
+    """The GGUF file or the checkpoint's folder that `find` gives."""
+    found = find(source, adapter)
+    return found.path if isinstance(found, StoredModel) else found
+
+
+def find(source: str | os.PathLike[str], adapter: bool = False) -> Path | StoredModel:
+    """A path that exists wins, then a name on the hub, then one in Ollama's store."""
     path = as_path(source)
     try:
         return _in_folder(path) if stat.S_ISDIR(path.stat().st_mode) else _lone_file(path)
@@ -39,11 +47,30 @@ def resolve(source: str | os.PathLike[str]) -> Path:
         if os.path.lexists(path) or not (absent or is_hidden):
             raise unreadable(path, error) from error
     if isinstance(source, str) and (model := _hub_model(source.strip())):
-        return locate(model)
+        return locate(replace(model, adapter=True)) if adapter else _on_hub(model, source.strip())
+    if isinstance(source, str) and not adapter and (stored := find_model(source.strip())):
+        return stored
     raise NotFoundError(
         f"{quoted(source if isinstance(source, str) else path)} does not exist; a model is a .gguf file, "
         "a Hugging Face folder, a name like owner/name@revision:tag, or a model's address on huggingface.co"
+        f"{store_contents() if isinstance(source, str) and not adapter else ''}"
     )
+
+
+def _on_hub(model: HubModel, text: str) -> Path | StoredModel:
+    """Ollama's copy of a hub model saves a download. Any other model of its store yields to the hub's of that name."""
+    if re.match(_HOST, text):
+        stored = find_model(text)
+        path = locate(model, stored.path if stored else None)
+        return stored if stored and path == stored.path else path
+    try:
+        return locate(model)
+    except FileError as error:
+        if stored := find_model(text):
+            return stored
+        if contents := store_contents():
+            raise type(error)(f"{error}{contents}") from None
+        raise
 
 
 def _hub_model(text: str) -> HubModel | None:
@@ -61,7 +88,7 @@ def _hub_model(text: str) -> HubModel | None:
 
 def _lone_file(path: Path) -> Path:
     """The file, unless its name shows that it is part of a checkpoint. The GGUF reader judges all else by content."""
-    if path.name in (checkpoint.CONFIG, safetensors.INDEX, "adapter_config.json") or path.suffix == ".safetensors":
+    if path.name in (checkpoint.CONFIG, safetensors.INDEX, checkpoint.PEFT_CONFIG) or path.suffix == ".safetensors":
         with map_file(path) as data:
             if data[:4] == spec.MAGIC:
                 return path

@@ -1,4 +1,4 @@
-"""MXFP4 as checkpoints store it: the exponents in a tensor of their own, and neighbouring codes in one byte."""
+"""MXFP4 as checkpoints and Ollama's first files store it, with neighbouring codes in one byte."""
 
 from ggjit import dtypes, lang
 from ggjit.dtypes.nonlinear import MXFP4
