@@ -109,7 +109,12 @@ def _loaders(
     """A function that makes each GGUF tensor. Every stored tensor must be used, or match a pattern in `ignored`."""
     loaders: dict[str, Callable[[], Tensor]] = {}
     used: set[str] = set()
-    for weight in weights:
+
+    def fits(rule: TensorRule) -> bool:
+        return all(each in stored and stored[each].info.shape == rule.shape_of(each) for each in rule.sources)
+
+    fitted = {each.name for each in weights if fits(each)}  # alternatives may differ in their shapes alone
+    for weight in (each for each in weights if each.name not in fitted or fits(each)):
         if weight.name not in loaders and not stored.keys().isdisjoint(weight.sources):
             for source in weight.sources:
                 if source not in stored:

@@ -117,7 +117,8 @@ def _quantized(model: ModelFile, mix: str, importance: Importance | None = None)
             return tensor.astype(choices[name].dtype, weights.get(name))
         return tensor.astype("f32") if mix == "f32" and name in shapes else tensor
 
-    return ModelFile(metadata, LazyTensors({name: partial(converted, name) for name in model.tensors}))
+    tensors = LazyTensors({name: partial(converted, name) for name in model.tensors})
+    return replace(model, metadata=metadata, tensors=tensors)
 
 
 def _report_fallbacks(choices: Mapping[str, Choice]) -> None:
