@@ -34,7 +34,7 @@ def test_settings_that_transformers_follows(tmp_path, name):
         ("qwen2", {"final_logit_softcapping": 30.0}),
         ("gemma3", {"partial_rotary_factor": 0.5}),
         ("gpt-oss", {"partial_rotary_factor": 0.5}),
-        ("bert", {"model_type": "xlm-roberta"}),
+        ("bert", {"model_type": "electra"}),
     ],
 )
 def test_settings_that_are_refused(tmp_path, variant, changes):

@@ -1,6 +1,7 @@
 """`Model.embed`: tokenizes texts, runs them, and pools their final hidden states into vectors."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,9 +19,9 @@ from ggjit.weights.pooling import Pooling
 class Embedder:
     def __init__(self, file: ModelFile, inputs: InputProcessor, states: HiddenStates, encoder: bool) -> None:
         settings = model_settings(file.metadata)
-        self._pooling = Pooling.load(settings, file.tensors, partial(find_tensor, file.tensors))
-        self._input, self._states, self._encoder = EmbeddingInput.read(settings), states, encoder
-        self._inputs = inputs
+        self.pooling = Pooling.load(settings, file.tensors, partial(find_tensor, file.tensors))
+        self._input = replace(EmbeddingInput.read(settings), encoder=encoder)
+        self._inputs, self._states, self._encoder = inputs, states, encoder
 
     def embed(
         self,
@@ -31,7 +32,7 @@ class Embedder:
         prompt: str | None,
         prompt_name: str | None,
     ) -> NDArray[np.float32]:
-        pool, prefix = self._pooling.chosen(self._encoder, pooling, normalize), self._input.prompt(prompt, prompt_name)
+        pool, prefix = self.pooling.chosen(self._encoder, pooling, normalize), self._input.prompt(prompt, prompt_name)
         if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | Mapping):
             raise ArgumentError(f"expected a text, or a list of texts or of lists of ids, not {type(texts).__name__}")
         inputs = self._inputs

@@ -15,16 +15,18 @@ from ggjit.runtime.model_loader import Weights
 @dataclass(frozen=True)
 class LayerNorm:
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
     eps: float
 
     @staticmethod
-    def load(weights: Weights, name: str) -> LayerNorm:
-        weight, bias = (weights.vector(f"{name}.{part}", weights.width) for part in ("weight", "bias"))
-        return LayerNorm(weight, bias, weights.settings.number("attention.layer_norm_epsilon"))
+    def load(weights: Weights, name: str, bias: bool = True) -> LayerNorm:
+        weight = weights.vector(f"{name}.weight", weights.width)
+        shift = weights.vector(f"{name}.bias", weights.width) if bias else None
+        return LayerNorm(weight, shift, weights.settings.number("attention.layer_norm_epsilon"))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return ops.norm(x, self.eps) * self.weight + self.bias
+        y = ops.norm(x, self.eps) * self.weight
+        return y if self.bias is None else y + self.bias
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """`Tokenizer`, which encodes text and chats and decodes ids, as a model's GGUF metadata describes."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, Self, SupportsIndex
 
 from ggjit.errors import ArgumentError, DTypeError, FormatError, UnsupportedError
@@ -13,7 +15,7 @@ from ggjit.text.tokenizers.bpe import BPE
 from ggjit.text.tokenizers.decoders import Decoder, Pieces, StreamDecoder, clean_up
 from ggjit.text.tokenizers.llama_cpp import always_wants_bos, implied_pipeline
 from ggjit.text.tokenizers.oniguruma import time_limit
-from ggjit.text.tokenizers.pipeline import KEY, Pipeline
+from ggjit.text.tokenizers.pipeline import KEY, Pipeline, usual_pair
 from ggjit.text.tokenizers.special_tokens import SpecialTokens
 from ggjit.text.tokenizers.splitter import Splitter
 from ggjit.text.tokenizers.steps import malformed, unsupported
@@ -29,7 +31,7 @@ class Tokenizer:
     """Turns text into token ids and back, as a model's GGUF metadata describes. Threads may share one.
 
     `bos` and `eos` are ids, or None. `stop_tokens` holds every id that ends a generation. `drops_first_space` is
-    whether decoding leaves out a space at the start of a text.
+    whether decoding leaves out a space at the start of a text. `pair` is as in `Pipeline`.
     """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
@@ -60,6 +62,8 @@ class Tokenizer:
             self._after = _added_ids(metadata, "eos", pipeline.after, vocabulary)
             if stored or not always_wants_bos(metadata):
                 self._before = _added_ids(metadata, "bos", pipeline.before, vocabulary)
+        roberta = [vocabulary.tokens[token] for token in self._after] == ["</s>"]
+        self.pair = pipeline.pair or usual_pair(self._before, self._after, roberta)
         self._controls = frozenset(vocabulary.controls.values())
         self._pieces = {special: Pieces(vocabulary, decoder, bool(stored), special) for special in (False, True)}
         written = vocabulary.user_defined | ({} if pipeline.split_special_tokens else vocabulary.controls)
@@ -89,6 +93,20 @@ class Tokenizer:
         opened = parse_special and ids[: len(self._before)] == self._before
         closed = parse_special and ids[-len(self._after) :] == self._after
         return ([] if opened else self._before) + ids + ([] if closed else self._after)
+
+    @cached_property
+    def _control_texts(self) -> SpecialTokens:
+        return SpecialTokens(self._vocabulary.controls)
+
+    def encode_template(self, template: str, texts: Mapping[str, str]) -> list[int]:
+        """The ids of `template` with each {name} filled from `texts`. Control tokens come from the template alone."""
+        ids: list[int] = []
+        for part in self._control_texts.split(template):
+            if isinstance(part, int):
+                ids.append(part)
+            else:
+                ids += self.encode(re.sub(r"\{(\w+)}", lambda name: texts.get(name[1], name[0]), part), False)
+        return ids
 
     def decode(self, ids: Iterable[SupportsIndex], special: bool = False) -> str:
         """The text of `ids`, with control tokens only if `special`. Bytes that are not UTF-8 become U+FFFD."""

@@ -73,12 +73,12 @@ class EmbeddingInput:
 
     def _encode(self, tokenizer: Tokenizer, prompt: str, text: str) -> list[int]:
         if self.chat:
-            system = [{"role": "system", "content": self._cased(prompt)}] if prompt else []
-            user = {"role": "user", "content": self._cased(text)}
+            system = [{"role": "system", "content": self.cased(prompt)}] if prompt else []
+            user = {"role": "user", "content": self.cased(text)}
             return tokenizer.encode_chat([*system, user], self.generation_prompt)
         if not prompt or not _names_control_tokens(tokenizer, prompt):
-            return tokenizer.encode(self._cased(prompt + text), parse_special=self.encoder)
-        if _names_control_tokens(tokenizer, text := self._cased(text)):
+            return tokenizer.encode(self.cased(prompt + text), parse_special=self.encoder)
+        if _names_control_tokens(tokenizer, text := self.cased(text)):
             opening, closing = self.frame(tokenizer, "")
             return opening + tokenizer.encode(prompt, False, True) + tokenizer.encode(text, False) + closing
         return tokenizer.encode(prompt + text, parse_special=True)
@@ -86,9 +86,7 @@ class EmbeddingInput:
     def frame(self, tokenizer: Tokenizer, prompt: str) -> tuple[list[int], list[int]]:
         """The special tokens that open and close every text. Truncation keeps them."""
         if self.chat:
-            one, other = (self.encode(tokenizer, prompt, text)[::-1] for text in ("1", "a b"))
-            shared = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-            return [], [token for token, _ in shared][::-1]
+            return [], shared_ending(*(self.encode(tokenizer, prompt, text) for text in ("1", "a b")))
         whole, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special=False)
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
         return whole[:start], whole[start + len(bare) :]
@@ -108,13 +106,18 @@ class EmbeddingInput:
         kept = start if self.cuts_start else length - end
         return ids[:kept] + ids[len(ids) - (length - kept) :]
 
-    def _cased(self, text: str) -> str:
+    def cased(self, text: str) -> str:
         """The tokenizers package lowers each character alone, so no sigma is a final one."""
         return (
             text.replace("\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER SIGMA}").lower()
             if self.lower
             else text
         )
+
+
+def shared_ending(one: list[int], other: list[int]) -> list[int]:
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(one[::-1], other[::-1], strict=False))
+    return [token for token, _ in shared][::-1]
 
 
 def _names_control_tokens(tokenizer: Tokenizer, text: str) -> bool:

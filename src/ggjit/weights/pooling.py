@@ -1,4 +1,4 @@
-"""Turns the hidden states of a text into one vector, as sentence-transformers' Pooling and later modules do."""
+"""Turns the hidden states of a text into a vector, as sentence-transformers' modules do, or into a reranker's score."""
 
 from __future__ import annotations
 
@@ -20,6 +20,10 @@ Find = Callable[..., Tensor]  # a tensor by its name and its sizes, of which any
 
 MAX_MODULES = 32
 POOLING_TYPES = (None, "mean", "cls", "lasttoken")  # by GGUF's pooling_type
+RANK = 4  # the pooling_type of a reranker
+SCORE = "cls.output.weight"  # the last layer of its head
+ANSWER_KEYS = ("classifier.true_token_id", "classifier.false_token_id")  # of a reranker that scores by its logits
+CLASSIFIER_ACTIVATIONS = {"gelu": "GELU", "tanh": "Tanh", "silu": "SiLU", "relu": "ReLU"}
 POOLING_CHOICES = {"mean": "mean", "last": "lasttoken", "cls": "cls"}
 _LAYER_NORM_EPS = 1e-5  # torch's default, which the module does not let anyone change
 
@@ -54,11 +58,19 @@ class Pooling:
     truncate_dim: int | None
     width: int  # of a vector, before `truncate_dim`
     unit_at_end: bool = False  # after `truncate_dim`, which otherwise leaves a vector shorter
+    ranks: bool = False  # the model is a reranker: its vector is one score, or with no `modes` it scores by its logits
 
     @staticmethod
     def load(settings: Settings, tensors: Container[str], find: Find) -> Pooling:
         """Where a file does not say whether to normalize, vectors get unit length, as from llama.cpp's tools."""
-        declared = POOLING_TYPES[int(settings.choice("pooling_type", *range(len(POOLING_TYPES))))]
+
+        def array(name: str, *shape: int | None) -> Array:
+            return np.array(find(name, *shape).astype("f32").numpy())
+
+        kind = int(settings.choice("pooling_type", *range(RANK + 1)))
+        if SCORE in tensors:
+            return _classifier(settings, tensors, array)
+        declared = None if kind == RANK else POOLING_TYPES[kind]
         modes = settings.texts("embed.pooling_modes", MAX_MODULES) or ([declared] if declared else [])
         if not MODES.keys() >= set(modes):
             raise settings.invalid("embed.pooling_modes", modes, f"among {', '.join(MODES)}")
@@ -66,10 +78,6 @@ class Pooling:
         present = {number: "dense Identity" for number in (2, 3) if f"dense_{number}.weight" in tensors}
         steps = dict(enumerate(settings.texts("embed.modules", MAX_MODULES), 2)) or present
         width, modules = settings.count("embedding_length") * max(len(modes), 1), list[Callable[[Array], Array]]()
-
-        def array(name: str, *shape: int | None) -> Array:
-            return np.array(find(name, *shape).astype("f32").numpy())
-
         for number, step in steps.items():
             match step.split():
                 case ["normalize"]:
@@ -87,11 +95,17 @@ class Pooling:
                     width = len(matrix)
                 case _:
                     raise UnsupportedError(f"embed.modules in {settings.origin} has {step!r:.80}, which ggjit lacks")
+        if kind == RANK and (width != 1 or not modes):
+            raise UnsupportedError(f"{settings.origin} sets pooling_type to {RANK}, rank, but the model lacks {SCORE}")
+        if kind == RANK or settings.get(ANSWER_KEYS[0]) is not None:
+            return Pooling(tuple(modes), tuple(modules), False, None, 1, ranks=True)
         kept = settings.count("embed.truncate_dim", 0, least=0) or None
         return Pooling(tuple(modes), tuple(modules), settings.flag("pooling_normalize", True), kept, width)
 
     def chosen(self, encoder: bool, pooling: str | None, normalize: bool | None) -> Pooling:
         """Applies a caller's options. As in sentence-transformers, an encoder's default is the mean."""
+        if self.ranks:
+            raise UnsupportedError("this model is a reranker: it gives scores (Model.rerank), not embeddings")
         modes, width = self.modes, self.width
         if pooling is not None:
             if not isinstance(pooling, str) or pooling.lower() not in POOLING_CHOICES:
@@ -139,8 +153,41 @@ class _Dense:
         return y + (x if self.shortcut is None else self.shortcut @ x) if self.residual else y
 
 
-def _layer_norm(weight: Array, bias: Array, x: Array) -> Array:
-    return np.asarray((x - x.mean()) / math.sqrt(x.var() + _LAYER_NORM_EPS) * weight + bias)
+def _classifier(settings: Settings, tensors: Container[str], array: Callable[..., Array]) -> Pooling:
+    """llama.cpp's `cls.*` tensors: a square layer and its norm, which decoders lack, and then the score.
+
+    Files may not name the pooling and the activation, but only ModernBERT has the norm, and DistilBERT no token types.
+    """
+    width, modules = settings.count("embedding_length"), list[Callable[[Array], Array]]()
+    square, normed = "cls.weight" in tensors, "cls.norm.weight" in tensors
+
+    def bias(name: str, size: int) -> Array | float:
+        return array(f"{name}.bias", size) if f"{name}.bias" in tensors else 0.0
+
+    if square:
+        usual = "gelu" if normed else "tanh" if "token_types.weight" in tensors else "relu"
+        activation = CLASSIFIER_ACTIVATIONS[settings.choice("classifier.activation", usual, *CLASSIFIER_ACTIVATIONS)]
+        modules.append(_Dense(array("cls.weight", width, width), bias("cls", width), activation, False, None))
+    elif "token_embd_norm.weight" in tensors:
+        raise UnsupportedError(
+            f"this reranker has {SCORE} but not cls.weight, the pooler, which llama.cpp's converter drops from BERT; "
+            "its scores would be wrong, so load its checkpoint, or convert that with ggjit"
+        )
+    if normed:
+        eps = settings.number("attention.layer_norm_epsilon")
+        modules.append(partial(_layer_norm, array("cls.norm.weight", width), bias("cls.norm", width), eps=eps))
+    matrix, labels = array(SCORE, None, width), settings.get("classifier.output_labels")
+    modules.append(_Dense(matrix, bias("cls.output", len(matrix)), "Identity", False, None))
+    if len(matrix) == 2 and labels in (["yes", "no"], ["no", "yes"]):
+        modules.append(lambda logits: logits[[labels.index("yes")]] - logits[labels.index("no")])
+    elif len(matrix) != 1:
+        raise UnsupportedError(f"this model is a classifier with {len(matrix)} labels, and a reranker has one")
+    mode = POOLING_TYPES[int(settings.choice("classifier.pooling_type", 1 if normed else 2 if square else 3, 1, 2, 3))]
+    return Pooling((str(mode),), tuple(modules), False, None, 1, ranks=True)
+
+
+def _layer_norm(weight: Array, bias: Array | float, x: Array, eps: float = _LAYER_NORM_EPS) -> Array:
+    return np.asarray((x - x.mean()) / math.sqrt(x.var() + eps) * weight + bias)
 
 
 def _unit(x: Array) -> Array:

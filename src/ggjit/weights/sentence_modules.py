@@ -10,7 +10,8 @@ from typing import Any
 from ggjit.errors import FormatError, UnsupportedError, quoted
 from ggjit.text.json_files import read_json
 from ggjit.weights.mapping import Settings, TensorRule
-from ggjit.weights.pooling import ACTIVATIONS, MAX_MODULES, MODES, POOLING_TYPES
+from ggjit.weights.pooling import ACTIVATIONS, ANSWER_KEYS, MAX_MODULES, MODES, POOLING_TYPES, RANK
+from ggjit.weights.registry import CLASSIFIER
 
 MODULES = "modules.json"
 HADAMARD_MANIFEST = "hadamard_packing.json"
@@ -30,6 +31,12 @@ _MODE_FLAGS = {
     "weightedmean_tokens": "weightedmean",
     "lasttoken": "lasttoken",
 }
+# For each task of a Transformer, transformers' name for its result, and sentence-transformers'.
+_OUTPUTS = {
+    "feature-extraction": ("last_hidden_state", "token_embeddings"),
+    "sequence-classification": ("logits", "scores"),
+    "text-generation": ("logits", "causal_logits"),
+}
 # Arguments that say how the libraries load, pad or compute, and not what.
 _LOADING = {
     *("trust_remote_code", "revision", "token", "cache_dir", "local_files_only", "use_fast", "use_safetensors"),
@@ -44,6 +51,7 @@ class Modules:
     transformer: Path  # the folder of its checkpoint
     settings: dict[str, Any] = field(default_factory=dict)  # GGUF keys without the architecture's prefix
     weights: dict[Path, list[TensorRule]] = field(default_factory=dict)  # by the folder that holds them
+    pooled: bool = False  # they take the transformer's hidden states, and not what its head gives
 
 
 def transformer_prefix(names: Collection[str]) -> str:
@@ -66,17 +74,25 @@ def module_files(names: Collection[str]) -> list[str]:
 
 def read_modules(folder: Path) -> Modules:
     if not os.path.lexists(folder / MODULES):
-        return Modules(folder)
+        classifies = CLASSIFIER in str(_config(folder / "config.json", optional=True).get("architectures"))
+        return Modules(folder, _transformer(folder, "sequence-classification") if classifies else {})
     model = _config(folder / _MODEL_CONFIG, optional=True)
-    if (kind := model.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
-        raise UnsupportedError(f"{model.origin} declares a {kind!r:.40}, and ggjit has only SentenceTransformer models")
-    (_, transformer), (_, pooling), *rest = _listed(folder)
-    settings = _prompts(model) | _transformer(transformer) | _pooling(_config(pooling / "config.json"))
+    ranks = model.choice("model_type", "SentenceTransformer", "CrossEncoder") == "CrossEncoder"
+    (_, transformer), *rest = _listed(folder, ranks)
+    settings = _prompts(model) | ({"embed.chat": False} if ranks else {})
+    match rest:
+        case []:
+            return Modules(transformer, settings | _transformer(transformer, "sequence-classification"))
+        case [("LogitScore", path)]:
+            return Modules(transformer, settings | _transformer(transformer, "text-generation") | _logit_score(path))
+    settings |= _transformer(transformer, "feature-extraction") | _pooling(
+        _config(rest.pop(0)[1] / "config.json"), ranks
+    )
     steps, weights = list[str](), {}
     for kind, path in rest:
         number, config = 2 + len(steps), _config(path / "config.json", optional=kind in ("Normalize", "Dropout"))
-        for key in ("module_input_name", "module_output_name"):
-            config.choice(key, "sentence_embedding")
+        config.choice("module_input_name", "sentence_embedding")
+        config.choice("module_output_name", "sentence_embedding", *["scores"] * (ranks and path == rest[-1][1]))
         if kind == "Dense":
             step, sizes, weights[path] = _dense(config, f"dense_{number}")
             steps.append(step)
@@ -87,23 +103,27 @@ def read_modules(folder: Path) -> Modules:
             weights[path] = [TensorRule(f"layer_norm_{number}.{x}", f"norm.{x}", shape) for x in ("weight", "bias")]
         elif kind == "Normalize":
             steps.append("normalize")
+    if ranks and settings.get("embedding_length_out") != 1:
+        raise UnsupportedError(f"{model.origin} declares a CrossEncoder, but no Dense module ends it with one score")
     settings["pooling_normalize"] = last = steps[-1:] == ["normalize"]
     if steps := steps[: len(steps) - last]:
         settings["embed.modules"] = steps
-    return Modules(transformer, settings, weights)
+    return Modules(transformer, settings, weights, pooled=True)
 
 
 def _config(path: Path, optional: bool = False) -> Settings:
     return Settings({} if optional and not os.path.lexists(path) else read_json(path), quoted(path))
 
 
-def _listed(folder: Path) -> list[tuple[str, Path]]:
-    """Each module's class and folder."""
+def _listed(folder: Path, ranks: bool) -> list[tuple[str, Path]]:
+    """Each module's class and folder. A reranker needs no Pooling."""
     origin, modules = quoted(folder / MODULES), []
-    for number, module in enumerate(read_json(folder / MODULES, kind=list)):
+    listed = read_json(folder / MODULES, kind=list)
+    second = ["Pooling", "LogitScore"] if ranks and len(listed) == 2 else ["Pooling"]
+    for number, module in enumerate(listed):
         if not isinstance(module, dict) or not isinstance(name := module.get("type"), str):
             raise FormatError(f"{origin} lists a module that has no type")
-        kinds = {0: ["Transformer"], 1: ["Pooling"]}.get(number, ["Dense", "LayerNorm", "Normalize", "Dropout"])
+        kinds = {0: ["Transformer"], 1: second}.get(number, ["Dense", "LayerNorm", "Normalize", "Dropout"])
         if not name.startswith("sentence_transformers.") or name.rpartition(".")[2] not in kinds:
             raise UnsupportedError(
                 f"{origin} has {name!r:.120} as module {number}, where ggjit has only sentence-transformers' own "
@@ -113,7 +133,7 @@ def _listed(folder: Path) -> list[tuple[str, Path]]:
         if not isinstance(path, str) or not re.fullmatch(r"\.?|\w[\w .-]{0,99}/?", path, re.ASCII):
             raise FormatError(f"{origin} has a module in {path!r:.80}, not in a folder like 1_Pooling")
         modules.append((name.rpartition(".")[2], folder / path))
-    if not 2 <= len(modules) <= MAX_MODULES:
+    if not 2 - ranks <= len(modules) <= MAX_MODULES:
         raise UnsupportedError(f"{origin} must list a Transformer and its Pooling, and at most {MAX_MODULES} modules")
     return modules
 
@@ -134,17 +154,17 @@ def _prompts(model: Settings) -> dict[str, Any]:
     return settings
 
 
-def _transformer(folder: Path) -> dict[str, Any]:
+def _transformer(folder: Path, task: str) -> dict[str, Any]:
     """How texts become tokens. Newer folders keep the length in the tokenizer's config."""
     configs = (_config(folder / name, optional=True) for name in _TRANSFORMER_CONFIGS)
     config = next((each for each in configs if each.values), Settings({}))
-    config.choice("transformer_task", "feature-extraction")
-    config.choice("module_output_name", "token_embeddings")
+    config.choice("transformer_task", task)
+    config.choice("module_output_name", _OUTPUTS[task][1])
     modalities, processing = config.section("modality_config"), config.section("processing_kwargs")
     as_chat = modalities.get("message") is not None
     route = modalities.section("message" if as_chat else "text")
     route.choice("method", "forward")
-    route.choice("method_output_name", "last_hidden_state")
+    route.choice("method_output_name", _OUTPUTS[task][0])
     given = config.section("tokenizer_args" if config.get("tokenizer_args") else "processor_kwargs")
     text, chat = processing.section("text"), processing.section("chat_template")
     text.choice("truncation", True, "longest_first", "only_first")
@@ -166,7 +186,14 @@ def _transformer(folder: Path) -> dict[str, Any]:
     return settings
 
 
-def _pooling(config: Settings) -> dict[str, Any]:
+def _logit_score(folder: Path) -> dict[str, Any]:
+    config = _config(folder / "config.json")
+    config.choice("module_input_name", "causal_logits")
+    names = ["true_token_id", *["false_token_id"] * (config.get("false_token_id") is not None)]
+    return {key: config.count(name, least=0) for key, name in zip(ANSWER_KEYS, names, strict=False)}
+
+
+def _pooling(config: Settings, ranks: bool) -> dict[str, Any]:
     flagged = [mode for flag, mode in _MODE_FLAGS.items() if config.flag(f"pooling_mode_{flag}")]
     flagged += [key for key in config.unread() if key.startswith("pooling_mode_") and config.get(key)]
     given = config.get("pooling_mode", flagged or "mean")
@@ -175,6 +202,8 @@ def _pooling(config: Settings) -> dict[str, Any]:
         if mode not in list(MODES):
             raise UnsupportedError(f"{config.origin} pools by {mode!r:.80}; ggjit has {', '.join(MODES)}")
     settings = {} if config.flag("include_prompt", True) else {"embed.include_prompt": False}
+    if ranks:
+        return {**settings, "pooling_type": RANK, "embed.pooling_modes": modes}
     if len(modes) == 1 and modes[0] in POOLING_TYPES:
         return {**settings, "pooling_type": POOLING_TYPES.index(modes[0])}
     return {**settings, "embed.pooling_modes": modes}

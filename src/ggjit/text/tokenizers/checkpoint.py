@@ -20,7 +20,7 @@ from ggjit.text.tokenizers.hf_config import (
 )
 from ggjit.text.tokenizers.llama_cpp import nearest_keys
 from ggjit.text.tokenizers.normalizers import Normalizer
-from ggjit.text.tokenizers.pipeline import KEY, Pipeline
+from ggjit.text.tokenizers.pipeline import FIRST, KEY, SECOND, Pipeline
 from ggjit.text.tokenizers.sentencepiece_file import read_sentencepiece
 from ggjit.text.tokenizers.splitter import Splitter
 from ggjit.text.tokenizers.steps import Json, malformed
@@ -206,7 +206,8 @@ def _special_ids(
     if not has_json:
         before = found["bos"][:1] if config.get("add_bos_token", True) else []
         after = found["eos"][:1] if config.get("add_eos_token") else []
-    if not all(type(token) is int and 0 <= token < len(tokens) for token in before + after):
+    paired = [token for token, _ in pipeline.pair if token not in (FIRST, SECOND)]
+    if not all(type(token) is int and 0 <= token < len(tokens) for token in before + after + paired):
         raise FormatError(f"the post_processor of tokenizer.json adds a token that is not among the {len(tokens)}")
     found |= {"bos": before or found["bos"], "eos": ends} | ({"sep": after} if kind == "bert" and after else {})
     keys: dict[str, Any] = {f"{ROLE_NAMES[name]}_token_id": ids[0] for name, ids in found.items() if ids}
@@ -217,6 +218,8 @@ def _special_ids(
         keys["token_type_count"] = int(model_config.get("type_vocab_size") or 2)
     # Always written, since a reader's default goes by the pre-tokenizer's name, which several models share.
     keys |= {"add_bos_token": bool(before), "add_eos_token": bool(after) and (kind != "bert" or bool(ends))}
+    if kind != "bert" and after and "seperator_token_id" in keys:  # llama.cpp then doubles it between two texts
+        keys["add_sep_token"] = paired == before + after * 3
     if after and kind != "bert" and after[-1] in ends:
         keys["eos_token_id"] = after[-1]
     return replace(pipeline, before=before, after=after, end_tokens=ends), keys

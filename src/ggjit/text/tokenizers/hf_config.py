@@ -7,7 +7,7 @@ from typing import Any
 
 from ggjit.errors import UnsupportedError
 from ggjit.text.tokenizers.llama_cpp import MARK_SPACES, PREPEND_MARK, sentencepiece_decoder, sentencepiece_normalizer
-from ggjit.text.tokenizers.pipeline import Pipeline
+from ggjit.text.tokenizers.pipeline import FIRST, SECOND, Pipeline, usual_pair
 from ggjit.text.tokenizers.pretokenizers import TEKKEN
 from ggjit.text.tokenizers.sentencepiece_file import SentencePieceModel
 from ggjit.text.tokenizers.steps import Json, prepend_scheme, setting, steps, unsupported
@@ -25,6 +25,7 @@ _BERT_SETTINGS = {
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
 _PLAIN_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")  # these take tokenizer.json as it is
+_TYPED_CLASSES = ("", "BertTokenizer", "ElectraTokenizer")  # these give the model token types
 _CLASS_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GemmaTokenizer": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"},
@@ -57,9 +58,11 @@ def json_pipeline(spec: Json, config: Json) -> Pipeline:
             words = [{**step, "add_prefix_space": wanted} if step["type"] == "ByteLevel" else step for step in words]
         elif model.get("byte_fallback") and wanted is (not _prepends(normalizer + words)) and name != "GemmaTokenizer":
             normalizer, words, decoder = [], [_metaspace(config, wanted)], sentencepiece_decoder(wanted)
-    before, after = _post_processor_ids(steps(spec.get("post_processor")), model["type"])
+    before, after, pair = _post_processor_ids(steps(spec.get("post_processor")), model["type"])
+    if "token_type_ids" not in (config.get("model_input_names") or ["token_type_ids"] * (name in _TYPED_CLASSES)):
+        pair = [(token, 0) for token, _ in pair]
     decoder = decoder or _default_decoder(model, normalizer + words)
-    return Pipeline(model, normalizer, words, decoder, before, after, **_text_options(config, model["type"]))
+    return Pipeline(model, normalizer, words, decoder, before, after, pair, **_text_options(config, model["type"]))
 
 
 def sentencepiece_pipeline(model: SentencePieceModel, config: Json) -> Pipeline:
@@ -160,13 +163,14 @@ def _text_options(config: Json, model: str) -> dict[str, Any]:
     return {"split_special_tokens": split, "clean_up_tokenization_spaces": clean and model != "BPE"}
 
 
-def _post_processor_ids(processors: list[Json], model: str) -> tuple[list[int], list[int]]:
-    """The ids that the post-processor puts before and after one text."""
+def _post_processor_ids(processors: list[Json], model: str) -> tuple[list[int], list[int], list[tuple[int, int]]]:
+    """The ids that the post-processor puts before and after one text, and `Pipeline.pair`."""
     match [step for step in processors if step["type"] != "ByteLevel"]:  # that one only moves offsets
         case []:
-            return [], []
+            return [], [], [(FIRST, 0), (SECOND, 1)]
         case [{"type": "BertProcessing" | "RobertaProcessing"} as step]:
-            return [step["cls"][1]], [step["sep"][1]]
+            before, after = [step["cls"][1]], [step["sep"][1]]
+            return before, after, usual_pair(before, after, roberta=step["type"] == "RobertaProcessing")
         case [{"type": "TemplateProcessing"} as step]:
             sides: list[list[int]] = [[]]
             for item in step["single"]:
@@ -177,6 +181,10 @@ def _post_processor_ids(processors: list[Json], model: str) -> tuple[list[int], 
                     sides.append([])
                 else:
                     sides[-1] += step["special_tokens"][piece["id"]]["ids"]
+            texts, pair = {"A": [FIRST], "B": [SECOND]}, []
+            for ((kind, piece),) in map(dict.items, step.get("pair") or []):
+                ids = texts[piece["id"]] if kind == "Sequence" else step["special_tokens"][piece["id"]]["ids"]
+                pair += [(token, int(piece.get("type_id", 0))) for token in ids]
             if len(sides) == 2:
-                return sides[0], sides[1]
+                return sides[0], sides[1], pair
     raise unsupported("post_processor", {"type": "Sequence", "processors": processors})

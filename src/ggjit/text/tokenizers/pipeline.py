@@ -12,6 +12,7 @@ from ggjit.text.tokenizers.steps import MAX_STEPS, Json
 
 KEY = "tokenizer.ggml.pipeline"
 MAX_CHARACTERS = 1 << 23
+FIRST, SECOND = -1, -2  # the places of the two texts in `Pipeline.pair`
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Pipeline:
     decoder: list[Json] = field(default_factory=list)
     before: list[int] = field(default_factory=list)  # what the post-processor puts around a text
     after: list[int] = field(default_factory=list)
+    pair: list[tuple[int, int]] = field(default_factory=list)  # its ids around two texts, each with its token type
     end_tokens: list[int] = field(default_factory=list)
     named: dict[str, str] = field(default_factory=dict)  # the variables of a chat template, such as bos_token
     # The added tokens that have each flag.
@@ -48,11 +50,18 @@ class Pipeline:
         it = cls(**json.loads(_check_length(text)))
         lists = [it.before, it.after, it.end_tokens, it.lstrip, it.rstrip, it.single_word, it.normalized, it.symbols]
         lists += [it.outside_model, [token for token, _ in it.spellings]]
+        lists += [[token for token, _ in it.pair if token not in (FIRST, SECOND)], [kind for _, kind in it.pair]]
         if not all(type(ids) is list and all(type(at) is int and 0 <= at < size for at in ids) for ids in lists):
             raise FormatError(f"{KEY} names a token that is out of range for a vocabulary of {size} tokens")
         if not all(isinstance(text, str) for text in [*it.named.values(), *dict(it.spellings).values()]):
             raise FormatError(f"{KEY} has a token whose text is not a string")
         return it
+
+
+def usual_pair(before: list[int], after: list[int], roberta: bool) -> list[tuple[int, int]]:
+    """`Pipeline.pair` in BERT's form, or in RoBERTa's, which has the separator twice and one token type."""
+    second = [*after * roberta, SECOND, *after]
+    return [(token, 0) for token in (*before, FIRST, *after)] + [(token, int(not roberta)) for token in second]
 
 
 def _check_length(text: str) -> str:
