@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ggjit import ops
 from ggjit.errors import ContextError
 from ggjit.nn.linear import Linear
 from ggjit.ops import Tensor
+from ggjit.runtime.adapter_scales import Offsets
 from ggjit.runtime.model_loader import Weights
 
 
@@ -17,15 +18,17 @@ class LayerNorm:
     weight: Tensor
     bias: Tensor | None
     eps: float
+    changes: Offsets = field(default_factory=Offsets)  # by adapters, to the weight
 
     @staticmethod
     def load(weights: Weights, name: str, bias: bool = True) -> LayerNorm:
         weight = weights.vector(f"{name}.weight", weights.width)
         shift = weights.vector(f"{name}.bias", weights.width) if bias else None
-        return LayerNorm(weight, shift, weights.settings.number("attention.layer_norm_epsilon"))
+        changes = Offsets.load(weights, weights.loras.take_norm(f"{name}.weight", weight))
+        return LayerNorm(weight, shift, weights.settings.number("attention.layer_norm_epsilon"), changes)
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = ops.norm(x, self.eps) * self.weight
+        y = ops.norm(x, self.eps) * self.changes.added(self.weight, x)
         return y if self.bias is None else y + self.bias
 
 

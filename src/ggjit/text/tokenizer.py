@@ -94,6 +94,11 @@ class Tokenizer:
         closed = parse_special and ids[-len(self._after) :] == self._after
         return ([] if opened else self._before) + ids + ([] if closed else self._after)
 
+    def encode_plain(self, text: str, as_text: frozenset[int]) -> list[int]:
+        """The ids of a part of a prompt. The names of control tokens stay text, and so do those of `as_text`."""
+        with time_limit(len(text)):
+            return self._encode_parts(self._added.split(text, self._controls | as_text), text)
+
     @cached_property
     def _control_texts(self) -> SpecialTokens:
         return SpecialTokens(self._vocabulary.controls)

@@ -46,7 +46,7 @@ END_TEXTS = (
 )  # fmt: skip
 
 # Code models end a completion by starting the next file. The texts count only where the key is absent.
-_FILE_BREAKS = {
+FILE_BREAKS = {
     "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
@@ -60,7 +60,7 @@ _DEFAULT_IDS = {
 
 # The roles of tokens in a checkpoint, and in GGUF. "seperator" is the format's own spelling.
 ROLE_NAMES = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding", "mask": "mask"}
-_ROLES = (*ROLE_NAMES.values(), "eot", "eom", *_FILE_BREAKS)
+_ROLES = (*ROLE_NAMES.values(), "eot", "eom", *FILE_BREAKS)
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,9 @@ def read_vocabulary(metadata: Mapping[str, Any], kind: str, pipeline: Pipeline |
     ids.pop("", None)
 
     roles = _read_roles(metadata, {} if pipeline else _DEFAULT_IDS.get(kind, {}), len(tokens))
-    stops = {roles[role] for role in ("eos", "eot", "eom", *_FILE_BREAKS) if role in roles}
+    stops = {roles[role] for role in ("eos", "eot", "eom", *FILE_BREAKS) if role in roles}
+    if (key := PREFIX + "eos_token_ids") in metadata:  # Ollama's
+        stops.update(token for token in read_list(metadata, key, int) if 0 <= token < len(tokens))
     if pipeline:
         stops.update(pipeline.end_tokens)
     else:
@@ -164,7 +166,7 @@ def _end_texts(ids: Mapping[str, int], roles: Mapping[str, int], pre: object) ->
         texts.discard("<|end|>")  # in these formats it closes one message of a reply that goes on
     if "<|tool_response>" in texts or '<rfl:parameter name="' in ids:
         texts.discard("</s>")  # these vocabularies have it as an HTML tag
-    for role, names in _FILE_BREAKS.items():
+    for role, names in FILE_BREAKS.items():
         if role not in roles:
             texts.update([name for name in names if name in ids][:1])
     return texts
