@@ -107,7 +107,7 @@ def test_mxfp4_exponents_that_are_missing_or_misshapen(tmp_path):
             "sliding_attention .* 'linear'",
         ),
         ("gpt-oss", {"swiglu_limit": 10}, "swiglu_limit"),
-        ("gpt-oss", {"quantization_config": {"quant_method": "fp8"}}, "fp8"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "awq"}}, "awq"),
     ],
 )
 def test_options_that_are_refused(tmp_path, name, changes, message):

@@ -12,18 +12,19 @@ from typing import Any, Literal
 
 from ggjit import ops
 from ggjit.errors import DTypeError, FormatError, NotFoundError, UnsupportedError, quoted
-from ggjit.gguf import LazyTensors, TensorInfo, mxfp4
+from ggjit.gguf import LazyTensors, mxfp4
 from ggjit.gguf.files import unreadable
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.ops import Tensor
 from ggjit.text import tokenizer_metadata
 from ggjit.text.json_files import read_json
 from ggjit.text.tokenizers.checkpoint import MAX_VOCABULARY
+from ggjit.weights import fp8
 from ggjit.weights.generation_config import generation_metadata
 from ggjit.weights.lora import Adapter
 from ggjit.weights.mapping import OUTPUT, TABLE, Architecture, CheckpointMapping, Settings, TensorRule, text_config
 from ggjit.weights.registry import architecture_for, refuse_custom_code
-from ggjit.weights.safetensors import FLOAT_BYTES, INDEX, WEIGHTS, StoredTensor, are_equal, read_safetensors
+from ggjit.weights.safetensors import INDEX, WEIGHTS, StoredTensor, are_equal, read_safetensors
 from ggjit.weights.sentence_modules import HADAMARD_MANIFEST, MODULES, read_modules, transformer_prefix
 
 CONFIG = "config.json"
@@ -58,13 +59,17 @@ class ModelFile:
     nextn: Literal["never", "on a CPU", "always"] = "never"  # when its multi-token prediction layer is to be run
 
 
-def read_checkpoint(root: Path) -> ModelFile:
-    """The model in the folder `root`. Every tensor's presence, shape, type and place is checked now."""
+def read_checkpoint(root: Path, decoded: str = "f16") -> ModelFile:
+    """The model in the folder `root`. Every tensor's presence, shape, type and place is checked now.
+
+    Matrices in FP8 become the type `decoded`.
+    """
     modules = read_modules(root)
     folder = modules.transformer
     check_listing(_listing(folder), quoted(folder))
     architecture, mapping = map_config(folder, pooled=bool(modules.settings))
-    stored = _without_wrappers(read_safetensors(folder), mapping)
+    stored = fp8.with_scales(read_safetensors(folder), _config(folder), decoded)
+    stored = _without_wrappers(stored, mapping)
     _keep_one_of_tied(stored, mapping)
     # A checkpoint of the base class has no output matrix. Unless that is tied, it cannot generate.
     output = [each for each in mapping.weights if each.name == OUTPUT and not each.optional]
@@ -74,6 +79,7 @@ def read_checkpoint(root: Path) -> ModelFile:
         name: partial(ops.tensor, array) for name, array in mapping.computed.items()
     }
     ignored = [*mapping.ignored, "*.rotary_emb.inv_freq"]  # older checkpoints store what RoPE's settings give
+    ignored += fp8.UNUSED if any(isinstance(each, fp8.ScaledTensor) for each in stored.values()) else ()
     loaders |= _loaders(folder, stored, weights, ignored, f"a {architecture.architecture} model")
     for path, own in modules.weights.items():
         check_listing(_listing(path), quoted(path))
@@ -94,6 +100,10 @@ def read_checkpoint(root: Path) -> ModelFile:
         **tokenizer_metadata(folder, mapping.settings["vocab_size"], architecture.gemma4_tokenizer),
     }
     return ModelFile(metadata, LazyTensors(loaders), paths=(root,))
+
+
+def _config(folder: Path) -> Settings:
+    return Settings(read_json(folder / CONFIG), quoted(folder / CONFIG))
 
 
 def _listing(folder: Path) -> list[str]:
@@ -119,7 +129,7 @@ def _loaders(
             for source in weight.sources:
                 if source not in stored:
                     raise FormatError(f"{quoted(folder)} lacks the tensor {source!r}")
-                _check(weight, source, stored[source].info, folder)
+                _check(weight, source, stored[source], folder)
             loaders[weight.name] = partial(_weight, weight, [stored[source] for source in weight.sources])
             used.update(weight.sources)
     for weight in weights:
@@ -206,7 +216,7 @@ def check_peft_listing(names: Collection[str], place: str) -> None:
 
 def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, CheckpointMapping]:
     """Maps the folder's config.json to GGUF's terms, without reading weights. For `pooled`, see `architecture_for`."""
-    config = Settings(read_json(folder / CONFIG), quoted(folder / CONFIG))
+    config = _config(folder)
     pooled = os.path.lexists(folder / MODULES) if pooled is None else pooled
     architecture, model_type = architecture_for(config, pooled)
     refuse_custom_code(config, architecture, pooled)
@@ -218,7 +228,9 @@ def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, 
         )
     if config.get("quantization_config"):
         method = config.section("quantization_config").get("quant_method", "an unnamed method")
-        if method not in architecture.quant_methods:
+        if method in fp8.METHODS:
+            fp8.declared_blocks(config.section("quantization_config"))
+        elif method not in architecture.quant_methods:
             raise UnsupportedError(
                 f"{config.origin} has a quantization_config ({method!r:.40}); get the unquantized checkpoint or a GGUF"
             )
@@ -235,11 +247,13 @@ def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, 
     return replace(architecture, architecture=mapping.architecture or architecture.architecture), mapping
 
 
-def _check(weight: TensorRule, source: str, info: TensorInfo, folder: Path) -> None:
+def _check(weight: TensorRule, source: str, stored: StoredTensor, folder: Path) -> None:
+    info = stored.info
     subject = f"the tensor {quoted(info.name)} in {quoted(folder)}"
-    if not (info.type == "u8" if weight.mxfp4 else info.type in FLOAT_BYTES):
-        wanted = "MXFP4 as U8" if weight.mxfp4 else "F16, BF16, F32 and F64"
-        raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads {wanted}")
+    if not weight.mxfp4:
+        stored.check(subject)
+    elif info.type != "u8":
+        raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads MXFP4 as U8")
     shape = mxfp4.stored_shapes(weight.shape)[weight.sources.index(source)] if weight.mxfp4 else weight.shape_of(source)
     if info.shape != shape:
         raise FormatError(f"{subject} has shape {info.shape}, but its {CONFIG} calls for {shape}")
@@ -249,7 +263,7 @@ def _weight(weight: TensorRule, stored: list[StoredTensor]) -> Tensor:
     if weight.mxfp4:  # whose transform picks the same rows of both sources
         parts = [mapped_tensor(each.data, replace(each.info, type="i8")) for each in stored]
         return mxfp4.joined(*(map(weight.transform, parts) if weight.transform else parts))
-    sources = [mapped_tensor(each.data, each.info) for each in stored]
+    sources = [each.load() for each in stored]
     tensor = weight.transform(*sources) if weight.transform else sources[0]
     # ggml adds and multiplies by norms and biases only in f32, and has no products in f64.
     return tensor.astype("f32") if len(tensor.shape) < 2 or tensor.dtype == "f64" else tensor

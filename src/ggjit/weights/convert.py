@@ -31,7 +31,7 @@ def open_model(source: Location, quant: str | None = None, lora: Lora = None) ->
     """The model at `source` (see `find`), to be run. `quant` is a mix, or None to keep the weights' types."""
     mix = None if quant is None else mix_named(quant)
     adapters = read_adapters(lora)  # first, since a misspelt path should not cost a download
-    model = _read(source, to_run=True)
+    model = _read(source, mix, to_run=True)
     return replace(_quantized(model, mix) if mix else model, adapters=model.adapters + adapters)
 
 
@@ -52,7 +52,7 @@ def convert(
     if imatrix is not None and mix is None:
         raise ArgumentError("an importance matrix guides quantizing, so --imatrix needs --quant")
     importance = None if imatrix is None else read_importance(imatrix)
-    original = _read(source, to_run=False)
+    original = _read(source, mix, to_run=False)
     _check_not_source(target, original.paths)
     model = _quantized(original, mix, importance) if mix else original
     metadata = {**model.metadata, "general.quantization_version": QUANTIZATION_VERSION}
@@ -151,11 +151,11 @@ def _main_type(tensors: Mapping[str, Tensor]) -> str:
     return max(elements, key=elements.__getitem__, default="f32")
 
 
-def _read(source: Location, to_run: bool) -> ModelFile:
+def _read(source: Location, mix: str | None, to_run: bool) -> ModelFile:
     found = find(source)
     path = found.path if isinstance(found, StoredModel) else found
     if os.path.isdir(path):
-        return read_checkpoint(path)
+        return read_checkpoint(path, mix if mix in ("f32", "bf16") else "f16")
     file = GGUF(path)
     name, role = file.metadata.get("general.architecture"), file.metadata.get("general.type")
     if role == "adapter":

@@ -6,10 +6,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggjit.errors import FormatError, NotFoundError, UnsupportedError, quoted
+from ggjit.errors import DTypeError, FormatError, NotFoundError, UnsupportedError, quoted
 from ggjit.gguf import TensorInfo, spec
 from ggjit.gguf.files import as_path, map_file
 from ggjit.gguf.header import check_extents, is_addressable
+from ggjit.gguf.reader import mapped_tensor
+from ggjit.ops import Tensor
 from ggjit.system import machine
 from ggjit.text.json_files import SETTINGS, parse_json, read_json
 
@@ -18,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 MAX_HEADERS_BYTES = 1 << 27  # in all shards together
 MAX_TENSORS = 1 << 18  # more than in GGUF, since each expert is stored apart
 FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
-_BYTES = {**FLOAT_BYTES, "u8": 1}
+_BYTES = {**FLOAT_BYTES, "u8": 1, "f8_e4m3": 1, "f8_e5m2": 1, "f8_e8m0": 1}
 _COMPARED_BYTES = 1 << 18  # at a time
 
 
@@ -26,6 +28,15 @@ _COMPARED_BYTES = 1 << 18  # at a time
 class StoredTensor:
     data: mmap.mmap
     info: TensorInfo
+
+    def check(self, subject: str) -> None:
+        """Refuses a tensor that `load` cannot give as floats."""
+        if self.info.type not in FLOAT_BYTES:
+            kind = quoted(self.info.type.upper())
+            raise DTypeError(f"{subject} is stored as {kind}; ggjit reads F16, BF16, F32, F64 and scaled FP8")
+
+    def load(self) -> Tensor:
+        return mapped_tensor(self.data, self.info)
 
 
 def weight_files(folder: Path) -> list[str]:
