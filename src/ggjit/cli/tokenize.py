@@ -6,8 +6,10 @@ from ggjit.cli.loading import SourceOptions
 from ggjit.cli.options import Json, option
 from ggjit.cli.output import print_json, print_table
 from ggjit.cli.text_input import TextOptions
+from ggjit.gguf import GGUF
 from ggjit.text import Tokenizer
 from ggjit.weights.checkpoint import read_checkpoint
+from ggjit.weights.ollama_layout import from_ollama
 from ggjit.weights.sources import resolve
 
 
@@ -21,7 +23,8 @@ def tokenize(
 ) -> None:
     """Show the tokens of a text. Of a GGUF file it needs only the vocabulary."""
     content, path = text.read(), resolve(source.source)
-    tokenizer = Tokenizer(read_checkpoint(path).metadata) if path.is_dir() else Tokenizer.from_gguf(path)
+    file = read_checkpoint(path) if path.is_dir() else GGUF(path)
+    tokenizer = Tokenizer(from_ollama(file.metadata, file.tensors)[0])
     ids = tokenizer.encode(content, add_special=not no_bos, parse_special=not no_special)
     pieces = [tokenizer.piece(token).decode("utf-8", "backslashreplace") for token in ids]
     if as_json:
