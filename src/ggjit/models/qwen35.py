@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ggjit import dtypes, ops
-from ggjit.kernels.core.operands import Operand
-from ggjit.lang import Value
-from ggjit.nn.attention import AttentionShape, PagedAttention
+from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import DecoderLayer, Map, decoder
-from ggjit.nn.delta_net import MAX_TAPS, DeltaNet, DeltaShape, delta_weights
-from ggjit.nn.linear import GatedMlp, Linear, Linears, Norm
+from ggjit.nn.delta_net import DeltaNet, DeltaShape, delta_weights
+from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
+from ggjit.nn.short_conv import tap_count
 from ggjit.nn.sliding_window import periodic, sliding_layers
-from ggjit.ops import Tensor
-from ggjit.ops.core.define import index_map
 from ggjit.runtime.model_loader import Weights
-from ggjit.runtime.network import Batch, Network
+from ggjit.runtime.network import Network
 from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import DecoderMapper
 from ggjit.weights.mapping import (
@@ -33,61 +30,33 @@ from ggjit.weights.mapping import (
 )
 
 
-@dataclass(frozen=True)
-class GatedAttention:
-    """Each query head is followed by as many gates for its result."""
-
-    size: int
-    qkv: Linears
-    norms: tuple[Norm, ...]
-    rotary: Rotary
-    attend: PagedAttention
-    output: Linear
-
-    @staticmethod
-    def load(weights: Weights, layer: str, shape: AttentionShape) -> GatedAttention:
-        queries, keys = shape.heads * shape.size, shape.kv_heads * shape.size
-        rows = {f"{layer}.attn_q": 2 * queries, f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
-        return GatedAttention(
-            shape.size,
-            Linears.load_fused(weights, f"{layer}.attn_qkv", rows, weights.width),
-            tuple(Norm.load(weights, f"{layer}.attn_{each}_norm", shape.size, weights.rms_eps) for each in "qk"),
-            Rotary.load(weights, shape.size, "neox"),  # for text, all of the rotation's sections have one position
-            PagedAttention.load(
-                weights, layer, shape, scale=weights.settings.optional_number("attention.scale") or None
-            ),
-            Linear.load(weights, f"{layer}.attn_output", weights.width, queries),
-        )
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        size, projected = self.size, self.qkv(x)
-        both, k, v = (y.reshape(x.shape[0], -1, size) for y in projected)  # both: (tokens, 2 * heads, size)
-        q, k = (
-            self.rotary.for_batch(batch)(y, batch.positions) for y in (self.norms[0](both[:, ::2]), self.norms[1](k))
-        )
-        y = self.attend(q, k, v, batch)  # (tokens, heads * size)
-
-        def gate(at: Sequence[Value], both: Operand) -> Value:
-            return both[at[0], at[1] + (at[1] // size + 1) * size]
-
-        # Unlike a reshaped view of the gates, this fuses into the matmul.
-        return self.output(y * ops.sigmoid(index_map("gates", gate, y.shape, dtypes.F32, projected[0])))
-
-
-def load(weights: Weights, mlp: Callable[[Weights, str], Map] = GatedMlp.load) -> Network:
+def recurrent_layers(weights: Weights) -> list[bool]:
+    """Whether each layer is DeltaNet. A prediction layer always attends."""
     settings = weights.settings
-    shape, delta = AttentionShape.read(settings, weights.width), DeltaShape.read(settings)
     count, interval = settings.count("block_count"), settings.count("full_attention_interval", 4)
     listed = settings.get("attention.recurrent_layers", periodic(interval, count))
     recurrent = listed if isinstance(listed, list) else [listed] * count
     if len(recurrent) != count or not all(isinstance(each, int) for each in recurrent):
         raise settings.invalid("attention.recurrent_layers", listed, f"true or false for each of {count} layers")
+    return [bool(each) and index < len(weights.split.layers) for index, each in enumerate(recurrent)]
 
-    depth = len(weights.split.layers)
+
+def load_attention(weights: Weights, layer: str) -> Attention:
+    shape = AttentionShape.read(weights.settings, weights.width)
+    rotary = Rotary.load(weights, shape.size, "neox")  # for text, all of the rotation's sections have one position
+    scale = weights.settings.optional_number("attention.scale") or None
+    return Attention.load(
+        weights, layer, weights.width, shape, rotary, norm_eps=weights.rms_eps, gated=True, scale=scale
+    )
+
+
+def load(weights: Weights, mlp: Callable[[Weights, str], Map] = GatedMlp.load, grouped: bool = False) -> Network:
+    """For `grouped`, see `DeltaNet.load`."""
+    delta, recurrent = DeltaShape.read(weights.settings), recurrent_layers(weights)
 
     def layer(weights: Weights, name: str) -> DecoderLayer:
-        recurs = recurrent[weights.index] and weights.index < depth  # a prediction layer always attends
-        mixer = DeltaNet.load(weights, name, delta) if recurs else GatedAttention.load(weights, name, shape)
+        recurs = recurrent[weights.index]
+        mixer = DeltaNet.load(weights, name, delta, grouped) if recurs else load_attention(weights, name)
         return DecoderLayer.load(weights, name, mixer, mlp(weights, name), "post_attention_norm")
 
     return decoder(weights, layer, nextn=True)
@@ -105,9 +74,12 @@ def text_model(config: Settings, defaults: Mapping[str, Any]) -> DecoderMapper:
 
 
 def map_layers(
-    model: DecoderMapper, settings: Mapping[str, Any], mlp: list[TensorRule], joined: bool
+    model: DecoderMapper,
+    settings: Mapping[str, Any],
+    mlp: list[TensorRule],
+    delta_rules: Callable[[int, DeltaShape], list[TensorRule]],
 ) -> CheckpointMapping:
-    """Maps all but the MLP, whose settings and rules are given. For `joined`, see `delta_weights`."""
+    """Maps all but the MLP, whose settings and rules are given."""
     config, rope = model.config, mapping.rope_section(model.config)
     config.choice("hidden_act", "silu", "swish")
     config.choice("attn_output_gate", True)
@@ -124,7 +96,7 @@ def map_layers(
         raise config.invalid("linear_num_key_heads", key_heads, f"a divisor of the {heads} value heads")
     if (value_size := config.count("linear_value_head_dim", 128)) != size:
         raise config.invalid("linear_value_head_dim", value_size, f"{size}, since a GGUF has one size for these heads")
-    delta = DeltaShape(key_heads, heads, size, config.count("linear_conv_kernel_dim", 4, least=2, most=MAX_TAPS))
+    delta = DeltaShape(key_heads, heads, size, tap_count(config, "linear_conv_kernel_dim", 4))
     settings = {
         **model.settings(context=32768),
         **settings,
@@ -142,7 +114,7 @@ def map_layers(
     attention = [replace(q, shape=(2 * q.shape[0], model.width)), *others, *model.head_norms(plus_one)]
     weights, norms = model.outer_weights(norm=plus_one), model.norms("post_attention_norm", plus_one)
     for index, recurs in enumerate(recurrent):
-        weights += in_layer(index, norms + (delta_weights(model.width, delta, joined) if recurs else attention))
+        weights += in_layer(index, norms + (delta_rules(model.width, delta) if recurs else attention))
     ignored = ["model.visual.*", "visual.*", "mtp.*", "model.mtp.*"]
     nextn = CheckpointMapping(
         {"block_count": model.depth + 1, "nextn_predict_layers": 1, "attention.recurrent_layers": [*recurrent, False]},
@@ -168,7 +140,7 @@ def _nextn_weights(model: DecoderMapper, layer: list[TensorRule]) -> list[Tensor
 def map_checkpoint(config: Settings) -> CheckpointMapping:
     model = text_model(config, {"hidden_size": 4096, "num_hidden_layers": 32, "num_key_value_heads": 4})
     hidden = model.config.count("intermediate_size", 12288)
-    return map_layers(model, {"feed_forward_length": hidden}, model.mlp(hidden), joined=True)
+    return map_layers(model, {"feed_forward_length": hidden}, model.mlp(hidden), partial(delta_weights, joined=True))
 
 
 _CLASSES = {"Qwen3_5ForConditionalGeneration": "qwen3_5", "Qwen3_5ForCausalLM": "qwen3_5_text"}

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from ggjit import dtypes, lang, ops
 from ggjit.kernels.core.operands import Column, Operand, Row
-from ggjit.kernels.recurrent.recurrence import MAX_KEYS
+from ggjit.kernels.recurrent.recurrence import MAX_KEYS, Rule
 from ggjit.lang import Value
-from ggjit.nn.linear import Linear, Linears, Norm
+from ggjit.nn.linear import Gate, Linear, Linears, Norm
+from ggjit.nn.short_conv import CausalConv, conv_weights, tap_count
 from ggjit.ops import Tensor
 from ggjit.ops.core.define import index_map, row_map
-from ggjit.ops.ragged_batch import causal_conv, save_recent_rows, scan
+from ggjit.ops.ragged_batch import scan
 from ggjit.ops.recurrences import DELTA_BY_HEAD, step_size
 from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
@@ -21,13 +23,12 @@ from ggjit.runtime.network import Batch
 from ggjit.weights.mapping import MAX_HEADS, Settings, TensorRule
 
 UNIT_EPS = 1e-6  # fixed in transformers; llama.cpp takes the norms', which is the same in published models
-MAX_TAPS = 32  # the convolution is unrolled
 
 
 @dataclass(frozen=True)
 class DeltaShape:
     key_heads: int
-    heads: int  # of values. Head h uses key head h % key_heads.
+    heads: int  # of values
     size: int  # of either
     taps: int
 
@@ -39,7 +40,7 @@ class DeltaShape:
             raise settings.invalid("ssm.group_count", key_heads, f"a divisor of the {heads} value heads")
         if (inner := settings.count("ssm.inner_size")) != heads * size:
             raise settings.invalid("ssm.inner_size", inner, f"{heads * size}, for {heads} value heads of {size}")
-        return DeltaShape(key_heads, heads, size, settings.count("ssm.conv_kernel", least=2, most=MAX_TAPS))
+        return DeltaShape(key_heads, heads, size, tap_count(settings, "ssm.conv_kernel"))
 
     @property
     def channels(self) -> int:
@@ -50,17 +51,19 @@ class DeltaShape:
 @dataclass(frozen=True)
 class DeltaNet:
     shape: DeltaShape
-    inputs: Linears  # to the channels, the output's gate, beta and alpha
-    taps: Tensor  # (taps, channels)
+    rule: Rule
+    inputs: Callable[[Tensor], Sequence[Tensor]]  # to the channels, the output's gate, beta and alpha
+    conv: CausalConv
     step_bias: Tensor
     log_decay: Tensor  # for a step of 1
     norm: Norm
     output: Linear
-    recent: CacheSpec
     matrices: CacheSpec
+    gate: Gate = ops.swiglu
 
     @staticmethod
-    def load(weights: Weights, layer: str, shape: DeltaShape) -> DeltaNet:
+    def load(weights: Weights, layer: str, shape: DeltaShape, grouped: bool = False) -> DeltaNet:
+        """Value head h uses key head h % key_heads; or if `grouped`, each key head's value heads lie side by side."""
         width, heads, size, channels = weights.width, shape.heads, shape.size, shape.channels
         groups = {
             f"{layer}.attn_qkv_gate": {f"{layer}.attn_qkv": channels, f"{layer}.attn_gate": heads * size},
@@ -68,28 +71,49 @@ class DeltaNet:
         }
         return DeltaNet(
             shape,
-            Linears.load_groups(weights, groups, width),
-            weights.copy(weights.find(f"{layer}.ssm_conv1d.weight", channels, shape.taps).astype("f32").T),
+            replace(DELTA_BY_HEAD, tiled=not grouped),
+            _load_grouped_inputs(weights, layer, shape) if grouped else Linears.load_groups(weights, groups, width),
+            CausalConv.load(weights, layer, "ssm_conv1d", channels, shape.taps),
             weights.vector(f"{layer}.ssm_dt.bias", heads),
             weights.vector(f"{layer}.ssm_a", heads),
             Norm.load(weights, f"{layer}.ssm_norm", size, weights.rms_eps),
             Linear.load(weights, f"{layer}.ssm_out", width, heads * size),
-            weights.declare(CacheSpec(layer, "slots", (shape.taps - 1, channels), dtypes.F32)),
             weights.declare(CacheSpec(layer, "slots", (heads, size, size), dtypes.F32)),
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        tokens, keys, states, spans = x.shape[0], self.shape.key_heads, batch.states, batch.spans
+        tokens, keys = x.shape[0], self.shape.key_heads
         channels, gate, beta, alpha = self.inputs(x)
-        qkv = ops.silu(causal_conv(channels, self.taps, states[self.recent], spans)).reshape(
-            tokens, -1, self.shape.size
-        )
-        states[self.recent] = save_recent_rows(channels, states[self.recent], spans)
+        qkv = ops.silu(self.conv(channels, batch)).reshape(tokens, -1, self.shape.size)
         qk, v = _unit(qkv[:, : 2 * keys]), qkv[:, 2 * keys :]
         rates = _rates(alpha, beta, self.step_bias, self.log_decay)[..., None]
         streams = v, rates[:, 0], rates[:, 1], qk[:, :keys], qk[:, keys:]
-        y, states[self.matrices] = scan(DELTA_BY_HEAD, streams, states[self.matrices], spans)
-        return self.output(ops.swiglu(gate.reshape(y.shape), self.norm(y)).reshape(tokens, -1))
+        y, batch.states[self.matrices] = scan(self.rule, streams, batch.states[self.matrices], batch.spans)
+        return self.output(self.gate(gate.reshape(y.shape), self.norm(y)).reshape(tokens, -1))
+
+
+def _load_grouped_inputs(weights: Weights, layer: str, shape: DeltaShape) -> Callable[[Tensor], Sequence[Tensor]]:
+    """Each key head's betas and alphas lie together. In older files so do its query, key, values and gates."""
+    inner, is_older = shape.heads * shape.size, f"{layer}.ssm_in.weight" in weights
+    rows = {"ssm_in": shape.channels + inner} if is_older else {"attn_qkv": shape.channels, "attn_gate": inner}
+    rows = {f"{layer}.{name}": count for name, count in {**rows, "ssm_ba": 2 * shape.heads}.items()}
+    linears = Linears.load(weights, rows, weights.width)
+
+    def inputs(x: Tensor) -> Sequence[Tensor]:
+        *wide, ba = linears(x)
+        ba = ba.reshape(x.shape[0], shape.key_heads, 2, -1).permute(0, 2, 1, 3).reshape(x.shape[0], 2, -1)
+        return *(_ungrouped(wide[0], shape, 1) if is_older else wide), ba[:, 0], ba[:, 1]
+
+    return inputs
+
+
+def _ungrouped(x: Tensor, shape: DeltaShape, axis: int) -> tuple[Tensor, Tensor]:
+    """The channels and the gates of a matrix whose `axis` has a query, key, values and gates for each key head."""
+    size, values, before = shape.size, shape.heads // shape.key_heads * shape.size, x.shape[:axis]
+    x, after = x.reshape(*before, shape.key_heads, -1, *x.shape[axis + 1 :]), x.shape[axis + 1 :]
+    ends = 0, size, 2 * size, 2 * size + values, 2 * size + 2 * values
+    *qkv, gate = (x[*[slice(None)] * (axis + 1), a:b].reshape(*before, -1, *after) for a, b in pairwise(ends))
+    return ops.concat(qkv, axis), gate
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -117,7 +141,7 @@ def _rates(alpha: Tensor, beta: Tensor, bias: Tensor, log_decay: Tensor) -> Tens
     return index_map("rates", row, shape, dtypes.F32, alpha, beta, bias, log_decay, by_row=True)
 
 
-def delta_weights(width: int, shape: DeltaShape, joined: bool) -> list[TensorRule]:
+def delta_weights(width: int, shape: DeltaShape, joined: bool = False) -> list[TensorRule]:
     """The checkpoint rules for one layer. If `joined`, GGUF stores the input matrices in pairs.
 
     A checkpoint has each key head's value heads side by side, and GGUF has them tiled.
@@ -157,4 +181,19 @@ def delta_weights(width: int, shape: DeltaShape, joined: bool) -> list[TensorRul
         TensorRule("ssm_a", "linear_attn.A_log", (heads,), lambda x: -ops.exp(tiled(x).astype("f32"))),
         TensorRule("ssm_norm.weight", "linear_attn.norm.weight", (shape.size,)),
         TensorRule("ssm_out.weight", "linear_attn.out_proj.weight", (width, inner), lambda x: tiled(x, 1)),
+    ]
+
+
+def grouped_delta_weights(width: int, shape: DeltaShape) -> list[TensorRule]:
+    """`delta_weights` for Qwen3-Next, whose heads keep their order."""
+    heads, inner, source = shape.heads, shape.heads * shape.size, "linear_attn.in_proj_qkvz.weight"
+    return [
+        TensorRule("attn_qkv.weight", source, (shape.channels + inner, width), lambda x: _ungrouped(x, shape, 0)[0]),
+        TensorRule("attn_gate.weight", source, (shape.channels + inner, width), lambda x: _ungrouped(x, shape, 0)[1]),
+        TensorRule("ssm_ba.weight", "linear_attn.in_proj_ba.weight", (2 * heads, width)),
+        *conv_weights("ssm_conv1d", "linear_attn.conv1d", shape.channels, shape.taps),
+        TensorRule("ssm_dt.bias", "linear_attn.dt_bias", (heads,)),
+        TensorRule("ssm_a", "linear_attn.A_log", (heads,), lambda x: -ops.exp(x.astype("f32"))),
+        TensorRule("ssm_norm.weight", "linear_attn.norm.weight", (shape.size,)),
+        TensorRule("ssm_out.weight", "linear_attn.out_proj.weight", (width, inner)),
     ]

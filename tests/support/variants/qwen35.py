@@ -12,6 +12,13 @@ TEXT = {
     "linear_value_head_dim": 32,
     "linear_conv_kernel_dim": 4,
 }
+EXPERTS = {
+    "full_attention_interval": 2,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 160,
+    "shared_expert_intermediate_size": 96,
+}
 VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 64, "patch_size": 2}
 
 
@@ -54,11 +61,19 @@ VARIANTS = {
             **TEXT,
             "architectures": ["Qwen3_5MoeForCausalLM"],
             "model_type": "qwen3_5_moe_text",
-            "full_attention_interval": 2,
-            "num_experts": 6,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 160,
-            "shared_expert_intermediate_size": 96,
+            **EXPERTS,
+        },
+        FILLS,
+        converter_flags=("--no-mtp",),
+    ),
+    "qwen3next": Variant(
+        {
+            **{key: value for key, value in TEXT.items() if key != "rope_parameters"},
+            **EXPERTS,
+            "architectures": ["Qwen3NextForCausalLM"],
+            "model_type": "qwen3_next",
+            "rope_theta": 5000.0,
+            "partial_rotary_factor": 0.5,
         },
         FILLS,
         converter_flags=("--no-mtp",),
