@@ -9,8 +9,6 @@ from ggjit.weights.mapping import OUTPUT, TABLE, Architecture, CheckpointMapping
 
 
 def load(weights: Weights) -> Network:
-    weights.settings.choice("attention.head_count", 0)
-
     def layer(weights: Weights, name: str) -> Layer:
         norm, mamba = rms_norm(weights, f"{name}.attn_norm"), Mamba.load(weights, name, weights.rms_eps)
         return lambda x, batch, last: batch.wanted(x + mamba(norm(x), batch), last)

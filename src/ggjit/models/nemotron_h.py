@@ -126,9 +126,10 @@ def map_checkpoint(config: Settings) -> CheckpointMapping:
     shape = MambaShape.named(config, config.count("mamba_num_heads", 128) * config.count("mamba_head_dim", 64), **sizes)
     conv_bias, mamba_bias = config.flag(spelt("mamba_conv_bias", "use_conv_bias"), True), config.flag("use_bias")
     expert_settings, experts = _map_experts(model, bias) if "E" in pattern else ({}, [])
+    attention = model.attention(False, False, paired=True)  # as llama.cpp's converter does, though nothing rotates
     blocks = {
         "M": shape.weights(width, "mixer", conv_bias, mamba_bias, mamba_bias),
-        "*": [replace(x, source=x.sources[0].replace("self_attn", "mixer")) for x in model.attention(False, False)],
+        "*": [replace(each, source=each.sources[0].replace("self_attn", "mixer")) for each in attention],
         "-": _mlp("", "mixer", width, hidden, bias),
         "E": experts,
     }

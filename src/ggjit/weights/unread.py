@@ -24,7 +24,7 @@ SYNONYMS = {
 # Patterns of keys that are harmless whatever they hold, under the reason.
 HARMLESS = {
     "a size that the tensors' own shapes give": (
-        "vocab_size embedding_length_out *feed_forward_length attention.head_dim attention.head_count_kv "
+        "vocab_size embedding_length_out *feed_forward_length attention.head_dim attention.head_count* "
         "attention.key_length attention.value_length expert_shared_count leading_dense_block_count dense_*_feat_*"
     ),
     "for a norm that the architecture lacks": "attention.layer_norm_epsilon attention.layer_norm_rms_epsilon",
