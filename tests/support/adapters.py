@@ -1,4 +1,4 @@
-"""Random LoRA adapters, laid out as llama.cpp's convert_lora_to_gguf.py lays them out, and what merging them gives."""
+"""Random adapters and control vectors, laid out as llama.cpp and peft lay them out, and what merging them gives."""
 
 import zlib
 
@@ -6,6 +6,7 @@ import numpy as np
 
 import ggjit as gg
 from ggjit.weights.checkpoint import ModelFile
+from support import tiny
 
 TABLE = "token_embd.weight"
 ALPHA = 6.0
@@ -48,3 +49,21 @@ def merged(file, path, scale=1.0):
         total = tensors[name].numpy() + change(halves, name, scale, adapter.metadata["adapter.lora.alpha"])
         tensors[name] = gg.tensor(total.astype(np.float32))
     return ModelFile(file.metadata, tensors)
+
+
+def write_control_vector(path, layers, width=64, seed=0):
+    """Returns the direction for each layer."""
+    random = np.random.RandomState(seed)
+    directions = {layer: random.normal(0, 0.5, width).astype(np.float32) for layer in layers}
+    metadata = {"general.architecture": "controlvector", "controlvector.layer_count": len(directions)}
+    gg.save_gguf(path, {f"direction.{layer}": gg.tensor(each) for layer, each in directions.items()}, metadata)
+    return directions
+
+
+def write_peft(folder, config, shapes, more=()):
+    """A PEFT adapter with random tensors of these names and shapes, and the arrays in `more`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {name: np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.08, x) for name, x in shapes.items()}
+    tiny.write_json(folder / "adapter_config.json", config)
+    tiny.write_safetensors(folder / "adapter_model.safetensors", tensors | dict(more))
+    return folder
