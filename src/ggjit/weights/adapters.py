@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import numbers
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ggjit.errors import ArgumentError, quoted
-from ggjit.weights.checkpoint import ModelFile
+from ggjit.errors import ArgumentError, UnsupportedError, quoted
+from ggjit.gguf.files import as_path
+from ggjit.weights.checkpoint import PEFT_CONFIG, PEFT_WEIGHTS, ModelFile
 from ggjit.weights.control_vectors import check_layers, read_control_vector
 from ggjit.weights.lora import Adapter, Location, is_finite, read_lora
+from ggjit.weights.peft import PeftAdapter, read_peft
+from ggjit.weights.peft_mapping import map_peft
+from ggjit.weights.sources import resolve
 
 Scaled = Location | tuple[Location, float]
 Lora = Scaled | Sequence[Scaled] | Mapping[Any, float] | None  # what to load
@@ -22,15 +27,29 @@ Choice = Lora | int  # among what is loaded: by name, or by number
 
 def read_adapters(
     lora: Lora, control_vectors: Lora = None, layers: tuple[int, int] | None = None
-) -> tuple[Adapter, ...]:
+) -> tuple[Adapter | PeftAdapter, ...]:
     """The LoRA adapters and then the control vectors, in the order in which a request's scales are listed."""
     loras, vectors = _scaled("lora", lora), _scaled("control_vectors", control_vectors)
     check_layers(layers, bool(vectors))
-    return *(read_lora(*each) for each in loras), *(read_control_vector(*each, layers) for each in vectors)
+    return *(_read(*each) for each in loras), *(read_control_vector(*each, layers) for each in vectors)
 
 
-def with_adapters(file: ModelFile, adapters: Sequence[Adapter]) -> ModelFile:
-    return replace(file, adapters=tuple(adapters))
+def with_adapters(file: ModelFile, adapters: Sequence[Adapter | PeftAdapter]) -> ModelFile:
+    return replace(file, adapters=tuple(map_peft(x, file) if isinstance(x, PeftAdapter) else x for x in adapters))
+
+
+def _read(source: Location, scale: float) -> Adapter | PeftAdapter:
+    """A GGUF file, a PEFT adapter's folder or one of its files, or either kind on the hub."""
+    path, given = as_path(source), os.fsdecode(source)
+    if not os.path.lexists(path):
+        path = resolve(source, adapter=True)
+        name = re.split("[@:]", given.strip().rstrip("/").rpartition("/")[2])[0] if path.is_dir() else path.stem
+    else:
+        path = path.parent if path.name in (PEFT_CONFIG, PEFT_WEIGHTS) else path
+        name = os.path.basename(os.path.abspath(path)) if path.is_dir() else path.stem
+    if path.suffix == ".safetensors" and not path.is_dir():
+        raise UnsupportedError(f"{quoted(path)} is a lone file; give a folder with {PEFT_CONFIG} and {PEFT_WEIGHTS}")
+    return (read_peft if path.is_dir() else read_lora)(path, given, name, scale)
 
 
 def _scaled(option: str, given: Any, numbered: bool = False) -> list[tuple[Any, float]]:

@@ -1,6 +1,7 @@
 """Reads control vectors, as llama.cpp's llama-cvector-generator and repeng write them."""
 
 import numbers
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from ggjit.errors import ArgumentError, FormatError, ShapeError, quoted
 from ggjit.gguf import GGUF
 from ggjit.gguf.files import as_path
-from ggjit.weights.lora import Adapter, Location, finite_values, source_name
+from ggjit.weights.lora import Adapter, Location, finite_values
 
 
 def check_layers(layers: Any, has_vectors: bool) -> None:
@@ -37,7 +38,7 @@ def read_control_vector(source: Location, scale: float, layers: tuple[int, int] 
     if not directions:
         within = f" for layers {layers[0]} to {layers[1]}" if layers else ""
         raise FormatError(f"the control vector {quoted(path)} has no direction{within}")
-    return Adapter(path, *source_name(source), None, scale, directions=directions)
+    return Adapter(path, os.fsdecode(source), path.stem, None, scale, directions=directions)
 
 
 def directions_by_layer(adapters: Sequence[Adapter], layers: int, width: int) -> list[dict[int, NDArray[Any]]]:

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from ggjit.dtypes import BlockFormat
 from ggjit.errors import DTypeError, FormatError, RangeError, ShapeError, UnsupportedError, quoted
 from ggjit.gguf import GGUF
-from ggjit.gguf.files import as_path
 from ggjit.ops import Tensor
 from ggjit.weights.mapping import OUTPUT, TABLE
 
@@ -62,20 +61,7 @@ class Adapter:
     pairs: Mapping[str, LoraPair] = field(default_factory=dict)  # by the name of the model's tensor
     norms: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # whole weights, in place of the model's
     directions: Mapping[int, NDArray[Any]] = field(default_factory=dict)  # added to the output of these layers
-
-
-def source_name(source: Location) -> tuple[str, str]:
-    """An `Adapter`'s source and name."""
-    return os.fsdecode(source), as_path(source).stem
-
-
-Lora = Any
-
-
-def read_adapters(lora: Lora) -> tuple[Adapter, ...]:
-    from ggjit.weights import adapters
-
-    return adapters.read_adapters(lora)
+    follows_tie: bool = True  # whether a pair for a tied token table changes the output too; in peft it does not
 
 
 def is_finite(value: Any) -> bool:
@@ -83,12 +69,7 @@ def is_finite(value: Any) -> bool:
     return isinstance(number, int | float) and not isinstance(number, bool) and abs(number) <= _LARGEST
 
 
-def read_lora(source: Location, scale: float) -> Adapter:
-    path = as_path(source)
-    if os.path.isdir(path) or path.suffix == ".safetensors":
-        raise UnsupportedError(
-            f"{quoted(path)} is not a GGUF file; llama.cpp's convert_lora_to_gguf.py makes one from a PEFT adapter"
-        )
+def read_lora(path: Path, source: str, name: str, scale: float) -> Adapter:
     file = GGUF(path)
     alpha = _alpha(file)
     pairs, norms = {}, {}
@@ -97,15 +78,15 @@ def read_lora(source: Location, scale: float) -> Adapter:
             norms[key] = finite_values(file.tensors[key], key, path)
         elif not key.endswith(_HALVES):
             raise UnsupportedError(f"{quoted(path)} has the tensor {quoted(key)}, which is no lora_a, lora_b or norm")
-        elif (name := key.rpartition(".")[0]) not in pairs:
-            a, b = _a_and_b(file, name)
+        elif (target := key.rpartition(".")[0]) not in pairs:
+            a, b = _a_and_b(file, target)
             gain = alpha / b.shape[-1] if alpha else 1.0
             if not is_finite(scale * gain):
                 raise RangeError(f"the scale of {quoted(path)} times its alpha, {alpha:g}, is too large for f32")
-            pairs[name] = LoraPair(a, b, gain, path)
+            pairs[target] = LoraPair(a, b, gain, path)
     if not pairs and not norms:
         raise FormatError(f"the adapter {quoted(path)} has no tensors")
-    return Adapter(path, *source_name(source), file.metadata.get("general.architecture"), scale, pairs, norms)
+    return Adapter(path, source, name, file.metadata.get("general.architecture"), scale, pairs, norms)
 
 
 def _alpha(file: GGUF) -> float:
@@ -163,7 +144,7 @@ class LoraSet:
                 self._pairs[name].append(replace(pair, adapter=number))
             for name in adapter.norms:
                 self._norms[name][number] = adapter
-            if tied and TABLE in adapter.pairs and OUTPUT not in adapter.pairs:
+            if tied and adapter.follows_tie and TABLE in adapter.pairs and OUTPUT not in adapter.pairs:
                 self._tied_pairs.append(self._pairs[TABLE][-1])
 
     def take(self, name: str, *shape: int) -> list[LoraPair]:
@@ -213,9 +194,6 @@ class LoraSet:
                 )
             changes[number] = own.astype(np.float64) - weight.numpy().astype(np.float64)
         return changes
-
-    def norm(self, name: str, weight: Tensor) -> Tensor:
-        return weight
 
     def check_all_taken(self, tensors: Mapping[str, Tensor]) -> None:
         left = [(name, pairs[0].origin) for name, pairs in self._pairs.items()]
