@@ -231,7 +231,7 @@ def test_bad_arguments(llama, adapter, tmp_path):
             read_adapters(lora)
     with pytest.raises(gg.NotFoundError):
         read_adapters(tmp_path / "absent.gguf")
-    with pytest.raises(gg.NotFoundError, match="lacks adapter_config.json"):
+    with pytest.raises(gg.NotFoundError, match="not a PEFT adapter"):
         read_adapters(tmp_path)
     with pytest.raises(gg.UnsupportedError, match=r"an adapter, not a model.*--lora"):
         gg.load(path)

@@ -35,7 +35,9 @@ def read_adapters(
 
 
 def with_adapters(file: ModelFile, adapters: Sequence[Adapter | PeftAdapter]) -> ModelFile:
-    return replace(file, adapters=tuple(map_peft(x, file) if isinstance(x, PeftAdapter) else x for x in adapters))
+    """They follow any that came with the model, as an Ollama model's do."""
+    mapped = tuple(map_peft(each, file) if isinstance(each, PeftAdapter) else each for each in adapters)
+    return replace(file, adapters=file.adapters + mapped)
 
 
 def _read(source: Location, scale: float) -> Adapter | PeftAdapter:

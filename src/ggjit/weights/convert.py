@@ -17,7 +17,7 @@ from ggjit.ops import Tensor
 from ggjit.ops.core.creation import materialize
 from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_files, read_checkpoint
 from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
-from ggjit.weights.lora import Location, Lora, read_adapters
+from ggjit.weights.lora import Location, read_lora
 from ggjit.weights.ollama_layout import from_ollama
 from ggjit.weights.ollama_store import StoredModel
 from ggjit.weights.quant_mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
@@ -27,12 +27,11 @@ from ggjit.weights.sources import find
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
 
 
-def open_model(source: Location, quant: str | None = None, lora: Lora = None) -> ModelFile:
+def open_model(source: Location, quant: str | None = None) -> ModelFile:
     """The model at `source` (see `find`), to be run. `quant` is a mix, or None to keep the weights' types."""
     mix = None if quant is None else mix_named(quant)
-    adapters = read_adapters(lora)  # first, since a misspelt path should not cost a download
     model = _read(source, mix, to_run=True)
-    return replace(_quantized(model, mix) if mix else model, adapters=model.adapters + adapters)
+    return _quantized(model, mix) if mix else model
 
 
 def convert(
@@ -175,4 +174,5 @@ def _read(source: Location, mix: str | None, to_run: bool) -> ModelFile:
             f"this model has an adapter, which a converted file would lack; convert {quoted(path)} by that path, "
             f"and load the result with --lora {quoted(found.adapters[0])}"
         )
-    return ModelFile(found.metadata(metadata), tensors, read_adapters(found.adapters), file.paths)
+    adapters = tuple(read_lora(path, str(path), path.stem, 1.0) for path in found.adapters)
+    return ModelFile(found.metadata(metadata), tensors, adapters, file.paths)

@@ -118,7 +118,8 @@ def _config(settings: Settings, file: ModelFile) -> dict[str, Any]:
 
 
 def _pairs(peft: PeftAdapter, mapping: CheckpointMapping, file: ModelFile) -> dict[str, LoraPair]:
-    rules = {(each.name, each.sources): each for each in mapping.weights if len(each.shape) > 1 and not each.mxfp4}
+    matrices = [each for each in mapping.weights if len(each.shape) > 1 and not each.mxfp4]
+    rules = {(each.name, each.sources): each for each in reversed(matrices)}  # of alternatives, the first
     by_source = {source: rule for rule in rules.values() for source in rule.sources}
     tensors: dict[str, list[str]] = defaultdict(list)  # of each module
     for source in by_source:
