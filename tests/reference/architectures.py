@@ -83,8 +83,9 @@ def expected(folder, variant):
 def their_file(folder, output, variant):
     """The converter knows tokenizers by their hashes, so it is told that this one is GPT-2's."""
     architecture = conversion.get_model_class(variant.config["architectures"][0])
-    architecture.set_vocab = conversion.base.TextModel._set_vocab_gpt2
-    architecture.get_vocab_base_pre = lambda *_: "gpt-2"
+    for each in (architecture, *(inner for inner in vars(architecture).values() if isinstance(inner, type))):
+        each.set_vocab = conversion.base.TextModel._set_vocab_gpt2
+        each.get_vocab_base_pre = lambda *_: "gpt-2"
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     tokens = tokenizer["model"]["vocab"]  # filled up, since Gemma's converter drops the rows that have no token
     tokens |= {f"spare{number}": number for number in range(len(tokens), tiny.VOCAB)}

@@ -1,18 +1,13 @@
 """Gemma 3: sliding and full layers, each kind with its own RoPE, and a norm on both sides of every block."""
 
-from dataclasses import replace
-from typing import Any
-
 from ggjit import ops
-from ggjit.errors import UnsupportedError
 from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import DecoderLayer, decoder
 from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
-from ggjit.nn.sliding_window import SIZE, layer_windows, periodic_settings
+from ggjit.nn.sliding_window import SIZE, layer_windows, periodic_settings, rope_of_each_kind
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
-from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import DecoderMapper
 from ggjit.weights.mapping import (
     Architecture,
@@ -70,25 +65,6 @@ _DEFAULTS = {
 }
 
 
-def _rope(config: Settings, head: int) -> dict[str, Any]:
-    """Newer configs have a section for each kind of layer. In older ones, the usual keys are for the full layers."""
-    sections = config.section("rope_parameters")
-    for key in sections.values.keys() - {"full_attention", "sliding_attention"}:
-        if sections.get(key) is not None:
-            raise UnsupportedError(f"{sections.origin} has {key!r:.80}, not full_attention or sliding_attention")
-    sliding = sections.section("sliding_attention")
-    mapping.rope_type(sliding)
-    full = {**sections.section("full_attention").values, **config.section("rope_scaling").values}
-    if config.section("rope_scaling").get("type"):
-        full["rope_type"] = config.section("rope_scaling").get("rope_type", full["type"])
-    Settings(full, config.origin).choice("rope_type", "default", "linear", "yarn")
-    for section in (sliding, Settings(full, config.origin)):
-        section.choice("partial_rotary_factor", 1)
-    of_full = replace(config, values={**config.values, "rope_scaling": full, "rope_parameters": None})
-    base = sliding.number("rope_theta", config.number("rope_local_base_freq", _SLIDING_BASE))
-    return {**mapping.rope(of_full, head, _FULL_BASE)[0], "rope.freq_base_swa": base}
-
-
 def map_checkpoint(whole: Settings) -> CheckpointMapping:
     model = DecoderMapper.of_text(whole, _DEFAULTS, tied=True)
     config, hidden = model.config, model.config.count("intermediate_size")
@@ -98,7 +74,7 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
         **model.settings(),
         "feed_forward_length": hidden,
         **periodic_settings(config, model.depth, config.count("sliding_window_pattern", _PERIOD)),
-        **_rope(config, model.head),
+        **rope_of_each_kind(config, model.head, _FULL_BASE, config.number("rope_local_base_freq", _SLIDING_BASE)),
     }
     if config.flag("use_bidirectional_attention"):
         settings["attention.causal"] = False

@@ -1,7 +1,7 @@
 """Llama, and the models that share its name in GGUF: SmolLM, TinyLlama, Mistral, Mixtral."""
 
 from ggjit.nn.attention import Attention, AttentionShape
-from ggjit.nn.decoder import DecoderLayer, decoder
+from ggjit.nn.decoder import DecoderLayer, Map, decoder
 from ggjit.nn.experts import Mixture
 from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
@@ -23,10 +23,13 @@ def load(weights: Weights) -> Network:
 
     def layer(weights: Weights, name: str) -> DecoderLayer:  # (tokens, width) -> (tokens, width)
         attention = Attention.load(weights, name, weights.width, shape, rotary, window=windows[name])
-        mlp = Mixture.load(weights, name) if weights.settings.get("expert_count") else GatedMlp.load(weights, name)
-        return DecoderLayer.load(weights, name, attention, mlp)
+        return DecoderLayer.load(weights, name, attention, load_mlp(weights, name))
 
     return decoder(weights, layer)  # (tokens,) ids -> (rows, vocab) logits
+
+
+def load_mlp(weights: Weights, name: str) -> Map:
+    return Mixture.load(weights, name) if weights.settings.get("expert_count") else GatedMlp.load(weights, name)
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:

@@ -20,26 +20,30 @@ from ggjit.weights.mapping import (
 
 def load(weights: Weights) -> Network:
     settings, width = weights.settings, weights.width
-    shape, hidden = AttentionShape.read(settings, width), settings.count("feed_forward_length")
+    shape = AttentionShape.read(settings, width)
     rotary, window = Rotary.load(weights, shape.size, "neox"), settings.count("attention.sliding_window", 0, least=0)
 
     def layer(weights: Weights, name: str) -> DecoderLayer:
         attention = Attention.load(weights, name, width, shape, rotary, window=window)
-        gate_up = Linears.load_fused(weights, f"{name}.ffn_up", {"gate": hidden, "up": hidden}, width)
-        mlp = GatedMlp(gate_up, Linear.load(weights, f"{name}.ffn_down", width, hidden), ops.swiglu)
-        return DecoderLayer.load(weights, name, attention, mlp)
+        return DecoderLayer.load(weights, name, attention, load_mlp(weights, name))
 
-    return decoder(weights.requiring(".ffn_up.weight"), layer)  # (2 * hidden, width): the gate's rows, then up's
+    return decoder(weights, layer)
+
+
+def load_mlp(weights: Weights, name: str) -> GatedMlp:
+    """`ffn_up` is (2 * hidden, width): the gate's rows, then up's."""
+    width, hidden = weights.width, weights.settings.count("feed_forward_length")
+    gate_up = Linears.load_fused(
+        weights.requiring(".ffn_up.weight"), f"{name}.ffn_up", {"gate": hidden, "up": hidden}, width
+    )
+    return GatedMlp(gate_up, Linear.load(weights, f"{name}.ffn_down", width, hidden), ops.swiglu)
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:
     model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     config.choice("hidden_act", "silu", "swish")
     scaling = mapping.rope_section(config)
-    part = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1.0))
-    if part > 1:
-        raise config.invalid("partial_rotary_factor", part, "at most 1")
-    key, size = "original_max_position_embeddings", int(model.head * part)
+    key, size = "original_max_position_embeddings", model.rotated(1.0)
     original = config.count(key, scaling.get(key, 4096), least=2)
     # The first releases called LongRoPE "su" or "yarn".
     kind = mapping.rope_type(scaling, "longrope", "su", "yarn")

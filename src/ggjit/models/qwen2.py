@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.attention import Attention, AttentionShape, with_all_biases_or_none
 from ggjit.nn.decoder import DecoderLayer, Map, decoder
 from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
@@ -25,16 +25,12 @@ WINDOW = 4096  # where a config asks for one and gives no size
 def load(weights: Weights, head_norms: bool = False, mlp: Callable[[Weights, str], Map] = GatedMlp.load) -> Network:
     shape, windows = AttentionShape.read(weights.settings, weights.width), layer_windows(weights)
     rotary, eps = Rotary.load(weights, shape.size, "neox"), weights.rms_eps if head_norms else None
-    # Some models under these names have no biases, but none has only some of them.
-    biases = [f"attn_{each}.bias" for each in ("q", "k", "v", "qkv")]
-    if any(f"{name}.{bias}" in weights for name in windows for bias in biases):
-        weights = weights.requiring(*biases)
 
     def layer(weights: Weights, name: str) -> DecoderLayer:  # (tokens, width) -> (tokens, width)
         attention = Attention.load(weights, name, weights.width, shape, rotary, norm_eps=eps, window=windows[name])
         return DecoderLayer.load(weights, name, attention, mlp(weights, name))
 
-    return decoder(weights, layer)
+    return decoder(with_all_biases_or_none(weights), layer)
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ggjit import dtypes, lang, ops
 from ggjit.errors import UnsupportedError
@@ -49,6 +50,13 @@ class AttentionShape:
         if settings.count(f"attention.value_length{suffix}", size) != size:
             raise UnsupportedError("this model's keys and values differ in size, which ggjit lacks")
         return AttentionShape(heads, kv_heads, size)
+
+
+def with_all_biases_or_none(weights: Weights) -> Weights:
+    """A view in which Q, K and V need their biases in every layer, if any of them has one."""
+    biases = [f"attn_{each}.bias" for each in ("q", "k", "v", "qkv")]
+    found = any(f"blk.{index}.{bias}" in weights for index in range(len(weights.split.layers)) for bias in biases)
+    return weights.requiring(*biases) if found else weights
 
 
 def rows_like(x: Tensor, values: Tensor, batch: Batch) -> Tensor:
@@ -136,7 +144,7 @@ class Attention:
 
     shape: AttentionShape
     qkv: Linears
-    norms: tuple[Norm, ...]  # of the queries and of the keys, or none
+    norms: tuple[Callable[[Tensor], Tensor], ...]  # of the queries' and of the keys' heads, or none
     rotary: Rotary | None
     attend: PagedAttention
     output: Linear
@@ -177,12 +185,13 @@ class Attention:
         qkv = Linears.load_fused(weights, f"{layer}.attn_qkv", rows, width)
         sizes = {"q": queries, "k": keys} if whole_norms else dict.fromkeys("qk", shape.size)
         norms = [Norm.load(weights, f"{layer}.attn_{x}_norm", size, norm_eps) for x, size in sizes.items() if norm_eps]
+        over_heads = tuple(partial(_over_all_heads, each) if whole_norms else each for each in norms)
         attend = PagedAttention.load(
             weights, layer, shape, window, scale, causal=causal, score_mods=score_mods, mask=mask
         )
         output = Linear.load(weights, f"{layer}.attn_output", width, queries)
         return Attention(
-            shape, qkv, tuple(norms), rotary, attend, output, gated, norm_eps if value_norm else None, temperature
+            shape, qkv, over_heads, rotary, attend, output, gated, norm_eps if value_norm else None, temperature
         )
 
     def shared(self) -> Attention:
@@ -196,7 +205,7 @@ class Attention:
         q = q[:, ::2] if self.gated else q
         v = ops.rms_norm(v, self.value_eps) if self.value_eps else v
         if self.norms:
-            q, k = (_normed(y, norm) for y, norm in zip((q, k), self.norms, strict=True))
+            q, k = self.norms[0](q), self.norms[1](k)
         if self.rotary:
             q, k = (self.rotary.for_batch(batch)(y, batch.positions) for y in (q, k))
         if self.temperature:
@@ -218,7 +227,5 @@ def _temperatures(positions: Tensor, beta: float, length: int) -> Tensor:
     return index_map("temperatures", factor, positions.shape, dtypes.F32, indices=[positions], scalars=[beta, length])
 
 
-def _normed(heads: Tensor, norm: Norm) -> Tensor:
-    if norm.weight.shape == heads.shape[-1:]:
-        return norm(heads)
+def _over_all_heads(norm: Norm, heads: Tensor) -> Tensor:
     return norm(heads.reshape(heads.shape[0], -1)).reshape(heads.shape)

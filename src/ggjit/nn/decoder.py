@@ -44,6 +44,10 @@ class DecoderLayer:
         plain = plain.with_post_norms(weights, layer) if post_norms else plain
         return plain.followed_by(*[partial(scaled, factor=residual_scale)] * 2)
 
+    @staticmethod
+    def without_norms(attention: Mixer, mlp: Map) -> DecoderLayer:
+        return DecoderLayer(lambda x: x, attention, lambda x: x, mlp)
+
     def with_post_norms(self, weights: Weights, layer: str) -> DecoderLayer:
         return self.followed_by(*(rms_norm(weights, f"{layer}.post_{each}_norm") for each in ("attention", "ffw")))
 
@@ -57,6 +61,19 @@ class DecoderLayer:
     def __call__(self, x: Tensor, batch: Batch, last: bool) -> Tensor:
         x = batch.wanted(x + self.attention(self.attention_norm(x), batch), last)  # (tokens or rows, width)
         return x + self.mlp(self.mlp_norm(x))
+
+
+@dataclass(frozen=True)
+class ParallelLayer:
+    """Attention and the MLP take the same input."""
+
+    norm: Map
+    attention: Mixer
+    mlp: Map
+
+    def __call__(self, x: Tensor, batch: Batch, last: bool) -> Tensor:
+        normed = self.norm(x)
+        return batch.wanted(x + self.attention(normed, batch), last) + self.mlp(batch.wanted(normed, last))
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

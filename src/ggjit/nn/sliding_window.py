@@ -1,9 +1,12 @@
-"""Which layers have a sliding window, in models where only some do."""
+"""Which layers have a sliding window, and which RoPE, in models where only some do."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from ggjit.errors import UnsupportedError
 from ggjit.runtime.model_loader import Weights
+from ggjit.weights import mapping
 from ggjit.weights.mapping import Settings
 
 SIZE, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
@@ -33,6 +36,25 @@ def window_settings(config: Settings, slides: list[bool], default: int | None = 
 def periodic_settings(config: Settings, depth: int, period: int) -> dict[str, Any]:
     """For an architecture with a default period. The pattern is written even if no layer slides."""
     return {SIZE: config.count("sliding_window"), PATTERN: sliding_layers(config, periodic(period, depth))}
+
+
+def rope_of_each_kind(config: Settings, head: int, full_base: float, sliding_base: float) -> dict[str, Any]:
+    """Newer configs have a section for each kind of layer. In older ones, the usual keys are for the full layers."""
+    sections = config.section("rope_parameters")
+    for key in sections.values.keys() - {"full_attention", "sliding_attention"}:
+        if sections.get(key) is not None:
+            raise UnsupportedError(f"{sections.origin} has {key!r:.80}, not full_attention or sliding_attention")
+    sliding = sections.section("sliding_attention")
+    mapping.rope_type(sliding)
+    full = {**sections.section("full_attention").values, **config.section("rope_scaling").values}
+    if config.section("rope_scaling").get("type"):
+        full["rope_type"] = config.section("rope_scaling").get("rope_type", full["type"])
+    Settings(full, config.origin).choice("rope_type", "default", "linear", "yarn")
+    for section in (sliding, Settings(full, config.origin)):
+        section.choice("partial_rotary_factor", 1)
+    of_full = replace(config, values={**config.values, "rope_scaling": full, "rope_parameters": None})
+    base = sliding.number("rope_theta", sliding_base)
+    return {**mapping.rope(of_full, head, full_base)[0], "rope.freq_base_swa": base}
 
 
 def layer_windows(weights: Weights, period: int = 1, window: int | None = None) -> dict[str, int]:

@@ -58,6 +58,20 @@ class DecoderMapper:
             "attention.layer_norm_rms_epsilon": self.config.number("rms_norm_eps", eps),
         }
 
+    def layer_norm_settings(self, eps: str, context: int) -> dict[str, Any]:
+        """`settings` for a model with LayerNorm, whose epsilon has the key `eps`."""
+        settings = self.settings(context)
+        del settings["attention.layer_norm_rms_epsilon"]
+        return settings | {"attention.layer_norm_epsilon": self.config.number(eps, 1e-5)}
+
+    def rotated(self, share: float) -> int:
+        """How many of a head's elements RoPE turns. `share` is the default."""
+        key = "partial_rotary_factor"
+        share = mapping.rope_section(self.config).number(key, self.config.number(key, share))
+        if share > 1:
+            raise self.config.invalid(key, share, "at most 1")
+        return int(self.head * share)
+
     def full_rope(self, base: float = 10000.0) -> tuple[dict[str, Any], mapping.Computed]:
         """`mapping.rope` for an architecture that rotates whole heads."""
         for place in (self.config, mapping.rope_section(self.config)):
@@ -77,6 +91,12 @@ class DecoderMapper:
         return [
             TensorRule("attn_norm.weight", "input_layernorm.weight", (self.width,), norm),
             TensorRule(f"{second}.weight", "post_attention_layernorm.weight", (self.width,), norm),
+        ]
+
+    def norms_after(self) -> list[TensorRule]:
+        return [
+            TensorRule("post_attention_norm.weight", "post_attention_layernorm.weight", (self.width,)),
+            TensorRule("post_ffw_norm.weight", "post_feedforward_layernorm.weight", (self.width,)),
         ]
 
     def norms_on_both_sides(self, norm: Transform | None = None) -> list[TensorRule]:

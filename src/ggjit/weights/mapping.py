@@ -169,6 +169,18 @@ def linear(
     return [weight, TensorRule(f"{name}.bias", f"{source}.bias", shape[:1], transform)] if bias else [weight]
 
 
+def with_norm_biases(weights: Sequence[TensorRule]) -> list[TensorRule]:
+    """The rules, and a bias for each norm among them."""
+    biases = [
+        replace(
+            each, name=f"{each.name.removesuffix('weight')}bias", source=f"{each.sources[0].removesuffix('weight')}bias"
+        )
+        for each in weights
+        if each.name.endswith("_norm.weight")
+    ]
+    return [*weights, *biases]
+
+
 def in_layer(index: int, weights: Sequence[TensorRule], layers: str = "model.layers") -> list[TensorRule]:
     """Adds one layer's prefixes to rules whose names leave them out. `layers` is the checkpoint's prefix."""
     return [
