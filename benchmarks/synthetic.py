@@ -67,6 +67,23 @@ QWEN35_4B = _QWEN35 | {
     "num_key_value_heads": 4,
     "linear_num_value_heads": 32,
 }
+GEMMA4_E2B = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 35,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "sliding_window": 512,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 256,
+    "final_logit_softcapping": 30.0,
+}
 # Qwen3-30B-A3B's experts in Qwen3.5-35B-A3B's layers. With so few of them, a full vocabulary would hide the experts.
 MIXTURE = _QWEN35 | {
     "model_type": "qwen3_5_moe_text",
@@ -99,6 +116,7 @@ def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
     shapes = {name: shape for weight in model.weights if not weight.optional for name, shape in _shapes(weight).items()}
     shapes |= {name: values.shape for name, values in model.computed.items()}
     types = {name: choice.dtype for name, choice in choose_types(mix, metadata, shapes).items()}
+    types["per_layer_model_proj.weight"] = "bf16"  # as in published files: the quantizer leaves it as it is
     random = np.random.default_rng(0)
 
     def content(name: str) -> Any:
