@@ -7,7 +7,6 @@ from support.deepseek import unsplit
 from support.variants import COLUMNS, IDS, TOLERANCE
 
 import ggjit as gg
-from ggjit import dtypes
 from ggjit.backends import get_device
 from ggjit.ops import latent_attention
 from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
@@ -56,11 +55,6 @@ def test_without_room_for_splits(file, monkeypatch):
 def test_a_token_takes_one_latent_and_one_key(file):
     states = load_network(file, get_device("cpu"), repack=False).states
     assert [state.nbytes for state in states] == [32 * (64 + 16) * 2] * 2
-
-
-def test_a_quantized_cache_is_refused(file):
-    with pytest.raises(gg.UnsupportedError, match="cache of latents cannot be q8_0"):
-        load_network(file, get_device("cpu"), repack=False, cache_type=dtypes.dtype("q8_0"))
 
 
 @pytest.mark.parametrize("change", [{"rope_interleave": False}, {"scoring_func": "softmax"}, {"moe_layer_freq": 2}])

@@ -1,4 +1,6 @@
-"""Keys and values kept as Q8_0."""
+"""Keys, values and latents kept in 8 or 4 bits."""
+
+import itertools
 
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ from support import numpy_llama, tiny, variants
 from support.variants import error
 
 import ggjit as gg
+from ggjit.ops.latent_attention import latent_layout
+from ggjit.ops.paged_attention import float_shape, page_layout
 from ggjit.runtime.executor import BatchEntry
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.convert import open_model
@@ -18,10 +22,28 @@ def folder(tmp_path_factory):
     return variants.build(tmp_path_factory.mktemp("llama3"), "llama3")
 
 
-def as_q8_0(x):
-    blocks = x.reshape(-1, 32)
+HADAMARD = np.array([[(-1) ** (i & j).bit_count() for i in range(32)] for j in range(32)]) / 32**0.5
+cache_types = pytest.mark.parametrize("cache_type", ["q8_0", "q4_0"])
+
+
+def in_8_bits(blocks):
     scales = np.abs(blocks).max(-1, keepdims=True) / 127
-    return (np.rint(blocks / scales) * scales.astype(np.float16)).reshape(x.shape)
+    return np.rint(blocks / scales) * scales.astype(np.float16)
+
+
+def in_4_bits(blocks, dropped=0):
+    extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)
+    codes = np.minimum(np.rint(blocks / extremes * -8), 7)
+    scales = ((blocks**2).sum(-1, keepdims=True) / (blocks * codes).sum(-1, keepdims=True)).astype(np.float16)
+    return codes * (scales.view(np.uint16) + (1 << dropped) // 2 >> dropped << dropped).view(np.float16)
+
+
+def after_anchors(blocks):
+    anchors = in_4_bits(blocks[::32], 4).repeat(32, 0)[: len(blocks)]
+    shares = np.rint(12 * (blocks * anchors).sum(-1, keepdims=True) / (anchors**2).sum(-1, keepdims=True))
+    shares[::32] = 0
+    shared = shares.clip(0, 15) / 12 * anchors
+    return shared + in_4_bits(blocks - shared, 4)
 
 
 def in_chunks(model, size):
@@ -30,44 +52,65 @@ def in_chunks(model, size):
     return np.concatenate([executor([BatchEntry(sequence, chunk, len(chunk))]) for chunk in chunks])
 
 
-def assert_rounds_as_q8_0(logits, folder):
+def assert_rounds_as_described(logits, folder, cache_type):
     """Some codes fall the other way in f32, so the reference is not met exactly."""
     file = open_model(folder)
     arrays = {name: tensor.numpy() for name, tensor in file.tensors.items()}
-    rounded, exact = (numpy_llama.logits(file.metadata, arrays, IDS, kept) for kept in (as_q8_0, np.asarray))
+    keys_then_values = itertools.cycle([in_8_bits] if cache_type == "q8_0" else [after_anchors, in_4_bits])
+
+    def kept(x):
+        return (next(keys_then_values)(x.reshape(len(x), -1, 32) @ HADAMARD) @ HADAMARD).reshape(x.shape)
+
+    rounded, exact = (numpy_llama.logits(file.metadata, arrays, IDS, each) for each in (kept, np.asarray))
     assert error(logits, rounded) < error(logits, exact) / 4
 
 
-def test_it_rounds_as_the_format_does(folder):
-    with gg.load(folder, device="cpu", cache_type="q8_0") as model:
-        assert_rounds_as_q8_0(model.logits(IDS), folder)
+@cache_types
+def test_it_rounds_as_described(folder, cache_type):
+    with gg.load(folder, device="cpu", cache_type=cache_type) as model:
+        assert_rounds_as_described(model.logits(IDS), folder, cache_type)
 
 
-def test_on_a_gpu(gpu, folder):
-    with gg.load(folder, device=gpu, cache_type="q8_0") as model:
-        assert_rounds_as_q8_0(in_chunks(model, 199), folder)
+@pytest.mark.parametrize("cache_type", [pytest.param("q8_0", marks=[pytest.mark.exhaustive, pytest.mark.slow]), "q4_0"])
+def test_on_a_gpu(gpu, folder, cache_type):
+    with gg.load(folder, device=gpu, cache_type=cache_type) as model:
+        assert_rounds_as_described(in_chunks(model, 199), folder, cache_type)
 
 
-@pytest.mark.parametrize("name", ["llama3", "mistral"])
-def test_it_is_near_f16_in_about_half_the_memory_and_chunks_change_no_bit(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "cache_type", "bits", "launches"),
+    [("llama3", "q8_0", 8.5, 2), ("mistral", "q4_0", 4.5, 4), ("deepseek-v3", "q8_0", 9, 3)],
+)
+def test_it_is_near_f16_in_less_memory_and_chunks_change_no_bit(name, cache_type, bits, launches, tmp_path):
     folder = variants.build(tmp_path, name)
-    with gg.load(folder, device="cpu") as f16, gg.load(folder, device="cpu", cache_type="q8_0") as q8_0:
-        forwards = [model._engine.get_executor() for model in (f16, q8_0)]
-        wide, narrow = (sum(buffer.nbytes for buffer in executor.runner.memory.buffers) for executor in forwards)
-        assert narrow / wide == 8.5 / 16
-        assert forwards[0].runner.launches_per_layer() == forwards[1].runner.launches_per_layer()
-        whole = in_chunks(q8_0, len(IDS))
-        assert 0 < error(whole, f16.logits(IDS)) < 4 / 127
+    if name == "deepseek-v3":  # with every expert in use, rounding cannot change which are
+        every = {"num_experts_per_tok": 12, "topk_group": 4}
+        tiny.write_json(folder / "config.json", variants.everything()[name].config | every)
+    with gg.load(folder, device="cpu") as f16, gg.load(folder, device="cpu", cache_type=cache_type) as quantized:
+        runners = [model._engine.get_executor().runner for model in (f16, quantized)]
+        wide, narrow = (sum(buffer.nbytes for buffer in runner.memory.buffers) for runner in runners)
+        assert narrow / wide == bits / 16
+        assert runners[1].launches_per_layer() <= runners[0].launches_per_layer() + launches
+        whole = in_chunks(quantized, len(IDS))
+        assert 0 < error(whole, f16.logits(IDS)) < 4 / (2 ** (int(cache_type[1]) - 1) - 1)
         for size in (1, 7, 33):
-            np.testing.assert_array_equal(in_chunks(q8_0, size), whole)
+            np.testing.assert_array_equal(in_chunks(quantized, size), whole)
 
 
-def test_a_head_that_blocks_do_not_divide_is_refused(tmp_path):
-    with pytest.raises(gg.UnsupportedError, match="head size that 32 divides, not 16"):
-        gg.load(tiny.build(tmp_path), device="cpu", cache_type="q8_0")
+@cache_types
+def test_widening_gives_the_shapes_of_floats(cache_type):
+    dtype = gg.dtypes.dtype(cache_type)
+    for size in range(8, 520, 8):
+        assert float_shape(*page_layout(3, size, dtype)) == (3, 2, 32 * size)
+        assert float_shape(*latent_layout(size, 64, dtype)) == (32, size + 64)
 
 
-@pytest.mark.parametrize("name", ["q4_0", None])
+def test_a_head_that_blocks_do_not_divide_is_refused():
+    with pytest.raises(gg.UnsupportedError, match="head size that 8 divides, not 100"):
+        page_layout(1, 100, gg.dtypes.dtype("q4_0"))
+
+
+@pytest.mark.parametrize("name", ["q5_0", None])
 def test_another_type_is_refused_before_the_model_is_opened(name):
-    with pytest.raises(gg.ArgumentError, match="f16 or q8_0"):
+    with pytest.raises(gg.ArgumentError, match="q8_0 or q4_0"):
         gg.load("absent.gguf", device="cpu", cache_type=name)

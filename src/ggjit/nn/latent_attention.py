@@ -12,14 +12,12 @@ from functools import partial
 
 from ggjit import ops
 from ggjit.dtypes import BlockFormat
-from ggjit.errors import UnsupportedError
-from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.lora import LowRank, adapted
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
 from ggjit.ops.core.creation import materialize
-from ggjit.ops.latent_attention import head_plan, latent_attention, latent_write
+from ggjit.ops.latent_attention import head_plan, latent_attention, latent_layout, latent_write
 from ggjit.ops.matmul import mul_mat_planned
 from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
@@ -91,8 +89,6 @@ class LatentAttention:
     def load(
         weights: Weights, layer: str, width: int, shape: LatentShape, rotary: Rotary, scale: float
     ) -> LatentAttention:
-        if isinstance(weights.cache_type, BlockFormat):
-            raise UnsupportedError(f"this model's cache of latents cannot be {weights.cache_type}; use f16 or f32")
         weights.settings.choice("attention.causal", True)
         name, queries, cached = f"{layer}.attn", shape.heads * (shape.plain + shape.rope), shape.rank + shape.rope
         first, query_up = {f"{name}_q": queries}, None
@@ -118,7 +114,7 @@ class LatentAttention:
             weights.stack([keys]),
             weights.stack([values]),
             tuple(LowRank.load(weights, pairs, shape.heads) for pairs in shape.pairs(weights.loras, name)),
-            weights.declare(CacheSpec(layer, "pages", (PAGE, cached), weights.cache_type)),
+            weights.declare(CacheSpec(layer, "pages", *latent_layout(shape.rank, shape.rope, weights.cache_type))),
             scale,
             Linear.load(weights, f"{name}_output", width, shape.heads * shape.value),
         )

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ggjit import dtypes
+from ggjit.dtypes import DType
 from ggjit.errors import ShapeError
 from ggjit.graph import Read, Schedule, Size
 from ggjit.graph.dims import bound
-from ggjit.kernels.attention import paged, paged_cache
+from ggjit.kernels.attention import paged, paged_cache, quantized_cache
 from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.kernels.attention.scoring import Scoring
 from ggjit.kernels.attention.template import TAIL
@@ -19,7 +20,7 @@ from ggjit.ops.copies import cont
 from ggjit.ops.core.checks import check_fixed, real
 from ggjit.ops.core.define import apply, index_map, overwrite
 from ggjit.ops.core.tensor import Tensor
-from ggjit.ops.paged_attention import NO_WINDOW, Paging
+from ggjit.ops.paged_attention import NO_WINDOW, QUANTIZED, Paging, coding_of, quantized_layout, rotated
 
 LATENT_WRITE = Schedule("latent_write", paged_cache.write_latents, in_place=True)
 PLAN_HEADS = Schedule("plan_heads", panels.plan_heads)
@@ -27,36 +28,48 @@ CPU_SPLITS, GPU_SPLITS = 4, 8  # the most, of one token's keys
 PARTIAL_BYTES = 1 << 30  # the most for all splits' results
 
 
+def latent_layout(rank: int, rope: int, cache_type: DType) -> tuple[tuple[int, ...], DType]:
+    """The shape of a page, and the type of the tensor of pages, that hold latents in `cache_type`."""
+    if cache_type in QUANTIZED.values():
+        return quantized_layout(cache_type, rank, rope)
+    return (PAGE, rank + rope), cache_type
+
+
 def latent_write(cache: Tensor, latents: Tensor, keys: Tensor, where: Paging) -> Tensor:
-    """The (pages, PAGE, rank + rope) cache with (T, rank) latents and (T, rope) keys stored at their tokens' places."""
+    """The cache with (T, rank) latents and (T, rope) keys stored at their tokens' places."""
     _check(cache, latents, keys, axes=2)
-    return overwrite(LATENT_WRITE, cont(cache), [(latents, Read.ROW), (keys, Read.ROW)], where.indices(keys.shape[0]))
+    write = LATENT_WRITE
+    if coding := coding_of(cache.shape, cache.dtype):
+        write = Schedule("latent_write", quantized_cache.write_latents, (("coding", coding),), in_place=True)
+    return overwrite(write, cont(cache), [(latents, Read.ROW), (keys, Read.ROW)], where.indices(keys.shape[0]))
 
 
-def latent_attention(absorbed: Tensor, rotated: Tensor, cache: Tensor, where: Paging, scale: float) -> Tensor:
+def latent_attention(absorbed: Tensor, roped: Tensor, cache: Tensor, where: Paging, scale: float) -> Tensor:
     """(T, H, rank), (T, H, rope) -> (T, H, rank) in f32: for each head, a weighted mean of its sequence's latents.
 
-    A score is `absorbed` times a latent plus `rotated` times its key. A token sees up to and including itself.
+    A score is `absorbed` times a latent plus `roped` times its key. A token sees up to and including itself.
     """
-    _check(cache, absorbed, rotated, axes=3)
+    _check(cache, absorbed, roped, axes=3)
     (tokens, heads, rank), device = absorbed.shape, absorbed._ref.node.device
     one_split = 4 * bound(tokens) * bound(heads) * (rank + TAIL)
     most = min(CPU_SPLITS if device.caps.lanes > 1 else GPU_SPLITS, PARTIAL_BYTES // max(one_split, 1))
     splits = next((count for count in range(most, 1, -1) if device.bindings_for(count * one_split) == 1), 1)
-    options = ("heads", paged.Heads(rank, splits, rope=rotated.shape[2])), ("scoring", Scoring())
+    coding = coding_of(cache.shape, cache.dtype)
+    options = ("heads", paged.Heads(rank, splits, rope=roped.shape[2], coding=coding)), ("scoring", Scoring())
     attend = Schedule("latent_attention", paged.attend, options)
-    inputs = [(x, Read.STORED) for x in (absorbed, rotated, cont(cache))]
+    inputs = [(x, Read.STORED) for x in (rotated(absorbed, coding), rotated(roped, coding), cont(cache))]
     shape = (splits, tokens, heads, rank + TAIL * (splits > 1))
     partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), NO_WINDOW], indices=where.indices(tokens))
     if splits == 1:
-        return partial[0]
+        return rotated(partial[0], coding)
 
     def merge(at: Sequence[Value], partial: Operand, positions: Operand, window: Value) -> Value:
         return paged.merge((at[0], at[1] * rank + at[2]), partial, None, [positions], window, rank)
 
-    return index_map(
+    merged = index_map(
         "merge", merge, absorbed.shape, dtypes.F32, partial, indices=[where.positions], scalars=[NO_WINDOW]
     )
+    return rotated(merged, coding)
 
 
 def head_plan(positions: Tensor, heads: Size) -> Tensor:
@@ -66,7 +79,8 @@ def head_plan(positions: Tensor, heads: Size) -> Tensor:
 
 
 def _check(cache: Tensor, first: Tensor, second: Tensor, axes: int) -> None:
-    fit = first.ndim == second.ndim == axes and first.shape[:-1] == second.shape[:-1]
-    if not fit or cache.shape[1:] != (PAGE, first.shape[-1] + second.shape[-1]) or not cache.size:
-        raise ShapeError(f"parts {first.shape} and {second.shape} do not fit a latent cache of shape {cache.shape}")
     check_fixed("latent attention", first.shape[-1], second.shape[-1])
+    page, _ = latent_layout(first.shape[-1], second.shape[-1], QUANTIZED.get(cache.dtype, cache.dtype))
+    fit = first.ndim == second.ndim == axes and first.shape[:-1] == second.shape[:-1]
+    if not fit or cache.shape[1:] != page or not cache.size:
+        raise ShapeError(f"parts {first.shape} and {second.shape} do not fit a latent cache of shape {cache.shape}")

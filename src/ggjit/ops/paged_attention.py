@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit import dtypes
-from ggjit.backends import Device
+from ggjit.backends import Device, get_device
 from ggjit.dtypes import DType
 from ggjit.errors import RangeError, ShapeError, UnsupportedError
-from ggjit.graph import Read, Schedule, Size
+from ggjit.graph import Read, Schedule, Shape, Size
 from ggjit.graph.dims import quotient
 from ggjit.graph.nodes import Tuned
-from ggjit.kernels.attention import paged, paged_cache, register_tiles, runs, tensor_cores
+from ggjit.kernels.attention import paged, paged_cache, quantized_cache, register_tiles, runs, tensor_cores
 from ggjit.kernels.attention.paged_cache import PAGE
+from ggjit.kernels.attention.quantized_cache import BLOCKS, Coding
 from ggjit.kernels.attention.scoring import Mask, ScoreMod, Scoring
 from ggjit.kernels.attention.template import TAIL
 from ggjit.kernels.core.operands import Operand
@@ -30,8 +31,11 @@ from ggjit.ops.core.define import apply, index_map, overwrite
 from ggjit.ops.core.tensor import Tensor
 
 CACHE_WRITE = Schedule("cache_write", paged_cache.write, in_place=True)
-Q8_0 = dtypes.dtype("q8_0")
-CACHE_TYPES = {each.name: each for each in (dtypes.F32, dtypes.F16, Q8_0)}
+Q8_0, Q4_0 = dtypes.dtype("q8_0"), dtypes.dtype("q4_0")
+CACHE_TYPES = {each.name: each for each in (dtypes.F32, dtypes.F16, Q8_0, Q4_0)}
+# A quantized cache is a tensor of integers, whose type tells its bits and whose last axis tells its size of block.
+QUANTIZED: dict[DType, DType] = {dtypes.I16: Q8_0, dtypes.I32: Q4_0}
+_BITS: dict[DType, int] = {dtypes.I16: 8, dtypes.I32: 4}
 NO_WINDOW = (1 << 31) - 1  # longer than any sequence, and within every device's indices
 
 
@@ -60,30 +64,67 @@ def page_shape(kv_heads: int, size: int) -> tuple[int, ...]:
 
 def page_layout(kv_heads: int, size: int, cache_type: DType) -> tuple[tuple[int, ...], DType]:
     """The shape of a page, and the type of the tensor of pages, that hold keys and values in `cache_type`."""
-    if cache_type != Q8_0:
+    if cache_type not in QUANTIZED.values():
         return page_shape(kv_heads, size), cache_type
-    if size % paged_cache.BLOCK:
-        raise UnsupportedError(f"a q8_0 cache needs a head size that {paged_cache.BLOCK} divides, not {size}; use f16")
-    return (kv_heads, 2, cache_type.nbytes(PAGE * size) // paged_cache.CODED.size), paged_cache.CODED
+    blocks, dtype = quantized_layout(cache_type, size)
+    return (kv_heads, 2, *blocks), dtype
+
+
+def quantized_layout(cache_type: DType, *sizes: int) -> tuple[tuple[int, int], DType]:
+    """The shape and type that hold a page of rows, each made of parts of these sizes."""
+    block = next((block for block in BLOCKS if not any(size % block for size in sizes)), None)
+    if block is None:
+        given = " + ".join(map(str, sizes))
+        raise UnsupportedError(
+            f"a {cache_type} cache needs a head size that {BLOCKS[-1]} divides, not {given}; use f16"
+        )
+    dtype = next(dtype for dtype, its in QUANTIZED.items() if its == cache_type)
+    return (sum(sizes) // block, Coding(_BITS[dtype], block).nbytes // dtype.size), dtype
+
+
+def coding_of(shape: Shape, dtype: DType) -> Coding | None:
+    """Of a page or a cache. It is None for floats."""
+    codings = (Coding(_BITS[dtype], block) for block in BLOCKS if dtype in _BITS)
+    return next((coding for coding in codings if coding.nbytes // dtype.size == shape[-1]), None)
 
 
 def float_shape(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
     """The shape, as floats, of a page that has this shape and type."""
-    if dtype != paged_cache.CODED:
+    if not (coding := coding_of(shape, dtype)):
         return shape
-    return *shape[:-1], dtype.nbytes(shape[-1]) // Q8_0.nbytes(paged_cache.BLOCK) * paged_cache.BLOCK
+    size = shape[-2] * coding.block
+    return page_shape(shape[0], size) if len(shape) > 2 else (PAGE, size)  # keys and values, or latents
+
+
+def rotated(x: Tensor, coding: Coding | None) -> Tensor:
+    """`x` with its rows rotated as a quantized cache's are. Rotating again undoes it."""
+    if not coding:
+        return x
+    rotate = Schedule("hadamard", quantized_cache.rotate, (("block", coding.block),))
+    return apply(rotate, x.shape, dtypes.F32, [(x, Read.ROW)])
 
 
 def _fits(cache: Tensor, kv_heads: int, size: int) -> bool:
-    cache_type = Q8_0 if cache.dtype == paged_cache.CODED else cache.dtype
-    return cache.shape[1:] == page_layout(kv_heads, size, cache_type)[0] and bool(cache.size)
+    return cache.shape[1:] == page_layout(kv_heads, size, QUANTIZED.get(cache.dtype, cache.dtype))[0] and bool(
+        cache.size
+    )
 
 
 def cache_write(cache: Tensor, k: Tensor, v: Tensor, where: Paging) -> Tensor:
-    """The cache with (T, kv_heads, D) keys and values stored at their tokens' places."""
+    """The cache with (T, kv_heads, D) keys and values stored at their tokens' places.
+
+    In a q4_0 cache, the first token of a page must be written before the others or with them.
+    """
     if k.ndim != 3 or k.shape != v.shape or not _fits(cache, *k.shape[1:]):
         raise ShapeError(f"keys {k.shape} and values {v.shape} do not fit a cache of shape {cache.shape}")
-    return overwrite(CACHE_WRITE, cont(cache), [(k, Read.ROW), (v, Read.ROW)], where.indices(k.shape[0]))
+    inputs, indices = [(k, Read.ROW), (v, Read.ROW)], where.indices(k.shape[0])
+    if not (coding := coding_of(cache.shape, cache.dtype)):
+        return overwrite(CACHE_WRITE, cont(cache), inputs, indices)
+    for after_anchors in (False, True) if coding.bits == 4 else (False,):
+        options = ("coding", coding), ("after_anchors", after_anchors)
+        write = Schedule("cache_write", quantized_cache.write, options, in_place=True)
+        cache = overwrite(write, cont(cache), inputs[:1] if after_anchors else inputs, indices)
+    return cache
 
 
 def paged_attention(
@@ -120,12 +161,14 @@ def paged_attention(
     ahead, logits = () if limits is None else (limits,), () if sinks is None else (sinks,)
     check_indices("attention", *ahead)
     window, sink_count = min(window or NO_WINDOW, NO_WINDOW), len(logits)
-    shared = paged.Heads.paged(q._ref.node.device.caps, size, group)
-    tuned = self_test(size, shared.group, Q8_0 if cache.dtype == paged_cache.CODED else cache.dtype)
+    coding = coding_of(cache.shape, cache.dtype)
+    shared = paged.Heads.paged(q._ref.node.device.caps, size, group, coding)
+    tuned = self_test(size, shared.group, QUANTIZED.get(cache.dtype, cache.dtype))
     attend = Schedule(
         "attention", paged.attend, (("heads", shared), ("scoring", Scoring(tuple(score_mods), mask))), tuned=tuned
     )
-    inputs, shape = [(q, Read.ROW), (cont(cache), Read.STORED)], (shared.splits, tokens, heads, size + TAIL)
+    inputs = [(rotated(q, coding), Read.ROW), (cont(cache), Read.STORED)]
+    shape = shared.splits, tokens, heads, size + TAIL
     indices = [*where.indices(tokens), *ahead]
     splits = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)
 
@@ -135,7 +178,7 @@ def paged_attention(
     # With the heads side by side, the merge fuses into the matmul that follows.
     flat, places = (tokens, heads * size), [where.positions, *ahead]
     merged = index_map("merge", merge, flat, dtypes.F32, splits, *logits, indices=places, scalars=[window])
-    return merged.reshape(q.shape)
+    return rotated(merged, coding).reshape(q.shape)
 
 
 def self_test(size: int, group: int, cache_type: DType) -> Tuned:
@@ -157,14 +200,15 @@ def _small_problem(size: int, group: int, cache_type: DType, device: Device) -> 
     pages, random = 6, np.random.default_rng(0)
     length, (shape, dtype) = pages * PAGE - 5, page_layout(1, size, cache_type)
 
-    def normal(tokens: int, heads: int) -> Tensor:
+    def normal(tokens: int, heads: int, device: Device) -> Tensor:
         return tensor(random.standard_normal((tokens, heads, size), np.float32), dtypes.F32, device)
 
-    def last(tokens: int) -> Paging:
+    def last(tokens: int, device: Device) -> Paging:
         positions, table = np.arange(length - tokens, length), np.arange(pages)[None, ::-1]
         return Paging(*(tensor(each, dtypes.I32, device) for each in (positions, positions * 0, table)))
 
-    empty = tensor(np.zeros((pages, *shape), np.int16), dtype, device)
-    cache = cache_write(empty, normal(length, 1), normal(length, 1), last(length))
-    results = [paged_attention(normal(n, group), cache, last(n), size**-0.5) for n in (1, runs.FEW + 9)]
+    writer = get_device("cpu") if dtype in QUANTIZED else device  # so that no code is rounded the other way
+    empty = tensor(np.zeros((pages, *shape), np.int16), dtype, writer)
+    cache = cache_write(empty, normal(length, 1, writer), normal(length, 1, writer), last(length, writer)).to(device)
+    results = [paged_attention(normal(n, group, device), cache, last(n, device), size**-0.5) for n in (1, runs.FEW + 9)]
     return np.concatenate([each.numpy().reshape(-1, size) for each in results])

@@ -1,6 +1,7 @@
 """Attention over the paged cache."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from ggjit.conformance.formats import Array, rounded
 from ggjit.conformance.inputs import Input, cycled, indices, normal
 from ggjit.errors import RangeError
 from ggjit.ops import Tensor
-from ggjit.ops.latent_attention import latent_attention, latent_write
-from ggjit.ops.paged_attention import Q8_0, Paging, cache_write, page_layout, page_shape, paged_attention
+from ggjit.ops.latent_attention import latent_attention, latent_layout, latent_write
+from ggjit.ops.paged_attention import CACHE_TYPES, Paging, cache_write, page_layout, page_shape, paged_attention
 
 PAGE = page_shape(1, 1)[-1]
 
@@ -26,34 +27,51 @@ def _attend(
     return paged_attention(q, cache, where, scale, window=window, sinks=sinks, limits=limits)
 
 
-def _stored(x: Array, cache: Array) -> Array:
-    if cache.dtype.kind == "f":
-        return rounded(x, "f16")
-    blocks = x.reshape(len(x), -1, 32)
-    scales = np.abs(blocks).max(-1, keepdims=True) / 127
-    return np.reshape(np.rint(blocks / scales) * rounded(scales, "f16"), x.shape)
+def _rotated(x: Array, block: int) -> Array:
+    matrix = np.ones((1, 1))
+    while len(matrix) < block:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / np.sqrt(2)
+    return np.reshape(x.reshape(-1, block) @ matrix, x.shape)
 
 
-def _clear_of_ties(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
-    """Numbers whose Q8_0 codes and scales do not hang on the last bit of a quotient."""
-    codes = random.integers(-126, 127, (int(np.prod(shape)) // 32, 32)) + random.uniform(-0.45, 0.45, (1, 32))
-    codes[np.arange(len(codes)), random.integers(0, 32, len(codes))] = random.choice([-127, 127], len(codes))
-    scales = rounded(random.uniform(0.004, 0.03, (len(codes), 1)), "f16") * (1 + 2.0**-13)
-    return (codes * scales).reshape(shape)
+def _exact(size: int, block: int, cache_type: str, places: Array | None = None) -> Callable[..., Array]:
+    """Fills rows that the cache holds without error, but for `places` (positions, sequences) as 4-bit keys are held."""
+    top = 127 if cache_type == "q8_0" else 8
+
+    def fill(random: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        blocks = (shape[0], math.prod(shape[1:-1]) * size // block)
+        codes = random.integers(1 - top, top, (*blocks, block))
+        np.put_along_axis(codes, random.integers(0, block, (*blocks, 1)), -top, -1)
+        x = (
+            codes
+            * random.choice([-1, 1], (*blocks, 1))
+            * random.integers(32, 128, (*blocks, 1))
+            / 2.0 ** (5 + (top - 1).bit_length())
+        )
+        if places is not None and cache_type == "q4_0":  # a share of the page's first key, and a little of their own
+            rows = {(at, number): row for row, (at, number) in enumerate(places.T)}
+            anchors, later = [rows[at - at % PAGE, number] for at, number in places.T], places[0] % PAGE > 0
+            x[later] = (x / 256 + x[anchors] * random.integers(0, 16, (*blocks, 1)) / 12)[later]
+        return _rotated(x, block).reshape(shape)
+
+    return fill
 
 
-def _quantized(inputs: Sequence[Input]) -> list[Input]:
-    """A batch with a Q8_0 cache, whose unwritten scales are NaN."""
+def _quantized(inputs: Sequence[Input], cache_type: str, rank: int = 0) -> list[Input]:
+    """The batch with a quantized cache, of latents if they have a `rank`. Its unwritten scales are NaN."""
     q, k, _, cache, *rest = inputs
-    page, dtype = page_layout(k.shape[1], k.shape[2], Q8_0)
-    k = Input(k.shape, fill=_clear_of_ties)
-    return [q, k, k, Input((cache.shape[0], *page), dtype.name, fill=cycled([-1])), *rest]
+    (_, heads, size), dtype = k.shape, CACHE_TYPES[cache_type]
+    page, dtype = latent_layout(rank, size - rank, dtype) if rank else page_layout(heads, size, dtype)
+    block, places = math.gcd(size, rank, 32), np.array([each.fill(None, each.shape) for each in rest[1:3]])
+    k, v = (Input(k.shape, fill=_exact(size, block, cache_type, its)) for its in (None if rank else places, None))
+    return [q, k, v, Input((cache.shape[0], *page), dtype.name, fill=cycled([-1])), *rest]
 
 
 def _attended(
     q: Array, k: Array, v: Array, cache: Array, _table: Array, *places: Array, scale: float, window: int = 0
 ) -> Near:
-    k, v = (_stored(each, cache).repeat(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    is_float = cache.dtype.kind == "f"
+    k, v = ((rounded(each, "f16") if is_float else each).repeat(q.shape[1] // k.shape[1], 1) for each in (k, v))
     result, slack = np.zeros_like(q), np.zeros_like(q)
     for token, (position, sequence) in enumerate(zip(places[2], places[3], strict=True)):
         first, last = position - window + 1 if window else 0, places[6][token] if len(places) > 6 else position
@@ -65,6 +83,8 @@ def _attended(
         result[token], magnitude = (weights * v[seen]).sum(0), (weights * np.abs(v[seen])).sum(0)
         # An error in a score is a relative error in its weight, and in the sum.
         relative = 2 * summed(q.shape[-1], np.abs(terms).sum(-1, keepdims=True).max(0)) + 16 * U
+        if not is_float:  # a rotation spreads each dimension's error over the others
+            magnitude = magnitude.max(-1, keepdims=True)
         slack[token] = relative * magnitude + summed(len(scores), magnitude)
     return Near(result, slack)
 
@@ -115,18 +135,22 @@ def _latents_attended(q: Array, k: Array, *rest: Array, rank: int) -> Near:
     return Near(whole.values[..., :rank], np.asarray(whole.slack)[..., :rank])
 
 
-def _latent_case(heads: int, rank: int, rope: int, *sequences: tuple[int, int], sharpness: float = 1.0) -> Case:
-    q, k, _, paged, *places = _batch((heads, 1, rank + rope), sequences, sharpness)
-    inputs = q, k, Input((paged.shape[0], PAGE, rank + rope), "f16", fill=cycled([np.nan])), *places
+def _latent_case(
+    heads: int, rank: int, rope: int, *sequences: tuple[int, int], sharpness: float = 1.0, cache_type: str = "f16"
+) -> Case:
+    batch = _batch((heads, 1, rank + rope), sequences, sharpness)
+    batch[3] = Input((batch[3].shape[0], PAGE, rank + rope), "f16", fill=cycled([np.nan]))
+    q, k, _, *rest = batch if cache_type == "f16" else _quantized(batch, cache_type, rank)
+    inputs = q, k, *rest
     return computed("FLASH_ATTN_EXT", FULL, _attend_latents, _latents_attended, *inputs, rank=rank, note="latents")
 
 
 def cases() -> Iterator[Case]:
     def case(
-        level: Level, heads: tuple[int, int, int], *sequences: tuple[int, int], q8_0: bool = False, **options: Any
+        level: Level, heads: tuple[int, int, int], *sequences: tuple[int, int], cache_type: str = "f16", **options: Any
     ) -> Case:
         inputs, window = _batch(heads, sequences, **options), options.get("window", 0)
-        inputs = _quantized(inputs) if q8_0 else inputs
+        inputs = inputs if cache_type == "f16" else _quantized(inputs, cache_type)
         return computed("FLASH_ATTN_EXT", level, _attend, _attended, *inputs, scale=heads[2] ** -0.5, window=window)
 
     yield case(TINY, (2, 1, 16), (1, 1), (35, 2))
@@ -151,9 +175,13 @@ def cases() -> Iterator[Case]:
     yield case(QUICK, (2, 1, 16), (50, 50), (300, 5), window=20, ahead=19, sinks=True)
     yield case(QUICK, (2, 1, 16), (200, 200), (3, 3), ahead=1000, sinks=True)
     yield case(FULL, (9, 3, 64), (5, 5), (700, 2), window=128, sinks=True)
-    for level, heads in ((QUICK, (6, 2, 64)), (FULL, (2, 2, 32)), (FULL, (8, 1, 256))):
-        yield case(level, heads, (70, 70), (1, 1), (1100, 6), q8_0=True)
-        yield case(level, heads, (70, 70), (400, 9), window=45, q8_0=True)
+    for cache_type in ("q8_0", "q4_0"):
+        for heads in ((6, 2, 64), (2, 2, 80), (4, 2, 24), (8, 1, 256)):
+            level = QUICK if heads[2] == 64 else FULL
+            yield case(level, heads, (70, 70), (1, 1), (1100, 6), cache_type=cache_type)
+            yield case(level, heads, (70, 70), (400, 9), window=45, sinks=True, cache_type=cache_type)
+        yield _latent_case(16, 512, 64, (33, 2), (140, 1), cache_type=cache_type)
+        yield _latent_case(3, 48, 8, (40, 40), (300, 3), cache_type=cache_type)
 
     def as_in_a_model(*tensors: Tensor, scale: float) -> Tensor:
         return specialized(_attend, 0, 7, 8)(*tensors, scale=scale)

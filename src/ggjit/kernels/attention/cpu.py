@@ -207,9 +207,10 @@ class _KeyLanes(_Attention):
 
     def _score(self, page: Value, at: Value) -> None:
         source, run = self.source, self.source.block or self.key_size
-        unroll = 1 if is_gpu() else math.gcd(UNROLL, self.key_size)
+        unroll = 1 if is_gpu() else math.gcd(max(UNROLL, source.load_width), self.key_size)
         for rows in self._tiles(lang.index(0), self.task.rows):
             width = min(_tile_width(len(rows)), PAGE)
+            anchors = lang.array(F32, len(rows) * self.key_size // run) if source.anchored else None  # their scores
             for slot in range(0, PAGE, width):
                 slots = lang.ramp(slot, width)
                 with lang.loop(0, self.key_size, run) as first:
@@ -222,11 +223,17 @@ class _KeyLanes(_Attention):
                                 source.prefetch(page, VALUE, d)
                             queries = (self.queries[self.query_at(row, d)] for row in rows)
                             _add_outer(totals, queries, [source.element(page, KEY, slots, d)])
-                    for row, (total,) in zip(rows, totals, strict=True):
+                    for n, (row, (total,)) in enumerate(zip(rows, totals, strict=True)):
                         place, score = self.score_at(row, slots + at), total.value
                         if source.block:
+                            scale = source.scale(page, KEY, slots, first)
                             earlier = lang.select(first > 0, self.scores[place], 0.0)
-                            score = lang.fma(score, source.scale(page, KEY, slots, first), earlier)
+                            if anchors:
+                                its = first // run * len(rows) + n
+                                if slot == 0:
+                                    anchors[its] = score[0] * scale[0]
+                                earlier = lang.fma(anchors[its], source.share(page, slots, first), earlier)
+                            score = lang.fma(score, scale, earlier)
                         self.scores[place] = score
 
     def _mask(self, row: Value, start: Value, stop: Value) -> Value:

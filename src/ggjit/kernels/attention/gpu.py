@@ -95,10 +95,9 @@ class _Attention:
         source, width, run = self.source, self.source.load_width, self.source.block or max(self.source.key_size, 1)
         totals = [lang.Var(lang.const(0.0, F32)) for _ in range(self.count)]
         with lang.loop(0, size, run) as first:
-            scale = source.scale(page, KEY, slot, first) if source.block else None
+            decode = source.decoder(page, KEY, slot, first)
             with (lang.rolled if width > 1 or self.count > 8 else lang.loop)(0, run, width) as offset:
-                elements = source.element(page, KEY, slot, lang.ramp(first + offset, width))
-                elements = elements if scale is None else elements * scale
+                elements = decode(lang.ramp(first + offset, width))
                 for lane in range(width):
                     for row, total in enumerate(totals):
                         query = self.queries[(first + offset + lane) * self.count + row]
@@ -138,10 +137,8 @@ class _Attention:
                 self._add_value(at + slot, page, slot)
 
     def _add_value(self, number: Value, page: Value, slot: Value) -> None:
-        source, values = self.source, []
-        for d in (lang.minimum(d, source.value_size - 1) for d in self.dims):
-            element = source.element(page, VALUE, slot, d)
-            values.append(element * source.scale(page, VALUE, slot, d) if source.block else element)
+        source, dims = self.source, [lang.minimum(d, self.source.value_size - 1) for d in self.dims]
+        values = [source.decoder(page, VALUE, slot, d)(d) for d in dims]
         for row, sums in enumerate(self.sums):
             weight = self.scores[number + row * self.threads]
             for each, value in zip(sums, values, strict=True):

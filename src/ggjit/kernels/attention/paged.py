@@ -11,7 +11,9 @@ from dataclasses import dataclass
 
 from ggjit import lang
 from ggjit.kernels.attention import cpu, gpu
-from ggjit.kernels.attention.paged_cache import BLOCK, PAGE, Cache, KeyRange, Pages, most_splits
+from ggjit.kernels.attention.cache_sources import LatentSource, PagedSource, QuantizedSource
+from ggjit.kernels.attention.paged_cache import PAGE, KeyRange, Pages, most_splits
+from ggjit.kernels.attention.quantized_cache import Coding
 from ggjit.kernels.attention.scoring import Scoring
 from ggjit.kernels.attention.template import KVSource, Task
 from ggjit.kernels.core.grid import has_tensor_cores, is_gpu, per_thread, task_at
@@ -38,14 +40,15 @@ class Heads:
     group: int = 1  # query heads that one task takes over a paged cache, all of one key head
     groups: int = 1  # for each key head
     rope: int | None = None  # for a latent cache: the dimensions that follow the latent in a key
+    coding: Coding | None = None  # of a quantized cache
 
     @staticmethod
-    def paged(caps: Capabilities, size: int, per_key_head: int) -> "Heads":
+    def paged(caps: Capabilities, size: int, per_key_head: int, coding: Coding | None) -> "Heads":
         # For 8 key heads, a GPU's splits about fill a large one's processors.
         splits = 4 if caps.lanes > 1 else 16 if has_tensor_cores(caps) else 8
         # Fewer heads in a workgroup are far better than no workgroups.
         group = heads_per_task(per_key_head, min(gpu.most_rows(caps, size, size) or MOST_HEADS, MOST_HEADS))
-        return Heads(size, splits, group, per_key_head // group)
+        return Heads(size, splits, group, per_key_head // group, coding=coding)
 
 
 class Problem:
@@ -65,6 +68,11 @@ class Problem:
     def pages(self, token: Value) -> tuple[Pages, KeyRange]:
         pages = Pages(token, scalar(self.cache.shape[0]), *self._batch)
         return pages, pages.key_range(Operand(self._limits[0])[token] if self._limits else None, self._window)
+
+    def paged_source(self, pages: Pages, head: Value) -> KVSource:
+        if coding := self.heads.coding:
+            return QuantizedSource(self.cache, self.heads.size, pages, head, coding)
+        return PagedSource(self.cache, self.heads.size, pages, head)
 
 
 def attend(*sources: Source, heads: Heads, scoring: Scoring, most_tokens: int | None = None) -> None:
@@ -98,47 +106,6 @@ def attend(*sources: Source, heads: Heads, scoring: Scoring, most_tokens: int | 
                 cpu.attend(task)
 
 
-class PagedSource(KVSource):
-    transposed = True
-    stretch = 3 * PAGE  # what is prefetched for a longer one has left the first-level cache by the time it is read
-
-    def __init__(self, source: Source, size: int, pages: Pages, head: Value) -> None:
-        self.cache, self.pages, self.head = Cache(source, size), pages, head
-        self.key_size, self.value_size, self.block = size, size, BLOCK if self.cache.quantized else None
-
-    def page(self, number: Value) -> Value:
-        return self.pages[number]
-
-    def element(self, page: Value, half: int, slot: Value, d: Value) -> Value:
-        return self.cache.element(page, self.head, half, slot, d)
-
-    def scale(self, page: Value, half: int, slot: Value, d: Value) -> Value:
-        return self.cache.scale(page, self.head, half, slot, d)
-
-    def prefetch(self, page: Value, half: int, part: Value) -> None:
-        self.cache.prefetch(page, self.head, half, part)
-
-
-class _LatentSource(KVSource):
-    values_in_keys = True
-    stretch = PAGE
-
-    def __init__(self, source: Source, rank: int, rope: int, pages: Pages) -> None:
-        self.cache, self.pages, self.key_size, self.value_size = source, pages, rank + rope, rank
-        self.load_width = math.gcd(self.key_size, 8)
-
-    def page(self, number: Value) -> Value:
-        return self.pages[number]
-
-    def element(self, page: Value, half: int, slot: Value, d: Value) -> Value:
-        return Operand(self.cache).row((page, slot)).f32(d)
-
-    def prefetch(self, page: Value, half: int, part: Value) -> None:
-        view = View(self.cache)
-        for offset in range(0, PAGE * view.dtype.size, 4 * cpu.LINE):
-            view.buffer.prefetch((view.place((page, 0, 0)) + part * PAGE) * view.dtype.size + offset)
-
-
 class _Task(Task):
     """For the `number`th group of heads."""
 
@@ -157,9 +124,9 @@ class _Task(Task):
         self.capacity, self.group, self.rows = group, group, lang.index(group)
         self._spans: lang.Array | None = None
         if heads.rope is None:
-            self.source = PagedSource(problem.cache, heads.size, self.pages, number // heads.groups)
+            self.source = problem.paged_source(self.pages, number // heads.groups)
         else:
-            self.source = _LatentSource(problem.cache, heads.size, heads.rope, self.pages)
+            self.source = LatentSource(problem.cache, heads.size, heads.rope, self.pages, heads.coding)
             self.rows, self.final = lang.minimum(problem.query_heads - self.first_head, group), heads.splits == 1
 
     def join_run(self) -> None:

@@ -3,28 +3,24 @@
 A paged cache is (pages, kv_heads, 2, PAGE * D). Within a page, keys lie as (D, PAGE) and values as (PAGE, D). Adjacent
 lanes or threads then take adjacent keys when scoring, and adjacent dimensions when summing, so no sum crosses lanes.
 
-A Q8_0 cache is (pages, kv_heads, 2, 17 * D) of i16. Its codes are bytes, in that same order. After them come f16 scales
-as (D / BLOCK, PAGE): one for each BLOCK dimensions of a token.
-
 A latent cache is (pages, PAGE, rank + rope). A token's row is every head's key, and its first `rank` numbers are every
 head's value too.
+
+quantized_cache.py has the caches that are not of floats.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import replace
 
 from ggjit import dtypes, lang
-from ggjit.dtypes.encoding import Run, rounded_codes
-from ggjit.kernels.core.grid import gather, is_gpu, row_slices
-from ggjit.kernels.core.operands import Column, Operand, Row, View, check, checked
+from ggjit.kernels.core.grid import is_gpu, row_slices
+from ggjit.kernels.core.operands import Operand, Row, View, check, checked
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Index, Value
 
 PAGE = 32  # tokens
-BLOCK = 32  # dimensions that share a scale
 KEY, VALUE = 0, 1  # the halves of a page
 CODED = dtypes.I16  # the type of a Q8_0 cache
 SPLIT_PAGES = 4  # a split of fewer pages costs more to start and merge than it saves
@@ -93,69 +89,25 @@ def storable(x: Value, dtype: dtypes.DType) -> Value:
     return x if dtype == dtypes.F32 else lang.select(abs(x) < HALF_LIMIT, x, math.nan)
 
 
-class Cache:
-    """The content of a paged cache. A slot or a dimension may be a vector of them."""
-
-    def __init__(self, source: Source, size: Index, writable: bool = False) -> None:
-        self._view, self._size = View(source, writable), size
-        self.shape, self.quantized = self._view.shape, source.dtype == CODED
-
-    def _number(self, half: int, slot: Index, d: Index) -> Value:
-        return lang.index(d) * PAGE + slot if half == KEY else lang.index(slot) * self._size + d
-
-    def _start(self, page: Value, head: Value, half: int) -> Value:
-        return self._view.place((page, head, half, 0)) * self._view.dtype.size
-
-    def _scale_at(self, page: Value, head: Value, half: int, slot: Index, d: Value) -> Value:
-        return (d // BLOCK * PAGE + slot) * 2 + (self._start(page, head, half) + self._size * PAGE)
-
-    def element(self, page: Value, head: Value, half: int, slot: Index, d: Index) -> Value:
-        """In f32. A quantized cache gives a code, which is still to be multiplied by its `scale`."""
-        number = self._number(half, slot, d)
-        if self.quantized:
-            return self._view.buffer.load(lang.I32, number + self._start(page, head, half), 1).cast(lang.F32)
-        return Operand(self._view.source)[page, head, half, number]
-
-    def scale(self, page: Value, head: Value, half: int, slot: Index, d: Value) -> Value:
-        return lang.from_half(self._view.buffer.load(lang.U32, self._scale_at(page, head, half, slot, d), 2))
-
-    def prefetch(self, page: Value, head: Value, half: int, d: Value) -> None:
-        """Hints at one of D equal parts of a page's keys or values. In f16 that is a cache line."""
-        part = PAGE + 2 * PAGE // BLOCK if self.quantized else PAGE * self._view.dtype.size
-        self._view.buffer.prefetch(self._start(page, head, half) + d * part)
-
-    def store(self, page: Value, head: Value, half: int, slot: Value, d: Value, x: Value) -> None:
-        self._view[page, head, half, self._number(half, slot, d)] = storable(x, self._view.dtype)
-
-    def store_block(self, page: Value, head: Value, half: int, slot: Value, first: Value, row: Column) -> None:
-        """Rounds as Q8_0 does."""
-        x, buffer, lanes = Run(gather(row, first, BLOCK), BLOCK), self._view.buffer, lang.capabilities().lanes
-        scale = storable(x.magnitude(), CODED) / 127.0
-        codes, start = rounded_codes(x, scale), self._start(page, head, half)
-        buffer.store(self._scale_at(page, head, half, slot, first), lang.to_half(scale), 2)
-        with lang.rolled(0, BLOCK, lanes) as at:
-            some = lang.ramp(at, lanes)
-            buffer.store(self._number(half, slot, some + first) + start, codes[some], 1)
+def place_in_page(half: int, slot: Index, d: Index, size: Index) -> Value:
+    return lang.index(d) * PAGE + slot if half == KEY else lang.index(slot) * size + d
 
 
 def write(output: Source, keys: Source, values: Source, *batch: Source) -> None:
     """Stores (T, kv_heads, D) keys and values at their tokens' positions."""
-    k, v = Operand(keys), Operand(values)
-    cache = Cache(output, k.shape[2], writable=True)
-    with row_slices(
-        (*k.shape[:2], k.shape[2] // BLOCK) if cache.quantized else k.shape, k.reduces or v.reduces
-    ) as mine:
+    cache, k, v = View(output, writable=True), Operand(keys), Operand(values)
+    with row_slices(k.shape, k.reduces or v.reduces) as mine:
         token, head = mine.outer
         pages = Pages(token, cache.shape[0], *batch)
         (page, good), slot = pages.own(), pages.position % PAGE
         rows = k.row(mine.outer), v.row(mine.outer)
         with lang.when(good):
             for half, row in enumerate(rows):
-                if cache.quantized:
-                    with mine.loop() as block:
-                        cache.store_block(page, head, half, slot, block * BLOCK, row.f32)
-                else:
-                    mine.each(row.f32, functools.partial(cache.store, page, head, half, slot))
+
+                def store(d: Value, x: Value, half: int = half) -> None:
+                    cache[page, head, half, place_in_page(half, slot, d, k.shape[2])] = storable(x, cache.dtype)
+
+                mine.each(row.f32, store)
 
 
 def write_latents(output: Source, latents: Source, keys: Source, *batch: Source) -> None:

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Sequence
 
 from ggjit import lang
-from ggjit.kernels.attention.paged import Heads, PagedSource, Problem
+from ggjit.kernels.attention.paged import Heads, Problem
 from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE
 from ggjit.kernels.attention.runs import FEW, Run, runs
 from ggjit.kernels.attention.scoring import FLOOR, Scoring
@@ -54,7 +54,7 @@ class _Tile:
 
     def __init__(self, problem: Problem, run: Run, rows: int) -> None:
         self.problem, self.run, self.size = problem, run, problem.heads.size
-        self.source = PagedSource(problem.cache, self.size, run.pages, run.key_head)
+        self.source = problem.paged_source(run.pages, run.key_head)
         self.top, self.lane = lang.thread() // LANES * TILE, lang.thread() % LANES
         self.busy = self.top < run.rows
         self.rows = [lang.maximum(lang.minimum(self.top + i, run.rows - 1), 0) for i in range(TILE)]
@@ -75,17 +75,14 @@ class _Tile:
                 values = lang.pack([query.f32(d + i) for i in range(4)])
                 self.queries[row * self.query_pitch + d] = values * self.problem.scale
 
-    def _elements(self, page: Value, half: int, slot: Value, d: Value) -> Value:
-        elements = self.source.element(page, half, slot, d)
-        return elements * self.source.scale(page, half, slot, d) if self.source.block else elements
-
     def scores(self, first_page: Value) -> list[Value]:
         """For each row, a vector of this thread's keys."""
         number, slots = first_page + self.lane * TILE // PAGE, lang.ramp(self.lane * TILE % PAGE, TILE)
         page = self.source.page(lang.minimum(number, self.run.end_page - 1))
         totals = [lang.Var(lang.const(0.0, F32.vector(TILE))) for _ in self.rows]
         with lang.loop(0, lang.select(self.busy & (number < self.run.end_page), self.size, 0), 4) as d:
-            keys = [self._elements(page, KEY, slots, d + i) for i in range(4)]
+            decode = self.source.decoder(page, KEY, slots, d)
+            keys = [decode(d + i) for i in range(4)]
             for row, total in enumerate(totals):
                 query = self.queries[lang.ramp((self.top + row) * self.query_pitch + d, 4)]
                 for i, key in enumerate(keys):
@@ -123,7 +120,7 @@ class _Tile:
                 weights = self.weights[lang.ramp((number * PAGE + slot) * self.weight_pitch + self.top, TILE)]
                 for d, sums in zip(self.dims, self.sums, strict=True):
                     dims = lang.ramp(lang.minimum(d, self.size - self.width), self.width)
-                    values = self._elements(page, VALUE, slot, dims)
+                    values = self.source.decoder(page, VALUE, slot, dims)(dims)
                     for row, each in enumerate(sums):
                         each.value = lang.fma(weights[row], values, each.value)
 

@@ -31,6 +31,7 @@ class KVSource(ABC):
     sparse = False  # a hidden key may hold anything, even NaN, and many may be hidden
     has_gaps = False  # it is sparse, and some keys do not exist
     block: int | None = None  # dimensions that share a `scale`, if the elements are codes
+    anchored = False  # a block of a key also has a `share` of the first key of its page
     load_width = 1  # dimensions of a key that a GPU's thread loads at once
     stretch: int  # keys that a CPU takes between updates of the softmax, which fixes the order of its sums
 
@@ -48,6 +49,13 @@ class KVSource(ABC):
 
     def scale(self, page: Value, half: int, slot: Value, d: Value) -> Value:
         raise NotImplementedError
+
+    def share(self, page: Value, slot: Value, d: Value) -> Value:
+        raise NotImplementedError
+
+    def decoder(self, page: Value, half: int, slot: Value, block: Value) -> Column:
+        """From a dimension to its number, within the block that has the dimension `block`."""
+        return lambda d: self.element(page, half, slot, d)
 
     def prefetch(self, page: Value, half: int, part: Value) -> None:  # noqa: B027
         """Hints at one of `key_size` equal parts of a page's keys or values."""
