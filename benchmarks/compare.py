@@ -40,6 +40,7 @@ USUAL = [  # a model, its types, and the tokens that are already in the cache
     ("smollm2", ["q4_0", "q8_0", "q4_k_m"], 0),
     ("qwen35-2b", ["q4_k_m"], 0),
     ("gemma4-e2b", ["q4_k_m"], 0),
+    ("granite-h-1b", ["q4_k_m"], 0),
     ("mixture", ["q4_k_m"], 0),
     ("llama-1b", ["q4_0"], 4096),
     ("smollm2", ["q4_0"], 4096),

@@ -26,6 +26,7 @@ TITLES = {
     "llama-1b": "Llama 3.2 1B shapes",
     "qwen35-2b": "Qwen3.5-2B shapes",
     "gemma4-e2b": "Gemma 4 E2B shapes",
+    "granite-h-1b": "granite-4.0-h-1b shapes",
     "mixture": "4 layers of 128 experts",
 }
 FORMATS = ["f16", "bf16", *(name for name in BLOCKS if name not in ("q8_1", "q8_k"))]  # ggml has no weights in those
@@ -33,6 +34,7 @@ _SYNTHETIC = {
     "llama-1b": synthetic.LLAMA_1B,
     "qwen35-2b": synthetic.QWEN35_2B,
     "gemma4-e2b": synthetic.GEMMA4_E2B,
+    "granite-h-1b": synthetic.GRANITE_H_1B,
     "mixture": synthetic.MIXTURE,
 }
 

@@ -99,6 +99,26 @@ MIXTURE = _QWEN35 | {
     "shared_expert_intermediate_size": 512,
     "tie_word_embeddings": False,
 }
+GRANITE_H_1B = {
+    "model_type": "granitemoehybrid",
+    "vocab_size": 100352,
+    "num_hidden_layers": 40,
+    "layer_types": ["attention" if index % 10 == 5 else "mamba" for index in range(40)],
+    "hidden_size": 1536,
+    "shared_intermediate_size": 4096,
+    "num_local_experts": 0,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "mamba_n_heads": 48,
+    "mamba_d_state": 128,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "attention_multiplier": 0.0078125,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6,
+    "tie_word_embeddings": True,
+}
 
 
 def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
@@ -123,7 +143,7 @@ def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
         if name in model.computed:
             return model.computed[name]
         shape, dtype = shapes[name], dtypes.dtype(types.get(name, "f32"))
-        if len(shape) == 1:
+        if len(shape) == 1 or name.endswith(("ssm_a", "ssm_d", "ssm_norm.weight")):
             return np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32)  # the first is a log of decay
         # A large token table keeps tokens unlike, so that they spread over experts. Tied, it would swamp the logits.
         is_large = "ssm_conv1d" in name or (name == "token_embd.weight" and "output.weight" in shapes)

@@ -86,6 +86,7 @@ def their_file(folder, output, variant):
     for each in (architecture, *(inner for inner in vars(architecture).values() if isinstance(inner, type))):
         each.set_vocab = conversion.base.TextModel._set_vocab_gpt2
         each.get_vocab_base_pre = lambda *_: "gpt-2"
+    architecture._is_tokenizer_xlmroberta = lambda _: False  # nomic-bert's takes only that or WordPiece
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     tokens = tokenizer["model"]["vocab"]  # filled up, since Gemma's converter drops the rows that have no token
     tokens |= {f"spare{number}": number for number in range(len(tokens), tiny.VOCAB)}

@@ -127,7 +127,7 @@ def test_ollamas_names_are_followed(files):
 
 
 @pytest.mark.parametrize(
-    ("name", "tensor"), [("bert", "cls.weight"), ("qwen3", "cls.output.weight"), ("llama3", "blk.0.attn_q.scale")]
+    ("name", "tensor"), [("bert", "cls.weight"), ("qwen3", "cls.norm.weight"), ("llama3", "blk.0.attn_q.scale")]
 )
 def test_an_unread_tensor_is_named(files, name, tensor):
     with pytest.raises(gg.UnsupportedError, match=re.escape(tensor)):

@@ -32,7 +32,7 @@ def load(weights: Weights) -> Network:
     settings, width = weights.settings, weights.width
     shape, windows = AttentionShape.read(settings, width), layer_windows(weights, 0, 0)
     rotary, beta = Rotary.load(weights, shape.size, "normal"), settings.optional_number(_BETA)
-    temperature = (beta, original_context(settings)) if beta else None
+    temperature = (beta, original_context(settings), 0) if beta else None
     if (
         (multiplier := settings.optional_number(_LOG_MULTIPLIER))
         and "ext_factor" in rotary.options

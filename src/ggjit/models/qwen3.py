@@ -1,5 +1,7 @@
 """Qwen3: Qwen2 with an RMS norm on each head of queries and of keys."""
 
+from dataclasses import replace
+
 from ggjit.models import qwen2
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
@@ -8,6 +10,7 @@ from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
     Settings,
+    linear,
 )
 
 
@@ -15,9 +18,12 @@ def load(weights: Weights) -> Network:
     return qwen2.load(weights, head_norms=True)
 
 
-def map_checkpoint(config: Settings) -> CheckpointMapping:
+def map_checkpoint(config: Settings, classifier: bool = False) -> CheckpointMapping:
     model, bias = DecoderMapper.read(config, head=128), config.flag("attention_bias")
-    return qwen2.map_dense(model, model.attention(bias, bias) + model.head_norms())
+    mapping = qwen2.map_dense(model, model.attention(bias, bias) + model.head_norms())
+    head = linear("cls.output", "score", (1, model.width)) * classifier
+    return replace(mapping, weights=[*mapping.weights, *head])
 
 
-ARCHITECTURE = Architecture("qwen3", {"Qwen3ForCausalLM": "qwen3"}, map_checkpoint)
+_CLASSES = dict.fromkeys(("Qwen3ForCausalLM", "Qwen3ForSequenceClassification"), "qwen3")
+ARCHITECTURE = Architecture("qwen3", _CLASSES, map_checkpoint)

@@ -150,7 +150,8 @@ class Attention:
     output: Linear
     gated: bool = False
     value_eps: float | None = None
-    temperature: tuple[float, int] | None = None
+    temperature: tuple[float, int, int] | None = None
+    norms_after_rope: bool = False
 
     @staticmethod
     def load(
@@ -165,7 +166,7 @@ class Attention:
         value_norm: bool = False,
         keys_as_values: bool = False,
         gated: bool = False,
-        temperature: tuple[float, int] | None = None,
+        temperature: tuple[float, int, int] | None = None,
         window: int = 0,
         scale: float | None = None,
         causal: bool = True,
@@ -176,7 +177,7 @@ class Attention:
 
         `value_norm` gives each head of values one too, with no weight. With `keys_as_values`, one matrix makes both.
         If `gated`, each query head is followed by as many gates for its result. A layer without RoPE has no `rotary`.
-        A `temperature` of (beta, length) multiplies the queries by 1 + beta * log(1 + position // length).
+        A `temperature` of (beta, length, first) multiplies queries by 1 + beta * log(1 + (first + position) // length).
         """
         queries, keys = shape.heads * shape.size, shape.kv_heads * shape.size
         rows = {f"{layer}.attn_q": queries * (1 + gated), f"{layer}.attn_k": keys, f"{layer}.attn_v": keys}
@@ -204,10 +205,12 @@ class Attention:
         q, k, v = (projected[n].reshape(x.shape[0], -1, size) for n in (0, 1, -1))  # (tokens, heads or kv_heads, size)
         q = q[:, ::2] if self.gated else q
         v = ops.rms_norm(v, self.value_eps) if self.value_eps else v
-        if self.norms:
+        if self.norms and not self.norms_after_rope:
             q, k = self.norms[0](q), self.norms[1](k)
         if self.rotary:
             q, k = (self.rotary.for_batch(batch)(y, batch.positions) for y in (q, k))
+        if self.norms and self.norms_after_rope:
+            q, k = self.norms[0](q), self.norms[1](k)
         if self.temperature:
             q = q * _temperatures(batch.positions, *self.temperature)[:, None, None]
         y = self.attend(q, k, v, batch)  # (tokens, heads * size)
@@ -220,11 +223,12 @@ class Attention:
         return self.output(y)  # (tokens, width)
 
 
-def _temperatures(positions: Tensor, beta: float, length: int) -> Tensor:
-    def factor(at: Sequence[Value], positions: Operand, beta: Value, length: Value) -> Value:
-        return 1.0 + beta * lang.log((lang.index(positions[at[0]]) // length + 1).cast(lang.F32))
+def _temperatures(positions: Tensor, beta: float, length: int, first: int) -> Tensor:
+    def factor(at: Sequence[Value], positions: Operand, beta: Value, length: Value, first: Value) -> Value:
+        return 1.0 + beta * lang.log(((lang.index(positions[at[0]]) + first) // length + 1).cast(lang.F32))
 
-    return index_map("temperatures", factor, positions.shape, dtypes.F32, indices=[positions], scalars=[beta, length])
+    scalars = [beta, length, first]
+    return index_map("temperatures", factor, positions.shape, dtypes.F32, indices=[positions], scalars=scalars)
 
 
 def _over_all_heads(norm: Norm, heads: Tensor) -> Tensor:

@@ -24,8 +24,8 @@ from ggjit.weights.embedding_input import EmbeddingInput
 from ggjit.weights.hadamard import Rotation, Rotations
 from ggjit.weights.lora import LoraSet
 from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, OUTPUT, PER_LAYER_TABLE, TABLE, Settings
-from ggjit.weights.pooling import Pooling
-from ggjit.weights.unread import NAMESPACES, SYNONYMS, refuse_head, refuse_unread
+from ggjit.weights.pooling import RANK, Pooling
+from ggjit.weights.unread import NAMESPACES, SYNONYMS, refuse_unread
 
 # A matrix with one very short side is small in a file, but a pass keeps its long side for each of hundreds of tokens.
 MAX_SIDE = 1 << 18
@@ -59,6 +59,8 @@ def model_settings(metadata: Mapping[str, Any]) -> Settings:
 
 def require_output(metadata: Mapping[str, Any]) -> None:
     """GGUF takes a missing output matrix for a tied one, so a checkpoint that has neither says so with this key."""
+    if metadata.get(f"{metadata['general.architecture']}.pooling_type") == RANK:
+        raise UnsupportedError("this model is a reranker: it gives scores (Model.rerank), not logits or text")
     if not metadata.get(f"{metadata['general.architecture']}.{HAS_OUTPUT}", True):
         raise UnsupportedError(
             "this model was saved without its output matrix (lm_head.weight), and its embeddings are not tied: "
@@ -113,7 +115,6 @@ class Weights:
         self._found: dict[str, int] = {}  # the bytes of each tensor that has been read
         self._skipped, self._plans = set[str](), PlanCache()
         self._architecture, self.settings = file.metadata["general.architecture"], model_settings(file.metadata)
-        refuse_head(self.settings, self._tensors)
         others = {key: value for key, value in file.metadata.items() if key.startswith(NAMESPACES)}
         self._other_keys = Settings(others, "the model's metadata")
         self._rotations = Rotations(self._other_keys, self.settings, tied=OUTPUT not in file.tensors)

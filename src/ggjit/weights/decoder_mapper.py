@@ -120,6 +120,11 @@ class DecoderMapper:
     def head_norms(self, norm: Transform | None = None) -> list[TensorRule]:
         return [TensorRule(f"attn_{x}_norm.weight", f"self_attn.{x}_norm.weight", (self.head,), norm) for x in "qk"]
 
+    def whole_norms(self) -> list[TensorRule]:
+        """One over all heads of queries, and one over all of keys."""
+        sizes = {"q": self.heads * self.head, "k": self.kv_heads * self.head}
+        return [TensorRule(f"attn_{x}_norm.weight", f"self_attn.{x}_norm.weight", (size,)) for x, size in sizes.items()]
+
     def mlp(self, hidden: int, source: str = "mlp", bias: bool = False, suffix: str = "") -> list[TensorRule]:
         return [
             *linear(f"ffn_gate{suffix}", f"{source}.gate_proj", (hidden, self.width), bias),

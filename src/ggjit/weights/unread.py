@@ -7,7 +7,6 @@ from typing import Any
 from ggjit.errors import UnsupportedError, quoted
 from ggjit.weights.mapping import Settings, is_unset_or_near
 
-RANK = 4  # a pooling_type
 # llama.cpp's other namespaces that change arithmetic. The rest describe the file, its tokenizer or its sampling.
 NAMESPACES = ("prism.", "xielu.", "diffusion.", "lilicorr.")
 # Ollama's converter has its own names for these.
@@ -41,7 +40,7 @@ HARMLESS = {
     ),
     "acts only through attention.temperature_scale": "attention.temperature_length",
     "acts only through expert_group_count": "expert_group_used_count",
-    "converters copy a config's labels even where there is no classifier, whose tensors are refused": "classifier.*",
+    "converters copy a config's labels even where there is no classifier": "classifier.*",
 }
 # The values at which a key changes nothing. To llama.cpp, a scale or a limit of 0 is none.
 NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -57,14 +56,6 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 # FP8 checkpoints' scales for a cache in 8 bits, and the frequencies that RoPE's settings give again.
 HARMLESS_TENSORS = "blk.*.attn_k.k_scale blk.*.attn_v.v_scale blk.*.attn_rot_embd*"
-
-
-def refuse_head(settings: Settings, tensors: Collection[str]) -> None:
-    """Without its head, a reranker would pass for an embedding model."""
-    head = min((name for name in tensors if name.startswith("cls.")), default=None)
-    if head or settings.get("pooling_type") == RANK:
-        sign = f"the tensor {quoted(head)}" if head else f"pooling_type {RANK}, rank"
-        raise UnsupportedError(f"this model is a reranker or a classifier (it has {sign}), and ggjit lacks their heads")
 
 
 def refuse_unread(
