@@ -25,7 +25,7 @@ from ggjit.weights.lora import Adapter
 from ggjit.weights.mapping import OUTPUT, TABLE, Architecture, CheckpointMapping, Settings, TensorRule, text_config
 from ggjit.weights.registry import architecture_for, refuse_custom_code
 from ggjit.weights.safetensors import INDEX, WEIGHTS, StoredTensor, are_equal, read_safetensors
-from ggjit.weights.sentence_modules import HADAMARD_MANIFEST, MODULES, read_modules, transformer_prefix
+from ggjit.weights.sentence_modules import HADAMARD_MANIFEST, read_modules, transformer_prefix
 
 CONFIG = "config.json"
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -67,7 +67,7 @@ def read_checkpoint(root: Path, decoded: str = "f16") -> ModelFile:
     modules = read_modules(root)
     folder = modules.transformer
     check_listing(_listing(folder), quoted(folder))
-    architecture, mapping = map_config(folder, pooled=bool(modules.settings))
+    architecture, mapping = map_config(folder, modules.pooled)
     stored = fp8.with_scales(read_safetensors(folder), _config(folder), decoded)
     stored = _without_wrappers(stored, mapping)
     _keep_one_of_tied(stored, mapping)
@@ -140,7 +140,7 @@ def _loaders(
         if not _matches(name, ignored):
             found = f"{quoted(folder)} has the tensor {quoted(stored[name].info.name)}"
             if _HEAD.search(name):
-                raise UnsupportedError(f"{found}: it is a reranker, classifier or tagger, whose head ggjit lacks")
+                raise UnsupportedError(f"{found}: it has a classifier's head, which its {CONFIG} does not name")
             raise UnsupportedError(f"{found}, for which {owner} with its {CONFIG} has no place")
     return loaders
 
@@ -214,10 +214,9 @@ def check_peft_listing(names: Collection[str], place: str) -> None:
         raise NotFoundError(f"{place} is not a PEFT adapter: it lacks {' and '.join(missing)}")
 
 
-def map_config(folder: Path, pooled: bool | None = None) -> tuple[Architecture, CheckpointMapping]:
+def map_config(folder: Path, pooled: bool = False) -> tuple[Architecture, CheckpointMapping]:
     """Maps the folder's config.json to GGUF's terms, without reading weights. For `pooled`, see `architecture_for`."""
     config = _config(folder)
-    pooled = os.path.lexists(folder / MODULES) if pooled is None else pooled
     architecture, model_type = architecture_for(config, pooled)
     refuse_custom_code(config, architecture, pooled)
     config = replace(config, values={**config.values, "model_type": model_type})

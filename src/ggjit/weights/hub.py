@@ -88,8 +88,7 @@ def _gather(model: HubModel, names: Collection[str], fetch: Callable[[str], Path
     for name in settings_files(names):
         fetch(name)
     if check:
-        read_modules(folder)
-        checkpoint.map_config(folder)
+        checkpoint.map_config(folder, read_modules(folder).pooled)
     if safetensors.WEIGHTS not in names:
         fetch(safetensors.INDEX)
     for name in safetensors.weight_files(folder):  # last, so that having them all means having everything
