@@ -12,15 +12,18 @@ from ggjit.errors import UnsupportedError
 from ggjit.nn.linear import GatedMlp, Linear, Linears
 from ggjit.nn.lora import LowRank, adapted
 from ggjit.ops import Tensor
+from ggjit.ops.core.define import full_like
 from ggjit.ops.matmul import mul_mat_as_stored, mul_mat_id_as_stored
 from ggjit.ops.moe import gather_scores, weighted_sum, within_best_groups
 from ggjit.runtime.model_loader import Weights
 from ggjit.weights.decoder_mapper import MAX_EXPERTS
+from ggjit.weights.deepseek_mapper import SIGMOID as SIGMOID
+from ggjit.weights.deepseek_mapper import SOFTMAX as SOFTMAX
+from ggjit.weights.deepseek_mapper import UNSET
 from ggjit.weights.hadamard import Rotation
 from ggjit.weights.mapping import Settings
 
 MAX_ROUTED = 1 << 20  # elements that a token's experts take or give together; published models have up to 60,000
-UNSET, SOFTMAX, SIGMOID = range(3)  # GGUF's numbers for gating functions
 
 # From (tokens, width) to the ids of each token's experts and their weights, both (tokens, used).
 Route = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -84,7 +87,8 @@ class GroupRouter:
     ) -> GroupRouter:
         """`gating` and `normalized` are for a file that lacks those keys."""
         settings, name = weights.settings, f"{layer}.exp_probs_b.bias"
-        bias = weights.vector(name, shape.count) if name in weights else None
+        sizes = (1, shape.count)[-max(weights.axes(name), 1) :]  # ERNIE's is a row, until a quantizer drops that axis
+        bias = weights.vector(name, *sizes) if name in weights else None
         gating = settings.choice("expert_gating_func", UNSET, SOFTMAX, SIGMOID) or gating
         sigmoid = gating == SIGMOID or (gating == UNSET and bias is not None)  # of DeepSeek's, only V3 has the bias
         groups = settings.count("expert_group_count", 1, least=0) or 1
@@ -146,6 +150,7 @@ class Experts:
     down: _Matrices
     scales: Tensor | None  # of each expert's result: (count, 1)
     device: Device  # which may not be the layer's
+    weighs_input: bool = False  # whether a share scales an expert's input, as in Llama 4, and not its result
 
     @staticmethod
     def load(
@@ -185,6 +190,8 @@ class Experts:
         parts = [each(x, ids) for each in self.gate_up]  # (tokens, used, hidden)
         if parts[0].shape[-1] > self.hidden:
             parts = [parts[0][..., : self.hidden], parts[0][..., self.hidden :]]
+        if self.weighs_input:
+            parts, shares = [each * shares[..., None] for each in parts], full_like(shares, 1.0)
         if self.scales is not None:
             shares = shares * ops.get_rows(self.scales, ids)[..., 0]
         return weighted_sum(self.down(self.gate(*parts), ids), shares).to(source)  # (tokens, width)
@@ -237,7 +244,7 @@ class Mixture:
         settings, shape = weights.settings, ExpertShape.read(weights.settings)
         router = GroupRouter.load(weights, layer, shape, gating, normalized, eps)
         experts, count = Experts.load(weights, layer, shape), settings.count("expert_shared_count", 0, least=0)
-        hidden = settings.count("expert_shared_feed_forward_length", 0, least=0) or count * shape.hidden
+        hidden = count * shape.hidden or settings.count("expert_shared_feed_forward_length", 0, least=0)
         return Mixture(
             router, experts, GatedMlp.load(weights, layer, hidden=hidden, suffix="_shexp") if hidden else None
         )
