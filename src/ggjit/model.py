@@ -14,19 +14,21 @@ from numpy.typing import NDArray
 from ggjit.backends import Device
 from ggjit.dtypes import F16, DType
 from ggjit.engine.chat import Chat, prepare_chat
+from ggjit.engine.config import SchedulerConfig, Stats
+from ggjit.engine.disk_cache import DiskCache
 from ggjit.engine.embeddings import Embedder
 from ggjit.engine.engine import Engine
 from ggjit.engine.hidden_states import HiddenStates
 from ggjit.engine.input_processor import InputProcessor, Prompt
 from ggjit.engine.outputs import Completion
+from ggjit.engine.prefill import Prefiller
 from ggjit.engine.prefix_cache import CachedPrefix
-from ggjit.engine.scheduler import SchedulerConfig, Stats
+from ggjit.engine.scheduler import Scheduler
 from ggjit.engine.speculative import DraftSource, load_speculator, with_nextn
 from ggjit.engine.stream import Stream, finish_all
 from ggjit.errors import ArgumentError, Error, OutOfMemoryError, UnsupportedError, check_number
 from ggjit.ops.paged_attention import CACHE_TYPES
 from ggjit.runtime.executor import PassReport
-from ggjit.runtime.kv_cache import SequenceState
 from ggjit.runtime.model_loader import require_output, trained_context
 from ggjit.runtime.placement import Devices, LoadOptions, Placement
 from ggjit.sampling.sampler import Sampling
@@ -76,6 +78,9 @@ def load(
     cache_type: str = "f16",
     parallel: int = SchedulerConfig.parallel,
     cache_ram: int = SchedulerConfig.cache_ram,
+    cache_limit: int | None = None,
+    cache_disk: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
     draft: DraftSource = "auto",
     draft_tokens: int = SchedulerConfig.draft_tokens,
     lora: Lora = None,
@@ -94,8 +99,11 @@ def load(
     which is slower but works for models larger than memory. `cache_type="q8_0"` keeps keys and values in 8.5 bits
     each, not 16, and "f32" in 32.
 
-    Up to `parallel` requests share each batch, and others wait. The prefix cache keeps up to `cache_ram` MiB of
-    finished conversations. Speculative decoding checks up to `draft_tokens` at a time, where that is seen to pay, and
+    Up to `parallel` requests share each batch, as far as the KV cache has room: `cache_limit` MiB, or what is free. The
+    prefix cache keeps up to `cache_ram` MiB of finished conversations. With `cache_disk` or `cache_dir`, it also keeps
+    that many MiB (8,192) in that folder (the user's cache), for later processes.
+
+    Speculative decoding checks up to `draft_tokens` at a time, where that is seen to pay, and
     changes the speed and not the answer. `draft` is "lookup", to draft from the text so far; "mtp", for the model's own
     multi-token prediction layer; a smaller model with the same tokens; or None. "auto" is the first two on the CPU, and
     None on GPUs and in stages.
@@ -115,7 +123,7 @@ def load(
         check_number("context", context, 1, whole=True)
     if not isinstance(cache_type, str) or (dtype := CACHE_TYPES.get(cache_type.lower())) is None:
         raise ArgumentError(f"the cache type must be {' or '.join(CACHE_TYPES)}, not {cache_type!r}")
-    config = SchedulerConfig(parallel, cache_ram, draft_tokens)
+    config = SchedulerConfig(parallel, cache_ram, draft_tokens, cache_limit, cache_disk, cache_dir)
     placing: dict[str, Any]
     placing = {"device": device, "gpu_layers": gpu_layers, "cpu_moe": cpu_moe, "tensor_split": tensor_split}
     if stages is not None:
@@ -149,8 +157,9 @@ class Model:
         self.trained_context, config = trained_context(file), config or SchedulerConfig()
         executor = placement.load(with_nextn(file, draft), LoadOptions(threads, context, repack, cache_type))
         speculator = load_speculator(draft, file, executor, context, config.cache_bytes)
-        self._engine, self.parallel = Engine(executor, config, speculator), int(config.parallel)
-        self._states = HiddenStates(self._engine)
+        disk = DiskCache(config, file, executor, (context, repack)) if config.disk_bytes else None
+        self._engine, self.parallel = Engine(Scheduler(executor, config, speculator, disk)), int(config.parallel)
+        self._prefiller, self._states = Prefiller(self._engine), HiddenStates(self._engine)
         self.context = context or self.trained_context
         self._inputs = InputProcessor(file.metadata, executor.vocab, self.context)
         self._embedder = Embedder(file, self._inputs, self._states, executor.encoder)
@@ -174,8 +183,7 @@ class Model:
         except MemoryError:
             nbytes = 4 * len(tokens) * self.vocab_size
             raise OutOfMemoryError(f"the logits of {len(tokens):,} tokens take {nbytes:,} bytes, too many") from None
-        sequence = SequenceState(adapters=self.adapters.scales(lora, control_vectors))
-        for part in self._engine.prefill(sequence, tokens, len(tokens)):
+        for part in self._prefiller.chunks(tokens, len(tokens), adapters=self.adapters.scales(lora, control_vectors)):
             logits[row : row + len(part)] = part
             row += len(part)
         return logits
@@ -188,8 +196,8 @@ class Model:
         tokens = self._inputs.check_ids(ids)
         check_number("start", start, 1, whole=True)
         targets, scores = tokens[start:], list[float]()
-        sequence = SequenceState(adapters=self.adapters.scales(lora, control_vectors))
-        for part in self._engine.prefill(sequence, tokens[:-1] if targets else [], len(targets), len(tokens)):
+        scales = self.adapters.scales(lora, control_vectors)
+        for part in self._prefiller.chunks(tokens[:-1], len(targets), len(tokens), scales):
             for row in part:  # a row at a time, which stays in the processor's cache
                 row -= row.max()
                 scores.append(float(row[targets[len(scores)]]) - math.log(np.exp(row).sum(dtype=np.float64)))

@@ -96,12 +96,12 @@ def test_a_stage_with_no_room_for_more_cache_spoils_nothing(pair):
         def grow(*_):
             raise gg.OutOfMemoryError("planted")
 
-        actor._stages[None].memory.grow = grow
+        actor._stages[None].memory.resize = grow
 
     cluster.inside(last := cluster.actors(staged)[1], fill)
     with pytest.raises(gg.OutOfMemoryError, match=r"the cache cannot grow.*planted"):
         staged.generate_many([IDS[start:] for start in range(16)], **OPTIONS)
-    cluster.inside(last, lambda actor: delattr(actor._stages[None].memory, "grow"))
+    cluster.inside(last, lambda actor: delattr(actor._stages[None].memory, "resize"))
     check_whole(staged, whole)
 
 

@@ -176,7 +176,7 @@ def test_one_failing_callback_disturbs_no_other_request(model):
 
 
 def test_a_request_that_finds_no_memory_fails_alone(model, monkeypatch):
-    def refuse(pool, needed):
+    def refuse(*_):
         raise gg.OutOfMemoryError("no room")
 
     expected = model.generate(IDS[:10], 20, **GREEDY).tokens

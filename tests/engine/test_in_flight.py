@@ -9,8 +9,8 @@ from support import tiny, variants
 import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.runtime import placement
+from ggjit.runtime.cache_buffers import CacheBuffers
 from ggjit.runtime.executor import CacheLostError, LocalExecutor, Rows
-from ggjit.runtime.kv_cache import CacheBuffers
 
 IDS = np.random.RandomState(5).randint(3, tiny.VOCAB, 700).tolist()
 PROMPTS = [IDS[start : start + size] for start, size in ((0, 1), (0, 70), (0, 90), (1, 33), (2, 600), (3, 7))]

@@ -20,6 +20,8 @@ BY_LINE = (str(PACKAGE / "llm"), str(PACKAGE / "models"))
 ENGINE = (
     "engine.py",
     "scheduler.py",
+    "admission.py",
+    "block_manager.py",
     "request.py",
     "stream.py",
     "cache.py",
@@ -115,7 +117,7 @@ def load(tmp_path, name, **options):
 def forget(model):
     scheduler = model._engine._open()
     scheduler.free_finished()
-    scheduler.prefix_cache.entries = []
+    scheduler.admission.prefix_cache.entries = []
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,7 @@ def test_other_requests_go_on_or_are_told(tmp_path, thorough):
         next(streams[0].deltas())
         return lambda: model.generate(prompts[0], 2, **GREEDY)
 
-    for place, _error in interruptions(prepare, thorough, ("scheduler.py", "prefix_cache.py"), back=2):
+    for place, _error in interruptions(prepare, thorough, ("scheduler.py", "admission.py", "prefix_cache.py"), back=2):
         try:
             assert streams[0].finish().tokens == expected, place
         except gg.Error as error:

@@ -6,7 +6,9 @@ import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.dtypes import F16, F32
 from ggjit.kernels.attention.paged_cache import PAGE
-from ggjit.runtime.kv_cache import FIRST_PAGES, NO_PAGE, BlockManager, CacheBuffers, CacheSpec, SequenceState
+from ggjit.runtime.block_manager import BlockManager
+from ggjit.runtime.cache_buffers import CacheBuffers
+from ggjit.runtime.kv_cache import FIRST_PAGES, NO_PAGE, CacheSpec, SequenceState
 
 SHAPES = [CacheSpec(f"blk.{number}", "pages", (1, 2, PAGE * 4), F16) for number in range(2)]
 PAGE_BYTES = 2 * 2 * PAGE * 4
@@ -50,10 +52,12 @@ def test_a_page_in_transit_at_an_interruption_is_found_again():
 
 def test_short_of_memory_it_grows_by_no_more_than_it_must(monkeypatch):
     device = get_device("cpu")
-    cache, allocate = cache_of(SHAPES), device.allocate
-    monkeypatch.setattr(device, "allocate", lambda nbytes: allocate(nbytes if nbytes <= 20 * PAGE_BYTES else 1 << 62))
+    cache, allocate = cache_of(SHAPES), device.allocate_unpooled
+    monkeypatch.setattr(
+        device, "allocate_unpooled", lambda nbytes: allocate(nbytes if nbytes <= 17 * PAGE_BYTES else 1 << 62)
+    )
     cache.reserve(SequenceState(), 17 * PAGE)
-    assert [buffer.nbytes for buffer in cache._store.buffers] == [17 * PAGE_BYTES] * 2
+    assert [buffer.nbytes for buffer in cache.store.buffers] == [17 * PAGE_BYTES] * 2
 
 
 def test_running_out_of_memory_names_the_size_and_leaves_the_cache_usable():

@@ -10,7 +10,7 @@ from support import devices
 
 import ggjit as gg
 from ggjit.backends import get_device
-from ggjit.system import kernel_cache
+from ggjit.system import file_cache, kernel_cache
 
 
 @pytest.fixture
@@ -131,8 +131,8 @@ def test_the_least_recently_used_go_and_only_ours(folder, monkeypatch):
         age(each, 1e6)
     for number in range(1, 60):
         kernel_cache.store(str(number), b"code")
-        age(folder / kernel_cache._name(str(number)), 1e5 - number)
-        age(folder / kernel_cache._name("0"), 2e5)
+        age(folder / file_cache.name_of(str(number)), 1e5 - number)
+        age(folder / file_cache.name_of("0"), 2e5)
         assert kernel_cache.fetch("0") == b"code"
         assert len(list(folder.iterdir())) <= 20 + len(others)
     kept = [number for number in range(1, 60) if kernel_cache.fetch(str(number))]
@@ -144,7 +144,7 @@ def test_the_least_recently_used_go_and_only_ours(folder, monkeypatch):
 @posix
 def test_a_killed_writer_leaves_no_entry_and_its_part_file_is_removed(folder):
     script = (
-        "import os; from ggjit.system import kernel_cache; os.replace = lambda *a, **k: os._exit(9)\n"
+        "import os; from ggjit.system import file_cache, kernel_cache; os.replace = lambda *a, **k: os._exit(9)\n"
         "kernel_cache.store('a', b'x')"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 9
@@ -152,14 +152,14 @@ def test_a_killed_writer_leaves_no_entry_and_its_part_file_is_removed(folder):
     assert kernel_cache.fetch("a") is None
     age(draft, 100)
     kernel_cache.store("b", b"code")
-    assert [each.name for each in folder.iterdir()] == [kernel_cache._name("b")]
+    assert [each.name for each in folder.iterdir()] == [file_cache.name_of("b")]
 
 
 @posix
 def test_a_full_disk_leaves_nothing(folder):
     script = """
 import resource
-from ggjit.system import kernel_cache as cache
+from ggjit.system import file_cache, kernel_cache as cache
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 print(len(cache.cached("avx2", "a", lambda: bytes(9000))))
 """
@@ -195,7 +195,7 @@ def test_opencl_works_where_no_cache_can_be_written(tmp_path):
 
 def test_processes_that_write_and_trim_at_once_read_only_whole_entries(folder):
     script = """
-from ggjit.system import kernel_cache as cache
+from ggjit.system import file_cache, kernel_cache as cache
 cache.MAX_BYTES = 10 * 8192
 for turn in range(400):
     content = bytes([turn % 13]) * 8000

@@ -140,6 +140,10 @@ class Device(ABC):
         """How many of a kernel's bindings a buffer of this size takes."""
         return 1
 
+    def allocate_unpooled(self, nbytes: int) -> Buffer:
+        """`allocate`, for memory that must go back to the system when it is freed."""
+        return self.allocate(nbytes)
+
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.size)
         self.write(buffer, data)

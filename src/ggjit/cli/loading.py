@@ -10,8 +10,7 @@ from typer import Argument, BadParameter
 
 from ggjit.cli.options import Quant, option
 from ggjit.cli.output import note
-from ggjit.engine.scheduler import SchedulerConfig
-from ggjit.engine.speculative import MAX_DRAFT_TOKENS
+from ggjit.engine.config import MAX_DRAFT_TOKENS, SchedulerConfig
 from ggjit.errors import quoted
 from ggjit.model import MAX_THREADS, Model, load
 from ggjit.system import progress
@@ -65,6 +64,15 @@ class ModelOptions(SourceOptions):
     cache_ram: Annotated[int, option("--cache-ram -cram MIB", "Memory for the prefix cache.", min=0)] = (
         SchedulerConfig.cache_ram
     )
+    cache_limit: Annotated[
+        int | None, option("--cache-limit MIB", "Memory for the whole KV cache; by default what is free.", min=1)
+    ] = None
+    cache_disk: Annotated[
+        int | None, option("--cache-disk MIB", "Keep this much of prompts on disk, across restarts.", min=0)
+    ] = None
+    cache_dir: Annotated[
+        str | None, option("--cache-dir DIR", "The folder for --cache-disk, which it switches on.")
+    ] = None
     draft: Annotated[
         str | None,
         option("--draft --model-draft -md MODEL", 'A draft model, "lookup", "mtp", or "none" for no drafts.'),
@@ -94,7 +102,17 @@ class ModelOptions(SourceOptions):
     ] = None
 
     def load(self, parallel: int = SchedulerConfig.parallel) -> Model:
-        same = ("quant", "cache_type", "cache_ram", "draft_tokens", "stages", "ray_address")
+        same = (
+            "quant",
+            "cache_type",
+            "cache_ram",
+            "cache_limit",
+            "cache_disk",
+            "cache_dir",
+            "draft_tokens",
+            "stages",
+            "ray_address",
+        )
         model = load(
             self.source,
             threads=max(self.threads, 0) or None,

@@ -17,7 +17,7 @@ from ggjit.cli.generation import SamplingOptions
 from ggjit.cli.loading import ModelOptions
 from ggjit.cli.options import option
 from ggjit.cli.output import printable
-from ggjit.engine.scheduler import SchedulerConfig
+from ggjit.engine.config import SchedulerConfig
 from ggjit.errors import ArgumentError, UnsupportedError
 from ggjit.server.settings import Settings, model_name
 from ggjit.weights.pooling import POOLING_CHOICES

@@ -16,15 +16,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends import Device, get_device
+from ggjit.backends.device import Bytes
 from ggjit.distributed import cluster
 from ggjit.distributed.actors import Ref, StageActors
 from ggjit.distributed.stage_actor import StageSpec, Variant, fingerprint
-from ggjit.engine.engine import RETRIES
+from ggjit.engine.request import RETRIES
 from ggjit.errors import ArgumentError, Error, OutOfMemoryError, check_number
 from ggjit.gguf.files import as_path
 from ggjit.graph.dims import bound
+from ggjit.runtime.block_manager import BlockManager
 from ggjit.runtime.executor import BatchEntry, CacheLostError, Executor, PassReport, Ranker, Rows, dry_run, is_narrow
-from ggjit.runtime.kv_cache import BlockManager, CacheSpec, Pool
+from ggjit.runtime.kv_cache import CacheSpec, Pool
 from ggjit.runtime.memory_estimate import MemoryEstimate
 from ggjit.runtime.model_loader import layer_count
 from ggjit.runtime.network import STREAM
@@ -117,22 +119,31 @@ class RemoteStore:
         self._serial += 1
         return self._serial - 1
 
-    def grow(self, pool: Pool, size: int) -> None:
-        serial = self.next_serial()
+    def resize(self, pool: Pool, size: int, headroom: bool) -> None:
+        asked = self._on_each("resize", pool, size, headroom)
         try:
-            self.group.gather_in_time(
-                [each.grow.remote(self.variant, serial, pool, size) for each in self.group.actors]
-            )
+            self.group.gather_in_time(asked)
         except OutOfMemoryError:
             raise
         except Error:  # the cache is half changed, so skip a serial number to make the next batch fail
             self._serial += 1
 
-    def copy(self, pool: Pool, source: int, target: int) -> None:
+    def copy(self, pool: Pool, source: int, target: int, count: int) -> None:
         """Does not wait: a stage that fails in it refuses the next batch."""
+        self._on_each("copy", pool, source, target, count)
+
+    def read(self, pool: Pool, numbers: Sequence[int]) -> Bytes:
+        return np.concatenate(self.group.gather_in_time(self._on_each("read", pool, numbers)))
+
+    def write(self, pool: Pool, numbers: Sequence[int], data: Bytes | Ref) -> None:
+        """Does not wait either. Each stage hands the next what it has left."""
         serial = self.next_serial()
         for actor in self.group.actors:
-            actor.copy.remote(self.variant, serial, pool, source, target)
+            data = actor.on_cache.remote(self.variant, serial, "write", pool, numbers, data)
+
+    def _on_each(self, method: str, *args: object) -> list[Ref]:
+        serial = self.next_serial()
+        return [actor.on_cache.remote(self.variant, serial, method, *args) for actor in self.group.actors]
 
 
 class Pipeline(Executor):

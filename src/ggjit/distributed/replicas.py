@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.distributed import cluster
+from ggjit.engine.config import SchedulerConfig
 from ggjit.engine.outputs import Completion
-from ggjit.engine.scheduler import SchedulerConfig
 from ggjit.engine.stream import Stream, finish_all
 from ggjit.errors import ArgumentError, FormatError, RangeError, check_number
 from ggjit.model import Model

@@ -18,8 +18,8 @@ from ggjit import dtypes
 from ggjit.errors import Error, FileError, NotFoundError, OutOfMemoryError, quoted
 from ggjit.gguf.reader import shard_names
 from ggjit.graph import Shape, dims
+from ggjit.runtime.cache_buffers import CacheBuffers
 from ggjit.runtime.executor import CacheLostError, PassReport, is_narrow
-from ggjit.runtime.kv_cache import CacheBuffers, Pool
 from ggjit.runtime.model_runner import Indices, ModelRunner
 from ggjit.runtime.network import Network
 from ggjit.runtime.placement import LoadOptions, Placement
@@ -157,20 +157,18 @@ class StageActor:
         return activations
 
     @_returning_errors
-    def grow(self, variant: Variant, serial: int, pool: Pool, size: int) -> OutOfMemoryError | None:
-        """Returns a lack of memory as a value, since it leaves the cache intact."""
-        stage, lack = self._take(variant, serial), None
+    def on_cache(self, variant: Variant, serial: int, method: str, *args: Any) -> Any:
+        """Calls a method of `CacheBuffers`. A lack of memory leaves the cache intact, and so spoils no later call."""
+        memory = self._take(variant, serial).memory
+        if error := next((each for each in args if isinstance(each, Error)), None):  # from the stage before
+            raise error
         try:
-            stage.memory.grow(pool, size)
-        except OutOfMemoryError as error:
-            lack = OutOfMemoryError(str(error))
+            result = getattr(memory, method)(*args)
+        except MemoryError:
+            self._serials[variant] = serial + 1 if method in ("resize", "read") else -1
+            raise
         self._serials[variant] = serial + 1
-        return lack
-
-    @_returning_errors
-    def copy(self, variant: Variant, serial: int, pool: Pool, source: int, target: int) -> None:
-        self._take(variant, serial).memory.copy(pool, source, target)
-        self._serials[variant] = serial + 1
+        return result
 
     def report(self, variant: Variant) -> PassReport:
         return PassReport.of(stage) if (stage := self._stages.get(variant.states)) else PassReport(0, 0, 0.0)

@@ -87,12 +87,13 @@ class DraftModel(ModelDrafter):
 
     def __init__(self, executor: LocalExecutor, vocab: int, budget: int) -> None:
         super().__init__(executor, vocab)
-        self._prefix_cache = PrefixCache(executor.cache, budget)
+        self._prefix_cache, self._budget = PrefixCache(executor.cache, budget), budget
         self._sequences: dict[Request, tuple[SequenceState, int]] = {}  # each with its count of verified tokens
 
     def forget(self, request: Request) -> None:
         if entry := self._sequences.pop(request, None):
             self._prefix_cache.insert(CachedPrefix(entry[0].tokens, entry[0]))
+            self._executor.cache.trim(self._budget, slack=2)
 
     def _catch_up(self, request: Request, most: int) -> BatchEntry:
         short, entry = self._executor.is_short(len(request.tokens)), self._sequences.get(request)
@@ -139,6 +140,7 @@ class NextN(ModelDrafter):
 
     def forget(self, request: Request) -> None:
         self._states.pop(request, None)
+        self._executor.cache.trim(0, slack=2)
 
     def _catch_up(self, request: Request, most: int) -> BatchEntry | None:
         state = self._states.get(request)

@@ -13,49 +13,63 @@ Ctrl-C can land in any Python code, so locks are taken only by `with` on the loc
 from __future__ import annotations
 
 import atexit
+import contextlib
 import itertools
-import math
 import threading
 import time
+import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ggjit.engine import speculative
+from ggjit.engine.admission import CHUNK_STEP
+from ggjit.engine.config import Stats
 from ggjit.engine.prefix_cache import CachedPrefix
-from ggjit.engine.request import Request
-from ggjit.engine.scheduler import CHUNK_STEP, Scheduler, SchedulerConfig, Stats
-from ggjit.engine.speculative import Speculator
-from ggjit.errors import ArgumentError, DeviceError, Error, FormatError
+from ggjit.engine.request import RETRIES, Request
+from ggjit.engine.scheduler import Scheduler
+from ggjit.errors import ArgumentError, DeviceError, Error
 from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, CacheLostError, Executor
-from ggjit.runtime.kv_cache import SequenceState
 from ggjit.system import process
 
-# Ctrl-C, new requests and every stream wait for the current step, so prompts are prefilled in chunks this long.
+# Ctrl-C, new requests and every stream wait for the current step, so prompts are prefilled in chunks this long, or
+# half as long while others are waiting.
 STEP_SECONDS = 0.5
+RETRY_SECONDS = 0.02  # before a request that found no memory tries again
 EXIT_SECONDS = 10  # to wait for the background thread; a user's callback may never return
-RETRIES = 2  # of a request whose cache was lost with a pipeline stage; the request may be what kills the stage
 
 T = TypeVar("T")
 
 _background_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
+class ChunkSize:
+    """The number of tokens that an executor reads in STEP_SECONDS."""
+
+    def __init__(self) -> None:
+        self._tokens = CHUNK_STEP
+
+    def get(self, executor: Executor, shared: bool) -> int:
+        return max(self._tokens // (1 + shared) // CHUNK_STEP * CHUNK_STEP, CHUNK_STEP, executor.min_chunk)
+
+    def observe(self, entries: Sequence[BatchEntry], seconds: float) -> None:
+        if (tokens := sum(len(entry.tokens) for entry in entries)) >= CHUNK_STEP:
+            self._tokens = min(int(tokens * STEP_SECONDS / seconds), MAX_TOKENS)
+
+
 class Engine:
-    def __init__(self, executor: Executor, config: SchedulerConfig, speculator: Speculator | None = None) -> None:
-        self._scheduler: Scheduler | None = Scheduler(executor, config, speculator)
-        self._chunk_size = CHUNK_STEP
-        self._executor_lock = process.rlock()  # guards the executor and its cache
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler: Scheduler | None = scheduler
+        self._chunk_size, self._executor_lock = ChunkSize(), scheduler.lock
         self._priority_lock = process.rlock()  # lets `_between_steps` go first, so that steps cannot starve it
-        self._lock = process.rlock()  # guards the four below
+        self._steps_until = 0.0  # the time before which `beside` leaves the executor to the requests
+        self._lock = process.rlock()  # guards the five below
         self._waiters: list[SimpleQueue[None]] = []
-        self._requests: dict[Request, None] = {}  # in order of arrival
+        self._requests: dict[Request, None] = {}  # those that have had a place in the batch, oldest first
+        self._queues: deque[deque[Request]] = deque()  # the others, by the call that made them; calls take turns
         self._runner: int | None = None  # the thread that is running steps
         self._thread: threading.Thread | None = None
         process.notify_after_fork(self)
@@ -64,7 +78,7 @@ class Engine:
         """Aborts other threads' requests in the child, or all requests if a step may have left them half updated."""
         if self._runner == threading.get_ident():  # a callback has forked
             return
-        for request in self._requests:
+        for request in self._every_request():
             if self._runner or request.final_only or request.listener:
                 request.listener = None
                 request.abort(Error("this process was forked while another thread ran this request; make it again"))
@@ -76,19 +90,15 @@ class Engine:
         """The executor. Raises if the model is closed."""
         return self._open().executor
 
-    def with_executor(self, executor: Executor) -> Engine:
-        """An engine for another executor on the same device. The two never run at the same time."""
-        other = Engine(executor, SchedulerConfig())
-        other._executor_lock, other._priority_lock = self._executor_lock, self._priority_lock
-        return other
-
     def close(self) -> None:
         """Does not wait, since a running batch holds what it needs. So a signal handler may call it."""
         self._scheduler = None
 
-    def submit(self, requests: Iterable[Request]) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.reader, request.bulk = threading.get_ident(), len(requests) > 1
         with self._lock:
-            self._requests.update(dict.fromkeys(requests))
+            self._queues.append(deque(requests))
 
     def wait(self, request: Request) -> None:
         """Runs steps, or waits for the thread that does, until the request has output or is done."""
@@ -96,6 +106,7 @@ class Engine:
             raise ArgumentError("a callback cannot generate with the model that called it")
         self._check_not_reentered()
         self._open()
+        request.reader = threading.get_ident()
         self._run_until(lambda: request.ready)
 
     def wake(self) -> None:
@@ -107,22 +118,30 @@ class Engine:
 
     def start_background_loop(self) -> None:
         """Makes sure that a thread runs steps for as long as an asyncio reader needs them."""
+        if not self._start_thread():
+            self._between_steps(lambda scheduler: scheduler.admission.reclaim(scheduler.pinned()))
+            if not self._start_thread():
+                raise DeviceError(
+                    "the system would not start a thread for `async for`; "
+                    "raise its limit on threads or on memory, or read with `for`"
+                )
+
+    def _start_thread(self) -> bool:
         with self._lock:
             if self._thread is None or not self._thread.is_alive():
                 thread = threading.Thread(target=self._background_loop, name="ggjit-engine", daemon=True)
                 _background_engines.add(self)
                 if not process.start_thread(thread):
-                    raise DeviceError(
-                        "the system would not start a thread for `async for`; "
-                        "raise its limit on threads or on memory, or read with `for`"
-                    )
+                    return False
                 self._thread = thread
+        return True
 
     def stats(self) -> Stats:
         scheduler = self._open()
         with self._lock:
-            requests = [request for request in self._requests if not request.done]
-        running = min(sum(request.runnable for request in requests), scheduler.config.parallel)
+            requests = {request for request in self._every_request() if not request.done}
+        runnable = [each for each in requests if each.runnable and not scheduler.admission.is_blocked(each)]
+        running = min(len(runnable), scheduler.config.parallel)
         nbytes = scheduler.executor.cache.nbytes
         return replace(scheduler.totals, running=running, waiting=len(requests) - running, cache_bytes=nbytes)
 
@@ -131,7 +150,7 @@ class Engine:
 
         def find(scheduler: Scheduler) -> CachedPrefix | None:
             scheduler.free_finished()
-            entries = reversed(scheduler.prefix_cache.entries)
+            entries = (each for each in reversed(scheduler.admission.prefix_cache.entries) if each.ended)
             return next((each for each in entries if not tokens or each.tokens[: len(tokens)] == tokens), None)
 
         return self._between_steps(find)
@@ -139,44 +158,61 @@ class Engine:
     def restore_prefix(self, prefix: CachedPrefix) -> None:
         def restore(scheduler: Scheduler) -> None:
             scheduler.free_finished()
-            scheduler.prefix_cache.insert(prefix)
+            scheduler.admission.prefix_cache.insert(prefix)
 
         self._between_steps(restore)
 
-    def prefill(
-        self, sequence: SequenceState, tokens: Sequence[int], wanted: int, length: int = 0
-    ) -> Iterator[NDArray[np.float32]]:
-        """Runs `tokens` into an empty sequence, and yields the logits of the last `wanted`, a chunk at a time.
+    def beside(self, work: Callable[[bool], T]) -> T:
+        """Runs a batch that is no request's, such as embeddings. Requests then get as much time, before the next one.
 
-        `length` is the whole sequence's, if these tokens are only its beginning.
+        `work` is told whether any are running. If it finds no memory, they are preempted and it is called again.
         """
-        sequence.short, first = self.get_executor().is_short(length or len(tokens)), len(tokens) - wanted
+        me = threading.get_ident()
 
-        def next_part() -> list[BatchEntry]:
-            start = len(sequence.tokens)  # 0 again if the cache has been emptied
-            chunk = tokens[start : start + max(self._chunk_size, self.get_executor().min_chunk)]
-            return [BatchEntry(sequence, chunk, min(len(chunk), max(0, start + len(chunk) - first)))]
+        def others() -> bool:
+            with self._lock:
+                return any(each.runnable and (each.listener or each.reader != me) for each in self._every_request())
 
-        while first < len(tokens):
-            if len(logits := self._run_batch(next_part)):
-                first += len(logits)
-                yield logits
+        def run(scheduler: Scheduler) -> T:
+            began, admission = time.perf_counter(), scheduler.admission
+            try:
+                return work(others())
+            except MemoryError:
+                admission.reclaim(scheduler.pinned())
+                return work(True)
+            finally:
+                self._steps_until = 2 * time.perf_counter() - began
+                with self._lock:
+                    for request in self._requests:
+                        request.shortages = 0  # it is not alone
 
-    def prefill_each(
-        self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]
-    ) -> Iterator[NDArray[np.float32]]:
-        """Yields, for each text, the outputs of its last `wanted(length)` tokens. Short texts share a batch."""
-        encoder, is_short = self.get_executor().encoder, self.get_executor().is_short
+        self._check_not_reentered()
+        if self._runner != me:  # or a callback is calling
+            self._run_until(lambda: time.perf_counter() >= self._steps_until or not others())
+        return self._between_steps(run)
 
-        def parts(group: Sequence[Sequence[int]]) -> list[BatchEntry]:
-            return [BatchEntry(SequenceState(short=is_short(len(text))), text, wanted(len(text))) for text in group]
+    def trim(self, executor: Executor) -> None:
+        """Gives back the memory that finished requests, or the work `beside` them, have left in an executor's cache."""
 
-        for group in _groups(texts, MAX_TOKENS):
-            if len(group) == 1 and not encoder:
-                yield np.concatenate(list(self.prefill(SequenceState(), group[0], wanted(len(group[0])))))
-                continue
-            ends = np.cumsum([wanted(len(text)) for text in group[:-1]], dtype=int)
-            yield from np.split(self._run_batch(partial(parts, group)), ends)
+        def run(scheduler: Scheduler) -> None:
+            scheduler.free_finished()
+            scheduler.admission.trim() if executor is scheduler.executor else executor.cache.trim(0)
+
+        with contextlib.suppress(Error):  # the model is closed, or a signal handler is calling
+            self._between_steps(run)
+
+    def cancel(self, request: Request) -> None:
+        """Ends a request. If nobody is running steps, which would free its memory, it sees to that."""
+        request.abort()
+        self.wake()
+        if request.sequence and self._runner is None and (scheduler := self._scheduler):
+            if request.listener:  # an event loop must not block
+                self._start_thread()
+            else:
+                self.trim(scheduler.executor)
+
+    def _every_request(self) -> Iterator[Request]:
+        return itertools.chain(self._requests, *self._queues)
 
     def _open(self) -> Scheduler:
         if (scheduler := self._scheduler) is None:
@@ -192,32 +228,6 @@ class Engine:
         self._check_not_reentered()
         with process.needing_memory("run the model"), self._priority_lock, self._executor_lock:
             return work(self._open())
-
-    def _run_batch(self, next_parts: Callable[[], Sequence[BatchEntry]]) -> NDArray[np.float32]:
-        """Runs one batch. If its outputs overflow, changes to an empty f32 cache and calls `next_parts` again."""
-
-        def run(scheduler: Scheduler) -> NDArray[np.float32]:
-            began, parts = time.perf_counter(), next_parts()
-            for part in parts:
-                scheduler.prefix_cache.reserve(part.sequence, len(part.sequence.tokens) + len(part.tokens))
-            results = scheduler.executor(parts)
-            self._tune_chunk_size(parts, time.perf_counter() - began)
-            if math.isfinite(results.min(initial=0)) and math.isfinite(results.max(initial=0)):
-                return results
-            if not scheduler.executor.narrow:
-                raise FormatError(
-                    "the model's results are not finite, even with its cache in f32; "
-                    "its weights may be damaged, so download or convert it again"
-                )
-            scheduler.executor.widen()
-            return run(scheduler)
-
-        return self._between_steps(run)
-
-    def _tune_chunk_size(self, parts: Sequence[BatchEntry], seconds: float) -> None:
-        if (tokens := sum(len(part.tokens) for part in parts)) >= CHUNK_STEP:
-            fitting = int(tokens * STEP_SECONDS / seconds)
-            self._chunk_size = min(max(fitting // CHUNK_STEP, 1) * CHUNK_STEP, MAX_TOKENS)
 
     def _run_until(self, finished: Callable[[], bool]) -> None:
         try:
@@ -258,10 +268,18 @@ class Engine:
             self._open()  # it may have been closed meanwhile
         with self._executor_lock:
             try:
-                if batch := scheduler.next_batch(requests, max(self._chunk_size, scheduler.executor.min_chunk)):
+                shared = len(requests) > 1 and not all(request.bulk for request in requests)
+                if batch := scheduler.next_batch(requests, self._chunk_size.get(scheduler.executor, shared)):
                     rows = batch.rows()
-                    self._tune_chunk_size([each.entry for each in batch.scheduled], speculative.clock() - batch.began)
-            except (Error, MemoryError) as error:  # the device failed, which affects every request in the batch
+                    self._chunk_size.observe(
+                        [each.entry for each in batch.scheduled], speculative.clock() - batch.began
+                    )
+            except MemoryError as error:
+                scheduler.abandon()
+                batch, self._chunk_size = None, ChunkSize()
+                traceback.clear_frames(error.__traceback__)  # they hold the batch's sequences
+                scheduler.admission.relieve(requests, error)
+            except Error as error:  # the device failed, which affects every request in the batch
                 scheduler.abandon()
                 for request in requests:
                     request.failures += 1
@@ -278,8 +296,12 @@ class Engine:
         if any(request.done for request in requests):
             with self._executor_lock:
                 scheduler.free_finished()
-        if any(request.ready for request in requests):
+        if turn_ends := 0 < self._steps_until <= time.perf_counter():
+            self._steps_until = 0
+        if turn_ends or any(request.ready for request in requests):
             self.wake()
+        elif not batch:
+            time.sleep(RETRY_SECONDS)
 
     def _runnable_requests(self, most: int) -> list[Request]:
         requests, finished = list[Request](), []
@@ -290,19 +312,30 @@ class Engine:
                 requests.append(request)
         for request in finished:
             del self._requests[request]
+        while len(requests) < most and self._queues:
+            if not (queue := self._queues[0]):
+                self._queues.popleft()
+                continue
+            if not (request := queue[0]).done and request not in self._requests:
+                self._requests[request] = None
+                requests.append(request)
+            queue.popleft()  # last, so that Ctrl-C loses no request
+            self._queues.rotate(-1)
         return requests
 
     def _background_loop(self) -> None:
         def idle() -> bool:
             with self._lock:
-                return not any(request.listener and request.runnable for request in self._requests)
+                return not any(request.listener and request.runnable for request in self._every_request())
 
         while True:
             try:
                 self._run_until(idle)
+                if scheduler := self._scheduler:  # readers may have left
+                    self.trim(scheduler.executor)
             except (Exception, SystemExit) as error:  # a callback raised, or the interpreter is exiting
                 with self._lock:
-                    for request in self._requests:
+                    for request in self._every_request():
                         if request.listener:
                             request.abort(error)
             with self._lock:
@@ -318,17 +351,3 @@ def _stop_threads() -> None:
         if thread := engine._thread:
             engine.close()
             thread.join(EXIT_SECONDS)
-
-
-def _groups(texts: Sequence[Sequence[int]], most: int) -> Iterator[list[Sequence[int]]]:
-    """Groups consecutive texts, with at most `most` tokens in a group. A longer text is a group of its own."""
-    group: list[Sequence[int]] = []
-    tokens = 0
-    for text in texts:
-        if group and tokens + len(text) > most:
-            yield group
-            group, tokens = [], 0
-        group.append(text)
-        tokens += len(text)
-    if group:
-        yield group

@@ -3,47 +3,40 @@
 from __future__ import annotations
 
 import numbers
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.engine.engine import Engine
+from ggjit.engine.prefill import Ids, Prefiller
 from ggjit.errors import ArgumentError, OutOfMemoryError, RangeError
-from ggjit.runtime.kv_cache import SequenceState
 from ggjit.system import process
-
-RECURRENT_TEXTS = 16  # in one batch: however short, each text takes a recurrent state of tens of megabytes
 
 
 class HiddenStates:
     """Its executors share the model's weights. Each is traced at its first use, so generation pays for none."""
 
-    def __init__(self, main: Engine) -> None:
-        executor = main.get_executor()
-        self._main, self._depth, self._lock, self._closed = main, executor.layers, process.lock(), False
-        self._engines = {False: main} if executor.encoder else {}  # by whether they give every layer
-        self._batch_texts = RECURRENT_TEXTS if executor.cache.recurs else sys.maxsize
+    def __init__(self, engine: Engine) -> None:
+        executor = engine.get_executor()
+        self._engine, self._depth, self._lock, self._closed = engine, executor.layers, process.lock(), False
+        self._prefillers = {False: Prefiller(engine)} if executor.encoder else {}  # by whether they give every layer
 
     def close(self) -> None:
-        self._closed = True
-        for engine in list(self._engines.values()):
-            engine.close()
+        self._closed, self._prefillers = True, {}
 
-    def final(self, texts: Sequence[Sequence[int]], wanted: Callable[[int], int]) -> Iterator[NDArray[np.float32]]:
+    def final(
+        self, texts: Sequence[Ids], wanted: Callable[[int], int], token_types: Sequence[Ids] | None = None
+    ) -> Iterator[NDArray[np.float32]]:
         """Yields, for each text, the final states of its last `wanted(length)` tokens."""
-        engine = self._engine(every_layer=False)
-        for first in range(0, len(texts), self._batch_texts):
-            yield from engine.prefill_each(texts[first : first + self._batch_texts], wanted)
+        return self._prefiller(every_layer=False).each(texts, wanted, token_types)
 
     def of_layers(self, tokens: Sequence[int], layers: int | Iterable[int] | None) -> NDArray[np.float32]:
         """(layers, tokens, width)"""
         picked = self._layer_numbers(layers)
         every_layer = any(layer != self._depth for layer in picked)
-        engine, given = self._engine(every_layer), self._depth + 1 if every_layer else 1
-        executor = engine.get_executor()
-        shape = len(picked), len(tokens), executor.columns // given
+        prefiller, given = self._prefiller(every_layer), self._depth + 1 if every_layer else 1
+        shape = len(picked), len(tokens), prefiller.executor.columns // given
         try:
             states, row = np.empty(shape, np.float32), 0
         except MemoryError:
@@ -52,11 +45,7 @@ class HiddenStates:
             ) from None
         if not states.size:
             return states
-        if executor.encoder:
-            parts = engine.prefill_each([tokens], lambda length: length)
-        else:
-            parts = engine.prefill(SequenceState(), tokens, len(tokens))
-        for part in parts:
+        for part in prefiller.chunks(tokens, len(tokens)):
             by_layer = part.reshape(len(part), given, -1)
             for number, layer in enumerate(picked):
                 states[number, row : row + len(part)] = by_layer[:, layer if every_layer else 0]
@@ -77,11 +66,13 @@ class HiddenStates:
             picked.append(int(layer) % count)
         return picked
 
-    def _engine(self, every_layer: bool) -> Engine:
+    def _prefiller(self, every_layer: bool) -> Prefiller:
         with self._lock:
-            if not self._closed and every_layer not in self._engines:
-                self._engines[every_layer] = self._main.with_executor(self._main.get_executor().of_states(every_layer))
-            if self._closed:  # before the tracing, or during it
+            main = self._engine.get_executor()
+            if not (prefiller := self._prefillers.get(every_layer)):
+                other = main.of_states(every_layer)
+                other.cache.limit = main.cache.limit
+                prefiller = self._prefillers[every_layer] = Prefiller(self._engine, other)
+            if self._closed:  # during the tracing
                 self.close()
-                raise ArgumentError("the model is closed")
-            return self._engines[every_layer]
+            return prefiller

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ggjit.engine.outputs import Delta
-from ggjit.errors import OutOfMemoryError
-from ggjit.runtime.kv_cache import BlockManager, SequenceKey, SequenceState
+from ggjit.runtime.block_manager import BlockManager
+from ggjit.runtime.kv_cache import SequenceKey, SequenceState
 
 MAX_ENTRIES = 64  # each new prompt is compared with all of them
 
@@ -17,6 +17,7 @@ class CachedPrefix:
     tokens: list[int]  # the sequence's, and the last sampled token, which is not in the KV cache
     sequence: SequenceState
     unread: Sequence[Delta] = ()  # the queue of the stream that it came from
+    ended: bool = True  # as opposed to a request that has paused, and will go on from here
 
     @property
     def read_tokens(self) -> list[int]:
@@ -59,15 +60,9 @@ class PrefixCache:
         self.entries = [*others, new]
         self._evict(least=1)
 
-    def reserve(self, sequence: SequenceState, tokens: int) -> None:
-        """Calls `Cache.reserve`, and evicts every entry if memory is short."""
-        try:
-            self._cache.reserve(sequence, tokens)
-        except OutOfMemoryError:
-            if not self.entries:
-                raise
-            self.entries = []
-            self._cache.reserve(sequence, tokens)
+    def evict_oldest(self) -> bool:
+        """False if there is no entry."""
+        return bool(self.entries and self.entries.pop(0))
 
     def _evict(self, least: int) -> None:
         while len(self.entries) > least and (

@@ -12,6 +12,11 @@ from ggjit.sampling.sampler import SampledToken, Sampler
 from ggjit.system import process
 
 BACKLOG = 32  # unread tokens after which a request pauses, and gives up its place in the batch
+RETRIES = 2  # of a request that finds no memory though it is alone, or whose cache was lost with a pipeline stage
+
+
+class SamplingInterruptedError(Error):
+    """A request's sampler and output were left half updated. Its KV cache is still right."""
 
 
 class Request:
@@ -22,20 +27,23 @@ class Request:
         sampler: Sampler,
         writer: Detokenizer,
         snapshot_points: Sequence[int] = (),
-        adapters: tuple[float, ...] = (),
     ) -> None:
         self.tokens, self.prompt_tokens, self.cached_tokens = prompt, len(prompt), 0  # `tokens` gets the new ones too
         self.remaining_tokens, self.sampler, self._writer = max_tokens, sampler, writer
         self.snapshot_points = set(snapshot_points)  # positions where a later prompt may diverge from this one
-        self.adapters = adapters  # as in `SequenceState`
-        self.sequence: SequenceState | None = None  # its KV cache, once the scheduler has admitted it
+        self.adapters: tuple[float, ...] = ()  # as in `SequenceState`
+        self.sequence: SequenceState | None = None  # its KV cache, while it is admitted
+        self.admitted, self.last_pass = False, 0  # whether it ever has been, and the number of its latest pass
         self.undone = 0  # accepted tokens that its cache lost when a draft was rejected; only a recurrence loses any
         reason = self._finish_reason()
         self.outputs: deque[Delta] = deque([Delta(finish_reason=reason)] if reason else [])
         self.failures = 0  # batches that failed while it was in them
+        self.shortages = 0  # steps in a row in which it found no memory, though it was alone
         self.error: BaseException | None = None
         self.done = bool(reason)  # any thread may set this, and the engine then drops the request
         self.final_only = False  # its reader waits for the whole completion
+        self.bulk = False  # its reader waits for several, so that their total time matters and not the pace of each
+        self.reader = 0  # the thread that last waited for it
         self.listener: Callable[[], object] | None = None  # wakes an asyncio reader
 
     @property
@@ -44,7 +52,13 @@ class Request:
 
     @property
     def runnable(self) -> bool:
-        return not self.done and (self.final_only or len(self.outputs) < BACKLOG)
+        """One that has lost its sequence stays paused until its reader has caught up, since resuming is costly."""
+        return not self.done and (self.final_only or len(self.outputs) < (BACKLOG if self.sequence else 1))
+
+    @property
+    def decoding(self) -> bool:
+        """As opposed to reading its prompt."""
+        return self.sequence is not None and self.uncached_tokens <= 1 + self.undone
 
     @property
     def uncached_tokens(self) -> int:

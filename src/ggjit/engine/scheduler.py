@@ -1,11 +1,11 @@
 """Continuous batching with chunked prefill: chooses each batch's tokens, and samples from its logits.
 
-Every decoding request gets one token in each batch, and prompts fill the rest in their order of arrival.
+Every decoding request gets one token in each batch, and prompts share the rest. Such a batch is slow, so batches with
+no prompts follow it, until decoding has had as much time.
 """
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from collections import deque
@@ -13,55 +13,17 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from ggjit.engine import speculative
-from ggjit.engine.outputs import Delta
-from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_length
-from ggjit.engine.request import BACKLOG, Request
-from ggjit.engine.speculative import MAX_DRAFT_TOKENS, ScheduledRequest, Speculator
-from ggjit.errors import Error, OutOfMemoryError, check_number
+from ggjit.engine.admission import CHUNK_STEP, Admission
+from ggjit.engine.config import MAX_DRAFT_TOKENS, SchedulerConfig, Stats
+from ggjit.engine.disk_cache import DiskCache
+from ggjit.engine.request import BACKLOG, Request, SamplingInterruptedError
+from ggjit.engine.speculative import ScheduledRequest, Speculator
 from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, Executor, Ranker, Rows
-from ggjit.runtime.kv_cache import SequenceState
 from ggjit.sampling.candidates import FEWEST_ROWS, Candidates, Source
 from ggjit.sampling.sampler import Shortlist
+from ggjit.system import process
 
-CHUNK_STEP = 32  # tokens; fewer would leave part of a matmul's panel empty
-MAX_PARALLEL = 256
-
-
-class SamplingInterruptedError(Error):
-    """A request's sampler and output were left half updated. Its KV cache is still right."""
-
-
-@dataclass
-class Stats:
-    """The first three are of this moment, and the others are totals since the model was loaded."""
-
-    running: int = 0  # requests that are being batched
-    waiting: int = 0
-    cache_bytes: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0  # of those, the ones found in the prefix cache
-    generated_tokens: int = 0
-    passes: int = 0
-    drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of those
-
-
-@dataclass(frozen=True)
-class SchedulerConfig:
-    """The arguments of `ggjit.load` that the scheduler takes."""
-
-    parallel: int = 16
-    cache_ram: int = 1024  # MiB, for the prefix cache
-    draft_tokens: int = 8
-
-    def __post_init__(self) -> None:
-        check_number("parallel", self.parallel, 1, MAX_PARALLEL, whole=True)
-        check_number("cache_ram", self.cache_ram, 0, whole=True)
-        check_number("draft_tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS, whole=True)
-
-    @property
-    def cache_bytes(self) -> int:
-        return int(self.cache_ram) << 20
+MAX_OWED = 1.0  # seconds that prompts wait for decoding; a batch that took longer was probably compiling
 
 
 @dataclass(frozen=True)
@@ -75,12 +37,18 @@ class InFlightBatch:
 
 
 class Scheduler:
-    """Not thread-safe. Ctrl-C may land anywhere in it, and aborts at most the request that is being sampled."""
+    """Ctrl-C may land anywhere in it, and aborts at most the request that is being sampled.
 
-    def __init__(self, executor: Executor, config: SchedulerConfig, speculator: Speculator | None) -> None:
-        self.executor, self.config, self._speculator = executor, config, speculator
-        self.prefix_cache, self.totals = PrefixCache(executor.cache, config.cache_bytes), Stats()
-        self._running: list[Request] = []
+    Every method but `sample`, which calls users' code, needs `lock`.
+    """
+
+    def __init__(
+        self, executor: Executor, config: SchedulerConfig, speculator: Speculator | None, disk: DiskCache | None
+    ) -> None:
+        self.executor, self.config, self._speculator, self._disk = executor, config, speculator, disk
+        self.totals, self.lock = Stats(), process.rlock()  # guards the executor and its cache
+        self.admission = Admission(executor, config, self.totals, speculator, disk)
+        self._owed = 0.0  # seconds, by prompts to decoding
         self._candidates = Candidates(executor.threads)
         if executor.columns == executor.vocab:  # it gives logits: compile now, not in the first request
             self._candidates.prepare(executor.device, 1, executor.columns)
@@ -117,24 +85,50 @@ class Scheduler:
     def schedule(self, active: Sequence[Request], chunk: int, busy: Collection[Request] = ()) -> list[ScheduledRequest]:
         """Chooses about `chunk` tokens for the next batch. `busy` requests are waiting for an earlier batch."""
         self.free_finished()
-        requests = [request for request in active if request not in busy]
+        pinned = self.pinned()
+        self.admission.admit(active, pinned)
+        requests = [request for request in active if request.sequence and request not in busy]
         most = -(-len(active) // self.executor.depth)  # each batch in flight decodes an equal part of the requests
         for request in requests:
-            if request.sequence and request.sequence.short != self._is_short(request):  # LongRoPE's factors change
-                self._cache_prefix(request.sequence, request.tokens)
-                request.sequence = self._match_prefix(request)
             if request.sequence and len(request.sequence.tokens) >= len(request.tokens):
                 request.sequence.truncate(len(request.tokens) - 1)  # rejected drafts, or logits that were never sampled
-        decoding = [each for each in requests if each.sequence and each.uncached_tokens <= 1 + each.undone]
-        drafts = self._propose(decoding[:most], most)
-        scheduled = [self._schedule_request(each, 1 + each.undone, drafts.get(each, ())) for each in decoding[:most]]
-        used = sum(len(each.entry.tokens) for each in scheduled if each)
+        decoding = [each for each in requests if each.decoding][:most]
+        drafts = self._propose(decoding, most)
+        counts = {each: self._readable(each) for each in decoding}
+        used = sum(counts.values()) + sum(map(len, drafts.values()))
+        # A new request's first chunk never waits, so a short prompt is answered at once.
+        waits = self._owed > 0 and any(not each.bulk for each in decoding)
+        prompts = [each for each in requests if not each.decoding and not (waits and each.last_pass)]
         budget = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
-        for request in requests:
-            if budget and request not in decoding and (request.sequence or self._admit(request, active)):
-                scheduled.append(item := self._schedule_request(request, budget))
-                budget -= len(item.entry.tokens) if item else 0
-        return [each for each in scheduled if each]
+        counts |= self._share(prompts, budget)
+        scheduled = [
+            self._schedule_request(request, counts[request], drafts.get(request, ()))
+            for request in requests  # oldest first, since making room preempts only younger ones
+            if counts.get(request)
+            and request.sequence
+            and self.admission.reserve(request, len(request.sequence.tokens) + counts[request], active, pinned)
+        ]
+        if not scheduled:
+            self._owed = 0
+        return scheduled
+
+    def pinned(self) -> set[Request]:
+        return {each.request for batch in self._in_flight for each in batch.scheduled}
+
+    def _share(self, prompts: Sequence[Request], budget: int) -> dict[Request, int]:
+        """Half of the budget is the oldest prompt's, so that none starves. The rest goes to the shortest first."""
+        counts = {each: min(self._readable(each), budget // 2) for each in prompts[:1]}
+        budget -= sum(counts.values())
+        for request in sorted(prompts, key=lambda each: each.uncached_tokens):
+            more = min(self._readable(request) - counts.setdefault(request, 0), budget)
+            counts[request], budget = counts[request] + more, budget - more
+        return counts
+
+    def _readable(self, request: Request) -> int:
+        """The most tokens that one batch may take of a request. A snapshot can only be taken where a batch ends."""
+        start = len(request.tokens) - request.uncached_tokens
+        points = [point for point in request.snapshot_points if point > start] if self.executor.cache.forgets else []
+        return min([len(request.tokens), *points]) - start
 
     def sample(self, batch: InFlightBatch, rows: Rows) -> None:
         self.totals.passes += 1
@@ -149,45 +143,31 @@ class Scheduler:
             except BaseException:
                 request.abort(SamplingInterruptedError("the thread that was sampling for this request was interrupted"))
                 raise
-        if self._speculator:
-            self._speculator.observe(batch.scheduled, rows, speculative.clock() - batch.began)
+        seconds = speculative.clock() - batch.began
+        with self.lock:
+            self._account(batch.scheduled, seconds)
+            if self._speculator:
+                self._speculator.observe(batch.scheduled, rows, seconds)
 
     def free_finished(self) -> None:
-        """Moves the sequences of finished requests to the prefix cache."""
-        for request in [request for request in self._running if request.done]:
-            if request.sequence and isinstance(request.error, SamplingInterruptedError | None):
-                self._read_undone(request, request.sequence)
-                self._cache_prefix(request.sequence, request.tokens, () if request.final_only else request.outputs)
-            if self._speculator:
-                self._speculator.forget(request)
-            request.sequence = None
-            self._running.remove(request)  # last, so that the next call finishes what Ctrl-C cuts short
+        self.admission.release_finished(may_run=not self._in_flight)
 
-    def _read_undone(self, request: Request, sequence: SequenceState) -> None:
-        """Leaves as much in the cache for the next turn as there would be without drafts."""
-        start = len(sequence.tokens)
-        if 0 < request.undone <= request.uncached_tokens <= 1 + request.undone and not self._in_flight:
-            undone, request.undone = request.tokens[start : start + request.undone], 0
-            with contextlib.suppress(Error, MemoryError):  # the answer is complete, and the cache is only a saving
-                self.executor([BatchEntry(sequence, undone, 0)])
-
-    def _cache_prefix(self, sequence: SequenceState, tokens: list[int], unread: Sequence[Delta] = ()) -> None:
-        sequence.truncate(len(tokens))
-        sequence.settle()
-        if sequence.tokens:
-            self.prefix_cache.insert(CachedPrefix(list(tokens), sequence, unread))
-
-    def _is_short(self, request: Request) -> bool:
-        return self.executor.is_short(len(request.tokens))
-
-    def _match_prefix(self, request: Request) -> SequenceState:
-        running = [each.sequence for each in self._running if each.sequence]
-        return self.prefix_cache.match(request.tokens, (self._is_short(request), request.adapters), running)
+    def _account(self, scheduled: Sequence[ScheduledRequest], seconds: float) -> None:
+        """Charges a batch's time to prompts and to decoding, by their tokens, and stores the prompts that are due."""
+        prompts = [each for each in scheduled if not each.decoding]
+        share = sum(len(each.entry.tokens) for each in prompts) / sum(len(each.entry.tokens) for each in scheduled)
+        paced = any(each.decoding and not each.request.bulk for each in scheduled)
+        self._owed = min(max(self._owed + seconds * (2 * share - 1), 0), MAX_OWED) if paced else 0
+        if self._disk and prompts:
+            due = self._disk.due and self.executor.depth == 1  # in a pipeline, reading the cache stalls every stage
+            for each in prompts:
+                if due or each.entry.wanted:
+                    self._disk.save(each.entry.sequence, each.request.prompt_tokens)
 
     def _sample_request(self, item: ScheduledRequest, source: Source, first: int, narrow: bool) -> None:
         request, sequence, unverified = item.request, item.entry.sequence, len(item.draft)
         self.totals.drafted_tokens += len(item.draft)
-        request.undone = 0
+        request.undone, request.shortages, request.last_pass = 0, 0, self.totals.passes
         for row, drafted in zip(range(first, first + item.entry.wanted), (*item.draft, None), strict=False):
             if request.done:
                 break
@@ -202,11 +182,12 @@ class Scheduler:
                 break
             self.totals.accepted_tokens += 1
             unverified -= 1
-        if item.draft and sequence.tokens:  # now, since the next request may fork this sequence
-            verified = len(sequence.tokens) - unverified
-            sequence.truncate(verified)
-            sequence.settle()
-            request.undone = verified - len(sequence.tokens)
+        if item.draft:
+            with self.lock:  # now, since the next request may fork this sequence
+                verified = max(len(sequence.tokens) - unverified, 0)
+                sequence.truncate(verified)
+                sequence.settle()
+                request.undone = (verified - len(sequence.tokens)) * (request.sequence is sequence)
 
     def _propose(self, decoding: Sequence[Request], batch_size: int) -> dict[Request, list[int]]:
         # More rows would need a larger program to rank them, and such a batch is nearly compute-bound anyway.
@@ -217,7 +198,7 @@ class Scheduler:
         most, undone = {}, sum(request.undone for request in decoding)
         for request in decoding:
             limits = [longest, request.remaining_tokens - 1, MAX_DRAFT_TOKENS - undone]
-            if self._is_short(request):  # a row past LongRoPE's short context needs the long factors
+            if self.executor.is_short(len(request.tokens)):  # a later row would need LongRoPE's long factors
                 limits.append(self.executor.short_context - len(request.tokens))
             if not request.final_only:
                 limits.append(BACKLOG - 1 - len(request.outputs))
@@ -231,45 +212,18 @@ class Scheduler:
             most[request] = max(min(limits), 0)
         return self._speculator.propose(most, room)
 
-    def _admit(self, request: Request, requests: Sequence[Request]) -> bool:
-        """Gives a request its sequence, unless another request is about to prefill much of the same prompt."""
-        others = [each for each in requests if each is not request and self._is_short(each) == self._is_short(request)]
-        common = [min(common_prefix_length(each.tokens, request.tokens), len(request.tokens) - 1) for each in others]
-        for other, length in zip(others, common, strict=True):
-            if other.sequence and not other.done and len(other.sequence.tokens) + CHUNK_STEP <= length:
-                other.snapshot_points.add(length)
-                return False
-        self._running.append(request)
-        request.sequence = self._match_prefix(request)
-        request.cached_tokens = len(request.sequence.tokens)
-        self.totals.prompt_tokens += request.prompt_tokens
-        self.totals.cached_tokens += request.cached_tokens
-        if self.executor.cache.forgets:
-            # Later prompts are likely to diverge from this one where it diverges from others, or near its end.
-            common += [common_prefix_length(each.tokens, request.tokens[:-1]) for each in self.prefix_cache.entries]
-            likely = (max(common, default=0), (request.prompt_tokens - 1) // CHUNK_STEP * CHUNK_STEP)
-            request.snapshot_points |= {point for point in likely if point >= CHUNK_STEP}
-        return True
-
-    def _schedule_request(self, request: Request, most: int, draft: Sequence[int] = ()) -> ScheduledRequest | None:
+    def _schedule_request(self, request: Request, count: int, draft: Sequence[int]) -> ScheduledRequest:
         sequence = request.sequence
         assert sequence is not None
-        start = len(sequence.tokens)
-        snapshot_points = [point for point in request.snapshot_points if point > start and self.executor.cache.forgets]
-        end = min(start + most, len(request.tokens), *snapshot_points)
-        if end in snapshot_points:
-            draft = ()  # a snapshot can only be taken where a batch ends
-        try:
-            self.prefix_cache.reserve(sequence, end)
-        except Error as error:
-            request.abort(error.with_traceback(None))
-            return None
+        start, cache = len(sequence.tokens), self.executor.cache
+        if (cache.forgets and start + count in request.snapshot_points) or count < request.uncached_tokens:
+            draft = ()
         if draft:
             try:
-                self.executor.cache.reserve(sequence, end + len(draft))
+                cache.reserve(sequence, start + count + len(draft))
                 sequence.snapshot(passing=True)
-            except OutOfMemoryError:
+            except MemoryError:
                 draft = ()
-        wanted = 1 + len(draft) if end == len(request.tokens) else 0
-        entry = BatchEntry(sequence, [*request.tokens[start:end], *draft], wanted)
-        return ScheduledRequest(request, entry, draft, request.uncached_tokens <= 1 + request.undone, start)
+        wanted = 1 + len(draft) if count == request.uncached_tokens else 0
+        entry = BatchEntry(sequence, [*request.tokens[start : start + count], *draft], wanted)
+        return ScheduledRequest(request, entry, draft, request.decoding, start)

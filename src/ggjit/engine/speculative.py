@@ -23,7 +23,6 @@ from ggjit.runtime.executor import BatchEntry, Executor, LocalExecutor, Rows, lo
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
 
-MAX_DRAFT_TOKENS = 31  # a sliding window can go back by a page with no snapshot
 MAX_RENAMED = 256  # tokens: models of one family name their spare control tokens differently
 
 DraftSource = str | os.PathLike[str] | None

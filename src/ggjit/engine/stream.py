@@ -42,8 +42,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
     def close(self) -> None:
         """Stops generating, and gives the request's place to the next. Any thread may call it."""
         self._closed = True
-        self._request.abort()
-        self._engine.wake()
+        self._engine.cancel(self._request)
 
     def finish(self) -> Completion:
         """Waits for the rest."""
@@ -117,11 +116,12 @@ class Deltas(Iterator[Delta], AsyncIterator[Delta]):
 
 
 def finish_all(streams: Sequence[Stream]) -> list[Completion]:
-    """Runs the streams in shared batches. If one fails, the others are stopped."""
+    """Runs new streams of one model in shared batches. If one fails, the others are stopped."""
     try:
         for stream in streams:
-            stream._request.final_only = True
-            stream._submit()
+            stream._request.final_only = stream._submitted = True
+        if streams:
+            streams[0]._engine.submit([stream._request for stream in streams])
         return [stream.finish() for stream in streams]
     finally:
         for stream in streams:

@@ -15,7 +15,8 @@ from ggjit.errors import ArgumentError, DeviceError, UnsupportedError
 from ggjit.graph.dims import bound, dim, float_bits
 from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.runtime.adapter_scales import Offsets
-from ggjit.runtime.kv_cache import NO_PAGE, BlockManager, CacheSpec, SequenceState
+from ggjit.runtime.block_manager import BlockManager
+from ggjit.runtime.kv_cache import NO_PAGE, CacheSpec, SequenceState
 from ggjit.runtime.layer_split import Split
 from ggjit.runtime.model_loader import Weights, layer_count
 from ggjit.runtime.model_runner import MAX_TOKENS as MAX_TOKENS

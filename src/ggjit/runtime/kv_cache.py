@@ -1,4 +1,4 @@
-"""The KV cache: what each layer stores, which pages and slots each sequence has, and the buffers behind them.
+"""The KV cache: what each layer stores, and which pages and slots each sequence has.
 
 There are three pools. Attention stores `PAGE` tokens in each of its "pages" (vLLM's blocks). Sliding-window attention
 has its own "window" pages, and frees those behind the window. A recurrent layer stores its state in one of the "slots":
@@ -9,16 +9,11 @@ with a common prefix share pages and slots.
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol, get_args
+from typing import Literal, get_args
 
-import numpy as np
-
-from ggjit.backends import Device
 from ggjit.dtypes import F32, DType
-from ggjit.errors import OutOfMemoryError
 from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.ops.paged_attention import float_shape
 
@@ -116,6 +111,13 @@ class SequenceState:
             changes, tokens=self.tokens[:tokens], pages=self.pages[:pages], window=window[:pages], snapshots=snapshots
         )
 
+    def at(self, tokens: int) -> SequenceState:
+        """A settled copy, rolled back to at most `tokens` tokens, with the same pages."""
+        earlier = replace(self)
+        earlier.truncate(tokens)
+        earlier.settle()
+        return earlier
+
     def settle(self) -> None:
         """Frees the pages, slot and temporary snapshots that only a further pass would need."""
         self.truncate(len(self.tokens))
@@ -135,148 +137,23 @@ class SequenceState:
             return [*self.window, *(page for each in self.snapshots for page in each.window)]
         return self.pages if pool == "pages" else [self.slot, self.next_slot, *(each.slot for each in self.snapshots)]
 
+    def renumber(self, pool: Pool, moved: Mapping[int, int]) -> None:
+        """Follows the pages or slots that have been copied to other places."""
 
-class Store(Protocol):
-    """What a `BlockManager` needs of its buffers, which may be in other processes."""
+        def new(numbers: Iterable[int]) -> list[int]:
+            return [moved.get(number, number) for number in numbers]
 
-    def grow(self, pool: Pool, size: int) -> None: ...
-
-    def copy(self, pool: Pool, source: int, target: int) -> None: ...
-
-
-class CacheBuffers:
-    """A buffer for each state, on its layer's device."""
-
-    def __init__(self, states: Mapping[CacheSpec, Device]) -> None:
-        self.states, self.sizes = states, dict(FIRST_SIZES)
-        self.buffers = [device.allocate(self.sizes[state.pool] * state.nbytes) for state, device in states.items()]
-        for (state, device), buffer in zip(states.items(), self.buffers, strict=True):
-            if state.pool == "slots":
-                device.write(buffer, np.zeros(state.nbytes, np.uint8))
-
-    def grow(self, pool: Pool, size: int) -> None:
-        """Reallocates one layer at a time, so that little is held twice."""
-        for at, (state, device) in enumerate(self.states.items()):
-            if state.pool == pool:
-                larger = device.allocate(size * state.nbytes)
-                device.copy(larger, self.buffers[at], min(larger.nbytes, self.buffers[at].nbytes))
-                self.buffers[at] = larger
-        self.sizes[pool] = size
-
-    def copy(self, pool: Pool, source: int, target: int) -> None:
-        for (state, device), buffer in zip(self.states.items(), self.buffers, strict=True):
-            if state.pool == pool:
-                device.write(buffer, device.read(buffer, state.nbytes, source * state.nbytes), target * state.nbytes)
-
-
-class BlockManager:
-    """Allocates pages and slots to sequences. Pools grow on demand, so a long context costs nothing until it is used.
-
-    There are no reference counts: a page or slot is free when no live sequence lists it. An interrupted request
-    therefore cannot leak one.
-    """
-
-    def __init__(self, states: Collection[CacheSpec], store: Store) -> None:
-        self._store, self._used = store, {state.pool for state in states}
-        self._window = max((state.window for state in states), default=0)
-        self.sizes = dict(FIRST_SIZES)
-        self.paged = paged_pools(states)
-        self.measure(states)
-        self._sequences: weakref.WeakSet[SequenceState] = weakref.WeakSet()
-        self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # known to be free; lowest last
-
-    def measure(self, states: Collection[CacheSpec]) -> None:
-        """Records the bytes that one page or slot of each pool takes, over all layers."""
-        self._unit_bytes = {pool: sum(state.nbytes for state in states if state.pool == pool) for pool in POOLS}
-
-    def clear(self) -> None:
-        """Empties every sequence, after the buffers were lost or replaced."""
-        for sequence in list(self._sequences):
-            vars(sequence).update(vars(SequenceState(short=sequence.short, adapters=sequence.adapters)))
-        self._free, self.sizes = {pool: [] for pool in POOLS}, dict(FIRST_SIZES)
-
-    @property
-    def recurs(self) -> bool:
-        return "slots" in self._used
-
-    @property
-    def forgets(self) -> bool:
-        """Whether rolling a sequence back can need a snapshot."""
-        return bool(self._used - {"pages"})
-
-    @property
-    def nbytes(self) -> int:
-        return sum(self.sizes[pool] * self._unit_bytes[pool] for pool in POOLS)
-
-    def held_bytes(self, sequences: Sequence[SequenceState]) -> int:
-        return sum(len(_held(sequences, pool)) * self._unit_bytes[pool] for pool in self._used)
-
-    def fork(self, sequence: SequenceState, tokens: int) -> SequenceState:
-        """A new sequence that shares the first `tokens` tokens of this one, or as many as it can roll back to."""
-        fork = SequenceState(
-            [*sequence.tokens], [*sequence.pages], [*sequence.window], sequence.min_length, sequence.slot
-        )
-        fork.snapshots, (fork.short, fork.adapters) = sequence.snapshots, sequence.key
-        fork.truncate(tokens)
-        fork.settle()
-        # The parent may go on writing in a partly filled last page; the fork must copy it first.
-        sequence.shared, fork.shared = max(sequence.shared, len(fork.tokens)), len(fork.tokens) + 1
-        self._sequences.add(fork)
-        return fork
-
-    def reserve(self, sequence: SequenceState, tokens: int) -> None:
-        """Allocates what a pass needs, after which the sequence will hold `tokens` tokens in all."""
-        self._sequences.add(sequence)
-        if (start := len(sequence.tokens)) < sequence.shared:
-            if start % PAGE:
-                self._copy_page("pages", sequence.pages, start // PAGE)
-                self._copy_page("window", sequence.window, start // PAGE)
-            sequence.shared = start - start % PAGE
-        pages = -(-tokens // PAGE)
-        if "pages" in self._used:
-            sequence.pages += self._allocate("pages", pages - len(sequence.pages))
-        if "window" in self._used:
-            # One page more than the window needs is kept, so that a short roll-back needs no snapshot.
-            expired = (len(sequence.tokens) - self._window) // PAGE - 1
-            if expired > 0 and sequence.window[expired - 1] != NO_PAGE:
-                sequence.min_length, sequence.window[:expired] = expired * PAGE + self._window, [NO_PAGE] * expired
-            sequence.window += self._allocate("window", pages - len(sequence.window))
-        if "slots" in self._used and sequence.next_slot == ZERO_SLOT:
-            (sequence.next_slot,) = self._allocate("slots", 1)
-
-    def _copy_page(self, pool: Pool, pages: list[int], at: int) -> None:
-        if pool in self._used:
-            (new,) = self._allocate(pool, 1)
-            self._store.copy(pool, pages[at], new)
-            pages[at] = new
-
-    def _allocate(self, pool: Pool, count: int) -> list[int]:
-        if count > len(self._free[pool]):
-            held = _held(self._sequences, pool) | ({ZERO_SLOT} if pool == "slots" else set())
-            if (needed := len(held) + count) > self.sizes[pool]:
-                self._grow(pool, needed)
-            self._free[pool] = [number for number in reversed(range(self.sizes[pool])) if number not in held]
-        return [self._free[pool].pop() for _ in range(count)]
-
-    def _grow(self, pool: Pool, needed: int) -> None:
-        old = self.sizes[pool]
-        for size in (max(needed, old + old // 2), needed):  # with room to spare if there is any
-            try:
-                self._store.grow(pool, size)
-            except OutOfMemoryError as error:
-                reason = str(error)
-            else:
-                self.sizes[pool] = size
-                return
-        what = f"{needed:,} recurrent states" if pool == "slots" else f"{needed * PAGE:,} tokens"
-        nbytes = needed * self._unit_bytes[pool]
-        raise OutOfMemoryError(f"the cache cannot grow to {what}, which take {nbytes:,} bytes: {reason}")
+        if pool == "pages":
+            self.pages = new(self.pages)
+        elif pool == "window":
+            snapshots = [replace(each, window=tuple(new(each.window))) for each in self.snapshots]
+            vars(self).update(window=new(self.window), snapshots=snapshots)
+        else:
+            slot, next_slot, *slots = new(self.held(pool))
+            snapshots = [replace(each, slot=at) for each, at in zip(self.snapshots, slots, strict=True)]
+            vars(self).update(slot=slot, next_slot=next_slot, snapshots=snapshots)
 
 
 def paged_pools(states: Collection[CacheSpec]) -> list[Pool]:
     """The pools for which a pass needs a page table."""
     return [pool for pool in POOLS if pool != "slots" and any(state.pool == pool for state in states)]
-
-
-def _held(sequences: Iterable[SequenceState], pool: Pool) -> set[int]:
-    return set[int]().union(*(each.held(pool) for each in sequences)) - {ZERO_SLOT if pool == "slots" else NO_PAGE}

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
+from ggjit.backends.device import Bytes
 from ggjit.errors import OutOfMemoryError
 from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
 from ggjit.graph.dims import Symbol
@@ -16,7 +17,8 @@ from ggjit.ops.copies import writable
 from ggjit.ops.core.tensor import of_node
 from ggjit.ops.ragged_batch import Spans
 from ggjit.runtime.adapter_scales import tracing_with
-from ggjit.runtime.kv_cache import POOLS, CacheBuffers, Pool, paged_pools
+from ggjit.runtime.cache_buffers import CacheBuffers
+from ggjit.runtime.kv_cache import POOLS, Pool, paged_pools
 from ggjit.runtime.network import Batch, Network
 from ggjit.runtime.op_offload import OpOffload
 
@@ -91,17 +93,23 @@ class ModelRunner:
         """Replaces the program and buffers with another's in one step, which Ctrl-C cannot split."""
         vars(self).update(vars(other))
 
-    def grow(self, pool: Pool, size: int) -> None:
+    def resize(self, pool: Pool, size: int, headroom: bool) -> None:
         try:
-            return self.memory.grow(pool, size)
+            return self.memory.resize(pool, size, headroom)
         except OutOfMemoryError as error:
-            if not self.offload.program:
+            if headroom or not self.offload.program:
                 raise
-            self.offload.release(error)  # the cache matters more
-        self.memory.grow(pool, size)
+            self.offload.release(error)  # a request that would otherwise fail matters more
+        self.memory.resize(pool, size, headroom)
 
-    def copy(self, pool: Pool, source: int, target: int) -> None:
-        self.memory.copy(pool, source, target)
+    def copy(self, pool: Pool, source: int, target: int, count: int) -> None:
+        self.memory.copy(pool, source, target, count)
+
+    def read(self, pool: Pool, numbers: Sequence[int]) -> Bytes:
+        return self.memory.read(pool, numbers)
+
+    def write(self, pool: Pool, numbers: Sequence[int], data: Bytes) -> Bytes:
+        return self.memory.write(pool, numbers, data)
 
     def sizes(self, counts: Sequence[int]) -> dict[Symbol, int]:
         """The value of each symbolic size. `counts` is (tokens, wanted rows, sequences, page table width)."""

@@ -16,6 +16,7 @@ from ggjit.server.embeddings import embed
 from ggjit.server.errors import ApiError, explain
 from ggjit.server.exchange import Exchange, Handler, Json, S
 from ggjit.server.guards import SiteGuard, check_key
+from ggjit.server.health import Health
 from ggjit.server.metrics import MetricsMiddleware
 from ggjit.server.service import Service
 from ggjit.server.settings import Settings
@@ -45,10 +46,12 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
     for path, (name, kind) in _PAGE.items():
         _add_file(app, path, name, kind)
 
+    check_health = Health(service).check
+
     @app.api_route("/health", methods=["GET", "HEAD"])
     @app.api_route("/v1/health", methods=["GET", "HEAD"])
     async def health() -> Json:
-        return {"status": "ok"}
+        return await check_health()
 
     for failure in (ApiError, HTTPException, Exception):
         app.add_exception_handler(failure, _failed)

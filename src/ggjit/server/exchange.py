@@ -65,6 +65,7 @@ class Exchange(Response, Generic[S]):
         else:
             failure = ApiError(CLIENT_LEFT, "the client closed the connection")
         scope[OUTCOME] = failure.status
+        self._service.failure |= failure.status >= 500
         if self._streaming:
             await send({"type": "http.response.body", "body": b"data: %s\n\n" % _encoded(failure.body())})
         elif not self._started:

@@ -30,6 +30,8 @@ class _EngineCollector(Collector):
         yield CounterMetricFamily("ggjit_generated_tokens", "Tokens generated.", stats.generated_tokens)
         yield CounterMetricFamily("ggjit_drafted_tokens", "Draft tokens proposed.", stats.drafted_tokens)
         yield CounterMetricFamily("ggjit_accepted_tokens", "Draft tokens accepted.", stats.accepted_tokens)
+        yield CounterMetricFamily("ggjit_disk_tokens", "Tokens read from the cache on disk.", stats.disk_tokens)
+        yield CounterMetricFamily("ggjit_preemptions", "Caches given up for lack of memory.", stats.preemptions)
         yield CounterMetricFamily("ggjit_passes", "Forward passes.", stats.passes)
 
 

@@ -49,6 +49,9 @@ class Service:
         self.slots = 0  # sequences that are running or waiting
         self.tasks: set[asyncio.Task[None]] = set()
         self.stopping = False
+        self.failure = (
+            False  # a request has failed through no fault of its own, and `Health` has yet to see one succeed
+        )
         # Few threads, as each competes with the engine for the GIL. Large requests delay only one another.
         self.small_work = ThreadPoolExecutor(4, "ggjit-request")
         self.large_work = _DaemonExecutor()

@@ -29,6 +29,7 @@ from ggjit.system.kernel_cache import cached
 
 CACHE_LINE = 64
 SLAB_BYTES = 64 << 20
+HUGE_BYTES = 8 << 20  # a smaller buffer would waste too much of its last huge page
 STEP_WORDS = 4  # as %step in runner.ll
 
 
@@ -61,6 +62,10 @@ def _reading(buffer: Buffer) -> AbstractContextManager[None]:
     return reading(file) if (file := _host(buffer).file) else nullcontext()
 
 
+def _no_room(nbytes: int) -> OutOfMemoryError:
+    return OutOfMemoryError(f"the CPU's memory has no room for {nbytes:,} more bytes")
+
+
 class CpuDevice(Device):
     maps_files = True
 
@@ -86,11 +91,18 @@ class CpuDevice(Device):
             if lasting and nbytes <= SLAB_BYTES // 2:
                 return host_buffer(self._from_slab(nbytes))
             if lasting:
-                return host_buffer(np.frombuffer(machine.map_memory(nbytes, huge=True), np.uint8, nbytes))
+                return self.allocate_unpooled(nbytes)
             array = np.empty(nbytes + CACHE_LINE, np.uint8)
         except (MemoryError, OSError, OverflowError, ValueError):
-            raise OutOfMemoryError(f"the CPU's memory has no room for {nbytes:,} more bytes") from None
+            raise _no_room(nbytes) from None
         return host_buffer(array[-array.ctypes.data % CACHE_LINE :][:nbytes])
+
+    def allocate_unpooled(self, nbytes: int) -> Buffer:
+        """A mapping of its own, since malloc keeps freed blocks of up to 32 MiB."""
+        try:
+            return host_buffer(np.frombuffer(machine.map_memory(nbytes, huge=nbytes >= HUGE_BYTES), np.uint8, nbytes))
+        except (MemoryError, OSError, OverflowError):
+            raise _no_room(nbytes) from None
 
     def _from_slab(self, nbytes: int) -> Bytes:
         """Packs small weights into shared huge pages, in load order. A slab is freed with the last buffer in it."""
