@@ -23,6 +23,7 @@ from ggjit.engine.input_processor import InputProcessor, Prompt
 from ggjit.engine.outputs import Completion
 from ggjit.engine.prefill import Prefiller
 from ggjit.engine.prefix_cache import CachedPrefix
+from ggjit.engine.rerank import Reranker
 from ggjit.engine.scheduler import Scheduler
 from ggjit.engine.speculative import DraftSource, load_speculator, with_nextn
 from ggjit.engine.stream import Stream, finish_all
@@ -163,6 +164,7 @@ class Model:
         self.context = context or self.trained_context
         self._inputs = InputProcessor(file.metadata, executor.vocab, self.context)
         self._embedder = Embedder(file, self._inputs, self._states, executor.encoder)
+        self._reranker = Reranker(file.metadata, self._embedder.pooling, self._inputs, self._engine, self._states)
         self.metadata, self.vocab_size, self.device = file.metadata, executor.vocab, executor.device_names
         self.placement, self.adapters = executor.placement, LoadedAdapters(file.adapters)
 
@@ -223,6 +225,16 @@ class Model:
         batch = [texts] if isinstance(texts, str) else texts
         vectors = self._embedder.embed(batch, normalize, pooling, truncate, prompt, prompt_name)
         return np.asarray(vectors[0]) if isinstance(texts, str) else vectors
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> NDArray[np.float32]:
+        """A raw score for each document, in their order: the higher, the better it answers `query`.
+
+        A pair that is longer than the model's own length is cut. `prompt`, or the model's prompt `prompt_name`, is the
+        instruction of a reranker that takes one, and otherwise goes before the query.
+        """
+        return self._reranker.rerank(query, documents, prompt, prompt_name)
 
     def hidden_states(self, ids: Iterable[int], layers: int | Iterable[int] | None = None) -> NDArray[np.float32]:
         """(layers, len(ids), width), numbered as in transformers: 0 is the embedding, and -1 is after the final norm.
@@ -382,5 +394,6 @@ class Model:
 
     def _require_decoder(self) -> None:
         if self._engine.get_executor().encoder:
-            raise UnsupportedError("this model is an encoder: it gives embeddings (Model.embed), not logits or text")
+            own = "scores (Model.rerank)" if self._embedder.pooling.ranks else "embeddings (Model.embed)"
+            raise UnsupportedError(f"this model is an encoder: it gives {own}, not logits or text")
         require_output(self.metadata)

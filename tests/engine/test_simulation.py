@@ -23,6 +23,11 @@ from ggjit.runtime import block_manager
 from ggjit.weights.checkpoint import ModelFile
 
 POOLS = [("pages",), ("pages", "window"), ("pages", "slots"), ("window",), ("slots",), ("pages", "window", "slots")]
+SEEDS = [
+    range(6),
+    pytest.param(range(6, 30), marks=[pytest.mark.exhaustive, pytest.mark.slow]),
+    pytest.param(range(30, 600), marks=pytest.mark.exhaustive),
+]
 
 
 class World:
@@ -114,7 +119,7 @@ def simulate(seed, monkeypatch, folder):
     return stats
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 600), marks=pytest.mark.exhaustive)], ids=str)
+@pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_every_request_gets_its_own_tokens_and_every_block_comes_back(seeds, monkeypatch, tmp_path):
     gc.disable()  # a block must come back at once, not when a cycle is collected
     try:
