@@ -14,6 +14,7 @@ from ggjit.lang import Index, Value
 
 FIRST, COUNT, OLD, NEW = range(4)  # the columns of the table
 COLUMNS = 4
+PREFETCH_BYTES = 4096  # ahead in both slots. A CPU takes several short rows at once, which hardware does not follow.
 
 
 class Span:
@@ -58,6 +59,12 @@ def recur(output: Source, results: Source, *rest: Source, heads: Heads, form: Fo
             row = head % own if heads.rule.tiled else head // (count // own)
             return lambda token: (token, row)
 
+        def load(at: recurrence.Values) -> Value:
+            for slot in (span.old, span.new):
+                place = state.place((slot, head, *(each[0] for each in at)))
+                state.buffer.prefetch(place * state.dtype.size + PREFETCH_BYTES)
+            return old[span.old, head, *at]
+
         def save(_: Value, at: recurrence.Values, value: Value) -> None:
             with lang.when(span.good):
                 state[span.new, head, *at] = value
@@ -66,7 +73,7 @@ def recur(output: Source, results: Source, *rest: Source, heads: Heads, form: Fo
             span.first,
             span.end,
             [(each, outer(each.shape[1])) for each in streams],
-            lambda at: old[span.old, head, *at],
+            load,
             save,
             lambda token, j, value: target.__setitem__((token, head, j), value),
         )
