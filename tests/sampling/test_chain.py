@@ -87,7 +87,7 @@ def test_dry_over_a_long_context_of_nothing_but_repeats(period):
     assert row.min() == pytest.approx(-(1.0001 ** (ids.size - period - 2)))
 
 
-@pytest.mark.parametrize("options", [*OPTIONS, {"samplers": "t" * 60}, {"samplers": "i"}], ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, {"samplers": "t" * 16}, {"samplers": "i"}], ids=str)
 @pytest.mark.parametrize("temperature", [0, 1e-300, 1e6])
 def test_extreme_logits_still_give_a_token_that_is_not_banned(options, temperature):
     for values in ([0.0] * 3, [3e38, -3e38, 0], [1.0, -np.inf, -np.inf]):

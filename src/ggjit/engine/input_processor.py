@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ggjit.engine.chat import Chat
+from ggjit.engine.infill import Infill
 from ggjit.engine.outputs import Detokenizer
 from ggjit.engine.request import Request
 from ggjit.engine.stop_strings import StopFilter
@@ -51,7 +52,7 @@ class InputProcessor:
 
     def request(
         self,
-        prompt: Prompt | Chat,
+        prompt: Prompt | Chat | Infill,
         max_tokens: int | None,
         stop: str | Iterable[str] | None,
         ignore_eos: bool,
@@ -59,7 +60,8 @@ class InputProcessor:
     ) -> Request:
         """`options` are fields of `Sampling`."""
         sampling, stops = self._defaults.sampling(**options), StopFilter(self._defaults.stop(stop))
-        chat, ids = (prompt, self.encode(prompt.ids)) if isinstance(prompt, Chat) else (None, self.encode(prompt))
+        chat = prompt if isinstance(prompt, Chat) else None
+        ids = self.encode(prompt.ids if isinstance(prompt, Chat | Infill) else prompt)
         if not ids:
             raise ArgumentError("the prompt is empty, and a model needs at least one token to continue")
         limit = self.context - len(ids) + 1  # the last new token is never run, so it takes no place in the cache
@@ -67,7 +69,9 @@ class InputProcessor:
             check_number("max_tokens", max_tokens, 0, whole=True)
             limit = min(limit, int(max_tokens))
         tokenizer = self.tokenizer if self.has_tokenizer else None  # a model with none can still continue ids
-        ends = tokenizer.stop_tokens if tokenizer and not ignore_eos else frozenset()
+        ends = frozenset[int]()
+        if tokenizer and not ignore_eos:
+            ends = prompt.ends if isinstance(prompt, Infill) else tokenizer.stop_tokens
         continuation, parser, guide = not chat or bool(chat.form.prefill), None, None
         if chat:
             sampling, parser = chat.sampling_and_parser(sampling, self.tokenizer, limit)

@@ -17,7 +17,8 @@ from ggjit.sampling.options import Sampling
 from ggjit.sampling.penalties import Penalties
 from ggjit.text import Tokenizer
 
-Ids, Floats = NDArray[np.intp], NDArray[Any]
+Ids = NDArray[np.intp]
+Floats = NDArray[Any]
 Kept = tuple[Ids, Floats]
 
 ZIPF_TOKENS = 100  # from which Mirostat 1 estimates how fast the probabilities fall

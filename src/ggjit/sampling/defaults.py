@@ -23,7 +23,7 @@ _OPTIONS = {
 } | {name: name for name in SAME_NAMES}
 _OFF_AT_ONE = ("num_beams", "guidance_scale")  # any other setting is off at 0
 # A temperature of 0 is greedy, whatever else the model recommends.
-_GREEDY = {"typical_p": 1.0, "xtc_probability": 0.0, "dynatemp_range": 0.0, "samplers": None}
+_GREEDY: dict[str, Any] = {"typical_p": 1.0, "xtc_probability": 0.0, "dynatemp_range": 0.0, "samplers": None}
 
 
 class ModelDefaults:

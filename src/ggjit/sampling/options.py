@@ -18,7 +18,7 @@ from ggjit.sampling.filters import Logits
 MAX_TEMPERATURE = 1_000_000  # as good as uniform
 MAX_CHANGE = 1e15  # of a bias or a penalty: together they stay within f32
 MAX_BREAKERS = 64
-MAX_SAMPLERS = 64
+MAX_SAMPLERS = 16  # in an order; each may sort the whole vocabulary
 CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 # llama.cpp's samplers in its default order, each with its letter. "infill" is used only where it is named.

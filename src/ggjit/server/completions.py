@@ -5,6 +5,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
+from ggjit.engine.infill import Infill, prepare_infill
 from ggjit.engine.input_processor import check_ids_fit
 from ggjit.engine.outputs import Completion
 from ggjit.model import Model
@@ -28,6 +29,7 @@ class Prompt:
     text: str  # empty if it came as ids and the answer does not need it
     added_bos: bool  # the first id stands for nothing in the text
     scores: Sequence[TokenLogprob] = ()  # of each id after the first, if they are to be echoed
+    infill: Infill | None = None
 
 
 class ChoiceWriter:
@@ -76,7 +78,9 @@ async def complete(ctx: RequestContext, request: CompletionRequest) -> Answer:
     ctx.admit(len(request.prompt) * request.n)
     model, arguments = ctx.model, choice_arguments(request, ctx.settings.defaults, DEFAULT_TOKENS)
     prompts = await ctx.work(lambda: longest_first(partial(_prompt, model, request), request.prompt))
-    calls: list[Json] = [each | {"text_or_ids": prompt.ids} for prompt in prompts for each in arguments]
+    calls: list[Json] = [
+        each | {"text_or_ids": prompt.infill or prompt.ids} for prompt in prompts for each in arguments
+    ]
     adapters = chosen_adapters(ctx, request)
     await ctx.open(lambda call: model.stream(logprobs=request.logprobs, **call, **adapters), calls)
     if request.echo and request.logprobs is not None:
@@ -94,8 +98,11 @@ def _prompt(model: Model, request: CompletionRequest, index: int) -> Prompt:
         check_ids_fit(given, model.context, subject)
         needed = request.echo or request.logprobs is not None
         return Prompt(given, model.tokenizer.decode(given, special=True) if needed else "", False)
-    check_text_fits(model, given, subject)
+    check_text_fits(model, given + request.suffix, subject)
     tokenizer = model.tokenizer
+    if request.suffix:
+        infill = prepare_infill(tokenizer, model.metadata, given, request.suffix)
+        return Prompt(check_ids_fit(infill.ids, model.context, subject), given, False, infill=infill)
     ids = tokenizer.encode(given, request.add_special_tokens, parse_special=True)  # so templates can be handwritten
     added = ids[:1] == [tokenizer.bos] and not given.encode().startswith(tokenizer.piece(ids[0]))
     return Prompt(check_ids_fit(ids, model.context, subject), given, added)

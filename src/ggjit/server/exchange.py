@@ -120,7 +120,7 @@ class Exchange(Response, Generic[S]):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
         finally:
             pings.cancel()
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": self._schema.last_event})
 
 
 async def _ping(send: Send) -> None:

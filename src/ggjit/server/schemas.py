@@ -90,6 +90,7 @@ Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeVa
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
     most_values: ClassVar[int] = limits.MAX_IDS
+    last_event: ClassVar[bytes] = b"data: [DONE]\n\n"  # of a streamed answer
 
     @model_validator(mode="before")
     @classmethod
@@ -210,6 +211,7 @@ class GenerationRequest(SamplingFields, AdapterFields):
 
 class CompletionRequest(GenerationRequest):
     prompt: Prompts
+    suffix: str = ""
     echo: bool = False
     logprobs: Alternatives | None = None
     best_of: Integer = 1
@@ -219,11 +221,33 @@ class CompletionRequest(GenerationRequest):
     def _check_supported(self) -> Self:
         if self.best_of not in (1, self.n):
             raise unsupported("a best_of other than n", "best_of")
+        if self.suffix and (self.echo or not all(isinstance(each, str) for each in self.prompt)):
+            raise unsupported("a suffix with echo, or with a prompt of token ids", "suffix")
         if len(self.prompt) * self.n > limits.MAX_INPUTS:
             raise ApiError(
                 400, f"{len(self.prompt)} prompts times n={self.n} is more than {limits.MAX_INPUTS} choices", "n"
             )
         return self
+
+
+class ExtraFile(Schema):
+    text: str
+    filename: str = "tmp"
+
+
+class InfillRequest(GenerationRequest):
+    most_values = limits.MAX_VALUES
+    last_event = b""
+
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[Items[ExtraFile], Field(max_length=limits.MAX_INPUTS)] = []
+    prompt: str = ""  # the line so far, which follows the prefix
+    n: Literal[1] = 1
+    n_indent: Annotated[int, Field(le=1 << 16), BeforeValidator(_integral)] = 0
+    t_max_predict_ms: float = 0
+    return_tokens: bool = False
+    response_fields: Annotated[Items[str], Field(max_length=64)] = []
 
 
 class Part(Schema):

@@ -19,7 +19,7 @@ MAX_DEPTH = 150  # of syntax, calls and values
 INTEGER_BITS = 256
 SCANNED, COMPARED, COPIED = 16, 128, 512  # characters in a step
 
-REMEDY = "the template is faulty, so use another file of this model, or give `generate` a prompt as plain text"
+REMEDY = "the template is faulty, so use another file of this model, or give another with --chat-template-file"
 
 _ENTRY = 100  # bytes that it takes to track a value
 

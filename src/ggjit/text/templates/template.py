@@ -51,6 +51,11 @@ class ChatTemplate:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             return f"the chat template is not valid Jinja{line}: {_describe(error)}; {REMEDY}"
 
+    @property
+    def fault(self) -> str | None:
+        """Why the template does not compile, if it does not."""
+        return self._compiled.removesuffix(f"; {REMEDY}") if isinstance(self._compiled, str) else None
+
     def render(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """The prompt for `messages`. `variables` are JSON-like values for the template, such as `tools`."""
         return self.render_checked(check_messages(messages), add_generation_prompt, variables)
