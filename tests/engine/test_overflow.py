@@ -32,7 +32,10 @@ def outlier(folder, kind, **settings):
     return edited
 
 
-kinds = pytest.mark.parametrize(("kind", "cache_type"), [("values", "f16"), ("keys", "q8_0"), ("one key", "f16")])
+kinds = pytest.mark.parametrize(
+    ("kind", "cache_type"),
+    [("values", "f16"), ("keys", "q8_0"), ("keys", "q4_0"), ("values", "q4_0"), ("one key", "f16")],
+)
 
 
 @kinds

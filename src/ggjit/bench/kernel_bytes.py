@@ -17,10 +17,11 @@ from ggjit import lang
 from ggjit.graph import Node, Program, Shape, Size
 from ggjit.graph.dims import Symbol, bound, resolve
 from ggjit.graph.fusion import Step
-from ggjit.kernels.attention.paged_cache import CODED, PAGE, KeyRange
+from ggjit.kernels.attention.paged_cache import PAGE, KeyRange
 from ggjit.kernels.core.sources import Carried, Computed, Source, Stored, parts
 from ggjit.lang.fold import evaluate
 from ggjit.ops.matmul import COUNT_PAIRS, PACKED, ROUTE
+from ggjit.ops.paged_attention import QUANTIZED
 from ggjit.runtime.kv_cache import CacheSpec
 
 GATHERS = ("get_rows", "gather_scores")  # formulas that read one element of their first operand for each of their own
@@ -70,8 +71,8 @@ class KernelBytes:
             first = next((each for each in step.inputs if not _is_epilogue(each)), step.output)
             dtype, shape = first.dtype, first.shape
         if state := self._state_of(step):
-            dtype = state.dtype
-        return Label(step.name, "q8_0" if state and dtype == CODED else dtype.name, " x ".join(map(str, shape)))
+            dtype = QUANTIZED.get(state.dtype, state.dtype)
+        return Label(step.name, dtype.name, " x ".join(map(str, shape)))
 
     def nbytes(self, step: Step, done: Pass) -> int:
         reads = [view for source in step.inputs for view in self._views(source, 1.0, done)]
