@@ -34,8 +34,11 @@ class Batch:
         return Paging(self.positions, self.spans.sequences, self.tables[state.pool])
 
     def wanted(self, x: Tensor, last: bool) -> Tensor:
-        """In the last layer, keeps only the rows whose results are wanted. Call it after attention."""
-        return get_rows(x, self.rows) if last else x
+        """In the last layer, keeps only the rows whose results are wanted. Call it after attention.
+
+        Once every cache is written, an earlier layer may do so too. `x` then has only those rows already.
+        """
+        return get_rows(x, self.rows) if last and x.shape[0] != self.rows.shape[0] else x
 
 
 # (T, width) to (T, width); for the last layer, to (R, width).
