@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from ggjit.model import Model
 from ggjit.server import schemas
+from ggjit.server.adapters import adapter_names
 from ggjit.server.chat import chat
 from ggjit.server.completions import complete
 from ggjit.server.embeddings import embed
@@ -90,17 +91,22 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
     post("/detokenize", schemas.DetokenizeRequest, detokenize)
     meta = {"n_ctx": model.context, "n_ctx_train": model.trained_context, "n_vocab": model.vocab_size}
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "ggjit", "meta": meta}
+    cards = {name: card | {"id": name, "parent": settings.name} for name in adapter_names(model, settings.name)}
 
     @app.get("/v1/models", dependencies=keyed)
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card, *cards.values()]}
 
     @app.get("/v1/models/{name:path}", dependencies=keyed)
     async def one_model(name: str) -> Json:
-        if name != settings.name:
+        if name != settings.name and name not in cards:
             message = f"there is no model {name!r:.100}; this server has {settings.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
-        return card
+        return cards.get(name, card)
+
+    @app.get("/lora-adapters", dependencies=keyed)
+    async def lora_adapters() -> list[Json]:
+        return [{"id": at, "path": each.path, "scale": each.scale} for at, each in enumerate(model.adapters.loras)]
 
     @app.get("/metrics", dependencies=keyed)
     def metrics(request: Request) -> Response:
