@@ -19,6 +19,7 @@ from ggjit.engine.disk_cache import DiskCache
 from ggjit.engine.embeddings import Embedder
 from ggjit.engine.engine import Engine
 from ggjit.engine.hidden_states import HiddenStates
+from ggjit.engine.infill import Files, Infill, prepare_infill
 from ggjit.engine.input_processor import InputProcessor, Prompt
 from ggjit.engine.outputs import Completion
 from ggjit.engine.prefill import Prefiller
@@ -32,13 +33,14 @@ from ggjit.ops.paged_attention import CACHE_TYPES
 from ggjit.runtime.executor import PassReport
 from ggjit.runtime.model_loader import require_output, trained_context
 from ggjit.runtime.placement import Devices, LoadOptions, Placement
-from ggjit.sampling.sampler import Sampling
+from ggjit.sampling.options import Sampling
 from ggjit.system import process
 from ggjit.text import Tokenizer
 from ggjit.text.templates.template import Messages
 from ggjit.weights.adapters import Choice, LoadedAdapters, Lora, read_adapters, with_adapters
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
+from ggjit.weights.overrides import overridden, read_overrides
 
 if TYPE_CHECKING:
     from ggjit.distributed.pipeline import PipelinePlacement
@@ -87,6 +89,8 @@ def load(
     lora: Lora = None,
     control_vectors: Lora = None,
     control_vector_layers: tuple[int, int] | None = None,
+    chat_template: str | None = None,
+    kv_overrides: Mapping[str, Any] | None = None,
     gpu_layers: int | None = None,
     cpu_moe: bool | int = False,
     tensor_split: Sequence[float] | None = None,
@@ -112,6 +116,8 @@ def load(
     `lora` loads adapters, in GGUF form or PEFT's: a path, a (path, scale), a list of those, or a {path: scale}. So does
     `control_vectors`, for all layers or for (first, last). The scales are for requests that do not choose their own.
 
+    `chat_template` is Jinja text to use in place of the model's own, and `kv_overrides` sets keys of its GGUF metadata.
+
     A list of devices shares the layers, evenly or as `tensor_split` says. `gpu_layers` puts only that many on GPUs, or
     all if it is -1. `cpu_moe` keeps the experts on the CPU: all, or those of that many layers. "auto" fits what it can.
 
@@ -125,18 +131,19 @@ def load(
     if not isinstance(cache_type, str) or (dtype := CACHE_TYPES.get(cache_type.lower())) is None:
         raise ArgumentError(f"the cache type must be {' or '.join(CACHE_TYPES)}, not {cache_type!r}")
     config = SchedulerConfig(parallel, cache_ram, draft_tokens, cache_limit, cache_disk, cache_dir)
+    keys = read_overrides(kv_overrides, chat_template)
     placing: dict[str, Any]
     placing = {"device": device, "gpu_layers": gpu_layers, "cpu_moe": cpu_moe, "tensor_split": tensor_split}
     if stages is not None:
         from ggjit.distributed.pipeline import PipelinePlacement  # slow to import
 
-        target: Placement | PipelinePlacement = PipelinePlacement(stages, ray_address, source, quant, placing)
+        target: Placement | PipelinePlacement = PipelinePlacement(stages, ray_address, source, quant, placing, keys)
     elif ray_address is not None:
         raise ArgumentError("a Ray address is for a model in stages; give their number with --stages or stages=")
     else:
         target = Placement.parse(**placing)
     adapters = read_adapters(lora, control_vectors, control_vector_layers)  # first: a typo should not cost a download
-    file = with_adapters(open_model(source, quant), adapters)
+    file = with_adapters(overridden(open_model(source, quant), keys), adapters)
     return Model(file, target, threads and int(threads), context and int(context), repack, dtype, config, draft)
 
 
@@ -279,7 +286,7 @@ class Model:
 
     def stream(
         self,
-        text_or_ids: Prompt | Chat,
+        text_or_ids: Prompt | Chat | Infill,
         max_tokens: int | None = DEFAULT_TOKENS,
         temperature: float | None = None,
         top_k: int | None = None,
@@ -293,8 +300,8 @@ class Model:
         """Continues a text, or ids that are taken as given. `max_tokens=None` goes on to the end of the context.
 
         A sampling option left as None is the model's own recommendation, or else llama.cpp's default.
-        The options are `repeat_penalty`, `repeat_last_n`, `presence_penalty`, `frequency_penalty`, `logit_bias`,
-        `logits_processor`, `logprobs`, and one of `json_schema`, `regex` and `grammar`.
+        The options are llama.cpp's penalties and samplers, such as `repeat_penalty`, `dry_multiplier` and `mirostat`;
+        `logit_bias`, `logits_processor` and `logprobs`; and one of `json_schema`, `regex` and `grammar`.
 
         `lora` and `control_vectors` choose among those that were loaded, and switch the rest off: a name, an index, a
         {name or index: scale}, or {} for none. Left out, they have the scales that they were loaded with.
@@ -348,6 +355,23 @@ class Model:
         if self._engine.get_executor().cache.forgets:
             chat = chat.with_snapshot_points(self.tokenizer, messages)
         answer = self.stream(chat, max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos, **options)
+        return answer if stream else answer.finish()
+
+    @overload
+    def infill(
+        self, prefix: str, suffix: str, *args: Any, stream: Literal[False] = False, **options: Any
+    ) -> Completion: ...
+    @overload
+    def infill(self, prefix: str, suffix: str, *args: Any, stream: Literal[True], **options: Any) -> Stream: ...
+    def infill(
+        self, prefix: str, suffix: str, *args: Any, stream: bool = False, extra: Files = (), **options: Any
+    ) -> Completion | Stream:
+        """Writes the code between `prefix` and `suffix`, with a model that was trained to fill in the middle.
+
+        It takes the arguments of `stream`. `extra` is {filename: text}, for other files that the model should see.
+        """
+        self._require_decoder()
+        answer = self.stream(prepare_infill(self.tokenizer, self.metadata, prefix, suffix, extra), *args, **options)
         return answer if stream else answer.finish()
 
     def save_state(self, prompt: Prompt | None = None) -> State:

@@ -156,7 +156,7 @@ def test_a_node_with_another_file_or_none(llama, tmp_path, fault, kind, message)
     from ggjit.distributed.stage_actor import StageActor, StageSpec, fingerprint
 
     path = convert(llama, tmp_path / "model.gguf")
-    order = StageSpec(str(path), fingerprint(str(path)), None, (), {"device": "cpu"}, 1, None, True, "f16")
+    order = StageSpec(str(path), fingerprint(str(path)), None, (), {}, {"device": "cpu"}, 1, None, True, "f16")
     assert StageActor().load(order, range(1, 2), 1).placement == "layer 1 on cpu"
     if fault == "lacks":
         path.unlink()
@@ -165,6 +165,12 @@ def test_a_node_with_another_file_or_none(llama, tmp_path, fault, kind, message)
     error = StageActor().load(order, range(1, 2), 1)
     assert type(error) is kind
     assert message in str(error)
+
+
+def test_stages_follow_overrides(nodes, llama):
+    options = {"device": "cpu", "kv_overrides": {"llama.rope.freq_base": 50.0}}
+    with gg.load(llama, stages=2, **options) as staged, gg.load(llama, **options) as whole:
+        np.testing.assert_array_equal(staged.logits(IDS[:40]), whole.logits(IDS[:40]))
 
 
 def test_a_stages_error_keeps_its_class(nodes, llama):

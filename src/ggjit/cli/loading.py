@@ -10,6 +10,7 @@ from typer import Argument, BadParameter
 
 from ggjit.cli.options import Quant, option
 from ggjit.cli.output import note
+from ggjit.cli.overrides import OverrideOptions
 from ggjit.engine.config import MAX_DRAFT_TOKENS, SchedulerConfig
 from ggjit.errors import quoted
 from ggjit.model import MAX_THREADS, Model, load
@@ -41,7 +42,7 @@ class SourceOptions:
 
 
 @dataclass(frozen=True)
-class ModelOptions(SourceOptions):
+class ModelOptions(OverrideOptions, SourceOptions):
     quant: Quant = None
     context: Annotated[int, option("--ctx-size -c N", "Tokens that a sequence may hold; 0 is the default.", min=-1)] = 0
     threads: Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)] = -1
@@ -122,6 +123,7 @@ class ModelOptions(SourceOptions):
             draft=None if self.draft == "none" else self.draft,
             **self._adapters(),
             **self._placing(),
+            **self.overrides(),
             **{name: getattr(self, name) for name in same},
         )
         automatic = self.device.strip().lower() == "auto"

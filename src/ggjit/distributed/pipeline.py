@@ -43,6 +43,7 @@ class PipelinePlacement:
     source: str | os.PathLike[str]
     quant: str | None
     placing: Mapping[str, Any]  # for `Placement.parse`
+    overrides: Mapping[str, Any]
 
     def __post_init__(self) -> None:
         check_number("stages", self.stages, 1, whole=True)
@@ -56,7 +57,7 @@ class PipelinePlacement:
         source = os.path.abspath(path) if os.path.exists(path := as_path(self.source)) else str(self.source)
         placing = {**self.placing, "device": _names(self.placing["device"])}
         how = loading.threads, loading.context, loading.repack, loading.cache_type.name
-        spec = StageSpec(source, fingerprint(source), self.quant, file.adapters, placing, *how)
+        spec = StageSpec(source, fingerprint(source), self.quant, file.adapters, self.overrides, placing, *how)
         estimate = MemoryEstimate.of(file, loading.context or 0, loading.cache_type, network)
         layers = partition_layers([estimate.of_layer(number) for number in range(count)], int(self.stages))
         cluster.connect(self.address)

@@ -26,6 +26,7 @@ from ggjit.runtime.placement import LoadOptions, Placement
 from ggjit.system import machine
 from ggjit.weights.convert import open_model
 from ggjit.weights.lora import Adapter
+from ggjit.weights.overrides import overridden
 from ggjit.weights.sources import resolve
 
 SAMPLES, SAMPLE_BYTES = 256, 4096  # of each file, by which nodes tell that they have the same one
@@ -50,6 +51,7 @@ class StageSpec:
     fingerprint: str
     quant: str | None
     adapters: tuple[Adapter, ...]
+    overrides: Mapping[str, Any]
     placing: Mapping[str, Any]  # for `Placement.parse`, on the stage's own machine
     threads: int | None
     context: int | None
@@ -115,7 +117,7 @@ class StageActor:
         if self._network is None:
             self._check_source(spec)
             with warnings.catch_warnings(action="ignore"):  # the driver has given those about the file
-                file = replace(open_model(spec.source, spec.quant), adapters=spec.adapters)
+                file = replace(overridden(open_model(spec.source, spec.quant), spec.overrides), adapters=spec.adapters)
             loading = LoadOptions(self._threads, spec.context, spec.repack, dtypes.dtype(spec.cache_type))
             with warnings.catch_warnings(record=True) as caught:
                 self._network = Placement.parse(**spec.placing).build(file, loading, lambda network: network, layers)

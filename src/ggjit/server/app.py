@@ -18,6 +18,7 @@ from ggjit.server.errors import ApiError, explain
 from ggjit.server.exchange import Exchange, Handler, Json, S
 from ggjit.server.guards import SiteGuard, check_key
 from ggjit.server.health import Health
+from ggjit.server.infill import infill
 from ggjit.server.metrics import MetricsMiddleware
 from ggjit.server.service import Service
 from ggjit.server.settings import Settings
@@ -87,6 +88,7 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
     post("/v1/chat/completions", schemas.ChatRequest, chat)
     post("/v1/completions", schemas.CompletionRequest, complete)
     post("/v1/embeddings", schemas.EmbeddingRequest, embed)
+    post("/infill", schemas.InfillRequest, infill)
     post("/tokenize", schemas.TokenizeRequest, tokenize)
     post("/detokenize", schemas.DetokenizeRequest, detokenize)
     meta = {"n_ctx": model.context, "n_ctx_train": model.trained_context, "n_vocab": model.vocab_size}
