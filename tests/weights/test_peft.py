@@ -91,6 +91,25 @@ def test_what_cannot_be_applied_is_named(llama, tmp_path, config, shapes, kind, 
         with_adapters(llama, read_adapters(adapters.write_peft(tmp_path, CONFIG | config, shapes)))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_gguf_model_whose_metadata_is_not_enough(tmp_path, monkeypatch):
+    """Falcon-H1's multipliers are folded into its matrices, and so into an adapter's."""
+    folder = variants.build(tmp_path / "repo", "falcon-h1")
+    settings, file = variants.everything()["falcon-h1"].config, open_model(convert(folder, tmp_path / "m.gguf"))
+    rows, columns = file.tensors[name := "blk.0.ffn_down.weight"].shape
+    a, b, module = np.ones((4, columns)), np.ones((rows, 4)), f"{LAYER}feed_forward.down_proj"
+    halves = {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    with pytest.raises(gg.NotFoundError, match=r"names no base model.*adapter's folder"):
+        with_adapters(file, read_adapters(adapters.write_peft(tmp_path / "a", CONFIG, {}, halves)))
+    with local_hub.serving(folder, monkeypatch) as hub:
+        for base in (str(folder), "owner/base"):
+            path = adapters.write_peft(tmp_path / "a", CONFIG | {"base_model_name_or_path": base}, {}, halves)
+            pair = with_adapters(file, read_adapters(path)).adapters[0].pairs[name]
+            np.testing.assert_allclose(pair.b @ pair.a, 6 / 4 * settings["mlp_multipliers"][1] * b @ a, rtol=1e-6)
+        assert hub.fetched == {"config.json"}
+
+
 def test_a_pickle_is_never_loaded(tmp_path):
     (adapters.write_peft(tmp_path, CONFIG, V) / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
     with pytest.raises(gg.UnsupportedError, match="pickle"):

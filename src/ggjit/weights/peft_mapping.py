@@ -9,7 +9,7 @@ from __future__ import annotations
 import fnmatch
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,100 +21,29 @@ from ggjit.dtypes import BlockFormat
 from ggjit.errors import Error, FormatError, RangeError, ShapeError, UnsupportedError, quoted
 from ggjit.ops import Tensor
 from ggjit.ops.core.define import broadcast_to
-from ggjit.weights.checkpoint import CONFIG, ModelFile, map_config
+from ggjit.weights.checkpoint import CONFIG, ModelFile
 from ggjit.weights.lora import MAX_RANK, Adapter, LoraPair, is_finite
-from ggjit.weights.mapping import OUTPUT, TABLE, CheckpointMapping, Settings, TensorRule, stacked
+from ggjit.weights.mapping import OUTPUT, TABLE, CheckpointMapping, TensorRule, stacked
 from ggjit.weights.peft import PeftAdapter
-from ggjit.weights.registry import architecture
-from ggjit.weights.sentence_modules import read_modules
+from ggjit.weights.peft_base import base_mappings, is_checkpoint
 
 Factors = tuple[NDArray[Any], NDArray[Any]]  # whose product is the change to a checkpoint's tensor, as that is stored
 Shapes = tuple[tuple[int, ...], ...]
 COMPARED_ROWS = 1 << 12  # at a time
 
-# For a GGUF model: the keys of config.json that decide a checkpoint's shapes, each with the GGUF keys that give it.
-_CONFIG_KEYS = {
-    "hidden_size": "embedding_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "max_position_embeddings": "context_length",
-    "intermediate_size": "feed_forward_length expert_feed_forward_length",
-    "n_inner": "feed_forward_length",
-    "num_experts num_local_experts n_routed_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
-    "n_shared_experts": "expert_shared_count",
-    "first_k_dense_replace": "leading_dense_block_count",
-    "n_group": "expert_group_count",
-    "topk_group": "expert_group_used_count",
-    "kv_lora_rank": "attention.kv_lora_rank",
-    "qk_rope_head_dim": "rope.dimension_count",
-    "v_head_dim": "attention.value_length_mla attention.value_length",
-    "router_hidden_size": "router_hidden_size",
-    "full_attention_interval": "full_attention_interval",
-    "linear_key_head_dim linear_value_head_dim": "ssm.state_size",
-    "linear_num_key_heads": "ssm.group_count",
-    "linear_num_value_heads": "ssm.time_step_rank",
-}
-
 
 def map_peft(peft: PeftAdapter, file: ModelFile) -> Adapter:
     errors = []
-    for mapping in _mappings(peft, file):
+    for mapping in base_mappings(peft, file):
         try:
             pairs, kind = _pairs(peft, mapping(), file), file.metadata["general.architecture"]
             return Adapter(peft.path, peft.source, peft.name, kind, peft.scale, pairs, follows_tie=False)
         except Error as error:
             errors.append(error)
-    if _is_checkpoint(file):
+    if is_checkpoint(file):
         raise errors[0]
     remedy = f"If it is for this model, put the {CONFIG} of the model's checkpoint in the adapter's folder"
     raise type(errors[0])(f"{errors[0]}. {remedy}") from None
-
-
-def _is_checkpoint(file: ModelFile) -> bool:
-    return bool(file.paths) and file.paths[0].is_dir()
-
-
-def _mappings(peft: PeftAdapter, file: ModelFile) -> Iterator[Callable[[], CheckpointMapping]]:
-    """A checkpoint's own. A GGUF file does not say which of its architecture's classes it was, so each is tried."""
-    if _is_checkpoint(file):
-        modules = read_modules(file.paths[0])
-        yield lambda: map_config(modules.transformer, pooled=bool(modules.settings))[1]
-        return
-    if (peft.path / CONFIG).exists():
-        yield lambda: map_config(peft.path)[1]
-    own = architecture(file.metadata["general.architecture"]).ARCHITECTURE
-    settings = {key.removeprefix(f"{own.architecture}."): value for key, value in file.metadata.items()}
-
-    def mapping(model_type: str) -> CheckpointMapping:
-        config = {**_config(Settings(settings, "the model's metadata"), file), "model_type": model_type}
-        return own.map_checkpoint(Settings(config, f"the {CONFIG} that the model's metadata implies"))
-
-    yield from (functools.partial(mapping, each) for each in dict.fromkeys(own.classes.values()))
-
-
-def _config(settings: Settings, file: ModelFile) -> dict[str, Any]:
-    config = {
-        "vocab_size": file.tensors[TABLE].shape[0] if TABLE in file.tensors else None,
-        "num_hidden_layers": settings.count("block_count") - settings.count("nextn_predict_layers", 0, least=0),
-        "q_lora_rank": settings.get("attention.q_lora_rank"),
-    }
-    for keys, sources in _CONFIG_KEYS.items():
-        if value := next(filter(None, map(settings.get, sources.split())), None):
-            config |= dict.fromkeys(keys.split(), value)
-    if "kv_lora_rank" in config:
-        whole = settings.count("attention.key_length_mla", config.get("head_dim"))
-        config["qk_nope_head_dim"] = whole - settings.count("rope.dimension_count")
-    elif settings.get("rope.dimension_count"):
-        head = settings.count("embedding_length") // settings.count("attention.head_count")
-        config["partial_rotary_factor"] = settings.count("rope.dimension_count") / config.get("head_dim", head)
-    if isinstance(recurrent := settings.get("attention.recurrent_layers"), list):
-        kinds = ["linear_attention" if each else "full_attention" for each in recurrent]
-        config["layer_types"] = kinds[: config["num_hidden_layers"]]
-    return config
 
 
 def _pairs(peft: PeftAdapter, mapping: CheckpointMapping, file: ModelFile) -> dict[str, LoraPair]:
@@ -163,6 +92,7 @@ class _Layout:
     rows: NDArray[Any]  # (*stack, rows)
     columns: NDArray[Any]  # (*stack, columns)
     swapped: bool  # the sources' rows are the tensor's columns
+    gains: NDArray[Any]  # that multiply the tensor's rows
 
 
 Layouts = Callable[[Callable[..., Tensor] | None, Shapes], _Layout | None]
@@ -173,26 +103,30 @@ def _shapes(rule: TensorRule) -> Shapes:
 
 
 def _layout(transform: Callable[..., Tensor] | None, shapes: Shapes) -> _Layout | None:
-    """None if the transform does more than move rows and columns."""
+    """None if the transform does more than move rows and columns, and scale rows."""
     starts = np.cumsum([0, *(np.prod(shape[:-1]) for shape in shapes)])
     rows = [np.arange(*starts[at : at + 2]).reshape(*shape[:-1], 1) for at, shape in enumerate(shapes)]
     if transform is None:
-        return _Layout(rows[0][..., 0], np.indices((*shapes[0][:-2], shapes[0][-1]))[-1], False)
+        return _Layout(rows[0][..., 0], np.indices((*shapes[0][:-2], shapes[0][-1]))[-1], False, np.ones(1, np.float32))
 
-    def edges(numbers: Sequence[NDArray[Any]]) -> tuple[NDArray[Any] | None, NDArray[Any] | None]:
-        """The result's first column and first row, each only if the last is the same."""
+    def edges(numbers: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        """The result's first and last columns, and its first and last rows. The whole is never computed."""
         x = transform(*(broadcast_to(ops.tensor(n + 1.0, "f32"), s) for n, s in zip(numbers, shapes, strict=True)))
-        ends = [(x[..., 0], x[..., -1]), (x[..., 0, :], x[..., -1, :])] if x.ndim > 1 else []
-        found = [first.numpy() - 1 if np.array_equal(first.numpy(), last.numpy()) else None for first, last in ends]
-        return (found[0], found[1]) if found else (None, None)
+        x = x[None] if x.ndim < 2 else x
+        return [np.stack([each[..., 0].numpy(), each[..., -1].numpy()]) for each in (x, ops.transpose(x))]
 
-    if any(each is None or each.any() for each in edges([np.zeros(1)] * len(shapes))):
+    def numbers(probed: NDArray[Any], gains: NDArray[Any]) -> NDArray[Any] | None:
+        whole = np.rint(exact := probed / gains)
+        return whole[0].astype(int) - 1 if np.allclose(exact, whole[::-1], rtol=3e-7, atol=0) else None
+
+    gains = edges([np.zeros(1)] * len(shapes))
+    if not (np.array_equal(*gains[0]) and gains[0].all()):
         return None
-    for swapped, (of_rows, of_columns) in enumerate(
-        zip(edges(rows), edges([np.arange(shape[-1]) for shape in shapes])[::-1], strict=True)
-    ):
-        if of_rows is not None and of_columns is not None:
-            return _Layout(of_rows.astype(int), of_columns.astype(int), bool(swapped))
+    probes = rows, [np.arange(shape[-1]) for shape in shapes]
+    of_rows, of_columns = (list(map(numbers, edges(each), gains)) for each in probes)
+    for swapped, (row, column) in enumerate(zip(of_rows, of_columns[::-1], strict=True)):
+        if row is not None and column is not None:
+            return _Layout(row, column, bool(swapped), gains[0][0])
     return None
 
 
@@ -229,7 +163,7 @@ def _factors(peft: PeftAdapter, module: str, rules: Mapping[str, TensorRule], la
 
 def _moved(rule: TensorRule, factors: Sequence[Factors | None], layouts: Layouts) -> list[Factors]:
     """The factors of the GGUF tensor's change, given those of each source that has one."""
-    if rule.transform is stacked:
+    if rule.transform is stacked:  # whose probe would be as large as all the experts
         rank, (rows, columns) = max(len(each[1]) for each in factors if each), rule.shape
         left, right = (np.zeros((len(factors), *shape), np.float32) for shape in ((rows, rank), (rank, columns)))
         for number, each in enumerate(factors):
@@ -247,7 +181,8 @@ def _moved(rule: TensorRule, factors: Sequence[Factors | None], layouts: Layouts
             left = np.where(inside[..., None], each[0].reshape(count, -1)[own], each[0].dtype.type(0))
             right = each[1].reshape(-1, *each[1].shape[-2:])[own[..., 0] // shape[-2]]
             right = np.take_along_axis(right, layout.columns[..., None, :], -1)
-            moved.append((right.swapaxes(-1, -2), left.swapaxes(-1, -2)) if layout.swapped else (left, right))
+            left, right = (right.swapaxes(-1, -2), left.swapaxes(-1, -2)) if layout.swapped else (left, right)
+            moved.append((left * layout.gains[..., None], right))
     return moved
 
 
