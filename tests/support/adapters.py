@@ -10,7 +10,7 @@ from support import tiny
 
 TABLE = "token_embd.weight"
 ALPHA = 6.0
-NOT_PRODUCTS = ("position_embd", "token_types", "conv")
+NOT_PRODUCTS = ("position_embd", "token_types", "per_layer_token_embd", "conv")
 
 
 def matrices(file):
