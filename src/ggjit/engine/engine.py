@@ -165,7 +165,8 @@ class Engine:
     def beside(self, work: Callable[[bool], T]) -> T:
         """Runs a batch that is no request's, such as embeddings. Requests then get as much time, before the next one.
 
-        `work` is told whether any are running. If it finds no memory, they are preempted and it is called again.
+        `work` is told whether any are running. If it finds no memory, it is called again with what the prefix
+        cache held, and then with what they held.
         """
         me = threading.get_ident()
 
@@ -176,9 +177,12 @@ class Engine:
         def run(scheduler: Scheduler) -> T:
             began, admission = time.perf_counter(), scheduler.admission
             try:
-                return work(others())
-            except MemoryError:
-                admission.reclaim(scheduler.pinned())
+                for spare_running in (True, False):
+                    with contextlib.suppress(MemoryError):
+                        return work(others())
+                    with self._lock:
+                        running = {each for each in self._requests if each.runnable and spare_running}
+                    admission.reclaim(running | scheduler.pinned())
                 return work(True)
             finally:
                 self._steps_until = 2 * time.perf_counter() - began
