@@ -13,7 +13,7 @@ from ggjit.graph import Dim, Node, Shape, dim, placeholder, trace_program
 from ggjit.graph.dims import Symbol
 from ggjit.kernels.recurrent import spans
 from ggjit.ops import get_rows
-from ggjit.ops.copies import writable
+from ggjit.ops.copies import dup, writable
 from ggjit.ops.core.tensor import of_node
 from ggjit.ops.ragged_batch import Spans
 from ggjit.runtime.adapter_scales import tracing_with
@@ -76,6 +76,8 @@ class ModelRunner:
         }
         with tracing_with(scales):
             results = network(batches, {n: of_node(x) for n, x in inputs.items()})
+        # A stage may only pass a tensor on, and a result needs a buffer of its own.
+        results = {name: x if x._ref.node.op else dup(x) for name, x in results.items()}
         # States come first. Otherwise a write that the logits do not need would run last, keeping its inputs alive.
         outputs = [x._ref.node for x in (*states.values(), *(writable(name, x) for name, x in results.items()))]
         self.program = trace_program([*indices.values(), *inputs.values(), *caches], outputs, donated=caches)
