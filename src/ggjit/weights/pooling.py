@@ -68,6 +68,7 @@ class Pooling:
             return np.array(find(name, *shape).astype("f32").numpy())
 
         kind = int(settings.choice("pooling_type", *range(RANK + 1)))
+        normalize, kept = settings.flag("pooling_normalize", True), settings.count("embed.truncate_dim", 0, least=0)
         if SCORE in tensors:
             return _classifier(settings, tensors, array)
         declared = None if kind == RANK else POOLING_TYPES[kind]
@@ -85,8 +86,8 @@ class Pooling:
                 case ["layer_norm"]:
                     parts = (array(f"layer_norm_{number}.{part}", width) for part in ("weight", "bias"))
                     modules.append(partial(_layer_norm, *parts))
-                case ["dense" | "residual" as kind, activation] if activation in ACTIVATIONS:
-                    name, residual = f"dense_{number}", kind == "residual"
+                case ["dense" | "residual" as form, activation] if activation in ACTIVATIONS:
+                    name, residual = f"dense_{number}", form == "residual"
                     matrix = array(f"{name}.weight", None, width)
                     bias = array(f"{name}.bias", len(matrix)) if f"{name}.bias" in tensors else 0.0
                     resizes = residual and len(matrix) != width
@@ -99,8 +100,7 @@ class Pooling:
             raise UnsupportedError(f"{settings.origin} sets pooling_type to {RANK}, rank, but the model lacks {SCORE}")
         if kind == RANK or settings.get(ANSWER_KEYS[0]) is not None:
             return Pooling(tuple(modes), tuple(modules), False, None, 1, ranks=True)
-        kept = settings.count("embed.truncate_dim", 0, least=0) or None
-        return Pooling(tuple(modes), tuple(modules), settings.flag("pooling_normalize", True), kept, width)
+        return Pooling(tuple(modes), tuple(modules), normalize, kept or None, width)
 
     def chosen(self, encoder: bool, pooling: str | None, normalize: bool | None) -> Pooling:
         """Applies a caller's options. As in sentence-transformers, an encoder's default is the mean."""
