@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from ggjit.engine.engine import Engine
 from ggjit.engine.hidden_states import HiddenStates
 from ggjit.engine.input_processor import InputProcessor
+from ggjit.engine.prefill import Prefiller
 from ggjit.errors import ArgumentError, UnsupportedError
-from ggjit.runtime.kv_cache import SequenceState
 from ggjit.runtime.model_loader import model_settings, require_output
 from ggjit.weights.pair_input import PairInput
 from ggjit.weights.pooling import ANSWER_KEYS, Pooling
@@ -26,7 +26,7 @@ class Reranker:
         states: HiddenStates,
     ) -> None:
         self._metadata, self._pooling, self._inputs = metadata, pooling, inputs
-        self._engine, self._states = engine, states
+        self._logits, self._states = Prefiller(engine), states
 
     def rerank(
         self, query: str, documents: Iterable[str], prompt: str | None, prompt_name: str | None
@@ -48,19 +48,16 @@ class Reranker:
             texts.append(inputs.check_ids(ids, f"document {number}"))
             types.append(kinds)
         if answers:
-            return np.array([self._margin(ids, answers) for ids in texts], np.float32)
+            rows = (logits[0, answers] for logits in self._logits.each(texts, lambda _: 1))
+            return np.array([row[0] - row[1:].sum() for row in rows], np.float32)
         return np.array([head(states)[0] for states in self._states.final(texts, head.rows, types)], np.float32)
-
-    def _margin(self, ids: list[int], answers: list[int]) -> float:
-        ((logits,),) = self._engine.prefill(SequenceState(), ids, 1)
-        return float(logits[answers[0]] - sum(logits[answers[1:]]))
 
     def _answer_tokens(self, reader: PairInput) -> list[int]:
         """The token whose logit is the score, and any whose logit is taken from that.
 
         Nothing in its files tells the first Qwen3-Reranker from any other Qwen 3, so they all get its prompt.
         """
-        settings, executor = model_settings(self._metadata), self._engine.get_executor()
+        settings, executor = model_settings(self._metadata), self._logits.executor
         embeds = executor.encoder or self._pooling.modes or self._pooling.modules
         if embeds or not (self._pooling.ranks or reader.chat or reader.template):
             own = "gives embeddings (Model.embed)" if embeds else "generates text"
