@@ -95,9 +95,9 @@ def test_a_reranker_gives_only_scores_and_checks_its_input(tmp_path):
 
 @pytest.mark.parametrize(("name", "keys"), [("bert", {}), ("qwen3", {"qwen3.pooling_type": 3}), ("gpt2", {})])
 def test_other_models_do_not_rerank(tmp_path, name, keys):
-    with load(rewritten(variants.build(tmp_path, name), keys)) as model:
-        with pytest.raises(gg.UnsupportedError, match="no reranker: it g"):
-            model.rerank("Hello", ["world"])
+    path = rewritten(variants.build(tmp_path, name), keys)
+    with load(path) as model, pytest.raises(gg.UnsupportedError, match="no reranker: it g"):
+        model.rerank("Hello", ["world"])
 
 
 def test_a_classifier_of_several_labels_is_refused(tmp_path):

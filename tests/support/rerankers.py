@@ -1,4 +1,4 @@
-"""A tiny reranker of each kind. tests/reference/rerankers.py stores their tensors' shapes, and CrossEncoder's scores."""
+"""A tiny reranker of each kind. tests/reference/rerankers.py stores their shapes, and CrossEncoder's scores."""
 
 import json
 import zlib
@@ -100,7 +100,7 @@ KINDS = {
 
 
 def stored(name):
-    """The "shapes", and the "scores" of each query with each document; last, of the first query with the instruction."""
+    """The "shapes", and the "scores" of each query with each document; last, of the first with the instruction."""
     return json.loads(STORED.read_text())[name]
 
 

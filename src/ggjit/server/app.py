@@ -20,6 +20,7 @@ from ggjit.server.guards import SiteGuard, check_key
 from ggjit.server.health import Health
 from ggjit.server.infill import infill
 from ggjit.server.metrics import MetricsMiddleware
+from ggjit.server.rerank import RerankRequest, rerank
 from ggjit.server.service import Service
 from ggjit.server.settings import Settings
 from ggjit.server.tokens import detokenize, tokenize
@@ -89,6 +90,8 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
     post("/v1/completions", schemas.CompletionRequest, complete)
     post("/v1/embeddings", schemas.EmbeddingRequest, embed)
     post("/infill", schemas.InfillRequest, infill)
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+        post(path, RerankRequest, rerank)
     post("/tokenize", schemas.TokenizeRequest, tokenize)
     post("/detokenize", schemas.DetokenizeRequest, detokenize)
     meta = {"n_ctx": model.context, "n_ctx_train": model.trained_context, "n_vocab": model.vocab_size}

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.engine.input_processor import check_ids_fit
+from ggjit.model import Model
 from ggjit.runtime.model_loader import model_settings
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Json
@@ -42,8 +43,7 @@ async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
         if not isinstance(given, str):
             tokens = len(given if request.truncate else check_ids_fit(given, model.context, subject))
         elif request.truncate:
-            most = max(CHARACTERS_PER_TOKEN * model.context, ALWAYS_READ)
-            inputs[index] = given = given[-most:] if reader.cuts_start else given[:most]
+            inputs[index] = given = readable(model, reader, given)
             tokens = len(reader.encode(model.tokenizer, prompt, given))
         else:
             check_text_fits(model, given, subject)
@@ -55,7 +55,7 @@ async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
         model.embed, normalize=True, pooling=pooling, truncate=request.truncate, prompt_name=request.prompt_name
     )
     vectors: list[NDArray[np.float32]] = []
-    for batch in _batches(counts):
+    for batch in batches(counts):
         vectors.extend(await ctx.compute(partial(compute, inputs[batch])))
         if (request.dimensions or 0) > (width := len(vectors[0])):
             raise ApiError(
@@ -73,7 +73,13 @@ async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
     return answer
 
 
-def _batches(counts: list[int]) -> Iterator[slice]:
+def readable(model: Model, reader: EmbeddingInput, text: str) -> str:
+    """As much of a text as is worth tokenizing, if it is to be truncated."""
+    most = max(CHARACTERS_PER_TOKEN * model.context, ALWAYS_READ)
+    return text[-most:] if reader.cuts_start else text[:most]
+
+
+def batches(counts: list[int]) -> Iterator[slice]:
     start = tokens = 0
     for end, count in enumerate(counts, 1):
         tokens += count

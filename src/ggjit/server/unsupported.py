@@ -29,7 +29,7 @@ _OFF_AT: dict[tuple[Any, ...], str] = {
         documents system instructions tools suffix input_prefix input_suffix input_extra image_data prompt_embeds
         prompt_name response_fields logprob_token_ids max_output_tokens truncate_prompt_tokens
         prompt_logprobs thinking_token_budget repetition_detection generation_prompt grammar_string bad_words_ids
-        lora_request random_seed""",
+        lora_request random_seed max_tokens_per_doc max_chunks_per_doc rank_fields""",
 }
 OFF = {name: values for values, names in _OFF_AT.items() for name in names.split()}
 

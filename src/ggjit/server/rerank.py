@@ -1,0 +1,63 @@
+"""`/v1/rerank`, in the shape that llama-server, Jina and Cohere share."""
+
+import math
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from ggjit.runtime.model_loader import model_settings
+from ggjit.server.embeddings import batches, readable
+from ggjit.server.exchange import Answer, Json
+from ggjit.server.limits import MAX_INPUTS
+from ggjit.server.schemas import Integer, Items, Schema
+from ggjit.server.service import RequestContext
+from ggjit.weights.pair_input import PairInput
+
+
+def _text(document: Any) -> Any:
+    return document["text"] if isinstance(document, dict) and document.keys() == {"text"} else document
+
+
+class RerankRequest(Schema):
+    query: str
+    documents: Annotated[Items[Annotated[str, BeforeValidator(_text)]], Field(min_length=1, max_length=MAX_INPUTS)]
+    top_n: Annotated[Integer, Field(ge=1)] | None = None
+    return_documents: bool = False
+    raw_scores: bool = False
+    instruction: str | None = None
+
+
+async def rerank(ctx: RequestContext, request: RerankRequest) -> Answer:
+    ctx.admit(1)
+    model = ctx.model
+    reader = PairInput.read(model.metadata, model_settings(model.metadata))
+    cut = partial(readable, model, reader.text)
+    query, documents = cut(request.query), list(map(cut, request.documents))
+    prompt = request.instruction and cut(request.instruction)
+    score = partial(model.rerank, query, prompt=prompt)
+    await ctx.work(partial(score, []))  # refuses a model that is no reranker
+
+    def count() -> list[int]:
+        encode = reader.encoder(model.tokenizer, model.context, reader.text.prompt(prompt, None), query)
+        return [len(encode(document)[0]) for document in documents]
+
+    counts, scores = await ctx.work(count), list[float]()
+    for batch in batches(counts):
+        scores += (await ctx.compute(partial(score, documents[batch]))).tolist()
+
+    def result(index: int) -> Json:
+        raw = scores[index]
+        shown = {"document": {"text": request.documents[index]}} if request.return_documents else {}
+        return {"index": index, "relevance_score": raw if request.raw_scores else _sigmoid(raw), **shown}
+
+    def answer() -> Json:
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(counts))
+        return {"object": "list", "results": list(map(result, best)), "model": ctx.settings.name, "usage": usage}
+
+    return answer
+
+
+def _sigmoid(x: float) -> float:
+    return math.exp(min(x, 0)) / (1 + math.exp(-abs(x)))
