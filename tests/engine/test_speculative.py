@@ -109,10 +109,10 @@ def test_a_draft_that_finds_no_memory_is_left_out(repeating, monkeypatch):
     model = gg.load(repeating, device="cpu", threads=1)
     cache = model._engine.get_executor().cache
 
-    def reserve(sequence, tokens, reserve=cache.reserve):
+    def reserve(sequence, tokens, *rest, reserve=cache.reserve):
         if tokens > len(sequence.tokens) + 1:
             raise gg.OutOfMemoryError("no room")
-        reserve(sequence, tokens)
+        reserve(sequence, tokens, *rest)
 
     monkeypatch.setattr(cache, "reserve", reserve)
     assert model.generate(scripted.byte_ids("\n"), 28, temperature=0).text == "abcdefg" * 4

@@ -184,10 +184,11 @@ class Scheduler:
             unverified -= 1
         if item.draft:
             with self.lock:  # now, since the next request may fork this sequence
-                verified = max(len(sequence.tokens) - unverified, 0)
-                sequence.truncate(verified)
-                sequence.settle()
-                request.undone = (verified - len(sequence.tokens)) * (request.sequence is sequence)
+                if request.sequence is sequence and sequence.tokens:  # else it was released or lost meanwhile
+                    verified = len(sequence.tokens) - unverified
+                    sequence.truncate(verified)
+                    sequence.settle()
+                    request.undone = verified - len(sequence.tokens)
 
     def _propose(self, decoding: Sequence[Request], batch_size: int) -> dict[Request, list[int]]:
         # More rows would need a larger program to rank them, and such a batch is nearly compute-bound anyway.
