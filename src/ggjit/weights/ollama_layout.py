@@ -23,7 +23,7 @@ TEMPLATE_ELSEWHERE = "tokenizer.missing_chat_template"  # says where a chat mode
 NOT_JINJA = "Ollama keeps it as a Go template or in its own code"
 
 _OTHER_MODELS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")  # vision, audio and prediction, in the same file
-_OTHER_KEYS = ("vision.", "audio.", "mm.", "image_token_", "spatial_merge_size")
+_OTHER_KEYS = ("vision.", "audio.", "mm.", "image_token_", "spatial_merge_size", "max_position_embeddings")
 _TOKENIZER_MARKS = ("add_padding_token", "add_unknown_token")
 _KEYS = {
     "rope.global.freq_base": "rope.freq_base",
@@ -138,6 +138,12 @@ def _mistral3(file: _File) -> None:
     file.own = {key: value for key, value in file.own.items() if key not in keys}
 
 
+def _olmo(file: _File) -> None:
+    """Its key holds YaRN's whole gain, where llama.cpp's multiplies that."""
+    if file.own.get("rope.scaling.type") == "yarn":
+        file.fill({"rope.scaling.yarn_attn_factor": file.own.pop("rope.scaling.attn_factor", None)})
+
+
 def _lfm2(file: _File) -> None:
     if rows := file.rows(".ffn_gate.weight"):  # it has written the size before the config's rounding
         file.own["feed_forward_length"] = rows
@@ -158,7 +164,7 @@ class _Layout:
     mend: Callable[[_File], None] = lambda _: None  # for a marked file
     pre: str = ""  # the pre-tokenizer that Ollama's engine uses where a marked file says "default"
     names: Mapping[str, str] = field(default_factory=dict)  # of tensors: a pattern for whole parts, and llama.cpp's
-    architecture: str = ""  # llama.cpp's name, if it differs; for a vision model, that of its language model
+    architecture: str = ""  # llama.cpp's name, if it differs
 
 
 _GEMMA4_NAMES = {
@@ -178,22 +184,20 @@ _NEMOTRON = _Layout(
 )
 _LAYOUTS = {
     "llama": _Layout(_llama),
-    "gemma2": _Layout(_gemma),
+    "llama4": _Layout(_llama, "llama4"),
+    **dict.fromkeys(("gemma", "gemma2", "gemma-embedding"), _Layout(_gemma)),
     "gemma3": _Layout(_gemma3, names=_DENSE_NAMES),
-    "gemma-embedding": _Layout(_gemma),
     "gemma4": _Layout(_gemma4, names=_GEMMA4_NAMES),
     "gptoss": _Layout(_gpt_oss, "gpt-4o", _GPT_OSS_NAMES, "gpt-oss"),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), _Layout(pre="qwen2")),
-    **dict.fromkeys(("qwen2vl", "qwen25vl"), _Layout(pre="qwen2", architecture="qwen2")),
-    "qwen3vl": _Layout(pre="qwen2", architecture="qwen3"),
-    "qwen3vlmoe": _Layout(pre="qwen2", architecture="qwen3moe"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), _Layout(pre="qwen2")),
+    "qwen25vl": _Layout(pre="qwen2", architecture="qwen2vl"),
     "qwen3next": _Layout(_delta_net, "qwen2", _BIASES),
     **dict.fromkeys(("qwen35", "qwen35moe"), _Layout(_delta_net, "qwen35", _BIASES)),
     "glm4moelite": _Layout(_glm4moelite, "glm4", _BIASES, "deepseek2"),
     "mistral3": _Layout(_mistral3, "tekken"),
     **dict.fromkeys(("lfm2", "lfm2moe"), _LFM2),
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe", "nemotron_h_omni"), _NEMOTRON),
-    "olmo3": _Layout(pre="dbrx", architecture="olmo2"),
+    **dict.fromkeys(("olmo2", "olmo3"), _Layout(_olmo, "dbrx", architecture="olmo2")),
     **dict.fromkeys(("bert", "nomic-bert", "nomic-bert-moe"), _Layout(_bert)),
 }
 
