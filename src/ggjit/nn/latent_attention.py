@@ -7,11 +7,14 @@ weighted mean of latents.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from ggjit import ops
 from ggjit.dtypes import BlockFormat
+from ggjit.nn.attention import _temperatures
 from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.lora import LowRank, adapted
 from ggjit.nn.rotary import Rotary
@@ -19,14 +22,18 @@ from ggjit.ops import Tensor
 from ggjit.ops.core.creation import materialize
 from ggjit.ops.latent_attention import head_plan, latent_attention, latent_layout, latent_write
 from ggjit.ops.matmul import mul_mat_planned
+from ggjit.ops.paged_attention import Picks
 from ggjit.runtime.kv_cache import CacheSpec
-from ggjit.runtime.model_loader import Weights
+from ggjit.runtime.model_loader import Weights, original_context
 from ggjit.runtime.network import Batch
 from ggjit.weights.lora import LoraPair, LoraSet
 from ggjit.weights.mapping import MAX_HEAD_SIZE, MAX_HEADS, Settings
 
 MAX_RANK, MAX_ROPE = 1024, 256  # a CPU's task keeps a page of latents on its stack
 NORM_EPS = 1e-6  # of the two low-rank norms, whatever the model's other norms have
+LOG_MULTIPLIER, GAIN = "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_attn_factor"
+
+Picker = Callable[[Tensor, Tensor, Batch], Picks]  # from a layer's input and its queries' low-rank form
 
 
 @dataclass(frozen=True)
@@ -84,12 +91,15 @@ class LatentAttention:
     state: CacheSpec
     scale: float
     output: Linear
+    temperature: tuple[float, int] | None  # (beta, length), as in `Attention.load`
+    pick: Picker | None = None  # for sparse attention
 
     @staticmethod
-    def load(
-        weights: Weights, layer: str, width: int, shape: LatentShape, rotary: Rotary, scale: float
-    ) -> LatentAttention:
-        weights.settings.choice("attention.causal", True)
+    def load(weights: Weights, layer: str) -> LatentAttention:
+        settings, width, shape = weights.settings, weights.width, LatentShape.read(weights.settings)
+        settings.choice("attention.causal", True)
+        rotary, scale = _rotary_and_scale(weights, shape)
+        beta = settings.optional_number("attention.temperature_scale")
         name, queries, cached = f"{layer}.attn", shape.heads * (shape.plain + shape.rope), shape.rank + shape.rope
         first, query_up = {f"{name}_q": queries}, None
         if rank := shape.query_rank:
@@ -117,6 +127,7 @@ class LatentAttention:
             weights.declare(CacheSpec(layer, "pages", *latent_layout(shape.rank, shape.rope, weights.cache_type))),
             scale,
             Linear.load(weights, f"{name}_output", width, shape.heads * shape.value),
+            (beta, settings.count("attention.temperature_length", original_context(settings))) if beta else None,
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -124,13 +135,30 @@ class LatentAttention:
         if "head_plan" not in batch.derived:
             batch.derived["head_plan"] = head_plan(batch.positions, shape.heads)
         plan, (q, both) = batch.derived["head_plan"], self.down(x)
-        for step in self.query_up or ():
-            q = step(q)
+        picks = None
+        if self.query_up:
+            low_rank = self.query_up[0](q)
+            q, picks = self.query_up[1](low_rank), self.pick(x, low_rank, batch) if self.pick else None
         q = q.reshape(tokens, shape.heads, shape.plain + shape.rope)
+        if self.temperature:
+            q = q * _temperatures(batch.positions, *self.temperature, first=0)[:, None, None]
         rotary = self.rotary.for_batch(batch)
         latents, key = self.norm(both[:, : shape.rank]), rotary(both[:, None, shape.rank :], batch.positions)
         cache = batch.states[self.state] = latent_write(batch.states[self.state], latents, key[:, 0], paging)
         times, plain = partial(mul_mat_planned, plan=plan, slots=shape.heads), q[..., : shape.plain]
         absorbed = adapted(times(self.keys, plain), self.changes[0], plain, times)  # (tokens, heads, rank)
-        means = latent_attention(absorbed, rotary(q[..., shape.plain :], batch.positions), cache, paging, self.scale)
+        roped = rotary(q[..., shape.plain :], batch.positions)
+        means = latent_attention(absorbed, roped, cache, paging, self.scale, picks)
         return self.output(adapted(times(self.values, means), self.changes[1], means, times).reshape(tokens, -1))
+
+
+def _rotary_and_scale(weights: Weights, shape: LatentShape) -> tuple[Rotary, float]:
+    """With a multiplier, YaRN's gain moves from the rotated elements to the whole score."""
+    settings = weights.settings
+    rotary, multiplier = Rotary.load(weights, shape.rope, "normal"), settings.optional_number(LOG_MULTIPLIER)
+    stretch = max(-math.log(rotary.options["freq_scale"]), 0.0)
+    if multiplier and rotary.options.get("ext_factor") and not settings.get(GAIN):
+        rotary = rotary.changed(attn_factor=rotary.options["attn_factor"] / (1 + 0.1 * stretch))
+    scale = (1 + multiplier * stretch) ** 2 / math.sqrt(shape.plain + shape.rope)
+    settings.expect("attention.scale", scale)
+    return rotary, scale

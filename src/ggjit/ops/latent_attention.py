@@ -20,7 +20,7 @@ from ggjit.ops.copies import cont
 from ggjit.ops.core.checks import check_fixed, real
 from ggjit.ops.core.define import apply, index_map, overwrite
 from ggjit.ops.core.tensor import Tensor
-from ggjit.ops.paged_attention import NO_WINDOW, QUANTIZED, Paging, coding_of, quantized_layout, rotated
+from ggjit.ops.paged_attention import NO_WINDOW, QUANTIZED, Paging, Picks, coding_of, quantized_layout, rotated
 
 LATENT_WRITE = Schedule("latent_write", paged_cache.write_latents, in_place=True)
 PLAN_HEADS = Schedule("plan_heads", panels.plan_heads)
@@ -44,10 +44,13 @@ def latent_write(cache: Tensor, latents: Tensor, keys: Tensor, where: Paging) ->
     return overwrite(write, cont(cache), [(latents, Read.ROW), (keys, Read.ROW)], where.indices(keys.shape[0]))
 
 
-def latent_attention(absorbed: Tensor, roped: Tensor, cache: Tensor, where: Paging, scale: float) -> Tensor:
+def latent_attention(
+    absorbed: Tensor, roped: Tensor, cache: Tensor, where: Paging, scale: float, picks: Picks | None = None
+) -> Tensor:
     """(T, H, rank), (T, H, rope) -> (T, H, rank) in f32: for each head, a weighted mean of its sequence's latents.
 
-    A score is `absorbed` times a latent plus `roped` times its key. A token sees up to and including itself.
+    A score is `absorbed` times a latent plus `roped` times its key. A token sees up to and including itself,
+    or only its `picks`.
     """
     _check(cache, absorbed, roped, axes=3)
     (tokens, heads, rank), device = absorbed.shape, absorbed._ref.node.device
@@ -55,11 +58,15 @@ def latent_attention(absorbed: Tensor, roped: Tensor, cache: Tensor, where: Pagi
     most = min(CPU_SPLITS if device.caps.lanes > 1 else GPU_SPLITS, PARTIAL_BYTES // max(one_split, 1))
     splits = next((count for count in range(most, 1, -1) if device.bindings_for(count * one_split) == 1), 1)
     coding = coding_of(cache.shape, cache.dtype)
-    options = ("heads", paged.Heads(rank, splits, rope=roped.shape[2], coding=coding)), ("scoring", Scoring())
+    options = (
+        ("heads", paged.Heads(rank, splits, rope=roped.shape[2], coding=coding, picked=bool(picks))),
+        ("scoring", Scoring()),
+    )
     attend = Schedule("latent_attention", paged.attend, options)
     inputs = [(x, Read.STORED) for x in (rotated(absorbed, coding), rotated(roped, coding), cont(cache))]
     shape = (splits, tokens, heads, rank + TAIL * (splits > 1))
-    partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), NO_WINDOW], indices=where.indices(tokens))
+    indices = *where.indices(tokens), *(picks.indices(tokens) if picks else ())
+    partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), NO_WINDOW], indices=indices)
     if splits == 1:
         return rotated(partial[0], coding)
 
@@ -67,7 +74,13 @@ def latent_attention(absorbed: Tensor, roped: Tensor, cache: Tensor, where: Pagi
         return paged.merge((at[0], at[1] * rank + at[2]), partial, None, [positions], window, rank)
 
     merged = index_map(
-        "merge", merge, absorbed.shape, dtypes.F32, partial, indices=[where.positions], scalars=[NO_WINDOW]
+        "merge",
+        merge,
+        absorbed.shape,
+        dtypes.F32,
+        partial,
+        indices=[picks.last if picks else where.positions],
+        scalars=[NO_WINDOW],
     )
     return rotated(merged, coding)
 

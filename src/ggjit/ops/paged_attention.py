@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -55,6 +55,20 @@ class Paging:
                 f"attention: positions, sequences and table {[x.shape for x in parts]} do not fit {tokens} tokens"
             )
         return parts
+
+
+@dataclass(frozen=True)
+class Picks:
+    """The only keys that each token sees, for sparse attention. A row that starts with -1 gives NaN."""
+
+    positions: Tensor  # (T, k) within the token's sequence
+    last: Tensor  # (T,): the last column that counts, at least 0
+
+    def indices(self, tokens: Size) -> tuple[Tensor, Tensor]:
+        check_indices("attention", self.positions, self.last)
+        if self.positions.ndim != 2 or not self.positions.shape[:1] == self.last.shape == (tokens,):
+            raise ShapeError(f"attention: picks {self.positions.shape}, {self.last.shape} do not fit {tokens} tokens")
+        return self.last, self.positions
 
 
 def page_shape(kv_heads: int, size: int) -> tuple[int, ...]:
@@ -138,6 +152,7 @@ def paged_attention(
     limits: Tensor | None = None,
     score_mods: Sequence[ScoreMod] = (),
     mask: Mask | None = None,
+    picks: Picks | None = None,
 ) -> Tensor:
     """(T, H, D) -> (T, H, D) in f32. Each token attends to its own sequence, up to and including its own position.
 
@@ -146,7 +161,7 @@ def paged_attention(
     softmax's denominator.
 
     `score_mods`, such as `SoftCap` and `ALiBi`, change each scaled score. `mask` hides more of the keys, and must leave
-    each token at least one. See kernels/attention/scoring.py.
+    each token at least one. See kernels/attention/scoring.py. With `picks` it reads only those keys.
     """
     tokens, heads, size = q.shape
     group = quotient(heads, cache.shape[1])
@@ -158,18 +173,21 @@ def paged_attention(
         raise ShapeError(f"attention: limits {limits.shape} do not fit {tokens} tokens")
     if whole_number("window", window) < 0:
         raise RangeError(f"attention: a window of {window} is negative")
+    if picks and (window or limits is not None or score_mods or mask):
+        raise UnsupportedError("attention: picks cannot be combined with a window, limits, score_mods or a mask")
+    limits = picks.last if picks else limits
     ahead, logits = () if limits is None else (limits,), () if sinks is None else (sinks,)
     check_indices("attention", *ahead)
     window, sink_count = min(window or NO_WINDOW, NO_WINDOW), len(logits)
     coding = coding_of(cache.shape, cache.dtype)
-    shared = paged.Heads.paged(q._ref.node.device.caps, size, group, coding)
-    tuned = self_test(size, shared.group, QUANTIZED.get(cache.dtype, cache.dtype))
+    shared = replace(paged.Heads.paged(q._ref.node.device.caps, size, group, coding), picked=bool(picks))
+    tuned = None if picks else self_test(size, shared.group, QUANTIZED.get(cache.dtype, cache.dtype))
     attend = Schedule(
         "attention", paged.attend, (("heads", shared), ("scoring", Scoring(tuple(score_mods), mask))), tuned=tuned
     )
     inputs = [(rotated(q, coding), Read.ROW), (cont(cache), Read.STORED)]
     shape = shared.splits, tokens, heads, size + TAIL
-    indices = [*where.indices(tokens), *ahead]
+    indices = [*where.indices(tokens), *(picks.indices(tokens) if picks else ahead)]
     splits = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)
 
     def merge(at: Sequence[Value], partial: Operand, *rest: Any) -> Value:

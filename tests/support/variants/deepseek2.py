@@ -38,6 +38,14 @@ V3 = {
     "norm_topk_prob": True,
     "num_nextn_predict_layers": 1,
 }
+# With few heads, ReLU leaves many keys a score of exactly 0, and transformers breaks ties in no set order.
+SPARSE = {"index_n_heads": 16, "index_head_dim": 128, "index_topk": 40, "num_nextn_predict_layers": 0}
+GLM = {"rope_scaling": None, "n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0}
+MISTRAL_ROPE = {"rope_theta": 5000, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
+
+
+def _named(name, model_type):
+    return {"architectures": [f"{name}ForCausalLM"], "model_type": model_type}
 
 
 def _gentle(random, shape):
@@ -64,5 +72,26 @@ VARIANTS = {
     ),
     "deepseek-v3": Variant(
         {**V2, **EPS, **V3}, published=_with_prediction_layer, optional=("exp_probs_b.bias",), on_gpus=True
+    ),
+    "deepseek-v32": Variant(
+        {**V2, **EPS, **V3, **SPARSE, **_named("DeepseekV32", "deepseek_v32")},
+        optional=("exp_probs_b.bias",),
+        seed=1,  # with many, two keys all but tie for the last pick, and the cache's rounding decides
+    ),
+    "glm-dsa": Variant(
+        {**V2, **EPS, **V3, **SPARSE, **GLM, **_named("GlmMoeDsa", "glm_moe_dsa")}
+        | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+        seed=5,
+        optional=("exp_probs_b.bias",),
+        on_gpus=True,
+    ),
+    "glm4-moe-lite": Variant(
+        {**V2, **EPS, **V3, **GLM, **_named("Glm4MoeLite", "glm4_moe_lite")}, optional=("exp_probs_b.bias",)
+    ),
+    "mistral4": Variant(
+        {key: value for key, value in V2.items() if key not in ("rope_scaling", "rope_theta", "topk_method")}
+        | {**EPS, **_named("Mistral4", "mistral4"), "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
+        | {"rope_parameters": {**YARN, **MISTRAL_ROPE, "original_max_position_embeddings": 32, "factor": 8}},
+        converted=False,
     ),
 }

@@ -2,11 +2,12 @@
 
 import math
 
+from ggjit import lang
 from ggjit.kernels.attention.cpu import LINE
 from ggjit.kernels.attention.paged_cache import KEY, PAGE, Pages, place_in_page
 from ggjit.kernels.attention.quantized_cache import NIBBLES, CodedPage, Coding
 from ggjit.kernels.attention.template import KVSource
-from ggjit.kernels.core.operands import Column, Operand, View
+from ggjit.kernels.core.operands import Column, Operand, Row, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import Value
 
@@ -75,3 +76,38 @@ class LatentSource(KVSource):
             return CodedPage(view, (page,), self.coding, self.key_size, False).prefetch(part)
         for offset in range(0, PAGE * view.dtype.size, 4 * LINE):
             view.buffer.prefetch((view.place((page, 0, 0)) + part * PAGE) * view.dtype.size + offset)
+
+    def prefetch_row(self, page: Value, slot: Value) -> None:
+        view = self.cache
+        row_bytes = self.key_size * (self.coding.bits if self.coding else 8 * view.dtype.size) // 8
+        for offset in range(0, row_bytes, 4 * LINE):
+            view.buffer.prefetch(view.place((page, 0, 0)) * view.dtype.size + slot * row_bytes + offset)
+
+
+class PickedSource(KVSource):
+    """The keys of another source that are listed for one token. Key n is the nth of that list."""
+
+    stretch = PAGE
+
+    def __init__(self, whole: KVSource, pages: Pages, picks: Row) -> None:
+        self.whole, self.pages, self.picks = whole, pages, picks
+        self.key_size, self.value_size, self.values_in_keys = whole.key_size, whole.value_size, whole.values_in_keys
+        self.load_width = whole.load_width
+
+    def page(self, number: Value) -> Value:
+        return number
+
+    def locate(self, key: Value) -> tuple[Value, Value]:
+        return lang.index(0), key
+
+    def _place(self, key: Value) -> tuple[Value, Value]:
+        position = lang.maximum(lang.index(self.picks[lang.minimum(key, self.picks.size - 1)]), 0)
+        return self.pages.clamped(position // PAGE), position % PAGE
+
+    def element(self, page: Value, half: int, slot: Value, d: Value) -> Value:
+        page, slot = self._place(page * PAGE + slot)
+        return self.whole.decoder(page, half, slot, d)(d)
+
+    def prefetch_rows(self, key_row: Value, value_row: Value) -> None:
+        if isinstance(self.whole, LatentSource):
+            self.whole.prefetch_row(*self._place(key_row))

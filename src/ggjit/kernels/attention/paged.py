@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ggjit import lang
 from ggjit.kernels.attention import cpu, gpu
-from ggjit.kernels.attention.cache_sources import LatentSource, PagedSource, QuantizedSource
+from ggjit.kernels.attention.cache_sources import LatentSource, PagedSource, PickedSource, QuantizedSource
 from ggjit.kernels.attention.paged_cache import PAGE, KeyRange, Pages, most_splits
 from ggjit.kernels.attention.quantized_cache import Coding
 from ggjit.kernels.attention.scoring import Scoring
@@ -41,6 +41,7 @@ class Heads:
     groups: int = 1  # for each key head
     rope: int | None = None  # for a latent cache: the dimensions that follow the latent in a key
     coding: Coding | None = None  # of a quantized cache
+    picked: bool = False  # each token has a list of keys, and its limit is the last place in that list
 
     @staticmethod
     def paged(caps: Capabilities, size: int, per_key_head: int, coding: Coding | None) -> "Heads":
@@ -62,6 +63,7 @@ class Problem:
         self.out, self.heads, self.scoring = View(output, writable=True), heads, scoring
         self.queries, (self.cache, *rest) = [Operand(part) for part in sources[:parts]], sources[parts:]
         self._batch, self._limits = rest[:3], rest[3:-2]
+        self.picks = Operand(rest[4]) if heads.picked else None
         self.scale, self._window = map(scalar, rest[-2:])
         self.tokens, self.query_heads, _ = self.queries[0].shape
 
@@ -128,6 +130,9 @@ class _Task(Task):
         else:
             self.source = LatentSource(problem.cache, heads.size, heads.rope, self.pages, heads.coding)
             self.rows, self.final = lang.minimum(problem.query_heads - self.first_head, group), heads.splits == 1
+        if problem.picks:
+            self.source = PickedSource(self.source, self.pages, picks := problem.picks.row((token,)))
+            self.scale = lang.select(picks[0] < 0, math.nan, self.scale)
 
     def join_run(self) -> None:
         """If the token is in a whole run, the first takes the rows of all and the others take none."""

@@ -22,7 +22,6 @@ from ggjit.lang import Index, Value
 
 PAGE = 32  # tokens
 KEY, VALUE = 0, 1  # the halves of a page
-CODED = dtypes.I16  # the type of a Q8_0 cache
 SPLIT_PAGES = 4  # a split of fewer pages costs more to start and merge than it saves
 SPLIT_TOKENS = 32  # on a GPU, each this many tokens in a batch make a split SPLIT_PAGES longer
 BATCH_SPLITS = 2048  # the most on a GPU, for all tokens together: even an unused split has a workgroup to start
@@ -70,6 +69,11 @@ class Pages:
 
     def __getitem__(self, number: Value) -> Value:
         return checked(self._table[self.sequence, number], self._pages)
+
+    def clamped(self, number: Value) -> Value:
+        """A page, with no report of a bad index, so that a loop can look it up once."""
+        page = self._table[self.sequence, lang.minimum(number, self._table.shape[1] - 1)]
+        return lang.clamp(lang.index(page), 0, self._pages - 1)
 
     def own(self) -> tuple[Value, Value]:
         """The token's own page, and whether every index on the way to it was good."""
