@@ -161,8 +161,8 @@ def _rounded(array, dtype):
 def write_safetensors(path, arrays, dtype="F32"):
     entries, data = {"__metadata__": {"format": "pt"}}, b""
     for name, array in arrays.items():
-        kind = "U8" if array.dtype == np.uint8 else dtype
-        if kind == "U8":
+        kind = {"uint8": "U8", "int64": "I64"}.get(array.dtype.name, dtype)
+        if kind in ("U8", "I64"):
             raw = array.tobytes()
         elif kind == "BF16":
             raw = (array.view(np.uint32) >> 16).astype("<u2").tobytes()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ggjit.backends import Device
+from ggjit.errors import UnsupportedError
 from ggjit.ops import Tensor, concat, get_rows
 from ggjit.ops.paged_attention import Paging
 from ggjit.ops.ragged_batch import Spans
@@ -92,6 +93,8 @@ class Network:
         if self.gives_hidden and self.norm:
             return {HIDDEN: self.norm(x), STREAM: self.head(batch.wanted(x, True))}
         inputs = [carried[f"input {number}"] for number in range(len(self.layers)) if self.every_layer]
+        if len({each.shape for each in inputs}) > 1:
+            raise UnsupportedError("this model has several residual streams, so only its last layer has hidden states")
         return {STREAM: concat([*inputs, self.head(x)], 1) if inputs else self.head(x)}
 
     def of_states(self, every_layer: bool) -> "Network":
