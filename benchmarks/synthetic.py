@@ -143,6 +143,8 @@ def write(path: Path, config: Mapping[str, Any], mix: str) -> Path:
         if name in model.computed:
             return model.computed[name]
         shape, dtype = shapes[name], dtypes.dtype(types.get(name, "f32"))
+        if checkpoint.architecture == "gemma4" and "attn_k_norm" in name:  # nothing else scales its scores down
+            return np.full(shape, shape[0] ** -0.5, np.float32)
         if len(shape) == 1 or name.endswith(("ssm_a", "ssm_d", "ssm_norm.weight")):
             return np.full(shape, -0.1 if name.endswith("ssm_a") else 1, np.float32)  # the first is a log of decay
         # A large token table keeps tokens unlike, so that they spread over experts. Tied, it would swamp the logits.

@@ -19,7 +19,6 @@ from ggjit.weights.mapping import (
     Architecture,
     CheckpointMapping,
     Settings,
-    TensorRule,
     in_every_layer,
 )
 
@@ -49,13 +48,7 @@ def map_checkpoint(config: Settings) -> CheckpointMapping:
         own |= rope_of_each_kind(config, model.head, _OLMO3_BASE, _OLMO3_BASE)
     else:
         own, computed = model.full_rope()
-    layer = [
-        *model.norms_after(),
-        *model.attention(bias, bias),
-        TensorRule("attn_q_norm.weight", "self_attn.q_norm.weight", (model.heads * model.head,)),
-        TensorRule("attn_k_norm.weight", "self_attn.k_norm.weight", (model.kv_heads * model.head,)),
-        *model.mlp(hidden),
-    ]
+    layer = model.norms_after() + model.attention(bias, bias) + model.whole_norms() + model.mlp(hidden)
     settings = {**model.settings(eps=1e-5), "feed_forward_length": hidden, **own}
     return CheckpointMapping(settings, model.outer_weights() + in_every_layer(model.depth, layer), computed)
 

@@ -39,6 +39,8 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     layers = _layer_sizes(model, slides, keys_as_values)
     full, sliding = layers[-1], layers[slides.index(True)] if any(slides) else model
     shared = config.count("num_kv_shared_layers", 0, least=0, most=depth - 1)
+    if set(slides[: depth - shared]) != set(slides):
+        raise config.invalid("num_kv_shared_layers", shared, "small enough to leave each kind of layer a cache")
     hidden, doubled = config.count("intermediate_size"), config.flag("use_double_wide_mlp")
     hiddens = [hidden * (1 + (doubled and index >= depth - shared)) for index in range(depth)]
     size = 0 if unified else config.count("hidden_size_per_layer_input", 256, least=0)
