@@ -77,7 +77,8 @@ def expected(folder, variant):
                 buffer.copy_(file.get_tensor(name))
         run = model.base_model if variant.encoder else model
         output = run(torch.tensor([variants.IDS]), output_hidden_states=True)
-    return output[0][0].numpy(), torch.cat(output.hidden_states).numpy()
+    alike = len({each.shape for each in output.hidden_states}) == 1  # not so with several residual streams
+    return output[0][0].numpy(), torch.cat(output.hidden_states).numpy() if alike else None
 
 
 def their_file(folder, output, variant):
@@ -139,7 +140,7 @@ def check(name, variant, scratch):
     logits, states = expected(folder, variant)
     path = their_file(folder, scratch / "theirs.gguf", variant) if variant.converted else None
     text = np.frombuffer(json.dumps({"shapes": shapes, **(described(path) if path else {})}).encode(), np.uint8)
-    hidden = {} if "quantization_config" in variant.config else {"states": states[variants.STATES]}
+    hidden = {} if states is None or "quantization_config" in variant.config else {"states": states[variants.STATES]}
     np.savez_compressed(variants.stored_path(name), json=text, logits=variants.sample(logits), **hidden)
     routes = [
         our_logits(folder),

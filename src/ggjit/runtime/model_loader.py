@@ -23,7 +23,7 @@ from ggjit.weights.checkpoint import HAS_OUTPUT, INTEGER_TYPES, ModelFile
 from ggjit.weights.embedding_input import EmbeddingInput
 from ggjit.weights.hadamard import Rotation, Rotations
 from ggjit.weights.lora import LoraSet
-from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, OUTPUT, PER_LAYER_TABLE, TABLE, Settings
+from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, MAX_TABLE_ROWS, OUTPUT, PER_LAYER_TABLE, TABLE, Settings
 from ggjit.weights.pooling import RANK, Pooling
 from ggjit.weights.unread import NAMESPACES, SYNONYMS, refuse_unread
 
@@ -32,7 +32,7 @@ MAX_SIDE = 1 << 18
 MAX_ROWS = 1 << 22  # of a table of tokens or positions
 # An empty cache may take this many bytes plus this multiple of the weights. In published models it is below 1x.
 FIRST_CACHE_BYTES, FIRST_CACHE_RATIO = 1 << 27, 4
-_TABLES = (TABLE, PER_LAYER_TABLE, "position_embd.weight", OUTPUT)
+_TABLES = {TABLE: MAX_ROWS, "position_embd.weight": MAX_ROWS, OUTPUT: MAX_ROWS, PER_LAYER_TABLE: MAX_TABLE_ROWS}
 
 
 def layer_count(file: ModelFile) -> int:
@@ -79,7 +79,7 @@ def find_tensor(tensors: Mapping[str, Tensor], name: str, *shape: int | None) ->
     if tensor.dtype.name in INTEGER_TYPES:
         raise DTypeError(f"the tensor {name!r} holds integers ({tensor.dtype.name}), which are not weights")
     for axis, size in enumerate(tensor.shape):
-        if size > (most := MAX_ROWS if axis == 0 and name in _TABLES else MAX_SIDE):
+        if size > (most := MAX_SIDE if axis else _TABLES.get(name, MAX_SIDE)):
             raise UnsupportedError(f"the tensor {name!r} has an axis of {size:,}, and the limit is {most:,}")
     return tensor
 

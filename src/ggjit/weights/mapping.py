@@ -14,6 +14,7 @@ from ggjit.errors import FormatError, UnsupportedError
 from ggjit.ops import Tensor, concat
 
 MAX_LAYERS = 1 << 10
+MAX_TABLE_ROWS = (1 << 31) - 1  # of PER_LAYER_TABLE, which may be one of n-grams
 MAX_HEADS = 1 << 10
 MAX_HEAD_SIZE = 1 << 11
 TABLE, OUTPUT = "token_embd.weight", "output.weight"
@@ -143,6 +144,7 @@ class CheckpointMapping:
     ignored: Sequence[str] = ()  # glob patterns
     nextn: CheckpointMapping | None = None  # what a multi-token prediction layer adds, if the checkpoint has all of it
     architecture: str = ""  # GGUF's name, where one class of transformers' has several
+    stored_settings: Mapping[str, str] = field(default_factory=dict)  # each with the I64 tensor that gives its list
 
 
 @dataclass(frozen=True)

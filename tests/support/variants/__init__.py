@@ -87,7 +87,9 @@ def _fill(variant, name, shape):
 def arrays(name, shapes=None):
     shapes, variant = shapes or reference(name)["shapes"], everything()[name]
     filled = {key: _fill(variant, key, tuple(shape)) for key, shape in shapes.items()}
-    return {key: array if array.dtype == np.uint8 else array.astype(np.float32) for key, array in filled.items()}
+    return {
+        key: array if array.dtype in (np.uint8, np.int64) else array.astype(np.float32) for key, array in filled.items()
+    }
 
 
 def build(folder, name, shapes=None):
