@@ -47,7 +47,7 @@ def error(path, variant):
 
 def case(variant, quick=False, **changes):
     marks = () if quick else (pytest.mark.exhaustive, pytest.mark.slow)
-    return pytest.param(variant, changes, marks=marks, id=changes.get("architecture", variant))
+    return pytest.param(variant, changes, marks=marks, id=f"{variant} {changes.get('architecture', '')}".strip())
 
 
 CASES = [
@@ -80,6 +80,31 @@ CASES = [
             **{"attention.key_length_mla": 80, "attention.value_length_mla": 64},
         },
     ),
+    case("qwen3next", names={"ssm_dt.bias": "ssm_dt"}),
+    case("qwen3next", architecture="qwen35moe", names={"ssm_dt.bias": "ssm_dt"}),
+    case("lfm2", names={"token_embd_norm": "output_norm"}, keys={"feed_forward_length": 12288}),
+    case("lfm2moe", names={"token_embd_norm": "output_norm", "exp_probs_b.bias": "exp_probs_b"}),
+    case(
+        "nemotron-h-moe",
+        architecture="nemotron_h_omni",
+        drop="moe_latent_size",
+        names={"ffn_latent_down": "ffn_latent_in", "ffn_latent_up": "ffn_latent_out"},
+        keys={"audio.block_count": 1, "rope.freq_base": 10000.0},
+        extra={**VISION, "a.blk.0.attn_q.bias": np.ones(8, np.float32)},
+    ),
+    case("gemma4", names={"layer_output_scale.weight": "layer_scalar", "post_ffw_norm": "ffn_post_norm"}, extra=VISION),
+    case("gemma4-moe", names={"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale", "pre_ffw": "ffn_pre"}),
+    case("gemma2", drop="rope.* *pattern"),
+    case("llama4", keys={"attention.head_dim": 32, "rope.dimension_count": 16, **SECTIONS}, extra=VISION),
+    case(
+        "mistral3",
+        drop="*yarn* *temperature_scale",
+        keys={"rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": 1.0, "rope.scaling_beta": 0.5}
+        | {"rope.scaling.beta_fast": 0.0, "image_token_index": 10, "spatial_merge_size": 2, "mm.projector_bias": False},
+        extra=VISION,
+    ),
+    case("olmo3", architecture="olmo3", drop="*yarn* *_swa", keys={"rope.scaling.attn_factor": 1 + 0.1 * np.log(4)}),
+    case("command-r", keys={"max_position_embeddings": 256, "rope.scaling.type": "none"}),
     case("gpt-oss", architecture="gptoss", drop="rope.scaling.type *truncate expert_feed*", names=GPT_OSS_NAMES),
 ]
 
@@ -119,6 +144,21 @@ def test_the_first_gpt_oss_files(tmp_path, repack):
     with gg.load(path, device="cpu", threads=1, repack=repack) as model:
         assert variants.error(variants.sample(model.logits(IDS)), variants.reference(variant)["logits"]) < TOLERANCE
     assert error(convert(path, tmp_path / "converted.gguf"), variant) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_embeddinggemma(tmp_path):
+    """It is a gemma3 with a pooling, and numbers its dense modules from 0."""
+    random, path = np.random.RandomState(0), tmp_path / "blob"
+    dense = {"dense.0.weight": random.normal(size=(96, 64)), "dense.1.weight": random.normal(size=(64, 96))}
+    changes = {"keys": {"pooling_type": 1}, "drop": "attention.causal", "names": {"output_norm": "norm"}}
+    extra = {name: array.astype(np.float32) for name, array in dense.items()}
+    metadata, tensors = in_ollamas_layout(tmp_path, "gemma-embedding", "gemma3", extra=extra, **changes)
+    gg.save_gguf(path, tensors, metadata)
+    with gg.load(path, threads=1) as model, gg.load(tmp_path / "checkpoint", threads=1) as plain:
+        expected = dense["dense.1.weight"] @ dense["dense.0.weight"] @ plain.embed([IDS], pooling="mean")[0]
+        assert variants.error(model.embed([IDS])[0], expected / np.linalg.norm(expected)) < TOLERANCE
 
 
 def gemma3(depth, context, **keys):
@@ -166,3 +206,8 @@ def test_pre_tokenizers_and_the_charsmap():
     keys |= {"general.architecture": "bert"}
     key = "tokenizer.ggml.precompiled_charsmap"
     assert from_ollama(keys | {key: list(base64.b64encode(b"\0\xffa").decode())}, {})[0][key] == [0, 255, 97]
+
+
+def test_phi3_without_longrope_has_empty_factors():
+    metadata = {"general.architecture": "phi3", "tokenizer.ggml.add_unknown_token": False}
+    assert not from_ollama(metadata, {"rope_factors_long.weight": gg.tensor(np.ones(0, np.float32))})[1]
