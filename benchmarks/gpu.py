@@ -24,11 +24,10 @@ from gpu_models import SHAPES
 
 from ggjit.weights.quant_mixes import FILE_TYPES
 
-BACKENDS = ("cuda", "webgpu", "opencl")
+BACKENDS = ("cuda", "vulkan", "webgpu", "opencl")
 HERE = Path(__file__).parent
 OPENING_SECONDS, PYTORCH_SECONDS, CHECKING_SHARE = 30, 60, 0.4  # the last is of the whole time
-# llama.cpp hides an emulator unless it is named. Its matrix tiles are switched off, since ggjit has none on Vulkan.
-ON_EMULATOR = {"GGML_VK_VISIBLE_DEVICES": "0", "GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+ON_EMULATOR = {"GGML_VK_VISIBLE_DEVICES": "0"}  # llama.cpp hides an emulator unless it is named
 GOALS = "Goals on an H100: 70% of bandwidth, and 0.7 times PyTorch."
 
 
@@ -194,7 +193,7 @@ def main() -> int:
     parser.add_argument("--counts", action="store_true", help="instead, print what can be counted without a GPU")
     options = parser.parse_args()
     if options.counts:
-        gpu_counts.main(options.devices or ["webgpu"])
+        gpu_counts.main(options.devices or ["vulkan"])
         return 0
     deadline = time.monotonic() + options.seconds
     print(f"ggjit {version('ggjit')}, Python {platform.python_version()}, {platform.platform()}")

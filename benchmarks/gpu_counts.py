@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,14 +12,14 @@ import numpy as np
 from gpu_models import SHAPES, load, random_model
 
 from ggjit import dtypes, lang
-from ggjit.backends import get_device
+from ggjit.backends import get_device, gpu
 from ggjit.errors import DeviceError
 from ggjit.kernels import dispatch
 from ggjit.kernels.core.sources import Arg, Carried, Source, Stored
 from ggjit.kernels.matmul.activations import q8_layout_for
 from ggjit.lang import Capabilities, Kernel
 from ggjit.lang.fold import BINARY, evaluate
-from ggjit.lang.ir import Access, Node, Op
+from ggjit.lang.ir import Access, Node, Op, walk
 from ggjit.ops.matmul import matmul_self_test
 
 PRODUCTS = {
@@ -34,7 +33,12 @@ PRODUCTS = {
 PLAIN = Capabilities(
     lang.I32, workgroup=256, shared_bytes=32 << 10, subgroup=32, features=frozenset({Op.DOT, Op.EXCHANGE, Op.FROM_HALF})
 )
-TARGETS = {"WebGPU": PLAIN, "CUDA": replace(PLAIN, shared_bytes=48 << 10, features=PLAIN.features | {Op.MATRIX})}
+TILED = replace(PLAIN, features=PLAIN.features | {Op.MATRIX})
+TARGETS = {
+    "WebGPU": PLAIN,
+    "Vulkan": replace(TILED, tiles=(("f16", 16, 16, 16), ("i8", 16, 16, 32))),  # NVIDIA's shapes
+    "CUDA": replace(TILED, shared_bytes=48 << 10),
+}
 
 
 def loaded_bytes(kernel: Kernel, scalars: list[int]) -> Counter[str]:
@@ -61,7 +65,11 @@ def loaded_bytes(kernel: Kernel, scalars: list[int]) -> Counter[str]:
         for node in block if active.any() else ():
             if isinstance(node.attr, Access) and node.type:
                 each = node.type.lanes * (node.attr.width if node.op is Op.LOAD else 4)
-                totals[node.attr.memory.space] += int(active.sum()) * each
+                if node.type.tile:  # a warp loads it once, and with a pitch of 0 only one line of it
+                    _, rows, columns = node.type.tile
+                    lines = (columns if node.args[2].attr[0] else rows) if not node.args[1].attr[0] else 1
+                    each = rows * columns // lines * node.type.bits / 8 / lang.WARP
+                totals[node.attr.memory.space] += int(active.sum() * each)
             elif node.op is Op.IF:
                 taken = np.asarray(value(node.args[0]), bool)
                 for inner, mask in zip(node.blocks, (taken, ~taken), strict=False):
@@ -77,6 +85,8 @@ def loaded_bytes(kernel: Kernel, scalars: list[int]) -> Counter[str]:
 
 
 def registers(kernel: Kernel) -> str:
+    if any(node.type and node.type.tile for node in walk(kernel.body)):
+        return " | "  # only a card's driver can compile it
     try:
         from ggjit.backends.cuda import compiler, render
 
@@ -127,8 +137,7 @@ def token(name: str) -> str:
     """The layers are narrowed, which changes none of these counts, so that an emulator can run them."""
     device: Any = get_device(name)
     shape = SHAPES["small"]._replace(intermediate_size=256, num_hidden_layers=SHAPES["8b"].num_hidden_layers)
-    if commands := sys.modules.get("ggjit.backends.webgpu.commands"):
-        commands.SUBMISSION_SECONDS = math.inf  # or an emulator's slow pass would be cut into many submissions
+    gpu.SUBMISSION_SECONDS = math.inf  # or an emulator's slow pass would be cut into many submissions
     with load(random_model(shape, "q4_k_m"), name) as model:
         spent, host = [], []
         for first, count in enumerate((4, 4, 8)):  # the first warms up, and the other two differ by four tokens

@@ -41,39 +41,6 @@ def test_the_least_subgroup(api, vendor, name, size):
     assert capabilities.least_subgroup(handle(api, vendor=vendor, name=name).adapter.info) == size
 
 
-class Vulkan:
-    """Each GPU is its vendor and its heaps: size, whether it is device-local, budget and use."""
-
-    def __init__(self, *gpus):
-        self.gpus = [None, *gpus]
-
-    def vkGetPhysicalDeviceProperties(self, gpu, properties):
-        struct.pack_into("=IIII", properties, 0, 1 << 22 | 3 << 12, 0, self.gpus[gpu.value][0], 7)
-
-    def vkGetPhysicalDeviceMemoryProperties2(self, gpu, memory):
-        heaps, extension = self.gpus[gpu.value][1], (c_uint64 * 34).from_address(struct.unpack_from("=Q", memory, 8)[0])
-        struct.pack_into("=I", memory, 16 + 4 + 32 * 8, len(heaps))
-        for n, (size, local, *counts) in enumerate(heaps):
-            extension[2 + n], extension[18 + n] = counts
-            struct.pack_into("=QI", memory, 16 + 4 + 32 * 8 + 4 + 16 * n, size, local)
-
-
-@pytest.mark.parametrize(
-    ("kind", "heaps", "expected"),
-    [
-        ("DiscreteGPU", [(32, 0, 30, 1), (8, 1, 7, 2), (1, 1, 1, 0)], (7, 2)),
-        ("DiscreteGPU", [(8, 1, 9, 2)], (8, 2)),
-        ("DiscreteGPU", [(8, 1, 0, 0), (32, 0, 0, 0)], (8, None)),
-        ("IntegratedGPU", [(1, 1, 1, 1), (16, 0, 15, 2)], (16, 3)),
-    ],
-)
-def test_vulkan(monkeypatch, kind, heaps, expected):
-    vulkan = Vulkan((0x8086, [(99, 1, 99, 0)]), (0x10DE, [(77, 1, 77, 0)]), (0x10DE, heaps))
-    monkeypatch.setattr(budgets, "_vulkan_gpus", lambda: (vulkan, [c_void_p(n) for n in (1, 2, 3)]))
-    assert budgets.budget_of(handle("Vulkan", kind), 1)() == expected
-    assert budgets.budget_of(handle("Vulkan", kind), 2) is None
-
-
 def test_a_software_driver_reports_the_memory_of_the_host():
     device = get_device(devices.need("webgpu"))
     if device.info().kind != "software" or not hasattr(os, "sysconf"):
@@ -123,10 +90,10 @@ def test_dxgi(monkeypatch):
     assert budgets.budget_of(handle("D3D12"), 0)() == (11 * GIB, GIB)
 
 
-@pytest.mark.parametrize("name", ["webgpu", "opencl"])
+@pytest.mark.parametrize("name", ["webgpu", "vulkan", "opencl"])
 def test_a_buffer_past_the_budget_is_refused_until_there_is_room(monkeypatch, name):
     device = get_device(devices.need(f"{name}/workgroup=32/no-dot"))  # one that holds no other test's tensors
-    if name == "webgpu":
+    if name != "opencl":
         monkeypatch.setattr(device, "budget", lambda: (10 * MIB, None))
     else:
         monkeypatch.setitem(device.info().limits, "memory_bytes", 10 * MIB)

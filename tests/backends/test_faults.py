@@ -120,7 +120,7 @@ for use in (x.numpy, lambda: double(x), (x * x).numpy):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space as Linux does")
-@pytest.mark.parametrize("name", ["webgpu", "opencl"])
+@pytest.mark.parametrize("name", ["webgpu", "vulkan", "opencl"])
 def test_a_device_that_shares_the_hosts_memory_running_out(name):
     if get_device(devices.need(name)).info().kind == "discrete":
         pytest.skip("this device has memory of its own")

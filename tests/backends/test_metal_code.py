@@ -37,7 +37,7 @@ def output(*command, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("has_dot", [True, False])
 def test_a_models_shaders_are_valid_and_translate_to_metal(has_dot, tmp_path):
-    name = devices.need("vulkan" if has_dot else "vulkan/no-dot")
+    name = devices.need("webgpu" if has_dot else "webgpu/no-dot")
     if "llvmpipe" not in get_device(name).info().hardware:
         pytest.skip("the shaders are taken from lavapipe")
     if not (shutil.which("spirv-val") and shutil.which("spirv-cross")):

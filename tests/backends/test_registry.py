@@ -32,7 +32,7 @@ def test_importing_and_using_the_cpu_loads_no_extra():
 
 @pytest.mark.parametrize(
     ("name", "module", "extra"),
-    [("vulkan", "wgpu", "webgpu"), ("opencl", "pyopencl", "opencl"), ("cuda", "cuda", "cuda")],
+    [("webgpu", "wgpu", "webgpu"), ("opencl", "pyopencl", "opencl"), ("cuda", "cuda", "cuda")],
 )
 def test_a_missing_extra_is_named(name, module, extra):
     said = python(f"import sys; sys.modules[{module!r}] = None" + ASK.format(name))
@@ -64,11 +64,9 @@ def test_names_have_one_spelling():
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS has Metal instead")
-def test_vulkan_is_webgpu_on_that_api():
-    x = gg.tensor([1.0, 2.0], device=devices.need("vulkan"))
-    assert (x * x).numpy().tolist() == [1, 4]
-    assert x.device == "vulkan"
-    assert "(Vulkan)" in next(info.hardware for info in gg.devices() if info.name == "vulkan")
+def test_vulkan_needs_no_extra():
+    devices.need("vulkan")
+    assert python("import sys; sys.modules['wgpu'] = None" + ASK.format("vulkan")) == "[2.]\n"
 
 
 def test_an_index_of_64_bits_is_checked_whole_without_64_bit_arithmetic(gpu):

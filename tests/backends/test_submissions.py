@@ -44,7 +44,7 @@ def commands():
 
 @pytest.fixture
 def driver(commands, monkeypatch):
-    monkeypatch.setattr(commands, "SUBMISSION_SECONDS", 1e9)  # however busy this machine is
+    monkeypatch.setattr("ggjit.backends.gpu.SUBMISSION_SECONDS", 1e9)  # however busy this machine is
     monkeypatch.setattr(commands, "libf", driver := Driver(commands.libf))
     monkeypatch.setattr(get_device("webgpu").commands, "_is_lost", False)  # so that it is put back
     return driver
@@ -88,6 +88,19 @@ def test_a_token_on_webgpu_is_one_submission_and_one_wait(driver, deep):
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
+def test_a_token_on_vulkan_is_one_submission_and_one_wait(deep, monkeypatch):
+    monkeypatch.setattr("ggjit.backends.gpu.SUBMISSION_SECONDS", 1e9)
+    vk, made = get_device(devices.need("vulkan")).gpu.vk, Counter()
+    monkeypatch.setattr(vk, "call", lambda name, *args, call=vk.call: made.update([name]) or call(name, *args))
+    counters = [lambda name=name: made[name] for name in ("QueueSubmit", "WaitForFences", "CmdDispatch")]
+    with gg.load(deep, "q4_0", "vulkan", draft_tokens=0) as model:
+        *found, calls = per_token(model, *counters)
+    assert found == [1, 1, 0]
+    assert calls < 500
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_token_on_cuda_is_one_graph_and_one_wait(deep):
     shim = devices.shim()
     counts = get_device("cuda").counts
@@ -122,7 +135,7 @@ def test_submissions_are_short_until_work_is_known_to_be_quick(driver, commands,
         return spent["submissions"]
 
     assert [submissions(), submissions()] == [3, 1]
-    monkeypatch.setattr(commands, "SUBMISSION_SECONDS", 1e-9)
+    monkeypatch.setattr("ggjit.backends.gpu.SUBMISSION_SECONDS", 1e-9)
     assert submissions() == 20
 
 
@@ -200,7 +213,7 @@ def test_runs_that_are_put_off_keep_their_order_and_their_errors(gpu):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["webgpu", "opencl", "cuda"])
+@pytest.mark.parametrize("name", ["webgpu", "vulkan", "opencl", "cuda"])
 def test_threads_load_run_and_close_models_on_one_device(name, tmp_path):
     folder, name, interval = tiny.build(tmp_path, "tied"), devices.need(name), sys.getswitchinterval()
 
@@ -217,7 +230,7 @@ def test_threads_load_run_and_close_models_on_one_device(name, tmp_path):
         sys.setswitchinterval(interval)
 
 
-@pytest.mark.parametrize("name", ["webgpu", "cuda"])
+@pytest.mark.parametrize("name", ["webgpu", "vulkan", "cuda"])
 def test_ctrl_c_at_any_line_of_a_run_leaves_the_device_right(name):
     device, function = get_device(devices.need(name)), chain(2)
     inputs = [gg.tensor([n, 10.0], device=name) for n in range(2)]
@@ -236,6 +249,8 @@ def test_ctrl_c_at_any_line_of_a_run_leaves_the_device_right(name):
         watched = "/ggjit/backends/" in frame.f_code.co_filename and frame.f_code.co_name not in (
             "_destroy",
             "_release",
+            "_when_idle",
+            "free",
         )
         return interrupt if watched else None
 

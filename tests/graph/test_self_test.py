@@ -15,7 +15,8 @@ from ggjit.graph import lowering, self_test
 from ggjit.graph.nodes import Tuned
 from ggjit.graph.self_test import level_of  # before conftest.py replaces it
 from ggjit.kernels.core import probes
-from ggjit.kernels.matmul import matmul_tensor_cores, register_tiles
+from ggjit.kernels.matmul import register_tiles
+from ggjit.lang import tiles
 from ggjit.lang.ir import Op
 from ggjit.ops import matmul, paged_attention
 
@@ -108,7 +109,7 @@ def real_self_tests(monkeypatch):
 @pytest.mark.slow
 def test_a_wrong_schedule_of_tiles_is_not_used(shim, new_driver, real_self_tests, monkeypatch):
     new_driver("cuda")
-    monkeypatch.setattr(matmul_tensor_cores, "BIAS", matmul_tensor_cores.BIAS + 1024)
+    monkeypatch.setattr(tiles, "BIAS", tiles.BIAS + 1024)
     (message,) = checked_matmul("cuda")
     assert "q4_0 matrices on matrix tiles" in message
     assert (

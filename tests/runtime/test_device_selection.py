@@ -1,3 +1,4 @@
+import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -47,6 +48,8 @@ def test_a_gpu_that_several_drivers_list_is_used_once(monkeypatch):
         monkeypatch, webgpu=([gpu_info("webgpu", "integrated")], []), opencl=([gpu_info("opencl", "discrete")], [])
     )
     assert device_selection.best_gpus(False) == ["webgpu"]
+    simulate(monkeypatch, **{name: ([gpu_info(name, "discrete")], []) for name in ("webgpu", "vulkan")})
+    assert device_selection.best_gpus(True) == ["webgpu" if sys.platform == "darwin" else "vulkan"]
 
 
 def test_auto_says_why_it_passes_over_a_gpu(monkeypatch):

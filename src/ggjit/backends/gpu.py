@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ggjit import lang
 from ggjit.backends.device import Buffer, BuildError, Bytes, Device, DeviceInfo, Launch, Recording, T, check_status
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.errors import DeviceError, Error, OutOfMemoryError
@@ -34,6 +35,11 @@ BEST_FIRST: tuple[Kind, ...] = ("discrete", "integrated", "software")  # the ord
 HEADROOM = 256 << 20  # bytes for a driver's own needs: staging, and its compiler
 BUDGETED_BYTES = 1 << 20  # a smaller buffer comes out of a block that the driver has taken already
 COMPILING_BYTES = 128 << 20  # of the host's address space: drivers' compilers abort when it runs out
+# Watchdogs allow a submission from about half a second (Intel on Linux) to two seconds (Windows) and more.
+SUBMISSION_SECONDS = 0.1
+UNTIMED_DISPATCHES = 8  # in a submission, until a run of that size has been timed: less than one layer of a model
+TIMED_SIZES = 256  # that a recording remembers
+LONG_LOOP = 70_000  # Mesa 22's software driver silently leaves a loop after 65,535 iterations
 
 _USABLE: dict[type, bool] = {}  # by backend: False if its driver was loaded beside a conflicting LLVM
 _devices: weakref.WeakSet[GpuDevice] = weakref.WeakSet()
@@ -42,6 +48,60 @@ _devices: weakref.WeakSet[GpuDevice] = weakref.WeakSet()
 def padded(nbytes: int) -> int:
     """Rounds a size up to at least 16 bytes and a multiple of 16: no driver makes empty buffers, and loads are wide."""
     return max(nbytes + -nbytes % ALIGNMENT, ALIGNMENT)
+
+
+def bucket(tasks: int) -> int:
+    """Rounds up to three significant bits, so that similar sizes share their recorded commands."""
+    unit = 1 << max(tasks.bit_length() - 3, 0)
+    return -(-tasks // unit) * unit
+
+
+def grid_for(tasks: int, most: int) -> tuple[int, int, int]:
+    """A grid with at least `tasks` workgroups, few spare, and at most `most` along its first two axes."""
+    layers = -(-tasks // most**2)
+    lines = -(-tasks // (layers * most))
+    return -(-tasks // (layers * lines)), lines, layers
+
+
+def dispatches_per_submission(count: int, seconds: float | None) -> int:
+    """`seconds` is what all `count` of them took the last time."""
+    return UNTIMED_DISPATCHES if seconds is None else max(1, int(count / max(1, seconds / SUBMISSION_SECONDS)))
+
+
+def ended_early(device: str) -> DeviceError:
+    return DeviceError(
+        f"the system ended {device}'s work before it was done, as it does when a GPU is busy for too long; "
+        "try again, use a shorter context or smaller tensors, or close other programs that use the GPU"
+    )
+
+
+def lost_transfer(device: str) -> DeviceError:
+    return DeviceError(
+        f"the driver dropped data on its way to or from {device}, so nothing there can be trusted; "
+        "restart the program, update the driver, or use another device"
+    )
+
+
+def check_loops(device: GpuDevice) -> GpuDevice:
+    """Refuses a software driver that cuts long loops short."""
+
+    def count() -> None:
+        lang.tasks(1)
+        total = lang.Var(lang.index(0))
+        with lang.loop(lang.param(0, lang.I32)) as i:
+            total.value += i % 2
+        lang.argument(0, constant=False).store(0, total.value)
+
+    if device.info().kind == "software":
+        result = device.allocate(4)
+        launch = Launch(lang.build("count", device.caps, count), ((result, 0),), scalars=(0,), tasks=1)
+        device.record([launch]).run([], np.array([LONG_LOOP, 1]))
+        if device.read(result, 4).view(np.int32)[0] != LONG_LOOP // 2:
+            raise DeviceError(
+                f"the software driver for {device} ({device.driver_version}) cuts long loops short, which gives "
+                "wrong results. Install a current Mesa, such as conda-forge's mesa-lavapipe"
+            )
+    return device
 
 
 def build_error(kernel: Kernel, log: object) -> BuildError:
@@ -243,6 +303,15 @@ class BatchingDevice(GpuDevice):
 
     def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
         return self.flush((buffer, nbytes, offset))[0]
+
+    def read_in_parts(self, buffer: Buffer, nbytes: int, offset: int, most: int) -> Bytes:
+        """`read`, through staging memory that holds `most` bytes."""
+        if 0 < nbytes <= most:
+            return self.flush((buffer, nbytes, offset))[0]
+        data = np.empty(nbytes, np.uint8)
+        for at in range(0, nbytes, most):
+            data[at : at + most] = self.flush((buffer, min(most, nbytes - at), offset + at))[0]
+        return data
 
     def write_indices(self, buffer: Buffer, numbers: list[int]) -> None:
         if self._indices.get(buffer) != numbers:  # from one token to the next, most are the same

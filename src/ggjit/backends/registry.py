@@ -10,10 +10,10 @@ from ggjit.backends.device_spec import DeviceSpec
 from ggjit.errors import DeviceError, Error, OutOfMemoryError
 from ggjit.system import machine, process
 
-# Each name's package, which is also its extra. Its `open_device(spec)` raises DeviceError for an absent one.
-BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "webgpu", "metal": "webgpu", "opencl": "opencl"}
+# Each name's package, and its extra if it has one. Its `open_device(spec)` raises DeviceError for an absent one.
+BACKENDS = {"cpu": "cpu", "cuda": "cuda", "webgpu": "webgpu", "vulkan": "vulkan", "metal": "webgpu", "opencl": "opencl"}
 # The address space that each backend's libraries need to start. They abort without it.
-STARTING_BYTES = {"cpu": 168 << 20, "cuda": 256 << 20, "webgpu": 1 << 30, "opencl": 512 << 20}
+STARTING_BYTES = {"cpu": 168 << 20, "cuda": 256 << 20, "vulkan": 1 << 30, "webgpu": 1 << 30, "opencl": 512 << 20}
 EXTRAS = {"cuda": '`pip install ".[cuda]"` (for a driver before release 580, `".[cuda12]"`)'}
 
 
@@ -62,6 +62,8 @@ def is_open(name: str) -> bool:
 
 def _after_fork() -> None:
     _inherited.update(_started - {"cpu"})
+    if _inherited & {"vulkan", "webgpu"}:  # they load the same drivers
+        _inherited.update({"vulkan", "webgpu"})
     for spec in [each for each in _opened if BACKENDS[each.backend] in _inherited]:
         del _opened[spec]
 

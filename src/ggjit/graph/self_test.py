@@ -73,7 +73,7 @@ def _with_working_instructions(device: Device, caps: Capabilities) -> Capabiliti
     for feature, (subject, probe) in probes.PROBES.items():
         if feature is Op.BARRIER:
             more = replace(working, shared_bytes=device.caps.shared_bytes)
-        elif feature in caps.features:
+        elif feature in caps.features and not (feature is Op.MATRIX and caps.tiles):  # their schedules test those
             subgroup = device.caps.subgroup if feature is Op.EXCHANGE else working.subgroup
             more = replace(working, features=working.features | {feature}, subgroup=subgroup)
         else:

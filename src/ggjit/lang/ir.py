@@ -20,6 +20,7 @@ class Type:
     kind: Literal["bool", "int", "uint", "float"]
     bits: int
     lanes: int = 1
+    tile: tuple[str, int, int] | None = None  # of an opaque tile: whether it is "a", "b" or "c" of a product; its shape
 
     def vector(self, lanes: int) -> Type:
         return self if lanes == self.lanes else Type(self.kind, self.bits, lanes)
@@ -34,6 +35,8 @@ class Type:
 
     def __repr__(self) -> str:
         name = "bool" if self.kind == "bool" else f"{self.kind[0]}{self.bits}"
+        if self.tile:
+            return f"{name}{list(self.tile)}"
         return name if self.lanes == 1 else f"{name}x{self.lanes}"
 
 
@@ -75,7 +78,7 @@ class Op(enum.StrEnum):
     ANY = enum.auto()
 
     LOAD = enum.auto()  # byte offset; Access. A scalar offset reads adjacent lanes, a vector gathers.
-    STORE = enum.auto()  # byte offset, value; Access
+    STORE = enum.auto()  # byte offset, value, and for an opaque tile as for TILES; Access
     VAR = enum.auto()  # first value
     GET = enum.auto()  # var
     SET = enum.auto()  # var, value
@@ -96,8 +99,8 @@ class Op(enum.StrEnum):
     PREFETCH = enum.auto()  # byte offset; Access
     IN_ORDER = enum.auto()
     EXCHANGE = enum.auto()  # value; the mask that is XORed with the position in the subgroup
-    MATRIX = enum.auto()  # words of a, words of b, sums; the elements' type. See matrices.py.
-    TILES = enum.auto()  # byte offset, whether to transpose; Access. It comes with MATRIX.
+    MATRIX = enum.auto()  # a, b, sums; the elements' type. They are words (matrices.py) or opaque (tiles.py).
+    TILES = enum.auto()  # byte offset, an opaque tile's pitch, whether to transpose; Access. It comes with MATRIX.
 
 
 EFFECTS = frozenset({Op.STORE, Op.BARRIER, Op.PREFETCH, Op.IN_ORDER})
@@ -119,6 +122,8 @@ class Capabilities:
     subgroup: int = 1  # threads that EXCHANGE is sure to reach
     features: frozenset[str] = frozenset()  # intrinsics, "f64", "i64", and "dot_u8" if DOT is fastest on 0..255
     wide_index: bool = True  # whether a device with "i64" can also address memory with it
+    # If MATRIX's tiles are opaque: each type of element that it takes, with the product's rows, columns and depth.
+    tiles: tuple[tuple[str, int, int, int], ...] = ()
 
     def without(self, *features: str) -> Capabilities:
         rest = self.features.difference(features)

@@ -35,7 +35,7 @@ class Buffer:
                 return shuffle(self.load(type.vector(max(picks) + 1), base + first, width), picks)
         type = type.vector(max(type.lanes, offset.lanes))
         emit = current().pure if self.constant and not self.volatile else current().emit
-        return Value(emit(Op.LOAD, type, (offset.node,), self._access(offset, width)))
+        return Value(emit(Op.LOAD, type, (offset.node,), self.access(offset, width)))
 
     def store(self, offset: Index, value: Value, width: int | None = None) -> None:
         """Writes adjacent numbers, or one at each lane of a vector of offsets. Integers are cut to `width` bytes."""
@@ -45,14 +45,14 @@ class Buffer:
             base, steps = offset.spread
             if steps == tuple(range(steps[0], steps[0] + width * len(steps), width)):
                 offset = base + steps[0]
-        current().emit(Op.STORE, None, (offset.node, value.node), self._access(offset, width))
+        current().emit(Op.STORE, None, (offset.node, value.node), self.access(offset, width))
 
     def prefetch(self, offset: Index) -> None:
         """Hints that a cache line will be read soon. The offset may lie outside the buffer."""
         if Op.PREFETCH in current().caps.features:
             current().emit(Op.PREFETCH, None, (index(offset).node,), Access(self.memory, 1, 1))
 
-    def _access(self, offset: Value, width: int) -> Access:
+    def access(self, offset: Value, width: int) -> Access:
         bits = offset.multiple | ALIGNMENT
         return Access(self.memory, width, bits & -bits, self.volatile)
 

@@ -1,5 +1,6 @@
 """Chooses the GPUs for `device="auto"`. An integrated GPU, Apple's among them, is first timed against the CPU."""
 
+import sys
 import time
 import warnings
 
@@ -12,7 +13,8 @@ from ggjit.errors import Error
 from ggjit.system import machine, source_version
 from ggjit.system.kernel_cache import cached
 
-BACKENDS = ("cuda", "webgpu", "opencl")  # best first, for a GPU that has several
+# Best first, for a GPU that has several. On a Mac, Vulkan would be a layer over Metal.
+BACKENDS = ("cuda", *["vulkan"] * (sys.platform != "darwin"), "webgpu", "opencl")
 RACE_SIZE, RACE_MATRICES = 4096, 12  # 113 MB of weights: more than a CPU's caches hold
 # A generated token reads them this often: 1.8 GB in 192 matmuls, as in a 3B model. So a GPU's launches and its wait,
 # which on Metal takes a millisecond, count for as much as they do in a model.

@@ -17,7 +17,7 @@ from ggjit.backends.cuda import compiler
 from ggjit.backends.cuda.render import Renderer
 from ggjit.backends.device import Buffer, Bytes, Device, Launch, Recording, WorkgroupError
 from ggjit.backends.device_spec import DeviceSpec
-from ggjit.backends.gpu import BatchingDevice, GpuRecording, Read, build_error, padded
+from ggjit.backends.gpu import BatchingDevice, GpuRecording, Read, bucket, build_error, padded
 from ggjit.backends.registry import UnusableDeviceError
 from ggjit.errors import DeviceError
 from ggjit.lang import I32, Capabilities, Kernel
@@ -167,12 +167,6 @@ class CudaDevice(BatchingDevice):
 
     def record(self, launches: Sequence[Launch]) -> Recording:
         return CudaRecording(self, launches)
-
-
-def bucket(tasks: int) -> int:
-    """Rounds up to three significant bits, so that similar sizes share a graph."""
-    unit = 1 << max(tasks.bit_length() - 3, 0)
-    return -(-tasks // unit) * unit
 
 
 class CudaRecording(GpuRecording):

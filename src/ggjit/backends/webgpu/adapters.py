@@ -6,14 +6,12 @@ import sys
 from functools import cache
 from typing import Any
 
-import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native.extras import set_instance_extras
 
-from ggjit import lang
-from ggjit.backends.device import Device, Launch
+from ggjit.backends.device import Device
 from ggjit.backends.device_spec import DeviceSpec
-from ggjit.backends.gpu import BEST_FIRST, Kind
+from ggjit.backends.gpu import BEST_FIRST, Kind, check_loops
 from ggjit.backends.registry import UnusableDeviceError
 from ggjit.backends.webgpu.budgets import budget_of
 from ggjit.backends.webgpu.capabilities import WANTED
@@ -29,7 +27,6 @@ REMEDIES = {
     "metal": "Update macOS; a virtual machine may have no GPU",
 }
 IDENTITY = ("backend_type", "vendor_id", "device_id")
-LONG_LOOP = 70_000  # Mesa 22's software driver silently leaves a loop after 65,535 iterations
 
 
 def _kind(adapter: Any) -> Kind:
@@ -46,38 +43,21 @@ def _adapters() -> list[Any]:
     return sorted(wgpu.gpu.enumerate_adapters_sync(), key=lambda adapter: BEST_FIRST.index(_kind(adapter)))
 
 
-def open_device(spec: DeviceSpec) -> Device:
-    found = []
+def open_device(spec: DeviceSpec, card: tuple[tuple[int, int], int] | None = None) -> Device:
+    """`card` replaces the index in `spec`: PCI ids, and an index among the adapters that have them."""
+    found, (ids, index) = [], card or (None, spec.index)
     try:
         found = [adapter for adapter in _adapters() if adapter.info["backend_type"] in APIS[spec.backend]]
-        if spec.index < len(found):
-            adapter = found[spec.index]
+        found = [each for each in found if ids in (None, (each.info["vendor_id"], each.info["device_id"]))]
+        if index < len(found):
+            adapter = found[index]
             handle = adapter.request_device_sync(required_features=list(WANTED & adapter.features))
     except (RuntimeError, OSError, wgpu.GPUError) as error:
         failure = UnusableDeviceError if found else DeviceError
         raise failure(f"wgpu could not open {spec} ({error}). {REMEDIES[spec.backend]}") from None
-    if spec.index >= len(found):
+    if index >= len(found):
         raise DeviceError(f"there is no device {spec}: wgpu lists {len(found)}. {REMEDIES[spec.backend]}")
-    twins = sum(all(each.info[key] == adapter.info[key] for key in IDENTITY) for each in found[: spec.index])
+    twins = sum(all(each.info[key] == adapter.info[key] for key in IDENTITY) for each in found[:index])
     device = WebGpuDevice(spec, handle, _kind(adapter))
     device.budget = budget_of(handle, twins)
-    if _kind(adapter) == "software" and not _finishes_loops(device):
-        raise DeviceError(
-            f"the software driver for {spec} ({adapter.info['description']}) cuts long loops short, which gives "
-            "wrong results. Install a current Mesa, such as conda-forge's mesa-lavapipe"
-        )
-    return device
-
-
-def _finishes_loops(device: Device) -> bool:
-    def count() -> None:
-        lang.tasks(1)
-        total = lang.Var(lang.index(0))
-        with lang.loop(lang.param(0, lang.I32)) as i:
-            total.value += i % 2
-        lang.argument(0, constant=False).store(0, total.value)
-
-    result = device.allocate(4)
-    launch = Launch(lang.build("count", device.caps, count), ((result, 0),), scalars=(0,), tasks=1)
-    device.record([launch]).run([], np.array([LONG_LOOP, 1]))
-    return bool(device.read(result, 4).view(np.int32)[0] == LONG_LOOP // 2)
+    return check_loops(device)

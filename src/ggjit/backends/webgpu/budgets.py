@@ -6,17 +6,17 @@ Past that budget an allocation still succeeds, and the system pages the GPU's me
 import ctypes
 import itertools
 import struct
-import sys
 import uuid
-from ctypes import c_char_p, c_int32, c_uint32, c_uint64, c_void_p, create_string_buffer, pointer
-from functools import cache, partial
+from ctypes import c_char_p, c_int32, c_uint64, c_void_p, create_string_buffer, pointer
+from functools import partial
 from typing import Any
 
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from ggjit.backends.gpu import Budget
+from ggjit.backends.vulkan.api import VulkanError
+from ggjit.backends.vulkan.physical import physical_devices
 
-VULKAN_LOADER = {"win32": "vulkan-1.dll", "darwin": "libvulkan.dylib"}.get(sys.platform, "libvulkan.so.1")
 IDXGI_FACTORY_1 = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387").bytes_le
 IDXGI_ADAPTER_3 = uuid.UUID("645967a4-1392-4310-a798-8053ce3e93fd").bytes_le
 
@@ -29,9 +29,10 @@ def budget_of(device: Any, twins_before: int) -> Budget | None:
         if info["backend_type"] == "Metal":
             return _metal(_metal_device(device))
         if info["backend_type"] == "Vulkan":
-            return _vulkan(ids, info["adapter_type"] == "DiscreteGPU")[twins_before]
+            twins = [each.budget for each in physical_devices() if each.ids == ids]
+            return twins[twins_before % max(len(twins), 1)]  # wgpu lists a card once for each of its drivers
         return _dxgi(ids)[twins_before]
-    except (OSError, IndexError):
+    except (OSError, IndexError, VulkanError):
         return None
 
 
@@ -45,46 +46,6 @@ def _metal(device: int) -> Budget | None:
     send = ctypes.cast(objc.objc_msgSend, ctypes.CFUNCTYPE(c_uint64, c_void_p, c_void_p))
     most, used = selector(b"recommendedMaxWorkingSetSize"), selector(b"currentAllocatedSize")
     return (lambda: (send(device, most), send(device, used))) if device else None
-
-
-@cache
-def _vulkan_gpus() -> tuple[Any, list[c_void_p]]:
-    """The loader and its physical devices, in an instance that lasts as long as the process."""
-    vulkan, instance, count = ctypes.CDLL(VULKAN_LOADER), c_void_p(), c_uint32()
-    application = create_string_buffer(struct.pack("=44xI", 1 << 22 | 1 << 12))  # VkApplicationInfo: version 1.1
-    create = struct.pack("=I20xQ32x", 1, ctypes.addressof(application))  # VkInstanceCreateInfo
-    if vulkan.vkCreateInstance(create, None, pointer(instance)) or not hasattr(vulkan, "vkGetPhysicalDeviceFeatures2"):
-        raise OSError("there is no Vulkan 1.1")
-    vulkan.vkEnumeratePhysicalDevices(instance, pointer(count), None)
-    gpus = (c_void_p * count.value)()
-    vulkan.vkEnumeratePhysicalDevices(instance, pointer(count), gpus)
-    return vulkan, [c_void_p(gpu) for gpu in gpus if gpu]
-
-
-def _vulkan(ids: tuple[int, int], discrete: bool) -> list[Budget]:
-    vulkan, gpus = _vulkan_gpus()
-
-    def matches(gpu: c_void_p) -> bool:
-        vulkan.vkGetPhysicalDeviceProperties(gpu, properties := create_string_buffer(824))
-        version, *own = struct.unpack_from("=I4xII", properties)
-        return tuple(own) == ids and version >= 1 << 22 | 1 << 12
-
-    def budget(gpu: c_void_p) -> tuple[int, int | None]:
-        # VkPhysicalDeviceMemoryBudgetPropertiesEXT, chained to VkPhysicalDeviceMemoryProperties2. A driver without
-        # VK_EXT_memory_budget passes over the first, and leaves its zeros.
-        extension = create_string_buffer(struct.pack("=I", 1000237000), 272)
-        memory = create_string_buffer(struct.pack("=I4xQ", 1000059006, ctypes.addressof(extension)), 536)
-        vulkan.vkGetPhysicalDeviceMemoryProperties2(gpu, memory)
-        (count,) = struct.unpack_from("=I", memory, 276)
-        heaps = dict(enumerate(struct.iter_unpack("=QI4x", memory.raw[280:][: 16 * count])))  # size and flags
-        if discrete:  # its other device-local heap is the small window that the host can map
-            heaps = dict([max(heaps.items(), key=lambda heap: (heap[1][1] & 1, heap[1][0]))])
-        budgets, used = (struct.unpack_from("=16Q", extension, at) for at in (16, 144))
-        if not any(budgets):
-            return sum(size for size, _ in heaps.values()), None
-        return sum(min(budgets[n], size) for n, (size, _) in heaps.items()), sum(used[n] for n in heaps)
-
-    return [partial(budget, gpu) for gpu in gpus if matches(gpu)]
 
 
 def _dxgi(ids: tuple[int, int]) -> list[Budget]:

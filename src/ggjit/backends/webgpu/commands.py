@@ -24,12 +24,9 @@ from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
 
 from ggjit.backends.cpu.target import host
 from ggjit.backends.device import Bytes
-from ggjit.errors import DeviceError
+from ggjit.backends.gpu import dispatches_per_submission, ended_early, lost_transfer
 from ggjit.system import process
 
-# Watchdogs allow a submission from about half a second (Intel on Linux) to two seconds (Windows) and more.
-SUBMISSION_SECONDS = 0.1
-UNTIMED_DISPATCHES = 8  # in a submission, until a run of that size has been timed: less than one layer of a model
 READBACK_BYTES = 1 << 20  # a larger read gets a buffer of its own
 BOUNDS_CHECKS = 1  # WGPUShaderRuntimeChecks_BoundsChecks
 NAP_SECONDS = 5e-5
@@ -117,7 +114,7 @@ class Commands:
     def run(self, runs: Sequence[Dispatches], copies: Sequence[Copy], reads: Sequence[Range]) -> Bytes:
         """Runs the dispatches and then the copies, waits once, and returns the bytes of all the reads."""
         if self._is_lost:
-            raise self._lost()
+            raise lost_transfer(self._name)
         kept, self._readback = self._readback, None
         if kept is None:
             self.drain()
@@ -138,19 +135,10 @@ class Commands:
             runs[0].seconds[sizes] = time.perf_counter() - began if counted == submissions else np.inf
         if counted > submissions:  # the counter's first value or its copy was dropped, and so may a tensor's data be
             self._is_lost = True
-            raise self._lost()
+            raise lost_transfer(self._name)
         if counted < submissions:
-            raise DeviceError(
-                f"the system ended {self._name}'s work before it was done, as it does when a GPU is busy for too long; "
-                "try again, use a shorter context or smaller tensors, or close other programs that use the GPU"
-            )
+            raise ended_early(self._name)
         return data[:total]
-
-    def _lost(self) -> DeviceError:
-        return DeviceError(
-            f"the driver dropped data on its way to or from {self._name}, so nothing there can be trusted; "
-            "restart the program, update the driver, or use another device"
-        )
 
     def _new_readback(self, nbytes: int) -> Any:
         return self._device.create_buffer(size=nbytes, usage=wgpu.BufferUsage.COPY_DST | wgpu.BufferUsage.MAP_READ)
@@ -158,7 +146,7 @@ class Commands:
     def _submit(self, runs: Sequence[Dispatches], copies: list[Copy], seconds: float | None) -> int:
         """Cuts the dispatches into submissions that are short enough, and returns how many there were."""
         rows = np.concatenate([self._count[:0], *[each.rows for each in runs]])
-        most = UNTIMED_DISPATCHES if seconds is None else max(1, int(len(rows) / max(1, seconds / SUBMISSION_SECONDS)))
+        most = dispatches_per_submission(len(rows), seconds)
         starts = range(0, len(rows) or 1, most)
         if len(starts) > 1 or not runs:
             for start in starts:

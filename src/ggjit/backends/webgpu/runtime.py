@@ -12,7 +12,7 @@ import wgpu
 
 from ggjit.backends.device import Buffer, Bytes, Launch, Recording
 from ggjit.backends.device_spec import DeviceSpec, power_of_two
-from ggjit.backends.gpu import BatchingDevice, GpuRecording, Kind, Read, build_error, padded
+from ggjit.backends.gpu import TIMED_SIZES, BatchingDevice, GpuRecording, Kind, Read, build_error, grid_for, padded
 from ggjit.backends.webgpu.capabilities import capabilities_of
 from ggjit.backends.webgpu.commands import Commands, Dispatches, address, shader_module
 from ggjit.backends.webgpu.render import (
@@ -30,7 +30,6 @@ from ggjit.lang.ir import Memory
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 LARGEST_TENSOR = (1 << 31) - 1  # bytes: WGSL's offsets are i32
 TRANSFER_BYTES = 64 << 20  # the most that passes through staging memory at once
-TIMED_SIZES = 256  # that a recording remembers
 
 
 @dataclass(eq=False)
@@ -119,12 +118,7 @@ class WebGpuDevice(BatchingDevice):
             self.commands.write(segment, at, data[part])
 
     def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
-        if nbytes <= TRANSFER_BYTES:
-            return super().read(buffer, nbytes, offset) if nbytes else np.empty(0, np.uint8)
-        data = np.empty(nbytes, np.uint8)
-        for at in range(0, nbytes, TRANSFER_BYTES):
-            data[at : at + TRANSFER_BYTES] = super().read(buffer, min(TRANSFER_BYTES, nbytes - at), offset + at)
-        return data
+        return self.read_in_parts(buffer, nbytes, offset, TRANSFER_BYTES)
 
     def execute(self, runs: Sequence[WebGpuRecording], reads: Sequence[Read]) -> tuple[list[Bytes], float]:
         ranges, places, total = [], [], 0
@@ -262,10 +256,3 @@ class WebGpuRecording(GpuRecording):
             made = Dispatches(np.array(rows, np.int64).reshape(-1, 5), self._values.tobytes(), self._seconds)
             self._dispatches = self.tasks, made
         return self._dispatches[1]
-
-
-def grid_for(tasks: int, most: int) -> tuple[int, int, int]:
-    """A grid with at least `tasks` workgroups, few spare, and at most `most` along its first two axes."""
-    layers = -(-tasks // most**2)
-    lines = -(-tasks // (layers * most))
-    return -(-tasks // (layers * lines)), lines, layers

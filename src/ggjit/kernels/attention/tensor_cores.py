@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 
 from ggjit import dtypes, lang
+from ggjit.kernels.attention import opaque_tiles, paged
 from ggjit.kernels.attention.paged import Heads, Problem
 from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE
-from ggjit.kernels.attention.runs import Run, runs
+from ggjit.kernels.attention.runs import FEW, Run, runs
 from ggjit.kernels.attention.scoring import FLOOR, Scoring
-from ggjit.kernels.core.grid import has_tensor_cores, unravel
+from ggjit.kernels.core.grid import has_tensor_cores, has_tiles, unravel
 from ggjit.kernels.core.operands import LOWEST, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, I32, U32, WARP, Capabilities, Value
@@ -29,6 +30,13 @@ KEY_PITCH = 2 * PAGE + 16  # bytes. Padding puts eight rows in different banks.
 
 def suits(caps: Capabilities, cache: Source, heads: Heads) -> bool:
     return has_tensor_cores(caps) and cache.dtype == dtypes.F16 and heads.size % 16 == 0 and heads.size <= LARGEST
+
+
+def variants(caps: Capabilities, cache: Source, heads: Heads) -> Sequence[Callable[..., None]]:
+    """The kernels on matrix tiles, if those suit the device, the cache and the heads."""
+    if not has_tiles(caps, "f16") or cache.dtype != dtypes.F16 or heads.size % 16 or heads.size > LARGEST:
+        return ()
+    return [partial(paged.attend, most_tokens=FEW), opaque_tiles.attend] if caps.tiles else [attend]
 
 
 def attend(*sources: Source, heads: Heads, scoring: Scoring) -> None:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from ggjit import lang
 from ggjit.kernels.core.operands import Column, Operand, View
 from ggjit.lang import Index, Value
+from ggjit.lang.matrices import Element
+from ggjit.lang.tiles import tiles_of
 
 WORKGROUP = 256  # enough to hide latency on every GPU; a device or a compiled kernel may allow fewer
 
@@ -19,10 +21,15 @@ def is_gpu() -> bool:
     return lang.capabilities().lanes == 1
 
 
+def has_tiles(caps: lang.Capabilities, element: Element) -> bool:
+    """Whether a device has matrix tiles of that type, with the threads and shared memory that their kernels need."""
+    threads, nbytes = (WORKGROUP // 2, 32 << 10) if caps.tiles else (WORKGROUP, 48 << 10)
+    return caps.workgroup >= threads and caps.shared_bytes >= nbytes and tiles_of(caps, element) is not None
+
+
 def has_tensor_cores(caps: lang.Capabilities) -> bool:
-    """Whether a device has tensor cores, with the threads and shared memory that their kernels need."""
-    roomy = caps.workgroup >= WORKGROUP and caps.shared_bytes >= 48 << 10
-    return roomy and "matrix" in caps.features and caps.subgroup == lang.WARP
+    """Whether it has CUDA's tiles, whose layout is known."""
+    return has_tiles(caps, "f16") and not caps.tiles
 
 
 def workgroup_size(wanted: int = WORKGROUP) -> int:
