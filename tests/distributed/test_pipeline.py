@@ -108,8 +108,12 @@ def test_adapters_quantizing_and_a_middle_stage_and_then_closing(nodes, llama, t
     lora = adapters.write(tmp_path / "a.gguf", "llama", adapters.random_tensors(adapters.matrices(open_model(llama))))
     monkeypatch.chdir(llama.parent)  # which the stages' is not
     options = {"quant": "q8_0", "device": "cpu", "lora": (lora, 0.5), "cache_type": "f16"}
+    width = open_model(llama).tensors[adapters.TABLE].shape[1]
+    adapters.write_control_vector(options.setdefault("control_vectors", tmp_path / "v.gguf"), [1, 2], width)
     with gg.load(llama.name, stages=3, **options) as staged:
-        np.testing.assert_array_equal(staged.logits(IDS[:40]), gg.load(llama, **options).logits(IDS[:40]))
+        whole = gg.load(llama, **options)
+        for choice in ({}, {"lora": {0: -1}, "control_vectors": {0: 2}}):
+            np.testing.assert_array_equal(staged.logits(IDS[:40], **choice), whole.logits(IDS[:40], **choice))
         pids = [each.pid for each in cluster.stages(staged)]
     staged.close()
     with pytest.raises(gg.ArgumentError, match="closed"):

@@ -9,7 +9,7 @@ import ggjit as gg
 from ggjit.backends import get_device
 from ggjit.engine.stream import finish_all
 from ggjit.model import Model
-from ggjit.runtime.executor import BatchEntry
+from ggjit.runtime.executor import BatchEntry, LocalExecutor
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
@@ -172,7 +172,7 @@ def test_a_mixed_pass(tmp_path, name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("split", [{}, {"cpu_moe": True}, {"gpu_layers": 1}], ids=str)
+@pytest.mark.parametrize("split", [{}, {"cpu_moe": True}, {"gpu_layers": 1}], ids=["whole", "experts", "layers"])
 def test_a_mixed_pass_on_every_gpu(gpu, tmp_path, split):
     mixed_pass(variants.build(tmp_path / "model", "deepseek-v3"), tmp_path, device=devices.need(gpu), **split)
 
@@ -181,10 +181,14 @@ def test_a_mixed_pass_on_every_gpu(gpu, tmp_path, split):
 def test_the_prediction_layer_drafts_with_the_requests_adapters(tmp_path, monkeypatch):
     folder = nextn.build(tmp_path / "model", "qwen35")
     path = write(tmp_path / "a.gguf", open_model(folder), [adapters.TABLE, UP])
+    seen, start = set(), LocalExecutor.start
+
+    def watched(executor, entries, *args):
+        seen.update(each.sequence.adapters for each in entries if each.hidden is not None)
+        return start(executor, entries, *args)
+
+    monkeypatch.setattr(LocalExecutor, "start", watched)
     with gg.load(folder, device="cpu", threads=1, lora=(path, 0), draft="mtp") as model:
-        drafter, seen = model._engine._scheduler.speculator._model._executor, set()
-        indices = drafter._indices
-        monkeypatch.setattr(drafter, "_indices", lambda x: seen.update(e.sequence.adapters for e in x) or indices(x))
         answer = model.generate(IDS[:20], 40, temperature=0, ignore_eos=True, lora="a")
     assert seen == {(1.0,)}
     with gg.load(folder, device="cpu", threads=1, lora=path, draft=None) as model:
