@@ -1,8 +1,11 @@
 """nomic-bert: BERT with RoPE in place of learned positions, a gated MLP and no biases."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
+from ggjit.errors import UnsupportedError
 from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.decoder import Map
 from ggjit.nn.encoder import ACTIVATIONS, activation, encoder
 from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
@@ -28,14 +31,18 @@ _SWITCHED_OFF = (
 )
 
 
-def load(weights: Weights) -> Network:
+def _gated_mlp(weights: Weights, name: str) -> Map:
+    return GatedMlp.load(weights, name, ACTIVATIONS[activation(weights.settings, "silu")][1])
+
+
+def load(weights: Weights, mlp: Callable[[Weights, str], Map] = _gated_mlp) -> Network:
     settings, width = weights.settings, weights.width
     settings.choice("attention.causal", False)
-    shape, (_, gate) = AttentionShape.read(settings, width), ACTIVATIONS[activation(settings, "silu")]
+    shape = AttentionShape.read(settings, width)
     rotary = Rotary.load(weights, shape.size, "neox", BASE)
 
-    def blocks(weights: Weights, name: str) -> tuple[Attention, GatedMlp]:
-        return Attention.load(weights, name, width, shape, rotary, causal=False), GatedMlp.load(weights, name, gate)
+    def blocks(weights: Weights, name: str) -> tuple[Attention, Map]:
+        return Attention.load(weights, name, width, shape, rotary, causal=False), mlp(weights, name)
 
     return encoder(weights, blocks)
 
@@ -50,10 +57,12 @@ def _with_usual_keys(config: Settings) -> Settings:
 
 
 def map_checkpoint(config: Settings, classifier: bool = False) -> CheckpointMapping:
-    config.choice("moe_every_n_layers", 0)
+    if config.get("moe_every_n_layers"):
+        raise UnsupportedError(f"{config.origin} sets moe_every_n_layers; ggjit runs that model from its GGUF file")
     for key in _SWITCHED_OFF.split():
         config.choice(key, False)
-    config.choice("rotary_emb_fraction", 1), config.choice("rotary_emb_scale_base", None)
+    config.choice("rotary_emb_fraction", 1)
+    config.choice("rotary_emb_scale_base", None)
     config.choice("activation_function", "swiglu")
     model = EncoderMapper.read(config := _with_usual_keys(config), vocab_size=30528)
     width, hidden = model.width, model.hidden
