@@ -221,6 +221,8 @@ class Model:
         truncate: bool = False,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        lora: Choice = None,
+        control_vectors: Choice = None,
     ) -> NDArray[np.float32]:
         """(len(texts), width): a vector for each text or list of ids, as sentence-transformers gives. A str gives one.
 
@@ -229,19 +231,26 @@ class Model:
         generates and declares none needs it. A text that is longer than the model's own length is a ContextError,
         unless `truncate` cuts it. Each text follows `prompt`, the model's prompt `prompt_name`, or else its default.
         """
-        batch = [texts] if isinstance(texts, str) else texts
-        vectors = self._embedder.embed(batch, normalize, pooling, truncate, prompt, prompt_name)
+        batch, scales = [texts] if isinstance(texts, str) else texts, self.adapters.scales(lora, control_vectors)
+        vectors = self._embedder.embed(batch, normalize, pooling, truncate, prompt, prompt_name, scales)
         return np.asarray(vectors[0]) if isinstance(texts, str) else vectors
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, prompt: str | None = None, prompt_name: str | None = None
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        lora: Choice = None,
+        control_vectors: Choice = None,
     ) -> NDArray[np.float32]:
         """A raw score for each document, in their order: the higher, the better it answers `query`.
 
         A pair that is longer than the model's own length is cut. `prompt`, or the model's prompt `prompt_name`, is the
         instruction of a reranker that takes one, and otherwise goes before the query.
         """
-        return self._reranker.rerank(query, documents, prompt, prompt_name)
+        return self._reranker.rerank(query, documents, prompt, prompt_name, self.adapters.scales(lora, control_vectors))
 
     def hidden_states(self, ids: Iterable[int], layers: int | Iterable[int] | None = None) -> NDArray[np.float32]:
         """(layers, len(ids), width), numbered as in transformers: 0 is the embedding, and -1 is after the final norm.

@@ -31,6 +31,7 @@ class Embedder:
         truncate: bool,
         prompt: str | None,
         prompt_name: str | None,
+        adapters: tuple[float, ...],
     ) -> NDArray[np.float32]:
         pool, prefix = self.pooling.chosen(self._encoder, pooling, normalize), self._input.prompt(prompt, prompt_name)
         if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | Mapping):
@@ -53,6 +54,6 @@ class Embedder:
             if len(lists[-1]) <= skipped[-1]:
                 raise ArgumentError(f"text {number} has no tokens, and an embedding needs at least one")
         vectors = np.empty((len(lists), pool.size), np.float32)
-        for number, states in enumerate(self._states.final(lists, pool.rows)):
+        for number, states in enumerate(self._states.final(lists, pool.rows, adapters=adapters)):
             vectors[number] = pool(states, skipped[number])
         return vectors

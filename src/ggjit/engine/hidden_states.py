@@ -26,10 +26,14 @@ class HiddenStates:
         self._closed, self._prefillers = True, {}
 
     def final(
-        self, texts: Sequence[Ids], wanted: Callable[[int], int], token_types: Sequence[Ids] | None = None
+        self,
+        texts: Sequence[Ids],
+        wanted: Callable[[int], int],
+        token_types: Sequence[Ids] | None = None,
+        adapters: tuple[float, ...] = (),
     ) -> Iterator[NDArray[np.float32]]:
         """Yields, for each text, the final states of its last `wanted(length)` tokens."""
-        return self._prefiller(every_layer=False).each(texts, wanted, token_types)
+        return self._prefiller(every_layer=False).each(texts, wanted, token_types, adapters)
 
     def of_layers(self, tokens: Sequence[int], layers: int | Iterable[int] | None) -> NDArray[np.float32]:
         """(layers, tokens, width)"""

@@ -58,7 +58,11 @@ class Prefiller:
         self._trim()
 
     def each(
-        self, texts: Sequence[Ids], wanted: Callable[[int], int], types: Sequence[Ids] | None = None
+        self,
+        texts: Sequence[Ids],
+        wanted: Callable[[int], int],
+        types: Sequence[Ids] | None = None,
+        adapters: tuple[float, ...] = (),
     ) -> Iterator[NDArray[np.float32]]:
         """Yields, for each text, the results of its last `wanted(length)` tokens. Short texts share a batch."""
         executor, done, group = self.executor, 0, list[int]()
@@ -73,12 +77,13 @@ class Prefiller:
             return [entry(texts[at], types[at] if types else None) for at in group]
 
         def entry(text: Ids, kinds: Ids | None) -> BatchEntry:
-            sequence = SequenceState(short=executor.is_short(len(text)))
+            sequence = SequenceState(short=executor.is_short(len(text)), adapters=adapters)
             return BatchEntry(sequence, text, wanted(len(text)), token_types=kinds)
 
         while done < len(texts):
             if not executor.encoder and len(text := texts[done]) > self._chunk_size.get(executor, shared=True):
-                yield np.concatenate(list(self.chunks(text, wanted(len(text)), types=types[done] if types else None)))
+                chunks = self.chunks(text, wanted(len(text)), adapters=adapters, types=types[done] if types else None)
+                yield np.concatenate(list(chunks))
                 done += 1
                 continue
             results = self._run(next_group)

@@ -29,7 +29,12 @@ class Reranker:
         self._logits, self._states = Prefiller(engine), states
 
     def rerank(
-        self, query: str, documents: Iterable[str], prompt: str | None, prompt_name: str | None
+        self,
+        query: str,
+        documents: Iterable[str],
+        prompt: str | None,
+        prompt_name: str | None,
+        adapters: tuple[float, ...],
     ) -> NDArray[np.float32]:
         reader, head = PairInput.read(self._metadata, model_settings(self._metadata)), self._pooling
         answers = [] if head.ranks and head.modes else self._answer_tokens(reader)
@@ -48,9 +53,10 @@ class Reranker:
             texts.append(inputs.check_ids(ids, f"document {number}"))
             types.append(kinds)
         if answers:
-            rows = (logits[0, answers] for logits in self._logits.each(texts, lambda _: 1))
+            rows = (logits[0, answers] for logits in self._logits.each(texts, lambda _: 1, adapters=adapters))
             return np.array([row[0] - row[1:].sum() for row in rows], np.float32)
-        return np.array([head(states)[0] for states in self._states.final(texts, head.rows, types)], np.float32)
+        finals = self._states.final(texts, head.rows, types, adapters)
+        return np.array([head(states)[0] for states in finals], np.float32)
 
     def _answer_tokens(self, reader: PairInput) -> list[int]:
         """The token whose logit is the score, and any whose logit is taken from that.

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ggjit.engine.input_processor import check_ids_fit
 from ggjit.model import Model
 from ggjit.runtime.model_loader import model_settings
+from ggjit.server.adapters import answering_model, chosen_adapters
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Json
 from ggjit.server.limits import ALWAYS_READ, CHARACTERS_PER_TOKEN, check_text_fits, longest_first
@@ -51,9 +52,8 @@ async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
         return min(tokens, reader.length(model.context)) if request.truncate else tokens
 
     counts = await ctx.work(lambda: longest_first(count, inputs))
-    compute = partial(
-        model.embed, normalize=True, pooling=pooling, truncate=request.truncate, prompt_name=request.prompt_name
-    )
+    options = {"truncate": request.truncate, "prompt_name": request.prompt_name, **chosen_adapters(ctx, request)}
+    compute = partial(model.embed, normalize=True, pooling=pooling, **options)
     vectors: list[NDArray[np.float32]] = []
     for batch in batches(counts):
         vectors.extend(await ctx.compute(partial(compute, inputs[batch])))
@@ -68,7 +68,7 @@ async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
             for index, vector in enumerate(vectors)
         ]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(counts))
-        return {"object": "list", "data": data, "model": ctx.settings.name, "usage": usage}
+        return {"object": "list", "data": data, "model": answering_model(ctx, request), "usage": usage}
 
     return answer
 

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from ggjit.runtime.model_loader import model_settings
+from ggjit.server.adapters import answering_model, chosen_adapters
 from ggjit.server.embeddings import batches, readable
 from ggjit.server.exchange import Answer, Json
 from ggjit.server.limits import MAX_INPUTS
-from ggjit.server.schemas import Integer, Items, Schema
+from ggjit.server.schemas import AdapterFields, Integer, Items
 from ggjit.server.service import RequestContext
 from ggjit.weights.pair_input import PairInput
 
@@ -19,7 +20,7 @@ def _text(document: Any) -> Any:
     return document["text"] if isinstance(document, dict) and document.keys() == {"text"} else document
 
 
-class RerankRequest(Schema):
+class RerankRequest(AdapterFields):
     query: str
     documents: Annotated[Items[Annotated[str, BeforeValidator(_text)]], Field(min_length=1, max_length=MAX_INPUTS)]
     top_n: Annotated[Integer, Field(ge=1)] | None = None
@@ -35,7 +36,7 @@ async def rerank(ctx: RequestContext, request: RerankRequest) -> Answer:
     cut = partial(readable, model, reader.text)
     query, documents = cut(request.query), list(map(cut, request.documents))
     prompt = request.instruction and cut(request.instruction)
-    score = partial(model.rerank, query, prompt=prompt)
+    score = partial(model.rerank, query, prompt=prompt, **chosen_adapters(ctx, request))
     await ctx.work(partial(score, []))  # refuses a model that is no reranker
 
     def count() -> list[int]:
@@ -54,7 +55,8 @@ async def rerank(ctx: RequestContext, request: RerankRequest) -> Answer:
     def answer() -> Json:
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[: request.top_n]
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(counts))
-        return {"object": "list", "results": list(map(result, best)), "model": ctx.settings.name, "usage": usage}
+        name = answering_model(ctx, request)
+        return {"object": "list", "results": list(map(result, best)), "model": name, "usage": usage}
 
     return answer
 

@@ -422,8 +422,7 @@ class ChatRequest(GenerationRequest):
         return self
 
 
-class EmbeddingRequest(Schema):
-    model: str | None = None
+class EmbeddingRequest(AdapterFields):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     add_special_tokens: Literal[True] = True
