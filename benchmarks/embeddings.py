@@ -37,7 +37,7 @@ def peer(model: str, threads: int, texts: list[str]) -> Callable[[], Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--quants", nargs="+", default=["f32", "f16", "q8_0", "q5_0", "q4_0"])
+    parser.add_argument("--quants", nargs="+", default=["f32", "f16", "q8_0", "q5_1"])
     parser.add_argument("--sentences", type=int, default=2000)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)

@@ -38,7 +38,7 @@ def architecture_for(config: Settings, pooled: bool = False) -> tuple[Architectu
     if not classes and model_type is None:
         raise FormatError(f"{config.origin} has neither architectures nor model_type")
     head = None if pooled else next(filter(_HEAD.search, classes), None)
-    both_ways = config.values.get("use_bidirectional_attention")
+    both_ways = config.values.get("use_bidirectional_attention")  # all that tells EmbeddingGemma from Gemma 3
     for module in _modules("gemma-embedding" if model_type == "gemma3_text" and both_ways else model_type):
         ours = module.ARCHITECTURE.classes
         named = [kind for name in classes for each, kind in ours.items() if _is_of(name, each)]

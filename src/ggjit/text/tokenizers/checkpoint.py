@@ -31,7 +31,14 @@ MAX_SENTENCEPIECE_BYTES = 1 << 25
 MAX_TEMPLATE_BYTES = 1 << 20
 MAX_TEMPLATES = 64
 
-_OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "spiece.model", "tekken.json", "tiktoken.model")
+_OTHER_TOKENIZER_FILES = (
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "tekken.json",
+    "tiktoken.model",
+)
 
 # The scores that llama.cpp's converter gives to tokens that have none.
 _ADDED_SCORE = -1000.0
