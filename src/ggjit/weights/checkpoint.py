@@ -15,6 +15,7 @@ from ggjit.errors import DTypeError, FormatError, NotFoundError, UnsupportedErro
 from ggjit.gguf import LazyTensors, mxfp4
 from ggjit.gguf.files import unreadable
 from ggjit.gguf.reader import mapped_tensor
+from ggjit.gguf.values import Kind, remember
 from ggjit.ops import Tensor
 from ggjit.text import tokenizer_metadata
 from ggjit.text.json_files import read_json
@@ -22,7 +23,16 @@ from ggjit.text.tokenizers.checkpoint import MAX_VOCABULARY
 from ggjit.weights import fp8
 from ggjit.weights.generation_config import generation_metadata
 from ggjit.weights.lora import Adapter
-from ggjit.weights.mapping import OUTPUT, TABLE, Architecture, CheckpointMapping, Settings, TensorRule, text_config
+from ggjit.weights.mapping import (
+    MAX_HEADS,
+    OUTPUT,
+    TABLE,
+    Architecture,
+    CheckpointMapping,
+    Settings,
+    TensorRule,
+    text_config,
+)
 from ggjit.weights.registry import architecture_for, refuse_custom_code
 from ggjit.weights.safetensors import INDEX, WEIGHTS, StoredTensor, are_equal, read_safetensors
 from ggjit.weights.sentence_modules import HADAMARD_MANIFEST, read_modules, transformer_prefix
@@ -71,6 +81,7 @@ def read_checkpoint(root: Path, decoded: str = "f16") -> ModelFile:
     stored = fp8.with_scales(read_safetensors(folder), _config(folder), decoded)
     stored = _without_wrappers(stored, mapping)
     _keep_one_of_tied(stored, mapping)
+    lists = {key: _take_integers(stored, name, folder) for key, name in mapping.stored_settings.items()}
     # A checkpoint of the base class has no output matrix. Unless that is tied, it cannot generate.
     output = [each for each in mapping.weights if each.name == OUTPUT and not each.optional]
     headless = any(each.source not in stored for each in output)
@@ -90,7 +101,7 @@ def read_checkpoint(root: Path, decoded: str = "f16") -> ModelFile:
             loaders |= _loaders(folder, stored, nextn.weights, ["*"], "")
             mapping = replace(mapping, settings={**mapping.settings, **nextn.settings})
 
-    settings = {**mapping.settings, **modules.settings, **({HAS_OUTPUT: False} if headless else {})}
+    settings = {**mapping.settings, **lists, **modules.settings, **({HAS_OUTPUT: False} if headless else {})}
     metadata = {
         "general.architecture": architecture.architecture,
         "general.type": "model",
@@ -100,6 +111,13 @@ def read_checkpoint(root: Path, decoded: str = "f16") -> ModelFile:
         **tokenizer_metadata(folder, mapping.settings["vocab_size"], architecture.gemma4_tokenizer),
     }
     return ModelFile(metadata, LazyTensors(loaders), paths=(root,))
+
+
+def _take_integers(stored: dict[str, StoredTensor], name: str, folder: Path) -> Any:
+    found = stored.pop(name, None)
+    if not found or found.info.type != "i64" or len(found.info.shape) != 1 or found.info.shape[0] > MAX_HEADS:
+        raise FormatError(f"{quoted(folder)} lacks the tensor {name!r}, a short list of I64")
+    return remember(found.load().numpy().astype("u8").tolist(), Kind.UINT64)
 
 
 def _config(folder: Path) -> Settings:
