@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from ggjit.nn.attention import Attention, AttentionShape, PagedAttention, rows_like
+from ggjit.nn.decoder import Mixer
 from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch
+from ggjit.weights.mapping import Settings
 
 
 @dataclass(frozen=True)
@@ -53,3 +56,31 @@ class SharedAttention:
         if self.rotary:
             q = self.rotary(q, rows_like(q, batch.positions, batch))
         return self.output(self.attend.read(q, batch))
+
+
+@dataclass(frozen=True)
+class SharedCaches:
+    """Each layer after `last_writer` reads the cache of the last layer that writes one of its kind, sliding or full."""
+
+    windows: Sequence[int]  # of each layer, or 0
+    last_writer: int
+    _latest: dict[int, Attention | SharedAttention] = field(default_factory=dict)  # by window
+
+    @staticmethod
+    def read(settings: Settings, windows: Sequence[int]) -> SharedCaches:
+        key = "attention.shared_kv_layers"
+        writing = len(windows) - settings.count(key, 0, least=0, most=len(windows) - 1)
+        if set(windows[:writing]) != set(windows):
+            raise settings.invalid(key, settings.get(key), "small enough to leave each kind of layer a cache")
+        return SharedCaches(windows, writing - 1)
+
+    def load(self, weights: Weights, layer: str, load_own: Callable[[Weights, str, int], Attention]) -> Mixer:
+        """Call it for each layer in turn. `load_own` loads one that writes, given its window."""
+        index, window, first_reader = weights.index, self.windows[weights.index], self.last_writer + 1
+        if index >= first_reader:
+            self._latest[window] = SharedAttention.load(weights, layer, self._latest[window])
+        else:
+            own = load_own(weights, layer, window)
+            is_read = window in self.windows[first_reader:] and window not in self.windows[index + 1 : first_reader]
+            self._latest[window] = own.shared() if is_read else own
+        return self._latest[window]

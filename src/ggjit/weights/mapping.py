@@ -44,7 +44,7 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
-    def _scalar(self, key: str, default: Any) -> Any:
+    def of_layer(self, key: str, default: Any = None) -> Any:
         value = self.get(key, default)
         if self.layer is None or not isinstance(value, list):
             return value
@@ -53,7 +53,7 @@ class Settings:
         return value[self.layer]
 
     def count(self, key: str, default: int | None = None, most: int = (1 << 31) - 1, least: int = 1) -> int:
-        value = self._scalar(key, default)
+        value = self.of_layer(key, default)
         if isinstance(value, float) and value.is_integer():  # JSON has one kind of number, and some writers give 8192.0
             value = int(value)
         if isinstance(value, list) and len(value) > 1 and all(type(each) is int for each in value):
@@ -63,14 +63,14 @@ class Settings:
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
-        value = self._scalar(key, default)
+        value = self.of_layer(key, default)
         if isinstance(value, bool) or not isinstance(value, int | float) or not _MIN_F32 <= value <= _MAX_F32:
             raise self.invalid(key, value, "a positive number that f32 can hold")
         return float(value)
 
     def optional_number(self, key: str) -> float:
         """A positive number, or 0 where the key is absent or 0."""
-        return self.number(key) if self._scalar(key, None) else 0.0
+        return self.number(key) if self.of_layer(key) else 0.0
 
     def expect(self, key: str, used: float) -> None:
         """Refuses a value other than the one that the architecture always uses. To llama.cpp, 0 means unset."""
@@ -78,7 +78,7 @@ class Settings:
             raise UnsupportedError(f"{self.origin} sets {key} to {value!r:.80}, and ggjit supports only {used:g}")
 
     def flag(self, key: str, default: bool = False) -> bool:
-        value = self._scalar(key, default)
+        value = self.of_layer(key, default)
         if value not in (False, True):
             raise self.invalid(key, value, "true or false")
         return bool(value)

@@ -33,6 +33,28 @@ VARIANTS = {
         FILLS,
         optional=OPTIONAL,
     ),
+    "gemma3n": Variant(
+        {
+            "architectures": ["Gemma3nForCausalLM"],
+            **SIZES,
+            "model_type": "gemma3n_text",
+            "tie_word_embeddings": True,
+            "num_hidden_layers": 4,
+            "layer_types": [SLIDING, FULL] * 2,
+            "sliding_window": 21,
+            "rope_theta": 5000.0,
+            "final_logit_softcapping": 3.0,
+            "num_kv_shared_layers": 2,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": tiny.VOCAB,
+            "altup_num_inputs": 4,
+            "altup_active_idx": 0,
+            "laurel_rank": 32,
+            "activation_sparsity_pattern": [0.8, 0.0, 0.0, 0.0],
+        },
+        {**FILLS, "*.router_norm.weight": lambda random, shape: random.uniform(10, 30, shape)},
+        peer_runs=False,  # llama.cpp has the published sizes built in
+    ),
     "gemma4-moe": Variant(  # like 26B-A4B
         {
             "architectures": ["Gemma4ForConditionalGeneration"],

@@ -10,37 +10,28 @@ from ggjit.nn.experts import Mixture
 from ggjit.nn.linear import GatedMlp
 from ggjit.nn.per_layer_inputs import PerLayerBlock, PerLayerInputs
 from ggjit.nn.rotary import Rotary
-from ggjit.nn.shared_cache import SharedAttention
+from ggjit.nn.shared_cache import SharedCaches
 from ggjit.nn.sliding_window import layer_windows
 from ggjit.ops import Tensor
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch, Layer, Network
 from ggjit.weights.mapping import Architecture
 
-_SHARED = "attention.shared_kv_layers"
-
 
 def load(weights: Weights) -> Network:
     settings, width = weights.settings, weights.width
     windows = list(layer_windows(weights, PERIOD).values())
-    depth, full_layers = len(windows), [f"blk.{index}" for index, window in enumerate(windows) if not window]
-    # Each later layer reads the cache of the last of these that is of its kind, sliding or full.
-    caching = depth - settings.count(_SHARED, 0, least=0, most=depth - 1)
-    writers = {window: index for index, window in enumerate(windows[:caching])}
-    if not writers.keys() >= set(windows):
-        raise settings.invalid(_SHARED, depth - caching, "small enough to leave each kind of layer a cache")
+    caches = SharedCaches.read(settings, windows)
+    full_layers = [f"blk.{index}" for index, window in enumerate(windows) if not window]
     keys_as_values = not any(f"{name}.attn_{each}.weight" in weights for name in full_layers for each in ("v", "qkv"))
     size = settings.count("embedding_length_per_layer_input", 0, least=0)
-    inputs = PerLayerInputs.load(weights, size, caching - 1) if size else None
+    inputs = PerLayerInputs.load(weights, size, caches.last_writer) if size else None
     settings.expect("attention.scale", 1)
     settings.expect("embedding_scale", width**0.5)
     settings.choice("hidden_activation", "gelu_pytorch_tanh")
-    rotaries: dict[int, Rotary] = {}
-    latest: dict[int, Attention | SharedAttention] = {}  # both by window
+    rotaries: dict[int, Rotary] = {}  # by window
 
-    def load_attention(weights: Weights, name: str, window: int) -> Attention | SharedAttention:
-        if weights.index >= caching:
-            return SharedAttention.load(weights, name, latest[window])
+    def load_attention(weights: Weights, name: str, window: int) -> Attention:
         shape = AttentionShape.read(weights.settings, width, "_swa" if window else "")
         if window not in rotaries:
             rotaries[window] = (
@@ -48,15 +39,13 @@ def load(weights: Weights) -> Network:
                 if window  # in full layers, huge factors keep most of each head still
                 else Rotary.load(weights.requiring("rope_freqs.weight"), shape.size, "neox", FULL_BASE)
             )
-        attention = Attention.load(
+        return Attention.load(
             weights, name, width, shape, rotaries[window], norm_eps=weights.rms_eps, value_norm=True,
             keys_as_values=keys_as_values and not window, window=window, scale=1.0,
         )  # fmt: skip
-        return attention.shared() if weights.index == writers[window] and window in windows[caching:] else attention
 
     def load_layer(weights: Weights, name: str) -> Layer:
-        index, window = weights.index, windows[weights.index]
-        attention = latest[window] = load_attention(weights, name, window)
+        index, attention = weights.index, caches.load(weights, name, load_attention)
         block = DecoderLayer.load(weights, name, attention, GatedMlp.load(weights, name, ops.geglu))
         block = _with_experts(weights, name, block) if settings.get("expert_count") else block
         block, extra = block.with_post_norms(weights, name), inputs and PerLayerBlock.load(weights, name, inputs)
@@ -65,7 +54,7 @@ def load(weights: Weights) -> Network:
         def layer(x: Tensor, batch: Batch, last: bool) -> Tensor:
             if inputs and not index:
                 inputs.carry(x, batch)
-            x = block(x, batch, index == caching - 1)  # once every cache is written, only wanted rows go on
+            x = block(x, batch, index == caches.last_writer)  # once every cache is written, only wanted rows go on
             x = x + extra(x, batch) if extra else x
             return x if scale is None else x * scale
 

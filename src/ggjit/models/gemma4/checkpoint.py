@@ -25,7 +25,7 @@ _DEFAULTS = {
     "head_dim": 256,
     "rope_parameters": {"full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},
 }
-_TOWERS = ("*vision_tower.*", "*audio_tower.*", "*embed_vision.*", "*embed_audio.*", "*vision_embedder.*")
+TOWERS = ("*vision_tower.*", "*audio_tower.*", "*embed_vision.*", "*embed_audio.*", "*vision_embedder.*")
 
 
 def map_checkpoint(whole: Settings) -> CheckpointMapping:
@@ -38,9 +38,7 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     keys_as_values, bias = config.flag("attention_k_eq_v"), config.flag("attention_bias")
     layers = _layer_sizes(model, slides, keys_as_values)
     full, sliding = layers[-1], layers[slides.index(True)] if any(slides) else model
-    shared = config.count("num_kv_shared_layers", 0, least=0, most=depth - 1)
-    if set(slides[: depth - shared]) != set(slides):
-        raise config.invalid("num_kv_shared_layers", shared, "small enough to leave each kind of layer a cache")
+    shared = shared_layers(config, slides)
     hidden, doubled = config.count("intermediate_size"), config.flag("use_double_wide_mlp")
     hiddens = [hidden * (1 + (doubled and index >= depth - shared)) for index in range(depth)]
     size = 0 if unified else config.count("hidden_size_per_layer_input", 256, least=0)
@@ -64,16 +62,8 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     common = [*model.norms_on_both_sides(), TensorRule("layer_output_scale.weight", "layer_scalar", (1,))]
     if size:
         rows = config.count("vocab_size_per_layer_input", 262_144, least=model.vocab)
-        weights += [
-            TensorRule(PER_LAYER_TABLE, "model.embed_tokens_per_layer.weight", (rows, depth * size)),
-            TensorRule("per_layer_proj_norm.weight", "model.per_layer_projection_norm.weight", (size,)),
-            *linear("per_layer_model_proj", "model.per_layer_model_projection", (depth * size, width)),
-        ]
-        common += [
-            *linear("inp_gate", "per_layer_input_gate", (size, width)),
-            *linear("proj", "per_layer_projection", (width, size)),
-            TensorRule("post_norm.weight", "post_per_layer_input_norm.weight", (width,)),
-        ]
+        outer, inner_rules = per_layer_rules(model, size, rows)
+        weights, common = weights + outer, common + inner_rules
     if not unified and config.flag("enable_moe_block"):
         count, inner = config.count("num_experts", most=MAX_EXPERTS), config.count("moe_intermediate_size")
         used = config.count("top_k_experts", most=count)
@@ -83,10 +73,35 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
         attention = layer.attention(bias, bias) + layer.head_norms()
         if keys_as_values and not slides[index]:
             attention = [each for each in attention if not each.name.startswith("attn_v")]
-        if index >= depth - shared:  # published checkpoints have these, though nothing reads them
-            attention = [replace(each, optional=each.name.startswith(("attn_k", "attn_v"))) for each in attention]
+        attention = sharing(attention) if index >= depth - shared else attention
         weights += in_layer(index, common + attention + model.mlp(hiddens[index]))
-    return CheckpointMapping(settings, weights, computed, _TOWERS)
+    return CheckpointMapping(settings, weights, computed, TOWERS)
+
+
+def shared_layers(config: Settings, slides: list[bool]) -> int:
+    shared = config.count("num_kv_shared_layers", 0, least=0, most=len(slides) - 1)
+    if set(slides[: len(slides) - shared]) != set(slides):
+        raise config.invalid("num_kv_shared_layers", shared, "small enough to leave each kind of layer a cache")
+    return shared
+
+
+def sharing(attention: list[TensorRule]) -> list[TensorRule]:
+    """Published checkpoints have keys and values in a layer that reads another's, and newer ones do not."""
+    return [replace(each, optional=each.name.startswith(("attn_k", "attn_v"))) for each in attention]
+
+
+def per_layer_rules(model: DecoderMapper, size: int, rows: int) -> tuple[list[TensorRule], list[TensorRule]]:
+    """Those outside the layers, with the table first, and those of a layer."""
+    total, width = model.depth * size, model.width
+    return [
+        TensorRule(PER_LAYER_TABLE, "model.embed_tokens_per_layer.weight", (rows, total)),
+        TensorRule("per_layer_proj_norm.weight", "model.per_layer_projection_norm.weight", (size,)),
+        *linear("per_layer_model_proj", "model.per_layer_model_projection", (total, width)),
+    ], [
+        *linear("inp_gate", "per_layer_input_gate", (size, width)),
+        *linear("proj", "per_layer_projection", (width, size)),
+        TensorRule("post_norm.weight", "post_per_layer_input_norm.weight", (width,)),
+    ]
 
 
 def _layer_sizes(model: DecoderMapper, slides: list[bool], keys_as_values: bool) -> list[DecoderMapper]:
