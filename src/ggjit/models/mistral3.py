@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ggjit.models import llama
+from ggjit.models import llama, mistral4
 from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import DecoderLayer, decoder
 from ggjit.nn.rotary import Rotary
@@ -62,6 +62,8 @@ _YARN = {
 
 def map_checkpoint(whole: Settings) -> CheckpointMapping:
     text = mapping.text_config(whole)
+    if text.get("model_type") == "mistral4":
+        return mistral4.map_checkpoint(whole)
     kind = text.choice("model_type", "mistral", "ministral3", "ministral", "llama")
     defaults: dict[str, Any] = {"model_type": kind} | ({} if kind == "llama" else {"num_key_value_heads": 8})
     if kind == "ministral3":

@@ -15,7 +15,7 @@ from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
 from ggjit.ops.core.define import index_map
-from ggjit.ops.paged_attention import NO_WINDOW, Paging, cache_write, page_layout, paged_attention
+from ggjit.ops.paged_attention import NO_WINDOW, Paging, Picks, cache_write, page_layout, paged_attention
 from ggjit.ops.ragged_batch import last_positions
 from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
@@ -102,11 +102,11 @@ class PagedAttention:
         sinks = weights.vector(name, shape.heads) if name in weights else None
         return PagedAttention(state, shape.size**-0.5 if scale is None else scale, sinks, causal, score_mods, mask)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, picks: Picks | None = None) -> Tensor:
         """(tokens, heads, size) and twice (tokens, kv_heads, size), to (tokens, heads * size)."""
         batch.carried.update(zip(self.carried, (k, v), strict=False))
         self._write(k, v, batch)
-        return self.read(q, batch)
+        return self.read(q, batch, picks)
 
     def _write(self, k: Tensor, v: Tensor, batch: Batch) -> None:
         batch.states[self.state] = cache_write(batch.states[self.state], k, v, batch.paging(self.state))
@@ -115,7 +115,7 @@ class PagedAttention:
         keys, values = self.carried
         self._write(batch.carried[keys], batch.carried[values], batch)
 
-    def read(self, q: Tensor, batch: Batch) -> Tensor:
+    def read(self, q: Tensor, batch: Batch, picks: Picks | None = None) -> Tensor:
         """Attends to what this pass has already written. `q` may have only the wanted rows."""
         paging = batch.paging(self.state)
         window, limits = self.state.window, None
@@ -134,6 +134,7 @@ class PagedAttention:
             limits=limits,
             score_mods=self.score_mods,
             mask=self.mask,
+            picks=picks,
         )
         return attended.reshape(q.shape[0], -1)
 
@@ -152,6 +153,7 @@ class Attention:
     value_eps: float | None = None
     temperature: tuple[float, int, int] | None = None
     norms_after_rope: bool = False
+    pick: Callable[[Tensor, Batch], Picks] | None = None  # for sparse attention, from the layer's input
 
     @staticmethod
     def load(
@@ -213,7 +215,7 @@ class Attention:
             q, k = self.norms[0](q), self.norms[1](k)
         if self.temperature:
             q = q * _temperatures(batch.positions, *self.temperature)[:, None, None]
-        y = self.attend(q, k, v, batch)  # (tokens, heads * size)
+        y = self.attend(q, k, v, batch, self.pick(x, batch) if self.pick else None)  # (tokens, heads * size)
 
         def gate(at: Sequence[Value], both: Operand) -> Value:
             return both[at[0], at[1] + (at[1] // size + 1) * size]

@@ -68,7 +68,7 @@ def require_output(metadata: Mapping[str, Any]) -> None:
         )
 
 
-def find_tensor(tensors: Mapping[str, Tensor], name: str, *shape: int | None) -> Tensor:
+def find_tensor(tensors: Mapping[str, Tensor], name: str, *shape: int | None, indices: bool = False) -> Tensor:
     """The named tensor, checked against `shape`. A size of None matches any size but 0."""
     if name not in tensors:
         raise FormatError(f"the model lacks the tensor {name!r}; download or convert it again")
@@ -76,7 +76,9 @@ def find_tensor(tensors: Mapping[str, Tensor], name: str, *shape: int | None) ->
     if tensor.ndim != len(shape) or any(n != (m or n or 1) for n, m in zip(tensor.shape, shape, strict=True)):
         wanted = ", ".join(str(size or "any") for size in shape)
         raise ShapeError(f"the tensor {name!r} has shape {tensor.shape}, but the model's settings imply ({wanted})")
-    if tensor.dtype.name in INTEGER_TYPES:
+    if indices and tensor.dtype.name != "i32":
+        raise DTypeError(f"the tensor {name!r} holds indices, so it must be i32, not {tensor.dtype.name}")
+    if not indices and tensor.dtype.name in INTEGER_TYPES:
         raise DTypeError(f"the tensor {name!r} holds integers ({tensor.dtype.name}), which are not weights")
     for axis, size in enumerate(tensor.shape):
         if size > (most := MAX_SIDE if axis else _TABLES.get(name, MAX_SIDE)):
@@ -213,9 +215,9 @@ class Weights:
         """Allows the tensors whose names start so to go unread."""
         self._skipped.update(name for name in self._tensors if name.startswith(prefixes))
 
-    def find(self, name: str, *shape: int | None) -> Tensor:
+    def find(self, name: str, *shape: int | None, indices: bool = False) -> Tensor:
         """`find_tensor`, which also records that the tensor is used. Nothing is loaded yet."""
-        tensor = find_tensor(self._tensors, name, *shape)
+        tensor = find_tensor(self._tensors, name, *shape, indices=indices)
         self._found[name] = tensor.dtype.nbytes(tensor.size)
         return tensor
 

@@ -125,6 +125,7 @@ class TensorRule:
     optional: bool = False
     mxfp4: bool = False  # its two sources are the codes and the exponents of one tensor of `shape`
     last: tuple[int, ...] | None = None  # the shape of the last source, if it differs
+    indices: bool = False  # it holds integers, which GGUF has as I32
 
     @property
     def sources(self) -> tuple[str, ...]:
