@@ -10,7 +10,8 @@ from support import tiny
 
 TABLE = "token_embd.weight"
 ALPHA = 6.0
-NOT_PRODUCTS = ("position_embd", "token_types", "per_layer_token_embd", "conv")
+NOT_PRODUCTS = ("position_embd", "token_types", "per_layer_token_embd", "conv", "tid2eid", "_ape", "attn_rel_b")
+NOT_PRODUCTS += ("altup_proj", "altup_unembd_proj", "ssm_norm")
 
 
 def matrices(file):

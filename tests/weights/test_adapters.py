@@ -1,5 +1,7 @@
 """Adapters and control vectors that each request chooses."""
 
+import re
+
 import numpy as np
 import pytest
 from support import adapters, devices, nextn, variants
@@ -141,7 +143,8 @@ def test_an_adapter_that_overflows_harms_no_request_without_it(folder, tmp_path)
 def mixed_pass(folder, place, **options):
     """Checks one pass of sequences that differ in their scales and wanted rows, with all that can be adapted."""
     file = open_model(folder)
-    norms = {name: x.numpy()[..., ::-1] for name, x in file.tensors.items() if name.endswith("_norm.weight")}
+    names = [name for name in file.tensors if name.endswith("_norm.weight") and not re.search("ssm|indexer", name)]
+    norms = {name: file.tensors[name].numpy()[..., ::-1] for name in names}
     width = file.tensors[adapters.TABLE].shape[1]
     adapters.write_control_vector(place / "v.gguf", [1], width)
     lora = [write(place / "a.gguf", file), write(place / "b.gguf", file, seed=1, **norms)]

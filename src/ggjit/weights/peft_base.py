@@ -10,7 +10,7 @@ from typing import Any
 from ggjit.errors import FormatError, NotFoundError, quoted
 from ggjit.text.json_files import read_json
 from ggjit.weights.checkpoint import CONFIG, ModelFile, map_config
-from ggjit.weights.mapping import TABLE, CheckpointMapping, Settings
+from ggjit.weights.mapping import TABLE, Architecture, CheckpointMapping, Settings
 from ggjit.weights.peft import PeftAdapter
 from ggjit.weights.registry import architecture, architecture_for
 from ggjit.weights.sentence_modules import read_modules
@@ -90,7 +90,8 @@ def _from_file(path: Path, kind: str) -> CheckpointMapping:
 def _from_metadata(file: ModelFile, kind: str, model_type: str) -> CheckpointMapping:
     settings = Settings({key.removeprefix(f"{kind}."): x for key, x in file.metadata.items()}, "the model's metadata")
     config = Settings({**_config(settings, file), "model_type": model_type}, f"the {CONFIG} that the model implies")
-    return architecture(kind).ARCHITECTURE.map_checkpoint(config)
+    found: Architecture = architecture(kind).ARCHITECTURE
+    return found.map_checkpoint(config)
 
 
 def _config(settings: Settings, file: ModelFile) -> dict[str, Any]:
