@@ -26,7 +26,7 @@ GLM = {**V3, "max_position_embeddings": 202_752, "rms_norm_eps": 1e-5, "n_group"
 GLM |= {"qk_nope_head_dim": 192, "v_head_dim": 256}
 _FLASH = {"q_lora_rank": 768, "n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536}
 _V2 = {"n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1407, "norm_topk_prob": False}
-_V2 |= {"max_position_embeddings": 2048, "first_k_dense_replace": 0, "routed_scaling_factor": 1}
+_V2 |= {"max_position_embeddings": 2048, "first_k_dense_replace": 0, "routed_scaling_factor": 1, "num_mtp_layers": 0}
 _DEFAULTS = {
     "deepseek_v2": {**V3, **_V2, **dict.fromkeys(("num_experts_per_tok", "n_group", "topk_group"))},
     "deepseek_v3": V3,

@@ -24,6 +24,7 @@ def load(weights: Weights, rope_mode: str = "neox", shares: Sequence[int] = ()) 
             pick = earlier_picks
             weights.pass_over(f"{name}.indexer.")
         elif f"{name}.nextn.eh_proj.weight" not in weights or f"{name}.indexer.attn_k.weight" in weights:
+            assert attention.rotary
             pick = Indexer.load(
                 weights, name, rank, attention.rotary.changed(mode=rope_mode), weights.index + 1 in shares
             )

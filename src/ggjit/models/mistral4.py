@@ -21,6 +21,7 @@ _DEFAULTS = {
     "n_group": 1,
     "topk_group": 1,
     "routed_scaling_factor": 1,
+    "num_mtp_layers": 0,
 }
 
 

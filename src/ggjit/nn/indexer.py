@@ -23,6 +23,11 @@ MAX_TOP_K = 1 << 16
 PICKS = "picks"  # the name under which they are carried to later layers
 
 
+def key_type(weights: Weights) -> dtypes.DType:
+    """Caches that are small anyway are not quantized."""
+    return dtypes.F32 if weights.cache_type == dtypes.F32 else dtypes.F16
+
+
 @dataclass(frozen=True)
 class Indexer:
     """It leaves out the reference's Hadamard rotation and its positive factors, which change no ranking."""
@@ -41,13 +46,12 @@ class Indexer:
         settings, name = weights.settings, f"{layer}.indexer"
         heads = settings.count("attention.indexer.head_count", most=MAX_HEADS)
         size = settings.count("attention.indexer.key_length", least=rotary.options["n_dims"], most=MAX_HEAD_SIZE)
-        dtype = dtypes.F32 if weights.cache_type == dtypes.F32 else dtypes.F16
         return Indexer(
             Linear.load(weights, f"{name}.attn_q_b", heads * size, query_rank),
             Linears.load(weights, {f"{name}.attn_k": size, f"{name}.proj": heads}, weights.width),
             LayerNorm(*(weights.vector(f"{name}.k_norm.{part}", size) for part in ("weight", "bias")), NORM_EPS),
             rotary,
-            weights.declare(CacheSpec(layer, "pages", (size, PAGE), dtype)),
+            weights.declare(CacheSpec(layer, "pages", (size, PAGE), key_type(weights))),
             min(settings.count("attention.indexer.top_k", most=MAX_TOP_K), weights.context),
             weights.context,
             shared,

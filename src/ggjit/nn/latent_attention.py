@@ -84,7 +84,7 @@ class LatentAttention:
     down: Linears  # to the query or its low-rank form, and to the latent beside its key
     query_up: tuple[Norm, Linear] | None
     norm: Norm
-    rotary: Rotary
+    rotary: Rotary | None
     keys: Tensor
     values: Tensor
     changes: tuple[LowRank | None, ...]  # of the keys and of the values
@@ -142,7 +142,7 @@ class LatentAttention:
         q = q.reshape(tokens, shape.heads, shape.plain + shape.rope)
         if self.temperature:
             q = q * _temperatures(batch.positions, *self.temperature, first=0)[:, None, None]
-        rotary = self.rotary.for_batch(batch)
+        rotary = self.rotary.for_batch(batch) if self.rotary else lambda x, _: x
         latents, key = self.norm(both[:, : shape.rank]), rotary(both[:, None, shape.rank :], batch.positions)
         cache = batch.states[self.state] = latent_write(batch.states[self.state], latents, key[:, 0], paging)
         times, plain = partial(mul_mat_planned, plan=plan, slots=shape.heads), q[..., : shape.plain]

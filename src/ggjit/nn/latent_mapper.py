@@ -8,11 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from ggjit import ops
-from ggjit.nn.experts import SIGMOID, SOFTMAX
 from ggjit.nn.latent_attention import GAIN, LOG_MULTIPLIER, LatentShape
-from ggjit.weights import mapping
-from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
-from ggjit.weights.mapping import MAX_LAYERS, CheckpointMapping, Settings, TensorRule, in_layer, linear
+from ggjit.weights import deepseek_mapper, mapping
+from ggjit.weights.decoder_mapper import DecoderMapper
+from ggjit.weights.mapping import CheckpointMapping, Settings, TensorRule, linear
 
 # transformers' defaults for DeepSeek-V3. Its relatives change some.
 V3: Mapping[str, Any] = {
@@ -31,6 +30,7 @@ V3: Mapping[str, Any] = {
     "topk_group": 4,
     "norm_topk_prob": True,
     "routed_scaling_factor": 2.5,
+    "num_mtp_layers": 1,
 }
 
 
@@ -56,34 +56,6 @@ def _rope(config: Settings, size: int, share: float) -> dict[str, Any]:
     return settings
 
 
-def _routing(config: Settings, sigmoid: bool) -> dict[str, Any]:
-    config.choice("scoring_func", "sigmoid" if sigmoid else "softmax")
-    method = config.choice("topk_method", *(["noaux_tc"] if sigmoid else ["greedy", "group_limited_greedy"]))
-    experts, groups = (
-        config.count("n_routed_experts", most=MAX_EXPERTS),
-        1 if method == "greedy" else config.count("n_group"),
-    )
-    return {
-        "expert_count": experts,
-        "expert_used_count": config.count("num_experts_per_tok", most=experts),
-        "expert_shared_count": config.count("n_shared_experts", least=0),
-        "expert_feed_forward_length": config.count("moe_intermediate_size"),
-        "expert_group_count": groups,
-        "expert_group_used_count": config.count("topk_group", most=groups) if groups > 1 else 1,
-        "expert_gating_func": SIGMOID if sigmoid else SOFTMAX,
-        "expert_weights_norm": config.flag("norm_topk_prob"),
-        "expert_weights_scale": config.number("routed_scaling_factor"),
-    }
-
-
-def _dense_layers(model: DecoderMapper) -> int:
-    if not (kinds := model.config.texts("mlp_layer_types", MAX_LAYERS)):
-        return model.config.count("first_k_dense_replace", least=0)
-    dense = kinds.count("dense")
-    model.config.choice("mlp_layer_types", ["dense"] * dense + ["sparse"] * (model.depth - dense))
-    return dense
-
-
 def _attention(shape: LatentShape, width: int) -> list[TensorRule]:
     queries, rank = shape.heads * (shape.plain + shape.rope), shape.query_rank
     expansion = (shape.heads * (shape.plain + shape.value), shape.rank)
@@ -104,17 +76,6 @@ def _attention(shape: LatentShape, width: int) -> list[TensorRule]:
     ]
 
 
-def _nextn_weights(model: DecoderMapper) -> list[TensorRule]:
-    width, table = model.width, (model.vocab, model.width)
-    return [
-        *linear("nextn.eh_proj", "eh_proj", (width, 2 * width)),
-        *(TensorRule(f"nextn.{name}.weight", f"{name}.weight", (width,)) for name in ("enorm", "hnorm")),
-        TensorRule("nextn.shared_head_norm.weight", "shared_head.norm.weight", (width,), optional=True),
-        TensorRule("nextn.shared_head_head.weight", "shared_head.head.weight", table, optional=True),
-        TensorRule("nextn.embed_tokens.weight", "embed_tokens.weight", table, optional=True),
-    ]
-
-
 def map_layers(
     model: DecoderMapper,
     sigmoid: bool = True,
@@ -122,8 +83,7 @@ def map_layers(
     rotated_share: float = 1,
 ) -> CheckpointMapping:
     """`more` gives a layer's further tensors, and `rotated_share` is what the config must call its partial RoPE."""
-    config, hidden = model.config, model.config.count("intermediate_size")
-    config.choice("hidden_act", "silu", "swish")
+    config = model.config
     for key, only in {"attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1, "rope_interleave": True}.items():
         config.choice(key, only)
     shape = LatentShape(
@@ -134,11 +94,8 @@ def map_layers(
         config.count("qk_rope_head_dim", most=mapping.MAX_HEAD_SIZE),
         config.count("v_head_dim"),
     )
-    dense = _dense_layers(model)
     settings = {
         **model.settings(),
-        "feed_forward_length": hidden,
-        "leading_dense_block_count": dense,
         "attention.head_count_kv": 1,
         "attention.q_lora_rank": shape.query_rank,
         "attention.kv_lora_rank": shape.rank,
@@ -147,23 +104,5 @@ def map_layers(
         "attention.key_length_mla": shape.plain + shape.rope,
         "attention.value_length_mla": shape.value,
         **_rope(config, shape.rope, rotated_share),
-        **_routing(config, sigmoid),
     }
-    experts, narrow, shared = (settings[f"expert_{key}"] for key in ("count", "feed_forward_length", "shared_count"))
-    mixture = model.experts(experts, narrow)
-    if shared:
-        mixture += model.mlp(shared * narrow, "mlp.shared_experts", suffix="_shexp")
-    if sigmoid:
-        mixture.append(TensorRule("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (experts,)))
-    weights, attention = model.outer_weights(), model.norms() + _attention(shape, model.width)
-    for index in range(model.depth):
-        weights += in_layer(index, attention + more(index) + (model.mlp(hidden) if index < dense else mixture))
-    extra = config.count(
-        "num_nextn_predict_layers", config.get("num_mtp_layers", int(sigmoid)), most=MAX_LAYERS, least=0
-    )
-    predictors = [f"model.layers.{model.depth + number}.*" for number in range(extra)]
-    layer = (
-        attention + more(model.depth) + (model.mlp(hidden) if model.depth < dense else mixture) + _nextn_weights(model)
-    )
-    nextn = CheckpointMapping({"block_count": model.depth + 1, "nextn_predict_layers": 1}, in_layer(model.depth, layer))
-    return CheckpointMapping(settings, weights, ignored=predictors, nextn=nextn if extra else None)
+    return deepseek_mapper.map_layers(model, settings, model.norms() + _attention(shape, model.width), sigmoid, more)

@@ -53,36 +53,38 @@ def latent_attention(
     or only its `picks`.
     """
     _check(cache, absorbed, roped, axes=3)
-    (tokens, heads, rank), device = absorbed.shape, absorbed._ref.node.device
-    one_split = 4 * bound(tokens) * bound(heads) * (rank + TAIL)
-    most = min(CPU_SPLITS if device.caps.lanes > 1 else GPU_SPLITS, PARTIAL_BYTES // max(one_split, 1))
-    splits = next((count for count in range(most, 1, -1) if device.bindings_for(count * one_split) == 1), 1)
-    coding = coding_of(cache.shape, cache.dtype)
-    options = (
-        ("heads", paged.Heads(rank, splits, rope=roped.shape[2], coding=coding, picked=bool(picks))),
-        ("scoring", Scoring()),
-    )
-    attend = Schedule("latent_attention", paged.attend, options)
-    inputs = [(x, Read.STORED) for x in (rotated(absorbed, coding), rotated(roped, coding), cont(cache))]
-    shape = (splits, tokens, heads, rank + TAIL * (splits > 1))
-    indices = *where.indices(tokens), *(picks.indices(tokens) if picks else ())
-    partial = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), NO_WINDOW], indices=indices)
-    if splits == 1:
+    coding, rank, splits = coding_of(cache.shape, cache.dtype), absorbed.shape[2], splits_for(absorbed)
+    heads = paged.Heads(rank, splits, rope=roped.shape[2], coding=coding, picked=int(bool(picks)), final=splits == 1)
+    partial = partial_results([rotated(x, coding) for x in (absorbed, roped)], cache, where, scale, heads, picks)
+    if heads.final:
         return rotated(partial[0], coding)
 
-    def merge(at: Sequence[Value], partial: Operand, positions: Operand, window: Value) -> Value:
-        return paged.merge((at[0], at[1] * rank + at[2]), partial, None, [positions], window, rank)
+    def merge(at: Sequence[Value], partial: Operand, last: Operand, window: Value) -> Value:
+        return paged.merge((at[0], at[1] * rank + at[2]), [(partial, [last])], None, window, rank)
 
-    merged = index_map(
-        "merge",
-        merge,
-        absorbed.shape,
-        dtypes.F32,
-        partial,
-        indices=[picks.last if picks else where.positions],
-        scalars=[NO_WINDOW],
-    )
+    last = picks.last if picks else where.positions
+    merged = index_map("merge", merge, absorbed.shape, dtypes.F32, partial, indices=[last], scalars=[NO_WINDOW])
     return rotated(merged, coding)
+
+
+def splits_for(q: Tensor) -> int:
+    """The most splits of a token's keys whose results there is room for."""
+    (tokens, heads, rank), device = q.shape, q._ref.node.device
+    one_split = 4 * bound(tokens) * bound(heads) * (rank + TAIL)
+    most = min(CPU_SPLITS if device.caps.lanes > 1 else GPU_SPLITS, PARTIAL_BYTES // max(one_split, 1))
+    return next((count for count in range(most, 1, -1) if device.bindings_for(count * one_split) == 1), 1)
+
+
+def partial_results(
+    queries: Sequence[Tensor], cache: Tensor, where: Paging, scale: float, heads: paged.Heads, picks: Picks | None
+) -> Tensor:
+    """(splits, T, H, rank + TAIL), for `paged.merge`. A final result has no tail."""
+    tokens, count, rank = queries[0].shape
+    attend = Schedule("latent_attention", paged.attend, (("heads", heads), ("scoring", Scoring())))
+    inputs = [(x, Read.STORED) for x in (*queries, cont(cache))]
+    indices = *where.indices(tokens), *(picks.indices(tokens) if picks else ())
+    shape = heads.splits, tokens, count, rank + TAIL * (not heads.final)
+    return apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), NO_WINDOW], indices=indices)
 
 
 def head_plan(positions: Tensor, heads: Size) -> Tensor:

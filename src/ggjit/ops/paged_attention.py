@@ -180,7 +180,7 @@ def paged_attention(
     check_indices("attention", *ahead)
     window, sink_count = min(window or NO_WINDOW, NO_WINDOW), len(logits)
     coding = coding_of(cache.shape, cache.dtype)
-    shared = replace(paged.Heads.paged(q._ref.node.device.caps, size, group, coding), picked=bool(picks))
+    shared = replace(paged.Heads.paged(q._ref.node.device.caps, size, group, coding), picked=int(bool(picks)))
     tuned = None if picks else self_test(size, shared.group, QUANTIZED.get(cache.dtype, cache.dtype))
     attend = Schedule(
         "attention", paged.attend, (("heads", shared), ("scoring", Scoring(tuple(score_mods), mask))), tuned=tuned
@@ -191,7 +191,7 @@ def paged_attention(
     splits = apply(attend, shape, dtypes.F32, inputs, [real("scale", scale), window], indices=indices)
 
     def merge(at: Sequence[Value], partial: Operand, *rest: Any) -> Value:
-        return paged.merge(at, partial, rest[0] if sink_count else None, rest[sink_count:-1], rest[-1], size)
+        return paged.merge(at, [(partial, rest[sink_count:-1])], rest[0] if sink_count else None, rest[-1], size)
 
     # With the heads side by side, the merge fuses into the matmul that follows.
     flat, places = (tokens, heads * size), [where.positions, *ahead]

@@ -1,6 +1,6 @@
 """Maps the layers that DeepSeek's checkpoints and GLM's have in common: a few dense MLPs, then experts, then MTP."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
@@ -12,8 +12,6 @@ UNSET, SOFTMAX, SIGMOID = range(3)  # GGUF's numbers for gating functions
 def _routing(config: Settings, sigmoid: bool) -> dict[str, Any]:
     config.choice("scoring_func", "sigmoid" if sigmoid else "softmax")
     method = config.choice("topk_method", *(["noaux_tc"] if sigmoid else ["greedy", "group_limited_greedy"]))
-    if not sigmoid:  # DeepSeek's code, transformers and llama.cpp each do something different with it
-        config.choice("norm_topk_prob", False)
     experts = config.count("n_routed_experts", most=MAX_EXPERTS)
     groups = 1 if method == "greedy" else config.count("n_group")
     return {
@@ -29,6 +27,14 @@ def _routing(config: Settings, sigmoid: bool) -> dict[str, Any]:
     }
 
 
+def _dense_layers(model: DecoderMapper) -> int:
+    if not (kinds := model.config.texts("mlp_layer_types", MAX_LAYERS)):
+        return model.config.count("first_k_dense_replace", 0, least=0)
+    dense = kinds.count("dense")
+    model.config.choice("mlp_layer_types", ["dense"] * dense + ["sparse"] * (model.depth - dense))
+    return dense
+
+
 def _nextn_weights(model: DecoderMapper) -> list[TensorRule]:
     width, table = model.width, (model.vocab, model.width)
     return [
@@ -41,12 +47,19 @@ def _nextn_weights(model: DecoderMapper) -> list[TensorRule]:
 
 
 def map_layers(
-    model: DecoderMapper, own: Mapping[str, Any], attention: list[TensorRule], sigmoid: bool = True
+    model: DecoderMapper,
+    own: Mapping[str, Any],
+    attention: list[TensorRule],
+    sigmoid: bool = True,
+    more: Callable[[int], list[TensorRule]] = lambda _: [],
 ) -> CheckpointMapping:
-    """Adds the MLPs to a model's `own` settings, and its rules for attention and norms. Its config has its defaults."""
+    """Adds the MLPs to a model's `own` settings, and its rules for attention and norms. Its config has its defaults.
+
+    `more` gives the rules that only some layers have.
+    """
     config = model.config
     config.choice("hidden_act", "silu", "swish")
-    hidden, dense = config.count("intermediate_size"), config.count("first_k_dense_replace", 0, least=0)
+    hidden, dense = config.count("intermediate_size"), _dense_layers(model)
     settings = {**own, "feed_forward_length": hidden, "leading_dense_block_count": dense, **_routing(config, sigmoid)}
     experts, narrow, shared = (settings[f"expert_{key}"] for key in ("count", "feed_forward_length", "shared_count"))
     mixture = model.experts(experts, narrow)
@@ -55,8 +68,8 @@ def map_layers(
     if sigmoid:
         mixture.append(TensorRule("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (experts,)))
 
-    def layer(index: int, *more: TensorRule) -> list[TensorRule]:
-        return in_layer(index, [*attention, *(model.mlp(hidden) if index < dense else mixture), *more])
+    def layer(index: int, *last: TensorRule) -> list[TensorRule]:
+        return in_layer(index, [*attention, *more(index), *(model.mlp(hidden) if index < dense else mixture), *last])
 
     weights = model.outer_weights() + [rule for index in range(model.depth) for rule in layer(index)]
     extra = config.count("num_nextn_predict_layers", config.get("num_mtp_layers", 0), most=MAX_LAYERS, least=0)

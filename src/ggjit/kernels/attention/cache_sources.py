@@ -85,12 +85,15 @@ class LatentSource(KVSource):
 
 
 class PickedSource(KVSource):
-    """The keys of another source that are listed for one token. Key n is the nth of that list."""
+    """The keys of another source that are listed for one token. Key n is the nth of that list.
+
+    If a key stands for `ratio` tokens, the list counts in those, and a key lies in the page of its last token.
+    """
 
     stretch = PAGE
 
-    def __init__(self, whole: KVSource, pages: Pages, picks: Row) -> None:
-        self.whole, self.pages, self.picks = whole, pages, picks
+    def __init__(self, whole: KVSource, pages: Pages, picks: Row, ratio: int) -> None:
+        self.whole, self.pages, self.picks, self.ratio = whole, pages, picks, ratio
         self.key_size, self.value_size, self.values_in_keys = whole.key_size, whole.value_size, whole.values_in_keys
         self.load_width = whole.load_width
 
@@ -101,8 +104,9 @@ class PickedSource(KVSource):
         return lang.index(0), key
 
     def _place(self, key: Value) -> tuple[Value, Value]:
-        position = lang.maximum(lang.index(self.picks[lang.minimum(key, self.picks.size - 1)]), 0)
-        return self.pages.clamped(position // PAGE), position % PAGE
+        pick = lang.maximum(lang.index(self.picks[lang.minimum(key, self.picks.size - 1)]), 0)
+        position = pick * self.ratio + (self.ratio - 1)
+        return self.pages.clamped(position // PAGE), position % PAGE // self.ratio
 
     def element(self, page: Value, half: int, slot: Value, d: Value) -> Value:
         page, slot = self._place(page * PAGE + slot)

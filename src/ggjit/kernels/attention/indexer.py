@@ -80,7 +80,7 @@ def write(output: Source, keys: Source, *batch: Source, ratio: int) -> None:
     with row_slices(k.shape, k.reduces) as mine:
         pages, row = Pages(mine.outer[0], cache.shape[0], *batch), k.row(mine.outer)
         (page, good), slot = pages.own(), pages.position % PAGE
-        with lang.when(good & (slot % ratio).eq(ratio - 1)):
+        with lang.when(good & (pages.position % ratio).eq(ratio - 1)):
             mine.each(row.f32, lambda d, x: cache.__setitem__((page, d, slot // ratio), storable(x, cache.dtype)))
 
 

@@ -41,7 +41,8 @@ class Heads:
     groups: int = 1  # for each key head
     rope: int | None = None  # for a latent cache: the dimensions that follow the latent in a key
     coding: Coding | None = None  # of a quantized cache
-    picked: bool = False  # each token has a list of keys, and its limit is the last place in that list
+    picked: int = 0  # with `Picks`, the tokens that a key stands for. A token's limit is then its last pick.
+    final: bool = False  # there is one split, and no merge follows
 
     @staticmethod
     def paged(caps: Capabilities, size: int, per_key_head: int, coding: Coding | None) -> "Heads":
@@ -55,11 +56,11 @@ class Heads:
 class Problem:
     """A kernel's arguments. It takes (T, H, D) queries to (splits, T, H, D + TAIL) partial results.
 
-    Over a latent cache a query has two parts, and a lone split's result is final.
+    Over a latent cache with a `rope`, a query has two parts.
     """
 
     def __init__(self, output: Source, *sources: Source, heads: Heads, scoring: Scoring) -> None:
-        parts = 1 if heads.rope is None else 2
+        parts = 2 if heads.rope else 1
         self.out, self.heads, self.scoring = View(output, writable=True), heads, scoring
         self.queries, (self.cache, *rest) = [Operand(part) for part in sources[:parts]], sources[parts:]
         self._batch, self._limits = rest[:3], rest[3:-2]
@@ -129,9 +130,9 @@ class _Task(Task):
             self.source = problem.paged_source(self.pages, number // heads.groups)
         else:
             self.source = LatentSource(problem.cache, heads.size, heads.rope, self.pages, heads.coding)
-            self.rows, self.final = lang.minimum(problem.query_heads - self.first_head, group), heads.splits == 1
+            self.rows, self.final = lang.minimum(problem.query_heads - self.first_head, group), heads.final
         if problem.picks:
-            self.source = PickedSource(self.source, self.pages, picks := problem.picks.row((token,)))
+            self.source = PickedSource(self.source, self.pages, picks := problem.picks.row((token,)), heads.picked)
             self.scale = lang.select(picks[0] < 0, math.nan, self.scale)
 
     def join_run(self) -> None:
@@ -176,27 +177,34 @@ class _Task(Task):
 
 
 def merge(
-    at: Sequence[Value], partial: Operand, sinks: Operand | None, places: Sequence[Operand], window: Value, size: int
+    at: Sequence[Value],
+    parts: Sequence[tuple[Operand, Sequence[Operand]]],
+    sinks: Operand | None,
+    window: Value,
+    size: int,
 ) -> Value:
-    """An element of the (T, heads * size) result, from the (splits, T, heads, size + TAIL) partial results.
+    """An element of the (T, heads * size) result.
 
-    `places` are the positions, and then the limits if there are any.
+    Each of `parts` is the (splits, T, heads, size + TAIL) partial results over some keys, with the positions and then
+    any limits. After the first part, a negative limit means no keys.
     """
     token, head, dimension = at[0], at[1] // size, at[1] % size
 
-    def split(number: Index) -> list[Value]:
+    def split(partial: Operand, number: Index) -> list[Value]:
         return [partial[number, token, head, column] for column in (dimension, size, size + 1)]
 
-    total, peak, weight = map(lang.Var, split(0))
-    position, last = (lang.maximum(lang.index(each[token]), 0) for each in (places[0], places[-1]))
-    with lang.loop(1, KeyRange(position, last, window).splits(partial.shape[0], partial.shape[1])) as number:
-        its_total, its_peak, its_weight = split(number)
-        higher = its_peak > peak.value
-        shrink = lang.exp(-abs(its_peak - peak.value))
-        old, new = lang.select(higher, shrink, 1.0), lang.select(higher, 1.0, shrink)
-        total.value = total.value * old + its_total * new
-        weight.value = weight.value * old + its_weight * new
-        peak.value = lang.maximum(its_peak, peak.value)
+    total, peak, weight = map(lang.Var, split(parts[0][0], 0))
+    for later, (partial, places) in enumerate(parts):
+        position, last = (lang.maximum(lang.index(each[token]), 0) for each in (places[0], places[-1]))
+        splits = KeyRange(position, last, window).splits(partial.shape[0], partial.shape[1])
+        with lang.loop(0, lang.select(places[-1][token] < 0, 0, splits)) if later else lang.loop(1, splits) as number:
+            its_total, its_peak, its_weight = split(partial, number)
+            higher = its_peak > peak.value
+            shrink = lang.exp(-abs(its_peak - peak.value))
+            old, new = lang.select(higher, shrink, 1.0), lang.select(higher, 1.0, shrink)
+            total.value = total.value * old + its_total * new
+            weight.value = weight.value * old + its_weight * new
+            peak.value = lang.maximum(its_peak, peak.value)
     if sinks is not None:
         weight.value += lang.exp(lang.minimum(sinks[head].cast(lang.F32) - peak.value, LARGEST_EXPONENT))
     return total.value * (1.0 / weight.value)
