@@ -6,6 +6,10 @@ import pytest
 
 import ggjit as gg
 from ggjit import ArgumentError, RangeError, ShapeError, UnsupportedError
+from ggjit.kernels.recurrent.chunked import Chunked
+from ggjit.kernels.recurrent.recurrence import Heads
+from ggjit.lang import Capabilities
+from ggjit.ops.recurrences import DELTA_BY_HEAD, MAMBA_2
 
 B, T, H, D = 2, 7, 4, 8
 rng = np.random.default_rng(0)
@@ -95,3 +99,13 @@ ERRORS = [
 def test_bad_input_is_named(act, error, words):
     with pytest.raises(error, match=re.escape(words)):
         act()
+
+
+@pytest.mark.parametrize("subgroup", [1, 32])
+@pytest.mark.parametrize(
+    ("rule", "values", "keys"), [(MAMBA_2, 64, 128), (MAMBA_2, 80, 128), (DELTA_BY_HEAD, 128, 128)]
+)
+def test_published_heads_have_the_chunked_form_on_a_small_gpu(rule, values, keys, subgroup):
+    caps = Capabilities(workgroup=256, shared_bytes=32 << 10, subgroup=subgroup)
+    assert Chunked.fitting(caps, Heads(rule, keys, values)).tokens == 16
+    assert Chunked.fitting(caps.portable(), Heads(rule, keys, values)) is None

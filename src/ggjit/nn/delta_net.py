@@ -85,11 +85,15 @@ class DeltaNet:
         tokens, keys = x.shape[0], self.shape.key_heads
         channels, gate, beta, alpha = self.inputs(x)
         qkv = ops.silu(self.conv(channels, batch)).reshape(tokens, -1, self.shape.size)
-        qk, v = _unit(qkv[:, : 2 * keys]), qkv[:, 2 * keys :]
+        qk, v = unit(qkv[:, : 2 * keys]), qkv[:, 2 * keys :]
         rates = _rates(alpha, beta, self.step_bias, self.log_decay)[..., None]
         streams = v, rates[:, 0], rates[:, 1], qk[:, :keys], qk[:, keys:]
         y, batch.states[self.matrices] = scan(self.rule, streams, batch.states[self.matrices], batch.spans)
         return self.output(self.gate(gate.reshape(y.shape), self.norm(y)).reshape(tokens, -1))
+
+
+def sigmoid_gate(gate: Tensor, x: Tensor) -> Tensor:
+    return ops.sigmoid(gate) * x
 
 
 def _load_grouped_inputs(weights: Weights, layer: str, shape: DeltaShape) -> Callable[[Tensor], Sequence[Tensor]]:
@@ -116,7 +120,7 @@ def _ungrouped(x: Tensor, shape: DeltaShape, axis: int) -> tuple[Tensor, Tensor]
     return ops.concat(qkv, axis), gate
 
 
-def _unit(x: Tensor) -> Tensor:
+def unit(x: Tensor) -> Tensor:
     """x / sqrt(Σx² + eps). `l2_norm` takes its eps as a floor instead."""
 
     def body(row: Row, eps: Value) -> Column:

@@ -27,17 +27,17 @@ class CausalConv:
     recent: CacheSpec  # the inputs that the next token's taps reach
 
     @staticmethod
-    def load(weights: Weights, layer: str, name: str, channels: int, taps: int) -> CausalConv:
+    def load(weights: Weights, layer: str, name: str, channels: int, taps: int, dilation: int = 1) -> CausalConv:
         weight, bias = f"{layer}.{name}.weight", f"{layer}.{name}.bias"
         return CausalConv(
             weights.copy(weights.find(weight, channels, taps).astype("f32").T),
             weights.vector(bias, channels) if bias in weights else None,
-            weights.declare(CacheSpec(layer, "slots", (taps - 1, channels), dtypes.F32)),
+            weights.declare(CacheSpec(layer, "slots", ((taps - 1) * dilation, channels), dtypes.F32)),
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        y = causal_conv(x, self.taps, batch.states[self.recent], batch.spans)  # (tokens, channels)
-        batch.states[self.recent] = save_recent_rows(x, batch.states[self.recent], batch.spans)
+        state = batch.states[self.recent] = save_recent_rows(x, batch.states[self.recent], batch.spans)
+        y = causal_conv(x, self.taps, state, batch.spans)  # (tokens, channels)
         return y if self.bias is None else y + self.bias
 
 

@@ -54,17 +54,25 @@ def recent_rows(x: Tensor, state: Tensor, where: Spans) -> Tensor:
 
 
 def save_recent_rows(x: Tensor, state: Tensor, where: Spans) -> Tensor:
-    """The (slots, N, C) state, with each sequence's last N rows of the (T, C) `x` in the slot that it writes."""
+    """The (slots, N, C) state, with each sequence's last N rows of the (T, C) `x` in the slot that it writes.
+
+    Read the old slots from the result, which keeps them. Where a graph spans devices, a read of the argument may be put
+    off until after this write, which would then have to copy the state.
+    """
     return overwrite(SAVE_RECENT_ROWS, state, [(x, Read.STORED)], [where.table])
 
 
 def causal_conv(x: Tensor, taps: Tensor, state: Tensor, where: Spans) -> Tensor:
-    """(T, C), (N + 1, C), (slots, N, C) -> (T, C) in f32: `recent_rows` times `taps`, summed, without storing it."""
-    before = state.shape[1]
+    """(T, C), (K, C), (slots, N, C) -> (T, C) in f32: `recent_rows` times `taps`, summed, without storing it.
+
+    The taps are spread evenly over those N + 1 rows.
+    """
+    before, count = state.shape[1], taps.shape[0]
+    back = range(before, -1, -(before // (count - 1)))
 
     def row(at: Sequence[Value], x: Operand, taps: Operand, state: Operand, ids: Operand, table: Operand) -> Column:
         span = spans.Span(table, checked(ids[at[0]], table.shape[0]), x.shape[0], state.shape[0])
-        terms = [(span.row(x, state, lang.index(at[0]) + n - before), taps.row([n])) for n in range(before + 1)]
+        terms = [(span.row(x, state, lang.index(at[0]) - back[n]), taps.row([n])) for n in range(count)]
 
         def element(j: Value) -> Value:
             total = lang.const(0.0, lang.F32.vector(j.lanes))

@@ -145,6 +145,9 @@ def _delta_by_channel(v: Row, g: Row, beta: Row, q: Row, k: Row) -> Update:
     )
 
 
+DELTA_BY_CHANNEL = Rule(_delta_by_channel, probes=True, tiled=True)
+
+
 def gated_delta_net(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, K: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -169,7 +172,7 @@ def gated_delta_net(
         raise _shape_error(
             "gated_delta_net", f"{wanted} and state (B, H, Dv, Dk), where Hk divides H", q, k, v, g, beta, state
         )
-    rule = DELTA_BY_HEAD if g.shape[3] == 1 else Rule(_delta_by_channel, probes=True, tiled=True)
+    rule = DELTA_BY_HEAD if g.shape[3] == 1 else DELTA_BY_CHANNEL
     return _recur("gated_delta_net", rule, state, [v, g, beta, q, k], snapshots=K)
 
 

@@ -1,4 +1,6 @@
-from support.variants import SIZES, Variant
+import numpy as np
+
+from support.variants import IDS, SIZES, Variant
 
 ROPE = {"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
 TEXT = {
@@ -76,6 +78,39 @@ VARIANTS = {
             "partial_rotary_factor": 0.5,
         },
         FILLS,
+        converter_flags=("--no-mtp",),
+    ),
+    "qwen4exp": Variant(
+        {
+            **TEXT,
+            **EXPERTS,
+            "architectures": ["Qwen4ExpForCausalLM"],
+            "model_type": "qwen4_exp_text",
+            "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+            "output_gate_type": "sigmoid",
+            "hc_count": 3,
+            "hc_lowrank": 32,
+            "indexer_n_heads": 16,  # so many that no two blocks tie at a score of 0
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": 32,
+            "indexer_budget": 24,
+            "indexer_compress_ratio": 4,
+            "ple_layer_ids": [2],
+            "ple_embed_dim": 64,
+            "ple_conv_kernel_size": 4,
+            "ngram_size": 3,
+            "heads_per_ngram": 2,
+            "ngram_vocab_size_base": 50,
+            "split_ngram_parts": 3,
+            "eos_token_id": IDS[30],  # n-grams do not reach past it
+        },
+        {
+            "*.layer_multipliers": lambda random, shape: random.randint(1 << 53, 1 << 54, shape, np.int64),
+            "*.ngram_heads_vocab_sizes": lambda random, shape: np.array([53, 59, 61, 67], np.int64),
+            "*.ngram_heads_offsets": lambda random, shape: np.array([0, 53, 112, 173], np.int64),
+            "*.ple.conv1d.weight": lambda random, shape: random.normal(0, 0.5, shape),
+            **FILLS,
+        },
         converter_flags=("--no-mtp",),
     ),
 }
