@@ -267,7 +267,10 @@ def map_config(folder: Path, pooled: bool = False) -> tuple[Architecture, Checkp
 def _check(weight: TensorRule, source: str, stored: StoredTensor, folder: Path) -> None:
     info = stored.info
     subject = f"the tensor {quoted(info.name)} in {quoted(folder)}"
-    if not weight.mxfp4:
+    if weight.indices:
+        if info.type not in ("i32", "i64"):
+            raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}, but must hold I32 or I64")
+    elif not weight.mxfp4:
         stored.check(subject)
     elif info.type != "u8":
         raise DTypeError(f"{subject} is stored as {quoted(info.type.upper())}; ggjit reads MXFP4 as U8")
@@ -281,6 +284,8 @@ def _weight(weight: TensorRule, stored: list[StoredTensor]) -> Tensor:
         parts = [mapped_tensor(each.data, replace(each.info, type="i8")) for each in stored]
         return mxfp4.joined(*(map(weight.transform, parts) if weight.transform else parts))
     sources = [each.load() for each in stored]
+    if weight.indices:
+        return sources[0].astype("i32")
     tensor = weight.transform(*sources) if weight.transform else sources[0]
     # ggml adds and multiplies by norms and biases only in f32, and has no products in f64.
     return tensor.astype("f32") if len(tensor.shape) < 2 or tensor.dtype == "f64" else tensor

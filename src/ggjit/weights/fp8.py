@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ggjit import dtypes, lang
 from ggjit.errors import DTypeError, FormatError, UnsupportedError
+from ggjit.gguf import mxfp4
 from ggjit.gguf.reader import mapped_tensor
 from ggjit.kernels.core.operands import Operand
 from ggjit.lang import F32, U32, Value
@@ -96,6 +97,22 @@ class ScaledTensor(StoredTensor):
         return even if fits else None
 
 
+@dataclass(frozen=True)
+class PackedTensor(StoredTensor):
+    """DeepSeek-V4's experts: MXFP4, as bytes of two codes beside a power of two for each block. `info` counts codes."""
+
+    exponents: StoredTensor
+
+    def check(self, subject: str) -> None:
+        scales = self.exponents.info
+        if scales.type not in _EXPONENTS or scales.shape != mxfp4.stored_shapes(self.info.shape)[1]:
+            raise FormatError(f"{subject} is stored as bytes, but its scales are not those of MXFP4")
+
+    def load(self) -> Tensor:
+        codes = mapped_tensor(self.data, replace(self.info, type="i8", shape=mxfp4.stored_shapes(self.info.shape)[0]))
+        return mxfp4.joined(codes, mapped_tensor(self.exponents.data, replace(self.exponents.info, type="i8")))
+
+
 def with_scales(stored: Mapping[str, StoredTensor], config: Settings, dtype: str) -> dict[str, StoredTensor]:
     """Joins each FP8 tensor with its scales, so that it reads as one tensor of `dtype`."""
     joined, names = dict(stored), [name for name, each in stored.items() if each.info.type in _TYPES]
@@ -104,4 +121,9 @@ def with_scales(stored: Mapping[str, StoredTensor], config: Settings, dtype: str
         choices = (f"{name}_scale_inv", f"{name}_scale", f"{name.removesuffix('.weight')}.scale")
         scales = next((joined.pop(each) for each in choices if each in joined), None)
         joined[name] = ScaledTensor(stored[name].data, stored[name].info, scales, declared, dtype)
+    for name, each in stored.items():
+        scales_name, shape = f"{name.removesuffix('.weight')}.scale", each.info.shape
+        if each.info.type in ("i8", "u8") and len(shape) == 2 and scales_name in joined:
+            codes = replace(each.info, shape=(shape[0], 2 * shape[1]))
+            joined[name] = PackedTensor(each.data, codes, joined.pop(scales_name))
     return joined

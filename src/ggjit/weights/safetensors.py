@@ -20,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 MAX_HEADERS_BYTES = 1 << 27  # in all shards together
 MAX_TENSORS = 1 << 18  # more than in GGUF, since each expert is stored apart
 FLOAT_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
-_BYTES = {**FLOAT_BYTES, "u8": 1, "f8_e4m3": 1, "f8_e5m2": 1, "f8_e8m0": 1}
+_BYTES = {**FLOAT_BYTES, "i32": 4, "i64": 8, "i8": 1, "u8": 1, "f8_e4m3": 1, "f8_e5m2": 1, "f8_e8m0": 1}
 _COMPARED_BYTES = 1 << 18  # at a time
 
 
