@@ -211,3 +211,11 @@ def test_pre_tokenizers_and_the_charsmap():
 def test_phi3_without_longrope_has_empty_factors():
     metadata = {"general.architecture": "phi3", "tokenizer.ggml.add_unknown_token": False}
     assert not from_ollama(metadata, {"rope_factors_long.weight": gg.tensor(np.ones(0, np.float32))})[1]
+
+
+def test_berts_keys_and_gemma4s_tokenizer():
+    bert = {"general.architecture": "bert", "bert.normalize_embeddings": False, "tokenizer.ggml.cls_token_id": 7}
+    translated = from_ollama(bert, {})[0]
+    assert (translated["bert.pooling_normalize"], translated["tokenizer.ggml.bos_token_id"]) == (False, 7)
+    gemma4 = {"general.architecture": "gemma4", "tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "gemma4"}
+    assert from_ollama(gemma4 | {"gemma4.audio.block_count": 1}, {})[0]["tokenizer.ggml.model"] == "gemma4"
