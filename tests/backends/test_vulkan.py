@@ -292,7 +292,9 @@ from ggjit.graph import self_test
 
 self_test.level_of = lambda device, tuned, best: best
 physical.physical_devices()[0].kind = "discrete"
-for quant in ("q4_k_m", "f16"):
+w = gg.tensor([[1.0] * 256] * 40, "q4_k").to("vulkan")
+gg.mul_mat(w, gg.rms_norm(gg.tensor([[1.0] * 256] * 200, device="vulkan"), 1e-5)).numpy()
+for quant in sys.argv[2:]:
     with gg.load(sys.argv[1], quant, "vulkan", draft=None) as model:
         model.generate(list(range(40)), 3, temperature=0, ignore_eos=True)
 print("without barriers:", flush=True)
@@ -302,8 +304,8 @@ gg.tensor([1.0], device="vulkan").numpy()
 
 
 @pytest.mark.exhaustive
-@pytest.mark.slow
-def test_khronos_validation_finds_nothing_in_a_model(card, khronos, tmp_path):
+@pytest.mark.parametrize("models", [pytest.param((), marks=pytest.mark.slow), ("q4_k_m", "f16")])
+def test_khronos_validation_finds_nothing(card, khronos, tmp_path, models):
     """It runs spirv-val on each shader. Of hazards it sees only those of copies, since kernels use addresses."""
     settings = {
         "VK_LAYER_PATH": str(khronos / "vulkan-validation-layers/share/vulkan/explicit_layer.d"),
@@ -311,7 +313,7 @@ def test_khronos_validation_finds_nothing_in_a_model(card, khronos, tmp_path):
         "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
         "LD_LIBRARY_PATH": str(khronos / "vulkan-validation-layers/lib"),
     }
-    command = [sys.executable, "-c", VALIDATED, tiny.build(tmp_path, "wide")]
+    command = [sys.executable, "-c", VALIDATED, tiny.build(tmp_path, "wide"), *models]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
     assert done.returncode == 0, done.stderr
     before, after = done.stdout.split("without barriers:")

@@ -93,7 +93,7 @@ class Composed(runtime.Renderer):
         return None
 
 
-@pytest.fixture(params=[pytest.param(name, marks=SLOW if name == "NVIDIA" else SLOW[0]) for name in CARDS])
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.exhaustive) for name in CARDS])
 def card(request, vulkan, monkeypatch, own_kernel_cache):
     device, (warp, tiles) = (
         get_device(f"{vulkan}/grid={60_000 + list(CARDS).index(request.param)}"),
