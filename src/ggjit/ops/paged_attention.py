@@ -206,8 +206,8 @@ def self_test(size: int, group: int, cache_type: DType) -> Tuned:
 
 
 def _variants(caps: Capabilities, *sources: Any, heads: paged.Heads, scoring: Scoring) -> Sequence[Callable[..., None]]:
-    if tensor_cores.suits(caps, sources[2], heads):
-        return [tensor_cores.attend]
+    if on_tiles := tensor_cores.variants(caps, sources[2], heads):
+        return on_tiles
     if register_tiles.rows_for(caps, heads.size):
         return [partial(paged.attend, most_tokens=runs.FEW), register_tiles.attend]
     return ()
