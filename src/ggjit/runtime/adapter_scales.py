@@ -61,5 +61,7 @@ class Offsets:
     def added(self, base: Tensor, x: Tensor) -> Tensor:
         """`base` plus each vector, at the scale of each row of `x`."""
         for number, vector in self.vectors:
+            if vector.shape[-1] != base.shape[-1]:  # several residual streams side by side, which all get it
+                vector = ops.repeat(vector, base.shape[-1:])
             base = base + by_row(scales_for(x)[:, number : number + 1], x) * vector
         return base
