@@ -44,7 +44,8 @@ def change(tensors, name, scale=1.0, alpha=ALPHA):
 
 def merged(file, path, scale=1.0):
     """The model in f32, with the adapter's products added to its weights."""
-    adapter, tensors = gg.GGUF(path), {name: tensor.astype("f32") for name, tensor in file.tensors.items()}
+    adapter = gg.GGUF(path)
+    tensors = {name: x if x.dtype == "i32" else x.astype("f32") for name, x in file.tensors.items()}
     halves = {name: tensor.numpy() for name, tensor in adapter.tensors.items()}
     for name in (key.removesuffix(".lora_a") for key in halves if key.endswith(".lora_a")):
         total = tensors[name].numpy() + change(halves, name, scale, adapter.metadata["adapter.lora.alpha"])
