@@ -137,9 +137,9 @@ def test_64_bits_follow_the_adapter(offered, native):
     assert capabilities.capabilities_of(device).features & {"i64", "f64"} == native
 
 
-@pytest.mark.parametrize("hidden", [False, True])
-def test_64_bit_cases_pass_with_and_without_the_features(hidden):
-    device = get_device(devices.need("webgpu" + "/no-64" * hidden))
+@pytest.mark.parametrize(("name", "hidden"), [("webgpu", False), ("webgpu", True), ("vulkan", False)])
+def test_64_bit_cases_pass_with_and_without_the_features(name, hidden):
+    device = get_device(devices.need(name + "/no-64" * hidden))
     if not hidden and not {"i64", "f64"} <= device.caps.features:
         pytest.skip("this adapter lacks shader-f64")
     outcomes = conformance.sweep(device, [case for case in conformance.select() if case.needs])

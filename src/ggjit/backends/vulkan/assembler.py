@@ -31,11 +31,12 @@ CAPABILITIES = {
 ENUMERANTS = {
     "PhysicalStorageBuffer64": 5348, "Vulkan": 3, "GLCompute": 5, "LocalSize": 17, "SignedZeroInfNanPreserve": 4461,
     "Input": 1, "Workgroup": 4, "Function": 7, "PushConstant": 9, "PhysicalStorageBuffer": 5349, "Block": 2,
-    "BuiltIn": 11, "NonWritable": 24, "Offset": 35, "NoContraction": 42, "NumWorkgroups": 24, "WorkgroupId": 26,
+    "BuiltIn": 11, "NonWritable": 24, "Offset": 35, "NumWorkgroups": 24, "WorkgroupId": 26,
     "LocalInvocationIndex": 29, "SubgroupId": 40, "SubgroupLocalInvocationId": 41, "None": 0, "Aligned": 2,
     "MakePointerAvailable": 8, "MakePointerVisible": 16, "NonPrivatePointer": 32, "PackedVectorFormat4x8Bit": 0,
     "MatrixASignedComponentsKHR": 1, "MatrixBSignedComponentsKHR": 2, "MatrixCSignedComponentsKHR": 4,
-    "MatrixResultSignedComponentsKHR": 8, "RoundEven": 2, "FAbs": 4, "Sqrt": 31, "Fma": 50, "UnpackHalf2x16": 62,
+    "MatrixResultSignedComponentsKHR": 8, "RoundEven": 2, "FAbs": 4,
+    "Floor": 8, "Sqrt": 31, "Fma": 50, "UnpackHalf2x16": 62,
 }  # fmt: skip
 LITERALS = {"%i32": "<i", "%u32": "<I", "%u64": "<Q", "%f32": "<f", "%f64": "<d"}
 

@@ -11,7 +11,7 @@ from functools import partial, reduce
 import numpy as np
 
 from ggjit.backends.clike import is_wide, memory_name
-from ggjit.lang import BOOL, F32, U32, U64, Kernel, Type
+from ggjit.lang import BOOL, F32, F64, U32, U64, Kernel, Type
 from ggjit.lang.ir import Access, Memory, Node, Op, walk
 
 VECTOR = U32.vector(4)
@@ -294,11 +294,10 @@ class Renderer:
                 return (self.cast if node.op is Op.CAST else self.bitcast)(args[0], source, type)
             case Op.FMA if type.tile:
                 return self.op("FAdd", type, self.op("FMul", type, *args[:2]), args[2])
+            case Op.MATH if (node.attr, type) == ("rint", F64):
+                return self.round_f64(*args)
             case Op.FMA | Op.MATH:
-                result = self.op("ExtInst", type, "%glsl", FUNCTIONS.get(node.attr, "Fma"), *args)
-                if node.attr == "rint":  # Mesa rounds an f64 by adding and subtracting 2^52, which must both stay
-                    self.decorations.append(f"OpDecorate {result} NoContraction")
-                return result
+                return self.op("ExtInst", type, "%glsl", FUNCTIONS.get(node.attr, "Fma"), *args)
             case Op.DOT:
                 pairs = zip(args[: len(args) // 2], args[len(args) // 2 :], strict=True)
                 dots = [self.op("SDot", type, a, b, "PackedVectorFormat4x8Bit") for a, b in pairs]
@@ -316,6 +315,17 @@ class Renderer:
             case Op.MATRIX:
                 return self.op("CooperativeMatrixMulAddKHR", type, *args, *[SIGNED] * type.is_integer)
         return self.op(BINARY[node.op].split()[KINDS.index(source.kind)], type, *args)
+
+    def round_f64(self, x: str) -> str:
+        """Mesa rounds an f64 by adding and subtracting 2^52, and then optimizes the two away."""
+        op, half, size = self.op, self.constant(0.5, F64), self.op("ExtInst", F64, "%glsl FAbs", x)
+        low = op("ExtInst", F64, "%glsl Floor", size)
+        rest, halved = op("FSub", F64, size, low), op("FMul", F64, low, half)
+        is_odd = op("FOrdLessThan", BOOL, op("ExtInst", F64, "%glsl Floor", halved), halved)
+        is_up = op("Select", BOOL, is_odd, *(op(f"FOrdLessThan{each}", BOOL, half, rest) for each in ("Equal", "")))
+        rounded = op("Select", F64, is_up, op("FAdd", F64, low, self.constant(1, F64)), low)
+        sign = op("BitwiseAnd", U64, op("Bitcast", U64, x), self.constant(1 << 63, U64))
+        return op("Bitcast", F64, op("BitwiseOr", U64, op("Bitcast", U64, rounded), sign))
 
     def bitcast(self, value: str, source: Type, type: Type) -> str:
         return value if self.type(source) == self.type(type) else self.op("Bitcast", type, value)
