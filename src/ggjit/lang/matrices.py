@@ -20,6 +20,10 @@ HALF_TOP = 14  # the power of two to which numbers are scaled before they become
 Element = Literal["i8", "f16", "bf16"]
 
 
+def _has_instructions() -> bool:
+    return has(Op.MATRIX) and not current().caps.tiles
+
+
 def tile_place() -> tuple[Value, Value]:
     """The row and the column of the word that this thread holds of any tile."""
     return thread() % WARP // 4, thread() % 4
@@ -27,7 +31,7 @@ def tile_place() -> tuple[Value, Value]:
 
 def load_tiles(shared: Buffer, start: Callable[[Value, Value], Value], transposed: bool = False) -> list[Value]:
     """Loads four tiles, whose rows are the 16 aligned bytes at `start(tile, row)`. `transposed` is of 8 by 8 f16s."""
-    if has(Op.MATRIX):
+    if _has_instructions():
         at, access = start(thread() % WARP // 8, thread() % 8), Access(shared.memory, 4, 16)
         words = Value(current().emit(Op.TILES, U32.vector(4), (at.node, const(transposed, U32).node), access))
         return [words[tile] for tile in range(4)]
@@ -49,7 +53,7 @@ def multiply_tiles(element: Element, a: Sequence[Value], b: Sequence[Value], sum
     rows 8 to 15. The thread at `tile_place` (r, c) has four sums: of row r of `a` with rows 2c and 2c + 1 of `b`, and
     then of row r + 8 with those. They are i32 for "i8", and else f32, which a device may round towards zero.
     """
-    if has(Op.MATRIX):
+    if _has_instructions():
         return Value(current().emit(Op.MATRIX, sums.type, (pack(a).node, pack(b).node, sums.node), element))
     words, me, (row, column) = array(U32, workgroup() * (len(a) + len(b)), "shared"), thread(), tile_place()
     barrier()  # in a loop, the previous iteration's reads must have finished
