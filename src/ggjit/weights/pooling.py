@@ -84,8 +84,8 @@ class Pooling:
                 case ["normalize"]:
                     modules.append(_unit)
                 case ["layer_norm"]:
-                    parts = (array(f"layer_norm_{number}.{part}", width) for part in ("weight", "bias"))
-                    modules.append(partial(_layer_norm, *parts))
+                    gain, shift = (array(f"layer_norm_{number}.{part}", width) for part in ("weight", "bias"))
+                    modules.append(partial(_layer_norm, gain, shift))
                 case ["dense" | "residual" as form, activation] if activation in ACTIVATIONS:
                     name, residual = f"dense_{number}", form == "residual"
                     matrix = array(f"{name}.weight", None, width)
