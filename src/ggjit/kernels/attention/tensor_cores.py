@@ -17,7 +17,7 @@ from ggjit.kernels.attention.paged import Heads, Problem
 from ggjit.kernels.attention.paged_cache import KEY, PAGE, VALUE
 from ggjit.kernels.attention.runs import FEW, Run, runs
 from ggjit.kernels.attention.scoring import FLOOR, Scoring
-from ggjit.kernels.core.grid import has_tensor_cores, has_tiles, unravel
+from ggjit.kernels.core.grid import has_tiles, unravel
 from ggjit.kernels.core.operands import LOWEST, View
 from ggjit.kernels.core.sources import Source
 from ggjit.lang import F32, I32, U32, WARP, Capabilities, Value
@@ -26,10 +26,6 @@ from ggjit.lang.matrices import HALF_TOP, half_scale
 ROWS, THREADS = 64, 128
 LARGEST = 128  # head size: a warp keeps its queries and its sums in registers
 KEY_PITCH = 2 * PAGE + 16  # bytes. Padding puts eight rows in different banks.
-
-
-def suits(caps: Capabilities, cache: Source, heads: Heads) -> bool:
-    return has_tensor_cores(caps) and cache.dtype == dtypes.F16 and heads.size % 16 == 0 and heads.size <= LARGEST
 
 
 def variants(caps: Capabilities, cache: Source, heads: Heads) -> Sequence[Callable[..., None]]:
