@@ -21,7 +21,7 @@ from ggjit.distributed import cluster
 from ggjit.distributed.actors import Ref, StageActors
 from ggjit.distributed.stage_actor import StageSpec, Variant, fingerprint
 from ggjit.engine.request import RETRIES
-from ggjit.errors import ArgumentError, Error, OutOfMemoryError, check_number
+from ggjit.errors import ArgumentError, Error, OutOfMemoryError, UnsupportedError, check_number
 from ggjit.gguf.files import as_path
 from ggjit.graph.dims import bound
 from ggjit.runtime.block_manager import BlockManager
@@ -54,6 +54,8 @@ class PipelinePlacement:
         if self.stages > (count := layer_count(file)):
             raise ArgumentError(f"the model has {count} layers, too few for {self.stages} stages")
         network = dry_run(file, loading.context, loading.cache_type)
+        if network.audio:
+            raise UnsupportedError("a speech model does not run in stages")
         source = os.path.abspath(path) if os.path.exists(path := as_path(self.source)) else str(self.source)
         placing = {**self.placing, "device": _names(self.placing["device"])}
         how = loading.threads, loading.context, loading.repack, loading.cache_type.name

@@ -176,8 +176,8 @@ def load_speculator(
     if (different := sum(a != b for a, b in zip(ours, theirs, strict=False))) > min(MAX_RENAMED, len(ours) // 10):
         raise ArgumentError(f"a draft model needs the main model's tokens, but {different:,} of them differ")
     network = load_network(draft, target.device, True, context)
-    if network.encoder_context:
-        raise ArgumentError("a draft model must generate text, and this one is an encoder")
+    if network.encoder_context or network.audio:
+        raise ArgumentError("a draft model must continue text, and this one is an encoder or a speech model")
     model = DraftModel(LocalExecutor(network, target.threads), target.vocab, budget // 4)
     return Speculator(False, model, target.cache.recurs)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ggjit.backends import Buffer
 from ggjit.errors import ArgumentError
 from ggjit.graph.multi_device import plan
 from ggjit.graph.nodes import EMPTY, Node, Storage, ancestry
@@ -38,7 +39,9 @@ def realize_all(nodes: Sequence[Node], lasting: bool = False) -> None:
             node.settle(Storage(buffer, node.layout))
 
 
-def trace_program(inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequence[Node]) -> Executable:
+def trace_program(
+    inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequence[Node], shared: list[Buffer] | None = None
+) -> Executable:
     """The program for a traced function. Whatever does not depend on its inputs is computed now, once."""
     with GRAPH_LOCK, process.needing_memory("compile a function"):
         used = [ref.node for node in ancestry(outputs) if node.traced for ref in node.inputs]
@@ -46,7 +49,7 @@ def trace_program(inputs: Sequence[Node], outputs: Sequence[Node], donated: Sequ
         realize_all(constants)
         for node in constants:
             realize(node).frozen = True
-        program = plan(inputs, outputs, donated)
+        program = plan(inputs, outputs, donated, shared=shared)
         for device in {each.device for each in program.programs}:
             device.done_compiling()
         return program

@@ -91,10 +91,14 @@ class MultiDeviceProgram(Executable):
 
 
 def plan(
-    inputs: Sequence[Node], outputs: Sequence[Node], donated: Collection[Node] = (), lasting: bool = False
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+    donated: Collection[Node] = (),
+    lasting: bool = False,
+    shared: list[Buffer] | None = None,
 ) -> Executable:
     """A `Program` if the whole graph is on one device, and else a `MultiDeviceProgram`."""
     device = outputs[0].device
     if all(node.device is device is node.runs_on for node in (*inputs, *ancestry(outputs))):
-        return Program(device, inputs, outputs, donated, lasting)
+        return Program(device, inputs, outputs, donated, lasting, shared)
     return MultiDeviceProgram(inputs, outputs, donated, lasting)

@@ -39,8 +39,8 @@ class Mlp:
     activation: Callable[[Tensor], Tensor]
 
     @staticmethod
-    def load(weights: Weights, layer: str, activation: Callable[[Tensor], Tensor]) -> Mlp:
-        width, hidden = weights.width, weights.settings.count("feed_forward_length")
+    def load(weights: Weights, layer: str, activation: Callable[[Tensor], Tensor], hidden: int = 0) -> Mlp:
+        width, hidden = weights.width, hidden or weights.settings.count("feed_forward_length")
         up = Linear.load(weights, f"{layer}.ffn_up", hidden, width)
         return Mlp(up, Linear.load(weights, f"{layer}.ffn_down", width, hidden), activation)
 

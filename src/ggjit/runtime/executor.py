@@ -16,6 +16,7 @@ from ggjit.graph.dims import bound, dim, float_bits
 from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.runtime.adapter_scales import Offsets
 from ggjit.runtime.block_manager import BlockManager
+from ggjit.runtime.encoder_runner import EncoderRunner
 from ggjit.runtime.kv_cache import NO_PAGE, CacheSpec, SequenceState
 from ggjit.runtime.layer_split import Split
 from ggjit.runtime.model_loader import Weights, layer_count
@@ -43,6 +44,7 @@ class BatchEntry:
     wanted: int  # the number of last tokens whose logits are returned
     hidden: NDArray[np.float32] | None = None  # (tokens, width): the input of a next-token prediction layer
     token_types: Sequence[int] | None = None  # for each token, which text of a pair it is in; by default the first
+    audio: SequenceState | None = None  # the pages that cross-attention reads
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ def load_network(
         if any(state.pool == "slots" for state in weights.declared):
             raise UnsupportedError("this model sets attention.causal to false, but its recurrent layers only look back")
         network = replace(network.of_states(every_layer=False), encoder_context=weights.context)
+    if network.audio and file.adapters:
+        raise UnsupportedError("a speech model takes no adapters or control vectors; merge them into its weights")
     network = replace(network, split=split, declared=weights.declared, short_context=weights.short_context)
     weights.check_all_used()
     weights.check_cache()
@@ -144,6 +148,7 @@ class Executor(ABC):
     depth = 1  # the passes in flight that keep all stages busy
     batch_invariant = False  # whether a token's logits are known to have the same bits in any batch
     load_nextn: Callable[[], Network] | None = None  # as in `Network`
+    audio: EncoderRunner | None = None  # of a speech model
 
     @property
     def encoder(self) -> bool:
@@ -221,6 +226,8 @@ class Executor(ABC):
         # Rounded up, so that the program's sizes stay the same from one token to the next.
         width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
         indices["token_types"] = [kind for entry in entries for kind in entry.token_types or [0] * len(entry.tokens)]
+        if self.audio:
+            indices["audio_pages"] = [page for entry in entries if entry.audio for page in entry.audio.pages]
         if self.short_context:
             indices["short"] = [int(entries[number].sequence.short) for number in sequences]
         if self.adapters:
@@ -247,6 +254,7 @@ class LocalExecutor(Executor):
         self._results, self.load_nextn = self.device.allocate(4 * self.columns), network.load_nextn
         self._width = bound(self.runner.results[HIDDEN][1]) if network.gives_hidden else 0
         self._hidden = [self.device.allocate(4 * MAX_TOKENS * self._width)] if self._width else []
+        self.audio = network.audio and EncoderRunner(network.audio, self.runner.first, self.runner, self.cache)
 
     @property
     def narrow(self) -> bool:

@@ -54,6 +54,7 @@ class ModelRunner:
         shapes |= {"spans": (s, spans.COLUMNS), **{str(pool): (s, TABLE_WIDTH) for pool in paged}}
         shapes |= {"short": (t,)} if network.short_context else {}
         shapes |= {"token_types": (t,)} if network.token_types else {}
+        shapes |= {"audio_pages": (s, network.audio.pages)} if network.audio else {}
         shapes |= {"scales": (s, len(network.adapters))} if network.adapters else {}
         types = {name: dtypes.F32 if name == "scales" else dtypes.I32 for name in shapes}
         # The host writes the indices to every device, so that only activations move between devices.
@@ -65,7 +66,7 @@ class ModelRunner:
         def batch(device: Device) -> Batch:
             own = {name: of_node(indices[device, name]) for name in shapes}
             ragged, tables = Spans(own["sequences"], own["spans"]), {pool: own[pool] for pool in paged}
-            optional = own.get("short"), own.get("token_types")
+            optional = own.get("short"), own.get("token_types"), own.get("audio_pages")
             return Batch(own["tokens"], own["positions"], own["rows"], ragged, tables, states, *optional)
 
         batches = {each: batch(each) for each in devices}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ggjit.backends import Device
 from ggjit.errors import UnsupportedError
+from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.ops import Tensor, concat, get_rows
 from ggjit.ops.paged_attention import Paging
 from ggjit.ops.ragged_batch import Spans
@@ -28,6 +29,7 @@ class Batch:
     states: dict[CacheSpec, Tensor]  # cache tensors; a layer replaces its own with the written one
     short: Tensor | None = None  # (T,) with `Network.short_context`: 1 where the sequence is within it, else 0
     token_types: Tensor | None = None  # (T,) with `Network.token_types`: which text of a pair each token is in
+    audio_pages: Tensor | None = None  # (sequences, pages) with `Network.audio`: where the encoder's keys are
     carried: dict[str, Tensor] = field(default_factory=dict)  # extra tensors that a layer passes to the next
     derived: dict[str, Tensor] = field(default_factory=dict)  # memoized tensors that depend only on the batch
 
@@ -47,6 +49,20 @@ Layer = Callable[[Tensor, Batch, bool], Tensor]
 
 
 @dataclass(frozen=True)
+class AudioEncoder:
+    """An encoder on the first layer's device, whose result the decoder reads through cross-attention."""
+
+    features: tuple[int, ...]  # the shape of its input
+    frames: int
+    stages: Sequence[Callable[[Tensor], Tensor]]  # in turn, from the features to (frames, width)
+    keys_and_values: Mapping[CacheSpec, Callable[[Tensor], list[Tensor]]]  # from that, for each layer's cache
+
+    @property
+    def pages(self) -> int:
+        return -(-self.frames // PAGE)
+
+
+@dataclass(frozen=True)
 class Network:
     vocab: int
     embed: Callable[[Batch], Tensor]
@@ -59,6 +75,7 @@ class Network:
     load_nextn: "Callable[[], Network] | None" = None  # loads that layer
     input_width: int = 0  # of the states that such a layer is given in place of `embed`'s
     token_types: bool = False  # whether `embed` reads `Batch.token_types`
+    audio: AudioEncoder | None = None
     # `load_network` fills in the rest.
     split: Split = field(default=Split(()))
     declared: Mapping[CacheSpec, Device | None] = field(
