@@ -34,6 +34,9 @@ from ggjit.runtime.executor import PassReport
 from ggjit.runtime.model_loader import require_output, trained_context
 from ggjit.runtime.placement import Devices, LoadOptions, Placement
 from ggjit.sampling.options import Sampling
+from ggjit.speech.audio import AudioSource
+from ggjit.speech.transcriber import Options, Transcriber, Transcription
+from ggjit.speech.transcript import Transcript
 from ggjit.system import process
 from ggjit.text import Tokenizer
 from ggjit.text.templates.template import Messages
@@ -172,6 +175,7 @@ class Model:
         self._inputs = InputProcessor(file.metadata, executor.vocab, self.context)
         self._embedder = Embedder(file, self._inputs, self._states, executor.encoder)
         self._reranker = Reranker(file.metadata, self._embedder.pooling, self._inputs, self._engine, self._states)
+        self._transcriber = Transcriber(self._engine, self._inputs, file.metadata)
         self.metadata, self.vocab_size, self.device = file.metadata, executor.vocab, executor.device_names
         self.placement, self.adapters = executor.placement, LoadedAdapters(file.adapters)
 
@@ -183,8 +187,17 @@ class Model:
     def tokenizer(self, tokenizer: Tokenizer) -> None:
         self._inputs.tokenizer = tokenizer
 
-    def logits(self, ids: Iterable[int], *, lora: Choice = None, control_vectors: Choice = None) -> NDArray[np.float32]:
-        """(len(ids), vocab): the scores of the token after each. It keeps no state."""
+    def logits(
+        self,
+        ids: Iterable[int],
+        *,
+        lora: Choice = None,
+        control_vectors: Choice = None,
+        audio: AudioSource | None = None,
+    ) -> NDArray[np.float32]:
+        """(len(ids), vocab): the scores of the token after each. It keeps no state. A speech model needs `audio`."""
+        if audio is not None:
+            return self._transcriber.logits(audio, self._inputs.check_ids(ids))
         self._require_decoder()
         tokens = self._inputs.check_ids(ids)
         try:
@@ -231,6 +244,7 @@ class Model:
         generates and declares none needs it. A text that is longer than the model's own length is a ContextError,
         unless `truncate` cuts it. Each text follows `prompt`, the model's prompt `prompt_name`, or else its default.
         """
+        self._require_text()
         batch, scales = [texts] if isinstance(texts, str) else texts, self.adapters.scales(lora, control_vectors)
         vectors = self._embedder.embed(batch, normalize, pooling, truncate, prompt, prompt_name, scales)
         return np.asarray(vectors[0]) if isinstance(texts, str) else vectors
@@ -250,6 +264,7 @@ class Model:
         A pair that is longer than the model's own length is cut. `prompt`, or the model's prompt `prompt_name`, is the
         instruction of a reranker that takes one, and otherwise goes before the query.
         """
+        self._require_text()
         return self._reranker.rerank(query, documents, prompt, prompt_name, self.adapters.scales(lora, control_vectors))
 
     def hidden_states(self, ids: Iterable[int], layers: int | Iterable[int] | None = None) -> NDArray[np.float32]:
@@ -257,6 +272,7 @@ class Model:
 
         `layers` is one such number, a list of them, or None for all. It keeps no state.
         """
+        self._require_text()
         return self._states.of_layers(self._inputs.check_ids(ids), layers)
 
     def generate(
@@ -383,6 +399,35 @@ class Model:
         answer = self.stream(prepare_infill(self.tokenizer, self.metadata, prefix, suffix, extra), *args, **options)
         return answer if stream else answer.finish()
 
+    @overload
+    def transcribe(
+        self, audio: AudioSource, *args: Any, stream: Literal[False] = False, **options: Any
+    ) -> Transcript: ...
+    @overload
+    def transcribe(self, audio: AudioSource, *args: Any, stream: Literal[True], **options: Any) -> Transcription: ...
+    def transcribe(  # type: ignore[misc]
+        self,
+        audio: AudioSource,
+        language: str | None = None,
+        *,
+        task: str = "transcribe",
+        prompt: str | None = None,
+        temperature: float | Sequence[float] | None = None,
+        condition_on_previous_text: bool = True,
+        seed: int = 0,
+        sample_rate: int | None = None,
+        stream: bool = False,
+    ) -> Transcript | Transcription:
+        """Writes down the speech in a file (a path, an open file or bytes), or in samples at `sample_rate` (16 kHz).
+
+        `language` is a code such as "de", and is detected if it is None. `task="translate"` writes English. `prompt` is
+        text that seems to come before, which suggests spellings and a style. `temperature` is one value, or several to
+        try in turn on a window that decodes badly; by default 0 to 1 in steps of 0.2.
+        """
+        options = Options(language, task, prompt, temperature, condition_on_previous_text, seed)
+        transcription = Transcription(self._transcriber, audio, sample_rate, options)
+        return transcription if stream else transcription.finish()
+
     def save_state(self, prompt: Prompt | None = None) -> State:
         """Pins the last finished conversation in the cache, or else prefills `prompt` and pins that."""
         tokens = None if prompt is None else self._inputs.encode(prompt)
@@ -425,7 +470,14 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _require_text(self) -> None:
+        if self._engine.get_executor().audio:
+            raise UnsupportedError(
+                "this is a speech model: it reads audio (Model.transcribe, `ggjit transcribe`), not text"
+            )
+
     def _require_decoder(self) -> None:
+        self._require_text()
         if self._engine.get_executor().encoder:
             own = "scores (Model.rerank)" if self._embedder.pooling.ranks else "embeddings (Model.embed)"
             raise UnsupportedError(f"this model is an encoder: it gives {own}, not logits or text")

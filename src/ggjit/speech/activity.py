@@ -1,0 +1,46 @@
+"""Finds where a window has any sound but steady noise. Whisper makes up words for silence, so it is given none.
+
+It is no detector of speech: music and a slammed door count as sound, and the model judges those.
+"""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from ggjit.speech.audio import RATE
+from ggjit.speech.features import FFT, HOP
+
+STEP = 10  # frames that are averaged
+SECONDS = STEP * HOP / RATE
+_BANDS = np.array([120, 600, 1200, 2200, 4000]) * FFT // RATE  # the bins at their edges
+_FULL_SCALE = 3 * FFT**2 / 16  # the sum of the bins, for a signal whose mean square is 1
+INAUDIBLE = -100.0  # dBFS in a band: the rounding of 16-bit samples is below it
+LOUD = -45.0  # dBFS in a band: this is no pause, however steady
+NEAR = 15  # steps on each side, whose lowest level is the floor. Speech dips more often than that.
+RISE = 8.0  # dB over the floor, which steady noise does not reach
+PAUSE = 15  # steps
+
+
+class Activity:
+    def __init__(self, power: NDArray[np.float32], samples: int) -> None:
+        frames = max(samples // HOP, 1)
+        starts = np.arange(0, max(frames - STEP // 2, 1), STEP)
+        bands = np.add.reduceat(power[:, :frames], _BANDS, 0)[:-1]
+        energy = np.add.reduceat(bands, starts, 1) / np.diff(starts, append=frames) / _FULL_SCALE
+        levels = 10 * np.log10(np.maximum(energy, 1e-20))  # (bands, steps)
+        around = sliding_window_view(np.pad(levels, ((0, 0), (NEAR, NEAR)), "edge"), 2 * NEAR + 1, 1)
+        self._sound = ((levels > around.min(2) + RISE) & (levels > INAUDIBLE)).any(0)
+        self._quiet, self.peak = ~self._sound & (levels.max(0) < LOUD), float(levels.max())
+
+    def seconds(self, start: float = 0.0, end: float = 30.0) -> float:
+        """How much sound there is between two times."""
+        return int(self._sound[max(round(start / SECONDS), 0) : round(end / SECONDS)].sum()) * SECONDS
+
+    def onset(self) -> float:
+        """When the quiet at its start ends."""
+        return int(self._quiet.argmin()) * SECONDS
+
+    def last_pause(self) -> float:
+        """When the last long pause ends, or 0."""
+        (starts,) = sliding_window_view(np.pad(self._quiet, (PAUSE, 0)), PAUSE).all(1).nonzero()
+        return int(starts.max(initial=0)) * SECONDS
