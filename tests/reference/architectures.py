@@ -77,8 +77,11 @@ def expected(folder, variant):
                 buffer.copy_(file.get_tensor(name))
         run = model.base_model if variant.encoder else model
         output = run(torch.tensor([variants.IDS]), output_hidden_states=True)
-    alike = len({each.shape for each in output.hidden_states}) == 1  # not so with several residual streams
-    return output[0][0].numpy(), torch.cat(output.hidden_states).numpy() if alike else None
+        states = output.hidden_states
+        if len(states[0]) > 1:  # Gemma 3n's streams come first, and are not joined at the end
+            states = [*(each[0] for each in states[:-1]), model.base_model(torch.tensor([variants.IDS]))[0]]
+    alike = len({each.shape for each in states}) == 1  # not so with several residual streams
+    return output[0][0].numpy(), torch.cat(states).numpy() if alike else None
 
 
 def their_file(folder, output, variant):

@@ -92,7 +92,6 @@ def test_every_architecture_refuses_what_it_does_not_read(files, name):
         ("gemma3", "hidden_activation", "silu"),
         ("gpt2", "hidden_activation", "silu"),
         ("deepseek-v3", "attention.scale", 0.5),
-        ("gemma3", "rope.local.freq_base", 1.5),  # beside rope.freq_base_swa, which differs
         ("bert", "pooling_type", 4),
     ],
 )
@@ -111,19 +110,12 @@ def test_a_key_that_would_change_the_answer_is_named(files, name, key, value):
         ("qwen3", {"attention.sliding_window": 32768, "attention.causal": True}),
         ("gemma3", {"embedding_scale": 8.0, "hidden_activation": "gelu_pytorch_tanh"}),
         ("bert", {"hidden_activation": "gelu"}),
-        ("bert", {"pooling_layer": True, "normalize_embeddings": False}),
-        ("qwen3moe", {"norm_top_k_prob": True, "expert_shared_feed_forward_length": 0}),
+        ("bert", {"pooling_layer": True}),
+        ("qwen3moe", {"expert_shared_feed_forward_length": 0}),
     ],
 )
 def test_keys_that_change_nothing_are_not_refused(files, name, keys):
     assert len(network(files(name), keys).layers) == (6 if name == "gemma3" else 2)
-
-
-def test_ollamas_names_are_followed(files):
-    file, names = files("gemma3"), {"freq_base_swa": "local.freq_base", "freq_base": "global.freq_base"}
-    metadata = {**file.metadata, "gemma3.mm.tokens_per_image": 256}
-    metadata |= {f"gemma3.rope.{theirs}": metadata.pop(f"gemma3.rope.{ours}") for ours, theirs in names.items()}
-    assert error("gemma3", network(ModelFile(metadata, file.tensors))) < TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from ggjit.weights.hadamard import Rotation, Rotations
 from ggjit.weights.lora import LoraSet
 from ggjit.weights.mapping import LONGROPE, MAX_LAYERS, MAX_TABLE_ROWS, OUTPUT, PER_LAYER_TABLE, TABLE, Settings
 from ggjit.weights.pooling import RANK, Pooling
-from ggjit.weights.unread import NAMESPACES, SYNONYMS, refuse_unread
+from ggjit.weights.unread import NAMESPACES, refuse_unread
 
 # A matrix with one very short side is small in a file, but a pass keeps its long side for each of hundreds of tokens.
 MAX_SIDE = 1 << 18
@@ -50,9 +50,6 @@ def model_settings(metadata: Mapping[str, Any]) -> Settings:
     """The keys in the architecture's namespace, less its prefix."""
     prefix = f"{metadata['general.architecture']}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    for synonym, key in SYNONYMS.items():
-        if synonym in own and own.setdefault(key, own[synonym]) == own[synonym]:
-            del own[synonym]
     own = {key: value if key.startswith("embed.") else _for_all_layers(key, value) for key, value in own.items()}
     return Settings(own, f"the model's {prefix}* metadata")
 

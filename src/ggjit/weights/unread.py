@@ -9,16 +9,6 @@ from ggjit.weights.mapping import Settings, is_unset_or_near
 
 # llama.cpp's other namespaces that change arithmetic. The rest describe the file, its tokenizer or its sampling.
 NAMESPACES = ("prism.", "xielu.", "diffusion.", "lilicorr.")
-# Ollama's converter has its own names for these.
-SYNONYMS = {
-    "rope.global.freq_base": "rope.freq_base",
-    "rope.local.freq_base": "rope.freq_base_swa",
-    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
-    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
-    "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
-    "norm_top_k_prob": "expert_weights_norm",
-    "normalize_embeddings": "pooling_normalize",
-}
 
 # Patterns of keys that are harmless whatever they hold, under the reason.
 HARMLESS = {
