@@ -84,3 +84,12 @@ def test_each_spelling_of_an_unlimited_step(infinity):
 def test_a_config_that_cannot_be_followed_is_refused(name, key, value):
     with pytest.raises(gg.Error, match=key):
         mapped(name, **{key: value})
+
+
+@pytest.mark.exhaustive
+def test_several_residual_streams_have_only_the_last_hidden_states(tmp_path):
+    with gg.load(variants.build(tmp_path, "qwen4exp"), device="cpu") as model:
+        with pytest.raises(gg.UnsupportedError, match="several residual streams"):
+            model.hidden_states(IDS)
+        logits = model.hidden_states(IDS, -1)[0] @ variants.arrays("qwen4exp")["lm_head.weight"].T
+    assert variants.error(variants.sample(logits), variants.reference("qwen4exp")["logits"]) < TOLERANCE

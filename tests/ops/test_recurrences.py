@@ -6,10 +6,11 @@ import pytest
 
 import ggjit as gg
 from ggjit import ArgumentError, RangeError, ShapeError, UnsupportedError
+from ggjit.backends import get_device
 from ggjit.kernels.recurrent.chunked import Chunked
-from ggjit.kernels.recurrent.recurrence import Heads
+from ggjit.kernels.recurrent.recurrence import Heads, batch
 from ggjit.lang import Capabilities
-from ggjit.ops.recurrences import DELTA_BY_HEAD, MAMBA_2
+from ggjit.ops.recurrences import DELTA_BY_HEAD, MAMBA_2, scan_schedule
 
 B, T, H, D = 2, 7, 4, 8
 rng = np.random.default_rng(0)
@@ -109,3 +110,11 @@ def test_published_heads_have_the_chunked_form_on_a_small_gpu(rule, values, keys
     caps = Capabilities(workgroup=256, shared_bytes=32 << 10, subgroup=subgroup)
     assert Chunked.fitting(caps, Heads(rule, keys, values)).tokens == 16
     assert Chunked.fitting(caps.portable(), Heads(rule, keys, values)) is None
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("rule", [MAMBA_2, DELTA_BY_HEAD])
+def test_the_self_tests_problem_has_the_cpus_results(gpu, rule):
+    """Emulators skip the self-test itself."""
+    problem = scan_schedule("scan", batch, Heads(rule, 32, 32)).tuned.problem
+    np.testing.assert_allclose(problem(get_device(gpu)), problem(get_device("cpu")), atol=1e-5, equal_nan=False)

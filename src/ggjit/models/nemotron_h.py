@@ -5,7 +5,7 @@ from typing import Any
 
 from ggjit import ops
 from ggjit.nn.attention import Attention, AttentionShape
-from ggjit.nn.decoder import Map, Mixer, decoder
+from ggjit.nn.decoder import Map, decoder
 from ggjit.nn.experts import SIGMOID, Experts, ExpertShape, GroupRouter, load_mlp
 from ggjit.nn.linear import Linear, Norm
 from ggjit.nn.mamba import Mamba, MambaShape
@@ -53,11 +53,8 @@ def load(weights: Weights) -> Network:
             is_dense = up in weights or not own.get("expert_count")
             mlp = load_mlp(weights, name, _relu2, gated=False, hidden=hidden) if is_dense else _mixture(weights, name)
             return lambda x, batch, last: (kept := batch.wanted(x, last)) + mlp(norm(kept))
-        mixer: Mixer
-        if own.count("attention.head_count_kv", least=0):
-            mixer = Attention.load(weights, name, weights.width, AttentionShape.read(own, weights.width), None)
-        else:
-            mixer = Mamba.load(weights, name, eps)
+        shape = AttentionShape.read(own, weights.width) if own.count("attention.head_count_kv", least=0) else None
+        mixer = Attention.load(weights, name, weights.width, shape, None) if shape else Mamba.load(weights, name, eps)
         return lambda x, batch, last: batch.wanted(x + mixer(norm(x), batch), last)
 
     return decoder(weights, layer, load_norm)

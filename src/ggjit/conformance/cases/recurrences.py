@@ -183,13 +183,12 @@ def delta_cases() -> Iterator[Case]:
         yield from both(FULL, *inputs((1, tokens, 4), 128, 128), run=run)
 
 
-def _ragged(is_delta: bool, *xs: Tensor) -> tuple[Tensor, Tensor]:
-    def run(*xs: Tensor) -> tuple[Tensor, Tensor]:
+def _ragged(is_delta: bool, *xs: Tensor) -> Any:
+    def run(*xs: Tensor) -> Any:
         *streams, state, table = xs
         return scan(DELTA_BY_HEAD if is_delta else MAMBA_2, streams, state, Spans(table[0], table))
 
-    output, state = specialized(run, *range(5))(*xs)
-    return output, state
+    return specialized(run, *range(5))(*xs)
 
 
 def _each_span(is_delta: bool, *xs: Array) -> tuple[Near, Near]:
@@ -206,7 +205,7 @@ def _each_span(is_delta: bool, *xs: Array) -> tuple[Near, Near]:
             output, last = rule.run()
         results[0][first : first + count], results[1][first : first + count] = output.values, output.slack
         results[2][new], results[3][new] = last.values[0], np.asarray(last.slack)[0]
-    return Near(*results[:2]), Near(*results[2:])
+    return Near(results[0], results[1]), Near(results[2], results[3])
 
 
 def ragged_cases() -> Iterator[Case]:
