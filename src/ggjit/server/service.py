@@ -14,6 +14,7 @@ from ggjit.model import Model
 from ggjit.server.errors import ApiError
 from ggjit.server.metrics import Metrics
 from ggjit.server.settings import Settings
+from ggjit.system import machine, process
 
 T = TypeVar("T")
 
@@ -37,8 +38,23 @@ class _DaemonExecutor(Executor):
                     except Exception as error:
                         future.set_exception(error)
 
-        threading.Thread(target=run, name="ggjit-large-request", daemon=True).start()
+        if not process.start_thread(threading.Thread(target=run, name="ggjit-large-request", daemon=True)):
+            raise process.no_memory("read a large request")
         return future
+
+
+def _started_pool(threads: int, name: str) -> ThreadPoolExecutor:
+    """A pool would start its threads under load, when there may be no memory for them."""
+    machine.limit_arenas()
+    pool, started = ThreadPoolExecutor(threads, name), threading.Event()
+    try:
+        for _ in range(threads):
+            pool.submit(started.wait)
+    except RuntimeError:
+        raise process.no_memory("start the server's threads") from None
+    finally:
+        started.set()
+    return pool
 
 
 class Service:
@@ -53,9 +69,9 @@ class Service:
             False  # a request has failed through no fault of its own, and `Health` has yet to see one succeed
         )
         # Few threads, as each competes with the engine for the GIL. Large requests delay only one another.
-        self.small_work = ThreadPoolExecutor(4, "ggjit-request")
+        self.small_work = _started_pool(4, "ggjit-request")
         self.large_work = _DaemonExecutor()
-        self.model_work = ThreadPoolExecutor(2, "ggjit-passes")
+        self.model_work = _started_pool(2, "ggjit-passes")
 
     def stop(self) -> None:
         """Ends every request with an error that says why."""

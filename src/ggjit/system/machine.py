@@ -162,9 +162,21 @@ def free_memory() -> int | None:
                 stat = _read(f"{folder}/memory.stat")
                 files = dict(re.findall(r"^(?:total_)?((?:in)?active)_file (\d+)$", stat, re.MULTILINE))
                 limits.append(int(most) - int(used) + sum(map(int, files.values())))
-    if cap := re.search(r"^Max address space +(\d+)", _read("/proc/self/limits"), re.MULTILINE):
-        limits.append(int(cap[1]) - mmap.PAGESIZE * int(_read("/proc/self/statm").split()[0]))
+    for name, column in (("address space", 0), ("data size", 5)):
+        if limit := _own_limit(name):
+            limits.append(limit - mmap.PAGESIZE * int(_read("/proc/self/statm").split()[column]))
     return min((max(each, 0) for each in limits if each is not None), default=None)
+
+
+def _own_limit(name: str) -> int | None:
+    found = re.search(rf"^Max {name} +(\d+)", _read("/proc/self/limits"), re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def limit_arenas() -> None:
+    """If address space is limited, has new threads share a heap. glibc would reserve 64 MiB for each, for good."""
+    if _own_limit("address space") and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(-8, 1)  # M_ARENA_MAX
 
 
 def _free_in_machine() -> int | None:

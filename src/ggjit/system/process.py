@@ -58,6 +58,7 @@ def forked_error(device: object) -> DeviceError:
 def start_thread(thread: threading.Thread) -> bool:
     """Starts a thread. Returns False if the system has no memory for it, or allows no more threads."""
     try:
+        machine.limit_arenas()
         if machine.can_map(THREAD_BYTES):
             thread.start()
             return True
