@@ -19,6 +19,8 @@ from ggjit.engine.disk_cache import DiskCache
 from ggjit.engine.embeddings import Embedder
 from ggjit.engine.engine import Engine
 from ggjit.engine.hidden_states import HiddenStates
+from ggjit.engine.image_prompt import ImagePrompts, take_images
+from ggjit.engine.images import Images
 from ggjit.engine.infill import Files, Infill, prepare_infill
 from ggjit.engine.input_processor import InputProcessor, Prompt
 from ggjit.engine.outputs import Completion
@@ -92,6 +94,7 @@ def load(
     lora: Lora = None,
     control_vectors: Lora = None,
     control_vector_layers: tuple[int, int] | None = None,
+    mmproj: str | os.PathLike[str] | Literal[False] | None = None,
     chat_template: str | None = None,
     kv_overrides: Mapping[str, Any] | None = None,
     gpu_layers: int | None = None,
@@ -118,6 +121,9 @@ def load(
 
     `lora` loads adapters, in GGUF form or PEFT's: a path, a (path, scale), a list of those, or a {path: scale}. So does
     `control_vectors`, for all layers or for (first, last). The scales are for requests that do not choose their own.
+
+    `mmproj` is the file of the image encoder, or False for none. By default it is the checkpoint's own, or the one that
+    lies beside a GGUF file or in its repository. It is loaded at the first image.
 
     `chat_template` is Jinja text to use in place of the model's own, and `kv_overrides` sets keys of its GGUF metadata.
 
@@ -146,7 +152,7 @@ def load(
     else:
         target = Placement.parse(**placing)
     adapters = read_adapters(lora, control_vectors, control_vector_layers)  # first: a typo should not cost a download
-    file = with_adapters(overridden(open_model(source, quant), keys), adapters)
+    file = with_adapters(overridden(open_model(source, quant, mmproj), keys), adapters)
     return Model(file, target, threads and int(threads), context and int(context), repack, dtype, config, draft)
 
 
@@ -169,7 +175,9 @@ class Model:
         executor = placement.load(with_nextn(file, draft), LoadOptions(threads, context, repack, cache_type))
         speculator = load_speculator(draft, file, executor, context, config.cache_bytes)
         disk = DiskCache(config, file, executor, (context, repack)) if config.disk_bytes else None
-        self._engine, self.parallel = Engine(Scheduler(executor, config, speculator, disk)), int(config.parallel)
+        images = Images(file, executor, context or self.trained_context, repack)
+        self._engine = Engine(Scheduler(executor, config, speculator, disk, images))
+        self.parallel = int(config.parallel)
         self._prefiller, self._states = Prefiller(self._engine), HiddenStates(self._engine)
         self.context = context or self.trained_context
         self._inputs = InputProcessor(file.metadata, executor.vocab, self.context)
@@ -370,13 +378,20 @@ class Model:
         the tool to call. Other keywords are variables that the chat template reads, such as `enable_thinking=False`.
         `reasoning_effort="none"` switches reasoning off with any template that can.
 
+        A message's content may be a list of parts, with {"type": "image_url", "image_url": {"url": ...}} for an image:
+        a data URL, a path, bytes or a PIL image.
+
         A last message from the assistant is continued, unless `add_generation_prompt` is True or
         `continue_final_message` is False. The answer holds only what is new.
         """
         self._require_decoder()
         options = {name: variables.pop(name) for name in GENERATION_OPTIONS & variables.keys()}
         ending = add_generation_prompt, continue_final_message
-        chat = prepare_chat(self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls, *ending)
+        messages, sources = take_images(messages)
+        images = ImagePrompts(self.tokenizer, self._engine.get_images(), sources) if sources else None
+        chat = prepare_chat(
+            self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls, *ending, images
+        )
         if self._engine.get_executor().cache.forgets:
             chat = chat.with_snapshot_points(self.tokenizer, messages)
         answer = self.stream(chat, max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos, **options)

@@ -200,4 +200,4 @@ class Admission:
         if 0 < request.undone <= request.uncached_tokens <= 1 + request.undone:
             undone, request.undone = request.tokens[start : start + request.undone], 0
             with contextlib.suppress(Error, MemoryError):  # the answer is complete, and the cache is only a saving
-                self._executor([BatchEntry(sequence, undone, 0)])
+                self._executor([BatchEntry(sequence, undone, 0, spans=request.spans)])

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from ggjit.engine.image_prompt import ImagePrompts
 from ggjit.engine.prefix_cache import common_prefix_length
 from ggjit.errors import ArgumentError, Error
+from ggjit.runtime.image_spans import PlacedSpan
 from ggjit.sampling.options import Sampling
 from ggjit.sampling.sampler import Guide
 from ggjit.text import Tokenizer
@@ -29,6 +31,8 @@ class Chat:
     forced: bool
     parallel: bool
     snapshot_points: Sequence[int] = ()  # see `Request`
+    spans: Sequence[PlacedSpan] = ()
+    images: ImagePrompts | None = None
 
     def sampling_and_parser(
         self, sampling: Sampling, tokenizer: Tokenizer, max_tokens: int
@@ -73,7 +77,9 @@ class Chat:
         question, points = {"role": "user", "content": "\N{SECTION SIGN}"}, []
         for other in ([*messages[:-1], question], [*messages, question | {"role": "assistant"}, question]):
             try:
-                points.append(common_prefix_length(self.ids, tokenizer.encode_chat(other, **self.variables)))
+                points.append(
+                    common_prefix_length(self.ids, _encode(tokenizer, self.images, other, True, self.variables)[0])
+                )
             except Error:  # the template refuses that order of roles
                 points.append(len(self.ids))
         return replace(self, snapshot_points=points if len(messages) > 1 else points[1:])
@@ -88,6 +94,7 @@ def prepare_chat(
     parallel_tool_calls: object = True,
     add_generation_prompt: object = None,
     continue_final_message: object = None,
+    images: ImagePrompts | None = None,
 ) -> Chat:
     if unread := sorted(name for name in variables if not tokenizer.prompts.reads(name)):
         raise ArgumentError(f"{unread[0]!r} is neither an option of chat nor read by this model's chat template")
@@ -98,12 +105,23 @@ def prepare_chat(
     given = {**variables, "tools": tools} if allowed else dict(variables)
     last = check_messages(messages)[-1]
     field = _continued(last, add_generation_prompt, continue_final_message)
-    ids = tokenizer.encode_chat(messages, add_generation_prompt is not False, continue_final_message=field, **given)
+    prompted = add_generation_prompt is not False
+    ids, spans = _encode(tokenizer, images, messages, prompted, {"continue_final_message": field, **given})
+    text = [token for token in (ids if field else ids[-PROMPT_END:]) if token >= 0]
     dialect = tokenizer.prompts.probe(given)
-    form = dialect.reply_format(tokenizer.decode(ids if field else ids[-PROMPT_END:], special=True), last, field)
+    form = dialect.reply_format(tokenizer.decode(text, special=True), last, field)
     # A model that never learnt to call tools, once made to, goes on calling them.
     single = parallel_tool_calls is False or (forced and (tool_choice != "required" or not dialect.knows_tools))
-    return Chat(ids, given, form, allowed, strict_tools(tools).intersection(allowed), forced, not single)
+    strict = strict_tools(tools).intersection(allowed)
+    return Chat(ids, given, form, allowed, strict, forced, not single, spans=spans, images=images)
+
+
+def _encode(
+    tokenizer: Tokenizer, images: ImagePrompts | None, messages: Messages, prompted: bool, variables: Mapping[str, Any]
+) -> tuple[list[int], list[PlacedSpan]]:
+    if images:
+        return images.encode(messages, prompted, **variables)
+    return tokenizer.encode_chat(messages, prompted, **variables), []
 
 
 def _continued(last: Message, prompted: object, continued: object) -> str | None:

@@ -6,6 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +39,8 @@ class Lookup:
                 break
             end, length = start + size, size
         period = len(tokens) - end
-        return [(tokens[end + at % period], _BY_LENGTH[length + at - 1]) for at in range(most if length else 0)]
+        draft = ((tokens[end + at % period], _BY_LENGTH[length + at - 1]) for at in range(most if length else 0))
+        return list(takewhile(lambda each: each[0] >= 0, draft))  # an image cannot be drafted
 
 
 class ModelDrafter(ABC):

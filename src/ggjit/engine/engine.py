@@ -28,6 +28,7 @@ from typing import TypeVar
 from ggjit.engine import speculative
 from ggjit.engine.admission import CHUNK_STEP
 from ggjit.engine.config import Stats
+from ggjit.engine.images import Images
 from ggjit.engine.prefix_cache import CachedPrefix
 from ggjit.engine.request import RETRIES, Request
 from ggjit.engine.scheduler import Scheduler
@@ -89,6 +90,11 @@ class Engine:
     def get_executor(self) -> Executor:
         """The executor. Raises if the model is closed."""
         return self._open().executor
+
+    def get_images(self) -> Images:
+        images = self._open().images
+        assert images
+        return images
 
     def close(self) -> None:
         """Does not wait, since a running batch holds what it needs. So a signal handler may call it."""
@@ -304,7 +310,7 @@ class Engine:
             self._steps_until = 0
         if turn_ends or any(request.ready for request in requests):
             self.wake()
-        elif not batch:
+        elif not batch and not scheduler.encoded:
             time.sleep(RETRY_SECONDS)
 
     def _runnable_requests(self, most: int) -> list[Request]:

@@ -61,7 +61,11 @@ class InputProcessor:
         """`options` are fields of `Sampling`."""
         sampling, stops = self._defaults.sampling(**options), StopFilter(self._defaults.stop(stop))
         chat = prompt if isinstance(prompt, Chat) else None
-        ids = self.encode(prompt.ids if isinstance(prompt, Chat | Infill) else prompt)
+        if chat and chat.spans:
+            ids = check_ids_fit(list(chat.ids), self.context, "the prompt")
+            text = self.check_ids(token for token in ids if token >= 0)
+        else:
+            ids = text = self.encode(prompt.ids if isinstance(prompt, Chat | Infill) else prompt)
         if not ids:
             raise ArgumentError("the prompt is empty, and a model needs at least one token to continue")
         limit = self.context - len(ids) + 1  # the last new token is never run, so it takes no place in the cache
@@ -77,9 +81,11 @@ class InputProcessor:
             sampling, parser = chat.sampling_and_parser(sampling, self.tokenizer, limit)
             guide = chat.guide(sampling, parser, self.tokenizer, ends)
         banned = self._defaults.banned_first
-        sampler = Sampler(sampling, tuple(ids), self._vocab_size, tokenizer, ends, continuation, banned, guide)
+        sampler = Sampler(sampling, tuple(text), self._vocab_size, tokenizer, ends, continuation, banned, guide)
         writer = Detokenizer(tokenizer, ends, stops, continuation, parser)
-        return Request(ids, limit, sampler, writer, (chat and chat.snapshot_points) or [len(ids)])
+        return Request(
+            ids, limit, sampler, writer, (chat and chat.snapshot_points) or [len(ids)], chat.spans if chat else ()
+        )
 
 
 def check_ids_fit(ids: list[int], context: int, subject: str) -> list[int]:

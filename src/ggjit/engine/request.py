@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from ggjit.engine.outputs import Delta, Detokenizer, FinishReason
 from ggjit.errors import Error
+from ggjit.runtime.image_spans import EncodedImage, PlacedSpan
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.sampling.sampler import SampledToken, Sampler
 from ggjit.system import process
@@ -27,10 +28,12 @@ class Request:
         sampler: Sampler,
         writer: Detokenizer,
         snapshot_points: Sequence[int] = (),
+        spans: Sequence[PlacedSpan] = (),
     ) -> None:
         self.tokens, self.prompt_tokens, self.cached_tokens = prompt, len(prompt), 0  # `tokens` gets the new ones too
         self.remaining_tokens, self.sampler, self._writer = max_tokens, sampler, writer
         self.snapshot_points = set(snapshot_points)  # positions where a later prompt may diverge from this one
+        self.spans = spans  # of its images, whose embeddings it keeps for as long as it may be preempted
         self.adapters: tuple[float, ...] = ()  # as in `SequenceState`
         self.sequence: SequenceState | None = None  # its KV cache, while it is admitted
         self.admitted, self.last_pass = False, 0  # whether it ever has been, and the number of its latest pass
@@ -63,6 +66,18 @@ class Request:
     @property
     def uncached_tokens(self) -> int:
         return len(self.tokens) - (len(self.sequence.tokens) if self.sequence else 0)
+
+    @property
+    def unencoded(self) -> EncodedImage | None:
+        """The first image that it has yet to read, and that has no embeddings."""
+        cached = min(len(self.tokens) - self.uncached_tokens, len(self.tokens) - 1)
+        return next((each.image for each in self.spans if each.end > cached and each.image.embeddings is None), None)
+
+    def unbroken_span(self, end: int) -> PlacedSpan | None:
+        """The span that a pass may not cut at `end`, since its tokens see those that follow them."""
+        return next(
+            (each for each in self.spans if each.start < end < each.end and each.image.decoder.bidirectional), None
+        )
 
     def append(self, choice: SampledToken) -> None:
         self.remaining_tokens -= 1

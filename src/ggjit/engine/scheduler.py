@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ from ggjit.engine import speculative
 from ggjit.engine.admission import CHUNK_STEP, Admission
 from ggjit.engine.config import MAX_DRAFT_TOKENS, SchedulerConfig, Stats
 from ggjit.engine.disk_cache import DiskCache
+from ggjit.engine.images import Images
 from ggjit.engine.request import BACKLOG, Request, SamplingInterruptedError
 from ggjit.engine.speculative import ScheduledRequest, Speculator
+from ggjit.errors import Error
 from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, Executor, Ranker, Rows
 from ggjit.sampling.candidates import FEWEST_ROWS, Candidates, Source
 from ggjit.sampling.sampler import Shortlist
@@ -43,7 +46,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, executor: Executor, config: SchedulerConfig, speculator: Speculator | None, disk: DiskCache | None
+        self,
+        executor: Executor,
+        config: SchedulerConfig,
+        speculator: Speculator | None,
+        disk: DiskCache | None,
+        images: Images | None = None,
     ) -> None:
         self.executor, self.config, self._speculator, self._disk = executor, config, speculator, disk
         self.totals, self.lock = Stats(), process.rlock()  # guards the executor and its cache
@@ -54,6 +62,8 @@ class Scheduler:
             self._candidates.prepare(executor.device, 1, executor.columns)
         self._in_flight: deque[InFlightBatch] = deque()
         self._overflowed = False
+        self.images, self.encoded = images, False  # whether the latest `schedule` ran a stage of the image encoder
+        self._encode_after = 0.0  # the time until which other requests have the executor
 
     def next_batch(self, requests: Sequence[Request], chunk: int) -> InFlightBatch | None:
         """Starts as many batches as the executor can work on at once, and returns the oldest."""
@@ -88,6 +98,7 @@ class Scheduler:
         pinned = self.pinned()
         self.admission.admit(active, pinned)
         requests = [request for request in active if request.sequence and request not in busy]
+        requests = self._with_images_encoded(requests)
         most = -(-len(active) // self.executor.depth)  # each batch in flight decodes an equal part of the requests
         for request in requests:
             if request.sequence and len(request.sequence.tokens) >= len(request.tokens):
@@ -100,7 +111,7 @@ class Scheduler:
         waits = self._owed > 0 and any(not each.bulk for each in decoding)
         prompts = [each for each in requests if not each.decoding and not (waits and each.last_pass)]
         budget = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
-        counts |= self._share(prompts, budget)
+        counts |= self._keeping_spans_whole(self._share(prompts, budget), MAX_TOKENS - used)
         scheduled = [
             self._schedule_request(request, counts[request], drafts.get(request, ()))
             for request in requests  # oldest first, since making room preempts only younger ones
@@ -111,6 +122,34 @@ class Scheduler:
         if not scheduled:
             self._owed = 0
         return scheduled
+
+    def _with_images_encoded(self, requests: list[Request]) -> list[Request]:
+        """Those that wait for no image. The oldest of the others gets a stage of the encoder, for half of the time."""
+        waiting = {each: image for each in requests if each.spans and (image := each.unencoded)}
+        ready, began = [each for each in requests if each not in waiting], time.perf_counter()
+        self.encoded = bool(waiting) and (not ready or began >= self._encode_after)
+        if self.images and self.encoded:
+            request, image = next(iter(waiting.items()))
+            try:
+                self.images.advance(image)
+            except MemoryError:
+                raise
+            except Error as error:
+                request.abort(error)
+            self._encode_after = min(2 * (now := time.perf_counter()) - began, now + MAX_OWED)
+        return ready
+
+    def _keeping_spans_whole(self, counts: dict[Request, int], room: int) -> dict[Request, int]:
+        """Moves the end of each chunk out of a span whose tokens see all of it. Such a span is served first."""
+        ends = {each: len(each.tokens) - each.uncached_tokens + count for each, count in counts.items()}
+        spans = {each: span for each in counts if each.spans and (span := each.unbroken_span(ends[each]))}
+        for request in sorted(counts, key=lambda each: each not in spans) if spans else ():
+            start = ends[request] - counts[request]
+            end = spans[request].end if request in spans else ends[request]
+            end = min(end, start + room)
+            counts[request] = max(span.start - start, 0) if (span := request.unbroken_span(end)) else end - start
+            room -= counts[request]
+        return counts
 
     def pinned(self) -> set[Request]:
         return {each.request for batch in self._in_flight for each in batch.scheduled}
@@ -127,7 +166,11 @@ class Scheduler:
     def _readable(self, request: Request) -> int:
         """The most tokens that one batch may take of a request. A snapshot can only be taken where a batch ends."""
         start = len(request.tokens) - request.uncached_tokens
-        points = [point for point in request.snapshot_points if point > start] if self.executor.cache.forgets else []
+        points = (
+            [point for point in request.snapshot_points if point > start and not request.unbroken_span(point)]
+            if self.executor.cache.forgets
+            else []
+        )
         return min([len(request.tokens), *points]) - start
 
     def sample(self, batch: InFlightBatch, rows: Rows) -> None:
@@ -226,5 +269,5 @@ class Scheduler:
             except MemoryError:
                 draft = ()
         wanted = 1 + len(draft) if count == request.uncached_tokens else 0
-        entry = BatchEntry(sequence, [*request.tokens[start : start + count], *draft], wanted)
+        entry = BatchEntry(sequence, [*request.tokens[start : start + count], *draft], wanted, spans=request.spans)
         return ScheduledRequest(request, entry, draft, request.decoding, start)

@@ -1,5 +1,7 @@
 """Llama, and the models that share its name in GGUF: SmolLM, TinyLlama, Mistral, Mixtral."""
 
+from dataclasses import replace
+
 from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import DecoderLayer, Map, decoder
 from ggjit.nn.experts import Mixture
@@ -15,6 +17,10 @@ from ggjit.weights.mapping import (
     Settings,
     in_every_layer,
 )
+
+# transformers' own, which the text_config of a model with images may leave out.
+_TEXT_DEFAULTS = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+_TEXT_DEFAULTS |= {"num_attention_heads": 32, "model_type": "llama"}
 
 
 def load(weights: Weights) -> Network:
@@ -33,6 +39,10 @@ def load_mlp(weights: Weights, name: str) -> Map:
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:
+    if config.get("model_type") in ("idefics3", "smolvlm"):
+        text = DecoderMapper.of_text(config, _TEXT_DEFAULTS).config
+        text.choice("model_type", "llama")
+        return replace(map_checkpoint(text), ignored=["*vision_model.*", "*connector.*"])
     model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     config.choice("hidden_act", "silu", "swish")
     kind = config.get("model_type")
@@ -65,5 +75,7 @@ _CLASSES = {
     "MistralForCausalLM": "mistral",
     "MinistralForCausalLM": "ministral",
     "MixtralForCausalLM": "mixtral",
+    "Idefics3ForConditionalGeneration": "idefics3",
+    "SmolVLMForConditionalGeneration": "smolvlm",
 }
 ARCHITECTURE = Architecture("llama", _CLASSES, map_checkpoint)

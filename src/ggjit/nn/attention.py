@@ -75,6 +75,7 @@ class PagedAttention:
     score_mods: Sequence[ScoreMod]
     mask: Mask | None
     carried: tuple[str, ...] = ()  # the names under which later layers get the keys and values, if they share them
+    slides: bool = False  # whether the layer has a window, even one that the context never fills
 
     @staticmethod
     def load(
@@ -94,13 +95,15 @@ class PagedAttention:
         then be read whole in one pass. `score_mods` and `mask` are as for `paged_attention`.
         """
         causal = causal and weights.settings.flag("attention.causal", True)
+        slides = bool(window)
         window += bool(window) and not causal
         window = window if window < weights.context else 0
         page, dtype = page_layout(shape.kv_heads, shape.size, weights.cache_type)
         state = weights.declare(CacheSpec(layer, "window" if window else "pages", page, dtype, window))
         name = f"{layer}.attn_sinks.weight"
         sinks = weights.vector(name, shape.heads) if name in weights else None
-        return PagedAttention(state, shape.size**-0.5 if scale is None else scale, sinks, causal, score_mods, mask)
+        scale = shape.size**-0.5 if scale is None else scale
+        return PagedAttention(state, scale, sinks, causal, score_mods, mask, slides=slides)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, picks: Picks | None = None) -> Tensor:
         """(tokens, heads, size) and twice (tokens, kv_heads, size), to (tokens, heads * size)."""
@@ -124,6 +127,9 @@ class PagedAttention:
             if (name := f"limits {reach}") not in batch.derived:
                 batch.derived[name] = last_positions(batch.positions, batch.spans, reach)
             limits = rows_like(q, batch.derived[name], batch)
+        elif batch.images and batch.images.bidirectional in ("all", self.slides and "sliding"):
+            assert batch.span_ends is not None
+            limits = rows_like(q, batch.span_ends, batch)
         attended = paged_attention(
             q,
             batch.states[self.state],
@@ -210,7 +216,7 @@ class Attention:
         if self.norms and not self.norms_after_rope:
             q, k = self.norms[0](q), self.norms[1](k)
         if self.rotary:
-            q, k = (self.rotary.for_batch(batch)(y, batch.positions) for y in (q, k))
+            q, k = (self.rotary.in_batch(y, batch) for y in (q, k))
         if self.norms and self.norms_after_rope:
             q, k = self.norms[0](q), self.norms[1](k)
         if self.temperature:

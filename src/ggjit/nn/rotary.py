@@ -22,6 +22,7 @@ class Rotary:
     _placed: dict[str, Mapping[str, Any]] = field(
         default_factory=dict
     )  # the options, with tensors copied to each device
+    sections: tuple[int, ...] = ()  # the pairs that each of M-RoPE's positions turns
 
     @staticmethod
     def load(weights: Weights, head_size: int, mode: str, base: float = 10000.0, truncate: bool = True) -> Rotary:
@@ -37,7 +38,9 @@ class Rotary:
             short, long = (weights.find(name, size // 2).astype("f32").numpy() for name in LONGROPE)
             factors = np.stack([long, short]) if weights.short_context else short  # by `Batch.short`
             options["freq_factors"] = weights.copy(ops.tensor(factors))
-        return Rotary(options | _scaling(settings, truncate))
+        sections = settings.get("rope.dimension_sections", ())
+        sections = tuple(sections) if isinstance(sections, list | tuple) else (sections,) * 4
+        return Rotary(options | _scaling(settings, truncate), sections=sections)
 
     @staticmethod
     def sliding(settings: Settings, size: int, base: float) -> Rotary:
@@ -48,7 +51,7 @@ class Rotary:
         return Rotary({"n_dims": size, "mode": "neox", "freq_base": settings.number("rope.freq_base_swa", base)})
 
     def changed(self, **options: Any) -> Rotary:
-        return Rotary({**self.options, **options})
+        return Rotary({**self.options, **options}, sections=self.sections)
 
     def for_batch(self, batch: Batch) -> Rotary:
         """With LongRoPE, it gives each token the factors of its own sequence."""
@@ -57,6 +60,12 @@ class Rotary:
         if "rope_factors" not in batch.derived:
             batch.derived["rope_factors"] = ops.get_rows(self._options_for(batch.short)["freq_factors"], batch.short)
         return self.changed(freq_factors=batch.derived["rope_factors"])
+
+    def in_batch(self, x: Tensor, batch: Batch) -> Tensor:
+        """Rotates a row for each token. With M-RoPE, an image's tokens have their places in its grid."""
+        if not (batch.images and batch.images.mrope and batch.grid_positions is not None):
+            return self.for_batch(batch)(x, batch.positions)
+        return self.for_batch(batch).changed(mode=batch.images.mrope, sections=self.sections)(x, batch.grid_positions)
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         return ops.rope(x, positions, **self._options_for(x))

@@ -17,12 +17,13 @@ from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.runtime.adapter_scales import Offsets
 from ggjit.runtime.block_manager import BlockManager
 from ggjit.runtime.encoder_runner import EncoderRunner
+from ggjit.runtime.image_spans import ImageInput, PlacedSpan, SpanIndices
 from ggjit.runtime.kv_cache import NO_PAGE, CacheSpec, SequenceState
 from ggjit.runtime.layer_split import Split
 from ggjit.runtime.model_loader import Weights, layer_count
 from ggjit.runtime.model_runner import MAX_TOKENS as MAX_TOKENS
 from ggjit.runtime.model_runner import Indices, ModelRunner
-from ggjit.runtime.network import HIDDEN, STREAM, Network
+from ggjit.runtime.network import HIDDEN, IMAGES, STREAM, Network
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.control_vectors import directions_by_layer
 from ggjit.weights.registry import architecture
@@ -45,6 +46,7 @@ class BatchEntry:
     hidden: NDArray[np.float32] | None = None  # (tokens, width): the input of a next-token prediction layer
     token_types: Sequence[int] | None = None  # for each token, which text of a pair it is in; by default the first
     audio: SequenceState | None = None  # the pages that cross-attention reads
+    spans: Sequence[PlacedSpan] = ()  # those of the whole sequence's images
 
 
 @dataclass(frozen=True)
@@ -223,6 +225,9 @@ class Executor(ABC):
             positions += range(start, start + count)
             sequences += [number] * count
             rows += range(len(tokens) - entry.wanted, len(tokens))
+        if min(tokens) < 0:  # an image's. A drafter has no spans, and sees only a placeholder.
+            placeholder = next((span.image.decoder.token for entry in entries for span in entry.spans), 0)
+            tokens[:] = [placeholder if token < 0 else token for token in tokens]
         # Rounded up, so that the program's sizes stay the same from one token to the next.
         width = -(-(max(positions) // PAGE + 1) // TABLE_STEP) * TABLE_STEP
         indices["token_types"] = [kind for entry in entries for kind in entry.token_types or [0] * len(entry.tokens)]
@@ -265,15 +270,37 @@ class LocalExecutor(Executor):
         return MAX_TOKENS if self.runner.offload.program else 0
 
     def widen(self) -> None:
-        wide = self._trace(self.runner.most_tokens, wide=True)
+        wide = self._trace(self.runner.most_tokens, True, self.runner.images)
         self.cache.clear()
         self.runner.become(wide)
         self.cache.measure(wide.memory.states)
 
-    def _trace(self, tokens: int, wide: bool) -> ModelRunner:
+    def _trace(self, tokens: int, wide: bool, images: ImageInput | None = None) -> ModelRunner:
         network = replace(self._network, encoder_context=min(self._network.encoder_context, tokens))
         given = {STREAM: (dim("tokens", MAX_TOKENS), network.input_width)} if network.input_width else None
-        return ModelRunner(network, self.threads, given, wide)
+        given = {IMAGES: (1 + MAX_TOKENS, images.columns)} if images else given
+        return ModelRunner(replace(network, images=images), self.threads, given, wide)
+
+    def _retrace(self, tokens: int, images: ImageInput | None) -> None:
+        """Replaces the program, and keeps the cache."""
+        other = self._trace(tokens, not self.narrow, images)
+        other.memory = self.runner.memory
+        self.runner.become(other)
+
+    def _with_spans(self, entries: Sequence[BatchEntry], indices: Indices) -> tuple[Indices, list[Buffer]]:
+        """Adds what a program for images takes. The first image has it traced, so that text alone pays nothing."""
+        images = self.runner.images or next(span.image.decoder for entry in entries for span in entry.spans)
+        first, row_bytes = self.runner.first, 4 * images.columns
+        if not self.runner.images:
+            self._embeddings = first.allocate((1 + MAX_TOKENS) * row_bytes)
+            first.write(self._embeddings, np.zeros(row_bytes, np.uint8))
+            self._retrace(self.runner.most_tokens, images)
+        spans = SpanIndices()
+        for entry in entries:
+            spans.add(start := len(entry.sequence.tokens), start + len(entry.tokens), entry.spans)
+        if spans.embeddings:
+            first.write(self._embeddings, np.concatenate(spans.embeddings).reshape(-1).view(np.uint8), row_bytes)
+        return {**indices, **spans.indices()}, [self._embeddings]
 
     def of_states(self, every_layer: bool) -> LocalExecutor:
         return LocalExecutor(self._network.of_states(every_layer), self.threads)
@@ -294,11 +321,11 @@ class LocalExecutor(Executor):
     def _run(self, entries: Sequence[BatchEntry], logits: Buffer, rank: Ranker | None = None) -> Rows:
         indices, counts = self._indices(entries)
         if counts[0] > self.runner.most_tokens:
-            longer = self._trace(1 << (counts[0] - 1).bit_length(), wide=not self.narrow)
-            longer.memory = self.runner.memory
-            self.runner.become(longer)
+            self._retrace(1 << (counts[0] - 1).bit_length(), None)
         inputs = [entry.hidden for entry in entries if entry.hidden is not None]
         given = [self.device.upload(np.concatenate(inputs).reshape(-1).view(np.uint8))] if inputs else []
+        if self.runner.images or any(entry.spans for entry in entries):
+            indices, given = self._with_spans(entries, indices)
 
         def run() -> Rows:
             self.runner.run(indices, counts, given, [*self._hidden, logits])

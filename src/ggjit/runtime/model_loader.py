@@ -253,6 +253,10 @@ class Weights:
         here = [tensor if tensor._ref.node.device is self.device else self.place(tensor) for tensor in tensors]
         return materialize_packed(here, self._plans)
 
+    @property
+    def unused(self) -> set[str]:
+        return self._tensors.keys() - self._found.keys() - self._skipped
+
     def check_all_used(self) -> None:
         self.loras.check_all_taken(self._tensors)
         self._rotations.check_all_taken(self._skipped)
@@ -260,8 +264,7 @@ class Weights:
         Pooling.load(self.settings, self._tensors, self.find)
         EmbeddingInput.read(self.settings)
         self.settings.read.update((HAS_OUTPUT, "nextn_predict_layers"))
-        unused = self._tensors.keys() - self._found.keys() - self._skipped
-        refuse_unread(self._architecture, self.settings, self._other_keys, self._tensors, unused)
+        refuse_unread(self._architecture, self.settings, self._other_keys, self._tensors, self.unused)
 
     def check_cache(self) -> None:
         """Refuses a small file whose settings ask for a huge cache."""

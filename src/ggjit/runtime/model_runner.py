@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
@@ -45,7 +46,7 @@ class ModelRunner:
         def argument(device: Device, dtype: dtypes.DType, shape: Shape) -> Node:
             return placeholder(Node(device, dtype, shape))
 
-        devices, self.threads = network.split.devices, threads
+        devices, self.threads, self.images = network.split.devices, threads, network.images
         self.most_tokens = max(MAX_TOKENS, network.encoder_context)
         stored = {state.widened() if wide else state: device for state, device in network.states.items()}
         t, r, s = (dim(name, self.most_tokens) for name in ("tokens", "rows", "sequences"))
@@ -56,6 +57,8 @@ class ModelRunner:
         shapes |= {"token_types": (t,)} if network.token_types else {}
         shapes |= {"audio_pages": (s, network.audio.pages)} if network.audio else {}
         shapes |= {"scales": (s, len(network.adapters))} if network.adapters else {}
+        of_images: dict[str, Shape] = {"image_rows": (t,), "span_ends": (t,), "grid_positions": (4, t)}
+        shapes |= of_images if network.images else {}
         types = {name: dtypes.F32 if name == "scales" else dtypes.I32 for name in shapes}
         # The host writes the indices to every device, so that only activations move between devices.
         indices = {(d, name): argument(d, types[name], shape) for d in devices for name, shape in shapes.items()}
@@ -67,7 +70,8 @@ class ModelRunner:
             own = {name: of_node(indices[device, name]) for name in shapes}
             ragged, tables = Spans(own["sequences"], own["spans"]), {pool: own[pool] for pool in paged}
             optional = own.get("short"), own.get("token_types"), own.get("audio_pages")
-            return Batch(own["tokens"], own["positions"], own["rows"], ragged, tables, states, *optional)
+            plain = Batch(own["tokens"], own["positions"], own["rows"], ragged, tables, states, *optional)
+            return replace(plain, images=network.images, **{name: own.get(name) for name in of_images})  # type: ignore[arg-type]
 
         batches = {each: batch(each) for each in devices}
         scales = {

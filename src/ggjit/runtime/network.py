@@ -6,15 +6,17 @@ from dataclasses import dataclass, field, replace
 from ggjit.backends import Device
 from ggjit.errors import UnsupportedError
 from ggjit.kernels.attention.paged_cache import PAGE
-from ggjit.ops import Tensor, concat, get_rows
+from ggjit.ops import Tensor, clamp, concat, get_rows
 from ggjit.ops.paged_attention import Paging
 from ggjit.ops.ragged_batch import Spans
 from ggjit.runtime.adapter_scales import Offsets
+from ggjit.runtime.image_spans import ImageInput
 from ggjit.runtime.kv_cache import CacheSpec, Pool
 from ggjit.runtime.layer_split import Split
 
 STREAM = "stream"  # the key of a stage's main result: the residual stream, or at the last stage the head's output
 HIDDEN = "hidden"  # the key of every token's final state, with `Network.gives_hidden`
+IMAGES = "images"  # the key of an input with `Network.images`: a row of zeros, and then the pass's embeddings
 
 
 @dataclass
@@ -32,6 +34,10 @@ class Batch:
     audio_pages: Tensor | None = None  # (sequences, pages) with `Network.audio`: where the encoder's keys are
     carried: dict[str, Tensor] = field(default_factory=dict)  # extra tensors that a layer passes to the next
     derived: dict[str, Tensor] = field(default_factory=dict)  # memoized tensors that depend only on the batch
+    images: ImageInput | None = None  # as in `Network`. The three below come with it.
+    image_rows: Tensor | None = None  # (T,) of IMAGES; 0 for text
+    span_ends: Tensor | None = None  # (T,): the last position of each token's span; for text, its own
+    grid_positions: Tensor | None = None  # (4, T), for M-RoPE
 
     def paging(self, state: CacheSpec) -> Paging:
         return Paging(self.positions, self.spans.sequences, self.tables[state.pool])
@@ -76,6 +82,7 @@ class Network:
     input_width: int = 0  # of the states that such a layer is given in place of `embed`'s
     token_types: bool = False  # whether `embed` reads `Batch.token_types`
     audio: AudioEncoder | None = None
+    images: ImageInput | None = None  # the executor sets it at the first image
     # `load_network` fills in the rest.
     split: Split = field(default=Split(()))
     declared: Mapping[CacheSpec, Device | None] = field(
@@ -96,7 +103,13 @@ class Network:
         The last stage returns STREAM: (R, vocab) logits, or an encoder's (R, width) states.
         """
         carried = dict(given)
-        x = carried.pop(STREAM) if given else self.embed(batches[self.split.devices[0]])
+        first = batches[self.split.devices[0]]
+        x = carried.pop(STREAM) if STREAM in given else self.embed(first)
+        deepstack: list[Tensor] = []
+        if self.images and (rows := first.image_rows) is not None:
+            table, width = carried.pop(IMAGES), self.images.width
+            own, *deepstack = (get_rows(table[:, at : at + width], rows) for at in range(0, self.images.columns, width))
+            x = x * clamp(1.0 - rows.astype("f32"), 0.0, 1.0)[:, None] + own
         for number, (layer, device) in enumerate(zip(self.layers, self.split.layers, strict=True)):
             if device:
                 batch, x = batches[device], x.to(device)
@@ -104,6 +117,8 @@ class Network:
                 if self.every_layer:
                     carried[f"input {number}"] = batch.wanted(x, True)
                 x = layer(x, batch, number == len(self.layers) - 1 and not self.gives_hidden)
+                if number < len(deepstack):
+                    x = x + batch.wanted(deepstack[number].to(device), x.shape[0] != batch.tokens.shape[0])
                 x = self.control_vectors[number].added(x, x) if number in self.control_vectors else x
         if not self.split.layers[-1]:
             return {**carried, STREAM: x}

@@ -146,9 +146,15 @@ class Tokenizer:
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
         """The ids of the prompt for `messages`. Control tokens, BOS among them, come from the template alone."""
-        parts = self.prompts.parts(messages, add_generation_prompt, variables)
+        return self.encode_rendered(self.prompts.parts(messages, add_generation_prompt, variables), variables)
+
+    def encode_rendered(
+        self, rendered: Iterable[str | int], variables: Mapping[str, Any], first: bool = True
+    ) -> list[int]:
+        """The ids of what `prompts.parts` gave, or of a stretch of that. `first` says whether it begins the prompt."""
+        parts = list(rendered)
         guarded = set(self.prompts.probe(variables).guarded[0].ids.values()) if self._pipeline.normalized else ()
-        start = parts[0] if parts and isinstance(parts[0], str) else ""
+        start = parts[0] if first and parts and isinstance(parts[0], str) else ""
         with time_limit(sum(len(part) if isinstance(part, str) else 1 for part in parts)):
             return self._encode_parts(self._added.split_prompt(parts, guarded), start)
 

@@ -67,6 +67,7 @@ class ModelFile:
     adapters: tuple[Adapter, ...] = ()  # to be applied when it runs
     paths: tuple[Path, ...] = ()  # the files, or the folder, that it is read from
     nextn: Literal["never", "on a CPU", "always"] = "never"  # when its multi-token prediction layer is to be run
+    mmproj: "Callable[[], ModelFile] | None" = None  # finds and reads its image encoder, or raises if it has none
 
 
 def read_checkpoint(root: Path, decoded: str = "f16") -> ModelFile:
@@ -78,7 +79,7 @@ def read_checkpoint(root: Path, decoded: str = "f16") -> ModelFile:
     folder = modules.transformer
     check_listing(_listing(folder), quoted(folder))
     architecture, mapping = map_config(folder, modules.pooled)
-    stored = fp8.with_scales(read_safetensors(folder), _config(folder), decoded)
+    stored = fp8.with_scales(read_safetensors(folder), read_config(folder), decoded)
     stored = _without_wrappers(stored, mapping)
     _keep_one_of_tied(stored, mapping)
     lists = {key: _take_integers(stored, name, folder) for key, name in mapping.stored_settings.items()}
@@ -91,21 +92,21 @@ def read_checkpoint(root: Path, decoded: str = "f16") -> ModelFile:
     }
     ignored = [*mapping.ignored, "*.rotary_emb.inv_freq"]  # older checkpoints store what RoPE's settings give
     ignored += fp8.UNUSED if any(isinstance(each, fp8.ScaledTensor) for each in stored.values()) else ()
-    loaders |= _loaders(folder, stored, weights, ignored, f"a {architecture.architecture} model")
+    loaders |= tensor_loaders(folder, stored, weights, ignored, f"a {architecture.architecture} model")
     for path, own in modules.weights.items():
         check_listing(_listing(path), quoted(path))
-        loaders |= _loaders(path, read_safetensors(path), own, (), "a module")
+        loaders |= tensor_loaders(path, read_safetensors(path), own, (), "a module")
     if nextn := mapping.nextn:
         # Fine-tuning and pruning often drop this layer or leave it unchanged, and the model runs without it.
         with contextlib.suppress(FormatError, DTypeError):
-            loaders |= _loaders(folder, stored, nextn.weights, ["*"], "")
+            loaders |= tensor_loaders(folder, stored, nextn.weights, ["*"], "")
             mapping = replace(mapping, settings={**mapping.settings, **nextn.settings})
 
     settings = {**mapping.settings, **lists, **modules.settings, **({HAS_OUTPUT: False} if headless else {})}
     metadata = {
         "general.architecture": architecture.architecture,
         "general.type": "model",
-        "general.name": _model_name(root),
+        "general.name": model_name(root),
         **{f"{architecture.architecture}.{key}": value for key, value in settings.items()},
         **generation_metadata(folder),
         **tokenizer_metadata(folder, mapping.settings["vocab_size"], architecture.gemma4_tokenizer),
@@ -120,7 +121,7 @@ def _take_integers(stored: dict[str, StoredTensor], name: str, folder: Path) -> 
     return remember(found.load().numpy().astype("u8").tolist(), Kind.UINT64)
 
 
-def _config(folder: Path) -> Settings:
+def read_config(folder: Path) -> Settings:
     return Settings(read_json(folder / CONFIG), quoted(folder / CONFIG))
 
 
@@ -131,7 +132,7 @@ def _listing(folder: Path) -> list[str]:
         raise unreadable(folder, error) from error
 
 
-def _loaders(
+def tensor_loaders(
     folder: Path, stored: Mapping[str, StoredTensor], weights: Sequence[TensorRule], ignored: Sequence[str], owner: str
 ) -> dict[str, Callable[[], Tensor]]:
     """A function that makes each GGUF tensor. Every stored tensor must be used, or match a pattern in `ignored`."""
@@ -234,7 +235,7 @@ def check_peft_listing(names: Collection[str], place: str) -> None:
 
 def map_config(folder: Path, pooled: bool = False) -> tuple[Architecture, CheckpointMapping]:
     """Maps the folder's config.json to GGUF's terms, without reading weights. For `pooled`, see `architecture_for`."""
-    config = _config(folder)
+    config = read_config(folder)
     architecture, model_type = architecture_for(config, pooled)
     refuse_custom_code(config, architecture, pooled)
     config = replace(config, values={**config.values, "model_type": model_type})
@@ -291,7 +292,7 @@ def _weight(weight: TensorRule, stored: list[StoredTensor]) -> Tensor:
     return tensor.astype("f32") if len(tensor.shape) < 2 or tensor.dtype == "f64" else tensor
 
 
-def _model_name(folder: Path) -> str:
+def model_name(folder: Path) -> str:
     """The folder's name; but in the hub's cache that is a commit, under "models--owner--name/snapshots"."""
     folder = folder.resolve()
     name = folder.parents[1].name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from ggjit.errors import ArgumentError, FileError, FormatError, RangeError, UnsupportedError, quoted
 from ggjit.gguf import GGUF, LazyTensors
@@ -18,6 +19,8 @@ from ggjit.ops.core.creation import materialize
 from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_files, read_checkpoint
 from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
 from ggjit.weights.lora import Location, read_lora
+from ggjit.weights.mmproj import misfit, read_mmproj
+from ggjit.weights.mmproj_choice import find_tower
 from ggjit.weights.ollama_layout import from_ollama
 from ggjit.weights.ollama_store import StoredModel
 from ggjit.weights.quant_mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
@@ -27,11 +30,38 @@ from ggjit.weights.sources import find
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
 
 
-def open_model(source: Location, quant: str | None = None) -> ModelFile:
+def open_model(
+    source: Location, quant: str | None = None, mmproj: Location | Literal[False] | None = None
+) -> ModelFile:
     """The model at `source` (see `find`), to be run. `quant` is a mix, or None to keep the weights' types."""
     mix = None if quant is None else mix_named(quant)
     model = _read(source, mix, to_run=True)
+    if mmproj is not False:
+        model = replace(model, mmproj=partial(_tower, model, mix, None if mmproj is None else _given(model, mmproj)))
     return _quantized(model, mix) if mix else model
+
+
+def _given(model: ModelFile, path: Location) -> ModelFile:
+    tower = read_mmproj(as_path(path))
+    if reason := misfit(model.metadata, tower.metadata):
+        raise FormatError(f"{quoted(tower.paths[0])} is another model's image encoder: {reason}")
+    return tower
+
+
+def _tower(model: ModelFile, mix: str | None, given: ModelFile | None = None) -> ModelFile:
+    """The model's image encoder. It loses much in few bits, so any mix of block formats makes its matrices q8_0."""
+    tower = given or find_tower(model)
+    if not mix:
+        return tower
+    floats = mix if mix in ("f32", "f16", "bf16") else "f16"
+
+    def converted(name: str) -> Tensor:
+        tensor = tower.tensors[name]
+        if tensor.ndim != 2 or "embd" in name or not name.endswith(".weight") or tensor.dtype.block > 1:
+            return tensor
+        return tensor.astype("q8_0" if mix != floats and tensor.shape[1] % 32 == 0 else floats)
+
+    return replace(tower, tensors=LazyTensors({name: partial(converted, name) for name in tower.tensors}))
 
 
 def convert(

@@ -18,6 +18,7 @@ from ggjit.gguf.files import replacing
 from ggjit.gguf.reader import shard_names
 from ggjit.weights import checkpoint, safetensors
 from ggjit.weights.file_choice import VOCABULARIES, choose_gguf, gguf_models, has_checkpoint, settings_files
+from ggjit.weights.mmproj import PROCESSOR_FILES
 from ggjit.weights.sentence_modules import MODULES, module_files, read_modules, transformer_prefix
 
 
@@ -89,11 +90,31 @@ def _gather(model: HubModel, names: Collection[str], fetch: Callable[[str], Path
         fetch(name)
     if check:
         checkpoint.map_config(folder, read_modules(folder).pooled)
+        for name in PROCESSOR_FILES:  # a snapshot that lacks them still serves for text
+            if name in names and checkpoint.read_config(folder).get("vision_config"):
+                fetch(name)
     if safetensors.WEIGHTS not in names:
         fetch(safetensors.INDEX)
     for name in safetensors.weight_files(folder):  # last, so that having them all means having everything
         fetch(name)
     return folder
+
+
+def repository_of(path: Path) -> tuple[str, list[str], Callable[[str], Path]] | None:
+    """For a file or folder that `locate` gave: its name there, all the names of its repository, and their download."""
+    for snapshot in (each for each in (path, *path.parents) if each.parent.name == "snapshots"):
+        repo = snapshot.parents[1].name.removeprefix("models--").replace("--", "/", 1)
+        if names := _Listings(repo).names.get(str(snapshot)):
+            return path.relative_to(snapshot).as_posix(), names, partial(_fetch_missing, repo, snapshot)
+    return None
+
+
+def _fetch_missing(repo: str, snapshot: Path, name: str) -> Path:
+    if (snapshot / name).exists():
+        return snapshot / name
+    from ggjit.weights import hub_client
+
+    return hub_client.download(repo, snapshot.name, name)
 
 
 def _first_complete(model: HubModel, snapshots: Iterable[tuple[Path, list[str]]]) -> Path | None:

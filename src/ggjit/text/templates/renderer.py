@@ -23,7 +23,7 @@ class ChatRenderer:
     def __init__(
         self, metadata: Mapping[str, Any], vocabulary: Vocabulary, specials: SpecialTokens, named: dict[str, Any]
     ) -> None:
-        self._vocabulary, self._specials, self._named = vocabulary, specials, named
+        self._vocabulary, self.specials, self._named = vocabulary, specials, named
         self._probes: dict[ChatTemplate, TemplateProbe] = {}
         self._template, self._tool_template = (
             ChatTemplate(source) if (source := read_value(metadata, key, str, "")) else None
@@ -70,7 +70,7 @@ class ChatRenderer:
                 message["content"] = mask.hide_all(original["content"], in_answers)
         prompt = probe.render(masked, add_generation_prompt, guarded)
         parts: list[str | int] = []
-        for part in self._specials.split(prompt):
+        for part in self.specials.split(prompt):
             if isinstance(part, int):
                 parts.append(part)
             else:

@@ -1,0 +1,125 @@
+"""Reads an image, from a data URL, a path, bytes or Pillow, as the RGB pixels that a person would see."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import hashlib
+import io
+import os
+import re
+import warnings
+from typing import TYPE_CHECKING
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+
+from ggjit.errors import ArgumentError, Error, UnsupportedError, quoted
+from ggjit.gguf.files import as_path, unreadable
+from ggjit.system import process
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's other decoders start programs
+MAX_PIXELS = 1 << 26  # a 64-megapixel camera's photo fits
+MAX_SIDE = 1 << 16  # a resize takes memory by the length of a side
+MAX_BYTES = 1 << 29
+
+_warnings_lock = process.lock()
+
+
+def is_data_url(text: str) -> bool:
+    return text[:5].lower() == "data:"
+
+
+class ImageFile:
+    """An image whose header has been checked. `name` is how messages call it."""
+
+    def __init__(self, source: object, name: str) -> None:
+        try:
+            from PIL import Image
+        except ImportError:
+            raise UnsupportedError("images need Pillow: pip install 'ggjit[image]'") from None
+        self.name, self.digest = name, b""  # of the file, if it is one
+        if isinstance(source, Image.Image):
+            self._image = source
+        else:
+            self.name += f" ({quoted(source)})" if _is_path(source) else ""  # type: ignore[arg-type]
+            data = _content(source, name)
+            self.digest = hashlib.sha256(data).digest()
+            try:
+                with _warnings_lock, warnings.catch_warnings(action="ignore"):  # of a size that is refused below
+                    self._image = Image.open(io.BytesIO(data), formats=FORMATS)
+            except Image.DecompressionBombError:
+                raise ArgumentError(f"{self.name} has over {MAX_PIXELS:,} pixels, the limit; scale it down") from None
+            except Exception:  # its parsers raise many kinds
+                raise ArgumentError(f"{self.name} is not a JPEG, PNG, WebP, GIF, BMP or TIFF image") from None
+        self.size = width, height = self._image.size
+        if not 0 < width * height <= MAX_PIXELS or max(self.size) > MAX_SIDE:
+            raise ArgumentError(
+                f"{self.name} has {width:,} by {height:,} pixels, but the limits are 1 to {MAX_PIXELS:,} in all "
+                f"and {MAX_SIDE:,} on a side; scale it down"
+            )
+
+    def decode(self) -> Image:
+        from PIL import ImageOps
+
+        try:
+            return _as_rgb(ImageOps.exif_transpose(self._image))
+        except MemoryError:
+            raise process.no_memory(f"decode {self.name}") from None
+        except Exception as error:
+            raise ArgumentError(f"{self.name} is damaged or cut short: {error!s:.200}") from None
+        finally:
+            if self.digest:
+                self._image.close()
+
+
+def _is_path(source: object) -> bool:
+    return isinstance(source, os.PathLike) or (isinstance(source, str) and not is_data_url(source))
+
+
+def _content(source: object, name: str) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, str) and is_data_url(source):
+        header, _, text = source.partition(",")
+        data = unquote_to_bytes(text)
+        try:
+            return base64.b64decode(data + b"==", b"-_") if header.lower().endswith(";base64") else data
+        except binascii.Error:
+            raise ArgumentError(f"the data URL of {name} is not valid base64") from None
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"{name} should be a data URL, a path, bytes or a PIL image, not {type(source).__name__}")
+    if isinstance(source, str) and re.match(r"\w\w+://", source):
+        raise ArgumentError(f"{name} is a URL, which ggjit never fetches; give a data URL, a path or its bytes")
+    path = as_path(source)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except Error:
+        raise
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if len(data) > MAX_BYTES:
+        raise ArgumentError(f"{name} ({quoted(path)}) has over {MAX_BYTES:,} bytes, the limit")
+    return data
+
+
+def _as_rgb(image: Image) -> Image:
+    """Pillow's own conversion would clip deep greys, ignore the inks' profile and show what is transparent."""
+    from PIL import Image, ImageCms
+
+    if image.mode.startswith(("I", "F")):
+        levels = np.asarray(image)
+        white = next((each for each in (1, 255) if image.mode in "IF" and levels.max() <= each), 65535)
+        grey = np.where(levels == image.info.get("transparency"), white, levels.clip(0, white)) * np.float32(
+            255 / white
+        )
+        image = Image.fromarray(grey.round().astype(np.uint8))
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        image = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")  # type: ignore[arg-type, assignment]
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
