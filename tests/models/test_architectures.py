@@ -17,7 +17,7 @@ from ggjit.weights.convert import convert, open_model
 
 # Encoders come last, so that a decoder has the same place in both lists and its fixtures are made once.
 VARIANTS = dict(sorted(variants.everything().items(), key=lambda item: item[1].encoder))
-NAMES = [pytest.param(name, marks=pytest.mark.xdist_group("models")) for name in VARIANTS]
+NAMES = variants.params(VARIANTS)
 decoders = pytest.mark.parametrize("name", NAMES[: sum(not each.encoder for each in VARIANTS.values())], indirect=True)
 
 
@@ -55,10 +55,12 @@ def error(logits, name):
     return variants.error(variants.sample(logits), variants.reference(name)["logits"])
 
 
+@pytest.mark.slow
 def test_from_the_checkpoint(executor, name):
     assert error(in_chunks(executor, IDS, len(IDS)), name) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_from_the_file_that_llama_cpps_converter_writes(file, name):
     """Its tensors are shown to be ours, and then run under its settings."""
     if not VARIANTS[name].converted:
@@ -142,7 +144,15 @@ def test_a_missing_key_is_named_or_has_a_default(file):
     assert named >= {"block_count", "context_length", "embedding_length"}
 
 
-@pytest.mark.parametrize("variant", [name for name, variant in VARIANTS.items() if variant.on_gpus])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant",
+    [
+        pytest.param(name, marks=[] if name in variants.QUICK else pytest.mark.exhaustive)
+        for name, variant in VARIANTS.items()
+        if variant.on_gpus
+    ],
+)
 def test_on_webgpu(folders, variant):
     check_on(devices.need("webgpu"), folders, variant)
 

@@ -39,7 +39,7 @@ def twin():
     return device
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", variants.params(VARIANTS))
 def test_every_architecture_can_be_cut_between_layers_and_from_its_experts(folders, twin, name):
     with gg.load(folders(name), device=["cpu", twin], cpu_moe=True) as model:
         assert model.device == "cpu,twin"

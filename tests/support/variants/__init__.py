@@ -15,12 +15,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from support import tiny
 
 IDS, COLUMNS = tiny.IDS, tiny.COLUMNS[::2]
 STATES = np.s_[:, 1::26, ::4]  # of (layers, tokens, width), those that are stored
 TOLERANCE = 3e-3
+# Between them, these have each kind of layer and of cache.
+QUICK = {"llama3", "mixtral", "qwen3", "gemma3", "gemma4", "gpt2", "gpt-oss-mxfp4", "phi3-long", "deepseek-v3"}
+QUICK |= {"qwen35", "zaya1", "granitehybrid", "bert"}
 # Kernels are specialized on sizes, so variants that share these compile few of their own.
 SIZES = {
     "vocab_size": tiny.VOCAB,
@@ -59,6 +63,15 @@ class Variant:
 def everything():
     modules = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
     return {name: variant for module in modules for name, variant in module.VARIANTS.items()}
+
+
+def params(names):
+    """Parameters of a test. Without --exhaustive, it runs only on those in QUICK."""
+    quick = [pytest.mark.xdist_group("models")]  # one process for them all, so that their kernels are compiled once
+    return [
+        pytest.param(name, marks=quick if name in QUICK else [pytest.mark.exhaustive, pytest.mark.xdist_group(name)])
+        for name in names
+    ]
 
 
 def stored_path(name):
