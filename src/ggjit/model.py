@@ -30,7 +30,7 @@ from ggjit.engine.rerank import Reranker
 from ggjit.engine.scheduler import Scheduler
 from ggjit.engine.speculative import DraftSource, load_speculator, with_nextn
 from ggjit.engine.stream import Stream, finish_all
-from ggjit.errors import ArgumentError, Error, OutOfMemoryError, UnsupportedError, check_number
+from ggjit.errors import ArgumentError, Error, NotFoundError, OutOfMemoryError, UnsupportedError, check_number
 from ggjit.ops.paged_attention import CACHE_TYPES
 from ggjit.runtime.executor import PassReport
 from ggjit.runtime.model_loader import require_output, trained_context
@@ -70,7 +70,7 @@ class State:
 
     @property
     def tokens(self) -> list[int]:
-        """The prompt's and the answer's."""
+        """The prompt's and the answer's. An image's are negative, so only `chat` can go on from a state with one."""
         return list(self._prefix.tokens)
 
 
@@ -194,6 +194,14 @@ class Model:
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer) -> None:
         self._inputs.tokenizer = tokenizer
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether it has an image encoder that ggjit runs. Asking downloads that, if it is still on the hub."""
+        try:
+            return bool(self._engine.get_images().tower)
+        except (UnsupportedError, NotFoundError):
+            return False
 
     def logits(
         self,

@@ -24,7 +24,7 @@ def user(content):
         (user(None), "has no content"),
         (user(5), "messages[0].content: should be a string or a list of parts"),
         (user([{"type": "text"}]), "has no text"),
-        (user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "image_url"),
+        (user([{"type": "image_url", "image_url": {"url": "data:;base64,"}}]), "only text"),
         (user([{"type": "input_audio", "input_audio": {}}]), "input_audio"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),

@@ -10,6 +10,7 @@ from typer import BadParameter
 from ggjit.cli.options import option
 from ggjit.cli.output import note, print_text
 from ggjit.cli.text_input import read_text
+from ggjit.engine.image_files import ImageFile
 from ggjit.engine.outputs import Completion
 from ggjit.engine.stream import Stream
 from ggjit.model import Model
@@ -116,6 +117,16 @@ def _text_or_file(flag: str, text: str | None, file: str | None) -> str | None:
     if text is not None and file is not None:
         raise BadParameter(f"give {flag} or {flag}-file, not both")
     return text if file is None else read_text(file)
+
+
+def read_image(path: str) -> bytes:
+    """The file's bytes, so that a wrong file is refused at once, and a later change to it does not alter the chat."""
+    return ImageFile(path, "the image").data
+
+
+def user_message(text: str, images: list[bytes]) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": each} for each in images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
 
 
 def system_messages(system: str | None) -> list[dict[str, str]]:

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter
 
@@ -42,7 +42,21 @@ class SourceOptions:
 
 
 @dataclass(frozen=True)
-class ModelOptions(OverrideOptions, SourceOptions):
+class MmprojOptions:
+    mmproj_file: Annotated[
+        str | None, option("--mmproj -mm FILE", "The image encoder; by default the one that comes with the model.")
+    ] = None
+    no_mmproj: Annotated[bool, option("--no-mmproj", "Leave the image encoder out.")] = False
+
+    @property
+    def mmproj(self) -> str | Literal[False] | None:
+        if self.no_mmproj and self.mmproj_file is not None:
+            raise BadParameter("give --mmproj or --no-mmproj, not both")
+        return False if self.no_mmproj else self.mmproj_file
+
+
+@dataclass(frozen=True)
+class ModelOptions(MmprojOptions, OverrideOptions, SourceOptions):
     quant: Quant = None
     context: Annotated[int, option("--ctx-size -c N", "Tokens that a sequence may hold; 0 is the default.", min=-1)] = 0
     threads: Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)] = -1
@@ -105,6 +119,7 @@ class ModelOptions(OverrideOptions, SourceOptions):
     def load(self, parallel: int = SchedulerConfig.parallel) -> Model:
         same = (
             "quant",
+            "mmproj",
             "cache_type",
             "cache_ram",
             "cache_limit",

@@ -38,7 +38,9 @@ class ServerOptions:
         SchedulerConfig.parallel
     )
     queue_size: Annotated[int, option("--queue-size N", "Sequences that may wait.", min=0)] = Settings.queue_size
-    max_body: Annotated[int, option("--max-body BYTES", "The largest request.", min=1)] = Settings.max_body
+    max_body: Annotated[
+        int | None, option("--max-body BYTES", "The largest request: 8 MiB, or 64 with images.", min=1)
+    ] = Settings.max_body
     origins: Annotated[
         list[str] | None, option("--allow-origin ORIGIN", "Let this site's pages call; * is any. May be repeated.")
     ] = None

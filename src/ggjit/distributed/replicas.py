@@ -112,7 +112,7 @@ def serve_app(
     hosts: Iterable[str] = (),
     origins: Iterable[str] = (),
     queue_size: int = Settings.queue_size,
-    max_body: int = Settings.max_body,
+    max_body: int | None = Settings.max_body,
     defaults: Mapping[str, Any] | None = None,
     load: Mapping[str, Any] | None = None,
     **deployment: Any,
@@ -125,7 +125,8 @@ def serve_app(
     serve, load = cluster.require("ray.serve"), dict(load or {})
     check_number("replicas", replicas, 1, whole=True)
     check_number("queue_size", queue_size, 1, whole=True)
-    check_number("max_body", max_body, 1, whole=True)
+    if max_body is not None:
+        check_number("max_body", max_body, 1, whole=True)
     name = name or model_name(str(source))
     settings = Settings(name, api_key, _lower(origins), _lower(hosts), queue_size, max_body, dict(defaults or {}))
     if (path := Path(source).expanduser()).exists():  # a replica may run in another folder

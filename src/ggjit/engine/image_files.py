@@ -10,11 +10,10 @@ import os
 import re
 import warnings
 from typing import TYPE_CHECKING
-from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
-from ggjit.errors import ArgumentError, Error, UnsupportedError, quoted
+from ggjit.errors import ArgumentError, UnsupportedError, quoted
 from ggjit.gguf.files import as_path, unreadable
 from ggjit.system import process
 
@@ -25,12 +24,24 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's othe
 MAX_PIXELS = 1 << 26  # a 64-megapixel camera's photo fits
 MAX_SIDE = 1 << 16  # a resize takes memory by the length of a side
 MAX_BYTES = 1 << 29
+MAX_PATH = 4096
 
 _warnings_lock = process.lock()
 
 
 def is_data_url(text: str) -> bool:
     return text[:5].lower() == "data:"
+
+
+def data_of(url: str, name: str) -> bytes:
+    """The content of a data URL. Clients often give a wrong media type, so that is not read."""
+    header, _, text = url.partition(",")
+    if not header.lower().endswith(";base64") or not text.isascii() or "%" in text:
+        raise ArgumentError(f"{name} should be in base64, as in data:image/png;base64,...")
+    try:
+        return base64.b64decode(text + "==", b"-_")
+    except binascii.Error:
+        raise ArgumentError(f"the data URL of {name} is not valid base64") from None
 
 
 class ImageFile:
@@ -41,12 +52,13 @@ class ImageFile:
             from PIL import Image
         except ImportError:
             raise UnsupportedError("images need Pillow: pip install 'ggjit[image]'") from None
-        self.name, self.digest = name, b""  # of the file, if it is one
+        self.name, self.data, self.digest = name, b"", b""  # of the file, if it is one
         if isinstance(source, Image.Image):
             self._image = source
         else:
-            self.name += f" ({quoted(source)})" if _is_path(source) else ""  # type: ignore[arg-type]
-            data = _content(source, name)
+            self.data = data = _content(source, name)
+            if isinstance(source, os.PathLike) or (isinstance(source, str) and not is_data_url(source)):
+                self.name += f" ({quoted(as_path(source))})"
             self.digest = hashlib.sha256(data).digest()
             try:
                 with _warnings_lock, warnings.catch_warnings(action="ignore"):  # of a size that is refused below
@@ -76,20 +88,13 @@ class ImageFile:
                 self._image.close()
 
 
-def _is_path(source: object) -> bool:
-    return isinstance(source, os.PathLike) or (isinstance(source, str) and not is_data_url(source))
-
-
 def _content(source: object, name: str) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
+    if isinstance(source, str) and len(source) > MAX_PATH and not is_data_url(source):
+        raise ArgumentError(f"{name} is too long for a path; begin base64 with data:image/png;base64,")
     if isinstance(source, str) and is_data_url(source):
-        header, _, text = source.partition(",")
-        data = unquote_to_bytes(text)
-        try:
-            return base64.b64decode(data + b"==", b"-_") if header.lower().endswith(";base64") else data
-        except binascii.Error:
-            raise ArgumentError(f"the data URL of {name} is not valid base64") from None
+        return data_of(source, name)
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"{name} should be a data URL, a path, bytes or a PIL image, not {type(source).__name__}")
     if isinstance(source, str) and re.match(r"\w\w+://", source):
@@ -98,8 +103,6 @@ def _content(source: object, name: str) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-    except Error:
-        raise
     except OSError as error:
         raise unreadable(path, error) from None
     if len(data) > MAX_BYTES:

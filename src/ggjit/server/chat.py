@@ -12,8 +12,8 @@ from ggjit.server.adapters import chosen_adapters
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, response_header, token_bytes, token_text, usage
-from ggjit.server.limits import SLICE, check_text_fits
-from ggjit.server.schemas import REASONING_PARTS, ChatRequest, Message
+from ggjit.server.limits import MAX_BODY, SLICE, check_text_fits, too_large
+from ggjit.server.schemas import REASONING_PARTS, ChatRequest, Message, Part
 from ggjit.server.service import RequestContext
 from ggjit.text import Tokenizer
 from ggjit.text.replies.tools import check_tools
@@ -30,8 +30,13 @@ async def chat(ctx: RequestContext, request: ChatRequest) -> Answer:
     ctx.admit(request.n)
     model, choices = ctx.model, choice_arguments(request, ctx.settings.defaults)
     shared = await ctx.work(lambda: _chat_arguments(request, model.tokenizer))
-    if ctx.body_size > SLICE:
-        await ctx.work(partial(_check_fits, model, shared))
+    images = [part.image_url for each in request.messages for part in each.content or () if part.image_url is not None]
+    ctx.has_images, text_size = bool(images), ctx.body_size - sum(map(len, images)) * 4 // 3
+    if text_size > (most := ctx.settings.max_body or MAX_BODY):
+        raise too_large(f"the body is larger than the limit of {most} bytes, besides its images")
+    if text_size > SLICE:
+        text = [_message(each, images=False) for each in request.messages]
+        await ctx.work(partial(_check_fits, model, shared | {"messages": text}))
     shared |= chosen_adapters(ctx, request)
     await ctx.open(lambda arguments: model.chat(stream=True, **shared, **arguments), choices)
     if request.stream:
@@ -77,17 +82,26 @@ def _check_fits(model: Model, arguments: Json) -> None:
     check_text_fits(model, text, "the prompt")
 
 
-def _message(message: Message) -> Json:
+def _message(message: Message, images: bool = True) -> Json:
     plain = message.model_dump(exclude={"content"}, exclude_none=True)
     if message.content is not None:
         thoughts = [part.model_dump(exclude_none=True) for part in message.content if part.type in REASONING_PARTS]
-        text = "".join(part.words or "" for part in message.content if part.type not in REASONING_PARTS)
+        shown = [part for part in message.content if part.type not in REASONING_PARTS]
+        text = "".join(part.words or "" for part in shown)
         plain["content"] = [*thoughts, {"type": "text", "text": text}] if thoughts else text
+        if images and any(part.image_url is not None for part in shown):
+            plain["content"] = [*thoughts, *map(_part, shown)]
     elif not message.tool_calls:
         plain["content"] = ""
     if not message.tool_calls:
         plain.pop("tool_calls", None)  # templates test whether the key is there
     return plain
+
+
+def _part(part: Part) -> Json:
+    return (
+        {"type": "text", "text": part.words} if part.image_url is None else {"type": "image", "image": part.image_url}
+    )
 
 
 def _tool_arguments(request: ChatRequest) -> Json:

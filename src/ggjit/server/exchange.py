@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ggjit.server.errors import ApiError, explain
-from ggjit.server.limits import READ_SECONDS, too_large
+from ggjit.server.limits import MAX_BODY, MAX_IMAGE_BODY, READ_SECONDS, too_large
 from ggjit.server.metrics import CLIENT_LEFT, OUTCOME
 from ggjit.server.schemas import Schema
 from ggjit.server.service import LARGE_BODY, RequestContext, Service
@@ -91,18 +91,24 @@ class Exchange(Response, Generic[S]):
             watcher.cancel()
 
     async def _read(self, request: Request) -> bytes:
-        most, body = self._service.settings.max_body, bytearray()
-        excess = f"the body is larger than the limit of {most} bytes"
-        if int(request.headers.get("content-length", 0)) > most:
-            raise too_large(excess)
+        given, body = self._service.settings.max_body, bytearray()
+        most = given or MAX_BODY
+
+        async def check(size: int) -> None:
+            nonlocal most
+            if size > most and not given and self._schema.takes_images:
+                most = MAX_IMAGE_BODY if await self._ctx.work(lambda: self._service.model.takes_images) else most
+            if size > most:
+                raise too_large(f"the body is larger than the limit of {most} bytes")
+
+        await check(int(request.headers.get("content-length", 0)))
         try:
             async with asyncio.timeout(READ_SECONDS) as patience:
                 async for chunk in request.stream():  # a chunked body declares no length
                     body += chunk
-                    if len(body) > most:
-                        raise too_large(excess)
+                    await check(len(body))
                     if len(body) > LARGE_BODY:  # or any number of them could fill the memory
-                        self._ctx.admit(1)
+                        self._ctx.admit(1 + len(body) // (given or MAX_BODY))
                     patience.reschedule(asyncio.get_running_loop().time() + READ_SECONDS)
         except TimeoutError:
             message = f"no more of the body came for {READ_SECONDS} seconds"

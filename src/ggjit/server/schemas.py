@@ -15,6 +15,7 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
+from ggjit.engine.image_files import data_of, is_data_url
 from ggjit.sampling.options import read_order
 from ggjit.server import limits
 from ggjit.server.errors import ApiError, unsupported
@@ -90,6 +91,7 @@ Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeVa
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
     most_values: ClassVar[int] = limits.MAX_IDS
+    takes_images: ClassVar[bool] = False
     last_event: ClassVar[bytes] = b"data: [DONE]\n\n"  # of a streamed answer
 
     @model_validator(mode="before")
@@ -250,8 +252,17 @@ class InfillRequest(GenerationRequest):
     response_fields: Annotated[Items[str], Field(max_length=64)] = []
 
 
+def _image_data(value: Any) -> bytes:
+    """Only bytes go on to the model, which would take a string for a path."""
+    url = value.get("url") if isinstance(value, dict) else value
+    if not isinstance(url, str) or not is_data_url(url):
+        raise ValueError("should be a data URL, such as data:image/png;base64,...: the server opens no URL and no path")
+    return data_of(url, "the image")
+
+
 class Part(Schema):
     type: str
+    image_url: Annotated[bytes, BeforeValidator(_image_data)] | None = Field(None, exclude=True)
     text: str | None = None
     refusal: str | None = None
     thinking: Any = None
@@ -259,8 +270,12 @@ class Part(Schema):
 
     @model_validator(mode="after")
     def _check_supported(self) -> Self:
+        if (self.type in ("image_url", "input_image")) != (self.image_url is not None):
+            raise ValueError("should have both the type image_url and an image_url, or neither")
+        if self.image_url is not None:
+            return self
         if self.type not in ("text", "input_text", "output_text", "refusal", *REASONING_PARTS):
-            raise unsupported(f"content of type {self.type!r:.40}, only text", "messages")
+            raise unsupported(f"content of type {self.type!r:.40}, only text and image_url", "messages")
         if self.type not in REASONING_PARTS and self.words is None:
             raise ValueError(f"has no {'refusal' if self.type == 'refusal' else 'text'}")
         return self
@@ -302,9 +317,12 @@ class Message(Schema):
     tool_call_id: str | None = None
     audio: Any = Field(None, exclude=True)
     function_call: Any = Field(None, exclude=True)
+    images: Any = Field(None, exclude=True)  # Ollama's
 
     @model_validator(mode="after")
     def _check_supported(self) -> Self:
+        if self.images:
+            raise unsupported("a message's images; give them as image_url parts of its content", "messages")
         if self.audio is not None:
             raise unsupported("audio", "messages")
         if self.function_call is not None:
@@ -386,6 +404,7 @@ class ChatRequest(GenerationRequest):
     continue_final_message: bool | str | None = None
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    takes_images: ClassVar[bool] = True
     modalities: Items[str] = []
     functions: Any = None
     function_call: Any = None

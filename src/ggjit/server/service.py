@@ -87,6 +87,7 @@ class RequestContext:
         self._service, self.model, self.settings = service, service.model, service.settings
         self.streams: list[Stream] = []
         self.body_size, self.generating = 0, False
+        self.has_images = False  # even a small file can take long to decode, and much memory
         self._slots, self._began = 0, time.perf_counter()
 
     def admit(self, sequences: int) -> None:
@@ -100,7 +101,9 @@ class RequestContext:
 
     async def work(self, function: Callable[[], T]) -> T:
         """Runs Python that may be slow, off the event loop."""
-        threads = self._service.large_work if self.body_size > LARGE_BODY else self._service.small_work
+        threads = (
+            self._service.large_work if self.body_size > LARGE_BODY or self.has_images else self._service.small_work
+        )
         return await asyncio.wrap_future(threads.submit(function))
 
     async def compute(self, function: Callable[[], T]) -> T:

@@ -16,7 +16,7 @@ class Settings:
     origins: tuple[str, ...] = ()  # of other sites whose pages may call; "*" is any
     hosts: tuple[str, ...] = ()  # names that Host may give, besides addresses and this machine's own; "*" is any
     queue_size: int = 256  # sequences that may wait while `Model.parallel` run
-    max_body: int = 8 << 20  # bytes
+    max_body: int | None = None  # bytes; by default as limits.py says
     defaults: Mapping[str, Any] = field(default_factory=dict)  # arguments of `Model.stream` that a request leaves out
     pooling: str | None = None  # of embeddings, in place of the model's own
 

@@ -20,7 +20,7 @@ from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_fil
 from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
 from ggjit.weights.lora import Location, read_lora
 from ggjit.weights.mmproj import misfit, read_mmproj
-from ggjit.weights.mmproj_choice import find_tower
+from ggjit.weights.mmproj_choice import TextOnlyError, find_tower, mmproj_path
 from ggjit.weights.ollama_layout import from_ollama
 from ggjit.weights.ollama_store import StoredModel
 from ggjit.weights.quant_mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
@@ -36,8 +36,10 @@ def open_model(
     """The model at `source` (see `find`), to be run. `quant` is a mix, or None to keep the weights' types."""
     mix = None if quant is None else mix_named(quant)
     model = _read(source, mix, to_run=True)
-    if mmproj is not False:
-        model = replace(model, mmproj=partial(_tower, model, mix, None if mmproj is None else _given(model, mmproj)))
+    own, given = model.mmproj, None if mmproj is None or mmproj is False else _given(model, mmproj)
+    model = replace(
+        model, mmproj=(lambda: _quantized_tower(given or own(), mix)) if own and mmproj is not False else None
+    )
     return _quantized(model, mix) if mix else model
 
 
@@ -48,9 +50,8 @@ def _given(model: ModelFile, path: Location) -> ModelFile:
     return tower
 
 
-def _tower(model: ModelFile, mix: str | None, given: ModelFile | None = None) -> ModelFile:
-    """The model's image encoder. It loses much in few bits, so any mix of block formats makes its matrices q8_0."""
-    tower = given or find_tower(model)
+def _quantized_tower(tower: ModelFile, mix: str | None) -> ModelFile:
+    """An image encoder loses much in few bits, so any mix of block formats makes its matrices q8_0."""
     if not mix:
         return tower
     floats = mix if mix in ("f32", "f16", "bf16") else "f16"
@@ -70,11 +71,24 @@ def convert(
     quant: str | None = None,
     overwrite: bool = False,
     imatrix: Location | None = None,
+    mmproj: Location | Literal[False] | None = None,
 ) -> Path:
     """Write the model at `source` to the GGUF file `output`, holding one tensor in memory at a time.
 
-    `imatrix` is a file from llama-imatrix, which says where quantizing should err least.
+    `imatrix` is a file from llama-imatrix, which says where quantizing should err least. The model's image encoder,
+    or the file `mmproj`, is written beside it, with "mmproj-" before its name. False leaves that out.
     """
+    return convert_files(source, output, quant, overwrite, imatrix, mmproj)[0]
+
+
+def convert_files(
+    source: Location,
+    output: Location,
+    quant: str | None,
+    overwrite: bool,
+    imatrix: Location | None,
+    mmproj: Location | Literal[False] | None,
+) -> list[Path]:
     target, mix = as_path(output), None if quant is None else mix_named(quant)
     _check_not_source(target, [as_path(each) for each in (source, imatrix) if each is not None])
     check_writable(target, overwrite)  # before a download
@@ -83,7 +97,32 @@ def convert(
     importance = None if imatrix is None else read_importance(imatrix)
     original = _read(source, mix, to_run=False)
     _check_not_source(target, original.paths)
-    model = _quantized(original, mix, importance) if mix else original
+    files = {target: (original, _quantized(original, mix, importance) if mix else original)}
+    if mmproj is not False and (tower := _tower_to_write(original, mmproj)):
+        _check_not_source(beside := mmproj_path(target), [*original.paths, *tower.paths])
+        _check_not_source(target, tower.paths)
+        check_writable(beside, overwrite)
+        name = {key: value for key, value in original.metadata.items() if key == "general.name"}  # which pairs the two
+        metadata = {key: value for key, value in tower.metadata.items() if key != "general.file_type"} | name
+        files[beside] = tower, _quantized_tower(replace(tower, metadata=metadata), mix)
+    for path, each in files.items():
+        _write(path, *each, overwrite)
+    return list(files)
+
+
+def _tower_to_write(model: ModelFile, given: Location | None) -> ModelFile | None:
+    if given is not None:
+        return _given(model, given)
+    try:
+        return model.mmproj() if model.mmproj else None
+    except TextOnlyError:
+        return None
+    except (FileError, FormatError, UnsupportedError) as error:
+        warnings.warn(f"no mmproj file is written, since {error}", stacklevel=4)
+        return None
+
+
+def _write(target: Path, original: ModelFile, model: ModelFile, overwrite: bool) -> None:
     metadata = {**model.metadata, "general.quantization_version": QUANTIZATION_VERSION}
     if "general.file_type" not in metadata and (main := _main_type(model.tensors)) in FILE_TYPES | ALIASES:
         metadata["general.file_type"] = FILE_TYPES[mix_named(main)]
@@ -98,7 +137,6 @@ def convert(
             raise RangeError(f"the tensor {quoted(name)} cannot be stored as {tensor.dtype}: {error}") from None
 
     write_gguf(target, model.tensors, metadata, content, progress=True, overwrite=overwrite)
-    return target
 
 
 def _check_not_source(target: Path, sources: Iterable[Path]) -> None:
@@ -182,6 +220,12 @@ def _main_type(tensors: Mapping[str, Tensor]) -> str:
 
 def _read(source: Location, mix: str | None, to_run: bool) -> ModelFile:
     found = find(source)
+    model = _read_found(found, mix, to_run)
+    stored = found.layers.get("projector") if isinstance(found, StoredModel) else None
+    return replace(model, mmproj=partial(read_mmproj, stored[-1]) if stored else partial(find_tower, model))
+
+
+def _read_found(found: Path | StoredModel, mix: str | None, to_run: bool) -> ModelFile:
     path = found.path if isinstance(found, StoredModel) else found
     if os.path.isdir(path):
         return read_checkpoint(path, mix if mix in ("f32", "bf16") else "f16")

@@ -43,6 +43,10 @@ def _modules() -> Iterator[ModuleType]:
         yield importlib.import_module(f"ggjit.towers.{found.name}")
 
 
+def towers() -> Iterator[TowerArchitecture]:
+    return (module.TOWER for module in _modules())
+
+
 def projector_type(metadata: Mapping[str, Any]) -> object:
     return metadata.get("clip.vision.projector_type", metadata.get("clip.projector_type"))
 
@@ -68,8 +72,8 @@ def tower_of(folder: Path) -> TowerArchitecture | None:
     if not config.get("vision_config"):
         return None
     _, model_type = architecture_for(config)
-    if tower := next((each.TOWER for each in _modules() if model_type in each.TOWER.model_types), None):
-        return tower  # type: ignore[no-any-return]
+    if tower := next((each for each in towers() if model_type in each.model_types), None):
+        return tower
     raise UnsupportedError(f"ggjit reads only text with a {model_type!r:.80} model: it lacks its image encoder")
 
 

@@ -13,12 +13,13 @@ from ggjit.errors import FormatError, UnsupportedError, quoted
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.file_choice import gguf_models, listed
 from ggjit.weights.hub import repository_of
-from ggjit.weights.mmproj import PROCESSOR_FILES, misfit, read_mmproj, read_tower, tower_of
+from ggjit.weights.mmproj import PROCESSOR_FILES, misfit, read_mmproj, read_tower, tower_of, towers
 
 # The words of a file's name that do not tell one model from another.
 _PLAIN_WORD = re.compile(r"mmproj|model|ggml|gguf|ud|i1|b?fp?(16|32)|[it]?q\d(_\w+)?|mxfp4(_moe)?|\d{5}|of")
 _PREFERRED = ("bf16", "f16", "f32", "q8_0")
-REMEDY = "give it with --mmproj or mmproj="
+_MMPROJ = re.compile(r"(?i)(?!\._).*mmproj.*\.gguf")
+REMEDY = "if it has one, give it with --mmproj or mmproj="
 
 
 class TextOnlyError(UnsupportedError):
@@ -35,11 +36,12 @@ def find_tower(model: ModelFile) -> ModelFile:
             for name in set(PROCESSOR_FILES).intersection(on_hub[1]):
                 on_hub[2](name)
         return read_tower(path, tower)
-    if on_hub:
-        return _choose(model, *on_hub, alone=True)
+    if not any(model.metadata["general.architecture"] in each.decoders for each in towers()):
+        raise TextOnlyError(
+            f"ggjit takes only text with a model of the architecture {model.metadata['general.architecture']!r}"
+        )
     names = os.listdir(path.parent) if os.access(path.parent, os.R_OK) else []
-    alone = all(_words(each) == _words(path.name) for each in gguf_models(names))
-    return _choose(model, path.name, names, path.parent.joinpath, alone)
+    return _choose(model, *(on_hub or (path.name, names, path.parent.joinpath)), on_hub=bool(on_hub))
 
 
 def mmproj_path(model: Path) -> Path:
@@ -47,39 +49,38 @@ def mmproj_path(model: Path) -> Path:
     return model.with_name(f"mmproj-{model.name}")
 
 
-def _choose(model: ModelFile, own: str, names: Collection[str], fetch: Callable[[str], Path], alone: bool) -> ModelFile:
-    """A file that is named after no model serves if the model is `alone`, or if the two record the same name."""
+def _choose(
+    model: ModelFile, own: str, names: Collection[str], fetch: Callable[[str], Path], on_hub: bool
+) -> ModelFile:
+    """In a repository of one model, any file that fits is its own. Elsewhere the names must show it."""
+    others = [words for each in gguf_models(names) if (words := _words(each)) != _words(own)]
+    written = mmproj_path(Path(own)).name
 
     def preference(name: str) -> tuple[object, ...]:
-        words = re.split(r"[-./]", name.lower())
-        kind = next((at for at, each in enumerate(_PREFERRED) if each in words), len(_PREFERRED))
-        beside = posixpath.dirname(name) == posixpath.dirname(own)
-        return not beside, posixpath.basename(name) != mmproj_path(Path(own)).name, not _words(name), kind, name
+        kind = next(
+            (at for at, each in enumerate(_PREFERRED) if each in re.split("[-./]", name.lower())), len(_PREFERRED)
+        )
+        elsewhere = posixpath.dirname(name) != posixpath.dirname(own)
+        return _words(name) != _words(own), elsewhere, on_hub or posixpath.basename(name) != written, kind, name
 
-    found = [each for each in names if re.search(r"(?i)(^|/)(?!\._)[^/]*mmproj[^/]*\.gguf$", each)]
-    for name in sorted(found, key=preference):
-        named = bool(_words(name)) and _words(name) == _words(own)
+    found = sorted((each for each in names if _MMPROJ.fullmatch(posixpath.basename(each))), key=preference)
+    for name in (each for each in found if not (_words(each) and _words(each) in others)):
+        named = name == written or _words(name) == _words(own) != []
         try:
             tower = read_mmproj(fetch(name))
             if misfit(model.metadata, tower.metadata):
                 continue
         except (FormatError, UnsupportedError):
-            if named or (alone and len(found) == 1):
+            if named or (not others and len(found) == 1):
                 raise
             continue
         ours, theirs = (_words(str(each.metadata.get("general.name", ""))) for each in (model, tower))
-        written_for_it = posixpath.basename(name) == mmproj_path(Path(own)).name
-        if named or written_for_it or (not _words(name) and alone and not (ours and theirs and ours != theirs)):
-            return tower
-        if ours and ours == theirs and (alone or not any(_words(name) == _words(each) for each in gguf_models(names))):
+        agree = ours == theirs if ours and theirs else named or not (others or _words(name))
+        if agree or (on_hub and (named or not others)):
             return tower
     if found:
-        raise TextOnlyError(
-            f"this model takes only text, as none of {listed(sorted(found))} is surely its own; {REMEDY}"
-        )
-    raise TextOnlyError(
-        f"this model takes only text: {quoted(own)} has no mmproj file beside it; if there is one, {REMEDY}"
-    )
+        raise TextOnlyError(f"this model takes only text: none of {listed(found)} is surely its own; {REMEDY}")
+    raise TextOnlyError(f"this model takes only text: {quoted(own)} has no mmproj file beside it; {REMEDY}")
 
 
 def _words(name: str) -> list[str]:
