@@ -35,7 +35,7 @@ class World:
 
     def __init__(self, monkeypatch, pools=("pages",), depth=1, drafts=False, **options):
         self.now, self.passes, self.fail = 1.0, [], lambda: None
-        clock = types.SimpleNamespace(perf_counter=lambda: self.now, sleep=lambda _: None)
+        clock = types.SimpleNamespace(perf_counter=lambda: self.now, sleep=self.sleep)
         monkeypatch.setattr(speculative, "clock", clock.perf_counter)
         monkeypatch.setattr(engine_module, "time", clock)
         monkeypatch.setattr("ggjit.engine.prefill.time", clock)
@@ -47,6 +47,9 @@ class World:
             self.model, config, Speculator(True, None, "slots" in pools) if drafts else None, disk
         )
         self.engine, self.inputs = Engine(self.scheduler), InputProcessor({}, VOCAB, 1 << 16)
+
+    def sleep(self, seconds):
+        self.now += seconds
 
     def before_pass(self, entries):
         self.fail()
@@ -214,3 +217,94 @@ def test_a_request_does_not_wait_for_all_of_a_bulk_call(monkeypatch):
     world.fail = arrive
     finish_all(bulk)
     assert late[0].finish().tokens
+
+
+def test_a_request_waits_for_the_memory_of_a_text_that_is_being_scored(monkeypatch):
+    world = World(monkeypatch, cache_limit=1)
+    chunks, rows = Prefiller(world.engine).chunks(text(1, 3900), 3900), 0
+    while rows < 3000:
+        rows += len(next(chunks))
+    chat = world.stream(text(0, 2000), 5)
+    chat._request.final_only, chat._request.reader = True, 0
+    assert rows + sum(map(len, chunks)) == 3900
+    assert chat.finish().tokens == alone(("pages",), text(0, 2000), 5)
+
+
+def test_two_texts_that_each_fit_alone_are_both_scored(monkeypatch):
+    world, found = World(monkeypatch, cache_limit=1), []
+    first, rows = Prefiller(world.engine).chunks(text(1, 3000), 3000), 0
+    while rows < 2000:
+        rows += len(next(first))
+    monkeypatch.setattr(engine_module.time, "sleep", lambda _: found.extend(first))  # as its own thread would
+    (row,) = Prefiller(world.engine).chunks(text(2, 3000), 1)
+    assert [found[-1][-1].argmax(), row.argmax()] == [alone(("pages",), text(n, 3000), 1)[0] for n in (1, 2)]
+
+
+def test_short_texts_are_embedded_in_groups_that_fit(monkeypatch):
+    world, other = World(monkeypatch), SimulatedModel(("pages",))
+    other.cache.limit = 20 << 13
+    rows = Prefiller(world.engine, other).each([[n % VOCAB] for n in range(99)], lambda _: 1)
+    assert [row.argmax() for row in rows] == [alone(("pages",), [n % VOCAB], 1)[0] for n in range(99)]
+
+
+def test_an_embedding_that_fails_gives_its_memory_back(monkeypatch):
+    world = World(monkeypatch)
+
+    def fail(entries):
+        if len(entries[0].sequence.tokens) > 1000:
+            raise gg.OutOfMemoryError("planted")
+
+    other = SimulatedModel(("pages",), before_pass=lambda entries: world.before_pass(entries) or fail(entries))
+    with pytest.raises(gg.OutOfMemoryError):
+        list(Prefiller(world.engine, other).chunks(text(1, 2000), 1))
+    assert other.cache.nbytes <= 16 << 13
+
+
+def test_requests_get_as_much_time_as_the_batches_of_all_threads(monkeypatch):
+    world = World(monkeypatch)
+    chat, seconds = seconds_for_a_chat(world)
+    between_steps = world.engine._between_steps
+
+    def work(shared):
+        world.now += 0.5
+
+    def overtaken(run):
+        monkeypatch.setattr(world.engine, "_between_steps", between_steps)
+        world.engine.beside(work)  # as another thread might, whose turn came at the same time
+        return between_steps(run)
+
+    monkeypatch.setattr(world.engine, "_between_steps", overtaken)
+    world.engine.beside(work)
+    assert world.engine.beside(lambda shared: seconds()) == pytest.approx(2, abs=0.05)
+    chat.close()
+
+
+def test_the_error_of_a_callback_holds_no_pages(monkeypatch):
+    world = World(monkeypatch, cache_limit=1)
+    failed = world.stream(text(1, 3000), 5)
+    failed._request.append = lambda choice: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        failed.finish()
+    assert world.stream(text(2, 3000), 5).finish().tokens == alone(("pages",), text(2, 3000), 5)
+
+
+def test_snapshots_give_way_to_a_request_that_fits_without_them(monkeypatch):
+    world, prompt = World(monkeypatch, pools := ("pages", "slots"), cache_limit=1), text(1, 3898)
+    for end in range(300, 2000, 300):
+        world.stream(prompt[:end], 1).finish()
+    assert world.stream(prompt, 3).finish().tokens == alone(pools, prompt, 3)
+
+
+def test_a_text_gets_the_memory_of_a_request_that_is_being_sampled(monkeypatch):
+    world, rows = World(monkeypatch, cache_limit=1), []
+    stream = world.stream(text(1, 3000), 3)
+    append = stream._request.append
+
+    def meanwhile(choice):
+        if not rows:
+            rows.extend(Prefiller(world.engine).chunks(text(2, 3000), 1))
+        append(choice)
+
+    stream._request.append = meanwhile
+    assert stream.finish().tokens == alone(("pages",), text(1, 3000), 3)
+    assert [rows[0].argmax()] == alone(("pages",), text(2, 3000), 1)

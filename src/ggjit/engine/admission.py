@@ -39,6 +39,7 @@ class Admission:
         self._speculator, self._disk = speculator, disk
         self._cache.limit = config.limit_bytes
         self.prefix_cache = PrefixCache(self._cache, config.cache_bytes)
+        self.borrowers: list[SequenceState] = []  # of texts that are being read for no request, oldest first
         self._holders: list[Request] = []
         self._blocked = weakref.WeakSet[Request]()  # they found no room, and wait until a request ends or pauses
         self._paused = 0
@@ -89,6 +90,8 @@ class Admission:
                     return False
                 elif headroom:
                     headroom = False
+                elif request.sequence.snapshots:  # they would only save later requests some time
+                    request.sequence.snapshots = []
                 else:
                     self._starve(request, error)
                     return False
@@ -108,7 +111,7 @@ class Admission:
     def reclaim(self, spared: Collection[Request]) -> None:
         """Gives back all of the memory that the `spared` requests do not hold."""
         self.prefix_cache.entries = []
-        for request in [each for each in self._holders if each not in spared and not each.done]:
+        for request in [each for each in self._holders if each not in spared]:
             self._preempt(request)
         self._cache.shrink(self._cache.pools, 1)
 
@@ -166,12 +169,14 @@ class Admission:
 
     def _starve(self, request: Request, error: MemoryError) -> None:
         """The request is alone and still has no room. Another thread or process may be about to free some."""
-        request.shortages += 1
+        request.shortages += not self.borrowers
         if request.shortages > RETRIES:
             request.abort(error.with_traceback(None))
 
     def _preempt(self, request: Request) -> None:
-        self._totals.preemptions += 1
+        self._totals.preemptions += not request.done
+        if request.sequence:
+            request.sequence.clear()  # a batch that is being sampled may keep it alive
         self._forget(request)
         if request.runnable:
             self._blocked.add(request)
@@ -186,6 +191,8 @@ class Admission:
                 self.prefix_cache.insert(CachedPrefix(list(request.tokens), sequence, unread, ended))
                 if self._disk:
                     self._disk.save(sequence, request.prompt_tokens)
+        elif sequence:
+            sequence.clear()
         self._forget(request)
 
     def _forget(self, request: Request) -> None:

@@ -34,6 +34,7 @@ from ggjit.engine.request import RETRIES, Request
 from ggjit.engine.scheduler import Scheduler
 from ggjit.errors import ArgumentError, DeviceError, Error
 from ggjit.runtime.executor import MAX_TOKENS, BatchEntry, CacheLostError, Executor
+from ggjit.runtime.kv_cache import SequenceState
 from ggjit.system import process
 
 # Ctrl-C, new requests and every stream wait for the current step, so prompts are prefilled in chunks this long, or
@@ -86,6 +87,7 @@ class Engine:
         self._runner = self._thread = None
         if scheduler := self._scheduler:
             scheduler.abandon()
+            scheduler.admission.borrowers.clear()
 
     def get_executor(self) -> Executor:
         """The executor. Raises if the model is closed."""
@@ -168,11 +170,11 @@ class Engine:
 
         self._between_steps(restore)
 
-    def beside(self, work: Callable[[bool], T]) -> T:
+    def beside(self, work: Callable[[bool], T], sequence: SequenceState | None = None) -> T:
         """Runs a batch that is no request's, such as embeddings. Requests then get as much time, before the next one.
 
-        `work` is told whether any are running. If it finds no memory, it is called again with what the prefix
-        cache held, and then with what they held.
+        `work` is told whether any are running. If it finds no memory, it is called again with what the prefix cache
+        held. Then it waits for the `borrowers` older than its `sequence`, and then takes what everyone else holds.
         """
         me = threading.get_ident()
 
@@ -180,26 +182,45 @@ class Engine:
             with self._lock:
                 return any(each.runnable and (each.listener or each.reader != me) for each in self._every_request())
 
-        def run(scheduler: Scheduler) -> T:
+        def run(scheduler: Scheduler) -> list[T]:
             began, admission = time.perf_counter(), scheduler.admission
             try:
-                for spare_running in (True, False):
-                    with contextlib.suppress(MemoryError):
-                        return work(others())
-                    with self._lock:
-                        running = {each for each in self._requests if each.runnable and spare_running}
-                    admission.reclaim(running | scheduler.pinned())
-                return work(True)
+                with contextlib.suppress(MemoryError):
+                    return [work(others())]
+                with self._lock:
+                    running = {each for each in self._requests if each.runnable}
+                admission.reclaim(running | scheduler.pinned())
+                with contextlib.suppress(MemoryError):
+                    return [work(others())]
+                borrowers = list(admission.borrowers)
+                if may_wait and borrowers and borrowers[0] is not sequence:
+                    if sequence:
+                        sequence.clear()
+                    return []
+                for each in borrowers:
+                    if each is not sequence:
+                        each.clear()
+                admission.reclaim(scheduler.pinned())
+                return [work(True)]
             finally:
-                self._steps_until = 2 * time.perf_counter() - began
+                owed = max(self._steps_until - began, 0) if may_wait and others() else 0  # by other threads' batches
+                self._steps_until = 2 * time.perf_counter() - began + owed
                 with self._lock:
                     for request in self._requests:
                         request.shortages = 0  # it is not alone
 
         self._check_not_reentered()
-        if self._runner != me:  # or a callback is calling
-            self._run_until(lambda: time.perf_counter() >= self._steps_until or not others())
-        return self._between_steps(run)
+        may_wait = self._runner != me  # or a callback is calling
+        while True:
+            if may_wait:
+                self._run_until(lambda: time.perf_counter() >= self._steps_until or not others())
+            if results := self._between_steps(run):
+                return results[0]
+            time.sleep(RETRY_SECONDS)
+
+    @property
+    def borrowers(self) -> list[SequenceState]:
+        return self._open().admission.borrowers
 
     def trim(self, executor: Executor) -> None:
         """Gives back the memory that finished requests, or the work `beside` them, have left in an executor's cache."""
@@ -300,6 +321,7 @@ class Engine:
             scheduler.sample(batch, rows)
             if scheduler.executor.depth > 1:  # the batch may hold requests that are no longer among `requests`
                 requests = list({*requests, *(each.request for each in batch.scheduled)})
+            batch.scheduled.clear()  # or it would hold their pages while another thread looks for memory
         for request in requests:
             if request.ready:
                 request.notify()

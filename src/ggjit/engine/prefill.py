@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -48,14 +49,20 @@ class Prefiller:
             rows = max(0, end - max(start, first))
             return [BatchEntry(sequence, tokens[start:end], rows, token_types=types and types[start:end])]
 
+        borrowers = self._engine.borrowers
         try:
+            borrowers.append(sequence)
             while first < len(tokens):
-                if len(results := self._run(next_chunk)):
+                if len(results := self._run(next_chunk, sequence, len(tokens))):
                     first += len(results)
                     yield results
         finally:
-            sequence = SequenceState()  # frees its pages, even if a traceback keeps this frame
-        self._trim()
+            try:
+                sequence.clear()
+                self._trim()
+            finally:
+                if sequence in borrowers:
+                    borrowers.remove(sequence)
 
     def each(
         self,
@@ -66,10 +73,11 @@ class Prefiller:
     ) -> Iterator[NDArray[np.float32]]:
         """Yields, for each text, the results of its last `wanted(length)` tokens. Short texts share a batch."""
         executor, done, group = self.executor, 0, list[int]()
+        most = RECURRENT_TEXTS if executor.cache.recurs else MAX_TOKENS
 
         def next_group(size: int) -> list[BatchEntry]:
             tokens, group[:] = 0, []
-            for at in range(done, min(len(texts), done + (RECURRENT_TEXTS if executor.cache.recurs else MAX_TOKENS))):
+            for at in range(done, min(len(texts), done + most)):
                 full, tokens = tokens >= size and not executor.encoder, tokens + len(texts[at])
                 if group and (full or tokens > MAX_TOKENS or (len(texts[at]) > size and not executor.encoder)):
                     break
@@ -86,7 +94,14 @@ class Prefiller:
                 yield np.concatenate(list(chunks))
                 done += 1
                 continue
-            results = self._run(next_group)
+            try:
+                results = self._run(next_group)
+            except MemoryError as error:
+                traceback.clear_frames(error.__traceback__)  # they hold the group's sequences
+                self._trim()
+                if not (most := len(group) // 2):  # however short, each text takes a page
+                    raise
+                continue
             yield from np.split(results, np.cumsum([wanted(len(texts[at])) for at in group[:-1]], dtype=int))
             done += len(group)
         self._trim()
@@ -97,7 +112,9 @@ class Prefiller:
             self._grew = False
             self._engine.trim(self.executor)
 
-    def _run(self, next_entries: Callable[[int], Sequence[BatchEntry]]) -> NDArray[np.float32]:
+    def _run(
+        self, next_entries: Callable[[int], Sequence[BatchEntry]], sequence: SequenceState | None = None, ahead: int = 0
+    ) -> NDArray[np.float32]:
         """Runs a batch of about the size that it passes. After an overflow it asks again, with an empty f32 cache."""
 
         def run(shared: bool) -> NDArray[np.float32]:
@@ -105,8 +122,9 @@ class Prefiller:
             entries = next_entries(self._chunk_size.get(executor, shared))
             before = executor.cache.nbytes
             for entry in entries:
-                executor.cache.reserve(entry.sequence, len(entry.sequence.tokens) + len(entry.tokens), headroom=False)
-            self._grew |= executor.cache.nbytes > before
+                end = len(entry.sequence.tokens) + len(entry.tokens)
+                executor.cache.reserve(entry.sequence, end, ahead, headroom=False)
+                self._grew |= executor.cache.nbytes > before
             results = executor(entries)
             self._chunk_size.observe(entries, time.perf_counter() - began)
             if math.isfinite(results.min(initial=0)) and math.isfinite(results.max(initial=0)):
@@ -119,4 +137,4 @@ class Prefiller:
             executor.widen()
             return run(shared)
 
-        return self._engine.beside(run)
+        return self._engine.beside(run, sequence)

@@ -111,6 +111,11 @@ class SequenceState:
             changes, tokens=self.tokens[:tokens], pages=self.pages[:pages], window=window[:pages], snapshots=snapshots
         )
 
+    def clear(self) -> None:
+        """Frees all that it holds, even if a traceback keeps it alive."""
+        self.truncate(0)
+        self.settle()
+
     def at(self, tokens: int) -> SequenceState:
         """A settled copy, rolled back to at most `tokens` tokens, with the same pages."""
         earlier = replace(self)
