@@ -93,6 +93,10 @@ class CodedPage:
         """In f32."""
         if self._coding.bits == 8:
             return self._buffer.load(I32, self._code_at(slot, d), 1).cast(F32)
+        if d.spread and d.lanes > NIBBLES:  # a word at a time, since x86 broadcasts one straight from memory
+            base, steps = d.spread
+            words = (lang.spread(base, steps[at : at + NIBBLES]) for at in range(0, d.lanes, NIBBLES))
+            return lang.pack([self.code(slot, each) for each in words])
         word = self._buffer.load(I32, self._code_at(slot, d))
         return (word << d % NIBBLES * 4 >> 28).cast(F32)  # the first dimension has the highest bits
 
