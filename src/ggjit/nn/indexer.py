@@ -46,10 +46,11 @@ class Indexer:
         settings, name = weights.settings, f"{layer}.indexer"
         heads = settings.count("attention.indexer.head_count", most=MAX_HEADS)
         size = settings.count("attention.indexer.key_length", least=rotary.options["n_dims"], most=MAX_HEAD_SIZE)
+        gain, bias = (weights.vector(f"{name}.k_norm.{part}", size) for part in ("weight", "bias"))
         return Indexer(
             Linear.load(weights, f"{name}.attn_q_b", heads * size, query_rank),
             Linears.load(weights, {f"{name}.attn_k": size, f"{name}.proj": heads}, weights.width),
-            LayerNorm(*(weights.vector(f"{name}.k_norm.{part}", size) for part in ("weight", "bias")), NORM_EPS),
+            LayerNorm(gain, bias, NORM_EPS),
             rotary,
             weights.declare(CacheSpec(layer, "pages", (size, PAGE), key_type(weights))),
             min(settings.count("attention.indexer.top_k", most=MAX_TOP_K), weights.context),

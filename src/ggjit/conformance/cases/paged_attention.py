@@ -62,7 +62,10 @@ def _quantized(inputs: Sequence[Input], cache_type: str, rank: int = 0) -> list[
     q, k, _, cache, *rest = inputs
     (_, heads, size), dtype = k.shape, CACHE_TYPES[cache_type]
     page, dtype = latent_layout(rank, size - rank, dtype) if rank else page_layout(heads, size, dtype)
-    block, places = math.gcd(size, rank, 32), np.array([each.fill(None, each.shape) for each in rest[1:3]])
+    block, places = (
+        math.gcd(size, rank, 32),
+        np.array([each.fill(np.random.default_rng(), each.shape) for each in rest[1:3] if each.fill]),
+    )
     k, v = (Input(k.shape, fill=_exact(size, block, cache_type, its)) for its in (None if rank else places, None))
     return [q, k, v, Input((cache.shape[0], *page), dtype.name, fill=cycled([-1])), *rest]
 

@@ -5,7 +5,7 @@ Each lane of a CPU, or thread of a GPU, scores one key, so no sum crosses them. 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ggjit import lang
@@ -87,10 +87,11 @@ def write(output: Source, keys: Source, *batch: Source, ratio: int) -> None:
 class _Round:
     """As many tokens as have room for their scores at once. A row of scores is as long as the page table allows."""
 
-    def __init__(self, scores: Source, table: Source, tokens: Value, number: Any, longest: Any, ratio: int) -> None:
-        self.pitch = lang.minimum(scalar(table.shape[1]), scalar(longest)) * (PAGE // ratio)
+    def __init__(self, scores: Source, table: Source, tokens: Value, scalars: Sequence[Any], ratio: int) -> None:
+        number, longest = map(scalar, scalars)  # of this round; the most pages in a sequence
+        self.pitch = lang.minimum(scalar(table.shape[1]), longest) * (PAGE // ratio)
         most = scalar(scores.shape[0]) // self.pitch
-        self.first, self._ratio = scalar(number) * most, ratio
+        self.first, self._ratio = number * most, ratio
         self.tokens = lang.clamp(tokens - self.first, 0, most)
 
     def keys(self, position: Value) -> Value:
@@ -101,7 +102,7 @@ class _Round:
 def score_pages(output: Source, *sources: Any, size: int, group: int, ratio: int, top_k: int) -> None:
     """Scores one round's tokens, as integers that are least for the best key. A token with few keys needs no scores."""
     scores, (q, w, cache), batch = View(output, writable=True), map(Operand, sources[:3]), sources[3:6]
-    this, slots = _Round(output, batch[2], q.shape[0], *sources[6:], ratio), PAGE // ratio
+    this, slots = _Round(output, batch[2], q.shape[0], sources[6:], ratio), PAGE // ratio
     width, span = (1, 1) if is_gpu() else (min(2 * lang.capabilities().lanes, slots), TASK_PAGES * PAGE)
     with per_thread((this.tokens, lang.ceil_div(this.pitch, span))) as (row, part):
         pages = Pages(token := this.first + row, cache.shape[0], *batch)
@@ -118,7 +119,7 @@ def pick(output: Source, scores: Source, positions: Source, table: Source, *scal
     It finds the worst score that is picked by bisection. Then each thread lists what is picked in its part of the row.
     """
     picks, every = View(output, writable=True), Operand(scores).row(())
-    this, top_k = _Round(scores, table, picks.shape[0], *scalars, ratio), picks.shape[1]
+    this, top_k = _Round(scores, table, picks.shape[0], scalars, ratio), picks.shape[1]
     with row_slices((this.tokens, top_k), whole_rows=True) as mine:
         token = this.first + mine.outer[0]
         count = this.keys(Operand(positions)[token])

@@ -52,9 +52,9 @@ def rotated(row: Column, first: Value, size: int) -> Run:
             x[low], x[low + apart] = a + b, a - b
     else:
         every = x[lang.ramp(0, size)]
-        for apart in (1 << stage for stage in range(size.bit_length() - 1)):
-            signs = lang.const([-1.0 if at & apart else 1.0 for at in range(size)], F32)
-            every = lang.fma(every, signs, lang.shuffle(every, [at ^ apart for at in range(size)]))
+        for bit in (1 << stage for stage in range(size.bit_length() - 1)):
+            signs = lang.const([-1.0 if at & bit else 1.0 for at in range(size)], F32)
+            every = lang.fma(every, signs, lang.shuffle(every, [at ^ bit for at in range(size)]))
         x[lang.ramp(0, size)] = every
     return x.fill(lambda at: x[at] * size**-0.5)
 
@@ -183,6 +183,6 @@ def write_latents(output: Source, latents: Source, keys: Source, *batch: Source,
         (page, good), slot = pages.own(), pages.position % PAGE
         rows = [part.row(mine.outer) for part in parts]
         target = CodedPage(cache, (page,), coding, cache.shape[1] * block, transposed=False)
-        for row, start in zip(rows, (0, rows[0].size), strict=True):
+        for row, start in zip(rows, (lang.index(0), rows[0].size), strict=True):
             with lang.when(good), replace(mine, stop=row.size // block).loop() as number:
                 target.store(slot, number * block + start, rotated(row.f32, number * block, block))
