@@ -17,7 +17,19 @@ from ggjit.cli.plain import PlainCommand, PlainGroup
 from ggjit.errors import Error, quoted
 
 # Each is a function in the module of the same name.
-COMMANDS = ("run", "chat", "serve", "convert", "inspect", "tokenize", "perplexity", "bench", "devices", "ops")
+COMMANDS = (
+    "run",
+    "chat",
+    "serve",
+    "transcribe",
+    "convert",
+    "inspect",
+    "tokenize",
+    "perplexity",
+    "bench",
+    "devices",
+    "ops",
+)
 # Allocations between garbage collections. With Python's 700, start-up keeps scanning modules and graphs that stay.
 YOUNG_OBJECTS = 100_000
 

@@ -1,6 +1,7 @@
 """The FastAPI app: its routes, middleware and chat page."""
 
 import time
+from functools import partial
 from importlib.resources import files
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -11,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from ggjit.model import Model
 from ggjit.server import schemas
 from ggjit.server.adapters import adapter_names
+from ggjit.server.audio import AudioRequest, transcribe
 from ggjit.server.chat import chat
 from ggjit.server.completions import complete
 from ggjit.server.embeddings import embed
@@ -89,6 +91,8 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
     post("/v1/chat/completions", schemas.ChatRequest, chat)
     post("/v1/completions", schemas.CompletionRequest, complete)
     post("/v1/embeddings", schemas.EmbeddingRequest, embed)
+    post("/v1/audio/transcriptions", AudioRequest, partial(transcribe, "transcribe"))
+    post("/v1/audio/translations", AudioRequest, partial(transcribe, "translate"))
     post("/infill", schemas.InfillRequest, infill)
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
         post(path, RerankRequest, rerank)

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -19,7 +20,7 @@ from ggjit.server.service import LARGE_BODY, RequestContext, Service
 S = TypeVar("S", bound=Schema)
 Json = dict[str, Any]
 Events = AsyncGenerator[Json]
-Answer = Callable[[], Json] | Events  # a whole answer is built off the event loop, since it may be large
+Answer = Callable[[], Json | Response] | Events  # a whole answer is built off the event loop, since it may be large
 Handler = Callable[[RequestContext, S], Awaitable[Answer]]
 
 PING_SECONDS = 15.0
@@ -34,6 +35,10 @@ _EVENT_HEADERS = [
 def _encoded(value: Json) -> bytes:
     """In ASCII, because some clients also end a line at U+2028 or U+0085."""
     return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
+
+
+def _response(answer: Json | Response) -> Response:
+    return answer if isinstance(answer, Response) else Response(_encoded(answer), media_type="application/json")
 
 
 class Exchange(Response, Generic[S]):
@@ -72,20 +77,20 @@ class Exchange(Response, Generic[S]):
             await failure.response()(scope, receive, send)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body, ctx = await self._read(Request(scope, receive)), self._ctx
+        body, ctx = await self._read(http := Request(scope, receive)), self._ctx
         ctx.body_size = len(body)
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
         try:
-            read = self._schema.read
+            read = partial(self._schema.read, content_type=http.headers.get("content-type", ""))
             request = read(body) if len(body) <= _INLINE_BODY else await ctx.work(lambda: read(body))
             answer = await self._handler(ctx, request)
             if isinstance(answer, AsyncGenerator):
                 await self._send_events(answer, send)
             else:
-                content = await ctx.work(lambda: _encoded(answer()))
+                response = await ctx.work(lambda: _response(answer()))
                 ctx.close()  # before the client can send its next request
                 self._started = True
-                await Response(content, media_type="application/json")(scope, receive, send)
+                await response(scope, receive, send)
             self._sent = True
         finally:
             watcher.cancel()

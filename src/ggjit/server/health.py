@@ -3,6 +3,7 @@
 import asyncio
 
 from ggjit.errors import Error, UnsupportedError
+from ggjit.model import Model
 from ggjit.server.errors import ApiError, explain
 from ggjit.server.exchange import Json
 from ggjit.server.service import RequestContext, Service
@@ -41,10 +42,14 @@ class Health:
             try:
                 await ctx.open(lambda ids: ctx.model.stream(ids, 1), [[0]])
             except UnsupportedError:  # it does not generate
-                await ctx.compute(lambda: ctx.model.hidden_states([0], -1))
+                await ctx.compute(lambda: _read_only(ctx.model))
             await ctx.finish()
             self._service.failure = False
         except Exception as error:
             explain(error, generating=True)  # which logs it
         finally:
             ctx.close()
+
+
+def _read_only(model: Model) -> object:
+    return model.logits([0], audio=[0.0]) if model.hears else model.hidden_states([0], -1)

@@ -102,7 +102,7 @@ class Schema(BaseModel):
         return {key: value for key, value in data.items() if value is not None}
 
     @classmethod
-    def read(cls, body: bytes) -> Self:
+    def read(cls, body: bytes, content_type: str = "") -> Self:
         limits.check_json_size([body], cls.most_values)
         try:  # this parser refuses lone surrogates and deep nesting too
             data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
@@ -110,6 +110,10 @@ class Schema(BaseModel):
             raise ApiError(400, f"the body is not valid JSON in UTF-8: {error}", code="invalid_json") from None
         if isinstance(data, dict):
             refuse_unsupported(data, cls.model_fields)
+        return cls.checked(data)
+
+    @classmethod
+    def checked(cls, data: Any) -> Self:
         try:
             return cls.model_validate(data)
         except ValidationError as errors:

@@ -17,7 +17,7 @@ from ggjit.errors import ArgumentError, UnsupportedError, check_number
 from ggjit.speech.activity import Activity
 from ggjit.speech.audio import RATE, Audio, AudioSource
 from ggjit.speech.decoding import Decoded, compression_ratio, decode, detect_language
-from ggjit.speech.features import WINDOW, log_mel, power_spectrum
+from ggjit.speech.features import HOP, WINDOW, log_mel, power_spectrum
 from ggjit.speech.segments import MAX_RATIO, Phrase, is_loop, settle, split
 from ggjit.speech.transcript import Segment, Transcript
 from ggjit.speech.vocabulary import Vocabulary
@@ -116,8 +116,12 @@ class Transcription:
 
     def finish(self) -> Transcript:
         """Waits for the segments that have not been read yet."""
-        segments = list(self)
-        return Transcript("".join(each.text for each in segments).strip(), segments, self.language, self.seconds)
+        return Transcript.of(list(self), self.language, self.seconds)
+
+    def take(self) -> list[Segment]:
+        """The segments that `advance` has decoded, and that have not been read yet."""
+        taken, self._unread = self._unread, []
+        return taken
 
     def close(self) -> None:
         """Stops it after the pass that is running."""
@@ -161,7 +165,7 @@ class Transcription:
         self.language, (decoded, phrases) = language, best
         kept, done = settle(phrases, activity, length, full)
         ratio = compression_ratio(vocabulary.text(decoded.tokens))
-        scores = decoded.temperature, decoded.avg_logprob, ratio, decoded.no_speech_prob
+        scores = self._seek // HOP, decoded.temperature, decoded.avg_logprob, ratio, decoded.no_speech_prob
         for each in kept:
             start, end = (round(self.seconds + time, 2) for time in (each.start, each.end))
             self._unread.append(Segment(start, end, each.text, each.tokens, *scores))

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Segment:
-    """A phrase, with its times in seconds. The last four are of the whole window that it was decoded in."""
+    """A phrase, with its times in seconds. The last five are of the whole window that it was decoded in."""
 
     start: float
     end: float
     text: str  # it begins with a space, in languages that have them
     tokens: list[int]
+    seek: int  # where the window starts, in hundredths of a second
     temperature: float
     avg_logprob: float
     compression_ratio: float
@@ -24,6 +25,10 @@ class Transcript:
     segments: list[Segment]
     language: str | None  # the code of the spoken one; None if it was left to detection and there is no speech
     duration: float  # of the audio, in seconds
+
+    @staticmethod
+    def of(segments: list[Segment], language: str | None, duration: float) -> "Transcript":
+        return Transcript("".join(each.text for each in segments).strip(), segments, language, duration)
 
     def srt(self) -> str:
         return "".join(subtitles(self.segments, vtt=False))
