@@ -163,7 +163,7 @@ class DiskCache:
 
 
 def _hash(before: str, tokens: Sequence[int]) -> str:
-    return hashlib.sha256(before.encode() + array.array("i", tokens).tobytes()).hexdigest()
+    return hashlib.sha256(before.encode() + array.array("q", tokens).tobytes()).hexdigest()
 
 
 def _checkpoint_name(chain: list[str], tokens: list[int], length: int) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import binascii
+import contextlib
 import hashlib
 import io
 import os
@@ -122,7 +123,10 @@ def _as_rgb(image: Image) -> Image:
         )
         image = Image.fromarray(grey.round().astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")  # type: ignore[arg-type, assignment]
+        with contextlib.suppress(ImageCms.PyCMSError):  # viewers too pass over a damaged profile
+            image = ImageCms.profileToProfile(
+                image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+            )  # type: ignore[arg-type, assignment]
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
