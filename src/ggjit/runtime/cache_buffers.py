@@ -35,7 +35,10 @@ class CacheBuffers:
 
     def __init__(self, states: Mapping[CacheSpec, Device]) -> None:
         self.states, self.sizes = states, dict(FIRST_SIZES)
-        self.buffers = [device.allocate(self.sizes[state.pool] * state.nbytes) for state, device in states.items()]
+        self.buffers = [
+            device.allocate_unpooled(self.sizes[state.pool] * state.nbytes) for state, device in states.items()
+        ]
+        self._spare: dict[Pool, list[Buffer]] = {}  # room for a grown pool to shrink in, however full the memory is
         for nbytes, device, buffer in self._of("slots"):
             device.write(buffer, np.zeros(nbytes, np.uint8))
 
@@ -43,7 +46,12 @@ class CacheBuffers:
         """Keeps the first `size` pages or slots. If there is no memory for more, it gives back what it has taken."""
         if size <= (old := self.sizes[pool]):
             self.sizes[pool] = size
+            if size == FIRST_SIZES[pool]:
+                self._spare.pop(pool, None)
             return self._reallocate(pool, size)
+        if pool not in self._spare:
+            largest = {device: nbytes for nbytes, device, _ in sorted(self._of(pool), key=lambda each: each[0])}
+            self._spare[pool] = [device.allocate_unpooled(FIRST_SIZES[pool] * n) for device, n in largest.items()]
         self._check_room(pool, size - old, headroom)
         try:
             self._reallocate(pool, size)
