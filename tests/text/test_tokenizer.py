@@ -100,6 +100,7 @@ def test_stop_tokens(bpe):
     assert Tokenizer(bpe(controls=["<|eot_id|>", "<x>", "<reponame>"])).stop_tokens == {264, 268, 270}
     assert Tokenizer(bpe(controls=["<x>", "<y>"], eot_token_id=268, eom_token_id=269)).stop_tokens == {264, 268, 269}
     assert Tokenizer(bpe(controls=["<|user|>"], pre="flint")).stop_tokens == {264, 268}
+    assert Tokenizer(bpe(controls=["<|observation|>"], pre="glm4")).stop_tokens == {264, 268}
     assert Tokenizer(bpe(controls=["<|end|>"])).stop_tokens == {264, 268}
     assert Tokenizer(bpe(controls=["<|end|>", "<|return|>", "<|call|>"])).stop_tokens == {264, 269, 270}
 

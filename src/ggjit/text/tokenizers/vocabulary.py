@@ -161,7 +161,8 @@ def _read_roles(metadata: Mapping[str, Any], defaults: Mapping[str, int], size: 
 
 
 def _end_texts(ids: Mapping[str, int], roles: Mapping[str, int], pre: object) -> set[str]:
-    texts = {text for text in END_TEXTS + (("<|user|>", "<|observation|>") if pre == "flint" else ()) if text in ids}
+    turns = ("<|user|>", "<|observation|>") if pre in ("flint", "glm4", "glm5", "chatglm-bpe") else ()  # as GLM ends
+    texts = {text for text in END_TEXTS + turns if text in ids}
     if texts >= {"<|return|>", "<|call|>"} or texts >= {"<|flush|>", "<|calls|>"}:
         texts.discard("<|end|>")  # in these formats it closes one message of a reply that goes on
     if "<|tool_response>" in texts or '<rfl:parameter name="' in ids:
