@@ -54,7 +54,7 @@ def test_a_granite_4_without_mamba_takes_the_name_that_llama_cpp_gives_it(expert
     assert mapped("granitehybrid", **changes).architecture == name
 
 
-@pytest.mark.parametrize("infinity", [math.inf, "Infinity", {"__float__": "Infinity"}])
+@pytest.mark.parametrize("infinity", [math.inf, 1e308, "Infinity", {"__float__": "Infinity"}])
 def test_each_spelling_of_an_unlimited_step(infinity):
     settings = mapped("mamba2", time_step_limit=[0.01, infinity]).settings
     assert (settings["ssm.time_step_min"], settings.get("ssm.time_step_max")) == (0.01, None)
@@ -75,7 +75,7 @@ def test_each_spelling_of_an_unlimited_step(infinity):
         ("mamba2", "time_step_limit", [0, "none"]),
         ("mamba2", "num_heads", 5),
         ("falcon-h1", "ssm_multipliers", [1, 1]),
-        ("qwen3next", "mlp_only_layers", [0]),
+        ("qwen3next", "mlp_only_layers", 0),
         ("qwen4exp", "ple_layer_ids", [1, 2]),
         ("qwen4exp", "indexer_compress_ratio", 3),
         ("kimi-linear", "mla_use_nope", False),

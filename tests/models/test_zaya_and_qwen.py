@@ -31,8 +31,8 @@ def settings(folder, name, **changes):
         ("zaya1-sliding", "sliding_window", None),
         ("qwen2", "layer_types", ["full_attention", "sliding_attention"]),
         ("qwen3", "hidden_act", "gelu"),
-        ("qwen3moe", "mlp_only_layers", [0]),
-        ("qwen3moe", "decoder_sparse_step", 2),
+        ("qwen3moe", "mlp_only_layers", 0),
+        ("qwen3moe", "decoder_sparse_step", 0),
     ],
 )
 def test_what_cannot_be_run_is_refused_by_name(tmp_path, name, key, value):

@@ -86,7 +86,7 @@ def map_layers(
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:
-    model = DecoderMapper.read(replace(config, values={"num_key_value_heads": 8, **config.values}))
+    model = DecoderMapper.read(config.with_defaults({"num_key_value_heads": 8}))
     hidden = config.count("block_ff_dim", config.count("intermediate_size", 12288))
     if config.flag("block_auto_adjust_ff_dim", True):
         hidden, multiple = 2 * hidden // 3, config.count("block_multiple_of", 256)

@@ -1,6 +1,5 @@
 """LFM2 with a mixture of experts in all but its first layers."""
 
-from dataclasses import replace
 
 from ggjit.models import lfm2
 from ggjit.nn.decoder import Map
@@ -24,7 +23,7 @@ def load(weights: Weights) -> Network:
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:
-    model = DecoderMapper.read(replace(config, values={"num_key_value_heads": 8, **config.values}))
+    model = DecoderMapper.read(config.with_defaults({"num_key_value_heads": 8}))
     count, dense = config.count("num_experts", 32, most=MAX_EXPERTS), config.count("num_dense_layers", 2, least=0)
     hidden, each_hidden = config.count("intermediate_size", 7168), config.count("moe_intermediate_size", 1792)
     settings = {

@@ -43,9 +43,10 @@ def map_checkpoint(config: Settings) -> CheckpointMapping:
         text = DecoderMapper.of_text(config, _TEXT_DEFAULTS).config
         text.choice("model_type", "llama")
         return replace(map_checkpoint(text), ignored=["*vision_model.*", "*connector.*"])
+    if (kind := config.get("model_type")) != "llama":
+        config = config.with_defaults({"num_key_value_heads": 8, "max_position_embeddings": 131_072})
     model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     config.choice("hidden_act", "silu", "swish")
-    kind = config.get("model_type")
     rope, computed = model.full_rope(1e6 if kind == "mixtral" else 1e4)
     settings = {**model.settings(eps=1e-5 if kind == "mixtral" else 1e-6), "feed_forward_length": hidden, **rope}
     # Mistral has a window of 4096 unless its config gives another, or an explicit null.

@@ -2,6 +2,7 @@
 
 from ggjit.models import qwen35, qwen35moe
 from ggjit.nn.delta_net import grouped_delta_weights
+from ggjit.nn.experts import or_dense
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings
@@ -10,16 +11,14 @@ _DEFAULTS = {"vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48,
 
 
 def load(weights: Weights) -> Network:
-    return qwen35.load(weights, qwen35moe.load_mixture, grouped=True)
+    return qwen35.load(weights, or_dense(qwen35moe.load_mixture), grouped=True)
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:
-    config.choice("decoder_sparse_step", 1)
-    config.choice("mlp_only_layers", [])
     model = qwen35.text_model(config, {**_DEFAULTS, "num_experts": 512, "num_experts_per_tok": 10})
     settings, mlp = qwen35moe.map_mixture(model)
     settings["expert_weights_norm"] = config.flag("norm_topk_prob", True)
-    return qwen35.map_layers(model, settings, mlp, grouped_delta_weights)
+    return model.with_dense_layers(qwen35.map_layers(model, settings, mlp, grouped_delta_weights), 5632)
 
 
 ARCHITECTURE = Architecture("qwen3next", {"Qwen3NextForCausalLM": "qwen3_next"}, map_checkpoint)

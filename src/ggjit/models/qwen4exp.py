@@ -1,4 +1,4 @@
-"""Qwen4-Exp: Qwen 3.5 with experts, and with several residual streams, sparse attention and an n-gram embedding."""
+"""Qwen4: Qwen 3.5 with several residual streams and sparse attention. With experts, it may embed n-grams too."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,6 +8,7 @@ from ggjit.models import qwen35, qwen35moe
 from ggjit.nn.block_indexer import RATIOS, BlockIndexer
 from ggjit.nn.decoder import Map, Mixer, decoder
 from ggjit.nn.delta_net import DeltaNet, DeltaShape, delta_weights, sigmoid_gate
+from ggjit.nn.experts import or_dense
 from ggjit.nn.gated_residual import MAX_STREAMS, GatedResidual, gated_residual_weights
 from ggjit.nn.ngram_embedding import NgramEmbedding, map_ngrams
 from ggjit.ops import Tensor
@@ -24,6 +25,10 @@ _DEFAULTS = {
     "num_experts": 512,
     "num_experts_per_tok": 10,
     "partial_rotary_factor": 1.0,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
 }
 
 
@@ -47,7 +52,7 @@ def load(weights: Weights) -> Network:
     def load_layer(weights: Weights, name: str) -> Layer:
         ngrams = NgramEmbedding.load(weights, name, streams) if weights.index == with_ngrams else None
         around_mixer, around_mlp = (GatedResidual.load(weights, f"{name}.hc_{x}", streams) for x in ("attn", "ffn"))
-        mixer, mlp = load_mixer(weights, name), qwen35moe.load_mixture(weights, name)
+        mixer, mlp = load_mixer(weights, name), or_dense(qwen35moe.load_mixture)(weights, name)
 
         def layer(x: Tensor, batch: Batch, last: bool) -> Tensor:  # (tokens, streams * width), or at first one stream
             x = (ops.concat([x] * streams, 1) if x.shape[1] == width else x).reshape(-1, streams, width)
@@ -84,11 +89,13 @@ def _with_plain_layer_types(model: DecoderMapper) -> DecoderMapper:
 
 def map_checkpoint(whole: Settings) -> CheckpointMapping:
     model = _with_plain_layer_types(qwen35.text_model(whole, _DEFAULTS))
-    config, width = model.config, model.width
-    base = qwen35.map_layers(model, *qwen35moe.map_mixture(model), partial(delta_weights, joined=True))
+    config, width, dense = model.config, model.width, whole.get("model_type") in ("qwen4", "qwen4_text")
+    hidden = config.count("intermediate_size", 12288)
+    mlp = ({"feed_forward_length": hidden}, model.mlp(hidden)) if dense else qwen35moe.map_mixture(model)
+    base = qwen35.map_layers(model, *mlp, partial(delta_weights, joined=True))
     recurrent = base.settings["attention.recurrent_layers"]
     streams, rank = config.count("hc_count", 4, least=2, most=MAX_STREAMS), config.count("hc_lowrank", 320)
-    heads, size = config.count("indexer_n_heads"), config.count("indexer_head_dim")
+    heads, size = config.count("indexer_n_heads", 16 if dense else 4), config.count("indexer_head_dim")
     config.choice("indexer_kv_heads", 1)
     config.choice("indexer_compress_ratio", *RATIOS)
     settings = {
@@ -109,7 +116,7 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     around = residual("hc_attn", "attn_hyper_connection") + residual("hc_ffn", "mlp_hyper_connection")
     for index, recurs in enumerate(recurrent):
         weights += in_layer(index, around + ([] if recurs else _indexer_weights(width, heads, size)))
-    listed = config.get("ple_layer_ids", [])
+    listed = [] if dense else config.get("ple_layer_ids", [])
     if listed not in [[], *([index + 1] for index, recurs in enumerate(recurrent) if recurs)]:
         raise config.invalid("ple_layer_ids", listed, "at most one DeltaNet layer, counted from 1, as in GGUF")
     ngrams = map_ngrams(config, int(listed[0]) - 1, width, streams) if listed else CheckpointMapping({}, [])
@@ -117,5 +124,12 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     return CheckpointMapping(settings, weights, base.computed, base.ignored, stored_settings=ngrams.stored_settings)
 
 
-_CLASSES = {"Qwen4ExpForConditionalGeneration": "qwen4_exp", "Qwen4ExpForCausalLM": "qwen4_exp_text"}
+_CLASSES = {
+    "Qwen4ForConditionalGeneration": "qwen4",
+    "Qwen4ForCausalLM": "qwen4_text",
+    "Qwen4MoeForConditionalGeneration": "qwen4_moe",
+    "Qwen4MoeForCausalLM": "qwen4_moe_text",
+    "Qwen4ExpForConditionalGeneration": "qwen4_exp",
+    "Qwen4ExpForCausalLM": "qwen4_exp_text",
+}
 ARCHITECTURE = Architecture("qwen4exp", _CLASSES, map_checkpoint)

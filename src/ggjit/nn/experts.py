@@ -9,6 +9,7 @@ from functools import partial
 from ggjit import ops
 from ggjit.backends import Device
 from ggjit.errors import UnsupportedError
+from ggjit.nn.decoder import Map
 from ggjit.nn.linear import GatedMlp, Linear, Linears
 from ggjit.nn.lora import LowRank, adapted
 from ggjit.ops import Tensor
@@ -206,6 +207,16 @@ def load_mlp(
     width, hidden = weights.width, hidden or weights.settings.count("feed_forward_length")
     up = Linears.load(weights, {f"{layer}.ffn_up{suffix}": hidden}, width)
     return GatedMlp(up, Linear.load(weights, f"{layer}.ffn_down{suffix}", width, hidden), gate)
+
+
+def or_dense(load_mixture: Callable[[Weights, str], Map]) -> Callable[[Weights, str], Map]:
+    """For an architecture in which any layer may have a plain MLP in place of experts."""
+
+    def load(weights: Weights, layer: str) -> Map:
+        is_dense = any(f"{layer}.ffn_{part}.weight" in weights for part in ("up", "down"))
+        return GatedMlp.load(weights, layer) if is_dense else load_mixture(weights, layer)
+
+    return load
 
 
 def load_weighted_shared_expert(weights: Weights, layer: str, hidden: int) -> Callable[[Tensor], Tensor]:

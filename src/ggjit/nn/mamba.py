@@ -64,7 +64,7 @@ class MambaShape:
         limits = config.get(limits_key, [0, math.inf])
         if not isinstance(limits, list) or len(limits) != 2:
             raise config.invalid(limits_key, limits, "a least and a greatest step")
-        unlimited = 0, math.inf, "Infinity", {"__float__": "Infinity"}  # transformers has written each of these
+        unlimited = 0, math.inf, 1e308, "Infinity", {"__float__": "Infinity"}  # configs have each of these
         given = {key: each for key, each in zip(_LIMITS, limits, strict=True) if each not in unlimited}
         return {
             "ssm.inner_size": self.inner,

@@ -8,7 +8,17 @@ from typing import Any
 
 from ggjit.errors import FormatError
 from ggjit.weights import mapping
-from ggjit.weights.mapping import OUTPUT, TABLE, Settings, TensorRule, Transform, linear, pair_halves, stacked
+from ggjit.weights.mapping import (
+    OUTPUT,
+    TABLE,
+    CheckpointMapping,
+    Settings,
+    TensorRule,
+    Transform,
+    linear,
+    pair_halves,
+    stacked,
+)
 
 MAX_EXPERTS = 1 << 12  # in one layer
 MAX_ALL_EXPERTS = 1 << 17  # over all layers; the largest published models have about 30,000
@@ -131,6 +141,20 @@ class DecoderMapper:
             *linear(f"ffn_up{suffix}", f"{source}.up_proj", (hidden, self.width), bias),
             *linear(f"ffn_down{suffix}", f"{source}.down_proj", (self.width, hidden), bias),
         ]
+
+    def with_dense_layers(self, mapped: CheckpointMapping, hidden: int) -> CheckpointMapping:
+        """Gives a plain MLP to the layers in which a Qwen config has no experts. `hidden` is its default size."""
+        config, step = self.config, self.config.count("decoder_sparse_step", 1)
+        if not isinstance(listed := config.get("mlp_only_layers", []), list):
+            raise config.invalid("mlp_only_layers", listed, "a list of layers")
+        dense = [index for index in range(self.depth) if index in listed or (index + 1) % step]
+        gone = tuple(f"blk.{index}.ffn_{part}" for index in dense for part in ("gate", "up", "down"))
+        hidden, kept = (
+            config.count("intermediate_size", hidden),
+            [x for x in mapped.weights if not x.name.startswith(gone)],
+        )
+        weights = kept + [rule for index in dense for rule in mapping.in_layer(index, self.mlp(hidden))]
+        return replace(mapped, settings={**mapped.settings, "feed_forward_length": hidden}, weights=weights)
 
     def experts(
         self, count: int, hidden: int, source: str = "mlp", names: str = "gate_proj up_proj down_proj"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ggjit.weights.mapping import MAX_LAYERS, TABLE, Settings, TensorRule, linear, to_f32
@@ -26,7 +26,7 @@ class EncoderMapper:
     @staticmethod
     def read(config: Settings, first_position: int = 0, **defaults: int) -> EncoderMapper:
         """`defaults` are the sizes in which the family differs from BERT, for a config that lacks them."""
-        config = replace(config, values={**defaults, **config.values})
+        config = config.with_defaults(defaults)
         vocab, width = config.count("vocab_size", 30522), config.count("hidden_size", 768)
         depth, heads = config.count("num_hidden_layers", 12, most=MAX_LAYERS), config.count("num_attention_heads", 12)
         if width % heads:

@@ -36,6 +36,10 @@ class Settings:
     read: set[str] = field(default_factory=set, compare=False)  # the keys that have been looked up
     layer: int | None = None  # in a layer's settings, a list with a value for each layer gives that layer's
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
+        """For the keys that are absent, but not for those that are null."""
+        return replace(self, values={**defaults, **self.values})
+
     def unread(self) -> list[str]:
         return [key for key, value in self.values.items() if key not in self.read and value is not None]
 

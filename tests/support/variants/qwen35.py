@@ -38,6 +38,27 @@ FILLS = {
     "*norm.weight": lambda random, shape: random.uniform(-0.5, 0.5, shape),  # stored less one
 }
 
+QWEN3_NEXT = {
+    **{key: value for key, value in TEXT.items() if key != "rope_parameters"},
+    **EXPERTS,
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "rope_theta": 5000.0,
+    "partial_rotary_factor": 0.5,
+}
+QWEN4 = {
+    **TEXT,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "output_gate_type": "sigmoid",
+    "hc_count": 3,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 16,  # so many that no two blocks tie at a score of 0
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+}
+
 VARIANTS = {
     "qwen35": Variant(
         {
@@ -68,33 +89,25 @@ VARIANTS = {
         FILLS,
         converter_flags=("--no-mtp",),
     ),
-    "qwen3next": Variant(
-        {
-            **{key: value for key, value in TEXT.items() if key != "rope_parameters"},
-            **EXPERTS,
-            "architectures": ["Qwen3NextForCausalLM"],
-            "model_type": "qwen3_next",
-            "rope_theta": 5000.0,
-            "partial_rotary_factor": 0.5,
-        },
+    "qwen3next": Variant(QWEN3_NEXT, FILLS, converter_flags=("--no-mtp",)),
+    "qwen3next-mixed": Variant(  # of four layers, only the second has experts
+        {**QWEN3_NEXT, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
         FILLS,
-        converter_flags=("--no-mtp",),
+        converted=False,
+        peer_runs=False,
+    ),
+    "qwen4": Variant(
+        {**QWEN4, "architectures": ["Qwen4ForCausalLM"], "model_type": "qwen4_text"},
+        FILLS,
+        converted=False,
+        peer_runs=False,
     ),
     "qwen4exp": Variant(
         {
-            **TEXT,
+            **QWEN4,
             **EXPERTS,
             "architectures": ["Qwen4ExpForCausalLM"],
             "model_type": "qwen4_exp_text",
-            "layer_types": ["linear_attention", "linear_attention", "full_attention"],
-            "output_gate_type": "sigmoid",
-            "hc_count": 3,
-            "hc_lowrank": 32,
-            "indexer_n_heads": 16,  # so many that no two blocks tie at a score of 0
-            "indexer_kv_heads": 1,
-            "indexer_head_dim": 32,
-            "indexer_budget": 24,
-            "indexer_compress_ratio": 4,
             "ple_layer_ids": [2],
             "ple_embed_dim": 64,
             "ple_conv_kernel_size": 4,
