@@ -37,7 +37,7 @@ def ask(source, folder, prompt=IDS, request=None, **options):
 
 
 def entries(folder):
-    return sorted((folder / "prompts").iterdir(), key=lambda each: each.stat().st_mtime_ns)
+    return sorted((folder / "prompt-cache").iterdir(), key=lambda each: each.stat().st_mtime_ns)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_restart_reads_the_prompt_back_with_the_same_bits(tmp_path, name):
 def test_it_is_off_unless_asked_for(source, tmp_path, monkeypatch):
     monkeypatch.setattr(file_cache, "root", lambda real=file_cache.root: real() if caller() else tmp_path)
     ask(source, None)
-    assert not (tmp_path / "prompts").exists()
+    assert not (tmp_path / "prompt-cache").exists()
     ask(source, None, cache_disk=8)
     assert len(entries(tmp_path)) > 7
 
@@ -122,16 +122,18 @@ def test_it_stays_within_its_size_and_keeps_the_latest(source, tmp_path):
         for start in range(12):
             model.generate(IDS[start:], 1)
             assert sum(each.stat().st_size for each in entries(tmp_path)) <= 1 << 20
+            for each in entries(tmp_path) if start < 6 else ():  # damaged entries are evicted too
+                each.write_bytes(bytes(each.stat().st_size))
     assert ask(source, tmp_path, IDS[11:]).cached_tokens == len(IDS) - 12
     assert ask(source, tmp_path).cached_tokens == 0
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions")
 def test_its_files_are_private(source, tmp_path):
-    (tmp_path / "prompts").mkdir(mode=0o755)
+    (tmp_path / "prompt-cache").mkdir(mode=0o755)
     ask(source, tmp_path)
-    assert {stat.S_IMODE(each.stat().st_mode) for each in [tmp_path / "prompts", *entries(tmp_path)]} == {0o700, 0o600}
-    (tmp_path / "prompts").chmod(0o777)
+    assert {stat.S_IMODE(each.stat().st_mode) for each in [tmp_path / "prompt-cache", *entries(tmp_path)]} == {0o700, 0o600}
+    (tmp_path / "prompt-cache").chmod(0o777)
     with pytest.raises(gg.Error, match="others can write"):
         ask(source, tmp_path)
 

@@ -21,7 +21,7 @@ from ggjit.runtime.executor import BatchEntry, Executor
 from ggjit.runtime.kv_cache import SequenceKey, SequenceState
 
 CHUNK_STEP = 32  # tokens; fewer would leave part of a matmul's panel empty
-BUSY_SLACK = 2  # the cache shrinks later while requests run, since it would soon have to grow again
+IDLE_SLACK, BUSY_SLACK = 1.25, 2  # the cache shrinks later while requests run, since it would soon have to grow again
 
 
 class Admission:
@@ -129,7 +129,7 @@ class Admission:
     def trim(self) -> None:
         busy = any(request.runnable for request in self._holders)
         with contextlib.suppress(Error):  # a stage has failed, which the next pass will find
-            self._cache.trim(self._config.cache_bytes, *[BUSY_SLACK] * busy)
+            self._cache.trim(self._config.cache_bytes, BUSY_SLACK if busy else IDLE_SLACK)
 
     def _admit(self, request: Request, active: Sequence[Request], pinned: Collection[Request], oldest: bool) -> None:
         """It waits if another request is about to prefill much of the same prompt."""

@@ -40,7 +40,7 @@ class DiskCache:
     def __init__(self, config: SchedulerConfig, file: ModelFile, executor: Executor, settings: object) -> None:
         """`settings` has whatever else of the load changes what is cached."""
         self._cache, self._most, self._saved = executor.cache, config.disk_bytes, 0.0
-        self._path = Path("prompts")
+        self._path = Path("prompt-cache")
         try:
             self._path = (as_path(config.cache_dir) if config.cache_dir else file_cache.root()).absolute() / self._path
             with self._opened() as folder:
@@ -78,7 +78,7 @@ class DiskCache:
         return time.monotonic() - self._saved > SAVE_SECONDS
 
     def _opened(self) -> contextlib.AbstractContextManager[Folder]:
-        return file_cache.opened(self._path, self._most, self._most // 2, create=True)
+        return file_cache.opened(self._path, self._most, self._most // 2, create=True, own=True)
 
     def _chain(self, sequence: SequenceState, tokens: list[int]) -> list[str]:
         """A hash for each number of whole pages. That of `n + 1` pages names the file of page `n`."""

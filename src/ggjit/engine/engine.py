@@ -227,7 +227,10 @@ class Engine:
 
         def run(scheduler: Scheduler) -> None:
             scheduler.free_finished()
-            scheduler.admission.trim() if executor is scheduler.executor else executor.cache.trim(0)
+            if executor is scheduler.executor:
+                scheduler.admission.trim()
+            else:
+                executor.cache.trim(0)
 
         with contextlib.suppress(Error):  # the model is closed, or a signal handler is calling
             self._between_steps(run)

@@ -62,13 +62,13 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 @contextlib.contextmanager
-def opened(path: Path, most: int, largest: int, create: bool = False) -> Iterator[Folder]:
+def opened(path: Path, most: int, largest: int, create: bool = False, own: bool = False) -> Iterator[Folder]:
     """The folder is held open, so that nobody can put another in its place once it has been checked."""
     if create:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.mkdir(mode=0o700, exist_ok=True)
     if not hasattr(os, "O_DIRECTORY"):
-        yield Folder(None, path, most, largest)
+        yield Folder(None, path, most, largest, own)
         return
     try:
         handle = os.open(path, _READING | os.O_DIRECTORY)
@@ -79,7 +79,7 @@ def opened(path: Path, most: int, largest: int, create: bool = False) -> Iterato
     try:
         if not _is_private(os.fstat(handle)):
             raise PermissionError(f"others can write to {path}")
-        yield Folder(handle, path, most, largest)
+        yield Folder(handle, path, most, largest, own)
     finally:
         os.close(handle)
 
@@ -90,6 +90,7 @@ class Folder:
     path: Path
     most: int  # bytes in all
     largest: int  # bytes in an entry
+    own: bool  # every file that is named like an entry is one, so damaged ones are evicted too
 
     def _at(self, name: str) -> str:
         return os.path.join(self.path, name) if self.handle is None else name
@@ -140,7 +141,7 @@ class Folder:
                         status = each.stat(follow_symlinks=False)
                         if match[1] and abs(time.time() - status.st_mtime) > PART_SECONDS:
                             self.remove(each.name)
-                        elif not match[1] and status.st_size <= self.largest:
+                        elif not match[1] and (self.own or status.st_size <= self.largest):
                             found.append((status.st_mtime_ns, each.name, disk_bytes(status.st_size - CHECKSUM_BYTES)))
         total = sum(nbytes for _, _, nbytes in found)
         for _, name, nbytes in sorted(found):
@@ -148,7 +149,7 @@ class Folder:
                 break
             total -= nbytes
             with contextlib.suppress(OSError):
-                if self.read(name) is not None:
+                if self.own or self.read(name) is not None:
                     self.remove(name)
 
     def remove(self, name: str) -> None:
