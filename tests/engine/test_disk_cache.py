@@ -132,7 +132,10 @@ def test_it_stays_within_its_size_and_keeps_the_latest(source, tmp_path):
 def test_its_files_are_private(source, tmp_path):
     (tmp_path / "prompt-cache").mkdir(mode=0o755)
     ask(source, tmp_path)
-    assert {stat.S_IMODE(each.stat().st_mode) for each in [tmp_path / "prompt-cache", *entries(tmp_path)]} == {0o700, 0o600}
+    assert {stat.S_IMODE(each.stat().st_mode) for each in [tmp_path / "prompt-cache", *entries(tmp_path)]} == {
+        0o700,
+        0o600,
+    }
     (tmp_path / "prompt-cache").chmod(0o777)
     with pytest.raises(gg.Error, match="others can write"):
         ask(source, tmp_path)

@@ -2,8 +2,9 @@
 
 import shutil
 
+import numpy as np
 import pytest
-from support import local_hub, smolvlm
+from support import local_hub, smolvlm, tiny
 
 import ggjit as gg
 from ggjit.gguf import GGUF
@@ -95,6 +96,13 @@ def test_convert(checkpoint, folder, tmp_path):
     assert written() == ["a.gguf", "b.gguf", "c.gguf", "mmproj-a.gguf", "mmproj-b.gguf", "mmproj-c.gguf", "text.gguf"]
     tensors = open_model(tmp_path / "c.gguf").mmproj().tensors
     assert [tensors[f"v.{name}.weight"].dtype.name for name in ("blk.0.attn_q", "position_embd")] == ["q8_0", "f32"]
+
+
+def test_only_matrices_stay_in_bf16(checkpoint, tmp_path):
+    arrays = {name: np.ones(shape, np.float32) for name, shape in smolvlm.reference()["shapes"].items()}
+    tiny.write_safetensors(shutil.copytree(checkpoint, tmp_path / "copy") / "model.safetensors", arrays, "BF16")
+    tensors = GGUF(convert(tmp_path / "copy", tmp_path / "a.gguf").with_name("mmproj-a.gguf")).tensors
+    assert [tensors[f"v.{name}.weight"].dtype.name for name in ("blk.0.attn_q", "patch_embd")] == ["bf16", "f32"]
 
 
 def test_a_checkpoint_without_its_processor_converts_for_text(checkpoint, tmp_path):

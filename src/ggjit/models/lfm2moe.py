@@ -1,6 +1,5 @@
 """LFM2 with a mixture of experts in all but its first layers."""
 
-
 from ggjit.models import lfm2
 from ggjit.nn.decoder import Map
 from ggjit.nn.experts import SIGMOID, Mixture

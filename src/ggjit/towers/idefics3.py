@@ -24,7 +24,7 @@ def load(weights: Weights) -> Tower:
     settings, (stages, norm) = weights.settings, load_siglip(weights)
     tile, patch = settings.count("image_size", most=MAX_EDGE), settings.count("patch_size")
     merge, resample = settings.count("projector.scale_factor"), resampling(settings, LANCZOS)
-    edge, splits = settings.count("preproc_image_size", tile, least=0), settings.flag("image_splitting", True)
+    edge, splits = settings.count("preproc_image_size", 4 * tile, least=0), settings.flag("image_splitting", True)
     if tile % (patch * merge):
         raise settings.invalid("image_size", tile, f"a multiple of {patch * merge}")
     project = Linear.load(weights, "mm.model.fc", settings.count("projection_dim"), weights.width * merge**2)

@@ -52,15 +52,19 @@ def _given(model: ModelFile, path: Location) -> ModelFile:
 
 def _quantized_tower(tower: ModelFile, mix: str | None) -> ModelFile:
     """An image encoder loses much in few bits, so any mix of block formats makes its matrices q8_0."""
-    if not mix:
-        return tower
-    floats = mix if mix in ("f32", "f16", "bf16") else "f16"
+    floats, checked = mix if mix in ("f32", "f16", "bf16") else "f16", set[str]()
 
     def converted(name: str) -> Tensor:
         tensor = tower.tensors[name]
-        if tensor.ndim != 2 or "embd" in name or not name.endswith(".weight") or tensor.dtype.block > 1:
+        if tensor.ndim != 2 or "embd" in name or not name.endswith(".weight"):
+            return tensor.astype("f32") if tensor.dtype.name == "bf16" else tensor  # ggml has no convolution in bf16
+        if not mix or tensor.dtype.block > 1:
             return tensor
-        return tensor.astype("q8_0" if mix != floats and tensor.shape[1] % 32 == 0 else floats)
+        dtype = "q8_0" if mix != floats and tensor.shape[1] % 32 == 0 else floats
+        if dtype == "f16" and tensor.dtype.name != "f16" and name not in checked:
+            _check_fits_f16(name, tensor)
+            checked.add(name)
+        return tensor.astype(dtype)
 
     return replace(tower, tensors=LazyTensors({name: partial(converted, name) for name in tower.tensors}))
 
