@@ -183,7 +183,10 @@ class Model:
         self._inputs = InputProcessor(file.metadata, executor.vocab, self.context)
         self._embedder = Embedder(file, self._inputs, self._states, executor.encoder)
         self._reranker = Reranker(file.metadata, self._embedder.pooling, self._inputs, self._engine, self._states)
-        self._transcriber, self.hears = Transcriber(self._engine, self._inputs, file.metadata), bool(executor.audio)
+        self._transcriber, self.takes_audio = (
+            Transcriber(self._engine, self._inputs, file.metadata),
+            bool(executor.audio),
+        )
         self.metadata, self.vocab_size, self.device = file.metadata, executor.vocab, executor.device_names
         self.placement, self.adapters = executor.placement, LoadedAdapters(file.adapters)
 
@@ -494,7 +497,7 @@ class Model:
         self.close()
 
     def _require_text(self) -> None:
-        if self.hears:
+        if self.takes_audio:
             raise UnsupportedError(
                 "this is a speech model: it reads audio (Model.transcribe, `ggjit transcribe`), not text"
             )

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import warnings
 
 import openai
 import pytest
@@ -43,7 +44,8 @@ def test_every_format_through_openai_s_client(heard, monkeypatch):
 def test_fields_reach_the_model(heard, monkeypatch):
     prompts = whisper.dictate(monkeypatch, SAID, SAID)
     heard.client.audio.transcriptions.create(model="any", file=FILE, language="en", prompt="é", temperature=0.2)
-    heard.client.audio.translations.create(model="any", file=FILE)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # OpenAI's opinion of the route
+        heard.client.audio.translations.create(model="any", file=FILE)
     assert prompts == [
         [ID["startofprev"], *" é".encode(), ID["startoftranscript"], ID["en"], ID["transcribe"]],
         [ID["startoftranscript"], ID["de"], ID["translate"]],

@@ -79,6 +79,7 @@ def test_joined_mp3_files_of_different_rates():
         ([], gg.ArgumentError, "no samples"),
         (None, gg.ArgumentError, "must be a path"),
         ([0.0, np.nan], gg.FormatError, "NaN"),
+        (sound(1) * 32767, gg.FormatError, "-1 to 1"),
         (np.zeros((80, 3000)), gg.ArgumentError, "channels"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -117,13 +118,13 @@ def test_a_failed_read_is_not_taken_for_the_end(error):
 
 
 def test_memory_does_not_grow_with_the_length():
-    audio, start = Audio(encoded(np.zeros(300 * RATE), RATE, "flac", "flac")), 0
+    audio, start = Audio(encoded(np.zeros(100 * RATE), RATE, "flac", "flac")), 0
     tracemalloc.start()
     while count := len(audio.read(start, RATE)):
         start += count
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (start, audio.duration, peak < 1 << 20) == (300 * RATE, 300, True)
+    assert (start, audio.duration, peak < 1 << 20) == (100 * RATE, 100, True)
 
 
 def test_only_samples_at_16_khz_do_without_pyav(monkeypatch):

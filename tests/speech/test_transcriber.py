@@ -62,6 +62,25 @@ def test_what_a_window_cuts_or_leaves_out_is_heard_in_the_next(listener, dictate
     assert prompts == [given + OPENING, given + ids_of("<0> A.<20>") + OPENING]
 
 
+def test_a_timestamp_within_a_word_moves_to_the_gap_before_it(listener, dictate):
+    samples = np.sin(np.arange(35 * RATE) / 3) * np.where(np.arange(35 * RATE) % (2 * RATE) < 1.4 * RATE, 0.5, 0.01)
+    dictate("<0> A.<20.2><20.2>", "<0> B.<15>")
+    assert [time for each in timed(listener.transcribe(samples)) for time in each[:2]][1:3] == pytest.approx(
+        [19.85] * 2, abs=0.11
+    )
+
+
+def test_a_model_that_stops_early_in_music_is_not_asked_again(listener, dictate):
+    dictate("<0> Music<2>")
+    assert listener.transcribe(sound(20)).text == "Music"
+
+
+def test_a_window_ends_at_a_long_pause(listener, dictate):
+    dictate("<0> A.<17>", "<0.3> B.<9>")
+    result = listener.transcribe(np.concatenate([sound(17), np.zeros(8 * RATE), sound(9)]))
+    assert [each.start for each in result.segments] == pytest.approx([0, 25], abs=0.11)
+
+
 def test_options(listener, dictate):
     prompts = dictate("<0> A.<20><20>", "<0> B.<15>")
     options = {"task": "translate", "prompt": "x" * 999, "condition_on_previous_text": False}

@@ -120,11 +120,11 @@ def test_noise_that_swells_faintly_gives_no_words(published):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("copies", "gap"), [pytest.param(4, 0, marks=pytest.mark.slow), (1, 0), (11, 1), (9, 3), (6, 10), (4, 20)]
+    ("copies", "gap"), [pytest.param(4, 0, marks=pytest.mark.slow), (1, 0), (5, 0.7), (11, 1), (9, 3), (6, 10), (4, 20)]
 )
 def test_real_speech_that_repeats(published, copies, gap):
     if not whisper.JFK.exists():
         pytest.skip(f"{whisper.JFK} is absent")
-    samples = np.tile(np.pad(Audio(whisper.JFK).read(0, WINDOW), (0, gap * RATE)), copies)
+    samples = np.tile(np.pad(Audio(whisper.JFK).read(0, WINDOW), (0, round(gap * RATE))), copies)
     result = published.transcribe(whisper.encoded(np.repeat(samples, 3), 3 * RATE, layout="stereo"))
     assert (re.findall(r"\w+", result.text.lower()), result.language) == ((WORDS * copies).split(), "en")

@@ -39,7 +39,7 @@ class ServerOptions:
     )
     queue_size: Annotated[int, option("--queue-size N", "Sequences that may wait.", min=0)] = Settings.queue_size
     max_body: Annotated[
-        int | None, option("--max-body BYTES", "The largest request: 8 MiB, or 64 with images.", min=1)
+        int | None, option("--max-body BYTES", "The largest request: 8 MiB, or 64 with images or audio.", min=1)
     ] = Settings.max_body
     origins: Annotated[
         list[str] | None, option("--allow-origin ORIGIN", "Let this site's pages call; * is any. May be repeated.")

@@ -44,7 +44,7 @@ def load(weights: Weights) -> Network:
         return CrossLayer(norms[0], attention, norms[1], crosses[-1], norms[2], Mlp.load(weights, name, function))
 
     network = decoder(weights, layer, LayerNorm.load)
-    mels = settings.count("audio.num_mel_bins", most=MAX_MELS)
+    mels = settings.count("encoder.num_mel_bins", most=MAX_MELS)
     writers = {each.state: each.keys_and_values for each in crosses}
     audio = AudioEncoder((mels, 2 * FRAMES), FRAMES, _load_encoder(weights, mels, function), writers)
     return replace(network, embed=lambda batch: network.embed(batch) + positions(batch.positions), audio=audio)
@@ -52,12 +52,12 @@ def load(weights: Weights) -> Network:
 
 def _load_encoder(weights: Weights, mels: int, function: Map) -> list[Map]:
     settings, width = weights.settings, weights.width
-    heads = settings.count("audio.attention.head_count", most=MAX_HEADS)
+    heads = settings.count("encoder.attention.head_count", most=MAX_HEADS)
     if width % heads:
-        raise settings.invalid("audio.attention.head_count", heads, f"a divisor of the width, {width}")
-    kernels = [weights.vector(f"a.conv1d.{n}.weight", width, inputs, 3) for n, inputs in ((1, mels), (2, width))]
-    biases = [weights.vector(f"a.conv1d.{n}.bias", width) for n in (1, 2)]
-    positions = weights.place(weights.find("a.position_embd.weight", FRAMES, width))
+        raise settings.invalid("encoder.attention.head_count", heads, f"a divisor of the width, {width}")
+    kernels = [weights.vector(f"enc.conv1d.{n}.weight", width, inputs, 3) for n, inputs in ((1, mels), (2, width))]
+    biases = [weights.vector(f"enc.conv1d.{n}.bias", width) for n in (1, 2)]
+    positions = weights.place(weights.find("enc.position_embd.weight", FRAMES, width))
 
     def stem(features: Tensor) -> Tensor:
         x = features[None]  # (1, mels, 2 * frames)
@@ -65,9 +65,12 @@ def _load_encoder(weights: Weights, mels: int, function: Map) -> list[Map]:
             x = ops.gelu_erf(ops.conv_1d(kernel, x, stride, padding=1) + bias[:, None])
         return x[0].T + positions  # (frames, width)
 
-    depth, hidden = settings.count("audio.block_count", most=MAX_LAYERS), settings.count("audio.feed_forward_length")
-    layers = [TowerLayer.load(weights, f"a.blk.{n}", heads, hidden, function) for n in range(depth)]
-    return [stem, *layers, LayerNorm.load(weights, "a.output_norm")]
+    depth, hidden = (
+        settings.count("encoder.block_count", most=MAX_LAYERS),
+        settings.count("encoder.feed_forward_length"),
+    )
+    layers = [TowerLayer.load(weights, f"enc.blk.{n}", heads, hidden, function) for n in range(depth)]
+    return [stem, *layers, LayerNorm.load(weights, "enc.output_norm")]
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:
@@ -84,7 +87,7 @@ def map_checkpoint(config: Settings) -> CheckpointMapping:
         "embedding_length": width,
         "attention.layer_norm_epsilon": 1e-5,
         "hidden_activation": activation(config, key="activation_function"),
-        "audio.num_mel_bins": mels,
+        "encoder.num_mel_bins": mels,
     }
 
     def norm(name: str, source: str) -> list[TensorRule]:
@@ -105,7 +108,7 @@ def map_checkpoint(config: Settings) -> CheckpointMapping:
         layer += linear("ffn_up", "fc1", (hidden, width), True) + linear("ffn_down", "fc2", (width, hidden), True)
         return in_every_layer(depth, layer, f"model.{side}.layers") + norm("output_norm", f"model.{side}.layer_norm")
 
-    encoder = layers("encoder", "audio.")
+    encoder = layers("encoder", "encoder.")
     for name, inputs in (("1", mels), ("2", width)):
         rule = partial(TensorRule, transform=to_f32)
         encoder.append(rule(f"conv1d.{name}.weight", f"model.encoder.conv{name}.weight", (width, inputs, 3)))
@@ -117,7 +120,7 @@ def map_checkpoint(config: Settings) -> CheckpointMapping:
         TensorRule("position_embd.weight", "model.decoder.embed_positions.weight", (context, width), to_f32),
         TensorRule("output.weight", "proj_out.weight", (vocab, width), optional=tied),
         *layers("decoder", "", *attention("cross_attn", "encoder_attn")),
-        *(replace(each, name=f"a.{each.name}") for each in encoder),
+        *(replace(each, name=f"enc.{each.name}") for each in encoder),
     ]
     return CheckpointMapping(settings, weights)
 

@@ -111,7 +111,7 @@ def format_size(nbytes: int) -> str:
 
 
 def _layer_of(name: str) -> int | None:
-    if name.startswith("a."):  # an audio encoder is on the first layer's device
+    if name.startswith("enc."):  # an audio encoder is on the first layer's device
         return 0
     found = re.match(r"blk\.([0-9]{1,9})\b", name)
     return int(found[1]) if found else None

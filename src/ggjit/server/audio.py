@@ -5,7 +5,7 @@ from dataclasses import asdict
 from email.message import Message
 from email.parser import BytesHeaderParser
 from functools import partial
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
 from starlette.responses import Response
@@ -25,6 +25,7 @@ _UNSUPPORTED = ("include", "known_speaker_names", "known_speaker_references")
 
 class AudioRequest(Schema):
     model_config = ConfigDict(strict=False)  # a form has only texts
+    takes_audio: ClassVar[bool] = True
 
     file: bytes
     language: str | None = None

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ggjit.server.errors import ApiError, explain
-from ggjit.server.limits import MAX_BODY, MAX_IMAGE_BODY, READ_SECONDS, too_large
+from ggjit.server.limits import MAX_BODY, MAX_MEDIA_BODY, READ_SECONDS, too_large
 from ggjit.server.metrics import CLIENT_LEFT, OUTCOME
 from ggjit.server.schemas import Schema
 from ggjit.server.service import LARGE_BODY, RequestContext, Service
@@ -97,12 +97,12 @@ class Exchange(Response, Generic[S]):
 
     async def _read(self, request: Request) -> bytes:
         given, body = self._service.settings.max_body, bytearray()
-        most = given or MAX_BODY
+        most = given or (MAX_MEDIA_BODY if self._schema.takes_audio and self._service.model.takes_audio else MAX_BODY)
 
         async def check(size: int) -> None:
             nonlocal most
             if size > most and not given and self._schema.takes_images:
-                most = MAX_IMAGE_BODY if await self._ctx.work(lambda: self._service.model.takes_images) else most
+                most = MAX_MEDIA_BODY if await self._ctx.work(lambda: self._service.model.takes_images) else most
             if size > most:
                 raise too_large(f"the body is larger than the limit of {most} bytes")
 

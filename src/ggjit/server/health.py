@@ -52,4 +52,4 @@ class Health:
 
 
 def _read_only(model: Model) -> object:
-    return model.logits([0], audio=[0.0]) if model.hears else model.hidden_states([0], -1)
+    return model.logits([0], audio=[0.0]) if model.takes_audio else model.hidden_states([0], -1)

@@ -11,7 +11,7 @@ from ggjit.text.json_files import chunked, scan_json
 
 T = TypeVar("T")
 
-MAX_BODY, MAX_IMAGE_BODY = 8 << 20, 64 << 20  # bytes, by default; the second is for chats with a model that sees
+MAX_BODY, MAX_MEDIA_BODY = 8 << 20, 64 << 20  # bytes, by default; the second is for images and recordings
 MAX_CHOICES = 128
 MAX_INPUTS = 2048  # prompts, or texts to embed, in a request
 MAX_MESSAGES = 8192  # and as many tool calls among them

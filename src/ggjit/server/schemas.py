@@ -92,6 +92,7 @@ class Schema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
     most_values: ClassVar[int] = limits.MAX_IDS
     takes_images: ClassVar[bool] = False
+    takes_audio: ClassVar[bool] = False
     last_event: ClassVar[bytes] = b"data: [DONE]\n\n"  # of a streamed answer
 
     @model_validator(mode="before")

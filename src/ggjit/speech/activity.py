@@ -19,6 +19,7 @@ LOUD = -45.0  # dBFS in a band: this is no pause, however steady
 NEAR = 15  # steps on each side, whose lowest level is the floor. Speech dips more often than that.
 RISE = 8.0  # dB over the floor, which steady noise does not reach
 PAUSE = 15  # steps
+GAP = 10.0  # times less power than the speech beside it
 
 
 class Activity:
@@ -31,6 +32,7 @@ class Activity:
         around = sliding_window_view(np.pad(levels, ((0, 0), (NEAR, NEAR)), "edge"), 2 * NEAR + 1, 1)
         self._sound = ((levels > around.min(2) + RISE) & (levels > INAUDIBLE)).any(0)
         self._quiet, self.peak = ~self._sound & (levels.max(0) < LOUD), float(levels.max())
+        self._power = np.convolve(np.pad(energy.sum(0), 1, "edge"), np.ones(3), "valid")  # too long for a consonant
 
     def seconds(self, start: float = 0.0, end: float = 30.0) -> float:
         """How much sound there is between two times."""
@@ -44,3 +46,13 @@ class Activity:
         """When the last long pause ends, or 0."""
         (starts,) = sliding_window_view(np.pad(self._quiet, (PAUSE, 0)), PAUSE).all(1).nonzero()
         return int(starts.max(initial=0)) * SECONDS
+
+    def nearest_gap(self, time: float, reach: float) -> float:
+        """`time`, or if that is within a word, the nearest gap between words within `reach` seconds."""
+        centres = (np.arange(len(self._power)) + 0.5) * SECONDS
+        distances = abs(centres - time)
+        (near,) = (distances <= reach).nonzero()
+        if not len(near) or self._power[near].min() * GAP >= self._power[distances.argmin()]:
+            return time
+        gaps = near[self._power[near] <= 2 * self._power[near].min()]
+        return float(centres[gaps[distances[gaps].argmin()]])

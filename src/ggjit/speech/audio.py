@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 RATE = 16000
 MIN_RATE, MAX_RATE = 1000, 768_000  # at a lower rate, a few bytes would be hours
 MAX_CHANNELS = 64
+LOUDEST = 256  # floats may pass 1, but these are integers that were not scaled
 BLOCK = 1 << 16  # samples of an array that are converted at a time
 # Only containers that hold their own audio. Playlists and the like, which name other files or addresses, are not among
 # them, and no protocol is allowed that could open one.
@@ -60,8 +61,8 @@ class Audio:
             parts.append(block)
             size += len(block)
         self._start, self._held = start, np.concatenate(parts)
-        if not np.isfinite(self._held).all():
-            raise FormatError("the audio has samples that are NaN or infinite")
+        if not np.abs(self._held).max(initial=0) <= LOUDEST:
+            raise FormatError("the audio has samples that are NaN, or far outside the range of -1 to 1")
         return self._held[:count]
 
     def close(self) -> None:

@@ -1,5 +1,7 @@
 """Decodes one window at one temperature, under Whisper's rules for timestamps and suppressed tokens."""
 
+from __future__ import annotations
+
 import math
 import zlib
 from collections.abc import Sequence

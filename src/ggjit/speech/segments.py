@@ -1,7 +1,7 @@
 """Cuts a window's tokens into phrases, and decides which of them stand and where the next window starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggjit.speech.activity import Activity
 from ggjit.speech.decoding import Decoded, compression_ratio
@@ -12,6 +12,7 @@ TRUSTED_RATIO = 4.0  # about three copies of a sentence. Further ones are heard 
 FASTEST = 40  # characters in a second of sound; fast speech has 25
 EDGE = 0.5  # seconds: a phrase that ends this near a window's end may have been cut by it
 UNHEARD = 1.0  # seconds of sound after the last phrase that are worth a window. Less is the phrase's own end.
+EXACT, ROUNDED = 0.3, 0.8  # seconds by which a timestamp may miss its gap. Whisper often rounds to whole ones.
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,12 @@ def settle(phrases: Sequence[Phrase], activity: Activity, length: float, full: b
     if full and len(kept) > 1 and kept[-1].end > length - EDGE and activity.seconds(length - EDGE):
         kept.pop()
     done = kept[-1].end
-    if len(kept) == len(phrases) and activity.seconds(done) <= UNHEARD:
+    # A model that stops very early has heard music or noise, and would make up more words each time it went on.
+    if len(kept) == len(phrases) and (activity.seconds(done) <= UNHEARD or done < length / 4):
         done = max(done, length - 2 * UNHEARD) if full and activity.seconds(length - EDGE) else length
+    else:
+        done = max(activity.nearest_gap(done, ROUNDED if round(done, 2) % 0.5 == 0 else EXACT), EDGE)
+        kept[-1] = replace(kept[-1], end=done if done > kept[-1].start else kept[-1].end)
     heard = [each for each in kept if each.text.strip() and activity.seconds(each.start - EDGE, each.end + EDGE)]
     return [each for each in heard if each.start < each.end], done
 

@@ -48,6 +48,7 @@ _ALSO_UNQUANTIZED = {
     "limite": r"attn_(ve_)?gate\.weight|mudd_",
     "metis16": r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
     "vllm-decision2": r"^decision\.",
+    "whisper": r"conv1d",
     "xing4_0": r"hc_",
     "zaya1": r"ffn_router_|cca_conv_grp",
 }
