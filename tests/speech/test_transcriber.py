@@ -64,7 +64,7 @@ def test_what_a_window_cuts_or_leaves_out_is_heard_in_the_next(listener, dictate
 
 def test_a_timestamp_within_a_word_moves_to_the_gap_before_it(listener, dictate):
     samples = np.sin(np.arange(35 * RATE) / 3) * np.where(np.arange(35 * RATE) % (2 * RATE) < 1.4 * RATE, 0.5, 0.01)
-    dictate("<0> A.<20.2><20.2>", "<0> B.<15>")
+    dictate("<0> A.<20.5><20.5>", "<0> B.<15>")
     assert [time for each in timed(listener.transcribe(samples)) for time in each[:2]][1:3] == pytest.approx(
         [19.85] * 2, abs=0.11
     )
