@@ -357,6 +357,8 @@ class Model:
         scales = self.adapters.scales(options.pop("lora", None), options.pop("control_vectors", None))
         request = self._inputs.request(text_or_ids, max_tokens, stop, ignore_eos, **options)
         request.adapters = scales
+        if request.spans:
+            self._engine.get_images().check_adapters(scales)
         return Stream(self._engine, request)
 
     @overload

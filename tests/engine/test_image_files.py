@@ -1,12 +1,13 @@
 """Files as cameras and programs save them give what a person sees."""
 
 import base64
+import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from support.smolvlm import noise, saved
 
 import ggjit as gg
@@ -29,6 +30,18 @@ def test_exif_rotation(kind, orientation, stored):
     exif[274] = orientation
     options = {"JPEG": {"quality": 95, "subsampling": 0}, "WEBP": {"lossless": True}}.get(kind, {})
     assert np.abs(read(saved(Image.fromarray(stored), kind, exif=exif, **options)) - PIXELS).mean() < 1
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_as_pillows(orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    data = saved(PICTURE, exif=exif)
+    assert np.array_equal(read(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
+def test_damaged_exif():
+    assert np.array_equal(read(saved(PICTURE, exif=b"Exif\0\0damaged tags")), PIXELS)
 
 
 def test_transparency_is_on_white():

@@ -198,6 +198,18 @@ def test_a_model_without_a_tower_says_so(model, checkpoint):
                     each.chat([{"role": "user", "content": [part]}])
 
 
+def test_an_adapter_of_the_encoder_is_not_silently_left_out(checkpoint, tmp_path):
+    modules = "model.text_model.layers.0.self_attn.k_proj", "model.vision_model.encoder.layers.0.self_attn.k_proj"
+    halves = {"A": np.ones((2, 64), np.float32), "B": np.ones((64, 2), np.float32) / 100}
+    arrays = {f"base_model.model.{each}.lora_{half}.weight": x for each in modules for half, x in halves.items()}
+    tiny.write_safetensors(tmp_path / "adapter_model.safetensors", arrays)
+    tiny.write_json(tmp_path / "adapter_config.json", {"peft_type": "LORA", "r": 2, "lora_alpha": 2})
+    with gg.load(checkpoint, device="cpu", lora=tmp_path) as model:
+        with pytest.raises(gg.UnsupportedError, match="merge it"):
+            model.chat(FIRST, 1)
+        assert model.chat(FIRST, 0, lora={}).prompt_tokens > 80
+
+
 def test_other_media_are_not_dropped(seeing):
     with pytest.raises(gg.UnsupportedError, match="video_url"):
         seeing.chat([{"role": "user", "content": [{"type": "video_url", "video_url": {"url": "a.mp4"}}]}])

@@ -57,6 +57,16 @@ def test_the_file_beside_it(write, tmp_path, names, chosen):
             model.mmproj()
 
 
+def test_a_model_that_was_replaced_does_not_get_the_new_ones_encoder(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = open_model(convert(checkpoint, "a.gguf"))
+    monkeypatch.chdir(checkpoint)
+    assert model.mmproj()
+    convert(checkpoint, tmp_path / "a.gguf", overwrite=True)
+    with pytest.raises(gg.UnsupportedError, match="has changed"):
+        model.mmproj()
+
+
 def test_a_file_that_does_not_fit(write, tmp_path):
     path, wide = write(tmp_path, "eye"), write(tmp_path, "mmproj-eye", **{"clip.vision.projection_dim": 96})
     with pytest.raises(gg.UnsupportedError, match="only text"):

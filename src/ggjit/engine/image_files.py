@@ -9,6 +9,7 @@ import hashlib
 import io
 import os
 import re
+import struct
 import warnings
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,9 @@ MAX_PIXELS = 1 << 26  # a 64-megapixel camera's photo fits
 MAX_SIDE = 1 << 16  # a resize takes memory by the length of a side
 MAX_BYTES = 1 << 29
 MAX_PATH = 4096
+ORIENTATION = 274  # EXIF's tag
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270"}
+_TURNS |= {7: "TRANSVERSE", 8: "ROTATE_90"}
 
 _warnings_lock = process.lock()
 
@@ -76,17 +80,14 @@ class ImageFile:
             )
 
     def decode(self) -> Image:
-        from PIL import ImageOps
-
         try:
-            return _as_rgb(ImageOps.exif_transpose(self._image))
+            return _as_rgb(_upright(self._image))
         except MemoryError:
             raise process.no_memory(f"decode {self.name}") from None
         except Exception as error:
             raise ArgumentError(f"{self.name} is damaged or cut short: {error!s:.200}") from None
         finally:
-            if self.digest:
-                self._image.close()
+            del self._image  # its pixels
 
 
 def _content(source: object, name: str) -> bytes:
@@ -109,6 +110,18 @@ def _content(source: object, name: str) -> bytes:
     if len(data) > MAX_BYTES:
         raise ArgumentError(f"{name} ({quoted(path)}) has over {MAX_BYTES:,} bytes, the limit")
     return data
+
+
+def _upright(image: Image) -> Image:
+    """`ImageOps.exif_transpose` also writes the other tags back, and fails on those that cameras get wrong."""
+    from PIL.Image import Transpose
+
+    image.load()
+    try:
+        turn = _TURNS.get(image.getexif().get(ORIENTATION, 1))
+    except (SyntaxError, ValueError, struct.error):  # viewers pass over damaged tags
+        turn = None
+    return image.transpose(Transpose[turn]) if turn else image
 
 
 def _as_rgb(image: Image) -> Image:

@@ -6,7 +6,6 @@ Nothing of the tower is read, downloaded or loaded before the first image.
 from __future__ import annotations
 
 import hashlib
-import os
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,8 +21,9 @@ from ggjit.runtime.executor import MAX_TOKENS, Executor, LocalExecutor
 from ggjit.runtime.image_spans import EncodedImage, Span
 from ggjit.runtime.tower import Tower, TowerRunner, load_tower
 from ggjit.system import process
-from ggjit.weights.checkpoint import ModelFile, own_files
+from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.mmproj import misfit
+from ggjit.weights.mmproj_choice import stamps
 
 CACHE_BYTES = 256 << 20  # of the latest images' patches or embeddings
 
@@ -38,7 +38,9 @@ class Images:
     """Any thread may call `read`. `advance` needs the executor's lock."""
 
     def __init__(self, file: ModelFile, executor: Executor, context: int, repack: bool) -> None:
-        self._model, self._context, self._repack, self._threads = file, context, repack, executor.threads
+        self._metadata, self._find = file.metadata, file.mmproj  # not its tensors, which would keep the file mapped
+        self._adapters = [(each.name, each.scale, each.changes_tower) for each in file.adapters]
+        self._context, self._repack, self._threads = context, repack, executor.threads
         self._device = executor.runner.first if isinstance(executor, LocalExecutor) else None
         self._lock = process.lock()  # guards the two below
         self._latest: dict[bytes | int, PromptImage] = {}  # by its file's hash or else its id, the oldest first
@@ -47,12 +49,12 @@ class Images:
 
     @cached_property
     def _file(self) -> ModelFile:
-        if not self._model.mmproj:
+        if not self._find:
             raise UnsupportedError("this model takes only text, since it was loaded without an image encoder")
         if not self._device:
             raise UnsupportedError("a model in stages takes only text; load it without stages for images")
-        file = self._model.mmproj()
-        if reason := misfit(self._model.metadata, file.metadata):
+        file = self._find()
+        if reason := misfit(self._metadata, file.metadata):
             raise FormatError(f"the image encoder is another model's: {reason}")
         return file
 
@@ -64,9 +66,8 @@ class Images:
     @cached_property
     def _identity(self) -> bytes:
         """Part of each image's id, so that prompts on disk are not used with another encoder."""
-        paths = [path for each in self._file.paths for path in (sorted(own_files(each)) if each.is_dir() else [each])]
-        files = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in map(os.stat, paths)]
-        return repr((files, [tensor.dtype.name for tensor in self._file.tensors.values()])).encode()
+        types = [tensor.dtype.name for tensor in self._file.tensors.values()]
+        return repr((stamps(self._file.paths, strict=True), self._file.metadata, types)).encode()
 
     @cached_property
     def _runner(self) -> TowerRunner:
@@ -77,6 +78,15 @@ class Images:
             if self._device is get_device():
                 raise
         return TowerRunner(self._file, get_device(), self._threads, self._repack)  # the decoder has filled the GPU
+
+    def check_adapters(self, scales: Sequence[float]) -> None:
+        """`scales` are a request's, or empty for those of the load."""
+        for at, (name, scale, changes_tower) in enumerate(self._adapters):
+            if changes_tower and (scales[at] if scales else scale):
+                raise UnsupportedError(
+                    f"the adapter {name!r} also changes the image encoder, which ggjit does not follow; "
+                    "merge it into the checkpoint to use it with images"
+                )
 
     def read(self, sources: Sequence[object]) -> list[PromptImage]:
         """Checks every image's size, and that all fit in the context, before it decodes any."""

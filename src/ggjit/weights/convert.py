@@ -20,7 +20,7 @@ from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_fil
 from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
 from ggjit.weights.lora import Location, read_lora
 from ggjit.weights.mmproj import misfit, read_mmproj
-from ggjit.weights.mmproj_choice import TextOnlyError, find_tower, mmproj_path
+from ggjit.weights.mmproj_choice import TextOnlyError, mmproj_path, tower_finder
 from ggjit.weights.ollama_layout import from_ollama
 from ggjit.weights.ollama_store import StoredModel
 from ggjit.weights.quant_mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
@@ -226,7 +226,7 @@ def _read(source: Location, mix: str | None, to_run: bool) -> ModelFile:
     found = find(source)
     model = _read_found(found, mix, to_run)
     stored = found.layers.get("projector") if isinstance(found, StoredModel) else None
-    return replace(model, mmproj=partial(read_mmproj, stored[-1]) if stored else partial(find_tower, model))
+    return replace(model, mmproj=partial(read_mmproj, stored[-1]) if stored else tower_finder(model))
 
 
 def _read_found(found: Path | StoredModel, mix: str | None, to_run: bool) -> ModelFile:

@@ -62,6 +62,7 @@ class Adapter:
     norms: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # whole weights, in place of the model's
     directions: Mapping[int, NDArray[Any]] = field(default_factory=dict)  # added to the output of these layers
     follows_tie: bool = True  # whether a pair for a tied token table changes the output too; in peft it does not
+    changes_tower: bool = False  # whether it has pairs for the image encoder too, which are left out
 
 
 def is_finite(value: Any) -> bool:

@@ -3,14 +3,16 @@
 A folder may hold several models. A fine-tune's encoder has the shapes of its base's, so names must agree too.
 """
 
+import contextlib
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from pathlib import Path
 
 from ggjit.errors import FormatError, UnsupportedError, quoted
-from ggjit.weights.checkpoint import ModelFile
+from ggjit.weights.checkpoint import CONFIG, ModelFile
 from ggjit.weights.file_choice import gguf_models, listed
 from ggjit.weights.hub import repository_of
 from ggjit.weights.mmproj import PROCESSOR_FILES, misfit, read_mmproj, read_tower, tower_of, towers
@@ -26,11 +28,29 @@ class TextOnlyError(UnsupportedError):
     """The model has no image encoder that can be found."""
 
 
-def find_tower(model: ModelFile) -> ModelFile:
+def stamps(paths: Iterable[Path], strict: bool = False) -> list[tuple[int, ...]]:
+    """What changes when the weights at these paths are written again; if `strict`, even with the old dates."""
+    found = []
+    for path in (path for each in paths for path in (sorted(each.glob("*.safetensors")) if each.is_dir() else [each])):
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            found.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns * strict))
+    return found
+
+
+def tower_finder(model: ModelFile) -> Callable[[], ModelFile]:
+    """Nothing is looked for until the result is called, and that does not keep the model's file mapped."""
+    paths = tuple(each.absolute() for each in model.paths)
+    return partial(_find_tower, ModelFile(model.metadata, {}, paths=paths), stamps(paths))
+
+
+def _find_tower(model: ModelFile, as_loaded: object) -> ModelFile:
     path = model.paths[0]
+    if stamps(model.paths) != as_loaded:
+        raise TextOnlyError(f"this model takes only text: {quoted(path.name)} has changed since it was loaded")
     on_hub = repository_of(path)
     if path.is_dir():
-        if not (path / "config.json").exists() or not (tower := tower_of(path)):
+        if not (path / CONFIG).exists() or not (tower := tower_of(path)):
             raise TextOnlyError("this model takes only text: it has no image encoder")
         if on_hub:
             for name in set(PROCESSOR_FILES).intersection(on_hub[1]):

@@ -10,7 +10,7 @@ import fnmatch
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from ggjit.ops.core.define import broadcast_to
 from ggjit.weights.checkpoint import CONFIG, ModelFile
 from ggjit.weights.lora import MAX_RANK, Adapter, LoraPair, is_finite
 from ggjit.weights.mapping import OUTPUT, TABLE, CheckpointMapping, TensorRule, stacked
+from ggjit.weights.mmproj import towers
 from ggjit.weights.peft import PeftAdapter
 from ggjit.weights.peft_base import base_mappings, is_checkpoint
 
@@ -37,7 +38,9 @@ def map_peft(peft: PeftAdapter, file: ModelFile) -> Adapter:
     for mapping in base_mappings(peft, file):
         try:
             pairs, kind = _pairs(peft, mapping(), file), file.metadata["general.architecture"]
-            return Adapter(peft.path, peft.source, peft.name, kind, peft.scale, pairs, follows_tie=False)
+            adapter = Adapter(peft.path, peft.source, peft.name, kind, peft.scale, pairs, follows_tie=False)
+            roots = {root for tower in towers() for root in tower.roots}
+            return replace(adapter, changes_tower=any(roots.intersection(each.split(".")) for each in peft.halves))
         except Error as error:
             errors.append(error)
     if is_checkpoint(file):
