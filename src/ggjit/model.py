@@ -33,7 +33,7 @@ from ggjit.engine.stream import Stream, finish_all
 from ggjit.errors import ArgumentError, Error, NotFoundError, OutOfMemoryError, UnsupportedError, check_number
 from ggjit.ops.paged_attention import CACHE_TYPES
 from ggjit.runtime.executor import PassReport
-from ggjit.runtime.model_loader import require_output, trained_context
+from ggjit.runtime.model_loader import default_cache_type, require_output, trained_context
 from ggjit.runtime.placement import Devices, LoadOptions, Placement
 from ggjit.sampling.options import Sampling
 from ggjit.speech.audio import AudioSource
@@ -83,7 +83,7 @@ def load(
     context: int | None = None,
     *,
     repack: bool = True,
-    cache_type: str = "f16",
+    cache_type: str = "auto",
     parallel: int = SchedulerConfig.parallel,
     cache_ram: int = SchedulerConfig.cache_ram,
     cache_limit: int | None = None,
@@ -107,8 +107,8 @@ def load(
 
     `quant` converts the weights as they load. `context` is how many tokens a sequence may hold, by default the trained
     length; cache memory is taken only as it fills. With `repack=False` the CPU reads weights straight from the file,
-    which is slower but works for models larger than memory. `cache_type="q8_0"` keeps keys and values in 8.5 bits
-    each, not 16, and "f32" in 32.
+    which is slower but works for models larger than memory. `cache_type` is that of keys and values: "f32", "f16",
+    "q8_0" or "q4_0". "auto" is f32 for a text decoder whose weights are, and else f16.
 
     Up to `parallel` requests share each batch, as far as the KV cache has room: `cache_limit` MiB, or what is free. The
     prefix cache keeps up to `cache_ram` MiB of finished conversations. With `cache_disk` or `cache_dir`, it also keeps
@@ -137,8 +137,8 @@ def load(
         check_number("threads", threads, 1, MAX_THREADS, whole=True)
     if context is not None:
         check_number("context", context, 1, whole=True)
-    if not isinstance(cache_type, str) or (dtype := CACHE_TYPES.get(cache_type.lower())) is None:
-        raise ArgumentError(f"the cache type must be {' or '.join(CACHE_TYPES)}, not {cache_type!r}")
+    if not isinstance(cache_type, str) or cache_type.lower() not in ("auto", *CACHE_TYPES):
+        raise ArgumentError(f"the cache type must be auto or {' or '.join(CACHE_TYPES)}, not {cache_type!r}")
     config = SchedulerConfig(parallel, cache_ram, draft_tokens, cache_limit, cache_disk, cache_dir)
     keys = read_overrides(kv_overrides, chat_template)
     placing: dict[str, Any]
@@ -153,6 +153,7 @@ def load(
         target = Placement.parse(**placing)
     adapters = read_adapters(lora, control_vectors, control_vector_layers)  # first: a typo should not cost a download
     file = with_adapters(overridden(open_model(source, quant, mmproj), keys), adapters)
+    dtype = CACHE_TYPES.get(cache_type.lower()) or default_cache_type(file)
     return Model(file, target, threads and int(threads), context and int(context), repack, dtype, config, draft)
 
 

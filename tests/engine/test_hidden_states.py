@@ -48,7 +48,7 @@ def test_every_layer_is_transformers(models, name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", USUAL)
 def test_on_every_gpu(gpu, folders, name):
-    with gg.load(folders(name), device=gpu) as model:
+    with gg.load(folders(name), device=gpu, cache_type="f16") as model:
         check(model, name)
 
 

@@ -144,6 +144,6 @@ def test_the_commands_draft_unless_told_not_to(repeating, monkeypatch, options, 
 def test_a_gpu_drafts_only_when_asked(repeating, gpu, monkeypatch):
     drafts.fake_clock(monkeypatch)
     for options in ({}, {"draft": "lookup"}):
-        model = gg.load(repeating, device=gpu, **options)
+        model = gg.load(repeating, device=gpu, cache_type="f16", **options)
         assert model.generate("\n", 21, temperature=0).text == "abcdefg" * 3
         assert bool(model.stats().drafted_tokens) == bool(options)

@@ -80,7 +80,7 @@ def test_from_the_file_that_llama_cpps_converter_writes(file, name):
 
 
 def test_from_the_file_that_we_write(folders, name, executor, tmp_path):
-    with gg.load(convert(folders(name), tmp_path / "model.gguf"), device="cpu") as model:
+    with gg.load(convert(folders(name), tmp_path / "model.gguf"), device="cpu", cache_type="f16") as model:
         results = in_chunks(model._engine.get_executor(), IDS, len(IDS)) if executor.encoder else model.logits(IDS)
         assert variants.error(results, in_chunks(executor, IDS, len(IDS))) < TOLERANCE / 3
 
@@ -164,7 +164,7 @@ def test_on_every_gpu(gpu, folders, variant):
 
 
 def check_on(gpu, folders, variant):
-    with gg.load(folders(variant), device=gpu) as model:
+    with gg.load(folders(variant), device=gpu, cache_type="f16") as model:
         executor, sequence = model._engine.get_executor(), SequenceState()
         chunks = [IDS] if executor.encoder else [IDS[:70], *([token] for token in IDS[70:72]), IDS[72:]]
         assert (

@@ -12,6 +12,7 @@ from ggjit.ops.latent_attention import latent_layout
 from ggjit.ops.paged_attention import float_shape, page_layout
 from ggjit.runtime.executor import BatchEntry
 from ggjit.runtime.kv_cache import SequenceState
+from ggjit.runtime.model_loader import default_cache_type
 from ggjit.weights.convert import open_model
 
 IDS = np.random.RandomState(3).randint(0, tiny.VOCAB, 200).tolist()
@@ -86,7 +87,8 @@ def test_it_is_near_f16_in_less_memory_and_chunks_change_no_bit(name, cache_type
     if name == "deepseek-v3":  # with every expert in use, rounding cannot change which are
         every = {"num_experts_per_tok": 12, "topk_group": 4}
         tiny.write_json(folder / "config.json", variants.everything()[name].config | every)
-    with gg.load(folder, device="cpu") as f16, gg.load(folder, device="cpu", cache_type=cache_type) as quantized:
+    f16, quantized = (gg.load(folder, device="cpu", cache_type=each) for each in ("f16", cache_type))
+    with f16, quantized:
         runners = [model._engine.get_executor().runner for model in (f16, quantized)]
         wide, narrow = (sum(buffer.nbytes for buffer in runner.memory.buffers) for runner in runners)
         assert narrow / wide == bits / 16
@@ -95,6 +97,25 @@ def test_it_is_near_f16_in_less_memory_and_chunks_change_no_bit(name, cache_type
         assert 0 < error(whole, f16.logits(IDS)) < 4 / (2 ** (int(cache_type[1]) - 1) - 1)
         for size in (1, 7, 33):
             np.testing.assert_array_equal(in_chunks(quantized, size), whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "quant", "expected"),
+    [
+        ("llama3", None, "f32"),
+        ("deepseek-v4", None, "f32"),
+        ("llama3", "q8_0", "f16"),
+        ("llama3", "bf16", "f16"),
+        ("bert", None, "f16"),
+    ],
+)
+def test_the_default_follows_a_decoders_weights(name, quant, expected, tmp_path):
+    assert default_cache_type(open_model(variants.build(tmp_path, name), quant)).name == expected
+
+
+def test_an_f32_model_is_not_rounded_by_default(tmp_path):
+    with gg.load(variants.build(tmp_path, "llama3"), device="cpu") as model:
+        assert error(variants.sample(model.logits(variants.IDS)), variants.reference("llama3")["logits"]) < 1e-5
 
 
 @cache_types

@@ -54,7 +54,7 @@ def test_a_cpu_reads_rows_in_place():
 @pytest.mark.slow
 def test_a_gpu_draws_the_same_tokens_from_shortlists_as_from_whole_rows(gpu, folder):
     prompts = [tiny.IDS[at : at + 2] for at in range(18)]  # more than the first program is planned for
-    with gg.load(folder, device=gpu, parallel=32, cache_ram=0) as model:
+    with gg.load(folder, device=gpu, parallel=32, cache_type="f16", cache_ram=0) as model:
         for some, options in ((prompts[:1], {"regex": "[a-m ]{9}"}), (prompts, {"frequency_penalty": 0.5})):
             short, whole = (model.generate_many(some, 3, seed=1, logprobs=each, **options) for each in (None, 0))
             assert [each.tokens for each in short] == [each.tokens for each in whole]

@@ -26,7 +26,7 @@ class Edited:
         if not (path := self.folder / f"{matrices}.gguf").exists():
             tensors = {key: gg.tensor(x, matrices if x.ndim > 1 else "f32") for key, x in self.arrays.items()}
             gg.save_gguf(path, tensors, self.metadata)
-        return gg.load(path, **{"device": "cpu", "threads": 1, **options})
+        return gg.load(path, **{"device": "cpu", "threads": 1, "cache_type": "f16", **options})
 
     def logits(self, ids, **options):
         return numpy_llama.logits(self.metadata, self.arrays, ids, **options)

@@ -75,7 +75,9 @@ class ModelOptions(MmprojOptions, OverrideOptions, SourceOptions):
     no_repack: Annotated[
         bool, option("--no-repack -nr", "Read weights from the file: slower, but it may exceed memory.")
     ] = False
-    cache_type: Annotated[str, option("--cache-type -ctk TYPE", "Of the KV cache: f16, f32, q8_0 or q4_0.")] = "f16"
+    cache_type: Annotated[str, option("--cache-type -ctk TYPE", "Of the KV cache: auto, f16, f32, q8_0, q4_0.")] = (
+        "auto"
+    )
     cache_ram: Annotated[int, option("--cache-ram -cram MIB", "Memory for the prefix cache.", min=0)] = (
         SchedulerConfig.cache_ram
     )

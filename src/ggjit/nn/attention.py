@@ -220,7 +220,7 @@ class Attention:
         if self.norms and self.norms_after_rope:
             q, k = self.norms[0](q), self.norms[1](k)
         if self.temperature:
-            q = q * _temperatures(batch.positions, *self.temperature)[:, None, None]
+            q = q * query_scales(batch.positions, *self.temperature)[:, None, None]
         y = self.attend(q, k, v, batch, self.pick(x, batch) if self.pick else None)  # (tokens, heads * size)
 
         def gate(at: Sequence[Value], both: Operand) -> Value:
@@ -231,7 +231,7 @@ class Attention:
         return self.output(y)  # (tokens, width)
 
 
-def _temperatures(positions: Tensor, beta: float, length: int, first: int) -> Tensor:
+def query_scales(positions: Tensor, beta: float, length: int, first: int) -> Tensor:
     def factor(at: Sequence[Value], positions: Operand, beta: Value, length: Value, first: Value) -> Value:
         return 1.0 + beta * lang.log(((lang.index(positions[at[0]]) + first) // length + 1).cast(lang.F32))
 

@@ -14,7 +14,7 @@ from functools import partial
 
 from ggjit import ops
 from ggjit.dtypes import BlockFormat
-from ggjit.nn.attention import _temperatures
+from ggjit.nn.attention import query_scales
 from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.lora import LowRank, adapted
 from ggjit.nn.rotary import Rotary
@@ -141,7 +141,7 @@ class LatentAttention:
             q, picks = self.query_up[1](low_rank), self.pick(x, low_rank, batch) if self.pick else None
         q = q.reshape(tokens, shape.heads, shape.plain + shape.rope)
         if self.temperature:
-            q = q * _temperatures(batch.positions, *self.temperature, first=0)[:, None, None]
+            q = q * query_scales(batch.positions, *self.temperature, first=0)[:, None, None]
         rotary = self.rotary.for_batch(batch) if self.rotary else lambda x, _: x
         latents, key = self.norm(both[:, : shape.rank]), rotary(both[:, None, shape.rank :], batch.positions)
         cache = batch.states[self.state] = latent_write(batch.states[self.state], latents, key[:, 0], paging)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from ggjit.backends import Device, get_device
-from ggjit.dtypes import DType
+from ggjit.dtypes import F16, F32, I32, DType
 from ggjit.errors import DTypeError, FormatError, ShapeError, UnsupportedError
 from ggjit.graph.plan_cache import PlanCache
 from ggjit.ops import Tensor, from_bytes
@@ -44,6 +44,14 @@ def layer_count(file: ModelFile) -> int:
 
 def trained_context(file: ModelFile) -> int:
     return model_settings(file.metadata).count("context_length")
+
+
+def default_cache_type(file: ModelFile) -> DType:
+    """f32 for a text decoder whose weights are, and else f16. Encoders and speech models are published in f32."""
+    if model_settings(file.metadata).get("attention.causal") is False or any(x.startswith("a.") for x in file.tensors):
+        return F16
+    first = (file.tensors[name] for name in file.tensors if name.startswith("blk.0."))
+    return F32 if all(each.dtype in (F32, I32) for each in first) else F16
 
 
 def model_settings(metadata: Mapping[str, Any]) -> Settings:
