@@ -35,7 +35,7 @@ def test_the_published_layout_gives_the_same_tensors(tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{"scoring_func": "sigmoid"}, {"compress_ratios": [4, 8, 0]}, {"mlp_layer_types": ["moe", "hash_moe", "moe"]}],
+    [{"scoring_func": "sigmoid"}, {"compress_ratios": [4, 8, 0]}, {"mlp_layer_types": ["moe", "dense", "moe"]}],
 )
 def test_other_arithmetic_is_refused(tmp_path, change):
     tiny.write_json(tmp_path / "config.json", variants.everything()[NAME].config | change)

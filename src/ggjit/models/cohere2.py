@@ -1,18 +1,11 @@
 """Command R7B and Command A: Command R with sliding layers, and without RoPE in the others."""
 
 from ggjit.models import command_r
-from ggjit.nn.sliding_window import (
-    layer_windows,
-    periodic_settings,
-)
+from ggjit.nn.sliding_window import layer_windows, periodic_settings
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings
 
 _PERIOD = 4
 

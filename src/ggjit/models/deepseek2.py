@@ -2,20 +2,19 @@
 
 from ggjit.nn import latent_mapper
 from ggjit.nn.decoder import DecoderLayer, decoder
-from ggjit.nn.experts import Mixture
+from ggjit.nn.experts import Mixture, or_dense
 from ggjit.nn.latent_attention import LatentAttention
 from ggjit.nn.latent_mapper import V3
-from ggjit.nn.linear import GatedMlp
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings
 
+load_mlp = or_dense(Mixture.load_grouped)
+
 
 def load_layer(weights: Weights, name: str, attention: LatentAttention | None = None) -> DecoderLayer:
     attention = attention or LatentAttention.load(weights, name)
-    dense = weights.index < weights.settings.count("leading_dense_block_count", 0, least=0)
-    mlp = GatedMlp.load(weights, name) if dense else Mixture.load_grouped(weights, name)
-    return DecoderLayer.load(weights, name, attention, mlp)
+    return DecoderLayer.load(weights, name, attention, load_mlp(weights, name))
 
 
 def load(weights: Weights) -> Network:

@@ -1,11 +1,7 @@
 """ERNIE 4.5 with experts, which are chosen by a biased softmax, after a few dense layers."""
 
-from ggjit.models import ernie4_5
-from ggjit.nn.attention import Attention, AttentionShape
-from ggjit.nn.decoder import DecoderLayer, decoder
-from ggjit.nn.experts import Mixture
-from ggjit.nn.linear import GatedMlp
-from ggjit.nn.rotary import Rotary
+from ggjit.models import ernie4_5, llama
+from ggjit.nn.experts import Mixture, or_dense
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
@@ -21,25 +17,9 @@ from ggjit.weights.mapping import (
 )
 
 
-def _has_experts(settings: Settings, index: int) -> bool:
-    dense, step = (
-        settings.count("leading_dense_block_count", 0, least=0),
-        settings.count("interleave_moe_layer_step", 1),
-    )
-    return index >= dense and (index + 1) % step == 0
-
-
 def load(weights: Weights) -> Network:
-    shape = AttentionShape.read(weights.settings, weights.width)
-    rotary = Rotary.load(weights, shape.size, "normal")
-
-    def layer(weights: Weights, name: str) -> DecoderLayer:
-        attention = Attention.load(weights, name, weights.width, shape, rotary)
-        if _has_experts(weights.settings, weights.index):
-            return DecoderLayer.load(weights, name, attention, Mixture.load_grouped(weights, name, SOFTMAX, True))
-        return DecoderLayer.load(weights, name, attention, GatedMlp.load(weights, name))
-
-    return decoder(weights, layer)
+    weights.settings.get("interleave_moe_layer_step")  # the tensors show which layers have experts
+    return llama.load(weights, or_dense(Mixture.load_grouped, gating=SOFTMAX, normalized=True))
 
 
 def map_checkpoint(whole: Settings) -> CheckpointMapping:
@@ -48,8 +28,8 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     config.choice("use_bias", False)
     config.choice("hidden_act", "silu", "swish")
     config.choice("moe_norm_min", 1e-12)
-    if 0 <= (last := config.count("moe_layer_end_index", -1, least=-1)) < model.depth - 1:
-        raise config.invalid("moe_layer_end_index", last, "the last layer's")
+    first, last = config.count("moe_layer_start_index", 1, least=0), config.count("moe_layer_end_index", -1, least=-1)
+    last, step = model.depth if last < 0 else last, config.count("moe_layer_interval", 1)
     experts = config.count("moe_num_experts", config.get("num_experts", 64), most=MAX_EXPERTS)
     narrow, shared = config.count("moe_intermediate_size", 1536), config.count("moe_num_shared_experts", 2, least=0)
     rope, computed = model.full_rope(ernie4_5.BASE)
@@ -57,8 +37,8 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
         **model.settings(131_072, 1e-5),
         **rope,
         "feed_forward_length": hidden,
-        "leading_dense_block_count": config.count("moe_layer_start_index", 1, least=0),
-        "interleave_moe_layer_step": config.count("moe_layer_interval", 1),
+        "leading_dense_block_count": first,
+        "interleave_moe_layer_step": step,
         "expert_count": experts,
         "expert_used_count": config.count("moe_k", config.get("num_experts_per_tok", 6), most=experts),
         "expert_feed_forward_length": narrow,
@@ -74,7 +54,7 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
         mixture += model.mlp(shared * narrow, "mlp.shared_experts", suffix="_shexp")
     weights = model.outer_weights() + in_every_layer(model.depth, model.norms() + model.attention(False, False))
     for index in range(model.depth):
-        weights += in_layer(index, mixture if _has_experts(Settings(settings), index) else model.mlp(hidden))
+        weights += in_layer(index, mixture if first <= index <= last and (index + 1) % step == 0 else model.mlp(hidden))
     return CheckpointMapping(settings, weights, computed, ignored=["model.mtp_*"])
 
 

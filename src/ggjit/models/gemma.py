@@ -8,13 +8,7 @@ from ggjit.nn.rotary import Rotary
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    in_every_layer,
-    plus_one,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, in_every_layer, plus_one
 
 
 def load(weights: Weights) -> Network:

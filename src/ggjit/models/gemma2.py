@@ -8,20 +8,11 @@ from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import DecoderLayer, decoder
 from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
-from ggjit.nn.sliding_window import (
-    layer_windows,
-    periodic_settings,
-)
+from ggjit.nn.sliding_window import layer_windows, periodic_settings
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    in_every_layer,
-    plus_one,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, in_every_layer, plus_one
 
 _PERIOD, _WINDOW = 2, 4096
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}

@@ -8,14 +8,7 @@ from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    TensorRule,
-    in_every_layer,
-    linear,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, TensorRule, in_every_layer, linear
 
 
 def load(weights: Weights) -> Network:

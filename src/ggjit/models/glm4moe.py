@@ -4,31 +4,24 @@ from dataclasses import replace
 
 from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import DecoderLayer, decoder
-from ggjit.nn.experts import Mixture
-from ggjit.nn.linear import GatedMlp
+from ggjit.nn.experts import Mixture, or_dense
 from ggjit.nn.rotary import Rotary
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import DecoderMapper
 from ggjit.weights.deepseek_mapper import SIGMOID, map_layers
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings
 
 
 def load(weights: Weights) -> Network:
-    settings = weights.settings
-    shape, dense = AttentionShape.read(settings, weights.width), settings.count("leading_dense_block_count", 0, least=0)
+    shape, mlp = AttentionShape.read(weights.settings, weights.width), or_dense(Mixture.load_grouped, gating=SIGMOID)
     rotary = Rotary.load(weights, shape.size, "neox")
     eps = weights.rms_eps if any(f"blk.0.attn_{x}_norm.weight" in weights for x in "qk") else None
 
     def layer(weights: Weights, name: str) -> DecoderLayer:
         attention = Attention.load(weights, name, weights.width, shape, rotary, norm_eps=eps)
-        mlp = GatedMlp.load(weights, name) if weights.index < dense else Mixture.load_grouped(weights, name, SIGMOID)
-        return DecoderLayer.load(weights, name, attention, mlp, "post_attention_norm")
+        return DecoderLayer.load(weights, name, attention, mlp(weights, name), "post_attention_norm")
 
     biases = [f"attn_{x}.bias" for x in "qkv"]
     biases = biases if any(f"blk.0.{each}" in weights for each in biases) else []

@@ -12,13 +12,7 @@ from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    TensorRule,
-    in_every_layer,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, TensorRule, in_every_layer
 
 
 def load(weights: Weights, mlp: Callable[[Weights, str], Map] = GatedMlp.load) -> Network:

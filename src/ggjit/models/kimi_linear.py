@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from ggjit.nn import latent_mapper
 from ggjit.nn.decoder import DecoderLayer, Mixer, decoder
-from ggjit.nn.experts import SIGMOID, Mixture
+from ggjit.nn.experts import SIGMOID, Mixture, or_dense
 from ggjit.nn.kimi_delta import KimiDelta, kimi_delta_weights
 from ggjit.nn.latent_attention import LatentAttention
-from ggjit.nn.linear import GatedMlp
 from ggjit.nn.short_conv import tap_count
 from ggjit.nn.sliding_window import sliding_layers
 from ggjit.runtime.model_loader import Weights
@@ -35,8 +34,7 @@ _DEEPSEEK_KEYS = {
 
 
 def load(weights: Weights) -> Network:
-    settings = weights.settings
-    dense = settings.count("leading_dense_block_count", 0, least=0)
+    settings, mlp = weights.settings, or_dense(Mixture.load_grouped, gating=SIGMOID, normalized=True)
     settings.read.update(key for key in settings.values if key.startswith(("kda.", "ssm.")))  # even with no such layer
 
     def mixer(weights: Weights, name: str) -> Mixer:
@@ -45,9 +43,7 @@ def load(weights: Weights) -> Network:
         return KimiDelta.load(weights, name)
 
     def layer(weights: Weights, name: str) -> DecoderLayer:
-        is_dense = weights.index < dense
-        mlp = GatedMlp.load(weights, name) if is_dense else Mixture.load_grouped(weights, name, SIGMOID, True)
-        return DecoderLayer.load(weights, name, mixer(weights, name), mlp)
+        return DecoderLayer.load(weights, name, mixer(weights, name), mlp(weights, name))
 
     return decoder(weights, layer)
 

@@ -1,9 +1,7 @@
 """LFM2 with a mixture of experts in all but its first layers."""
 
 from ggjit.models import lfm2
-from ggjit.nn.decoder import Map
-from ggjit.nn.experts import SIGMOID, Mixture
-from ggjit.nn.linear import GatedMlp
+from ggjit.nn.experts import SIGMOID, Mixture, or_dense
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
@@ -11,14 +9,7 @@ from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, Ten
 
 
 def load(weights: Weights) -> Network:
-    dense = weights.settings.count("leading_dense_block_count", 0, least=0)
-
-    def mlp(weights: Weights, layer: str) -> Map:
-        if weights.index < dense:
-            return GatedMlp.load(weights, layer)
-        return Mixture.load_grouped(weights, layer, SIGMOID, normalized=True, eps=1e-6)
-
-    return lfm2.load(weights, mlp)
+    return lfm2.load(weights, or_dense(Mixture.load_grouped, gating=SIGMOID, normalized=True, eps=1e-6))
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:

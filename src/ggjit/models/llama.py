@@ -1,5 +1,6 @@
 """Llama, and the models that share its name in GGUF: SmolLM, TinyLlama, Mistral, Mixtral."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ggjit.nn.attention import Attention, AttentionShape
@@ -11,31 +12,26 @@ from ggjit.nn.sliding_window import PATTERN, SIZE, layer_windows, sliding_layers
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    in_every_layer,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, in_every_layer
 
 # transformers' own, which the text_config of a model with images may leave out.
 _TEXT_DEFAULTS = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 _TEXT_DEFAULTS |= {"num_attention_heads": 32, "model_type": "llama"}
 
 
-def load(weights: Weights) -> Network:
+def load_mlp(weights: Weights, name: str) -> Map:
+    return Mixture.load(weights, name) if weights.settings.get("expert_count") else GatedMlp.load(weights, name)
+
+
+def load(weights: Weights, mlp: Callable[[Weights, str], Map] = load_mlp) -> Network:
     shape = AttentionShape.read(weights.settings, weights.width)
     rotary, windows = Rotary.load(weights, shape.size, "normal"), layer_windows(weights, 0, 0)
 
     def layer(weights: Weights, name: str) -> DecoderLayer:  # (tokens, width) -> (tokens, width)
         attention = Attention.load(weights, name, weights.width, shape, rotary, window=windows[name])
-        return DecoderLayer.load(weights, name, attention, load_mlp(weights, name))
+        return DecoderLayer.load(weights, name, attention, mlp(weights, name))
 
     return decoder(weights, layer)  # (tokens,) ids -> (rows, vocab) logits
-
-
-def load_mlp(weights: Weights, name: str) -> Map:
-    return Mixture.load(weights, name) if weights.settings.get("expert_count") else GatedMlp.load(weights, name)
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:

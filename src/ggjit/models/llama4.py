@@ -17,14 +17,7 @@ from ggjit.ops.moe import gather_scores
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    TensorRule,
-    in_every_layer,
-    in_layer,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, TensorRule, in_every_layer, in_layer
 
 _PERIOD, _CHUNK, _BETA = 4, 8192, 0.1
 _ROTATES, _CHUNK_SIZE, _NORMS = "attention.rope_pattern", "attention.chunk_size", "use_qk_norm"

@@ -9,13 +9,7 @@ from ggjit.runtime.network import Network
 from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
 from ggjit.weights.deepseek_mapper import SIGMOID
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    TensorRule,
-    in_every_layer,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, TensorRule, in_every_layer
 
 
 def load(weights: Weights) -> Network:

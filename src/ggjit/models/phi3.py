@@ -9,13 +9,7 @@ from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    in_every_layer,
-    linear,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, in_every_layer, linear
 
 
 def load(weights: Weights) -> Network:

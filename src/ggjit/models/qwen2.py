@@ -11,13 +11,7 @@ from ggjit.nn.sliding_window import layer_windows, sliding_layers, window_settin
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    TensorRule,
-    in_every_layer,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, TensorRule, in_every_layer
 
 WINDOW = 4096  # where a config asks for one and gives no size
 

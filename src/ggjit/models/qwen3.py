@@ -6,12 +6,7 @@ from ggjit.models import qwen2
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    linear,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, linear
 
 
 def load(weights: Weights) -> Network:

@@ -1,22 +1,16 @@
 """Qwen3 with a mixture of experts in every layer."""
 
-from functools import partial
-
 from ggjit.models import qwen2
 from ggjit.nn.experts import Mixture, or_dense
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings
 
 
 def load(weights: Weights) -> Network:
-    mixture = partial(Mixture.load, normalized=weights.settings.flag("expert_weights_norm", True))
-    return qwen2.load(weights, head_norms=True, mlp=or_dense(mixture))
+    mixture = or_dense(Mixture.load, normalized=weights.settings.flag("expert_weights_norm", True))
+    return qwen2.load(weights, head_norms=True, mlp=mixture)
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:

@@ -7,12 +7,7 @@ from ggjit.nn.rotary import Rotary
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    in_every_layer,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, in_every_layer
 
 
 def load(weights: Weights) -> Network:

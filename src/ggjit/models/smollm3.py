@@ -4,21 +4,11 @@ from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import DecoderLayer, decoder
 from ggjit.nn.linear import GatedMlp
 from ggjit.nn.rotary import Rotary
-from ggjit.nn.sliding_window import (
-    layer_windows,
-    periodic,
-    sliding_layers,
-    window_settings,
-)
+from ggjit.nn.sliding_window import layer_windows, periodic, sliding_layers, window_settings
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    in_every_layer,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, in_every_layer
 
 _PERIOD, _BASE, _ROTATES = 4, 2e6, "attention.rope_pattern"
 

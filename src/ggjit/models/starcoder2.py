@@ -5,21 +5,12 @@ from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import DecoderLayer, decoder
 from ggjit.nn.gpt2_block import LayerNorm, Mlp
 from ggjit.nn.rotary import Rotary
-from ggjit.nn.sliding_window import (
-    SIZE,
-    layer_windows,
-)
+from ggjit.nn.sliding_window import SIZE, layer_windows
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    in_every_layer,
-    linear,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, in_every_layer, linear
 
 
 def load(weights: Weights) -> Network:

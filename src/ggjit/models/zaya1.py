@@ -20,15 +20,7 @@ from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch, Network
 from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import MAX_EXPERTS, DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    TensorRule,
-    in_layer,
-    linear,
-    to_f32,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, TensorRule, in_layer, linear, to_f32
 
 
 @dataclass(frozen=True)

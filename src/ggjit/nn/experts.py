@@ -55,9 +55,9 @@ class Router:
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         scores = self.scores(x)  # (tokens, count)
         ids = ops.top_k(scores, self.used)
-        return ids, ops.soft_max(gather_scores(scores, ids)) if self.normalized else gather_scores(
-            ops.soft_max(scores), ids
-        )
+        if self.normalized:
+            return ids, ops.soft_max(gather_scores(scores, ids))
+        return ids, gather_scores(ops.soft_max(scores), ids)
 
 
 @dataclass(frozen=True)
@@ -209,12 +209,12 @@ def load_mlp(
     return GatedMlp(up, Linear.load(weights, f"{layer}.ffn_down{suffix}", width, hidden), gate)
 
 
-def or_dense(load_mixture: Callable[[Weights, str], Map]) -> Callable[[Weights, str], Map]:
+def or_dense(load_mixture: Callable[..., Map], **options: object) -> Callable[[Weights, str], Map]:
     """For an architecture in which any layer may have a plain MLP in place of experts."""
 
     def load(weights: Weights, layer: str) -> Map:
         is_dense = any(f"{layer}.ffn_{part}.weight" in weights for part in ("up", "down"))
-        return GatedMlp.load(weights, layer) if is_dense else load_mixture(weights, layer)
+        return GatedMlp.load(weights, layer) if is_dense else load_mixture(weights, layer, **options)
 
     return load
 

@@ -56,21 +56,21 @@ def _rope(config: Settings, size: int, share: float) -> dict[str, Any]:
     return settings
 
 
-def _attention(shape: LatentShape, width: int) -> list[TensorRule]:
+def _attention(shape: LatentShape, width: int, bias: bool) -> list[TensorRule]:
     queries, rank = shape.heads * (shape.plain + shape.rope), shape.query_rank
     expansion = (shape.heads * (shape.plain + shape.value), shape.rank)
     weights = [
-        *linear("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", (shape.rank + shape.rope, width)),
+        *linear("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa", (shape.rank + shape.rope, width), bias),
         TensorRule("attn_kv_a_norm.weight", "self_attn.kv_a_layernorm.weight", (shape.rank,)),
         *linear("attn_k_b", "self_attn.kv_b_proj", expansion, transform=lambda x: ops.cont(shape.split(x)[0])),
         *linear("attn_v_b", "self_attn.kv_b_proj", expansion, transform=lambda x: shape.split(x)[1]),
-        *linear("attn_output", "self_attn.o_proj", (width, shape.heads * shape.value)),
+        *linear("attn_output", "self_attn.o_proj", (width, shape.heads * shape.value), bias),
     ]
     if not rank:
         return weights + linear("attn_q", "self_attn.q_proj", (queries, width))
     return [
         *weights,
-        *linear("attn_q_a", "self_attn.q_a_proj", (rank, width)),
+        *linear("attn_q_a", "self_attn.q_a_proj", (rank, width), bias),
         TensorRule("attn_q_a_norm.weight", "self_attn.q_a_layernorm.weight", (rank,)),
         *linear("attn_q_b", "self_attn.q_b_proj", (queries, rank)),
     ]
@@ -84,7 +84,7 @@ def map_layers(
 ) -> CheckpointMapping:
     """`more` gives a layer's further tensors, and `rotated_share` is what the config must call its partial RoPE."""
     config = model.config
-    for key, only in {"attention_bias": False, "mlp_bias": False, "moe_layer_freq": 1, "rope_interleave": True}.items():
+    for key, only in {"mlp_bias": False, "moe_layer_freq": 1, "rope_interleave": True}.items():
         config.choice(key, only)
     shape = LatentShape(
         model.heads,
@@ -105,4 +105,5 @@ def map_layers(
         "attention.value_length_mla": shape.value,
         **_rope(config, shape.rope, rotated_share),
     }
-    return deepseek_mapper.map_layers(model, settings, model.norms() + _attention(shape, model.width), sigmoid, more)
+    attention = model.norms() + _attention(shape, model.width, config.flag("attention_bias"))
+    return deepseek_mapper.map_layers(model, settings, attention, sigmoid, more)

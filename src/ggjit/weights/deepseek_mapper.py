@@ -27,12 +27,15 @@ def _routing(config: Settings, sigmoid: bool) -> dict[str, Any]:
     }
 
 
-def _dense_layers(model: DecoderMapper) -> int:
-    if not (kinds := model.config.texts("mlp_layer_types", MAX_LAYERS)):
-        return model.config.count("first_k_dense_replace", 0, least=0)
-    dense = kinds.count("dense")
-    model.config.choice("mlp_layer_types", ["dense"] * dense + ["sparse"] * (model.depth - dense))
-    return dense
+def _dense_layers(model: DecoderMapper) -> list[bool]:
+    """Whether each layer has a plain MLP. The prediction layer comes last."""
+    config = model.config
+    if not (kinds := config.texts("mlp_layer_types", MAX_LAYERS)):
+        first = config.count("first_k_dense_replace", 0, least=0)
+        return [index < first for index in range(model.depth + 1)]
+    if len(kinds) != model.depth or not set(kinds) <= {"dense", "sparse"}:
+        raise config.invalid("mlp_layer_types", kinds, f"'dense' or 'sparse' for each of {model.depth} layers")
+    return [*(kind == "dense" for kind in kinds), False]
 
 
 def _nextn_weights(model: DecoderMapper) -> list[TensorRule]:
@@ -60,7 +63,8 @@ def map_layers(
     config = model.config
     config.choice("hidden_act", "silu", "swish")
     hidden, dense = config.count("intermediate_size"), _dense_layers(model)
-    settings = {**own, "feed_forward_length": hidden, "leading_dense_block_count": dense, **_routing(config, sigmoid)}
+    settings = {**own, "feed_forward_length": hidden, **_routing(config, sigmoid)}
+    settings["leading_dense_block_count"] = [*dense, False].index(False)
     experts, narrow, shared = (settings[f"expert_{key}"] for key in ("count", "feed_forward_length", "shared_count"))
     mixture = model.experts(experts, narrow)
     if shared:
@@ -69,7 +73,7 @@ def map_layers(
         mixture.append(TensorRule("exp_probs_b.bias", "mlp.gate.e_score_correction_bias", (experts,)))
 
     def layer(index: int, *last: TensorRule) -> list[TensorRule]:
-        return in_layer(index, [*attention, *more(index), *(model.mlp(hidden) if index < dense else mixture), *last])
+        return in_layer(index, [*attention, *more(index), *(model.mlp(hidden) if dense[index] else mixture), *last])
 
     weights = model.outer_weights() + [rule for index in range(model.depth) for rule in layer(index)]
     extra = config.count("num_nextn_predict_layers", config.get("num_mtp_layers", 0), most=MAX_LAYERS, least=0)

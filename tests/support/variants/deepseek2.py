@@ -85,6 +85,13 @@ VARIANTS = {
         optional=("exp_probs_b.bias",),
         on_gpus=True,
     ),
+    "glm-dsa-mixed": Variant(
+        {**V2, **V3, **SPARSE, **GLM, **_named("GlmMoeDsa", "glm_moe_dsa")}
+        | {"mlp_layer_types": ["sparse", "dense"], "attention_bias": True, "index_topk": 128},
+        optional=("exp_probs_b.bias", "attn_q_a.bias", "attn_kv_a_mqa.bias", "attn_output.bias"),
+        converted=False,
+        peer_runs=False,
+    ),
     "glm4-moe-lite": Variant(
         {**V2, **EPS, **V3, **GLM, **_named("Glm4MoeLite", "glm4_moe_lite")}, optional=("exp_probs_b.bias",)
     ),

@@ -25,10 +25,11 @@ class _Mixture:
         settings.choice("expert_weights_norm", True)
         self.scores = Linear.load(weights, f"{name}.ffn_gate_inp", shape.count, weights.width)
         self.used, self.scale = shape.used, settings.number("expert_weights_scale")
-        self.hashed = weights.index < settings.count("hash_layer_count", least=0)
+        table = f"{name}.ffn_gate_tid2eid.weight"
+        self.hashed = weights.index < settings.count("hash_layer_count", least=0) or table in weights
         if self.hashed:  # each token's experts
             vocab = weights.find(TABLE, None, weights.width).shape[0]
-            self.choice = weights.copy(weights.find(f"{name}.ffn_gate_tid2eid.weight", vocab, shape.used, indices=True))
+            self.choice = weights.copy(weights.find(table, vocab, shape.used, indices=True))
         else:  # a bias for picking them
             self.choice = weights.vector(f"{name}.exp_probs_b.bias", shape.count)
         weights.pass_over(f"{name}.exp_probs_b_vl.")  # for images
@@ -55,9 +56,7 @@ def load(weights: Weights) -> Network:
     scaled = scaled.changed(freq_base=settings.number("attention.compress_rope_freq_base"))
     if "ext_factor" in scaled.options and not settings.get("rope.scaling.yarn_attn_factor"):  # YaRN has no gain here
         scaled = scaled.changed(attn_factor=1 / (1 - 0.1 * math.log(scaled.options["freq_scale"])))
-    settings.read.update(
-        f"attention.indexer.{key}" for key in ("head_count", "key_length", "top_k")
-    )  # if no layer has one
+    settings.read.update(f"attention.indexer.{x}" for x in ("head_count", "key_length", "top_k"))  # even if unused
 
     def layer(weights: Weights, name: str) -> Layer:
         attention, mlp = CompressedAttention.load(weights, name, plain, scaled), _Mixture(weights, name)

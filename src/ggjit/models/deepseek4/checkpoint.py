@@ -38,14 +38,12 @@ def _layer_types(config: Settings, depth: int) -> list[str]:
     return kinds[:depth]
 
 
-def _hashed_layers(config: Settings, depth: int) -> int:
-    if not (kinds := config.texts("mlp_layer_types", MAX_LAYERS)[:depth]):
-        return min(config.count("num_hash_layers", 3, least=0), depth)
-    hashed = kinds.count("hash_moe")
-    Settings({"mlp_layer_types": kinds}, config.origin).choice(
-        "mlp_layer_types", ["hash_moe"] * hashed + ["moe"] * (depth - hashed)
-    )
-    return hashed
+def _hashed_layers(config: Settings, depth: int) -> list[bool]:
+    usual = ["hash_moe"] * min(config.count("num_hash_layers", 3, least=0), depth) + ["moe"] * depth
+    kinds = (config.texts("mlp_layer_types", MAX_LAYERS) or usual)[:depth]
+    if len(kinds) < depth or not set(kinds) <= {"hash_moe", "moe"}:
+        raise config.invalid("mlp_layer_types", kinds, f"'hash_moe' or 'moe' for each of {depth} layers")
+    return [kind == "hash_moe" for kind in kinds]
 
 
 def _rope(config: Settings, head: int) -> dict[str, Any]:
@@ -96,16 +94,10 @@ def _compressor(name: str, source: str, width: int, size: int, ratio: int, group
 
 
 def _attention(model: DecoderMapper, own: dict[str, Any], kind: str, ratio: int) -> list[TensorRule]:
-    width, size, rank, groups = (
-        model.width,
-        model.head,
-        own["attention.q_lora_rank"],
-        own["attention.output_group_count"],
-    )
-    narrow, (heads, key) = (
-        groups * own["attention.output_lora_rank"],
-        (own[f"attention.indexer.{x}"] for x in ("head_count", "key_length")),
-    )
+    width, size, rank = model.width, model.head, own["attention.q_lora_rank"]
+    groups = own["attention.output_group_count"]
+    narrow = groups * own["attention.output_lora_rank"]
+    heads, key = own["attention.indexer.head_count"], own["attention.indexer.key_length"]
     rules = [
         *linear("attn_q_a", "attn.wq_a", (rank, width)),
         _vector("attn_q_a_norm", "attn.q_norm.weight", rank),
@@ -132,11 +124,8 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     for key, only in _ONLY.items():
         config.choice(key, only)
     own: dict[str, Any] = {ours: config.count(*theirs) for ours, theirs in _COUNTS.items()}
-    kinds, hashed, rates = (
-        _layer_types(config, model.depth),
-        _hashed_layers(config, model.depth),
-        config.section("compress_rates"),
-    )
+    kinds, hashed = _layer_types(config, model.depth), _hashed_layers(config, model.depth)
+    rates = config.section("compress_rates")
     ratios = {
         _SLIDING: 0,
         _INDEXED: config.count("compress_rate_csa", rates.count(_INDEXED, 4)),
@@ -148,7 +137,7 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     own |= {
         "attention.compress_ratios": [ratios[kind] for kind in kinds],
         "hyper_connection.epsilon": config.number("hc_eps", 1e-6),
-        "hash_layer_count": hashed,
+        "hash_layer_count": [*hashed, False].index(False),
         "expert_count": count,
         "expert_shared_count": 1,
         "expert_feed_forward_length": hidden,
@@ -181,14 +170,8 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
         ),
     ]
     for index, kind in enumerate(kinds):
-        choice = by_token if index < hashed else TensorRule("exp_probs_b.bias", "ffn.gate.bias", (count,))
+        choice = by_token if hashed[index] else TensorRule("exp_probs_b.bias", "ffn.gate.bias", (count,))
         weights += in_layer(index, [*common, choice, *_attention(model, own, kind, ratios[kind])], "layers")
-    ignored = [
-        "mtp.*",
-        "vision.*",
-        "aligner.*",
-        "image_*",
-        "*.gate.bias_vl",
-        *(f"layers.{n}.ffn.gate.bias" for n in range(hashed)),
-    ]
+    ignored = ["mtp.*", "vision.*", "aligner.*", "image_*", "*.gate.bias_vl"]
+    ignored += [f"layers.{index}.ffn.gate.bias" for index, each in enumerate(hashed) if each]
     return CheckpointMapping({**model.settings(), **own, **_rope(config, model.head)}, weights, ignored=ignored)
