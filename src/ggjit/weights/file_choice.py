@@ -9,7 +9,7 @@ from ggjit.text.tokenizers.checkpoint import MAX_TEMPLATES
 from ggjit.weights import checkpoint, safetensors
 from ggjit.weights.sentence_modules import module_files, transformer_prefix
 
-VOCABULARIES = ("tokenizer.json", "tokenizer.model")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json")
 _SETTINGS = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -37,7 +37,8 @@ def has_checkpoint(names: Collection[str]) -> bool:
 def settings_files(names: Collection[str]) -> list[str]:
     """What a checkpoint needs beside its config and weights."""
     templates = sorted(filter(_TEMPLATE_FILE.fullmatch, names))[: MAX_TEMPLATES + 1]  # reading refuses so many
-    return [*(name for name in _SETTINGS if name in names), *templates, *module_files(names)]
+    unread = "tekken.json" if "tokenizer.json" in names else None  # Mistral's have both, and each is large
+    return [*(name for name in _SETTINGS if name in names and name != unread), *templates, *module_files(names)]
 
 
 def gguf_models(names: Collection[str]) -> list[str]:

@@ -24,6 +24,7 @@ from ggjit.text.tokenizers.pipeline import FIRST, KEY, SECOND, Pipeline
 from ggjit.text.tokenizers.sentencepiece_file import read_sentencepiece
 from ggjit.text.tokenizers.splitter import Splitter
 from ggjit.text.tokenizers.steps import Json, malformed
+from ggjit.text.tokenizers.tekken import read_tekken
 from ggjit.text.tokenizers.vocabulary import END_TEXTS, PREFIX, ROLE_NAMES, SPACE_MARK, TokenType
 
 MAX_VOCABULARY = 1 << 20  # four times Gemma's
@@ -31,14 +32,8 @@ MAX_SENTENCEPIECE_BYTES = 1 << 25
 MAX_TEMPLATE_BYTES = 1 << 20
 MAX_TEMPLATES = 64
 
-_OTHER_TOKENIZER_FILES = (
-    "vocab.json",
-    "vocab.txt",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "tekken.json",
-    "tiktoken.model",
-)
+_OWN_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json")  # of which the first that is there is read
+_OTHER_TOKENIZER_FILES = ("vocab.json", "vocab.txt", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model")
 
 # The scores that llama.cpp's converter gives to tokens that have none.
 _ADDED_SCORE = -1000.0
@@ -62,7 +57,7 @@ def tokenizer_metadata(folder: Path, vocab_size: int, gemma4: bool = False) -> d
     folder = Path(folder)
     if not os.path.isdir(folder):
         raise NotFoundError(f"there is no folder {quoted(folder)}")
-    if not os.path.lexists(folder / "tokenizer.json") and not os.path.lexists(folder / "tokenizer.model"):
+    if not (own := next((name for name in _OWN_FILES if os.path.lexists(folder / name)), None)):
         for name in _OTHER_TOKENIZER_FILES:
             if os.path.lexists(folder / name):
                 raise UnsupportedError(f"{quoted(folder)} has its tokenizer as {name}; save it as a tokenizer.json")
@@ -73,15 +68,20 @@ def tokenizer_metadata(folder: Path, vocab_size: int, gemma4: bool = False) -> d
         current = "added_tokens_decoder" in config
         config = older | config if current else config | older
         listed = {} if current else _read_json(folder / "added_tokens.json")
-        keys, pipeline = _convert(folder, config, listed, vocab_size, gemma4)
+        spec = _read_json(folder / own, TOKENIZER) if own == "tokenizer.json" else None
+        if own == "tekken.json":
+            spec, implied = read_tekken(folder / own, vocab_size)
+            config = implied | config
+        keys, pipeline = _convert(folder, spec, config, listed, vocab_size, gemma4)
         metadata = {PREFIX + key: value for key, value in keys.items()} | {KEY: pipeline.to_json()}
         return metadata | _chat_templates(folder, config)
 
 
-def _convert(folder: Path, config: Json, listed: Json, size: int, gemma4: bool) -> tuple[dict[str, Any], Pipeline]:
-    spec = _read_json(folder / "tokenizer.json", TOKENIZER)
+def _convert(
+    folder: Path, spec: Json | None, config: Json, listed: Json, size: int, gemma4: bool
+) -> tuple[dict[str, Any], Pipeline]:
     keys: dict[str, Any] = {}
-    if os.path.lexists(folder / "tokenizer.json"):
+    if spec is not None:
         pipeline = json_pipeline(spec, config)
         ids = spec["model"]["vocab"]
         scored = ids if pipeline.model["type"] == "Unigram" else []
@@ -110,7 +110,7 @@ def _convert(folder: Path, config: Json, listed: Json, size: int, gemma4: bool) 
                 table.types[token] = int(TokenType.BYTE)
 
     # Some checkpoints list a padding token that has no row in the model.
-    added = {token: it for token, it in added_tokens(spec, config, listed, ids).items() if 0 <= token < size}
+    added = {token: it for token, it in added_tokens(spec or {}, config, listed, ids).items() if 0 <= token < size}
     for token, entry in added.items():
         if not isinstance(entry["content"], str):
             raise FormatError(f"the text of added token {token} in {quoted(folder)} is not a string")
