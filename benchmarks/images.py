@@ -46,7 +46,7 @@ def main() -> None:
             image.save(picture := Path(folder, "image.png"))
             model, mmproj = convert_files(args.model, Path(folder, "model.gguf"), quant, False, None, None)
             command = [args.peer, "-m", model, "--mmproj", mmproj, "--image", picture, "-p", "Describe it.", "-n", 1]
-            command += ["-t", args.threads, "-dev", "none", "--no-mmproj-offload", "--no-warmup", "-v"]
+            command += ["-t", args.threads, "-dev", "none", "--no-mmproj-offload", "--no-warmup"]
             runner = TowerRunner(read_mmproj(mmproj), get_device("cpu"), args.threads)
             tiles, pairs = runner.tower.patches(image), []
             list(runner.encode(tiles[:1]))  # which compiles
