@@ -19,10 +19,11 @@ from ggjit.ops.core.creation import materialize
 from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_files, read_checkpoint
 from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
 from ggjit.weights.lora import Location, read_lora
-from ggjit.weights.mmproj import misfit, read_mmproj
-from ggjit.weights.mmproj_choice import TextOnlyError, mmproj_path, tower_finder
+from ggjit.weights.mmproj import completed, misfit, read_mmproj
+from ggjit.weights.mmproj_choice import TextOnlyError, find_tower, mmproj_path, stamps
 from ggjit.weights.ollama_layout import from_ollama
 from ggjit.weights.ollama_store import StoredModel
+from ggjit.weights.ollama_towers import has_tower, read_ollama_tower
 from ggjit.weights.quant_mixes import ALIASES, FILE_TYPES, Choice, choose_types, mix_named
 from ggjit.weights.registry import architecture
 from ggjit.weights.sources import find
@@ -47,7 +48,7 @@ def _given(model: ModelFile, path: Location) -> ModelFile:
     tower = read_mmproj(as_path(path))
     if reason := misfit(model.metadata, tower.metadata):
         raise FormatError(f"{quoted(tower.paths[0])} is another model's image encoder: {reason}")
-    return tower
+    return completed(tower, lambda: model)
 
 
 def _quantized_tower(tower: ModelFile, mix: str | None) -> ModelFile:
@@ -56,7 +57,8 @@ def _quantized_tower(tower: ModelFile, mix: str | None) -> ModelFile:
 
     def converted(name: str) -> Tensor:
         tensor = tower.tensors[name]
-        if tensor.ndim != 2 or "embd" in name or not name.endswith(".weight"):
+        whole = "embd" in name or "input_projection" in name  # Gemma 3's is stored transposed
+        if tensor.ndim != 2 or whole or not name.endswith(".weight"):
             return tensor.astype("f32") if tensor.dtype.name == "bf16" else tensor  # ggml has no convolution in bf16
         if not mix or tensor.dtype.block > 1:
             return tensor
@@ -225,8 +227,18 @@ def _main_type(tensors: Mapping[str, Tensor]) -> str:
 def _read(source: Location, mix: str | None, to_run: bool) -> ModelFile:
     found = find(source)
     model = _read_found(found, mix, to_run)
-    stored = found.layers.get("projector") if isinstance(found, StoredModel) else None
-    return replace(model, mmproj=partial(read_mmproj, stored[-1]) if stored else tower_finder(model))
+    found = found if isinstance(found, StoredModel) else found.absolute()
+    metadata, paths, own = model.metadata, tuple(each.absolute() for each in model.paths), model.mmproj
+    as_loaded = stamps(paths)
+
+    def tower() -> ModelFile:  # it does not refer to `model`, which would keep the file mapped
+        if stamps(paths) != as_loaded:
+            raise TextOnlyError(f"this model takes only text: {quoted(paths[0].name)} has changed since it was loaded")
+        stored = found.layers.get("projector") if isinstance(found, StoredModel) else None
+        file = read_mmproj(stored[-1]) if stored else own() if own else find_tower(metadata, paths[0])
+        return completed(file, partial(_read_found, found, mix, to_run))
+
+    return replace(model, mmproj=tower)
 
 
 def _read_found(found: Path | StoredModel, mix: str | None, to_run: bool) -> ModelFile:
@@ -245,12 +257,14 @@ def _read_found(found: Path | StoredModel, mix: str | None, to_run: bool) -> Mod
     metadata, tensors = from_ollama(file.metadata, file.tensors) if to_run else (file.metadata, file.tensors)
     if to_run:
         architecture(metadata["general.architecture"])
+    whole = path.absolute()
+    own = (lambda: read_ollama_tower(GGUF(whole))) if to_run and has_tower(file) else None
     if not isinstance(found, StoredModel):
-        return ModelFile(metadata, tensors, paths=file.paths)
+        return ModelFile(metadata, tensors, paths=file.paths, mmproj=own)
     if found.adapters and not to_run:
         raise UnsupportedError(
             f"this model has an adapter, which a converted file would lack; convert {quoted(path)} by that path, "
             f"and load the result with --lora {quoted(found.adapters[0])}"
         )
     adapters = tuple(read_lora(path, str(path), path.stem, 1.0) for path in found.adapters)
-    return ModelFile(found.metadata(metadata), tensors, adapters, file.paths)
+    return ModelFile(found.metadata(metadata), tensors, adapters, file.paths, mmproj=own)

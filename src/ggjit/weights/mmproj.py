@@ -23,6 +23,7 @@ from ggjit.weights.registry import architecture_for
 from ggjit.weights.safetensors import read_safetensors
 
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's numbers for its filters
+CLIP_MEAN, CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
@@ -36,6 +37,8 @@ class TowerArchitecture:
     # From config.json and the processor's settings. The keys of its settings lack "clip.".
     map_checkpoint: Callable[[Settings, Settings], CheckpointMapping]
     decoders: Sequence[str]  # the GGUF architectures that it serves
+    # From the tower and the decoder's file, to the tower with what it takes from that file.
+    complete: Callable[[ModelFile, ModelFile], ModelFile] | None = None
 
 
 def _modules() -> Iterator[ModuleType]:
@@ -57,6 +60,11 @@ def tower_module(kind: object) -> ModuleType:
             return module
     known = ", ".join(sorted(module.TOWER.projector_type for module in _modules()))
     raise UnsupportedError(f"ggjit does not have the image projector {kind!r:.80}; it has {known}")
+
+
+def completed(tower: ModelFile, read_model: Callable[[], ModelFile]) -> ModelFile:
+    kind: TowerArchitecture = tower_module(projector_type(tower.metadata)).TOWER
+    return kind.complete(tower, read_model()) if kind.complete else tower
 
 
 def read_mmproj(path: Path) -> ModelFile:

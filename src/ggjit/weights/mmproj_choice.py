@@ -7,9 +7,9 @@ import contextlib
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from ggjit.errors import FormatError, UnsupportedError, quoted
 from ggjit.weights.checkpoint import CONFIG, ModelFile
@@ -38,16 +38,8 @@ def stamps(paths: Iterable[Path], strict: bool = False) -> list[tuple[int, ...]]
     return found
 
 
-def tower_finder(model: ModelFile) -> Callable[[], ModelFile]:
-    """Nothing is looked for until the result is called, and that does not keep the model's file mapped."""
-    paths = tuple(each.absolute() for each in model.paths)
-    return partial(_find_tower, ModelFile(model.metadata, {}, paths=paths), stamps(paths))
-
-
-def _find_tower(model: ModelFile, as_loaded: object) -> ModelFile:
-    path = model.paths[0]
-    if stamps(model.paths) != as_loaded:
-        raise TextOnlyError(f"this model takes only text: {quoted(path.name)} has changed since it was loaded")
+def find_tower(model: Mapping[str, Any], path: Path) -> ModelFile:
+    """`model` is the metadata of the model at `path`."""
     on_hub = repository_of(path)
     if path.is_dir():
         if not (path / CONFIG).exists() or not (tower := tower_of(path)):
@@ -56,10 +48,8 @@ def _find_tower(model: ModelFile, as_loaded: object) -> ModelFile:
             for name in set(PROCESSOR_FILES).intersection(on_hub[1]):
                 on_hub[2](name)
         return read_tower(path, tower)
-    if not any(model.metadata["general.architecture"] in each.decoders for each in towers()):
-        raise TextOnlyError(
-            f"ggjit takes only text with a model of the architecture {model.metadata['general.architecture']!r}"
-        )
+    if not any(model["general.architecture"] in each.decoders for each in towers()):
+        raise TextOnlyError(f"ggjit takes only text with a model of the architecture {model['general.architecture']!r}")
     names = os.listdir(path.parent) if os.access(path.parent, os.R_OK) else []
     return _choose(model, *(on_hub or (path.name, names, path.parent.joinpath)), on_hub=bool(on_hub))
 
@@ -70,7 +60,7 @@ def mmproj_path(model: Path) -> Path:
 
 
 def _choose(
-    model: ModelFile, own: str, names: Collection[str], fetch: Callable[[str], Path], on_hub: bool
+    model: Mapping[str, Any], own: str, names: Collection[str], fetch: Callable[[str], Path], on_hub: bool
 ) -> ModelFile:
     """In a repository of one model, any file that fits is its own. Elsewhere the names must show it."""
     others = [words for each in gguf_models(names) if (words := _words(each)) != _words(own)]
@@ -88,13 +78,13 @@ def _choose(
         named = name == written or _words(name) == _words(own) != []
         try:
             tower = read_mmproj(fetch(name))
-            if misfit(model.metadata, tower.metadata):
+            if misfit(model, tower.metadata):
                 continue
         except (FormatError, UnsupportedError):
             if named or (not others and len(found) == 1):
                 raise
             continue
-        ours, theirs = (_words(str(each.metadata.get("general.name", ""))) for each in (model, tower))
+        ours, theirs = (_words(str(each.get("general.name", ""))) for each in (model, tower.metadata))
         agree = ours == theirs if ours and theirs else named or not (others or _words(name))
         if agree or (on_hub and (named or not others)):
             return tower
