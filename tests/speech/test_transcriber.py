@@ -139,7 +139,9 @@ def test_no_speech_is_believed_if_the_text_is_unlikely_or_the_sound_faint(listen
 @pytest.mark.parametrize("level", [0, 1e-4, 1e-2])
 def test_silence_and_steady_noise_never_reach_the_model(listener, dictate, level):
     prompts = dictate()
-    result = listener.transcribe(np.random.default_rng(0).normal(0, level, 65 * RATE))
+    result = listener.transcribe(
+        np.random.default_rng(0).normal(0, level, 65 * RATE) * (np.arange(65 * RATE) > 5 * RATE)
+    )
     assert (result.text, result.segments, result.language, result.duration, prompts) == ("", [], None, 65, [])
 
 

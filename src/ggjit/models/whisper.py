@@ -5,10 +5,12 @@ from functools import partial
 
 from ggjit import ops
 from ggjit.nn.attention import Attention, AttentionShape
+from ggjit.nn.cross_attention import CrossAttention, CrossLayer
 from ggjit.nn.decoder import Map, decoder
 from ggjit.nn.encoder import ACTIVATIONS, activation
-from ggjit.nn.encoder_decoder import CrossAttention, CrossLayer, TowerLayer
 from ggjit.nn.gpt2_block import LayerNorm, Mlp, load_positions
+from ggjit.nn.linear import Linear, Linears
+from ggjit.nn.vit import VitBlock
 from ggjit.ops import Tensor
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.model_runner import MAX_TOKENS
@@ -69,8 +71,15 @@ def _load_encoder(weights: Weights, mels: int, function: Map) -> list[Map]:
         settings.count("encoder.block_count", most=MAX_LAYERS),
         settings.count("encoder.feed_forward_length"),
     )
-    layers = [TowerLayer.load(weights, f"enc.blk.{n}", heads, hidden, function) for n in range(depth)]
-    return [stem, *layers, LayerNorm.load(weights, "enc.output_norm")]
+
+    def layer(name: str) -> Map:
+        qkv = Linears.load(weights, {f"{name}.attn_{each}": width for each in "qkv"}, width)
+        output = Linear.load(weights, f"{name}.attn_output", width, width)
+        first, second = (LayerNorm.load(weights, f"{name}.{each}_norm") for each in ("attn", "ffn"))
+        block = VitBlock(heads, first, qkv, output, second, Mlp.load(weights, name, function, hidden))
+        return lambda x: block({"x": x})["x"]
+
+    return [stem, *(layer(f"enc.blk.{n}") for n in range(depth)), LayerNorm.load(weights, "enc.output_norm")]
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:

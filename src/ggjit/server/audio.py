@@ -4,7 +4,6 @@ from contextlib import closing
 from dataclasses import asdict
 from email.message import Message
 from email.parser import BytesHeaderParser
-from functools import partial
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field
@@ -75,8 +74,8 @@ async def transcribe(task: str, ctx: RequestContext, request: AudioRequest) -> A
     if request.stream and request.response_format not in ("json", "text"):
         raise unsupported(f"a stream of {request.response_format}", "stream")
     temperature = request.temperature or None  # to OpenAI, 0 means that it rises as needed
-    begin = partial(ctx.model.transcribe, task=task, prompt=request.prompt, temperature=temperature, seed=request.seed)
-    transcription: Transcription = await ctx.work(lambda: begin(request.file, request.language, stream=True))
+    options: Json = {"task": task, "prompt": request.prompt, "temperature": temperature, "seed": request.seed}
+    transcription = await ctx.work(lambda: ctx.model.transcribe(request.file, request.language, stream=True, **options))
     if request.stream:
         return _events(ctx, transcription)
     with closing(transcription):  # a window at a time, so that requests take turns

@@ -16,7 +16,7 @@ _BANDS = np.array([120, 600, 1200, 2200, 4000]) * FFT // RATE  # the bins at the
 _FULL_SCALE = 3 * FFT**2 / 16  # the sum of the bins, for a signal whose mean square is 1
 INAUDIBLE = -100.0  # dBFS in a band: the rounding of 16-bit samples is below it
 LOUD = -45.0  # dBFS in a band: this is no pause, however steady
-NEAR = 15  # steps on each side, whose lowest level is the floor. Speech dips more often than that.
+STEADY = 30  # steps. Speech dips more often than that.
 RISE = 8.0  # dB over the floor, which steady noise does not reach
 PAUSE = 15  # steps
 GAP = 10.0  # times less power than the speech beside it
@@ -29,8 +29,10 @@ class Activity:
         bands = np.add.reduceat(power[:, :frames], _BANDS, 0)[:-1]
         energy = np.add.reduceat(bands, starts, 1) / np.diff(starts, append=frames) / _FULL_SCALE
         levels = 10 * np.log10(np.maximum(energy, 1e-20))  # (bands, steps)
-        around = sliding_window_view(np.pad(levels, ((0, 0), (NEAR, NEAR)), "edge"), 2 * NEAR + 1, 1)
-        self._sound = ((levels > around.min(2) + RISE) & (levels > INAUDIBLE)).any(0)
+        # A step's floor is the highest level that is held throughout some stretch around it.
+        span = min(STEADY, len(starts))
+        held = np.pad(sliding_window_view(levels, span, 1).min(2), ((0, 0), (span - 1, span - 1)), "edge")
+        self._sound = ((levels > sliding_window_view(held, span, 1).max(2) + RISE) & (levels > INAUDIBLE)).any(0)
         self._quiet, self.peak = ~self._sound & (levels.max(0) < LOUD), float(levels.max())
         self._power = np.convolve(np.pad(energy.sum(0), 1, "edge"), np.ones(3), "valid")  # too long for a consonant
 
@@ -44,7 +46,7 @@ class Activity:
 
     def last_pause(self) -> float:
         """When the last long pause ends, or 0."""
-        (starts,) = sliding_window_view(np.pad(self._quiet, (PAUSE, 0)), PAUSE).all(1).nonzero()
+        starts = np.flatnonzero(sliding_window_view(np.pad(self._quiet, (PAUSE, 0)), PAUSE).all(1))
         return int(starts.max(initial=0)) * SECONDS
 
     def nearest_gap(self, time: float, reach: float) -> float:

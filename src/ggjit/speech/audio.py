@@ -101,11 +101,12 @@ class Audio:
         if isinstance(source, io.TextIOBase):
             raise ArgumentError('the audio file is open as text; open it with mode "rb"')
         with ExitStack() as stack:
-            try:  # FFmpeg never sees a name, which it could take for an address
-                file = stack.enter_context(path.open("rb")) if path else source
-            except OSError as error:
-                raise unreadable(path or name, error) from error
-            reader = _Reader(file if hasattr(file, "read") else io.BytesIO(file))
+            if path:  # FFmpeg never sees a name, which it could take for an address
+                try:
+                    source = stack.enter_context(path.open("rb"))
+                except OSError as error:
+                    raise unreadable(path, error) from error
+            reader = _Reader(source if hasattr(source, "read") else io.BytesIO(source))
             try:
                 container = stack.enter_context(av.open(reader, "r", options=_OPTIONS, metadata_errors="ignore"))
             except (av.FFmpegError, OSError):

@@ -38,7 +38,9 @@ class Vocabulary:
         if self.first_time + TIMESTAMPS > size:
             raise FormatError(f"the model's vocabulary of {size:,} has no room for Whisper's timestamps")
         self.multilingual, self.tasks = size != ENGLISH_ONLY, {name: ids[name] for name in ("transcribe", "translate")}
-        self.languages = {name: token for name, token in ids.items() if self.start < token < ids["translate"]}
+        self.languages: dict[str, int] = {
+            name: token for name, token in ids.items() if self.start < token < ids["translate"]
+        }
         listed = read_list(metadata, SUPPRESSED, int) if SUPPRESSED in metadata else []
         symbols = [token for token in listed if 0 <= token < self.end]
         self.suppressed = [*symbols, *range(self.end + 1, self.first_time), *range(self.first_time + TIMESTAMPS, size)]

@@ -1,15 +1,14 @@
-"""The layers of a model with an encoder beside its decoder: the encoder's own, and cross-attention to its result."""
+"""Cross-attention to an encoder's result, and the decoder layer that has it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ggjit import dtypes, lang, ops
+from ggjit import dtypes, lang
 from ggjit.lang import Value
 from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import Map, Mixer
-from ggjit.nn.gpt2_block import LayerNorm, Mlp
 from ggjit.nn.linear import Linear, Linears
 from ggjit.ops import Tensor
 from ggjit.ops.core.define import index_map
@@ -17,32 +16,6 @@ from ggjit.ops.paged_attention import Paging, paged_attention
 from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch
-
-
-@dataclass(frozen=True)
-class TowerLayer:
-    """A pre-norm encoder layer over one whole input. Every position sees all others, and nothing is cached."""
-
-    heads: int
-    attention_norm: Map
-    qkv: Linears
-    output: Linear
-    mlp_norm: Map
-    mlp: Map
-
-    @staticmethod
-    def load(weights: Weights, layer: str, heads: int, hidden: int, activation: Map) -> TowerLayer:
-        width = weights.width
-        qkv = Linears.load(weights, {f"{layer}.attn_{each}": width for each in "qvk"}, width)  # K often has no bias
-        output = Linear.load(weights, f"{layer}.attn_output", width, width)
-        first, second = (LayerNorm.load(weights, f"{layer}.{each}_norm") for each in ("attn", "ffn"))
-        return TowerLayer(heads, first, qkv, output, second, Mlp.load(weights, layer, activation, hidden))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        projected = self.qkv(self.attention_norm(x))
-        q, v, k = (y.reshape(x.shape[0], self.heads, -1).permute(1, 0, 2) for y in projected)  # (heads, frames, size)
-        x = x + self.output(ops.flash_attn_ext(q, k, v).reshape(x.shape))  # (frames, width)
-        return x + self.mlp(self.mlp_norm(x))
 
 
 @dataclass(frozen=True)
