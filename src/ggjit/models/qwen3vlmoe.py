@@ -21,7 +21,7 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     text = qwen3moe.map_checkpoint(model.config)
     joined = [each for each in text.weights if each.sources[0].endswith(("experts.gate_up_proj", "experts.down_proj"))]
     text = replace(text, weights=[*text.weights, *map(_transposed, joined)])
-    return qwen2vl.without_vision(model, text, qwen3vl.SECTIONS)
+    return qwen3vl.with_deepstack(whole, qwen2vl.without_vision(model, text, qwen3vl.SECTIONS))
 
 
 def _transposed(rule: TensorRule) -> TensorRule:

@@ -65,7 +65,12 @@ class Rotary:
         """Rotates a row for each token. With M-RoPE, an image's tokens have their places in its grid."""
         if not (batch.images and batch.images.mrope and batch.grid_positions is not None):
             return self.for_batch(batch)(x, batch.positions)
-        return self.for_batch(batch).changed(mode=batch.images.mrope, sections=self.sections)(x, batch.grid_positions)
+        sections, pairs = self.sections, self.options["n_dims"] // 2
+        if batch.images.mrope == "imrope" and [type(each) for each in sections[1:3]] == [int, int]:
+            # Time turns every pair that the other two leave.
+            dealt = [min(count, -(-pairs // 3)) for count in (pairs, *sections[1:3])]
+            sections = (*dealt, max(pairs - sum(dealt), 0))
+        return self.for_batch(batch).changed(mode=batch.images.mrope, sections=sections)(x, batch.grid_positions)
 
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         return ops.rope(x, positions, **self._options_for(x))

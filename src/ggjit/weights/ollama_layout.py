@@ -7,7 +7,7 @@ Ollama's converter, since a missing key means something else in a file of llama.
 import base64
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -113,6 +113,15 @@ def _gpt_oss(file: _File) -> None:
     file.fill({"rope.scaling.type": "yarn", "rope.scaling.original_context_length": 4096})
 
 
+def _mrope(file: _File, sections: Sequence[int] = (24, 20, 20)) -> None:
+    file.fill({"rope.dimension_sections": file.own.get("rope.mrope_section") or list(sections)})
+
+
+def _qwen35(file: _File) -> None:
+    _delta_net(file)
+    _mrope(file, (11, 11, 10))
+
+
 def _delta_net(file: _File) -> None:
     heads = file.own.get("attention.head_count_kv")
     if isinstance(heads, list) and 0 in heads and len(counts := set(heads) - {0}) == 1:
@@ -189,10 +198,11 @@ _LAYOUTS = {
     "gemma3": _Layout(_gemma3, names=_DENSE_NAMES),
     "gemma4": _Layout(_gemma4, names=_GEMMA4_NAMES),
     "gptoss": _Layout(_gpt_oss, "gpt-4o", _GPT_OSS_NAMES, "gpt-oss"),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"), _Layout(pre="qwen2")),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), _Layout(pre="qwen2")),
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), _Layout(_mrope, "qwen2")),
     "qwen25vl": _Layout(pre="qwen2", architecture="qwen2vl"),
     "qwen3next": _Layout(_delta_net, "qwen2", _BIASES),
-    **dict.fromkeys(("qwen35", "qwen35moe"), _Layout(_delta_net, "qwen35", _BIASES)),
+    **dict.fromkeys(("qwen35", "qwen35moe"), _Layout(_qwen35, "qwen35", _BIASES)),
     "glm4moelite": _Layout(_glm4moelite, "glm4", _BIASES, "deepseek2"),
     "mistral3": _Layout(_mistral3, "tekken"),
     **dict.fromkeys(("lfm2", "lfm2moe"), _LFM2),
