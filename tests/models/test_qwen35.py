@@ -58,11 +58,9 @@ def test_a_layers_temporaries_do_not_outlive_it(file):
     ("key", "value"),
     [
         ("attn_output_gate", False),
-        ("attention_bias", True),
         ("layer_types", ["linear_attention", "sliding_attention", "full_attention"]),
         ("layer_types", ["linear_attention"]),
         ("linear_num_key_heads", 4),
-        ("linear_value_head_dim", 64),
         ("linear_conv_kernel_dim", 1),
     ],
 )

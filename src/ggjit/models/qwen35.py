@@ -83,7 +83,6 @@ def map_layers(
     config, rope = model.config, mapping.rope_section(model.config)
     config.choice("hidden_act", "silu", "swish")
     config.choice("attn_output_gate", True)
-    config.choice("attention_bias", False)
     rotated = int(model.head * min(rope.number("partial_rotary_factor", config.number("partial_rotary_factor")), 1))
     rope_settings, computed = mapping.rope(config, rotated)
     sections = rope.get("mrope_section", [11, 11, 10])
@@ -94,9 +93,8 @@ def map_layers(
     key_heads, heads = config.count("linear_num_key_heads", 16), config.count("linear_num_value_heads", 32)
     if heads % key_heads:
         raise config.invalid("linear_num_key_heads", key_heads, f"a divisor of the {heads} value heads")
-    if (value_size := config.count("linear_value_head_dim", 128)) != size:
-        raise config.invalid("linear_value_head_dim", value_size, f"{size}, since a GGUF has one size for these heads")
-    delta = DeltaShape(key_heads, heads, size, tap_count(config, "linear_conv_kernel_dim", 4))
+    value_size, bias = config.count("linear_value_head_dim", 128), config.flag("attention_bias")
+    delta = DeltaShape(key_heads, heads, size, value_size, tap_count(config, "linear_conv_kernel_dim", 4))
     settings = {
         **model.settings(context=32768),
         **settings,
@@ -106,12 +104,12 @@ def map_layers(
         "ssm.state_size": size,
         "ssm.group_count": key_heads,
         "ssm.time_step_rank": heads,
-        "ssm.inner_size": heads * size,
+        "ssm.inner_size": delta.inner,
         "attention.recurrent_layers": recurrent,
         "full_attention_interval": interval,
     }
-    q, *others = model.attention(bias=False, output_bias=False)
-    attention = [replace(q, shape=(2 * q.shape[0], model.width)), *others, *model.head_norms(plus_one)]
+    attention = linear("attn_q", "self_attn.q_proj", (2 * model.heads * model.head, model.width), bias)  # with its gate
+    attention += model.attention(bias, bias)[len(attention) :] + model.head_norms(plus_one)
     weights, norms = model.outer_weights(norm=plus_one), model.norms("post_attention_norm", plus_one)
     for index, recurs in enumerate(recurrent):
         weights += in_layer(index, norms + (delta_rules(model.width, delta) if recurs else attention))

@@ -29,7 +29,8 @@ UNIT_EPS = 1e-6  # fixed in transformers; llama.cpp takes the norms', which is t
 class DeltaShape:
     key_heads: int
     heads: int  # of values
-    size: int  # of either
+    size: int  # of a head of keys
+    value_size: int
     taps: int
 
     @staticmethod
@@ -38,14 +39,18 @@ class DeltaShape:
         size = settings.count("ssm.state_size", most=MAX_KEYS)
         if heads % key_heads:
             raise settings.invalid("ssm.group_count", key_heads, f"a divisor of the {heads} value heads")
-        if (inner := settings.count("ssm.inner_size")) != heads * size:
-            raise settings.invalid("ssm.inner_size", inner, f"{heads * size}, for {heads} value heads of {size}")
-        return DeltaShape(key_heads, heads, size, tap_count(settings, "ssm.conv_kernel"))
+        if (inner := settings.count("ssm.inner_size", most=heads * MAX_KEYS)) % heads:
+            raise settings.invalid("ssm.inner_size", inner, f"a multiple of the {heads} value heads")
+        return DeltaShape(key_heads, heads, size, inner // heads, tap_count(settings, "ssm.conv_kernel"))
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.value_size
 
     @property
     def channels(self) -> int:
         """Of queries, keys and values together."""
-        return (2 * self.key_heads + self.heads) * self.size
+        return 2 * self.key_heads * self.size + self.inner
 
 
 @dataclass(frozen=True)
@@ -64,9 +69,9 @@ class DeltaNet:
     @staticmethod
     def load(weights: Weights, layer: str, shape: DeltaShape, grouped: bool = False) -> DeltaNet:
         """Value head h uses key head h % key_heads; or if `grouped`, each key head's value heads lie side by side."""
-        width, heads, size, channels = weights.width, shape.heads, shape.size, shape.channels
+        width, heads, channels = weights.width, shape.heads, shape.channels
         groups = {
-            f"{layer}.attn_qkv_gate": {f"{layer}.attn_qkv": channels, f"{layer}.attn_gate": heads * size},
+            f"{layer}.attn_qkv_gate": {f"{layer}.attn_qkv": channels, f"{layer}.attn_gate": shape.inner},
             f"{layer}.ssm_beta_alpha": {f"{layer}.ssm_beta": heads, f"{layer}.ssm_alpha": heads},
         }
         return DeltaNet(
@@ -76,16 +81,17 @@ class DeltaNet:
             CausalConv.load(weights, layer, "ssm_conv1d", channels, shape.taps),
             weights.vector(f"{layer}.ssm_dt.bias", heads),
             weights.vector(f"{layer}.ssm_a", heads),
-            Norm.load(weights, f"{layer}.ssm_norm", size, weights.rms_eps),
-            Linear.load(weights, f"{layer}.ssm_out", width, heads * size),
-            weights.declare(CacheSpec(layer, "slots", (heads, size, size), dtypes.F32)),
+            Norm.load(weights, f"{layer}.ssm_norm", shape.value_size, weights.rms_eps),
+            Linear.load(weights, f"{layer}.ssm_out", width, shape.inner),
+            weights.declare(CacheSpec(layer, "slots", (heads, shape.value_size, shape.size), dtypes.F32)),
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        tokens, keys = x.shape[0], self.shape.key_heads
+        tokens, keys, inner = x.shape[0], self.shape.key_heads, self.shape.inner
         channels, gate, beta, alpha = self.inputs(x)
-        qkv = ops.silu(self.conv(channels, batch)).reshape(tokens, -1, self.shape.size)
-        qk, v = unit(qkv[:, : 2 * keys]), qkv[:, 2 * keys :]
+        qkv = ops.silu(self.conv(channels, batch))
+        qk = unit(qkv[:, :-inner].reshape(tokens, 2 * keys, -1))
+        v = qkv[:, -inner:].reshape(tokens, self.shape.heads, -1)
         rates = _rates(alpha, beta, self.step_bias, self.log_decay)[..., None]
         streams = v, rates[:, 0], rates[:, 1], qk[:, :keys], qk[:, keys:]
         y, batch.states[self.matrices] = scan(self.rule, streams, batch.states[self.matrices], batch.spans)
@@ -98,7 +104,7 @@ def sigmoid_gate(gate: Tensor, x: Tensor) -> Tensor:
 
 def _load_grouped_inputs(weights: Weights, layer: str, shape: DeltaShape) -> Callable[[Tensor], Sequence[Tensor]]:
     """Each key head's betas and alphas lie together. In older files so do its query, key, values and gates."""
-    inner, is_older = shape.heads * shape.size, f"{layer}.ssm_in.weight" in weights
+    inner, is_older = shape.inner, f"{layer}.ssm_in.weight" in weights
     rows = {"ssm_in": shape.channels + inner} if is_older else {"attn_qkv": shape.channels, "attn_gate": inner}
     rows = {f"{layer}.{name}": count for name, count in {**rows, "ssm_ba": 2 * shape.heads}.items()}
     linears = Linears.load(weights, rows, weights.width)
@@ -113,7 +119,7 @@ def _load_grouped_inputs(weights: Weights, layer: str, shape: DeltaShape) -> Cal
 
 def _ungrouped(x: Tensor, shape: DeltaShape, axis: int) -> tuple[Tensor, Tensor]:
     """The channels and the gates of a matrix whose `axis` has a query, key, values and gates for each key head."""
-    size, values, before = shape.size, shape.heads // shape.key_heads * shape.size, x.shape[:axis]
+    size, values, before = shape.size, shape.inner // shape.key_heads, x.shape[:axis]
     x, after = x.reshape(*before, shape.key_heads, -1, *x.shape[axis + 1 :]), x.shape[axis + 1 :]
     ends = 0, size, 2 * size, 2 * size + values, 2 * size + 2 * values
     *qkv, gate = (x[*[slice(None)] * (axis + 1), a:b].reshape(*before, -1, *after) for a, b in pairwise(ends))
@@ -150,7 +156,7 @@ def delta_weights(width: int, shape: DeltaShape, joined: bool = False) -> list[T
 
     A checkpoint has each key head's value heads side by side, and GGUF has them tiled.
     """
-    heads, inner, channels = shape.heads, shape.heads * shape.size, shape.channels
+    heads, inner, channels = shape.heads, shape.inner, shape.channels
 
     def tiled(x: Tensor, axis: int = 0) -> Tensor:
         before, size = math.prod(x.shape[:axis]), math.prod(x.shape[axis:]) // heads
@@ -183,14 +189,14 @@ def delta_weights(width: int, shape: DeltaShape, joined: bool = False) -> list[T
         TensorRule("ssm_conv1d.weight", "linear_attn.conv1d.weight", (channels, 1, shape.taps), taps),
         TensorRule("ssm_dt.bias", "linear_attn.dt_bias", (heads,), tiled),
         TensorRule("ssm_a", "linear_attn.A_log", (heads,), lambda x: -ops.exp(tiled(x).astype("f32"))),
-        TensorRule("ssm_norm.weight", "linear_attn.norm.weight", (shape.size,)),
+        TensorRule("ssm_norm.weight", "linear_attn.norm.weight", (shape.value_size,)),
         TensorRule("ssm_out.weight", "linear_attn.out_proj.weight", (width, inner), lambda x: tiled(x, 1)),
     ]
 
 
 def grouped_delta_weights(width: int, shape: DeltaShape) -> list[TensorRule]:
     """`delta_weights` for Qwen3-Next, whose heads keep their order."""
-    heads, inner, source = shape.heads, shape.heads * shape.size, "linear_attn.in_proj_qkvz.weight"
+    heads, inner, source = shape.heads, shape.inner, "linear_attn.in_proj_qkvz.weight"
     return [
         TensorRule("attn_qkv.weight", source, (shape.channels + inner, width), lambda x: _ungrouped(x, shape, 0)[0]),
         TensorRule("attn_gate.weight", source, (shape.channels + inner, width), lambda x: _ungrouped(x, shape, 0)[1]),
@@ -198,6 +204,6 @@ def grouped_delta_weights(width: int, shape: DeltaShape) -> list[TensorRule]:
         *conv_weights("ssm_conv1d", "linear_attn.conv1d", shape.channels, shape.taps),
         TensorRule("ssm_dt.bias", "linear_attn.dt_bias", (heads,)),
         TensorRule("ssm_a", "linear_attn.A_log", (heads,), lambda x: -ops.exp(x.astype("f32"))),
-        TensorRule("ssm_norm.weight", "linear_attn.norm.weight", (shape.size,)),
+        TensorRule("ssm_norm.weight", "linear_attn.norm.weight", (shape.value_size,)),
         TensorRule("ssm_out.weight", "linear_attn.out_proj.weight", (width, inner)),
     ]

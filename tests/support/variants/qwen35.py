@@ -91,8 +91,10 @@ VARIANTS = {
     ),
     "qwen3next": Variant(QWEN3_NEXT, FILLS, converter_flags=("--no-mtp",)),
     "qwen3next-mixed": Variant(  # of four layers, only the second has experts
-        {**QWEN3_NEXT, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+        {**QWEN3_NEXT, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+        | {"linear_value_head_dim": 48, "attention_bias": True},
         FILLS,
+        optional=tuple(f"attn_{x}.bias" for x in ("q", "k", "v", "output")),
         converted=False,
         peer_runs=False,
     ),
