@@ -85,7 +85,7 @@ def test_other_weights_types_and_adapters_miss(source, tmp_path, expected):
     os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
     if sys.platform != "win32":  # which keeps no time of change that a program cannot set
         assert ask(copy, tmp_path).cached_tokens == 0
-    assert ask(source, tmp_path, cache_type="f32").cached_tokens == 0
+    assert ask(source, tmp_path, cache_type="f16").cached_tokens == 0
     assert ask(source, tmp_path, quant="bf16").cached_tokens == 0
     for seed in (1, 2):
         vector = {"direction.1": gg.tensor(np.random.RandomState(seed).normal(size=64), "f32")}

@@ -16,7 +16,7 @@ from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, in_
 
 # transformers' own, which the text_config of a model with images may leave out.
 _TEXT_DEFAULTS = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
-_TEXT_DEFAULTS |= {"num_attention_heads": 32, "model_type": "llama"}
+_TEXT_DEFAULTS |= {"num_attention_heads": 32}
 
 
 def load_mlp(weights: Weights, name: str) -> Map:
@@ -36,7 +36,7 @@ def load(weights: Weights, mlp: Callable[[Weights, str], Map] = load_mlp) -> Net
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:
     if config.get("model_type") in ("idefics3", "smolvlm"):
-        text = DecoderMapper.of_text(config, _TEXT_DEFAULTS).config
+        text = DecoderMapper.of_text(config, {**_TEXT_DEFAULTS, "model_type": "llama"}).config
         text.choice("model_type", "llama")
         return replace(map_checkpoint(text), ignored=["*vision_model.*", "*connector.*"])
     if (kind := config.get("model_type")) != "llama":

@@ -91,8 +91,8 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     model = _with_plain_layer_types(qwen35.text_model(whole, _DEFAULTS))
     config, width, dense = model.config, model.width, whole.get("model_type") in ("qwen4", "qwen4_text")
     hidden = config.count("intermediate_size", 12288)
-    mlp = ({"feed_forward_length": hidden}, model.mlp(hidden)) if dense else qwen35moe.map_mixture(model)
-    base = qwen35.map_layers(model, *mlp, partial(delta_weights, joined=True))
+    own, mlp = ({"feed_forward_length": hidden}, model.mlp(hidden)) if dense else qwen35moe.map_mixture(model)
+    base = qwen35.map_layers(model, own, mlp, partial(delta_weights, joined=True))
     recurrent = base.settings["attention.recurrent_layers"]
     streams, rank = config.count("hc_count", 4, least=2, most=MAX_STREAMS), config.count("hc_lowrank", 320)
     heads, size = config.count("indexer_n_heads", 16 if dense else 4), config.count("indexer_head_dim")

@@ -68,10 +68,10 @@ def tokenizer_metadata(folder: Path, vocab_size: int, gemma4: bool = False) -> d
         current = "added_tokens_decoder" in config
         config = older | config if current else config | older
         listed = {} if current else _read_json(folder / "added_tokens.json")
-        spec = _read_json(folder / own, TOKENIZER) if own == "tokenizer.json" else None
+        spec: Json | None = _read_json(folder / own, TOKENIZER) if own == "tokenizer.json" else None
         if own == "tekken.json":
             spec, implied = read_tekken(folder / own, vocab_size)
-            config = implied | config
+            config = {**implied, **config}
         keys, pipeline = _convert(folder, spec, config, listed, vocab_size, gemma4)
         metadata = {PREFIX + key: value for key, value in keys.items()} | {KEY: pipeline.to_json()}
         return metadata | _chat_templates(folder, config)
