@@ -23,10 +23,10 @@ from ggjit.weights.convert import convert_files
 from ggjit.weights.mmproj import read_mmproj
 
 
-def peer_seconds(command: list[str]) -> float:
+def peer_seconds(command: list[str], tiles: int) -> float:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
     times = re.findall(r"(?:slice encoded|batch encoding done) in (\d+) ms", done.stdout + done.stderr)
-    assert times, f"llama-mtmd-cli logged no time:\n{done.stderr[-2000:]}"
+    assert len(times) == tiles, f"llama-mtmd-cli logged {len(times)} times for {tiles} tiles:\n{done.stderr[-2000:]}"
     return sum(map(int, times)) / 1000
 
 
@@ -53,7 +53,7 @@ def main() -> None:
             for _ in range(args.rounds):
                 began = time.perf_counter()
                 list(runner.encode(tiles))
-                pairs.append((time.perf_counter() - began, peer_seconds(list(map(str, command)))))
+                pairs.append((time.perf_counter() - began, peer_seconds(list(map(str, command)), len(tiles))))
         ours, theirs = map(median, zip(*pairs, strict=True))
         print(f"| {quant} | {len(tiles)} | {ours:.2f} | {theirs:.2f} | {median(b / a for a, b in pairs):.2f} |")
 

@@ -139,7 +139,7 @@ def _as_rgb(image: Image) -> Image:
         with contextlib.suppress(ImageCms.PyCMSError):  # viewers too pass over a damaged profile
             image = ImageCms.profileToProfile(
                 image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-            )  # type: ignore[arg-type, assignment]
+            )  # type: ignore[assignment]
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -111,7 +111,10 @@ class ImagePrompts:
         before, after = (list(prompts.specials.split(each)) for each in self._tower.around)
         parts: Parts = []
         for part in prompts.parts(shown, prompted, variables):
-            for at, piece in enumerate(part.split(word) if isinstance(part, str) else [part]):
+            if isinstance(part, int):
+                parts.append(part)
+                continue
+            for at, piece in enumerate(part.split(word)):
                 parts += [*before, self._images[int(piece)], *after] if at % 2 else [piece]
                 wanted -= {int(piece)} if at % 2 else set()
         if wanted:

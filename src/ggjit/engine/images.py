@@ -110,7 +110,7 @@ class Images:
             layout, patches = self.tower.layout(*pixels.size), self.tower.patches(pixels)
             digest = hashlib.sha256(self._identity + repr(layout).encode())
             for array in (each for run in patches for each in run.values()):
-                digest.update(np.ascontiguousarray(array))
+                digest.update(np.ascontiguousarray(array).data)
             new = EncodedImage(-1 - (int.from_bytes(digest.digest()[:8]) >> 2), self.tower.decoder, patches)
             with self._lock:
                 image = PromptImage(layout, self._alive.setdefault(new.id, new))

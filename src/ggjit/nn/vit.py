@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from ggjit import ops
 from ggjit.nn.decoder import Map
@@ -18,6 +18,9 @@ from ggjit.ops.matmul import mul_mat_as_stored
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.tower import Stage
 from ggjit.weights.mapping import MAX_HEADS, MAX_LAYERS, Settings, TensorRule, linear, rope_section, rope_type
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 State = Mapping[str, Tensor]
 MAX_PATCH = 128  # pixels a side
@@ -31,7 +34,7 @@ ACTIVATIONS: dict[str, Map] = {
 }
 
 
-def cut_patches(image: ArrayLike, size: int, merge: int) -> dict[str, NDArray[Any]]:
+def cut_patches(image: Image | NDArray[Any], size: int, merge: int) -> dict[str, NDArray[Any]]:
     """A (height, width, 3) image as "pixels", (patches, 3 * size * size), with each patch's "rows" and "columns".
 
     The patches of each square of `merge` a side are adjacent, so that a reshape merges them.

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
 from ggjit.errors import ArgumentError, DeviceError, UnsupportedError
+from ggjit.graph import Shape
 from ggjit.graph.dims import bound, dim, float_bits
 from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.runtime.adapter_scales import Offsets
@@ -277,6 +278,7 @@ class LocalExecutor(Executor):
 
     def _trace(self, tokens: int, wide: bool, images: ImageInput | None = None) -> ModelRunner:
         network = replace(self._network, encoder_context=min(self._network.encoder_context, tokens))
+        given: dict[str, Shape] | None
         given = {STREAM: (dim("tokens", MAX_TOKENS), network.input_width)} if network.input_width else None
         given = {IMAGES: (1 + MAX_TOKENS, images.columns)} if images else given
         return ModelRunner(replace(network, images=images), self.threads, given, wide)

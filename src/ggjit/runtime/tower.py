@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
 from ggjit.errors import FormatError, UnsupportedError, quoted
-from ggjit.graph import Executable, Node, dim, placeholder, trace_program
+from ggjit.graph import Executable, Node, Shape, dim, placeholder, trace_program
 from ggjit.ops import Tensor
 from ggjit.ops.copies import writable
 from ggjit.ops.core.tensor import of_node
@@ -110,7 +110,7 @@ class TowerRunner:
 
     def _trace(self, arrays: Mapping[str, NDArray[Any]], most: int) -> None:
         tokens, programs, arenas = dim("image_tokens", most), [], list[Buffer]()
-        kinds = {
+        kinds: dict[str, tuple[dtypes.DType, Shape]] = {
             name: (dtypes.F32 if each.dtype.kind == "f" else dtypes.I32, (tokens * self.tower.merge, *each.shape[1:]))
             for name, each in arrays.items()
         }

@@ -30,7 +30,7 @@ class TextOnlyError(UnsupportedError):
 
 def stamps(paths: Iterable[Path], strict: bool = False) -> list[tuple[int, ...]]:
     """What changes when the weights at these paths are written again; if `strict`, even with the old dates."""
-    found = []
+    found = list[tuple[int, ...]]()
     for path in (path for each in paths for path in (sorted(each.glob("*.safetensors")) if each.is_dir() else [each])):
         with contextlib.suppress(OSError):
             status = path.stat()
