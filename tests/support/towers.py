@@ -78,6 +78,8 @@ _QWEN |= {"patch_size": 16, "num_position_embeddings": 25}
 _QWEN_PROCESSOR = COLOURS | {"patch_size": 16, "size": {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}}
 _GEMMA4 = VIT | {"num_key_value_heads": 2, "head_dim": 32, "patch_size": 4, "position_embedding_size": 900}
 _GEMMA4_PROCESSOR = {"patch_size": 4, "do_normalize": False, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+# What an image's tokens see in the last layer changes no later token, so a full layer must come earlier too.
+_FULL_FIRST = {"num_hidden_layers": 3, "layer_types": ["full_attention", "sliding_attention", "full_attention"]}
 _CLAMPS = {"*_min": _between(-2, -1), "*_max": _between(1, 2)}
 _PIXTRAL = VIT | {"model_type": "pixtral", "image_size": 96, "patch_size": 4, "hidden_act": "silu"}
 _PIXTRAL |= {"num_hidden_layers": 3}  # the converter names the projector's matrices only up to this number
@@ -109,6 +111,7 @@ MODELS = {
         COLOURS | {"size": {"height": 50, "width": 50}, "image_seq_length": 36},
         whole={"mm_tokens_per_image": 36},
         published=_nested,
+        num_hidden_layers=12,
     ),
     "gemma4": _seeing(  # like E2B
         GEMMA4,
@@ -118,7 +121,9 @@ MODELS = {
         fills=_CLAMPS,
         whole=_named("Gemma4", "gemma4"),
     ),
-    "gemma4-moe": _seeing(GEMMA4, "gemma4-moe", _GEMMA4 | {"standardize": True}, _GEMMA4_PROCESSOR),  # like 26B-A4B
+    "gemma4-moe": _seeing(
+        GEMMA4, "gemma4-moe", _GEMMA4 | {"standardize": True}, _GEMMA4_PROCESSOR, **_FULL_FIRST
+    ),  # like 26B-A4B
     "gemma4-other": _seeing(
         GEMMA4,
         "gemma4",
@@ -143,6 +148,7 @@ MODELS = {
         num_experts=None,
         top_k_experts=None,
         moe_intermediate_size=None,
+        **_FULL_FIRST,
     ),
     "mistral3": _seeing(
         MISTRAL,
