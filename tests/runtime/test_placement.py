@@ -193,8 +193,8 @@ def test_a_model_that_will_not_fit_is_refused_before_it_loads(folders, monkeypat
 def test_a_context_that_will_not_fit_is_refused_with_its_size(folders, monkeypatch):
     monkeypatch.delattr(placement, "load_network")
     # Two layers keep a key and a value of 2 heads of 32, in 2 bytes each.
-    with pytest.raises(gg.OutOfMemoryError, match=r"1,000,000,000,000 tokens needs 1,024,000\.0 GB on cpu"):
-        gg.load(folders("qwen3"), device="cpu", context=10**12)
+    with pytest.raises(gg.OutOfMemoryError, match=r"1,000,000,000,000 tokens needs 512,000\.0 GB on cpu"):
+        gg.load(folders("qwen3"), device="cpu", context=10**12, cache_type="f16")
 
 
 @pytest.mark.parametrize(

@@ -254,7 +254,12 @@ def templates(path):
 
 
 CROWDED = b'{"a":[' + b"[]," * 3_000_000 + b"0]}"
-EXPERTS = {"architectures": ["MixtralForCausalLM"], "num_hidden_layers": 1024, "num_local_experts": 4096}
+EXPERTS = {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "num_hidden_layers": 1024,
+    "num_local_experts": 4096,
+}
 PAST_A_LIMIT = [
     (lambda path: sparse(path / "config.json"), "bytes of JSON"),
     (lambda path: sparse(path / "tokenizer.json"), "bytes of JSON"),
