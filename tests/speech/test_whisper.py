@@ -52,7 +52,9 @@ def test_a_converted_file_is_the_model_as_it_loads(whisper_folder, tmp_path):
 def test_keys_too_large_for_f16_widen_the_cache(tmp_path):
     name = "decoder.layers.1.encoder_attn.{}_proj.{}".format
     scaled = {name("k", "weight"): 2.0**20, name("q", "weight"): 2.0**-20, name("q", "bias"): 2.0**-20}
-    assert logit_error(gg.load(whisper.build(tmp_path, scaled), device="cpu", threads=1)) < TOLERANCE
+    model = gg.load(whisper.build(tmp_path, scaled), device="cpu", threads=1, cache_type="f16")
+    assert logit_error(model) < TOLERANCE
+    assert not model._engine.get_executor().narrow
 
 
 def test_threads_share_a_model(listener):
