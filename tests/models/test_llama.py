@@ -110,7 +110,7 @@ def test_whole_numbers_written_with_a_point(tmp_path):
         ({"context_length": -1}, gg.FormatError, "context_length"),
         ({"embedding_length": (1 << 31) - 1}, gg.ShapeError, r"has shape \(64,\)"),
         ({"feed_forward_length": 1 << 30}, gg.ShapeError, r"ffn_gate.weight' has shape \(160, 64\)"),
-        ({"feed_forward_length": [160, 128]}, gg.FormatError, r"feed_forward_length .* is \[160, 128\]"),
+        ({"feed_forward_length": [160, 128]}, gg.ShapeError, r"blk.1.ffn_gate.* imply \(128, 64\)"),
         ({"attention.head_count": "four"}, gg.FormatError, "head_count .* is 'four'"),
         ({"attention.head_count": 1 << 10}, gg.UnsupportedError, "query heads"),
         ({"attention.head_count_kv": 3}, gg.FormatError, "a divisor of the 4 attention heads"),
