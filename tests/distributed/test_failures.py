@@ -69,9 +69,13 @@ def test_a_pass_that_fails_in_a_stage_leaves_nothing_stale(pair, fault):
 
     check_whole(staged, whole)
     cluster.inside(cluster.actors(staged)[0], fail_once)
-    with pytest.raises(gg.Error, match="planted") as raised:
-        staged.generate_many(PROMPTS, **OPTIONS)
-    assert type(raised.value) is (fault if issubclass(fault, gg.Error) else gg.DeviceError)
+    if fault is gg.OutOfMemoryError:  # which is tried again
+        assert [each.logprobs for each in staged.generate_many(PROMPTS, **OPTIONS)] == [
+            each.logprobs for each in whole.generate_many(PROMPTS, **OPTIONS)
+        ]
+    else:
+        with pytest.raises(gg.DeviceError, match="planted"):
+            staged.generate_many(PROMPTS, **OPTIONS)
     check_whole(staged, whole)
 
 

@@ -129,7 +129,8 @@ def test_a_card_that_fills_leaves_the_prompt_to_the_cpu(tmp_path, tokens):
         expected = alone.generate(ids, 3, logprobs=1, **GREEDY)
     with gg.load(folder, "q4_0", card := Card(), gpu_layers=1, context=700) as model:
         model.generate(ids[::-1][: tokens - 30 if tokens < 512 else 512], 1)
-        card.refusals = 1
+        card.refusals, release = 99, offload_of(model).release  # it is full until the second program has gone
+        offload_of(model).release = lambda error: (setattr(card, "refusals", 0), release(error))
         with pytest.warns(RuntimeWarning, match="read prompts for its layers alone, because the card is full"):
             found = model.generate(ids, 3, logprobs=1, **GREEDY)
         assert offload_of(model).program is None

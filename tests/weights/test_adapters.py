@@ -9,6 +9,7 @@ from support.variants import IDS, TOLERANCE, error
 
 import ggjit as gg
 from ggjit.backends import get_device
+from ggjit.dtypes import F32
 from ggjit.engine.stream import finish_all
 from ggjit.model import Model
 from ggjit.runtime.executor import BatchEntry, LocalExecutor
@@ -30,7 +31,7 @@ def write(path, file, names=None, seed=0, **more):
 
 def logits(file, **changed):
     tensors = {**file.tensors, **{name: gg.tensor(array, "f32") for name, array in changed.items()}}
-    with Model(ModelFile(file.metadata, tensors), get_device(), 1, None, True) as model:
+    with Model(ModelFile(file.metadata, tensors), get_device(), 1, None, True, F32) as model:
         return model.logits(IDS)
 
 

@@ -76,7 +76,7 @@ def _load_encoder(weights: Weights, mels: int, function: Map) -> list[Map]:
         qkv = Linears.load(weights, {f"{name}.attn_{each}": width for each in "qkv"}, width)
         output = Linear.load(weights, f"{name}.attn_output", width, width)
         first, second = (LayerNorm.load(weights, f"{name}.{each}_norm") for each in ("attn", "ffn"))
-        block = VitBlock(heads, first, qkv, output, second, Mlp.load(weights, name, function, hidden))
+        block = VitBlock(width // heads, first, qkv, output, second, Mlp.load(weights, name, function, hidden))
         return lambda x: block({"x": x})["x"]
 
     return [stem, *(layer(f"enc.blk.{n}") for n in range(depth)), LayerNorm.load(weights, "enc.output_norm")]

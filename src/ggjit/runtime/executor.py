@@ -260,7 +260,8 @@ class LocalExecutor(Executor):
         self._results, self.load_nextn = self.device.allocate(4 * self.columns), network.load_nextn
         self._width = bound(self.runner.results[HIDDEN][1]) if network.gives_hidden else 0
         self._hidden = [self.device.allocate(4 * MAX_TOKENS * self._width)] if self._width else []
-        self.audio = network.audio and EncoderRunner(network.audio, self.runner.first, self.runner, self.cache)
+        if network.audio:
+            self.audio = EncoderRunner(network.audio, self.runner.first, self.runner, self.cache)
 
     @property
     def narrow(self) -> bool:

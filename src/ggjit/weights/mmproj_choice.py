@@ -31,10 +31,10 @@ class TextOnlyError(UnsupportedError):
 def stamps(paths: Iterable[Path], strict: bool = False) -> list[tuple[int, ...]]:
     """What changes when the weights at these paths are written again; if `strict`, even with the old dates."""
     found = list[tuple[int, ...]]()
-    for path in (path for each in paths for path in (sorted(each.glob("*.safetensors")) if each.is_dir() else [each])):
+    for path in paths:
         with contextlib.suppress(OSError):
-            status = path.stat()
-            found.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns * strict))
+            for status in map(os.stat, sorted(path.glob("*.safetensors")) if path.is_dir() else [path]):
+                found.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns * strict))
     return found
 
 

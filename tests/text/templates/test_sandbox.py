@@ -122,7 +122,7 @@ def test_hostile_templates_are_refused_quickly_and_in_little_memory():
 
 @pytest.mark.parametrize("name", ["'a' * 10**10", "9**9**9", "loop: ", "shared: ns.a | tojson", "macro", "trials"])
 def test_a_refusal_names_the_remedy(name):
-    with pytest.raises(FormatError, match=r"the chat template (makes|takes) .*plain text"):
+    with pytest.raises(FormatError, match=r"the chat template (makes|takes) .*--chat-template-file"):
         chat_with(HOSTILE[name])
 
 
