@@ -59,7 +59,7 @@ def test_only_quantized_matmuls_count_int8_products(tmp_path):
 
 def test_only_the_rows_and_the_pages_that_are_read_count(model):
     shallow, deep = (measure_profile(model, 600, 1, 1, depth) for depth in (0, 100))
-    row, page = 4 * 64, 32 * 2 * 2 * 16 * 2  # 32 tokens, 2 heads, keys and values, 16 f16s
+    row, page = 4 * 64, 32 * 2 * 2 * 16 * 4  # 32 tokens, 2 heads, keys and values, 16 f32s
     assert per_launch(deep.generation, "get_rows", f"{tiny.VOCAB} x 64") == 4 + row + row
     assert per_launch(deep.generation, "attention") - per_launch(shallow.generation, "attention") == 3 * page
     assert per_launch(deep.generation, "cache_write") == per_launch(shallow.generation, "cache_write") < page / 4

@@ -34,7 +34,9 @@ class Card(CpuDevice):
             self.refusals -= 1
             raise gg.OutOfMemoryError("the card is full")
         self.allocated += nbytes
-        return super().allocate(nbytes, lasting)
+        return super().allocate(nbytes)
+
+    allocate_unpooled = allocate
 
     def write(self, buffer, data, offset=0):
         self.received += data.size

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ggjit import dtypes
 from ggjit.backends import Buffer, Device
-from ggjit.errors import ArgumentError, DeviceError, UnsupportedError
+from ggjit.errors import ArgumentError, DeviceError, OutOfMemoryError, UnsupportedError
 from ggjit.graph import Shape
 from ggjit.graph.dims import bound, dim, float_bits
 from ggjit.kernels.attention.paged_cache import PAGE
@@ -339,7 +339,12 @@ class LocalExecutor(Executor):
                 rows = replace(rows, hidden=hidden.reshape(counts[0], -1))
             return rows
 
-        rows = self.device.together(run)
+        try:
+            rows = self.device.together(run)
+        except OutOfMemoryError as error:
+            if self.runner.offload.program:  # the pass will be tried again
+                self.runner.offload.release(error)
+            raise
         for entry in entries:  # last, so that an interrupted pass changes no sequence
             entry.sequence.advance(entry.tokens)
         return rows
