@@ -1,6 +1,7 @@
 """Reading audio from files and arrays."""
 
 import io
+import struct
 import sys
 import tracemalloc
 
@@ -132,3 +133,10 @@ def test_only_samples_at_16_khz_do_without_pyav(monkeypatch):
     check(whole(sound(2)))
     with pytest.raises(gg.UnsupportedError, match=r"\[audio\]"):
         whole(b"RIFF")
+
+
+def test_a_title_that_is_not_utf_8_is_no_harm():
+    body = b"WAVEfmt " + struct.pack("<IHHIIHH", 16, 1, 1, 16000, 32000, 2, 16)
+    body += b"LIST" + struct.pack("<I", 18) + b"INFOINAM" + struct.pack("<I", 6) + b"Caf\xe9\0\0"
+    body += b"data" + struct.pack("<I", 3200) + np.full(1600, 8192, "<i2").tobytes()
+    assert Audio(b"RIFF" + struct.pack("<I", len(body)) + body).read(0, 2000).tolist() == [0.25] * 1600

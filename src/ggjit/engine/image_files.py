@@ -44,7 +44,7 @@ def data_of(url: str, name: str) -> bytes:
     if not header.lower().endswith(";base64") or not text.isascii() or "%" in text:
         raise ArgumentError(f"{name} should be in base64, as in data:image/png;base64,...")
     try:
-        return base64.b64decode(text + "==", b"-_")
+        return base64.b64decode(text.replace("-", "+").replace("_", "/") + "==")
     except binascii.Error:
         raise ArgumentError(f"the data URL of {name} is not valid base64") from None
 

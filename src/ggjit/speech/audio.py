@@ -107,8 +107,10 @@ class Audio:
                 except OSError as error:
                     raise unreadable(path, error) from error
             reader = _Reader(source if hasattr(source, "read") else io.BytesIO(source))
+            # Tags may be in any encoding. PyAV 18, the last for Python 3.11, must be told to let that pass.
+            lenient = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
             try:
-                container = stack.enter_context(av.open(reader, "r", options=_OPTIONS, metadata_errors="ignore"))
+                container = stack.enter_context(av.open(reader, "r", options=_OPTIONS, **lenient))
             except (av.FFmpegError, OSError):
                 reader.check()
                 problem = f"is damaged, or is not {_KINDS}" if reader.has_read else "is empty"
