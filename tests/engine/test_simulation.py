@@ -25,8 +25,8 @@ from ggjit.weights.checkpoint import ModelFile
 POOLS = [("pages",), ("pages", "window"), ("pages", "slots"), ("window",), ("slots",), ("pages", "window", "slots")]
 SEEDS = [
     range(6),
-    pytest.param(range(6, 30), marks=[pytest.mark.exhaustive, pytest.mark.slow]),
-    pytest.param(range(30, 600), marks=pytest.mark.exhaustive),
+    pytest.param(range(6, 18), marks=[pytest.mark.exhaustive, pytest.mark.slow]),
+    pytest.param(range(18, 600), marks=pytest.mark.exhaustive),
 ]
 
 

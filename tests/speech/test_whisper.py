@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import hub, tiny, whisper
+from support import devices, hub, tiny, whisper
 from support.variants import TOLERANCE, error
 from support.whisper import IDS, RATE, STORED_COLUMNS, sound
 
@@ -35,6 +35,11 @@ def test_logits(listener):
 
 
 @slow
+def test_logits_on_webgpu(whisper_folder):
+    assert logit_error(gg.load(whisper_folder, device=devices.need("webgpu"))) < TOLERANCE
+
+
+@pytest.mark.exhaustive
 def test_logits_on_gpus_and_split_with_the_cpu(whisper_folder, gpu):
     for device in (gpu, ["cpu", gpu]):
         assert logit_error(gg.load(whisper_folder, device=device)) < TOLERANCE

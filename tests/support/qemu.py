@@ -135,6 +135,8 @@ class Emulated(CpuDevice):
     def allocate(self, nbytes, lasting=False):
         return host_buffer(self._take(nbytes))
 
+    allocate_unpooled = allocate
+
     def adopt(self, mapping, offset, nbytes):
         return self.upload(np.frombuffer(mapping, np.uint8, nbytes, offset))
 

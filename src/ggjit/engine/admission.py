@@ -52,12 +52,13 @@ class Admission:
 
     def admit(self, active: Sequence[Request], pinned: Collection[Request]) -> None:
         """Gives a sequence to each request that has none and for which there is room."""
-        if (paused := sum(each not in active for each in self._holders)) > self._paused:
+        if (paused := len(set(self._holders).difference(active))) > self._paused:
             self._blocked.clear()
         self._paused, oldest = paused, True
         for request in active:
-            if request.sequence and request not in pinned and request.sequence.key != self.key(request):
-                self._release(request, ended=False)  # LongRoPE's factors have changed
+            if self._executor.short_context and request not in pinned:  # LongRoPE's factors may have changed
+                if request.sequence and request.sequence.key != self.key(request):
+                    self._release(request, ended=False)
             if not request.sequence and not request.done and (oldest or request not in self._blocked):
                 if len(self._holders) >= self._config.parallel and (idle := self._longest_paused(active, pinned)):
                     self._release(idle, ended=False)

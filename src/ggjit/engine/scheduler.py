@@ -110,8 +110,9 @@ class Scheduler:
         # A new request's first chunk never waits, so a short prompt is answered at once.
         waits = self._owed > 0 and any(not each.bulk for each in decoding)
         prompts = [each for each in requests if not each.decoding and not (waits and each.last_pass)]
-        budget = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
-        counts |= self._keeping_spans_whole(self._share(prompts, budget), MAX_TOKENS - used)
+        if prompts:
+            budget = min(max(chunk - used, CHUNK_STEP - used % CHUNK_STEP), MAX_TOKENS - used)
+            counts |= self._keeping_spans_whole(self._share(prompts, budget), MAX_TOKENS - used)
         scheduled = [
             self._schedule_request(request, counts[request], drafts.get(request, ()))
             for request in requests  # oldest first, since making room preempts only younger ones
@@ -126,8 +127,11 @@ class Scheduler:
     def _with_images_encoded(self, requests: list[Request]) -> list[Request]:
         """Those that wait for no image. The oldest of the others gets a stage of the encoder, for half of the time."""
         waiting = {each: image for each in requests if each.spans and (image := each.unencoded)}
+        if not waiting:
+            self.encoded = False
+            return requests
         ready, began = [each for each in requests if each not in waiting], time.perf_counter()
-        self.encoded = bool(waiting) and (not ready or began >= self._encode_after)
+        self.encoded = not ready or began >= self._encode_after
         if self.images and self.encoded:
             request, image = next(iter(waiting.items()))
             try:
@@ -165,12 +169,10 @@ class Scheduler:
 
     def _readable(self, request: Request) -> int:
         """The most tokens that one batch may take of a request. A snapshot can only be taken where a batch ends."""
-        start = len(request.tokens) - request.uncached_tokens
-        points = (
-            [point for point in request.snapshot_points if point > start and not request.unbroken_span(point)]
-            if self.executor.cache.forgets
-            else []
-        )
+        if (uncached := request.uncached_tokens) == 1 or not self.executor.cache.forgets:
+            return uncached
+        start = len(request.tokens) - uncached
+        points = (point for point in request.snapshot_points if point > start and not request.unbroken_span(point))
         return min([len(request.tokens), *points]) - start
 
     def sample(self, batch: InFlightBatch, rows: Rows) -> None:
@@ -198,6 +200,8 @@ class Scheduler:
     def _account(self, scheduled: Sequence[ScheduledRequest], seconds: float) -> None:
         """Charges a batch's time to prompts and to decoding, by their tokens, and stores the prompts that are due."""
         prompts = [each for each in scheduled if not each.decoding]
+        if not (prompts or self._owed):
+            return
         share = sum(len(each.entry.tokens) for each in prompts) / sum(len(each.entry.tokens) for each in scheduled)
         paced = any(each.decoding and not each.request.bulk for each in scheduled)
         self._owed = min(max(self._owed + seconds * (2 * share - 1), 0), MAX_OWED) if paced else 0

@@ -45,6 +45,7 @@ class EncoderLayer:
 
 def learned_positions(weights: Weights) -> Callable[[Batch], Tensor]:
     """RoBERTa and MPNet do not count the padding token, which has a vector of its own. RoBERTa's is zero."""
+    weights.settings.count("context_length", most=MAX_CONTEXT)  # before it is held to the table
     rows = load_positions(weights)
     if weights.settings.get(PADDING) is None:
         return lambda batch: rows(batch.positions)

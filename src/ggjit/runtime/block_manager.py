@@ -27,6 +27,8 @@ class BlockManager:
         self.store, self.pools = store, [pool for pool in POOLS if any(state.pool == pool for state in states)]
         self.window = max((state.window for state in states), default=0)
         self.sizes, self.paged = dict(FIRST_SIZES), paged_pools(states)
+        self.recurs = "slots" in self.pools
+        self.forgets = self.recurs or "window" in self.pools  # whether rolling a sequence back can need a snapshot
         self.limit = math.inf  # bytes, for all pools together
         self.measure(states)
         self._sequences: weakref.WeakSet[SequenceState] = weakref.WeakSet()
@@ -43,15 +45,6 @@ class BlockManager:
         for sequence in list(self._sequences):
             vars(sequence).update(vars(SequenceState(short=sequence.short, adapters=sequence.adapters)))
         self._free, self.sizes = {pool: [] for pool in POOLS}, dict(FIRST_SIZES)
-
-    @property
-    def recurs(self) -> bool:
-        return "slots" in self.pools
-
-    @property
-    def forgets(self) -> bool:
-        """Whether rolling a sequence back can need a snapshot."""
-        return any(pool != "pages" for pool in self.pools)
 
     @property
     def nbytes(self) -> int:
@@ -83,8 +76,8 @@ class BlockManager:
                 self.store.copy(pool, pages[start // PAGE], new, 1)
                 pages[start // PAGE] = new
             sequence.shared = start - start % PAGE
-        if "pages" in self.pools:
-            sequence.pages += self.allocate("pages", -(-max(tokens, ahead) // PAGE) - len(sequence.pages), headroom)
+        if "pages" in self.pools and (more := -(-max(tokens, ahead) // PAGE) - len(sequence.pages)) > 0:
+            sequence.pages += self.allocate("pages", more, headroom)
         if "window" in self.pools:
             # One page more than the window needs is kept, so that a short roll-back needs no snapshot.
             expired = (len(sequence.tokens) - self.window) // PAGE - 1

@@ -149,7 +149,9 @@ class CodedPage:
         inverse = reciprocal(x.extreme() / -8.0)
         codes = Run.empty(x.size).fill(lambda at: lang.clamp(lang.rint(x[at] * inverse), -8.0, 7.0))
         half = lang.to_half(storable(_dot(x, x) * reciprocal(_dot(x, codes)) * 8.0, F16) / 8.0)
-        self._buffer.store(self._scale_at(slot, first), half + 8 & 0xFFF0 | share if self.anchored else half, 2)
+        if self.anchored:  # a GPU's NaN may be 0x7FFF, which rounding up would carry into a zero
+            half = lang.select((half & 0x7FFF) > 0x7C00, 0x7E00, half + 8 & 0xFFF0) | share
+        self._buffer.store(self._scale_at(slot, first), half, 2)
         with lang.rolled(0, x.size, NIBBLES) as at:
             nibbles = codes[lang.ramp(at, NIBBLES)].cast(I32) & 15
             word = lang.across_lanes(nibbles << lang.const(range(28, -1, -4), I32), lambda a, b: a | b)
