@@ -56,9 +56,9 @@ class Admission:
             self._blocked.clear()
         self._paused, oldest = paused, True
         for request in active:
-            if self._executor.short_context and request not in pinned:  # LongRoPE's factors may have changed
-                if request.sequence and request.sequence.key != self.key(request):
-                    self._release(request, ended=False)
+            may_change = self._executor.short_context and request not in pinned  # to LongRoPE's long factors
+            if may_change and request.sequence and request.sequence.key != self.key(request):
+                self._release(request, ended=False)
             if not request.sequence and not request.done and (oldest or request not in self._blocked):
                 if len(self._holders) >= self._config.parallel and (idle := self._longest_paused(active, pinned)):
                     self._release(idle, ended=False)
