@@ -135,7 +135,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--cap", type=int, default=700, help="MiB of address space, beyond what it starts with")
+    parser.add_argument("--cap", type=int, default=400, help="MiB of address space, beyond what it starts with")
     parser.add_argument("--peer", help="llama-server's path. It has no cap, since it cannot work within one")
     options = parser.parse_args()
     flags = ["-m", options.model, "--host", "127.0.0.1", "--port", "0", "-np", "16", "--pooling", "mean"]
