@@ -108,16 +108,16 @@ def load(
     `quant` converts the weights as they load. `context` is how many tokens a sequence may hold, by default the trained
     length; cache memory is taken only as it fills. With `repack=False` the CPU reads weights straight from the file,
     which is slower but works for models larger than memory. `cache_type` is that of keys and values: "f32", "f16",
-    "q8_0" or "q4_0". "auto" is f32 for a text decoder whose weights are, and else f16.
+    "q8_0" or "q4_0". "auto" is f32 for a decoder whose weights are, and else f16.
 
     Up to `parallel` requests share each batch, as far as the KV cache has room: `cache_limit` MiB, or what is free. The
     prefix cache keeps up to `cache_ram` MiB of finished conversations. With `cache_disk` or `cache_dir`, it also keeps
     that many MiB (8,192) in that folder (the user's cache), for later processes.
 
-    Speculative decoding checks up to `draft_tokens` at a time, where that is seen to pay, and
-    changes the speed and not the answer. `draft` is "lookup", to draft from the text so far; "mtp", for the model's own
-    multi-token prediction layer; a smaller model with the same tokens; or None. "auto" is the first two on the CPU, and
-    None on GPUs and in stages.
+    Speculative decoding checks up to `draft_tokens` at a time, where that is seen to pay, and changes the speed and not
+    the answer. `draft` is "lookup", to draft from the text so far; "mtp", for the model's own multi-token prediction
+    layer; a smaller model with the same tokens; or None. "auto" is the first two on the CPU, and None on GPUs and in
+    stages.
 
     `lora` loads adapters, in GGUF form or PEFT's: a path, a (path, scale), a list of those, or a {path: scale}. So does
     `control_vectors`, for all layers or for (first, last). The scales are for requests that do not choose their own.
@@ -184,10 +184,8 @@ class Model:
         self._inputs = InputProcessor(file.metadata, executor.vocab, self.context)
         self._embedder = Embedder(file, self._inputs, self._states, executor.encoder)
         self._reranker = Reranker(file.metadata, self._embedder.pooling, self._inputs, self._engine, self._states)
-        self._transcriber, self.takes_audio = (
-            Transcriber(self._engine, self._inputs, file.metadata),
-            bool(executor.audio),
-        )
+        self._transcriber = Transcriber(self._engine, self._inputs, file.metadata)
+        self.takes_audio = bool(executor.audio)
         self.metadata, self.vocab_size, self.device = file.metadata, executor.vocab, executor.device_names
         self.placement, self.adapters = executor.placement, LoadedAdapters(file.adapters)
 

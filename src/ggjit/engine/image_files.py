@@ -56,7 +56,7 @@ class ImageFile:
         try:
             from PIL import Image
         except ImportError:
-            raise UnsupportedError("images need Pillow: pip install 'ggjit[image]'") from None
+            raise UnsupportedError('images need Pillow; run `pip install ".[image]"` in ggjit\'s folder') from None
         self.name, self.data, self.digest = name, b"", b""  # of the file, if it is one
         if isinstance(source, Image.Image):
             self._image = source

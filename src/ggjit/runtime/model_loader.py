@@ -47,8 +47,8 @@ def trained_context(file: ModelFile) -> int:
 
 
 def default_cache_type(file: ModelFile) -> DType:
-    """f32 for a text decoder whose weights are, and else f16. Encoders and speech models are published in f32."""
-    if model_settings(file.metadata).get("attention.causal") is False or any(x.startswith("a.") for x in file.tensors):
+    """f32 for a decoder whose weights are, and else f16. Most encoders are published in f32, but need no more."""
+    if model_settings(file.metadata).get("attention.causal") is False:
         return F16
     first = (file.tensors[name] for name in file.tensors if name.startswith("blk.0."))
     return F32 if all(each.dtype in (F32, I32) for each in first) else F16

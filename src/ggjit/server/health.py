@@ -30,9 +30,8 @@ class Health:
                 self._probe, self._passes = asyncio.create_task(self._try()), passes
             done, _ = await asyncio.wait([self._probe], timeout=PROBE_SECONDS)
             queued = not done and service.model.stats().passes > self._passes  # behind requests that are advancing
-            if (
-                service.failure and not queued
-            ):  # no key is needed here, so the cause, which may name a file, is left out
+            if service.failure and not queued:
+                # No key is needed here, so the cause, which may name a file, is left out.
                 raise ApiError(503, "the model cannot answer; a request or the server's log says why", code="unhealthy")
         return {"status": "ok"}
 

@@ -65,9 +65,7 @@ class Service:
         self.slots = 0  # sequences that are running or waiting
         self.tasks: set[asyncio.Task[None]] = set()
         self.stopping = False
-        self.failure = (
-            False  # a request has failed through no fault of its own, and `Health` has yet to see one succeed
-        )
+        self.failure = False  # a request has had a 5xx, and the model has not passed a trial since
         # Few threads, as each competes with the engine for the GIL. Large requests delay only one another.
         self.small_work = _started_pool(4, "ggjit-request")
         self.large_work = _DaemonExecutor()
