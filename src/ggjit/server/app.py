@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from importlib.resources import files
 
 from fastapi import Depends, FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
@@ -14,6 +13,7 @@ from ggjit.server import schemas
 from ggjit.server.adapters import adapter_names
 from ggjit.server.audio import AudioRequest, transcribe
 from ggjit.server.chat import chat
+from ggjit.server.chat_page import add_page
 from ggjit.server.completions import complete
 from ggjit.server.embeddings import embed
 from ggjit.server.errors import ApiError, explain
@@ -27,29 +27,12 @@ from ggjit.server.service import Service
 from ggjit.server.settings import Settings
 from ggjit.server.tokens import detokenize, tokenize
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-}
-_PAGE_HEADERS = {
-    # Trusted types make the browser refuse any string that a script gives it as markup.
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
-
 
 def create_app(model: Model, settings: Settings) -> FastAPI:
     """An ASGI app that serves `model`, which stays the caller's to close. It may be mounted under a prefix."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # FastAPI's own pages load their scripts from a CDN
     app.state.service = service = Service(model, settings)
     _add_api_routes(app, service)
-    for path, (name, kind) in _PAGE.items():
-        _add_file(app, path, name, kind)
 
     check_health = Health(service).check
 
@@ -82,6 +65,7 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
         check_key(request.headers, settings.api_key or "")
 
     keyed = [Depends(authorize)] if settings.api_key else []
+    add_page(app, keyed)
 
     def post(path: str, schema: type[S], handler: Handler[S]) -> None:
         @app.post(path, dependencies=keyed)
@@ -121,14 +105,6 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
     def metrics(request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(service.metrics.registry), media_type=kind)
-
-
-def _add_file(app: FastAPI, path: str, name: str, kind: str) -> None:
-    content = (files("ggjit.server") / "page" / name).read_bytes()
-
-    @app.api_route(path, methods=["GET", "HEAD"])
-    async def file() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=kind)
 
 
 async def _failed(request: Request, error: Exception) -> Response:
