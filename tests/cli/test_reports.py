@@ -122,6 +122,14 @@ def test_perplexity(ggjit, folder):
     assert "2 of 256 tokens" in ggjit("perplexity", folder, "-p", text).out  # the trained length is under 512
 
 
+def test_perplexity_against_a_reference_that_keeps_its_own_weights(ggjit, folder):
+    text, models = "0123456789" * 30, [gg.load(folder, quant, device="cpu") for quant in ("q4_0", None)]
+    arguments = "perplexity", folder, "--quant", "q4_0", "-p", text, "-c", 100, "--against", folder
+    expected = perplexity(models[0], text, 100, reference=models[1]).divergence
+    assert strict_json(ggjit(*arguments, "--json").out)["kl_divergence"] == expected.kl_divergence > 0
+    assert f"{expected.kl_divergence:.6f} +/- {expected.kl_divergence_error:.6f}" in ggjit(*arguments).out
+
+
 def test_bench_times_generate_with_nothing_cached(ggjit, folder, monkeypatch):
     done, clock, generate = [], [0.0], gg.Model.generate
     durations = iter([100, 100, 1, 8, 4, 2, 2, 1])  # a prompt and a generation for the warm-up, then for three turns
