@@ -6,7 +6,6 @@ from support import numpy_llama, scripted, tiny
 
 import ggjit as gg
 from ggjit.bench.perplexity import perplexity
-from ggjit.gguf.writer import write_gguf
 from ggjit.weights.convert import open_model
 
 TEXT = "".join(np.random.RandomState(0).choice(list("0123456789+-*"), 230))  # a token a character
@@ -98,6 +97,6 @@ def test_another_vocabulary_is_refused(model, folder, tmp_path):
     tokens = list(model.metadata["tokenizer.ggml.tokens"])
     tokens[300] = "other"
     file = open_model(folder)
-    write_gguf(tmp_path / "other.gguf", file.tensors, {**file.metadata, "tokenizer.ggml.tokens": tokens})
+    gg.save_gguf(tmp_path / "other.gguf", file.tensors, {**file.metadata, "tokenizer.ggml.tokens": tokens})
     with pytest.raises(gg.ArgumentError, match=r"same vocabulary.*token 300 is .* and 'other' in the reference"):
         perplexity(model, TEXT, 100, reference=gg.load(tmp_path / "other.gguf", device="cpu"))
