@@ -1,65 +1,23 @@
-"""Text that users bring: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ends."""
+"""The options by which a command is given text."""
 
-import contextlib
-import io
-import json
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, cast
+from typing import Annotated
 
 from typer import BadParameter
 
 from ggjit.cli.options import option
-from ggjit.errors import FormatError, quoted
-from ggjit.gguf.files import as_path, unreadable
-
-STDIN = "-"
-MAX_TEXT_BYTES = 1 << 26
-MAX_LINE = 1 << 24  # characters
+from ggjit.errors import ArgumentError
+from ggjit.text import text_files
+from ggjit.text.text_files import STDIN as STDIN
+from ggjit.text.text_files import read_lines as read_lines
 
 
 def read_text(name: str) -> str:
-    """All of a file, or of stdin."""
-    with _opened(name) as stream:
-        data = stream.read(MAX_TEXT_BYTES + 1)
-        if len(data) > MAX_TEXT_BYTES:
-            raise FormatError(f"{_subject(name)} is longer than the limit of {MAX_TEXT_BYTES:,} bytes; give a part")
-        # JSON's rule serves any text: a byte-order mark, or else the places of the zero bytes at the start.
-        return _checked(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read(), name)
-
-
-def read_lines(name: str) -> Iterator[str]:
-    """Yields the lines of a file or of stdin, each as soon as it arrives."""
-    with _opened(name) as stream, io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4])) as text:
-        while line := text.readline(MAX_LINE + 1):
-            if len(line) > MAX_LINE:
-                raise FormatError(f"{_subject(name)} has a line longer than the limit of {MAX_LINE:,} characters")
-            yield _checked(line, name)
-
-
-@contextlib.contextmanager
-def _opened(name: str) -> Iterator[io.BufferedReader]:
-    if name == STDIN and sys.stdin.closed:
-        raise BadParameter("stdin can be read only once; give the other text as a file")
     try:
-        with cast(io.BufferedReader, sys.stdin.buffer) if name == STDIN else as_path(name).open("rb") as stream:
-            yield stream
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise FormatError(f"{_subject(name)} is not {error.encoding.upper()} near {near!r}; save it as UTF-8") from None
-    except OSError as error:
-        raise unreadable(as_path("stdin" if name == STDIN else name), error) from None
-
-
-def _checked(text: str, name: str) -> str:
-    if "\0" in text:
-        raise FormatError(f"{_subject(name)} is not text: it holds a zero byte")
-    return text
-
-
-def _subject(name: str) -> str:
-    return "the input" if name == STDIN else quoted(name)
+        return text_files.read_text(name)
+    except ArgumentError as error:
+        raise BadParameter(str(error)) from None
 
 
 @dataclass(frozen=True)

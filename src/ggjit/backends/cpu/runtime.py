@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -60,6 +61,9 @@ def _host(buffer: Buffer) -> HostBuffer:
 
 def _reading(buffer: Buffer) -> AbstractContextManager[None]:
     return reading(file) if (file := _host(buffer).file) else nullcontext()
+
+
+default_threads: ContextVar[int | None] = ContextVar("threads", default=None)  # for a run that names no count
 
 
 def _no_room(nbytes: int) -> OutOfMemoryError:
@@ -237,7 +241,7 @@ class CpuRecording(Recording):
         for file in files:
             file.check()
         self.host_seconds = time.perf_counter() - start
-        self._run_steps(values, threads)
+        self._run_steps(values, threads or default_threads.get())
         for file in files:
             file.check()
         check_status(self._status)
