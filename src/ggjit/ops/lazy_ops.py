@@ -19,6 +19,7 @@ from ggjit.ops.core.compiled import compile as compile
 from ggjit.ops.core.custom import custom as custom
 from ggjit.ops.core.custom import map_custom as map_custom
 from ggjit.ops.core.inspection import Program as Program
+from ggjit.ops.core.trees import tree_map as tree_map
 from ggjit.ops.hyperconnections import dsv4_hc_comb as dsv4_hc_comb
 from ggjit.ops.hyperconnections import dsv4_hc_post as dsv4_hc_post
 from ggjit.ops.hyperconnections import dsv4_hc_pre as dsv4_hc_pre

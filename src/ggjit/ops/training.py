@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ggjit import dtypes, lang
 from ggjit.dtypes import Scalar
 from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.graph import Read, Schedule, View
 from ggjit.kernels.core import maps
-from ggjit.kernels.core.operands import Column, Row
+from ggjit.kernels.core.operands import Column, Operand, Row, checked, narrowed
 from ggjit.kernels.core.sources import Arg, Computed, Formula, Source
 from ggjit.lang import F32, Value
 from ggjit.ops import reductions
 from ggjit.ops.copies import writable
-from ggjit.ops.core.checks import check_tensors, real
-from ggjit.ops.core.define import Body, apply, broadcast_to, elementwise, full_like, row_map, with_gradient
+from ggjit.ops.core.checks import check_indices, check_tensors, real
+from ggjit.ops.core.creation import as_tensor
+from ggjit.ops.core.define import Body, apply, broadcast_to, elementwise, full_like, index_map, row_map, with_gradient
 from ggjit.ops.core.tensor import Tensor, detached, with_view
 from ggjit.ops.norms import softmax_terms
+
+IGNORED = -100  # the class that marks a row as having no loss, in torch and in datasets made for it
 
 
 def _negative_log_softmax(logits: Row) -> Column:
@@ -28,12 +32,49 @@ def _negative_log_softmax(logits: Row) -> Column:
     return lambda j: peak - logits.f32(j) + log_total
 
 
-def cross_entropy_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """(..., K), (..., K) -> (), in f32: the mean over the rows of -sum(labels * log(softmax(logits))).
+def _checked_label(at: Sequence[Value], labels: Operand, classes: Value) -> Value:
+    label = lang.saturate(labels[at], classes.type)
+    return lang.select(label.eq(IGNORED), -1, checked(lang.select(label.eq(IGNORED), 0, label), classes))
 
-    `labels` are probabilities, such as one-hot rows. Where a label is 0 its logit may be minus infinity.
+
+def _loss_of_classes(logits: Tensor, labels: Tensor) -> Tensor:
+    check_indices("cross_entropy_loss", labels)
+    shape, column = logits.shape, (*labels.shape, 1)
+    ids = index_map("label", _checked_label, column, dtypes.I32, indices=[labels.reshape(column)], scalars=shape[-1:])
+
+    def body(logits: Row, ids: Row) -> Column:
+        peak, label = logits.max(logits.f32), ids[0]
+        total, gap = logits.sums(
+            lambda j: lang.exp(logits.f32(j) - peak),
+            lambda j: lang.select(narrowed(j).eq(label), peak - logits.f32(j), 0.0),
+        )
+        loss = lang.select(label < 0, 0.0, gap + lang.select(total.eq(0.0), 0.0, lang.log(total)))
+        return lambda _: loss
+
+    def backwards(g: Row, logits: Row, ids: Row) -> Column:
+        (weight, factor), label, outer = softmax_terms(logits, logits.f32), ids[0], g.f32(0)
+        return lambda j: lang.select(
+            label < 0, 0.0, (weight(j) * factor - lang.select(narrowed(j).eq(label), 1.0, 0.0)) * outer
+        )
+
+    def rule(g: Tensor) -> Tensor:
+        return row_map("cross_entropy_loss_back", backwards, shape, dtypes.F32, g, logits, ids, reduces=True)
+
+    losses = row_map("cross_entropy_loss", body, column, dtypes.F32, logits, ids, reduces=True)
+    return reductions.sum(with_gradient("cross_entropy_loss", losses, (logits, rule))) / reductions.sum(ids >= 0)
+
+
+def cross_entropy_loss(logits: Tensor, labels: Any) -> Tensor:
+    """(..., K), (..., K) or (...) -> (), in f32: the mean over the rows of -sum(labels * log(softmax(logits))).
+
+    `labels` are probabilities, such as one-hot rows, or an integer class for each row. Where a label is 0 its logit may
+    be minus infinity. As in torch, rows of class -100 are left out of the mean. Any other class outside `range(K)` is
+    an error when the result is read.
     """
-    check_tensors("cross_entropy_loss", logits, labels, axes=1)
+    check_tensors("cross_entropy_loss", logits, axes=1)
+    labels = as_tensor(labels, logits)
+    if labels.shape == logits.shape[:-1]:
+        return _loss_of_classes(logits, labels)
     if logits.shape != labels.shape:
         raise ShapeError(f"cross_entropy_loss: the logits have shape {logits.shape}, but the labels {labels.shape}")
     shape = logits.shape

@@ -75,8 +75,8 @@ def test_what_has_no_gradient_is_named():
         gg.grad(w, [w])
     with pytest.raises(gg.DTypeError, match="i32"):
         gg.grad(gg.sum(w), [gg.tensor([1])])
-    with pytest.raises(gg.DTypeError, match="list"):
-        gg.grad(gg.sum(w), w)
+    with pytest.raises(gg.DTypeError, match="ndarray"):
+        gg.grad(gg.sum(w), {"w": W})
 
 
 def test_a_long_loop_of_plain_descent_follows_numpy_and_frees_its_past():
@@ -144,3 +144,31 @@ def test_results_that_are_collected_do_not_each_hold_their_inputs(monkeypatch):
         results.append(squares(x))
         assert float(results[-1]) == 1 << 18
     assert sum(buffer() is not None for buffer in buffers) <= 5
+
+
+def test_gradients_have_the_form_of_the_tree_that_asks_for_them():
+    def step(tree):
+        gradients = gg.grad(gg.sum(tree["w"] * tree["layers"][0][0]), tree)
+        return gg.tree_map(lambda x, g: x - g, tree, gradients)
+
+    tree = {"w": gg.tensor([1.0, 2.0]), "layers": [(gg.tensor(5.0), gg.tensor([7.0]))], "bias": None}
+    for run in (step, gg.compile(step)):
+        found = gg.tree_map(lambda x: x.numpy().tolist(), run(tree))
+        assert found == {"w": [-4, -3], "layers": [(2, [7])], "bias": None}
+    assert gg.grad(gg.sum(tree["w"] * 3), tree["w"]).numpy().tolist() == [3, 3]
+    with pytest.raises(gg.ArgumentError, match="trees differ"):
+        gg.tree_map(gg.add, tree, {"w": 1})
+
+
+def test_integer_labels(device):
+    logits, labels = np.random.default_rng(0).normal(0, 5, (2, 3, 21)), np.array([[0, 20, -100], [7, -100, 7]])
+    logits[0, 0, 1] = -np.inf
+    kept, shares = labels >= 0, np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
+    x = gg.tensor(logits, "f32", device)
+    loss = gg.cross_entropy_loss(x, labels)
+    np.testing.assert_allclose(loss.numpy(), -np.log(shares[kept, labels[kept]]).mean(), 1e-5)
+    expected = (shares - (labels[..., None] == np.arange(21))) * kept[..., None] / 4
+    np.testing.assert_allclose(gg.grad(loss, x).numpy(), expected, atol=1e-6)
+    for bad in (21, -1):
+        with pytest.raises(gg.RangeError, match=f"index {bad} "):
+            gg.cross_entropy_loss(x, np.full((2, 3), bad)).numpy()

@@ -1,8 +1,8 @@
-"""Finding and replacing the tensors inside the lists, tuples, dicts and dataclasses that a compiled function takes."""
+"""Finding and replacing the tensors inside the lists, tuples, dicts and dataclasses that `compile` and `grad` take."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ggjit.dtypes import DType
@@ -14,20 +14,30 @@ from ggjit.ops.core.tensor import Tensor
 MAX_DEPTH = 64
 
 
-def map_leaves(tree: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """A tree of the same containers, with `change` applied to everything else."""
+def map_leaves(tree: Any, change: Callable[..., Any], depth: int = 0, others: Sequence[Any] = ()) -> Any:
+    """A tree of the same containers, with `change` applied to everything else and to its counterparts in `others`."""
     _check_depth(depth)
-    if isinstance(tree, list | tuple):
-        items = [map_leaves(item, change, depth + 1) for item in tree]
-        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    members = _members(tree)
+    members = _children(tree)
     if members is None:
-        return change(tree)
+        return change(tree, *others)
+    theirs = [_children(other) or {} for other in others]
+    if any(each.keys() != members.keys() for each in theirs):
+        raise ArgumentError(f"the trees differ: one has the keys {list(members)!r:.200}, and another does not")
+    items = [map_leaves(item, change, depth + 1, [each[key] for each in theirs]) for key, item in members.items()]
+    if isinstance(tree, list | tuple):
+        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
     # A copy keeps the class, and runs no constructor that would expect real values.
     rebuilt, assign = copy.copy(tree), type(tree).__setitem__ if isinstance(tree, dict) else object.__setattr__
-    for key, item in members.items():
-        assign(rebuilt, key, map_leaves(item, change, depth + 1))
+    for key, item in zip(members, items, strict=True):
+        assign(rebuilt, key, item)
     return rebuilt
+
+
+def tree_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Nested lists, tuples, dicts and dataclasses like `tree`, of `fn(leaf, *its counterparts)`. None stays None."""
+    if not callable(fn):
+        raise DTypeError(f"tree_map takes a function first, not {type(fn).__name__}")
+    return map_leaves(tree, lambda leaf, *rest: None if leaf is None else fn(leaf, *rest), others=others)
 
 
 def flatten(tree: Any, tensors: list[Tensor], numbers: list[Any], depth: int = 0) -> Hashable:
@@ -53,7 +63,11 @@ def flatten(tree: Any, tensors: list[Tensor], numbers: list[Any], depth: int = 0
 
 def _check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise ArgumentError(f"a compiled function's arguments and results may be nested {MAX_DEPTH} deep; flatten them")
+        raise ArgumentError(f"lists and dicts of tensors may be nested {MAX_DEPTH} deep; flatten them")
+
+
+def _children(tree: Any) -> dict[Any, Any] | None:
+    return dict(enumerate(tree)) if isinstance(tree, list | tuple) else _members(tree)
 
 
 def _members(tree: Any) -> dict[Any, Any] | None:
