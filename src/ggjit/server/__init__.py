@@ -1,1 +1,1 @@
-"""OpenAI's HTTP interface over a `Model`. Every module but `settings` needs the `server` extra."""
+"""The HTTP server. Every module but `settings` needs the `server` extra."""

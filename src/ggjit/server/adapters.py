@@ -12,7 +12,7 @@ def chosen_adapters(ctx: RequestContext, request: AdapterFields) -> dict[str, An
     """The keywords for `Model`. To llama-server, an empty list means the scales that the server was started with."""
     lists = {"lora": request.lora, "control_vectors": request.control_vectors}
     chosen: dict[str, Any] = {name: [(x.id, x.scale) for x in given] or None for name, given in lists.items()}
-    if (name := answering_model(ctx, request)) != ctx.settings.name:
+    if (name := answering_model(ctx, request)) != ctx.name:
         if request.lora:
             raise ApiError(400, f"model names the adapter {name!r}, so leave out lora", "lora")
         chosen["lora"] = name
@@ -22,7 +22,7 @@ def chosen_adapters(ctx: RequestContext, request: AdapterFields) -> dict[str, An
 def answering_model(ctx: RequestContext, request: AdapterFields) -> str:
     """The adapter that `model` names, or else the model's own name."""
     names = {name for each in ctx.model.adapters.loras for name in (each.name, each.path)}
-    return request.model if request.model and request.model in names else ctx.settings.name
+    return request.model if request.model and request.model in names else ctx.name
 
 
 def adapter_names(model: Model, served_as: str) -> list[str]:

@@ -1,6 +1,5 @@
-"""The FastAPI app: its routes, middleware and chat page."""
+"""The FastAPI app: its routes and middleware."""
 
-import time
 from functools import partial
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -9,10 +8,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from ggjit.model import Model
-from ggjit.server import schemas
-from ggjit.server.adapters import adapter_names
+from ggjit.server import catalog, schemas
 from ggjit.server.audio import AudioRequest, transcribe
-from ggjit.server.chat import chat
 from ggjit.server.chat_page import add_page
 from ggjit.server.completions import complete
 from ggjit.server.embeddings import embed
@@ -22,16 +19,25 @@ from ggjit.server.guards import SiteGuard, check_key
 from ggjit.server.health import Health
 from ggjit.server.infill import infill
 from ggjit.server.metrics import MetricsMiddleware
+from ggjit.server.pool import ModelPool, ServedModel
+from ggjit.server.protocols import anthropic, ollama, ollama_models, openai_chat, responses
+from ggjit.server.protocols.response_store import ResponseStore
+from ggjit.server.protocols.responses_input import ResponsesRequest
 from ggjit.server.rerank import RerankRequest, rerank
 from ggjit.server.service import Service
 from ggjit.server.settings import Settings
 from ggjit.server.tokens import detokenize, tokenize
+from ggjit.server.wire import wire_for
+from ggjit.weights.checkpoint import ModelFile
 
 
-def create_app(model: Model, settings: Settings) -> FastAPI:
-    """An ASGI app that serves `model`, which stays the caller's to close. It may be mounted under a prefix."""
+def create_app(models: Model | ModelPool, settings: Settings) -> FastAPI:
+    """An ASGI app that serves `models`, which stay the caller's to close. It may be mounted under a prefix."""
+    if isinstance(models, Model):
+        only = ServedModel(settings.name, partial(ModelFile, models.metadata, {}), model=models)
+        models = ModelPool([only], models.parallel)
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # FastAPI's own pages load their scripts from a CDN
-    app.state.service = service = Service(model, settings)
+    app.state.service = service = Service(models, settings)
     _add_api_routes(app, service)
 
     check_health = Health(service).check
@@ -47,7 +53,7 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After"],
             allow_private_network=True,
@@ -59,7 +65,7 @@ def create_app(model: Model, settings: Settings) -> FastAPI:
 
 def _add_api_routes(app: FastAPI, service: Service) -> None:
     """The routes that need the key."""
-    settings, model = service.settings, service.model
+    settings, store = service.settings, ResponseStore()
 
     async def authorize(request: Request) -> None:
         check_key(request.headers, settings.api_key or "")
@@ -67,42 +73,54 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
     keyed = [Depends(authorize)] if settings.api_key else []
     add_page(app, keyed)
 
-    def post(path: str, schema: type[S], handler: Handler[S]) -> None:
-        @app.post(path, dependencies=keyed)
+    def route(methods: str, path: str, schema: type[S], handler: Handler[S]) -> None:
+        @app.api_route(path, methods=methods.split(), dependencies=keyed)
         async def exchange() -> Response:
             return Exchange(service, schema, handler)
 
-    post("/v1/chat/completions", schemas.ChatRequest, chat)
-    post("/v1/completions", schemas.CompletionRequest, complete)
-    post("/v1/embeddings", schemas.EmbeddingRequest, embed)
-    post("/v1/audio/transcriptions", AudioRequest, partial(transcribe, "transcribe"))
-    post("/v1/audio/translations", AudioRequest, partial(transcribe, "translate"))
-    post("/infill", schemas.InfillRequest, infill)
+    route("POST", "/v1/chat/completions", schemas.ChatRequest, openai_chat.chat)
+    route("POST", "/v1/completions", schemas.CompletionRequest, complete)
+    route("POST", "/v1/embeddings", schemas.EmbeddingRequest, embed)
+    route("POST", "/v1/audio/transcriptions", AudioRequest, partial(transcribe, "transcribe"))
+    route("POST", "/v1/audio/translations", AudioRequest, partial(transcribe, "translate"))
+    route("POST", "/v1/responses", ResponsesRequest, partial(responses.respond, store))
+    route("GET", "/v1/responses/{id}", responses.StoredResponse, partial(responses.retrieve, store))
+    route("DELETE", "/v1/responses/{id}", responses.StoredResponse, partial(responses.delete, store))
+
+    route("POST", "/v1/messages", anthropic.MessagesRequest, anthropic.messages)
+    route("POST", "/v1/messages/count_tokens", anthropic.MessagesRequest, anthropic.count_tokens)
+
+    route("POST", "/api/chat", ollama.OllamaChat, ollama.chat)
+    route("POST", "/api/generate", ollama.Generate, ollama.generate)
+    route("POST", "/api/embed", ollama.Embed, ollama.embed)
+    route("POST", "/api/embeddings", ollama.Embed, ollama.embed_one)
+    route("POST", "/api/show", ollama_models.Named, ollama_models.show)
+    route("POST", "/api/pull", ollama_models.Named, ollama_models.pull)
+    route("GET HEAD", "/api/tags", ollama_models.Named, ollama_models.tags)
+    route("GET", "/api/ps", ollama_models.Named, ollama_models.ps)
+    route("GET HEAD", "/api/version", ollama_models.Named, ollama_models.version)
+
+    route("POST", "/infill", schemas.InfillRequest, infill)
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
-        post(path, RerankRequest, rerank)
-    post("/tokenize", schemas.TokenizeRequest, tokenize)
-    post("/detokenize", schemas.DetokenizeRequest, detokenize)
-    meta = {"n_ctx": model.context, "n_ctx_train": model.trained_context, "n_vocab": model.vocab_size}
-    card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "ggjit", "meta": meta}
-    cards = {name: card | {"id": name, "parent": settings.name} for name in adapter_names(model, settings.name)}
+        route("POST", path, RerankRequest, rerank)
+    route("POST", "/tokenize", schemas.TokenizeRequest, tokenize)
+    route("POST", "/detokenize", schemas.DetokenizeRequest, detokenize)
+    route("GET", "/props", schemas.Body, catalog.props)
+    route("GET", "/lora-adapters", schemas.Body, catalog.lora_adapters)
 
     @app.get("/v1/models", dependencies=keyed)
-    async def models() -> Json:
-        return {"object": "list", "data": [card, *cards.values()]}
+    async def models(request: Request) -> Json:
+        return catalog.model_list(service.pool, anthropic="anthropic-version" in request.headers)
 
     @app.get("/v1/models/{name:path}", dependencies=keyed)
-    async def one_model(name: str) -> Json:
-        if name != settings.name and name not in cards:
-            message = f"there is no model {name!r:.100}; this server has {settings.name!r}"
-            raise ApiError(404, message, "model", "model_not_found")
-        return cards.get(name, card)
-
-    @app.get("/lora-adapters", dependencies=keyed)
-    async def lora_adapters() -> list[Json]:
-        return [{"id": at, "path": each.path, "scale": each.scale} for at, each in enumerate(model.adapters.loras)]
+    async def one_model(request: Request, name: str) -> Json:
+        cards: dict[str, Json] = {card["id"]: card for card in (await models(request))["data"]}
+        if name not in cards:
+            raise service.pool.unknown(name)
+        return cards[name]
 
     @app.get("/metrics", dependencies=keyed)
-    def metrics(request: Request) -> Response:
+    async def metrics(request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(service.metrics.registry), media_type=kind)
 
@@ -111,4 +129,4 @@ async def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']!r:.100}"
         error = ApiError(error.status_code, message, headers=error.headers)
-    return explain(error, generating=False).response()
+    return wire_for(request.scope).refusal(explain(error, generating=False))

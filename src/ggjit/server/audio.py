@@ -12,7 +12,7 @@ from starlette.responses import Response
 from ggjit.server.errors import ApiError, unsupported
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.limits import too_large
-from ggjit.server.schemas import Schema
+from ggjit.server.schemas import Body
 from ggjit.server.service import RequestContext
 from ggjit.speech.transcriber import Transcription
 from ggjit.speech.transcript import Transcript
@@ -22,7 +22,7 @@ MAX_FIELDS, MAX_HEADER_BYTES = 64, 1 << 13
 _UNSUPPORTED = ("include", "known_speaker_names", "known_speaker_references")
 
 
-class AudioRequest(Schema):
+class AudioRequest(Body):
     model_config = ConfigDict(strict=False)  # a form has only texts
     takes_audio: ClassVar[bool] = True
 

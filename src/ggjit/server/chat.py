@@ -1,17 +1,21 @@
-"""`/v1/chat/completions`."""
+"""What every chat protocol shares: running a `ChatRequest`, and reading its reply."""
 
 import inspect
-from collections.abc import Sequence
+import json
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
-from ggjit.engine.outputs import Completion, Delta
+from ggjit.engine.outputs import ToolCall
+from ggjit.errors import ContextError
 from ggjit.model import GENERATION_OPTIONS, Model
 from ggjit.sampling.sampler import TokenLogprob
 from ggjit.server.adapters import chosen_adapters
 from ggjit.server.errors import ApiError
-from ggjit.server.exchange import Answer, Events, Json
-from ggjit.server.generation import IMPOSSIBLE, choice_arguments, response_header, token_bytes, token_text, usage
+from ggjit.server.exchange import Json
+from ggjit.server.generation import choice_arguments
 from ggjit.server.limits import MAX_BODY, SLICE, check_text_fits, too_large
 from ggjit.server.schemas import REASONING_PARTS, ChatRequest, Message, Part
 from ggjit.server.service import RequestContext
@@ -26,7 +30,17 @@ _NOT_VARIABLES = {
 }
 
 
-async def chat(ctx: RequestContext, request: ChatRequest) -> Answer:
+@dataclass(frozen=True)
+class Piece:
+    """More of a reply's reasoning or content."""
+
+    kind: Literal["reasoning", "content"]
+    text: str
+    logprobs: Sequence[TokenLogprob] = ()
+
+
+async def open_chat(ctx: RequestContext, request: ChatRequest) -> None:
+    """Checks the request and makes `ctx.streams`. Nothing is generated until they are read."""
     ctx.admit(request.n)
     model, choices = ctx.model, choice_arguments(request, ctx.settings.defaults)
     shared = await ctx.work(lambda: _chat_arguments(request, model.tokenizer))
@@ -35,14 +49,63 @@ async def chat(ctx: RequestContext, request: ChatRequest) -> Answer:
     if text_size > (most := ctx.settings.max_body or MAX_BODY):
         raise too_large(f"the body is larger than the limit of {most} bytes, besides its images")
     if text_size > SLICE:
-        text = [_message(each, images=False) for each in request.messages]
-        await ctx.work(partial(_check_fits, model, shared | {"messages": text}))
+        # The rendered prompt is checked, since a template may leave out much, such as old reasoning.
+        text = await ctx.work(lambda: model.tokenizer.render_chat(**_text_only(request, shared)))
+        await ctx.work(partial(check_text_fits, model, text, "the prompt"))
     shared |= chosen_adapters(ctx, request)
     await ctx.open(lambda arguments: model.chat(stream=True, **shared, **arguments), choices)
-    if request.stream:
-        return _chunks(ctx, request)
-    await ctx.finish()
-    return partial(_response, ctx, request)
+
+
+async def reply(ctx: RequestContext) -> AsyncGenerator[Piece | ToolCall]:
+    """The text of an opened chat as it comes, and then its calls.
+
+    Agents run a call as soon as they have it, and these protocols cannot take one back. So a call is given only once it
+    is whole, and one that turns out malformed, or that the token limit cuts, is never given.
+    """
+    logprobs = list[TokenLogprob]()
+    async with aclosing(ctx.deltas()) as deltas:
+        async for _, delta in deltas:
+            if delta:
+                logprobs += delta.logprobs
+                if delta.reasoning:
+                    yield Piece("reasoning", delta.reasoning, () if delta.content else logprobs)
+                if delta.content:
+                    yield Piece("content", delta.content, logprobs)
+                logprobs = [] if delta.reasoning or delta.content else logprobs
+    for call in ctx.streams[0].completion.tool_calls:
+        try:
+            json.loads(call.arguments)
+        except (ValueError, RecursionError):
+            continue
+        yield call
+
+
+async def count_prompt(ctx: RequestContext, request: ChatRequest) -> int:
+    """The prompt's tokens. Beyond the context, images are not counted."""
+    try:
+        await open_chat(ctx, request)
+        return ctx.streams[0].completion.prompt_tokens
+    except ContextError:
+        tokenizer = ctx.model.tokenizer
+        arguments = await ctx.work(lambda: _text_only(request, _chat_arguments(request, tokenizer)))
+        return len(await ctx.work(lambda: tokenizer.encode_chat(**arguments)))
+
+
+async def with_readable_results(ctx: RequestContext, request: ChatRequest) -> ChatRequest:
+    """Tells a model that takes only text that a tool returned an image. A refusal would end the agent's session."""
+
+    def has_image(message: Message) -> bool:
+        return message.role == "tool" and any(part.image_url is not None for part in message.content or ())
+
+    def worded(message: Message) -> Message:
+        note = Part(type="text", text="[An image is left out: this model reads only text.]")
+        parts = [part if part.image_url is None else note for part in message.content or ()]
+        ctx.body_size -= sum(len(part.image_url or b"") for part in message.content or ()) * 4 // 3
+        return message.model_copy(update={"content": parts})
+
+    if not any(map(has_image, request.messages)) or await ctx.work(lambda: ctx.model.takes_images):
+        return request
+    return request.model_copy(update={"messages": [worded(x) if has_image(x) else x for x in request.messages]})
 
 
 def _chat_arguments(request: ChatRequest, tokenizer: Tokenizer) -> Json:
@@ -71,15 +134,15 @@ def _reasoning(request: ChatRequest) -> Json:
     return {"reasoning_effort": effort, "enable_thinking": (True in switches and effort != "none") or None}
 
 
-def _check_fits(model: Model, arguments: Json) -> None:
-    """Checks the length of the rendered prompt, since a template may leave out much, such as old reasoning."""
+def _text_only(request: ChatRequest, arguments: Json) -> Json:
+    """Of the arguments of `Model.chat`, those for the tokenizer, and without images."""
     hidden = {"logprobs", "tool_choice", "parallel_tool_calls"}
     if arguments.get("tool_choice") == "none":
         hidden.add("tools")
     elif "tools" in arguments:
         check_tools(arguments["tools"])
-    text = model.tokenizer.render_chat(**{name: value for name, value in arguments.items() if name not in hidden})
-    check_text_fits(model, text, "the prompt")
+    messages = [_message(each, images=False) for each in request.messages]
+    return {name: value for name, value in arguments.items() if name not in hidden} | {"messages": messages}
 
 
 def _message(message: Message, images: bool = True) -> Json:
@@ -123,71 +186,3 @@ def _tool_arguments(request: ChatRequest) -> Json:
         "tool_choice": wanted,
         "parallel_tool_calls": request.parallel_tool_calls,
     }
-
-
-def _response(ctx: RequestContext, request: ChatRequest) -> Json:
-    choices = [
-        {
-            "index": index,
-            "message": _reply(stream.completion),
-            "logprobs": _logprobs(ctx.model.tokenizer, stream.completion.logprobs) if request.logprobs else None,
-            "finish_reason": stream.completion.finish_reason,
-        }
-        for index, stream in enumerate(ctx.streams)
-    ]
-    return response_header(ctx, request, "chatcmpl", "chat.completion") | {
-        "choices": choices,
-        "usage": usage(ctx, request.n),
-    }
-
-
-def _reply(completion: Completion) -> Json:
-    only_calls = completion.tool_calls and not completion.content
-    return completion.message | {"content": None if only_calls else completion.content, "refusal": None}
-
-
-async def _chunks(ctx: RequestContext, request: ChatRequest) -> Events:
-    head, counted = (
-        response_header(ctx, request, "chatcmpl", "chat.completion.chunk"),
-        request.stream_options.include_usage,
-    )
-    if counted:
-        head["usage"] = None
-
-    def chunk(index: int, change: Json, logprobs: Json | None = None, reason: str | None = None) -> Json:
-        return head | {"choices": [{"index": index, "delta": change, "logprobs": logprobs, "finish_reason": reason}]}
-
-    for index in range(request.n):
-        yield chunk(index, {"role": "assistant", "content": ""})
-    async with aclosing(ctx.deltas()) as deltas:
-        async for index, delta in deltas:
-            if delta is None:
-                yield chunk(index, {}, reason=ctx.streams[index].completion.finish_reason)
-            elif delta.logprobs:
-                yield chunk(index, _delta_fields(delta), _logprobs(ctx.model.tokenizer, delta.logprobs))
-            elif change := _delta_fields(delta):
-                yield chunk(index, change)
-    if counted:
-        yield head | {"choices": [], "usage": usage(ctx, request.n)}
-
-
-def _delta_fields(delta: Delta) -> Json:
-    calls = []
-    for call in delta.tool_calls:
-        # Clients join the strings of a call's deltas, so its id and name come once.
-        first = {"id": call.id, "type": "function"} if call.id else {}
-        function = ({"name": call.name} if call.name else {}) | {"arguments": call.arguments or ""}
-        calls.append({"index": call.index, **first, "function": function})
-    parts = {"reasoning_content": delta.reasoning, "content": delta.content, "tool_calls": calls}
-    return {name: part for name, part in parts.items() if part}
-
-
-def _logprobs(tokenizer: Tokenizer, logprobs: Sequence[TokenLogprob]) -> Json:
-    def entry(token: int, logprob: float) -> Json:
-        piece = token_bytes(tokenizer, token)
-        return {"token": token_text(piece), "logprob": max(IMPOSSIBLE, logprob), "bytes": list(piece)}
-
-    content = [
-        entry(each.token, each.logprob) | {"top_logprobs": [entry(*other) for other in each.top]} for each in logprobs
-    ]
-    return {"content": content, "refusal": None}

@@ -74,15 +74,21 @@ def _row(tokenizer: Tokenizer, scored: TokenLogprob, offset: int) -> tuple[objec
     return text, logprob, top, offset
 
 
-async def complete(ctx: RequestContext, request: CompletionRequest) -> Answer:
+async def open_completion(ctx: RequestContext, request: CompletionRequest, default_tokens: int | None) -> list[Prompt]:
     ctx.admit(len(request.prompt) * request.n)
-    model, arguments = ctx.model, choice_arguments(request, ctx.settings.defaults, DEFAULT_TOKENS)
+    model, arguments = ctx.model, choice_arguments(request, ctx.settings.defaults, default_tokens)
     prompts = await ctx.work(lambda: longest_first(partial(_prompt, model, request), request.prompt))
     calls: list[Json] = [
         each | {"text_or_ids": prompt.infill or prompt.ids} for prompt in prompts for each in arguments
     ]
     adapters = chosen_adapters(ctx, request)
     await ctx.open(lambda call: model.stream(logprobs=request.logprobs, **call, **adapters), calls)
+    return prompts
+
+
+async def complete(ctx: RequestContext, request: CompletionRequest) -> Answer:
+    prompts = await open_completion(ctx, request, DEFAULT_TOKENS)
+    model, adapters = ctx.model, chosen_adapters(ctx, request)
     if request.echo and request.logprobs is not None:
         prompts = [await ctx.compute(partial(_scored, model, prompt, request.logprobs, adapters)) for prompt in prompts]
     choices = [ChoiceWriter(model, request, index, prompts[index // request.n]) for index in range(len(ctx.streams))]

@@ -20,9 +20,27 @@ from ggjit.weights.embedding_input import EmbeddingInput
 from ggjit.weights.pooling import NoPoolingError
 
 BATCH_TOKENS = 1024  # a call cannot be cancelled, so this is about the most that is computed for a client who has left
+_SEND_TEXT = "if these are OpenAI's tokens, send text: in LangChain, set check_embedding_ctx_length=False"
 
 
 async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
+    vectors, tokens = await embeddings(ctx, request)
+
+    def answer() -> Json:
+        data = [
+            {"object": "embedding", "index": index, "embedding": encoded_vector(vector, request)}
+            for index, vector in enumerate(vectors)
+        ]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), tokens)
+        return {"object": "list", "data": data, "model": answering_model(ctx, request), "usage": usage}
+
+    return answer
+
+
+async def embeddings(
+    ctx: RequestContext, request: EmbeddingRequest, normalize: bool | None = True
+) -> tuple[list[NDArray[np.float32]], int]:
+    """Each input's vector, and the tokens in all."""
     ctx.admit(1)
     model, pooling = ctx.model, ctx.settings.pooling
     try:
@@ -42,6 +60,10 @@ async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
         if not given:
             raise ApiError(400, f"{subject} is empty", "input")
         if not isinstance(given, str):
+            if (highest := max(given)) >= model.vocab_size:
+                raise ApiError(
+                    400, f"{subject} has the token id {highest}, which this model lacks; {_SEND_TEXT}", "input"
+                )
             tokens = len(given if request.truncate else check_ids_fit(given, model.context, subject))
         elif request.truncate:
             inputs[index] = given = readable(model, reader, given)
@@ -53,7 +75,7 @@ async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
 
     counts = await ctx.work(lambda: longest_first(count, inputs))
     options = {"truncate": request.truncate, "prompt_name": request.prompt_name, **chosen_adapters(ctx, request)}
-    compute = partial(model.embed, normalize=True, pooling=pooling, **options)
+    compute = partial(model.embed, normalize=normalize, pooling=pooling, **options)
     vectors: list[NDArray[np.float32]] = []
     for batch in batches(counts):
         vectors.extend(await ctx.compute(partial(compute, inputs[batch])))
@@ -61,16 +83,7 @@ async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
             raise ApiError(
                 400, f"dimensions is {request.dimensions}, but this model's vectors have {width}", "dimensions"
             )
-
-    def answer() -> Json:
-        data = [
-            {"object": "embedding", "index": index, "embedding": _encoded(vector, request)}
-            for index, vector in enumerate(vectors)
-        ]
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(counts))
-        return {"object": "list", "data": data, "model": answering_model(ctx, request), "usage": usage}
-
-    return answer
+    return vectors, sum(counts)
 
 
 def readable(model: Model, reader: EmbeddingInput, text: str) -> str:
@@ -88,7 +101,7 @@ def batches(counts: list[int]) -> Iterator[slice]:
             start, tokens = end, 0
 
 
-def _encoded(vector: NDArray[np.float32], request: EmbeddingRequest) -> str | list[float]:
+def encoded_vector(vector: NDArray[np.float32], request: EmbeddingRequest) -> str | list[float]:
     if request.dimensions and request.dimensions < len(vector):
         vector = vector[: request.dimensions]
         vector = vector / max(float(np.linalg.norm(vector)), 1e-12)

@@ -1,16 +1,11 @@
-"""Every failure as a status and a body in OpenAI's shape."""
+"""Every failure as a status, a message and OpenAI's `param` and `code`. `wire` gives it a protocol's shape."""
 
 import logging
 from collections.abc import Mapping
-from typing import Any
-
-from starlette.responses import JSONResponse
 
 from ggjit.errors import ArgumentError, ContextError, DeviceError, Error
 
 logger = logging.getLogger("ggjit.server")
-
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -22,16 +17,8 @@ class ApiError(Exception):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(message)
+        super().__init__(message.encode("utf-8", "backslashreplace").decode())  # it may quote a damaged file
         self.status, self.param, self.code, self.headers = status, param, code, headers
-
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        message = str(self).encode("utf-8", "backslashreplace").decode()  # it may quote a damaged file
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self.headers)
 
 
 def unsupported(what: str, param: str) -> ApiError:

@@ -1,7 +1,6 @@
 """The life of an HTTP request: reading its body, sending JSON or events, and errors, disconnects and shutdown."""
 
 import asyncio
-import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
@@ -14,31 +13,31 @@ from starlette.types import Receive, Scope, Send
 from ggjit.server.errors import ApiError, explain
 from ggjit.server.limits import MAX_BODY, MAX_MEDIA_BODY, READ_SECONDS, too_large
 from ggjit.server.metrics import CLIENT_LEFT, OUTCOME
-from ggjit.server.schemas import Schema
+from ggjit.server.schemas import Body
 from ggjit.server.service import LARGE_BODY, RequestContext, Service
+from ggjit.server.wire import Json as Json
+from ggjit.server.wire import Wire, encoded, wire_for
 
-S = TypeVar("S", bound=Schema)
-Json = dict[str, Any]
+S = TypeVar("S", bound=Body)
 Events = AsyncGenerator[Json]
 Answer = Callable[[], Json | Response] | Events  # a whole answer is built off the event loop, since it may be large
 Handler = Callable[[RequestContext, S], Awaitable[Answer]]
 
 PING_SECONDS = 15.0
 _INLINE_BODY = 16 << 10  # bytes that are parsed sooner than a thread would wake
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]  # nginx would hold events back
 
 
-def _encoded(value: Json) -> bytes:
-    """In ASCII, because some clients also end a line at U+2028 or U+0085."""
-    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
+async def last_event(events: Events) -> Json:
+    """Runs a stream to its end, for a client that wants only the whole answer."""
+    last = Json()
+    async for event in events:
+        last = event
+    return last
 
 
 def _response(answer: Json | Response) -> Response:
-    return answer if isinstance(answer, Response) else Response(_encoded(answer), media_type="application/json")
+    return answer if isinstance(answer, Response) else Response(encoded(answer), media_type="application/json")
 
 
 class Exchange(Response, Generic[S]):
@@ -50,7 +49,8 @@ class Exchange(Response, Generic[S]):
         self._ctx, self._started, self._streaming, self._sent = RequestContext(service), False, False, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        task = asyncio.create_task(self._answer(scope, receive, send))
+        wire = wire_for(scope)
+        task = asyncio.create_task(self._answer(wire, scope, receive, send))
         self._service.tasks.add(task)
         if self._service.stopping:
             task.cancel()
@@ -70,22 +70,27 @@ class Exchange(Response, Generic[S]):
         else:
             failure = ApiError(CLIENT_LEFT, "the client closed the connection")
         scope[OUTCOME] = failure.status
-        self._service.failure |= failure.status >= 500
+        self._ctx.failed(failure)
         if self._streaming:
-            await send({"type": "http.response.body", "body": b"data: %s\n\n" % _encoded(failure.body())})
+            await send({"type": "http.response.body", "body": wire.failure(failure)})
         elif not self._started:
-            await failure.response()(scope, receive, send)
+            await wire.refusal(failure)(scope, receive, send)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, wire: Wire, scope: Scope, receive: Receive, send: Send) -> None:
         body, ctx = await self._read(http := Request(scope, receive)), self._ctx
         ctx.body_size = len(body)
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task()))
         try:
             read = partial(self._schema.read, content_type=http.headers.get("content-type", ""))
-            request = read(body) if len(body) <= _INLINE_BODY else await ctx.work(lambda: read(body))
+            if http.method == "POST":
+                request = read(body) if len(body) <= _INLINE_BODY else await ctx.work(lambda: read(body))
+            else:
+                request = self._schema.checked({**http.query_params, **http.path_params})
+            if request.needs_model:
+                await ctx.use(request.model)
             answer = await self._handler(ctx, request)
             if isinstance(answer, AsyncGenerator):
-                await self._send_events(answer, send)
+                await self._send_events(wire, answer, send)
             else:
                 response = await ctx.work(lambda: _response(answer()))
                 ctx.close()  # before the client can send its next request
@@ -97,12 +102,13 @@ class Exchange(Response, Generic[S]):
 
     async def _read(self, request: Request) -> bytes:
         given, body = self._service.settings.max_body, bytearray()
-        most = given or (MAX_MEDIA_BODY if self._schema.takes_audio and self._service.model.takes_audio else MAX_BODY)
+        only = self._service.pool.only  # of several models, any may take media: the body has yet to name one
+        most = given or (MAX_MEDIA_BODY if self._schema.takes_audio and (not only or only.takes_audio) else MAX_BODY)
 
         async def check(size: int) -> None:
             nonlocal most
             if size > most and not given and self._schema.takes_images:
-                most = MAX_MEDIA_BODY if await self._ctx.work(lambda: self._service.model.takes_images) else most
+                most = MAX_MEDIA_BODY if not only or await self._ctx.work(lambda: only.takes_images) else most
             if size > most:
                 raise too_large(f"the body is larger than the limit of {most} bytes")
 
@@ -120,25 +126,25 @@ class Exchange(Response, Generic[S]):
             raise ApiError(408, message, code="request_timeout", headers={"Connection": "close"}) from None
         return bytes(body)
 
-    async def _send_events(self, events: Events, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
+    async def _send_events(self, wire: Wire, events: Events, send: Send) -> None:
+        headers = [(b"content-type", wire.media_type), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         self._streaming = True
-        pings = asyncio.create_task(_ping(send))
+        pings = asyncio.create_task(_ping(wire, send))
         try:
             async with aclosing(events):
                 async for event in events:
-                    body = b"data: %s\n\n" % _encoded(event)
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    await send({"type": "http.response.body", "body": wire.event(event), "more_body": True})
         finally:
             pings.cancel()
-        await send({"type": "http.response.body", "body": self._schema.last_event})
+        await send({"type": "http.response.body", "body": wire.end})
 
 
-async def _ping(send: Send) -> None:
-    """Sends comments, since clients and proxies drop a stream that is silent in the queue or over a long prompt."""
+async def _ping(wire: Wire, send: Send) -> None:
+    """Clients and proxies drop a stream that is silent in the queue or over a long prompt."""
     while True:
         await asyncio.sleep(PING_SECONDS)
-        await send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+        await send({"type": "http.response.body", "body": wire.ping(), "more_body": True})
 
 
 async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any] | None) -> None:

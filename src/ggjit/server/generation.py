@@ -2,10 +2,11 @@
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggjit.sampling.options import CONSTRAINTS
+from ggjit.sampling.sampler import TokenLogprob
 from ggjit.server.adapters import answering_model
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Json
@@ -62,6 +63,21 @@ def usage(ctx: RequestContext, n: int) -> Json:
         "prompt_tokens_details": {"cached_tokens": cached},
         "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in answers)},
     }
+
+
+def stop_string(tokenizer: Tokenizer, tokens: Sequence[int], stops: Sequence[str]) -> str | None:
+    """The stop string that an answer's last token completed, if any."""
+    before, text = (b"".join(token_bytes(tokenizer, each) for each in part) for part in (tokens[:-1], tokens))
+    found = {stop: text.find(stop.encode(), max(len(before) - len(stop.encode()) + 1, 0)) for stop in stops if stop}
+    return min((stop for stop in found if found[stop] >= 0), key=found.__getitem__, default=None)
+
+
+def logprob_entries(tokenizer: Tokenizer, logprobs: Sequence[TokenLogprob]) -> list[Json]:
+    def entry(token: int, logprob: float) -> Json:
+        piece = token_bytes(tokenizer, token)
+        return {"token": token_text(piece), "logprob": max(IMPOSSIBLE, logprob), "bytes": list(piece)}
+
+    return [entry(x.token, x.logprob) | {"top_logprobs": [entry(*other) for other in x.top]} for x in logprobs]
 
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:

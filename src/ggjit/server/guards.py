@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ggjit.server.errors import ApiError
 from ggjit.server.settings import Settings
+from ggjit.server.wire import wire_for
 
 _OWN_NAMES = ("localhost", "host.docker.internal")  # no public DNS can answer for these
 
@@ -26,7 +27,7 @@ class SiteGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope)) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (wire_for(scope).refusal(refusal) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
@@ -51,8 +52,10 @@ class SiteGuard:
 
 def check_key(headers: Headers, key: str) -> None:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+    # Anthropic's clients may send both, one of them left over from another service.
+    given = [each for each in (scheme.lower() == "bearer" and token.strip(), headers.get("x-api-key")) if each]
     # Digests are of one length, so that the time taken does not tell even the key's.
-    if not hmac.compare_digest(hashlib.sha256(given.encode()).digest(), hashlib.sha256(key.encode()).digest()):
+    wanted, *digests = (hashlib.sha256(each.encode()).digest() for each in (key, *given))
+    if not any(hmac.compare_digest(each, wanted) for each in digests):
         message = "the API key is wrong" if given else "this server needs an API key, as 'Authorization: Bearer KEY'"
         raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})

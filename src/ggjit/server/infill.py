@@ -10,7 +10,7 @@ from typing import Any
 from ggjit.engine.infill import Infill, prepare_infill
 from ggjit.server.adapters import answering_model, chosen_adapters
 from ggjit.server.exchange import Answer, Events, Json
-from ggjit.server.generation import choice_arguments
+from ggjit.server.generation import choice_arguments, stop_string
 from ggjit.server.schemas import InfillRequest
 from ggjit.server.service import RequestContext
 
@@ -73,8 +73,7 @@ class _Writer:
         model, cached = self._ctx.model, self._ctx.streams[0].completion.cached_tokens
         prompt, predicted, word = len(self._prompt.ids), len(self._tokens), ""
         if self._stop_type == "word":
-            text = model.tokenizer.decode([each for each in self._tokens if each < len(model.tokenizer)], special=True)
-            word = min((each for each in self._stops if each in text), key=text.index, default="")
+            word = stop_string(model.tokenizer, self._tokens, self._stops) or ""
         timings = _timing("prompt", prompt - cached, self._first - self._began)
         timings |= _timing("predicted", predicted, self._latest - self._first)
         body = self._counts() | {

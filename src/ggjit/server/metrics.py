@@ -1,14 +1,14 @@
 """Prometheus metrics. No label holds anything that a client wrote, so their number is bounded."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ggjit.model import Model
+from ggjit.engine.config import Stats
 
 CLIENT_LEFT = 499  # nginx's status for it
 OUTCOME = "ggjit.outcome"  # a key of the scope: the status to count, where it is not the one that was sent
@@ -17,11 +17,11 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 
 
 class _EngineCollector(Collector):
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self._stats = stats
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._model.stats()
+        stats = self._stats()
         yield GaugeMetricFamily("ggjit_requests_running", "Sequences being generated.", stats.running)
         yield GaugeMetricFamily("ggjit_requests_waiting", "Sequences waiting for a place.", stats.waiting)
         yield GaugeMetricFamily("ggjit_cache_bytes", "Memory that the cache holds.", stats.cache_bytes)
@@ -38,9 +38,9 @@ class _EngineCollector(Collector):
 class Metrics:
     """A registry of its own, so that a process may hold several apps."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, stats: Callable[[], Stats]) -> None:
         self.registry = own = CollectorRegistry()
-        own.register(_EngineCollector(model))
+        own.register(_EngineCollector(stats))
         ProcessCollector(registry=own)
         self.requests = Counter("ggjit_http_requests", "Requests that have ended.", ["route", "status"], registry=own)
         self.seconds = Histogram(

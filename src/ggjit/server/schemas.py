@@ -22,6 +22,7 @@ from ggjit.server.errors import ApiError, unsupported
 from ggjit.server.unsupported import refuse_unsupported
 
 T = TypeVar("T")
+G = TypeVar("G", bound="GenerationRequest")
 
 REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 
@@ -70,7 +71,7 @@ def _check_schema_size(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _parts(value: Any) -> Any:
+def text_parts(value: Any) -> Any:
     if not isinstance(value, str | list):
         raise ValueError("should be a string or a list of parts")
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
@@ -84,16 +85,13 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Constraint = Annotated[dict[str, Any], AfterValidator(_check_schema_size)]
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
+Stops = Annotated[Items[Stop], Field(max_length=limits.MAX_STOPS), BeforeValidator(_listed)]
 Prompts = Annotated[list[Any], Field(min_length=1, max_length=limits.MAX_INPUTS), BeforeValidator(_prompts)]
 Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_biases)]
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
-    most_values: ClassVar[int] = limits.MAX_IDS
-    takes_images: ClassVar[bool] = False
-    takes_audio: ClassVar[bool] = False
-    last_event: ClassVar[bytes] = b"data: [DONE]\n\n"  # of a streamed answer
 
     @model_validator(mode="before")
     @classmethod
@@ -101,6 +99,26 @@ class Schema(BaseModel):
         if not isinstance(data, dict):
             raise ValueError("should be an object")
         return {key: value for key, value in data.items() if value is not None}
+
+    @classmethod
+    def checked(cls, data: Any) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as errors:
+            first = errors.errors(include_url=False, include_input=False)[0]
+        param = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"]).removeprefix(".")
+        raise ApiError(400, f"{param or 'the body'}: {first['msg'].removeprefix('Value error, ')}", param or None)
+
+
+class Body(Schema):
+    """A whole request: the JSON of a POST, or else the parameters in its address."""
+
+    most_values: ClassVar[int] = limits.MAX_IDS
+    takes_images: ClassVar[bool] = False
+    takes_audio: ClassVar[bool] = False
+    needs_model: ClassVar[bool] = True  # loaded, before the handler is called
+
+    model: str | None = None
 
     @classmethod
     def read(cls, body: bytes, content_type: str = "") -> Self:
@@ -112,15 +130,6 @@ class Schema(BaseModel):
         if isinstance(data, dict):
             refuse_unsupported(data, cls.model_fields)
         return cls.checked(data)
-
-    @classmethod
-    def checked(cls, data: Any) -> Self:
-        try:
-            return cls.model_validate(data)
-        except ValidationError as errors:
-            first = errors.errors(include_url=False, include_input=False)[0]
-        param = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"]).removeprefix(".")
-        raise ApiError(400, f"{param or 'the body'}: {first['msg'].removeprefix('Value error, ')}", param or None)
 
 
 class StreamOptions(Schema):
@@ -189,8 +198,7 @@ class AdapterScale(Schema):
     scale: Annotated[float, Field(ge=-100, le=100)]
 
 
-class AdapterFields(Schema):
-    model: str | None = None
+class AdapterFields(Body):
     lora: Items[AdapterScale] = []
     control_vectors: Items[AdapterScale] = []
 
@@ -203,7 +211,7 @@ class GenerationRequest(SamplingFields, AdapterFields):
     repetition_penalty: float | None = None  # vLLM's, which covers the whole sequence
     n: Annotated[int, Field(ge=1, le=limits.MAX_CHOICES), BeforeValidator(_integral)] = 1
     seed: Integer | None = None
-    stop: Annotated[Items[Stop], Field(max_length=limits.MAX_STOPS), BeforeValidator(_listed)] | None = None
+    stop: Stops | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
@@ -244,7 +252,6 @@ class ExtraFile(Schema):
 
 class InfillRequest(GenerationRequest):
     most_values = limits.MAX_VALUES
-    last_event = b""
 
     input_prefix: str
     input_suffix: str
@@ -309,7 +316,7 @@ class ToolCall(Schema):
 
 class Message(Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[Part], BeforeValidator(_parts)] | None = None
+    content: Annotated[Items[Part], BeforeValidator(text_parts)] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -392,6 +399,8 @@ Thinking = Annotated[Reasoning, BeforeValidator(_reasoning)]
 
 
 class ChatRequest(GenerationRequest):
+    """The one chat request. It is OpenAI's, and the codecs in `protocols/` translate the others to it."""
+
     most_values = limits.MAX_VALUES
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=limits.MAX_MESSAGES)]
@@ -446,6 +455,17 @@ class ChatRequest(GenerationRequest):
         return self
 
 
+def translated(kind: type[G], sampling: SamplingFields, /, **fields: Any) -> G:
+    """The request that a codec makes of `fields`, and of the sampling fields in its own body."""
+    given = {name: getattr(sampling, name) for name in SamplingFields.model_fields}
+    return kind.checked(fields).model_copy(update=given)
+
+
+def image_part(data: str) -> dict[str, Any]:
+    """A part of a message, for an image in base64."""
+    return {"type": "image_url", "image_url": data if is_data_url(data) else f"data:;base64,{data}"}
+
+
 class EmbeddingRequest(AdapterFields):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
@@ -455,7 +475,7 @@ class EmbeddingRequest(AdapterFields):
     dimensions: Annotated[int, Field(ge=1), BeforeValidator(_integral)] | None = None
 
 
-class TokenizeRequest(Schema):
+class TokenizeRequest(Body):
     content: str
     add_special: bool = False
     parse_special: bool = True
@@ -470,5 +490,5 @@ class TokenizeRequest(Schema):
         return self
 
 
-class DetokenizeRequest(Schema):
+class DetokenizeRequest(Body):
     tokens: Items[int]

@@ -1,75 +1,37 @@
 """The state that all HTTP requests share (`Service`), and what each one holds (`RequestContext`)."""
 
 import asyncio
-import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ggjit.engine.outputs import Delta
 from ggjit.engine.stream import Stream
 from ggjit.model import Model
 from ggjit.server.errors import ApiError
 from ggjit.server.metrics import Metrics
+from ggjit.server.pool import ModelPool, ServedModel
 from ggjit.server.settings import Settings
-from ggjit.system import machine, process
+from ggjit.server.workers import DaemonExecutor, started_pool
 
 T = TypeVar("T")
 
 LARGE_BODY = 256 << 10  # bytes, which take a noticeable time to tokenize
 
 
-class _DaemonExecutor(Executor):
-    """Runs one call at a time. Unlike a `ThreadPoolExecutor`, it does not make the process's exit wait for one."""
-
-    def __init__(self) -> None:
-        self._turn = threading.Lock()
-
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future = Future[T]()
-
-        def run() -> None:
-            with self._turn:
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(function(*args, **kwargs))
-                    except Exception as error:
-                        future.set_exception(error)
-
-        if not process.start_thread(threading.Thread(target=run, name="ggjit-large-request", daemon=True)):
-            raise process.no_memory("read a large request")
-        return future
-
-
-def _started_pool(threads: int, name: str) -> ThreadPoolExecutor:
-    """A pool would start its threads under load, when there may be no memory for them."""
-    machine.limit_arenas()
-    pool, started = ThreadPoolExecutor(threads, name), threading.Event()
-    try:
-        for _ in range(threads):
-            pool.submit(started.wait)
-    except RuntimeError:
-        raise process.no_memory("start the server's threads") from None
-    finally:
-        started.set()
-    return pool
-
-
 class Service:
-    """The model, the queue's count and the worker threads. Only the event loop's thread changes it."""
+    """The models, the queue's count and the worker threads. Only the event loop's thread changes it."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.model, self.settings, self.metrics = model, settings, Metrics(model)
+    def __init__(self, pool: ModelPool, settings: Settings) -> None:
+        self.pool, self.settings, self.metrics = pool, settings, Metrics(pool.stats)
         self.slots = 0  # sequences that are running or waiting
         self.tasks: set[asyncio.Task[None]] = set()
         self.stopping = False
-        self.failure = False  # a request has had a 5xx, and the model has not passed a trial since
         # Few threads, as each competes with the engine for the GIL. Large requests delay only one another.
-        self.small_work = _started_pool(4, "ggjit-request")
-        self.large_work = _DaemonExecutor()
-        self.model_work = _started_pool(2, "ggjit-passes")
+        self.small_work = started_pool(4, "ggjit-request")
+        self.large_work = DaemonExecutor("ggjit-large-request", "read a large request")
+        self.model_work = started_pool(2, "ggjit-passes")
 
     def stop(self) -> None:
         """Ends every request with an error that says why."""
@@ -79,21 +41,40 @@ class Service:
 
 
 class RequestContext:
-    """One HTTP request's queue slots and streams. However the request ends, `close` releases them."""
+    """One HTTP request's model, queue slots and streams. However the request ends, `close` releases them."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self.model, self.settings = service, service.model, service.settings
+        self._service, self.pool, self.settings = service, service.pool, service.settings
+        self._served: ServedModel | None = None
+        self._holding = False
         self.streams: list[Stream] = []
         self.body_size, self.generating = 0, False
         self.has_images = False  # even a small file can take long to decode, and much memory
-        self._slots, self._began = 0, time.perf_counter()
+        self._slots = 0
+        self.began = self.loaded = self.first_token = time.perf_counter()
+
+    async def use(self, name: str | None, keep_alive: float | None = None) -> None:
+        """Holds the model that `name` picks, and waits until it is loaded. `keep_alive` is as in `ServedModel`."""
+        self._served = served = self.pool.find(name)
+        if not served.model:
+            self.admit(max(self._slots, 1))
+        self.pool.hold(served, keep_alive)
+        self._holding = True
+        self.model: Model = await self.pool.loaded(served)
+        self.name, self.loaded = served.name, time.perf_counter()
+
+    def failed(self, error: ApiError) -> None:
+        if error.status >= 500 and self._served and self._served.model:
+            self._served.failure = True
+            if error.code == "out_of_memory":
+                self.pool.relieve(at_least_one=True)
 
     def admit(self, sequences: int) -> None:
         """Takes this many slots, or raises 429. An idle server admits any number, since a retry would not help."""
         service, queue = self._service, self.settings.queue_size
         others = service.slots - self._slots
-        if others and others + sequences > self.model.parallel + queue:
-            message = f"the server is busy: it runs {self.model.parallel} sequences at once, and {queue} may wait"
+        if others and others + sequences > self.pool.parallel + queue:
+            message = f"the server is busy: it runs {self.pool.parallel} sequences at once, and {queue} may wait"
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
         service.slots, self._slots = others + sequences, sequences
 
@@ -135,7 +116,8 @@ class RequestContext:
                 if isinstance(item, Exception):
                     raise item
                 if first:
-                    self._service.metrics.first_token.observe(time.perf_counter() - self._began)
+                    self.first_token = time.perf_counter()
+                    self._service.metrics.first_token.observe(self.first_token - self.began)
                     first = False
                 if item is None:
                     left -= 1
@@ -153,6 +135,9 @@ class RequestContext:
         for stream in self.streams:
             stream.close()
         self._release(self._slots)
+        if self._served and self._holding:
+            self._holding = False
+            self.pool.release(self._served)
 
     def _release(self, slots: int) -> None:
         self._slots -= slots

@@ -11,7 +11,7 @@ from ggjit.errors import ArgumentError
 
 @dataclass(frozen=True)
 class Settings:
-    name: str  # the model's id, in /v1/models and in answers
+    name: str  # the id, in /v1/models and in answers, of a model that is served alone
     api_key: str | None = field(default=None, repr=False)
     origins: tuple[str, ...] = ()  # of other sites whose pages may call; "*" is any
     hosts: tuple[str, ...] = ()  # names that Host may give, besides addresses and this machine's own; "*" is any
