@@ -13,6 +13,7 @@ from ggjit.system import source_version as source_version  # first, since it not
 from ggjit import ops
 from ggjit.backends import devices as devices
 from ggjit.engine.outputs import Completion as Completion
+from ggjit.engine.stream import Stream as Stream
 from ggjit.errors import ArgumentError as ArgumentError
 from ggjit.errors import ContextError as ContextError
 from ggjit.errors import DeviceError as DeviceError

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
@@ -13,52 +13,40 @@ from numpy.typing import NDArray
 
 from ggjit.backends import Device
 from ggjit.dtypes import F16, DType
-from ggjit.engine.chat import Chat, prepare_chat
 from ggjit.engine.config import SchedulerConfig, Stats
 from ggjit.engine.disk_cache import DiskCache
 from ggjit.engine.embeddings import Embedder
 from ggjit.engine.engine import Engine
+from ggjit.engine.generation import TextGeneration
 from ggjit.engine.hidden_states import HiddenStates
-from ggjit.engine.image_prompt import ImagePrompts, take_images
 from ggjit.engine.images import Images
-from ggjit.engine.infill import Files, Infill, prepare_infill
 from ggjit.engine.input_processor import InputProcessor, Prompt
-from ggjit.engine.outputs import Completion
+from ggjit.engine.options import GENERATION_OPTIONS as GENERATION_OPTIONS
 from ggjit.engine.prefill import Prefiller
 from ggjit.engine.prefix_cache import CachedPrefix
 from ggjit.engine.rerank import Reranker
 from ggjit.engine.scheduler import Scheduler
 from ggjit.engine.speculative import DraftSource, load_speculator, with_nextn
-from ggjit.engine.stream import Stream, finish_all
-from ggjit.errors import ArgumentError, Error, NotFoundError, OutOfMemoryError, UnsupportedError, check_number
+from ggjit.errors import ArgumentError, NotFoundError, OutOfMemoryError, UnsupportedError, check_number, quoted
 from ggjit.ops.paged_attention import CACHE_TYPES
 from ggjit.runtime.executor import PassReport
 from ggjit.runtime.model_loader import default_cache_type, require_output, trained_context
 from ggjit.runtime.placement import Devices, LoadOptions, Placement
-from ggjit.sampling.options import Sampling
 from ggjit.speech.audio import AudioSource
 from ggjit.speech.transcriber import Options, Transcriber, Transcription
 from ggjit.speech.transcript import Transcript
 from ggjit.system import process
 from ggjit.text import Tokenizer
-from ggjit.text.templates.template import Messages
 from ggjit.weights.adapters import Choice, LoadedAdapters, Lora, read_adapters, with_adapters
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import open_model
 from ggjit.weights.overrides import overridden, read_overrides
+from ggjit.weights.quant_mixes import FILE_TYPES
 
 if TYPE_CHECKING:
     from ggjit.distributed.pipeline import PipelinePlacement
 
 MAX_THREADS = 1024
-DEFAULT_TOKENS = 256
-GENERATION_OPTIONS = frozenset(
-    ["max_tokens", "stop", "ignore_eos", "lora", "control_vectors", *(each.name for each in fields(Sampling))]
-)
-
-
-class UnknownOptionError(ArgumentError, TypeError):
-    """A TypeError too, as for any function's unexpected keyword."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,6 +60,9 @@ class State:
     def tokens(self) -> list[int]:
         """The prompt's and the answer's. An image's are negative, so only `chat` can go on from a state with one."""
         return list(self._prefix.tokens)
+
+    def __repr__(self) -> str:
+        return f"<State of {len(self._prefix.tokens)} tokens>"
 
 
 @process.needing_memory("load the model")
@@ -157,7 +148,7 @@ def load(
     return Model(file, target, threads and int(threads), context and int(context), repack, dtype, config, draft)
 
 
-class Model:
+class Model(TextGeneration):
     """Made by `load`. Threads and tasks may share one, and their requests are batched."""
 
     def __init__(
@@ -185,9 +176,15 @@ class Model:
         self._embedder = Embedder(file, self._inputs, self._states, executor.encoder)
         self._reranker = Reranker(file.metadata, self._embedder.pooling, self._inputs, self._engine, self._states)
         self._transcriber = Transcriber(self._engine, self._inputs, file.metadata)
-        self.takes_audio = bool(executor.audio)
+        self.takes_audio, self._closed = bool(executor.audio), False
         self.metadata, self.vocab_size, self.device = file.metadata, executor.vocab, executor.device_names
         self.placement, self.adapters = executor.placement, LoadedAdapters(file.adapters)
+
+    def __repr__(self) -> str:
+        name, kind, number = (self.metadata.get(f"general.{key}") for key in ("name", "architecture", "file_type"))
+        mixes = [mix for mix, each in FILE_TYPES.items() if isinstance(number, int) and each == number]
+        facts = [kind, *mixes, f"context {self.context}", "closed" if self._closed else f"on {self.device}"]
+        return f"<Model {quoted(name or 'unnamed')}: {', '.join(map(str, facts))}>"
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -293,139 +290,6 @@ class Model:
         self._require_text()
         return self._states.of_layers(self._inputs.check_ids(ids), layers)
 
-    def generate(
-        self,
-        text_or_ids: Prompt,
-        max_tokens: int | None = DEFAULT_TOKENS,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        seed: int | None = None,
-        stop: str | Iterable[str] | None = None,
-        ignore_eos: bool = False,
-        **options: Any,
-    ) -> Completion:
-        """Continues a text or a list of ids, and waits for the whole answer. It takes the arguments of `stream`."""
-        args = max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos
-        return self.stream(text_or_ids, *args, **options).finish()
-
-    def generate_many(self, prompts: Iterable[Prompt], *args: Any, **options: Any) -> list[Completion]:
-        """`generate` for each text or list of ids, in shared batches. Each gets the answer that it would get alone."""
-        self._require_decoder()
-        if isinstance(prompts, str | bytes | bytearray | Mapping) or not isinstance(prompts, Iterable):
-            raise ArgumentError(f"expected a list of texts or of lists of ids, not {type(prompts).__name__}")
-        # An iterator, as of stop strings, could be read only once.
-        args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
-        options = {name: list(each) if isinstance(each, Iterator) else each for name, each in options.items()}
-        self.stream([0], *args, **options)  # so that an error in the options is not blamed on a prompt
-        streams = []
-        for number, prompt in enumerate(prompts):
-            try:
-                streams.append(self.stream(prompt, *args, **options))
-            except Error as error:
-                raise type(error)(f"prompt {number}: {error}") from None
-        return finish_all(streams)
-
-    def stream(
-        self,
-        text_or_ids: Prompt | Chat | Infill,
-        max_tokens: int | None = DEFAULT_TOKENS,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        seed: int | None = None,
-        stop: str | Iterable[str] | None = None,
-        ignore_eos: bool = False,
-        **options: Any,
-    ) -> Stream:
-        """Continues a text, or ids that are taken as given. `max_tokens=None` goes on to the end of the context.
-
-        A sampling option left as None is the model's own recommendation, or else llama.cpp's default.
-        The options are llama.cpp's penalties and samplers, such as `repeat_penalty`, `dry_multiplier` and `mirostat`;
-        `logit_bias`, `logits_processor` and `logprobs`; and one of `json_schema`, `regex` and `grammar`.
-
-        `lora` and `control_vectors` choose among those that were loaded, and switch the rest off: a name, an index, a
-        {name or index: scale}, or {} for none. Left out, they have the scales that they were loaded with.
-        """
-        self._require_decoder()
-        if unknown := sorted(options.keys() - GENERATION_OPTIONS):
-            raise UnknownOptionError(f"there is no option {unknown[0]!r}")
-        options |= {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed}
-        scales = self.adapters.scales(options.pop("lora", None), options.pop("control_vectors", None))
-        request = self._inputs.request(text_or_ids, max_tokens, stop, ignore_eos, **options)
-        request.adapters = scales
-        if request.spans:
-            self._engine.get_images().check_adapters(scales)
-        return Stream(self._engine, request)
-
-    @overload
-    def chat(self, messages: Messages, *args: Any, stream: Literal[False] = False, **options: Any) -> Completion: ...
-    @overload
-    def chat(self, messages: Messages, *args: Any, stream: Literal[True], **options: Any) -> Stream: ...
-    def chat(  # type: ignore[misc]
-        self,
-        messages: Messages,
-        max_tokens: int | None = DEFAULT_TOKENS,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        seed: int | None = None,
-        stop: str | Iterable[str] | None = None,
-        ignore_eos: bool = False,
-        stream: bool = False,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = "auto",
-        parallel_tool_calls: bool | None = True,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool | str | None = None,
-        **variables: Any,
-    ) -> Completion | Stream:
-        """Answers `[{"role": "user", "content": ...}, ...]`. A further turn reads only what is new.
-
-        It takes the arguments of `stream`, and tools in OpenAI's form. `tool_choice` is "auto", "none", "required" or
-        the tool to call. Other keywords are variables that the chat template reads, such as `enable_thinking=False`.
-        `reasoning_effort="none"` switches reasoning off with any template that can.
-
-        A message's content may be a list of parts, with {"type": "image_url", "image_url": {"url": ...}} for an image:
-        a data URL, a path, bytes or a PIL image.
-
-        A last message from the assistant is continued, unless `add_generation_prompt` is True or
-        `continue_final_message` is False. The answer holds only what is new.
-        """
-        self._require_decoder()
-        options = {name: variables.pop(name) for name in GENERATION_OPTIONS & variables.keys()}
-        ending = add_generation_prompt, continue_final_message
-        messages, sources = take_images(messages)
-        images = ImagePrompts(self.tokenizer, self._engine.get_images(), sources) if sources else None
-        chat = prepare_chat(
-            self.tokenizer, messages, variables, tools, tool_choice, parallel_tool_calls, *ending, images
-        )
-        if self._engine.get_executor().cache.forgets:
-            chat = chat.with_snapshot_points(self.tokenizer, messages)
-        answer = self.stream(chat, max_tokens, temperature, top_k, top_p, min_p, seed, stop, ignore_eos, **options)
-        return answer if stream else answer.finish()
-
-    @overload
-    def infill(
-        self, prefix: str, suffix: str, *args: Any, stream: Literal[False] = False, **options: Any
-    ) -> Completion: ...
-    @overload
-    def infill(self, prefix: str, suffix: str, *args: Any, stream: Literal[True], **options: Any) -> Stream: ...
-    def infill(
-        self, prefix: str, suffix: str, *args: Any, stream: bool = False, extra: Files = (), **options: Any
-    ) -> Completion | Stream:
-        """Writes the code between `prefix` and `suffix`, with a model that was trained to fill in the middle.
-
-        It takes the arguments of `stream`. `extra` is {filename: text}, for other files that the model should see.
-        """
-        self._require_decoder()
-        answer = self.stream(prepare_infill(self.tokenizer, self.metadata, prefix, suffix, extra), *args, **options)
-        return answer if stream else answer.finish()
-
     @overload
     def transcribe(
         self, audio: AudioSource, *args: Any, stream: Literal[False] = False, **options: Any
@@ -486,6 +350,7 @@ class Model:
             executor = self._engine.get_executor()
         except ArgumentError:  # it is closed already
             executor = None
+        self._closed = True
         self._engine.close()
         self._states.close()
         if executor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from ggjit.engine.image_prompt import ImagePrompts
+from ggjit.engine.options import GENERATION_OPTIONS, ChatOptions, unknown_option
 from ggjit.engine.prefix_cache import common_prefix_length
 from ggjit.errors import ArgumentError, Error
 from ggjit.runtime.image_spans import PlacedSpan
@@ -97,7 +98,8 @@ def prepare_chat(
     images: ImagePrompts | None = None,
 ) -> Chat:
     if unread := sorted(name for name in variables if not tokenizer.prompts.reads(name)):
-        raise ArgumentError(f"{unread[0]!r} is neither an option of chat nor read by this model's chat template")
+        message = f"{unread[0]!r} is neither an option of chat nor read by this model's chat template"
+        raise unknown_option(message, unread[0], {"stream", *GENERATION_OPTIONS, *ChatOptions.__annotations__})
     if not isinstance(parallel_tool_calls, bool | None):
         raise ArgumentError(f"parallel_tool_calls should be True or False, not {parallel_tool_calls!r:.60}")
     allowed, forced = check_choice(tool_choice, check_tools(tools))

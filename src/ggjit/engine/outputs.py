@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ggjit.engine.stop_strings import Span, StopFilter, StopGate
+from ggjit.errors import FormatError
 from ggjit.sampling.sampler import SampledToken, TokenLogprob
 from ggjit.text import Tokenizer
 from ggjit.text.replies.parser import ReplyParser
@@ -62,8 +64,34 @@ class Completion:
     reasoning_tokens: int = 0  # of `tokens`, those of the reasoning and its markers
     end_logprob: TokenLogprob | None = None  # that of the token which ended the answer
 
+    def __post_init__(self) -> None:  # these are no fields, so `asdict` and == leave them out
+        self._schema: Any = None  # the request's json_schema
+        self._prefill = ""  # the start of the content, where the caller wrote that
+
     def __str__(self) -> str:
         return self.text
+
+    def __repr__(self) -> str:
+        shown = {"content": self.content, "reasoning": self.reasoning, "tool_calls": self.tool_calls}
+        parts = [f"{name}={value!r}" for name, value in shown.items() if value or name == "content"]
+        counts = f"{self.prompt_tokens} prompt tokens, {len(self.tokens)} new"
+        return f"<Completion {', '.join(parts)}, finish_reason={self.finish_reason!r}, {counts}>"
+
+    @property
+    def parsed(self) -> Any:
+        """The answer to a `json_schema`: an instance of its pydantic class, or else what `json.loads` gives.
+
+        It is None with no schema, or for a tool call. An answer that is cut short or invalid raises FormatError.
+        """
+        if self._schema is None or self.finish_reason == "tool_calls":
+            return None
+        if self.finish_reason != "stop":  # even if it parses, as a number that lacks its last digits does
+            why = "was cut short by max_tokens or a full context" if self.finish_reason else "is not finished"
+            raise FormatError(f"the answer {why}, so it cannot be parsed")
+        try:
+            return getattr(self._schema, "model_validate_json", json.loads)(self._prefill + self.content)
+        except ValueError as error:  # a stop string has cut it, or it fails a validator of the class's own
+            raise FormatError(f"the answer does not fit its schema: {error}") from error
 
     @property
     def message(self) -> dict[str, Any]:

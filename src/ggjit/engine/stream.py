@@ -23,6 +23,10 @@ class Stream(Iterator[str], AsyncIterator[str]):
         self.completion = Completion(prompt_tokens=request.prompt_tokens)
         weakref.finalize(self, request.abort)
 
+    def __repr__(self) -> str:
+        state = "finished" if self.completion.finish_reason else "closed" if self._closed else "open"
+        return f"<Stream ({state}), read so far: {self.completion.text!r}>"
+
     def __next__(self) -> str:
         for delta in self.deltas():
             if delta.text:
