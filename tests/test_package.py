@@ -5,7 +5,7 @@ import ggjit as gg
 from ggjit import errors
 
 SLOW_OR_OPTIONAL = {"cuda", "gguf", "huggingface_hub", "jinja2", "llvmlite", "pyopencl", "rich", "typer", "wgpu"}
-SLOW_OR_OPTIONAL |= {"fastapi", "llguidance", "prometheus_client", "ray", "uvicorn"}
+SLOW_OR_OPTIONAL |= {"fastapi", "llguidance", "prometheus_client", "prompt_toolkit", "ray", "uvicorn"}
 
 
 def test_every_public_name_exists():

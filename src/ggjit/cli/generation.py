@@ -150,7 +150,7 @@ def show(answer: Stream, verbose: bool) -> None:
         )
 
 
-def explain_cut(completion: Completion, model: Model, max_tokens: int) -> None:
+def explain_cut(completion: Completion, model: Model, max_tokens: int | None) -> None:
     """Tells the user if the answer ended because the context is full."""
     if completion.finish_reason == "length" and len(completion.tokens) != max_tokens:
         note(f"ggjit: the answer is cut short, as the context of {model.context:,} tokens is full; -c sets its size")
