@@ -183,7 +183,6 @@ def test_in_a_terminal_history_lasts_and_a_redirected_stdout_gets_only_answers(t
         send("", PROMPT)
         send(UP, "three")
         send(CTRL_C, PROMPT)
-        send("\x12thr", "three")  # Ctrl-R
-        send("\r", ">")
-        again = send("\r", r"Paris.*?prompt: \d+.*?" + PROMPT)
+        send("\x12thr", "-search")  # Ctrl-R
+        again = send("\r\r", r"Paris.*?prompt: \d+.*?" + PROMPT)
     assert re.findall(rb"prompt: \d+", again) == re.findall(rb"prompt: \d+", first)
