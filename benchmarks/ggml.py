@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from ctypes import c_bool, c_float, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import peer
 import ggjit as gg
 from ggjit.gguf.spec import TYPE_IDS
 
-_FOLDER = Path(peer.llama_cpp.__file__).parent / "lib"
+_FOLDER = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(peer.llama_cpp.__file__).parent / "lib")
 _LIBRARIES = [ctypes.CDLL(str(next(_FOLDER.glob(f"*ggml-{name}.*")))) for name in ("cpu", "base")]
 
 

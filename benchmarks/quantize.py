@@ -39,6 +39,8 @@ def their_bytes(x: np.ndarray, dtype: str, importance: np.ndarray | None) -> byt
     if dtype in ("q8_1", "q8_k"):  # only ggml's products write these
         ggml.function(f"quantize_row_{dtype.replace('k', 'K')}_ref")(_address(x), _address(raw), ctypes.c_int64(x.size))
     else:
+        if importance is None and dtype in ("iq1_s", "iq2_xxs", "iq2_xs"):  # ggml would abort
+            importance = np.ones(x.shape[1], np.float32)
         ggml.call("quantize_chunk", ggml.type_id(dtype), _address(x), _address(raw), 0, *x.shape, _address(importance))
     return raw.tobytes()
 

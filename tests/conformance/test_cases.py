@@ -54,7 +54,7 @@ def test_every_type_has_a_reference():
 
 def test_every_encoder_has_cases():
     encoded = {case.gives for case in conformance.select() if all(each.dtype != case.gives for each in case.inputs)}
-    unchecked = {dtype.name for dtype in ALL if dtype.block > 1 and dtype.writable} - encoded
+    unchecked = {dtype.name for dtype in ALL if dtype.block > 1} - encoded
     assert not unchecked, "add it to ROUNDED or SEARCHED in conformance/cases/formats.py"
 
 

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 
@@ -41,17 +39,6 @@ def test_every_scale_of_a_four_bit_float_decodes(name, size):
     with np.errstate(over="ignore"):
         expected = BLOCKS[name].decode(blocks.tobytes(), shape)
     np.testing.assert_array_equal(gg.from_bytes(blocks.tobytes(), name, shape).numpy(), expected)
-
-
-@pytest.mark.parametrize("name", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"])
-def test_writing_a_format_without_an_encoder_is_refused(name):
-    x, message = np.ones((2, 256), np.float32), f"{re.escape(name)} is read-only for now.*q4_0.*q6_k"
-    with pytest.raises(gg.UnsupportedError, match=message):
-        gg.tensor(x, name)
-    with pytest.raises(gg.UnsupportedError, match=message):
-        gg.tensor(x).astype(name)
-    with pytest.raises(gg.UnsupportedError, match=message):
-        gg.load("unread.gguf", quant=name)
 
 
 def test_f8_saturates_however_it_is_made():

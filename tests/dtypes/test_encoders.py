@@ -48,7 +48,7 @@ def test_searched_formats_are_as_accurate_as_llama_cpp(llama_cpp, name, weighted
     np.testing.assert_array_less(encoders.errors(x, ours, importance), 1.02 * llama_cpp[f"{name}.{weighted}"])
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q4_k"])
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "iq2_xxs"])
 def test_only_the_proportions_of_an_importance_matter(name):
     x = gg.tensor(encoders.distributions())
     expected = x.astype(name, encoders.IMPORTANCE).tobytes()
@@ -66,7 +66,7 @@ def test_an_importance_must_broadcast_to_the_tensor():
             x.astype("q4_0", np.ones(shape))
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q4_k", "q6_k", "iq4_nl"])
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q4_k", "q6_k", "iq4_nl", "iq1_m", "iq2_xxs", "iq3_s"])
 def test_blocks_too_small_for_an_f16_scale_become_zeros(name):
     x = np.array([[1e-44], [1e-38], [1e-20]], np.float32) * np.linspace(-1, 1, 256, dtype=np.float32)
     assert not gg.tensor(x, name).numpy().any()
@@ -82,7 +82,7 @@ def test_a_type_has_ggmls_sizes_and_stays_one_object(dtype):
     assert copy.deepcopy(dtype) is pickle.loads(pickle.dumps(dtype)) is dtype
 
 
-@pytest.mark.parametrize("name", [each.name for each in dtypes.ALL if each.block > 1 and each.writable])
+@pytest.mark.parametrize("name", [each.name for each in dtypes.ALL if each.block > 1])
 def test_a_number_out_of_range_is_an_error_and_never_a_wrong_value(name):
     row = np.tile(np.float32([1, -1, 1, -1]), 64)
     for size in [sign * 10.0**power for power in (3, 5, 6, 7, 8, 9, 12, 20, 37) for sign in (1, -1)]:

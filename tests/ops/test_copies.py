@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ggjit as gg
-from ggjit import ArgumentError, DTypeError, RangeError, ShapeError, UnsupportedError
+from ggjit import ArgumentError, DTypeError, RangeError, ShapeError
 from ggjit.conformance.cases import glu, unary
 
 
@@ -29,11 +29,6 @@ ERRORS = [
     (lambda: gg.acc(ones(4, dtype="i32"), ones(2)), DTypeError, "only integers"),
     (lambda: gg.cpy(ones(4), ones(2, 3)), ShapeError, "different numbers"),
     (lambda: gg.set_rows(ones(3, 2, 4), ones(3, 1, 4), gg.tensor([[0], [0]])), ShapeError, "b divides B"),
-    (
-        lambda: gg.set_rows(gg.from_bytes(bytes(66), "iq2_xxs", (1, 256)), ones(1, 256), gg.tensor([0])),
-        UnsupportedError,
-        "iq2_xxs",
-    ),
     (lambda: gg.get_rows(ones(3, 2, 4), gg.tensor([[0], [0]])), ShapeError, "(2, 1)"),
     (lambda: gg.add_id(ones(2, 4), ones(3, 4), gg.tensor([0])), ShapeError, "(1,)"),
     (lambda: gg.pad(ones(3), [1, 1]), ArgumentError, "last axes"),

@@ -21,6 +21,7 @@ MODELS = {
     "65b": ("llama", 80, 8, 0, ("attn_v",), 256, False),
     "eight-experts": ("llama", 17, 2, 8, _EXPERTS, 256, False),
     "four-experts": ("llama", 17, 2, 4, _EXPERTS, 256, False),
+    "few-groups": ("llama", 9, 8, 4, _EXPERTS, 256, False),
     "falcon": ("falcon", 32, 1, 0, _FUSED, 256, False),
     "other-names": ("llama", 9, 8, 0, _OTHERS, 256, False),
 }

@@ -48,6 +48,10 @@ def test_every_mix_chooses_the_types_that_llama_cpp_does(model):
     shapes = mixes.shapes(model)
     for mix, both in zip(mixes.MIXES, table.tolist(), strict=True):
         for has_importance, expected in zip((False, True), both, strict=True):
+            if not expected[0] and mix.startswith("iq"):
+                with pytest.raises(gg.ArgumentError, match=f"{mix} needs .* --imatrix"):
+                    choose_types(mix, mixes.metadata(model), shapes, has_importance)
+                continue
             if not expected[0]:  # llama.cpp wants an importance matrix for one, and has no fallback for the other
                 assert (mix, has_importance) == ("q2_k_s", False) or (mix, model) == ("q1_0", "odd")
                 continue

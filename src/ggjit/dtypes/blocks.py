@@ -117,10 +117,6 @@ class BlockFormat(DType):
         """Quantizes the elements `x` into every field. `importance` (an imatrix) weighs errors in a scale search."""
         raise NotImplementedError
 
-    @property
-    def writable(self) -> bool:
-        return type(self).encode is not BlockFormat.encode
-
     def step(self, block: Block, group: Value) -> Value:
         """The distance between the values of adjacent codes."""
         subscale = self.subscale(block, group)

@@ -6,17 +6,15 @@ from typing import Any
 import numpy as np
 
 from ggjit.dtypes.base import DType
-from ggjit.dtypes.blocks import BlockFormat
 from ggjit.dtypes.codebooks import CODEBOOKS
 from ggjit.dtypes.kquants import K_QUANTS
 from ggjit.dtypes.nonlinear import LOOKUPS
 from ggjit.dtypes.scalars import BOOL, SCALARS, Scalar
 from ggjit.dtypes.simple import SIMPLE
 from ggjit.dtypes.ternary import TERNARY
-from ggjit.errors import DTypeError, UnsupportedError
+from ggjit.errors import DTypeError
 
 ALL: tuple[DType, ...] = (*SCALARS, *SIMPLE, *K_QUANTS, *LOOKUPS, *TERNARY, *CODEBOOKS)
-_WRITABLE = [each.name for each in (*ALL, BOOL) if not isinstance(each, BlockFormat) or each.writable]
 _BY_NAME = {each.name: each for each in (*ALL, BOOL)}
 _BY_NUMPY_NAME = {each.numpy_name: each for each in SCALARS}
 
@@ -27,11 +25,6 @@ def dtype(name: str | DType) -> DType:
     if not isinstance(name, str) or name.lower() not in _BY_NAME:
         raise DTypeError(f"unknown or unsupported type {name!r}; ggjit has {', '.join(_BY_NAME)}")
     return _BY_NAME[name.lower()]
-
-
-def check_writable(wanted: DType) -> None:
-    if wanted.name not in _WRITABLE:
-        raise UnsupportedError(f"{wanted} is read-only for now; ggjit can write {', '.join(_WRITABLE)}")
 
 
 def from_numpy(kind: np.dtype[Any]) -> Scalar | None:

@@ -129,7 +129,6 @@ def convert(x: Tensor, dtype: DType, importance: Tensor | None = None) -> Tensor
         return x
     if isinstance(dtype, Scalar):
         return with_gradient("astype", elementwise("cast", lambda value: value, dtype, x), (x, unchanged))
-    dtypes.check_writable(dtype)
     check_blocks(dtype, x.shape)
     weights = [] if importance is None else [(broadcast_to(importance, x.shape), Read.STORED)]
     encoded = apply(ENCODE, x.shape, dtype, [(x, Read.ROW), *weights])

@@ -95,7 +95,6 @@ def set_rows(table: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
     elif rows.dtype is table.dtype and rows._ref.view.keeps_blocks(rows.dtype.block):
         op, source = SET_BLOCKS, (rows, Read.STORED)
     else:
-        dtypes.check_writable(table.dtype)
         op, source = ENCODE_ROWS, (rows, Read.ROW)
     result, shape = with_view(overwrite(op, target, [source], [ids]), target._ref.view), rows.shape
     return with_gradient(

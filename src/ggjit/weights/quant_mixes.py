@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggjit.dtypes import dtype
-from ggjit.errors import DTypeError, UnsupportedError
+from ggjit.errors import ArgumentError, DTypeError, quoted
 
 # Each mix, with its number in general.file_type.
 FILE_TYPES = {
@@ -19,14 +19,20 @@ FILE_TYPES = {
     "q2_k": 10, "q2_k_s": 21, "q3_k_s": 11, "q3_k_m": 12, "q3_k_l": 13, "q4_k_s": 14, "q4_k_m": 15,
     "q5_k_s": 16, "q5_k_m": 17, "q6_k": 18, "iq4_nl": 25, "iq4_xs": 30, "tq1_0": 36, "tq2_0": 37,
     "q1_0": 40, "q2_0": 41, "mxfp4_moe": 38, "mxfp4": 38, "nvfp4": 39,
+    "iq1_s": 24, "iq1_m": 31, "iq2_xxs": 19, "iq2_xs": 20, "iq2_s": 28, "iq2_m": 29,
+    "iq3_xxs": 23, "iq3_xs": 22, "iq3_s": 26, "iq3_m": 27,
 }  # fmt: skip
 ALIASES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
-_READ_ONLY = re.compile(r"iq1_[sm]|iq[23]_(xxs|xs|s|m)")
+# Mixes that are not named after the type of most of their tensors.
+_BASES = {"iq2_s": "iq2_xs", "iq2_m": "iq2_s", "iq3_xs": "iq3_s", "iq3_m": "iq3_s", "mxfp4_moe": "mxfp4"}
+# Types that ruin a model unless an importance matrix guides them.
+_NEED_IMPORTANCE = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
 
 # For rows that a type's block does not divide: one with blocks of 32 and no fewer bits. The last resort is f16.
 _FALLBACKS = {
     **dict.fromkeys(("q1_0", "q2_0", "tq1_0", "tq2_0", "q2_k", "q3_k", "nvfp4"), "q4_0"),
-    **{"iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"},
+    **dict.fromkeys((*_NEED_IMPORTANCE, "iq3_s", "iq4_xs"), "iq4_nl"),
+    **{"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"},
 }
 
 # Matrices that keep their type: routers, where a small error picks another expert; those that are not multiplied by;
@@ -58,7 +64,10 @@ _ROLES = {
     "embedding": r"^(per_layer_)?token_embd\.weight$",
     "values": r"attn_(v|qkv|qkv_gate|kv_b)\.weight",
     "keys": r"attn_k\.weight",
+    "queries": r"attn_q\.weight",
     "attn_output": r"attn_output\.weight",
+    "up": r"ffn_up",
+    "gate": r"ffn_gate",
     "down": r"ffn_down",
 }
 _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
@@ -67,8 +76,6 @@ _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 def mix_named(quant: object) -> str:
     name = str(quant).lower()
     name = ALIASES.get(name, name)
-    if _READ_ONLY.fullmatch(name):
-        raise UnsupportedError(f"{name} is read-only for now; ggjit can convert a model to {', '.join(FILE_TYPES)}")
     if name not in FILE_TYPES:
         raise DTypeError(f"ggjit cannot convert a model to {name!r}; it can to {', '.join(FILE_TYPES)}")
     return name
@@ -97,6 +104,11 @@ def choose_types(
         seen[role] += 1
         while columns % dtype(chosen).block:
             chosen = _FALLBACKS.get(chosen, "f16")
+        if chosen in _NEED_IMPORTANCE and not has_importance:
+            raise ArgumentError(
+                f"{mix} needs to know which weights matter, since it stores {quoted(name)} as {chosen}; use "
+                "`ggjit convert` with --calibrate TEXT_FILE, or with --imatrix and a file from `ggjit imatrix`"
+            )
         choices[name] = Choice(chosen, None if chosen == wanted else wanted)
     return choices
 
@@ -137,7 +149,11 @@ class _Rules:
 
     @property
     def base(self) -> str:
-        return re.sub(r"_([sml]|moe)$", "", self.mix)
+        return _BASES.get(self.mix) or re.sub(r"(?<=_k)_[sml]$", "", self.mix)
+
+    @property
+    def is_tiny(self) -> bool:
+        return self.mix.startswith(("iq1", "iq2"))
 
     def type_of(self, name: str, role: str, position: int, columns: int) -> str:
         """`position` counts the tensors of this role that came before."""
@@ -148,17 +164,42 @@ class _Rules:
         if self.mix == "mxfp4_moe":
             return "mxfp4" if re.search(r"_(ch)?exps\.", name) else "q8_0"
         if role == "output" or (role == "embedding" and not self.roles["output"]):
-            # No later layer averages out this matrix's error, so it gets at least six bits.
-            return "q8_0" if self.mix == "q8_0" or self.architecture == "falcon" or columns % 256 else "q6_k"
+            # No later layer averages out this matrix's error, so it gets at least five bits.
+            if self.mix == "q8_0" or self.architecture == "falcon" or columns % 256:
+                return "q8_0"
+            return "q5_k" if self.is_tiny or self.mix == "iq3_xxs" else "q6_k"
         if role == "embedding" and self.mix in ("tq1_0", "tq2_0", "q2_0"):
             return "q4_k"
+        if self.is_tiny:
+            return self._in_tiny_mix(role, position)
         if role in ("keys", "values") and self.experts == 8:  # they are a small part of such a model
             return "q8_0"
+        layer = _layer(name) if self.experts > 1 else position
         if role == "values":
             return self._values(position)
         if role == "down":
-            return self._down(_layer(name) if self.experts > 1 else position)
-        return self._attn_output() if role == "attn_output" else self.base
+            return self._down(layer)
+        if role == "attn_output":
+            return self._attn_output()
+        inner = role in ("gate", "up") and self.layers // 8 <= layer < 7 * self.layers // 8
+        if self.mix == "iq3_xs" and (inner or role in ("queries", "keys")):
+            return "iq3_xxs"
+        if self.mix == "iq3_xxs":
+            return {"embedding": "iq3_s", "queries": "iq2_s", "keys": "iq2_s"}.get(role, self.base)
+        return self.base
+
+    def _in_tiny_mix(self, role: str, position: int) -> str:
+        larger = self.mix in ("iq2_s", "iq2_m")
+        raised = "iq3_s" if larger else "q2_k"
+        better = {
+            "embedding": raised,
+            "values": "q4_k" if self.gqa >= 4 or self.experts >= 4 else raised,
+            "down": raised if position < self.layers // 8 else None,
+            "attn_output": raised if larger else "iq2_xxs" if self.mix.startswith("iq1") else None,
+        }
+        if self.experts == 8:
+            better |= {"keys": "q4_k", "attn_output": "q5_k"}
+        return better.get(role) or self.base
 
     def _values(self, position: int) -> str:
         small, sensitive = self.gqa >= 4, _is_sensitive(position, self.roles["values"])
@@ -170,6 +211,9 @@ class _Rules:
             "q4_k_s": "q5_k" if position < 4 else None,
             **dict.fromkeys(("q4_k_m", "q5_k_m"), "q6_k" if sensitive else None),
             **dict.fromkeys(("iq4_nl", "iq4_xs"), "q5_k" if small else None),
+            "iq3_xxs": "q4_k" if small else None if self.has_importance else "iq3_s",
+            **dict.fromkeys(("iq3_xs", "iq3_s"), "q4_k" if small else None),
+            "iq3_m": "q4_k",
         }
         chosen = better.get(self.mix) or self.base
         is_65b = self.architecture == "llama" and self.gqa == 1
@@ -186,6 +230,8 @@ class _Rules:
             "q3_k_l": "q5_k",
             "q4_k_s": "q5_k" if early else None,
             **dict.fromkeys(("q4_k_m", "q5_k_m"), "q6_k" if sensitive else None),
+            "iq3_xxs": None if self.has_importance else "q4_k" if early else "q3_k",
+            "iq3_m": "q4_k" if early or (sensitive and self.experts == 8) else None,
         }
         if early:
             better |= {"q4_0": "q4_1", "q5_0": "q5_1"} if self.has_importance else {"iq4_nl": "q5_k", "iq4_xs": "q5_k"}
@@ -203,5 +249,6 @@ class _Rules:
             return "q4_k" if self.mix == "q3_k_l" else self.base
         if self.experts == 8:
             raised = ("q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m", "iq4_nl", "iq4_xs")
-            return "q5_k" if self.mix in raised else self.base
-        return {"q2_k": "q3_k", "q3_k_m": "q4_k", "q3_k_l": "q5_k"}.get(self.mix, self.base)
+            return "q5_k" if self.mix in raised or self.mix.startswith("iq3") else self.base
+        better = {"q2_k": "q3_k", "q3_k_m": "q4_k", "q3_k_l": "q5_k", "iq3_xxs": "iq3_s", "iq3_m": "q4_k"}
+        return better.get(self.mix, self.base)

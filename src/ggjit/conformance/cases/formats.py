@@ -41,6 +41,11 @@ SEARCHED = {
     "iq4_nl": (32, _UNEVEN),
     "iq4_xs": (32, _UNEVEN),
 }
+# The error that llama.cpp's encoder leaves in normal numbers, over their root mean square.
+CODEBOOKS = {
+    **{"iq1_s": 0.482, "iq1_m": 0.581, "iq2_xxs": 0.342, "iq2_xs": 0.299, "iq2_s": 0.265},
+    **{"iq3_xxs": 0.215, "iq3_s": 0.166},
+}
 _WEIGHTED = {"q4_0": (32, np.arange(-8, 8)), "q5_1": ROUNDED["q5_1"]}
 
 
@@ -64,6 +69,10 @@ def encoder_cases() -> Iterator[Case]:
         reference = partial(_as_ggml_rounds if dtype in ROUNDED else _no_worse_than_rounding, dtype)
         for x in (Input((3, 3 * block)), Input((4, 4 * block), fill=_mixed), Input((2, 67 * block))):
             yield computed("CPY", level, encode, reference, x, gives=dtype)
+    for dtype, error in CODEBOOKS.items():
+        encode, reference = partial(Tensor.astype, dtype=dtype), partial(_within, error)
+        for x in (Input((2, 67 * 256)), Input((4, 1024), fill=_mixed)):
+            yield computed("CPY", FULL, encode, reference, x, gives=dtype)
     for dtype in _WEIGHTED:
         inputs = Input((2, 9, 96)), Input((2, 1, 96), fill=_two_columns)
         run = partial(lambda dtype, x, importance: x.astype(dtype, importance), dtype)
@@ -112,6 +121,10 @@ def _no_worse_than_rounding(dtype: str, x: Array) -> Near:
     errors = _errors(dtype, x)
     slack = 3 * errors.max(-1, keepdims=True) + 2.0**-9 * np.abs(x)
     return Near(x, slack, float(np.sqrt(np.mean(errors**2))))
+
+
+def _within(error: float, x: Array) -> Near:
+    return Near(x, np.abs(x).max(-1, keepdims=True) + 0 * x, error * float(np.sqrt(np.mean(x**2))))
 
 
 def _favoured(dtype: str, x: Array, importance: Array) -> Near:

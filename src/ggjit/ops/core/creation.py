@@ -38,7 +38,6 @@ def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | 
         return detached(converted.to(target)) if array._ref.node.traced else transfer(converted, target)
     data, own = _as_array(array)
     wanted, shape, target = own if dtype is None else dtypes.dtype(dtype), as_shape(data.shape), get_device(device)
-    dtypes.check_writable(wanted)
     check_blocks(wanted, shape)
     copies = 1 if data.flags.c_contiguous and own is wanted else 2
     check_room(copies * wanted.nbytes(data.size), f"a {wanted} tensor of shape {shape}")
