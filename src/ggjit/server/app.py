@@ -18,6 +18,7 @@ from ggjit.server.exchange import Exchange, Handler, Json, S
 from ggjit.server.guards import SiteGuard, check_key
 from ggjit.server.health import Health
 from ggjit.server.infill import infill
+from ggjit.server.markdown import MarkdownRequest, parse_markdown
 from ggjit.server.metrics import MetricsMiddleware
 from ggjit.server.pool import ModelPool, ServedModel
 from ggjit.server.protocols import anthropic, ollama, ollama_models, openai_chat, responses
@@ -39,6 +40,7 @@ def create_app(models: Model | ModelPool, settings: Settings) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # FastAPI's own pages load their scripts from a CDN
     app.state.service = service = Service(models, settings)
     _add_api_routes(app, service)
+    add_page(app)
 
     check_health = Health(service).check
 
@@ -71,7 +73,6 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
         check_key(request.headers, settings.api_key or "")
 
     keyed = [Depends(authorize)] if settings.api_key else []
-    add_page(app, keyed)
 
     def route(methods: str, path: str, schema: type[S], handler: Handler[S]) -> None:
         @app.api_route(path, methods=methods.split(), dependencies=keyed)
@@ -105,6 +106,7 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
         route("POST", path, RerankRequest, rerank)
     route("POST", "/tokenize", schemas.TokenizeRequest, tokenize)
     route("POST", "/detokenize", schemas.DetokenizeRequest, detokenize)
+    route("POST", "/markdown", MarkdownRequest, parse_markdown)
     route("GET", "/props", schemas.Body, catalog.props)
     route("GET", "/lora-adapters", schemas.Body, catalog.lora_adapters)
 
