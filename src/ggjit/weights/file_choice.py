@@ -23,6 +23,7 @@ _TEMPLATE_FILE = re.compile(r"additional_chat_templates/[^/.][^/]*\.jinja")
 
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _GGUF_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_TYPE_WORD = re.compile(r"[-.]?([it]?q\d|b?fp?(16|32)|(mx|nv)fp4)", re.IGNORECASE)
 # Importance matrices and draft models. Lower case only: "Qwen-MTP-Q4_0.gguf" is a whole model that has MTP layers.
 _SIDE_WORD = re.compile(r"imatrix|mtp-|dflash-|eagle3-|dspark-")
 # Those again where the name leaves no doubt, projectors, and the "._" files that macOS leaves on foreign disks.
@@ -66,6 +67,14 @@ def choose_gguf(names: Collection[str], repo: str, tag: str | None) -> list[str]
             f"{repo} has no GGUF files of a model for the tag {tag!r} to choose from; leave the tag out"
         )
     raise NotFoundError(f"{repo} has no file for the tag {tag!r}; it has {listed(models)}")
+
+
+def tags_for(name: str) -> list[str]:
+    """Tags that may pick a GGUF file, the plainest first: the ends of its name from its type on, and then all of it."""
+    words = re.split("(?=[-.])", _GGUF_SUFFIX.sub("", _base(name)))
+    types = [at for at, word in enumerate(words) if _TYPE_WORD.match(word)]
+    ends = ["".join(words[at:]).lstrip("-.") for last in types[-1:] for at in range(last, -1, -1)]
+    return [*ends, _base(name), name]
 
 
 def listed(names: list[str]) -> str:

@@ -35,32 +35,57 @@ def locate(model: HubModel, copy: Path | None = None) -> Path:
 
     `copy` is the same model elsewhere on this machine, which serves in place of a download.
     """
-    saved = _Listings(model.repo)
+    saved = Listings(model.repo)
     if saved.is_current(model.revision) and (path := _first_complete(model, saved.of(model.revision))):
+        return path
+    if path := find_cached(model) or copy:
         return path
 
     from ggjit.weights import hub_client
 
-    unlisted = []
+    try:
+        commit, names = hub_client.listing(model.repo, model.revision)
+    except FileError:
+        if path := guess_cached(model):
+            warnings.warn(f"the hub cannot confirm that {quoted(path)} is the model meant, and whole", stacklevel=1)
+            return path
+        raise
+    return download(model, commit, names)
+
+
+def find_cached(model: HubModel) -> Path | None:
+    """The model, if the cache surely holds all of it."""
+    from ggjit.weights import hub_client
+
+    saved, named = Listings(model.repo), []
     if snapshot := hub_client.cached_snapshot(model.repo, model.revision):  # perhaps another program's download
         names = saved.names.get(str(snapshot)) or hub_client.cached_listing(model.repo, snapshot.name)
         if names := names or _checkpoint_in(model.repo, snapshot, sure=True):
             saved.add(model.revision, snapshot, names)
-        else:
-            unlisted.append(snapshot)
-    named = [(each, _files(each)) for each in unlisted if model.tag in _files(each)]  # a file's name needs no listing
-    if path := _first_complete(model, named + saved.of(model.revision)) or copy:
-        return path
+        elif model.tag in (files := _files(snapshot)):  # a file's name needs no listing
+            named.append((snapshot, files))
+    return _first_complete(model, named + saved.of(model.revision))
 
-    try:
-        commit, names = hub_client.listing(model.repo, model.revision)
-    except FileError:
-        if model.revision == "main":  # earlier releases wrote no refs, so their downloads look like pinned commits
-            unlisted += [each for each in hub_client.snapshots_without_refs(model.repo) if str(each) not in saved.names]
-        if path := _first_complete(model, ((each, _guess_listing(model.repo, each)) for each in unlisted)):
-            warnings.warn(f"the hub cannot confirm that {quoted(path)} is the model meant, and whole", stacklevel=1)
-            return path
-        raise
+
+def guess_cached(model: HubModel) -> Path | None:
+    """What seems to be the model, in a snapshot that has no listing. Call it after `find_cached`."""
+    return _first_complete(model, ((each, _guess_listing(model.repo, each)) for each in unlisted_snapshots(model)))
+
+
+def unlisted_snapshots(model: HubModel) -> list[Path]:
+    from ggjit.weights import hub_client
+
+    found, saved = [hub_client.cached_snapshot(model.repo, model.revision)], Listings(model.repo)
+    if model.revision == "main":  # earlier releases wrote no refs, so their downloads look like pinned commits
+        found += hub_client.snapshots_without_refs(model.repo)
+    return [each for each in found if each and str(each) not in saved.names]
+
+
+def download(model: HubModel, commit: str, names: list[str]) -> Path:
+    """Fetches what the cache lacks of the model, from the commit whose files are `names`."""
+    from ggjit.weights import hub_client
+
+    saved = Listings(model.repo)
 
     def fetch(name: str) -> Path:
         if name not in names:
@@ -104,7 +129,7 @@ def repository_of(path: Path) -> tuple[str, list[str], Callable[[str], Path]] | 
     """For a file or folder that `locate` gave: its name there, all the names of its repository, and their download."""
     for snapshot in (each for each in (path, *path.parents) if each.parent.name == "snapshots"):
         repo = snapshot.parents[1].name.removeprefix("models--").replace("--", "/", 1)
-        if names := _Listings(repo).names.get(str(snapshot)):
+        if names := Listings(repo).names.get(str(snapshot)):
             return path.relative_to(snapshot).as_posix(), names, partial(_fetch_missing, repo, snapshot)
     return None
 
@@ -162,7 +187,7 @@ def _checkpoint_in(repo: str, snapshot: Path, sure: bool = False) -> list[str]:
     return names if complete and any(prefix + name in names for name in VOCABULARIES) else []
 
 
-class _Listings:
+class Listings:
     """The names of all the files in each snapshot of a repository, and the snapshots that each revision has meant."""
 
     def __init__(self, repo: str) -> None:
@@ -178,6 +203,9 @@ class _Listings:
 
     def of(self, revision: str) -> list[tuple[Path, list[str]]]:
         return [(Path(snapshot), self.names[snapshot]) for snapshot in self._revisions.get(revision, ())]
+
+    def revisions_of(self, commit: str) -> set[str]:
+        return {name for name, meant in self._revisions.items() if any(Path(each).name == commit for each in meant)}
 
     def is_current(self, revision: str) -> bool:
         """Whether the repository's cache is as it was, so that no other program can have moved the revision."""

@@ -40,11 +40,19 @@ def is_known_absent(repo: str, commit: str, name: str) -> bool:
 
 def snapshots_without_refs(repo: str) -> list[Path]:
     """The cached snapshots that no branch or tag points to, newest first."""
-    with contextlib.suppress(errors.CacheNotFound, OSError, ValueError):
-        repos = hf.scan_cache_dir(constants.HF_HUB_CACHE).repos
-        found = (one for each in repos if each.cache_id == f"model/{repo}" for one in each.revisions)
+    with contextlib.suppress(OSError):
+        found = (one for each in scan_cache().repos if each.cache_id == f"model/{repo}" for one in each.revisions)
         return [one.snapshot_path for one in sorted(found, key=lambda one: -one.last_modified) if not one.refs]
     return []
+
+
+def scan_cache() -> hf.HFCacheInfo:
+    try:
+        return hf.scan_cache_dir(constants.HF_HUB_CACHE)
+    except errors.CacheNotFound:
+        return hf.HFCacheInfo(size_on_disk=0, repos=frozenset(), incomplete_files=frozenset(), warnings=[])
+    except ValueError as error:
+        raise FileError(f"cannot read the hub's cache, {quoted(constants.HF_HUB_CACHE)}: {error}") from error
 
 
 def listing(repo: str, revision: str) -> tuple[str, list[str]]:

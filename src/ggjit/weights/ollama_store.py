@@ -99,10 +99,13 @@ def find_model(name: str) -> StoredModel | None:
     return next((_read_manifest(path) for path in _manifests() if _key(*path.parts[-4:]) == wanted), None)
 
 
+def stored_names() -> list[str]:
+    return sorted({_short_name(*path.parts[-4:]) for path in _manifests()})
+
+
 def store_contents() -> str:
     """The end of a message about a model that was not found; empty for a user who has no store."""
-    names = sorted({_short_name(*path.parts[-4:]) for path in _manifests()})
-    if not names:
+    if not (names := stored_names()):
         shut = [each for each in _folders() if os.path.isdir(each) and not os.access(each, os.R_OK | os.X_OK)]
         return f"; Ollama's store {quoted(shut[0])} cannot be read by this user" if shut else ""
     more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""

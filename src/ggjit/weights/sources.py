@@ -46,7 +46,7 @@ def find(source: str | os.PathLike[str], adapter: bool = False) -> Path | Stored
         is_hidden = not path.is_absolute() and not os.path.isdir(os.curdir)  # by a working folder that is shut to us
         if os.path.lexists(path) or not (absent or is_hidden):
             raise unreadable(path, error) from error
-    if isinstance(source, str) and (model := _hub_model(source.strip())):
+    if isinstance(source, str) and (model := hub_model(source.strip())):
         return locate(replace(model, adapter=True)) if adapter else _on_hub(model, source.strip())
     if isinstance(source, str) and not adapter and (stored := find_model(source.strip())):
         return stored
@@ -73,7 +73,7 @@ def _on_hub(model: HubModel, text: str) -> Path | StoredModel:
         raise
 
 
-def _hub_model(text: str) -> HubModel | None:
+def hub_model(text: str) -> HubModel | None:
     if page := re.fullmatch(_PAGE, text, re.ASCII):
         revision = unquote(page["revision"] or "main")
         file = parse_qs(page["query"]).get("show_file_info", [unquote(page["file"] or "")])[0].rstrip("/")
