@@ -131,7 +131,7 @@ def _name(model: HubModel, path: Path) -> str | None:
     text = (
         model.repo + ("" if model.revision == "main" else f"@{model.revision}") + (f":{model.tag}" if model.tag else "")
     )
-    found = hub.find_cached(model) or (None if model.tag else hub.guess_cached(model))
+    found = hub.find_cached(model, record=False) or (None if model.tag else hub.guess_cached(model))
     if not found or found.parent.resolve() / found.name != path:
         return None
     return next(
@@ -156,7 +156,7 @@ def _revisions(model: HubModel, repo: CachedRepoInfo) -> list[CachedRevisionInfo
 
 
 def _files_to_remove(model: HubModel, revision: CachedRevisionInfo) -> list[CachedFileInfo]:
-    """With the last model of a snapshot goes all else that is in it, such as an image encoder."""
+    """A snapshot's GGUF models share its image encoders, which go with the last of them."""
     files = _by_name(revision)
     saved = (names for path, names in Listings(model.repo).names.items() if Path(path).name == revision.commit_hash)
     listing, ggufs = {*next(saved, ()), *files}, gguf_models(files)
@@ -165,15 +165,15 @@ def _files_to_remove(model: HubModel, revision: CachedRevisionInfo) -> list[Cach
             names = set(choose_gguf(listing, model.repo, model.tag)).intersection(files)
         except NotFoundError:
             return []
-    elif has_checkpoint(listing) and (not ggufs or not all(map(_is_gguf, files))):
+    elif has_checkpoint(listing):
         names = {name for name in files if not _is_gguf(name)}
     elif len(ggufs) > 1:
         raise ArgumentError(f"{model.repo} has several models in the cache, so add one as a tag: {listed(ggufs)}")
     else:
         names = set(files)
-    left = files.keys() - names
-    last = names.intersection(ggufs) and not gguf_models(left) and not has_checkpoint(left)
-    return [file for name, file in files.items() if last or name in names]
+    if gguf_models(names) and not gguf_models(files.keys() - names):
+        names |= {name for name in files if _is_gguf(name) and "mmproj" in name.lower()}
+    return [files[name] for name in names]
 
 
 def _absent(source: str, model: HubModel, repo: CachedRepoInfo | None, faults: list[Exception]) -> Error:

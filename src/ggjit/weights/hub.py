@@ -53,18 +53,20 @@ def locate(model: HubModel, copy: Path | None = None) -> Path:
     return download(model, commit, names)
 
 
-def find_cached(model: HubModel) -> Path | None:
-    """The model, if the cache surely holds all of it."""
+def find_cached(model: HubModel, record: bool = True) -> Path | None:
+    """The model, if the cache surely holds all of it. `record` saves what the name means, for the next start."""
     from ggjit.weights import hub_client
 
-    saved, named = Listings(model.repo), []
+    saved, current = Listings(model.repo), []
     if snapshot := hub_client.cached_snapshot(model.repo, model.revision):  # perhaps another program's download
         names = saved.names.get(str(snapshot)) or hub_client.cached_listing(model.repo, snapshot.name)
         if names := names or _checkpoint_in(model.repo, snapshot, sure=True):
-            saved.add(model.revision, snapshot, names)
+            current.append((snapshot, names))
+            if record:
+                saved.add(model.revision, snapshot, names)
         elif model.tag in (files := _files(snapshot)):  # a file's name needs no listing
-            named.append((snapshot, files))
-    return _first_complete(model, named + saved.of(model.revision))
+            current.append((snapshot, files))
+    return _first_complete(model, current + saved.of(model.revision))
 
 
 def guess_cached(model: HubModel) -> Path | None:
