@@ -135,16 +135,20 @@ def test_a_blob_that_another_name_shares_stays(ggjit, hub, publish, listed):
     assert listed() == ["owner/name:Q8_0"]
 
 
-def test_pull_updates_and_rm_takes_the_older_copy_too(ggjit, hub, publish, listed):
+@pytest.mark.parametrize("used", [False, True])
+def test_pull_updates_and_rm_takes_the_older_copy_unless_it_is_pinned(ggjit, hub, publish, listed, used):
     publish("m-Q4_0.gguf")
     ggjit("pull", "owner/name")
     hub.commit("d")
     publish("m-Q4_0.gguf", **{"general.description": "newer"})
     ggjit("pull", "owner/name")
     assert open_model("owner/name").metadata["general.description"] == "newer"
-    assert listed() == ["owner/name:Q4_0", f"owner/name@{local_hub.COMMIT}:Q4_0"]
+    pinned = f"owner/name@{local_hub.COMMIT}:Q4_0"
+    assert ggjit("list").out.split()[3::4] == ["owner/name:Q4_0", pinned]
+    if used:
+        open_model(pinned)
     ggjit("rm", "owner/name:Q4_0")
-    assert cached() == []
+    assert (listed(), cached()) == ([pinned] * used, ["m-Q4_0.gguf"] * used)
 
 
 def test_list_has_what_other_programs_downloaded_and_only_what_loads(ggjit, hub, publish, listed, folder):

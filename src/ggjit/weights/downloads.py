@@ -115,13 +115,12 @@ def _models_in(repo: CachedRepoInfo) -> Iterator[LocalModel]:
         parts = {name: shard_names(name) for name in gguf_models(files)}
         if has_checkpoint(files):
             parts[""] = [name for name in files if not _is_gguf(name)]
-        labels = sorted(revision.refs | Listings(repo.repo_id).revisions_of(revision.commit_hash))
+        own = sorted((revision.refs | Listings(repo.repo_id).revisions_of(revision.commit_hash)) - {"main"})
+        labels = [*revision.refs & {"main"}, *own, "main", revision.commit_hash]  # main may fall back on an older one
         for first, names in parts.items():
             path = revision.snapshot_path / first
             tags = tags_for(first) if first else [None]
-            choices = (
-                HubModel(repo.repo_id, at, tag) for at in ("main", *labels, revision.commit_hash) for tag in tags
-            )
+            choices = (HubModel(repo.repo_id, at, tag) for at in labels for tag in tags)
             if files.keys() >= set(names) and (name := next(filter(None, (_name(each, path) for each in choices)), "")):
                 yield LocalModel(name, sum(files[each].size_on_disk for each in names), "hub", str(path))
 
