@@ -26,6 +26,7 @@ COMMANDS = (
     "list",
     "rm",
     "convert",
+    "finetune",
     "inspect",
     "tokenize",
     "perplexity",

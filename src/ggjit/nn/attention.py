@@ -8,13 +8,14 @@ from functools import partial
 
 from ggjit import dtypes, lang, ops
 from ggjit.errors import UnsupportedError
-from ggjit.kernels.attention.scoring import Mask, ScoreMod
+from ggjit.kernels.attention.scoring import Mask, ScoreMod, Scoring
 from ggjit.kernels.core.operands import Operand
 from ggjit.lang import Value
 from ggjit.nn.linear import Linear, Linears, Norm
 from ggjit.nn.rotary import Rotary
 from ggjit.ops import Tensor
 from ggjit.ops.core.define import index_map
+from ggjit.ops.packed_attention import packed_attention
 from ggjit.ops.paged_attention import NO_WINDOW, Paging, Picks, cache_write, page_layout, paged_attention
 from ggjit.ops.ragged_batch import last_positions
 from ggjit.runtime.kv_cache import CacheSpec
@@ -108,18 +109,29 @@ class PagedAttention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, picks: Picks | None = None) -> Tensor:
         """(tokens, heads, size) and twice (tokens, kv_heads, size), to (tokens, heads * size)."""
         batch.carried.update(zip(self.carried, (k, v), strict=False))
+        if not batch.cached:
+            return self._uncached(q, k, v, batch)
         self._write(k, v, batch)
         return self.read(q, batch, picks)
+
+    def _uncached(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        scoring, where = Scoring(tuple(self.score_mods), self.mask), (batch.positions, batch.spans)
+        attended = packed_attention(q, k, v, *where, self.scale, self.state.window, self.sinks, scoring)
+        return attended.reshape(q.shape[0], -1)
 
     def _write(self, k: Tensor, v: Tensor, batch: Batch) -> None:
         batch.states[self.state] = cache_write(batch.states[self.state], k, v, batch.paging(self.state))
 
     def write_carried(self, batch: Batch) -> None:
         keys, values = self.carried
-        self._write(batch.carried[keys], batch.carried[values], batch)
+        if batch.cached:
+            self._write(batch.carried[keys], batch.carried[values], batch)
 
     def read(self, q: Tensor, batch: Batch, picks: Picks | None = None) -> Tensor:
         """Attends to what this pass has already written. `q` may have only the wanted rows."""
+        if not batch.cached:
+            keys, values = self.carried
+            return self._uncached(q, batch.carried[keys], batch.carried[values], batch)
         paging = batch.paging(self.state)
         window, limits = self.state.window, None
         if not self.causal:

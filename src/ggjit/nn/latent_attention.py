@@ -22,6 +22,7 @@ from ggjit.ops import Tensor
 from ggjit.ops.core.creation import materialize
 from ggjit.ops.latent_attention import head_plan, latent_attention, latent_layout, latent_write
 from ggjit.ops.matmul import mul_mat_planned
+from ggjit.ops.packed_attention import packed_attention
 from ggjit.ops.paged_attention import Picks
 from ggjit.runtime.kv_cache import CacheSpec
 from ggjit.runtime.model_loader import Weights, original_context
@@ -131,24 +132,29 @@ class LatentAttention:
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        shape, tokens, paging = self.shape, x.shape[0], batch.paging(self.state)
+        shape, tokens = self.shape, x.shape[0]
         if "head_plan" not in batch.derived:
             batch.derived["head_plan"] = head_plan(batch.positions, shape.heads)
         plan, (q, both) = batch.derived["head_plan"], self.down(x)
         picks = None
         if self.query_up:
             low_rank = self.query_up[0](q)
-            q, picks = self.query_up[1](low_rank), self.pick(x, low_rank, batch) if self.pick else None
+            q, picks = self.query_up[1](low_rank), self.pick(x, low_rank, batch) if self.pick and batch.cached else None
         q = q.reshape(tokens, shape.heads, shape.plain + shape.rope)
         if self.temperature:
             q = q * query_scales(batch.positions, *self.temperature, first=0)[:, None, None]
         rotary = self.rotary.for_batch(batch) if self.rotary else lambda x, _: x
         latents, key = self.norm(both[:, : shape.rank]), rotary(both[:, None, shape.rank :], batch.positions)
-        cache = batch.states[self.state] = latent_write(batch.states[self.state], latents, key[:, 0], paging)
         times, plain = partial(mul_mat_planned, plan=plan, slots=shape.heads), q[..., : shape.plain]
         absorbed = adapted(times(self.keys, plain), self.changes[0], plain, times)  # (tokens, heads, rank)
         roped = rotary(q[..., shape.plain :], batch.positions)
-        means = latent_attention(absorbed, roped, cache, paging, self.scale, picks)
+        if batch.cached:
+            paging = batch.paging(self.state)
+            cache = batch.states[self.state] = latent_write(batch.states[self.state], latents, key[:, 0], paging)
+            means = latent_attention(absorbed, roped, cache, paging, self.scale, picks)
+        else:  # training takes only sequences so short that an indexer would pick every key
+            queries, keys = ops.concat([absorbed, roped], 2), ops.concat([latents[:, None], key], 2)
+            means = packed_attention(queries, keys, latents[:, None], batch.positions, batch.spans, self.scale)
         return self.output(adapted(times(self.values, means), self.changes[1], means, times).reshape(tokens, -1))
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from ggjit import ops
 from ggjit.errors import FormatError
-from ggjit.nn.lora import LowRank, adapted
+from ggjit.nn.lora import LowRank, adapted, trained_parts
 from ggjit.ops import Tensor
+from ggjit.ops.column_slice import column_slice
 from ggjit.ops.matmul import mul_mat_as_stored
 from ggjit.runtime.adapter_scales import Offsets
 from ggjit.runtime.model_loader import Weights
@@ -43,16 +44,16 @@ class StackedLinear:
     sizes: tuple[int, ...]  # rows of each of the matrices that were stacked
     lora: LowRank | None = None
     rotation: Rotation | None = None
+    names: Mapping[str, int] = field(default_factory=dict)  # of the file's matrices in it, with their rows
 
     def joined(self, x: Tensor) -> Tensor:
         y = adapted(mul_mat_as_stored(self.matrix, self.rotation(x) if self.rotation else x), self.lora, x)
         return y if self.bias is None else y + self.bias
 
     def __call__(self, x: Tensor) -> list[Tensor]:
-        y = self.joined(x)
-        return [
-            y[..., end - size : end] for size, end in zip(self.sizes, itertools.accumulate(self.sizes), strict=True)
-        ]
+        y, ends = self.joined(x), itertools.accumulate(self.sizes)
+        parts = [column_slice(y, end - size, end) for size, end in zip(self.sizes, ends, strict=True)]
+        return trained_parts(parts, self.names, x)
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class Linears:
             matrix = weights.stack([matrices[name] for name in names])
             sizes = {name: rows[name] for name in names}
             lora = LowRank.load(weights, weights.loras.take_stacked(sizes, columns))
-            bias = weights.stack(biases) if biases else None
-            stacks.append(StackedLinear(matrix, bias, tuple(sizes.values()), lora, weights.rotation(names[0], columns)))
+            bias, rotation = weights.stack(biases) if biases else None, weights.rotation(names[0], columns)
+            stacks.append(StackedLinear(matrix, bias, tuple(sizes.values()), lora, rotation, sizes))
         return Linears(tuple(stacks))
 
     @staticmethod

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +15,16 @@ from ggjit.kernels.core.operands import Operand
 from ggjit.kernels.dispatch import has_outer_product
 from ggjit.lang import Value
 from ggjit.ops import Tensor
+from ggjit.ops.column_slice import column_slice
 from ggjit.ops.core.define import elementwise, index_map
 from ggjit.ops.matmul import mul_mat_as_stored
 from ggjit.runtime.adapter_scales import by_row, scales_for
 from ggjit.runtime.model_loader import Weights
 from ggjit.weights.lora import LoraPair
+
+# Set while a network is traced for training. From a matrix's name, rows and input to its pair's scaled low-rank
+# product, (tokens, rank), and second half, (rank, rows); or to None if the matrix is not trained.
+TRAINED: ContextVar[Callable[[str, int, Tensor], tuple[Tensor, Tensor] | None]] = ContextVar("trained pairs")
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,21 @@ def adapted(
 ) -> Tensor:
     """Adds the adapters' term to `y`, which is `matmul` of the base matrix and `x`."""
     return y if lora is None else y + matmul(lora.up, lora.scaled(matmul(lora.down, x)))
+
+
+def trained_parts(parts: list[Tensor], rows: Mapping[str, int], x: Tensor) -> list[Tensor]:
+    """Adds the terms of the pairs that are being trained. `parts` divide the results of the matrices in `rows`."""
+    if not (pair_of := TRAINED.get(None)):
+        return parts
+    results: list[Tensor] = []
+    for name, count in rows.items():
+        pair, start = pair_of(name, count, x), 0
+        while start < count:
+            part = parts[len(results)]
+            end = start + part.shape[-1]
+            results.append(part + mul_mat_as_stored(column_slice(pair[1], start, end).T, pair[0]) if pair else part)
+            start = end
+    return results
 
 
 def _joined(halves: Sequence[NDArray[Any]], stack: tuple[int, ...], axis: int) -> NDArray[Any]:

@@ -19,9 +19,9 @@ from ggjit.graph.dims import quotient
 from ggjit.graph.evaluate import GRAPH_LOCK
 from ggjit.graph.nodes import Race, Tuned
 from ggjit.kernels import dispatch
-from ggjit.kernels.matmul import activations, matmul_cpu, matmul_gpu, panels
+from ggjit.kernels.matmul import activations, backward_cpu, matmul_cpu, matmul_gpu, panels
 from ggjit.kernels.matmul.activations import CHUNK, Q8Layout
-from ggjit.ops.copies import concatenate, cont
+from ggjit.ops.copies import at_run_time, concatenate, cont, repeat_back
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors
 from ggjit.ops.core.creation import from_bytes, materialize, tensor
 from ggjit.ops.core.define import apply, broadcast_shapes, sum_to_shape, with_gradient
@@ -31,6 +31,8 @@ from ggjit.ops.views import transpose
 PACKED = Schedule("mul_mat", dispatch.packed_matmul, has_epilogue=True)
 DENSE = Schedule("mul_mat", matmul_gpu.dense_portable, has_epilogue=True)
 OUTER = Schedule("out_prod", matmul_cpu.outer, has_epilogue=True)
+QUANTIZE_GRADIENT = Schedule("quantize_gradient", backward_cpu.quantize)
+PACKED_BACK = Schedule("mul_mat_back", backward_cpu.multiply)
 COUNT_PAIRS, ROUTE = Schedule("count_pairs", panels.count_pairs), Schedule("route", panels.route)
 
 # The small problems on which a GPU's tuned kernels are compared with the portable ones (see graph/self_test.py).
@@ -75,7 +77,7 @@ def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
     if experts.shape[0] == 0 and ids.size != 0:
         raise RangeError(f"mul_mat_id: every index is out of range for experts of shape {experts.shape}")
     stored = repacked(experts) if can_pack(experts, axes=3) and ids.size != 0 else experts
-    return with_gradient("mul_mat_id", mul_mat_id_as_stored(stored, rows, ids), (experts, None), (x, None), (ids, None))
+    return mul_mat_id_as_stored(stored, rows, ids)
 
 
 def mul_mat_id_as_stored(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
@@ -89,9 +91,17 @@ def mul_mat_id_as_stored(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
 def mul_mat_planned(experts: Tensor, rows: Tensor, plan: Tensor, slots: Size) -> Tensor:
     """(E, M, K), (T, R, K) -> (T, slots, M), with the matrices that the plan picks."""
     shape = (rows.shape[0], slots, experts.shape[1])
-    if experts._ref.node.layout and experts._ref.is_whole:
-        return _packed(experts, rows, shape, plan)
-    return _dense(experts, rows, shape, plan)
+
+    def of_rows(g: Tensor) -> Tensor:
+        each = (*shape[:2], experts.shape[2])
+        if dispatch.has_outer_product(experts._ref.node.device.caps):
+            by_slot = apply(OUTER, each, dtypes.F32, [(experts, Read.STORED), (g, Read.STORED)], indices=[plan])
+        else:
+            by_slot = _dense(_transposed_weights(experts, g), g, each, plan)
+        return repeat_back(by_slot, rows.shape)
+
+    multiply = _packed if experts._ref.node.layout and experts._ref.is_whole else _dense
+    return with_gradient("mul_mat_id", multiply(experts, rows, shape, plan), (experts, None), (rows, of_rows))
 
 
 def out_prod(a: Tensor, b: Tensor) -> Tensor:
@@ -141,18 +151,41 @@ def repacked(w: Tensor) -> Tensor:
 
 
 def mul_mat_as_stored(w: Tensor, x: Tensor, stored: Tensor | None = None) -> Tensor:
-    """`mul_mat` without checks or repacking. The kernel reads `stored`, a repacked copy of `w`, if that is given."""
+    """`mul_mat` without checks or repacking. The kernel reads `stored`, a repacked copy of `w`, if that is given.
+
+    Without it, as in a model, a CPU multiplies the gradient by a repacked `w` in int8 too.
+    """
 
     def of_w(g: Tensor) -> Tensor:
         if w.ndim == 2:  # one matmul then sums over the batch too
             rows = dims.product(x.shape[:-1])
-            return _matmul(*(transpose(each.reshape(rows, each.shape[-1])) for each in (x, g)))
+            inputs, outputs = (transpose(each.reshape(rows, each.shape[-1])) for each in (x, g))
+            is_transposed = w._ref.view.strides[-1] != 1  # then so is its gradient
+            return transpose(_matmul(outputs, inputs)) if is_transposed else _matmul(inputs, outputs)
         return sum_over_groups(_matmul(transpose(x), transpose(g)), w.shape)
 
     def of_x(g: Tensor) -> Tensor:
-        return sum_over_groups(_matmul(transpose(w), g), x.shape)
+        node = w._ref.node
+        if stored is None and node.layout and w._ref.is_whole and w.ndim == 2 and node.device.caps.lanes > 1:
+            return _packed_back(w, g.reshape(-1, w.shape[0])).reshape(x.shape)
+        return sum_over_groups(_matmul(_transposed_weights(w, g), g), x.shape)
 
     return with_gradient("mul_mat", _matmul(w if stored is None else stored, x), (w, of_w), (x, of_x))
+
+
+def _transposed_weights(w: Tensor, like: Tensor) -> Tensor:
+    """Where that takes a copy, a compiled function makes it in each run, and does not hold its weights twice."""
+    view = transpose(w)
+    if dispatch.has_outer_product(w._ref.node.device.caps) or (copy := _along_rows(view)) is view:
+        return view
+    return at_run_time(copy, like) if copy._ref.node is not w._ref.node else view
+
+
+def _packed_back(w: Tensor, g: Tensor) -> Tensor:
+    tokens, runs = g.shape[0], -(-w.shape[0] // backward_cpu.RUN)
+    room = runs, tokens + backward_cpu.panel_size(w._ref.node.device.caps), backward_cpu.WORDS
+    codes = apply(QUANTIZE_GRADIENT, room, dtypes.I32, [(g, Read.STORED)])
+    return apply(PACKED_BACK, (tokens, w.shape[1]), dtypes.F32, [(w, Read.STORED), (codes, Read.STORED)])
 
 
 def sum_over_groups(g: Tensor, shape: Shape) -> Tensor:

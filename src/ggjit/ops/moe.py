@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from ggjit import dtypes, lang
 from ggjit.kernels.core.operands import LOWEST, Column, Operand, checked
 from ggjit.lang import F32, I32, Value
-from ggjit.ops.core.define import index_map
+from ggjit.ops.core.define import index_map, with_gradient
 from ggjit.ops.core.tensor import Tensor
+from ggjit.ops.reductions import sum_rows
 
 
 def gather_scores(scores: Tensor, ids: Tensor) -> Tensor:
@@ -17,7 +18,17 @@ def gather_scores(scores: Tensor, ids: Tensor) -> Tensor:
     def element(at: Sequence[Value], scores: Operand, ids: Operand) -> Value:
         return scores[at[0], checked(ids[at], scores.shape[1])].cast(F32)
 
-    return index_map("gather_scores", element, ids.shape, dtypes.F32, scores, indices=[ids])
+    def scattered(at: Sequence[Value], g: Operand, ids: Operand) -> Value:
+        total = lang.Var(lang.const(0.0, F32.vector(at[1].lanes)))
+        with lang.loop(ids.shape[1]) as slot:
+            total.value += lang.select(lang.index(ids[at[0], slot]).eq(at[1]), g[at[0], slot], 0.0)
+        return total.value
+
+    def backwards(g: Tensor) -> Tensor:
+        return index_map("gather_scores_back", scattered, scores.shape, dtypes.F32, g, indices=[ids])
+
+    result = index_map("gather_scores", element, ids.shape, dtypes.F32, scores, indices=[ids])
+    return with_gradient("gather_scores", result, (scores, backwards), (ids, None))
 
 
 def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
@@ -33,7 +44,12 @@ def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
         return element
 
     shape = results.shape[0], results.shape[2]
-    return index_map("weighted_sum", row, shape, dtypes.F32, results, weights, by_row=True)
+    return with_gradient(
+        "weighted_sum",
+        index_map("weighted_sum", row, shape, dtypes.F32, results, weights, by_row=True),
+        (results, lambda g: g[:, None] * weights[..., None]),
+        (weights, lambda g: sum_rows(results * g[:, None])[..., 0]),
+    )
 
 
 def skip_missing_experts(ids: Tensor, experts: int) -> Tensor:

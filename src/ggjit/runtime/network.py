@@ -38,6 +38,7 @@ class Batch:
     image_rows: Tensor | None = None  # (T,) of IMAGES; 0 for text
     span_ends: Tensor | None = None  # (T,): the last position of each token's span; for text, its own
     grid_positions: Tensor | None = None  # (4, T), for M-RoPE
+    cached: bool = True  # false in training, where sequences are whole, and attention reads the pass's own keys
 
     def paging(self, state: CacheSpec) -> Paging:
         return Paging(self.positions, self.spans.sequences, self.tables[state.pool])

@@ -96,17 +96,17 @@ def convert_files(
     mmproj: Location | Literal[False] | None,
 ) -> list[Path]:
     target, mix = as_path(output), None if quant is None else mix_named(quant)
-    _check_not_source(target, [as_path(each) for each in (source, imatrix) if each is not None])
+    check_not_source(target, [as_path(each) for each in (source, imatrix) if each is not None])
     check_writable(target, overwrite)  # before a download
     if imatrix is not None and mix is None:
         raise ArgumentError("an importance matrix guides quantizing, so --imatrix needs --quant")
     importance = None if imatrix is None else read_importance(imatrix)
     original = _read(source, mix, to_run=False)
-    _check_not_source(target, original.paths)
+    check_not_source(target, original.paths)
     files = {target: (original, _quantized(original, mix, importance) if mix else original)}
     if mmproj is not False and (tower := _tower_to_write(original, mmproj)):
-        _check_not_source(beside := mmproj_path(target), [*original.paths, *tower.paths])
-        _check_not_source(target, tower.paths)
+        check_not_source(beside := mmproj_path(target), [*original.paths, *tower.paths])
+        check_not_source(target, tower.paths)
         check_writable(beside, overwrite)
         name = {key: value for key, value in original.metadata.items() if key == "general.name"}  # which pairs the two
         metadata = {key: value for key, value in tower.metadata.items() if key != "general.file_type"} | name
@@ -145,7 +145,7 @@ def _write(target: Path, original: ModelFile, model: ModelFile, overwrite: bool)
     write_gguf(target, model.tensors, metadata, content, progress=True, overwrite=overwrite)
 
 
-def _check_not_source(target: Path, sources: Iterable[Path]) -> None:
+def check_not_source(target: Path, sources: Iterable[Path]) -> None:
     """Refuse to write over a source under any of its names, or to add a file that its checkpoint would then read."""
     real = Path(os.path.realpath(target))
     for source in sources:

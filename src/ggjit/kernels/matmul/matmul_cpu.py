@@ -14,7 +14,7 @@ from ggjit.kernels.core.grid import count, task_at
 from ggjit.kernels.core.operands import Operand, Row, View
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul.activations import CHUNK
-from ggjit.kernels.matmul.panels import PANEL, Panels, panels_of
+from ggjit.kernels.matmul.panels import PANEL, panels_of
 from ggjit.lang import F32, U32, Index, Value
 
 # `Dense` sums this many columns at a time: not a power of two, so that copied rows fall in different cache sets.
@@ -135,13 +135,13 @@ def _dots(
     return dict(zip(pairs, totals if whole is size else accumulate(totals, whole, size, 1), strict=True))
 
 
-def outer(output: Source, epilogue: Source, weights: Source, inputs: Source) -> None:
+def outer(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:
     """`Dense` for weights stored as (..., K, M). A vector's lanes run along M, so nothing has to be transposed."""
     out, w, x, caps = View(output, writable=True), Operand(weights), Operand(inputs), lang.capabilities()
-    panels, (depth, rows) = Panels(out, w, x, OUTER_TOKENS), w.shape[-2:]
+    panels, (depth, rows) = panels_of(out, w, x, plan, OUTER_TOKENS), w.shape[-2:]
     *at, row_group = task_at((*panels.grid, lang.ceil_div(rows, OUTER_ROWS)))
     panel, first = panels[at], row_group * OUTER_ROWS
-    columns = lang.minimum(rows - first, OUTER_ROWS)
+    columns, depth = lang.minimum(rows - first, OUTER_ROWS), lang.select(panel.live & (panel.width > 0), depth, 0)
     strip = caps.lanes * caps.registers // 8  # a tile is 6 tokens' strips
     results, copy = lang.array(F32, OUTER_TOKENS * OUTER_ROWS), lang.array(F32, OUTER_DEPTH * OUTER_ROWS)
     zeros, tiled = lang.const(0.0, F32.vector(strip)), panel.width // 6 * 6

@@ -37,7 +37,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class _Joined(Block):
+class JoinedBlock(Block):
     """The blocks of several row groups, as one with all their lanes."""
 
     parts: Sequence[StoredBlock]
@@ -81,8 +81,8 @@ class _Task:
         format, lanes, first = self.p.format, self.tiling.lanes, self._block(0, chunk)
         size, ahead = format.size * self.p.layout.rows, self.tiling.prefetch
         starts = [self._starts[stream * self._joined + i] for i in range(self._joined)]
-        block = _Joined([replace(first, start=start + chunk // self.block_chunks * size) for start in starts])
-        volatile = _Joined([replace(each, buffer=replace(each.buffer, volatile=True)) for each in block.parts])
+        block = JoinedBlock([replace(first, start=start + chunk // self.block_chunks * size) for start in starts])
+        volatile = JoinedBlock([replace(each, buffer=replace(each.buffer, volatile=True)) for each in block.parts])
         # A codebook's indices are computed now, as vectors, and read one by one later. Reading each straight after its
         # vector is stored would stall, and take twice as long.
         points = lang.array(U32, format.block // 4 * lanes)

@@ -1,0 +1,1 @@
+"""Fine-tuning: LoRA adapters, trained on frozen weights through the architectures' own definitions."""
