@@ -1,8 +1,9 @@
+import itertools
 import json
 from functools import partial
 
 import pytest
-from support import scripted, tiny
+from support import scripted, smolvlm, tiny
 from support.serving import serving
 
 import ggjit as gg
@@ -49,6 +50,28 @@ def thinker(tmp_path_factory):
     tiny.write_json(folder / "tokenizer_config.json", settings | {"chat_template": template})
     with gg.load(folder, device="cpu", threads=1) as model, serving(model) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    folder = smolvlm.build(tmp_path_factory.mktemp("smolvlm"))
+    with gg.load(folder, device="cpu", threads=1) as model, serving(model) as server:
+        yield server
+
+
+@pytest.fixture
+def breaking(endless, monkeypatch):
+    """`endless`, whose answers fail after two tokens."""
+
+    def chat(**options):
+        def fail(steps, ids, logits):
+            if next(steps) == 2:
+                raise gg.errors.DeviceError("the device is lost")
+
+        return gg.Model.chat(endless.model, logits_processor=partial(fail, itertools.count()), **options)
+
+    monkeypatch.setattr(endless.model, "chat", chat)
+    return endless
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from support import tiny
 from support.serving import CHAT, HELLO
 
 from ggjit.cli import main
@@ -72,6 +73,19 @@ def test_the_log_has_no_control_codes(endless_folder):
     assert "404" in absent
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_several_models(folder, endless_folder):
+    with started(folder, endless_folder, "-c", "1000", "--models-max", "1") as (_, http):
+        listed = http.get("/api/tags").json()["models"]
+        assert [each["name"] for each in listed] == [folder.name, endless_folder.name]
+        assert listed[0]["size"] == sum(each.nbytes for each in tiny.weights(tiny.VARIANTS["untied"]).values())
+        for name, context in ((folder.name, 256), (str(endless_folder), 1000)):
+            assert http.post("/api/show", json={"model": name}).json()["model_info"]["llama.context_length"] == context
+            assert http.get("/props", params={"model": name}).json()["default_generation_settings"]["n_ctx"] == context
+        assert [each["name"] for each in http.get("/api/ps").json()["models"]] == [endless_folder.name]
+
+
 def refusal(capsys, *arguments):
     with pytest.raises(SystemExit) as ended:
         main(["serve", "absent.gguf", *arguments])
@@ -84,6 +98,20 @@ def test_a_port_in_use_is_found_before_the_model_is_loaded(capsys):
         status, message = refusal(capsys, "--port", str(port))
     assert status == 1
     assert f"port {port}: Address already in use" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["other.gguf"], 1, "absent.gguf' does not exist"),
+        (["absent.gguf"], 2, "two models are named"),
+        (["other.gguf", "-a", "one"], 2, "once for each model"),
+        (["other.gguf", "--lora", "a.gguf"], 2, "every model"),
+    ],
+)
+def test_mistakes_with_several_models(capsys, arguments, status, words):
+    code, message = refusal(capsys, "--port", "0", *arguments)
+    assert (code, words in message) == (status, True)
 
 
 def test_without_the_extra(capsys, monkeypatch):

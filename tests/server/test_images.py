@@ -1,19 +1,9 @@
 """Images through OpenAI's own client. The server takes them only as data."""
 
 import numpy as np
-import pytest
 from PIL import Image
-from support import smolvlm
 from support.serving import CHAT, error_of, serving
 from support.smolvlm import data_url, noise, saved, user
-
-import ggjit as gg
-
-
-@pytest.fixture(scope="module")
-def seeing(tmp_path_factory):
-    with gg.load(smolvlm.build(tmp_path_factory.mktemp("smolvlm")), device="cpu") as model, serving(model) as server:
-        yield server
 
 
 def test_an_answer(seeing):

@@ -63,6 +63,7 @@ def test_a_folders_prompt_and_length(tmp_path):
         ({"input": []}, "at least 1"),
         ({"input": [[5], [5] * 700]}, "input 1 has 700 tokens, but the context holds 640"),
         ({"input": [9999]}, "9999"),
+        ({"input": [[5, 9999]]}, "check_embedding_ctx_length=False"),
         ({"input": "a", "dimensions": 65}, "have 64"),
         ({"input": "a", "encoding_format": "hex"}, "base64"),
     ],

@@ -6,6 +6,7 @@ import time
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import httpx
 import openai
@@ -44,6 +45,12 @@ class Served:
         assert all(event.startswith("data: ") for event in events)
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
+    def named_events(self, path, **body):
+        """The same, in a protocol that names each event and has no [DONE]."""
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.headers["content-type"].startswith("text/event-stream"), response.text
+        return list(read_named_events(response.iter_lines()))
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [each for family in families for each in family.samples if each.name == name]
@@ -51,6 +58,13 @@ class Served:
 
     def wait_for(self, running, waiting=0):
         until(lambda: (self.model.stats().running, self.model.stats().waiting) == (running, waiting))
+
+
+def read_named_events(lines):
+    for name, data, blank in zip(lines, lines, lines, strict=True):
+        event = json.loads(data.removeprefix("data: "))
+        assert (name, blank) == (f"event: {event['type']}", "")
+        yield event
 
 
 @contextmanager
@@ -81,15 +95,18 @@ def until(condition):
         time.sleep(0.005)
 
 
+_adapter = cache(pydantic.TypeAdapter)
+
+
 def strictly(kind, data, extras=()):
-    """`data` as one of OpenAI's types, with nothing coerced and no field that the type lacks but for `extras`."""
+    """`data` as one of a client's types, with nothing coerced and no field that the type lacks but for `extras`."""
 
     def unknown(value):
         if isinstance(value, pydantic.BaseModel):
-            return set(value.model_extra).union(*(unknown(item) for _, item in value))
+            return set(value.model_extra or ()).union(*(unknown(item) for _, item in value))
         return set().union(*map(unknown, value)) if isinstance(value, list) else set()
 
-    parsed = kind.model_validate(data, strict=True)
+    parsed = _adapter(kind).validate_python(data, strict=True)
     assert unknown(parsed) <= set(extras)
     return parsed
 

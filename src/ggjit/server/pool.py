@@ -38,7 +38,7 @@ class Header:
     def of(cls, file: ModelFile) -> Self:
         sizes = [(each.size, each.dtype.nbytes(each.size)) for each in file.tensors.values()]
         scalars = {key: value for key, value in file.metadata.items() if isinstance(value, str | int | float)}
-        modified = max((each.stat().st_mtime for each in file.paths), default=0)
+        modified = max((each.stat().st_mtime for each in file.paths), default=time.time())
         return cls(scalars, sum(size for size, _ in sizes), sum(nbytes for _, nbytes in sizes), modified, file.mmproj)
 
 

@@ -8,6 +8,7 @@ import time
 from gguf import LlamaFileType
 from pydantic import AliasChoices, Field
 
+from ggjit.engine.infill import prepare_infill
 from ggjit.errors import Error
 from ggjit.server.adapters import adapter_names
 from ggjit.server.catalog import timestamp
@@ -70,7 +71,7 @@ async def show(ctx: RequestContext, request: Named) -> Answer:
         # Clients size their prompts by this key, so it has the context that the model is served with.
         key = f"{header.metadata['general.architecture']}.context_length"
         context = model.context if model else min(served.context or math.inf, header.metadata.get(key, 0))
-        info = {name: x for name, x in header.metadata.items() if not name.startswith("tokenizer.") and x == x}
+        info = {name: x for name, x in header.metadata.items() if not name.startswith("tokenizer.") and _is_json(x)}
         return {
             "modified_at": timestamp(header.modified),
             "template": header.metadata.get("tokenizer.chat_template", ""),
@@ -80,6 +81,10 @@ async def show(ctx: RequestContext, request: Named) -> Answer:
         }
 
     return answer
+
+
+def _is_json(value: object) -> bool:
+    return not isinstance(value, float) or math.isfinite(value)
 
 
 def _entry(name: str, header: Header) -> Json:
@@ -105,15 +110,17 @@ def _capabilities(served: ServedModel, pooled: bool) -> list[str]:
     own, template = header.metadata["general.architecture"], str(header.metadata.get("tokenizer.chat_template", ""))
     if header.metadata.get(f"{own}.pooling_type") or header.metadata.get(f"{own}.attention.causal") is False:
         return ["embedding"]
-    vision = False
+    vision, insert = False, any(f"tokenizer.ggml.{name}_token_id" in header.metadata for name in ("fim_pre", "prefix"))
     with contextlib.suppress(Error):
         vision = model.takes_images if model else bool(header.mmproj and header.mmproj())
+    with contextlib.suppress(Error):
+        insert = bool(prepare_infill(model.tokenizer, model.metadata, "", "")) if model else insert
     found = {
         "completion": True,
         "tools": True,  # whatever the template
         "thinking": "<|channel|>" in template or any(closing in template for _, closing in REASONING_TAGS),
         "vision": vision,
-        "insert": any(f"tokenizer.ggml.{name}_token_id" in header.metadata for name in ("fim_pre", "prefix")),
+        "insert": insert,
         "embedding": pooled,
     }
     return [name for name, has in found.items() if has]

@@ -16,7 +16,7 @@ from ggjit.server.exchange import Answer, Events, Json, last_event
 from ggjit.server.generation import logprob_entries
 from ggjit.server.limits import MAX_MEDIA_BODY, too_large
 from ggjit.server.protocols.response_store import ResponseStore
-from ggjit.server.protocols.responses_input import Item, ResponsesRequest
+from ggjit.server.protocols.responses_input import Functions, Item, ResponsesRequest
 from ggjit.server.schemas import Body
 from ggjit.server.service import RequestContext
 from ggjit.server.wire import encoded
@@ -45,7 +45,8 @@ async def delete(store: ResponseStore, ctx: RequestContext, request: StoredRespo
 async def respond(store: ResponseStore, ctx: RequestContext, request: ResponsesRequest) -> Answer:
     ctx.admit(1)
     items = await ctx.work(lambda: _whole_input(store, ctx, request))
-    chat = await with_readable_results(ctx, await ctx.work(lambda: request.chat(items)))
+    functions = await ctx.work(lambda: request.functions(items))
+    chat = await with_readable_results(ctx, await ctx.work(lambda: request.chat(items, functions)))
     await open_chat(ctx, chat)
     response = request.model_dump(include=_REPEATED, exclude_none=True, by_alias=True) | {
         "id": f"resp_{secrets.token_hex(16)}",
@@ -64,7 +65,7 @@ async def respond(store: ResponseStore, ctx: RequestContext, request: ResponsesR
     async def events() -> Events:
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
-        output = _Output(ctx, request, response["id"])
+        output = _Output(ctx, functions, response["id"])
         async with aclosing(reply(ctx)) as pieces:
             async for piece in pieces:
                 for event in output.add_call(piece) if isinstance(piece, ToolCall) else output.add_text(piece):
@@ -111,8 +112,8 @@ def _whole_input(store: ResponseStore, ctx: RequestContext, request: ResponsesRe
 class _Output:
     """Builds a response's items, and yields the events that say so. An item's id holds its response's."""
 
-    def __init__(self, ctx: RequestContext, request: ResponsesRequest, response_id: str) -> None:
-        self._tokenizer, self._tools, self._digits = ctx.model.tokenizer, request.functions(), response_id[5:]
+    def __init__(self, ctx: RequestContext, functions: Functions, response_id: str) -> None:
+        self._tokenizer, self._tools, self._digits = ctx.model.tokenizer, functions, response_id[5:]
         self.items: list[Json] = []
         self._part: Json | None = None  # the one that is being written
 

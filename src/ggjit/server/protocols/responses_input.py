@@ -26,6 +26,7 @@ Parts = Annotated[Items[Json], BeforeValidator(text_parts)]  # a chat checks the
 _REQUIRED = {
     "message": ("role", "content"),
     "reasoning": (),
+    "additional_tools": ("tools",),
     "item_reference": ("id",),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("call_id", "output"),
@@ -33,28 +34,6 @@ _REQUIRED = {
     "custom_tool_call_output": ("call_id", "output"),
 }
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class Item(Schema):
-    type: str = "message"
-    id: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Parts | None = None
-    summary: Parts = []
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    arguments: str | None = None
-    input: str | None = None
-    output: Parts | None = None
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if self.type not in _REQUIRED:
-            raise unsupported(f"items of type {self.type!r:.40}", "input")
-        if missing := [name for name in _REQUIRED[self.type] if getattr(self, name) is None]:
-            raise ValueError(f"has no {missing[0]}")
-        return self
 
 
 class Tool(Schema):
@@ -70,12 +49,38 @@ class Tool(Schema):
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
-        if self.type.startswith("web_search"):  # Codex offers it to every model; ours is not told of it
+        if self.type.startswith(("web_search", "tool_search")):  # Codex offers them unasked; the model is not told
             return self
         if self.type not in ("function", "custom", "namespace"):
             raise unsupported(f"the built-in tool {self.type!r:.40}, only functions and custom tools", "tools")
         if not self.name:
             raise ValueError("has no name")
+        return self
+
+
+Functions = dict[str, tuple[str | None, Tool]]  # each with its namespace, under the name that the model sees
+
+
+class Item(Schema):
+    type: str = "message"
+    id: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Parts | None = None
+    summary: Parts = []
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | None = None
+    input: str | None = None
+    output: Parts | None = None
+    tools: Items[Tool] | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.type not in _REQUIRED:
+            raise unsupported(f"items of type {self.type!r:.40}", "input")
+        if missing := [name for name in _REQUIRED[self.type] if getattr(self, name) is None]:
+            raise ValueError(f"has no {missing[0]}")
         return self
 
 
@@ -147,16 +152,15 @@ class ResponsesRequest(SamplingFields, Body):
                 raise unsupported(f"{name} in a response", name)
         return self
 
-    def functions(self) -> dict[str, tuple[str | None, Tool]]:
-        """Each tool with its namespace, under the name that the model sees."""
-        found = [(None, each) for each in self.tools if each.type in ("function", "custom")]
-        within = [(each.name, tool) for each in self.tools if each.type == "namespace" for tool in each.tools or ()]
-        named = {_joined(space, tool.name): (space, tool) for space, tool in (*found, *within)}
-        if len(named) < len(found) + len(within):
-            raise ApiError(400, "two tools have the same name", "tools")
+    def functions(self, items: Sequence[Item]) -> Functions:
+        """The request's tools and those that items add. Of two with one name, the later counts."""
+        named = Functions()
+        for each in (*self.tools, *(tool for item in items for tool in item.tools or ())):
+            space, tools = (each.name, each.tools or []) if each.type == "namespace" else (None, [each])
+            named |= {_joined(space, x.name): (space, x) for x in tools if x.type in ("function", "custom")}
         return named
 
-    def chat(self, items: Sequence[Item]) -> ChatRequest:
+    def chat(self, items: Sequence[Item], functions: Functions) -> ChatRequest:
         """`items` is the whole input, with that of earlier responses."""
         if not items:
             raise ApiError(400, "input is missing or empty", "input")
@@ -169,7 +173,7 @@ class ResponsesRequest(SamplingFields, Body):
             add_generation_prompt=True,  # this protocol has no prefill
             max_tokens=self.max_output_tokens,
             seed=self.seed,
-            tools=[_function(name, tool) for name, (_, tool) in self.functions().items()],
+            tools=[_function(name, tool) for name, (_, tool) in functions.items()],
             tool_choice=_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             response_format={"type": self.text.format.type, "schema": self.text.format.value},
@@ -181,7 +185,7 @@ class ResponsesRequest(SamplingFields, Body):
 
 
 def _joined(namespace: str | None, name: str | None) -> str:
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name or ""
+    return f"{namespace.removesuffix('__')}__{name}" if namespace and namespace != "functions" else name or ""
 
 
 def _function(name: str, tool: Tool) -> Json:
@@ -204,7 +208,7 @@ def _choice(choice: ToolChoice) -> Json | str:
 def _messages(items: Sequence[Item]) -> Iterator[Json]:
     """An assistant's turn is several items: its reasoning, its words and each of its calls."""
     turn = Json()
-    for item in items:
+    for item in (each for each in items if each.type != "additional_tools"):
         own = item.type in ("reasoning", "function_call", "custom_tool_call") or item.role == "assistant"
         if turn and (not own or (item.type in ("reasoning", "message") and "content" in turn)):
             yield {"role": "assistant"} | turn
