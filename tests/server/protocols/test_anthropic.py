@@ -188,5 +188,8 @@ def test_the_key_and_the_models(endless):
     with serving(endless.model, api_key="secret") as server:
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             client(server).models.list()
-        (card,) = client(server, "secret").models.list(extra_headers={"Authorization": "Bearer stale"})
+        (card,) = client(server, "secret").models.list()
+        assert server.http.get(
+            "/v1/models", headers={"Authorization": "Bearer stale", "X-Api-Key": "secret"}
+        ).is_success
     assert (card.id, card.type, card.max_input_tokens) == ("tiny", "model", endless.model.context)
