@@ -9,7 +9,7 @@ from ggjit.weights.downloads import local_models
 
 
 def list(as_json: Json = False) -> None:
-    """List the models in the hub's cache and in Ollama's store, by names that load them."""
+    """List the models in the hub's cache and Ollama's store. Each name loads its model."""
     models = local_models()
     if as_json:
         print_json([asdict(each) for each in models])

@@ -13,5 +13,5 @@ def pull(
     model: Annotated[str, Argument(metavar="MODEL", help="owner/name[@revision][:Q4_0], or its address on the hub.")],
     no_mmproj: Annotated[bool, option("--no-mmproj", "Leave a GGUF model's image encoder out.")] = False,
 ) -> None:
-    """Download or update a model from the Hugging Face hub, so that it loads offline, and print its path."""
+    """Download or update a model, and print its path. It then loads offline."""
     print(printable(str(downloads.pull(model, not no_mmproj))))

@@ -34,7 +34,7 @@ class TextGeneration(ABC):
     _engine: Engine
     _inputs: InputProcessor
     adapters: LoadedAdapters
-    metadata: Mapping[str, Any]
+    metadata: dict[str, Any]
 
     @abstractmethod
     def _require_decoder(self) -> None: ...

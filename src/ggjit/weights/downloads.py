@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -175,7 +175,7 @@ def _files_to_remove(model: HubModel, revision: CachedRevisionInfo) -> list[Cach
     return [files[name] for name in names]
 
 
-def _absent(source: str, model: HubModel, repo: CachedRepoInfo | None, faults: list[Exception]) -> Error:
+def _absent(source: str, model: HubModel, repo: CachedRepoInfo | None, faults: Iterable[Exception]) -> Error:
     if find_model(source.strip()):
         return ArgumentError(f"{quoted(source)} is in Ollama's store, so `ollama rm` removes it")
     folder = f"models--{model.repo.replace('/', '--')}"
