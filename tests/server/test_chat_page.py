@@ -5,7 +5,8 @@ import io
 import json
 import re
 import shutil
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 
 import pytest
 from PIL import Image
@@ -14,6 +15,8 @@ from support import devices, scripted, smolvlm
 from support.serving import serving
 
 import ggjit as gg
+from ggjit.server.pool import ModelPool, ServedModel
+from ggjit.weights.convert import open_model
 
 pytestmark = pytest.mark.xdist_group("server")
 
@@ -213,6 +216,16 @@ def test_full_storage(page, brief):
     shows(page, "Hello", "Fine.")
 
 
+def test_forbidden_storage(page, brief):
+    page.add_init_script("""for (const name of ["indexedDB", "localStorage", "sessionStorage"])
+        Object.defineProperty(window, name, {get() { throw new DOMException("", "SecurityError"); }});""")
+    page.goto(brief.url)
+    configure(page, system="Be brief.")
+    assert contents(send(page, "Hello")) == ["Be brief.", "Hello"]
+    shows(page, "Hello", "Fine.")
+    expect(page.get_by_role("alert")).to_contain_text(["does not let this page save", "did not save that setting"])
+
+
 def test_markdown(page, brief):
     code = "if a < b:\n    print('<b>')"
     text = f"""# Title
@@ -251,6 +264,9 @@ def test_markdown(page, brief):
     field(page).press("ControlOrMeta+v")
     expect(field(page)).to_have_value(text)
     assert answer.text_content() == text
+    page.unroute("**/markdown")
+    configure(page)  # as after entering a key
+    expect(answer.get_by_role("table")).to_be_visible()
 
 
 def test_reasoning_is_folded(page, thinker, dictate):
@@ -435,15 +451,22 @@ def test_a_phone(browser, brief):
         expect(page.get_by_role("table")).to_be_visible()
 
 
-def test_the_model_picker(page, brief):
-    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "one"}, {"id": "two"}]}))
-    page.goto(brief.url)
-    page.get_by_label("Model", exact=True).select_option("two")
-    page.reload()
-    expect(page).to_have_title("two · ggjit")
-    assert send(page, "Hello")["model"] == "two"
-    expect(page.locator(".stats")).to_contain_text("two · ")
-    expect(button(page, "Attach images")).to_be_hidden()
+def test_the_model_picker(page, tmp_path):
+    folders = {name: scripted.build(tmp_path / name, name) for name in ("one", "two")}
+    load = partial(gg.load, device="cpu", threads=1)
+    models = [ServedModel(name, partial(open_model, path), partial(load, path)) for name, path in folders.items()]
+    with closing(ModelPool(models)) as pool, serving(pool) as server:
+        page.goto(server.url)
+        expect(page).to_have_title("one · ggjit")
+        send(page, "Who?")
+        page.get_by_label("Model", exact=True).select_option("two")
+        shows(page, "Who?", "one")
+        page.reload()
+        expect(page).to_have_title("two · ggjit")
+        button(page, "Regenerate").click()
+        shows(page, "Who?", "two")
+        expect(page.locator(".stats")).to_contain_text("two · ")
+        expect(button(page, "Attach images")).to_be_hidden()
 
 
 def test_images(page, tmp_path):

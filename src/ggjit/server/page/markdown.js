@@ -34,31 +34,46 @@ function build(node) {
 
 // Returns a function that shows a growing text in `container`. What the server has not parsed is shown plain.
 export function markdownView(container) {
-  let [wanted, busy, parsed] = ["", false, { text: "", tree: [] }];
+  let parsed = { text: "", tree: [] };
+  let [wanted, tried] = ["", ""];
+  let [isBusy, isTooLarge] = [false, false];
 
   function draw(plain) {
     patch(container, [...parsed.tree.map(build), plain && element("p", { className: "plain" }, plain)]);
   }
 
+  async function parse(text) {
+    try {
+      const { tree } = await fetchJson("markdown", { json: { text }, signal: AbortSignal.timeout(PATIENCE_MS) });
+      parsed = { text, tree };
+    } catch ({ status }) {
+      isTooLarge = status === 413;
+      addEventListener("connected", tryAgain, { once: true });
+    }
+  }
+
   async function catchUp() {
-    busy = true;
-    for (let text; text !== wanted;) {
-      text = wanted;
-      const began = performance.now();
-      const options = { json: { text }, signal: AbortSignal.timeout(PATIENCE_MS) };
-      const { tree } = await fetchJson("markdown", options).catch(() => ({}));
-      const rest = tree ? Math.min(REST * (performance.now() - began), LONGEST_REST_MS) : LONGEST_REST_MS;
-      if (tree) parsed = { text, tree };
+    if (isBusy) return;
+    isBusy = true;
+    while (tried !== wanted) {
+      const [text, began] = [(tried = wanted), performance.now()];
+      if (!isTooLarge) await parse(text);
+      const rest = Math.min(REST * (performance.now() - began), LONGEST_REST_MS);
       draw(text.slice(parsed.text.length));
       await new Promise((resolve) => setTimeout(resolve, rest));
     }
-    busy = false;
+    isBusy = false;
+  }
+
+  function tryAgain() {
+    tried = parsed.text;
+    catchUp();
   }
 
   return (text) => {
     if (text === wanted) return;
     wanted = text;
     if (!parsed.text) draw(text);
-    if (!busy) catchUp();
+    catchUp();
   };
 }

@@ -34,6 +34,7 @@ export async function loadModels({ quiet = false } = {}) {
     const ids = (await fetchJson("v1/models")).data.map(({ id }) => id);
     needsKey = picker.hidden = false;
     dismiss("server");
+    dispatchEvent(new Event("connected"));
     patch(
       picker,
       ids.map((id) => new Option(id, id)),
