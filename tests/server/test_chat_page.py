@@ -451,6 +451,8 @@ def test_a_phone(browser, brief):
         expect(page.get_by_role("table")).to_be_visible()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_model_picker(page, tmp_path):
     folders = {name: scripted.build(tmp_path / name, name) for name in ("one", "two")}
     load = partial(gg.load, device="cpu", threads=1)
@@ -469,6 +471,8 @@ def test_the_model_picker(page, tmp_path):
         expect(button(page, "Attach images")).to_be_hidden()
 
 
+@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_images(page, tmp_path):
     small, large = (smolvlm.saved(smolvlm.noise(*size)) for size in [(30, 30), (3000, 300)])
     give = """(field, [how, bytes]) => {
