@@ -57,7 +57,7 @@ def prepare(model: str, quants: Sequence[str], folder: Path = FOLDER) -> dict[st
 
 
 def one_format(format: str, folder: Path = FOLDER) -> Path:
-    """Two layers of the 1B shapes, with every matrix in one format. Its blocks are random: not all can be encoded."""
+    """Two layers of the 1B shapes, with every matrix in one format. Its blocks are random."""
     if (path := folder / f"two-layers-{format}.gguf").exists():
         return path
     random, count = np.random.default_rng(0), 256 * synthetic.PERIOD

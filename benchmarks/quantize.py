@@ -2,11 +2,13 @@
 
 Errors are root mean squares, ours over llama.cpp's, for each tensor. Exits with 1 if one is above 1.02, or if a format
 that ggml rounds plainly has other bytes. Our time starts from an empty kernel cache. Both
-sides use every core that the process may: limit those with taskset.
+sides use every core that the process may: limit those with taskset. The codebook formats have a part of their own, with
+measured importances, in which each encoder is timed on one thread.
 """
 
 import argparse
 import ctypes
+import math
 import os
 import subprocess
 import sys
@@ -20,7 +22,10 @@ import numpy as np
 import peer
 
 import ggjit as gg
+from ggjit.calibration.threads import limited
+from ggjit.dtypes.codebooks import CODEBOOKS
 from ggjit.system.machine import usable_cores
+from ggjit.weights.imatrix import read_importance
 
 BOUND = 1.02
 ROUNDED = ("q1_0", "q2_0", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q8_k", "tq1_0", "tq2_0", "mxfp4", "nvfp4")
@@ -57,11 +62,14 @@ def compare(x: np.ndarray, dtype: str, importance: np.ndarray | None) -> tuple[f
     """The ratio of the errors, whether the bytes are equal, and whether we decode ours as ggml does."""
     ours = gg.tensor(x).astype(dtype, importance)
     both = ours.tobytes(), their_bytes(x, dtype, importance)
-    values = [their_values(raw, dtype, x.shape) for raw in both]
-    errors = [
-        np.mean(np.square(each - x, dtype=np.float64) * (1 if importance is None else importance)) for each in values
-    ]
-    return float(np.sqrt(errors[0] / errors[1])), both[0] == both[1], np.array_equal(ours.numpy(), values[0])
+    alike = np.array_equal(ours.numpy(), their_values(both[0], dtype, x.shape))
+    return error_ratio(x, dtype, importance, *both), both[0] == both[1], alike
+
+
+def error_ratio(x: np.ndarray, dtype: str, importance: np.ndarray | None, ours: bytes, theirs: bytes) -> float:
+    misses = (their_values(raw, dtype, x.shape) - x for raw in (ours, theirs))
+    sums = [np.sum(np.square(each, dtype=np.float64) * (1 if importance is None else importance)) for each in misses]
+    return math.sqrt(sums[0] / sums[1])
 
 
 def errors(source: Path, rows: int) -> bool:
@@ -81,6 +89,59 @@ def errors(source: Path, rows: int) -> bool:
         counts = [f"{each.sum():.0f} of {len(each)}" for each in (same, alike)]
         cells = [dtype, "yes" if weighted else "no", f"{np.median(ratios):.3f}", f"{ratios.max():.3f}", *counts]
         print(f"| {' | '.join(cells)} |", flush=True)
+    return good
+
+
+def codebooks(source: Path, scratch: Path) -> bool:
+    """Seconds include our compiling and llama.cpp's building of its tables. The time for a weight leaves those out."""
+    text = Path(__file__).parents[1] / "docs" / "architecture.md"
+    tensors, matrices = gg.GGUF(source).tensors, []
+    for name, importance in read_importance(gg.imatrix(source, scratch / "imatrix", text, chunks=4)).entries.items():
+        x = (
+            tensors[name].numpy().reshape(-1, math.lcm(importance.size, 256))
+        )  # rows are joined until blocks divide them
+        matrices.append((x[:: len(x) // 8][:8].astype(np.float32), np.resize(importance, x.shape[1])))
+    count, good = sum(x.size for x, _ in matrices), True
+
+    def ours(x: np.ndarray, dtype: str, importance: np.ndarray | None) -> bytes:
+        return gg.tensor(x).astype(dtype, importance).tobytes()
+
+    print(f"\n{count:,} weights of {len(matrices)} matrices\n")
+    titles = (
+        "Type",
+        "Importance",
+        "Median ratio",
+        "Worst ratio",
+        "ggjit, s",
+        "llama.cpp, s",
+        "ggjit, ns",
+        "llama.cpp, ns",
+    )
+    print(f"| {' | '.join(titles)} |\n" + "| --- " * len(titles) + "|")
+    for dtype in (each.name for each in CODEBOOKS):
+        ggml.call("quantize_free")
+        for weighted in (True, False):
+            cases = [(x, dtype, importance if weighted else None) for x, importance in matrices]
+            raws, whole, warm = [], [], []
+            for encode in (ours, their_bytes):
+                start = time.process_time()
+                for case in cases[:8]:  # of each shape
+                    encode(*case)
+                middle = time.process_time()
+                raws.append([encode(*case) for case in cases])
+                whole.append(f"{time.process_time() - start:.2f}")
+                warm.append(f"{(time.process_time() - middle) / count * 1e9:.0f}")
+            ratios = [error_ratio(*case, *both) for case, *both in zip(cases, *raws, strict=True)]
+            good &= max(ratios) <= BOUND
+            cells = [
+                dtype,
+                "yes" if weighted else "no",
+                f"{np.median(ratios):.3f}",
+                f"{max(ratios):.3f}",
+                *whole,
+                *warm,
+            ]
+            print(f"| {' | '.join(cells)} |", flush=True)
     return good
 
 
@@ -120,7 +181,7 @@ def times(source: Path, mixes: list[str], scratch: Path, rounds: int) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=("errors", "times"), help="both by default")
+    parser.add_argument("part", nargs="?", choices=("errors", "codebooks", "times"), help="all by default")
     parser.add_argument("--model", choices=files.TITLES, default="smollm2", help="the model that is timed")
     parser.add_argument("--file", type=Path, help="an f16 GGUF file to use instead of making one")
     parser.add_argument("--mixes", nargs="+", default=MIXES)
@@ -132,9 +193,15 @@ def main() -> int:
     def source(model: str) -> Path:
         return options.file or files.prepare(model, ["f16"])["f16"]
 
-    good = options.part == "times" or errors(source("smollm2"), options.rows)
-    if options.part != "errors":
-        with tempfile.TemporaryDirectory() as scratch:
+    good = True
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["GGJIT_CACHE_DIR"] = scratch
+        if options.part in (None, "errors"):
+            good &= errors(source("smollm2"), options.rows)
+        if options.part in (None, "codebooks"):
+            with limited(1):
+                good &= codebooks(source("smollm2"), Path(scratch))
+        if options.part in (None, "times"):
             times(source(options.model), options.mixes, Path(scratch), options.rounds)
     return not good
 

@@ -40,6 +40,7 @@ def test_only_ops_and_the_documented_names_are_public():
     assert {name for name in others if not name.endswith("Error")} == {
         *("GGUF", "BatchWorker", "Completion", "Model", "Stream", "Tokenizer"),
         *("devices", "dim", "kernel", "load", "save_gguf", "serve_app"),
+        "imatrix",
     }
     assert not any(hasattr(gg, name) for name in ("from_mapping", "copies", "lazy_ops", "apply", "a.b"))
 

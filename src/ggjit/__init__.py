@@ -35,19 +35,25 @@ from ggjit.text import Tokenizer as Tokenizer
 
 if TYPE_CHECKING:
     from ggjit import kernel as kernel
+    from ggjit.calibration.imatrix import imatrix as imatrix
     from ggjit.distributed.replicas import BatchWorker as BatchWorker
     from ggjit.distributed.replicas import serve_app as serve_app
     from ggjit.ops import *  # noqa: F403
 else:  # these are imported on first use, since running a model needs few of them
     _IMPORTED = [name for name, value in globals().copy().items() if callable(value) and name[0] != "_"]
+    _MODULES = {
+        "BatchWorker": "ggjit.distributed.replicas",
+        "imatrix": "ggjit.calibration.imatrix",
+        "serve_app": "ggjit.distributed.replicas",
+    }
 
     def __getattr__(name):
         if name == "__all__":
-            value = sorted({*_IMPORTED, "kernel", "BatchWorker", "serve_app", *ops.__all__})
+            value = sorted({*_IMPORTED, "kernel", *_MODULES, *ops.__all__})
         elif name == "kernel":
             value = importlib.import_module("ggjit.kernel")
-        elif name in ("BatchWorker", "serve_app"):
-            value = getattr(importlib.import_module("ggjit.distributed.replicas"), name)
+        elif name in _MODULES:
+            value = getattr(importlib.import_module(_MODULES[name]), name)
         elif (
             not name.isidentifier()
             or name[0] == "_"

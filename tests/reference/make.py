@@ -2,7 +2,7 @@
 
 Run by hand, with torch, transformers, llama-cpp-python, Pillow and ggjit installed:
 
-    python tests/reference/make.py [tiny] [smollm2] [gpt2] [minilm] [types] [mixes] [resnet] [encoders]
+    python tests/reference/make.py [tiny] [smollm2] [gpt2] [minilm] [types] [mixes] [resnet] [encoders] [imatrix]
 
 tiny.npz      see `support.tiny.reference`
 smollm2.npz   "text" and its "ids"; "logits" at every position for the token ids in "columns"; "argmax", "logsumexp"
@@ -15,11 +15,13 @@ mixes.npz     "<model>" of `support.mixes`: each tensor's type by mix, and by wh
               empty where llama.cpp refuses
 encoders.npz  "<type>": digests of ggml's bytes for `support.encoders.exacting`, and of the values that it reads back;
               "<type>.<weighted>": its error on each of `support.encoders.distributions`
+imatrix.npz   "<variant>/<tensor>": the sums and counts that llama-imatrix, which must be on the PATH, writes
 resnet.npz    the "logits" for the picture that examples/resnet.py draws
 """
 
 import ctypes
 import runpy
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -193,6 +195,21 @@ def make_encoders(_):
     return stored
 
 
+def make_imatrix(scratch):
+    from support import imatrices
+
+    from ggjit.gguf import GGUF
+
+    stored = {}
+    for name in imatrices.VARIANTS:
+        (model, text), output = imatrices.build(scratch / name, name), scratch / f"{name}.gguf"
+        options = f"-c {imatrices.CONTEXT} -t 1 -fa off -ctk f32 -ctv f32 --no-ppl --process-output".split()
+        subprocess.run(["llama-imatrix", "-m", model, "-f", text, "-o", output, *options], check=True)
+        tensors = GGUF(output).tensors
+        stored |= {f"{name}/{key}": x.numpy() for key, x in tensors.items() if key.endswith(("in_sum2", "counts"))}
+    return stored
+
+
 def make_resnet(scratch):
     import torch
     from transformers import ConvNextImageProcessorPil, ResNetForImageClassification
@@ -215,6 +232,7 @@ if __name__ == "__main__":
         "mixes": make_mixes,
         "resnet": make_resnet,
         "encoders": make_encoders,
+        "imatrix": make_imatrix,
     }
     for part in sys.argv[1:] or makers:
         with tempfile.TemporaryDirectory() as folder:

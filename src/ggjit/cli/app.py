@@ -26,6 +26,7 @@ COMMANDS = (
     "list",
     "rm",
     "convert",
+    "imatrix",
     "finetune",
     "inspect",
     "tokenize",
