@@ -15,6 +15,7 @@ from ggjit.weights import ollama_store
 from ggjit.weights.convert import convert, open_model
 
 SHARDS = [f"Q6_K/m-Q6_K-0000{number}-of-00002.gguf" for number in (1, 2)]
+COPY = shutil.copyfile  # Wine 8 lacks the call that copytree would make
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +94,7 @@ def test_pull_fetches_the_shards_and_the_encoder_and_nothing_else(ggjit, hub, pu
 
 
 def test_a_checkpoint_and_a_gguf_file_of_one_repository(ggjit, hub, vision, publish, listed):
-    shutil.copytree(vision.with_name("checkpoint"), hub.folder, dirs_exist_ok=True)
+    shutil.copytree(vision.with_name("checkpoint"), hub.folder, copy_function=COPY, dirs_exist_ok=True)
     publish("m-Q8_0.gguf")
     hub.add("onnx/model.onnx")
     assert ggjit("pull", "owner/name").code == 0
@@ -159,7 +160,7 @@ def test_list_has_what_other_programs_downloaded_and_only_what_loads(ggjit, hub,
     for name in ("m-Q4_0.gguf", SHARDS[0]):
         hf_hub_download("some/name", name)
     hub.commit("d")
-    shutil.copytree(folder, hub.folder)
+    shutil.copytree(folder, hub.folder, copy_function=COPY)
     snapshot_download("owner/checkpoint")
     hf_hub_download("owner/settings", "config.json")
     tags = ["plain.gguf", "Q4_0", "Q6_K", "UD-Q4_0"]
