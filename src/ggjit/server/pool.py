@@ -5,6 +5,7 @@ import contextlib
 import gc
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
@@ -31,15 +32,20 @@ class Header:
     metadata: dict[str, Any]
     parameters: int = 0
     nbytes: int = 0  # of the weights
+    main_type: str = ""  # that most of them have
     modified: float = 0
     mmproj: Callable[[], object] | None = None
 
     @classmethod
     def of(cls, file: ModelFile) -> Self:
-        sizes = [(each.size, each.dtype.nbytes(each.size)) for each in file.tensors.values()]
+        parameters, nbytes = 0, Counter[str]()
+        for each in file.tensors.values():
+            parameters += each.size
+            nbytes[each.dtype.name] += each.dtype.nbytes(each.size)
         scalars = {key: value for key, value in file.metadata.items() if isinstance(value, str | int | float)}
         modified = max((each.stat().st_mtime for each in file.paths), default=time.time())
-        return cls(scalars, sum(size for size, _ in sizes), sum(nbytes for _, nbytes in sizes), modified, file.mmproj)
+        main_type = max(nbytes, key=nbytes.__getitem__, default="")
+        return cls(scalars, parameters, nbytes.total(), main_type, modified, file.mmproj)
 
 
 @dataclass(eq=False)

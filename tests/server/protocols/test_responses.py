@@ -11,6 +11,7 @@ from support.calling import ARGUMENTS, AS_PROMPTED, CALL, REPLY, SCHEMA
 from support.serving import error_of, read_named_events, serving, strictly
 from support.smolvlm import data_url, noise, saved, user
 
+import ggjit as gg
 from ggjit.server import exchange
 from ggjit.server.protocols import response_store
 
@@ -97,6 +98,15 @@ def test_what_codex_sends(thinker, dictate):
     assert "web_search" not in prompts[0]
     for words in (":A\n\nB<|im_end|>", 'files__patch({"input": "a\\nb"})', f"{call.call_id}:[An image is left out"):
         assert words in prompts[1]
+
+
+def test_reasoning_goes_back_to_the_template(endless_folder):
+    template = "{% for m in messages %}{{ m.reasoning_content }}|{{ m.content }};{% endfor %}"
+    thought = {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]}
+    said = [{"role": "user", "content": "A"}, thought, thought, {"role": "assistant", "content": "B"}]
+    with gg.load(endless_folder, device="cpu", threads=1, chat_template=template) as model, serving(model) as server:
+        usage = answer(server, input=[*said, said[0]], max_output_tokens=0).usage
+    assert usage.input_tokens == len("|A;HmHm|B;|A;")
 
 
 def test_a_schema_and_a_forced_call(served, endless):

@@ -214,8 +214,7 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
             yield {"role": "assistant"} | turn
             turn = {}
         if item.type == "reasoning":
-            if text := "".join(str(part.get("text", "")) for part in item.content or item.summary):
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + text
+            turn.setdefault("reasoning_details", []).extend(item.content or item.summary)
         elif item.type in ("function_call", "custom_tool_call"):
             arguments = {"input": item.input} if item.type == "custom_tool_call" else item.arguments
             function = {"name": _joined(item.namespace, item.name), "arguments": arguments}
@@ -226,7 +225,7 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
             yield {"role": item.role, "content": _apart(item.content or ())}
         else:
             yield {"role": "tool", "tool_call_id": item.call_id, "content": _apart(item.output or ())}
-    if turn:
+    if turn.keys() - {"reasoning_details"}:
         yield {"role": "assistant"} | turn
 
 
