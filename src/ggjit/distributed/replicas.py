@@ -69,7 +69,8 @@ class BatchWorker:
             row = [{"role": "user", "content": row}]
         elif isinstance(row, list):  # Arrow gives every message the fields that any has
             row = [{k: v for k, v in each.items() if v is not None} if isinstance(each, dict) else each for each in row]
-        return self._model.chat(row, stream=True, **self._options)
+        stream: Stream = self._model.chat(row, stream=True, **self._options)
+        return stream
 
     def _generate(self, rows: list[Any], errors: list[str]) -> dict[str, Any]:
         """Like `generate_many`, but a bad row gets an error of its own and does not fail the others."""

@@ -20,7 +20,7 @@ def timestamp(seconds: float) -> str:
 
 def model_list(pool: ModelPool, anthropic: bool) -> Json:
     """It loads nothing, so a model's sizes are known only while it is loaded."""
-    cards = []
+    cards = list[Json]()
     for served in pool.models:
         meta: Json = {"loaded": bool(model := served.model)}
         if model:

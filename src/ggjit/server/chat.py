@@ -98,7 +98,7 @@ async def with_readable_results(ctx: RequestContext, request: ChatRequest) -> Ch
         return message.role == "tool" and any(part.image_url is not None for part in message.content or ())
 
     def worded(message: Message) -> Message:
-        note = Part(type="text", text="[An image is left out: this model reads only text.]")
+        note = Part(type="text", image_url=None, text="[An image is left out: this model reads only text.]")
         parts = [part if part.image_url is None else note for part in message.content or ()]
         ctx.body_size -= sum(len(part.image_url or b"") for part in message.content or ()) * 4 // 3
         return message.model_copy(update={"content": parts})

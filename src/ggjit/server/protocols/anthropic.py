@@ -211,7 +211,7 @@ async def count_tokens(ctx: RequestContext, request: MessagesRequest) -> Answer:
 async def messages(ctx: RequestContext, request: MessagesRequest) -> Answer:
     chat = await with_readable_results(ctx, await ctx.work(lambda: _chat(request)))
     await open_chat(ctx, chat)
-    message = {
+    message: Json = {
         "id": f"msg_{secrets.token_hex(12)}",
         "type": "message",
         "role": "assistant",

@@ -76,7 +76,7 @@ class _Generation(OllamaRequest):
     takes_images = True
 
     stream: bool = True
-    options: Options = Options()
+    options: Options = Options.checked({})
     format: Annotated[Constraint | None, BeforeValidator(_format)] = None
     think: bool | str | None = None
     logprobs: bool = False

@@ -101,7 +101,7 @@ def _details(header: Header) -> Json:
         "family": family,
         "families": [family],
         "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
-        "quantization_level": _FILE_TYPES.get(header.metadata.get("general.file_type"), header.main_type.upper()),
+        "quantization_level": _FILE_TYPES.get(header.metadata.get("general.file_type", -1), header.main_type.upper()),
     }
 
 

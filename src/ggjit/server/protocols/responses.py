@@ -48,7 +48,7 @@ async def respond(store: ResponseStore, ctx: RequestContext, request: ResponsesR
     functions = await ctx.work(lambda: request.functions(items))
     chat = await with_readable_results(ctx, await ctx.work(lambda: request.chat(items, functions)))
     await open_chat(ctx, chat)
-    response = request.model_dump(include=_REPEATED, exclude_none=True, by_alias=True) | {
+    response: Json = request.model_dump(include=_REPEATED, exclude_none=True, by_alias=True) | {
         "id": f"resp_{secrets.token_hex(16)}",
         "object": "response",
         "created_at": int(time.time()),

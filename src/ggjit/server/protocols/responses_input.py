@@ -105,7 +105,7 @@ class Format(Schema):
 
 
 class Text(Schema):
-    format: Format = Format(type="text")
+    format: Format = Format(type="text", schema=None)
 
 
 class Reasoning(Schema):
@@ -214,7 +214,8 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
             yield {"role": "assistant"} | turn
             turn = {}
         if item.type == "reasoning":
-            turn.setdefault("reasoning_details", []).extend(item.content or item.summary)
+            if parts := item.content or item.summary:
+                turn.setdefault("reasoning_details", []).extend(parts)
         elif item.type in ("function_call", "custom_tool_call"):
             arguments = {"input": item.input} if item.type == "custom_tool_call" else item.arguments
             function = {"name": _joined(item.namespace, item.name), "arguments": arguments}
@@ -225,7 +226,7 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
             yield {"role": item.role, "content": _apart(item.content or ())}
         else:
             yield {"role": "tool", "tool_call_id": item.call_id, "content": _apart(item.output or ())}
-    if turn.keys() - {"reasoning_details"}:
+    if turn:
         yield {"role": "assistant"} | turn
 
 
