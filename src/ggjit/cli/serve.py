@@ -73,7 +73,7 @@ def serve(
     loading: ModelOptions,
     options: ServerOptions,
     sampling: SamplingOptions,
-    more: Annotated[list[str] | None, Argument(metavar="[MODEL]...", help="More, each loaded when needed.")] = None,
+    more: Annotated[list[str] | None, Argument(metavar="MORE", help="Other models to serve beside it.")] = None,
     verbose: Annotated[bool, option("--verbose -v", "Log each request on stderr.")] = False,
 ) -> None:
     """Serve OpenAI's, Anthropic's and Ollama's APIs, and a chat page. Sampling flags set the defaults."""
