@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ggjit.errors import ArgumentError, Error
 from ggjit.sampling.constraints import Constraint, lark_of
 from ggjit.sampling.json_schema import schema_text
 from ggjit.text import Tokenizer
+from ggjit.text.replies.family import CallSyntax
 from ggjit.text.replies.grammar import ANY_OBJECT, Grammar
 from ggjit.text.replies.parser import ReplyFormat
 from ggjit.text.replies.tools import JSON_TYPES, Schema, Tools, branches, types_of
@@ -80,7 +82,7 @@ def _enforceable(name: str, schema: Schema, form: ReplyFormat, tokenizer: Tokeni
 
     def works(candidate: Schema) -> bool:
         try:
-            Constraint("grammar", Grammar(form, schema_text).arguments(name, candidate, True), tokenizer, ())
+            Constraint("grammar", Grammar(form, schema_text).arguments(name, candidate, form.family.calls[0]), tokenizer, ())
         except Error:
             return False
         return True
@@ -125,17 +127,17 @@ class StrictCalls:
         Constraint("regex", "", tokenizer, ())  # a missing llguidance must not be taken for a bad schema
         self.strict, self._form, self._tokenizer = strict, form, tokenizer
         self._tools = tools
-        self._schemas = {name: tools[name] if name in strict else ANY_OBJECT for name in tools}
         self._constraint: Constraint | None = None
-        self._larks: dict[str, str] = {}  # by opener
-        usual = form.family.before + form.family.head
-        for opener in filter(usual.startswith, form.family.openers):  # now, since other requests wait on a sampler
-            self._grammar_after(opener)
+        self._lark = ""  # for the rest of a call; without it, each tool's arguments are constrained on their own
+        if form.family.trigger:  # compiled now, since other requests wait on a sampler
+            schemas = {name: tools[name] if name in strict else ANY_OBJECT for name in tools}
+            with suppress(Error):
+                self._lark = _compiled(lambda it: Grammar(form, schema_text).rest_of_call(it), schemas, form, tokenizer)
 
-    def hold_call(self, opener: str, written: str) -> bool:
-        return bool(lark := self._grammar_after(opener)) and self._constrain(lark, written)
+    def hold_call(self, written: str) -> bool:
+        return bool(self._lark) and self._constrain(self._lark, written)
 
-    def hold_arguments(self, name: str, tagged: bool, written: str) -> bool:
+    def hold_arguments(self, name: str, tagged: CallSyntax | None, written: str) -> bool:
         schema = _enforceable(name, self._tools[name], self._form, self._tokenizer)
         return self._constrain(Grammar(self._form, schema_text).arguments(name, schema, tagged), written)
 
@@ -160,27 +162,12 @@ class StrictCalls:
             self.advance(token)
         return True
 
-    def _grammar_after(self, opener: str) -> str:
-        """The grammar for the rest of a call. If it is empty, each tool's arguments are constrained on their own."""
-        if opener not in self._larks:
-            try:
-                self._larks[opener] = _compiled(
-                    lambda tools: Grammar(self._form, schema_text).rest_of_call(tools, opener),
-                    self._schemas,
-                    self._form,
-                    self._tokenizer,
-                )
-            except Error:
-                self._larks[opener] = ""
-        return self._larks[opener]
-
 
 def _compiled(write: Callable[[Tools], str], tools: Tools, form: ReplyFormat, tokenizer: Tokenizer) -> str:
     """The grammar that `write` makes of `tools`, loosened until it compiles. It stays cached for the sampler."""
 
     def checked(schemas: Tools) -> str:
-        if lark := write(schemas):
-            Constraint("grammar", lark, tokenizer, ())
+        Constraint("grammar", lark := write(schemas), tokenizer, ())
         return lark
 
     try:

@@ -1,67 +1,104 @@
-"""`Family`, the syntax in which one family of models writes tool calls."""
+"""`Family`, the description of how a model writes a reply. The parser and the grammars both work from it.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+Its texts are patterns: literal text, with a control character for each part that varies.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from ggjit.text.replies.reader import Step
-from ggjit.text.replies.reply import CallReader, Reply
-from ggjit.text.replies.tools import to_json
+from ggjit.text.replies.tools import JSON_TYPES, to_json
 
-# How reasoning opens and closes. The first is read from any model, the others where the template has them.
-REASONING_TAGS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<seed:think>", "</seed:think>"),
-    ("<|channel>thought", "<channel|>"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("<|inner_prefix|>", "<|inner_suffix|>"),
-    ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
-)
+NAME, KEY, ID, INDEX, END = SLOTS = "\0", "\1", "\2", "\3", "\4"  # END is the end of the reply
+MARKER = re.compile(r"<[^<>\s\0-\4]+>|\[/?[A-Z_]+\]")
+PIECE = rf'{MARKER.pattern}|</?[^<>\s"=\0-\4]+|\w+|(?s:.)'
+
+Around = tuple[str, str]  # the text before something, and the text after it
+
+
+@lru_cache(1024)
+def pieces(pattern: str) -> tuple[str, ...]:
+    """The markers, words and other characters of a pattern, between which a model may vary the white space."""
+    return tuple(piece for piece in re.findall(PIECE, pattern) if not piece.isspace())
 
 
 @dataclass(frozen=True)
 class ArgumentTags:
-    """An XML-style argument is written: `key`, its name, then `text` and a bare string or `value` and JSON, `end`."""
+    """Arguments that are not one JSON object. Each is `key`, its name, and its value between two texts."""
 
     key: str
-    text: str
-    value: str
-    end: str
-    unclosed: tuple[str, ...] = ()  # ends of a call which, on a new line, also end a value that lacks its `end`
+    texts: tuple[Around, ...]  # around a string that is written bare; none where strings are quoted and escaped
+    values: Mapping[str, Around]  # around a literal, by its JSON type
+    separator: str = ""
+    loose: frozenset[str] = frozenset()  # the types whose literals are not JSON, such as Python's `True`
+    quote: str = ""  # a marker that stands for quotes within a literal, and allows no escapes
+    entities: bool = False  # bare strings have XML's escapes
+    elements: Around | None = None  # around each member of an array or object, where those are tags too
+
+    def around(self, kind: str) -> Around:
+        return self.values.get(kind, self.values["integer"])
+
+    def write(self, key: str, value: Any) -> str:
+        bare = isinstance(value, str) and self.texts
+        opening, closing = self.texts[0] if bare else self.around(JSON_TYPES[type(value)])
+        return self.key + key + opening + (value if bare else to_json(value)) + closing.replace(KEY, key)
 
 
 @dataclass(frozen=True)
-class Family:
-    """One call is written: `head`, the name, `middle`, the arguments, `tail`.
+class CallSyntax:
+    """One call is `head`, the arguments and `tail`. Calls have `between` them, and `before` and `after` them all."""
 
-    Calls are separated by `between`, and all of them stand between `before` and `after`.
-    """
-
-    markers: tuple[str, ...]  # what a vocabulary may have as single tokens
     head: str
-    middle: str
-    tail: str
+    tail: str = ""
     before: str = ""
     between: str | None = "\n"  # None where a reply holds one call
     after: str = ""
     tags: ArgumentTags | None = None  # None where the arguments are a JSON object
-    openers: Mapping[str, CallReader] = field(default_factory=dict)  # what begins a call, and what reads the rest
-    interruptions: tuple[str, ...] = ()  # beginnings of calls that end reasoning which the model has not closed
-    channels: Callable[[Reply, str | None], Step[None]] | None = None  # reads a reply that is a series of messages
+    empty: str = ""  # a whole call with no arguments, where that is not just `head` and `tail`
+    ending: str = ""  # what may stand between `after` and the token that ends the turn
+
+    @property
+    def opener(self) -> str:
+        return pieces(self.before + self.head)[0]
 
     def escape(self, name: str) -> str:
-        return to_json(name)[1:-1] if self.head.endswith('": "') else name
+        return to_json(name)[1:-1] if re.search(rf'[:{{]\s*"{NAME}"', self.head + self.tail) else name
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         """The text of calls, each a name and arguments as a dict or as JSON text."""
-        texts = (self.head + self.escape(name) + self.middle + self._arguments(it) + self.tail for name, it in calls)
+        texts = []
+        for index, (name, given) in enumerate(calls):
+            slots = {ord(NAME): self.escape(name), ord(ID): f"call{index:05}", ord(INDEX): str(index)}
+            if self.tags and isinstance(given, dict):
+                arguments = self.tags.separator.join(self.tags.write(str(key), it) for key, it in given.items())
+            else:
+                arguments = given if isinstance(given, str) else to_json(given)
+            texts.append(self.head.translate(slots) + arguments + self.tail.translate(slots))
         return self.before + ("\n" if self.between is None else self.between).join(texts) + self.after
 
-    def _arguments(self, arguments: Any) -> str:
-        if not (tags := self.tags) or not isinstance(arguments, dict):
-            return arguments if isinstance(arguments, str) else to_json(arguments)
-        return "".join(
-            f"{tags.key}{key}{tags.text + value if isinstance(value, str) else tags.value + to_json(value)}{tags.end}"
-            for key, value in arguments.items()
-        )
+
+@dataclass(frozen=True)
+class Family:
+    calls: tuple[CallSyntax, ...]  # the ways to write calls that a grammar allows, the usual one first
+    variants: tuple[CallSyntax, ...] = ()  # other ways that are read
+    trigger: str = ""  # a marker that always begins the usual calls
+    thought: Around = ("<think>", "</think>")
+    reasons: bool = False  # the template knows of reasoning
+    openings: tuple[str, ...] = ()  # what stands before content
+    closings: tuple[str, ...] = ()  # and after it
+    channels: bool = False  # the reply is a series of messages in gpt-oss's Harmony format
+
+    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
+        return self.calls[0].write(calls)
+
+    @property
+    def call_text(self) -> str:
+        """All the text that calls are made of, in which to look for a vocabulary's special tokens."""
+        texts = []
+        for it in (*self.calls, *self.variants):
+            texts += [it.before, it.head, it.tail, it.between or "", it.after, it.empty, it.ending]
+            if tags := it.tags:
+                texts += [tags.key, tags.separator, tags.quote, *map(KEY.join, (*tags.texts, *tags.values.values()))]
+        return END.join(texts)

@@ -5,16 +5,16 @@ Names and schemas enter them only as JSON: in string literals, and after `%json`
 
 import json
 import re
-from collections.abc import Callable
-from functools import reduce
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from itertools import takewhile
 from typing import Any
 
 from ggjit.errors import ArgumentError
 from ggjit.text.replies import harmony
-from ggjit.text.replies.family import ArgumentTags
+from ggjit.text.replies.family import ID, INDEX, KEY, NAME, PIECE, ArgumentTags, Around, CallSyntax
 from ggjit.text.replies.parser import ReplyFormat
-from ggjit.text.replies.tools import Schema, Tools, branches, types_of
+from ggjit.text.replies.tools import Schema, Tools, branches, to_json, types_of
 
 MAX_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
 _MAX_TAGS = 1_000  # arguments of one tool
@@ -25,6 +25,11 @@ ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
 _ANY = "/(?s:.*)/"
 _SPACE = r"/[ \n]/?"
+_SPACES = r"/[ \n]/{0,3}"
+_VARYING = {ID: "/[-A-Za-z0-9_]{1,40}/", INDEX: "/[0-9]{1,4}/"}
+_ANY_KEY = "/[A-Za-z_][-.A-Za-z0-9_]*/"
+_STRINGS = (r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u[0-9a-f]{4})*"/', r"/'([^'\\\x00-\x1f]|\\.)*'/")
+_WORDS = {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
 _OVERHANG = "/(?s:.+)/?"  # the token that ends a call may hold more, as `}}` does
 _GAP = r"/\n{1,2}/?"
 _LENGTHS = range(33)  # the lexer runs out of states if it must count further while it watches for a closing tag
@@ -40,6 +45,7 @@ class Grammar:
         self._form, self._schema_text, self._thinking = form, schema_text, max(thinking, 1)
         self._rules: list[str] = []
         self._schemas: dict[str, str] = {}  # the rule of each
+        self._shared: dict[object, str] = {}  # rules that are used more than once
         self._copied = 0
         self._spaces_optional = False  # in the family's own syntax
         self._in_message = form.prefill is not None and not form.opened
@@ -55,78 +61,108 @@ class Grammar:
         elif form.thought and form.opened:
             start = f"{self._reasoning(form.thought[1])} {gap}"
         elif form.thought and form.reasons:
-            start = f"({self._fixed(form.thought[0])} {self._reasoning(form.thought[1])} {gap})?"
+            start = f"({_SPACE} {self._fixed(form.thought[0])} {self._reasoning(form.thought[1])} {gap})?"
         return self._whole(f"{start} ({' | '.join(answers)})")
 
-    def rest_of_call(self, tools: Tools, opener: str) -> str:
-        """A whole grammar for one call after its `opener`, or "" if the family seldom begins that way."""
+    def rest_of_call(self, tools: Tools) -> str:
+        """A whole grammar for one call after the family's trigger."""
         family = self._form.family
-        _, found, rest = (family.before + family.head).partition(opener)
-        if not found or opener == "{":
-            return ""
-        self._spaces_optional = not family.tags
-        return self._whole(f"{self._fixed(rest)} {self._named(tools)} {_OVERHANG}")
+        syntax = family.calls[0]
+        self._spaces_optional = not syntax.tags
+        rest = (syntax.before + syntax.head.partition(NAME)[0]).partition(family.trigger)[2]
+        return self._whole(f"{self._fixed(rest)} {self._named(syntax, tools)} {_OVERHANG}")
 
-    def arguments(self, name: str, schema: Schema, tagged: bool) -> str:
-        """A whole grammar for one call after its name. Arguments in tags have no end but the call's."""
-        tail = self._fixed(self._form.family.tail) if tagged else ""
-        return self._whole(f"{_SPACE} {self._arguments(name, schema, 0, '', tagged)} {tail} {_OVERHANG}")
+    def arguments(self, name: str, schema: Schema, tagged: CallSyntax | None) -> str:
+        """A whole grammar for one call after its head. Arguments in tags have no end but the call's."""
+        tail = self._fixed((tagged.tail or tagged.after).rstrip(), name) if tagged and tagged.tags else ""
+        return self._whole(f"{_SPACES} {self._arguments(name, schema, 0, '', tagged)} {tail} {_OVERHANG}")
 
     def content(self, lark: str) -> str:
         """An answer whose content matches the grammar `lark`."""
-        header = self._fixed(harmony.FINAL) if self._form.family.channels and not self._in_message else ""
+        family, header = self._form.family, ""
+        if family.channels and not self._in_message:
+            header = self._fixed(harmony.FINAL)
+        elif family.openings and not self._in_message:
+            header = f"({self._fixed(family.openings[0])})?"
         return header + " " + self._rule(f"%lark {{\n{lark}\n}}")
 
     def calls(self, tools: Tools, most: int) -> str:
         """An answer that is a call to one of `tools`, or up to `most` of them."""
-        family = self._form.family
-        call = self._rule(f"{self._fixed(family.head)} {self._named(tools)}")
-        if most > 1 and family.between is not None:
-            call += f" ({self._fixed(family.between)} {call}){{0,{most - 1}}}"
-        before = harmony.END + harmony.ASSISTANT if family.channels and self._in_message else family.before
-        return f"{self._fixed(before)} {call} {self._fixed(family.after)}"
+        family, options = self._form.family, []
+        for syntax in family.calls:
+            call = self._rule(f"{self._fixed(syntax.head.partition(NAME)[0])} {self._named(syntax, tools)}")
+            if most > 1 and syntax.between is not None:
+                call += f" ({self._fixed(syntax.between)} {call}){{0,{most - 1}}}"
+            parts = [part for text in self._split(syntax.ending) for part in self._pieces(text)]
+            ending = reduce(lambda rest, part: f"({self._fixed(part)} {rest})?", reversed(parts[:8]), "")
+            options.append(f"{self._fixed(syntax.before)} {call} {self._fixed(syntax.after)} {ending}")
+        before = harmony.END + harmony.ASSISTANT if family.channels and self._in_message else ""
+        return f"{self._fixed(before)} {'' if self._form.exact else _SPACES} ({' | '.join(options)})"
 
     def _whole(self, start: str) -> str:
         return "\n".join(["%llguidance {}", f"start: {start}", *self._rules, ""])
 
-    def _named(self, tools: Tools) -> str:
+    def _named(self, syntax: CallSyntax, tools: Tools) -> str:
         """A call from its name on."""
-        family = self._form.family
-        each = (
-            f"{_literal(family.escape(name))} {self._fixed(family.middle)} "
-            + self._arguments(name, schema, later, family.escape(name) + family.middle)
-            for (name, schema), later in zip(tools.items(), reversed(range(len(tools))), strict=True)
-        )
-        return f"({' | '.join(each)}) {self._fixed(family.tail)}"
+        start, options = len(syntax.head.partition(NAME)[0]), []
+        for (name, schema), later in zip(tools.items(), reversed(range(len(tools))), strict=True):
+            head, written = syntax.head[start:], syntax.escape(name)
+            lead = re.split(f"[{ID}{INDEX}]", head)[-1].replace(NAME, written)
+            arguments = self._arguments(name, schema, later, lead, syntax)
+            options.append(f"{self._fixed(head, written)} {arguments} {self._fixed(syntax.tail, written)}")
+            if syntax.empty.startswith(syntax.head[:start] + NAME) and _may_be_empty(schema):
+                options.append(self._fixed(syntax.empty[start:], written))
+        return f"({' | '.join(options)})"
 
     def _rule(self, body: str, options: str = "") -> str:
         name = f"rule_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
 
-    def _fixed(self, text: str) -> str:
-        """A family's own syntax, in which markers are tokens where the model has them."""
-        tokens = self._form.tokens
-        return " ".join(f"<[{tokens[it]}]>" if it in tokens else self._spelled(it) for it in self._split(text) if it)
+    def _fixed(self, pattern: str, name: str = "") -> str:
+        """A family's own syntax, in which markers are tokens where the model has them. `name` is a tool's or a key."""
+        parts = re.split(f"[{NAME}{KEY}]", pattern)
+        for part in parts:
+            if part and part not in self._shared:
+                self._shared[part] = self._rule(" ".join(map(self._spelled, filter(None, self._split(part)))))
+        return f" {_literal(name)} ".join(self._shared.get(part, "") for part in parts)
 
     def _spelled(self, text: str) -> str:
-        if not self._spaces_optional:
-            return _literal(text)
-        return " ".join(_SPACE if part.isspace() else _literal(part) for part in re.findall(r"\s|\S+", text))
+        """Each piece is a lexeme: the lexer never goes back, so longer ones would hide those that they begin with."""
+        if text in self._form.tokens:
+            return f"<[{self._form.tokens[text]}]>"
+        return " ".join(
+            _SPACE if self._spaces_optional and it.isspace() else _VARYING.get(it) or _literal(it)
+            for it in self._pieces(text)
+        )
+
+    def _pieces(self, text: str) -> list[str]:
+        return [text] if text in self._form.tokens else re.findall(PIECE, text)
 
     def _split(self, text: str) -> list[str]:
-        return re.split(f"({'|'.join(map(re.escape, self._form.tokens)) or '(?!)'})", text)
+        tokens = sorted(self._form.tokens, key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})", text)
 
-    def _bare_text(self, tags: ArgumentTags, most: int | None = None, least: int = 0) -> str:
-        """Any text that would not be read as ending sooner, and then the closing tag."""
-        closer, following = tags.end, (tags.key, self._form.family.tail.partition("\n")[0])
-        endings = [_literal(it) for it in (closer.rstrip("\n"), *("\n" + it for it in following))]
-        endings.append(rf"{_literal(closer.strip()[:-1])} /[0-9\/> \t\r\n]*/ ({' | '.join(map(_literal, following))})")
+    def _bare_text(self, syntax: CallSyntax, form: Around, key: str, most: int | None = None, least: int = 0) -> str:
+        """Any text that would not be read as ending sooner, between the texts of `form`."""
+        assert syntax.tags
+        closer, core = form[1].replace(KEY, key), form[1].replace(KEY, key).strip()
+        rests = (syntax.tags.separator + syntax.tags.key, syntax.tail + syntax.after)
+        following = [it.partition("\n")[0] or it[0] for it in rests if it]
+        if len(core) > 1:
+            endings = [_literal(closer.rstrip())]
+            if re.fullmatch(r"</[^<>]+>", core) and following:
+                endings += [_literal("\n" + it) for it in following if closer[0] == "\n"]
+                endings.append(rf"{_literal(core[:-1])} /[0-9\/> \t\r\n]*/ ({' | '.join(map(_literal, following))})")
+        else:  # a quote may occur within the text
+            endings = [_literal(closer + it[0] if core or not closer else closer) for it in following]
         free = f"/(?s:.{{{least},{'' if most is None else most}}})/"
         # The lexer is greedy, so what the closer has before its first token must be part of the same lexeme.
         lead = self._split(closer)[0]
-        text = self._terminal(f"({free} & ~({_ANY} ({' | '.join(endings)}) {_ANY})) {_literal(lead)}")
-        return f"{text} {self._fixed(closer.removeprefix(lead))}"
+        body = f"({free} & ~({_ANY} ({' | '.join(endings or [_literal(closer or chr(10))])}) {_ANY}))"
+        if (shared := (body, lead)) not in self._shared:
+            self._shared[shared] = self._terminal(f"{body} {_literal(lead) if lead else ''}")
+        return f"{self._fixed(form[0], key)} {self._shared[shared]} {self._fixed(closer.removeprefix(lead))}"
 
     def _terminal(self, body: str) -> str:
         name = f"TEXT_{len(self._rules)}"
@@ -134,8 +170,9 @@ class Grammar:
         return name
 
     def _reasoning(self, closer: str) -> str:
-        if closer not in self._form.tokens:  # spelled, it is part of the text, whose bound is then in characters
-            return self._rule(f"/(?s:.{{0,{self._thinking}}})/ {_literal(closer)}", "[lazy]")
+        if lead := self._split(closer)[0]:  # spelled, it is part of the text, whose bound is then in characters
+            text = self._rule(f"/(?s:.{{0,{self._thinking}}})/ {_literal(lead)}", "[lazy]")
+            return f"{text} {self._fixed(closer.removeprefix(lead))}"
         text = self._terminal(f"{_ANY} & ~({_ANY} {_literal(closer)} {_ANY})")
         return f"{self._rule(text, f'[max_tokens={self._thinking}]')} {self._fixed(closer)}"
 
@@ -147,39 +184,50 @@ class Grammar:
             self._schemas[text] = self._rule("%json " + text)
         return self._schemas[text]
 
-    def _arguments(self, name: str, schema: Schema, later: int, lead: str, tagged: bool = True) -> str:
+    def _arguments(self, name: str, schema: Schema, later: int, lead: str, syntax: CallSyntax | None) -> str:
         """The grammar of one tool's arguments. It leaves room for a schema for each of the `later` tools."""
         if "object" not in types_of(schema, schema):
             raise ArgumentError(f"the parameters of the tool {name!r} should be the JSON Schema of an object")
         schema = _closed({"properties": {}} | schema if schema.keys() <= _ANNOTATIONS else schema) | {"type": "object"}
-        tags, properties = self._form.family.tags if tagged else None, schema.get("properties", {})
-        if tags and schema == ANY_OBJECT:
-            starts = " | ".join(map(self._fixed, dict.fromkeys([tags.text, tags.value])))
-            return rf'({self._fixed(tags.key)} /[^<>"\n]+/ ({starts}) {self._bare_text(tags)})*'
+        tags, properties = syntax and syntax.tags, schema.get("properties", {})
+        if syntax and tags and schema == ANY_OBJECT and KEY not in "".join(tags.around("string")):
+            options = [self._bare_text(syntax, form, "") for form in tags.texts]
+            options += [
+                f"{self._fixed(form[0])} {self._json({}, '')} {self._fixed(form[1])}"
+                for form in dict.fromkeys(tags.values.values())
+                if form not in tags.texts
+            ]
+            one = self._rule(f"{self._fixed(tags.key)} {_ANY_KEY} ({' | '.join(options)})")
+            return f"({one} ({self._fixed(tags.separator)} {one})*)?"
         required = schema.get("required", [])
         plain = schema.keys() <= _ANNOTATIONS | _OBJECT_KEYS and schema.get("additionalProperties") is False
         plain = plain and len(properties) <= _MAX_TAGS
-        if tags and plain and all(isinstance(key, str) and key in properties for key in required):
-            rules, schemas = len(self._rules), dict(self._schemas)
-            written = (self._value(str(key), value, schema, tags) for key, value in properties.items())
+        if syntax and tags and plain and all(isinstance(key, str) and key in properties for key in required):
+            rules, schemas, shared = len(self._rules), dict(self._schemas), dict(self._shared)
+            written = (self._value(str(key), value, schema, syntax, tags) for key, value in properties.items())
             values = dict(zip(properties, takewhile(bool, written), strict=False))
             fits = len(self._schemas) <= max(MAX_SCHEMAS - later, len(schemas))
             if fits and len(values) == len(properties):
                 each = [f"{self._fixed(tags.key)} {_literal(str(key))} {value}" for key, value in values.items()]
-                return self._in_any_order(each, [key in required for key in values])
-            self._rules, self._schemas = self._rules[:rules], schemas
+                return self._in_any_order(each, [key in required for key in values], self._fixed(tags.separator))
+            self._rules, self._schemas, self._shared = self._rules[:rules], schemas, shared
         return self._json(schema, lead)  # what tags cannot hold to its schema is written as one JSON object
 
-    def _in_any_order(self, parts: list[str], required: list[bool]) -> str:
+    def _in_any_order(self, parts: list[str], required: list[bool], separator: str) -> str:
         """`parts` in any order: in a fixed one, a model that began with a later argument would lose those before it."""
         if not 1 < len(parts) <= _MAX_UNORDERED:
-            return " ".join(f"({part}){'' if must else '?'}" for part, must in zip(parts, required, strict=True))
+            first = rest = '""'  # the parts from one on, with none before them and with some
+            for part, must in zip(parts[::-1], required[::-1], strict=True):
+                first = self._rule(f"{part} {rest}" + ("" if must else f" | {first}"))
+                rest = self._rule(f"({separator} {part}){'' if must else '?'} {rest}")
+            return first
         name, needed = f"rule_{len(self._rules)}", [f"bit_set({at})" for at, must in enumerate(required) if must]
         ending = '""' + (" %if " + reduce("and({}, {})".format, needed) if needed else "")
-        options = (f"{part} {name}::set_bit({at}) %if bit_clear({at})" for at, part in enumerate(parts))
-        return self._rule("\n | ".join([ending, *options]), "::_ ") + "::0"
+        options = (f"{separator} {it} {name}::set_bit({at}) %if bit_clear({at})" for at, it in enumerate(parts))
+        self._rule("\n | ".join([ending, *options]), "::_ ")
+        return f"({' | '.join(f'{it} {name}::{1 << at:#x}' for at, it in enumerate(parts))}){'' if needed else '?'}"
 
-    def _value(self, name: str, schema: Any, root: Schema, tags: ArgumentTags) -> str:
+    def _value(self, name: str, schema: Any, root: Schema, syntax: CallSyntax, tags: ArgumentTags) -> str:
         """What follows an argument's name, or "" if tags cannot express its schema unambiguously."""
         written = json.dumps(schema)
         if not isinstance(schema, dict) or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', written):
@@ -190,26 +238,95 @@ class Grammar:
             return ""
         types, options = types_of(schema, root), branches(schema, root)
         strings = [option for option in options if "string" in types_of(option, root)]
-        end = self._fixed(tags.end)
+
+        def between(form: Around, value: str) -> str:
+            return f"{self._fixed(form[0], name)} {value} {self._fixed(form[1], name)}"
+
         simple = types <= {"string", "null"} and schema.keys() <= _ANNOTATIONS | {"anyOf", "$ref"}
-        if len(strings) == 1 and (
+        if tags.texts and len(strings) == 1 and (
             (simple and "allOf" not in schema) or (options == [schema] and types <= {"string", "null"})
         ):
             rules = {key: value for key, value in strings[0].items() if key not in _ANNOTATIONS}
-            null = f" | {self._fixed(tags.value + 'null' + tags.end)}" if "null" in types else ""
+            null = " | " + between(tags.around("null"), f"({_WORDS['null']})") if "null" in types else ""
             if rules.keys() <= {"minLength", "maxLength"} and all(
                 type(n) is int and n in _LENGTHS for n in rules.values()
             ):
-                text = self._bare_text(tags, rules.get("maxLength"), rules.get("minLength", 0))
-                return f"({self._fixed(tags.text)} {text}{null})"
+                sizes = rules.get("maxLength"), rules.get("minLength", 0)
+                return f"({' | '.join(self._bare_text(syntax, form, name, *sizes) for form in tags.texts)}{null})"
             words = [rules["const"]] if rules.keys() == {"const"} else rules.get("enum") if len(rules) == 1 else None
             if isinstance(words, list):
                 null, words = null if None in words or options != [schema] else "", [w for w in words if w is not None]
             if isinstance(words, list) and words and all(isinstance(w, str) and "</" not in w for w in words):
-                return f"({self._fixed(tags.text)} ({' | '.join(map(_literal, words))}) {end}{null})"
-        if strings and tags.text == tags.value:
+                return f"({between(tags.texts[0], _any_of(map(_literal, words)))}{null})"
+        if strings and tags.around("string") in tags.texts:
             return ""
-        return f"{self._fixed(tags.value)} {self._json(schema | definitions, tags.key + name + tags.value)} {end}"
+        kinds = {kind for option in options for kind in _kinds(option, root)}
+        forms = dict.fromkeys(tags.around(kind) for kind in sorted(kinds))
+        if kinds & tags.loose and not re.search('"(allOf|oneOf|uniqueItems)"', written + json.dumps(definitions)):
+            value = self._loose(schema, root, definitions, tags.quote)
+        else:
+            value = self._json(schema | definitions, tags.key + name + next(iter(forms), ("",))[0])
+        return _any_of(between(form, value) for form in forms) if forms else ""
+
+    def _loose(self, schema: Any, root: Schema, definitions: Schema, quote: str) -> str:
+        """A value as JSON or as `Reader.json` takes it with `quote`. What has more than a shape must be JSON."""
+        if (key := (id(root), json.dumps(schema), quote)) in self._shared:
+            return self._shared[key]
+        at = len(self._rules)
+        name = self._shared[key] = self._rule("")  # named first, since a schema may refer to itself
+        inner = partial(self._loose, root=root, definitions=definitions, quote=quote)
+        comma, options, text = f'"," {_SPACE}', [], list(_STRINGS)
+        if quote:
+            body = f"{_ANY} & ~({_ANY} {_literal(quote)} {_ANY})"
+            closed = quote in self._form.tokens
+            rest = f"{self._terminal(body)} {self._fixed(quote)}" if closed else self._terminal(f"({body}) {_literal(quote)}")
+            text.append(f"{self._fixed(quote)} {rest}")
+
+        def word(it: str) -> list[str]:
+            quoted = [f"{self._fixed(quote)} {_literal(it)} {self._fixed(quote)}"] if quote and it else []
+            return [_literal(to_json(it)), _literal(repr(it)), *quoted]
+
+        for option in branches(schema, root):
+            rules, words = option.keys() - _ANNOTATIONS, option.get("enum")
+            if rules == {"enum"} and isinstance(words, list) and words and all(isinstance(it, str) for it in words):
+                options += [each for it in words for each in word(it)]
+                continue
+            for kind in _kinds(option, root):
+                listed, needed = option.get("properties"), option.get("required", [])
+                more = option.get("additionalProperties", True)
+                if kind in _WORDS and not rules & {"enum", "const", "not"}:
+                    options.append(_WORDS[kind])
+                elif kind == "string" and not rules:
+                    options += text
+                elif kind == "array" and rules <= {"items"} and not isinstance(option.get("items"), list):
+                    item = inner(option.get("items", {}))
+                    options.append(f'"[" ({item} ({comma} {item})*)? "]"')
+                elif kind == "object" and rules <= _OBJECT_KEYS and more is not False and not listed and not needed:
+                    member = self._rule(f'{_any_of([_ANY_KEY, *text])} ":" {_SPACE} {inner(more)}')
+                    options.append(f'"{{" ({member} ({comma} {member})*)? "}}"')
+                elif kind == "object" and rules <= _OBJECT_KEYS and more is False and isinstance(listed, dict):
+                    keys = {it: word(str(it)) + [_literal(it)] * str(it).isidentifier() for it in listed}
+                    members = [f'{_any_of(keys[it])} ":" {_SPACE} {inner(listed[it])}' for it in listed]
+                    options.append(f'"{{" {self._in_any_order(members, [it in needed for it in listed], comma)} "}}"')
+                else:
+                    references = definitions if '"$ref"' in json.dumps(option) else {}
+                    options.append(self._json(option | references | {"type": kind}, ""))
+        self._rules[at] = f"{name}: {' | '.join(options)}"
+        return name
+
+
+def _kinds(schema: Schema, root: Schema) -> list[str]:
+    """The types of a schema that has no alternatives. Unlike `types_of`, it tells an integer from a number."""
+    named = schema.get("type")
+    return sorted(set(map(str, named if isinstance(named, list) else [named])) if named else types_of(schema, root))
+
+
+def _may_be_empty(schema: Schema) -> bool:
+    return not schema.get("required") and schema.keys() <= _ANNOTATIONS | _OBJECT_KEYS
+
+
+def _any_of(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
 
 
 def _literal(text: str) -> str:

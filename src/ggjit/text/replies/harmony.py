@@ -2,21 +2,24 @@
 
 import re
 
-from ggjit.text.replies.family import Family
+from ggjit.text.replies.family import NAME, CallSyntax
 from ggjit.text.replies.reader import Step
 from ggjit.text.replies.reply import Reply
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _CONSTRAIN = "<|constrain|>"
 _ENDS = (END, "<|call|>", "<|return|>")
+MARKERS = (START, CHANNEL, MESSAGE, _CONSTRAIN, *_ENDS)
 _HEADER_WORDS = re.compile(r"^(<\|\w+\|>|(to=)?assistant|analysis|commentary|final|[\s?])+|<\|\w+\|>")
 
 ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
 ASSISTANT = f"{START}assistant"
 FINAL = f"{CHANNEL}final{MESSAGE}"
+# The model names the recipient after the channel, though its template does so before.
+CALL = CallSyntax(f"{CHANNEL}commentary to=functions.{NAME} {_CONSTRAIN}json{MESSAGE}", between=None)
 
 
-def _messages(reply: Reply, begun: str | None) -> Step[None]:
+def read_messages(reply: Reply, begun: str | None) -> Step[None]:
     """`begun` says that the prompt ends within a message, of "reasoning" or of "content"."""
     if begun:
         yield from _text(reply, begun == "reasoning")
@@ -39,8 +42,8 @@ def _body(reply: Reply, header: str) -> Step[None]:
     names = (name for name in named if re.search(rf"to=(functions\.)?{re.escape(name)}(\s|<\||$)", header))
     if (name := max(names, key=len, default=None)) is not None:
         reply.paragraph("content")
-        if (yield from reply.try_call(reply.json_arguments(name), reply.at)):
-            yield from reply.closing(*_ENDS)
+        if (yield from reply.try_call(reply.json_arguments(name))):
+            yield from reply.closing("".join(_ENDS))
         else:
             yield from _text(reply, False)
     else:
@@ -57,13 +60,3 @@ def _text(reply: Reply, thinking: bool) -> Step[None]:
         reply.at -= len(found)
     elif found and thinking:
         reply.end_reasoning()
-
-
-HARMONY = Family(
-    (START, CHANNEL, MESSAGE, _CONSTRAIN, *_ENDS),
-    f"{CHANNEL}commentary to=functions.",
-    f" {_CONSTRAIN}json{MESSAGE}",
-    "",
-    between=None,
-    channels=_messages,
-)

@@ -4,12 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ggjit.text.replies.family import REASONING_TAGS, Family
+from ggjit.text.replies import harmony
+from ggjit.text.replies.calls import read_calls
+from ggjit.text.replies.family import END, NAME, Family, pieces
 from ggjit.text.replies.reader import Sink, Step
 from ggjit.text.replies.reply import CallConstraint, Phase, Reply, ReplyEvent
 from ggjit.text.replies.tools import Tools
 
 _LONGEST_SPAN = 2_000  # characters of a line that are searched for backticks
+_REREAD = 32  # characters of a false start in which a call may yet begin; to read more again would be quadratic
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class ReplyFormat:
     family: Family
     tokens: Mapping[str, int] = field(default_factory=dict)  # the markers that a grammar names as tokens
     controls: Mapping[int, str] = field(default_factory=dict)  # those that are control tokens, which decode to nothing
-    thought: tuple[str, str] | None = REASONING_TAGS[0]  # the markers around reasoning
+    thought: tuple[str, str] | None = None  # the markers around reasoning
     reasons: bool = False  # the reply may begin with reasoning
     opened: bool = False  # the prompt ends inside reasoning
     interruptions: tuple[str, ...] = ()  # beginnings of calls that end unclosed reasoning
@@ -39,10 +42,11 @@ class ReplyParser:
         begun = None
         if form.prefill is not None:
             reply.resume(begun := "reasoning" if form.opened else "content", form.prefill)
-        self._steps = form.family.channels(reply, begun) if form.family.channels else _read(reply, form)
-        unused = () if tools or form.family.channels else form.family.markers
+        family = form.family
+        self._steps = harmony.read_messages(reply, begun) if family.channels else _read(reply, form)
+        plain = END.join([*family.thought, *family.openings, *family.closings])
         # The text to feed for each control token that matters.
-        self.markers = {token: text for token, text in form.controls.items() if text not in unused}
+        self.markers = {token: it for token, it in form.controls.items() if tools or family.channels or it in plain}
         self.done = False  # nothing further would be read
 
     @property
@@ -55,8 +59,8 @@ class ReplyParser:
         reply.text += text
         reply.ahead = ahead
         self.done = next(self._steps, True) is True
-        pieces, reply.pieces = reply.pieces, []
-        return pieces
+        events, reply.pieces = reply.pieces, []
+        return events
 
     def finish(self, cut: bool = False) -> list[ReplyEvent]:
         """What was held back. `cut` says that the text ran out of room, so a call that has begun stays a call."""
@@ -70,18 +74,62 @@ def _read(reply: Reply, form: ReplyFormat) -> Step[None]:
     if form.thought and (form.opened or form.prefill is None):
         yield from _reasoning(reply, form, *form.thought)
     reply.phase = "answer"
-    openers = form.family.openers if reply.tools else {}
-    while opener := (yield from reply.until(tuple(openers), reply.content)):
+    family = form.family
+    syntaxes = (*family.calls, *family.variants) if reply.tools else ()
+    by_opener = {it.opener: [each for each in syntaxes if each.opener == it.opener] for it in syntaxes}
+    unmarked = by_opener.pop(NAME, [])  # calls that begin with their name, which can only begin the reply
+    closers = {pieces(it)[0] for it in family.closings}
+    openers = tuple(sorted({*by_opener, *closers}, key=len, reverse=True))
+    if form.prefill is None and not (yield from _opening(reply, family)) and (yield from read_calls(reply, unmarked)):
+        yield from _after_calls(reply, family)
+    while not reply.done and (opener := (yield from reply.until(openers, reply.content))):
         start = reply.at - len(opener)
-        if reply.code.open:
-            reply.content(opener)
-            continue
-        reply.hold_call(opener)
-        if (yield from reply.try_call(openers[opener](reply), start)):
-            if reply.done:
-                return
-            reply.paragraph("content")
-            yield from reply.space()
+        if opener in by_opener and not reply.code.open and not (opener in "{[" and reply.in_json_object):
+            if opener == family.trigger:
+                reply.hold_call()
+            reply.at = start
+            if (yield from read_calls(reply, by_opener[opener])):
+                yield from _after_calls(reply, family)
+                continue
+            reply.drop_hold()
+            if reply.at > start:
+                continue
+        reply.at = start
+        if opener not in closers or not (yield from _closing(reply, family)):
+            reply.at = reply.reached if reply.reached > start + _REREAD else start + len(opener)
+            reply.content(reply.text[start : reply.at])
+
+
+def _after_calls(reply: Reply, family: Family) -> Step[None]:
+    if not reply.done:
+        reply.paragraph("content")
+        yield from reply.space()
+        yield from _opening(reply, family)
+
+
+def _opening(reply: Reply, family: Family) -> Step[bool]:
+    """Reads what the template writes before content, if that comes next."""
+    start = reply.at
+    if family.openings:
+        yield from reply.space()
+        if (yield from reply.accept(*family.openings)):
+            return True
+    reply.at = start
+    return False
+
+
+def _closing(reply: Reply, family: Family) -> Step[bool]:
+    """Reads what the template writes after content, if the reply ends there or more content opens."""
+    start = reply.at
+    for closing in family.closings:
+        if (yield from reply.attempt(reply.match(closing, partly=True))) is not None:
+            if (yield from _opening(reply, family)):
+                reply.paragraph("content")
+                return True
+            if (yield from reply.attempt(reply.match(END, partly=True))) is not None:
+                return True
+        reply.at = start
+    return False
 
 
 def _reasoning(reply: Reply, form: ReplyFormat, opening: str, closing: str) -> Step[None]:
@@ -127,8 +175,9 @@ def _call_in_reasoning(reply: Reply, form: ReplyFormat, closing: str) -> Step[No
     closed = yield from _until_bare(reply, (closing,), parts.append)
     text = "".join(parts)
     if not closed and not reply.cut:
-        tail = re.escape(form.family.tail.rpartition("\n")[2])
-        calls = re.finditer(rf"({tail}\s*)?(?:{'|'.join(map(re.escape, form.interruptions))})", text)
+        syntax = form.family.calls[0]
+        joint = r"\s*".join(map(re.escape, pieces(syntax.tail)[-1:] + pieces(syntax.between or ""))) or "(?!)"
+        calls = re.finditer(rf"({joint}\s*)?(?:{'|'.join(map(re.escape, form.interruptions))})", text)
         text = text[: max(call.start() for call in calls if not call[1])]
         reply.at, reply.hit_end = start + len(text), False
     reply.reasoning(text)

@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from ggjit.text.replies.tools import to_json
+
 T = TypeVar("T")
 Step = Generator[None, None, T]
 Sink = Callable[[str], object]
@@ -15,6 +17,10 @@ Sink = Callable[[str], object]
 _SPACE = re.compile(r"[ \t\r\n]*")
 _PLAIN = re.compile(r'[^"\\\x00-\x1f]*')
 _ESCAPE = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})')
+_LOOSE_PLAIN = re.compile(r"""[^"'\\\x00-\x1f]*""")
+_PYTHON_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|U000[0-9a-fA-F]{5}|U0010[0-9a-fA-F]{4})")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_BARE_KEY = re.compile(r"[^:,{}\[\]\n]*")
 _WORD = re.compile(r"[-+.\w]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 MAX_JSON_DEPTH = 90  # a call must fit in a later prompt, whose data may nest 100 deep
@@ -25,9 +31,10 @@ class MalformedError(Exception):
 
 
 class Reader:
-    def __init__(self) -> None:
-        self.text, self.at = "", 0
-        self.ended = False  # no more text will come
+    def __init__(self, whole: str | None = None) -> None:
+        self.text, self.at = whole or "", 0
+        self.ended = whole is not None  # no more text will come
+        self.reached = 0  # the furthest that a failed attempt has read
         self.hit_end = False  # a step needed text past the end
 
     def more(self) -> Step[bool]:
@@ -76,13 +83,14 @@ class Reader:
     def space(self) -> Step[str]:
         return self.span(_SPACE)
 
-    def closing(self, *markers: str) -> Step[None]:
-        """Passes over each of `markers` that is there, or that the end of the text cut short."""
-        for marker in markers:
-            start = self.at
-            yield from self.space()
-            if not (yield from self.accept(marker)):
-                self.at = len(self.text) if self.ends_within(marker) else start
+    def attempt(self, step: Step[T]) -> Step[T | None]:
+        """What `step` gives, or None with nothing read."""
+        start = self.at
+        try:
+            return (yield from step)
+        except MalformedError:
+            self.reached, self.at = max(self.reached, self.at), start
+            return None
 
     def ends_within(self, marker: str) -> bool:
         """Whether all that is left is a beginning of `marker`."""
@@ -101,30 +109,53 @@ class Reader:
             self.at += 1
             sink(self.text[self.at - 1])
 
-    def json_string(self, sink: Sink) -> Step[None]:
-        sink((yield from self.expect('"')))
+    def json_string(self, sink: Sink, quote: str | None = None) -> Step[None]:
+        """With a `quote`, which may be empty, the string may also be Python's, or bare text between two of those."""
+        if quote and (yield from self.accept(quote)):
+            sink('"')
+            if not (yield from self.until((quote,), lambda text: sink(to_json(text)[1:-1]))):
+                raise MalformedError
+            sink('"')
+            return
+        mark = yield from self.expect('"', *("" if quote is None else "'"))
+        sink('"')
         while True:
-            yield from self.span(_PLAIN, sink)
+            yield from self.span(_PLAIN if quote is None else _LOOSE_PLAIN, sink)
             char = yield from self.peek()
             if char == "\\":
-                escape = yield from self.peek(6 if (yield from self.lookahead("\\u")) else 2)
-                if not _ESCAPE.fullmatch(escape):
-                    raise MalformedError
-                self.at += len(escape)
-                sink(escape)
+                yield from self._escape(sink, quote is not None)
                 continue
             if not char:
                 raise MalformedError
             self.at += 1
-            sink(char if char == '"' else f"\\u{ord(char):04x}")  # models write line breaks unescaped
-            if char == '"':
+            sink('"' if char == mark else to_json(char)[1:-1])  # models write line breaks unescaped
+            if char == mark:
                 return
 
-    def json(self, sink: Sink, on_member: Callable[[], object] = lambda: None, depth: int = 0) -> Step[None]:
-        """Reads one JSON value, giving `sink` only what is valid. `on_member` is called after each `"key":`."""
+    def _escape(self, sink: Sink, python: bool) -> Step[None]:
+        escape = yield from self.peek({"\\u": 6, "\\x": 4, "\\U": 10}.get((yield from self.peek(2)), 2))
+        if _ESCAPE.fullmatch(escape):
+            sink(escape)
+        elif not python or len(escape) < 2:
+            raise MalformedError
+        elif _PYTHON_ESCAPE.fullmatch(escape):
+            sink(to_json(chr(int(escape[2:], 16)))[1:-1])
+        else:
+            escape = escape if escape == "\\'" else "\\"  # Python keeps a backslash that escapes nothing
+            sink(to_json(escape[-1])[1:-1])
+        self.at += len(escape)
+
+    def json(
+        self, sink: Sink, on_member: Callable[[], object] = lambda: None, quote: str | None = None, depth: int = 0
+    ) -> Step[None]:
+        """Reads one JSON value, giving `sink` only what is valid. `on_member` is called after each `"key":`.
+
+        With a `quote`, as for `json_string`, it may have Python's words and bare keys, and `sink` still gets JSON.
+        """
+        quotes = ('"',) if quote is None else (quote or '"', '"', "'")
         first = yield from self.peek()
-        if first == '"':
-            yield from self.json_string(sink)
+        if (yield from self.lookahead(*quotes)):
+            yield from self.json_string(sink, quote)
         elif first in ("{", "[") and depth < MAX_JSON_DEPTH:
             last = "}" if first == "{" else "]"
             sink((yield from self.expect(first)))
@@ -133,22 +164,26 @@ class Reader:
             while following != last:
                 sink(following + (yield from self.space()))
                 if first == "{":
-                    yield from self.json_string(sink)
+                    if quote is None or (yield from self.lookahead(*quotes)):
+                        yield from self.json_string(sink, quote)
+                    else:
+                        sink(to_json((yield from self.span(_BARE_KEY)).strip()))
                     sink((yield from self.space()) + (yield from self.expect(":")))
                     on_member()
                     sink((yield from self.space()))
-                yield from self.json(sink, depth=depth + 1)
+                yield from self.json(sink, quote=quote, depth=depth + 1)
                 sink((yield from self.space()))
                 following = yield from self.expect(",", last)
             sink(last)
         else:
             word = yield from self.span(_WORD)
+            word = word if quote is None else _PYTHON_WORDS.get(word, word)
             if (valid := _SCALAR.fullmatch(word)) or self.at == len(self.text):
                 sink(word)
             if not valid:
                 raise MalformedError
 
-    def json_text(self) -> Step[str]:
+    def json_text(self, quote: str | None = None) -> Step[str]:
         parts: list[str] = []
-        yield from self.json(parts.append)
+        yield from self.json(parts.append, quote=quote)
         return "".join(parts)

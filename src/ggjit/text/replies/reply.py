@@ -1,12 +1,15 @@
-"""The state of a reply that is being parsed, and the parsing of JSON calls, which all families share."""
+"""The state of a reply that is being parsed, and the parsing of patterns and of JSON calls."""
 
 import json
-from collections.abc import Callable
+import re
 from typing import Literal, NamedTuple, Protocol
 
+from ggjit.text.replies.family import END, ID, INDEX, NAME, CallSyntax, pieces
 from ggjit.text.replies.markdown import CodeTracker
 from ggjit.text.replies.reader import MalformedError, Reader, Step
 from ggjit.text.replies.tools import Tools
+
+_VARYING = {ID: re.compile(r"[-\w]*"), INDEX: re.compile(r"[0-9]*")}
 
 
 class ReplyEvent(NamedTuple):
@@ -28,14 +31,15 @@ class CallConstraint(Protocol):
 
     strict: frozenset[str]  # the tools whose calls count only if they were constrained
 
-    def hold_call(self, opener: str, written: str) -> bool: ...
-    def hold_arguments(self, name: str, tagged: bool, written: str) -> bool: ...
+    def hold_call(self, written: str) -> bool: ...
+    def hold_arguments(self, name: str, tagged: CallSyntax | None, written: str) -> bool: ...
 
 
 class Reply(Reader):
     def __init__(self, tools: Tools, parallel: bool, enforcer: CallConstraint | None = None) -> None:
         super().__init__()
         self.tools, self.parallel, self._enforcer = tools, parallel, enforcer
+        self._names = sorted(tools, key=len, reverse=True)
         self.phase: Phase = "unsure"  # what the latest text belongs to
         self.ahead = ""  # what the model has written after `text`
         self._constrained = False  # the call that is being read follows a grammar
@@ -78,11 +82,11 @@ class Reply(Reader):
         if kind == "content":
             self.code.feed(prefill)
 
-    def hold_call(self, opener: str) -> None:
+    def hold_call(self) -> None:
         if self._enforcer:
-            self._constrained = self._enforcer.hold_call(opener, self.text[self.at :] + self.ahead)
+            self._constrained = self._enforcer.hold_call(self.text[self.at :] + self.ahead)
 
-    def hold_arguments(self, name: str, tagged: bool = False) -> None:
+    def hold_arguments(self, name: str, tagged: CallSyntax | None = None) -> None:
         if (enforcer := self._enforcer) and not self._constrained and name in enforcer.strict:
             self._constrained = enforcer.hold_arguments(name, tagged, self.text[self.at :] + self.ahead)
             if not self._constrained:
@@ -111,29 +115,62 @@ class Reply(Reader):
         if "content" not in self._begun:
             self._spaces["content"] = ""
 
-    def try_call(self, call: Step[None], start: int) -> Step[bool]:
-        """Reads a call whose text began at `start`. If it is none, that text is content."""
-        calls = self.calls
+    def drop_hold(self) -> None:
+        self._constrained = False
+
+    def try_call(self, call: Step[None]) -> Step[bool]:
+        """Reads a call. If it is none, nothing is read, unless it was announced: then its text becomes content."""
+        start, calls, constrained = self.at, self.calls, self._constrained
         try:
             yield from call
         except MalformedError:
-            self._constrained = False
-            if self.calls > calls and not self._open:
+            if self.calls > calls:
                 return True
-            if self._open and self.cut and self.hit_end:
+            if not self._open:
+                self.reached, self.at, self._constrained = max(self.reached, self.at), start, constrained
+                return False
+            if self.cut and self.hit_end:
                 self.at = len(self.text)
                 return True
-            if self._open:
-                self._open = False
-                self.pieces.append(ReplyEvent("withdrawn"))
+            self._open = self._constrained = False
+            self.pieces.append(ReplyEvent("withdrawn"))
             self.content(self.text[start : self.at])
             return False
         return True
 
-    def tool_name(self, *endings: str) -> Step[str]:
-        """Reads the name of a tool, and one of `endings` after it."""
-        names = {name + ending: name for name in self.tools for ending in endings}
-        return names[(yield from self.expect(*sorted(names, key=len, reverse=True)))]
+    def match(self, pattern: str, partly: bool = False) -> Step[str]:
+        """Reads `pattern` with any white space, and returns the tool it names. `partly`: the text may end within it."""
+        name = ""
+        for piece in pieces(pattern):
+            yield from self.space()
+            if piece == NAME:
+                found = name = yield from self.accept(*self._names)
+                if name and re.match(r"\w", (yield from self.peek())):
+                    raise MalformedError
+            elif piece in _VARYING:
+                found = yield from self.span(_VARYING[piece])
+            else:
+                found = yield from self.accept(piece)
+            if not found:
+                if partly and self.ends_within("" if piece == END else piece):
+                    self.at = len(self.text)
+                    break
+                raise MalformedError
+        return name
+
+    def sees(self, pattern: str, partly: bool = False) -> Step[bool]:
+        """Whether `pattern` comes next. Nothing is read."""
+        start = self.at
+        found = yield from self.attempt(self.match(pattern, partly))
+        self.at = start
+        return found is not None
+
+    def closing(self, pattern: str) -> Step[None]:
+        """Passes over the pieces of `pattern` that are there. Once one is missing, words are taken for content."""
+        whole = True
+        for piece in pieces(pattern):
+            if whole or not (piece.isalnum() or piece in _VARYING):
+                whole &= (yield from self.attempt(self.match(piece, partly=True))) is not None
 
     def json_arguments(self, name: str) -> Step[None]:
         """Reads a whole call's arguments. The call is emitted at the first key, since most bad JSON shows by then."""
@@ -148,7 +185,8 @@ class Reply(Reader):
         yield from self.space()
         if (yield from self.peek()) != "{":
             raise MalformedError
-        yield from self.json(lambda text: self.arguments(text) if self._open else held.append(text), announce)
+        quote = "" if (yield from self.lookahead("{'")) else None  # a template that prints a dict teaches Python's
+        yield from self.json(lambda text: self.arguments(text) if self._open else held.append(text), announce, quote)
         announce()
         self.end_call()
 
@@ -159,24 +197,26 @@ class Reply(Reader):
         self.arguments(arguments)
         self.end_call()
 
-    def json_call(self) -> Step[None]:
-        """Reads `{"name": ..., "arguments": {...}}`, in either order. Llama writes "parameters"."""
+    def json_call(self, name_key: str, arguments_key: str, *keys: str) -> Step[None]:
+        """Reads `{"name": ..., "arguments": {...}}` in any order, with the template's keys or those that models use."""
         name, arguments, calls = None, "{}", self.calls
+        names, holders = (name_key, '"name"', '"function"'), (arguments_key, '"arguments"', '"parameters"')
+        yield from self.space()
         following = yield from self.expect("{")
         while following != "}":
             yield from self.space()
             if self.calls > calls:
                 key = yield from self.json_text()
             else:
-                key = yield from self.expect('"name"', '"function"', '"arguments"', '"parameters"', '"type"', '"id"')
+                key = yield from self.expect(*names, *holders, *keys, '"type"', '"id"')
             yield from self.space()
             yield from self.expect(":")
-            if name is not None and self.calls == calls and key in ('"arguments"', '"parameters"'):
+            if name is not None and self.calls == calls and key in holders:
                 self.hold_arguments(name)
             yield from self.space()
-            if self.calls > calls or key in ('"type"', '"id"'):
+            if self.calls > calls or key not in names + holders:
                 yield from self.json_text()
-            elif key in ('"name"', '"function"'):
+            elif key in names and key != arguments_key:
                 parts: list[str] = []
                 yield from self.json_string(parts.append)
                 if (name := json.loads("".join(parts))) not in self.tools:
@@ -204,14 +244,10 @@ class Reply(Reader):
         self._spaces[kind] += text[len(words) :]
 
 
-CallReader = Callable[[Reply], Step[None]]
-
-
 def _object_text(value: str) -> str:
     """Arguments that were written as an object, as null, or as a string that holds an object."""
     if value.startswith('"'):
-        inner = Reader()
-        inner.text, inner.ended = json.loads(value).strip() or "{}", True
+        inner = Reader(json.loads(value).strip() or "{}")
         parts: list[str] = []
         next(inner.json(parts.append), None)
         value = "".join(parts) if inner.at == len(inner.text) else ""

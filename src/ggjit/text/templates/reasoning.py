@@ -27,8 +27,8 @@ _SWITCHES: dict[str, tuple[Any, Any]] = {
 class ReasoningSwitches:
     """One template's ways to set the effort. `probe(**variables)` renders a test question, or gives "" on failure."""
 
-    def __init__(self, source: str, family: Family, tags: tuple[str, str], probe: Callable[..., str]) -> None:
-        self._source, self._family, self._tags, self._probe = source, family, tags, probe
+    def __init__(self, source: str, family: Family, probe: Callable[..., str]) -> None:
+        self._source, self._family, self._probe = source, family, probe
 
     def apply(self, variables: dict[str, Any]) -> tuple[dict[str, Any], bool]:
         """`variables` with `reasoning_effort` in the template's own terms, and whether reasoning is to be off."""
@@ -52,11 +52,11 @@ class ReasoningSwitches:
 
     def close_reasoning(self, prompt: str) -> str:
         """`prompt` with its block of reasoning closed, or with an empty block if the template has no switch."""
-        opening, closing = self._tags
+        opening, closing = self._family.thought
         end = prompt.rstrip()
         if end.endswith(opening):
             return prompt + (f"\n{closing}\n\n" if prompt.endswith("\n") else closing)
-        if self._off or self.command or closing not in self._source or end.endswith(closing):
+        if self._off or self.command or not self._family.reasons or end.endswith(closing):
             return prompt
         return prompt + opening + closing
 

@@ -14,14 +14,15 @@ from typing import Any
 from ggjit.errors import ArgumentError, Error
 from ggjit.system import process
 from ggjit.text.replies import harmony
-from ggjit.text.replies.detection import detect_family
-from ggjit.text.replies.family import REASONING_TAGS
+from ggjit.text.replies.family import END, SLOTS, Family
+from ggjit.text.replies.known import complete
 from ggjit.text.replies.parser import ReplyFormat
 from ggjit.text.replies.tools import function_of, to_json
 from ggjit.text.templates import repairs
 from ggjit.text.templates.budget import Steps, is_exhausted
 from ggjit.text.templates.masking import ControlTokens, Mask, hide_mentions
 from ggjit.text.templates.reasoning import ReasoningSwitches, continued_field
+from ggjit.text.templates.reply_probe import ReplyProbe
 from ggjit.text.templates.template import ChatTemplate, Message, plain_data, text_of
 from ggjit.text.templates.tool_schemas import arguments_object, has_references, simplified, with_defaults
 from ggjit.text.tokenizers.special_tokens import SpecialTokens
@@ -43,33 +44,57 @@ class TemplateProbe:
         self.template, self._vocabulary = template, vocabulary
         self._variables = {"bos_token": "", "eos_token": "", **variables}  # a probe must not fail for want of them
         self._specials = vocabulary.user_defined | vocabulary.controls
-        self.family = detect_family(template.source, self._specials)
-        self._reasoning_tags = next((pair for pair in REASONING_TAGS if pair[1] in template.source), REASONING_TAGS[0])
-        self._markers = self._reasoning_tags[0].removesuffix("thought"), self._reasoning_tags[1]
         self._mentions_tools = bool(re.search(r"\b(tools|functions)\b", template.source))
         self._probes: dict[str, str] = {}
         self._steps, self._lock = Steps(), process.lock()  # all the probes together get one rendering's steps
         self._tool_form = b"", 0  # the digest of the latest tools, and which form of them the template shows
-        self._switches = ReasoningSwitches(
-            template.source, self.family, self._reasoning_tags, partial(self._probe, [_USER], None)
-        )
+
+    @cached_property
+    def family(self) -> Family:
+        """How the model writes its replies."""
+        source, steps = self.template.source, Steps()  # a template that spends these on calls can still chat
+
+        def render(messages: list[Message], add_prompt: bool, tools: list[Message]) -> str:
+            given = self._variables | _with_tool_variables({"tools": tools})
+            try:
+                return self.template.render_checked(messages, add_prompt, given, steps) if steps.left > 0 else ""
+            except Error:
+                return ""
+
+        stops = [self._vocabulary.tokens[token] for token in self._vocabulary.stops]
+        return complete(ReplyProbe(source, render, self._specials, stops).family(), source, self._specials)
+
+    @cached_property
+    def _family_tokens(self) -> dict[str, int]:
+        """The special tokens that replies are made of."""
+        family = self.family
+        texts = [*family.thought, *family.openings, *family.closings, family.call_text]
+        whole = END.join([*texts, *(harmony.MARKERS if family.channels else ())])
+        return {text: token for text, token in self._specials.items() if text in whole and text.strip()}
+
+    @property
+    def _markers(self) -> tuple[str, str]:
+        return self.family.thought[0].removesuffix("thought"), self.family.thought[1]
+
+    @cached_property
+    def _switches(self) -> ReasoningSwitches:
+        return ReasoningSwitches(self.template.source, self.family, partial(self._probe, [_USER], None))
 
     def reply_format(self, prompt_end: str, last: Message | None = None, field: str | None = None) -> ReplyFormat:
         """How the model answers a prompt whose last characters, control tokens among them, are `prompt_end`.
 
         `field` is that of the `last` message which the answer continues, if any.
         """
-        opening, closing = self._reasoning_tags
-        markers = (*self.family.markers, *self._markers)
-        tokens = {text: self._specials[text] for text in markers if text in self._specials}
+        family, tokens = self.family, self._family_tokens
+        opening, closing = family.thought
         hidden = {token: text for text, token in tokens.items() if text in self._vocabulary.controls}
         tokens = {text: token for text, token in tokens.items() if token in hidden or text.startswith("<")}
         end = prompt_end.rstrip()
-        reasons = (closing in self.template.source or closing in tokens) and not end.endswith(closing)
+        reasons = (family.reasons or closing in tokens) and not end.endswith(closing)
         opened, gap = end.endswith(opening), "\n\n" if prompt_end.endswith("\n") else ""
-        form = ReplyFormat(
-            self.family, tokens, hidden, self._reasoning_tags, reasons, opened, self.family.interruptions, gap
-        )
+        start = re.split(f"[{''.join(SLOTS)}]", family.calls[0].before + family.calls[0].head)[0].strip()
+        interruptions = (start,) if len(start) > 3 and start[0] not in "{`" else ()  # less may be ordinary text
+        form = ReplyFormat(family, tokens, hidden, family.thought, reasons, opened, interruptions, gap)
         if last is None or field is None:
             return form
         text = text_of(last) if field == "content" else last[field]
@@ -92,12 +117,12 @@ class TemplateProbe:
         assistant's words keep the markers that the model itself wrote there, which templates look for.
         """
         controls, defined = self._vocabulary.controls, self._vocabulary.user_defined
-        written = (self.template.source + "".join(self.family.markers)).replace("/", "")
+        written = (self.template.source + self.family.call_text).replace("/", "")
         bare = {text: text.replace("/", "") for text in defined if re.fullmatch(r"[<\[\uff5c].+[>\]\uff5c]", text)}
         used = SpecialTokens(dict.fromkeys(bare.values(), 0)).occurring(written)
         tags = {text: defined[text] for text in bare if bare[text] in used}
         tags |= {text: token for text, token in defined.items() if token in self._vocabulary.stops}
-        own = (*self._reasoning_tags, *self.family.markers) if not self.family.channels else ()
+        own = (*self.family.thought, *self._family_tokens) if not self.family.channels else ()
         return (
             ControlTokens(controls | tags),
             ControlTokens(controls | {text: token for text, token in tags.items() if text not in own}),
@@ -184,9 +209,9 @@ class TemplateProbe:
             prompt, _, after = prompt.rpartition(_PREFILL_TAG.strip())
             return prompt if after.startswith(" ") else prompt.rstrip()
         # The template leaves out reasoning, so it is written after the beginning of a new turn.
-        opening = harmony.ANALYSIS if self.family.channels else self._reasoning_tags[0]
+        opening = harmony.ANALYSIS if self.family.channels else self.family.thought[0]
         prompt = self._render_repaired(earlier or [_USER | {"content": ""}], True, variables, write)
-        prompt = re.sub(rf"({re.escape(opening)}\s*)?({re.escape(self._reasoning_tags[1])}\s*)?\Z", "", prompt)
+        prompt = re.sub(rf"({re.escape(opening)}\s*)?({re.escape(self.family.thought[1])}\s*)?\Z", "", prompt)
         return prompt + (text_of(last) if field == "content" else f"{opening}\n{text}")
 
     def _render(self, messages: list[Message], add_prompt: bool, variables: Mapping[str, Any]) -> str:
