@@ -82,7 +82,9 @@ def _enforceable(name: str, schema: Schema, form: ReplyFormat, tokenizer: Tokeni
 
     def works(candidate: Schema) -> bool:
         try:
-            Constraint("grammar", Grammar(form, schema_text).arguments(name, candidate, form.family.calls[0]), tokenizer, ())
+            Constraint(
+                "grammar", Grammar(form, schema_text).arguments(name, candidate, form.family.calls[0]), tokenizer, ()
+            )
         except Error:
             return False
         return True

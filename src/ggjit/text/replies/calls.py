@@ -19,10 +19,11 @@ def read_calls(reply: Reply, syntaxes: Sequence[CallSyntax]) -> Step[bool]:
     for syntax in syntaxes:
         start = reply.at
         if (yield from _call(reply, syntax, syntax.before)):
-            while not reply.done and syntax.between is not None and (yield from _call(reply, syntax, syntax.between)):
-                pass
+            while not reply.done and syntax.between is not None and (yield from reply.peek()):
+                if not (yield from _call(reply, syntax, syntax.between)):
+                    break
             if not reply.done:
-                yield from reply.closing(syntax.after + syntax.ending)
+                yield from reply.closing(syntax.after + (";," if syntax.between is None else "") + syntax.ending)
             return True
         if reply.at > start:
             break

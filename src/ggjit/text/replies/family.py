@@ -15,6 +15,17 @@ NAME, KEY, ID, INDEX, END = SLOTS = "\0", "\1", "\2", "\3", "\4"  # END is the e
 MARKER = re.compile(r"<[^<>\s\0-\4]+>|\[/?[A-Z_]+\]")
 PIECE = rf'{MARKER.pattern}|</?[^<>\s"=\0-\4]+|\w+|(?s:.)'
 
+# How reasoning opens and closes, for templates that mention the markers and never write them.
+REASONING_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|inner_prefix|>", "<|inner_suffix|>"),
+    ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
+)
+
 Around = tuple[str, str]  # the text before something, and the text after it
 
 

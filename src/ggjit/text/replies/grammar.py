@@ -14,11 +14,12 @@ from ggjit.errors import ArgumentError
 from ggjit.text.replies import harmony
 from ggjit.text.replies.family import ID, INDEX, KEY, NAME, PIECE, ArgumentTags, Around, CallSyntax
 from ggjit.text.replies.parser import ReplyFormat
-from ggjit.text.replies.tools import Schema, Tools, branches, to_json, types_of
+from ggjit.text.replies.tools import Schema, Tools, branches, follow_pointer, to_json, types_of
 
 MAX_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
 _MAX_TAGS = 1_000  # arguments of one tool
 _MAX_UNORDERED = 24  # of them; llguidance keeps the ones that have come in a rule's parameter, a bit each
+_MAX_SHAPED = 2_000  # rules; later tools get `%json`, which is smaller
 _COPIED_DEFINITIONS = 500_000  # characters; in tags, each argument that has a $ref needs its own copy of $defs
 AFTER = "x-after"  # in a schema that has uniqueItems: the text of a call just before its JSON, for unique_items.py
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
@@ -27,6 +28,9 @@ _ANY = "/(?s:.*)/"
 _SPACE = r"/[ \n]/?"
 _SPACES = r"/[ \n]/{0,3}"
 _VARYING = {ID: "/[-A-Za-z0-9_]{1,40}/", INDEX: "/[0-9]{1,4}/"}
+_INDENT = r"/ |\n {0,32}/?"
+_FAR_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_GUIDANCE = {"x-guidance": {"lenient": True, "json_allow_general_unicode_escapes": True}}
 _ANY_KEY = "/[A-Za-z_][-.A-Za-z0-9_]*/"
 _STRINGS = (r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u[0-9a-f]{4})*"/', r"/'([^'\\\x00-\x1f]|\\.)*'/")
 _WORDS = {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
@@ -61,7 +65,8 @@ class Grammar:
         elif form.thought and form.opened:
             start = f"{self._reasoning(form.thought[1])} {gap}"
         elif form.thought and form.reasons:
-            start = f"({_SPACE} {self._fixed(form.thought[0])} {self._reasoning(form.thought[1])} {gap})?"
+            thought = f"{self._fixed(form.thought[0])} {self._reasoning(form.thought[1])}"
+            start = f"({_SPACE} ({thought} | {self._fixed(form.thought[1])}) {gap})?"
         return self._whole(f"{start} ({' | '.join(answers)})")
 
     def rest_of_call(self, tools: Tools) -> str:
@@ -155,7 +160,8 @@ class Grammar:
                 endings += [_literal("\n" + it) for it in following if closer[0] == "\n"]
                 endings.append(rf"{_literal(core[:-1])} /[0-9\/> \t\r\n]*/ ({' | '.join(map(_literal, following))})")
         else:  # a quote may occur within the text
-            endings = [_literal(closer + it[0] if core or not closer else closer) for it in following]
+            starts = (it[0] if self._split(it)[0] else self._split(it)[1] for it in following)
+            endings = [_literal(closer + it if core or not closer else closer) for it in starts]
         free = f"/(?s:.{{{least},{'' if most is None else most}}})/"
         # The lexer is greedy, so what the closer has before its first token must be part of the same lexeme.
         lead = self._split(closer)[0]
@@ -180,7 +186,7 @@ class Grammar:
         # Tools' schemas are often generated, with formats and keywords that no grammar can hold a model to.
         meant = {key: value for key, value in schema.items() if key == "type" or key not in _ANNOTATIONS}
         meant |= {AFTER: lead} if '"uniqueItems"' in json.dumps(meant) else {}
-        if (text := self._schema_text(meant | {"x-guidance": {"lenient": True}})) not in self._schemas:
+        if (text := self._schema_text(meant | _GUIDANCE)) not in self._schemas:
             self._schemas[text] = self._rule("%json " + text)
         return self._schemas[text]
 
@@ -202,14 +208,18 @@ class Grammar:
         required = schema.get("required", [])
         plain = schema.keys() <= _ANNOTATIONS | _OBJECT_KEYS and schema.get("additionalProperties") is False
         plain = plain and len(properties) <= _MAX_TAGS
-        if syntax and tags and plain and all(isinstance(key, str) and key in properties for key in required):
+        if plain and all(isinstance(key, str) and key in properties for key in required):
             rules, schemas, shared = len(self._rules), dict(self._schemas), dict(self._shared)
-            written = (self._value(str(key), value, schema, syntax, tags) for key, value in properties.items())
-            values = dict(zip(properties, takewhile(bool, written), strict=False))
-            fits = len(self._schemas) <= max(MAX_SCHEMAS - later, len(schemas))
-            if fits and len(values) == len(properties):
+            if syntax and tags:
+                written = (self._value(str(key), value, schema, syntax, tags) for key, value in properties.items())
+                values = dict(zip(properties, takewhile(bool, written), strict=False))
                 each = [f"{self._fixed(tags.key)} {_literal(str(key))} {value}" for key, value in values.items()]
-                return self._in_any_order(each, [key in required for key in values], self._fixed(tags.separator))
+                whole = self._in_any_order(each, [key in required for key in values], self._fixed(tags.separator))
+                whole = whole if len(values) == len(properties) else ""
+            else:
+                whole = self._shaped(schema, schema, None)
+            if whole and len(self._schemas) <= max(MAX_SCHEMAS - later, len(schemas)):
+                return whole
             self._rules, self._schemas, self._shared = self._rules[:rules], schemas, shared
         return self._json(schema, lead)  # what tags cannot hold to its schema is written as one JSON object
 
@@ -230,7 +240,7 @@ class Grammar:
     def _value(self, name: str, schema: Any, root: Schema, syntax: CallSyntax, tags: ArgumentTags) -> str:
         """What follows an argument's name, or "" if tags cannot express its schema unambiguously."""
         written = json.dumps(schema)
-        if not isinstance(schema, dict) or re.search(r'"\$ref": "(?!#/(\$defs|definitions)/)', written):
+        if not isinstance(schema, dict) or _FAR_REFERENCE.search(written):
             return ""
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root and '"$ref"' in written}
         self._copied += len(json.dumps(definitions))
@@ -243,8 +253,10 @@ class Grammar:
             return f"{self._fixed(form[0], name)} {value} {self._fixed(form[1], name)}"
 
         simple = types <= {"string", "null"} and schema.keys() <= _ANNOTATIONS | {"anyOf", "$ref"}
-        if tags.texts and len(strings) == 1 and (
-            (simple and "allOf" not in schema) or (options == [schema] and types <= {"string", "null"})
+        if (
+            tags.texts
+            and len(strings) == 1
+            and ((simple and "allOf" not in schema) or (options == [schema] and types <= {"string", "null"}))
         ):
             rules = {key: value for key, value in strings[0].items() if key not in _ANNOTATIONS}
             null = " | " + between(tags.around("null"), f"({_WORDS['null']})") if "null" in types else ""
@@ -262,57 +274,87 @@ class Grammar:
             return ""
         kinds = {kind for option in options for kind in _kinds(option, root)}
         forms = dict.fromkeys(tags.around(kind) for kind in sorted(kinds))
-        if kinds & tags.loose and not re.search('"(allOf|oneOf|uniqueItems)"', written + json.dumps(definitions)):
-            value = self._loose(schema, root, definitions, tags.quote)
-        else:
-            value = self._json(schema | definitions, tags.key + name + next(iter(forms), ("",))[0])
+        value = self._shaped(schema, root, tags.quote) if kinds & tags.loose else ""
+        value = value or self._shaped(schema, root, None)
+        value = value or self._json(schema | definitions, tags.key + name + next(iter(forms), ("",))[0])
         return _any_of(between(form, value) for form in forms) if forms else ""
 
-    def _loose(self, schema: Any, root: Schema, definitions: Schema, quote: str) -> str:
-        """A value as JSON or as `Reader.json` takes it with `quote`. What has more than a shape must be JSON."""
-        if (key := (id(root), json.dumps(schema), quote)) in self._shared:
-            return self._shared[key]
-        at = len(self._rules)
-        name = self._shared[key] = self._rule("")  # named first, since a schema may refer to itself
-        inner = partial(self._loose, root=root, definitions=definitions, quote=quote)
-        comma, options, text = f'"," {_SPACE}', [], list(_STRINGS)
-        if quote:
-            body = f"{_ANY} & ~({_ANY} {_literal(quote)} {_ANY})"
-            closed = quote in self._form.tokens
-            rest = f"{self._terminal(body)} {self._fixed(quote)}" if closed else self._terminal(f"({body}) {_literal(quote)}")
-            text.append(f"{self._fixed(quote)} {rest}")
+    def _shaped(self, schema: Schema, root: Schema, quote: str | None) -> str:
+        """A value whose objects take their members in any order, which `%json` does not allow. "" if it cannot be.
+
+        With a `quote` it may also be spelled as `Reader.json` takes it.
+        """
+        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        written = json.dumps([schema, definitions])
+        if _FAR_REFERENCE.search(written) or re.search('"(allOf|oneOf|uniqueItems)"', written):
+            return ""
+        fits = len(self._rules) + len(written) // 16 < _MAX_SHAPED and len(json.dumps(definitions)) < _MAX_SHAPED
+        return self._shape(schema, definitions, quote) if fits else ""
+
+    def _shape(self, schema: Any, root: Schema, quote: str | None) -> str:
+        schema = schema if isinstance(schema, dict) else {"not": {}} if schema is False else {}
+        meant = {key: it for key, it in schema.items() if key == "type" or key not in _ANNOTATIONS | root.keys()}
+        root_text = json.dumps(root) if '"$ref"' in (written := json.dumps(meant)) else ""
+        if (key := (written, root_text, quote)) not in self._shared:
+            at = len(self._rules)
+            self._shared[key] = self._rule("")  # named first, since a schema may refer to itself
+            options = self._spellings(meant, root, quote) or [self._json(meant | (root if root_text else {}), "")]
+            self._rules[at] += " | ".join(options)
+        return self._shared[key]
+
+    def _spellings(self, schema: Schema, root: Schema, quote: str | None) -> list[str]:
+        """The alternatives for a value, or none if it is left to `%json`."""
+        inner, rules, kinds = (
+            partial(self._shape, root=root, quote=quote),
+            schema.keys() - {"type"},
+            _kinds(schema, root),
+        )
+        if schema.keys() == {"$ref"} and isinstance(target := follow_pointer(root, str(schema["$ref"])), dict):
+            return [inner(target)]
+        if schema.keys() == {"anyOf"} and isinstance(schema["anyOf"], list):
+            return list(map(inner, schema["anyOf"]))
+        if quote is None and not rules:
+            return []
+        if len(kinds) > 1 and not rules & {"$ref", "anyOf", "enum", "const", "not"}:
+            own = {"array": {"items"}, "object": _OBJECT_KEYS}
+            others = {"items", *_OBJECT_KEYS}
+            return [
+                inner({k: v for k, v in schema.items() if k not in others - own.get(it, set())} | {"type": it})
+                for it in kinds
+            ]
+        pad = _INDENT if "\n  " in self._form.family.calls[0].head else ""
+        comma, quoted = f'"," {pad or _SPACE}', self._fixed(quote or "")
 
         def word(it: str) -> list[str]:
-            quoted = [f"{self._fixed(quote)} {_literal(it)} {self._fixed(quote)}"] if quote and it else []
-            return [_literal(to_json(it)), _literal(repr(it)), *quoted]
+            spelled = [to_json(it), json.dumps(it), *([] if quote is None else [repr(it)])]
+            return [
+                *map(_literal, dict.fromkeys(spelled)),
+                *([f"{quoted} {_literal(it)} {quoted}"] if quote and it else []),
+            ]
 
-        for option in branches(schema, root):
-            rules, words = option.keys() - _ANNOTATIONS, option.get("enum")
-            if rules == {"enum"} and isinstance(words, list) and words and all(isinstance(it, str) for it in words):
-                options += [each for it in words for each in word(it)]
-                continue
-            for kind in _kinds(option, root):
-                listed, needed = option.get("properties"), option.get("required", [])
-                more = option.get("additionalProperties", True)
-                if kind in _WORDS and not rules & {"enum", "const", "not"}:
-                    options.append(_WORDS[kind])
-                elif kind == "string" and not rules:
-                    options += text
-                elif kind == "array" and rules <= {"items"} and not isinstance(option.get("items"), list):
-                    item = inner(option.get("items", {}))
-                    options.append(f'"[" ({item} ({comma} {item})*)? "]"')
-                elif kind == "object" and rules <= _OBJECT_KEYS and more is not False and not listed and not needed:
-                    member = self._rule(f'{_any_of([_ANY_KEY, *text])} ":" {_SPACE} {inner(more)}')
-                    options.append(f'"{{" ({member} ({comma} {member})*)? "}}"')
-                elif kind == "object" and rules <= _OBJECT_KEYS and more is False and isinstance(listed, dict):
-                    keys = {it: word(str(it)) + [_literal(it)] * str(it).isidentifier() for it in listed}
-                    members = [f'{_any_of(keys[it])} ":" {_SPACE} {inner(listed[it])}' for it in listed]
-                    options.append(f'"{{" {self._in_any_order(members, [it in needed for it in listed], comma)} "}}"')
-                else:
-                    references = definitions if '"$ref"' in json.dumps(option) else {}
-                    options.append(self._json(option | references | {"type": kind}, ""))
-        self._rules[at] = f"{name}: {' | '.join(options)}"
-        return name
+        words, listed, needed = schema.get("enum"), schema.get("properties"), schema.get("required", [])
+        more = schema.get("additionalProperties", True)
+        if kinds == ["array"] and rules <= {"items"} and isinstance(item := schema.get("items", {}), dict):
+            return [f'"[" {pad} ({inner(item)} ({comma} {inner(item)})* {pad})? "]"']
+        if kinds == ["object"] and rules <= _OBJECT_KEYS and isinstance(needed, list):
+            if more is False and isinstance(listed, dict) and all(str(it) in listed for it in needed):
+                bare = {it: [_literal(it)] if quote is not None and str(it).isidentifier() else [] for it in listed}
+                members = [f'{_any_of(word(str(it)) + bare[it])} ":" {_SPACE} {inner(listed[it])}' for it in listed]
+                return [f'"{{" {pad} {self._in_any_order(members, [it in needed for it in listed], comma)} {pad} "}}"']
+            if quote is not None and more is not False and not listed and not needed:
+                member = self._rule(f'({_ANY_KEY} | {inner({"type": "string"})}) ":" {_SPACE} {inner(more)}')
+                return [f'"{{" ({member} ({comma} {member})*)? "}}"']
+        if quote is None:
+            return []
+        if rules == {"enum"} and kinds == ["string"] and isinstance(words, list):
+            return [each for it in words if isinstance(it, str) for each in word(it)]
+        if rules or kinds != ["string"]:
+            return [] if rules else [_WORDS[it] for it in kinds if it in _WORDS]
+        if not quote:
+            return list(_STRINGS)
+        lead = self._split(quote)[0]
+        text = self._terminal(f"({_ANY} & ~({_ANY} {_literal(quote)} {_ANY})) {_literal(lead) if lead else ''}")
+        return [*_STRINGS, f"{quoted} {text} {self._fixed(quote.removeprefix(lead))}"]
 
 
 def _kinds(schema: Schema, root: Schema) -> list[str]:

@@ -6,17 +6,6 @@ from dataclasses import replace
 from ggjit.text.replies import harmony
 from ggjit.text.replies.family import ID, MARKER, NAME, ArgumentTags, CallSyntax, Family
 
-# How reasoning opens and closes, for templates that mention the markers and never write them.
-REASONING_TAGS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<seed:think>", "</seed:think>"),
-    ("<|channel>thought", "<channel|>"),
-    ("<|START_THINKING|>", "<|END_THINKING|>"),
-    ("<|inner_prefix|>", "<|inner_suffix|>"),
-    ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]"),
-)
-
 _JSON = f'{{"name": "{NAME}", "arguments": '
 _KEYWORDS = ArgumentTags("", (), {"integer": ("=", "")}, ", ", frozenset(["boolean", "null", "array", "object"]))
 
@@ -27,7 +16,7 @@ _CODER = CallSyntax(
     "</function>\n</tool_call>",
     tags=ArgumentTags("<parameter=", (_PARAMETER,), {"integer": _PARAMETER}),
 )
-_LLAMA = CallSyntax(f'{{"name": "{NAME}", "parameters": ', "}", between=None, ending=";,")
+_LLAMA = CallSyntax(f'{{"name": "{NAME}", "parameters": ', "}", between=None)
 _FUNCTION = CallSyntax(f"<function={NAME}>", "</function>")
 _LLAMAS = (
     _LLAMA,

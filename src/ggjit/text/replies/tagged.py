@@ -23,7 +23,7 @@ class TaggedArguments:
         self._given: set[str] = set()
         self._forms = sorted(dict.fromkeys([*tags.texts, *tags.values.values()]), key=lambda form: -len(form[0]))
         firsts = "".join(opening[:1] for opening, _ in self._forms) + ("" if tags.key.strip() else " ")
-        self._unlisted = re.compile(rf"""[^\n<>"'(){{}}\[\],={re.escape(firsts)}]*""")
+        self._unlisted = re.compile(rf"""[^\n<>/"'(){{}}\[\],={re.escape(firsts)}]*""")
         last = syntax.tail + syntax.after + syntax.ending + END
         following = [] if syntax.between is None else [syntax.between + syntax.head]
         # What shows that the call ends here: soon, and beyond doubt.
@@ -183,8 +183,10 @@ class TaggedArguments:
 
     def _member(self, text: str, schema: Any, depth: int) -> Any:
         types = types_of(schema, self._root)
-        return None if not text and "string" not in types and "null" in types else (
-            self._typed(text, schema, types - {"string"}, depth + 1)
+        return (
+            None
+            if not text and "string" not in types and "null" in types
+            else (self._typed(text, schema, types - {"string"}, depth + 1))
         )
 
 

@@ -10,8 +10,19 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ggjit.text.replies.family import ID, INDEX, KEY, MARKER, NAME, PIECE, ArgumentTags, Around, CallSyntax, Family
-from ggjit.text.replies.known import REASONING_TAGS
+from ggjit.text.replies.family import (
+    ID,
+    INDEX,
+    KEY,
+    MARKER,
+    NAME,
+    PIECE,
+    REASONING_TAGS,
+    ArgumentTags,
+    Around,
+    CallSyntax,
+    Family,
+)
 from ggjit.text.replies.tools import JSON_TYPES, to_json
 from ggjit.text.templates.template import Message
 
@@ -19,7 +30,11 @@ _QUESTION, _WORDS, _THOUGHT, _TOOL, _ID = "probeask", "probewords", "probethough
 _FIRST, _SECOND, _ONE, _TWO = "probekeya", "probekeyb", "probeone", "probetwo"
 _ARGUMENTS = {_FIRST: _ONE, _SECOND: _TWO}
 # The arguments as JSON with any white space, or as a JSON string that holds them.
-_JSON = re.compile(r"\s*".join(map(re.escape, to_json(_ARGUMENTS).replace("{", "{ ").replace("}", " }").split())) + "|" + re.escape(to_json(to_json(_ARGUMENTS))))
+_JSON = re.compile(
+    r"\s*".join(map(re.escape, to_json(_ARGUMENTS).replace("{", "{ ").replace("}", " }").split()))
+    + "|"
+    + re.escape(to_json(to_json(_ARGUMENTS)))
+)
 _AWKWARD = "'\"\\\n<&"  # characters that a template may escape
 # A value of each type, and its literal in any spelling.
 _LITERALS: dict[str, tuple[Any, str]] = {
@@ -67,6 +82,11 @@ class ReplyProbe:
             other = prompt + answer + "".join(self._thought)
             trigger = opener if MARKER.fullmatch(opener) and opener not in other else ""
             family = replace(family, calls=(syntax,), trigger=trigger)
+            lead = self._calls([_ARGUMENTS], content="").partition(NAME)[0].lstrip()
+            if self._content is None and opening.strip() and lead.startswith(opening.strip()) and lead.endswith(start):
+                family = replace(
+                    family, calls=(syntax, replace(syntax, before=lead.removesuffix(start)))
+                )  # empty content
             # Content may be wrapped otherwise when calls follow it.
             opening, found, rest = self._calls([_ARGUMENTS], content=_WORDS).partition(_WORDS)
             if found and NAME in rest and (lead := rest.partition(NAME)[0]).endswith(start):
@@ -101,7 +121,11 @@ class ReplyProbe:
 
     def _reply(self, turn: str) -> str:
         """What the model would write of a turn, without its empty reasoning."""
-        text = turn[len(self._common(self._header, turn)) :]
+        text = turn[len(shared := self._common(self._header, turn)) :]
+        if shared != self._header:  # the prompt has a turn of its own before the answer's
+            parts = self._pieces(text)
+            starts = ("".join(parts[:count]) for count in range(min(len(parts), 16), 0, -1))
+            text = text.removeprefix(next((it for it in starts if it.strip() and self._header.endswith(it)), ""))
         opening, closing = self._thought
         first = min((text.find(word) for word in (_WORDS, _TOOL, _ONE) if word in text), default=0)
         if closing in text[:first]:
@@ -153,7 +177,7 @@ class ReplyProbe:
         if not opening:  # the prompt has it too, so it is the shortest end of the lead that occurs nowhere else
             parts = self._pieces(lead.rstrip())
             ends = ("".join(parts[at:]) for at in reversed(range(len(parts))) if not parts[at][0].isalnum())
-            opening = next((it.strip() for it in ends if turn.count(it) == 1), "")
+            opening = next((it.strip() for it in ends if turn.count(it) == 1 and not it[-1].isalnum()), "")
             word = lead.rstrip().removesuffix(opening)
             opening = word[len(word.rstrip(opening[:1])) :] + opening
         return (opening, closing.strip()) if opening and closing.strip() else known
@@ -184,6 +208,7 @@ class ReplyProbe:
                 tail = joint.removesuffix(head)
             tail = tail.rstrip()
             between, after = joint[len(tail) :].removesuffix(head), needed[len(tail) :]
+            after = after if lead != head else ""  # nothing was opened, so it only ends the turn
             ending = max(whole, self._to_stop(pair[2]), key=len)[len(tail + after) :]
             syntax = CallSyntax(head, tail, lead.removesuffix(head), between, after, tags, ending=ending)
         if NAME not in syntax.head + ("" if tags else syntax.tail) or not syntax.head or syntax.opener in (ID, INDEX):
@@ -215,7 +240,9 @@ class ReplyProbe:
         literals = {kind: it for kind, probe in _LITERALS.items() if (it := around(*probe))}
         values = {"integer": (opening, closing)} | {kind: form for kind, (form, _) in literals.items()}
         loose = {
-            kind for kind, (_, it) in literals.items() if "".join(it[0].split()) != to_json(_LITERALS[kind][0]).replace(" ", "")
+            kind
+            for kind, (_, it) in literals.items()
+            if "".join(it[0].split()) != to_json(_LITERALS[kind][0]).replace(" ", "")
         }
         quotes = [literals[kind][1][1] for kind in ("array", "object") if kind in literals]
         tags = ArgumentTags(key, ((opening, closing),), values, separator, frozenset(loose))

@@ -56,6 +56,7 @@ class TemplateProbe:
 
         def render(messages: list[Message], add_prompt: bool, tools: list[Message]) -> str:
             given = self._variables | _with_tool_variables({"tools": tools})
+            messages = list(map(self._with_required, messages))
             try:
                 return self.template.render_checked(messages, add_prompt, given, steps) if steps.left > 0 else ""
             except Error:
@@ -117,7 +118,7 @@ class TemplateProbe:
         assistant's words keep the markers that the model itself wrote there, which templates look for.
         """
         controls, defined = self._vocabulary.controls, self._vocabulary.user_defined
-        written = (self.template.source + self.family.call_text).replace("/", "")
+        written = (self.template.source + self.family.call_text + "<tool_call>").replace("/", "")
         bare = {text: text.replace("/", "") for text in defined if re.fullmatch(r"[<\[\uff5c].+[>\]\uff5c]", text)}
         used = SpecialTokens(dict.fromkeys(bare.values(), 0)).occurring(written)
         tags = {text: defined[text] for text in bare if bare[text] in used}
@@ -216,7 +217,7 @@ class TemplateProbe:
 
     def _render(self, messages: list[Message], add_prompt: bool, variables: Mapping[str, Any]) -> str:
         def finished(message: Message) -> Message:
-            message = message | {
+            message = self._with_required(message) | {
                 "content": message.get("content") or (self._empty_content if "tool_calls" in message else "")
             }
             return _with_reasoning(message, self._reasoning_name) if message.get("reasoning_content") else message
@@ -256,10 +257,22 @@ class TemplateProbe:
         arguments = _ARGUMENTS if form is dict else to_json(_ARGUMENTS)
         call = {"id": "0" * length, "type": "function", "function": {"name": "probe_0", "arguments": arguments}}
         result = {"role": "tool", "tool_call_id": call["id"], "name": "probe_tool", "content": "probe_result"}
-        chat = [_USER, {"role": "assistant", "tool_calls": [call], **fields}, result]
+        chat = [_USER, self._with_required({"role": "assistant", "tool_calls": [call], **fields}), result]
         prompt = self._probe(chat, [_TOOL] if self._shows_tools else None)
         garbled = '\\"probe_key' in prompt or str(_ARGUMENTS) in prompt  # encoded twice, or as Python prints it
         return prompt if "probe_value" in prompt and not garbled else ""
+
+    def _with_required(self, message: Message) -> Message:
+        needed = message["role"] == "assistant" and self._needs_reasoning
+        return {"reasoning_content": ""} | message if needed else message
+
+    @cached_property
+    def _needs_reasoning(self) -> bool:
+        """Whether the template refuses an answer that has no key for reasoning."""
+        answer = {"role": "assistant", "content": "Hi"}
+        if "reasoning_content" not in self.template.source or self._probe([_USER, answer]):
+            return False
+        return bool(self._probe([_USER, answer | {"reasoning_content": ""}]))
 
     @cached_property
     def _argument_types(self) -> list[type]:
