@@ -77,11 +77,12 @@ def _read(reply: Reply, form: ReplyFormat) -> Step[None]:
     family = form.family
     syntaxes = (*family.calls, *family.variants) if reply.tools else ()
     by_opener = {it.opener: [each for each in syntaxes if each.opener == it.opener] for it in syntaxes}
-    unmarked = by_opener.pop(NAME, [])  # calls that begin with their name, which can only begin the reply
+    by_opener.pop(NAME, None)  # a call that begins with its name can only begin the reply
     closers = {pieces(it)[0] for it in family.closings}
     openers = tuple(sorted({*by_opener, *closers}, key=len, reverse=True))
-    if form.prefill is None and not (yield from _opening(reply, family)) and (yield from read_calls(reply, unmarked)):
-        yield from _after_calls(reply, family)
+    if form.prefill is None:
+        first = [it for it in syntaxes if it.opener in (NAME, *(pieces(each)[0] for each in family.openings))]
+        yield from _after_calls(reply, family) if (yield from read_calls(reply, first)) else _opening(reply, family)
     while not reply.done and (opener := (yield from reply.until(openers, reply.content))):
         start = reply.at - len(opener)
         if opener in by_opener and not reply.code.open and not (opener in "{[" and reply.in_json_object):

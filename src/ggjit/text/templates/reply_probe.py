@@ -125,7 +125,9 @@ class ReplyProbe:
         if shared != self._header:  # the prompt has a turn of its own before the answer's
             parts = self._pieces(text)
             starts = ("".join(parts[:count]) for count in range(min(len(parts), 16), 0, -1))
-            text = text.removeprefix(next((it for it in starts if it.strip() and self._header.endswith(it)), ""))
+            text = text.removeprefix(
+                next((it for it in starts if it.strip() and self._header.rstrip().endswith(it.strip())), "")
+            )
         opening, closing = self._thought
         first = min((text.find(word) for word in (_WORDS, _TOOL, _ONE) if word in text), default=0)
         if closing in text[:first]:
