@@ -39,7 +39,7 @@ def test_only_ops_and_the_documented_names_are_public():
     others = {name for name in gg.__all__ if not getattr(getattr(gg, name), "__module__", "").startswith("ggjit.ops.")}
     assert {name for name in others if not name.endswith("Error")} == {
         *("GGUF", "BatchWorker", "Completion", "Model", "Stream", "Tokenizer"),
-        *("devices", "dim", "kernel", "load", "save_gguf", "serve_app"),
+        *("convert", "devices", "dim", "kernel", "load", "save_gguf", "serve_app"),
         "imatrix",
     }
     assert not any(hasattr(gg, name) for name in ("from_mapping", "copies", "lazy_ops", "apply", "a.b"))

@@ -35,6 +35,7 @@ from ggjit.text import Tokenizer as Tokenizer
 
 if TYPE_CHECKING:
     from ggjit import kernel as kernel
+    from ggjit.calibration.convert import convert as convert
     from ggjit.calibration.imatrix import imatrix as imatrix
     from ggjit.distributed.replicas import BatchWorker as BatchWorker
     from ggjit.distributed.replicas import serve_app as serve_app
@@ -43,6 +44,7 @@ else:  # these are imported on first use, since running a model needs few of the
     _IMPORTED = [name for name, value in globals().copy().items() if callable(value) and name[0] != "_"]
     _MODULES = {
         "BatchWorker": "ggjit.distributed.replicas",
+        "convert": "ggjit.calibration.convert",
         "imatrix": "ggjit.calibration.imatrix",
         "serve_app": "ggjit.distributed.replicas",
     }

@@ -49,12 +49,23 @@ def windows(file: ModelFile, text: str, size: int = MAX_TOKENS) -> list[list[int
     return [start + ids[at : at + step] for at in range(0, len(ids), step)]
 
 
+def spread(windows: Sequence[list[int]], most: int) -> list[list[int]]:
+    """At most so many of the windows, evenly spaced."""
+    count = min(most, len(windows))
+    return [windows[(2 * at + 1) * len(windows) // (2 * count)] for at in range(count)]
+
+
 class Stream:
     """What one layer hands the next, for each window. Before the first layer there are only the tokens."""
 
     def __init__(self, windows: Sequence[list[int]]) -> None:
         self.windows, self.values = windows, [Arrays() for _ in windows]
         self.shapes: Mapping[str, Shape] = {}
+
+    def copy(self) -> Stream:
+        other = Stream(self.windows)
+        other.values, other.shapes = list(self.values), self.shapes
+        return other
 
     def through(self, layer: Layer, run: Run) -> Iterator[Arrays]:
         """Yields each window's results, and keeps in place of its values those that the layer hands on."""
@@ -139,6 +150,15 @@ class Layer:
         parts: dict[str, Any] = {each.name: getattr(network, each.name) for each in fields(network)}
         runner = ModelRunner(_Observed(**parts, select=selected), None, shapes)
         return partial(_run, runner)
+
+    def results(self, stream: Stream, replaced: Mapping[str, Tensor] = {}) -> Run:
+        """Compiles the whole layer."""
+        return self.trace(stream.shapes, lambda _, results: results, replaced)
+
+    def advance(self, stream: Stream, run: Run) -> None:
+        """Moves the stream past this layer."""
+        for _ in stream.through(self, run):
+            pass
 
     def observe(self, stream: Stream) -> Iterator[tuple[Matmul, Floats, NDArray[np.intp] | None]]:
         """Moves the stream past this layer, and yields `Matmul.rows` for each window and matmul."""

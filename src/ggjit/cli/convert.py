@@ -4,11 +4,12 @@ import signal
 import sys
 from typing import Annotated
 
+from ggjit.calibration.convert import convert_all
 from ggjit.cli.loading import MmprojOptions, SourceOptions
 from ggjit.cli.options import Quant, option
 from ggjit.cli.output import note
 from ggjit.errors import quoted
-from ggjit.weights import convert as conversion
+from ggjit.model import MAX_THREADS
 
 
 def convert(
@@ -20,12 +21,23 @@ def convert(
     imatrix: Annotated[
         str | None, option("--imatrix FILE", "An importance matrix from llama.cpp, to guide --quant.")
     ] = None,
+    calibrate: Annotated[
+        str | None,
+        option("--calibrate TEXT_FILE", "Round the weights for the least change on this text."),
+    ] = None,
+    size: Annotated[
+        str | None,
+        option("--size SIZE", "With --calibrate, the best types for a size such as 80MB."),
+    ] = None,
+    threads: Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)] = -1,
 ) -> None:
     """Write a checkpoint or a GGUF as a GGUF file, and its image encoder beside that."""
     # SIGTERM becomes an exception, so that the partial file is removed.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        written = conversion.convert_files(source.source, output, quant, overwrite, imatrix, tower.mmproj)
+        written = convert_all(
+            source.source, output, quant, overwrite, imatrix, tower.mmproj, calibrate, size, max(threads, 0) or None
+        )
     finally:
         signal.signal(signal.SIGTERM, before)
     for path in written:

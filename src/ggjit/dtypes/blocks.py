@@ -94,6 +94,9 @@ class BlockFormat(DType):
     zero: ClassVar[int] = 0
     group: ClassVar[int] = 32  # adjacent elements that share a subscale and an offset
     subscale_bits: ClassVar[int] = 8  # bits needed for a subscale, including its sign
+    # The multiples of a step that `store_codes` can write, unless they are all from lowest - zero to highest - zero.
+    # It takes a level plus `zero` for a range, and else a position in the table.
+    levels: ClassVar[range | tuple[int, ...] | None] = None
 
     def __init__(self, block: int) -> None:
         """`block` counts elements. The name is the class's, in lower case, and the size follows from the fields."""
@@ -115,6 +118,10 @@ class BlockFormat(DType):
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         """Quantizes the elements `x` into every field. `importance` (an imatrix) weighs errors in a scale search."""
+        raise NotImplementedError
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        """Writes the codes alone, so that other ones can be chosen for the scales that `encode` found."""
         raise NotImplementedError
 
     def step(self, block: Block, group: Value) -> Value:

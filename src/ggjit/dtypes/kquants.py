@@ -46,9 +46,12 @@ class Q2_K(BlockFormat):
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale, dmin, subscales, minimums, codes = fit_minimums(weigh(x, importance), self.group, Levels(0, 3), 15)
         pack(block, self.SCALES, subscales.fill(lambda at: subscales[at] | minimums[at] << 4), 8, apart=16)
-        pack(block, self.QS, codes, 2, apart=32)
+        self.store_codes(block, codes)
         write_half(block, self.D, scale)
         write_half(block, self.DMIN, dmin)
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.QS, codes, 2, apart=32)
 
 
 class Q3_K(BlockFormat):
@@ -67,12 +70,15 @@ class Q3_K(BlockFormat):
 
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale, subscales, codes = fit_subscales(weigh(x, importance), self.group, Levels(-4, 3), 32)
-        pack(block, self.HIGH, codes, 1, apart=32, shift=2)
-        pack(block, self.LOW, codes, 2, apart=32)
+        self.store_codes(block, codes)
         raised = subscales.codes(lambda each: each + 32)
         pack(block, self.SUBSCALES, raised, 4, apart=8)
         pack(block, self.SUBSCALES, raised, 2, apart=4, shift=4, start=8)
         write_half(block, self.D, scale)
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.HIGH, codes, 1, apart=32, shift=2)
+        pack(block, self.LOW, codes, 2, apart=32)
 
 
 class WithMinimums(BlockFormat):
@@ -86,8 +92,7 @@ class WithMinimums(BlockFormat):
     def offset(self, block: Block, group: Value) -> Value:
         return -half(block, self.DMIN) * six_bits(block, self.SCALES, group, 1).cast(F32)
 
-    def encode_scales(self, block: Block, x: Run, importance: Run | None) -> Run:
-        """Writes these three fields, and returns the codes."""
+    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale, dmin, *both, codes = fit_minimums(weigh(x, importance), self.group, Levels(0, self.highest), 63)
         write_half(block, self.D, scale)
         write_half(block, self.DMIN, dmin)
@@ -95,7 +100,7 @@ class WithMinimums(BlockFormat):
         for which, numbers in enumerate(both):
             block.write(self.SCALES, 4 * which, numbers[early] | numbers[late] >> 4 << 6, 1)
         block.write(self.SCALES, 8, both[0][late] & 15 | (both[1][late] & 15) << 4, 1)
-        return codes
+        self.store_codes(block, codes)
 
 
 class Q4_K(WithMinimums):
@@ -106,8 +111,8 @@ class Q4_K(WithMinimums):
     def codes(self, block: Block, quad: Value) -> Value:
         return long_nibbles(block, self.QS, quad)
 
-    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        pack(block, self.QS, self.encode_scales(block, x, importance), 4, apart=32)
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.QS, codes, 4, apart=32)
 
 
 class Q5_K(WithMinimums):
@@ -118,8 +123,7 @@ class Q5_K(WithMinimums):
     def codes(self, block: Block, quad: Value) -> Value:
         return long_nibbles(block, self.LOW, quad) | bit_planes(block, self.HIGH, quad) << 4
 
-    def encode(self, block: Block, x: Run, importance: Run | None) -> None:
-        codes = self.encode_scales(block, x, importance)
+    def store_codes(self, block: Block, codes: Run) -> None:
         pack(block, self.HIGH, codes, 1, apart=32, shift=4)
         pack(block, self.LOW, codes, 4, apart=32)
 
@@ -142,10 +146,13 @@ class Q6_K(BlockFormat):
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         weighted = weigh(x, importance, 0 if importance else 1)  # as llama.cpp does, for this format alone
         scale, subscales, codes = fit_subscales(weighted, self.group, Levels(-32, 31), 128)
-        pack(block, self.LOW, codes, 4, apart=64)
-        pack(block, self.HIGH, codes, 2, apart=32, shift=4)
+        self.store_codes(block, codes)
         pack(block, self.SUBSCALES, subscales, 8, apart=16)
         write_half(block, self.D, scale)
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.LOW, codes, 4, apart=64)
+        pack(block, self.HIGH, codes, 2, apart=32, shift=4)
 
 
 class Q8_K(BlockFormat):

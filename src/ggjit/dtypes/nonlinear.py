@@ -44,7 +44,7 @@ def half_power(exponent: Value) -> Value:
 
 class IQ4_NL(BlockFormat):
     fields = D, QS = Field(0, 2), Field(2, 16)
-    lowest, highest = min(NONLINEAR), max(NONLINEAR)
+    lowest, highest, levels = min(NONLINEAR), max(NONLINEAR), NONLINEAR
 
     def codes(self, block: Block, quad: Value) -> Value:
         return lang.lookup(NONLINEAR, nibbles(block, self.QS, quad))
@@ -52,14 +52,17 @@ class IQ4_NL(BlockFormat):
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = as_half(fit_step(weigh(x, importance, 1 if importance else POWER), LEVELS))
         write_half(block, self.D, scale)
-        pack(block, self.QS, nearest_codes(x, LEVELS, scale), 4, apart=16)
+        self.store_codes(block, nearest_codes(x, LEVELS, scale))
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.QS, codes, 4, apart=16)
 
 
 class IQ4_XS(BlockFormat):
     """Eight runs of IQ4_NL's codes, with 6-bit subscales."""
 
     fields = D, HIGH, LOW, QS = Field(0, 2), Field(2, 2), Field(4, 4), Field(8, 128)
-    lowest, highest = min(NONLINEAR), max(NONLINEAR)
+    lowest, highest, levels = min(NONLINEAR), max(NONLINEAR), NONLINEAR
 
     def codes(self, block: Block, quad: Value) -> Value:
         return lang.lookup(NONLINEAR, nibbles(block, self.QS, quad % 8, quad // 8 * 16))
@@ -74,6 +77,9 @@ class IQ4_XS(BlockFormat):
         write_half(block, self.D, scale)
         pack(block, self.HIGH, raised, 2, shift=4)
         pack(block, self.LOW, raised, 4)
+        self.store_codes(block, codes)
+
+    def store_codes(self, block: Block, codes: Run) -> None:
         pack(block, self.QS, codes, 4, apart=16)
 
 
@@ -82,6 +88,7 @@ class MXFP4(BlockFormat):
 
     fields = EXPONENT, QS = Field(0, 1), Field(1, 16)
     lowest, highest, zero = 0, 24, 12
+    levels = tuple(each - 12 for each in E2M1)
 
     def codes(self, block: Block, quad: Value) -> Value:
         return lang.lookup(E2M1, nibbles(block, self.QS, quad))
@@ -96,7 +103,10 @@ class MXFP4(BlockFormat):
         logarithm = above.cast(F32) - gap.cast(F32) * (2.0**-24 / math.log(2))
         exponent = lang.maximum(lang.select(logarithm < above.cast(F32), above + 124, above + 125), 0)
         block.write(self.EXPONENT, 0, exponent, 1)
-        pack(block, self.QS, float_codes(x, half_power(exponent)), 4, apart=16)
+        self.store_codes(block, float_codes(x, half_power(exponent)))
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.QS, codes, 4, apart=16)
 
 
 class NVFP4(BlockFormat):
@@ -104,7 +114,7 @@ class NVFP4(BlockFormat):
 
     fields = SUBSCALES, QS = Field(0, 4), Field(4, 32)
     lowest, highest, zero, group = 0, 24, 12, 16
-    subscale_bits = 19
+    subscale_bits, levels = 19, MXFP4.levels
 
     def codes(self, block: Block, quad: Value) -> Value:
         word = block.read(self.QS, quad // 4 * 8 + quad % 2 * 4, 4)
@@ -132,6 +142,9 @@ class NVFP4(BlockFormat):
             step = lang.select(stored < 8, stored.cast(F32) * 2.0**-10, (stored + (119 << 3) << 20).bitcast(F32))
             block.write(self.SUBSCALES, number, stored, 1)
             float_codes(group, step, codes.part(number, self.group))
+        self.store_codes(block, codes)
+
+    def store_codes(self, block: Block, codes: Run) -> None:
         pack(block, self.QS, codes, 4, apart=8)
 
 

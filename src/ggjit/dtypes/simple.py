@@ -40,6 +40,9 @@ class Q4_0(BlockFormat):
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale, codes = quantize_symmetric(x, importance, self.zero)
         write_half(block, self.D, scale)
+        self.store_codes(block, codes)
+
+    def store_codes(self, block: Block, codes: Run) -> None:
         pack(block, self.QS, codes, 4, apart=16)
 
 
@@ -57,6 +60,9 @@ class Q4_1(BlockFormat):
         scale, least, codes = quantize_with_min(x, importance, self.highest)
         write_half(block, self.D, scale)
         write_half(block, self.M, least)
+        self.store_codes(block, codes)
+
+    def store_codes(self, block: Block, codes: Run) -> None:
         pack(block, self.QS, codes, 4, apart=16)
 
 
@@ -70,6 +76,9 @@ class Q5_0(BlockFormat):
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale, codes = quantize_symmetric(x, importance, self.zero)
         write_half(block, self.D, scale)
+        self.store_codes(block, codes)
+
+    def store_codes(self, block: Block, codes: Run) -> None:
         pack(block, self.HIGH, codes, 1, shift=4)
         pack(block, self.QS, codes, 4, apart=16)
 
@@ -88,6 +97,9 @@ class Q5_1(BlockFormat):
         scale, least, codes = quantize_with_min(x, importance, self.highest)
         write_half(block, self.D, scale)
         write_half(block, self.M, least)
+        self.store_codes(block, codes)
+
+    def store_codes(self, block: Block, codes: Run) -> None:
         pack(block, self.HIGH, codes, 1, shift=4)
         pack(block, self.QS, codes, 4, apart=16)
 
@@ -95,6 +107,7 @@ class Q5_1(BlockFormat):
 class Q8_0(BlockFormat):
     fields = D, QS = Field(0, 2), Field(2, 32)
     lowest, highest = -128, 127
+    levels = range(-127, 128)  # ggml's kernels may negate a code
 
     def codes(self, block: Block, quad: Value) -> Value:
         return block.read(self.QS, quad * 4, 4)
@@ -102,7 +115,10 @@ class Q8_0(BlockFormat):
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = x.magnitude() / 127.0
         write_half(block, self.D, scale)
-        pack(block, self.QS, rounded_codes(x, scale), 8, apart=32)
+        self.store_codes(block, rounded_codes(x, scale))
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.QS, codes, 8, apart=32)
 
 
 class Q8_1(BlockFormat):

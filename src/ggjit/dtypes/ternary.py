@@ -10,7 +10,7 @@ class Q1_0(BlockFormat):
     """A sign for each element."""
 
     fields = D, QS = Field(0, 2), Field(2, 16)
-    lowest, highest, zero = 0, 2, 1
+    lowest, highest, zero, levels = 0, 2, 1, (-1, 1)
 
     def codes(self, block: Block, quad: Value) -> Value:
         return flags(bits(block, self.QS, quad, 4)) << 1
@@ -20,7 +20,10 @@ class Q1_0(BlockFormat):
         with lang.rolled(x.size) as at:  # in ggml's order, so that the sum is rounded as it is there
             total.value += abs(x[at])
         write_half(block, self.D, total.value / float(x.size))
-        pack(block, self.QS, x.codes(lambda each: lang.select(each >= 0.0, 1.0, 0.0)), 1)
+        self.store_codes(block, x.codes(lambda each: lang.select(each >= 0.0, 1.0, 0.0)))
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.QS, codes, 1)
 
 
 class Q2_0(BlockFormat):
@@ -37,7 +40,10 @@ class Q2_0(BlockFormat):
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = x.magnitude()
         write_half(block, self.D, scale)
-        pack(block, self.QS, rounded_codes(x, scale, self.zero), 2)
+        self.store_codes(block, rounded_codes(x, scale, self.zero))
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.QS, codes, 2)
 
 
 class TQ1_0(BlockFormat):
@@ -63,7 +69,9 @@ class TQ1_0(BlockFormat):
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = x.magnitude()
         write_half(block, self.D, scale)
-        codes = rounded_codes(x, scale, self.zero)
+        self.store_codes(block, rounded_codes(x, scale, self.zero))
+
+    def store_codes(self, block: Block, codes: Run) -> None:
         for start, size, digits in ((0, 32, 5), (32, 16, 5), (48, 4, 4)):
             with lang.rolled(0, size, lanes_for(size)) as byte:
                 at = lang.ramp(byte + 5 * start, lanes_for(size))
@@ -74,6 +82,7 @@ class TQ1_0(BlockFormat):
 class TQ2_0(BlockFormat):
     fields = QS, D = Field(0, 64), Field(64, 2)
     lowest, highest, zero = 0, 3, 1
+    levels = range(-1, 2)  # ggml never writes the fourth code
 
     def codes(self, block: Block, quad: Value) -> Value:
         return bit_pairs(block, self.QS, quad)
@@ -81,7 +90,10 @@ class TQ2_0(BlockFormat):
     def encode(self, block: Block, x: Run, importance: Run | None) -> None:
         scale = x.magnitude()
         write_half(block, self.D, scale)
-        pack(block, self.QS, rounded_codes(x, scale, self.zero), 2, apart=32)
+        self.store_codes(block, rounded_codes(x, scale, self.zero))
+
+    def store_codes(self, block: Block, codes: Run) -> None:
+        pack(block, self.QS, codes, 2, apart=32)
 
 
 TERNARY = (Q1_0(128), Q2_0(64), TQ1_0(256), TQ2_0(256))

@@ -46,7 +46,23 @@ def write_gguf(
     overwrite: bool = True,
 ) -> None:
     """Like `save_gguf`, but `tensors` gives only shapes and types. `content` gives the data, one tensor at a time."""
-    target = as_path(path)
+    target, (header, infos, alignment) = as_path(path), layout(tensors, metadata)
+    with replacing(target, overwrite) as file:
+        file.write(header + bytes(spec.padding(len(header), alignment)))
+        for info in (
+            track(infos, f"Writing {quoted(target.name)[1:-1]}", lambda info: info.nbytes) if progress else infos
+        ):
+            # Looked up afresh and never named, so that a lazy mapping has one tensor in memory at a time.
+            written = file.write(_data(_plain(info.name, content(info.name))))
+            if written != info.nbytes:
+                raise ArgumentError(f"the tensor {quoted(info.name)} changed its size while being saved")
+            file.write(bytes(spec.padding(written, alignment)))
+
+
+def layout(
+    tensors: Mapping[str, Tensor | npt.NDArray[Any]], metadata: Mapping[str, Any]
+) -> tuple[bytes, list[TensorInfo], int]:
+    """A file's header, its tensors' places, and the alignment to which the header and each tensor are padded."""
     for what, given, most in (("tensors", tensors, spec.MAX_TENSORS), ("metadata", metadata, spec.MAX_KEYS)):
         if not isinstance(given, Mapping):
             raise ArgumentError(f"{what} must be a mapping from names, not {type(given).__name__}")
@@ -64,18 +80,7 @@ def write_gguf(
     for name in tensors:
         infos.append(_describe(name, tensors[name], offset))
         offset += infos[-1].nbytes + spec.padding(infos[-1].nbytes, alignment)
-    header = _header(metadata, infos)
-
-    with replacing(target, overwrite) as file:
-        file.write(header + bytes(spec.padding(len(header), alignment)))
-        for info in (
-            track(infos, f"Writing {quoted(target.name)[1:-1]}", lambda info: info.nbytes) if progress else infos
-        ):
-            # Looked up afresh and never named, so that a lazy mapping has one tensor in memory at a time.
-            written = file.write(_data(_plain(info.name, content(info.name))))
-            if written != info.nbytes:
-                raise ArgumentError(f"the tensor {quoted(info.name)} changed its size while being saved")
-            file.write(bytes(spec.padding(written, alignment)))
+    return _header(metadata, infos), infos, alignment
 
 
 def _plain(name: str, value: Any) -> Tensor | npt.NDArray[Any]:

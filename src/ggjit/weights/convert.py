@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -94,7 +94,9 @@ def convert_files(
     overwrite: bool,
     imatrix: Location | None,
     mmproj: Location | Literal[False] | None,
+    quantize: Callable[[ModelFile], ModelFile] | None = None,
 ) -> list[Path]:
+    """`quantize` takes the place of plain rounding. It may take long, so all else is checked first."""
     target, mix = as_path(output), None if quant is None else mix_named(quant)
     check_not_source(target, [as_path(each) for each in (source, imatrix) if each is not None])
     check_writable(target, overwrite)  # before a download
@@ -103,14 +105,16 @@ def convert_files(
     importance = None if imatrix is None else read_importance(imatrix)
     original = _read(source, mix, to_run=False)
     check_not_source(target, original.paths)
-    files = {target: (original, _quantized(original, mix, importance) if mix else original)}
+    files = {target: (original, _quantized(original, mix, importance) if mix and not quantize else original)}
     if mmproj is not False and (tower := _tower_to_write(original, mmproj)):
         check_not_source(beside := mmproj_path(target), [*original.paths, *tower.paths])
         check_not_source(target, tower.paths)
         check_writable(beside, overwrite)
         name = {key: value for key, value in original.metadata.items() if key == "general.name"}  # which pairs the two
         metadata = {key: value for key, value in tower.metadata.items() if key != "general.file_type"} | name
-        files[beside] = tower, _quantized_tower(replace(tower, metadata=metadata), mix)
+        files[beside] = tower, _quantized_tower(replace(tower, metadata=metadata), mix or (quantize and "q8_0"))
+    if quantize:
+        files[target] = original, quantize(original)
     for path, each in files.items():
         _write(path, *each, overwrite)
     return list(files)
@@ -170,7 +174,7 @@ def _is_same(one: Path, other: Path) -> bool:
 
 def _quantized(model: ModelFile, mix: str, importance: Importance | None = None) -> ModelFile:
     """The model with the types of `mix`. Each tensor is converted when it is looked up."""
-    shapes = {name: x.shape for name, x in model.tensors.items() if x.dtype.name not in INTEGER_TYPES}
+    shapes = float_shapes(model)
     choices = choose_types(mix, model.metadata, shapes, importance is not None)
     metadata = {**model.metadata, "general.file_type": FILE_TYPES[mix]}
     weights: dict[str, Floats | None] = {}
@@ -178,6 +182,20 @@ def _quantized(model: ModelFile, mix: str, importance: Importance | None = None)
         weights = {name: importance.of(name, shapes[name]) for name in choices}
         _check_coverage(importance.path, weights)
         metadata = {key: value for key, value in metadata.items() if not key.startswith(KEYS)} | importance.metadata
+    return with_types(replace(model, metadata=metadata), choices, weights, shapes if mix == "f32" else ())
+
+
+def float_shapes(model: ModelFile) -> dict[str, tuple[int, ...]]:
+    return {name: x.shape for name, x in model.tensors.items() if x.dtype.name not in INTEGER_TYPES}
+
+
+def with_types(
+    model: ModelFile,
+    choices: Mapping[str, Choice],
+    weights: Mapping[str, Floats | None] = {},
+    widened: Container[str] = (),
+) -> ModelFile:
+    """`weights` are the tensors' importances. Those that have no choice but are `widened` become f32."""
     _report_fallbacks(choices)
     checked: set[str] = set()
 
@@ -188,16 +206,16 @@ def _quantized(model: ModelFile, mix: str, importance: Importance | None = None)
                 _check_fits_f16(name, tensor)
                 checked.add(name)
             return tensor.astype(choices[name].dtype, weights.get(name))
-        return tensor.astype("f32") if mix == "f32" and name in shapes else tensor
+        return tensor.astype("f32") if name in widened else tensor
 
     tensors = LazyTensors({name: partial(converted, name) for name in model.tensors})
-    return replace(model, metadata=metadata, tensors=tensors)
+    return replace(model, tensors=tensors)
 
 
 def _report_fallbacks(choices: Mapping[str, Choice]) -> None:
     if counts := Counter(choice for choice in choices.values() if choice.instead_of):
         changes = ", ".join(f"{count} as {each.dtype} instead of {each.instead_of}" for each, count in counts.items())
-        warnings.warn(f"tensors whose rows a block does not divide fall back: {changes}", stacklevel=5)
+        warnings.warn(f"tensors whose rows a block does not divide fall back: {changes}", stacklevel=6)
 
 
 def _check_coverage(path: Path, weights: Mapping[str, Floats | None]) -> None:

@@ -1,0 +1,97 @@
+"""What the calibration text says of one matmul's inputs, and the rounding of its matrices by that."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggjit import ops
+from ggjit.calibration.layers import Floats
+from ggjit.calibration.rounding import Feedback
+from ggjit.dtypes import BlockFormat
+from ggjit.errors import RangeError, quoted
+from ggjit.ops import Tensor
+
+DAMPING = 0.1  # of the mean diagonal. GPTQ's 0.01 fits the text better, and other kinds of text worse.
+SHRINKAGE = 0.5  # of each column's own diagonal, when there are as many inputs as columns
+PRIOR_INPUTS = 16  # that weigh all columns alike
+BATCH = 2048  # inputs in one product, which BLAS takes faster than a window's
+ROWS = 4096  # of a matrix, rounded together
+
+
+class Hessian:
+    """Sums x'x over a matrix's inputs, and drift'x, where `drift` is how far the model is from the original."""
+
+    def __init__(self, columns: int) -> None:
+        self.count, self.sum = 0, np.zeros((columns, columns), np.float32)
+        self.drift: Floats | None = None
+        self._waiting: list[tuple[Floats, ...]] = []
+
+    @staticmethod
+    def for_each(matrices: Tensor) -> list[Hessian]:
+        """One for each expert, or one for a plain matrix."""
+        return [Hessian(matrices.shape[-1]) for _ in range(len(matrices) if matrices.ndim == 3 else 1)]
+
+    def add(self, x: Floats, *drift: Floats) -> None:
+        self._waiting.append((x, *drift))
+        if sum(len(each[0]) for each in self._waiting) >= BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            x, *drift = map(np.concatenate, zip(*self._waiting, strict=True))
+            self._waiting.clear()
+            self.count += len(x)
+            self.sum += x.T @ x
+            for each in drift:
+                self.drift = each.T @ x + (0 if self.drift is None else self.drift)
+
+    def importance(self) -> Floats:
+        """What an error in each column costs."""
+        return np.diag(self.damped()).astype(np.float32)
+
+    def damped(self) -> NDArray[np.float64]:
+        """Pulled towards its diagonal and towards the identity, the more so the fewer inputs it has seen."""
+        diagonal, seen = np.diag(self.sum).astype(np.float64), max(self.count, 1)
+        own = SHRINKAGE * len(diagonal) / seen
+        # A few huge columns, as most models have, must not drown the others.
+        typical = np.minimum(diagonal, 100 * np.median(diagonal)).mean() or diagonal.mean() or 1.0
+        return self.sum + np.diag(own * diagonal + (1 + own) * (DAMPING + PRIOR_INPUTS / seen) * typical)
+
+
+def add_inputs(hessians: list[Hessian], x: Floats, experts: NDArray[np.intp] | None) -> None:
+    if experts is None:
+        return hessians[0].add(x)
+    for expert in np.unique(experts):
+        hessians[expert].add(x[experts == expert])
+
+
+def rounded(
+    matrices: dict[str, tuple[Tensor, BlockFormat]], hessians: list[Hessian], of_result: bool = False
+) -> dict[str, Tensor]:
+    """Rounds matrices that share their inputs, with a Hessian for each expert.
+
+    Each is first moved so as to undo the drift, which is that of its result or else of its input.
+    """
+    parts: dict[str, list[NDArray[np.uint8]]] = {name: [] for name in matrices}
+    for expert, hessian in enumerate(hessians):
+        hessian.flush()
+        if not np.isfinite(hessian.sum).all():
+            raise RangeError(f"the input of {quoted(next(iter(matrices)))} is not finite; the weights may be damaged")
+        damped = hessian.damped()
+        inverse = np.linalg.inv(damped)
+        feedbacks = {format: Feedback.of(format, damped, inverse) for format in {f for _, f in matrices.values()}}
+        change = None if hessian.drift is None else hessian.drift @ inverse.astype(np.float32)
+        for name, (tensor, format) in matrices.items():
+            matrix = tensor[expert] if tensor.ndim == 3 else tensor
+            for first in range(0, len(matrix), ROWS):
+                rows = matrix[first : first + ROWS].astype("f32").numpy()
+                if change is not None:
+                    rows += change[first : first + ROWS] if of_result else rows @ change
+                try:
+                    parts[name].append(feedbacks[format].round(rows))
+                except RangeError as error:
+                    raise RangeError(f"the tensor {quoted(name)} cannot be stored as {format}: {error}") from None
+    return {
+        name: ops.from_bytes(np.concatenate(parts[name]), format, x.shape) for name, (x, format) in matrices.items()
+    }
