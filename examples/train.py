@@ -54,10 +54,10 @@ for inputs, outputs in itertools.pairwise([2, WIDTH, WIDTH, CLASSES]):
 points, arms = spirals(4000)
 for count in range(1, STEPS + 1):
     batch, rate = rng.integers(len(points), size=BATCH), RATE * (1 - count / STEPS)
-    state, loss = step(state, tensor(points[batch]), tensor(np.eye(CLASSES)[arms[batch]]), tensor(count), tensor(rate))
+    state, loss = step(state, tensor(points[batch]), tensor(arms[batch], "i32"), tensor(count), tensor(rate))
     if count == 1 or count % 100 == 0:
-        print(f"step {count}: loss {loss.item():.4f}")
+        print(f"step {count}: loss {loss:.4f}")
 
 points, arms = spirals(1000)
-guesses = gg.argmax(network([parameter for parameter, _, _ in state], tensor(points)))
-print(f"held-out accuracy: {gg.count_equal(guesses, tensor(arms, 'i32')).item() / len(points):.1%}")
+guesses = network([parameter for parameter, _, _ in state], tensor(points)).argmax(axis=1)
+print(f"held-out accuracy: {(guesses == tensor(arms, 'i32')).mean():.1%}")

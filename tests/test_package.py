@@ -41,6 +41,9 @@ def test_only_ops_and_the_documented_names_are_public():
         *("GGUF", "BatchWorker", "Completion", "Model", "Stream", "Tokenizer"),
         *("convert", "devices", "dim", "kernel", "load", "save_gguf", "serve_app"),
         "imatrix",
+        *("manual_seed", "rand", "randint", "randn"),
+        *("can_cast", "finfo", "iinfo", "isdtype", "result_type", "e", "inf", "nan", "newaxis", "pi"),
+        *("bfloat16", "float16", "float32", "float64", "int8", "int16", "int32", "int64"),
     }
     assert not any(hasattr(gg, name) for name in ("from_mapping", "copies", "lazy_ops", "apply", "a.b"))
 

@@ -55,6 +55,7 @@ def test_nothing_of_a_users_has_a_key():
 def test_a_cached_kernel_is_the_traced_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GGJIT_CACHE_DIR", str(tmp_path))
     kernels = []
+    monkeypatch.setattr(get_device(), "keeps_plans", False)
     monkeypatch.setattr(lowering, "_build", lambda *a, build=lowering._build.__wrapped__: keep(build(*a)))
 
     def keep(kernel):

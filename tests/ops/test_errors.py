@@ -1,3 +1,4 @@
+import inspect
 import re
 
 import numpy as np
@@ -31,7 +32,7 @@ ERRORS = [
     (lambda: gg.from_bytes(b"", "i8", (0, 2**70)), ShapeError, "too many"),
     (lambda: gg.from_bytes(b"x", "i8", (gg.dim("n", 1),)), ShapeError, "varying"),
     (lambda: ones(2, 32, dtype="q8_0").T.tobytes(), ShapeError, "cuts through"),
-    (lambda: np.from_dlpack(ones(2, dtype="bf16")), DTypeError, "bf16"),
+    (lambda: np.from_dlpack(ones(2, dtype="f8_e4m3")), DTypeError, "f8_e4m3"),
     (lambda: np.asarray(ones(2), copy=False), ArgumentError, "copy"),
     (lambda: bool(ones(2)), ShapeError, "(2,)"),
     (lambda: ones(2, 3).reshape(4, -1), ShapeError, "(2, 3) to (4, -1)"),
@@ -46,9 +47,21 @@ ERRORS = [
     (lambda: ones(2, 3)[::0], ArgumentError, "step"),
     (lambda: ones(2, 3)[0.5:], DTypeError, "0.5"),
     (lambda: ones(2, 3)[np.arange(2) :], DTypeError, "integer"),
-    (lambda: ones(2, 3)[[0, 1]], ArgumentError, "get_rows"),
-    (lambda: ones(2, 3)[True], ArgumentError, "get_rows"),
-    (lambda: ones(2, 3)[np.array(0.0)], ArgumentError, "get_rows"),
+    (lambda: ones(2, 3)[[0, 2]], RangeError, "index 2 is out of range for an axis of size 2"),
+    (lambda: ones(2, 3)[:, gg.tensor([-4])].numpy(), RangeError, "index -4"),
+    (lambda: ones(2, 3)[gg.tensor([0]), gg.tensor([3])].numpy(), RangeError, "index 3"),
+    (lambda: ones(2, 3)[[True]], RangeError, "mask of shape (1,)"),
+    (lambda: ones(2, 3)[np.array(0.0)], ArgumentError, "float64"),
+    (lambda: gg.compile(lambda x: x[x > 0])(ones(2)), ShapeError, "gg.where"),
+    (lambda: gg.compile(lambda x: x + gg.randn(2))(ones(2)), gg.UnsupportedError, "draw once"),
+    (lambda: ones(2, 3).max(dim=1), DTypeError, "not torch's"),
+    (lambda: ones(2, 3).transpose(-2, -1), ArgumentError, ".mT"),
+    (lambda: ones(2, 3).sum((0, -2)), ArgumentError, "twice"),
+    (lambda: ones(2, 0).max(1), ShapeError, "empty axis"),
+    (lambda: ones(2) & ones(2), DTypeError, "bitwise"),
+    (lambda: ones(2, dtype="i32") ** -1, ArgumentError, "negative powers"),
+    (lambda: gg.split(ones(5), 2), ShapeError, "equal parts"),
+    (lambda: gg.set_num_threads(0), ArgumentError, "threads"),
     (lambda: ones(2, 3) + ones(2), ShapeError, "(2, 3) and (2,)"),
     (lambda: ones(2) + "text", DTypeError, "<U4"),
     (lambda: ones(2) * 10**400, RangeError, "too large"),
@@ -61,8 +74,7 @@ ERRORS = [
     (lambda: gg.repeat(ones(1), (1 << 50,)).numpy(), gg.OutOfMemoryError, "no room"),
     (lambda: gg.repeat_4d(ones(0, 3), 3, 2, 1, 1), ShapeError, "(0, 3) does not divide shape (1, 1, 2, 3)"),
     (lambda: gg.concat([]), ArgumentError, "at least one"),
-    (lambda: gg.concat([ones(2), ones(2, dtype="f16")]), DTypeError, "f32 and f16"),
-    (lambda: gg.concat([ones(2), ones(0, dtype="i32")]), DTypeError, "f32 and i32"),
+    (lambda: gg.concat([ones(32), ones(32, dtype="q8_0")]), DTypeError, "f32 and q8_0"),
     (lambda: gg.concat([ones(2, 3), ones(2, 4)]), ShapeError, "(2, 3) and (2, 4)"),
     (lambda: gg.concat([ones(2), ones(2)], 1), RangeError, "no axis 1"),
     (lambda: gg.concat([ones(2), Counting().tensor([])]), ArgumentError, ".to(device)"),
@@ -127,16 +139,18 @@ def test_no_argument_makes_an_op_fail_with_a_foreign_error():
     functions = [
         getattr(gg, name)
         for name in gg.__all__
-        if name in gg.ops.__all__ and name not in ("Tensor", "Program", "compile", "strict")
+        if name in gg.ops.__all__ and name not in ("Tensor", "Program", "compile", "strict", "set_num_threads")
     ]
     rng, accepted = np.random.default_rng(0), 0
-    for function in functions:
+    reading = [gg.tensor, gg.nonzero, *(getattr(gg, name) for name in gg.__all__ if name.startswith("unique"))]
+    for function in dict.fromkeys(functions):
+        function = inspect.unwrap(function)
         most = function.__code__.co_argcount
         for _ in range(400):
             count = rng.integers(most - len(function.__defaults__ or ()), most + 1)
             pools = [tensors if rng.random() < (0.85 if position < 2 else 0.3) else others for position in range(count)]
             arguments = [pool[rng.integers(len(pool))] for pool in pools]
-            if function is gg.tensor and isinstance(arguments[0], gg.Tensor):
+            if function in reading and isinstance(arguments[0], gg.Tensor):
                 continue  # it would compute
             try:
                 accepted += isinstance(function(*arguments), gg.Tensor)

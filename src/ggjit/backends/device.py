@@ -79,6 +79,13 @@ class Recording(ABC):
         A launch of no tasks is passed over. `values` is never changed once it has been passed.
         """
 
+    def rerun(self, buffers: Sequence[Buffer], changes: Sequence[tuple[int, int]]) -> bool:
+        """Repeats the last run on the calling thread, with other buffers, and new scalars at these positions.
+
+        It does nothing, and returns False, where that would be no cheaper than `run`.
+        """
+        return False
+
     def swap(self, launches: Sequence[Launch]) -> None:  # noqa: B027
         """Takes the same launches with other kernels that give the same bits. It may keep to those that it has."""
 
@@ -90,6 +97,7 @@ class Device(ABC):
     bindings: int = 32  # buffers that one kernel can use
     driver_version: str = ""
     maps_files: bool = False  # `adopt` takes no memory
+    keeps_plans: bool = False  # an idle recording holds no buffer of its last run, so lazy ops may cache programs
     wants_lengths: bool = False  # see `Launch.lengths`
     takes_offload: bool = False  # it multiplies a long prompt faster than the CPU, even if it must be sent the matrix
     falls_back: bool = True  # an op that it cannot run moves to the CPU, unless the user has called `gg.strict`
@@ -171,6 +179,9 @@ class Device(ABC):
     def floats(self, buffer: Buffer, first: int, count: int) -> memoryview:
         """A range of a buffer's f32s. It may be a view, valid only until the buffer is next written."""
         return self.read(buffer, 4 * count, 4 * first).view(np.float32).data
+
+    def use_threads(self, count: int | None) -> None:  # noqa: B027
+        """On the CPU, sets the threads of runs that name no number. None is the default."""
 
     def done_reading(self, buffer: Buffer) -> None:  # noqa: B027
         """Hints that a buffer will not be read again soon."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ggjit.dtypes.base import DType
+from ggjit.dtypes.base import DType, spelling
 from ggjit.dtypes.codebooks import CODEBOOKS
 from ggjit.dtypes.kquants import K_QUANTS
 from ggjit.dtypes.nonlinear import LOOKUPS
@@ -22,9 +22,9 @@ _BY_NUMPY_NAME = {each.numpy_name: each for each in SCALARS}
 def dtype(name: str | DType) -> DType:
     if isinstance(name, DType):
         return name
-    if not isinstance(name, str) or name.lower() not in _BY_NAME:
+    if spelling(name) not in _BY_NAME:
         raise DTypeError(f"unknown or unsupported type {name!r}; ggjit has {', '.join(_BY_NAME)}")
-    return _BY_NAME[name.lower()]
+    return _BY_NAME[spelling(name)]
 
 
 def from_numpy(kind: np.dtype[Any]) -> Scalar | None:

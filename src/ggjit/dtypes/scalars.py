@@ -1,6 +1,7 @@
 """Scalar types: how the bits in memory become a number in a register, and back."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ class Scalar(DType):
     register: Type  # the type that kernels compute in
     numpy_name: str
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(self.numpy_name)
 
@@ -48,7 +49,7 @@ class Float16(Scalar):
 class MlDtypesScalar(Scalar):
     """A type that NumPy has only through `ml_dtypes`."""
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         import ml_dtypes  # slow to import, and only reading a tensor of this type back needs it
 

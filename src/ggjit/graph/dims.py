@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral, Real
 from typing import TypeAlias
-
-import numpy as np
 
 from ggjit.errors import ArgumentError, ShapeError
 
@@ -54,8 +53,14 @@ class Dim:
         return f"{first}+{self.rest}" if self.rest else first
 
 
-class FloatArgument(Dim):
-    """A float that varies from run to run. The value of its one symbol is `float_bits` of it."""
+class Argument(Dim):
+    """An integer that varies from run to run, and is no size: it decides nothing about a launch."""
+
+    __slots__ = ()
+
+
+class FloatArgument(Argument):
+    """The same for a float. The value of its one symbol is `float_bits` of it."""
 
     __slots__ = ()
 
@@ -65,8 +70,10 @@ Size: TypeAlias = int | Dim
 
 def float_bits(number: float) -> int:
     """The bits of the nearest f32, as an integer."""
-    with np.errstate(over="ignore"):
-        return int(np.float32(number).view(np.int32))
+    try:
+        return int.from_bytes(struct.pack("<f", number), "little", signed=True)
+    except OverflowError:
+        return float_bits(math.copysign(math.inf, number))
 
 
 def terms(size: Size) -> list[Term]:

@@ -3,40 +3,71 @@
 from collections.abc import Sequence
 
 from ggjit.backends import Buffer
-from ggjit.errors import ArgumentError
+from ggjit.errors import ArgumentError, Error
 from ggjit.graph.multi_device import plan
 from ggjit.graph.nodes import EMPTY, Node, Storage, ancestry
+from ggjit.graph.plan_cache import PlanCache, is_small
 from ggjit.graph.program import Executable
 from ggjit.system import process
 
 # Giving a node its value changes it, and another thread may be planning a graph that holds it.
 GRAPH_LOCK = process.rlock()
+_plans = PlanCache()
+
+LONG_CHAIN = 64  # nodes. In a longer graph of small tensors, planning costs more than fusing saves.
 
 
-def realize(node: Node, lasting: bool = False) -> Storage:
+def realize(node: Node, lasting: bool = False, plans: PlanCache | None = None) -> Storage:
     """Computes and keeps a node's value."""
-    realize_all([node], lasting)
     if node.storage is None:
+        realize_all([node], lasting, plans)
+    if (storage := node.storage) is None:
         raise ArgumentError("this tensor was donated to a compiled function; use the tensor that the function returned")
-    return node.storage
+    return storage
 
 
-def realize_all(nodes: Sequence[Node], lasting: bool = False) -> None:
-    if any(node.traced for node in nodes):
-        raise ArgumentError("a tensor that depends on a compiled function's arguments has no value while it is traced")
-    with GRAPH_LOCK, process.needing_memory("compute a tensor"):
-        wanted = [node for node in nodes if node.op is not None]
-        if not wanted:
-            return
-        graph = ancestry(wanted)
-        # A node that is needed a second time is stored, or a loop that updates a tensor would redo all earlier steps.
-        again = [ref.node for node in graph if not node.evaluated for ref in node.inputs if ref.node.evaluated]
-        outputs = list(dict.fromkeys(wanted + [node for node in again if node.op not in (None, EMPTY)]))
+def realize_all(nodes: Sequence[Node], lasting: bool = False, plans: PlanCache | None = None) -> None:
+    """`plans` replaces the process's own cache, which serves only devices that ask for it."""
+    with GRAPH_LOCK:
+        outputs: dict[Node, None] = {}
+        for node in nodes:
+            if node.traced:
+                raise ArgumentError(
+                    "a tensor that depends on a compiled function's arguments has no value while it is traced"
+                )
+            if node.op is not None:
+                outputs[node] = None
+        try:
+            if outputs:
+                _compute(list(outputs), lasting, plans or (_plans if nodes[0].device.keeps_plans else None))
+        except MemoryError as error:
+            raise error if isinstance(error, Error) else process.no_memory("compute a tensor") from None
+
+
+def _compute(outputs: list[Node], lasting: bool, plans: PlanCache | None, by_steps: bool = True) -> None:
+    graph, places, wiring = outputs.copy(), {node: at for at, node in enumerate(outputs)}, []
+    wanted, again = len(outputs), {}
+    for node in graph:
+        for source, _ in node.inputs:
+            wiring.append(at := places.setdefault(source, len(graph)))
+            if at == len(graph):
+                graph.append(source)
+            # A node that is needed a second time is stored, or a loop that updates a tensor would redo earlier steps.
+            if source.evaluated and source.op and not node.evaluated and source.op is not EMPTY and at >= wanted:
+                again[source] = at
+    if len(graph) > LONG_CHAIN and by_steps and plans is _plans and not lasting and all(map(is_small, graph)):
+        for node in ancestry(outputs):
+            if node.op and (node.op is not EMPTY or places[node] < wanted):
+                _compute([node], lasting, plans, by_steps=False)
+        return
+    outputs += again
+    buffers = plans.run(graph, outputs, [*wiring, -wanted, *again.values()], lasting) if plans else None
+    if buffers is None:
         buffers = plan([], outputs, lasting=lasting).run([], {})
-        for node in graph:
-            node.evaluated = True
-        for node, buffer in zip(outputs, buffers, strict=True):
-            node.settle(Storage(buffer, node.layout))
+    for node in graph:
+        node.evaluated = True
+    for node, buffer in zip(outputs, buffers, strict=True):
+        node.settle(Storage(buffer, node.layout))
 
 
 def trace_program(

@@ -99,7 +99,7 @@ def _serialize(thing: Any, words: list[str]) -> None:
         words.append(repr(thing))
     elif kind is float:
         words.append(f"float:{np.float64(thing).tobytes().hex()}")  # repr would lose the sign of a NaN
-    elif isinstance(thing, dtypes.DType) and any(thing is each for each in dtypes.ALL):
+    elif isinstance(thing, dtypes.DType) and any(thing is each for each in (*dtypes.ALL, dtypes.BOOL)):
         words.append(f"dtype:{thing.name}")
     elif kind is frozenset and all(type(each) in (int, str) or type(each) is Op for each in thing):
         words.append(repr(sorted(map(repr, thing))))

@@ -14,7 +14,7 @@ from ggjit.backends import Device
 from ggjit.backends.device import BuildError, WorkgroupError
 from ggjit.errors import OutOfMemoryError
 from ggjit.graph import autotune, self_test
-from ggjit.graph.dims import Dim, FloatArgument, Size, bound, multiple, product
+from ggjit.graph.dims import Argument, Dim, FloatArgument, Size, bound, multiple, product
 from ggjit.graph.fusion import Step
 from ggjit.graph.kernel_keys import cached_kernel
 from ggjit.graph.nodes import Node
@@ -62,10 +62,11 @@ def lower(step: Step, device: Device, specialize: bool) -> Lowered:
 
     def build(caps: Capabilities) -> list[Kernel]:
         kernels = [_build(step.name, each, arguments, step.options, caps) for each in variants(caps) or [template]]
-        if len(kernels) == 1 or any(isinstance(each, Dim) for each in binder.scalars):
+        sizes = [0 if isinstance(each, Argument) else each for each in binder.scalars]
+        if len(kernels) == 1 or any(isinstance(each, Dim) for each in sizes):
             return kernels
         # The sizes are known, so only the variants that have work need be compiled.
-        return [each for each in kernels if evaluate(each.tasks, cast("list[float]", binder.scalars))] or kernels[:1]
+        return [each for each in kernels if evaluate(each.tasks, cast("list[float]", sizes))] or kernels[:1]
 
     uses_matrices = Op.MATRIX in caps.features and variants(caps) != variants(caps.without(Op.MATRIX))
     caps = self_test.verified_caps(device, caps, None if racing else tuned, uses_matrices)  # only a winner is tested

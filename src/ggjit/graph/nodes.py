@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ggjit.backends import Buffer, Device
 from ggjit.dtypes import DType, Interleaved
@@ -89,11 +89,14 @@ class Node:
         self.op, self.inputs, self.reads, self.scalars = op, inputs, reads, scalars
         self.runs_on = device  # the CPU, if `device` cannot run the op
         self.storage: Storage | None = None
+        self.token: object = None  # see plan_cache.py
         self.evaluated = False  # it has been computed on the way to some result, and not kept
         # Whether it depends on a compiled function's arguments, and so has no value of its own.
-        self.traced: bool = any(ref.node.traced for ref in inputs) or any(
-            isinstance(n, Dim) for n in (*shape, *scalars)
-        )
+        self.traced: bool = False
+        for ref in inputs:
+            self.traced |= ref.node.traced
+        for size in (*shape, *scalars):
+            self.traced |= isinstance(size, Dim)
 
     @property
     def layout(self) -> Interleaved | None:
@@ -115,12 +118,18 @@ class Node:
         """The same op on other inputs."""
         return Node(device, self.dtype, self.shape, self.op, inputs, self.reads, self.scalars, self.layout)
 
+    def clone(self, inputs: tuple[Ref, ...]) -> Node:
+        """`copy`, for inputs that are just like its own."""
+        node = object.__new__(Node)
+        node.__dict__ = self.__dict__.copy()
+        node.inputs = inputs
+        return node
+
     def whole(self) -> Ref:
         return Ref(self, View.of(self.shape))
 
 
-@dataclass(frozen=True, slots=True)
-class Ref:
+class Ref(NamedTuple):
     node: Node
     view: View
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ggjit.backends import Buffer, Device, Launch
 from ggjit.errors import ArgumentError, RangeError
 from ggjit.graph import dims, memory_plan
-from ggjit.graph.dims import Dim, Size, Symbol
+from ggjit.graph.dims import Argument, Dim, Size, Symbol
 from ggjit.graph.fusion import Step, fuse
 from ggjit.graph.live_race import LiveRace
 from ggjit.graph.lowering import LARGEST_32, Lowered, Rivals, lower
@@ -188,6 +188,24 @@ class Program(Executable):
             except OverflowError:
                 raise RangeError("a number that is worked out from a varying size does not fit 64 bits") from None
         return self._evaluated[1]
+
+    @cached_property
+    def _fixed(self) -> tuple[list[int], list[tuple[Symbol, int]]]:
+        """The bytes of each fresh output, and each argument's position among the values."""
+        arguments = [(each.symbols[0], at) for each, at in self._values.items() if isinstance(each, Argument)]
+        return [node.nbytes(dims.bound) for node in self.fresh], arguments
+
+    def rerun(self, inputs: list[Buffer], symbols: list[Symbol], numbers: Iterable[int]) -> list[Buffer] | None:
+        """`run` on this thread alone, for a program of fixed sizes that has run before and that nothing else uses.
+
+        None if the device has no such shortcut.
+        """
+        sizes, arguments = self._fixed
+        buffers, changes = [*inputs, *map(self.device.allocate, sizes)], []
+        if arguments:
+            given = dict(zip(symbols, numbers, strict=True))
+            changes = [(at, given[symbol]) for symbol, at in arguments]
+        return [buffers[at] for at in self._results] if self.recording.rerun(buffers, changes) else None
 
     def _run(self, buffers: list[Buffer], sizes: Mapping[Symbol, int], threads: int | None) -> list[Buffer]:
         if self.launches:

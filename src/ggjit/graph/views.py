@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from ggjit.graph.dims import Size, quotient
 
 Shape = tuple[Size, ...]
 
 
+@lru_cache(maxsize=1024)
 def _row_major(shape: Shape) -> Shape:
     strides: Shape = (1,) if shape else ()
     for size in shape[:0:-1]:
@@ -17,8 +19,7 @@ def _row_major(shape: Shape) -> Shape:
     return strides
 
 
-@dataclass(frozen=True, slots=True)
-class View:
+class View(NamedTuple):
     shape: Shape
     strides: Shape
     offset: Size = 0

@@ -58,6 +58,12 @@ class StreamProjections:
 
     def __call__(self, first: Tensor, others: list[Tensor]) -> list[Tensor]:
         """`first`, and the products of the `others` scaled to its size."""
-        size = ops.sqrt(ops.mean(first * first))
+        size = ops.sqrt(ops.mean(first * first, -1, keepdims=True))
         products = map(mul_mat_as_stored, self.matrices, others)
-        return [first, *(y * (size / ops.sqrt(ops.clamp(ops.mean(y * y), 1e-5, float("inf")))) for y in products)]
+        return [
+            first,
+            *(
+                y * (size / ops.sqrt(ops.clamp(ops.mean(y * y, -1, keepdims=True), 1e-5, float("inf"))))
+                for y in products
+            ),
+        ]

@@ -8,6 +8,7 @@ from ggjit import ops
 from ggjit.nn.linear import Linear, Norm
 from ggjit.ops import Tensor
 from ggjit.ops.moe import gather_scores, skip_missing_experts
+from ggjit.ops.sorting import last_argmax
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Batch
 
@@ -47,5 +48,5 @@ class DeepRouter:
         for linear in self.hidden:
             x = ops.gelu_erf(linear(x))
         shares = ops.soft_max(self.scores(x))
-        ids = ops.argmax(shares + self.balance)[:, None]
+        ids = last_argmax(shares + self.balance)[:, None]
         return skip_missing_experts(ids, self.count), gather_scores(shares, ids)

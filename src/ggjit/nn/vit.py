@@ -75,7 +75,7 @@ def rope_halves(x: Tensor, first: Tensor, second: Tensor, mode: str, base: float
 
 def pooled(x: Tensor, count: int) -> Tensor:
     """The mean of each `count` adjacent rows."""
-    return ops.mean(x.reshape(-1, count, x.shape[1]).permute(0, 2, 1)).reshape(-1, x.shape[1])
+    return ops.mean(x.reshape(-1, count, x.shape[1]).permute(0, 2, 1), -1)
 
 
 def block_names(weights: Weights) -> list[str]:

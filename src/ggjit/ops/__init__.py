@@ -27,6 +27,12 @@ from ggjit.ops.arithmetic import mul as mul
 from ggjit.ops.arithmetic import neg as neg
 from ggjit.ops.arithmetic import scale as scale
 from ggjit.ops.arithmetic import sub as sub
+from ggjit.ops.comparisons import equal as equal
+from ggjit.ops.comparisons import greater as greater
+from ggjit.ops.comparisons import greater_equal as greater_equal
+from ggjit.ops.comparisons import less as less
+from ggjit.ops.comparisons import less_equal as less_equal
+from ggjit.ops.comparisons import not_equal as not_equal
 from ggjit.ops.copies import concat as concat
 from ggjit.ops.copies import cont as cont
 from ggjit.ops.copies import dup as dup

@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
+from types import EllipsisType
+from typing import Any
+
+import numpy as np
 
 from ggjit import dtypes, ops
 from ggjit.backends import Device
@@ -26,6 +30,8 @@ from ggjit.ops.core.define import (
     overwrite,
     with_gradient,
 )
+from ggjit.ops.core.elementwise import common_type
+from ggjit.ops.core.replay import replayed
 from ggjit.ops.core.tensor import Tensor, of_node, with_view
 
 # A thread sums a column of tiles alone if there are this many columns, and no more tiles than one f32 sums accurately.
@@ -45,6 +51,7 @@ def cont(x: Tensor) -> Tensor:
     return x if x._ref.is_whole else dup(x)
 
 
+@replayed
 def dup(x: Tensor) -> Tensor:
     """A copy of `x` in row-major memory: `cont`, even where `x` is contiguous already."""
     check_tensors("dup", x)
@@ -121,6 +128,7 @@ def _check_whole_blocks(name: str, x: Tensor, shape: object) -> None:
         )
 
 
+@replayed
 def convert(x: Tensor, dtype: DType, importance: Tensor | None = None) -> Tensor:
     """`Tensor.astype`."""
     if importance is not None and broadcast_shapes("astype", x.shape, importance.shape) != x.shape:
@@ -135,12 +143,20 @@ def convert(x: Tensor, dtype: DType, importance: Tensor | None = None) -> Tensor
     return with_gradient(f"astype to {dtype}", encoded, (x, None), *((each, None) for each, _ in weights))
 
 
-def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Joins tensors of one type along an axis, bit for bit. Block formats join on block boundaries."""
+def concat(tensors: Sequence[Tensor], axis: int | None = 0) -> Tensor:
+    """Joins tensors of one type along an axis, bit for bit. Block formats join on block boundaries.
+
+    Different scalar types are promoted first, and with an axis of None the tensors are flattened.
+    """
     if not isinstance(tensors, Sequence) or not tensors:
         raise ArgumentError("concat takes a list of at least one tensor")
     for x in tensors:
-        check_tensors("concat", x, axes=1)
+        check_tensors("concat", x, axes=int(axis is not None))
+    if len({x.dtype.name for x in tensors}) > 1 and all(isinstance(x.dtype, Scalar) for x in tensors):
+        common = common_type(*tensors)
+        tensors = [convert(x, common) for x in tensors]
+    if axis is None:
+        return concatenate([x.reshape(x.size) for x in tensors], 0)
     return concatenate(tensors, as_axis(axis, tensors[0]))
 
 
@@ -176,9 +192,12 @@ def _narrowed(axis: int, start: Size, size: Size, x: Tensor) -> Tensor:
     return with_view(whole, whole._ref.view.narrow(axis, start, size))
 
 
-def repeat(x: Tensor, shape: Tensor | Sequence[int]) -> Tensor:
-    """Tiles `x` until it has `shape` (or another tensor's shape), each of whose sizes its own must divide."""
+def repeat(x: Tensor, shape: Any = None, axis: int | EllipsisType | None = ..., *, repeats: Any = None) -> Tensor:
+    """Tiles `x` until it has `shape` (or another tensor's shape), each of whose sizes its own must divide. With one
+    integer, `repeats` or `axis`, it is NumPy's, which repeats each element."""
     check_tensors("repeat", x)
+    if axis is not ... or repeats is not None or isinstance(shape, int | np.integer):
+        return x.repeat(shape if repeats is None else repeats, None if axis is ... else axis)
     target = as_shape(shape.shape if isinstance(shape, Tensor) else shape)
     axes = max(x.ndim, len(target))
     own, wanted = ((1,) * (axes - len(each)) + tuple(each) for each in (x.shape, target))

@@ -25,6 +25,7 @@ from ggjit.ops.copies import at_run_time, concatenate, cont, repeat_back
 from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors
 from ggjit.ops.core.creation import from_bytes, materialize, tensor
 from ggjit.ops.core.define import apply, broadcast_shapes, sum_to_shape, with_gradient
+from ggjit.ops.core.replay import replayed
 from ggjit.ops.core.tensor import Tensor, of_node, with_view
 from ggjit.ops.views import transpose
 
@@ -43,6 +44,7 @@ TEST_TOKENS = (1, 6, 19, 131)
 RACE_SIDE, RACE_TOKENS, RACED_WEIGHTS = 4096, 512, 1 << 20
 
 
+@replayed
 def mul_mat(w: Tensor, x: Tensor) -> Tensor:
     """(..., M, K), (..., N, K) -> (..., N, M) in f32: every row of `x` times every row of `w`.
 
@@ -253,6 +255,7 @@ def _grouped(a: Size, b: Size) -> Size | None:
     return a if a == b or quotient(a, b) is not None else b if quotient(b, a) is not None else None
 
 
+@replayed
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """NumPy's `a @ b`, in f32."""
     check_tensors("@", a, b, axes=1)

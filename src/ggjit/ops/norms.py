@@ -18,6 +18,7 @@ from ggjit.lang import F32, Value
 from ggjit.ops.copies import concat
 from ggjit.ops.core.checks import check_fixed, check_tensors, real, whole_number
 from ggjit.ops.core.define import Body, broadcast_to, float_type, from_indices, row_map, sum_to_shape, with_gradient
+from ggjit.ops.core.replay import replayed
 from ggjit.ops.core.tensor import Tensor, detached
 from ggjit.ops.reductions import sum_rows
 
@@ -44,6 +45,7 @@ def _times(a: Column, b: Column) -> Column:
     return lambda j: a(j) * b(j)
 
 
+@replayed
 def rms_norm(x: Tensor, eps: float) -> Tensor:
     """x / sqrt(mean(x²) + eps), over the last axis."""
 
@@ -60,6 +62,7 @@ def rms_norm(x: Tensor, eps: float) -> Tensor:
     return _normalized("rms_norm", body, backwards, x, eps)
 
 
+@replayed
 def l2_norm(x: Tensor, eps: float) -> Tensor:
     """x / max(sqrt(sum(x²)), eps), over the last axis."""
 
@@ -86,6 +89,7 @@ def _inverse_deviation(mean: Value, mean_square: Value, eps: Value) -> Value:
     return 1.0 / lang.sqrt(lang.maximum(0.0, mean_square - mean * mean) + eps)
 
 
+@replayed
 def norm(x: Tensor, eps: float) -> Tensor:
     """(x - mean(x)) / sqrt(variance(x) + eps), over the last axis: a layer norm without its weight and bias."""
 
@@ -134,6 +138,7 @@ def softmax_terms(row: Row, score: Column, sink: Value | None = None) -> tuple[C
     return weight, lang.select(total.eq(0.0), 0.0, 1.0 / total)
 
 
+@replayed
 def soft_max(
     x: Tensor, mask: Tensor | None = None, scale: float = 1.0, max_bias: float = 0.0, sinks: Tensor | None = None
 ) -> Tensor:

@@ -20,6 +20,7 @@ from ggjit.ops.core.checks import (
     check_tensors,
     is_list,
     listed,
+    warn_of_rows,
     whole_number,
 )
 from ggjit.ops.core.define import apply, element_type, index_map, with_gradient
@@ -80,7 +81,10 @@ def roll(x: Tensor, shift: int | Sequence[int], axis: int | Sequence[int] | None
     Both may be lists. With no `axis`, the shifts are those of the last axes, in NumPy's order.
     """
     check_tensors("roll", x, axes=1)
-    amounts = [whole_number("a shift", each) for each in listed("shift", shift)]
+    if axis is None and not is_list(shift):
+        warn_of_rows("roll", x, for_all="gg.numpy.roll")
+    given = listed("shift", shift, 1 if axis is None else len(listed("axis", axis)))
+    amounts = [whole_number("a shift", each) for each in given]
     axes = [as_axis(each, x) for each in (range(-len(amounts), 0) if axis is None else listed("axis", axis))]
     if len(axes) != len(amounts):
         raise ArgumentError(f"roll has {len(amounts)} shifts for {len(axes)} axes")

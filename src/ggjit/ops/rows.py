@@ -15,6 +15,7 @@ from ggjit.lang import Value
 from ggjit.ops.copies import convert, repeat, writable, zeros_for
 from ggjit.ops.core.checks import as_shape, check_indices, check_tensors
 from ggjit.ops.core.define import element_type, full_like, index_map, overwrite, with_gradient
+from ggjit.ops.core.replay import replayed
 from ggjit.ops.core.tensor import Tensor, with_view
 
 SET_ROWS = Schedule("set_rows", scatters.set_rows, in_place=True, moves=True)
@@ -23,6 +24,7 @@ ENCODE_ROWS = Schedule("set_rows", scatters.encode_rows, in_place=True)
 ADD_ROWS = Schedule("add_rows", scatters.add_rows, in_place=True)
 
 
+@replayed
 def get_rows(table: Tensor, ids: Tensor) -> Tensor:
     """(V, K), (...) -> (..., K), or with a batch of tables (*B, V, K), (*B, ...) -> (*B, ..., K).
 

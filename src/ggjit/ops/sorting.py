@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from types import EllipsisType
+from typing import Any, Literal
 
 from ggjit import dtypes, lang
 from ggjit.errors import ArgumentError, ShapeError
@@ -14,9 +15,19 @@ from ggjit.kernels.core import sorting
 from ggjit.kernels.core.grid import is_gpu
 from ggjit.kernels.core.operands import Column, Row, narrowed
 from ggjit.lang import Value
-from ggjit.ops.core.checks import check_fixed, check_indices, check_tensors, whole_number
+from ggjit.ops.core.checks import (
+    as_axis,
+    check_fixed,
+    check_flag,
+    check_indices,
+    check_tensors,
+    warn_of_rows,
+    whole_number,
+)
 from ggjit.ops.core.define import apply, element_type, elementwise, empty, float_type, full_like, row_map, with_gradient
+from ggjit.ops.core.replay import replayed
 from ggjit.ops.core.tensor import Tensor, detached, with_view
+from ggjit.ops.shapes import flatten, swapaxes
 
 RANK = Schedule("rank", sorting.rank)
 LEAST = Schedule("least", sorting.least)
@@ -32,12 +43,23 @@ def _check_rows(name: str, x: Tensor) -> None:
         raise ShapeError(f"{name} gives i32 indices, too few for a row of shape {x.shape}")
 
 
-def argmax(x: Tensor) -> Tensor:
-    """(..., K) -> (...), i32: the index of each row's largest element. As in ggml the last of equals; never a NaN.
+def argmax(x: Tensor, axis: int | EllipsisType | None = ..., keepdims: bool = False) -> Tensor:
+    """(..., K) -> (...), i32: the index of each row's largest element. As in ggml the last of equals; never a NaN. With
+    `axis`, even None, it is NumPy's: the first of equals, or the first NaN.
 
-    A row of nothing but NaN gives 0.
+    With no `axis`, a row of nothing but NaN gives 0.
     """
+    if axis is not ...:
+        check_tensors("argmax", x)
+        return x.argmax(axis, keepdims)
     _check_rows("argmax", x)
+    check_flag("keepdims", keepdims)
+    warn_of_rows("argmax", x)
+    return last_argmax(x)[..., None] if keepdims else last_argmax(x)
+
+
+@replayed
+def last_argmax(x: Tensor) -> Tensor:
     if x.shape[-1] == 0:
         raise ShapeError(f"argmax: the rows of shape {x.shape} are empty")
 
@@ -81,12 +103,23 @@ def _sorted(x: Tensor, flip: int, kept: Size) -> Tensor:
     return detached(with_view(result, View.of(shape, rows * kept)).astype(dtypes.I32))
 
 
-def argsort(x: Tensor, order: Literal["asc", "desc"] = "asc") -> Tensor:
-    """(..., K) -> (..., K), i32: the indices that sort each row, "asc" or "desc". Equals stay in order; NaN is last."""
-    _check_rows("argsort", x)
+def argsort(
+    x: Tensor, order: Literal["asc", "desc"] = "asc", *, axis: Any = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """(..., K) -> (..., K), i32: the indices that sort each row, "asc" or "desc". Equals stay in order; NaN is last.
+
+    `axis` and `descending` are the array API's, and an axis of None sorts the flattened tensor.
+    """
+    check_tensors("argsort", x)
+    check_flag("descending", descending)
     if not isinstance(order, str) or order not in FLIPS:
-        raise ArgumentError(f'argsort: the order is "asc" or "desc", not {order!r}')
-    return _sorted(x, FLIPS[order], x.shape[-1])
+        raise ArgumentError(f'argsort: the order is "asc" or "desc", not {order!r}; an axis is given as axis=')
+    x, axis = (flatten(x), 0) if axis is None else (x, axis)
+    _check_rows("argsort", x)
+    flip = FLIPS["desc" if descending else order]
+    if as_axis(axis, x) == x.ndim - 1:
+        return _sorted(x, flip, x.shape[-1])
+    return swapaxes(argsort(swapaxes(x, axis, -1), order, descending=descending), axis, -1)
 
 
 def top_k(x: Tensor, k: int) -> Tensor:

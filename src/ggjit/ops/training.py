@@ -19,6 +19,7 @@ from ggjit.ops.copies import writable
 from ggjit.ops.core.checks import check_indices, check_tensors, real
 from ggjit.ops.core.creation import as_tensor
 from ggjit.ops.core.define import Body, apply, broadcast_to, elementwise, full_like, index_map, row_map, with_gradient
+from ggjit.ops.core.elementwise import own_type
 from ggjit.ops.core.tensor import Tensor, detached, with_view
 from ggjit.ops.norms import softmax_terms
 
@@ -73,10 +74,13 @@ def cross_entropy_loss(logits: Tensor, labels: Any) -> Tensor:
     """
     check_tensors("cross_entropy_loss", logits, axes=1)
     labels = as_tensor(labels, logits)
-    if labels.shape == logits.shape[:-1]:
+    if labels.shape == logits.shape[:-1] and not own_type(labels).is_float:
         return _loss_of_classes(logits, labels)
     if logits.shape != labels.shape:
-        raise ShapeError(f"cross_entropy_loss: the logits have shape {logits.shape}, but the labels {labels.shape}")
+        raise ShapeError(
+            f"cross_entropy_loss: logits of shape {logits.shape} have labels {labels.shape} in {labels.dtype}; "
+            "give an integer for each row, or probabilities"
+        )
     shape = logits.shape
 
     def body(logits: Row, labels: Row) -> Column:

@@ -10,9 +10,11 @@ from ggjit.graph import Read, Schedule
 from ggjit.kernels.core.operands import Column, Operand
 from ggjit.kernels.core.triangular import substitute
 from ggjit.lang import Value
+from ggjit.ops.constants import arange
 from ggjit.ops.core.checks import as_shape, check_tensors, whole_number
 from ggjit.ops.core.define import apply, element_type, index_map, with_gradient
 from ggjit.ops.core.tensor import Tensor
+from ggjit.ops.logic import where
 from ggjit.ops.views import transpose
 
 # In the order of ggml's enum: which side of the diagonal is kept, and how far from it that begins.
@@ -58,6 +60,22 @@ def tri(x: Tensor, type: str = "lower_diag") -> Tensor:
 
     result = index_map("tri", row, x.shape, element_type(x), x, scalars=TRIANGLES[type], moves=True, by_row=True)
     return with_gradient("tri", result, (x, lambda g: tri(g, type)))
+
+
+def _triangle(name: str, x: Tensor, k: int, side: int) -> Tensor:
+    check_tensors(name, x, axes=2)
+    rows, columns = (arange(size, device=x._ref.node.device) for size in x.shape[-2:])
+    return where((columns - rows[:, None]) * side >= whole_number("k", k) * side, x, False)
+
+
+def tril(x: Tensor, k: int = 0) -> Tensor:
+    """Each matrix with zeros above its diagonal number `k`, which counts upwards from the main one."""
+    return _triangle("tril", x, k, -1)
+
+
+def triu(x: Tensor, k: int = 0) -> Tensor:
+    """Each matrix with zeros below its diagonal number `k`, which counts upwards from the main one."""
+    return _triangle("triu", x, k, 1)
 
 
 def solve_tri(a: Tensor, b: Tensor, left: bool = True, lower: bool = True, uni: bool = False) -> Tensor:

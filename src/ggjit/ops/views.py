@@ -11,13 +11,18 @@ from ggjit.errors import ArgumentError, RangeError, ShapeError
 from ggjit.graph import Dim, Size, View
 from ggjit.graph.dims import product, quotient
 from ggjit.ops.copies import cont, write_into, zeros_for
-from ggjit.ops.core.checks import as_axis, as_shape, check_tensors, listed, whole_number
+from ggjit.ops.core.checks import as_axis, as_shape, check_tensors, is_list, listed, whole_number
 from ggjit.ops.core.define import with_gradient
+from ggjit.ops.core.replay import replayed
 from ggjit.ops.core.tensor import Tensor, with_view
 
 
-def reshape(x: Tensor, shape: Any) -> Tensor:
-    """The same elements in row-major order. One size may be -1."""
+@replayed
+def reshape(x: Tensor, shape: Any, copy: bool | None = None) -> Tensor:
+    """The same elements in row-major order. One size may be -1.
+
+    With `copy=False` it is an error if no view has that shape.
+    """
     check_tensors("reshape", x)
     asked = shape = as_shape(shape, lowest=-1)
     if shape.count(-1) == 1:
@@ -26,10 +31,13 @@ def reshape(x: Tensor, shape: Any) -> Tensor:
     if -1 in shape or product(shape) != x.size:
         raise ShapeError(f"cannot reshape {x.shape} to {asked}")
     view, own = x._ref.view.reshape(shape), x.shape
+    if view is None and copy is False:
+        raise ArgumentError(f"reshaping this view of shape {own} to {shape} takes a copy")
     result = with_view(cont(x), View.of(shape)) if view is None else with_view(x, view)
     return with_gradient("reshape", result, (x, lambda g: reshape(g, own)))
 
 
+@replayed
 def permute(x: Tensor, axes: Iterable[int]) -> Tensor:
     """Axis i of the result is axis `axes[i]` of `x`, as in NumPy's `transpose`."""
     check_tensors("permute", x)
@@ -41,17 +49,32 @@ def permute(x: Tensor, axes: Iterable[int]) -> Tensor:
     )
 
 
-def transpose(x: Tensor) -> Tensor:
-    """(..., A, B) -> (..., B, A)."""
+@replayed
+def transpose(x: Tensor, axes: Iterable[int] | None = None) -> Tensor:
+    """(..., A, B) -> (..., B, A). With `axes` it is `permute`."""
+    if axes is not None:
+        if not is_list(axes):
+            raise ArgumentError("transpose takes the order of all axes; to exchange two, use swapaxes")
+        return permute(x, axes)
     check_tensors("transpose", x, axes=2)
     return permute(x, (*range(x.ndim - 2), -1, -2))
 
 
 def subscript(x: Tensor, key: Any) -> Tensor:
-    """NumPy's basic indexing: integers, slices, `None` and `...`."""
-    keys = list(key) if isinstance(key, tuple) else [key]
-    if not all(each is None or each is ... or isinstance(each, slice) or _is_integer(each) for each in keys):
-        raise ArgumentError("a tensor takes integers, slices, None and ... as indices; to pick rows, use get_rows")
+    """NumPy's indexing."""
+    keys = key if isinstance(key, tuple) else (key,)
+    for each in keys:
+        if not (each is None or each is ... or isinstance(each, slice) or _is_integer(each)):
+            from ggjit.ops.indexing import gather  # which is made of the ops in this file
+
+            return gather(x, keys)
+    return _sliced(x, keys)
+
+
+@replayed
+def _sliced(x: Tensor, key: tuple[Any, ...]) -> Tensor:
+    """Basic indexing: integers, slices, `None` and `...`."""
+    keys = list(key)
     spare = x.ndim - sum(each is not None and each is not ... for each in keys)
     if spare < 0 or keys.count(...) > 1:
         raise RangeError(f"too many indices for shape {x.shape}")

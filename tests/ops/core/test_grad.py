@@ -88,7 +88,7 @@ def test_a_long_loop_of_plain_descent_follows_numpy_and_frees_its_past():
         buffers.append(weakref.ref(gg.graph.realize(w._ref.node).buffer))
         w = w - 0.03 * gg.grad(loss, [w])[0]
     gc.collect()
-    assert sum(buffer() is not None for buffer in buffers) <= autograd_history.READS + 2
+    assert sum(buffer() is not None for buffer in buffers) <= autograd_history.READS + autograd_history.SWEEP + 2
 
 
 def test_large_tensors_are_forgotten_sooner_and_that_is_an_error(monkeypatch):

@@ -27,7 +27,7 @@ def quantized(shape=(4, 64)):
 def test_attributes():
     x = gg.tensor(NUMBERS, "F16")
     assert (x.shape, x.ne, x.ndim, x.size, len(x)) == ((2, 3, 4), (4, 3, 2, 1), 3, 24, 2)
-    assert (x.device, str(x.dtype), repr(x)) == ("cpu", "f16", "Tensor(shape=(2, 3, 4), dtype=f16, device=cpu)")
+    assert (x.device, str(x.dtype), repr(x[0, 0])) == ("cpu", "f16", "Tensor([0., 1., 2., 3.], dtype=f16, device=cpu)")
     assert x.to("CPU:0") is x
 
 
@@ -36,7 +36,7 @@ def test_attributes():
     [
         (1.5, "f32"),
         (3, "i32"),
-        (True, "i8"),
+        (True, "bool"),
         ([[1, 2.5]], "f32"),
         (range(3), "i32"),
         ([2**40], "i64"),

@@ -45,7 +45,7 @@ def test_graphs_of_one_form_share_a_plan_but_no_values():
     expected = [[-7, -14, -28], [7, 14, 28], [0, 0, 0], [9, 18, 36], [-14, -28], [-15, -30], [2, 4, 8], [3, 6, 12]]
     kept = [materialize(x, plans=plans) for x in graphs]
     assert [x.numpy().tolist() for x in kept] == expected
-    assert len(plans._programs) == len(graphs) - 1
+    assert len(plans._plans) == len(graphs) - 2
 
 
 @pytest.mark.parametrize("offset", [2, 8, 14])

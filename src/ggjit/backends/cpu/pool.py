@@ -107,7 +107,8 @@ class Pool:
             try:
                 self._words[THREADS] = self._words[COMING] = threads
                 self._words[PROFILING] = profile
-                self._wake_workers(threads)
+                if threads > 1:
+                    self._wake_workers(threads)
                 self._run(self._address, table, steps, self._scratch)
             finally:
                 self._words[COMING] = 0
@@ -127,6 +128,8 @@ _starting = process.rlock()
 
 def pool(threads: int) -> Pool:
     """The shared pool of this size, capped at the cgroup's CPU quota, which extra threads would waste by spinning."""
+    if found := _pools.get(threads):
+        return found
     with _starting:
         if threads not in _pools:
             _pools[threads] = Pool(min(threads, machine.cpu_quota() or threads))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array as arrays
+import ctypes
 import mmap
 import time
 import weakref
@@ -75,12 +76,15 @@ class CpuDevice(Device):
 
     def __init__(self, target: Target) -> None:
         self.name, self.target, self.caps = "cpu", target, target.caps
-        self.thread_counts = machine.thread_counts()
-        self.threads = self.thread_counts[-1]
+        self.use_threads(None)
         self._addresses: dict[str, int] = {}
         self._lock = process.rlock()
         self._slab: weakref.ref[mmap.mmap] | None = None
         self._slab_used = 0
+
+    def use_threads(self, count: int | None) -> None:
+        self.thread_counts = [count] if count else machine.thread_counts()
+        self.threads = self.thread_counts[-1]
 
     def info(self) -> DeviceInfo:
         limits = {"threads": self.threads, "vector_bits": 32 * self.caps.lanes}
@@ -99,7 +103,10 @@ class CpuDevice(Device):
             array = np.empty(nbytes + CACHE_LINE, np.uint8)
         except (MemoryError, OSError, OverflowError, ValueError):
             raise _no_room(nbytes) from None
-        return host_buffer(array[-array.ctypes.data % CACHE_LINE :][:nbytes])
+        # This is several times as fast as `array.ctypes.data`.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+        start = -address % CACHE_LINE
+        return HostBuffer(nbytes, array[start : start + nbytes], address + start)
 
     def allocate_unpooled(self, nbytes: int) -> Buffer:
         """A mapping of its own, since malloc keeps freed blocks of up to 32 MiB."""
@@ -147,6 +154,8 @@ class CpuDevice(Device):
         _host(buffer).array[offset : offset + data.size] = data
 
     def read(self, buffer: Buffer, nbytes: int, offset: int = 0) -> Bytes:
+        if nbytes <= mmap.PAGESIZE and not (small := _host(buffer)).file:
+            return small.array[offset : offset + nbytes].copy()
         with _reading(buffer), process.needing_memory(f"copy {nbytes:,} bytes"):
             return _host(buffer).array[offset : offset + nbytes].copy()
 
@@ -246,6 +255,33 @@ class CpuRecording(Recording):
             file.check()
         check_status(self._status)
 
+    @cached_property
+    def _patches(self) -> tuple[memoryview, list[list[int]], dict[int, list[int]]]:
+        """The table and what changes in it, as Python objects: for a few words they are faster than NumPy."""
+        words: dict[int, list[int]] = {}
+        for word, position in self._numbers.T.tolist():
+            words.setdefault(position, []).append(word)
+        return self._table.data, self._pointers.T.tolist(), words
+
+    def rerun(self, buffers: Sequence[Buffer], changes: Sequence[tuple[int, int]]) -> bool:
+        given: Sequence[HostBuffer] = buffers  # type: ignore[assignment]
+        table, pointers, words = self._patches
+        self._places = self._values = None
+        for word, position, offset in pointers:
+            if given[position].file:
+                return False
+            table[word] = given[position].address + offset
+        for position, number in changes:
+            for word in words[position]:
+                table[word] = number
+        if self._files:
+            return False
+        self._status[0] = 0
+        pool(1).run(self._address, len(self._launches))
+        if self._status[0]:
+            check_status(self._status)
+        return True
+
     def _run_steps(self, values: NDArray[np.int64], threads: int | None) -> None:
         workers, self._steps[:, 3] = pool(threads or self._device.threads), 0
         if threads or len(self._device.thread_counts) == 1:
@@ -268,4 +304,6 @@ class CpuRecording(Recording):
 def open_device(spec: DeviceSpec) -> Device:
     if str(spec) != spec.backend:
         raise DeviceError(f"there is no device {spec}; all of a machine's cores are the one device {spec.backend}")
-    return CpuDevice(host())
+    device = CpuDevice(host())
+    device.keeps_plans = True
+    return device

@@ -1,6 +1,7 @@
 """Sums, means and counts."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +20,8 @@ SHAPES: tuple[tuple[Level, Shape], ...] = (
     (QUICK, (70, 257)),
     (QUICK, (2, 5003)),
 )
+
+MEAN, CUMSUM = partial(ops.mean, axis=-1, keepdims=True), partial(ops.cumsum, axis=-1)
 
 
 def _of_rows(x: Array) -> Near:
@@ -80,10 +83,10 @@ def mean_cases() -> Iterator[Case]:
 
     for level, shape in SHAPES:
         if shape[-1]:
-            yield computed("MEAN", level, ops.mean, reference, Input(shape))
-    yield computed("MEAN", FULL, ops.mean, reference, Input(ODD, "f16", "transposed", cycled([60000, 50000])))
-    yield computed("MEAN", FULL, ops.mean, reference, Input(ODD, "i32", fill=integers(2**30, 2**31 - 1)))
-    yield differentiated("MEAN", FULL, ops.mean, reference, Input((3, 5)))
+            yield computed("MEAN", level, MEAN, reference, Input(shape))
+    yield computed("MEAN", FULL, MEAN, reference, Input(ODD, "f16", "transposed", cycled([60000, 50000])))
+    yield computed("MEAN", FULL, MEAN, reference, Input(ODD, "i32", fill=integers(2**30, 2**31 - 1)))
+    yield differentiated("MEAN", FULL, MEAN, reference, Input((3, 5)))
 
 
 def running_sum_cases() -> Iterator[Case]:
@@ -91,13 +94,13 @@ def running_sum_cases() -> Iterator[Case]:
         return Near(x.cumsum(-1), summed(x.shape[-1], np.abs(x).cumsum(-1)))
 
     for level, shape in SHAPES:
-        yield computed("CUMSUM", level, ops.cumsum, reference, Input(shape))
-    yield computed("CUMSUM", TINY, ops.cumsum, reference, Input(ODD, fill=cycled([1] * 20 + [np.inf])), note="infinite")
-    yield computed("CUMSUM", QUICK, ops.cumsum, lambda x: Near(x.cumsum(-1)), Input((2, 70001), fill=integers(1, 9)))
-    yield computed("CUMSUM", FULL, ops.cumsum, reference, Input((2, *ODD), "f16", "transposed", normal(20000)))
+        yield computed("CUMSUM", level, CUMSUM, reference, Input(shape))
+    yield computed("CUMSUM", TINY, CUMSUM, reference, Input(ODD, fill=cycled([1] * 20 + [np.inf])), note="infinite")
+    yield computed("CUMSUM", QUICK, CUMSUM, lambda x: Near(x.cumsum(-1)), Input((2, 70001), fill=integers(1, 9)))
+    yield computed("CUMSUM", FULL, CUMSUM, reference, Input((2, *ODD), "f16", "transposed", normal(20000)))
     large = Input(ODD, "i32", fill=integers(2**24, 2**25))
-    yield computed("CUMSUM", FULL, specialized(ops.cumsum, 0), reference, large, gives="i32", note="compiled")
-    yield differentiated("CUMSUM", FULL, ops.cumsum, reference, Input((2, 19)))
+    yield computed("CUMSUM", FULL, specialized(CUMSUM, 0), reference, large, gives="i32", note="compiled")
+    yield differentiated("CUMSUM", FULL, CUMSUM, reference, Input((2, 19)))
 
 
 def count_cases() -> Iterator[Case]:

@@ -9,6 +9,7 @@ from ggjit import ops
 from ggjit.conformance.case import FULL, QUICK, TINY, Case, Near, computed, specialized
 from ggjit.conformance.formats import Array
 from ggjit.conformance.inputs import ODD, Fill, Input, Shape, cycled, integers
+from ggjit.ops.sorting import last_argmax
 
 
 def _chosen_from(*values: float) -> Fill:
@@ -41,7 +42,7 @@ def argmax_cases() -> Iterator[Case]:
         (FULL, Input((9, 5), "i32", fill=LIMITS)),
         (FULL, Input(ODD, "i64", fill=integers(2**60, 2**60 + 99))),
     ):
-        yield computed("ARGMAX", level, ops.argmax, reference, x, gives="i32")
+        yield computed("ARGMAX", level, last_argmax, reference, x, gives="i32")
 
 
 def argsort_cases() -> Iterator[Case]:

@@ -80,8 +80,10 @@ def _gate(weights: Weights) -> Gate:
         raise weights.settings.invalid(SPARSITY, deviations, "a number for each layer")
 
     def sparse(gate: Tensor, up: Tensor) -> Tensor:
-        centered = gate - ops.mean(gate)
-        return ops.geglu(ops.relu(centered - ops.sqrt(ops.mean(centered * centered)) * deviations), up)
+        centered = gate - ops.mean(gate, -1, keepdims=True)
+        return ops.geglu(
+            ops.relu(centered - ops.sqrt(ops.mean(centered * centered, -1, keepdims=True)) * deviations), up
+        )
 
     return ops.geglu if deviations == -math.inf else sparse
 

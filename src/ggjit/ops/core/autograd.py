@@ -27,7 +27,7 @@ def grad(loss: Tensor, tensors: Tree) -> Tree:
     if isinstance(tensors, ValuesView):
         return grad(loss, list(tensors))  # type: ignore[return-value]
     leaves: list[Any] = []
-    map_leaves(tensors, lambda x: x is None or leaves.append(x))
+    map_leaves(tensors, lambda x: None if x is None else leaves.append(x))
     check_tensors("grad", loss, *leaves)
     if loss.size != 1:
         raise ShapeError(f"grad needs a loss of one element, not one of shape {loss.shape}; use gg.sum")

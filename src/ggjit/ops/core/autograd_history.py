@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 READS = 16  # how many reads back are remembered, along any chain of ops
+SWEEP = 8  # small reads look that far back only once in so many, since it costs more than their kernels
 BYTES = 256 << 20  # the most that is remembered of results from before the last two reads
 LARGE = 1 << 20  # a read that computes this many bytes counts against BYTES even if no later read builds on it
 NEVER = -1  # as an origin's `read`: it belongs to a compiled function's trace, which lives as long as the function
@@ -25,7 +26,7 @@ _clock = itertools.count(1)
 class Origin:
     """A tensor's identity, and its operands' origins. An operand with no rule cannot be differentiated by."""
 
-    __slots__ = ("__weakref__", "born", "forgotten", "is_real", "name", "nbytes", "parents", "read")
+    __slots__ = ("__weakref__", "born", "forgotten", "is_real", "name", "nbytes", "parents", "read", "unswept")
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class Origin:
         self.is_real = is_real  # no gradient passes through integers
         self.born, self.forgotten = next(_clock), False
         self.read = 0  # when it was first computed
+        self.unswept = 0  # reads behind it since history was last forgotten
 
     def forget(self) -> None:
         self.parents, self.forgotten = (), True
@@ -49,8 +51,34 @@ _large: list[tuple[weakref.ref[Origin], int]] = []
 
 def note_read(result: Origin) -> None:
     """Stamps the tensors that this read computes for the first time, and forgets the history that is too far back."""
-    now, nbytes, fresh, seen = next(_clock), 0, 0, set()
-    earlier = [result] if result.parents else []
+    if result.read or not result.parents:
+        return
+    result.read = now = next(_clock)
+    stamped, fresh, unswept = [result], 0, 0
+    for origin in stamped:
+        fresh += origin.nbytes
+        for parent, _ in origin.parents:
+            if parent.parents and not parent.read:
+                parent.read = now
+                stamped.append(parent)
+            elif parent.unswept > unswept:
+                unswept = parent.unswept
+    if unswept >= SWEEP or fresh > BYTES >> 10:
+        _forget_old(result)
+        unswept = 0
+    for origin in stamped:
+        origin.unswept = unswept + 1
+        if not origin.is_real:  # so that a kept prediction does not hold the activations behind it
+            origin.parents = ()
+    if fresh >= LARGE:  # results that are merely collected must not each hold their activations
+        _large[:] = [*(each for each in _large if each[0]()), (weakref.ref(result), fresh)]
+        while sum(size for _, size in _large[:-2]) > BYTES:
+            if oldest := _large.pop(0)[0]():
+                oldest.forget()
+
+
+def _forget_old(result: Origin) -> None:
+    nbytes, seen, earlier = 0, set(), [result]
     for reads in itertools.count():
         pending, earlier = earlier, []
         if not pending:
@@ -60,18 +88,10 @@ def note_read(result: Origin) -> None:
             if origin in seen or origin.read == NEVER:
                 continue
             seen.add(origin)
-            fresh += 0 if origin.read else origin.nbytes
-            origin.read = origin.read or now
+            origin.unswept = 0
             nbytes += origin.nbytes if reads > 1 else 0
             if reads > READS or nbytes > BYTES:
                 origin.forget()
             for parent, _ in origin.parents:
                 if parent.parents:
-                    (pending if parent.read in (0, origin.read) else earlier).append(parent)
-            if not origin.is_real:  # so that a kept prediction does not hold the activations behind it
-                origin.parents = ()
-    if fresh >= LARGE:  # results that are merely collected must not each hold their activations
-        _large[:] = [*(each for each in _large if each[0]()), (weakref.ref(result), fresh)]
-        while sum(size for _, size in _large[:-2]) > BYTES:
-            if oldest := _large.pop(0)[0]():
-                oldest.forget()
+                    (pending if parent.read == origin.read else earlier).append(parent)

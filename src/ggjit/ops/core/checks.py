@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import numbers
 import operator
+import warnings
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -16,6 +18,8 @@ from ggjit.graph import Dim, Shape, Size
 from ggjit.graph.dims import bound, product
 from ggjit.ops.core.scalar_arguments import to_float
 from ggjit.ops.core.tensor import Tensor
+
+Axes = int | Sequence[int] | None
 
 MAX_AXES = 6
 MAX_LISTED = 64  # numbers in an argument that has one for each axis
@@ -44,8 +48,10 @@ def check_fixed(name: str, *sizes: Size) -> None:
 
 
 def real(name: str, number: object) -> float:
+    if type(number) is float:
+        return number
     number = number[()] if isinstance(number, np.ndarray) else number
-    if not isinstance(number, numbers.Real):
+    if not isinstance(number, (int, numbers.Real)):
         raise DTypeError(f"{name} must be a number, not {type(number).__name__}")
     try:
         result: float = to_float(number)
@@ -70,7 +76,7 @@ def check_flag(name: str, flag: object) -> None:
 
 
 def is_list(given: Any) -> bool:
-    return np.iterable(given) and not isinstance(given, str)
+    return given.ndim > 0 if isinstance(given, Tensor) else np.iterable(given) and not isinstance(given, str)
 
 
 def listed(name: str, given: Any, times: int = 1) -> list[Any]:
@@ -95,3 +101,18 @@ def as_axis(axis: Any, x: Tensor) -> int:
     if not -x.ndim <= axis < x.ndim:
         raise RangeError(f"a tensor of shape {x.shape} has no axis {axis}")
     return int(axis % x.ndim)
+
+
+def as_axes(axis: Any, x: Tensor) -> list[int]:
+    """An axis or several; None is all."""
+    axes = list(range(x.ndim)) if axis is None else [as_axis(each, x) for each in listed("axis", axis)]
+    if len(set(axes)) < len(axes):
+        raise ArgumentError(f"{tuple(axes)} names an axis twice")
+    return axes
+
+
+def warn_of_rows(name: str, x: Tensor, for_rows: str = "axis=-1", for_all: str = "axis=None") -> None:
+    """For a call with no axis that works on each row in ggml, and on the whole tensor in NumPy."""
+    if x.ndim > 1:
+        message = f"gg.{name} with no axis works on each row, as in ggml. Say so with {for_rows}; NumPy's is {for_all}."
+        warnings.warn(message, stacklevel=3)

@@ -38,6 +38,10 @@ FIXED_VARIANTS = 2  # a signature's first programs take its numbers as constants
 _tracing = ContextVar("tracing", default=False)
 
 
+def is_tracing() -> bool:
+    return _tracing.get()
+
+
 @dataclass(eq=False)
 class _Trace:
     inputs: list[Node]
@@ -257,7 +261,7 @@ def _replay(prepared: _Call, call: Origin) -> Any:
         node, view = leaf._ref.node, leaf._ref.view
         view = View(fixed(view.shape), fixed(view.strides), resolve(view.offset, sizes))
         origin = Origin(THROUGH_COMPILED, [(call, None)], leaf._origin.is_real)
-        origin.read = call.read
+        origin.read, origin.unswept = call.read, call.unswept
         return Tensor(Ref(actual.get(node, node), view), origin)
 
     return map_leaves(trace.result, result)

@@ -20,11 +20,12 @@ from ggjit.graph.nodes import ancestry
 from ggjit.graph.plan_cache import PlanCache
 from ggjit.lang.memory import ALIGNMENT
 from ggjit.ops.core.checks import as_shape, check_fixed
+from ggjit.ops.core.dlpack import UINT, Relabelled
 from ggjit.ops.core.tensor import Tensor, detached, of_node, with_view
 from ggjit.system import machine, process
 
 # NumPy's types that ggml lacks, and the narrowest of ours that holds them.
-WIDENED = {"bool": dtypes.I8, "uint8": dtypes.I16, "uint16": dtypes.I32, "uint32": dtypes.I64, "uint64": dtypes.I64}
+WIDENED = {"bool": dtypes.BOOL, "uint8": dtypes.I16, "uint16": dtypes.I32, "uint32": dtypes.I64, "uint64": dtypes.I64}
 
 
 def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | None = None) -> Tensor:
@@ -62,6 +63,10 @@ def plain_array(array: Any) -> NDArray[Any]:
     """`np.asarray` that also takes DLPack objects and raises our errors. A masked array loses its mask."""
     only_dlpack = hasattr(array, "__dlpack__") and not hasattr(array, "__array__")
     try:
+        if getattr(array, "requires_grad", False):  # torch exports no tensor that has a history
+            array = array.detach()
+        if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray | Tensor) and _is_bf16(array):
+            return np.from_dlpack(Relabelled(array, UINT)).view(dtypes.BF16.numpy)
         if isinstance(array, range):  # NumPy first makes a list of Python integers from it
             check_room(48 * max((array.stop - array.start) // array.step, 0), "a tensor of this range")
         with process.needing_memory(f"make an array of this {type(array).__name__}"):
@@ -69,6 +74,10 @@ def plain_array(array: Any) -> NDArray[Any]:
     except (ValueError, TypeError, BufferError, RuntimeError, OverflowError) as error:
         kind = ShapeError if isinstance(error, ValueError) else DTypeError
         raise kind(f"cannot make a tensor of this {type(array).__name__}: {error}") from None
+
+
+def _is_bf16(array: Any) -> bool:
+    return str(getattr(array, "dtype", "")).endswith("bfloat16")
 
 
 def _as_array(array: Any) -> tuple[NDArray[Any], Scalar]:
@@ -87,6 +96,11 @@ def _as_array(array: Any) -> tuple[NDArray[Any], Scalar]:
 def as_tensor(value: Any, other: Tensor, dtype: DType | None = None) -> Tensor:
     """`value` itself if it is a tensor, and else a new tensor of it on the device of `other`."""
     return value if isinstance(value, Tensor) else tensor(value, dtype, other._ref.node.device)
+
+
+def number_tensor(number: float, dtype: Scalar, device: Device) -> Tensor:
+    """`tensor`, for a number that is known to fit."""
+    return _stored(device, dtype, (), device.upload(np.array([number], dtype.numpy).view(np.uint8)))
 
 
 def from_bytes(raw: Any, dtype: str | DType, shape: Any, device: str | Device | None = None) -> Tensor:
@@ -165,7 +179,7 @@ def _stored(device: Device, dtype: DType, shape: Shape, buffer: Buffer, frozen: 
 def materialize(x: Tensor, lasting: bool = True, plans: PlanCache | None = None) -> Tensor:
     """Computes `x` now and releases the mapped pages that it was read from. `lasting` puts it in memory for weights."""
     sources = [node for node in ancestry([x._ref.node]) if node.storage]
-    (plans.realize if plans else realize)(x._ref.node, lasting)
+    realize(x._ref.node, lasting, plans)
     for node in sources:
         node.device.done_reading(realize(node).buffer)
     return detached(x)
