@@ -29,17 +29,20 @@ def _called(function: Callable[..., Any], *args: Any, **named: Any) -> Any:
 
 
 def _drawing(draw: Callable[..., Any], takes_sizes: bool = False) -> Callable[..., Tensor]:
-    def drawn(*args: Any, dtype: Any = None, device: Any = None, **named: Any) -> Tensor:
+    def drawn(*args: Any, dtype: Any = None, device: Any = None, seed: Any = None, **named: Any) -> Tensor:
         if is_tracing():
             raise UnsupportedError("a compiled function would draw once and reuse it; pass random tensors as arguments")
         args = tuple(args[0]) if takes_sizes and len(args) == 1 and np.iterable(args[0]) else args
-        array = np.asarray(_called(draw, *args, **named))
+        source = draw if seed is None else getattr(_called(np.random.RandomState, seed), draw.__name__)
+        array = np.asarray(_called(source, *args, **named))
         if dtype is None and array.dtype.kind in "fi":
             fits = np.array_equal(array, array.astype(np.int32)) if array.dtype.kind == "i" else None
             dtype = {None: dtypes.F32, True: dtypes.I32, False: dtypes.I64}[fits]
         return tensor(array, dtype, device)
 
-    drawn.__doc__ = f"NumPy's `{draw.__name__}` as a tensor. It also takes `dtype` and `device`."
+    drawn.__doc__ = (
+        f"NumPy's `{draw.__name__}` as a tensor. It also takes `dtype`, `device`, and a `seed` for this draw alone."
+    )
     return drawn
 
 
@@ -69,3 +72,4 @@ manual_seed = seed  # torch's name
 rand, randn = _drawing(_state.rand, takes_sizes=True), _drawing(_state.randn, takes_sizes=True)
 choice, normal, permutation = _drawing(_state.choice), _drawing(_state.normal), _drawing(_state.permutation)
 randint, uniform = _drawing(_state.randint), _drawing(_state.uniform)
+random, standard_normal = _drawing(_state.random), _drawing(_state.standard_normal)

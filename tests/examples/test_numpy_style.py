@@ -8,9 +8,10 @@ from support import examples
 
 import ggjit as gg
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.slow]
+pytestmark = pytest.mark.exhaustive
 
 
+@pytest.mark.slow
 def test_the_twins_print_the_same():
     theirs, ours = examples.run("numpy_twin.py").splitlines()
     assert ours == f"ggjit.{theirs}"

@@ -209,8 +209,12 @@ def test_gg_differs_only_where_ggml_has_the_name():
     for name, first in (("mean", ()), ("argmax", ()), ("cumsum", ()), ("repeat", (2,))):
         for axis in (None, 1):
             assert_agrees(getattr(gg, name)(x, *first, axis=axis), getattr(np, name)(X, *first, axis=axis), name)
-    with pytest.warns(UserWarning, match="each row"):
+    assert_agrees(
+        (gg.round(x, 0), gg.mean(x, dim=0), gg.argsort(x, 0)), (X.round(), X.mean(0), X.argsort(0, "stable")), ""
+    )
+    with pytest.warns(UserWarning, match="each row") as caught:
         assert_agrees(gg.mean(x), X.mean(-1, keepdims=True), "mean")
+    assert caught[0].filename == __file__
 
 
 def test_methods_and_operators():
@@ -334,6 +338,7 @@ def test_a_seed_gives_numpys_numbers():
     gg.random.seed(4)
     theirs = np.random.RandomState(4)
     assert_agrees((gg.randn(2, 3), gg.rand((2,))), (theirs.randn(2, 3), theirs.rand(2)), "")
+    assert_agrees(gg.randn(2, seed=5), np.random.RandomState(5).randn(2), "")
     assert gg.randn(32, dtype="q8_0").dtype == "q8_0"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -18,6 +18,8 @@ from ggjit.system import machine
 
 Bytes = NDArray[np.uint8]
 T = TypeVar("T")
+
+SERIALS = itertools.count()
 
 
 class BuildError(DeviceError):
@@ -37,7 +39,7 @@ class Buffer:
     """Memory on a device, freed when the last reference to it goes."""
 
     nbytes: int
-    serial: int = field(default_factory=itertools.count().__next__, init=False)  # unlike an id, never used again
+    serial: int = field(default_factory=SERIALS.__next__, init=False)  # unlike an id, never used again
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,12 @@ class Recording(ABC):
         A launch of no tasks is passed over. `values` is never changed once it has been passed.
         """
 
-    def rerun(self, buffers: Sequence[Buffer], changes: Sequence[tuple[int, int]]) -> bool:
-        """Repeats the last run on the calling thread, with other buffers, and new scalars at these positions.
+    def repeater(self, varying: Mapping[int, int]) -> Callable[[Sequence[Buffer], Sequence[int]], bool] | None:
+        """A function that repeats the last run on the calling thread with other buffers and numbers, or returns False.
 
-        It does nothing, and returns False, where that would be no cheaper than `run`.
+        `varying` maps positions among the values to positions among those numbers. None where `run` is as cheap.
         """
-        return False
+        return None
 
     def swap(self, launches: Sequence[Launch]) -> None:  # noqa: B027
         """Takes the same launches with other kernels that give the same bits. It may keep to those that it has."""

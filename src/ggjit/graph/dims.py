@@ -68,10 +68,13 @@ class FloatArgument(Argument):
 Size: TypeAlias = int | Dim
 
 
+_from_f32, _as_i32 = struct.Struct("<f").pack, struct.Struct("<i").unpack
+
+
 def float_bits(number: float) -> int:
     """The bits of the nearest f32, as an integer."""
     try:
-        return int.from_bytes(struct.pack("<f", number), "little", signed=True)
+        return _as_i32(_from_f32(number))[0]  # type: ignore[no-any-return]
     except OverflowError:
         return float_bits(math.copysign(math.inf, number))
 

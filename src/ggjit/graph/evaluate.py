@@ -29,24 +29,25 @@ def realize(node: Node, lasting: bool = False, plans: PlanCache | None = None) -
 def realize_all(nodes: Sequence[Node], lasting: bool = False, plans: PlanCache | None = None) -> None:
     """`plans` replaces the process's own cache, which serves only devices that ask for it."""
     with GRAPH_LOCK:
-        outputs: dict[Node, None] = {}
+        places: dict[Node, int] = {}
         for node in nodes:
             if node.traced:
                 raise ArgumentError(
                     "a tensor that depends on a compiled function's arguments has no value while it is traced"
                 )
             if node.op is not None:
-                outputs[node] = None
+                places.setdefault(node, len(places))
         try:
-            if outputs:
-                _compute(list(outputs), lasting, plans or (_plans if nodes[0].device.keeps_plans else None))
+            if places:
+                _compute(places, lasting, plans or (_plans if nodes[0].device.keeps_plans else None))
         except MemoryError as error:
             raise error if isinstance(error, Error) else process.no_memory("compute a tensor") from None
 
 
-def _compute(outputs: list[Node], lasting: bool, plans: PlanCache | None, by_steps: bool = True) -> None:
-    graph, places, wiring = outputs.copy(), {node: at for at, node in enumerate(outputs)}, []
-    wanted, again = len(outputs), {}
+def _compute(places: dict[Node, int], lasting: bool, plans: PlanCache | None, by_steps: bool = True) -> None:
+    """`places` numbers the nodes that are wanted, and comes to number the whole graph."""
+    outputs, graph, wanted = [*places], [*places], len(places)
+    wiring, again = [wanted], []
     for node in graph:
         for source, _ in node.inputs:
             wiring.append(at := places.setdefault(source, len(graph)))
@@ -54,20 +55,22 @@ def _compute(outputs: list[Node], lasting: bool, plans: PlanCache | None, by_ste
                 graph.append(source)
             # A node that is needed a second time is stored, or a loop that updates a tensor would redo earlier steps.
             if source.evaluated and source.op and not node.evaluated and source.op is not EMPTY and at >= wanted:
-                again[source] = at
+                again.append(source)
     if len(graph) > LONG_CHAIN and by_steps and plans is _plans and not lasting and all(map(is_small, graph)):
         for node in ancestry(outputs):
             if node.op and (node.op is not EMPTY or places[node] < wanted):
-                _compute([node], lasting, plans, by_steps=False)
+                _compute({node: 0}, lasting, plans, by_steps=False)
         return
-    outputs += again
-    buffers = plans.run(graph, outputs, [*wiring, -wanted, *again.values()], lasting) if plans else None
+    for node in dict.fromkeys(again) if again else ():
+        outputs.append(node)
+        wiring.append(places[node])
+    buffers = plans.run(graph, outputs, wiring, lasting) if plans else None
     if buffers is None:
         buffers = plan([], outputs, lasting=lasting).run([], {})
     for node in graph:
         node.evaluated = True
-    for node, buffer in zip(outputs, buffers, strict=True):
-        node.settle(Storage(buffer, node.layout))
+    for at, node in enumerate(outputs):
+        node.settle(Storage(buffers[at], node.layout))
 
 
 def trace_program(

@@ -64,7 +64,7 @@ class Schedule:
 EMPTY = Schedule("empty", None)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Storage:
     buffer: Buffer
     layout: Interleaved | None = None
@@ -156,7 +156,9 @@ def topological_order(roots: Iterable[T], before: Callable[[T], Sequence[T]]) ->
         elif item not in seen:
             seen.add(item)
             stack.append((item, True))
-            stack += [(earlier, False) for earlier in reversed(before(item))]
+            for earlier in reversed(before(item)):
+                if earlier not in seen:
+                    stack.append((earlier, False))
     return order
 
 

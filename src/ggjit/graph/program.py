@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ from ggjit.graph.splitting import split
 from ggjit.lang import Kernel
 from ggjit.lang.fold import evaluate
 from ggjit.system import process
+
+Repeater = Callable[[list[Buffer], Sequence[int]], list[Buffer] | None]  # None if it declines these inputs
 
 
 class Executable(ABC):
@@ -189,23 +191,23 @@ class Program(Executable):
                 raise RangeError("a number that is worked out from a varying size does not fit 64 bits") from None
         return self._evaluated[1]
 
-    @cached_property
-    def _fixed(self) -> tuple[list[int], list[tuple[Symbol, int]]]:
-        """The bytes of each fresh output, and each argument's position among the values."""
-        arguments = [(each.symbols[0], at) for each, at in self._values.items() if isinstance(each, Argument)]
-        return [node.nbytes(dims.bound) for node in self.fresh], arguments
+    def repeater(self, symbols: Sequence[Symbol]) -> Repeater | None:
+        """A cheaper `run` on the calling thread, for a program of fixed sizes that has run and that nothing else uses.
 
-    def rerun(self, inputs: list[Buffer], symbols: list[Symbol], numbers: Iterable[int]) -> list[Buffer] | None:
-        """`run` on this thread alone, for a program of fixed sizes that has run before and that nothing else uses.
-
-        None if the device has no such shortcut.
+        It takes the inputs, and the values of `symbols` in order. None if the device has no such shortcut.
         """
-        sizes, arguments = self._fixed
-        buffers, changes = [*inputs, *map(self.device.allocate, sizes)], []
-        if arguments:
-            given = dict(zip(symbols, numbers, strict=True))
-            changes = [(at, given[symbol]) for symbol, at in arguments]
-        return [buffers[at] for at in self._results] if self.recording.rerun(buffers, changes) else None
+        arguments = [(at, each) for each, at in self._values.items() if isinstance(each, Argument)]
+        repeat = self.recording.repeater({at: symbols.index(each.symbols[0]) for at, each in arguments})
+        if repeat is None:
+            return None
+        sizes, allocate = [node.nbytes(dims.bound) for node in self.fresh], self.device.allocate
+        assert len(self.fresh) == len(self.outputs), "nothing is donated"
+
+        def run(inputs: list[Buffer], numbers: Sequence[int]) -> list[Buffer] | None:
+            outputs = list(map(allocate, sizes))
+            return outputs if repeat(inputs + outputs, numbers) else None
+
+        return run
 
     def _run(self, buffers: list[Buffer], sizes: Mapping[Symbol, int], threads: int | None) -> list[Buffer]:
         if self.launches:

@@ -64,10 +64,12 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return binary_op(MINIMUM, a, b)
 
 
-def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+def clip(
+    x: Tensor, min: Operand | None = None, max: Operand | None = None, *, a_min: Any = None, a_max: Any = None
+) -> Tensor:
     """`minimum(maximum(x, min), max)`. Unlike in `clamp`, NaN stays NaN, and a bound may be a tensor or None."""
     check_tensors("clip", x)
-    for function, bound in ((AT_LEAST, min), (AT_MOST, max)):
+    for function, bound in ((AT_LEAST, min), (AT_LEAST, a_min), (AT_MOST, max), (AT_MOST, a_max)):
         if isinstance(bound, int) and not element_type(x).is_float:
             limits = np.iinfo(element_type(x).numpy)
             bound = None if (bound < limits.min if function is AT_LEAST else bound > limits.max) else bound

@@ -43,6 +43,7 @@ from ggjit.ops.core.compiled import compile as compile
 from ggjit.ops.core.custom import custom as custom
 from ggjit.ops.core.custom import map_custom as map_custom
 from ggjit.ops.core.inspection import Program as Program
+from ggjit.ops.core.tensor import torch_keywords as _torch_keywords
 from ggjit.ops.core.threads import get_num_threads as get_num_threads
 from ggjit.ops.core.threads import set_num_threads as set_num_threads
 from ggjit.ops.core.trees import tree_map as tree_map
@@ -122,7 +123,6 @@ from ggjit.ops.shapes import array_split as array_split
 from ggjit.ops.shapes import broadcast_arrays as broadcast_arrays
 from ggjit.ops.shapes import broadcast_shapes as broadcast_shapes
 from ggjit.ops.shapes import broadcast_to as broadcast_to
-from ggjit.ops.shapes import cat as cat
 from ggjit.ops.shapes import expand_dims as expand_dims
 from ggjit.ops.shapes import flatten as flatten
 from ggjit.ops.shapes import flip as flip
@@ -172,4 +172,5 @@ subtract, multiply, divide, negative = arithmetic.sub, arithmetic.mul, arithmeti
 absolute, square, power, mod = unary.abs, unary.sqr, pow, remainder
 arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh = asin, acos, atan, atan2, asinh, acosh, atanh
 permute_dims, matrix_transpose, concatenate, ravel = views.permute, views.transpose, copies.concat, flatten
+cat = _torch_keywords(copies.concat)
 amax, amin, cumprod, array, empty, empty_like = max, min, cumulative_prod, asarray, zeros, zeros_like

@@ -82,7 +82,7 @@ def roll(x: Tensor, shift: int | Sequence[int], axis: int | Sequence[int] | None
     """
     check_tensors("roll", x, axes=1)
     if axis is None and not is_list(shift):
-        warn_of_rows("roll", x, for_all="gg.numpy.roll")
+        warn_of_rows("roll", x, for_all="gg.numpy.roll", depth=3)
     given = listed("shift", shift, 1 if axis is None else len(listed("axis", axis)))
     amounts = [whole_number("a shift", each) for each in given]
     axes = [as_axis(each, x) for each in (range(-len(amounts), 0) if axis is None else listed("axis", axis))]

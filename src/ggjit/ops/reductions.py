@@ -28,7 +28,7 @@ from ggjit.ops.core.define import (
     with_gradient,
 )
 from ggjit.ops.core.replay import replayed
-from ggjit.ops.core.tensor import Tensor
+from ggjit.ops.core.tensor import Tensor, torch_keywords
 
 SUM_TYPES = {each.register: each for each in (dtypes.F32, dtypes.F64, dtypes.I32, dtypes.I64)}
 
@@ -88,6 +88,7 @@ def reduced_shape(x: Tensor, axes: Sequence[int], keepdims: bool) -> Shape:
     return tuple(1 if at in axes else size for at, size in enumerate(x.shape) if keepdims or at not in axes)
 
 
+@torch_keywords
 @replayed
 def sum(x: Tensor, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum over an axis or a tuple of them, or of all elements. With `dtype`, `x` is converted first."""
@@ -103,6 +104,7 @@ def sum(x: Tensor, axis: Axes = None, dtype: Any = None, keepdims: bool = False)
     return sum_rows(x.reshape(x.size)).reshape(shape)
 
 
+@torch_keywords
 def mean(x: Tensor, axis: Axes | EllipsisType = ..., dtype: Any = None, keepdims: bool = False) -> Tensor:
     """(..., K) -> (..., 1): the mean of each row, in f32 (in f64 for f64). With `axis`, even None, it is NumPy's."""
     if axis is ...:
@@ -131,6 +133,7 @@ def _mirrored(x: Tensor) -> Tensor:
     return index_map("mirror", body, x.shape, sum_type(x), x)
 
 
+@torch_keywords
 def cumsum(x: Tensor, axis: int | EllipsisType | None = ..., dtype: Any = None) -> Tensor:
     """(..., K) -> (..., K): y[..., j] = x[..., 0] + ... + x[..., j], in the type that `sum_rows` gives. With `axis`,
     even None, it is NumPy's."""

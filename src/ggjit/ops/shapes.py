@@ -16,7 +16,7 @@ from ggjit.ops.copies import concat, repeat
 from ggjit.ops.core import define
 from ggjit.ops.core.checks import as_axes, as_axis, as_shape, check_fixed, check_tensors, is_list, listed, whole_number
 from ggjit.ops.core.creation import plain_array
-from ggjit.ops.core.tensor import Tensor
+from ggjit.ops.core.tensor import Tensor, torch_keywords
 
 
 def along(x: Tensor, axis: int, key: Any) -> Tensor:
@@ -103,12 +103,8 @@ def meshgrid(*tensors: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
     return tuple(swapaxes(x, 0, 1) for x in grids) if indexing == "xy" and len(grids) > 1 else grids
 
 
-def cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
-    """`concat`, by torch's name."""
-    return concat(tensors, dim if axis is None else axis)
-
-
-def stack(tensors: Sequence[Tensor], axis: int = 0, *, dim: int | None = None) -> Tensor:
+@torch_keywords
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Joins tensors of one shape along a new axis."""
     if not isinstance(tensors, Sequence) or not tensors:
         raise ArgumentError("stack takes a list of at least one tensor")
@@ -116,7 +112,7 @@ def stack(tensors: Sequence[Tensor], axis: int = 0, *, dim: int | None = None) -
         check_tensors("stack", x)
     if len(shapes := dict.fromkeys(x.shape for x in tensors)) > 1:
         raise ShapeError(f"stack takes tensors of one shape, not {' and '.join(map(str, list(shapes)[:2]))}")
-    axis = whole_number("an axis", axis if dim is None else dim)
+    axis = whole_number("an axis", axis)
     return concat([expand_dims(x, axis) for x in tensors], axis)
 
 

@@ -26,7 +26,7 @@ from ggjit.ops.core.checks import (
 )
 from ggjit.ops.core.define import apply, element_type, elementwise, empty, float_type, full_like, row_map, with_gradient
 from ggjit.ops.core.replay import replayed
-from ggjit.ops.core.tensor import Tensor, detached, with_view
+from ggjit.ops.core.tensor import Tensor, detached, torch_keywords, with_view
 from ggjit.ops.shapes import flatten, swapaxes
 
 RANK = Schedule("rank", sorting.rank)
@@ -43,6 +43,7 @@ def _check_rows(name: str, x: Tensor) -> None:
         raise ShapeError(f"{name} gives i32 indices, too few for a row of shape {x.shape}")
 
 
+@torch_keywords
 def argmax(x: Tensor, axis: int | EllipsisType | None = ..., keepdims: bool = False) -> Tensor:
     """(..., K) -> (...), i32: the index of each row's largest element. As in ggml the last of equals; never a NaN. With
     `axis`, even None, it is NumPy's: the first of equals, or the first NaN.
@@ -104,7 +105,12 @@ def _sorted(x: Tensor, flip: int, kept: Size) -> Tensor:
 
 
 def argsort(
-    x: Tensor, order: Literal["asc", "desc"] = "asc", *, axis: Any = -1, descending: bool = False, stable: bool = True
+    x: Tensor,
+    order: Literal["asc", "desc"] | int = "asc",
+    *,
+    axis: Any = -1,
+    descending: bool = False,
+    stable: bool = True,
 ) -> Tensor:
     """(..., K) -> (..., K), i32: the indices that sort each row, "asc" or "desc". Equals stay in order; NaN is last.
 
@@ -112,8 +118,10 @@ def argsort(
     """
     check_tensors("argsort", x)
     check_flag("descending", descending)
+    if type(order) is int:  # NumPy's second argument
+        order, axis = "asc", order
     if not isinstance(order, str) or order not in FLIPS:
-        raise ArgumentError(f'argsort: the order is "asc" or "desc", not {order!r}; an axis is given as axis=')
+        raise ArgumentError(f'argsort: the order is "asc" or "desc", not {order!r}')
     x, axis = (flatten(x), 0) if axis is None else (x, axis)
     _check_rows("argsort", x)
     flip = FLIPS["desc" if descending else order]

@@ -24,7 +24,7 @@ from ggjit.ops.core.creation import as_tensor
 from ggjit.ops.core.define import float_type, row_map, with_gradient
 from ggjit.ops.core.elementwise import own_type
 from ggjit.ops.core.replay import replayed
-from ggjit.ops.core.tensor import Tensor, detached
+from ggjit.ops.core.tensor import Tensor, detached, torch_keywords
 from ggjit.ops.elementary import isfinite, isnan
 from ggjit.ops.logic import truth, where
 from ggjit.ops.norms import norm, soft_max, softmax_terms
@@ -100,6 +100,7 @@ def first_argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> 
     return _over("argmax", _first_extreme, x, axis if axis is None else whole_number("an axis", axis), keepdims)
 
 
+@torch_keywords
 @replayed
 def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The i32 index of the first smallest element, or of the first NaN. With no axis it counts in row-major order."""
@@ -212,6 +213,7 @@ def diff(x: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
     return x
 
 
+@torch_keywords
 @replayed
 def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """log(sum(exp(x))) in f32, without overflow on the way."""
@@ -228,17 +230,18 @@ def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = No
     return scaled if bias is None else scaled + bias
 
 
+@torch_keywords
 @replayed
-def softmax(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`soft_max` along any axis."""
-    axis = axis if dim is None else dim
     return moveaxis(soft_max(moveaxis(x, axis, -1)), -1, axis)
 
 
+@torch_keywords
 @replayed
-def log_softmax(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """log(softmax(x)) along an axis, which stays finite where the softmax is too small for a float."""
-    rows = moveaxis(x, axis := axis if dim is None else dim, -1)
+    rows = moveaxis(x, axis, -1)
 
     def body(row: Row) -> Column:
         peak = row.max(row.f32)

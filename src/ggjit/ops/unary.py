@@ -128,8 +128,12 @@ def trunc(x: Tensor) -> Tensor:
     return _rounding("trunc", lambda x: lang.copysign(lang.floor(builtins.abs(x)), x), x)
 
 
-def round(x: Tensor) -> Tensor:
-    """The nearest whole number, in the type of `x`. Halves go away from zero, as in ggml and unlike NumPy."""
+def round(x: Tensor, decimals: int | None = None) -> Tensor:
+    """The nearest whole number, in the type of `x`. Halves go away from zero, as in ggml and unlike NumPy. With
+    `decimals`, even 0, it is NumPy's."""
+    if decimals is not None:
+        check_tensors("round", x)
+        return x.round(decimals)
 
     def nearest(x: Value) -> Value:
         size = builtins.abs(x)

@@ -107,12 +107,17 @@ class Pool:
             try:
                 self._words[THREADS] = self._words[COMING] = threads
                 self._words[PROFILING] = profile
-                if threads > 1:
-                    self._wake_workers(threads)
+                self._wake_workers(threads)
                 self._run(self._address, table, steps, self._scratch)
             finally:
                 self._words[COMING] = 0
             return perf_counter() - start
+
+    def run_alone(self, table: int, steps: int) -> None:
+        """`run` for a pool of one thread, which has nobody to wake."""
+        with self._busy:
+            self._words[THREADS], self._words[PROFILING] = 1, 0
+            self._run(self._address, table, steps, self._scratch)
 
     def close(self) -> None:
         with self._busy:  # a job that another thread has in flight ends first

@@ -7,11 +7,11 @@ import ctypes
 import mmap
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from ggjit.backends.cpu.pool import pool
 from ggjit.backends.cpu.render import Renderer
 from ggjit.backends.cpu.target import Target, host
 from ggjit.backends.cpu.thread_tuner import ThreadTuner
-from ggjit.backends.device import Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
+from ggjit.backends.device import SERIALS, Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.mappings import MappedFile, reading
 from ggjit.errors import DeviceError, OutOfMemoryError
@@ -35,16 +35,12 @@ HUGE_BYTES = 8 << 20  # a smaller buffer would waste too much of its last huge p
 STEP_WORDS = 4  # as %step in runner.ll
 
 
-@dataclass(eq=False)
 class HostBuffer(Buffer):
-    array: Bytes
-    address: int
-    mapped: tuple[mmap.mmap, int] | None = None
-
-    def __post_init__(self) -> None:
-        self.file = self.mapped[0] if self.mapped and isinstance(self.mapped[0], MappedFile) else None
+    def __init__(self, nbytes: int, array: Bytes, address: int, mapped: tuple[mmap.mmap, int] | None = None) -> None:
+        self.nbytes, self.serial, self.array, self.address, self.mapped = nbytes, next(SERIALS), array, address, mapped
+        self.file = mapped[0] if mapped and isinstance(mapped[0], MappedFile) else None
         # A recording rebinds an argument when this changes. The serial tells apart files mapped at one address.
-        self.place = (self.address, self.serial) if self.file else self.address
+        self.place = (address, self.serial) if self.file else address
 
     @cached_property
     def view(self) -> memoryview:
@@ -255,32 +251,26 @@ class CpuRecording(Recording):
             file.check()
         check_status(self._status)
 
-    @cached_property
-    def _patches(self) -> tuple[memoryview, list[list[int]], dict[int, list[int]]]:
-        """The table and what changes in it, as Python objects: for a few words they are faster than NumPy."""
-        words: dict[int, list[int]] = {}
-        for word, position in self._numbers.T.tolist():
-            words.setdefault(position, []).append(word)
-        return self._table.data, self._pointers.T.tolist(), words
+    def repeater(self, varying: Mapping[int, int]) -> Callable[[Sequence[Buffer], Sequence[int]], bool] | None:
+        # For a few words, Python's lists are faster than NumPy.
+        table, pointers, status, steps = self._table.data, self._pointers.T.tolist(), self._status, len(self._launches)
+        scalars = [(word, varying[position]) for word, position in self._numbers.T.tolist() if position in varying]
 
-    def rerun(self, buffers: Sequence[Buffer], changes: Sequence[tuple[int, int]]) -> bool:
-        given: Sequence[HostBuffer] = buffers  # type: ignore[assignment]
-        table, pointers, words = self._patches
-        self._places = self._values = None
-        for word, position, offset in pointers:
-            if given[position].file:
-                return False
-            table[word] = given[position].address + offset
-        for position, number in changes:
-            for word in words[position]:
-                table[word] = number
-        if self._files:
-            return False
-        self._status[0] = 0
-        pool(1).run(self._address, len(self._launches))
-        if self._status[0]:
-            check_status(self._status)
-        return True
+        def repeat(buffers: Any, numbers: Sequence[int]) -> bool:
+            self._places = self._values = None
+            for word, position, offset in pointers:
+                if (buffer := buffers[position]).file:  # it must be checked before and after
+                    return False
+                table[word] = buffer.address + offset
+            for word, position in scalars:
+                table[word] = numbers[position]
+            status[0] = 0
+            pool(1).run_alone(self._address, steps)
+            if status[0]:
+                check_status(status)
+            return True
+
+        return None if self._files else repeat
 
     def _run_steps(self, values: NDArray[np.int64], threads: int | None) -> None:
         workers, self._steps[:, 3] = pool(threads or self._device.threads), 0

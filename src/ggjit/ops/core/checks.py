@@ -111,8 +111,8 @@ def as_axes(axis: Any, x: Tensor) -> list[int]:
     return axes
 
 
-def warn_of_rows(name: str, x: Tensor, for_rows: str = "axis=-1", for_all: str = "axis=None") -> None:
+def warn_of_rows(name: str, x: Tensor, for_rows: str = "axis=-1", for_all: str = "axis=None", depth: int = 4) -> None:
     """For a call with no axis that works on each row in ggml, and on the whole tensor in NumPy."""
     if x.ndim > 1:
         message = f"gg.{name} with no axis works on each row, as in ggml. Say so with {for_rows}; NumPy's is {for_all}."
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=depth)

@@ -111,14 +111,16 @@ def binary_op(function: BinaryFunction, a: Any, b: Any) -> Tensor:
         b = _beside(function, b, a)
     elif not isinstance(a, Tensor):
         a = _beside(function, a, b)
-    return replay(function, partial(_binary, function), (a, b), varying=True)
+    return replay(function, partial(_binary, function), (a, b), True)
 
 
 def _beside(function: BinaryFunction, value: Any, x: Tensor) -> Any:
     if not isinstance(x, Tensor):
         check_tensors(function.name, x)
-    if type(value) is float and x._ref.node.dtype is dtypes.F32:  # the usual case
-        return value
+    if x._ref.node.dtype is dtypes.F32 and (type(value) is float or (type(value) is int and abs(value) < 1 << 64)):
+        return float(value)  # the usual case
+    if x._ref.node.dtype is dtypes.F64 and type(value) is float and function.computes_in(dtypes.F64) is dtypes.F64:
+        return number_tensor(value, dtypes.F64, x._ref.node.device)
     if not is_number(value):
         return as_tensor(value, x)
     return as_operand(f"{function.name}'s operand", value, x, function.computes_in(with_number(own_type(x), value)))

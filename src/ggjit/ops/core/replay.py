@@ -28,6 +28,8 @@ P = ParamSpec("P")
 MAX_RECORDINGS = 4096
 PLAIN = frozenset({int, bool, str, NoneType, EllipsisType, Scalar})
 
+_new_tuple = tuple.__new__  # a named tuple's own constructor takes twice as long
+
 
 class _Float(float):
     """A number that a recording can recognize, by its identity, among its nodes' scalars."""
@@ -95,11 +97,14 @@ def replay(identity: Hashable, op: Callable[..., Tensor], args: Sequence[Any], v
         _recordings.setdefault(signature, True)
         return result
     for model, inputs, numbers in recording.steps:
-        nodes.append(node := model.clone(tuple([Ref(nodes[at], view) for at, view in inputs])))
+        refs = []
+        for at, view in inputs:
+            refs.append(_new_tuple(Ref, (nodes[at], view)))
+        nodes.append(node := model.clone(tuple(refs)))
         for at, position in numbers:
             node.scalars = (*node.scalars[:at], args[position], *node.scalars[at + 1 :])
     origin = Origin(recording.name, parents, recording.is_real, recording.nbytes)
-    return Tensor(Ref(nodes[recording.result], recording.view), origin)
+    return Tensor(_new_tuple(Ref, (nodes[recording.result], recording.view)), origin)
 
 
 def _constant(arg: Any, nested: bool = False) -> Any:
@@ -133,7 +138,7 @@ def _record(op: Callable[..., Tensor], args: Sequence[Any], varying: bool) -> _R
     numbers = {id(each): position for position, each in enumerate(given) if type(each) in (_Float, _Int)}
     if (
         any(result is each for each in given)
-        or not all(is_small(node) and not node.traced and token_of(node) for node in made)
+        or not all(is_small(node) and token_of(node) for node in made)
         or numbers.keys() - {id(number) for node in made for number in node.scalars}
     ):
         return None

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import numbers
 from collections.abc import Callable, Iterator
-from functools import cache
-from typing import Any, NoReturn, TypeAlias
+from functools import cache, wraps
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from ggjit import dtypes, ops
 from ggjit.backends import Bytes, Device, get_device
 from ggjit.dtypes import DType
+from ggjit.dtypes.base import spelling
 from ggjit.errors import ArgumentError, DTypeError, Error, ShapeError, UnsupportedError, check_number
 from ggjit.graph import Dim, Node, Ref, View, realize
 from ggjit.graph.dims import bound, product
@@ -29,9 +31,11 @@ from ggjit.ops.core.autograd_history import Origin, note_read
 from ggjit.ops.core.dlpack import BFLOAT, Relabelled
 
 Operand: TypeAlias = "Tensor | float | NDArray[Any]"
+Op = TypeVar("Op", bound=Callable[..., "Tensor"])
 
 DLPACK_CPU = (1, 0)
 MAX_SHOWN = 1000  # elements that `repr` computes; printing a dict of weights must not expand them
+TYPE_NAMES = frozenset(each.name for each in (*dtypes.ALL, dtypes.BOOL))
 TORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 
 
@@ -40,18 +44,28 @@ def _namespace() -> Any:
     return importlib.import_module("ggjit.numpy")
 
 
+def torch_keywords(op: Op) -> Op:
+    """Lets an op take `dim` and `keepdim`. It is for those that then give torch's result."""
+
+    @wraps(op)
+    def call(*args: Any, **named: Any) -> Tensor:
+        if "dim" in named or "keepdim" in named:
+            named = {TORCH_KEYWORDS.get(key, key): value for key, value in named.items()}
+        return op(*args, **named)
+
+    return call  # type: ignore[return-value]
+
+
 def _method(name: str, like_torch: bool = False) -> Callable[..., Tensor]:
-    """A function of `ggjit.numpy`. It takes torch's keywords too if torch's method gives the same result."""
+    """A function of `ggjit.numpy`."""
 
     def method(*args: Any, **named: Any) -> Tensor:
-        if named and ("dim" in named or "keepdim" in named):
-            if not like_torch:
-                raise DTypeError(f"{name} takes axis= and keepdims=, and gives NumPy's result, which is not torch's")
-            named = {TORCH_KEYWORDS.get(key, key): value for key, value in named.items()}
+        if "dim" in named or "keepdim" in named:
+            raise DTypeError(f"{name} takes axis= and keepdims=, and gives NumPy's result, which is not torch's")
         return getattr(_namespace(), name)(*args, **named)  # type: ignore[no-any-return]
 
     method.__doc__ = f"`gg.numpy.{name}` of this tensor."
-    return method
+    return torch_keywords(method) if like_torch else method
 
 
 def _operator(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
@@ -114,14 +128,15 @@ class Tensor:
         if 0 in view.shape and not node.traced:
             return np.empty(0, np.uint8)
         with GRAPH_LOCK:  # a matmul in another thread may repack this tensor
-            node, view = ops.copies.in_ggml_layout(self)._ref
+            if node.dtype.block > 1 or not view.is_contiguous:
+                node, view = ops.copies.in_ggml_layout(self)._ref
             buffer = realize(node).buffer
             note_read(self._origin)
-        check_room(nbytes := node.dtype.nbytes(bound(product(view.shape))), "a copy of this tensor")
+        check_room(nbytes := node.dtype.nbytes(math.prod(self.shape)), "a copy of this tensor")
         return node.device.read(buffer, nbytes, node.dtype.nbytes(bound(view.offset)) if view.offset else 0)
 
     def item(self) -> Any:
-        if self.size != 1:
+        if self.shape and self.size != 1:
             raise ShapeError(f"only a tensor of one element is a number, and this has shape {self.shape}")
         return self.numpy().item()
 
@@ -134,7 +149,7 @@ class Tensor:
 
     def to(self, device: str | Device | DType) -> Tensor:
         """On this device. As in torch, it also takes a type."""
-        if isinstance(device, DType) or (isinstance(device, str) and device in dtypes.ALL):
+        if isinstance(device, DType) or spelling(device) in TYPE_NAMES:
             return self.astype(device)
         target = get_device(device)
         if target is (home := self._ref.node.device):
@@ -207,6 +222,7 @@ class Tensor:
     take, repeat, diagonal, dot = _method("take"), _method("repeat"), _method("diagonal"), _method("dot")
     clip, round, abs, pow = _method("clip"), _method("round"), _method("abs"), _method("pow")
     exp, log, sqrt, tanh = _method("exp"), _method("log"), _method("sqrt"), _method("tanh")
+    copy = clone = _method("dup")
     to_device, view = to, reshape
 
     def argsort(self, axis: int | None = -1, *, descending: bool = False) -> Tensor:
@@ -303,9 +319,12 @@ class Tensor:
         return int(self.item())
 
     def __index__(self) -> int:
-        if self.shape or not isinstance(number := self.item(), int):
+        if self.shape or type(number := self.item()) is not int:
             raise DTypeError(f"only an integer of no axes is an index, not a {self.dtype} tensor of shape {self.shape}")
-        return int(number)
+        return number
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
 
     def __bool__(self) -> bool:
         return bool(self.item())
