@@ -7,8 +7,7 @@ vector's lanes are different parts of the block, so all lanes read the same entr
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -17,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit import lang
-from ggjit.dtypes.encoding import LARGEST_HALF, Run, reciprocal
-from ggjit.dtypes.scale_search import Weighted, as_half
+from ggjit.dtypes.encoding import LARGEST_HALF, Run, lanes_for, reciprocal
+from ggjit.dtypes.scale_search import Levels, Weighted, as_half, best, error_of
 from ggjit.lang import F32, I32, Index, Value, Var
 
 Element = Callable[[Index], tuple[Value, Value]]  # from a position within a point, to the element there and its weight
@@ -28,6 +27,12 @@ POINT_MASK = (1 << POINT_BITS) - 1
 SMALLEST_HALF = 2.0**-24
 TAIL_MASK = 127  # holds the number of any pattern
 UNROLLED = 4
+STRETCHES = np.linspace(1, 1.2, 16).tolist()  # scales tried, over the least whose subscales reach every group's step
+
+
+class OddLevels(Levels):
+    def nearest(self, x: Value) -> Value:
+        return lang.clamp(lang.rint(x * 0.5 - 0.5) * 2.0 + 1.0, float(self.lowest), float(self.highest))
 
 
 @dataclass(frozen=True)
@@ -138,15 +143,20 @@ class Grid:
 def fit_grid(block: Weighted, grid: Grid, group: int, shared_direction: bool) -> tuple[Value, Run, Run]:
     """An f16 scale, a subscale for each `group` elements, and a code for each point."""
     size, count, groups = grid.size, block.x.size // grid.size, block.x.size // group
-    lanes, share = lang.capabilities().lanes, group // size  # `share` points make a group
+    share = group // size  # points in a group
+    lanes = lanes_for(count) if lang.capabilities().lanes > 1 else 1
     largest = lang.maximum(block.x.magnitude(), SMALLEST_HALF)  # the unit of all sums, so that none overflows
     # Transposed, so that a vector holds the same element of adjacent points.
     x = Run.empty(block.x.size).fill(lambda at: block.x[at % count * size + at // count] / largest)
     weights = Run.empty(block.x.size).fill(lambda at: block.weights[at % count * size + at // count])
     steps, codes = Run.empty(count), Run.empty(count, I32)  # the best so far, for each point
+    crosses, squares = Run.empty(count), Run.empty(count)
 
     def keep_best(trials: int, step_of: Callable[[Value, Value], Value]) -> None:
-        """Tries `step_of(trial, group)` for each trial. Each group keeps the step and the codes that err least."""
+        """Tries `step_of(trial, group)` for each trial. Each group keeps the step and the codes that err least.
+
+        Then `crosses` and `squares` are each point's sums for a least-squares fit of a factor to its step.
+        """
         least = Run.empty(groups).fill(lambda _: lang.const(3e38, F32))
         tried_steps, tried_codes, errors = Run.empty(count), Run.empty(count, I32), Run.empty(count)
         with lang.rolled(trials << shared_direction) as trial:
@@ -161,37 +171,44 @@ def fit_grid(block: Weighted, grid: Grid, group: int, shared_direction: bool) ->
             with lang.rolled(groups) as number, lang.when((error := errors.part(number, share).sum()) < least[number]):
                 least[number], own = error, lang.ramp(number * share, share)
                 steps[own], codes[own] = tried_steps[own], tried_codes[own]
-
-    def correction(number: Index, points: int) -> Value:
-        """The least-squares factor for the steps of that run of points."""
-        cross, square = (Var(lang.const(0.0, F32.vector(size))) for _ in range(2))
-        with lang.rolled(points) as offset:
-            point = offset + number * points
-            at = lang.ramp(point * size, size)
-            value = grid.level(codes[point], lang.ramp(0, size)) * steps[point]
-            cross.value += block.weights[at] * value * (block.x[at] / largest)
-            square.value += block.weights[at] * value * value
-        top, bottom = (lang.across_lanes(each.value, operator.add) for each in (cross, square))
-        return lang.maximum(top, 0.0) * reciprocal(bottom)
+        with lang.rolled(0, count, lanes) as first:
+            at = lang.ramp(first, lanes)
+            cross, square = (Var(lang.const(0.0, F32.vector(lanes))) for _ in range(2))
+            with lang.rolled(size) as place:
+                value, own = grid.level(codes[at], place) * steps[at], at + place * count
+                cross.value += weights[own] * value * x[own]
+                square.value += weights[own] * value * value
+            crosses[at], squares[at] = cross.value, square.value
 
     # Every codebook has a point that is all its lowest level, but not one that is all its highest.
     is_flat = block.x.fold(lang.minimum, abs) > largest * 0.8
     top = lang.select(is_flat, abs(grid.levels[0]), grid.levels[-1])
-    wanted = Run.empty(groups)  # each group's step, were it free
+    wanted = Weighted(
+        Run.empty(groups), Run.empty(groups)
+    )  # each group's step were it free, and the cost of missing it
     with lang.rolled(groups) as number:
-        wanted[number] = block.x.part(number, group).magnitude() / (largest * top)
+        wanted.x[number] = block.x.part(number, group).magnitude() / (largest * top)
     reaches = lang.table(np.array(grid.reaches, "<f4").tobytes())
-    keep_best(len(grid.reaches), lambda trial, number: wanted[number] * reaches[trial].bitcast(F32))
+    keep_best(len(grid.reaches), lambda at, number: wanted.x[number] * reaches[at].bitcast(F32))
     with lang.rolled(groups) as number:
-        wanted[number] = steps[number * share] * correction(number, share)
-    scale = lang.maximum(as_half(wanted.magnitude() * largest / (2.0 * grid.subscales - 1)), SMALLEST_HALF)
+        step, (cross, square) = steps[number * share], (each.part(number, share).sum() for each in (crosses, squares))
+        wanted.x[number] = step * lang.maximum(cross, 0.0) * reciprocal(square)
+        wanted.weights[number] = square * reciprocal(step * step)
+
+    odd, first_guess = OddLevels(1, 2 * grid.subscales - 1), wanted.x.magnitude() / (2.0 * grid.subscales - 1)
+
+    def evaluate(stretch: Value) -> Sequence[Value]:
+        return error_of(wanted, odd, first_guess * stretch, 0.0, lang.const(1.0, F32)), first_guess * stretch
+
+    scale = lang.maximum(as_half(best([[each] for each in STRETCHES], odd, evaluate, 1)[0] * largest), SMALLEST_HALF)
     unit = scale / largest
 
     def nudged(trial: Value, number: Value) -> Value:
-        lowest = lang.rint((wanted[number] / unit - grid.nudges) * 0.5)
+        lowest = lang.rint((wanted.x[number] / unit - grid.nudges) * 0.5)
         return ((lang.clamp(lowest, 0.0, float(grid.subscales - grid.nudges)) + trial.cast(F32)) * 2.0 + 1.0) * unit
 
     keep_best(grid.nudges, nudged)
     subscales = Run.empty(groups, I32).fill(lambda at: (steps[at * share] / unit * 0.5).cast(I32))
+    correction = lang.maximum(crosses.sum(), 0.0) * reciprocal(squares.sum())
     # A block out of range keeps the largest scale, which reports it.
-    return as_half(scale * lang.select(scale < LARGEST_HALF, correction(0, count), 1.0)), subscales, codes
+    return as_half(scale * lang.select(scale < LARGEST_HALF, correction, 1.0)), subscales, codes

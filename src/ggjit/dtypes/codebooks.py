@@ -308,7 +308,7 @@ class IQ1(Codebook):
     lowest, highest, zero = 0, 18, 9
 
     def grid(self) -> Grid:
-        return Grid(_points(self.name), 1.0, 8, shift=0.125, reaches=(0.45, 0.64, 0.9), nudges=2)
+        return Grid(_points(self.name), 1.0, 8, shift=0.125, reaches=(0.45, 0.64, 0.9), nudges=3)
 
     def words(self) -> lang.Array:
         return _nibble_table(_points(self.name) + 1)
