@@ -11,7 +11,7 @@ from ggjit.dtypes.scale_search import Weighted
 SCALE, SUBSCALE = 2.0**-4, 5
 # The value of a codebook's 1 when the scale and the subscale's factor are 1.
 UNITS = {"iq1_s": 1, "iq1_m": 1, "iq2_xxs": 1 / 8, "iq2_xs": 1 / 8, "iq2_s": 1 / 8, "iq3_xxs": 1 / 4, "iq3_s": 1}
-EXHAUSTIVE = [pytest.mark.exhaustive, pytest.mark.slow]
+NAMES = [pytest.param(name, marks=encoders.marks(name)) for name in encoders.CODEBOOKS]
 
 
 def decoded(tensor, name):
@@ -34,10 +34,7 @@ def with_fixed_scales(name):
     return type(name, (type(dtypes.dtype(name)),), {"encode": encode})(256)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(each, marks=[] if each in ("iq1_m", "iq3_xxs") else EXHAUSTIVE) for each in encoders.CODEBOOKS],
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_nearest_finds_the_best_point_of_all(name):
     theirs = getattr(gguf.quants, name.upper())
     theirs.init_grid()
@@ -58,7 +55,7 @@ def test_nearest_finds_the_best_point_of_all(name):
     np.testing.assert_allclose((weights * misses**2).sum((1, 2)), least, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", encoders.CODEBOOKS)
+@pytest.mark.parametrize("name", NAMES)
 def test_awkward_blocks(name):
     rng = np.random.default_rng(0)
     x, importance = rng.normal(size=(7, 256)).astype("f"), np.ones((7, 256), "f")
@@ -69,3 +66,19 @@ def test_awkward_blocks(name):
     np.testing.assert_allclose([*values[1], values[6, 0]], [*x[1], x[6, 0]], rtol=2e-3)
     left = np.square(values - x).sum(1)[[2, 3, 5]] / np.square(x).sum(1)[[2, 3, 5]]
     np.testing.assert_array_less(left, [1, 0.25, 0.25])  # with no level of 0, an outlier spoils its whole group
+
+
+def test_one_column_that_matters_far_more_than_the_rest_does_not_spoil_them():
+    x, importance = np.random.default_rng(0).normal(size=(16, 256)).astype("f"), np.ones(256, "f")
+    importance[9] = 1e8
+    misses = np.square(decoded(gg.tensor(x).astype("iq3_xxs", importance), "iq3_xxs") - x)
+    assert misses[:, 9].max() < 1e-5
+    assert misses[:, 8:16].mean() < 4 * misses[:, 32:].mean()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_every_device_searches_as_the_cpu_does(device):
+    x = np.random.default_rng(0).normal(size=(4, 512)).astype("f")
+    errors = [np.square(gg.tensor(x, "f32", each).astype("iq1_m").numpy() - x).mean() for each in (device, "cpu")]
+    np.testing.assert_allclose(*errors, rtol=0.01)

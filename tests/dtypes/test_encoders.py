@@ -40,7 +40,9 @@ def test_rounded_formats_have_the_bytes_of_ggml_and_decode_as_there(llama_cpp, n
     assert [encoders.digest(ours.tobytes()), encoders.digest(ours.numpy().tobytes())] == llama_cpp[name].tolist()
 
 
-@pytest.mark.parametrize(("name", "weighted"), encoders.SEARCHES)
+@pytest.mark.parametrize(
+    ("name", "weighted"), [pytest.param(*each, marks=encoders.marks(each[0])) for each in encoders.SEARCHES]
+)
 def test_searched_formats_are_as_accurate_as_llama_cpp(llama_cpp, name, weighted):
     importance = encoders.IMPORTANCE if weighted else None
     x = encoders.distributions()
@@ -66,7 +68,7 @@ def test_an_importance_must_broadcast_to_the_tensor():
             x.astype("q4_0", np.ones(shape))
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q4_k", "q6_k", "iq4_nl", "iq1_m", "iq2_xxs", "iq3_s"])
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q8_0", "q4_k", "q6_k", "iq4_nl", "iq1_m", "iq2_xxs", "iq3_xxs"])
 def test_blocks_too_small_for_an_f16_scale_become_zeros(name):
     x = np.array([[1e-44], [1e-38], [1e-20]], np.float32) * np.linspace(-1, 1, 256, dtype=np.float32)
     assert not gg.tensor(x, name).numpy().any()
@@ -82,7 +84,9 @@ def test_a_type_has_ggmls_sizes_and_stays_one_object(dtype):
     assert copy.deepcopy(dtype) is pickle.loads(pickle.dumps(dtype)) is dtype
 
 
-@pytest.mark.parametrize("name", [each.name for each in dtypes.ALL if each.block > 1])
+@pytest.mark.parametrize(
+    "name", [pytest.param(each.name, marks=encoders.marks(each.name)) for each in dtypes.ALL if each.block > 1]
+)
 def test_a_number_out_of_range_is_an_error_and_never_a_wrong_value(name):
     row = np.tile(np.float32([1, -1, 1, -1]), 64)
     for size in [sign * 10.0**power for power in (3, 5, 6, 7, 8, 9, 12, 20, 37) for sign in (1, -1)]:

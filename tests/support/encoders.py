@@ -3,6 +3,7 @@
 import hashlib
 
 import numpy as np
+import pytest
 
 ROUNDED = ("q1_0", "q2_0", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q8_1", "q8_k", "tq1_0", "tq2_0", "mxfp4", "nvfp4")
 CODEBOOKS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
@@ -10,6 +11,11 @@ _SEARCHED = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", *CODEBO
 # A type, and whether it is given an importance.
 SEARCHES = [(name, False) for name in _SEARCHED] + [(name, True) for name in (*ROUNDED[2:6], *_SEARCHED)]
 IMPORTANCE = np.random.RandomState(1).lognormal(0, 1.5, 1024).astype(np.float32)
+
+
+def marks(name):
+    """The codebook formats share their search, so the quick tests take one of each family."""
+    return [pytest.mark.exhaustive, pytest.mark.slow] * (name in ("iq1_s", "iq2_xs", "iq2_s", "iq3_s"))
 
 
 def exacting():

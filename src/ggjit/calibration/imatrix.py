@@ -56,7 +56,7 @@ def imatrix(
             )
         totals = _measure(model, whole, process_output)
 
-    tensors = {}
+    tensors: dict[str, NDArray[np.float32]] = {}
     for name, (sums, counts) in sorted(totals.items()):
         if not sums.max() < np.finfo(np.float32).max:
             raise FormatError(f"the inputs of {quoted(name)} are not finite; the model's weights may be damaged")

@@ -109,14 +109,12 @@ class Grid:
             own = entry(tail + patterns)
             errors[own] = (errors[own].bitcast(I32) & ~TAIL_MASK | tail.cast(I32)).bitcast(F32)
         starts, tails, numbers = self._by_head
-        bounds, offsets = (
-            lang.table(each.astype("<u4").tobytes()) for each in (starts, (tails + patterns) * 4 * lanes)
-        )
+        bounds, offsets = (lang.table(each.astype("<u4").tobytes()) for each in (starts, (tails + patterns) * lanes))
         best, pair = Var(lang.const(0x7F000000, I32.vector(lanes))), Var(lang.const(0, I32.vector(lanes)))
         with lang.rolled(patterns) as head:
             closest = Var(lang.const(0x7F000000, best.type))
             with lang.loop(bounds[head], bounds[head + 1], UNROLLED) as first:
-                found = [errors.buffer.load(best.type, offsets[first + n]) for n in range(UNROLLED)]
+                found = [errors[lang.ramp(offsets[first + n], lanes)].bitcast(I32) for n in range(UNROLLED)]
                 closest.value = reduce(lang.minimum, [*found, closest.value])
             error = (errors[entry(head)] + closest.value.bitcast(F32)).bitcast(I32)
             pair.value = lang.select(
