@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggjit.engine.chat import PROMPT_END
 from ggjit.engine.prefix_cache import common_prefix_length
 from ggjit.errors import ArgumentError, ContextError, Error, FormatError, quoted
 from ggjit.text import Tokenizer
 from ggjit.text.replies.tools import check_tools
-from ggjit.text.templates.template import Message, check_messages
+from ggjit.text.templates.template import REASONING_KEYS, Message, check_messages
 from ggjit.text.text_files import read_lines
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -128,20 +129,26 @@ def _turn(
     def encode(*more: Message, prompted: bool = False) -> list[int]:
         return tokenizer.encode_chat([*messages[:at], *more], prompted, **variables)
 
-    prompt, whole = encode(prompted=True), encode(messages[at])
-    if not tokenizer.stop_tokens.intersection(whole[-8:]):  # as in GLM, where the next turn's role ends this one
+    prompt, whole, stops = encode(prompted=True), encode(messages[at]), tokenizer.stop_tokens
+    if (start := common_prefix_length(prompt, whole)) < len(prompt):
+        other = encode({"role": "assistant", "content": _PROBE})
+        content = common_prefix_length(whole, other)
+        if whole[: len(earlier := encode())] != earlier:
+            # The template moves something, such as the system prompt. The answer follows the prompt's end in `whole`.
+            ends = range(content, min(start, content) - 1, -1)
+            end = max(ends, key=lambda end: common_prefix_length(prompt[::-1], whole[:end][::-1]))
+            whole, start = prompt + whole[end:], len(prompt)
+        elif start == content == common_prefix_length(prompt, other):
+            # The prompt has an ending that no answer shows, such as an empty thought. One that is left open is dropped.
+            ending = tokenizer.decode(prompt[-PROMPT_END:], special=True)
+            if not tokenizer.prompts.probe(variables).reply_format(ending, messages[at - 1], None).opened:
+                whole, start = prompt + whole[start:], len(prompt)
+    if stops.isdisjoint(whole[start:]):  # as in GLM, where the next turn's role ends this one
+        plain = {key: value for key, value in messages[at].items() if key not in REASONING_KEYS}
         following = [each for each in messages[at + 1 : at + 2] if each["role"] != "assistant"]
-        role = "tool" if messages[at].get("tool_calls") else "user"
-        longer = encode(messages[at], *following or [{"role": role, "content": _PROBE}])
-        whole += longer[len(whole) :][:1] if longer[: len(whole)] == whole else []
-    start = common_prefix_length(prompt, whole)
-    if start < len(prompt) and whole[: len(earlier := encode())] != earlier:
-        # The template moves something, such as the system prompt. The answer begins where `whole` has the prompt's end.
-        content = common_prefix_length(whole, encode({"role": "assistant", "content": _PROBE}))
-        ends = range(content, min(start, content) - 1, -1)
-        end = max(ends, key=lambda end: common_prefix_length(prompt[::-1], whole[:end][::-1]))
-        whole, start = prompt + whole[end:], len(prompt)
-    answer = list(itertools.takewhile(lambda token: token not in tokenizer.stop_tokens, whole[start:]))
+        longer = encode(plain, *following or [{"role": "user", "content": _PROBE}])
+        whole += [token for token in longer[common_prefix_length(encode(plain), longer) :][:1] if token in stops]
+    answer = list(itertools.takewhile(lambda token: token not in stops, whole[start:]))
     if not answer:
         raise FormatError(f"the model's chat template shows nothing of messages[{at}]")
     stop = whole[start + len(answer) :][:1] or [each for each in [tokenizer.eos] if each is not None]

@@ -20,6 +20,7 @@ from ggjit.kernels.attention.scoring import FLOOR, Scoring, SoftCap
 from ggjit.kernels.core.grid import is_gpu, per_thread
 from ggjit.kernels.core.operands import LOWEST, Operand, Row, View, scalar
 from ggjit.kernels.core.sources import Source
+from ggjit.kernels.matmul.packed_cpu import CACHE_LINE
 from ggjit.lang import F32, I32, Value
 
 POSITION, FIRST, LAST = range(3)
@@ -76,6 +77,11 @@ class _Sweep:
     def dots(self, own: lang.Array, x: Operand, tokens: Sequence[Value]) -> Tile:
         rows, zero = self.rows(x, tokens), lang.const(0.0, F32.vector(self.lanes))
         sums = [[lang.Var(zero) for _ in self.vectors] for _ in rows]
+        view = View(x.source)
+        for token in tokens if not is_gpu() else ():  # a head's rows are too far apart for the processor to follow
+            with lang.loop(0, x.shape[2], CACHE_LINE // view.dtype.size) as column:
+                ahead = view.place((token + self.step, self.head // (self.heads // x.shape[1]), column))
+                view.buffer.prefetch(ahead * view.dtype.size)
         with lang.loop(x.shape[2]) as column:
             vectors = [self.vector(own, column, at) for at in self.vectors]
             for row, totals in zip(rows, sums, strict=True):
