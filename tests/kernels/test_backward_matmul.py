@@ -20,7 +20,7 @@ def in_int8(name, rows, g):
     dtype = dtypes.dtype(name)
     w = _random_weights(dtype, True, (rows, 3 * dtype.block), get_device("cpu"))
     x = gg.tensor(np.zeros((len(g), w.shape[1])), "f32")
-    return through(lambda x: mul_mat_as_stored(w, x), x, g), g @ w.numpy().astype(np.float64)
+    return through(lambda x: mul_mat_as_stored(w, x), x, g), w.numpy().astype(np.float64)
 
 
 @pytest.mark.parametrize(
@@ -29,10 +29,10 @@ def in_int8(name, rows, g):
 def test_each_token_is_near_numpy_whatever_its_size(name):
     random = np.random.default_rng(0)
     for rows, tokens in ((299, 37), (5, 1), (128, TOKENS + 3)):
-        found, expected = in_int8(
-            name, rows, random.normal(size=(tokens, rows)) * 10 ** random.uniform(-9, 3, (tokens, 1))
-        )
-        assert (np.linalg.norm(found - expected, axis=1) < 0.03 * np.linalg.norm(expected, axis=1)).all()
+        g = random.normal(size=(tokens, rows)) * 10 ** random.uniform(-9, 3, (tokens, 1))
+        found, w = in_int8(name, rows, g)
+        usual = np.linalg.norm(g, axis=1) * np.linalg.norm(w) / rows**0.5  # a result's norm, unless its terms cancel
+        assert (np.linalg.norm(found - g @ w, axis=1) < 0.03 * usual).all()
 
 
 def test_zeros_stay_zeros_and_a_nan_reaches_its_token():

@@ -2,8 +2,8 @@
 
     python tests/reference/finetuning.py [--device NAME] [--quant TYPE] [VARIANT ...]
 
-It needs torch, transformers and peft. A VARIANT may also be a checkpoint's folder. With --quant, peft gets the weights
-that ggjit's quantized ones stand for, and nothing is stored.
+It needs torch, transformers and peft. A VARIANT may also be a published model's name, which reads TEXT. With --quant,
+peft gets the weights that ggjit's quantized ones stand for, and its own error in bf16 is printed too.
 """
 
 import argparse
@@ -24,16 +24,22 @@ import transformers
 from support import finetuning, variants
 
 import ggjit as gg
+from ggjit.training.examples import Sample
 from ggjit.training.finetune import longest_trainable
 from ggjit.weights.convert import open_model
+from ggjit.weights.sources import resolve
 
+TEXT = (
+    "The river rises in the northern hills and flows south through farmland for two hundred miles. Barges once carried "
+    "grain and timber to the port at its mouth, but the railway took that trade, and today it is used mostly by anglers."
+)
 MODULES = r".*\.\d+\..*\.((q|k|v|o|qkv|gate|up|down|gate_up)_proj|c_(attn|proj|fc)|fc[12]|dense|(in|out)put_linear)"
 
 
-def theirs(folder, batch, quantized):
+def theirs(folder, batch, quantized, size, dtype=torch.float32):
     """The mean loss, the halves, and their gradients."""
     kind = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
-    model = kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = kind.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     modules, linear = dict(model.named_modules()), (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
     names = [
         name
@@ -43,17 +49,18 @@ def theirs(folder, batch, quantized):
     ]
     for each in model.parameters() if quantized else ():
         if each.ndim == 2:
-            each.data = torch.from_numpy(gg.tensor(each.detach().numpy(), quantized).numpy())
+            each.data = torch.from_numpy(gg.tensor(each.detach().float().numpy(), quantized).numpy()).to(dtype)
     rank = finetuning.RANK
     model = peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=rank * finetuning.GAIN, target_modules=names))
     trained = {name.replace(".default", ""): each for name, each in model.named_parameters() if each.requires_grad}
     halves = finetuning.random_halves({name: each.shape for name, each in trained.items()}, 0)
+    halves = {name: each * size for name, each in halves.items()}
     for name, each in trained.items():
         each.data = torch.from_numpy(halves[name])
     count, loss = sum(each.labelled[1:].sum() for each in batch), 0
     for sample in batch:
         ids, labelled = torch.from_numpy(sample.ids).long(), torch.from_numpy(sample.labelled[1:])
-        logits = model.eval()(input_ids=ids[None], use_cache=True).logits[0, :-1]
+        logits = model.eval()(input_ids=ids[None], use_cache=True).logits[0, :-1].float()
         loss += torch.nn.functional.cross_entropy(logits[labelled], ids[1:][labelled], reduction="sum") / count
     loss.backward()
     return (
@@ -64,14 +71,21 @@ def theirs(folder, batch, quantized):
 
 
 def check(name, root):
-    folder = Path(name) if Path(name).is_dir() else variants.build(root / "model", name)
+    folder = resolve(name) if (published := name not in variants.everything()) else variants.build(root / "model", name)
     plain, file = open_model(folder), open_model(folder, options.quant)
     batch = finetuning.samples(longest := min(longest_trainable(file), 70))
-    loss, halves, gradients = theirs(folder, batch, options.quant)
+    if published:  # with pairs of about the size that training gives
+        ids = np.array(gg.Tokenizer(file.metadata).encode(TEXT), np.int32)
+        batch = [Sample(ids, np.arange(len(ids)) > 0)]
+    loss, halves, gradients = theirs(folder, batch, options.quant, size := 0.2 if published else 1)
+    if options.quant:
+        rough = theirs(folder, batch, options.quant, size, torch.bfloat16)[2]
+        whole = [np.concatenate([x.ravel() for x in each.values()]) for each in (rough, gradients)]
+        print(f"{name}: peft's gradient in bf16 {variants.error(*whole):.1e}")
     shapes = {key: each.shape for key, each in halves.items()}
     direction = finetuning.random_halves(shapes, 1)
     slopes = finetuning.slopes(gradients, direction)
-    if not options.quant and name in variants.everything():
+    if not options.quant and not published:
         stored[name] = {"shapes": shapes, "longest": longest, "loss": loss, "slopes": slopes.astype("f4").tolist()}
         np.savez_compressed(finetuning.STORED, json=np.frombuffer(json.dumps(stored).encode(), np.uint8))
     if not options.record:
@@ -84,7 +98,7 @@ def check(name, root):
 
 
 parser = argparse.ArgumentParser()
-parser.add_argument("names", nargs="*", default=[name for name, each in variants.everything().items()])
+parser.add_argument("names", nargs="*", default=list(variants.everything()))
 parser.add_argument("--device", default="cpu")
 parser.add_argument("--quant", choices=["q4_0", "q8_0"])
 parser.add_argument("--record", action="store_true", help="only store peft's results")
