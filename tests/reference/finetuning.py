@@ -12,6 +12,7 @@ import re
 import sys
 import tempfile
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,9 @@ def theirs(folder, batch, quantized, size, dtype=torch.float32):
 
 def check(name, root):
     folder = resolve(name) if (published := name not in variants.everything()) else variants.build(root / "model", name)
-    plain, file = open_model(folder), open_model(folder, options.quant)
+    file = plain = open_model(folder)
+    if options.quant:  # every matrix, where a mix would give some another type
+        file = replace(file, tensors={n: x.astype(options.quant) if x.ndim == 2 else x for n, x in file.tensors.items()})
     batch = finetuning.samples(longest := min(longest_trainable(file), 70))
     if published:  # with pairs of about the size that training gives
         ids = np.array(gg.Tokenizer(file.metadata).encode(TEXT), np.int32)
