@@ -16,12 +16,11 @@ WARMUP, LAST_RATE = 0.1, 0.1  # the share of the steps over which the rate rises
 PIECE = 1 << 16  # parameters that are updated together, in cache
 
 
-@dataclass(frozen=True)
+@dataclass
 class State:
-    """A step makes a new one, so Ctrl-C never finds it half updated."""
-
     step: int
     values: Floats  # (3, parameters): themselves, and the means of their gradients and of those squared
+    torn: bool = False  # Ctrl-C came during an update, so it must not be saved
 
     @staticmethod
     def initial(halves: Sequence[Half], seed: int) -> State:
@@ -31,15 +30,16 @@ class State:
             values[0, a.place] = random.uniform(-1, 1, a.shape).ravel() * a.shape[1] ** -0.5
         return State(0, values)
 
-    def updated(self, gradient: Floats, rate: float) -> State:
-        step, values = self.step + 1, np.empty_like(self.values)
+    def update(self, gradient: Floats, rate: float) -> None:
+        self.torn, self.step = True, self.step + 1
         clip = MAX_NORM / max(float(np.linalg.norm(gradient)), MAX_NORM)
-        first, second = (1 - beta**step for beta in BETAS)
+        first, second = (1 - beta**self.step for beta in BETAS)
         for at in range(0, gradient.size, PIECE):
             (x, mean, square), g = self.values[:, at : at + PIECE], gradient[at : at + PIECE] * clip
-            mean, square = mean + (1 - BETAS[0]) * (g - mean), square + (1 - BETAS[1]) * (g * g - square)
-            values[:, at : at + PIECE] = x - rate / first * mean / (np.sqrt(square / second) + EPSILON), mean, square
-        return State(step, values)
+            mean += (1 - BETAS[0]) * (g - mean)
+            square += (1 - BETAS[1]) * (g * g - square)
+            x -= rate / first * mean / (np.sqrt(square / second) + EPSILON)
+        self.torn = False
 
 
 def schedule(step: int, steps: int) -> float:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ggjit.errors import FileError, FormatError, quoted
 from ggjit.gguf import GGUF, save_gguf
 from ggjit.training.adam import State
@@ -17,7 +19,7 @@ from ggjit.training.examples import Example
 from ggjit.weights.checkpoint import ModelFile, own_files
 
 SUFFIX = ".checkpoint"
-_KEY = "training.checkpoint"
+_KEY, _ROWS = "training.checkpoint", ("parameters", "means", "squares")
 
 
 def model_digest(file: ModelFile) -> str:
@@ -55,7 +57,7 @@ class Checkpoint:
             file = GGUF(self.path)
             saved = json.loads(file.metadata[_KEY])
             if not (changed := [name for name, value in self.run.items() if saved["run"].get(name) != value]):
-                return State(saved["step"], file.tensors["state"].numpy()), saved["losses"]
+                return State(saved["step"], np.stack([file.tensors[name].numpy() for name in _ROWS])), saved["losses"]
             reason = f"is from a run that differs in its {' and '.join(changed)}"
         except (FormatError, KeyError, ValueError):
             reason = "is not a checkpoint, or is damaged"
@@ -65,4 +67,4 @@ class Checkpoint:
 
     def write(self, state: State, losses: Mapping[str, Any]) -> None:
         saved = json.dumps({"run": self.run, "step": state.step, "losses": losses})
-        save_gguf(self.path, {"state": state.values}, {_KEY: saved})
+        save_gguf(self.path, dict(zip(_ROWS, state.values, strict=True)), {_KEY: saved})

@@ -223,7 +223,7 @@ class _Run:
             if not math.isfinite(loss + float(gradient @ gradient)):
                 raise self._diverged(f"at step {self.state.step + 1} the loss or its gradient was not a finite number")
         self.report.losses.append(loss)
-        self.state = self.state.updated(gradient, plan.learning_rate * schedule(self.state.step, plan.steps))
+        self.state.update(gradient, plan.learning_rate * schedule(self.state.step, plan.steps))
         self.backprop.load(self.state.values[0])
 
     def _evaluate(self) -> None:
@@ -233,7 +233,7 @@ class _Run:
             found[step] = self.loss(plan.held_out)
 
     def _save(self) -> None:
-        if step := self.state.step:
+        if (step := self.state.step) and not self.state.torn:
             held = list(self.report.held_out_losses.items())
             self.store.write(
                 self.state, {"initial": self.initial, "steps": self.report.losses[:step], "held out": held}
