@@ -40,7 +40,7 @@ def test_only_ops_and_the_documented_names_are_public():
     assert {name for name in others if not name.endswith("Error")} == {
         *("GGUF", "BatchWorker", "Completion", "Model", "Stream", "Tokenizer"),
         *("convert", "devices", "dim", "kernel", "load", "save_gguf", "serve_app"),
-        "imatrix",
+        *("finetune", "imatrix"),
         *("manual_seed", "rand", "randint", "randn"),
         *("can_cast", "finfo", "iinfo", "isdtype", "result_type", "e", "inf", "nan", "newaxis", "pi"),
         *("bfloat16", "float16", "float32", "float64", "int8", "int16", "int32", "int64"),

@@ -66,6 +66,7 @@ if TYPE_CHECKING:
     from ggjit.random import rand as rand
     from ggjit.random import randint as randint
     from ggjit.random import randn as randn
+    from ggjit.training.finetune import finetune as finetune
 else:  # these are imported on first use, since running a model needs few of them
     _IMPORTED = [name for name, value in globals().copy().items() if callable(value) and name[0] != "_"]
     _MODULES = ("kernel", "numpy", "random")
@@ -73,6 +74,7 @@ else:  # these are imported on first use, since running a model needs few of the
     _HOMES = {
         "BatchWorker": "distributed.replicas",
         "convert": "calibration.convert",
+        "finetune": "training.finetune",
         "imatrix": "calibration.imatrix",
         "serve_app": "distributed.replicas",
         **dict.fromkeys(("manual_seed", "rand", "randint", "randn"), "random"),

@@ -31,8 +31,9 @@ from ggjit.weights.convert import open_model
 from ggjit.weights.sources import resolve
 
 TEXT = (
-    "The river rises in the northern hills and flows south through farmland for two hundred miles. Barges once carried "
-    "grain and timber to the port at its mouth, but the railway took that trade, and today it is used mostly by anglers."
+    "The river rises in the northern hills and flows south through farmland for two hundred miles. "
+    "Barges once carried grain and timber to the port at its mouth, but the railway took that trade, "
+    "and today it is used mostly by anglers."
 )
 MODULES = r".*\.\d+\..*\.((q|k|v|o|qkv|gate|up|down|gate_up)_proj|c_(attn|proj|fc)|fc[12]|dense|(in|out)put_linear)"
 
@@ -75,7 +76,9 @@ def check(name, root):
     folder = resolve(name) if (published := name not in variants.everything()) else variants.build(root / "model", name)
     file = plain = open_model(folder)
     if options.quant:  # every matrix, where a mix would give some another type
-        file = replace(file, tensors={n: x.astype(options.quant) if x.ndim == 2 else x for n, x in file.tensors.items()})
+        file = replace(
+            file, tensors={n: x.astype(options.quant) if x.ndim == 2 else x for n, x in file.tensors.items()}
+        )
     batch = finetuning.samples(longest := min(longest_trainable(file), 70))
     if published:  # with pairs of about the size that training gives
         ids = np.array(gg.Tokenizer(file.metadata).encode(TEXT), np.int32)

@@ -26,8 +26,9 @@ def check(name, folder, device="cpu", **options):
         for seed in (0, 1)
     )
     loss, gradients = finetuning.ours(file, halves, finetuning.samples(expected["longest"]), device, **options)
-    assert loss == pytest.approx(expected["loss"], rel=1e-5)
-    assert variants.error(finetuning.slopes(gradients, direction), expected["slopes"]) < 1e-4
+    in_int8 = any(each.dtype.block > 1 for each in file.tensors.values())  # as the activations then are
+    assert loss == pytest.approx(expected["loss"], rel=1e-3 if in_int8 else 1e-5)
+    assert variants.error(finetuning.slopes(gradients, direction), expected["slopes"]) < (0.05 if in_int8 else 1e-4)
     trained = {key.removesuffix(".weight") for key in file.tensors if targets(file)(key.removesuffix(".weight"))}
     assert {key.rpartition(".weight")[0] for key in gradients} <= trained
 

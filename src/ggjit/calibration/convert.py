@@ -20,6 +20,7 @@ from ggjit.gguf import LazyTensors
 from ggjit.gguf.files import as_path
 from ggjit.ops import Tensor
 from ggjit.text.text_files import read_text
+from ggjit.weights.adapters import Lora
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.convert import check_not_source, convert_files, float_shapes, with_types
 from ggjit.weights.imatrix import KEYS
@@ -40,15 +41,17 @@ def convert(
     calibrate: Location | None = None,
     size: int | str | None = None,
     threads: int | None = None,
+    lora: Lora = None,
 ) -> Path:
     """Write the model at `source` to the GGUF file `out`, which appears only once it is whole.
 
     `quant` is a mix such as "q4_k_m", or None to keep the types. `calibrate` is a text file: the weights are rounded so
     as to change least what the model makes of it. With that, `size` (bytes, or such as "80MB") may replace `quant`.
     `imatrix` is an importance matrix, a quicker guide than `calibrate`. The model's image encoder, or the file
-    `mmproj`, is written beside it, with "mmproj-" before its name. False leaves that out.
+    `mmproj`, is written beside it, with "mmproj-" before its name. False leaves that out. `lora` names adapters, as for
+    `load`, which are merged into the weights.
     """
-    return convert_all(source, out, quant, overwrite, imatrix, mmproj, calibrate, size, threads)[0]
+    return convert_all(source, out, quant, overwrite, imatrix, mmproj, calibrate, size, threads, lora)[0]
 
 
 def convert_all(
@@ -61,6 +64,7 @@ def convert_all(
     calibrate: Location | None,
     size: int | str | None,
     threads: int | None,
+    lora: Lora = None,
 ) -> list[Path]:
     """`convert`, returning each file that it wrote."""
     limit = None if size is None else sizing.parse_size(size)
@@ -74,7 +78,7 @@ def convert_all(
         raise ArgumentError("--calibrate guides quantizing, so it needs --quant or --size")
     with limited(threads), ExitStack() as stack:
         if calibrate is None:
-            return convert_files(source, out, quant, overwrite, imatrix, mmproj)
+            return convert_files(source, out, quant, overwrite, imatrix, mmproj, lora=lora)
         check_not_source(target := as_path(out), [as_path(calibrate)])
         text = read_text(str(as_path(calibrate)))
 
@@ -87,7 +91,7 @@ def convert_all(
             except OSError as error:
                 raise FileError(f"cannot write {quoted(target)}: {error.strerror or error}") from error
 
-        return convert_files(source, out, quant, overwrite, None, mmproj, quantize)
+        return convert_files(source, out, quant, overwrite, None, mmproj, quantize, lora)
 
 
 def _calibrate(model: ModelFile, text: str, quant: str | None, limit: int | None, spool: IO[bytes]) -> ModelFile:

@@ -5,7 +5,7 @@ import sys
 from typing import Annotated
 
 from ggjit.calibration.convert import convert_all
-from ggjit.cli.loading import MmprojOptions, SourceOptions
+from ggjit.cli.loading import MmprojOptions, SourceOptions, scaled_files
 from ggjit.cli.options import Quant, option
 from ggjit.cli.output import note
 from ggjit.errors import quoted
@@ -30,13 +30,18 @@ def convert(
         option("--size SIZE", "With --calibrate, the best types for a size such as 80MB."),
     ] = None,
     threads: Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)] = -1,
+    lora: Annotated[list[str] | None, option("--lora FILE", "An adapter to merge: GGUF, or PEFT's.")] = None,
+    lora_scaled: Annotated[
+        list[str] | None, option("--lora-scaled FILE:SCALE", "--lora, with a scale other than 1.")
+    ] = None,
 ) -> None:
     """Write a checkpoint or a GGUF as a GGUF file, and its image encoder beside that."""
+    adapters, most = scaled_files("--lora-scaled", lora, lora_scaled), max(threads, 0) or None
     # SIGTERM becomes an exception, so that the partial file is removed.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         written = convert_all(
-            source.source, output, quant, overwrite, imatrix, tower.mmproj, calibrate, size, max(threads, 0) or None
+            source.source, output, quant, overwrite, imatrix, tower.mmproj, calibrate, size, most, adapters
         )
     finally:
         signal.signal(signal.SIGTERM, before)

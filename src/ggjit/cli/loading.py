@@ -152,12 +152,12 @@ class ModelOptions(MmprojOptions, OverrideOptions, SourceOptions):
         return model
 
     def _adapters(self) -> dict[str, Any]:
-        lora, layers = _scaled("--lora-scaled", self.lora, self.lora_scaled), self.control_vector_layers
+        lora, layers = scaled_files("--lora-scaled", self.lora, self.lora_scaled), self.control_vector_layers
         if layers:  # to llama.cpp, an end that is not positive is open
             layers = max(layers[0], 0), layers[1] if layers[1] > 0 else MAX_LAYERS
         return {
             "lora": [(path, 0.0 if self.lora_off else scale) for path, scale in lora],
-            "control_vectors": _scaled("--control-vector-scaled", self.control_vector, self.control_vector_scaled),
+            "control_vectors": scaled_files("--control-vector-scaled", self.control_vector, self.control_vector_scaled),
             "control_vector_layers": layers,
         }
 
@@ -175,7 +175,7 @@ class ModelOptions(MmprojOptions, OverrideOptions, SourceOptions):
         return {"device": device, "gpu_layers": layers, "cpu_moe": cpu_moe, "tensor_split": shares}
 
 
-def _scaled(flag: str, plain: list[str] | None, scaled: list[str] | None) -> list[tuple[str, float]]:
+def scaled_files(flag: str, plain: list[str] | None, scaled: list[str] | None) -> list[tuple[str, float]]:
     """As in llama.cpp, a value may list several files with commas, unless it names a file as it is."""
     files = [(path, 1.0) for each in plain or () for path in _listed(each, each)]
     for given in (item for each in scaled or () for item in _listed(each, each.rpartition(":")[0])):

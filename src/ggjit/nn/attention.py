@@ -100,7 +100,7 @@ class PagedAttention:
         window += bool(window) and not causal
         window = window if window < weights.context else 0
         page, dtype = page_layout(shape.kv_heads, shape.size, weights.cache_type)
-        state = weights.declare(CacheSpec(layer, "window" if window else "pages", page, dtype, window))
+        state = weights.declare(CacheSpec(layer, "window" if window else "pages", page, dtype, window, optional=True))
         name = f"{layer}.attn_sinks.weight"
         sinks = weights.vector(name, shape.heads) if name in weights else None
         scale = shape.size**-0.5 if scale is None else scale

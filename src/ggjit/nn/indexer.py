@@ -52,7 +52,7 @@ class Indexer:
             Linears.load(weights, {f"{name}.attn_k": size, f"{name}.proj": heads}, weights.width),
             LayerNorm(gain, bias, NORM_EPS),
             rotary,
-            weights.declare(CacheSpec(layer, "pages", (size, PAGE), key_type(weights))),
+            weights.declare(CacheSpec(layer, "pages", (size, PAGE), key_type(weights), optional=True)),
             min(settings.count("attention.indexer.top_k", most=MAX_TOP_K), weights.context),
             weights.context,
             shared,

@@ -125,7 +125,9 @@ class LatentAttention:
             weights.stack([keys]),
             weights.stack([values]),
             tuple(LowRank.load(weights, pairs, shape.heads) for pairs in shape.pairs(weights.loras, name)),
-            weights.declare(CacheSpec(layer, "pages", *latent_layout(shape.rank, shape.rope, weights.cache_type))),
+            weights.declare(
+                CacheSpec(layer, "pages", *latent_layout(shape.rank, shape.rope, weights.cache_type), optional=True)
+            ),
             scale,
             Linear.load(weights, f"{name}_output", width, shape.heads * shape.value),
             (beta, settings.count("attention.temperature_length", original_context(settings))) if beta else None,

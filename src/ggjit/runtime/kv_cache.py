@@ -37,6 +37,7 @@ class CacheSpec:
     shape: tuple[int, ...]
     dtype: DType
     window: int = 0  # tokens that a sliding window sees, the newest among them
+    optional: bool = False  # its layer also runs without it, on whole sequences, as training needs
 
     @property
     def nbytes(self) -> int:

@@ -147,7 +147,7 @@ def longest_trainable(file: ModelFile) -> int:
     reasons = {
         "is a speech model": network.audio,
         "is an encoder": network.encoder_context,
-        "has recurrent or convolutional layers": any(state.pool == "slots" for state in network.declared),
+        "has recurrent, convolutional or compressing layers": not all(state.optional for state in network.declared),
     }
     if reason := next((reason for reason, holds in reasons.items() if holds), None):
         raise UnsupportedError(f"this model ({name}) {reason}, and ggjit fine-tunes only attention-only decoders")

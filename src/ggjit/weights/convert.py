@@ -16,9 +16,11 @@ from ggjit.gguf.files import as_path, check_writable
 from ggjit.gguf.writer import write_gguf
 from ggjit.ops import Tensor
 from ggjit.ops.core.creation import materialize
+from ggjit.weights.adapters import Lora, read_adapters
 from ggjit.weights.checkpoint import INTEGER_TYPES, SUFFIXES, ModelFile, own_files, read_checkpoint
 from ggjit.weights.imatrix import KEYS, Floats, Importance, read_importance
 from ggjit.weights.lora import Location, read_lora
+from ggjit.weights.merge import merged
 from ggjit.weights.mmproj import completed, misfit, read_mmproj
 from ggjit.weights.mmproj_choice import TextOnlyError, find_tower, mmproj_path, stamps
 from ggjit.weights.ollama_layout import from_ollama
@@ -95,6 +97,7 @@ def convert_files(
     imatrix: Location | None,
     mmproj: Location | Literal[False] | None,
     quantize: Callable[[ModelFile], ModelFile] | None = None,
+    lora: Lora = None,
 ) -> list[Path]:
     """`quantize` takes the place of plain rounding. It may take long, so all else is checked first."""
     target, mix = as_path(output), None if quant is None else mix_named(quant)
@@ -103,8 +106,10 @@ def convert_files(
     if imatrix is not None and mix is None:
         raise ArgumentError("an importance matrix guides quantizing, so --imatrix needs --quant")
     importance = None if imatrix is None else read_importance(imatrix)
+    adapters = read_adapters(lora)
     original = _read(source, mix, to_run=False)
-    check_not_source(target, original.paths)
+    check_not_source(target, [*original.paths, *(each.path for each in adapters)])
+    original = merged(original, adapters, requantized=bool(mix or quantize)) if adapters else original
     files = {target: (original, _quantized(original, mix, importance) if mix and not quantize else original)}
     if mmproj is not False and (tower := _tower_to_write(original, mmproj)):
         check_not_source(beside := mmproj_path(target), [*original.paths, *tower.paths])
