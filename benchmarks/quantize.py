@@ -119,8 +119,8 @@ def codebooks(source: Path, scratch: Path) -> bool:
     )
     print(f"| {' | '.join(titles)} |\n" + "| --- " * len(titles) + "|")
     for dtype in (each.name for each in CODEBOOKS):
-        ggml.call("quantize_free")
         for weighted in (True, False):
+            ggml.call("quantize_free")
             cases = [(x, dtype, importance if weighted else None) for x, importance in matrices]
             raws, whole, warm = [], [], []
             for encode in (ours, their_bytes):
