@@ -5,10 +5,11 @@ import os
 import re
 from datetime import datetime
 from functools import cache
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 
 import jinja2
+import jsonschema
 import numpy as np
 import pytest
 from support.chats import CONTROL, END, QUESTION, SPELLED, USER_DEFINED, tokenizer_with, tool, written
@@ -95,6 +96,23 @@ INVENTED = {
             + "</args>{% endif %}</go>"
         )
     ),
+    "numbered": invented(
+        each(
+            '<f id="call_{{ "%03d" % loop.index }}" n="{{ c.name }}">'
+            + pairs('<p i="{{ loop.index }}" k="{{ k }}">' + BARE + "</p>")
+            + "</f>"
+        )
+    ),
+    "pair list": invented(
+        each(
+            '%%TOOL%% {"tool": "{{ c.name }}", "args": ['
+            + pairs('{"k": "{{ k }}", "v": {{ v | tojson }}}', ", ")
+            + "]}",
+            "\n",
+        )
+    ),
+    "pipes": invented(each("[[call:{{ c.name }}" + pairs("|{{ k }}={{ v | tojson }}") + "]]")),
+    "guillemets": invented(each("«call»{{ c.name }}\n" + pairs("«arg {{ k }}»{{ v }}«/arg»\n") + "«/call»"), PONDER),
     "opened": invented(
         "<|ops|>" + each("<|op|>{{ c.name }}" + pairs("<|key|>{{ k }}<|is|>" + BARE) + "<|/op|>") + "<|/ops|>",
         "{% if m.role == 'assistant' %}<muse>{{ m.reasoning_content }}</muse>{% endif %}"
@@ -298,3 +316,91 @@ def test_the_grammars_allow_what_the_template_writes(name, kind, strict):
             continue
         answer = said(tokenizer_of(name, kind), text, True, tools=tools, tool_choice="auto" if strict else "required")
         assert same(calls_of(answer), calls), (label, text, answer)
+
+
+def events(name, parts, cut=False):
+    chat = chat_of(name)
+    parser = ReplyParser(chat.form, chat.tools)
+    found = [it for part in parts for it in parser.feed(part)] + parser.finish(cut)
+    return [(kind, "".join(it.text for it in run)) for kind, run in groupby(found, lambda it: it.kind)]
+
+
+@cache
+def chat_of(name):
+    return prepare_chat(tokenizer_of(name, SPELLED), QUESTION, {}, TOOLS)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_marker_within_a_value_is_text(name):
+    markers = set(MARKERS.findall(reply(name, turn(name, CASES["scalars"], "Hi")))) - {
+        *TURN_ENDS,
+        "</think>",
+        "<|END_THINKING|>",
+    }
+    for marker in [*sorted(markers), "')", '")', "}", "]]>", "\n\n"]:
+        calls = [("fs.write-file", {"text": f"a {marker} b", "path": f"c\n{marker}\nd"})]
+        found = events(name, [reply(name, turn(name, calls))])
+        assert [kind for kind, text in found if text] == ["call", "arguments"], (marker, found)
+        assert json.loads(found[-1][1]) == calls[0][1], marker
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_reply_that_stops_anywhere_loses_nothing(name):
+    text = reply(name, turn(name, [("fs.write-file", {"text": "some words", "path": "there"})]))
+    for end in range(1, len(text), 5):
+        for cut in (False, True):
+            found = events(name, [text[:end]], cut)
+            assert found == events(name, text[:end], cut)
+            kept = dict(found)
+            if "arguments" in kept and "withdrawn" not in kept and not cut:
+                assert json.loads(kept["arguments"]).get("text", "some words") == "some words", text[:end]
+            if "fs.write-file" in text[:end] and "<|channel|>" not in text:
+                assert "fs.write-file" in "".join(kept.values()), text[:end]
+            assert "some words" not in text[:end] or "some words" in kept.get("content", kept.get("arguments")), text[
+                :end
+            ]
+
+
+def test_what_only_looks_like_a_call_is_content(name):
+    call = reply(name, turn(name, [("fs", {"count": 1})]))
+    if "<|channel|>" in call:
+        pytest.skip("Harmony's headers are never content")
+    start = reply(name, turn(name, [], "Yo")).partition("Yo")[0]
+    call = call.removeprefix(start).strip()
+    for words in (
+        f"So {call.replace('fs', 'fsck')} ok",
+        f"So\n````\n{call}\n````\nok",
+        "now and then, fs {} or [fs] to <fs>",
+    ):
+        found = [it for it in events(name, [start + words]) if it[1]]
+        assert [(kind, text.strip()) for kind, text in found] == [("content", words)]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [CONTROL, SPELLED])
+def test_a_model_that_says_anything_makes_valid_calls(name, kind):
+    short, digit = typed("string", maxLength=4), typed("integer", minimum=0, maximum=9)
+    inner = typed(
+        "object", properties={"b": typed("boolean"), "e": typed("string", enum=["x"])}, additionalProperties=False
+    )
+    tools = [tool("f", ["s", "n", "o"], s=short, n=digit, o=inner, p=typed("boolean"))]
+    tokenizer = tokenizer_of(name, kind)
+    for seed in range(2):
+        random = np.random.default_rng(seed)
+
+        def choose(sampling, guide, random=random):
+            sampler = Sampler(sampling, [0], len(tokenizer), tokenizer, tokenizer.stop_tokens, guide=guide)
+            for _ in range(2000):
+                yield (
+                    sampler(random.normal(size=len(tokenizer)).astype(np.float32)).token,
+                    "stop" if sampler.done else None,
+                )
+
+        answer = written(tokenizer, choose, Sampling(temperature=0), 20, tools=tools, tool_choice="f")[0]
+        assert (answer.finish_reason, answer.content) == ("tool_calls", ""), tokenizer.decode(
+            answer.tokens, special=True
+        )
+        jsonschema.validate(calls_of(answer)[0][1], tools[0]["function"]["parameters"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ggjit.text.replies import harmony
 from ggjit.text.replies.calls import read_calls
-from ggjit.text.replies.family import END, NAME, Family, pieces
+from ggjit.text.replies.family import END, MARKER, NAME, Family, pieces
 from ggjit.text.replies.reader import Sink, Step
 from ggjit.text.replies.reply import CallConstraint, Phase, Reply, ReplyEvent
 from ggjit.text.replies.tools import Tools
@@ -123,7 +123,7 @@ def _closing(reply: Reply, family: Family) -> Step[bool]:
     """Reads what the template writes after content, if the reply ends there or more content opens."""
     start = reply.at
     for closing in family.closings:
-        if (yield from reply.attempt(reply.match(closing, partly=True))) is not None:
+        if (yield from reply.attempt(reply.match(closing, partly=bool(MARKER.match(closing))))) is not None:
             if (yield from _opening(reply, family)):
                 reply.paragraph("content")
                 return True

@@ -152,7 +152,7 @@ class Reply(Reader):
             else:
                 found = yield from self.accept(piece)
             if not found:
-                if partly and self.ends_within("" if piece == END else piece):
+                if partly and any(map(self.ends_within, self._names if piece == NAME else [piece.strip(END)])):
                     self.at = len(self.text)
                     break
                 raise MalformedError

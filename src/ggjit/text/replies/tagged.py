@@ -26,9 +26,9 @@ class TaggedArguments:
         self._unlisted = re.compile(rf"""[^\n<>/"'(){{}}\[\],={re.escape(firsts)}]*""")
         last = syntax.tail + syntax.after + syntax.ending + END
         following = [] if syntax.between is None else [syntax.between + syntax.head]
-        # What shows that the call ends here: soon, and beyond doubt.
-        self._ends = [_first_word(it) for it in (last, *(syntax.tail + it for it in following))]
+        # What shows that the call ends here: beyond doubt, and soon.
         self._whole_ends = [last, *(syntax.tail + it for it in following)]
+        self._ends = list(map(_first_word, self._whole_ends))
 
     def read(self) -> Step[None]:
         """They may also be one JSON object. The call's tail must follow, and is not read."""
@@ -79,13 +79,12 @@ class TaggedArguments:
         types = types_of(schema, self._root) if is_text else frozenset(JSON_TYPES.values())
         nullable = types == {"string", "null"}
         if not is_literal or types == {"string"} or (nullable and not (yield from reply.lookahead("null", "None"))):
-            if tags.entities:
-                parts: list[str] = []
-                yield from self._text(key, form, parts.append)
-                reply.arguments(to_json(html.unescape("".join(parts))))
-                return
             reply.arguments('"')
-            yield from self._text(key, form, lambda text: reply.arguments(to_json(text)[1:-1]))
+            held: list[str] = []  # an entity may come in pieces
+            try:
+                yield from self._text(key, form, held.append if tags.entities else self._characters)
+            finally:
+                self._characters(html.unescape("".join(held)))
             reply.arguments('"')
             return
         if not is_text and not (tags.texts and closing.strip()):
@@ -105,6 +104,9 @@ class TaggedArguments:
             raise
         # Where the tag says that it holds a literal, quotes are the literal's. Elsewhere they belong to the string.
         reply.arguments(to_json(self._typed("".join(parts), schema, types - {"string"} if is_text else types)))
+
+    def _characters(self, text: str) -> None:
+        self._reply.arguments(to_json(text)[1:-1])
 
     def _text(self, key: str, form: Around, sink: Sink) -> Step[None]:
         """Reads up to the closing text that another argument or the call's end follows: bare text has no escapes.
@@ -134,6 +136,7 @@ class TaggedArguments:
                 opened = reply.text.count(tags.key.strip(), start, at) if len(tags.key.strip()) > 2 else 0
                 doubtful = bool(core) and (end not in closers or opened > reply.text.count(core, start, at))
                 inner = doubtful or (not core and bool(self._properties))
+            doubtful |= not closing and not self._syntax.tail.isspace() and len(self._syntax.tail) > 2
             blank_line = not core and reply.text[at] == "\n" and (yield from self._blank_line(rests))
             if not blank_line and (yield from self._goes_on(inner, doubtful)):
                 return

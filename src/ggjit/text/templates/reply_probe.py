@@ -46,7 +46,7 @@ _LITERALS: dict[str, tuple[Any, str]] = {
     "object": ({_SECOND: _ONE}, rf"\{{\s*\S*{_SECOND}\S*?:\s*(\S*){_ONE}\1\s*\}}"),
 }
 _REASONING = dict.fromkeys(("reasoning_content", "reasoning", "thinking", "thought"), _THOUGHT)
-_SMALL = re.compile(r"(?<![A-Za-z0-9.])[012](?![A-Za-z0-9.])")
+_SMALL = re.compile(r"(?<![A-Za-z0-9.])0*[012](?![A-Za-z0-9.])")
 
 
 class ReplyProbe:
@@ -116,7 +116,7 @@ class ReplyProbe:
 
     def _calls(self, calls: Sequence[Message], **fields: Any) -> str:
         """A reply that makes calls with these arguments, as a pattern."""
-        text = re.sub(_ID + r"\d", ID, self._reply(self._called(calls, **fields))).replace(_TOOL, NAME)
+        text = re.sub(_ID[:-1] + r"\d*", ID, self._reply(self._called(calls, **fields))).replace(_TOOL, NAME)
         return _SMALL.sub(INDEX, text) if self._counted else text
 
     def _reply(self, turn: str) -> str:
@@ -186,7 +186,9 @@ class ReplyProbe:
 
     def _syntax(self, turn_end: str) -> CallSyntax | None:
         one, two = self._calls([_ARGUMENTS]), self._calls([_ARGUMENTS] * 2)
-        if len(set(_SMALL.findall(two))) > len(set(_SMALL.findall(one))):
+        if len(set(_SMALL.findall(two))) > 1 and (
+            set(_SMALL.findall(two)) != set(_SMALL.findall(one)) or not _JSON.search(one)
+        ):
             self._counted = True
             one, two = _SMALL.sub(INDEX, one), _SMALL.sub(INDEX, two)
         tags, arguments = None, _JSON
