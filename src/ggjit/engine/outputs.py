@@ -206,7 +206,8 @@ class Detokenizer:
             delta.logprobs += [choice.logprob] if choice.logprob else []
         if self._tokenizer and self._decoder and token < self._named:
             if ended or not self._tokenizer.piece(token, special=False):
-                spans += gate.push(Span.of(self._decoder.flush())) if ended else []
+                # A character that was cut short belongs before the marker, such as the end of reasoning.
+                spans += gate.push(Span.of(self._decoder.flush())) if ended or token in self._markers else []
                 spans += gate.push(self._control(token, self._tokenizer))
             else:
                 spans += gate.push(Span.of(self._decoder.push(token)))

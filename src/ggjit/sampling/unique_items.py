@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ggjit.sampling.json_schema import UNIQUE, Schema, finite_values, referenced
-from ggjit.text.replies.grammar import AFTER
+from ggjit.text.replies.grammar_rules import AFTER
 
 
 @dataclass(frozen=True)

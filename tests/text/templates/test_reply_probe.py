@@ -224,9 +224,7 @@ def said(tokenizer, text, check=False, **options):
             if sampler:
                 logits = np.zeros(len(tokenizer), np.float32)
                 logits[token] = 1
-                assert sampler(logits).token == token, (
-                    f"refused {tokenizer.decode(ids[at : at + 20], special=True)!r} after {tokenizer.decode(ids[:at], special=True)[-60:]!r}"
-                )
+                assert sampler(logits).token == token, f"refused after {tokenizer.decode(ids[:at])[-60:]!a}"
             yield token, None
 
     return written(tokenizer, choose, Sampling(temperature=0), 4000, **{"tools": TOOLS} | options)[0]
@@ -300,8 +298,7 @@ def test_words_and_reasoning_come_apart_from_calls(name, kind):
 UNENFORCEABLE = {
     "encoded twice": CASES,
     "MiniMax-M3": ("nested", "empty"),
-    ("MiniMax-M3", SPELLED): CASES,
-    **dict.fromkeys([("optional block", SPELLED), ("opened", SPELLED), "LFM2.5-8B-A1B", "LFM2.5-VL"], ("code",)),
+    **dict.fromkeys([("optional block", SPELLED), ("opened", SPELLED), "LFM2.5-VL"], ("code",)),
 }
 
 
@@ -358,9 +355,7 @@ def test_a_reply_that_stops_anywhere_loses_nothing(name):
                 assert json.loads(kept["arguments"]).get("text", "some words") == "some words", text[:end]
             if "fs.write-file" in text[:end] and "<|channel|>" not in text:
                 assert "fs.write-file" in "".join(kept.values()), text[:end]
-            assert "some words" not in text[:end] or "some words" in kept.get("content", kept.get("arguments")), text[
-                :end
-            ]
+            assert "some words" not in text[:end] or "some words" in "".join(kept.values()), text[:end]
 
 
 def test_what_only_looks_like_a_call_is_content(name):

@@ -24,11 +24,12 @@ class TaggedArguments:
         self._forms = sorted(dict.fromkeys([*tags.texts, *tags.values.values()]), key=lambda form: -len(form[0]))
         firsts = "".join(opening[:1] for opening, _ in self._forms) + ("" if tags.key.strip() else " ")
         self._unlisted = re.compile(rf"""[^\n<>/"'(){{}}\[\],={re.escape(firsts)}]*""")
-        last = syntax.tail + syntax.after + syntax.ending + END
-        following = [] if syntax.between is None else [syntax.between + syntax.head]
-        # What shows that the call ends here: beyond doubt, and soon.
-        self._whole_ends = [last, *(syntax.tail + it for it in following)]
+        last = syntax.tail + syntax.after
+        more = [] if syntax.between is None else [syntax.tail + syntax.between + syntax.head.partition(NAME)[0] + NAME]
+        # What shows that the call ends: beyond doubt, soon after a closing text, and where values have none.
+        self._whole_ends = [last + syntax.ending + END, *more]
         self._ends = list(map(_first_word, self._whole_ends))
+        self._bare_ends = [last, *more] if re.search(r"\w", last) else self._ends
 
     def read(self) -> Step[None]:
         """They may also be one JSON object. The call's tail must follow, and is not read."""
@@ -136,9 +137,9 @@ class TaggedArguments:
                 opened = reply.text.count(tags.key.strip(), start, at) if len(tags.key.strip()) > 2 else 0
                 doubtful = bool(core) and (end not in closers or opened > reply.text.count(core, start, at))
                 inner = doubtful or (not core and bool(self._properties))
-            doubtful |= not closing and not self._syntax.tail.isspace() and len(self._syntax.tail) > 2
+            ends = self._whole_ends if doubtful else self._ends if closing else self._bare_ends
             blank_line = not core and reply.text[at] == "\n" and (yield from self._blank_line(rests))
-            if not blank_line and (yield from self._goes_on(inner, doubtful)):
+            if not blank_line and (yield from self._goes_on(inner, ends)):
                 return
             reply.at = at + 1
             sink(end[0])
@@ -150,14 +151,14 @@ class TaggedArguments:
         most = max(len(it) - len(it.lstrip("\n")) for it in rests)
         return bool((yield from self._reply.lookahead("\n" * (most + 1))))
 
-    def _goes_on(self, listed_only: bool, doubtful: bool) -> Step[bool]:
+    def _goes_on(self, listed_only: bool, ends: list[str]) -> Step[bool]:
         """Whether a new argument or the end of the call comes next."""
         reply, start = self._reply, self._reply.at
         if found := (yield from reply.attempt(self._key(self._tags.separator))):
             reply.at = start
             if found[0] not in self._given and (found[0] in self._properties or not listed_only):
                 return True
-        for end in self._whole_ends if doubtful else self._ends:
+        for end in ends:
             if (yield from reply.sees(end, partly=True)):
                 return True
         return False

@@ -233,6 +233,12 @@ class ReplyProbe:
             return None
         lead, opening, joint, end = (re.sub(f"{_FIRST}|{_SECOND}", KEY, it) for it in found.groups())
         closing = self._common(joint, end)
+        # The next tag may begin as the closing one does. That much belongs to the next tag.
+        parts = self._pieces(closing)
+        borders = ("".join(parts[:count]) for count in range(len(parts) // 2, 0, -1))
+        closing = closing.removesuffix(
+            next((it for it in borders if it.strip() and closing.endswith(it) and it in lead), "")
+        )
         key = self._common(lead.rpartition(NAME)[2], joint[len(closing) :], -1)
         separator, rest = joint[len(closing) :].removesuffix(key), end[len(closing) :]
 
