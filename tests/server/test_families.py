@@ -131,3 +131,21 @@ def test_a_developer_message_after_the_system_message(actor):
     leading = [{"role": "system", "content": "One."}, {"role": "developer", "content": "Two."}]
     actor.answer(False, messages=[*leading, *chats.QUESTION])
     assert actor.server.model.tokenizer.decode(actor.prompt) == "system:One.\n\nTwo.user:Well?assistant:"
+
+
+@pytest.mark.parametrize(("stream", "choice"), [(False, "auto"), (True, "auto"), (True, "required")])
+def test_a_format_that_only_the_template_knows(actor, stream, choice):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}:"
+        "{% if m.reasoning_content %}<|muse|>{{ m.reasoning_content }}<|/muse|>{% endif %}{{ m.content }}"
+        "{% for call in m.tool_calls %}<|do|>{{ call.function.name }}{% for k, v in call.function.arguments.items() %}"
+        "<|set|>{{ k }}={{ v }}<|/set|>{% endfor %}<|/do|>{% endfor %}<|im_end|>{% endfor %}"
+        "{{ 'assistant:' if add_generation_prompt }}"
+    )
+    markers = [f"<|{end}{word}|>" for word in ("muse", "do", "set") for end in ("", "/")]
+    tokenizer = actor.server.model.tokenizer = chats.tokenizer_with(template, markers, chats.CONTROL)
+    text = "<|muse|>Hm.<|/muse|><|do|>weather<|set|>days=3<|/set|><|set|>city=12<|/set|><|/do|><|do|>now<|/do|>"
+    actor.script = [*tokenizer.encode(text, parse_special=True), chats.END]
+    message = actor.answer(stream, messages=chats.QUESTION, tools=TOOLS, tool_choice=choice).choices[0].message
+    calls = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]
+    assert (message.reasoning_content, calls) == ("Hm.", [("weather", {"days": 3, "city": "12"}), ("now", {})])
