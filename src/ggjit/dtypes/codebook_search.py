@@ -105,24 +105,24 @@ class Grid:
                         errors[entry(side * patterns + known + digit * base**place)] = before + (cost - least)
 
         # Floats that are not negative sort as integers do, so a tail's error can carry its number in its low bits.
+        keys = lang.Array(errors.buffer, I32)
         with lang.rolled(patterns) as tail:
-            own = entry(tail + patterns)
-            errors[own] = (errors[own].bitcast(I32) & ~TAIL_MASK | tail.cast(I32)).bitcast(F32)
+            keys[entry(tail + patterns)] = keys[entry(tail + patterns)] & ~TAIL_MASK | tail.cast(I32)
         starts, tails, numbers = self._by_head
         bounds, offsets = (lang.table(each.astype("<u4").tobytes()) for each in (starts, (tails + patterns) * lanes))
-        best, pair = Var(lang.const(0x7F000000, I32.vector(lanes))), Var(lang.const(0, I32.vector(lanes)))
+        lowest, pair = Var(lang.const(0x7F000000, I32.vector(lanes))), Var(lang.const(0, I32.vector(lanes)))
         with lang.rolled(patterns) as head:
-            closest = Var(lang.const(0x7F000000, best.type))
+            closest = Var(lang.const(0x7F000000, lowest.type))
             with lang.loop(bounds[head], bounds[head + 1], UNROLLED) as first:
-                found = [errors[lang.ramp(offsets[first + n], lanes)].bitcast(I32) for n in range(UNROLLED)]
+                found = [keys[lang.ramp(offsets[first + n], lanes)] for n in range(UNROLLED)]
                 closest.value = reduce(lang.minimum, [*found, closest.value])
             error = (errors[entry(head)] + closest.value.bitcast(F32)).bitcast(I32)
             pair.value = lang.select(
-                error < best.value, (closest.value & TAIL_MASK) + head.cast(I32) * patterns, pair.value
+                error < lowest.value, (closest.value & TAIL_MASK) + head.cast(I32) * patterns, pair.value
             )
-            best.value = lang.minimum(error, best.value)
+            lowest.value = lang.minimum(error, lowest.value)
         both = lang.table(numbers.tobytes())[pair.value >> 1].bitcast(I32)
-        return best.value.bitcast(F32) + floor.value, both >> (pair.value & 1) * 16 & POINT_MASK
+        return lowest.value.bitcast(F32) + floor.value, both >> (pair.value & 1) * 16 & POINT_MASK
 
     @cached_property
     def _by_head(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
