@@ -305,6 +305,12 @@ def test_gradients_are_finite_differences(name):
         check_gradient(SMOOTH[name], wrap, "cpu")
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["pow", "max", "sort", "where", "clip", "einsum", "var"])
+def test_gradients_on_a_gpu(name, gpu):
+    check_gradient(SMOOTH[name], gg.compile, gpu)
+
+
 def test_softmax_along_an_axis(device):
     x, wide = gg.tensor(X * 100, device=device), X.astype(float) * 100
     total = np.logaddexp.reduce(wide, 1, keepdims=True)

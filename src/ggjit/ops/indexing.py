@@ -191,7 +191,8 @@ class UniqueInverse(NamedTuple):
 def unique_all(x: Tensor) -> UniqueAll:
     """The distinct values in order, where each first is, which each element is, and their counts. It reads `x`."""
     values = _values("unique", x)
-    _, first, inverse, counts = np.unique_all(values if values.dtype.isbuiltin == 1 else values.astype(np.float32))
+    plain = values if values.dtype.isbuiltin == 1 else values.astype(np.float32)
+    _, first, inverse, counts = np.unique(plain, True, True, True, equal_nan=False)
     return UniqueAll(flatten(x)[first], *(_indices(each, x) for each in (first, inverse, counts)))
 
 
