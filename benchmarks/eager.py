@@ -2,8 +2,8 @@
 
     python benchmarks/eager.py [--side 16] [--cpu-time]
 
-ggjit is lazy, so it has three columns: building the op, building it and reading its result as an array, and an op's share
-of a chain of 1,000 that is read once. Each figure is the median of 7 rounds, in which the libraries take turns.
+ggjit is lazy, so it has three columns: building the op, building it and reading its result as an array, and an op's
+share of a chain of 1,000 that is read once. Each figure is the median of 7 rounds, in which the libraries take turns.
 """
 
 import argparse
