@@ -74,9 +74,9 @@ def test_other_kinds_of_layer(name, text, tmp_path):
 
 
 def test_an_expert_that_saw_no_token_weighs_all_columns_alike():
-    damped = Hessian(32).damped()
-    assert damped[0, 0] > 0
-    np.testing.assert_array_equal(damped, damped[0, 0] * np.eye(32))
+    (hessian := Hessian(32)).damp()
+    assert hessian.sum[0, 0] > 0
+    np.testing.assert_array_equal(hessian.sum, hessian.sum[0, 0] * np.eye(32))
 
 
 @pytest.mark.exhaustive

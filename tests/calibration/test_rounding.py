@@ -13,7 +13,7 @@ QUICK = ("q4_0", "iq4_nl", "q4_k")
 
 def with_feedback(name, w, hessian):
     format = dtypes.dtype(name)
-    return gg.from_bytes(Feedback.of(format, hessian, np.linalg.inv(hessian)).round(w), format, w.shape)
+    return gg.from_bytes(Feedback(format, hessian.astype(np.float32)).round(w), format, w.shape)
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.exhaustive) for n in FORMATS])
@@ -33,8 +33,8 @@ def test_q8_0_has_the_codes_of_the_textbook_algorithm():
     random = np.random.default_rng(1)
     x = random.standard_normal((300, 96)) @ random.standard_normal((96, 96)) + random.standard_normal((300, 96))
     w, hessian = random.standard_normal((5, 96), np.float32), x.T @ x
-    urgency = (1 / np.diag(np.linalg.inv(hessian))).reshape(3, 32)
-    order = [32 * block + at for block in np.argsort(-urgency.mean(1)) for at in np.argsort(-urgency[block])]
+    energy = np.diag(hessian).reshape(3, 32)
+    order = [32 * block + at for block in np.argsort(-energy.mean(1)) for at in np.argsort(-energy[block])]
     expected = w.astype(np.float64)
     for turn, column in enumerate(order):
         if turn % 32 == 0:
@@ -44,3 +44,11 @@ def test_q8_0_has_the_codes_of_the_textbook_algorithm():
         pull = hessian[np.ix_(rest, done)] @ (w - expected)[:, done].T
         expected[:, rest] = w[:, rest] + np.linalg.solve(hessian[np.ix_(rest, rest)], pull).T
     np.testing.assert_allclose(with_feedback("q8_0", w, hessian).numpy(), expected, atol=1e-6)
+
+
+def test_solving_agrees_with_numpy():
+    random = np.random.default_rng(2)
+    x, rows = random.standard_normal((900, 544)) * random.uniform(0.1, 30, 544), random.standard_normal((3, 544))
+    solved = Feedback(dtypes.dtype("q4_0"), (x.T @ x).astype(np.float32)).solve(rows.astype(np.float32))
+    expected = np.linalg.solve(x.T @ x, rows.T).T
+    assert np.linalg.norm(solved - expected) < 1e-4 * np.linalg.norm(expected)

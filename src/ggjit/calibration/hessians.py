@@ -35,9 +35,9 @@ class Hessian:
     def add(self, x: Floats, *drift: Floats) -> None:
         self._waiting.append((x, *drift))
         if sum(len(each[0]) for each in self._waiting) >= BATCH:
-            self.flush()
+            self._flush()
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         if self._waiting:
             x, *drift = map(np.concatenate, zip(*self._waiting, strict=True))
             self._waiting.clear()
@@ -46,17 +46,14 @@ class Hessian:
             for each in drift:
                 self.drift = each.T @ x + (0 if self.drift is None else self.drift)
 
-    def importance(self) -> Floats:
-        """What an error in each column costs."""
-        return np.diag(self.damped()).astype(np.float32)
-
-    def damped(self) -> NDArray[np.float64]:
-        """Pulled towards its diagonal and towards the identity, the more so the fewer inputs it has seen."""
+    def damp(self) -> None:
+        """Pulls it towards its diagonal and towards the identity, the more so the fewer inputs it has seen."""
+        self._flush()
         diagonal, seen = np.diag(self.sum).astype(np.float64), max(self.count, 1)
         own = SHRINKAGE * len(diagonal) / seen
         # A few huge columns, as most models have, must not drown the others.
         typical = np.minimum(diagonal, 100 * np.median(diagonal)).mean() or diagonal.mean() or 1.0
-        return self.sum + np.diag(own * diagonal + (1 + own) * (DAMPING + PRIOR_INPUTS / seen) * typical)
+        np.fill_diagonal(self.sum, (1 + own) * (diagonal + (DAMPING + PRIOR_INPUTS / seen) * typical))
 
 
 def add_inputs(hessians: list[Hessian], x: Floats, experts: NDArray[np.intp] | None) -> None:
@@ -75,13 +72,11 @@ def rounded(
     """
     parts: dict[str, list[NDArray[np.uint8]]] = {name: [] for name in matrices}
     for expert, hessian in enumerate(hessians):
-        hessian.flush()
+        hessian.damp()
         if not np.isfinite(hessian.sum).all():
             raise RangeError(f"the input of {quoted(next(iter(matrices)))} is not finite; the weights may be damaged")
-        damped = hessian.damped()
-        inverse = np.linalg.inv(damped)
-        feedbacks = {format: Feedback.of(format, damped, inverse) for format in {f for _, f in matrices.values()}}
-        change = None if hessian.drift is None else hessian.drift @ inverse.astype(np.float32)
+        feedbacks = {format: Feedback(format, hessian.sum) for format in dict.fromkeys(f for _, f in matrices.values())}
+        change = None if hessian.drift is None else next(iter(feedbacks.values())).solve(hessian.drift)
         for name, (tensor, format) in matrices.items():
             matrix = tensor[expert] if tensor.ndim == 3 else tensor
             for first in range(0, len(matrix), ROWS):

@@ -7,7 +7,6 @@ Blocks keep their columns and their own scales, so the result is an ordinary ten
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -29,48 +28,59 @@ from ggjit.ops.core.compiled import Compiled
 from ggjit.ops.core.define import apply
 
 
-@dataclass(frozen=True)
 class Feedback:
-    """A Hessian, factored for one format. Its blocks are in the order in which they are rounded."""
+    """A Hessian, factored for one format."""
 
-    format: BlockFormat
-    blocks: NDArray[np.intp]  # their places in a row
-    across: Floats  # (K, K): how earlier blocks' errors move a block's elements
-    within: list[tuple[Tensor, Tensor, Tensor]]  # for each block, the operands of `_round_block` after the first
-
-    @staticmethod
-    def of(format: BlockFormat, hessian: NDArray[np.float64], inverse: NDArray[np.float64]) -> Feedback:
-        size, unit = format.block, _unit(format)
-        # Columns that the others can least make up for go first, while there are most left to try.
-        urgency = (1 / np.diag(inverse)).reshape(-1, size // unit, unit).mean(2)  # (blocks, units)
-        blocks = np.argsort(-urgency.mean(1), kind="stable")
-        units = np.argsort(-urgency[blocks], axis=1, kind="stable")
+    def __init__(self, format: BlockFormat, hessian: Floats) -> None:
+        self.format, size, unit = format, format.block, _unit(format)
+        # The columns with the largest inputs go first, while most others are left to make up for them.
+        energy = np.diag(hessian).reshape(-1, size // unit, unit).mean(2)  # (blocks, units)
+        self._blocks = np.argsort(-energy.mean(1), kind="stable")
+        units = np.argsort(-energy[self._blocks], axis=1, kind="stable")
         inner = (units[..., None] * unit + np.arange(unit)).reshape(-1, size)  # (blocks, size)
-        backwards = (blocks[:, None] * size + inner).ravel()[::-1]
-        root = np.linalg.cholesky(hessian[np.ix_(backwards, backwards)])[::-1, ::-1]  # U √D
-        places = (np.arange(len(blocks))[:, None] * size + np.argsort(inner, axis=1)).ravel()
-        root = root[np.ix_(places, places)]  # each block's columns are in their own order again
-        across, within = (root / np.diag(root)).astype(np.float32), []
+        backwards = (self._blocks[:, None] * size + inner).ravel()[::-1]
+        root = hessian[np.ix_(backwards, backwards)]
+        _invert_cholesky(root)
+        # R, with R'R the inverse Hessian. Its blocks are in the order of rounding, and their columns in their own.
+        places = len(root) - 1 - (np.arange(len(inner))[:, None] * size + np.argsort(inner, axis=1)).ravel()
+        self._root, self._columns = root[np.ix_(places, places)], backwards[places]
+        self._inverses: list[Floats] = []  # of R's diagonal blocks
+        self._operands: list[tuple[Tensor, ...]] = []  # of `_round_block`, after the elements
+        same_unit = np.arange(size)[:, None] // unit == np.arange(size) // unit
         for start, order in zip(range(0, len(root), size), units, strict=True):
-            own = slice(start, start + size)
-            moves = np.linalg.inv(across[own, own])
-            across[:start, own] = across[:start, own] @ moves
-            same_unit = np.arange(size)[:, None] // unit == np.arange(size) // unit
-            weights = (root[own, own] ** 2 * same_unit).sum(1)
-            within.append((ops.tensor(moves), ops.tensor(weights, "f32"), ops.tensor(order, "i32")))
-        return Feedback(format, blocks, across, within)
+            own = self._root[start : start + size, start : start + size]
+            self._inverses.append(inverse := np.linalg.inv(own))
+            operands = own / np.diag(own)[:, None], (inverse**2 * same_unit).sum(1), order.astype(np.int32)
+            self._operands.append(tuple(map(ops.tensor, operands)))
+
+    def solve(self, rows: Floats) -> Floats:
+        """(N, K) times the inverse Hessian."""
+        return (rows[:, self._columns] @ self._root.T @ self._root)[:, np.argsort(self._columns)]
 
     def round(self, rows: Floats) -> NDArray[np.uint8]:
         """(N, K) -> (N, bytes of a row)."""
         size, errors = self.format.block, np.empty_like(rows)
-        stored = np.empty((len(rows), len(self.blocks), self.format.size), np.uint8)
-        for number, (place, operands) in enumerate(zip(self.blocks, self.within, strict=True)):
-            start, wanted = number * size, rows[:, place * size : (place + 1) * size]
-            x = wanted + errors[:, :start] @ self.across[:start, start : start + size]
-            rounded, values = _compiled(self.format)(ops.tensor(x), *operands)
-            errors[:, start : start + size] = wanted - values.numpy()
+        stored = np.empty((len(rows), len(self._blocks), self.format.size), np.uint8)
+        for number, place in enumerate(self._blocks):
+            start, own = number * size, slice(number * size, (number + 1) * size)
+            x = rows[:, place * size : (place + 1) * size] - errors[:, :start] @ self._root[:start, own]
+            rounded, values = _compiled(self.format)(ops.tensor(x), *self._operands[number])
+            errors[:, own] = (x - values.numpy()) @ self._inverses[number]
             stored[:, place] = rounded._bytes().reshape(len(rows), -1)
         return stored.reshape(len(rows), -1)
+
+
+def _invert_cholesky(matrix: Floats) -> None:
+    """Replaces L L' with the inverse of L. NumPy's own routines would work on several copies in f64."""
+    if (half := len(matrix) // 2) < 64:
+        matrix[:] = np.tril(np.linalg.inv(np.linalg.cholesky(matrix)))
+        return
+    first, second = matrix[:half, :half], matrix[half:, half:]
+    _invert_cholesky(first)
+    below = matrix[half:, :half] @ first.T
+    second -= below @ below.T
+    _invert_cholesky(second)
+    matrix[half:, :half], matrix[:half, half:] = -second @ (below @ first), 0
 
 
 def _unit(format: BlockFormat) -> int:

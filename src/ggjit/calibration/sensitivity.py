@@ -69,7 +69,7 @@ def _probed(
             add_inputs(hessians.get(own) or hessians.setdefault(own, Hessian.for_each(layer.tensor(own[0]))), x, ids)
     for own, each in hessians.items():
         for name, tensor in rounded({name: (layer.tensor(name), PROBE) for name in own}, each).items():
-            importances[name] = np.mean([one.importance() for one in each], 0)
+            importances[name] = np.mean([np.diag(one.sum) for one in each], 0)
             yield name, tensor.astype("bf16")
     for name in (TABLE, PER_LAYER_TABLE) if layer.index == 0 else ():
         if name in names:  # a tied table has a second probe at the head
