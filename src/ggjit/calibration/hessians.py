@@ -20,7 +20,7 @@ ROWS = 4096  # of a matrix, rounded together
 
 
 class Hessian:
-    """Sums x'x over a matrix's inputs, and drift'x, where `drift` is how far the model is from the original."""
+    """Sums x'x over a matrix's inputs, and drift'x, where `drift` is what the matrix's results should gain."""
 
     def __init__(self, columns: int) -> None:
         self.count, self.sum = 0, np.zeros((columns, columns), np.float32)
@@ -63,26 +63,20 @@ def add_inputs(hessians: list[Hessian], x: Floats, experts: NDArray[np.intp] | N
         hessians[expert].add(x[experts == expert])
 
 
-def rounded(
-    matrices: dict[str, tuple[Tensor, BlockFormat]], hessians: list[Hessian], of_result: bool = False
-) -> dict[str, Tensor]:
-    """Rounds matrices that share their inputs, with a Hessian for each expert.
-
-    Each is first moved so as to undo the drift, which is that of its result or else of its input.
-    """
+def rounded(matrices: dict[str, tuple[Tensor, BlockFormat]], hessians: list[Hessian]) -> dict[str, Tensor]:
+    """Rounds matrices that share their inputs, with a Hessian for each expert. Each first moves to undo the drift."""
     parts: dict[str, list[NDArray[np.uint8]]] = {name: [] for name in matrices}
     for expert, hessian in enumerate(hessians):
         hessian.damp()
         if not np.isfinite(hessian.sum).all():
             raise RangeError(f"the input of {quoted(next(iter(matrices)))} is not finite; the weights may be damaged")
         feedbacks = {format: Feedback(format, hessian.sum) for format in dict.fromkeys(f for _, f in matrices.values())}
-        change = None if hessian.drift is None else next(iter(feedbacks.values())).solve(hessian.drift)
         for name, (tensor, format) in matrices.items():
             matrix = tensor[expert] if tensor.ndim == 3 else tensor
             for first in range(0, len(matrix), ROWS):
                 rows = matrix[first : first + ROWS].astype("f32").numpy()
-                if change is not None:
-                    rows += change[first : first + ROWS] if of_result else rows @ change
+                if hessian.drift is not None:
+                    rows += feedbacks[format].solve(hessian.drift[first : first + ROWS])
                 try:
                     parts[name].append(feedbacks[format].round(rows))
                 except RangeError as error:

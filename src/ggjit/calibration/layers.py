@@ -84,7 +84,7 @@ class Matmul:
     x: Tensor  # (..., K), or for experts (tokens, 1 or slots, K)
     slots: int = 0  # for experts, how many each token uses
     ids: Tensor | None = None  # of those experts. Without them, slot i uses matrix i, as an attention head does.
-    total: Tensor | None = None  # a lone matrix's result once its bias and the residual stream have been added
+    residual: Tensor | None = None  # the stream to which a lone matrix's result is added, after that sum
 
     def tensors(self, prefix: str = "") -> dict[str, Tensor]:
         """What `rows` needs."""
@@ -221,14 +221,14 @@ def _find_matmuls(nodes: list[Node], names: Mapping[Node, str]) -> list[Matmul]:
         route = plan[0].node if plan else None
         ids = route.inputs[1] if route and _op(route) == "route" else None
         if earlier := found.get(key := (x, ids and ids.node)):
-            found[key] = replace(earlier, names=(*earlier.names, name), total=None)
+            found[key] = replace(earlier, names=(*earlier.names, name), residual=None)
             continue
-        total = node
-        while total in sums:
+        total, residual = node, None
+        while total in sums and w.is_whole and not plan:
             total = sums[total]
-        is_added = total is not node and w.is_whole and not plan
-        slots = dims.bound(node.shape[1]) if plan else 0
-        found[key] = Matmul((name,), Tensor(x), slots, ids and Tensor(ids), of_node(total) if is_added else None)
+            if all(each.node.traced for each in total.inputs):  # or it adds a bias
+                residual = of_node(total)
+        found[key] = Matmul((name,), Tensor(x), dims.bound(node.shape[1]) if plan else 0, ids and Tensor(ids), residual)
     return list(found.values())
 
 
