@@ -111,6 +111,9 @@ INVENTED = {
             "\n",
         )
     ),
+    "counted": invented(
+        "<calls n={{ cs | length }}>" + each("<c>{{ c.name }}:{{ c.arguments | tojson(indent=2) }}</c>") + "</calls>"
+    ),
     "pipes": invented(each("[[call:{{ c.name }}" + pairs("|{{ k }}={{ v | tojson }}") + "]]")),
     "guillemets": invented(each("«call»{{ c.name }}\n" + pairs("«arg {{ k }}»{{ v }}«/arg»\n") + "«/call»"), PONDER),
     "opened": invented(

@@ -69,6 +69,7 @@ class CallSyntax:
     tags: ArgumentTags | None = None  # None where the arguments are a JSON object
     empty: str = ""  # a whole call with no arguments, where that is not just `head` and `tail`
     ending: str = ""  # what may stand between `after` and the token that ends the turn
+    indented: bool = False  # JSON has a line for each member
 
     @property
     def opener(self) -> str:

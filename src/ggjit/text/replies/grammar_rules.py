@@ -139,7 +139,7 @@ class Rules:
                 inner({k: v for k, v in schema.items() if k not in others - own.get(it, set())} | {"type": it})
                 for it in kinds
             ]
-        pad = _INDENT if "\n  " in self._form.family.calls[0].head else ""
+        pad = _INDENT if self._form.family.calls[0].indented else ""
         comma, quoted = f'"," {pad or SPACE}', self._fixed(quote or "")
 
         def word(it: str) -> list[str]:

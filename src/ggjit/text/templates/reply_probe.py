@@ -186,9 +186,8 @@ class ReplyProbe:
 
     def _syntax(self, turn_end: str) -> CallSyntax | None:
         one, two = self._calls([_ARGUMENTS]), self._calls([_ARGUMENTS] * 2)
-        if len(set(_SMALL.findall(two))) > 1 and (
-            set(_SMALL.findall(two)) != set(_SMALL.findall(one)) or not _JSON.search(one)
-        ):
+        numbers = set(_SMALL.findall(one))  # of calls, or of arguments
+        if numbers != set(_SMALL.findall(two)) or (len(numbers) > 1 and not _JSON.search(one)):
             self._counted = True
             one, two = _SMALL.sub(INDEX, one), _SMALL.sub(INDEX, two)
         tags, arguments = None, _JSON
@@ -220,7 +219,8 @@ class ReplyProbe:
         empty = self._stop.split(self._calls([{}]).lstrip().removeprefix(syntax.before))[0]
         empty = empty.removesuffix(self._stop.split(end)[0][len(syntax.tail) :])
         usual = syntax.head + ("" if tags else "{}") + syntax.tail
-        return replace(syntax, empty=empty) if NAME in empty and empty != usual else syntax
+        indented = bool(re.search(rf'\n +"{_SECOND}"', one))
+        return replace(syntax, empty=empty if NAME in empty and empty != usual else "", indented=indented)
 
     def _written(self, one: str, tags: ArgumentTags) -> str:
         """The two probe arguments within `one`."""
