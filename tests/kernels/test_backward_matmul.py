@@ -6,6 +6,8 @@ import pytest
 import ggjit as gg
 from ggjit import dtypes
 from ggjit.backends import get_device
+from ggjit.backends.cpu import CpuDevice
+from ggjit.backends.cpu.target import Target, host
 from ggjit.kernels.matmul.backward_cpu import TOKENS
 from ggjit.ops.matmul import _random_weights, mul_mat_as_stored
 
@@ -13,13 +15,13 @@ FORMATS = [each.name for each in dtypes.registry.ALL if each.block > 1]
 
 
 def through(multiply, x, g):
-    return gg.grad(gg.sum(multiply(x) * gg.tensor(g, "f32", x.device)), [x])[0].numpy()
+    return gg.grad(gg.sum(multiply(x) * gg.tensor(g, "f32", x._ref.node.device)), [x])[0].numpy()
 
 
-def in_int8(name, rows, g):
+def in_int8(name, rows, g, device="cpu"):
     dtype = dtypes.dtype(name)
-    w = _random_weights(dtype, True, (rows, 3 * dtype.block), get_device("cpu"))
-    x = gg.tensor(np.zeros((len(g), w.shape[1])), "f32")
+    w = _random_weights(dtype, True, (rows, 3 * dtype.block), get_device(device))
+    x = gg.tensor(np.zeros((len(g), w.shape[1])), "f32", device)
     return through(lambda x: mul_mat_as_stored(w, x), x, g), w.numpy().astype(np.float64)
 
 
@@ -33,6 +35,15 @@ def test_each_token_is_near_numpy_whatever_its_size(name):
         found, w = in_int8(name, rows, g)
         usual = np.linalg.norm(g, axis=1) * np.linalg.norm(w) / rows**0.5  # a result's norm, unless its terms cancel
         assert (np.linalg.norm(found - g @ w, axis=1) < 0.03 * usual).all()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif("avx2" not in host().features, reason="needs an x86-64 host with AVX2")
+@pytest.mark.parametrize("features", [(), ("ssse3",), ("ssse3", "sse4.1", "avx", "avx2", "fma", "f16c")], ids=len)
+def test_older_instruction_sets(features):
+    g = np.random.default_rng(0).normal(size=(37, 299))
+    found, w = in_int8("q6_k", 299, g, CpuDevice(Target(host().triple, "x86-64", frozenset(features))))
+    assert np.linalg.norm(found - g @ w) < 0.03 * np.linalg.norm(g @ w)
 
 
 def test_zeros_stay_zeros_and_a_nan_reaches_its_token():

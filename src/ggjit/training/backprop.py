@@ -161,7 +161,7 @@ class Backprop:
         device, count = states._ref.node.device, self._dims[2]
         rows, labels = (self._index(name, device, count) for name in ("rows", "labels"))
         picked = ops.get_rows(states, rows)
-        loss = ops.cross_entropy_loss(self._network.head(picked), labels) * count
+        loss = ops.cross_entropy_loss(self._network.head(picked), labels) * rows.shape[0]
         self._loss, written = self._argument(device, ())._ref.node, self._states_gradient
         return {self._loss: loss, written._ref.node: ops.set_rows(written, ops.grad(loss, [picked])[0], rows)}
 

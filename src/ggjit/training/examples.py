@@ -81,7 +81,7 @@ def _text(text: object, tokenizer: Tokenizer) -> Sample:
     if not isinstance(text, str) or not text.strip():
         raise FormatError(f"its text must be a string with something in it, not {text!r:.40}")
     ids = tokenizer.encode(text)
-    ids += [] if tokenizer.eos in (None, *ids[-1:]) else [tokenizer.eos]
+    ids += [] if tokenizer.eos is None or tokenizer.eos in ids[-1:] else [tokenizer.eos]
     if len(ids) < 2:
         raise FormatError("its text is one token, which leaves nothing to predict")
     return Sample(np.array(ids, np.int32), np.arange(len(ids)) > 0)
