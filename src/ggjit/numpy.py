@@ -1,6 +1,6 @@
 """`ggjit.numpy`: the array API namespace. It has all of `gg`'s ops, but a name that ggml also has means NumPy's.
 
-Those are the functions from `arange` to `transpose` below. `gg` takes the rest of this file's names from here.
+Those are the functions from `arange` to `tri` below. `gg` takes the rest of this file's names from here.
 """
 
 # ruff: noqa: F403, F405
@@ -16,7 +16,7 @@ import numpy as np
 
 from ggjit import dtypes, ops
 from ggjit import random as random
-from ggjit.errors import ArgumentError, DTypeError
+from ggjit.errors import ArgumentError, DTypeError, ShapeError
 from ggjit.ops import *
 from ggjit.ops.core.checks import Axes, check_tensors, listed, whole_number
 from ggjit.ops.core.elementwise import common_type, is_number, promote, with_number
@@ -43,9 +43,28 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, devic
     return ops.arange(start, stop, step, natural, device).astype(dtype or natural)
 
 
+def diag(x: Tensor, k: int = 0) -> Tensor:
+    """Diagonal number `k` of a matrix, or the matrix that has a vector there and zeros elsewhere."""
+    check_tensors("diag", x, axes=1)
+    if x.ndim > 2:
+        raise ShapeError(f"diag takes a vector or a matrix, not {x.shape}")
+    up, down = builtins.max(k := whole_number("k", k), 0), builtins.max(-k, 0)
+    return diagonal(x, k) if x.ndim == 2 else ops.pad(ops.diag(x), [(down, up), (up, down)])
+
+
 def mean(x: Tensor, axis: Axes = None, dtype: Any = None, keepdims: builtins.bool = False) -> Tensor:
     """The mean over these axes, or over all."""
     return ops.mean(x, axis, dtype, keepdims)
+
+
+def pad(x: Tensor, pad_width: Any) -> Tensor:
+    """Adds zeros on both sides of every axis: one number, one pair (before, after), or a pair for each axis."""
+    check_tensors("pad", x, axes=1)
+    try:
+        pairs = np.broadcast_to(pad_width, (x.ndim, 2)).tolist()
+    except ValueError:
+        raise ShapeError(f"pad takes a number, a pair or {x.ndim} pairs, not {pad_width!r}") from None
+    return ops.pad(x, [tuple(pair) for pair in pairs])
 
 
 def repeat(x: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
@@ -76,6 +95,11 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     """Puts the axes in this order, or reverses them."""
     check_tensors("transpose", x)
     return x.T if axes is None else permute(x, axes)
+
+
+def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = None, device: Any = None) -> Tensor:
+    """An N by M matrix with ones up to diagonal number `k`, and zeros above."""
+    return tril(ones((N, N if M is None else M), dtype=dtype, device=device), k)
 
 
 def _scalar_type(given: Any) -> dtypes.Scalar:

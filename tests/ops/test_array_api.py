@@ -104,6 +104,9 @@ CASES = {
     "diff": [call(X), call(X, axis=1, n=2), call(M, prepend=M, append=M[:, :1]), call(V > 0), call(V, n=9)],
 }
 EXTRAS = {
+    "diag": [call(M, 1), call(V), call(V, 2), call(V, -1)],
+    "pad": [call(M, 1), call(X, (0, 2)), call(M, ((1, 0), (2, 3)))],
+    "tri": [call(3, dtype=np.float32), call(2, 4, 1, np.int32)],
     "split": [call(X, 2, axis=-1), call(X, [1, 5], axis=1)],
     "array_split": [call(WHOLE, 4)],
     "cumsum": [call(X), call(X, 0)],
@@ -203,7 +206,7 @@ def test_the_documented_share():
 
 def test_gg_differs_only_where_ggml_has_the_name():
     different = {name for name in CASES | EXTRAS if getattr(gg, name) is not getattr(xp, name)}
-    assert different == {"arange", "argmax", "cumsum", "mean", "repeat", "roll", "round", "transpose"}
+    assert different == {*"arange argmax cumsum diag mean pad repeat roll round transpose tri".split()}  # noqa: SIM905
     x = gg.tensor(X)
     assert x.__array_namespace__() is xp
     for name, first in (("mean", ()), ("argmax", ()), ("cumsum", ()), ("repeat", (2,))):
