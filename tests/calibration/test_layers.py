@@ -24,6 +24,12 @@ def test_the_first_and_last_inputs_are_those_that_give_the_reference_logits(tmp_
     assert tiny.logits_error(logits, "untied") < 1e-3
 
 
+@pytest.mark.exhaustive
+def test_an_encoders_head_has_no_matmul(tmp_path):
+    file = open_model(variants.build(tmp_path, "bert"))
+    assert {name.partition(".")[0] for names, *_ in observe(file, [tiny.IDS[:9]]) for name in names} == {"blk"}
+
+
 def test_windows_hold_the_whole_text(tmp_path):
     file = open_model(tiny.build(tmp_path))
     assert [len(each) for each in windows(file, "x" * 600)] == [tiny.CONTEXT, tiny.CONTEXT, 88]

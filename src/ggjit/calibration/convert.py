@@ -27,7 +27,7 @@ from ggjit.weights.imatrix import KEYS
 from ggjit.weights.lora import Location
 from ggjit.weights.quant_mixes import FILE_TYPES, choose_types, mix_named
 
-MAX_WINDOWS = 128  # of a longer text. Each takes 4 KiB of memory for each unit of the model's width.
+MAX_WINDOWS = 128  # of a longer text. Each takes 8 KiB of memory for each unit of the model's width.
 
 
 def convert(
@@ -97,7 +97,6 @@ def convert_all(
 def _calibrate(model: ModelFile, text: str, quant: str | None, limit: int | None, spool: IO[bytes]) -> ModelFile:
     metadata = {key: value for key, value in model.metadata.items() if not key.startswith((KEYS, "general.file_type"))}
     model = replace(model, metadata=metadata)
-    # The newline that ends a file's last line is not part of the text.
     sample = spread(windows(model, text.rstrip()), MAX_WINDOWS)
     if limit is None:
         metadata["general.file_type"] = FILE_TYPES[mix := mix_named(quant)]

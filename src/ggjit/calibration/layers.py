@@ -165,7 +165,7 @@ class Layer:
 
         def select(matmuls: list[Matmul], results: dict[str, Tensor]) -> dict[str, Tensor]:
             inputs = {key: x for each in matmuls for key, x in each.tensors(each.names[0]).items()}
-            return inputs if self.is_head else inputs | results
+            return inputs if self.is_head and inputs else inputs | results
 
         for arrays in stream.through(self, self.trace(stream.shapes, select)):
             yield from ((each, *each.rows(arrays, each.names[0])) for each in self.matmuls)
