@@ -55,7 +55,7 @@ class Feedback:
 
     def solve(self, rows: Floats) -> Floats:
         """(N, K) times the inverse Hessian."""
-        return (rows[:, self._columns] @ self._root.T @ self._root)[:, np.argsort(self._columns)]
+        return np.take(rows[:, self._columns] @ self._root.T @ self._root, np.argsort(self._columns), 1)
 
     def round(self, rows: Floats) -> NDArray[np.uint8]:
         """(N, K) -> (N, bytes of a row)."""
