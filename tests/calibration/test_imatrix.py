@@ -102,3 +102,11 @@ def test_damaged_weights_are_an_error(files, tmp_path):
     with pytest.raises(gg.FormatError, match="not finite"):
         gg.imatrix(tmp_path / "damaged.gguf", *files[1:], context=CONTEXT)
     assert not files[1].exists()
+
+
+@pytest.mark.exhaustive
+def test_an_encoder_has_no_output_matrix_to_measure(tmp_path):
+    model, text = imatrices.build(tmp_path, "bert")
+    found = arrays(gg.imatrix(model, tmp_path / "out.gguf", text, context=CONTEXT, process_output=True))
+    assert found["blk.1.ffn_down.weight.counts"] == 5 * CONTEXT
+    assert all(name.startswith("blk.") for name in found)
