@@ -80,7 +80,8 @@ class _Lines:
         if run.step == run.resumed_at:
             until = f" until step {run.held_until:,}" if run.held_until < run.steps else ""
             apart = f", with {run.held_out:,} held out{until}" if run.held_out else ""
-            note(f"Training {run.parameters:,} parameters on {run.examples:,} examples for {run.steps:,} steps{apart}")
+            work = f"{run.steps:,} steps over {run.examples:,} examples{apart}"
+            note(f"Training {run.parameters:,} parameters on {run.device}: {work}")
             if run.step:
                 note(f"Resuming after step {run.step:,}")
         elif held is None and run.step < run.steps and time.monotonic() - self._time < LINE_SECONDS:

@@ -75,6 +75,7 @@ class Backprop:
         threads: int | None = None,
     ) -> None:
         self.halves: list[Half] = []
+        self.devices = ",".join(each.name for each in network.split.devices)
         self.most_tokens, self._network, self._threads = most_tokens, network, threads
         self._chunk = min(most_tokens, max(LOGITS_BYTES // (4 * network.vocab * PANEL), 1) * PANEL)
         self._dims = dim("tokens", most_tokens), dim("sequences", most_tokens), dim("rows", self._chunk)

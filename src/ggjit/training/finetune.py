@@ -50,6 +50,7 @@ class Training:
     held_out: int  # examples
     held_until: int  # the step after which those are trained on too; `steps` if they never are
     parameters: int
+    device: str
     resumed_at: int = 0
     losses: list[float] = field(default_factory=list)  # of each step's batch
     held_out_losses: dict[int, float] = field(default_factory=dict)  # by the steps taken before each
@@ -122,7 +123,9 @@ def finetune(
         return Backprop(network, targets(file), plan.rank, gain, tokens, threads and int(threads))
 
     backprop = placement.build(file, LoadOptions(threads, longest, True, F32), compiled)
-    report = Training(target, plan.steps, len(examples), len(plan.held_out), plan.held_until, backprop.size)
+    report = Training(
+        target, plan.steps, len(examples), len(plan.held_out), plan.held_until, backprop.size, backprop.devices
+    )
     run = _Run(backprop, plan, store, report, resumed)
     del resumed
     parameters = run.train(progress or (lambda _: None))
