@@ -6,6 +6,7 @@ import pytest
 from support.chats import CONTROL, END, QUESTION, THINK, USER_DEFINED, tokenizer_with, tool
 
 from ggjit.errors import ArgumentError
+from ggjit.text.templates.template_probe import knows_reasoning
 
 TOOLS = [tool("find", city={"type": "string"})]
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content + '' }}{% endfor %}"
@@ -63,6 +64,22 @@ def test_any_arguments_reach_a_template_that_takes_only_a_dict(given, shown):
 def test_json_text_is_not_put_within_a_templates_own_braces():
     tokenizer = tokenizer_with(showing("'{' ~ (a if a is string else a | items | map('join', ':') | join) ~ '}'"))
     assert "find{city:Oslo}" in tokenizer.render_chat(turn('{"city": "Oslo"}'))
+
+
+@pytest.mark.parametrize("first", ["call_0", "functions.find:0"])
+def test_a_template_that_names_the_tool_only_in_the_id(first):
+    template = showing("a | tojson", content="m.tool_call_id ~ m.content").replace("c.function.name", "c.id")
+    messages = json.loads(json.dumps(turn({"city": "Oslo"}, {})).replace("call_0", first))
+    assert tokenizer_with(template).render_chat(messages, tools=TOOLS) == (
+        '["find"][user]Well?[assistant]functions.find:0{"city": "Oslo"}functions.find:1{}'
+        "[tool]functions.find:0r0[tool]functions.find:1r1"
+    )
+
+
+def test_reasoning_is_known_from_the_template_alone():
+    muses = "{% if m.reasoning_content %}<|muse|>{{ m.reasoning_content }}<|/muse|>{% endif %}{{ m.content"
+    sources = [PLAIN.replace("{{ m.content", muses), "<|channel|><|message|>", PLAIN, "{% broken", ""]
+    assert list(map(knows_reasoning, sources)) == [True, True, False, False, False]
 
 
 def test_calls_need_names():

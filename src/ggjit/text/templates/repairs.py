@@ -24,6 +24,11 @@ ID_LENGTH = 9  # Mistral's templates refuse any other
 _MARK = re.compile(r"""(?<!'text': ')(?<!"text": ")part_mark_(\d+)_|text_mark_(\d+)_""", re.IGNORECASE)
 
 
+def named_id(name: str) -> str:
+    """What precedes a call's number in an id that holds the tool's name. Kimi writes these."""
+    return f"functions.{name}:"
+
+
 def skeleton(messages: Chat) -> tuple[Chat, int]:
     """`messages` with a mark in place of each text and of each call's arguments, and the number of marks."""
     numbers = count()
@@ -37,6 +42,8 @@ def skeleton(messages: Chat) -> tuple[Chat, int]:
 
     def marked_call(call: Message) -> Message:
         arguments = call["function"]["arguments"]
+        if not arguments and str(call.get("id")).startswith(named_id(call["function"]["name"])):
+            arguments = {"key": ""}  # a mark for its name would not be shown
         if isinstance(arguments, str):
             marks: Message = {"arguments": to_json({"key": mark()})}
         else:

@@ -24,6 +24,7 @@ from ggjit.text.replies.family import (
     Family,
 )
 from ggjit.text.replies.tools import JSON_TYPES, to_json
+from ggjit.text.templates.repairs import named_id
 from ggjit.text.templates.template import Message
 
 _QUESTION, _WORDS, _THOUGHT, _TOOL, _ID = "probeask", "probewords", "probethought", "probetool", "probeid0"
@@ -146,7 +147,7 @@ class ReplyProbe:
         if shown:
             self._as_text, self._content = best = min(shown, key=shown.__getitem__)
             if not shown[best][2]:  # Kimi's ids hold the name
-                self._id = f"functions.{_TOOL}:"
+                self._id = named_id(_TOOL)
         return bool(shown)
 
     def _reasoning(self, prompt: str, answer: str, has_calls: bool) -> Around | None:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 from ggjit.errors import ArgumentError, Error
@@ -135,17 +136,17 @@ class TemplateProbe:
         if any(message["role"] == "developer" for message in messages) and not self._knows_developer:
             renamed = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
             messages = repairs.merge_system_messages(renamed)
-        names: dict[str, str] = {}
-        shaped = []
+        made: dict[str, Message] = {}  # the calls so far, under the ids that they were given with
+        shaped, numbers = [], count()
         for index, original in enumerate(messages):
             message = dict(original)
             if calls := message.pop("tool_calls", None):
                 if not isinstance(calls, list) or not all(map(function_of, calls)):
                     raise ArgumentError(f"the tool_calls of messages[{index}] should be a list of calls with names")
-                names |= {str(call.get("id")): function_of(call)["name"] for call in calls}
-                message["tool_calls"] = [self._normalize_call(call) for call in calls]
-            if (answered := str(message.get("tool_call_id", ""))) in names:
-                message = {"name": names[answered]} | message | {"tool_call_id": self._call_id(answered)}
+                message["tool_calls"] = [self._normalize_call(call, next(numbers)) for call in calls]
+                made |= {str(call.get("id")): own for call, own in zip(calls, message["tool_calls"], strict=True)}
+            if "id" in (call := made.get(str(message.get("tool_call_id", "")), {})):
+                message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
             shaped.append(message)
         return repairs.results_in_order(shaped)
 
@@ -181,9 +182,9 @@ class TemplateProbe:
         traced = variables | {"tools": [_TOOL]} if tool else variables
 
         def shows(candidate: list[Message]) -> bool:
-            skeleton, count = repairs.skeleton(candidate)
+            skeleton, marks = repairs.skeleton(candidate)
             prompt = self._render_or_none(skeleton, add_prompt, traced)
-            return prompt is not None and tool in prompt and repairs.marks_in(prompt) == count
+            return prompt is not None and tool in prompt and repairs.marks_in(prompt) == marks
 
         def renders(candidate: list[Message]) -> bool:
             return shows(candidate) and self._render_or_none(candidate, add_prompt, variables) is not None
@@ -294,6 +295,12 @@ class TemplateProbe:
         return min((empty for empty in prompts if prompts[empty]), key=lambda empty: len(prompts[empty]), default="")
 
     @cached_property
+    def _names_by_id(self) -> bool:
+        """Whether the template writes a call's id and not its name, as Kimi's does."""
+        prompts = [self._probe_calls(form, content=self._empty_content) for form in self._argument_types[:1]]
+        return any("0" * repairs.ID_LENGTH in prompt and "probe_0" not in prompt for prompt in prompts)
+
+    @cached_property
     def _shows_tools(self) -> bool:
         if not self._mentions_tools:
             return False
@@ -369,7 +376,7 @@ class TemplateProbe:
             return str(given)
         return hashlib.sha256(ascii(str(given)).encode()).hexdigest()[: repairs.ID_LENGTH]
 
-    def _normalize_call(self, call: Message) -> Message:
+    def _normalize_call(self, call: Message, number: int) -> Message:
         function = function_of(call)
         arguments = function.get("arguments")
         if not (isinstance(arguments, str) and arguments.strip() and str in self._argument_types):
@@ -378,6 +385,8 @@ class TemplateProbe:
         function = function | {"arguments": arguments}
         given = {key: value for key, value in call.items() if value is not None}
         shaped = {"type": "function"} | (given if "function" in call else given | function) | {"function": function}
+        if self._names_by_id and not str(call.get("id")).startswith(start := repairs.named_id(function["name"])):
+            return shaped | {"id": f"{start}{number}"}
         return shaped | ({"id": self._call_id(call["id"])} if "id" in given else {})
 
     def _describe_tools(self, tools: Sequence[Message]) -> str:
@@ -388,6 +397,12 @@ class TemplateProbe:
             f"To use a tool, answer in this form, and its result will be sent to you:\n{example}\n\n"
             "If no tool is needed, answer in words."
         )
+
+
+def knows_reasoning(source: str) -> bool:
+    """Whether a model reasons, as far as its template tells without its vocabulary."""
+    family = TemplateProbe(ChatTemplate(source), Vocabulary([], [], {}, frozenset(), {}, {}, {}), {}).family
+    return family.reasons or family.channels
 
 
 def _add_to_system(messages: list[Message], text: str) -> list[Message]:
