@@ -64,7 +64,7 @@ class _NamedEvents(Wire):
 
 
 class ResponsesWire(_NamedEvents):
-    """Numbers the events. A ping and a failure repeat the response that the first event gave."""
+    """Numbers the events. A ping and a failure repeat the first event's response, which has grown since."""
 
     def __init__(self) -> None:
         self._numbers, self._response = itertools.count(), Json()

@@ -59,6 +59,25 @@ def test_a_streamed_round_of_tool_use(thinker, dictate):
 
 
 @pytest.mark.parametrize(
+    ("results", "order"),
+    [
+        ([{}, {}], "01"),
+        ([{"tool_name": "now"}, {"tool_name": "weather"}], "10"),
+        ([{"name": "now"}, {}], "10"),
+        ([{"tool_call_id": "own"}, {"tool_call_id": "unknown"}], "10"),
+    ],
+)
+def test_results_are_paired_with_their_calls(thinker, dictate, results, order):
+    prompts = dictate("Ok")
+    calls = [{"function": {"index": 0, "name": "weather"}}, {"id": "own", "function": {"name": "now", "arguments": {}}}]
+    answers = [{"role": "tool", "content": str(at)} | each for at, each in enumerate(results)]
+    from_go = {"type": "function", "function": {"name": "now", "parameters": {"properties": None, "required": None}}}
+    body = {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *answers], "tools": [from_go]}
+    assert thinker.http.post("/api/chat", json=body).is_success
+    assert f"tool call_1_0:{order[0]}<|im_end|><|im_start|>tool own:{order[1]}<" in prompts[0]
+
+
+@pytest.mark.parametrize(
     ("path", "kind", "body"),
     [
         ("/api/chat", ollama.ChatResponse, {"messages": HELLO, "tools": [{"function": {"name": "weather"}}]}),

@@ -138,11 +138,16 @@ def test_a_failure_in_a_stream(breaking):
     assert error.message == failed.response.error.message == "the device is lost"
 
 
-def test_a_silent_stream_gets_events(endless, monkeypatch):
+def test_a_ping_repeats_the_output_so_far(endless, monkeypatch):
+    """OpenAI's JavaScript client replaces its response with a ping's, and fails on a delta of an item that it lacks."""
     monkeypatch.setattr(exchange, "PING_SECONDS", 0.01)
     with endless.http.stream("POST", PATH, json=ASK | {"stream": True}) as response:
-        pings = (each for each in read_named_events(response.iter_lines()) if each["type"] == "response.in_progress")
-        assert next(pings)["response"] == next(pings)["response"]
+        text = ""
+        for event in read_named_events(response.iter_lines()):
+            text += event.get("delta", "")
+            if text and event["type"] == "response.in_progress":
+                break
+        assert event["response"]["output"][0]["content"][0]["text"] == text
     endless.wait_for(running=0)
 
 

@@ -4,11 +4,12 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
+from itertools import chain
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from ggjit.engine.outputs import ToolCall
 from ggjit.server import limits
@@ -35,6 +36,7 @@ from ggjit.server.schemas import (
     translated,
 )
 from ggjit.server.service import RequestContext
+from ggjit.text.replies.tools import function_of
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 _AMOUNT = r"(\d+(?:\.\d+)?)(ns|us|µs|ms|s|m|h|$)"
@@ -104,7 +106,7 @@ class Message(Schema):
     thinking: str = ""
     images: Items[str] = []
     tool_calls: Items[Json] = []
-    tool_name: str = ""
+    tool_name: str = Field("", validation_alias=AliasChoices("tool_name", "name"))
     tool_call_id: str = ""
 
     def for_chat(self) -> Json:
@@ -116,6 +118,32 @@ class Message(Schema):
             "name": self.tool_name or None,
             "tool_call_id": self.tool_call_id or None,
         }
+
+
+def _messages(messages: Sequence[Message]) -> list[Json]:
+    """Ollama's clients often send no ids, by which templates pair results with calls.
+
+    So a result answers the first open call of its tool, or else the first open call.
+    """
+    chat, waiting = [each.for_chat() for each in messages], list[Json]()
+    for at, message in enumerate(chat):
+        if message["role"] != "tool":
+            calls = enumerate(message["tool_calls"])
+            message["tool_calls"] = [call | {"id": call.get("id") or f"call_{at}_{index}"} for index, call in calls]
+            waiting = message["tool_calls"][: limits.MAX_TOOLS]
+        elif waiting:
+            same_id = (call for call in waiting if call["id"] == message["tool_call_id"])
+            same_name = (call for call in waiting if function_of(call).get("name") == message["name"])
+            waiting.remove(answered := next(chain(same_id, same_name, waiting)))
+            message["tool_call_id"] = answered["id"]
+    return chat
+
+
+def _tool(tool: Json) -> Json:
+    """Go's client writes null for the `properties` and `required` of a tool that has none."""
+    if not isinstance(schema := (function := function_of(tool)).get("parameters"), dict):
+        return tool
+    return tool | {"function": function | {"parameters": {key: x for key, x in schema.items() if x is not None}}}
 
 
 class OllamaChat(_Generation):
@@ -146,7 +174,7 @@ async def chat(ctx: RequestContext, request: OllamaChat) -> Answer:
 
     if not request.messages:
         return await _load_only(ctx, request, shaped("", {}))
-    asked = await ctx.work(lambda: request.chat([each.for_chat() for each in request.messages], request.tools))
+    asked = await ctx.work(lambda: request.chat(_messages(request.messages), list(map(_tool, request.tools))))
     await ctx.use(request.model, request.keep_alive)
     await open_chat(ctx, await with_readable_results(ctx, asked))
     return await _answer(ctx, request, shaped)

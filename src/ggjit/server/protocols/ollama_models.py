@@ -17,7 +17,7 @@ from ggjit.server.pool import Header, ServedModel
 from ggjit.server.protocols.ollama import FOREVER
 from ggjit.server.schemas import Body
 from ggjit.server.service import RequestContext
-from ggjit.text.replies.family import REASONING_TAGS
+from ggjit.text.templates.template_probe import knows_reasoning
 
 VERSION = "0.13.4"  # of Ollama's API. Clients compare it with the release that brought a feature.
 _FILE_TYPES = {each.value: each.name.partition("_")[2] for each in LlamaFileType}
@@ -118,7 +118,7 @@ def _capabilities(served: ServedModel, pooled: bool) -> list[str]:
     found = {
         "completion": True,
         "tools": True,  # whatever the template
-        "thinking": "<|channel|>" in template or any(closing in template for _, closing in REASONING_TAGS),
+        "thinking": knows_reasoning(template),
         "vision": vision,
         "insert": insert,
         "embedding": pooled,

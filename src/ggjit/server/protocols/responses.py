@@ -65,7 +65,7 @@ async def respond(store: ResponseStore, ctx: RequestContext, request: ResponsesR
     async def events() -> Events:
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
-        output = _Output(ctx, functions, response["id"])
+        output = _Output(ctx, functions, response)
         async with aclosing(reply(ctx)) as pieces:
             async for piece in pieces:
                 for event in output.add_call(piece) if isinstance(piece, ToolCall) else output.add_text(piece):
@@ -73,7 +73,7 @@ async def respond(store: ResponseStore, ctx: RequestContext, request: ResponsesR
         ending = _ending(ctx)
         for event in output.end_text(ending["status"]):
             yield event
-        final = response | ending | {"output": output.items}
+        final = response | ending
         if request.store:
             await ctx.work(lambda: store.put(final, [each.model_dump(exclude_defaults=True) for each in items]))
         yield {"type": f"response.{final['status']}", "response": final}
@@ -112,9 +112,9 @@ def _whole_input(store: ResponseStore, ctx: RequestContext, request: ResponsesRe
 class _Output:
     """Builds a response's items, and yields the events that say so. An item's id holds its response's."""
 
-    def __init__(self, ctx: RequestContext, functions: Functions, response_id: str) -> None:
-        self._tokenizer, self._tools, self._digits = ctx.model.tokenizer, functions, response_id[5:]
-        self.items: list[Json] = []
+    def __init__(self, ctx: RequestContext, functions: Functions, response: Json) -> None:
+        self._tokenizer, self._tools, self._digits = ctx.model.tokenizer, functions, response["id"][5:]
+        self.items: list[Json] = response["output"]  # pings repeat the response, and clients replace theirs with it
         self._part: Json | None = None  # the one that is being written
 
     def add_text(self, piece: Piece) -> Iterator[Json]:
