@@ -170,6 +170,19 @@ def test_list_has_what_other_programs_downloaded_and_only_what_loads(ggjit, hub,
     assert cached() == []
 
 
+@pytest.mark.filterwarnings("ignore:the hub cannot confirm")
+def test_rm_spares_other_commits_that_a_program_pinned(ggjit, hub, listed, folder):
+    shutil.copytree(folder, hub.folder, copy_function=COPY, dirs_exist_ok=True)
+    snapshot_download("owner/name", revision=hub.refs["main"])
+    hub.commit("d")
+    shutil.copytree(folder, hub.folder, copy_function=COPY)
+    snapshot_download("owner/name", revision=hub.refs["main"])
+    named, pinned = json.loads(ggjit("list", "--json").out)
+    assert (named["name"], ggjit("rm", "owner/name").code) == ("owner/name", 0)
+    assert (Path(named["path"]).exists(), len(listed())) == (False, 1)
+    assert open_model(pinned["name"])
+
+
 def test_a_download_that_broke_off_can_be_removed(ggjit, hub, publish, listed, tmp_path):
     publish("m-Q4_0.gguf")
     hub.broken = "m-Q4_0.gguf"

@@ -144,7 +144,8 @@ def _revisions(model: HubModel, repo: CachedRepoInfo) -> list[CachedRevisionInfo
     unlisted = hub.unlisted_snapshots(model)
     meant = [snapshot.name for snapshot, _ in saved.of(model.revision)]
     if not meant and not any(model.revision in each.refs for each in repo.revisions):
-        meant = [snapshot.name for snapshot in unlisted]
+        guess = hub.guess_cached(model)  # the other snapshots are commits that some program has pinned
+        meant = [each.name for each in unlisted if not guess or guess.is_relative_to(each)][:1]
     return [
         each
         for each in repo.revisions
