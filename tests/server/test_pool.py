@@ -1,5 +1,6 @@
 """Several models in one server."""
 
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -65,6 +66,32 @@ def test_a_name_picks_a_model_in_each_protocol(folders):
         for name in ("d", str(folders["c"])):
             assert "has 'a', 'b', 'c'" in error_of(ask(server, name), 404).message
         assert loaded(server) == "ab"
+
+
+def test_latest_is_optional_and_an_exact_name_wins():
+    models = ModelPool([ServedModel(name, None) for name in ("a", "a:latest", "b:latest")])
+    assert [models.find(name).name for name in ("a", "a:latest", "b")] == ["a", "a:latest", "b:latest"]
+
+
+def test_keep_alive_counts_after_a_load_whose_client_has_left(folders):
+    began, go, made = threading.Event(), threading.Event(), []
+
+    def before_load(name):
+        began.set()
+        assert go.wait(120)
+
+    with several(folders, before_load=before_load) as server:
+        served = server.model.models[0]
+        served.load = lambda load=served.load: made.append(load()) or made[0]
+        with socket.create_connection((server.http.base_url.host, server.http.base_url.port)) as client:
+            body = b'{"prompt": "Hi", "keep_alive": 0}'
+            client.sendall(b"POST /api/generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body))
+            client.sendall(body)
+            assert began.wait(120)
+        until(lambda: not served.users)
+        go.set()
+        until(served.loading.done)
+        assert (len(made), loaded(server)) == (1, "")
 
 
 def test_memory_is_taken_from_the_least_recently_used(folders, monkeypatch):

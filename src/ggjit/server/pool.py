@@ -77,7 +77,8 @@ class ModelPool:
     def __init__(self, models: Sequence[ServedModel], parallel: int = SchedulerConfig.parallel, most: int = 0) -> None:
         self.models, self.parallel, self._most = models, parallel, most or len(models)
         self.only = models[0].model if len(models) == 1 else None
-        self._names = {name: each for each in models for name in each.aliases} | {each.name: each for each in models}
+        self._names = {name: each for each in models for name in (*each.aliases, each.name.removesuffix(":latest"))}
+        self._names |= {each.name: each for each in models}
         self._worker = DaemonExecutor("ggjit-loader", "load a model")
         self._turn, self._released = asyncio.Lock(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -108,11 +109,7 @@ class ModelPool:
     def release(self, served: ServedModel) -> None:
         served.users, served.used = served.users - 1, time.time()
         self._released.set()
-        if served in self._idle() and served.keep_alive is not None:
-            if served.keep_alive:
-                served.expiry = asyncio.get_running_loop().call_later(served.keep_alive, self._unload, served)
-            else:
-                self._unload(served)
+        self._expire(served)
 
     async def loaded(self, served: ServedModel) -> Model:
         """The model, which the caller holds. A load goes on if its client leaves, since clients try again."""
@@ -159,6 +156,7 @@ class ModelPool:
                     if not full:
                         try:
                             served.model = await self._run(served.load)
+                            self._expire(served)  # its clients may have left meanwhile
                             return
                         except MemoryError:  # the size of the weights is only an estimate
                             if not others:
@@ -200,6 +198,13 @@ class ModelPool:
         # Weights that are read from a mapped file count as free memory, and on macOS all memory does.
         free = machine.free_memory()
         return min(math.inf if free is None else free, self._memory - sum(nbytes for nbytes, _ in loaded))
+
+    def _expire(self, served: ServedModel) -> None:
+        if served in self._idle() and served.keep_alive is not None:
+            if served.keep_alive:
+                served.expiry = asyncio.get_running_loop().call_later(served.keep_alive, self._unload, served)
+            else:
+                self._unload(served)
 
     def _unload(self, served: ServedModel) -> None:
         if served.expiry:
