@@ -4,6 +4,7 @@ import signal
 import sys
 
 import pytest
+from support import scripted
 
 import ggjit as gg
 
@@ -25,6 +26,15 @@ def test_piped_turns_build_on_one_another_and_on_the_cache(ggjit, paris, encodin
     messages, tokenizer = [{"role": r, "content": c} for r, c in said], gg.load(paris, device="cpu").tokenizer
     first, second = (len(tokenizer.encode_chat(messages[:count])) for count in (2, 4))
     assert counts(result.err) == [(first, 0), (second, first + len("Paris.")), (first, first - 1)]
+
+
+def test_reasoning_is_set_apart_and_is_no_part_of_the_answer_in_later_prompts(ggjit, tmp_path):
+    template = "{# [/THINK] #}{% for m in messages %}{{ m.content }}{% endfor %}[THINK]{{ '\\n' }}"
+    model = scripted.build(tmp_path, "m[/THINK]Ok")
+    result = ggjit("chat", model, "-v", "--chat-template", template, stdin=b"a\nb\n")
+    assert result.out == "<think>\nm\n</think>\n\nOk\n" * 2
+    (first, _), (second, _) = counts(result.err)
+    assert second - first == len("Okb")
 
 
 def test_a_piped_chat_ends_with_an_error_at_a_full_context(ggjit, paris):

@@ -19,7 +19,6 @@ from support import scripted
 
 import ggjit as gg
 from ggjit.cli import chat, line_editor, main
-from ggjit.engine.stream import Stream
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX terminals and permissions")
 UP, CTRL_C, CTRL_D, ALT_ENTER = "\x1b[A", "\x03", "\x04", "\x1b\r"
@@ -35,14 +34,14 @@ def typed(paris, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("platformdirs.user_state_dir", lambda *_, **__: tmp_path / "state")
     monkeypatch.setattr(line_editor.LineEditor, "typing_ahead", lambda self: contextlib.nullcontext())
     monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: True, encoding="utf-8"))
-    opened, asked, original = {}, [], gg.Model.chat
+    opened, asked, original, show = {}, [], gg.Model.chat, chat.show
 
     def spy(self, messages, **options):
         opened[stream := original(self, messages, **options)] = [each["content"] for each in messages]
         return stream
 
     monkeypatch.setattr(gg.Model, "chat", spy)
-    monkeypatch.setattr(Stream, "__iter__", lambda self: asked.append(opened[self]) or self)
+    monkeypatch.setattr(chat, "show", lambda stream, *rest: asked.append(opened[stream]) or show(stream, *rest))
 
     def run(keys, *flags):
         asked.clear()

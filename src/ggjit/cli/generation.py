@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any
 
@@ -133,11 +134,11 @@ def system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def show(answer: Stream, verbose: bool) -> None:
-    """Prints an answer as it comes, and ends its line whatever ends the answer."""
+def show(answer: Stream, verbose: bool, pieces: Iterable[str] | None = None) -> None:
+    """Prints an answer as it comes, or `pieces` made from it, and ends its line whatever ends the answer."""
     began, completion = time.perf_counter(), answer.completion
     try:
-        for piece in answer:
+        for piece in pieces or answer:
             print_text(piece)
     finally:
         answer.close()
