@@ -106,7 +106,7 @@ class Message(Schema):
     thinking: str = ""
     images: Items[str] = []
     tool_calls: Items[Json] = []
-    tool_name: str = Field("", validation_alias=AliasChoices("tool_name", "name"))
+    tool_name: str = Field(default="", validation_alias=AliasChoices("tool_name", "name"))
     tool_call_id: str = ""
 
     def for_chat(self) -> Json:
