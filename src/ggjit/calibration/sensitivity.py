@@ -7,8 +7,8 @@ layer while it is in memory.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
@@ -26,10 +26,12 @@ PROBE_WINDOWS, PROBE_TOKENS = 3, 96  # the time goes with their product, and wit
 HESSIAN_WINDOWS = 8  # enough to show how much error feedback will help each tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sensitivity:
-    divergence: float  # with this tensor alone in the type PROBE
-    importance: Floats | None  # of each column
+    divergence: float = 0.0  # with this tensor alone in the type PROBE
+    importance: Floats | None = None  # the sum of each column's squared inputs
+    # The same for their errors, once a matmul has rounded them to int8 in runs of 32, or of 256 as ggml's K-quants do.
+    noise: dict[int, Floats] = field(default_factory=dict)
 
 
 def sensitivities(file: ModelFile, names: Collection[str], windows: Sequence[list[int]]) -> dict[str, Sensitivity]:
@@ -39,16 +41,17 @@ def sensitivities(file: ModelFile, names: Collection[str], windows: Sequence[lis
     text = Stream([each for each in sample if each not in held_out] or sample)
     original = Stream([each[:PROBE_TOKENS] for each in held_out])
     probes: list[tuple[str, Stream]] = []
-    importances: dict[str, Floats] = {}
-    divergences: defaultdict[str, float] = defaultdict(float)
+    found: defaultdict[str, Sensitivity] = defaultdict(Sensitivity)
     for layer in layers(file, "Measuring each tensor's effect"):
-        run, probed = layer.results(original), _probed(layer, names, text, importances)
+        run, probed = layer.results(original), _probed(layer, names, text, found)
         if layer.is_head:
             wanted = [(_softmax(each), each) for each in _logits(original, run)]
             for name, probe in probes:
-                divergences[name] += _divergence(wanted, _logits(probe, run))
+                found[name].divergence += _divergence(wanted, _logits(probe, run))
             for name, tensor in probed:
-                divergences[name] += _divergence(wanted, _logits(original, layer.results(original, {name: tensor})))
+                found[name].divergence += _divergence(
+                    wanted, _logits(original, layer.results(original, {name: tensor}))
+                )
             continue
         for _, probe in probes:
             layer.advance(probe, run)
@@ -56,24 +59,34 @@ def sensitivities(file: ModelFile, names: Collection[str], windows: Sequence[lis
             probes.append((name, probe := original.copy()))
             layer.advance(probe, layer.results(probe, {name: tensor}))
         layer.advance(original, run)
-    return {name: Sensitivity(value, importances.get(name)) for name, value in divergences.items()}
+    return dict(found)
 
 
 def _probed(
-    layer: Layer, names: Collection[str], text: Stream, importances: dict[str, Floats]
+    layer: Layer, names: Collection[str], text: Stream, found: Mapping[str, Sensitivity]
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields each of a layer's tensors as rounding leaves it, in floats so that no activation is rounded."""
     hessians: dict[tuple[str, ...], list[Hessian]] = {}
     for matmul, x, ids in layer.observe(text):
         if own := tuple(name for name in matmul.names if name in names):
             add_inputs(hessians.get(own) or hessians.setdefault(own, Hessian.for_each(layer.tensor(own[0]))), x, ids)
-    for own, each in hessians.items():
-        for name, tensor in rounded({name: (layer.tensor(name), PROBE) for name in own}, each).items():
-            importances[name] = np.mean([np.diag(one.sum) for one in each], 0)
+            for run, noise in _rounding_noise(x):
+                for each in (found[name].noise for name in own):
+                    each[run] = each.get(run, 0) + noise / len(hessians[own])
+    for own, group in hessians.items():
+        for name, tensor in rounded({name: (layer.tensor(name), PROBE) for name in own}, group).items():
+            found[name].importance = np.mean([np.diag(one.sum) for one in group], 0)
             yield name, tensor.astype("bf16")
     for name in (TABLE, PER_LAYER_TABLE) if layer.index == 0 else ():
         if name in names:  # a tied table has a second probe at the head
             yield name, layer.tensor(name).astype(PROBE)
+
+
+def _rounding_noise(x: Floats) -> Iterator[tuple[int, Floats]]:
+    for run in (run for run in (32, 256) if x.shape[1] % run == 0):
+        peaks = abs(x).reshape(len(x), -1, run).max(2)
+        peaks = np.minimum(peaks, np.quantile(peaks, 0.99, axis=0))  # a first token's huge ones do little harm
+        yield run, np.repeat(np.square(peaks / 127).sum(0) / 12, run)
 
 
 def _logits(stream: Stream, head: Run) -> Iterator[Floats]:

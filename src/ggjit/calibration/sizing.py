@@ -14,7 +14,6 @@ from fractions import Fraction
 import numpy as np
 
 from ggjit import dtypes, ops
-from ggjit.calibration.layers import Floats
 from ggjit.calibration.sensitivity import PROBE, Sensitivity, sensitivities
 from ggjit.dtypes import DType
 from ggjit.errors import ArgumentError
@@ -81,19 +80,20 @@ def _losses(
     losses = {}
     for name in track(sizes, "Trying types"):
         # A tensor that text does not reach, such as a draft layer's, counts as a typical one.
-        typical = Sensitivity(float(np.median(rates or [1.0])) * min(sizes[name].values()), None)
-        own = measured.get(name, typical)
-        errors = _errors(model.tensors[name], list(sizes[name]), own.importance)
-        losses[name] = {each: own.divergence * error / (errors.get(PROBE) or 1.0) for each, error in errors.items()}
+        typical = Sensitivity(float(np.median(rates or [1.0])) * min(sizes[name].values()))
+        losses[name] = _losses_of(model.tensors[name], list(sizes[name]), measured.get(name, typical))
     return losses
 
 
-def _errors(tensor: Tensor, types: list[DType], importance: Floats | None) -> dict[DType, float]:
-    """The weighted squared error of some rows in each type."""
+def _losses_of(tensor: Tensor, types: list[DType], measured: Sensitivity) -> dict[DType, float]:
+    """Scales the probe's divergence by the weighted squared error of some rows in each type."""
     matrix = tensor.reshape(-1, columns := tensor.shape[-1])
     rows = matrix[:: max(matrix.size // max(SAMPLED, 16 * columns), 1)].astype("f32").numpy()
-    x, weights = ops.tensor(rows), np.ones(columns, np.float32) if importance is None else importance
-    return {each: float((np.square(rows - x.astype(each, weights).numpy()) @ weights).sum()) for each in types}
+    x, weights = ops.tensor(rows), np.ones(columns, np.float32) if measured.importance is None else measured.importance
+    errors = {each: float((np.square(rows - x.astype(each, weights).numpy()) @ weights).sum()) for each in types}
+    noise = {run: float((np.square(rows) @ each).sum()) for run, each in measured.noise.items()}
+    factor = measured.divergence / (errors.get(PROBE) or 1.0)
+    return {each: factor * (error + noise.get(each.block, 0.0)) for each, error in errors.items()}
 
 
 def knapsack(
