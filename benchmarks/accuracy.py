@@ -21,7 +21,7 @@ import numpy.typing as npt
 import peer
 
 import ggjit as gg
-from ggjit.weights.convert import convert
+from ggjit import convert
 from ggjit.weights.sources import resolve
 
 Logits = npt.NDArray[np.float32]

@@ -12,12 +12,11 @@ import synthetic
 from synthetic import FOLDER, SMOLLM2
 
 import ggjit as gg
-from ggjit import dtypes
+from ggjit import convert, dtypes
 from ggjit.conformance.formats import BLOCKS
 from ggjit.gguf import save_gguf
 from ggjit.models import llama
 from ggjit.text import tokenizer_metadata
-from ggjit.weights.convert import convert
 from ggjit.weights.mapping import Settings
 from ggjit.weights.sources import resolve
 

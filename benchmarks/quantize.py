@@ -148,7 +148,7 @@ def codebooks(source: Path, scratch: Path) -> bool:
 # Both sides are timed around the library's call. Ours is a new process with an empty kernel cache, so it compiles.
 CONVERTING = """
 import sys, time
-from ggjit.weights.convert import convert
+from ggjit import convert
 start = time.perf_counter()
 convert(*sys.argv[1:])
 print(time.perf_counter() - start)

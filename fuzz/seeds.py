@@ -4,7 +4,8 @@ from mutations import lay_out, pack, parse
 from support import adapters, tiny, variants
 
 import ggjit as gg
-from ggjit.weights.convert import convert, open_model
+from ggjit import convert
+from ggjit.weights.convert import open_model
 
 BASE = "base.gguf"  # the model that adapters are applied to
 _PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581", "H", "i", "Hi", "\u2581Hi"]

@@ -18,7 +18,7 @@ import numpy as np
 from seeds import BASE
 
 import ggjit as gg
-from ggjit.weights.convert import convert
+from ggjit import convert
 
 WEIGHTS = np.random.RandomState(0).normal(0, 0.1, 1 << 19).astype(np.float32).tobytes()
 TEXT = "Hi the world<|im_end|> \u00e9\n"

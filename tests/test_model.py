@@ -6,7 +6,7 @@ import pytest
 from support import scripted, tiny
 
 import ggjit as gg
-from ggjit.weights.convert import convert
+from ggjit import convert
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -4,8 +4,8 @@ from support import imatrices, tiny, variants
 from support.imatrices import CONTEXT, TEXT
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.calibration import imatrix
-from ggjit.weights.convert import convert
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot
 from support import local_hub, smolvlm
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.weights import ollama_store
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 SHARDS = [f"Q6_K/m-Q6_K-0000{number}-of-00002.gguf" for number in (1, 2)]
 COPY = shutil.copyfile  # Wine 8 lacks the call that copytree would make

@@ -14,14 +14,13 @@ from support import tiny, variants
 from support.fence import Fenced
 
 import ggjit as gg
-from ggjit import lang
+from ggjit import convert, lang
 from ggjit.backends import registry
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.conformance import Guarded
 from ggjit.graph import Read, Schedule
 from ggjit.kernels.core.operands import View
 from ggjit.ops.core.define import apply
-from ggjit.weights.convert import convert
 
 
 def in_a_child(function, *arguments):

@@ -13,10 +13,11 @@ from support import adapters, cluster, tiny, variants
 from support.edited import Edited, assert_follows
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.cli import main
 from ggjit.distributed import actors, pipeline
 from ggjit.runtime.placement import LoadOptions, Placement
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 IDS = np.random.RandomState(5).randint(3, tiny.VOCAB, 700).tolist()
 PROMPTS = [IDS[start : start + size] for start, size in ((0, 1), (0, 70), (0, 90), (1, 33), (2, 600))] + [IDS[:5] * 6]

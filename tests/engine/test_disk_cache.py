@@ -12,8 +12,8 @@ import pytest
 from support import tiny, variants
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.system import file_cache
-from ggjit.weights.convert import convert
 
 IDS = np.random.RandomState(3).randint(3, tiny.VOCAB, 230).tolist()
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 3}

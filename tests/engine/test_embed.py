@@ -4,8 +4,9 @@ from support import tiny, variants
 from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.weights.checkpoint import ModelFile
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 pytestmark = pytest.mark.xdist_group("models")
 

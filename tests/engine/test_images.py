@@ -8,6 +8,7 @@ from support import smolvlm, tiny
 from support.smolvlm import last_logits, noise, saved, user
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.engine import images
 from ggjit.engine.drafters import Lookup
 from ggjit.engine.image_files import ImageFile
@@ -15,7 +16,6 @@ from ggjit.engine.stream import finish_all
 from ggjit.runtime.executor import LocalExecutor
 from ggjit.runtime.tower import TowerRunner
 from ggjit.towers import idefics3
-from ggjit.weights.convert import convert
 
 FIRST, SECOND = ([user(noise(90, 70, seed), "What is it")] for seed in (0, 1))
 

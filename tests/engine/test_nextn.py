@@ -8,11 +8,12 @@ from support import drafts, nextn, tiny, variants
 from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.backends import get_device
 from ggjit.engine.drafters import NextN
 from ggjit.runtime.executor import BatchEntry, LocalExecutor
 from ggjit.runtime.kv_cache import SequenceState
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 CHAIN = list(range(10, 70))
 load = functools.partial(gg.load, device="cpu", threads=1)

@@ -8,8 +8,9 @@ from support import hub, rerankers, tiny, variants
 from support.rerankers import DOCUMENTS, INSTRUCTION, KINDS, NO, QUERIES, YES
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.runtime.model_loader import model_settings
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 from ggjit.weights.pair_input import QWEN3_TEMPLATE, PairInput
 
 QUICK = ("bert", "qwen3-logit-score", "qwen3-first")

@@ -8,7 +8,8 @@ from support import saved_models, tiny, variants
 from support.saved_models import FOLDERS, NORMALIZE, PROMPTS, TEXTS, dense, edit, pooling, sentence_folder
 
 import ggjit as gg
-from ggjit.weights.convert import convert, open_model
+from ggjit import convert
+from ggjit.weights.convert import open_model
 from ggjit.weights.sentence_modules import module_files
 
 pytestmark = pytest.mark.xdist_group("models")

@@ -9,11 +9,12 @@ from support import devices, variants
 from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.backends import get_device
 from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.checkpoint import ModelFile
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 # Encoders come last, so that a decoder has the same place in both lists and its fixtures are made once.
 VARIANTS = dict(sorted(variants.everything().items(), key=lambda item: item[1].encoder))

@@ -3,7 +3,7 @@ from support import variants
 from support.variants import IDS
 
 import ggjit as gg
-from ggjit.weights.convert import convert
+from ggjit import convert
 
 
 @pytest.mark.exhaustive

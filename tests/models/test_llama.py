@@ -6,7 +6,7 @@ import pytest
 from support import numpy_llama, tiny
 
 import ggjit as gg
-from ggjit.weights.convert import convert
+from ggjit import convert
 
 
 def error(actual, expected):

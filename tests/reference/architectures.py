@@ -37,9 +37,10 @@ from support import tiny, variants  # noqa: E402
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors  # noqa: E402
 
 import ggjit as gg  # noqa: E402
+from ggjit import convert  # noqa: E402
 from ggjit.runtime.executor import BatchEntry  # noqa: E402
 from ggjit.runtime.kv_cache import SequenceState  # noqa: E402
-from ggjit.weights.convert import convert, open_model  # noqa: E402
+from ggjit.weights.convert import open_model  # noqa: E402
 
 
 def shapes_of(folder, variant):

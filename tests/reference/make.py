@@ -137,8 +137,8 @@ def make_minilm(_):
 def make_types(scratch):
     import llama_cpp
 
+    from ggjit import convert
     from ggjit.gguf import GGUF
-    from ggjit.weights.convert import convert
 
     stored = {}
     for name in tiny.TYPE_CASES:

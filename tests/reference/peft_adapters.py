@@ -23,9 +23,9 @@ from safetensors import safe_open
 from support import adapters, tiny, variants
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.runtime.executor import BatchEntry
 from ggjit.runtime.kv_cache import SequenceState
-from ggjit.weights.convert import convert
 
 STORED = ("llama3", "deepseek-v3", "qwen35", "gpt2", "gpt-oss", "bert")
 

@@ -17,8 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from support import samplers, tiny
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.sampling.options import ORDER
-from ggjit.weights.convert import convert
 
 DATA = np.dtype([("id", "i4"), ("logit", "f4"), ("p", "f4")])
 MU = {1: 24, 2: 16}  # its offset in the state of each Mirostat, which has no accessor

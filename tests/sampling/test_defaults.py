@@ -4,7 +4,7 @@ import pytest
 from support import tiny
 
 import ggjit as gg
-from ggjit.weights.convert import convert
+from ggjit import convert
 
 PROMPT, FILE = [5, 9, 17], "generation_config.json"
 PLAIN = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}

@@ -10,9 +10,9 @@ from support.variants import TOLERANCE, error
 from support.whisper import IDS, RATE, STORED_COLUMNS, sound
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.speech.audio import Audio
 from ggjit.speech.features import WINDOW, log_mel, power_spectrum
-from ggjit.weights.convert import convert
 
 STORED, SOUND = dict(np.load(tiny.REFERENCE / "whisper.npz")), sound(3.1)
 WORDS = "and so my fellow americans ask not what your country can do for you ask what you can do for your country "

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ggjit.weights.convert import convert
+from ggjit import convert
 from support import variants
 
 VARIANTS = ("llama3", "mixtral", "qwen2moe", "deepseek-v3", "qwen35")

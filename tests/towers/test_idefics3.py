@@ -5,8 +5,8 @@ import pytest
 from support import hub, smolvlm, variants
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.gguf import GGUF
-from ggjit.weights.convert import convert
 
 
 @pytest.fixture(scope="module")

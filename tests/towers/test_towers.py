@@ -8,10 +8,11 @@ from support import devices, tiny, towers, variants
 from support.variants import TOLERANCE
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.engine.engine import ChunkSize
 from ggjit.errors import ArgumentError, FormatError, UnsupportedError
 from ggjit.towers.pixtral import BREAK_ROW
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 QUICK = ("qwen3vl",)
 IN_CI = ("gemma3", "gemma4", "mistral3")

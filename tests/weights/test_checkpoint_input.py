@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from support import tiny, variants
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.text import json_files
 from ggjit.weights.checkpoint import map_config
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's names, links and limits")
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 from support import numpy_llama, raw_gguf, tiny
 
+from ggjit import convert
 from ggjit.errors import DTypeError, FileError, FormatError, UnsupportedError
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 
 def read(path):

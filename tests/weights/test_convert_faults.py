@@ -11,8 +11,8 @@ import pytest
 from support import tiny
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.gguf import files, writer
-from ggjit.weights.convert import convert
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals, limits and links")
 

@@ -12,8 +12,9 @@ from support import adapters, tiny, variants
 from support.raw_gguf import entry, key, pack, string, write
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.cli import main
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 Kind, Type = gguf.GGUFValueType, gguf.GGMLQuantizationType
 pytestmark = pytest.mark.xdist_group("models")

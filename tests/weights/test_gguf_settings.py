@@ -7,10 +7,11 @@ import pytest
 from support import variants
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.backends import get_device
 from ggjit.runtime.executor import LocalExecutor, load_network
 from ggjit.weights.checkpoint import ModelFile
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 from ggjit.weights.mapping import Settings
 
 VALUES = [0, 1, 2, 3, -1, 2**31 - 1, 1.2e-38, 3e38, math.nan, True, "yarn", [], [0, 1], [[1], [2]]]

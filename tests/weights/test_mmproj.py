@@ -7,8 +7,9 @@ import pytest
 from support import local_hub, smolvlm, tiny
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.gguf import GGUF
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 
 @pytest.fixture(scope="module")

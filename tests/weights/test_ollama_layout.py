@@ -10,7 +10,8 @@ from support import raw_gguf, variants
 from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
-from ggjit.weights.convert import convert, open_model
+from ggjit import convert
+from ggjit.weights.convert import open_model
 from ggjit.weights.ollama_layout import from_ollama
 
 VISION = {"v.blk.0.attn_q.weight": np.ones((8, 8), np.float32), "mm.0.bias": np.ones(8, np.float32)}

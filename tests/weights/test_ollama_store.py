@@ -6,8 +6,9 @@ import pytest
 from support import adapters, local_hub, tiny
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.weights import ollama_store
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 from ggjit.weights.sources import resolve
 
 LIBRARY = "registry.ollama.ai/library"

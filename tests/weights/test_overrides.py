@@ -5,7 +5,7 @@ import pytest
 from support import tiny
 
 import ggjit as gg
-from ggjit.weights.convert import convert
+from ggjit import convert
 
 CHAT = [{"role": "user", "content": "Hi"}]
 TEMPLATE = "{% for m in messages %}[{{ m.content }}]{% endfor %}"

@@ -8,11 +8,12 @@ from support import adapters, local_hub, tiny, variants
 from support.variants import IDS, TOLERANCE, error
 
 import ggjit as gg
+from ggjit import convert
 from ggjit.backends import get_device
 from ggjit.runtime.executor import BatchEntry, LocalExecutor, load_network
 from ggjit.runtime.kv_cache import SequenceState
 from ggjit.weights.adapters import read_adapters, with_adapters
-from ggjit.weights.convert import convert, open_model
+from ggjit.weights.convert import open_model
 
 pytestmark = pytest.mark.xdist_group("models")
 

@@ -7,7 +7,8 @@ import pytest
 from support import mixes, tiny
 
 import ggjit as gg
-from ggjit.weights.convert import convert, open_model
+from ggjit import convert
+from ggjit.weights.convert import open_model
 from ggjit.weights.imatrix import read_importance
 from ggjit.weights.quant_mixes import FILE_TYPES, choose_types, mix_named
 

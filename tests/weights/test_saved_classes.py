@@ -7,7 +7,8 @@ from support.saved_models import CONFIGS, configured, resave
 from support.variants import IDS, TOLERANCE
 
 import ggjit as gg
-from ggjit.weights.convert import convert, open_model
+from ggjit import convert
+from ggjit.weights.convert import open_model
 
 pytestmark = pytest.mark.xdist_group("models")
 QUICK = ("mistral both ways", "gemma3 bidirectional", "bert decoder")  # each of the others compiles kernels of its own

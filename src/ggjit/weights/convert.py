@@ -73,22 +73,6 @@ def _quantized_tower(tower: ModelFile, mix: str | None) -> ModelFile:
     return replace(tower, tensors=LazyTensors({name: partial(converted, name) for name in tower.tensors}))
 
 
-def convert(
-    source: Location,
-    output: Location,
-    quant: str | None = None,
-    overwrite: bool = False,
-    imatrix: Location | None = None,
-    mmproj: Location | Literal[False] | None = None,
-) -> Path:
-    """Write the model at `source` to the GGUF file `output`, holding one tensor in memory at a time.
-
-    `imatrix` is a file from llama-imatrix, which says where quantizing should err least. The model's image encoder,
-    or the file `mmproj`, is written beside it, with "mmproj-" before its name. False leaves that out.
-    """
-    return convert_files(source, output, quant, overwrite, imatrix, mmproj)[0]
-
-
 def convert_files(
     source: Location,
     output: Location,
