@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ggjit import lang, ops
 from ggjit.calibration.layers import Floats
+from ggjit.calibration.threads import blas
 from ggjit.dtypes import BlockFormat
 from ggjit.dtypes.codebooks import Codebook
 from ggjit.dtypes.encoding import Run, reciprocal, require
@@ -61,12 +62,13 @@ class Feedback:
         """(N, K) -> (N, bytes of a row)."""
         size, errors = self.format.block, np.empty_like(rows)
         stored = np.empty((len(rows), len(self._blocks), self.format.size), np.uint8)
-        for number, place in enumerate(self._blocks):
-            start, own = number * size, slice(number * size, (number + 1) * size)
-            x = rows[:, place * size : (place + 1) * size] - errors[:, :start] @ self._root[:start, own]
-            rounded, values = _compiled(self.format)(ops.tensor(x), *self._operands[number])
-            errors[:, own] = (x - values.numpy()) @ self._inverses[number]
-            stored[:, place] = rounded._bytes().reshape(len(rows), -1)
+        with blas().limit(limits=1):  # its threads and ours would take turns too often, each spinning against the other
+            for number, place in enumerate(self._blocks):
+                start, own = number * size, slice(number * size, (number + 1) * size)
+                x = rows[:, place * size : (place + 1) * size] - errors[:, :start] @ self._root[:start, own]
+                rounded, values = _compiled(self.format)(ops.tensor(x), *self._operands[number])
+                errors[:, own] = (x - values.numpy()) @ self._inverses[number]
+                stored[:, place] = rounded._bytes().reshape(len(rows), -1)
         return stored.reshape(len(rows), -1)
 
 

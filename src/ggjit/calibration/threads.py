@@ -2,12 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ggjit.backends.cpu.runtime import default_threads
 from ggjit.errors import check_number
 from ggjit.model import MAX_THREADS
+
+
+@cache
+def blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
 
 
 @contextmanager
@@ -17,7 +24,7 @@ def limited(threads: int | None) -> Iterator[None]:
         check_number("threads", threads, 1, MAX_THREADS, whole=True)
     token = default_threads.set(count := threads and int(threads))
     try:
-        with threadpool_limits(count, "blas"):
+        with blas().limit(limits=count):
             yield
     finally:
         default_threads.reset(token)
