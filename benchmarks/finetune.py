@@ -1,6 +1,6 @@
 """Fine-tuning beside transformers with peft on the CPU, on Llama-3.2-1B's shapes with random weights.
 
-    python benchmarks/finetune.py [--threads N] [--tokens 512] [--steps 3]
+    python benchmarks/finetune.py [--threads N] [--tokens 512] [--steps 2]
 
 Each runs in a process of its own, with rank 8 on every layer's seven matrices, a loss at every token, and Adam. A step
 is one sequence. The speed is that of the median step after the first, and the memory is the peak resident size.
@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     for hidden in ("--child", "--model", "--config"):
         parser.add_argument(hidden, help=argparse.SUPPRESS)
