@@ -110,6 +110,18 @@ def test_faulty_kernels_are_refused(body, message):
         lang.build("test", CAPS, body)
 
 
+@pytest.mark.parametrize("space", ["private", "shared"])
+def test_a_gpus_arrays_are_read_only_at_whole_words(space):
+    def body(step):
+        word = lang.array(lang.U32, 8, space).buffer.load(lang.U32, lang.tasks(4) * step)
+        lang.argument(0, constant=False).store(0, word)
+
+    gpu = lang.Capabilities(lanes=1, shared_bytes=32)
+    lang.build("test", gpu, lambda: body(4))
+    with pytest.raises(TypeError, match="load"):
+        lang.build("test", gpu, lambda: body(1))
+
+
 def test_dead_code_and_constant_branches_go():
     def body():
         task = lang.tasks(4)

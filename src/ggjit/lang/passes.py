@@ -93,7 +93,8 @@ def _well_typed(node: Node, caps: Capabilities) -> bool:
             data = node.type or types[1]
             assert data is not None
             fits = 8 * node.attr.width == data.bits or (data.is_integer and 8 * node.attr.width < data.bits)
-            # Where threads are the lanes, a kernel's own arrays are of words.
-            fits &= caps.lanes > 1 or node.attr.width >= 4 or node.attr.memory.space not in ("private", "shared")
+            # Where threads are the lanes, a kernel's own arrays are of words, so an offset must be known to start one.
+            words = min(node.attr.width, node.attr.align) >= 4
+            fits &= caps.lanes > 1 or words or node.attr.memory.space not in ("private", "shared")
             return fits and types[0] in (caps.index, caps.index.vector(data.lanes))
     return True
