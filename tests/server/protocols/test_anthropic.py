@@ -127,12 +127,13 @@ def test_a_schema_and_a_forced_call(served, endless):
 
 
 def test_a_call_that_is_malformed_or_cut_is_never_given(thinker, dictate):
-    for script, limit, reason in ((BROKEN_CALL, 300, "end_turn"), (CALL, len(CALL) - 18, "max_tokens")):
+    broken = [(each, 300, "end_turn") for each in (BROKEN_CALL, CALL.replace("2", "1e999"))]
+    for script, limit, reason in (*broken, (CALL, len(CALL) - 18, "max_tokens")):
         dictate(script)
         with client(thinker).messages.stream(**ASK | {"max_tokens": limit}, tools=TOOLS) as stream:
             message = stream.get_final_message()
         assert message.stop_reason == reason
-        assert [each.text for each in message.content] == [BROKEN_CALL] * (script == BROKEN_CALL)
+        assert [each.text for each in message.content] == [script] * (script != CALL)
 
 
 def test_images_are_data_only(seeing, tmp_path):

@@ -4,6 +4,7 @@ Each step is a generator that yields when it needs more text, and decides nothin
 decision. So a parser built from these steps gives the same result however its input was split.
 """
 
+import math
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -178,7 +179,8 @@ class Reader:
         else:
             word = yield from self.span(_WORD)
             word = word if quote is None else _PYTHON_WORDS.get(word, word)
-            if (valid := _SCALAR.fullmatch(word)) or self.at == len(self.text):
+            valid = _SCALAR.fullmatch(word) and (word.isalpha() or math.isfinite(float(word)))  # 1e999 cannot be sent
+            if valid or self.at == len(self.text):
                 sink(word)
             if not valid:
                 raise MalformedError
