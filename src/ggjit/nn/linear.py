@@ -44,7 +44,7 @@ class StackedLinear:
     sizes: tuple[int, ...]  # rows of each of the matrices that were stacked
     lora: LowRank | None = None
     rotation: Rotation | None = None
-    names: Mapping[str, int] = field(default_factory=dict)  # of the file's matrices in it, with their rows
+    names: Mapping[str, int] = field(default_factory=dict, hash=False)  # of the file's matrices in it, with their rows
 
     def joined(self, x: Tensor) -> Tensor:
         y = adapted(mul_mat_as_stored(self.matrix, self.rotation(x) if self.rotation else x), self.lora, x)
