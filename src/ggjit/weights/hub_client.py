@@ -42,7 +42,8 @@ def snapshots_without_refs(repo: str) -> list[Path]:
     """The cached snapshots that no branch or tag points to, newest first."""
     with contextlib.suppress(OSError):
         found = (one for each in scan_cache().repos if each.cache_id == f"model/{repo}" for one in each.revisions)
-        return [one.snapshot_path for one in sorted(found, key=lambda one: -one.last_modified) if not one.refs]
+        ordered = sorted(found, key=lambda one: (-one.last_modified, one.commit_hash))  # shared files give equal times
+        return [one.snapshot_path for one in ordered if not one.refs]
     return []
 
 
