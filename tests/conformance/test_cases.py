@@ -1,12 +1,10 @@
-import inspect
 from pathlib import Path
 
 import pytest
 from support.fence import Fenced
 
-import ggjit as gg
-from ggjit import conformance, ops
-from ggjit.conformance import Level, coverage
+from ggjit import conformance
+from ggjit.conformance import Level
 from ggjit.conformance.formats import BLOCKS, SCALARS
 from ggjit.dtypes import ALL
 
@@ -37,15 +35,6 @@ def test_every_case_passes_on_the_cpu_and_the_page_says_so():
     assert not any(outcome.declined for outcome in outcomes)
     page = PAGE.read_text("utf-8")
     assert conformance.with_column(page, "CPU", conformance.checked_on(page, "CPU"), outcomes) == page
-
-
-def test_every_public_op_has_cases():
-    public = {name for name in gg.__all__ if name in ops.__all__ and inspect.isfunction(getattr(gg, name))}
-    wanted = {name.upper() for name in public - {"tensor", "from_bytes", "compile", "grad"}}
-    covered = {case.op for case in conformance.select()}
-    assert len(wanted) > 110
-    assert wanted <= covered
-    assert set(coverage.families().get("Other", [])) <= wanted, "a case names an op that does not exist"
 
 
 def test_every_type_has_a_reference():

@@ -18,7 +18,7 @@ def test_a_sweep_replaces_its_own_column_only():
     failed = [Outcome(conformance.select(op="repeat")[0], "wrong")]
     page = with_column(with_column("", "CPU", "this machine", []), "OpenCL", "an emulator", failed)
     assert row(page, "REPEAT")[:4] == ["full", "not checked", "partial (1 failing)", "not checked"]
-    assert row(page, "REPEAT")[4].startswith("`repeat(x, shape)` Tiles")
+    assert row(page, "REPEAT")[4].startswith("`repeat(x, shape=None, axis=..., *, repeats=None)` Tiles")
     assert [checked_on(page, name) for name in ("CPU", "OpenCL", "CUDA")] == [
         "this machine",
         "an emulator",

@@ -1,5 +1,7 @@
 """Each function of the array API standard, 2024.12, gives NumPy's answer. docs/numpy.md states the share."""
 
+import inspect
+import math
 import operator
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import pytest
 
 import ggjit as gg
 import ggjit.numpy as xp
+from ggjit import conformance, ops
+from ggjit.conformance import coverage
 
 MISSING = {"conj", "imag", "real", "__array_namespace_info__"}
 
@@ -113,6 +117,10 @@ EXTRAS = {
     "transpose": [call(X), call(X, (1, 0, 2))],
     "swapaxes": [call(X, 0, -1)],
     "diagonal": [call(X), call(X, -1, 2, 1)],
+    "allclose": [call(X, X), call(X, HOLED)],
+    "broadcast_shapes": [call((2, 1), (3,))],
+    "ravel": [call(X.mT)],
+    "rint": [call(SPECIAL)],
     "dot": [call(X, X.mT), call(M, V)],
     "isin": [call(X, V[:2]), call(WHOLE, [2, 5], invert=True)],
     "outer": [call(M, V)],
@@ -195,6 +203,36 @@ def test_every_case_compiled_and_on_each_device(name, cases, device):
 def test_a_sample_on_each_device(device):
     for name in ("pow", "where", "argmin"):
         check(name, CASES[name][:1], gg.compile, device)
+
+
+ERF = np.vectorize(math.erf)
+TORCHS = {  # each with its arguments and its result
+    "cat": (([M, M], 1), np.concatenate([M, M], 1)),
+    "erf": ((X,), ERF(X)),
+    "flatten": ((X, 1), X.reshape(2, -1)),
+    "layer_norm": ((M, V, V), (M - M.mean(1, keepdims=True)) / np.sqrt(M.var(1, keepdims=True) + 1e-5) * V + V),
+    "log_softmax": ((M, 0), M - np.logaddexp.reduce(M, 0)),
+    "logsumexp": ((M, 0), np.logaddexp.reduce(M, 0)),
+    "one_hot": ((IDS[:2], 3), np.eye(3)[IDS[:2]]),
+    "rsqrt": ((M + 2,), (M + 2) ** -0.5),
+    "softmax": ((M, 0), np.exp(M) / np.exp(M).sum(0)),
+}
+
+
+@pytest.mark.parametrize("name", TORCHS)
+def test_a_function_of_torchs_follows_its_formula(name):
+    args, expected = TORCHS[name]
+    np.testing.assert_allclose(getattr(gg, name)(*tensors(args)).numpy(), expected, 3e-6, 1e-6)
+
+
+def test_every_public_op_has_cases_here_or_in_the_conformance_suite():
+    no_ops = {"tensor", "from_bytes", "compile", "grad", "tree_map", "get_num_threads", "set_num_threads"}
+    public = {name for name in ops.__all__ if inspect.isfunction(getattr(gg, name))} - no_ops
+    conforming = {case.op.lower() for case in conformance.select()} & public
+    tested = {getattr(gg, name) for name in (*CASES, *EXTRAS, *TORCHS, *conforming)}
+    assert len(conforming) > 110
+    assert [name for name in public if getattr(gg, name) not in tested] == []
+    assert {op.lower() for op in coverage.families().get("Other", [])} <= public, "a case names an op that is not there"
 
 
 def test_the_documented_share():

@@ -70,7 +70,7 @@ def _call(name: str) -> str:
     summary = " ".join((inspect.getdoc(function) or "").split("\n\n")[0].split())
     # Markdown would read a bar as the cell's end, and two stars as emphasis.
     summary = re.sub(r"`[^`]*`|(\*)(?=\S)", lambda found: "\\*" if found[1] else found[0], summary).replace("|", "\\|")
-    return f"`{name}{inspect.Signature(bare)}` {summary}"
+    return f"`{name}{str(inspect.Signature(bare)).replace('=Ellipsis', '=...')}` {summary}"
 
 
 def checked_on(page: str, column: str) -> str:
