@@ -71,8 +71,8 @@ def _probed(
         if own := tuple(name for name in matmul.names if name in names):
             add_inputs(hessians.get(own) or hessians.setdefault(own, Hessian.for_each(layer.tensor(own[0]))), x, ids)
             for run, noise in _rounding_noise(x):
-                for each in (found[name].noise for name in own):
-                    each[run] = each.get(run, 0) + noise / len(hessians[own])
+                for sums in (found[name].noise for name in own):
+                    sums[run] = (sums.get(run, 0) + noise / len(hessians[own])).astype(np.float32)
     for own, group in hessians.items():
         for name, tensor in rounded({name: (layer.tensor(name), PROBE) for name in own}, group).items():
             found[name].importance = np.mean([np.diag(one.sum) for one in group], 0)
