@@ -89,7 +89,7 @@ def draw(path: Path, rows: list[Row]) -> None:
             )
             axes.errorbar(sizes, kls, errors, fmt="o-" if maker == "size" else "s", color=colour, label=title, ms=4)
             for row, *place in zip(own, sizes, kls, strict=True) if maker != "size" else ():
-                axes.annotate(row["label"], place, (4, 2), textcoords="offset points", fontsize=8)
+                axes.annotate(row["label"], place, (4, 2), textcoords="offset points", fontsize=8, rotation=40)
         axes.set(title=model, xlabel="File size, MB", ylabel="KL divergence from f16", yscale="log")
         axes.margins(x=0.1)
         axes.spines[["top", "right"]].set_visible(False)
