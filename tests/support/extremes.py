@@ -1,4 +1,4 @@
-"""Calls of each public op with one thing made extreme or wrong, run in a child that is started again if it dies.
+"""Calls of each of ggml's ops with one thing made extreme or wrong, run in a child that is started again if it dies.
 
 The sound calls that they start from are those that the conformance cases make. To try them all, some minutes' work:
 `python -m support.extremes [op ...]` in tests/.
@@ -26,11 +26,8 @@ from ggjit.graph.nodes import ancestry
 from ggjit.ops.core.define import MAX_VISITED
 from support.fence import Fenced
 
-OPS = {
-    name: getattr(gg, name)
-    for name in gg.__all__
-    if name in ops.__all__ and inspect.isfunction(getattr(gg, name)) and name not in ("compile", "grad")
-}
+_NAMES = {"tensor", "from_bytes", *(case.op.lower() for case in conformance.select())}
+OPS = {name: getattr(gg, name) for name in sorted(_NAMES.intersection(ops.__all__))}
 INTEGERS = [0, -1, 1, 2, 7, 70_001, 2**31 - 2, 2**31, -(2**31), 2**32 + 1, 2**62, 2**63, -(2**63), 10**400]
 FLOATS = [0.0, -1.0, 0.5, 1e-320, 1e39, -1e308, math.nan, math.inf, -math.inf]
 WRONG = [None, "x", b"x", 1j, True, object(), [], [[]], [None], {}, {1: 2}, np.zeros(2), np.zeros((2, 2), int), len]
@@ -48,7 +45,7 @@ AFFORDABLE = 1 << 22  # elements. More would be sound, only slow.
 
 def sound_calls(names):
     """For each op, the arguments of a few small calls that between them give each parameter."""
-    codes, found = {OPS[name].__code__: name for name in names}, defaultdict(list)
+    codes, found = {inspect.unwrap(OPS[name]).__code__: name for name in names}, defaultdict(list)
 
     def spy(frame, event, _):
         if event == "call" and (name := codes.get(frame.f_code)):
@@ -63,6 +60,7 @@ def sound_calls(names):
             finally:
                 sys.setprofile(None)
     x = gg.tensor(np.ones((2, 32), np.float32))
+    found["argmax"] = [{"x": x, "axis": axis, "keepdims": False} for axis in (..., 0)]
     found["tensor"] = [{"array": [[1.0] * 32], "dtype": "q8_0", "device": None}]
     found["from_bytes"] = [{"raw": x.tobytes(), "dtype": "f32", "shape": (2, 32), "device": None}]
     return {name: _few(found[name]) for name in names}
@@ -201,6 +199,7 @@ def _read(x):
 def child(names, share, first):
     """Prints each call before it makes it, so that the parent knows which one was the last."""
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", r"gg\.\w+ with no axis works on each row")
     registry._opened[DeviceSpec("cpu")] = Fenced()
     gg.neg(gg.tensor([1.0])).numpy()
     with open("/proc/self/statm") as sizes:
