@@ -51,7 +51,7 @@ OPS = sorted({case.op for case in conformance.select(Level.QUICK) if case.inputs
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize("how", [transposed, pytest.param(sliced, marks=[pytest.mark.exhaustive, pytest.mark.slow])])
+@pytest.mark.parametrize("how", [transposed, pytest.param(sliced, marks=pytest.mark.exhaustive)])
 def test_on_the_cpu(op, how):
     assert not failures("cpu", op, how)
 

@@ -58,7 +58,6 @@ def test_a_tiling_serves_every_batch_size(monkeypatch, tiling, dtype, experts):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.slow
 @pytest.mark.parametrize("experts", [0, 3])
 @pytest.mark.parametrize("tiling", [TINY, SMALL, MEDIUM, LARGE], ids=str)
 @pytest.mark.parametrize(("dtype", "as_floats"), [("q2_k", False), ("q5_1", True), ("bf16", False)])
