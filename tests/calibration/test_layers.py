@@ -11,6 +11,7 @@ from ggjit.weights.convert import open_model
 from ggjit.weights.quant_mixes import choose_types
 
 DECODERS = [name for name, each in variants.everything().items() if not each.encoder]
+UNOBSERVED = {"attn_compressor_ape", "indexer_compressor_ape", "attn_output_a"}  # as docs/quantizing.md says
 
 
 def test_the_first_and_last_inputs_are_those_that_give_the_reference_logits(tmp_path):
@@ -41,7 +42,9 @@ def test_windows_hold_the_whole_text(tmp_path):
 @pytest.mark.parametrize("name", DECODERS)
 def test_every_architecture_runs_a_layer_at_a_time(tmp_path, name):
     file, ids = open_model(variants.build(tmp_path, name)), list(variants.IDS[:40])
-    whole = LocalExecutor(load_network(file, get_device(), False, min(512, 2 * len(ids))))
+    whole = LocalExecutor(
+        load_network(file, get_device(), False, len(ids))
+    )  # LongRoPE's short factors, as for a window
     stream, seen = Stream([ids]), set()
     for layer in layers(file, ""):
         if layer.is_head:
@@ -53,4 +56,5 @@ def test_every_architecture_runs_a_layer_at_a_time(tmp_path, name):
             seen.update(matmul.names)
     assert variants.error(logits, whole([BatchEntry(SequenceState(), ids, len(ids))])) < 2 * variants.TOLERANCE
     matrices = choose_types("q8_0", file.metadata, {name: x.shape for name, x in file.tensors.items()})
-    assert {name for name in matrices if name.startswith("blk.0.")} <= seen
+    unseen = {name.split(".")[2] for name in matrices.keys() - seen if name.startswith("blk.0.")}
+    assert unseen == (UNOBSERVED if name.startswith("deepseek-v4") else set())
