@@ -28,6 +28,7 @@ from ggjit.engine.rerank import Reranker
 from ggjit.engine.scheduler import Scheduler
 from ggjit.engine.speculative import DraftSource, load_speculator, with_nextn
 from ggjit.errors import ArgumentError, NotFoundError, OutOfMemoryError, UnsupportedError, check_number, quoted
+from ggjit.ops.core.threads import check_threads
 from ggjit.ops.paged_attention import CACHE_TYPES
 from ggjit.runtime.executor import PassReport
 from ggjit.runtime.model_loader import default_cache_type, require_output, trained_context
@@ -45,8 +46,6 @@ from ggjit.weights.quant_mixes import FILE_TYPES
 
 if TYPE_CHECKING:
     from ggjit.distributed.pipeline import PipelinePlacement
-
-MAX_THREADS = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,8 +123,7 @@ def load(
     `stages` spreads the layers over that many Ray actors, within each of which those four apply, and `threads`. They
     run on the cluster that this process has joined, or on the one at `ray_address`, or else on a private one.
     """
-    if threads is not None:
-        check_number("threads", threads, 1, MAX_THREADS, whole=True)
+    check_threads(threads)
     if context is not None:
         check_number("context", context, 1, whole=True)
     if not isinstance(cache_type, str) or cache_type.lower() not in ("auto", *CACHE_TYPES):

@@ -8,8 +8,7 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 from ggjit.backends.cpu.runtime import default_threads
-from ggjit.errors import check_number
-from ggjit.model import MAX_THREADS
+from ggjit.ops.core.threads import check_threads
 
 
 @cache
@@ -20,8 +19,7 @@ def blas() -> Any:
 @contextmanager
 def limited(threads: int | None) -> Iterator[None]:
     """None leaves each at its default."""
-    if threads is not None:
-        check_number("threads", threads, 1, MAX_THREADS, whole=True)
+    check_threads(threads)
     token = default_threads.set(count := threads and int(threads))
     try:
         with blas().limit(limits=count):

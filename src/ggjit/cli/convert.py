@@ -6,10 +6,9 @@ from typing import Annotated
 
 from ggjit.calibration.convert import convert_all
 from ggjit.cli.loading import MmprojOptions, SourceOptions, scaled_files
-from ggjit.cli.options import Quant, option
+from ggjit.cli.options import Quant, Threads, option
 from ggjit.cli.output import note
 from ggjit.errors import quoted
-from ggjit.model import MAX_THREADS
 
 
 def convert(
@@ -29,7 +28,7 @@ def convert(
         str | None,
         option("--size SIZE", "With --calibrate, the best types for a size such as 80MB."),
     ] = None,
-    threads: Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)] = -1,
+    threads: Threads = -1,
     lora: Annotated[list[str] | None, option("--lora FILE", "An adapter to merge: GGUF, or PEFT's.")] = None,
     lora_scaled: Annotated[
         list[str] | None, option("--lora-scaled FILE:SCALE", "--lora, with a scale other than 1.")

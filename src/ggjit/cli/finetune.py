@@ -8,11 +8,10 @@ import time
 from typing import Annotated
 
 from ggjit.cli.loading import SourceOptions
-from ggjit.cli.options import Json, Quant, option
+from ggjit.cli.options import Json, Quant, Threads, option
 from ggjit.cli.output import note, print_json
 from ggjit.errors import quoted
 from ggjit.gguf.files import as_path
-from ggjit.model import MAX_THREADS
 from ggjit.text.text_files import read_text
 from ggjit.training import checkpoint
 from ggjit.training import finetune as training
@@ -41,7 +40,7 @@ def finetune(
     quant: Quant = None,
     template: Annotated[str | None, option("--chat-template-file FILE", "In place of the model's template.")] = None,
     device: Annotated[str, option("--device -dev NAMES", "One that `ggjit devices` lists, or a,b.")] = "auto",
-    threads: Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)] = -1,
+    threads: Threads = -1,
     overwrite: Annotated[
         bool, option("--overwrite --force", "Replace the adapter, and another run's checkpoint.")
     ] = False,

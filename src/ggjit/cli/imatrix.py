@@ -4,10 +4,9 @@ from typing import Annotated
 
 from ggjit.calibration.imatrix import imatrix as measure
 from ggjit.cli.loading import SourceOptions
-from ggjit.cli.options import option
+from ggjit.cli.options import Threads, option
 from ggjit.cli.output import note
 from ggjit.errors import quoted
-from ggjit.model import MAX_THREADS
 from ggjit.runtime.model_runner import MAX_TOKENS
 
 
@@ -19,7 +18,7 @@ def imatrix(
     chunks: Annotated[int, option("--chunks N", "Chunks to read at most; -1 is all.", min=-1)] = -1,
     process_output: Annotated[bool, option("--process-output", "Measure the output matrix too.")] = False,
     overwrite: Annotated[bool, option("--overwrite --force", "Replace the file if it exists.")] = False,
-    threads: Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)] = -1,
+    threads: Threads = -1,
 ) -> None:
     """Measure an importance matrix on a text, to guide `ggjit convert` or llama-quantize."""
     path = measure(

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter
 
-from ggjit.cli.options import Quant, option
+from ggjit.cli.options import Quant, Threads, option
 from ggjit.cli.output import note
 from ggjit.cli.overrides import OverrideOptions
 from ggjit.engine.config import MAX_DRAFT_TOKENS, SchedulerConfig
 from ggjit.errors import quoted
-from ggjit.model import MAX_THREADS, Model, load
+from ggjit.model import Model, load
 from ggjit.system import progress
 from ggjit.weights.mapping import MAX_LAYERS
 
@@ -59,7 +59,7 @@ class MmprojOptions:
 class ModelOptions(MmprojOptions, OverrideOptions, SourceOptions):
     quant: Quant = None
     context: Annotated[int, option("--ctx-size -c N", "Tokens that a sequence may hold; 0 is the default.", min=-1)] = 0
-    threads: Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)] = -1
+    threads: Threads = -1
     device: Annotated[
         str, option("--device -dev NAMES", "One that `ggjit devices` lists, or a,b to share the layers.")
     ] = "auto"

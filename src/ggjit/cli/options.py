@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ggjit.ops.core.threads import MAX_THREADS
+
 
 def option(usage: str, help: str, **checks: Any) -> Any:
     """A typer option from its usage: the flags, and then the name of its value, as in "--threads -t N"."""
@@ -17,6 +19,7 @@ def option(usage: str, help: str, **checks: Any) -> Any:
 
 Json = Annotated[bool, option("--json", "Print the result as JSON.")]
 Device = Annotated[str, option("--device -dev NAME", "A name that `ggjit devices` lists.")]
+Threads = Annotated[int, option("--threads -t N", "CPU threads; -1 is one a core.", min=-1, max=MAX_THREADS)]
 Quant = Annotated[
     str | None, option("--quant TYPE", "Convert the weights to a type such as q4_k_m, q4_0, q8_0 or f16.")
 ]

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from ggjit.dtypes import F32
-from ggjit.errors import ArgumentError, FormatError, RangeError, UnsupportedError, check_number
+from ggjit.errors import ArgumentError, FormatError, RangeError, UnsupportedError
 from ggjit.gguf.files import as_path, check_writable
 from ggjit.gguf.writer import write_gguf
-from ggjit.model import MAX_THREADS
+from ggjit.ops.core.threads import check_threads
 from ggjit.runtime.executor import dry_run
 from ggjit.runtime.model_loader import model_settings, require_output, trained_context
 from ggjit.runtime.network import Network
@@ -99,8 +99,7 @@ def finetune(
         Settings(steps, batch_size, learning_rate, rank, alpha, held_out, seed),
         Placement.parse(device),
     )
-    if threads is not None:
-        check_number("threads", threads, 1, MAX_THREADS, whole=True)
+    check_threads(threads)
     target, keys = as_path(output), read_overrides(None, chat_template)
     inputs = [as_path(each) for each in (source, data, validation) if isinstance(each, str | os.PathLike)]
     check_not_source(target, inputs)
