@@ -184,6 +184,16 @@ def test_chats_and_drafts_are_kept(page, brief):
     expect(page.get_by_role("link")).to_have_text(["First"])
 
 
+def test_turns_keep_their_order_whatever_the_clock_says(page, brief):
+    page.goto(brief.url)
+    for question, now in {"One": "2030-01-01T12:00:00", "Two": "2030-01-01T11:00:00"}.items():
+        page.clock.set_fixed_time(now)  # a question and its answer share a millisecond; then the clock is set back
+        send(page, question)
+    shows(page, "One", "Fine.", "Two", "Fine.")
+    (chat,) = json.loads(downloaded(page, "Export all"))
+    assert [turn["content"] for turn in chat["turns"]] == ["One", "Fine.", "Two", "Fine."]
+
+
 def test_two_tabs(page, brief):
     page.goto(brief.url)
     other = page.context.new_page()

@@ -7,8 +7,12 @@ import { put, records } from "./storage.js";
 
 const TITLE_LENGTH = 80;
 
-// Ids sort by time. crypto.randomUUID is missing over plain HTTP.
-export const newId = () => `${Date.now().toString(36)}-${crypto.getRandomValues(new Uint32Array(1))[0].toString(36)}`;
+// An id sorts after `previous`, even in the same millisecond or once the clock is set back.
+// crypto.randomUUID is missing over plain HTTP.
+export function newId(previous = "0") {
+  const time = Math.max(Date.now(), parseInt(previous, 36) + 1);
+  return `${time.toString(36)}-${crypto.getRandomValues(new Uint32Array(1))[0].toString(36)}`;
+}
 
 export class Chat {
   constructor(id) {
@@ -56,7 +60,7 @@ export class Chat {
   }
 
   add(fields) {
-    const turn = { id: newId(), ...fields };
+    const turn = { id: newId(this.turns.at(-1)?.id), ...fields };
     this.save(turn);
     this.show(turn.id);
     this.#summarize();
