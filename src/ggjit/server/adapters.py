@@ -1,11 +1,26 @@
 """A request's choice among the loaded adapters: by `id`, as in llama-server, or by `model`, as in vLLM."""
 
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import (
+    Field,
+)
 
 from ggjit.model import Model
 from ggjit.server.errors import ApiError
-from ggjit.server.schemas import AdapterFields
+from ggjit.server.schemas import Body, Integer, Items, Schema
 from ggjit.server.service import RequestContext
+
+
+class AdapterScale(Schema):
+    id: Integer
+    # Bounded, since activations that overflow an f16 cache make it f32 for every client.
+    scale: Annotated[float, Field(ge=-100, le=100)]
+
+
+class AdapterFields(Body):
+    lora: Items[AdapterScale] = []
+    control_vectors: Items[AdapterScale] = []
 
 
 def chosen_adapters(ctx: RequestContext, request: AdapterFields) -> dict[str, Any]:

@@ -8,16 +8,17 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from ggjit.model import Model
-from ggjit.server import catalog, schemas
+from ggjit.server import catalog
 from ggjit.server.audio import AudioRequest, transcribe
 from ggjit.server.chat_page import add_page
-from ggjit.server.completions import complete
-from ggjit.server.embeddings import embed
+from ggjit.server.chat_request import ChatRequest
+from ggjit.server.completions import CompletionRequest, complete
+from ggjit.server.embeddings import EmbeddingRequest, embed
 from ggjit.server.errors import ApiError, explain
 from ggjit.server.exchange import Exchange, Handler, Json, S
 from ggjit.server.guards import SiteGuard, check_key
 from ggjit.server.health import Health
-from ggjit.server.infill import infill
+from ggjit.server.infill import InfillRequest, infill
 from ggjit.server.markdown import MarkdownRequest, parse_markdown
 from ggjit.server.metrics import MetricsMiddleware
 from ggjit.server.pool import ModelPool, ServedModel
@@ -25,9 +26,10 @@ from ggjit.server.protocols import anthropic, ollama, ollama_models, openai_chat
 from ggjit.server.protocols.response_store import ResponseStore
 from ggjit.server.protocols.responses_input import ResponsesRequest
 from ggjit.server.rerank import RerankRequest, rerank
+from ggjit.server.schemas import Body
 from ggjit.server.service import Service
 from ggjit.server.settings import Settings
-from ggjit.server.tokens import detokenize, tokenize
+from ggjit.server.tokens import DetokenizeRequest, TokenizeRequest, detokenize, tokenize
 from ggjit.server.wire import wire_for
 from ggjit.weights.checkpoint import ModelFile
 
@@ -79,9 +81,9 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
         async def exchange() -> Response:
             return Exchange(service, schema, handler)
 
-    route("POST", "/v1/chat/completions", schemas.ChatRequest, openai_chat.chat)
-    route("POST", "/v1/completions", schemas.CompletionRequest, complete)
-    route("POST", "/v1/embeddings", schemas.EmbeddingRequest, embed)
+    route("POST", "/v1/chat/completions", ChatRequest, openai_chat.chat)
+    route("POST", "/v1/completions", CompletionRequest, complete)
+    route("POST", "/v1/embeddings", EmbeddingRequest, embed)
     route("POST", "/v1/audio/transcriptions", AudioRequest, partial(transcribe, "transcribe"))
     route("POST", "/v1/audio/translations", AudioRequest, partial(transcribe, "translate"))
     route("POST", "/v1/responses", ResponsesRequest, partial(responses.respond, store))
@@ -101,14 +103,14 @@ def _add_api_routes(app: FastAPI, service: Service) -> None:
     route("GET", "/api/ps", ollama_models.Named, ollama_models.ps)
     route("GET HEAD", "/api/version", ollama_models.Named, ollama_models.version)
 
-    route("POST", "/infill", schemas.InfillRequest, infill)
+    route("POST", "/infill", InfillRequest, infill)
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
         route("POST", path, RerankRequest, rerank)
-    route("POST", "/tokenize", schemas.TokenizeRequest, tokenize)
-    route("POST", "/detokenize", schemas.DetokenizeRequest, detokenize)
+    route("POST", "/tokenize", TokenizeRequest, tokenize)
+    route("POST", "/detokenize", DetokenizeRequest, detokenize)
     route("POST", "/markdown", MarkdownRequest, parse_markdown)
-    route("GET", "/props", schemas.Body, catalog.props)
-    route("GET", "/lora-adapters", schemas.Body, catalog.lora_adapters)
+    route("GET", "/props", Body, catalog.props)
+    route("GET", "/lora-adapters", Body, catalog.lora_adapters)
 
     @app.get("/v1/models", dependencies=keyed)
     async def models(request: Request) -> Json:

@@ -13,11 +13,11 @@ from ggjit.errors import ContextError
 from ggjit.model import GENERATION_OPTIONS, Model
 from ggjit.sampling.sampler import TokenLogprob
 from ggjit.server.adapters import chosen_adapters
+from ggjit.server.chat_request import REASONING_PARTS, ChatRequest, Message, Part
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Json
 from ggjit.server.generation import choice_arguments
 from ggjit.server.limits import MAX_BODY, SLICE, check_text_fits, too_large
-from ggjit.server.schemas import REASONING_PARTS, ChatRequest, Message, Part
 from ggjit.server.service import RequestContext
 from ggjit.text import Tokenizer
 from ggjit.text.replies.tools import check_tools

@@ -4,23 +4,51 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
+
+from pydantic import (
+    model_validator,
+)
 
 from ggjit.engine.infill import Infill, prepare_infill
 from ggjit.engine.input_processor import check_ids_fit
 from ggjit.engine.outputs import Completion
 from ggjit.model import Model
 from ggjit.sampling.sampler import TokenLogprob, token_logprob
+from ggjit.server import limits
 from ggjit.server.adapters import chosen_adapters
-from ggjit.server.errors import ApiError
+from ggjit.server.errors import ApiError, unsupported
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import IMPOSSIBLE, choice_arguments, response_header, token_bytes, token_text, usage
+from ggjit.server.generation_request import Alternatives, GenerationRequest
 from ggjit.server.limits import check_text_fits, longest_first
-from ggjit.server.schemas import CompletionRequest
+from ggjit.server.schemas import Integer, Prompts
 from ggjit.server.service import RequestContext
 from ggjit.text import Tokenizer
 
 DEFAULT_TOKENS = 16  # OpenAI's
 MAX_ECHOED_LOGITS = 1 << 28  # 1 GiB of them
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Prompts
+    suffix: str = ""
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    best_of: Integer = 1
+    add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _check_supported(self) -> Self:
+        if self.best_of not in (1, self.n):
+            raise unsupported("a best_of other than n", "best_of")
+        if self.suffix and (self.echo or not all(isinstance(each, str) for each in self.prompt)):
+            raise unsupported("a suffix with echo, or with a prompt of token ids", "suffix")
+        if len(self.prompt) * self.n > limits.MAX_INPUTS:
+            raise ApiError(
+                400, f"{len(self.prompt)} prompts times n={self.n} is more than {limits.MAX_INPUTS} choices", "n"
+            )
+        return self
 
 
 @dataclass(frozen=True)

@@ -3,24 +3,37 @@
 import base64
 from collections.abc import Iterator
 from functools import partial
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import (
+    Field,
+)
 
 from ggjit.engine.input_processor import check_ids_fit
 from ggjit.model import Model
 from ggjit.runtime.model_loader import model_settings
-from ggjit.server.adapters import answering_model, chosen_adapters
+from ggjit.server.adapters import AdapterFields, answering_model, chosen_adapters
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Json
 from ggjit.server.limits import ALWAYS_READ, CHARACTERS_PER_TOKEN, check_text_fits, longest_first
-from ggjit.server.schemas import EmbeddingRequest
+from ggjit.server.schemas import Integer, Prompts
 from ggjit.server.service import RequestContext
 from ggjit.weights.embedding_input import EmbeddingInput
 from ggjit.weights.pooling import NoPoolingError
 
 BATCH_TOKENS = 1024  # a call cannot be cancelled, so this is about the most that is computed for a client who has left
 _SEND_TEXT = "if these are OpenAI's tokens, send text: in LangChain, set check_embedding_ctx_length=False"
+
+
+class EmbeddingRequest(AdapterFields):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    add_special_tokens: Literal[True] = True
+    truncate: bool = False
+    prompt_name: str | None = None
+    dimensions: Annotated[Integer, Field(ge=1)] | None = None
 
 
 async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:

@@ -10,7 +10,7 @@ from ggjit.sampling.sampler import TokenLogprob
 from ggjit.server.adapters import answering_model
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Json
-from ggjit.server.schemas import GenerationRequest, SamplingFields
+from ggjit.server.generation_request import GenerationRequest, SamplingFields
 from ggjit.server.service import RequestContext
 from ggjit.text import Tokenizer
 

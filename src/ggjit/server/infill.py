@@ -5,14 +5,39 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+)
 
 from ggjit.engine.infill import Infill, prepare_infill
+from ggjit.server import limits
 from ggjit.server.adapters import answering_model, chosen_adapters
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import choice_arguments, stop_string
-from ggjit.server.schemas import InfillRequest
+from ggjit.server.generation_request import GenerationRequest
+from ggjit.server.schemas import Integer, Items, Schema
 from ggjit.server.service import RequestContext
+
+
+class ExtraFile(Schema):
+    text: str
+    filename: str = "tmp"
+
+
+class InfillRequest(GenerationRequest):
+    most_values = limits.MAX_VALUES
+
+    input_prefix: str
+    input_suffix: str
+    input_extra: Annotated[Items[ExtraFile], Field(max_length=limits.MAX_INPUTS)] = []
+    prompt: str = ""  # the line so far, which follows the prefix
+    n: Literal[1] = 1
+    n_indent: Annotated[Integer, Field(le=1 << 16)] = 0
+    t_max_predict_ms: float = 0
+    return_tokens: bool = False
+    response_fields: Annotated[Items[str], Field(max_length=64)] = []
 
 
 async def infill(ctx: RequestContext, request: InfillRequest) -> Answer:

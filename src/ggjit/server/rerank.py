@@ -7,11 +7,11 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from ggjit.runtime.model_loader import model_settings
-from ggjit.server.adapters import answering_model, chosen_adapters
+from ggjit.server.adapters import AdapterFields, answering_model, chosen_adapters
 from ggjit.server.embeddings import batches, readable
 from ggjit.server.exchange import Answer, Json
 from ggjit.server.limits import MAX_INPUTS
-from ggjit.server.schemas import AdapterFields, Integer, Items
+from ggjit.server.schemas import Integer, Items
 from ggjit.server.service import RequestContext
 from ggjit.weights.pair_input import PairInput
 

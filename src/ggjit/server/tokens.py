@@ -1,8 +1,35 @@
 """`/tokenize` and `/detokenize`, in llama.cpp's shapes."""
 
+from typing import Self
+
+from pydantic import (
+    model_validator,
+)
+
+from ggjit.server import limits
+from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Json
-from ggjit.server.schemas import DetokenizeRequest, TokenizeRequest
+from ggjit.server.schemas import Body, Items
 from ggjit.server.service import RequestContext
+
+
+class TokenizeRequest(Body):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if self.with_pieces and (size := len(self.content.encode())) > limits.MAX_PIECES_BYTES:
+            raise ApiError(
+                400, f"content has {size} bytes, but with_pieces takes up to {limits.MAX_PIECES_BYTES}", "content"
+            )
+        return self
+
+
+class DetokenizeRequest(Body):
+    tokens: Items[int]
 
 
 async def tokenize(ctx: RequestContext, request: TokenizeRequest) -> Answer:

@@ -14,22 +14,12 @@ from ggjit.engine.outputs import ToolCall
 from ggjit.server import limits
 from ggjit.server.adapters import answering_model
 from ggjit.server.chat import count_prompt, open_chat, reply, with_readable_results
+from ggjit.server.chat_request import ChatRequest, image_part, text_parts
 from ggjit.server.errors import unsupported
 from ggjit.server.exchange import Answer, Events, Json, last_event
 from ggjit.server.generation import stop_string
-from ggjit.server.schemas import (
-    Body,
-    ChatRequest,
-    Constraint,
-    Integer,
-    Items,
-    SamplingFields,
-    Schema,
-    Stops,
-    image_part,
-    text_parts,
-    translated,
-)
+from ggjit.server.generation_request import SamplingFields, Stops, translated
+from ggjit.server.schemas import Body, Constraint, Integer, Items, Schema
 from ggjit.server.service import RequestContext
 
 # Claude Code puts this first in the system prompt, with a hash that changes and would defeat the prefix cache.

@@ -15,26 +15,14 @@ from ggjit.engine.outputs import ToolCall
 from ggjit.server import limits
 from ggjit.server.catalog import timestamp
 from ggjit.server.chat import open_chat, reply, with_readable_results
-from ggjit.server.completions import open_completion
-from ggjit.server.embeddings import embeddings, encoded_vector
+from ggjit.server.chat_request import ChatRequest, image_part
+from ggjit.server.completions import CompletionRequest, open_completion
+from ggjit.server.embeddings import EmbeddingRequest, embeddings, encoded_vector
 from ggjit.server.errors import unsupported
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import logprob_entries
-from ggjit.server.schemas import (
-    Alternatives,
-    Body,
-    ChatRequest,
-    CompletionRequest,
-    Constraint,
-    EmbeddingRequest,
-    Integer,
-    Items,
-    SamplingFields,
-    Schema,
-    Stops,
-    image_part,
-    translated,
-)
+from ggjit.server.generation_request import Alternatives, SamplingFields, Stops, translated
+from ggjit.server.schemas import Body, Constraint, Integer, Items, Schema
 from ggjit.server.service import RequestContext
 from ggjit.text.replies.tools import function_of
 

@@ -7,9 +7,9 @@ from functools import partial
 from ggjit.engine.outputs import Completion, Delta
 from ggjit.sampling.sampler import TokenLogprob
 from ggjit.server.chat import open_chat
+from ggjit.server.chat_request import ChatRequest
 from ggjit.server.exchange import Answer, Events, Json
 from ggjit.server.generation import logprob_entries, response_header, usage
-from ggjit.server.schemas import ChatRequest
 from ggjit.server.service import RequestContext
 from ggjit.text import Tokenizer
 

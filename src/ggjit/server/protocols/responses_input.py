@@ -6,19 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from ggjit.server import limits
+from ggjit.server.chat_request import ChatRequest, text_parts
 from ggjit.server.errors import ApiError, unsupported
-from ggjit.server.schemas import (
-    Alternatives,
-    Body,
-    ChatRequest,
-    Constraint,
-    Integer,
-    Items,
-    SamplingFields,
-    Schema,
-    text_parts,
-    translated,
-)
+from ggjit.server.generation_request import Alternatives, SamplingFields, translated
+from ggjit.server.schemas import Body, Constraint, Integer, Items, Schema
 from ggjit.server.wire import Json
 
 Parts = Annotated[Items[Json], BeforeValidator(text_parts)]  # a chat checks them
