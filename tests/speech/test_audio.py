@@ -4,7 +4,9 @@ import io
 import struct
 import sys
 import tracemalloc
+import types
 
+import av
 import numpy as np
 import pytest
 from support.whisper import RATE, encoded, sound
@@ -22,6 +24,9 @@ KINDS = [
     (22050, "flac", "flac", "5.1"),
     (48000, "ogg", "libopus", "mono"),
     (48000, "webm", "libopus", "stereo"),
+    (44100, "avi", "pcm_s16le", "stereo"),
+    (48000, "mpeg", "pcm_s16be", "stereo"),
+    (8000, "au", "pcm_mulaw", "mono"),
 ]
 
 
@@ -55,6 +60,26 @@ def test_arrays():
     for samples, rate in [(sound(2).tolist(), None), ((sound(2) * 32767).astype(np.int16), None), (stereo, 44100)]:
         check(whole(samples, rate))
     check(whole(stereo.T, 44100))
+    check(whole(np.stack([sound(2), -sound(2)])))
+
+
+@pytest.mark.parametrize(("format", "codec"), [("mp4", "aac"), ("matroska", "libopus"), ("mpegts", "mp2")])
+def test_a_track_that_starts_late_or_skips_keeps_a_player_s_times(format, codec):
+    with av.open(file := io.BytesIO(), "w", format) as container:
+        video, track = container.add_stream("mpeg4", 5, width=16, height=16), container.add_stream(codec, 48000)
+        container.mux([*video.encode(av.VideoFrame(16, 16, "yuv420p")), *video.encode(None)])
+        frame = av.AudioFrame.from_ndarray(np.sin(np.arange(96000, dtype=np.float32) / 20)[None], "flt", "mono")
+        frame.sample_rate, frame.pts = 48000, 0
+        for packet in [*track.encode(frame), *track.encode(None)]:
+            packet.pts = packet.dts = packet.pts + (2 if packet.pts < 48000 else 5) * 48000
+            container.mux(packet)
+    samples = whole(file.getvalue())
+    assert [samples[RATE * at + RATE // 2 :][:999].std() > 0.1 for at in range(7)] == [0, 0, 1, 0, 0, 0, 1]
+
+
+def test_a_pipe_that_would_have_to_seek_says_so():
+    with pytest.raises(gg.FormatError, match="give its path"):
+        whole(types.SimpleNamespace(read=io.BytesIO(encoded(sound(20), RATE, "mov")).read))
 
 
 def test_joined_mp3_files_of_different_rates():
@@ -73,6 +98,7 @@ def test_joined_mp3_files_of_different_rates():
         (encoded(sound(1))[:78], gg.FormatError, "no samples|damaged"),
         (encoded(sound(9), RATE, "flac", "flac")[:30000], gg.FormatError, "damaged"),
         (encoded(sound(9), RATE, "ipod", "aac")[:9000], gg.FormatError, "damaged"),
+        (encoded(sound(9), RATE, "matroska", "flac")[:99000], gg.FormatError, "cut short"),
         (encoded(sound(1), 10), gg.UnsupportedError, "10 Hz"),
         ("absent.wav", gg.NotFoundError, "does not exist"),
         (".", gg.FileError, "cannot read"),

@@ -26,9 +26,27 @@ LOUDEST = 256  # floats may pass 1, but these are integers that were not scaled
 BLOCK = 1 << 16  # samples of an array that are converted at a time
 # Only containers that hold their own audio. Playlists and the like, which name other files or addresses, are not among
 # them, and no protocol is allowed that could open one.
-_OPTIONS = {"format_whitelist": "wav,w64,aiff,caf,mp3,aac,mov,flac,ogg,matroska", "protocol_whitelist": "none"}
+_EXACT = ("flac", "ogg", "mov", "matroska", "aiff", "caf")  # these declare their length. Others' is only estimated.
+_FORMATS = (
+    *_EXACT,
+    "wav",
+    "w64",
+    "au",
+    "mp3",
+    "aac",
+    "ac3",
+    "eac3",
+    "amr",
+    "wv",
+    "asf",
+    "avi",
+    "flv",
+    "mpeg",
+    "mpegts",
+)
+_OPTIONS = {"format_whitelist": ",".join(_FORMATS), "protocol_whitelist": "none"}
 _KINDS = "WAV, MP3, M4A, FLAC, Ogg or WebM"
-_ESTIMATED = ("mp3", "aac")  # their lengths may be guessed from the first bit rate
+MIN_GAP, MAX_GAP = 0.1, 600.0  # seconds that a track skips. Less is jitter, and more is a clock that was reset.
 MOST_MISSING = 1.0  # seconds that a file may lack of the length that it declares
 MOST_BAD_PACKETS = 4  # in a row. A tag between joined MP3 files, or a last frame that was cut, makes one or two.
 
@@ -86,13 +104,7 @@ class Audio:
             raise ArgumentError(f"samples of shape {np.shape(source)} have no axis of {MAX_CHANNELS} channels or fewer")
         self.duration, unit = len(array) / rate, 1 if array.dtype.kind == "f" else 2 ** (8 * array.itemsize - 1)
         blocks = (_mono(array[at : at + BLOCK]) / np.float32(unit) for at in range(0, len(array), BLOCK))
-
-        def frame(block: Samples) -> AudioFrame:
-            made: AudioFrame = _av().AudioFrame.from_ndarray(block[None], "flt", "mono")
-            made.sample_rate = int(rate)
-            return made
-
-        yield from blocks if rate == RATE else _resampled(map(frame, blocks), "the audio")
+        yield from blocks if rate == RATE else _resampled((_frame(each, int(rate)) for each in blocks), "the audio")
 
     def _from_file(self, source: Any) -> Generator[Samples]:
         av, samples = _av(), 0
@@ -117,20 +129,25 @@ class Audio:
                 raise FormatError(f"{name} {problem}") from None
             if (stream := container.streams.best("audio")) is None or stream.codec_context is None:
                 raise FormatError(f"{name} has no audio track that can be decoded")
-            declared = float(stream.duration * stream.time_base) if stream.duration else 0.0
-            self.duration = declared or (container.duration or 0) / av.time_base or None
+            kind = container.format.name.partition(",")[0]
+            start, whole = ((each or 0) / av.time_base for each in (container.start_time, container.duration))
+            declared = float((stream.duration or 0) * stream.time_base) or whole * (len(container.streams) == 1)
+            self.duration, frames = declared or whole or None, _decoded(container.demux(stream), reader)
             try:
-                for block in _resampled(_decoded(container.demux(stream), reader), name):
+                for block in _resampled(frames if kind == "flac" else _on_time(frames, start), name):
                     samples += len(block)
                     yield block
             except av.FFmpegError as error:
-                reader.check()
-                raise FormatError(f"{name} is damaged after {samples / RATE:.1f} s: {error.strerror}") from None
+                problem = f"is damaged after {samples / RATE:.1f} s: {error.strerror}"
+            else:
+                problem = "" if samples else "has no samples"
             reader.check()
-            if not samples:
-                raise FormatError(f"{name} has no samples")
-            exact = reader.seekable() and container.format.name not in _ESTIMATED  # what writes a pipe cannot know
-            if exact and samples / RATE < declared - MOST_MISSING:
+            if kind == "mov" and not samples and not reader.seekable():
+                problem = "is an MP4 or M4A file with its index at the end, which a pipe cannot reach; give its path"
+            if problem:
+                raise FormatError(f"{name} {problem}")
+            exact = reader.seekable() and kind in _EXACT  # what writes a pipe cannot know
+            if exact and start + samples / RATE < declared - MOST_MISSING:  # some count the length from time 0
                 raise FormatError(f"{name} is damaged or cut short: it has {samples / RATE:.1f} s of {declared:.1f} s")
 
 
@@ -188,6 +205,22 @@ def _decoded(packets: Iterable[Any], reader: _Reader) -> Iterator[AudioFrame]:
         yield from frames
 
 
+def _on_time(frames: Iterable[AudioFrame], clock: float) -> Iterator[AudioFrame]:
+    """With silence where a track starts after the picture or skips ahead, so that times are a player's."""
+    for frame in frames:
+        if MIN_GAP < (gap := (frame.time or clock) - clock) < MAX_GAP:
+            for left in range(round(gap * RATE), 0, -BLOCK):
+                yield _frame(np.zeros(min(left, BLOCK), np.float32), RATE)
+        clock += max(gap, 0) + frame.samples / (frame.sample_rate or RATE)
+        yield frame
+
+
+def _frame(samples: Samples, rate: int) -> AudioFrame:
+    frame: AudioFrame = _av().AudioFrame.from_ndarray(samples[None], "flt", "mono")
+    frame.sample_rate = rate
+    return frame
+
+
 def _resampled(frames: Iterable[AudioFrame], name: str) -> Iterator[Samples]:
     """A stream may change its rate or its channels on the way, as joined files do."""
     kinds = itertools.groupby(frames, lambda each: (each.sample_rate, each.layout.nb_channels, each.format.name))
@@ -205,4 +238,7 @@ def _resampled(frames: Iterable[AudioFrame], name: str) -> Iterator[Samples]:
 
 def _mono(samples: NDArray[Any]) -> Samples:
     """From (samples, channels). NumPy's `mean` is slow over so short an axis."""
-    return np.asarray(sum(samples.T.astype(np.float32)) / np.float32(samples.shape[1]))
+    channels = samples.T.astype(np.float32)
+    mean = np.asarray(sum(channels) / np.float32(len(channels)))
+    # A balanced microphone in a stereo socket gives two opposite channels, which would cancel.
+    return channels[0] if len(channels) == 2 and 10 * abs(mean).max() < abs(channels[0]).max() else mean
