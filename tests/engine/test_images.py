@@ -110,6 +110,18 @@ def test_others_go_on_while_an_image_is_encoded(seeing, alone, monkeypatch):
     assert "token" in order[order.index("stage") : order.index("stage") + 3]
 
 
+def test_a_short_request_does_not_wait_for_all_of_another_s_images(seeing):
+    system = {"role": "system", "content": "it is " * 40}
+    album = seeing.chat([system, user(*(noise(90, 70, seed) for seed in range(2, 8)))], 1, stream=True)
+    album._submit()
+    for question in (user("Hello"), *FIRST):
+        seeing.chat([system, question], 1)
+        assert album._request.unencoded
+    album.close()
+    seeing.generate("Hello", 1)
+    assert not seeing._engine.get_images()._encodings
+
+
 def test_an_interrupted_encoding_starts_again(seeing, alone, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(TowerRunner, "_converted", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))

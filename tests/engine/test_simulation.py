@@ -2,6 +2,7 @@
 
 import gc
 import random
+import threading
 import types
 
 import pytest
@@ -155,14 +156,20 @@ def test_paused_streams_beyond_the_batch_count_against_the_prefix_cache(monkeypa
         assert stream.finish().tokens == alone(("pages",), text(n, 200), 50)
 
 
-def test_closing_the_last_stream_gives_the_memory_back(monkeypatch):
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
+def test_ending_the_last_stream_gives_the_memory_back(monkeypatch, closed):
     world = World(monkeypatch, cache_ram=0)
     streams = [world.stream(text(n, 600), 50) for n in range(8)]
     for stream in streams:
         next(stream.deltas())
     peak = world.model.cache.nbytes
-    for stream in streams:
+    for stream in streams if closed else ():
         stream.close()
+    with world.engine._lock, world.scheduler.lock:  # the collector may run anywhere
+        del streams, stream
+    for thread in threading.enumerate():
+        if isinstance(thread, engine_module._EngineThread) and thread.engine() is world.engine:
+            thread.join()
     assert world.model.cache.nbytes < peak / 5
 
 
@@ -177,6 +184,27 @@ def test_a_short_prompt_overtakes_long_ones_which_still_advance(monkeypatch):
         assert len(world.passes) == passes + 1
         assert first._request.uncached_tokens < left
     assert not second._request.done
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_that_begins_like_it(monkeypatch):
+    world, system = World(monkeypatch), text(0, 100)
+    long = [world.stream(text(1, 4000), 1), world.stream(system + text(2, 6000), 1)]
+    for _ in range(3):
+        world.engine._step()
+    answer = world.stream(system + text(3, 10), 1).finish()
+    assert len(world.passes) <= 6
+    assert answer.cached_tokens >= 96
+    assert not any(each._request.done for each in long)
+
+
+def test_a_prompt_beyond_the_limit_is_refused_at_once_and_evicts_nothing(monkeypatch):
+    world = World(monkeypatch, cache_limit=1)
+    world.stream(text(1, 500), 1).finish()
+    chat, _ = seconds_for_a_chat(world)
+    with pytest.raises(gg.OutOfMemoryError, match="cache_limit"):
+        world.stream(text(2, 5000), 1).finish()
+    assert not chat._request.done
+    assert world.stream(text(1, 500), 1).finish().cached_tokens == 499
 
 
 def seconds_for_a_chat(world):

@@ -1,7 +1,10 @@
 """Whisper's features and logits against transformers', and its place among `Model`'s methods."""
 
 import re
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +14,10 @@ from support.whisper import IDS, RATE, STORED_COLUMNS, sound
 
 import ggjit as gg
 from ggjit import convert
+from ggjit.engine import engine
 from ggjit.speech.audio import Audio
 from ggjit.speech.features import WINDOW, log_mel, power_spectrum
+from ggjit.speech.window import Window
 
 STORED, SOUND = dict(np.load(tiny.REFERENCE / "whisper.npz")), sound(3.1)
 WORDS = "and so my fellow americans ask not what your country can do for you ask what you can do for your country "
@@ -70,6 +75,30 @@ def test_threads_share_a_model(listener):
     assert alone[0].segments != alone[1].segments
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(hear, (2, 3))) == alone
+
+
+def test_recordings_that_each_fit_alone_are_all_transcribed(listener, monkeypatch):
+    def hear(seconds):
+        return listener.transcribe(sound(seconds), temperature=0)
+
+    alone, admission, waits = [hear(2), hear(3)], listener._engine._open().admission, threading.Event()
+    cache, logits, second = listener._engine.get_executor().cache, Window.logits, []
+
+    def overtaken(window, *args):
+        rows = logits(window, *args)
+        if not second:
+            second.append(pool.submit(hear, 3))
+            second[0].add_done_callback(lambda _: waits.set())
+            waits.wait()
+        return rows
+
+    admission.reclaim(())
+    monkeypatch.setattr(cache, "limit", cache.page_bytes(2500))  # a window takes 1,500, and its text
+    monkeypatch.setattr(Window, "logits", overtaken)
+    monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=time.perf_counter, sleep=lambda _: waits.set()))
+    with ThreadPoolExecutor(1) as pool:
+        assert [hear(2), second[0].result()] == alone
+    assert (cache.held_bytes(), admission.borrowers) == (0, [])
 
 
 @pytest.mark.parametrize("stage", [0, 2, 6])

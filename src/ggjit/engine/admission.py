@@ -16,7 +16,7 @@ from ggjit.engine.disk_cache import DiskCache
 from ggjit.engine.prefix_cache import CachedPrefix, PrefixCache, common_prefix_length
 from ggjit.engine.request import RETRIES, Request, SamplingInterruptedError
 from ggjit.engine.speculative import Speculator
-from ggjit.errors import Error
+from ggjit.errors import Error, OutOfMemoryError
 from ggjit.runtime.executor import BatchEntry, Executor
 from ggjit.runtime.kv_cache import SequenceKey, SequenceState
 
@@ -43,9 +43,14 @@ class Admission:
         self._holders: list[Request] = []
         self._blocked = weakref.WeakSet[Request]()  # they found no room, and wait until a request ends or pauses
         self._paused = 0
+        self.awaited: dict[Request, int] = {}  # the length of its prompt that another request waits to share
 
     def key(self, request: Request) -> SequenceKey:
         return self._executor.is_short(len(request.tokens)), request.adapters
+
+    @property
+    def may_shrink(self) -> bool:
+        return self._cache.exceeds(self._config.cache_bytes)
 
     def is_blocked(self, request: Request) -> bool:
         return not request.sequence and request in self._blocked
@@ -54,7 +59,7 @@ class Admission:
         """Gives a sequence to each request that has none and for which there is room."""
         if (paused := len(set(self._holders).difference(active))) > self._paused:
             self._blocked.clear()
-        self._paused, oldest = paused, True
+        self._paused, self.awaited, oldest = paused, {}, True
         for request in active:
             may_change = self._executor.short_context and request not in pinned  # to LongRoPE's long factors
             if may_change and request.sequence and request.sequence.key != self.key(request):
@@ -135,11 +140,17 @@ class Admission:
     def _admit(self, request: Request, active: Sequence[Request], pinned: Collection[Request], oldest: bool) -> None:
         """It waits if another request is about to prefill much of the same prompt."""
         key, tokens = self.key(request), request.tokens
+        if (needed := self._cache.page_bytes(len(tokens))) > self._cache.limit:  # before anything is evicted for it
+            reason = f"cache_limit allows the whole cache {self._cache.limit:,.0f} bytes"
+            return request.abort(OutOfMemoryError(f"{len(tokens):,} tokens take {needed:,} bytes, but {reason}"))
         others = [each for each in active if each is not request and self.key(each) == key]
         common = [min(common_prefix_length(each.tokens, tokens), len(tokens) - 1) for each in others]
         for other, length in zip(others, common, strict=True):
+            if (image := other.unencoded) and image.id not in tokens[:length]:  # it reads nothing until that is encoded
+                continue
             if other.sequence and not other.done and len(other.sequence.tokens) + CHUNK_STEP <= length:
                 other.snapshot_points.add(length)
+                self.awaited[other] = min(length, self.awaited.get(other, length))
                 return
         if request not in self._holders:
             self._holders.append(request)

@@ -4,7 +4,7 @@ A step (`Engine._step`) asks the scheduler for a batch, waits for its logits and
 
 There is no engine thread: whichever caller is waiting runs steps for everyone until its own request is ready, and then
 another takes over. So a lone caller pays for no thread switch, and Ctrl-C reaches the work. A background thread is
-started only for `async for`, since an event loop must not block.
+started only where the caller must not block: for `async for`, and to give back the memory of a dropped stream.
 
 Ctrl-C can land in any Python code, so locks are taken only by `with` on the lock itself. `threading.Condition` and
 `contextmanager` would put Python code between taking a lock and the block that releases it.
@@ -45,7 +45,11 @@ EXIT_SECONDS = 10  # to wait for the background thread; a user's callback may ne
 
 T = TypeVar("T")
 
-_background_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+class _EngineThread(threading.Thread):
+    def __init__(self, engine: Engine, target: Callable[[], None]) -> None:
+        super().__init__(target=target, name="ggjit-engine", daemon=True)
+        self.engine = weakref.ref(engine)
 
 
 class ChunkSize:
@@ -137,9 +141,7 @@ class Engine:
     def _start_thread(self) -> bool:
         with self._lock:
             if self._thread is None or not self._thread.is_alive():
-                thread = threading.Thread(target=self._background_loop, name="ggjit-engine", daemon=True)
-                _background_engines.add(self)
-                if not process.start_thread(thread):
+                if not process.start_thread(thread := _EngineThread(self, self._background_loop)):
                     return False
                 self._thread = thread
         return True
@@ -170,11 +172,11 @@ class Engine:
 
         self._between_steps(restore)
 
-    def beside(self, work: Callable[[bool], T], sequence: SequenceState | None = None) -> T:
+    def beside(self, work: Callable[[bool], T], own: Sequence[SequenceState] = ()) -> T:
         """Runs a batch that is no request's, such as embeddings. Requests then get as much time, before the next one.
 
         `work` is told whether any are running. If it finds no memory, it is called again with what the prefix cache
-        held. Then it waits for the `borrowers` older than its `sequence`, and then takes what everyone else holds.
+        held. Then it waits for the `borrowers` older than its `own`, and then takes what everyone else holds.
         """
         me = threading.get_ident()
 
@@ -193,13 +195,11 @@ class Engine:
                 with contextlib.suppress(MemoryError):
                     return [work(others())]
                 borrowers = list(admission.borrowers)
-                if may_wait and borrowers and borrowers[0] is not sequence:
-                    if sequence:
-                        sequence.clear()
+                waits = may_wait and borrowers and borrowers[0] not in own
+                for each in own if waits else set(borrowers).difference(own):
+                    each.clear()
+                if waits:
                     return []
-                for each in borrowers:
-                    if each is not sequence:
-                        each.clear()
                 admission.reclaim(scheduler.pinned())
                 return [work(True)]
             finally:
@@ -218,32 +218,51 @@ class Engine:
                 return results[0]
             time.sleep(RETRY_SECONDS)
 
-    @property
-    def borrowers(self) -> list[SequenceState]:
-        return self._open().admission.borrowers
+    @contextlib.contextmanager
+    def borrowing(self, *own: SequenceState) -> Iterator[None]:
+        """For sequences that are kept from one call of `beside` to the next. Others wait for their memory."""
+        borrowers = self._open().admission.borrowers
+        try:
+            borrowers += own
+            yield
+        finally:
+            try:
+                for each in own:
+                    each.clear()
+            finally:
+                for each in set(own).intersection(borrowers):
+                    borrowers.remove(each)
 
-    def trim(self, executor: Executor) -> None:
+    def trim(self, executor: Executor | None = None) -> None:
         """Gives back the memory that finished requests, or the work `beside` them, have left in an executor's cache."""
 
         def run(scheduler: Scheduler) -> None:
             scheduler.free_finished()
-            if executor is scheduler.executor:
-                scheduler.admission.trim()
-            else:
+            if executor and executor is not scheduler.executor:
                 executor.cache.trim(0)
+            else:
+                scheduler.admission.trim()
 
         with contextlib.suppress(Error):  # the model is closed, or a signal handler is calling
             self._between_steps(run)
 
     def cancel(self, request: Request) -> None:
-        """Ends a request. If nobody is running steps, which would free its memory, it sees to that."""
+        """Ends a request and frees its memory. It waits for no step, and does not block an event loop."""
+        if request.listener or self._runner:
+            self.drop(request)
+            self.wake()
+        else:
+            request.abort()
+            self.wake()
+            if request.sequence:
+                self.trim()
+
+    def drop(self, request: Request) -> None:
+        """Ends a request. The garbage collector may call it under any lock, so a thread gives the memory back."""
+        ends, scheduler = not request.done, self._scheduler
         request.abort()
-        self.wake()
-        if request.sequence and self._runner is None and (scheduler := self._scheduler):
-            if request.listener:  # an event loop must not block
-                self._start_thread()
-            else:
-                self.trim(scheduler.executor)
+        if ends and request.sequence and scheduler and scheduler.admission.may_shrink:
+            process.start_thread(_EngineThread(self, self.trim))
 
     def _every_request(self) -> Iterator[Request]:
         return itertools.chain(self._requests, *self._queues)
@@ -366,8 +385,7 @@ class Engine:
         while True:
             try:
                 self._run_until(idle)
-                if scheduler := self._scheduler:  # readers may have left
-                    self.trim(scheduler.executor)
+                self.trim()  # readers may have left
             except (Exception, SystemExit) as error:  # a callback raised, or the interpreter is exiting
                 with self._lock:
                     for request in self._every_request():
@@ -382,7 +400,7 @@ class Engine:
 @atexit.register
 def _stop_threads() -> None:
     """No batch may be running while the interpreter frees its code and memory."""
-    for engine in list(_background_engines):
-        if thread := engine._thread:
+    for thread in threading.enumerate():
+        if isinstance(thread, _EngineThread) and (engine := thread.engine()):
             engine.close()
             thread.join(EXIT_SECONDS)

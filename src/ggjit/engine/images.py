@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,7 +35,7 @@ class PromptImage:
 
 
 class Images:
-    """Any thread may call `read`. `advance` needs the executor's lock."""
+    """Any thread may call `read`. `advance` and `abandon` need the executor's lock."""
 
     def __init__(self, file: ModelFile, executor: Executor, context: int, repack: bool) -> None:
         self._metadata, self._find = file.metadata, file.mmproj  # not its tensors, which would keep the file mapped
@@ -45,7 +45,7 @@ class Images:
         self._lock = process.lock()  # guards the two below
         self._latest: dict[bytes | int, PromptImage] = {}  # by its file's hash or else its id, the oldest first
         self._alive = weakref.WeakValueDictionary[int, EncodedImage]()
-        self._encoding: tuple[EncodedImage, Iterator[NDArray[np.float32] | None]] | None = None
+        self._encodings: dict[EncodedImage, Iterator[NDArray[np.float32] | None]] = {}
 
     @cached_property
     def _file(self) -> ModelFile:
@@ -123,9 +123,13 @@ class Images:
 
     def advance(self, image: EncodedImage) -> None:
         """Runs the next stage of the image's encoding. After a failure or Ctrl-C, it starts again."""
-        encoding, self._encoding = self._encoding, None
-        stages = encoding[1] if encoding and encoding[0] is image else self._runner.encode(image.patches)
+        stages = self._encodings.pop(image, None) or self._runner.encode(image.patches)
         if (embeddings := next(stages)) is None:
-            self._encoding = image, stages
+            self._encodings[image] = stages
         else:
             vars(image).update(embeddings=embeddings, patches=())
+
+    def abandon(self, but: Container[EncodedImage]) -> None:
+        """Frees the encodings that no request waits for."""
+        if self._encodings:
+            self._encodings = {image: stages for image, stages in self._encodings.items() if image in but}

@@ -49,20 +49,15 @@ class Prefiller:
             rows = max(0, end - max(start, first))
             return [BatchEntry(sequence, tokens[start:end], rows, token_types=types and types[start:end])]
 
-        borrowers = self._engine.borrowers
-        try:
-            borrowers.append(sequence)
-            while first < len(tokens):
-                if len(results := self._run(next_chunk, sequence, len(tokens))):
-                    first += len(results)
-                    yield results
-        finally:
+        with self._engine.borrowing(sequence):
             try:
-                sequence.clear()
-                self._trim()
+                while first < len(tokens):
+                    if len(results := self._run(next_chunk, [sequence], len(tokens))):
+                        first += len(results)
+                        yield results
             finally:
-                if sequence in borrowers:
-                    borrowers.remove(sequence)
+                sequence.clear()
+                self._trim()  # while others still wait for it
 
     def each(
         self,
@@ -113,7 +108,7 @@ class Prefiller:
             self._engine.trim(self.executor)
 
     def _run(
-        self, next_entries: Callable[[int], Sequence[BatchEntry]], sequence: SequenceState | None = None, ahead: int = 0
+        self, next_entries: Callable[[int], Sequence[BatchEntry]], own: Sequence[SequenceState] = (), ahead: int = 0
     ) -> NDArray[np.float32]:
         """Runs a batch of about the size that it passes. After an overflow it asks again, with an empty f32 cache."""
 
@@ -137,4 +132,4 @@ class Prefiller:
             executor.widen()
             return run(shared)
 
-        return self._engine.beside(run, sequence)
+        return self._engine.beside(run, own)

@@ -64,6 +64,7 @@ class Scheduler:
         self._overflowed = False
         self.images, self.encoded = images, False  # whether the latest `schedule` ran a stage of the image encoder
         self._encode_after = 0.0  # the time until which other requests have the executor
+        self._oldest_next = True  # whose image gets the encoder's next stage
 
     def next_batch(self, requests: Sequence[Request], chunk: int) -> InFlightBatch | None:
         """Starts as many batches as the executor can work on at once, and returns the oldest."""
@@ -125,17 +126,20 @@ class Scheduler:
         return scheduled
 
     def _with_images_encoded(self, requests: list[Request]) -> list[Request]:
-        """Those that wait for no image. The oldest of the others gets a stage of the encoder, for half of the time."""
+        """Those that wait for no image. The encoder has half of the time, for the oldest and the shortest in turn."""
         waiting = {each: image for each in requests if each.spans and (image := each.unencoded)}
+        if self.images:
+            self.images.abandon(but=waiting.values())
         if not waiting:
             self.encoded = False
             return requests
         ready, began = [each for each in requests if each not in waiting], time.perf_counter()
         self.encoded = not ready or began >= self._encode_after
         if self.images and self.encoded:
-            request, image = next(iter(waiting.items()))
+            self._oldest_next = not (oldest := self._oldest_next)
+            request = next(iter(waiting)) if oldest else min(waiting, key=self._tokens_to_wait)
             try:
-                self.images.advance(image)
+                self.images.advance(waiting[request])
             except MemoryError:
                 raise
             except Error as error:
@@ -162,10 +166,15 @@ class Scheduler:
         """Half of the budget is the oldest prompt's, so that none starves. The rest goes to the shortest first."""
         counts = {each: min(self._readable(each), budget // 2) for each in prompts[:1]}
         budget -= sum(counts.values())
-        for request in sorted(prompts, key=lambda each: each.uncached_tokens):
+        for request in sorted(prompts, key=self._tokens_to_wait):
             more = min(self._readable(request) - counts.setdefault(request, 0), budget)
             counts[request], budget = counts[request] + more, budget - more
         return counts
+
+    def _tokens_to_wait(self, request: Request) -> int:
+        """What it must read before it can be answered, or before a request that shares its beginning can start."""
+        end = len(request.tokens)
+        return request.uncached_tokens - (end - self.admission.awaited.get(request, end))
 
     def _readable(self, request: Request) -> int:
         """The most tokens that one batch may take of a request. A snapshot can only be taken where a batch ends."""

@@ -21,7 +21,7 @@ class Stream(Iterator[str], AsyncIterator[str]):
     def __init__(self, engine: Engine, request: Request) -> None:
         self._engine, self._request, self._submitted, self._closed = engine, request, False, False
         self.completion = Completion(prompt_tokens=request.prompt_tokens)
-        weakref.finalize(self, request.abort)
+        weakref.finalize(self, engine.drop, request).atexit = False
 
     def __repr__(self) -> str:
         state = "finished" if self.completion.finish_reason else "closed" if self._closed else "open"

@@ -50,6 +50,14 @@ class BlockManager:
     def nbytes(self) -> int:
         return sum(self.sizes[pool] * self.unit_bytes[pool] for pool in POOLS)
 
+    def exceeds(self, nbytes: float) -> bool:
+        """Whether it is larger by enough to be worth shrinking."""
+        return self.nbytes - SMALL_BYTES > nbytes
+
+    def page_bytes(self, tokens: int) -> int:
+        """What full attention alone takes for that many tokens."""
+        return -(-tokens // PAGE) * self.unit_bytes["pages"]
+
     def held_bytes(self, sequences: Sequence[SequenceState] | None = None) -> int:
         """What these sequences take together, or all that are alive."""
         holders = list(self._sequences) if sequences is None else sequences
@@ -98,8 +106,7 @@ class BlockManager:
 
     def trim(self, keep: int, slack: float = 1.25) -> None:
         """Gives memory back, if the cache is over `slack` times both `keep` bytes and what its sequences hold."""
-        excess = self.nbytes - SMALL_BYTES
-        if excess > slack * keep and excess > slack * self.held_bytes():
+        if self.exceeds(slack * keep) and self.exceeds(slack * self.held_bytes()):
             self.shrink(self.pools)
         for pool in list(self._oversized):
             self._cut(pool, self.sizes[pool])

@@ -56,7 +56,8 @@ class Transcriber:
             audio.close()
         if len(samples) > WINDOW or not tokens:
             raise ArgumentError(f"logits need a token, and audio of at most {WINDOW // RATE} s")
-        return Window(self.engine, log_mel(power_spectrum(samples), mels)).logits(tokens, len(tokens))
+        with Window(self.engine, log_mel(power_spectrum(samples), mels)).held() as window:
+            return window.logits(tokens, len(tokens))
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,9 @@ class Transcription:
             self._check()
             samples = self._audio.read(self._seek, WINDOW)
             self._ended = not len(samples)
-            if not self._ended:
+            if self._ended:
+                self._model.engine.trim()
+            else:
                 self._seek += min(max(round(self._hear(samples) * RATE), 1), len(samples))
         except BaseException:
             self._closed = True  # or going on would lose what was being read
@@ -158,10 +161,10 @@ class Transcription:
             return onset - LEAD
         if full and length / 2 < (pause := activity.last_pause()) < length:
             return self._hear(samples[: round((pause - LEAD) * RATE)])  # the model finishes a cut phrase by guessing
-        window = Window(self._model.engine, log_mel(power, self._mels), self._check)
-        language = self.language or detect_language(window, vocabulary)
-        if not (best := self._decode(window, language, activity, length)):
-            return length - MAX_LEAD * full
+        with Window(self._model.engine, log_mel(power, self._mels), self._check).held() as window:
+            language = self.language or detect_language(window, vocabulary)
+            if not (best := self._decode(window, language, activity, length)):
+                return length - MAX_LEAD * full
         self.language, (decoded, phrases) = language, best
         kept, done = settle(phrases, activity, length, full)
         ratio = compression_ratio(vocabulary.text(decoded.tokens))

@@ -1,7 +1,9 @@
 """The decoder's logits over one window of audio. Its passes take turns with other threads'."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +20,20 @@ class Window:
 
     def __init__(self, engine: Engine, features: NDArray[np.float32], check: Callable[[], None] = lambda: None) -> None:
         self._engine, self._clip, self._text, self._check = engine, Clip(features), SequenceState(), check
+        self._own = self._clip.sequence, self._text
+
+    @contextmanager
+    def held(self) -> Iterator[Self]:
+        """Work that finds no memory meanwhile waits for this window's."""
+        with self._engine.borrowing(*self._own):
+            yield self
 
     def logits(self, tokens: Sequence[int], wanted: int = 1) -> NDArray[np.float32]:
         """(wanted, vocab): the scores after each of the last tokens. What continues the last call's is run alone."""
         first = len(tokens) - wanted
         while True:
             self._check()
-            if (logits := self._engine.beside(lambda _: self._advance(tokens, first))) is not None:
+            if (logits := self._engine.beside(lambda _: self._advance(tokens, first), self._own)) is not None:
                 return logits
 
     def _advance(self, tokens: Sequence[int], first: int) -> NDArray[np.float32] | None:
