@@ -125,3 +125,11 @@ def test_hf_file_takes_the_place_of_a_tag(ggjit, tmp_path, monkeypatch):
         ggjit("run", "-hf", "hf.co/owner/name:Q8_0", "-hff", "sub/m.gguf", "-p", "a")
         assert hub.fetched == {"sub/m.gguf"}
     assert ggjit("run", "model.gguf", "-hff", "m.gguf", "-p", "a").code == 2
+
+
+def test_reasoning_is_set_apart_and_stays_out_of_a_constrained_answer(ggjit, tmp_path):
+    template = "{# [/THINK] #}{% for m in messages %}{{ m.content }}{% endfor %}[THINK]{{ '\\n' }}"
+    asked = "run", scripted.build(tmp_path, "m[/THINK]7"), "-p", "a", "--chat-template", template
+    assert ggjit(*asked).out == "<think>\nm\n</think>\n\n7\n"
+    constrained = ggjit(*asked, "-j", '{"const": 7}')
+    assert (constrained.out, constrained.err) == ("7\n", "<think>\nm\n</think>\n\n")

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from ggjit.cli.generation import (
@@ -116,7 +116,7 @@ class Conversation:
         except ContextError as error:
             raise ContextError(self._refuse(question, error)) from None
         try:
-            show(answer, self._verbose, _with_reasoning_apart(answer))
+            show(answer, self._verbose, self._arguments)
         except KeyboardInterrupt:
             note("ggjit: the answer was stopped")
         completion = answer.completion
@@ -149,18 +149,6 @@ class Conversation:
                 if self._stream(self._turns[count:], question).completion.prompt_tokens <= self._model.context // 2:
                     return count
         return len(self._turns)
-
-
-def _with_reasoning_apart(answer: Stream) -> Iterator[str]:
-    """A model's own markers may be control tokens, which print as nothing, or be in the prompt."""
-    reasons = False
-    for delta in answer.deltas():
-        if delta.reasoning:
-            yield ("" if reasons else "<think>\n") + delta.reasoning
-            reasons = True
-        if delta.content:
-            yield ("\n</think>\n\n" if reasons else "") + delta.content
-            reasons = False
 
 
 def _path_in(command: str) -> str:

@@ -2,8 +2,8 @@
 
 import re
 import time
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from typing import Annotated, Any
 
 from typer import BadParameter
@@ -15,7 +15,7 @@ from ggjit.engine.image_files import ImageFile
 from ggjit.engine.outputs import Completion
 from ggjit.engine.stream import Stream
 from ggjit.model import Model
-from ggjit.sampling.options import Sampling
+from ggjit.sampling.options import CONSTRAINTS, Sampling
 
 System = Annotated[str | None, option("--system --system-prompt -sys TEXT", "A system prompt for the chat.")]
 Verbose = Annotated[bool, option("--verbose -v", "Report counts of tokens and the time taken, on stderr.")]
@@ -134,12 +134,23 @@ def system_messages(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def show(answer: Stream, verbose: bool, pieces: Iterable[str] | None = None) -> None:
-    """Prints an answer as it comes, or `pieces` made from it, and ends its line whatever ends the answer."""
-    began, completion = time.perf_counter(), answer.completion
+def show(answer: Stream, verbose: bool, arguments: dict[str, Any]) -> None:
+    """Prints an answer as it comes, and ends its line whatever ends the answer. `arguments` are those that made it.
+
+    Reasoning is put between markers, since a model's own may print as nothing, or be in the prompt. Under a constraint
+    it goes to stderr, so that a program can parse stdout.
+    """
+    began, completion, reasons = time.perf_counter(), answer.completion, False
+    print_reasoning = partial(note, end="") if arguments.keys() & set(CONSTRAINTS) else print_text
     try:
-        for piece in pieces or answer:
-            print_text(piece)
+        for delta in answer.deltas():
+            if delta.reasoning:
+                print_reasoning(("" if reasons else "<think>\n") + delta.reasoning)
+                reasons = True
+            if reasons and delta.content:
+                print_reasoning("\n</think>\n\n")
+                reasons = False
+            print_text(delta.content)
     finally:
         answer.close()
         if completion.text or completion.finish_reason:

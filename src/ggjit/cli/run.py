@@ -49,5 +49,5 @@ def run(
         if as_json:
             print_json(asdict(answer.finish()))
         else:
-            show(answer, verbose)
+            show(answer, verbose, arguments)
         explain_cut(answer.completion, model, sampling.max_tokens)
