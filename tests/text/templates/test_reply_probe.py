@@ -86,6 +86,11 @@ INVENTED = {
     "named tags": invented(
         each("<use:{{ c.name }}>" + pairs("<{{ k }}>" + BARE + "</{{ k }}>") + "</use:{{ c.name }}>")
     ),
+    "nested tags": "{% macro xml(v) %}{% if v is mapping %}"
+    "{% for k in v %}<a:{{ k }}>{{ xml(v[k]) }}</a:{{ k }}>{% endfor %}"
+    "{% elif v is string %}{{ v }}{% elif v is iterable %}{% for x in v %}<a:item>{{ xml(x) }}</a:item>{% endfor %}"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    + invented(each('<use f="{{ c.name }}">{{ xml(c.arguments) }}</use>')),
     "entities": invented(
         each('<do f="{{ c.name }}">' + pairs('<a k="{{ k }}">{{ v | e if v is string else v | tojson }}</a>') + "</do>")
     ),
@@ -208,7 +213,7 @@ def tokenizer_of(name, kind):
         "<|im_end|>",
         "<use:fs>",
         "</use:fs>",
-        *(f"<{end}{key}>" for key in CASES["scalars"][0][1] for end in ("", "/")),
+        *(f"<{end}{key}>" for key in CASES["scalars"][0][1] for end in ("", "/", "a:", "/a:")),
     }
     return tokenizer_with(
         "{% set bos_token = '<s>' %}" + TEMPLATES[name],
@@ -300,7 +305,6 @@ def test_words_and_reasoning_come_apart_from_calls(name, kind):
 # What a grammar makes the model write otherwise, as docs/tools.md says.
 UNENFORCEABLE = {
     "encoded twice": CASES,
-    "MiniMax-M3": ("nested", "empty"),
     **dict.fromkeys([("optional block", SPELLED), ("opened", SPELLED), "LFM2.5-VL"], ("code",)),
 }
 

@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Callable
 from functools import reduce
-from itertools import takewhile
 from typing import Any
 
 from ggjit.errors import ArgumentError
@@ -31,6 +30,7 @@ from ggjit.text.replies.tools import Schema, Tools, branches, types_of
 
 MAX_SCHEMAS = 250  # different ones; llguidance numbers them in a byte
 _MAX_TAGS = 1_000  # arguments of one tool
+_MAX_NESTING = 4  # of tags; deeper values are JSON, as a schema may refer to itself
 _COPIED_DEFINITIONS = 500_000  # characters; in tags, each argument that has a $ref needs its own copy of $defs
 ANY_OBJECT = {"type": "object", "additionalProperties": True}
 
@@ -149,7 +149,7 @@ class Grammar(Rules):
         if "object" not in types_of(schema, schema):
             raise ArgumentError(f"the parameters of the tool {name!r} should be the JSON Schema of an object")
         schema = _closed({"properties": {}} | schema if schema.keys() <= ANNOTATIONS else schema) | {"type": "object"}
-        tags, properties = syntax and syntax.tags, schema.get("properties", {})
+        tags = syntax and syntax.tags
         if syntax and tags and schema == ANY_OBJECT and KEY not in "".join(tags.around("string")):
             options = [self._bare_text(syntax, form, "") for form in tags.texts]
             options += [
@@ -159,17 +159,10 @@ class Grammar(Rules):
             ]
             one = self._rule(f"{self._fixed(tags.key)} {ANY_KEY} ({' | '.join(options)})")
             return f"({one} ({self._fixed(tags.separator)} {one})*)?"
-        required = schema.get("required", [])
-        plain = schema.keys() <= ANNOTATIONS | OBJECT_KEYS and schema.get("additionalProperties") is False
-        plain = plain and len(properties) <= _MAX_TAGS
-        if plain and all(isinstance(key, str) and key in properties for key in required):
+        if _is_plain(schema):
             rules, schemas, shared = len(self._rules), dict(self._schemas), dict(self._shared)
             if syntax and tags:
-                written = (self._value(str(key), value, schema, syntax, tags) for key, value in properties.items())
-                values = dict(zip(properties, takewhile(bool, written), strict=False))
-                each = [f"{self._fixed(tags.key)} {literal(str(key))} {value}" for key, value in values.items()]
-                whole = self._in_any_order(each, [key in required for key in values], self._fixed(tags.separator))
-                whole = whole if len(values) == len(properties) else ""
+                whole = self._tagged(schema, schema, syntax, tags)
             else:
                 whole = self._shaped(schema, schema, None)
             if whole and len(self._schemas) <= max(MAX_SCHEMAS - later, len(schemas)):
@@ -177,7 +170,31 @@ class Grammar(Rules):
             self._rules, self._schemas, self._shared = self._rules[:rules], schemas, shared
         return self._json(schema, lead)  # what tags cannot hold to its schema is written as one JSON object
 
-    def _value(self, name: str, schema: Any, root: Schema, syntax: CallSyntax, tags: ArgumentTags) -> str:
+    def _tagged(self, schema: Schema, root: Schema, syntax: CallSyntax, tags: ArgumentTags, depth: int = 0) -> str:
+        """The members of a closed object, in tags. "" if one of them cannot be."""
+        properties, each = schema.get("properties", {}), []
+        for key, inner in properties.items():
+            if not (value := self._value(str(key), inner, root, syntax, tags, depth)):
+                return ""
+            each.append(f"{self._fixed(tags.key)} {literal(str(key))} {value}")
+        required = [key in schema.get("required", []) for key in properties]
+        return self._in_any_order(each, required, self._fixed(tags.separator))
+
+    def _nested(self, schema: Schema, root: Schema, syntax: CallSyntax, tags: ArgumentTags, depth: int) -> str:
+        """An array or object whose members are tags as arguments are, or "" if that is not its form."""
+        opening, closing = tags.around("object")
+        if tags.elements != (tags.key + KEY + opening, closing) or depth > _MAX_NESTING or len(self._rules) > _MAX_TAGS:
+            return ""
+        if schema.get("type") == "array" and schema.keys() <= ANNOTATIONS | {"items"}:
+            item = self._value("item", schema.get("items"), root, syntax, tags, depth)
+            return item and f"({self._fixed(tags.key)} {literal('item')} {item})*"
+        return (
+            self._tagged(schema, root, syntax, tags, depth)
+            if schema.get("type") == "object" and _is_plain(schema)
+            else ""
+        )
+
+    def _value(self, name: str, schema: Any, root: Schema, syntax: CallSyntax, tags: ArgumentTags, depth: int) -> str:
         """What follows an argument's name, or "" if tags cannot express its schema unambiguously."""
         written = json.dumps(schema)
         if not isinstance(schema, dict) or FAR_REFERENCE.search(written):
@@ -213,11 +230,26 @@ class Grammar(Rules):
         if strings and tags.around("string") in tags.texts:
             return ""
         kinds = {kind for option in options for kind in kinds_of(option, root)}
+        alone = options == [schema] or (len(options) == 1 and schema.keys() <= ANNOTATIONS | {"$ref"})
         forms = dict.fromkeys(tags.around(kind) for kind in sorted(kinds))
-        value = self._shaped(schema, root, tags.quote) if kinds & tags.loose else ""
+        value = self._nested(options[0], root, syntax, tags, depth + 1) if alone else ""
+        value = value or (self._shaped(schema, root, tags.quote) if kinds & tags.loose else "")
         value = value or self._shaped(schema, root, None)
         value = value or self._json(schema | definitions, tags.key + name + next(iter(forms), ("",))[0])
         return any_of(between(form, value) for form in forms) if forms else ""
+
+
+def _is_plain(schema: Schema) -> bool:
+    """Whether it is a closed object with no rule but which of its properties are required."""
+    listed, required = schema.get("properties", {}), schema.get("required", [])
+    return (
+        schema.keys() <= ANNOTATIONS | OBJECT_KEYS
+        and schema.get("additionalProperties") is False
+        and isinstance(listed, dict)
+        and len(listed) <= _MAX_TAGS
+        and isinstance(required, list)
+        and all(isinstance(key, str) and key in listed for key in required)
+    )
 
 
 def _may_be_empty(schema: Schema) -> bool:
