@@ -2,13 +2,14 @@
 
 import inspect
 import json
+import math
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from ggjit.engine.outputs import ToolCall
+from ggjit.engine.outputs import ToolCall, ToolCallDelta
 from ggjit.errors import ContextError
 from ggjit.model import GENERATION_OPTIONS, Model
 from ggjit.sampling.sampler import TokenLogprob
@@ -30,6 +31,9 @@ _NOT_VARIABLES = {
 }
 
 
+HELD_CHARACTERS = 128  # of a call's arguments, which take a second or a few to write
+
+
 @dataclass(frozen=True)
 class Piece:
     """More of a reply's reasoning or content."""
@@ -37,6 +41,42 @@ class Piece:
     kind: Literal["reasoning", "content"]
     text: str
     logprobs: Sequence[TokenLogprob] = ()
+
+
+@dataclass(frozen=True)
+class CallPiece:
+    """A step of a call: it begins, gains `text` as arguments, and is then whole, unless a limit cuts it."""
+
+    kind: Literal["begun", "arguments", "whole"]
+    call: ToolCall  # with all its arguments once it is whole
+    text: str = ""
+
+
+class _Call:
+    """Holds a call back while it has fewer than `held` characters, so that one that fails early is never seen."""
+
+    def __init__(self, first: ToolCallDelta, held: float) -> None:
+        self._call, self._held = ToolCall(first.id or "", first.name or "", ""), held
+        self._texts, self._size, self._given = list[str](), 0, 0
+
+    def add(self, text: str) -> list[CallPiece]:
+        self._texts += [text] if text else []
+        self._size += len(text)
+        return self._release() if self._size > self._held else []
+
+    def end(self, cut: bool = False) -> list[CallPiece]:
+        """A malformed call that has begun is an error: no protocol can take it back, and clients complete JSON."""
+        with suppress(ValueError):
+            json.loads(arguments := "".join(self._texts))
+            return [*self._release(), CallPiece("whole", replace(self._call, arguments=arguments))]
+        if self._given and not cut:
+            raise ApiError(500, f"the model wrote a malformed call to {self._call.name!r:.80}; try again")
+        return []
+
+    def _release(self) -> list[CallPiece]:
+        begun = [] if self._given else [CallPiece("begun", self._call)]
+        texts, self._given = self._texts[self._given :], len(self._texts)
+        return begun + [CallPiece("arguments", self._call, text) for text in texts]
 
 
 async def open_chat(ctx: RequestContext, request: ChatRequest) -> None:
@@ -56,28 +96,33 @@ async def open_chat(ctx: RequestContext, request: ChatRequest) -> None:
     await ctx.open(lambda arguments: model.chat(stream=True, **shared, **arguments), choices)
 
 
-async def reply(ctx: RequestContext) -> AsyncGenerator[Piece | ToolCall]:
-    """The text of an opened chat as it comes, and then its calls.
-
-    Agents run a call as soon as they have it, and these protocols cannot take one back. So a call is given only once it
-    is whole, and one that turns out malformed, or that the token limit cuts, is never given.
-    """
-    logprobs = list[TokenLogprob]()
+async def reply(ctx: RequestContext, early: bool = False) -> AsyncGenerator[Piece | CallPiece]:
+    """The pieces of an opened chat as they come. A call comes once it is whole, or with `early` once it is long."""
+    logprobs, call = list[TokenLogprob](), None
     async with aclosing(ctx.deltas()) as deltas:
         async for _, delta in deltas:
-            if delta:
-                logprobs += delta.logprobs
-                if delta.reasoning:
-                    yield Piece("reasoning", delta.reasoning, () if delta.content else logprobs)
-                if delta.content:
-                    yield Piece("content", delta.content, logprobs)
-                logprobs = [] if delta.reasoning or delta.content else logprobs
-    for call in ctx.streams[0].completion.tool_calls:
-        try:
-            json.loads(call.arguments)
-        except (ValueError, RecursionError):
-            continue
-        yield call
+            if not delta:
+                continue
+            pieces, begun = list[Piece | CallPiece](), [each for each in delta.tool_calls if each.id]
+            if call and not delta.withdrawn:
+                pieces += call.add("".join(each.arguments for each in delta.tool_calls if not each.id))
+            if call and (delta.withdrawn or delta.reasoning or delta.content or begun):
+                pieces += call.end()
+                call = None
+            logprobs += delta.logprobs
+            if delta.reasoning:
+                pieces.append(Piece("reasoning", delta.reasoning, () if delta.content else logprobs))
+            if delta.content:
+                pieces.append(Piece("content", delta.content, logprobs))
+            logprobs = [] if delta.reasoning or delta.content else logprobs
+            for each in begun:
+                pieces += call.end() if call else []
+                call = _Call(each, HELD_CHARACTERS if early else math.inf)
+                pieces += call.add(each.arguments)
+            for piece in pieces:
+                yield piece
+    for piece in call.end(cut=ctx.streams[0].completion.finish_reason == "length") if call else ():
+        yield piece
 
 
 async def count_prompt(ctx: RequestContext, request: ChatRequest) -> int:

@@ -37,6 +37,8 @@ class EmbeddingRequest(AdapterFields):
 
 
 async def embed(ctx: RequestContext, request: EmbeddingRequest) -> Answer:
+    if empty := [index for index, given in enumerate(request.input) if not given]:  # OpenAI's rule, and not Ollama's
+        raise ApiError(400, f"input {empty[0]} is empty", "input")
     vectors, tokens = await embeddings(ctx, request)
 
     def answer() -> Json:
@@ -70,8 +72,6 @@ async def embeddings(
     def count(index: int) -> int:
         """An input's tokens. All are checked first, so that a bad one wastes no work and is named by its index."""
         given, subject = inputs[index], f"input {index}"
-        if not given:
-            raise ApiError(400, f"{subject} is empty", "input")
         if not isinstance(given, str):
             if (highest := max(given)) >= model.vocab_size:
                 raise ApiError(

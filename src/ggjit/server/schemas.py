@@ -74,6 +74,7 @@ class Body(Schema):
     takes_images: ClassVar[bool] = False
     takes_audio: ClassVar[bool] = False
     needs_model: ClassVar[bool] = True  # loaded, before the handler is called
+    refuses_fields: ClassVar[bool] = True  # those of other servers that would change the answer
 
     model: str | None = None
 
@@ -84,6 +85,6 @@ class Body(Schema):
             data = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(400, f"the body is not valid JSON in UTF-8: {error}", code="invalid_json") from None
-        if isinstance(data, dict):
+        if isinstance(data, dict) and cls.refuses_fields:
             refuse_unsupported(data, cls.model_fields)
         return cls.checked(data)

@@ -6,7 +6,7 @@ import anthropic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from anthropic.types.shared import ErrorResponse
-from support.calling import ARGUMENTS, AS_PROMPTED, BROKEN_CALL, CALL, REPLY, SCHEMA
+from support.calling import ARGUMENTS, AS_PROMPTED, BROKEN_CALL, CALL, LONG_ARGUMENTS, LONG_CALL, REPLY, SCHEMA
 from support.serving import HELLO, read_named_events, serving, strictly
 from support.smolvlm import noise, saved, user
 
@@ -126,7 +126,7 @@ def test_a_schema_and_a_forced_call(served, endless):
     assert (call.name, call.input) == ("f", {})
 
 
-def test_a_call_that_is_malformed_or_cut_is_never_given(thinker, dictate):
+def test_a_short_call_that_is_malformed_or_cut_is_never_given(thinker, dictate):
     broken = [(each, 300, "end_turn") for each in (BROKEN_CALL, CALL.replace("2", "1e999"))]
     for script, limit, reason in (*broken, (CALL, len(CALL) - 18, "max_tokens")):
         dictate(script)
@@ -134,6 +134,22 @@ def test_a_call_that_is_malformed_or_cut_is_never_given(thinker, dictate):
             message = stream.get_final_message()
         assert message.stop_reason == reason
         assert [each.text for each in message.content] == [script] * (script != CALL)
+
+
+def test_a_long_call_comes_in_pieces_and_stops_only_if_it_is_whole(thinker, dictate):
+    def streamed(script, limit=900):
+        dictate(script)
+        with client(thinker).messages.stream(**ASK | {"max_tokens": limit}, tools=TOOLS) as stream:
+            return [each.type for each in stream], stream.get_final_message()
+
+    kinds, message = streamed(f"{LONG_CALL}Soon.")
+    assert kinds.count("input_json") > 100
+    assert (message.content[0].input, message.content[1].text) == (LONG_ARGUMENTS, "Soon.")
+    kinds, message = streamed(LONG_CALL, len(LONG_CALL) - 18)
+    assert ("input_json" in kinds, "content_block_stop" in kinds, message.stop_reason) == (True, False, "max_tokens")
+    with pytest.raises(anthropic.APIStatusError, match="malformed call to 'weather'"):
+        streamed(broken := LONG_CALL.replace('"days"', "days"))
+    assert [each.text for each in answer(thinker, tools=TOOLS, max_tokens=900).content] == [broken]
 
 
 def test_images_are_data_only(seeing, tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import ollama
 import pytest
 from support import coder, variants
-from support.calling import ARGUMENTS, AS_PROMPTED, REPLY
+from support.calling import ARGUMENTS, AS_PROMPTED, CALL, REPLY
 from support.serving import HELLO, serving
 from support.smolvlm import noise, saved, user
 
@@ -23,11 +23,11 @@ def client(server):
 
 
 def strictly(kind, line):
-    """The client's types drop a field that they lack. Ollama itself also sends a call's id, and a token's bytes."""
+    """The client's types drop a field that they lack. Ollama also sends a call's id and index, and a token's bytes."""
 
     def known(value):
         if isinstance(value, dict):
-            return {key: known(each) for key, each in value.items() if key not in ("id", "bytes")}
+            return {key: known(each) for key, each in value.items() if key not in ("id", "index", "bytes")}
         return list(map(known, value)) if isinstance(value, list) else value
 
     parsed = kind.model_validate_json(line, strict=True)
@@ -98,6 +98,30 @@ def test_lines_as_curl_asks_for_them(thinker, dictate, path, kind, body):
     assert len(whole.logprobs) == whole.eval_count == last.eval_count
 
 
+def test_what_open_webui_sends_and_reads(thinker, dictate):
+    dictate(CALL * 2)
+    body = {"messages": HELLO, "system": "Unread", "tools": [{"function": {"name": "weather"}}], "stream": False}
+    calls = thinker.http.post("/api/chat", json=body).json()["message"]["tool_calls"]
+    assert [each["function"]["index"] for each in calls] == [0, 1]
+
+
+def test_a_union_as_the_client_writes_it_keeps_its_type(thinker, dictate):
+    def scale(by: int | float):
+        """Scales."""
+
+    dictate("<tool_call>\n<function=scale>\n<parameter=by>\n2\n</parameter>\n</function>\n</tool_call>")
+    assert client(thinker).chat("a", HELLO, tools=[scale]).message.tool_calls[0].function.arguments == {"by": 2}
+
+
+def test_a_context_carries_the_conversation(thinker, dictate):
+    prompts = dictate("<think>Hm</think>Jä")
+    *_, first = client(thinker).generate("a", "One", system="Be brief", context=[], stream=True)
+    second = client(thinker).generate("a", "Two", context=first["context"])
+    client(thinker).generate("a", "Three", context=second["context"])
+    turns = ["system :Be brief", "user :One", "assistant :Jä", "user :Two", "assistant :Jä", "user :Three"]
+    assert prompts[2] == "".join(f"<|im_start|>{each}<|im_end|>" for each in turns) + "<|im_start|>assistant:"
+
+
 def test_options_and_formats(endless, served):
     assert client(endless).generate("a", "Hi", options={"stop": ["c"], "num_predict": -2}).response == "ab"
     assert client(endless).generate("a", "Hi", options=TWO).done_reason == "length"
@@ -164,7 +188,7 @@ def test_what_apps_ask_first(thinker):
         ({"format": "yaml"}, "format"),
         ({"keep_alive": "soon"}, "keep_alive"),
         ({"options": {"top_p": 5}}, "options.top_p"),
-        ({"context": [1]}, "/api/chat"),
+        ({"context": [1, 3000]}, "an earlier answer"),
         ({"template": "{{ .Prompt }}"}, "raw"),
     ],
 )

@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from support.calling import ARGUMENTS, AS_PROMPTED, CALL, REPLY, SCHEMA
+from support.calling import ARGUMENTS, AS_PROMPTED, CALL, LONG_ARGUMENTS, LONG_CALL, REPLY, SCHEMA
 from support.serving import error_of, read_named_events, serving, strictly
 from support.smolvlm import data_url, noise, saved, user
 
@@ -73,6 +73,40 @@ def test_events_are_in_order_and_of_the_clients_types(thinker, dictate):
     assert "".join(each.token for each in final.output[1].content[0].logprobs).endswith("One moment.")
     assert final.usage.output_tokens_details.reasoning_tokens == len("<think>Ask.</think>")
     assert strictly(Response, thinker.http.get(f"{PATH}/{final.id}").json()) == final
+
+
+@pytest.mark.parametrize("custom", [False, True])
+def test_a_long_call_comes_in_pieces(thinker, dictate, custom):
+    dictate(LONG_CALL.replace("city", "input").replace(', "days": 2', "") if custom else LONG_CALL)
+    events = events_of(thinker, tools=[{"type": "custom", "name": "weather"}] if custom else TOOLS)
+    deltas, (call,) = [each.delta for each in events if each.type.endswith(".delta")], events[-1].response.output
+    assert len(deltas) > 100
+    assert "".join(deltas) == (call.input if custom else call.arguments)
+    assert call.input == LONG_ARGUMENTS["city"] if custom else json.loads(call.arguments) == LONG_ARGUMENTS
+
+
+def test_a_long_call_that_is_cut_or_malformed_is_never_done(thinker, dictate):
+    dictate(LONG_CALL)
+    *events, last = events_of(thinker, tools=TOOLS, max_output_tokens=len(LONG_CALL) - 18)
+    assert (events[-1].type, last.response.output) == ("response.function_call_arguments.delta", [])
+    dictate(broken := LONG_CALL.replace('"days"', "days"))
+    *_, delta, error, failed = events_of(thinker, tools=TOOLS)
+    assert (delta.type, failed.type) == ("response.function_call_arguments.delta", "response.failed")
+    assert "malformed call to 'weather'" in error.message
+    assert answer(thinker, tools=TOOLS).output_text == broken
+
+
+def test_less_usual_histories(thinker, dictate):
+    dictate(f"One.{CALL}Two.")
+    first = answer(thinker, tools=TOOLS)
+    assert [each.type for each in first.output] == ["message", "function_call", "message"]
+    prompts, file = dictate("Ok"), {"type": "input_file", "filename": "a.pdf", "file_data": "AA=="}
+    searched = {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search"}}
+    result = {"type": "function_call_output", "call_id": first.output[1].call_id, "output": [file]}
+    items = [{"role": "user", "content": "Hi"}, searched, *({"id": each.id} for each in first.output), result]
+    answer(thinker, input=items, tools=[*TOOLS, {"type": "image_generation"}])
+    assert f"Hi<|im_end|><|im_start|>assistant :One.\nTwo.{AS_PROMPTED}<|im_start|>tool " in prompts[0]
+    assert "input_file is left out" in prompts[0]
 
 
 def test_what_codex_sends(thinker, dictate):

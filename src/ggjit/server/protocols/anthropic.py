@@ -10,10 +10,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ggjit.engine.outputs import ToolCall
 from ggjit.server import limits
 from ggjit.server.adapters import answering_model
-from ggjit.server.chat import count_prompt, open_chat, reply, with_readable_results
+from ggjit.server.chat import CallPiece, Piece, count_prompt, open_chat, reply, with_readable_results
 from ggjit.server.chat_request import ChatRequest, image_part, text_parts
 from ggjit.server.errors import unsupported
 from ggjit.server.exchange import Answer, Events, Json, last_event
@@ -229,7 +228,7 @@ async def _events(ctx: RequestContext, request: MessagesRequest, message: Json) 
             signature = base64.b64encode(hashlib.sha256(blocks[-1]["thinking"].encode()).digest()).decode()
             blocks[-1]["signature"] = signature
             yield event("delta", delta={"type": "signature_delta", "signature": signature})
-        if blocks:
+        if blocks and blocks[-1]["type"] != "tool_use":  # agents run a call when it stops, so only a whole one does
             yield event("stop")
 
     def start_block(block: Json) -> Iterator[Json]:
@@ -237,22 +236,27 @@ async def _events(ctx: RequestContext, request: MessagesRequest, message: Json) 
         blocks.append(block)
         yield event("start", content_block=block)
 
-    yield {"type": "message_start", "message": message}
-    async with aclosing(reply(ctx)) as pieces:
-        async for piece in pieces:
-            if isinstance(piece, ToolCall):
-                call_id = piece.id.replace("call_", "toolu_")
-                for each in start_block({"type": "tool_use", "id": call_id, "name": piece.name, "input": {}}):
-                    yield each
-                blocks[-1]["input"] = json.loads(piece.arguments)
-                yield event("delta", delta={"type": "input_json_delta", "partial_json": piece.arguments})
-                continue
+    def add(piece: Piece | CallPiece) -> Iterator[Json]:
+        if isinstance(piece, Piece):
             kind = "thinking" if piece.kind == "reasoning" else "text"
             if not blocks or blocks[-1]["type"] != kind:
-                for each in start_block({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {})):
-                    yield each
+                yield from start_block({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
             blocks[-1][kind] += piece.text
             yield event("delta", delta={"type": f"{kind}_delta", kind: piece.text})
+        elif piece.kind == "begun":
+            call_id = piece.call.id.replace("call_", "toolu_")
+            yield from start_block({"type": "tool_use", "id": call_id, "name": piece.call.name, "input": {}})
+        elif piece.kind == "arguments":
+            yield event("delta", delta={"type": "input_json_delta", "partial_json": piece.text})
+        else:
+            blocks[-1]["input"] = json.loads(piece.call.arguments)
+            yield event("stop")
+
+    yield {"type": "message_start", "message": message}
+    async with aclosing(reply(ctx, early=request.stream)) as pieces:
+        async for piece in pieces:
+            for each in add(piece):
+                yield each
     for each in end_block():
         yield each
     message |= (ending := _ending(ctx, request)) | {"usage": _usage(ctx)}

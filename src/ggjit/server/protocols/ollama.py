@@ -5,16 +5,17 @@ import math
 import re
 import time
 from collections.abc import Callable, Sequence
-from contextlib import aclosing
-from itertools import chain
+from contextlib import aclosing, suppress
+from itertools import chain, cycle
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic_core import from_json
 
 from ggjit.engine.outputs import ToolCall
 from ggjit.server import limits
 from ggjit.server.catalog import timestamp
-from ggjit.server.chat import open_chat, reply, with_readable_results
+from ggjit.server.chat import Piece, open_chat, reply, with_readable_results
 from ggjit.server.chat_request import ChatRequest, image_part
 from ggjit.server.completions import CompletionRequest, open_completion
 from ggjit.server.embeddings import EmbeddingRequest, embeddings, encoded_vector
@@ -57,6 +58,7 @@ class Options(SamplingFields):
 
 class OllamaRequest(Body):
     needs_model = False  # the handlers pass on `keep_alive`
+    refuses_fields = False  # apps send what Ollama ignores, as Open WebUI does a chat's `system`
 
     keep_alive: Annotated[float | None, BeforeValidator(_duration)] = None
 
@@ -139,14 +141,33 @@ class OllamaChat(_Generation):
     tools: Items[Json] = []
 
 
+class Context(Schema):
+    """The conversation that `/api/generate` has held. Clients only hand it back, so its numbers are bytes of JSON.
+
+    Ollama's are tokens, which a chat template could not continue.
+    """
+
+    system: str = ""
+    turns: Items[str] = []  # questions and answers in turn
+
+
+def _context(value: Any) -> Any:
+    with suppress(ValueError, TypeError):
+        if isinstance(value, list):
+            return from_json(bytes(value) or b"{}")
+    raise ValueError("should be the context of an earlier answer from this server")
+
+
 class Generate(_Generation):
+    most_values = limits.MAX_IDS
+
     prompt: str = ""
     suffix: str = ""
     system: str = ""
     images: Items[str] = []
     raw: bool = False
     template: str = ""
-    context: Items[int] = []
+    context: Annotated[Context, BeforeValidator(_context)] = Context()
 
 
 class Embed(OllamaRequest):
@@ -169,10 +190,11 @@ async def chat(ctx: RequestContext, request: OllamaChat) -> Answer:
 
 
 async def generate(ctx: RequestContext, request: Generate) -> Answer:
+    def shaped(content: str, more: Json) -> Json:
+        return {"response": content} | more
+
     if request.template:
         raise unsupported("a request's own template; send the whole prompt with raw", "template")
-    if request.context:
-        raise unsupported("the deprecated context; send the conversation to /api/chat", "context")
     if not (request.prompt or request.suffix or request.images):
         return await _load_only(ctx, request, {"response": ""})
     if request.raw or request.suffix:
@@ -182,13 +204,21 @@ async def generate(ctx: RequestContext, request: Generate) -> Answer:
         own["logprobs"] = request.top_logprobs if request.logprobs else None
         await ctx.use(request.model, request.keep_alive)
         await open_completion(ctx, translated(CompletionRequest, request.options, **own), default_tokens=None)
-    else:
-        system = [{"role": "system", "content": request.system}] if request.system else []
-        user = Message(role="user", content=request.prompt, images=request.images)
-        asked = await ctx.work(lambda: request.chat([*system, user.for_chat()], []))
-        await ctx.use(request.model, request.keep_alive)
-        await open_chat(ctx, asked)
-    return await _answer(ctx, request, lambda content, more: {"response": content} | more)
+        return await _answer(ctx, request, shaped)
+
+    system, turns = request.system or request.context.system, request.context.turns
+    earlier = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), turns)]
+    user = Message(role="user", content=request.prompt, images=request.images)
+    first = [{"role": "system", "content": system}] if system else []
+    asked = await ctx.work(lambda: request.chat([*first, *earlier, user.for_chat()], []))
+    await ctx.use(request.model, request.keep_alive)
+    await open_chat(ctx, asked)
+
+    def context() -> Json:
+        held = Context(system=system, turns=[*turns, request.prompt, ctx.streams[0].completion.content])
+        return {"context": list(held.model_dump_json().encode())}
+
+    return await _answer(ctx, request, shaped, context)
 
 
 async def _load_only(ctx: RequestContext, request: _Generation, empty: Json) -> Answer:
@@ -200,20 +230,25 @@ async def _load_only(ctx: RequestContext, request: _Generation, empty: Json) -> 
     return lambda: _head(request.model or served.name) | empty | done
 
 
-async def _answer(ctx: RequestContext, request: _Generation, shaped: Callable[[str, Json], Json]) -> Answer:
-    """`shaped` puts some content, with any reasoning and calls, under the route's own keys."""
+async def _answer(
+    ctx: RequestContext, request: _Generation, shaped: Callable[[str, Json], Json], last: Callable[[], Json] = dict
+) -> Answer:
+    """`shaped` puts some content, with any reasoning and calls, under the route's own keys. `last` adds to the end."""
     name, answer = request.model or ctx.name, ctx.streams[0].completion
 
     def chunk(content: str, thinking: str, calls: list[ToolCall], logprobs: Any) -> Json:
         whole = [
-            {"id": call.id, "function": {"name": call.name, "arguments": json.loads(call.arguments)}} for call in calls
+            {"id": call.id, "function": {"index": at, "name": call.name, "arguments": json.loads(call.arguments)}}
+            for at, call in enumerate(calls)
         ]
         more = {key: value for key, value in {"thinking": thinking, "tool_calls": whole}.items() if value}
         scores = {"logprobs": logprob_entries(ctx.model.tokenizer, logprobs)} if logprobs else {}
         return _head(name) | shaped(content, more) | scores | {"done": False}
 
     def ending() -> Json:
-        return _durations(ctx) | {
+        return {
+            **last(),
+            **_durations(ctx),
             "done": True,
             "done_reason": "length" if answer.finish_reason == "length" else "stop",
             "prompt_eval_count": answer.prompt_tokens,
@@ -226,18 +261,18 @@ async def _answer(ctx: RequestContext, request: _Generation, shaped: Callable[[s
         calls = []
         async with aclosing(reply(ctx)) as pieces:
             async for piece in pieces:
-                if isinstance(piece, ToolCall):
-                    calls.append(piece)
-                else:
+                if isinstance(piece, Piece):
                     texts = ("", piece.text) if piece.kind == "reasoning" else (piece.text, "")
                     yield chunk(*texts, [], piece.logprobs)
+                elif piece.kind == "whole":
+                    calls.append(piece.call)
         if calls:
             yield chunk("", "", calls, ())
         yield chunk("", "", [], ()) | ending()
 
     if request.stream:
         return events()
-    calls = [piece async for piece in reply(ctx) if isinstance(piece, ToolCall)]
+    calls = [piece.call async for piece in reply(ctx) if piece.kind == "whole"]
     return lambda: chunk(answer.content, answer.reasoning, calls, answer.logprobs) | ending()
 
 

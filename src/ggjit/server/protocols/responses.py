@@ -4,13 +4,14 @@ import json
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cache
 from typing import Any
 
-from ggjit.engine.outputs import ToolCall
+from pydantic_core import from_json
+
 from ggjit.server.adapters import answering_model
-from ggjit.server.chat import Piece, open_chat, reply, with_readable_results
+from ggjit.server.chat import CallPiece, Piece, open_chat, reply, with_readable_results
 from ggjit.server.errors import ApiError
 from ggjit.server.exchange import Answer, Events, Json, last_event
 from ggjit.server.generation import logprob_entries
@@ -66,14 +67,14 @@ async def respond(store: ResponseStore, ctx: RequestContext, request: ResponsesR
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
         output = _Output(ctx, functions, response)
-        async with aclosing(reply(ctx)) as pieces:
+        async with aclosing(reply(ctx, early=request.stream)) as pieces:
             async for piece in pieces:
-                for event in output.add_call(piece) if isinstance(piece, ToolCall) else output.add_text(piece):
+                for event in output.add_call(piece) if isinstance(piece, CallPiece) else output.add_text(piece):
                     yield event
         ending = _ending(ctx)
         for event in output.end_text(ending["status"]):
             yield event
-        final = response | ending
+        final = response | ending | {"output": output.finished}
         if request.store:
             await ctx.work(lambda: store.put(final, [each.model_dump(exclude_defaults=True) for each in items]))
         yield {"type": f"response.{final['status']}", "response": final}
@@ -115,6 +116,8 @@ class _Output:
     def __init__(self, ctx: RequestContext, functions: Functions, response: Json) -> None:
         self._tokenizer, self._tools, self._digits = ctx.model.tokenizer, functions, response["id"][5:]
         self.items: list[Json] = response["output"]  # pings repeat the response, and clients replace theirs with it
+        self.finished = list[Json]()
+        self._arguments = ""  # of the call that is being written
         self._part: Json | None = None  # the one that is being written
 
     def add_text(self, piece: Piece) -> Iterator[Json]:
@@ -142,20 +145,26 @@ class _Output:
             yield self._end(status)
         self._part = None
 
-    def add_call(self, call: ToolCall) -> Iterator[Json]:
-        yield from self.end_text()
-        namespace, tool = self._tools[call.name]
-        names = {"call_id": call.id, "name": tool.name} | ({"namespace": namespace} if namespace else {})
-        if tool.type == "custom":
-            kind, field, text = "custom_tool_call", "input", json.loads(call.arguments)["input"]
-            yield self._begin("ctc", type=kind, input="", **names)
+    def add_call(self, piece: CallPiece) -> Iterator[Json]:
+        """Agents run a call when it is done. So one that a limit cuts is never done, and is left out."""
+        namespace, tool = self._tools[piece.call.name]
+        custom = tool.type == "custom"
+        prefix, kind, field = ("ctc", "custom_tool_call", "input") if custom else ("fc", "function_call", "arguments")
+        if piece.kind == "begun":
+            yield from self.end_text()
+            names = {"call_id": piece.call.id, "name": tool.name} | ({"namespace": namespace} if namespace else {})
+            self._arguments = ""
+            yield self._begin(prefix, type=kind, **{field: ""}, **names)
         else:
-            kind, field, text = "function_call", "arguments", call.arguments
-            yield self._begin("fc", type=kind, arguments="", **names)
-        self.items[-1][field] = text
-        yield self._event(f"{kind}_{field}.delta", delta=text)
-        yield self._event(f"{kind}_{field}.done", **{field: text})
-        yield self._end("completed")
+            text = self._arguments = self._arguments + piece.text
+            if custom:
+                text = json.loads(text)["input"] if piece.kind == "whole" else _input_so_far(text)
+            if delta := text[len(self.items[-1][field]) :]:
+                self.items[-1][field] = text
+                yield self._event(f"{kind}_{field}.delta", delta=delta)
+            if piece.kind == "whole":
+                yield self._event(f"{kind}_{field}.done", **{field: text})
+                yield self._end("completed")
 
     def _scores(self, logprobs: list[Json]) -> Json:
         """Events have them without their bytes, and only for output text."""
@@ -174,11 +183,19 @@ class _Output:
     def _end(self, status: str) -> Json:
         if "status" in self.items[-1]:
             self.items[-1]["status"] = status
+        self.finished.append(self.items[-1])
         return {"type": "response.output_item.done", "output_index": len(self.items) - 1, "item": self.items[-1]}
 
     def _event(self, name: str, **fields: Any) -> Json:
         place = {"item_id": self.items[-1]["id"], "output_index": len(self.items) - 1}
         return {"type": f"response.{name}"} | place | fields
+
+
+def _input_so_far(arguments: str) -> str:
+    """A custom tool's text, from JSON that is still being written. "" where that ends within an escape."""
+    with suppress(ValueError):
+        return str(from_json(arguments, allow_partial="trailing-strings").get("input", ""))
+    return ""
 
 
 def _ending(ctx: RequestContext) -> Json:

@@ -24,6 +24,7 @@ _REQUIRED = {
     "custom_tool_call": ("call_id", "name", "input"),
     "custom_tool_call_output": ("call_id", "output"),
 }
+_IGNORED = ("web_search", "tool_search", "image_generation")  # Codex offers these tools unasked; the model is not told
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -40,7 +41,7 @@ class Tool(Schema):
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
-        if self.type.startswith(("web_search", "tool_search")):  # Codex offers them unasked; the model is not told
+        if self.type.startswith(_IGNORED):
             return self
         if self.type not in ("function", "custom", "namespace"):
             raise unsupported(f"the built-in tool {self.type!r:.40}, only functions and custom tools", "tools")
@@ -65,6 +66,15 @@ class Item(Schema):
     input: str | None = None
     output: Parts | None = None
     tools: Items[Tool] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _typed(cls, data: Any) -> Any:
+        """A reference need not give its type. What an ignored tool did in another server's turns adds nothing."""
+        if isinstance(data, dict) and "id" in data and not data.get("type") and not data.get("role"):
+            return data | {"type": "item_reference"}
+        ignored = isinstance(data, dict) and str(data.get("type")).startswith(_IGNORED)
+        return {"type": "additional_tools", "tools": data.get("tools") or []} if ignored else data
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -201,7 +211,8 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
     turn = Json()
     for item in (each for each in items if each.type != "additional_tools"):
         own = item.type in ("reasoning", "function_call", "custom_tool_call") or item.role == "assistant"
-        if turn and (not own or (item.type in ("reasoning", "message") and "content" in turn)):
+        said = "content" in turn and "tool_calls" not in turn  # words after a call must not part it from its result
+        if turn and (not own or (item.type in ("reasoning", "message") and said)):
             yield {"role": "assistant"} | turn
             turn = {}
         if item.type == "reasoning":
@@ -212,13 +223,24 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
             function = {"name": _joined(item.namespace, item.name), "arguments": arguments}
             turn.setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
         elif own:
-            turn["content"] = item.content
+            turn["content"] = [*turn.get("content", ()), *(item.content or ())]
         elif item.type == "message":
             yield {"role": item.role, "content": _apart(item.content or ())}
         else:
-            yield {"role": "tool", "tool_call_id": item.call_id, "content": _apart(item.output or ())}
+            yield {
+                "role": "tool",
+                "tool_call_id": item.call_id,
+                "content": _apart(list(map(_readable, item.output or ()))),
+            }
     if turn:
         yield {"role": "assistant"} | turn
+
+
+def _readable(part: Json) -> Json:
+    """A note in place of a tool's file or recording. A refusal would end the agent's session."""
+    if (kind := part.get("type")) in ("input_file", "input_audio"):
+        return {"type": "text", "text": f"[An {kind} is left out: this model cannot read it.]"}
+    return part
 
 
 def _apart(parts: Sequence[Json]) -> list[Json]:

@@ -115,8 +115,8 @@ def types_of(schema: Any, root: Schema) -> frozenset[str]:
     types: set[str] = set()
     for branch in branches(schema, root):
         named, values = branch.get("type"), [branch["const"]] if "const" in branch else branch.get("enum")
-        if named:
-            types.update(map(str, named if isinstance(named, list) else [named]))
+        if named:  # Ollama's client writes a union as "integer, number"
+            types.update(map(str, named) if isinstance(named, list) else str(named).split(", "))
         elif isinstance(values, list):
             types.update(JSON_TYPES[type(value)] for value in values)
         else:
