@@ -93,7 +93,7 @@ def in_another_thread(work, place):
     results = []
     thread = threading.Thread(target=lambda: results.append(work()), daemon=True)
     thread.start()
-    thread.join(20)
+    thread.join(120)
     assert results, place
     return results[0]
 

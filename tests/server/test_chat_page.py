@@ -68,6 +68,13 @@ def brief(tmp_path_factory):
         yield server
 
 
+def visit(page, url=None):
+    """Opens the page, or reloads it, and waits until it knows its model."""
+    response = page.goto(url) if url else page.reload()
+    expect(page).to_have_title(re.compile(" · ggjit$"))
+    return response
+
+
 def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
 
@@ -127,9 +134,10 @@ def hold_once(page):
 def test_a_conversation(page, endless):
     fetched = []
     page.on("request", lambda request: fetched.append(request.url))
-    assert "default-src 'none'" in page.goto(endless.url).headers["content-security-policy"]
+    assert "default-src 'none'" in visit(page, endless.url).headers["content-security-policy"]
     send(page, "Hello")
     expect(page.locator(".assistant .content")).to_contain_text("abc" * 30)  # of an answer that never ends
+    expect(page.locator(".stats")).to_contain_text("tokens/s")
     page.keyboard.press("Escape")
     expect(page.locator(".stats")).to_have_text(re.compile(r"\d+ tokens · [\d.]+ tokens/s · stopped"))
     endless.wait_for(running=0)
@@ -145,7 +153,7 @@ def test_a_conversation(page, endless):
     configure(page, max_tokens="")
     assert contents(send(page, "Anew")) == ["Be brief.", "Anew"]
     expect(page.locator(".assistant .content")).to_contain_text("abc")
-    page.reload()
+    visit(page)
     expect(page.get_by_role("alert")).to_contain_text("interrupted")
     expect(page.locator(".assistant .content")).to_contain_text("abc")
     endless.wait_for(running=0)
@@ -153,11 +161,11 @@ def test_a_conversation(page, endless):
 
 
 def test_chats_and_drafts_are_kept(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     send(page, "First")
     shows(page, "First", "Fine.")
     field(page).fill("Half a thought")
-    page.reload()
+    visit(page)
     shows(page, "First", "Fine.")
     expect(field(page)).to_have_value("Half a thought")
 
@@ -172,7 +180,7 @@ def test_chats_and_drafts_are_kept(page, brief):
     shows(page)
     button(page, "Undo").click()
     shows(page, "First", "Fine.")
-    page.reload()
+    visit(page)
     unsent, first = json.loads(downloaded(page, "Export all"))
     assert (unsent["draft"]["content"], first["draft"]["content"]) == ("Never sent", "Half a thought")
     assert [turn["content"] for turn in first["turns"]] == ["First", "Fine."]
@@ -180,12 +188,12 @@ def test_chats_and_drafts_are_kept(page, brief):
     page.get_by_role("link", name="Never sent").hover()
     button(page, "Delete “Never sent”").dblclick(delay=50)
     expect(button(page, "Undo")).to_be_visible()
-    page.reload()
+    visit(page)
     expect(page.get_by_role("link")).to_have_text(["First"])
 
 
 def test_turns_keep_their_order_whatever_the_clock_says(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     for question, now in {"One": "2030-01-01T12:00:00", "Two": "2030-01-01T11:00:00"}.items():
         page.clock.set_fixed_time(now)  # a question and its answer share a millisecond; then the clock is set back
         send(page, question)
@@ -195,11 +203,12 @@ def test_turns_keep_their_order_whatever_the_clock_says(page, brief):
 
 
 def test_two_tabs(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     other = page.context.new_page()
-    other.goto(brief.url)
+    visit(other, brief.url)
     configure(page, system="Be brief.")
     configure(other, top_k="3")
+    expect(page.locator("[name=top_k]")).to_have_value("3")
     field(other).fill("Mine")
     body = send(page, "One")
     assert (contents(body), body["top_k"]) == (["Be brief.", "One"], 3)
@@ -207,14 +216,14 @@ def test_two_tabs(page, brief):
     shows(other, "One", "Fine.")
     assert contents(send(other, "Two")) == ["Be brief.", "One", "Fine.", "Two"]
     shows(page, "One", "Fine.", "Two", "Fine.")
-    page.reload()
+    visit(page)
     expect(page.get_by_role("link")).to_have_text(["One", "Draft Mine"])
 
 
 def test_full_storage(page, brief):
     devtools = page.context.new_cdp_session(page)
     devtools.send("Storage.overrideQuotaForOrigin", {"origin": brief.url, "quotaSize": 1})
-    page.goto(brief.url)
+    visit(page, brief.url)
     send(page, "Hello")
     shows(page, "Hello", "Fine.")
     expect(page.get_by_role("alert")).to_contain_text("storage is full")
@@ -222,18 +231,30 @@ def test_full_storage(page, brief):
     devtools.send("Storage.overrideQuotaForOrigin", {"origin": brief.url})
     button(page, "Save again").click()
     expect(page.get_by_role("alert")).to_have_count(0)
-    page.reload()
+    visit(page)
     shows(page, "Hello", "Fine.")
 
 
 def test_forbidden_storage(page, brief):
     page.add_init_script("""for (const name of ["indexedDB", "localStorage", "sessionStorage"])
         Object.defineProperty(window, name, {get() { throw new DOMException("", "SecurityError"); }});""")
-    page.goto(brief.url)
+    visit(page, brief.url)
     configure(page, system="Be brief.")
     assert contents(send(page, "Hello")) == ["Be brief.", "Hello"]
     shows(page, "Hello", "Fine.")
     expect(page.get_by_role("alert")).to_contain_text(["does not let this page save", "did not save that setting"])
+
+
+def test_a_message_that_is_sent_before_the_storage_has_opened(page, brief):
+    page.add_init_script("""Object.defineProperty(IDBRequest.prototype, "onsuccess", {set(listener) {
+        window.opening = new Promise(done => this.addEventListener("success", () => done(listener)));
+    }});""")
+    visit(page, brief.url)
+    field(page).fill("Early")
+    field(page).press("Escape")
+    field(page).press("Enter")
+    page.evaluate("opening.then(listener => listener())")
+    shows(page, "Early", "Fine.")
 
 
 def test_markdown(page, brief):
@@ -250,7 +271,8 @@ def test_markdown(page, brief):
 | 1 | 2 |
 
 {MARKUP} ![cat](https://a.test/cat.png) [good](https://a.test/) [script](javascript:alert(1)) [ours](/metrics)"""
-    page.goto(brief.url)
+    page.clock.install(time="2030-01-01T12:00:00")
+    visit(page, brief.url)
     answer_once(page, **stream(*({"content": each} for each in text)))
     send(page, "*Show* me")
     answer = page.locator(".assistant .content")
@@ -262,14 +284,16 @@ def test_markdown(page, brief):
     assert answer.locator("img, b").count() == 0
     links = answer.locator("a").evaluate_all("links => links.map(link => link.href)")
     assert links == ["https://a.test/cat.png", "https://a.test/"]
+    page.clock.pause_at("2030-01-01T13:00:00")  # a button says "Copied" only for a moment
     for name, copied in {"Copy the code": code, "Copy the answer": text, "Copy the question": "*Show* me"}.items():
         button(page, name).click()
         expect(button(page, name)).to_have_text("Copied")
         assert page.evaluate("navigator.clipboard.readText()") == copied
+    page.clock.resume()
 
     page.add_init_script("delete Navigator.prototype.clipboard")  # as over plain HTTP
     page.route("**/markdown", lambda route: route.abort())
-    page.reload()
+    visit(page)
     button(page, "Copy the answer").click()
     field(page).press("ControlOrMeta+v")
     expect(field(page)).to_have_value(text)
@@ -281,7 +305,7 @@ def test_markdown(page, brief):
 
 def test_reasoning_is_folded(page, thinker, dictate):
     dictate("<think>Let <b>me</b> see.</think>Paris.")
-    page.goto(thinker.url)
+    visit(page, thinker.url)
     send(page, "Where?")
     shows(page, "Where?", "Paris.")
     expect(page.get_by_text("Let <b>me</b> see.")).to_be_hidden()
@@ -290,7 +314,7 @@ def test_reasoning_is_folded(page, thinker, dictate):
 
 
 def test_a_full_context(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     send(page, "x" * 200)
     expect(page.get_by_role("alert")).to_contain_text(re.compile("too long by itself.*holds 128"))
     first, second = "a" * 60, "b" * 60
@@ -304,7 +328,7 @@ def test_a_full_context(page, brief):
 
 
 def test_an_answer_that_fills_the_context(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     send(page, "Hello")
     turns = [
         {"role": role, "content": text} for role, text in [("user", "Hello"), ("assistant", "Fine."), ("user", "")]
@@ -318,7 +342,7 @@ def test_an_answer_that_fills_the_context(page, brief):
 
 
 def test_stopping_before_the_first_token_and_double_clicks(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     hold_once(page)
     field(page).fill("A long message")
     request_after(page, lambda: button(page, "Send").dblclick(delay=50))
@@ -345,7 +369,7 @@ def test_failures_can_be_retried(page, brief):
         "closed before the answer ended": stream(part, ending='data: {"choi'),
         "shutting down": stream(part, ending='data: {"error": {"message": "shutting down"}}\n\n'),
     }
-    page.goto(brief.url)
+    visit(page, brief.url)
     page.route(CHAT, lambda route: route.abort(), times=1)
     send(page, "Hello")
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
@@ -362,7 +386,7 @@ def test_failures_can_be_retried(page, brief):
 
 
 def test_editing_and_regenerating_lose_nothing(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     send(page, "One")
     send(page, "Two")
     shows(page, "One", "Fine.", "Two", "Fine.")
@@ -373,7 +397,7 @@ def test_editing_and_regenerating_lose_nothing(page, brief):
     field(page).fill("A draft")
     button(page, "Edit").first.click()
     page.keyboard.type(" more")
-    page.reload()
+    visit(page)
     expect(field(page)).to_have_value("One more")
     assert contents(request_after(page, button(page, "Send").click)) == ["One more"]
     shows(page, "One more", "Fine.")
@@ -386,15 +410,15 @@ def test_editing_and_regenerating_lose_nothing(page, brief):
 
 
 def test_invalid_settings_are_not_kept(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     page.evaluate("Object.assign(localStorage, {'ggjit.system': 'Old', 'ggjit.top_p': '0.5', 'ggjit.min_p': '5'})")
-    page.reload()  # with settings as the first release of the page stored them
+    visit(page)  # with settings as the first release of the page stored them
     button(page, "Settings").click()
     page.get_by_label("Top-p").clear()
     page.keyboard.type("15")
     page.keyboard.press("Escape")
     expect(page.get_by_role("alert")).to_contain_text("Top-p was not changed")
-    page.reload()
+    visit(page)
     body = send(page, "Hello")
     assert (contents(body), body["top_p"], body.get("min_p")) == (["Old", "Hello"], 0.5, None)
 
@@ -408,7 +432,7 @@ def test_the_key_and_markup_from_everywhere(page, brief):
         button(page, "Settings").click()
         expect(page.get_by_label("API key")).to_be_focused()
         page.keyboard.type("secret\n")
-        page.reload()
+        visit(page)
         expect(page.get_by_label("Model", exact=True)).to_have_value(MARKUP)
         button(page, "Retry").click()
         shows(page, MARKUP, "Fine.")
@@ -417,7 +441,7 @@ def test_the_key_and_markup_from_everywhere(page, brief):
 
 
 def test_the_view_follows_the_end(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     answer_once(page, **stream({"content": "A line\n\n" * 60}))
     send(page, "Hello")
     expect(page.locator(".assistant p")).to_have_count(60)
@@ -436,7 +460,7 @@ def test_the_view_follows_the_end(page, brief):
 
 
 def test_a_composition_keeps_its_enter(page, brief):
-    page.goto(brief.url)
+    visit(page, brief.url)
     field(page).fill("にほん")
     for key in ({"isComposing": True}, {"keyCode": 229}):
         field(page).dispatch_event("keydown", {"key": "Enter"} | key)
@@ -446,7 +470,7 @@ def test_a_composition_keeps_its_enter(page, brief):
 
 def test_a_phone(browser, brief):
     with opened(browser, PHONE) as page:
-        page.goto(brief.url)
+        visit(page, brief.url)
         wide = "w" * 200
         answer_once(page, **stream({"content": f"{wide}\n```\n{wide}\n```\n|{wide}|\n|-|"}))
         field(page).tap()
@@ -468,12 +492,12 @@ def test_the_model_picker(page, tmp_path):
     load = partial(gg.load, device="cpu", threads=1)
     models = [ServedModel(name, partial(open_model, path), partial(load, path)) for name, path in folders.items()]
     with closing(ModelPool(models)) as pool, serving(pool) as server:
-        page.goto(server.url)
+        visit(page, server.url)
         expect(page).to_have_title("one · ggjit")
         send(page, "Who?")
         page.get_by_label("Model", exact=True).select_option("two")
         shows(page, "Who?", "one")
-        page.reload()
+        visit(page)
         expect(page).to_have_title("two · ggjit")
         button(page, "Regenerate").click()
         shows(page, "Who?", "two")
@@ -492,7 +516,7 @@ def test_images(page, tmp_path):
         field.dispatchEvent(new Event(how, {bubbles: true, clipboardData: data, dataTransfer: data}));
     }"""
     with gg.load(smolvlm.build(tmp_path), device="cpu", threads=1) as model, serving(model) as server:
-        page.goto(server.url)
+        visit(page, server.url)
         configure(page, max_tokens="1")
         with page.expect_file_chooser() as chooser:
             button(page, "Attach images").click()
@@ -502,7 +526,7 @@ def test_images(page, tmp_path):
         for how in ("paste", "drop"):
             field(page).evaluate(give, [how, list(small)])
         expect(page.locator("#attachments img")).to_have_count(3)
-        page.reload()
+        visit(page)
         button(page, "Remove paste.png").click()
         *images, text = contents(send(page, "What is it"))[0]
         scaled, kept = (base64.b64decode(each["image_url"]["url"].partition(",")[2]) for each in images)
@@ -510,10 +534,12 @@ def test_images(page, tmp_path):
         expect(page.locator(".stats")).to_contain_text("1 token")
         expect(page.locator(".user img")).to_have_count(2)
 
-        page.route("**/props?*", lambda route: route.fulfill(json={"modalities": {"vision": False}}))
-        with page.expect_response("**/props?*"):
-            page.reload()
+        visit(page)
         expect(page.locator(".user img")).to_have_count(2)
+        expect(button(page, "Attach images")).to_be_visible()
+        page.route("**/props?*", lambda route: route.fulfill(json={"modalities": {"vision": False}}))
+        configure(page)  # which asks the server again
+        expect(button(page, "Attach images")).to_be_hidden()
         field(page).evaluate(give, ["drop", list(small)])
         expect(page.get_by_role("alert")).to_contain_text("does not take images")
         assert contents(send(page, "And now"))[0] == "What is it"

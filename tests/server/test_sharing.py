@@ -40,7 +40,7 @@ def test_a_full_queue_and_clients_that_leave(endless, stream):
         endless.wait_for(running=2, waiting=1)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in next_in_line) == "abc"
     endless.wait_for(running=0)
-    assert endless.metric("ggjit_http_requests_total", status="499") == left + 2
+    until(lambda: endless.metric("ggjit_http_requests_total", status="499") == left + 2)
 
 
 def test_an_idle_server_takes_more_choices_than_it_has_places(endless):

@@ -13,11 +13,13 @@ const input = byId("message");
 const touchScreen = matchMedia("(pointer: coarse)");
 let chat = null;
 let shownImages = [];
-let attaching = Promise.resolve();
+let onOpen;
+let attaching = new Promise((resolve) => (onOpen = resolve)); // sending and attaching wait for the first chat to open
 
 export function showComposer(current) {
   if (!chat && input.value) current.changeDraft({ content: current.draft.content + input.value }); // typed while loading
   chat = current;
+  onOpen();
   const { content, images } = chat.draft;
   if (input.value !== content) input.value = content;
   byId("grower").dataset.text = content.slice(0, MIRRORED);
@@ -44,15 +46,17 @@ function attachment(image) {
   return element("span", {}, thumbnail(image), iconButton("cross", `Remove ${image.name}`, remove));
 }
 
+const addImage = (target, image) => target.changeDraft({ images: [...target.draft.images, image] });
+
 function attach(files) {
-  const target = chat;
+  const target = chat; // null while the page loads
   dismiss("images");
   if (model.takesImages === false) return notify("images", `${model.id} does not take images.`);
   for (const file of files) {
     attaching = attaching
       .then(() => readImage(file))
       .then(
-        (image) => target.changeDraft({ images: [...target.draft.images, image] }),
+        (image) => addImage(target ?? chat, image),
         () => notify("images", `${file.name} is not an image that this browser can read.`),
       );
   }

@@ -42,6 +42,7 @@ async function openAddress() {
 
 addEventListener("hashchange", openAddress);
 byId("new-chat").addEventListener("click", () => {
+  if (!chat) return;
   stop(chat.id);
   if (chat.records.summary) history.pushState(null, "", `#${newId()}`);
   show(location.hash.slice(1));
@@ -53,7 +54,7 @@ byId("dialog").addEventListener("close", () => {
 });
 addEventListener("keydown", (event) => {
   const isCovered = document.querySelector("dialog[open], :popover-open");
-  if (event.key === "Escape" && !isCovered && !isComposing(event)) stop(chat.id);
+  if (event.key === "Escape" && !isCovered && !isComposing(event)) stop(chat?.id);
 });
 
 // The first click of two often puts another button under the pointer, such as the next chat's Delete.
