@@ -1,4 +1,7 @@
+import gc
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from support import cuda_shim, devices, scripted, tiny
@@ -8,9 +11,13 @@ import ggjit as gg
 
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
-    """An empty kernel cache, for the tests and the processes that they start. The user's is never touched."""
+    """A kernel cache for the tests and the processes that they start. The user's is never touched.
+
+    It is empty, unless GGJIT_TEST_CACHE_DIR names one that several runs share.
+    """
     own = tmp_path_factory.getbasetemp()
     folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernel-cache"  # one for all workers
+    folder = Path(os.environ.get("GGJIT_TEST_CACHE_DIR", folder))
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # else each of those processes compiles all of ggjit
         patch.setenv("GGJIT_CACHE_DIR", str(folder))
@@ -33,6 +40,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    sys.dont_write_bytecode = False  # else each worker of each run rewrites every test's assertions
+    gc.set_threshold(50_000)  # with the default, a tenth of the time goes to the collector
     if not config.getoption("exhaustive"):  # compiling is most of the time that the emulators take
         os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
         cuda_shim.FURTHER_ARCHITECTURES.clear()
@@ -48,6 +57,11 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.xdist_group(name))
     if not config.getoption("exhaustive"):
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # modules and tests last to the end, so no later collection need visit them
 
 
 def pytest_generate_tests(metafunc):
