@@ -4,6 +4,8 @@ import httpx
 import pytest
 from support import docs
 
+pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
+
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
