@@ -17,7 +17,10 @@ from ggjit.weights.convert import open_model
 
 CHAIN = list(range(10, 70))
 load = functools.partial(gg.load, device="cpu", threads=1)
-pytestmark = pytest.mark.xdist_group("models")
+pytestmark = [
+    pytest.mark.xdist_group("models"),
+    pytest.mark.filterwarnings("ignore:no mmproj file is written"),  # these checkpoints have no image processor
+]
 
 
 @pytest.fixture(scope="module", params=nextn.NAMES)

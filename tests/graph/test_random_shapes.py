@@ -67,7 +67,7 @@ def reduced(rng, a, b):
         (gg.sum_rows, lambda x: x.sum(-1, keepdims=True)),
         (lambda x: x - gg.sum_rows(x), lambda x: x - x.sum(-1, keepdims=True)),
         (lambda x: x + gg.sum(x), lambda x: x + x.sum()),
-        (gg.cumsum, lambda x: x.cumsum(-1)),
+        (lambda x: gg.cumsum(x, -1), lambda x: x.cumsum(-1)),
         (lambda x: gg.argsort(x + 0), lambda x: x.argsort(-1, kind="stable")),
     ][rng.integers(5)]
     return (lambda a, b: ours(a)), (lambda a, b: theirs(a))

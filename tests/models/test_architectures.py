@@ -80,6 +80,7 @@ def test_from_the_file_that_llama_cpps_converter_writes(file, name):
     assert error(in_chunks(executor_of(ModelFile(metadata, file.tensors)), IDS, len(IDS)), name) < TOLERANCE
 
 
+@pytest.mark.filterwarnings("ignore:no mmproj file is written")  # these checkpoints have no image processor
 def test_from_the_file_that_we_write(folders, name, executor, tmp_path):
     with gg.load(convert(folders(name), tmp_path / "model.gguf"), device="cpu", cache_type="f16") as model:
         results = in_chunks(model._engine.get_executor(), IDS, len(IDS)) if executor.encoder else model.logits(IDS)

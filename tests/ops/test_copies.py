@@ -144,7 +144,7 @@ def test_a_varying_axis_passes_through():
     def model(x):
         count = x.shape[0]
         half = gg.view(x, (count, 3), (6, 1), 3)
-        y = gg.acc(x, gg.roll(half, 1), offset=(0, 1)) + gg.arange(0, count).reshape(count, 1) + gg.fill(x, 2)
+        y = gg.acc(x, gg.roll(half, 1, -1), offset=(0, 1)) + gg.arange(0, count).reshape(count, 1) + gg.fill(x, 2)
         y = gg.concat([y, gg.relu(x)])
         return y, gg.grad(gg.sum(y), [x])[0]
 

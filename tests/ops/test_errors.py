@@ -115,6 +115,7 @@ def test_bad_input_is_named(act, error, words):
         act()
 
 
+@pytest.mark.filterwarnings(r"ignore:gg\.\w+ with no axis")  # which is one of the calls that it tries
 def test_no_argument_makes_an_op_fail_with_a_foreign_error():
     tensors = [
         ones(*shape)

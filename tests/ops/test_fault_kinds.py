@@ -47,8 +47,8 @@ SUMS = {  # the op, and its largest element as a multiple of TERM
     "sum": (lambda: gg.sum(terms(8, 8)), 64),
     "sum_rows": (lambda: gg.sum_rows(terms(2, 64)), 64),
     "sum_rows down columns": (lambda: gg.sum_rows(terms(64, 2).T), 64),
-    "mean": (lambda: gg.mean(terms(2, 64)), 1),
-    "cumsum": (lambda: gg.cumsum(terms(2, 64)), 64),
+    "mean": (lambda: gg.mean(terms(2, 64), -1, keepdims=True), 1),
+    "cumsum": (lambda: gg.cumsum(terms(2, 64), -1), 64),
     "rms_norm": (lambda: gg.rms_norm(terms(2, 64), 1e-5), 1 / TERM),
     "l2_norm": (lambda: gg.l2_norm(terms(2, 64), 1e-5), 1 / 8 / TERM),
     "norm": (lambda: gg.norm(gg.concat([terms(2, 64), -terms(2, 64)], 1), 1e-5), 1 / TERM),
@@ -92,12 +92,13 @@ EXACT = {  # the op of a tensor, and NumPy's of an array
     "diag": (lambda x: gg.diag(x[0]), lambda a: np.diag(a[0])),
     "tri": (gg.tri, np.tril),
     "win_part": (lambda x: gg.win_unpart(gg.win_part(x.reshape(2, 3, 4), 2), 3, 2, 2).reshape(4, 6), lambda a: a),
-    "argmax": (gg.argmax, lambda a: a.argmax(-1)),
+    "argmax": (lambda x: gg.argmax(x, -1), lambda a: a.argmax(-1)),
+    "ggml's argmax": (lambda x: gg.stack([gg.argmax(row) for row in x]), lambda a: a.argmax(-1)),
     "argsort": (gg.argsort, np.argsort),
     "top_k": (lambda x: gg.top_k(x, 2), lambda a: np.argsort(-a)[:, :2]),
     "count_equal": (lambda x: gg.count_equal(x[:3], x[::-1][:3]), lambda _: 0),
     "sum_rows": (gg.sum_rows, lambda a: a.sum(-1, a.dtype, keepdims=True)),
-    "cumsum": (gg.cumsum, lambda a: a.cumsum(-1, a.dtype)),
+    "cumsum": (lambda x: gg.cumsum(x, -1), lambda a: a.cumsum(-1, a.dtype)),
 }
 
 

@@ -12,7 +12,7 @@ def ones(*shape, dtype="f32"):
 
 
 ERRORS = [
-    (lambda: gg.argmax(ones(2, 0)), ShapeError, "empty"),
+    (lambda: gg.argmax(ones(0)), ShapeError, "empty"),
     (lambda: gg.argsort(ones(2), "up"), ArgumentError, "'up'"),
     (lambda: gg.top_k(ones(2, 3), 4), ShapeError, "4 elements"),
     (lambda: gg.count_equal(ones(2), ones(1)), ShapeError, "(2,) and (1,)"),
@@ -38,8 +38,10 @@ def test_bad_input_is_named(act, error, words):
 
 def test_rows_of_a_varying_length():
     def fn(x):
-        running = gg.cumsum(x)
-        return gg.argsort(x), running, gg.argmax(x), gg.grad(gg.sum(running), [x])[0]
+        running = gg.cumsum(x, -1)
+        with pytest.warns(UserWarning, match="each row, as in ggml"):
+            best = gg.argmax(x)
+        return gg.argsort(x), running, best, gg.grad(gg.sum(running), [x])[0]
 
     step = gg.compile(fn, dynamic={0: {1: gg.dim("n", 1000)}})
     for size in (1, 300, 777):

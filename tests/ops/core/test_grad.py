@@ -107,7 +107,7 @@ def test_large_tensors_are_forgotten_sooner_and_that_is_an_error(monkeypatch):
 def test_a_prediction_that_was_read_holds_no_activations():
     x = gg.tensor(X)
     buffer = weakref.ref(gg.graph.realize(x._ref.node).buffer)
-    best = gg.argmax(gg.mul_mat(gg.tensor(W), x))
+    best = gg.argmax(gg.mul_mat(gg.tensor(W), x), -1)
     del x
     np.testing.assert_array_equal(best.numpy(), (X @ W.T).argmax(-1))
     gc.collect()
