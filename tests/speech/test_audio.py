@@ -98,7 +98,7 @@ def test_joined_mp3_files_of_different_rates():
         (encoded(sound(1))[:78], gg.FormatError, "no samples|damaged"),
         (encoded(sound(9), RATE, "flac", "flac")[:30000], gg.FormatError, "damaged"),
         (encoded(sound(9), RATE, "ipod", "aac")[:9000], gg.FormatError, "damaged"),
-        (encoded(sound(9), RATE, "matroska", "flac")[:99000], gg.FormatError, "cut short"),
+        (encoded(sound(9), RATE, "matroska", "flac")[:50000], gg.FormatError, "cut short"),
         (encoded(sound(1), 10), gg.UnsupportedError, "10 Hz"),
         ("absent.wav", gg.NotFoundError, "does not exist"),
         (".", gg.FileError, "cannot read"),
