@@ -24,6 +24,8 @@ from ggjit.lang import Kernel
 from ggjit.lang.fold import evaluate
 from ggjit.system import process
 
+REMEMBERED_SIZES = 64
+
 Repeater = Callable[[list[Buffer], Sequence[int]], list[Buffer] | None]  # None if it declines these inputs
 
 
@@ -103,7 +105,7 @@ class Program(Executable):
         running = [piece for step in working for piece in split(step, device)]
         self.launched = [step for step, _ in running]  # the step of each launch
         self._values: dict[Hashable, int] = {}
-        self._evaluated: tuple[Mapping[Symbol, int], NDArray[np.int64]] | None = None
+        self._evaluated: dict[Hashable, NDArray[np.int64]] = {}  # by the sizes, which drafts change at each pass
         self.launches, rivals = list[Launch](), dict[Kernel, Rivals]()
         for step, spans in running:
             self.launches.append(self._launch(step, lowered := lower(step, device, specialize), spans, homes, places))
@@ -174,7 +176,8 @@ class Program(Executable):
 
     def _evaluate(self, sizes: Mapping[Symbol, int]) -> NDArray[np.int64]:
         """The numbers that launches name: scalar arguments, and counts of tasks."""
-        if self._evaluated is None or self._evaluated[0] != sizes or len(self._evaluated[1]) < len(self._values):
+        found = self._evaluated.get(key := tuple(sizes.items()))
+        if found is None or len(found) < len(self._values):
             size, index = partial(dims.resolve, values=sizes), self.device.caps.index
 
             def number(value: Size | Node | tuple[Kernel, tuple[Size, ...], Size, tuple[Size, ...]]) -> int:
@@ -186,10 +189,13 @@ class Program(Executable):
                 return evaluate(kernel.tasks, [size(each) for each in scalars]) if size(elements) else 0
 
             try:
-                self._evaluated = dict(sizes), np.array([number(value) for value in self._values], np.int64)  # type: ignore[arg-type]
+                found = np.array([number(value) for value in self._values], np.int64)  # type: ignore[arg-type]
             except OverflowError:
                 raise RangeError("a number that is worked out from a varying size does not fit 64 bits") from None
-        return self._evaluated[1]
+            if len(self._evaluated) >= REMEMBERED_SIZES:
+                self._evaluated.clear()
+            self._evaluated[key] = found
+        return found
 
     def repeater(self, symbols: Sequence[Symbol]) -> Repeater | None:
         """A cheaper `run` on the calling thread, for a program of fixed sizes that has run and that nothing else uses.
