@@ -15,7 +15,7 @@ import importlib.util
 import json
 import sys
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -56,10 +56,16 @@ def cached_kernel(spec: tuple[Any, ...], trace: Callable[[], Kernel]) -> Kernel:
     if key and (stored := disk.fetch(key)):
         return CachedKernel(json.loads(stored), trace)
     kernel = trace()
-    if key and source_version.is_as_imported():  # asked again, since tracing may have imported a file that has changed
+    if key and _is_as_imported(len(sys.modules)):
         facts = {name: getattr(kernel, name) for name in ("name", "workgroup", "digest", "buffer_count")}
         disk.store(key, json.dumps(facts | {"tasks": _to_json(kernel.tasks)}).encode())
     return kernel
+
+
+@lru_cache(1)
+def _is_as_imported(modules: int) -> bool:
+    """Asked again after any import, which may have read a file that has changed. It takes milliseconds."""
+    return source_version.is_as_imported()
 
 
 def key_of(spec: tuple[Any, ...]) -> str | None:
