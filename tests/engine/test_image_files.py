@@ -63,6 +63,16 @@ def test_grey(levels, kind):
     assert (read(saved(Image.fromarray(levels), kind)) == GREY[..., None]).all()
 
 
+def test_floats_that_overshoot_or_are_missing():
+    assert read(Image.fromarray(np.float32([[0.2, 1.02, np.nan]])))[0, :, 0].tolist() == [51, 255, 0]
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "AVIF", "MPO"])
+def test_an_animation_gives_its_first_frame(kind):
+    red, blue = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
+    assert np.abs(read(saved(red, kind, save_all=True, append_images=[blue])) - [255, 0, 0]).max() < 4
+
+
 @pytest.mark.parametrize("extra", [{}, {"icc_profile": b"damaged"}])
 def test_cmyk(extra):
     assert np.abs(read(saved(PICTURE.convert("CMYK"), "JPEG", quality=95, **extra)) - PIXELS).mean() < 1
@@ -90,6 +100,7 @@ def claiming(width, height):
         (saved(PICTURE, "JPEG")[:2000], "cut short"),
         (saved(PICTURE, "EPS"), "not a JPEG"),
         (b"", "not a JPEG"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "is HEIC"),
         ("data:image/png;base64,A", "not valid base64"),
         ("data:image/png,abc", "in base64"),
         ("A" * 5000, "begin base64 with"),

@@ -75,9 +75,17 @@ def test_a_model_that_stops_early_in_music_is_not_asked_again(listener, dictate)
     assert listener.transcribe(sound(20)).text == "Music"
 
 
-def test_a_window_ends_at_a_long_pause(listener, dictate):
+def test_a_phrase_s_times_leave_out_the_pauses_beside_it(listener, dictate):
+    dictate("<0> A.<5><5> B.<10>")
+    result = listener.transcribe(np.concatenate([sound(2), np.zeros(6 * RATE), sound(2)]))
+    assert [time for each in timed(result) for time in each[:2]] == pytest.approx([0, 2.3, 7.7, 10], abs=0.11)
+
+
+@pytest.mark.parametrize("hum", [0, 0.02])
+def test_a_window_ends_at_a_long_pause(listener, dictate, hum):
     dictate("<0> A.<17>", "<0.3> B.<9>")
-    result = listener.transcribe(np.concatenate([sound(17), np.zeros(8 * RATE), sound(9)]))
+    samples = np.concatenate([sound(17), np.zeros(8 * RATE), sound(9)])
+    result = listener.transcribe(samples + hum * np.sin(np.arange(len(samples)) / 17))
     assert [each.start for each in result.segments] == pytest.approx([0, 25], abs=0.11)
 
 

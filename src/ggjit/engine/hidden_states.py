@@ -74,7 +74,10 @@ class HiddenStates:
         with self._lock:
             main = self._engine.get_executor()
             if not (prefiller := self._prefillers.get(every_layer)):
-                other = main.of_states(every_layer)
+                try:
+                    other = main.of_states(every_layer)
+                except MemoryError:  # requests may hold all of it. They wait for the tracing only in this case.
+                    other = self._engine.beside(lambda _: main.of_states(every_layer))
                 other.cache.limit = main.cache.limit
                 prefiller = self._prefillers[every_layer] = Prefiller(self._engine, other)
             if self._closed:  # during the tracing

@@ -22,7 +22,7 @@ from ggjit.system import process
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's other decoders start programs
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # some of Pillow's other decoders start programs
 MAX_PIXELS = 1 << 26  # a 64-megapixel camera's photo fits
 MAX_SIDE = 1 << 16  # a resize takes memory by the length of a side
 MAX_BYTES = 1 << 29
@@ -70,8 +70,12 @@ class ImageFile:
                     self._image = Image.open(io.BytesIO(data), formats=FORMATS)
             except Image.DecompressionBombError:
                 raise ArgumentError(f"{self.name} has over {MAX_PIXELS:,} pixels, the limit; scale it down") from None
-            except Exception:  # its parsers raise many kinds
-                raise ArgumentError(f"{self.name} is not a JPEG, PNG, WebP, GIF, BMP or TIFF image") from None
+            except Image.UnidentifiedImageError:
+                kinds = "a JPEG, PNG, WebP, AVIF, GIF, BMP or TIFF image"
+                problem = f"is HEIC; save it as {kinds}" if data[4:11] == b"ftyphei" else f"is damaged, or not {kinds}"
+                raise ArgumentError(f"{self.name} {problem}") from None
+            except Exception as error:  # its parsers raise many kinds
+                raise ArgumentError(f"{self.name} cannot be read: {error!s:.200}") from None
         self.size = width, height = self._image.size
         if not 0 < width * height <= MAX_PIXELS or max(self.size) > MAX_SIDE:
             raise ArgumentError(
@@ -129,12 +133,11 @@ def _as_rgb(image: Image) -> Image:
     from PIL import Image, ImageCms
 
     if image.mode.startswith(("I", "F")):
-        levels = np.asarray(image)
-        white = next((each for each in (1, 255) if image.mode in "IF" and levels.max() <= each), 65535)
-        grey = np.where(levels == image.info.get("transparency"), white, levels.clip(0, white)) * np.float32(
-            255 / white
-        )
-        image = Image.fromarray(grey.round().astype(np.uint8))
+        levels = np.nan_to_num(np.asarray(image), posinf=0)
+        # These two modes do not say what white is, and filters leave values a little above it.
+        white = next((each for each in (1, 255) if image.mode in "IF" and levels.max() < 2 * each), 65535)
+        levels = np.where(levels == image.info.get("transparency"), white, levels.clip(0, white))
+        image = Image.fromarray((levels * np.float32(255 / white)).round().astype(np.uint8))
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
         with contextlib.suppress(ImageCms.PyCMSError):  # viewers too pass over a damaged profile
             image = ImageCms.profileToProfile(

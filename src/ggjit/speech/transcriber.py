@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ggjit.engine.engine import Engine
 from ggjit.engine.input_processor import InputProcessor
 from ggjit.errors import ArgumentError, UnsupportedError, check_number
-from ggjit.speech.activity import Activity
+from ggjit.speech.activity import LEAD, Activity
 from ggjit.speech.audio import RATE, Audio, AudioSource
 from ggjit.speech.decoding import Decoded, compression_ratio, decode, detect_language
 from ggjit.speech.features import HOP, WINDOW, log_mel, power_spectrum
@@ -27,7 +27,7 @@ TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 MIN_LOGPROB, NO_SPEECH = -1.0, 0.6
 MAX_PROMPTING_TEMPERATURE = 0.5  # text that was drawn above it is too doubtful to prompt the next window
 FAINT, BRIEF = -50.0, 1.0  # dBFS and seconds of sound, below which NO_SPEECH alone decides
-LEAD, MAX_LEAD = 0.3, 1.0  # seconds of silence that a window starts with, if it would start with more than the second
+MAX_LEAD = 1.0  # seconds of silence that a window may start with
 MIN_CONTEXT = 16
 MAX_PROMPT = 1 << 14  # characters that are tokenized, at the prompt's end
 
@@ -170,7 +170,7 @@ class Transcription:
         ratio = compression_ratio(vocabulary.text(decoded.tokens))
         scores = self._seek // HOP, decoded.temperature, decoded.avg_logprob, ratio, decoded.no_speech_prob
         for each in kept:
-            start, end = (round(self.seconds + time, 2) for time in (each.start, each.end))
+            start, end = (round(self.seconds + time, 2) for time in activity.without_pauses(each.start, each.end))
             self._unread.append(Segment(start, end, each.text, each.tokens, *scores))
         self._earlier = self._earlier[-self._model.context :] + [token for each in kept for token in each.tokens]
         # Text that repeats would lead the next window to repeat it whatever it holds.
