@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from support import devices, scripted, smolvlm
+from support import devices, scripted, smolvlm, variants, whisper
 from support.serving import serving
 
 import ggjit as gg
@@ -488,12 +488,14 @@ def test_a_phone(browser, brief):
 @pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_model_picker(page, tmp_path):
-    folders = {name: scripted.build(tmp_path / name, name) for name in ("one", "two")}
+    folders = {"embedder": variants.build(tmp_path / "bert", "bert"), "speech": whisper.build(tmp_path / "whisper")}
+    folders |= {name: scripted.build(tmp_path / name, name) for name in ("one", "two")}
     load = partial(gg.load, device="cpu", threads=1)
     models = [ServedModel(name, partial(open_model, path), partial(load, path)) for name, path in folders.items()]
     with closing(ModelPool(models)) as pool, serving(pool) as server:
         visit(page, server.url)
         expect(page).to_have_title("one · ggjit")
+        expect(page.locator("#model option")).to_have_text(["one", "two"])
         send(page, "Who?")
         page.get_by_label("Model", exact=True).select_option("two")
         shows(page, "Who?", "one")

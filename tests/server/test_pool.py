@@ -68,9 +68,9 @@ def test_a_name_picks_a_model_in_each_protocol(folders):
         assert loaded(server) == "ab"
 
 
-def test_latest_is_optional_and_an_exact_name_wins():
-    models = ModelPool([ServedModel(name, None) for name in ("a", "a:latest", "b:latest")])
-    assert [models.find(name).name for name in ("a", "a:latest", "b")] == ["a", "a:latest", "b:latest"]
+def test_case_and_latest_are_optional_and_an_exact_name_wins():
+    models = ModelPool([ServedModel(name, None) for name in ("a", "a:latest", "B:latest")])
+    assert [models.find(name).name for name in ("a", "a:latest", "b")] == ["a", "a:latest", "B:latest"]
 
 
 def test_keep_alive_counts_after_a_load_whose_client_has_left(folders):

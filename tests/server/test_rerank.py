@@ -21,12 +21,14 @@ def post(tmp_path_factory):
 @pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
 def test_results_come_best_first(post, path):
     raw = np.array(rerankers.stored("bert")["scores"][0])
-    answer = post(path, documents=[{"text": each} for each in DOCUMENTS], top_n=3, return_documents=True).json()
+    answer = post(
+        path, documents=[{"text": each, "id": 7} for each in DOCUMENTS], top_n=3, return_documents=True
+    ).json()
     assert answer["results"] == [
         {
             "index": index,
             "relevance_score": pytest.approx(1 / (1 + np.exp(-raw[index])), abs=1e-3),
-            "document": {"text": DOCUMENTS[index]},
+            "document": {"text": DOCUMENTS[index], "id": 7},
         }
         for index in np.argsort(-raw)[:3]
     ]

@@ -2,9 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from ggjit.model import Model
 from ggjit.server.errors import ApiError

@@ -2,11 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ggjit.engine.image_files import data_of, is_data_url
 from ggjit.server import limits
@@ -108,10 +104,15 @@ class Message(Schema):
         return self
 
 
+def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
+    """Clients in Go, and Anthropic's, may write null for the `properties` and `required` of a tool that has none."""
+    return {key: value for key, value in schema.items() if value is not None}
+
+
 class Function(Schema):
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
-    parameters: Constraint | None = None
+    parameters: Annotated[Constraint, AfterValidator(_without_nulls)] | None = None
     strict: bool | None = None
 
 

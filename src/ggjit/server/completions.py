@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from pydantic import (
-    model_validator,
-)
+from pydantic import model_validator
 
 from ggjit.engine.infill import Infill, prepare_infill
 from ggjit.engine.input_processor import check_ids_fit

@@ -7,9 +7,7 @@ from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from ggjit.engine.input_processor import check_ids_fit
 from ggjit.model import Model

@@ -7,9 +7,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from ggjit.engine.infill import Infill, prepare_infill
 from ggjit.server import limits

@@ -77,8 +77,8 @@ class ModelPool:
     def __init__(self, models: Sequence[ServedModel], parallel: int = SchedulerConfig.parallel, most: int = 0) -> None:
         self.models, self.parallel, self._most = models, parallel, most or len(models)
         self.only = models[0].model if len(models) == 1 else None
-        self._names = {name: each for each in models for name in (*each.aliases, each.name.removesuffix(":latest"))}
-        self._names |= {each.name: each for each in models}
+        self._names = {_loose(name): each for each in models for name in (*each.aliases, each.name)}
+        self._names |= {name: each for each in models for name in each.aliases} | {each.name: each for each in models}
         self._worker = DaemonExecutor("ggjit-loader", "load a model")
         self._turn, self._released = asyncio.Lock(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -90,7 +90,7 @@ class ModelPool:
         """A lone model answers to any name, and the first answers a request that names none."""
         if len(self.models) == 1 or not name:
             return self.models[0]
-        if found := self._names.get(name) or self._names.get(name.removesuffix(":latest")):
+        if found := self._names.get(name) or self._names.get(_loose(name)):
             return found
         raise self.unknown(name)
 
@@ -234,6 +234,11 @@ class ModelPool:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(ended)
         return task
+
+
+def _loose(name: str) -> str:
+    """A name as Ollama compares it."""
+    return name.lower().removesuffix(":latest")
 
 
 def _total(*stats: Stats) -> Stats:

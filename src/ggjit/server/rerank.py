@@ -16,13 +16,17 @@ from ggjit.server.service import RequestContext
 from ggjit.weights.pair_input import PairInput
 
 
-def _text(document: Any) -> Any:
-    return document["text"] if isinstance(document, dict) and document.keys() == {"text"} else document
+def _document(given: Any) -> Any:
+    """As in Cohere's API, an object's other fields are only handed back."""
+    text = given.get("text") if isinstance(given, dict) else given
+    if not isinstance(text, str) or (isinstance(given, dict) and "image" in given):
+        raise ValueError("should be a string, or an object with a text and no image")
+    return given if isinstance(given, dict) else {"text": text}
 
 
 class RerankRequest(AdapterFields):
     query: str
-    documents: Annotated[Items[Annotated[str, BeforeValidator(_text)]], Field(min_length=1, max_length=MAX_INPUTS)]
+    documents: Annotated[Items[Annotated[Json, BeforeValidator(_document)]], Field(min_length=1, max_length=MAX_INPUTS)]
     top_n: Annotated[Integer, Field(ge=1)] | None = None
     return_documents: bool = False
     raw_scores: bool = False
@@ -34,7 +38,7 @@ async def rerank(ctx: RequestContext, request: RerankRequest) -> Answer:
     model = ctx.model
     reader = PairInput.read(model.metadata, model_settings(model.metadata))
     cut = partial(readable, model, reader.text)
-    query, documents = cut(request.query), list(map(cut, request.documents))
+    query, documents = cut(request.query), [cut(each["text"]) for each in request.documents]
     prompt = request.instruction and cut(request.instruction)
     score = partial(model.rerank, query, prompt=prompt, **chosen_adapters(ctx, request))
     await ctx.work(partial(score, []))  # refuses a model that is no reranker
@@ -49,7 +53,7 @@ async def rerank(ctx: RequestContext, request: RerankRequest) -> Answer:
 
     def result(index: int) -> Json:
         raw = scores[index]
-        shown = {"document": {"text": request.documents[index]}} if request.return_documents else {}
+        shown = {"document": request.documents[index]} if request.return_documents else {}
         return {"index": index, "relevance_score": raw if request.raw_scores else _sigmoid(raw), **shown}
 
     def answer() -> Json:

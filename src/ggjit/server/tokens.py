@@ -2,9 +2,7 @@
 
 from typing import Self
 
-from pydantic import (
-    model_validator,
-)
+from pydantic import model_validator
 
 from ggjit.server import limits
 from ggjit.server.errors import ApiError

@@ -87,13 +87,15 @@ def test_what_claude_code_sends(thinker, dictate):
             {"role": "assistant", "content": [thought, {"type": "redacted_thinking", "data": "x"}, *calls]},
             {"role": "user", "content": [*results, text("Go on")]},
         ],
+        "tools": [{"name": "now", "input_schema": {"type": "object", "properties": None, "required": None}}],
         "thinking": {"type": "enabled", "budget_tokens": 31999},
         "output_config": {"effort": "high"},
         "context_management": {"edits": []},
         "metadata": {"user_id": "a"},
     }
     assert thinker.http.post(f"{PATH}?beta=true", json=body).json()["content"] == [{"type": "text", "text": "Fine."}]
-    assert prompts[0].startswith("high<|im_start|>system :One\n\nTwo<|im_end|>")
+    assert prompts[0].startswith("high")
+    assert "]<|im_start|>system :One\n\nTwo<|im_end|>" in prompts[0]
     for words in ("system :Late", "tool a:Error: No city", "tool b:[An image is left out", "user :Go on"):
         assert words in prompts[0]
 

@@ -102,7 +102,7 @@ def test_less_usual_histories(thinker, dictate):
     assert [each.type for each in first.output] == ["message", "function_call", "message"]
     prompts, file = dictate("Ok"), {"type": "input_file", "filename": "a.pdf", "file_data": "AA=="}
     searched = {"type": "web_search_call", "id": "ws_1", "status": "completed", "action": {"type": "search"}}
-    result = {"type": "function_call_output", "call_id": first.output[1].call_id, "output": [file]}
+    result = {"type": "function_call_output", "output": [file]}
     items = [{"role": "user", "content": "Hi"}, searched, *({"id": each.id} for each in first.output), result]
     answer(thinker, input=items, tools=[*TOOLS, {"type": "image_generation"}])
     assert f"Hi<|im_end|><|im_start|>assistant :One.\nTwo.{AS_PROMPTED}<|im_start|>tool " in prompts[0]

@@ -28,10 +28,18 @@ async function pick(id) {
   byId("attach").hidden = !model.takesImages;
 }
 
+// Of several models, those that can chat. Asking loads none of them.
+async function chatModels(ids) {
+  if (ids.length < 2) return ids;
+  const shown = await Promise.all(ids.map((model) => fetchJson("api/show", { json: { model } }).catch(() => null)));
+  const able = ids.filter((_, at) => shown[at]?.capabilities.includes("completion") ?? true);
+  return able.length ? able : ids;
+}
+
 // `quiet` is for when the conversation shows the same failure already.
 export async function loadModels({ quiet = false } = {}) {
   try {
-    const ids = (await fetchJson("v1/models")).data.map(({ id }) => id);
+    const ids = await chatModels((await fetchJson("v1/models")).data.map(({ id }) => id));
     needsKey = picker.hidden = false;
     dismiss("server");
     dispatchEvent(new Event("connected"));

@@ -129,13 +129,6 @@ def _messages(messages: Sequence[Message]) -> list[Json]:
     return chat
 
 
-def _tool(tool: Json) -> Json:
-    """Go's client writes null for the `properties` and `required` of a tool that has none."""
-    if not isinstance(schema := (function := function_of(tool)).get("parameters"), dict):
-        return tool
-    return tool | {"function": function | {"parameters": {key: x for key, x in schema.items() if x is not None}}}
-
-
 class OllamaChat(_Generation):
     messages: Annotated[Items[Message], Field(max_length=limits.MAX_MESSAGES)] = []
     tools: Items[Json] = []
@@ -183,7 +176,7 @@ async def chat(ctx: RequestContext, request: OllamaChat) -> Answer:
 
     if not request.messages:
         return await _load_only(ctx, request, shaped("", {}))
-    asked = await ctx.work(lambda: request.chat(_messages(request.messages), list(map(_tool, request.tools))))
+    asked = await ctx.work(lambda: request.chat(_messages(request.messages), request.tools))
     await ctx.use(request.model, request.keep_alive)
     await open_chat(ctx, await with_readable_results(ctx, asked))
     return await _answer(ctx, request, shaped)

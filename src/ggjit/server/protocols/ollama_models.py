@@ -110,6 +110,8 @@ def _capabilities(served: ServedModel, pooled: bool) -> list[str]:
     own, template = header.metadata["general.architecture"], str(header.metadata.get("tokenizer.chat_template", ""))
     if header.metadata.get(f"{own}.pooling_type") or header.metadata.get(f"{own}.attention.causal") is False:
         return ["embedding"]
+    if f"{own}.encoder.block_count" in header.metadata:  # a speech model, which cannot chat
+        return ["audio"]
     vision, insert = False, any(f"tokenizer.ggml.{name}_token_id" in header.metadata for name in ("fim_pre", "prefix"))
     with contextlib.suppress(Error):
         vision = model.takes_images if model else bool(header.mmproj and header.mmproj())

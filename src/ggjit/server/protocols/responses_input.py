@@ -20,7 +20,7 @@ _REQUIRED = {
     "additional_tools": ("tools",),
     "item_reference": ("id",),
     "function_call": ("call_id", "name", "arguments"),
-    "function_call_output": ("call_id", "output"),
+    "function_call_output": ("output",),
     "custom_tool_call": ("call_id", "name", "input"),
     "custom_tool_call_output": ("call_id", "output"),
 }
