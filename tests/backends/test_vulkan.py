@@ -202,6 +202,47 @@ def test_the_budget(card, driver, monkeypatch, kind, heaps, expected):
     assert card.budget() == expected
 
 
+def test_an_integrated_gpu_uses_its_own_heap_even_if_the_host_cannot_map_it(card, driver):
+    """AMD's Windows driver has such a heap, and a small one that the host can map."""
+    gpu, chosen = copy.copy(card), []
+    types, heaps = [(0x1, 0), (0x6, 1), (0x7, 2), (0xE, 1)], dict(enumerate([(64 * MIB, 0, 0)] * 2 + [(2 * MIB, 0, 0)]))
+    gpu.memory = lambda: (types, heaps)
+
+    def needs(real, device, buffer, found):
+        real(device, buffer, found)
+        struct.pack_into("I", found, 16, 0b1111)
+
+    def allocate(real, device, request, *rest):
+        chosen.append(struct.unpack_from("I", request, 24)[0])
+        struct.pack_into("I", request, 24, 0)  # lavapipe's only type
+        return real(device, request, *rest)
+
+    driver.replaced = {"GetBufferMemoryRequirements": needs, "AllocateMemory": allocate}
+    device = opened(gpu, "integrated")
+    buffers = [device.upload(np.full(size * MIB, size, np.uint8)) for size in (1, 3)]
+    assert chosen == [1, 3, 2, 0]  # staging, readback, and the two buffers
+    assert [device.read(each, 1, MIB - 1) for each in buffers] == [1, 3]
+
+
+F16, F16_SUMS, I8, U8 = (0, 0, 1, 1), (0, 0, 0, 0), (3, 3, 5, 5), (7, 7, 9, 9)  # the types of A, B, C and the result
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        ([(16, 16, 16, *F16), (16, 8, 8, *F16), (16, 16, 32, *I8), (8, 8, 32, *I8)], [(16, 16, 16), (16, 16, 32)]),
+        ([(16, 8, 16, *F16), (16, 16, 32, *I8), (16, 8, 32, *I8)], [(16, 8, 16), (16, 8, 32)]),
+        ([(16, 16, 16, *F16_SUMS), (16, 16, 16, *I8)], []),
+        ([(8, 16, 16, *F16), (8, 16, 32, *U8), (64, 64, 16, *F16)], [(8, 16, 16)]),
+    ],
+)
+def test_tiles_are_only_of_types_that_the_driver_lists(card, monkeypatch, listed, expected):
+    """A kernel turns a tile of integer sums into one of f32s, which must exist in that shape."""
+    monkeypatch.setattr(card, "subgroup", 32)
+    monkeypatch.setattr(card.vk, "list", lambda *_: [(*each, 0, 3) for each in listed])
+    assert [each[1:] for each in card._tiles()] == expected
+
+
 def test_a_card_with_two_drivers_is_listed_once_with_the_one_that_has_tiles(card, monkeypatch):
     def like(kind, model, driver, tiles=()):
         gpu = copy.copy(card)
@@ -223,10 +264,14 @@ def test_a_card_with_two_drivers_is_listed_once_with_the_one_that_has_tiles(card
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-def test_an_old_driver_is_used_through_wgpu_or_named(card, driver, monkeypatch):
+@pytest.mark.parametrize(("kind", "failure"), [(2, registry.UnusableDeviceError), (4, gg.DeviceError)])
+def test_an_old_driver_is_used_through_wgpu_or_named(card, driver, monkeypatch, kind, failure):
+    """`auto` warns of a discrete card (2) that it cannot use, but not of an emulator (4)."""
+
     def old(real, gpu, properties):
         real(gpu, properties)
         struct.pack_into("I", properties, 0, 1 << 22 | 2 << 12)
+        struct.pack_into("I", properties, 16, kind)
 
     driver.replaced["GetPhysicalDeviceProperties"] = old
     monkeypatch.setattr(runtime, "physical_devices", physical.physical_devices.__wrapped__)
@@ -234,7 +279,7 @@ def test_an_old_driver_is_used_through_wgpu_or_named(card, driver, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "ggjit.backends.webgpu.adapters", None)
         (error,) = registry.devices_of("vulkan")[1]
-    assert isinstance(error, registry.UnusableDeviceError)
+    assert type(error) is failure
     assert "lacks Vulkan 1.3" in str(error)
     assert 'pip install ".[webgpu]"' in str(error)
     devices.need("webgpu")

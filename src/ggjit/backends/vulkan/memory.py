@@ -53,7 +53,8 @@ class Allocator:
         self._blocks = set[Block]()
 
     def allocate(self, nbytes: int, may_page: bool) -> VulkanBuffer:
-        flags = [LOCAL, *[MAPPED] * may_page] if self._gpu.kind == "discrete" else [LOCAL | MAPPED, MAPPED]
+        # The host may be unable to map the memory that the firmware has set aside for an integrated GPU.
+        flags = [LOCAL, *[MAPPED] * may_page] if self._gpu.kind == "discrete" else [LOCAL | MAPPED, LOCAL, MAPPED]
         if nbytes >= BUDGETED_BYTES:
             buffer = VulkanBuffer(nbytes, self.block(padded(nbytes), flags), 0)
             release = partial(self.free, buffer.block)

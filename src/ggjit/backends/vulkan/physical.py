@@ -92,11 +92,12 @@ class PhysicalDevice:
         if not self._properties("CooperativeMatrixStages", "I")[0] & COMPUTE_STAGE:
             return ()
         query, blank = "GetPhysicalDeviceCooperativeMatrixPropertiesKHR", info("CooperativeMatrixProperties").raw
-        best = {}
-        for m, n, k, *types, saturates, scope in sorted(self.vk.list(query, (self.handle,), "16x9I4x", blank)):
-            element = ELEMENTS.get(tuple(types))
+        listed = sorted(self.vk.list(query, (self.handle,), "16x9I4x", blank))  # shape, types, saturation, scope
+        shapes = [(ELEMENTS.get(each[3:7]), *each[:3]) for each in listed if each[7:] == (False, SUBGROUP_SCOPE)]
+        best, floats = {}, {(m, n) for element, m, n, _ in shapes if element == "f16"}  # int8's sums become f32s too
+        for element, m, n, k in shapes:
             fits = {m, n} <= {8, 16} and k in (8, 16, 32 if element == "i8" else 16) and m <= self.subgroup <= 32
-            if element and fits and not saturates and scope == SUBGROUP_SCOPE:
+            if element and fits and (m, n) in floats:
                 best[element] = element, m, n, k
         return tuple(sorted(best.values()))
 

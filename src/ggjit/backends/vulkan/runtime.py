@@ -186,11 +186,12 @@ def open_device(spec: DeviceSpec) -> Device:
     if spec.index >= len(found):
         raise DeviceError(f"there is no device {spec}: Vulkan lists {len(found)}. {REMEDY}")
     gpu = found[spec.index]
+    unusable = DeviceError if gpu.kind == "software" else UnusableDeviceError  # `auto` warns of the second
     if gpu.lacks:
         try:
             adapters = importlib.import_module("ggjit.backends.webgpu.adapters")
         except (ImportError, OSError):
-            raise UnusableDeviceError(
+            raise unusable(
                 f"the driver for {spec} ({gpu.name}) lacks {', '.join(gpu.lacks)}. {REMEDY}, or ggjit's extra "
                 '`webgpu`, which needs less: run `pip install ".[webgpu]"` in its folder'
             ) from None
@@ -199,4 +200,4 @@ def open_device(spec: DeviceSpec) -> Device:
     try:
         return check_loops(VulkanDevice(spec, gpu))
     except VulkanError as error:
-        raise UnusableDeviceError(f"{spec} ({gpu.name}) could not be opened ({error}). {REMEDY}") from None
+        raise unusable(f"{spec} ({gpu.name}) could not be opened ({error}). {REMEDY}") from None
