@@ -9,6 +9,7 @@ def prune(body: list[Node]) -> list[Node]:
     size = -1
     while size != (size := sum(1 for _ in walk(body))):  # a dropped branch may have held a variable's only assignment
         body = _fold(body, {node.args[0] for node in walk(body) if node.op is Op.SET}, {})
+    _merge_variables(body)
     dependencies: dict[Node, list[Node]] = {}
     for node in walk(body):
         for block in node.blocks:
@@ -40,6 +41,19 @@ def _fold(block: list[Node], assigned: set[Node], same: dict[Node, Node]) -> lis
             node.blocks = tuple(_fold(inner, assigned, same) for inner in node.blocks)
             nodes.append(node)
     return nodes
+
+
+def _merge_variables(body: list[Node]) -> None:
+    """Of variables that always get the same values together, reads only the first. Mesa gives each a register."""
+    histories, first, stretch = dict[Node, list[object]](), dict[tuple[object, ...], Node](), 0
+    ends = {block[-1] for node in walk(body) for block in node.blocks if block}
+    for node in walk(body):
+        if node.op in (Op.VAR, Op.SET):
+            histories.setdefault(node if node.op is Op.VAR else node.args[0], []).append((stretch, node.args[-1]))
+        stretch += node.op not in (Op.VAR, Op.SET) or node in ends
+    for node in walk(body):
+        if node.op is Op.GET:
+            node.args = (first.setdefault(tuple(histories[node.args[0]]), node.args[0]),)
 
 
 def _drop_dead(block: list[Node], live: set[Node]) -> list[Node]:

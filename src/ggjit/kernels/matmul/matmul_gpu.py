@@ -51,8 +51,9 @@ def gemv(batches: range, *sources: Source) -> None:
         prefetched = Prefetch(partial(p.block, panel, group, row), decode, chunk_range(mine, run, p.chunks))
         with lang.loop(mine, lang.select(panel.live, p.chunks, 0), step) as first:
             blocks = prefetched.take()
-            with lang.when(first + step < p.chunks):
-                prefetched.fetch(chunk_range(first + step, run, p.chunks))
+            if step < p.chunks:  # AMD's compiler cannot tell, and would keep registers for a second run
+                with lang.when(first + step < p.chunks):
+                    prefetched.fetch(chunk_range(first + step, run, p.chunks))
             for i, stored in enumerate(blocks):
                 weights = decode(stored, first + i)
                 for total, (start, stride) in zip(totals, inputs, strict=True):
