@@ -331,35 +331,57 @@ def test_the_source_is_what_the_driver_gets(card, khronos, dtype):
 
 VALIDATED = """
 import sys
+import numpy as np
 import ggjit as gg
-from ggjit.backends.vulkan import commands, physical
+from ggjit import lang
+from ggjit.backends.vulkan import commands, memory, physical
 from ggjit.graph import self_test
+from support import kernels
 
 self_test.level_of = lambda device, tuned, best: best
 physical.physical_devices()[0].kind = "discrete"
+memory.BUDGETED_BYTES = int(sys.argv[1])
 w = gg.tensor([[1.0] * 256] * 40, "q4_k").to("vulkan")
 gg.mul_mat(w, gg.rms_norm(gg.tensor([[1.0] * 256] * 200, device="vulkan"), 1e-5)).numpy()
-for quant in sys.argv[2:]:
-    with gg.load(sys.argv[1], quant, "vulkan", draft=None) as model:
+for quant in sys.argv[3:]:
+    with gg.load(sys.argv[2], quant, "vulkan", draft=None) as model:
         model.generate(list(range(40)), 3, temperature=0, ignore_eos=True)
-print("without barriers:", flush=True)
+
+def stray():
+    lang.tasks(1)
+    lang.argument(0, constant=False).store(0, lang.argument(1).load(lang.U32, 16))
+
+print("with faults:", flush=True)
 commands.Commands._barrier = lambda *_: None
-gg.tensor([1.0], device="vulkan").numpy()
+kernels.run("vulkan", stray, np.zeros(1, np.uint32), np.zeros(1, np.uint32))
 """
+
+
+def validated(khronos, setting, *arguments):
+    """What the layer says of ggjit's work, and then of a stray load with no barriers."""
+    settings = {
+        "VK_LAYER_PATH": str(khronos / "vulkan-validation-layers/share/vulkan/explicit_layer.d"),
+        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        f"VK_KHRONOS_VALIDATION_{setting}": "true",
+        "LD_LIBRARY_PATH": str(khronos / "vulkan-validation-layers/lib"),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    command = [sys.executable, "-c", VALIDATED, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split("with faults:")
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("models", [pytest.param((), marks=pytest.mark.slow), ("q4_k_m", "f16")])
 def test_khronos_validation_finds_nothing(card, khronos, tmp_path, models):
     """It runs spirv-val on each shader. Of hazards it sees only those of copies, since kernels use addresses."""
-    settings = {
-        "VK_LAYER_PATH": str(khronos / "vulkan-validation-layers/share/vulkan/explicit_layer.d"),
-        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
-        "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
-        "LD_LIBRARY_PATH": str(khronos / "vulkan-validation-layers/lib"),
-    }
-    command = [sys.executable, "-c", VALIDATED, tiny.build(tmp_path, "wide"), *models]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
-    assert done.returncode == 0, done.stderr
-    before, after = done.stdout.split("without barriers:")
+    before, after = validated(khronos, "VALIDATE_SYNC", MIB, tiny.build(tmp_path, "wide"), *models)
     assert (before, "SYNC-HAZARD" in after) == ("", True)
+
+
+@pytest.mark.exhaustive
+def test_no_kernel_reaches_outside_its_buffers(card, khronos, tmp_path):
+    """A card would fault there, and be lost. Each buffer has an allocation of its own, whose bounds the layer knows."""
+    before, after = validated(khronos, "GPUAV_ENABLE", 0, tiny.build(tmp_path, "wide"), "q4_k_m", "f16")
+    assert ("Validation Error" in before, "Out of bounds access" in after) == (False, True), before

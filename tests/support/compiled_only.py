@@ -54,9 +54,9 @@ def product(dtype, rows, columns):
     return trace_program([x], [gg.mul_mat(w, of_node(x))._ref.node], [])
 
 
-def layer(dtype, **others):
+def layer(dtype, device="cuda", **others):
     """A model of one layer. `others` give the types of some matrices, by their names."""
-    model, device = llama.ARCHITECTURE.map_checkpoint(Settings(CONFIG)), Idle(devices.need("cuda"))
+    model, device = llama.ARCHITECTURE.map_checkpoint(Settings(CONFIG)), Idle(devices.need(device))
     metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in model.settings.items()}}
 
     def make(name, shape):
