@@ -133,6 +133,8 @@ def test_published_templates(path):
         (json.dumps({"messages": [user([{"type": "image_url"}]), answer("b")]}), "not text"),
         (json.dumps({"messages": [user("a"), answer("b")], "tools": 3}), "tools"),
         (json.dumps({"messages": [user("a"), answer("b")], "chat_template_kwargs": 3}), "chat_template_kwargs"),
+        (json.dumps({"messages": [user("a"), answer("b")], "chat_template_kwargs": {"self": 1}}), "variables"),
+        ("\0\0", "zero byte"),
     ],
     ids=lambda each: each[:30],
 )
@@ -140,6 +142,13 @@ def test_a_bad_line_is_named(line, words, tmp_path):
     (path := tmp_path / "data.jsonl").write_text(f'{{"text": "fine"}}\n\n{line}\n')
     with pytest.raises(gg.Error, match=f"line 3 of .*data.jsonl.*{words}"):
         list(tokenize(read_records(path), chats.tokenizer_with(tiny.CHAT_TEMPLATE), 100))
+
+
+@pytest.mark.parametrize("before", [0, 2, 3000])
+def test_a_line_in_another_encoding_is_named(before, tmp_path):
+    (path := tmp_path / "data.jsonl").write_bytes(b'{"text": "fine"}\r\n' * before + b'{"text": "caf\xe9"}\r\n')
+    with pytest.raises(gg.FormatError, match=f"line {before + 1} of .*data.jsonl.* is not UTF-8"):
+        read_records(path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])

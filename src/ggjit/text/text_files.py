@@ -4,7 +4,7 @@ import contextlib
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 from ggjit.errors import ArgumentError, FormatError, quoted
@@ -21,17 +21,21 @@ def read_text(name: str) -> str:
         data = stream.read(MAX_TEXT_BYTES + 1)
         if len(data) > MAX_TEXT_BYTES:
             raise FormatError(f"{_subject(name)} is longer than the limit of {MAX_TEXT_BYTES:,} bytes; give a part")
-        # JSON's rule serves any text: a byte-order mark, or else the places of the zero bytes at the start.
-        return _checked(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read(), name)
+    # JSON's rule serves any text: a byte-order mark, or else the places of the zero bytes at the start.
+    return _checked(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read, name)
 
 
 def read_lines(name: str) -> Iterator[str]:
     """Yields the lines of a file or of stdin, each as soon as it arrives."""
     with _opened(name) as stream, io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4])) as text:
-        while line := text.readline(MAX_LINE + 1):
+        number = 1
+        while line := _checked(lambda: text.readline(MAX_LINE + 1), name, number):
             if len(line) > MAX_LINE:
-                raise FormatError(f"{_subject(name)} has a line longer than the limit of {MAX_LINE:,} characters")
-            yield _checked(line, name)
+                raise FormatError(
+                    f"line {number} of {_subject(name)} is longer than the limit of {MAX_LINE:,} characters"
+                )
+            yield line
+            number += 1
 
 
 @contextlib.contextmanager
@@ -41,17 +45,23 @@ def _opened(name: str) -> Iterator[io.BufferedReader]:
     try:
         with cast(io.BufferedReader, sys.stdin.buffer) if name == STDIN else as_path(name).open("rb") as stream:
             yield stream
-    except UnicodeDecodeError as error:
-        near = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise FormatError(f"{_subject(name)} is not {error.encoding.upper()} near {near!r}; save it as UTF-8") from None
     except OSError as error:
         raise unreadable(as_path("stdin" if name == STDIN else name), error) from None
 
 
-def _checked(text: str, name: str) -> str:
-    if "\0" in text:
-        raise FormatError(f"{_subject(name)} is not text: it holds a zero byte")
-    return text
+def _checked(read: Callable[[], str], name: str, line: int = 1) -> str:
+    """What `read` gives. It starts in this line."""
+    try:
+        before, zero, _ = (text := read()).partition("\0")
+        if not zero:
+            return text
+        fault = "is not text: it holds a zero byte"
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        fault = f"is not {error.encoding.upper()} near {near!r}; save it as UTF-8"
+    line += before.count("\n")
+    raise FormatError(f"line {line} of {_subject(name)} {fault}")
 
 
 def _subject(name: str) -> str:

@@ -58,7 +58,11 @@ def _parsed(place: str, line: str) -> Any:
     try:
         return json.loads(line.removeprefix("\ufeff"))  # files that were joined keep their byte-order marks
     except (ValueError, RecursionError) as error:
-        reason = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
+        reason = (
+            f"column {error.pos + 1}: {error.msg.removesuffix(' at')}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
         raise FormatError(f"{place} is not JSON ({reason!s:.100}); each line must hold one whole example") from None
 
 
@@ -90,7 +94,7 @@ def _text(text: object, tokenizer: Tokenizer) -> Sample:
 def _chat(record: Mapping[str, Any], tokenizer: Tokenizer) -> Example:
     """Each answer is learnt after the very prompt that the model would be given for it."""
     messages, variables = check_messages(record["messages"]), record.get("chat_template_kwargs") or {}
-    if not isinstance(variables, dict) or {"messages", "add_generation_prompt"} & variables.keys():
+    if not isinstance(variables, dict) or {"self", "messages", "add_generation_prompt"} & variables.keys():
         raise FormatError(f"chat_template_kwargs must be an object of the template's variables, not {variables!r:.60}")
     variables = {**variables, "tools": record["tools"]} if check_tools(record.get("tools")) else variables
     weights, example = [message.pop("weight", 1) for message in messages], Example()
