@@ -267,6 +267,8 @@ def test_methods_and_operators():
     assert_agrees(gg.where((x > 0) & ~(x == 1), x**2, -x), np.where((X > 0) & ~(X == 1), X**2, -X), "")
     assert_agrees(((x > 0) + (x < 0), (x > 0) * 1000), ((X > 0) + (X < 0), (X > 0) * 1000), "")
     assert_agrees(x.transpose(-2, -1).sum(dim=1, keepdim=True), X.mT.sum(1, keepdims=True), "")
+    assert_agrees((x.argsort(dim=0), gg.any(x > 0, dim=1)), (X.argsort(0, "stable"), (X > 0).any(1)), "")
+    assert_agrees(gg.sort(x.astype("f32", copy=False), kind="stable"), np.sort(X), "")
     assert (np.mean(x), np.max(x), type(np.transpose(x))) == (X.mean(), X.max(), np.ndarray)
 
 
@@ -316,7 +318,9 @@ SMOOTH = {
     "where": lambda m, a, b: m.where(a > b, a * a, b) + m.where(a > 0.5, 1, b),
     "clip": lambda m, a, b: m.clip(a, b, 0.7),
     "stack": lambda m, a, b: m.split(m.stack([a, m.tile(b, (3, 1))], axis=1), 2, axis=2)[1],
-    "einsum": lambda m, a, b: m.einsum("ij,j,kj->ik", a, b, m.tril(a)),
+    "einsum": lambda m, a, b: m.einsum("ij,j,kj->ik", a, b, m.tril(a), optimize=True),
+    "lists": lambda m, a, b: m.array([[a.sum(), b[0]], (1, b[1])]) * [b[2], 3],
+    "arrays among tensors": lambda m, a, b: m.concat([a, m.stack([np.ones(4, "f4"), b]), [[1, 2, 3, 4]]]),
 }
 
 
@@ -339,7 +343,7 @@ def check_gradient(function, wrap, device):
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in ("where", "max") else pytest.param(n, marks=pytest.mark.exhaustive) for n in SMOOTH]
+    "name", [n if n in ("where", "max", "lists") else pytest.param(n, marks=pytest.mark.exhaustive) for n in SMOOTH]
 )
 def test_gradients_are_finite_differences(name):
     for wrap in (lambda function: function, gg.compile):
@@ -367,6 +371,11 @@ def test_softmax_along_an_axis(device):
 def test_equal_maxima_share_a_gradient():
     x = gg.tensor([1.0, 3.0, 3.0])
     assert gg.grad(x.max() + gg.maximum(x, 1).sum() * 10, x).tolist() == [5, 10.5, 10.5]
+
+
+def test_the_deviation_of_equal_elements_has_no_gradient():
+    x = gg.tensor([[2.0, 2.0], [1.0, 3.0]])
+    assert gg.grad(x.std(1).sum(), x).tolist() == [[0, 0], [-0.5, 0.5]]
 
 
 def test_values_print_as_in_numpy():

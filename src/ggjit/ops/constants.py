@@ -18,7 +18,7 @@ from ggjit.graph.memory_plan import check_room
 from ggjit.lang import Value
 from ggjit.ops.copies import at_run_time, dup
 from ggjit.ops.core.checks import as_shape, check_fixed, check_flag, check_indices, check_tensors, real, whole_number
-from ggjit.ops.core.creation import tensor
+from ggjit.ops.core.creation import as_tensor, tensor, tensor_within
 from ggjit.ops.core.define import element_type, from_indices
 from ggjit.ops.core.elementwise import as_element, common_type, own_type
 from ggjit.ops.core.tensor import Tensor
@@ -87,9 +87,9 @@ def ones_like(x: Tensor, dtype: Any = None, device: str | Device | None = None) 
 
 
 def asarray(obj: Any, dtype: Any = None, device: str | Device | None = None, copy: bool | None = None) -> Tensor:
-    """`tensor`, except that a tensor keeps its history, and is copied only if it must be or `copy` says so."""
+    """`tensor`, except that tensors keep their history, and one is copied only if it must be or `copy` says so."""
     check_flag("copy", copy is None or copy)
-    result = obj if isinstance(obj, Tensor) else tensor(obj, dtype, device)
+    result = tensor(obj, dtype, device) if (like := tensor_within(obj)) is None else as_tensor(obj, like)
     result = result if dtype is None else result.astype(dtype)
     result = result if device is None else result.to(device)
     if copy is False and result is not obj:

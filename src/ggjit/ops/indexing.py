@@ -131,7 +131,9 @@ def diagonal(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tens
     return x[..., (line := np.arange(min(x.shape[-2:]))), line]
 
 
-def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+def sort(
+    x: Tensor, axis: int | None = -1, *, descending: bool = False, stable: bool = True, kind: object = None
+) -> Tensor:
     """The values in order along an axis. Equals always stay in order, and NaN is last."""
     return take_along_axis(x, argsort(x, axis=axis, descending=descending), axis)
 

@@ -10,20 +10,12 @@ from ggjit.dtypes import Scalar
 from ggjit.errors import ArgumentError, DTypeError
 from ggjit.kernels.core.expressions import FUNCTIONS
 from ggjit.ops.core.checks import check_tensors, real
-from ggjit.ops.core.creation import as_tensor
+from ggjit.ops.core.creation import as_tensor, as_tensors, first_tensor
 from ggjit.ops.core.define import sum_to_shape, with_gradient
 from ggjit.ops.core.elementwise import BinaryFunction, as_operand, binary_op, common_type, is_number, mixed
 from ggjit.ops.core.replay import replay
 from ggjit.ops.core.tensor import Operand, Tensor
 from ggjit.ops.elementary import isfinite, isnan
-
-
-def first_tensor(name: str, *operands: Any) -> Tensor:
-    """The operand whose device the others go to."""
-    for x in operands:
-        if isinstance(x, Tensor):
-            return x
-    raise DTypeError(f"{name} takes at least one tensor; make one with gg.tensor")
 
 
 def truth(value: Any, like: Tensor) -> Tensor:
@@ -33,7 +25,7 @@ def truth(value: Any, like: Tensor) -> Tensor:
 
 def where(condition: Any, a: Any, b: Any) -> Tensor:
     """`a` where the condition holds and `b` elsewhere. All three broadcast, and `a` and `b` may be numbers."""
-    like = first_tensor("where", condition, a, b)
+    like = condition if isinstance(condition, Tensor) else first_tensor("where", condition, a, b)
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         given = [x if is_number(x) else as_tensor(x, like) for x in (a, b)]
         dtype = common_type(*given)
@@ -124,8 +116,7 @@ def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: b
     """True where |a - b| <= atol + rtol * |b|, or the two are the same infinity."""
     if min(rtol := real("rtol", rtol), atol := real("atol", atol)) < 0:
         raise ArgumentError(f"isclose: rtol and atol cannot be negative, as {rtol} or {atol} is")
-    like = first_tensor("isclose", a, b)
-    x, y = (as_tensor(each, like) * 1.0 for each in (a, b))
+    x, y = (each * 1.0 for each in as_tensors("isclose", a, b))
     close = (abs(x - y) <= abs(y) * rtol + atol) & isfinite(y) | (x == y)
     return close | isnan(x) & isnan(y) if equal_nan is True else close
 

@@ -8,33 +8,27 @@ from typing import Any
 from ggjit.errors import ArgumentError, ShapeError
 from ggjit.graph.dims import product
 from ggjit.ops.core.checks import as_axes, is_list, listed, whole_number
-from ggjit.ops.core.creation import as_tensor
+from ggjit.ops.core.creation import as_tensors
 from ggjit.ops.core.define import broadcast_shapes
 from ggjit.ops.core.tensor import Tensor
-from ggjit.ops.logic import first_tensor
 from ggjit.ops.shapes import broadcast_to, flatten, moveaxis
-
-
-def _tensors(name: str, *operands: Any) -> list[Tensor]:
-    like = first_tensor(name, *operands)
-    return [as_tensor(x, like) for x in operands]
 
 
 def matmul(a: Any, b: Any) -> Tensor:
     """a @ b."""
-    a, b = _tensors("matmul", a, b)
+    a, b = as_tensors("matmul", a, b)
     return a @ b  # type: ignore[no-any-return]
 
 
 def outer(a: Any, b: Any) -> Tensor:
     """Each element of `a` times each of `b`, as a matrix."""
-    first, second = map(flatten, _tensors("outer", a, b))
+    first, second = map(flatten, as_tensors("outer", a, b))
     return first[:, None] * second
 
 
 def vecdot(a: Any, b: Any, axis: int = -1) -> Tensor:
     """The sum of a * b along an axis of both. The other axes broadcast."""
-    first, second = (moveaxis(x, axis, -1) for x in _tensors("vecdot", a, b))
+    first, second = (moveaxis(x, axis, -1) for x in as_tensors("vecdot", a, b))
     if first.shape[-1] != second.shape[-1]:
         raise ShapeError(f"vecdot: axis {axis} has {first.shape[-1]} elements in one tensor, and {second.shape[-1]}")
     return (first * second).sum(-1)
@@ -42,7 +36,7 @@ def vecdot(a: Any, b: Any, axis: int = -1) -> Tensor:
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     """Sums products over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
-    first, second = _tensors("tensordot", a, b)
+    first, second = as_tensors("tensordot", a, b)
     if not is_list(axes):
         axes = range(-(count := whole_number("axes", axes)), 0), range(count)
     if len(axes := listed("axes", axes)) != 2:
@@ -57,13 +51,13 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
 
 def dot(a: Any, b: Any) -> Tensor:
     """Sums products over the last axis of `a` and the last but one of `b`, or its only one."""
-    first, second = _tensors("dot", a, b)
+    first, second = as_tensors("dot", a, b)
     return tensordot(first, second, (-1, max(second.ndim - 2, 0))) if first.ndim and second.ndim else first * second
 
 
-def einsum(subscripts: str, *operands: Any) -> Tensor:
+def einsum(subscripts: str, *operands: Any, optimize: object = None) -> Tensor:
     """Sums products over the named axes, as in "bhqd,bhkd->bhqk". Operands are multiplied from left to right."""
-    tensors = _tensors("einsum", *operands)
+    tensors = as_tensors("einsum", *operands)
     if not isinstance(subscripts, str):
         raise ArgumentError(f'einsum takes subscripts such as "ij,jk->ik" first, not {type(subscripts).__name__}')
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")

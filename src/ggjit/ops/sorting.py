@@ -104,6 +104,7 @@ def _sorted(x: Tensor, flip: int, kept: Size) -> Tensor:
     return detached(with_view(result, View.of(shape, rows * kept)).astype(dtypes.I32))
 
 
+@torch_keywords
 def argsort(
     x: Tensor,
     order: Literal["asc", "desc"] | int = "asc",
@@ -111,10 +112,11 @@ def argsort(
     axis: Any = -1,
     descending: bool = False,
     stable: bool = True,
+    kind: object = None,
 ) -> Tensor:
     """(..., K) -> (..., K), i32: the indices that sort each row, "asc" or "desc". Equals stay in order; NaN is last.
 
-    `axis` and `descending` are the array API's, and an axis of None sorts the flattened tensor.
+    `axis` and `descending` are the array API's, and an axis of None sorts the flattened tensor. Every `kind` is stable.
     """
     check_tensors("argsort", x)
     check_flag("descending", descending)

@@ -124,6 +124,7 @@ def _converted(name: str, x: Tensor, dtype: Any) -> Tensor:
     return x if dtype is None else x.astype(dtype)
 
 
+@torch_keywords
 @replayed
 def prod(x: Tensor, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The product, in `dtype` or in the type that `sum` gives."""
@@ -137,12 +138,14 @@ def count_nonzero(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tenso
     return sum(truth(x, x), axis, dtypes.I64 if isinstance(x.size, int) and x.size >= 1 << 31 else None, keepdims)
 
 
+@torch_keywords
 @replayed
 def any(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether some element is not 0."""
     return count_nonzero(x, axis, keepdims) > 0
 
 
+@torch_keywords
 @replayed
 def all(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether no element is 0."""
@@ -164,8 +167,9 @@ def var(x: Tensor, axis: Axes = None, *, correction: float = 0, ddof: float = 0,
 
 @replayed
 def std(x: Tensor, axis: Axes = None, *, correction: float = 0, ddof: float = 0, keepdims: bool = False) -> Tensor:
-    """The square root of `var`."""
-    return sqrt(var(x, axis, correction=correction, ddof=ddof, keepdims=keepdims))
+    """The square root of `var`. As in torch, its gradient is 0 where all elements are equal."""
+    variance = var(x, axis, correction=correction, ddof=ddof, keepdims=keepdims)
+    return sqrt(where(variance == 0, 0.0, variance))
 
 
 def _with_initial(x: Tensor, axis: int, number: int) -> Tensor:

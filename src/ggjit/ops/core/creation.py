@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggjit import dtypes
+from ggjit import dtypes, ops
 from ggjit.backends import Buffer, Bytes, Device, get_device
 from ggjit.backends.mappings import reading
 from ggjit.dtypes import DType, Scalar
@@ -26,6 +26,8 @@ from ggjit.system import machine, process
 
 # NumPy's types that ggml lacks, and the narrowest of ours that holds them.
 WIDENED = {"bool": dtypes.BOOL, "uint8": dtypes.I16, "uint16": dtypes.I32, "uint32": dtypes.I64, "uint64": dtypes.I64}
+NUMBERS = frozenset({int, float, bool})
+MAX_NESTING = 8  # of lists that are searched for tensors, so that one which holds itself ends the search
 
 
 def tensor(array: Any, dtype: str | DType | None = None, device: str | Device | None = None) -> Tensor:
@@ -94,8 +96,32 @@ def _as_array(array: Any) -> tuple[NDArray[Any], Scalar]:
 
 
 def as_tensor(value: Any, other: Tensor, dtype: DType | None = None) -> Tensor:
-    """`value` itself if it is a tensor, and else a new tensor of it on the device of `other`."""
-    return value if isinstance(value, Tensor) else tensor(value, dtype, other._ref.node.device)
+    """`value` if it is a tensor, or else a new one on the device of `other`. Tensors in lists keep their history."""
+    if isinstance(value, Tensor):
+        return value
+    if tensor_within(value) is None:
+        return tensor(value, dtype, other._ref.node.device)
+    stacked = ops.stack([as_tensor(each, other) for each in value])
+    return stacked if dtype is None else stacked.astype(dtype)
+
+
+def tensor_within(value: Any, depth: int = 0) -> Tensor | None:
+    """The first tensor in nested lists and tuples, or `value` if it is one."""
+    if isinstance(value, list | tuple) and depth < MAX_NESTING and not NUMBERS.issuperset(map(type, value)):
+        return next((x for each in value if (x := tensor_within(each, depth + 1)) is not None), None)
+    return value if isinstance(value, Tensor) else None
+
+
+def first_tensor(name: str, *operands: Any) -> Tensor:
+    """The operand whose device the others go to."""
+    if (found := tensor_within(operands)) is None:
+        raise DTypeError(f"{name} takes at least one tensor; make one with gg.tensor")
+    return found
+
+
+def as_tensors(name: str, *operands: Any) -> list[Tensor]:
+    like = first_tensor(name, *operands)
+    return [as_tensor(x, like) for x in operands]
 
 
 def number_tensor(number: float, dtype: Scalar, device: Device) -> Tensor:

@@ -157,8 +157,8 @@ class Tensor:
         there = (ops.copies.traced_transfer if self._ref.node.traced else ops.core.creation.transfer)(self, target)
         return ops.core.define.with_gradient("to", there, (self, lambda g: g.to(home)))
 
-    def astype(self, dtype: Any, importance: Operand | None = None) -> Tensor:
-        """Converts, quantizes or dequantizes.
+    def astype(self, dtype: Any, importance: Operand | None = None, *, copy: bool = True) -> Tensor:
+        """Converts, quantizes or dequantizes. Tensors are immutable, so `copy` changes nothing.
 
         `importance` broadcasts to this shape, usually from a number for each column, and is not negative. A format
         whose scales are searched for then keeps the sum of importance * error² small. Other types ignore it.
@@ -225,8 +225,8 @@ class Tensor:
     copy = clone = _method("dup")
     to_device, view = to, reshape
 
-    def argsort(self, axis: int | None = -1, *, descending: bool = False) -> Tensor:
-        return ops.argsort(self, axis=axis, descending=descending)
+    def argsort(self, axis: int | None = -1, **named: Any) -> Tensor:
+        return ops.argsort(self, axis=axis, **named)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise DTypeError("a tensor is immutable; make a changed one with gg.where, gg.set_rows or gg.cpy")
