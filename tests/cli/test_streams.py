@@ -40,8 +40,15 @@ def test_a_pipe_that_gives_a_byte_at_a_time(monkeypatch, encoding):
 @pytest.mark.skipif(not os.path.exists("/dev/zero"), reason="needs a file with no end")
 def test_text_with_no_end_is_refused(ggjit, folder):
     assert "limit of 67,108,864 bytes" in ggjit("tokenize", folder, "-f", "/dev/zero").err
-    with pytest.raises(ValueError, match="a line longer than the limit"):
+    with pytest.raises(ValueError, match="holds a zero byte"):
         next(text_input.read_lines("/dev/zero"))
+
+
+def test_a_line_past_the_limit_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("ggjit.text.text_files.MAX_LINE", 8)
+    (path := tmp_path / "lines.txt").write_text("short\nfar too long\n")
+    with pytest.raises(ValueError, match=r"line 2 of .* is longer than the limit of 8"):
+        list(text_input.read_lines(str(path)))
 
 
 def test_stdin_cannot_give_two_texts(ggjit, folder):
