@@ -6,8 +6,11 @@ import pytest
 from support import tiny, variants
 
 import ggjit as gg
-from ggjit.calibration import sequential
+from ggjit.calibration import sensitivity, sequential, sizing
 from ggjit.calibration.hessians import Hessian
+from ggjit.calibration.layers import windows
+from ggjit.dtypes import dtype
+from ggjit.weights.convert import open_model
 
 WORDS = "Hello world of the user and the assistant is in it that".split()  # noqa: SIM905
 
@@ -92,6 +95,30 @@ def test_a_size_is_filled_and_never_passed(folder, text, tmp_path):
     assert files[0].stat().st_size == least
     assert 0.98 * limits[1] < files[1].stat().st_size <= limits[1]
     assert error(folder, files[1]) < 0.6 * error(folder, files[0])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.slow
+def test_a_quantized_source_that_fits_the_size_loses_nothing(folder, text, tmp_path):
+    source = gg.convert(folder, tmp_path / "source.gguf", "iq4_nl")
+    sized = gg.convert(source, tmp_path / "a.gguf", size=source.stat().st_size, calibrate=text, threads=1)
+    assert types(sized) == types(source)
+
+
+@pytest.mark.exhaustive
+def test_a_first_tokens_huge_input_does_not_decide_between_types(folder, text, monkeypatch):
+    """A type whose search fits that one column would otherwise seem better than q8_0."""
+
+    def spiked(hessians, x, ids, add=sensitivity.add_inputs):
+        add(
+            hessians, x + 1e4 * x.std() * np.outer(np.arange(len(x)) == 0, np.arange(x.shape[1]) == 5).astype("f4"), ids
+        )
+
+    monkeypatch.setattr(sensitivity, "add_inputs", spiked)
+    model, name = open_model(folder), "blk.0.ffn_down.weight"
+    measured = sensitivity.sensitivities(model, [name], windows(model, text.read_text()))[name]
+    losses = sizing._losses_of(model.tensors[name], list(map(dtype, ("q8_0", "q5_1", "q5_0", "iq4_nl"))), measured)
+    assert list(losses.values()) == sorted(losses.values())
 
 
 @pytest.mark.parametrize(

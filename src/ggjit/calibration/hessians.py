@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -51,9 +53,13 @@ class Hessian:
         self._flush()
         diagonal, seen = np.diag(self.sum).astype(np.float64), max(self.count, 1)
         own = SHRINKAGE * len(diagonal) / seen
-        # A few huge columns, as most models have, must not drown the others.
-        typical = np.minimum(diagonal, 100 * np.median(diagonal)).mean() or diagonal.mean() or 1.0
+        typical = capped(diagonal).mean() or diagonal.mean() or 1.0
         np.fill_diagonal(self.sum, (1 + own) * (diagonal + (DAMPING + PRIOR_INPUTS / seen) * typical))
+
+
+def capped(diagonal: NDArray[Any]) -> NDArray[Any]:
+    """A few huge columns, as most models have, must not drown the others."""
+    return np.minimum(diagonal, 100 * np.median(diagonal))
 
 
 def add_inputs(hessians: list[Hessian], x: Floats, experts: NDArray[np.intp] | None) -> None:

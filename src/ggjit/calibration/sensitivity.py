@@ -14,24 +14,28 @@ from typing import cast
 import numpy as np
 
 from ggjit import dtypes, ops
-from ggjit.calibration.hessians import Hessian, add_inputs, rounded
+from ggjit.calibration.hessians import Hessian, add_inputs, capped, rounded
 from ggjit.calibration.layers import Floats, Layer, Run, Stream, layers, spread
 from ggjit.ops import Tensor
 from ggjit.runtime.network import STREAM
 from ggjit.weights.checkpoint import ModelFile
 from ggjit.weights.mapping import PER_LAYER_TABLE, TABLE
 
-PROBE = cast(dtypes.BlockFormat, dtypes.dtype("iq4_nl"))
 PROBE_WINDOWS, PROBE_TOKENS = 3, 96  # the time goes with their product, and with the square of the number of layers
 HESSIAN_WINDOWS = 8  # enough to show how much error feedback will help each tensor
 
 
 @dataclass
 class Sensitivity:
-    divergence: float = 0.0  # with this tensor alone in the type PROBE
-    importance: Floats | None = None  # the sum of each column's squared inputs
+    divergence: float = 0.0  # with this tensor alone in its `probe_type`
+    importance: Floats | None = None  # the sum of each column's squared inputs, capped
     # The same for their errors, once a matmul has rounded them to int8 in runs of 32, or of 256 as ggml's K-quants do.
     noise: dict[int, Floats] = field(default_factory=dict)
+
+
+def probe_type(tensor: Tensor) -> dtypes.BlockFormat:
+    """A tensor's own type would change nothing, and so measure nothing."""
+    return cast(dtypes.BlockFormat, dtypes.dtype("q4_0" if tensor.dtype.name == "iq4_nl" else "iq4_nl"))
 
 
 def sensitivities(file: ModelFile, names: Collection[str], windows: Sequence[list[int]]) -> dict[str, Sensitivity]:
@@ -74,12 +78,13 @@ def _probed(
                 for sums in (found[name].noise for name in own):
                     sums[run] = (sums.get(run, 0) + noise / len(hessians[own])).astype(np.float32)
     for own, group in hessians.items():
-        for name, tensor in rounded({name: (layer.tensor(name), PROBE) for name in own}, group).items():
-            found[name].importance = np.mean([np.diag(one.sum) for one in group], 0)
+        matrices = {name: (layer.tensor(name), probe_type(layer.tensor(name))) for name in own}
+        for name, tensor in rounded(matrices, group).items():
+            found[name].importance = capped(np.mean([np.diag(one.sum) for one in group], 0))
             yield name, tensor.astype("bf16")
     for name in (TABLE, PER_LAYER_TABLE) if layer.index == 0 else ():
         if name in names:  # a tied table has a second probe at the head
-            yield name, layer.tensor(name).astype(PROBE)
+            yield name, layer.tensor(name).astype(probe_type(layer.tensor(name)))
 
 
 def _rounding_noise(x: Floats) -> Iterator[tuple[int, Floats]]:

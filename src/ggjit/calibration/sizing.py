@@ -14,7 +14,7 @@ from fractions import Fraction
 import numpy as np
 
 from ggjit import dtypes, ops
-from ggjit.calibration.sensitivity import PROBE, Sensitivity, sensitivities
+from ggjit.calibration.sensitivity import Sensitivity, probe_type, sensitivities
 from ggjit.dtypes import DType
 from ggjit.errors import ArgumentError
 from ggjit.gguf import spec
@@ -63,7 +63,7 @@ def choose_types_within(limit: int, model: ModelFile, windows: Sequence[list[int
         raise ArgumentError(
             f"this model does not fit in {limit:,} bytes: the least is {least:,}, or {math.ceil(least / 1e5) / 10:g}MB"
         )
-    measured = sensitivities(model, [name for name in sizes if PROBE in sizes[name]], windows)
+    measured = sensitivities(model, [name for name in sizes if probe_type(model.tensors[name]) in sizes[name]], windows)
     losses = _losses(model, sizes, measured)
     return {name: Choice(each.name) for name, each in knapsack(sizes, losses, limit - least).items()}
 
@@ -76,7 +76,7 @@ def _losses(
     model: ModelFile, sizes: Mapping[str, Mapping[DType, int]], measured: Mapping[str, Sensitivity]
 ) -> dict[str, dict[DType, float]]:
     """The KL divergence that each tensor would add in each type."""
-    rates = [each.divergence / sizes[name][PROBE] for name, each in measured.items()]
+    rates = [each.divergence / sizes[name][probe_type(model.tensors[name])] for name, each in measured.items()]
     losses = {}
     for name in track(sizes, "Trying types"):
         # A tensor that text does not reach, such as a draft layer's, counts as a typical one.
@@ -92,7 +92,9 @@ def _losses_of(tensor: Tensor, types: list[DType], measured: Sensitivity) -> dic
     x, weights = ops.tensor(rows), np.ones(columns, np.float32) if measured.importance is None else measured.importance
     errors = {each: float((np.square(rows - x.astype(each, weights).numpy()) @ weights).sum()) for each in types}
     noise = {run: float((np.square(rows) @ each).sum()) for run, each in measured.noise.items()}
-    factor = measured.divergence / (errors.get(PROBE) or 1.0)
+    if tensor.dtype in errors:  # it would be copied, not rounded again
+        errors[tensor.dtype] = 0.0
+    factor = measured.divergence / (errors.get(probe_type(tensor)) or 1.0)
     return {each: factor * (error + noise.get(each.block, 0.0)) for each, error in errors.items()}
 
 
