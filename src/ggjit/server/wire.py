@@ -91,7 +91,8 @@ class AnthropicWire(_NamedEvents):
             sizes = re.search(r"(\d+) tokens.* holds (\d+)", message)
             message = "prompt is too long: " + (f"{sizes[1]} tokens > {sizes[2]} maximum" if sizes else message)
         kind = _ANTHROPIC_ERRORS.get(error.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        details = {"details": {"error_code": error.code}} if error.code == "thread_not_found" else {}
+        return {"type": "error", "error": {"type": kind, "message": message} | details}
 
     def ping(self) -> bytes:
         return self.event({"type": "ping"})

@@ -60,6 +60,23 @@ def test_a_streamed_round_of_tool_use(thinker, dictate):
     assert counted.input_tokens == len(thinker.model.tokenizer.encode(prompts[0], parse_special=True))
 
 
+def test_the_tool_runner_and_threads_keep_their_history(thinker, dictate):
+    """Both would leave it to the server, and send only what is new."""
+
+    @anthropic.beta_tool
+    def weather(city: str, days: int):
+        prompts.append(dictate("It snows."))
+        return "Snow"
+
+    prompts, messages = [dictate(CALL)], client(thinker).beta.messages
+    assert messages.tool_runner(**ASK, tools=[weather]).until_done().content[0].text == "It snows."
+    assert all(words in prompts[1][0] for words in ('"name": "weather"', ":Hello<", AS_PROMPTED, ":Snow<"))
+    thread = messages.thread(model="claude", max_tokens=300)
+    for word in ("One", "Two", "Three"):
+        thread.send({"role": "user", "content": word})
+    assert all(f"user :{word}<" in prompts[1][-1] for word in ("One", "Two", "Three"))
+
+
 def test_events_are_in_order_and_of_the_clients_types(thinker, dictate):
     dictate(REPLY + CALL)
     events = [strictly(RawMessageStreamEvent, x) for x in thinker.named_events(PATH, **ASK, **THINK, tools=TOOLS)]
@@ -181,6 +198,7 @@ def test_a_prompt_that_is_too_long_can_still_be_counted(served):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "absent"}}, "absent"),
         ({"top_p": 5}, "top_p"),
+        ({"compaction": {"type": "summarize"}}, "compaction"),
     ],
 )
 def test_a_bad_request(served, change, words):

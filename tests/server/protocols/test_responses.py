@@ -196,6 +196,7 @@ def test_the_store_is_bounded(endless, monkeypatch):
         third = answer(server, max_output_tokens=1, previous_response_id=first.id)
         assert kept(first, second, third) == [True, False, True]
         error_of(server.http.post(PATH, json={"input": padded * 2, "previous_response_id": third.id}), 413)
+        assert error_of(server.http.get(f"{PATH}/{third.id}?stream=true"), 400).param == "stream"
         server.client.responses.delete(third.id)
         refusal = error_of(server.http.post(PATH, json=ASK | {"previous_response_id": third.id}), 400)
         assert refusal.code == "previous_response_not_found"

@@ -14,7 +14,7 @@ from ggjit.server import limits
 from ggjit.server.adapters import answering_model
 from ggjit.server.chat import CallPiece, Piece, count_prompt, open_chat, reply, with_readable_results
 from ggjit.server.chat_request import ChatRequest, image_part, text_parts
-from ggjit.server.errors import unsupported
+from ggjit.server.errors import ApiError, unsupported
 from ggjit.server.exchange import Answer, Events, Json, last_event
 from ggjit.server.generation import stop_string
 from ggjit.server.generation_request import SamplingFields, Stops, translated
@@ -110,9 +110,17 @@ class MessagesRequest(SamplingFields, Body):
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # where the beta had it
     mcp_servers: Items[Any] = []
+    thread: Json = {}
+    compaction: Any = None
 
 
 def _chat(request: MessagesRequest) -> ChatRequest:
+    if (
+        request.thread.get("type") == "continue"
+    ):  # `messages` are only the new ones. On this code, clients send them all.
+        raise ApiError(404, "this server keeps no threads; send the whole conversation", code="thread_not_found")
+    if request.compaction is not None:
+        raise unsupported("compaction; ask the model for a summary", "compaction")
     if request.mcp_servers:
         raise unsupported("mcp_servers: the client has to run the tools", "mcp_servers")
     if hosted := [tool.type for tool in request.tools if tool.type != "custom"]:

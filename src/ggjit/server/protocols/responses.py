@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from pydantic_core import from_json
 
@@ -32,6 +32,7 @@ class StoredResponse(Body):
     needs_model = False
 
     id: str
+    stream: Literal["false"] = "false"  # a client that waits for events would find none in the JSON, and no error
 
 
 async def retrieve(store: ResponseStore, ctx: RequestContext, request: StoredResponse) -> Answer:
