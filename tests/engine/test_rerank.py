@@ -54,6 +54,11 @@ def test_qwen3_as_llama_cpp_converts_it(tmp_path):
         model.generate("Hello")
 
 
+def test_a_head_whose_one_row_llama_cpps_quantizer_has_made_a_vector(tmp_path):
+    row = open_model(folder := rerankers.build(tmp_path, "bert")).tensors["cls.output.weight"].numpy()[0]
+    check(rewritten(folder, tensors={"cls.output.weight": gg.tensor(row)}), "bert")
+
+
 def test_bert_without_its_pooler_is_refused(tmp_path):
     path = rewritten(rerankers.build(tmp_path, "bert"), without=["cls.weight", "cls.bias", "bert.pooling_type"])
     with pytest.raises(gg.UnsupportedError, match="pooler"):

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from itertools import dropwhile
 
 import numpy as np
 import pytest
@@ -133,6 +134,15 @@ def test_a_missing_or_misshapen_tensor_is_named(file, name):
             others = {other: tensor for other, tensor in file.tensors.items() if other != key}
             with pytest.raises(gg.Error, match=re.escape(key)):
                 load_network(ModelFile(file.metadata, others), get_device("cpu"), repack=False)
+
+
+def test_without_the_leading_axes_of_one_that_llama_cpps_quantizer_drops(file, executor):
+    rows = {key: each for key, each in file.tensors.items() if each.ndim > 1 and each.shape[0] == 1}
+    if not rows:
+        pytest.skip("it has no such tensor")
+    dropped = {key: each.reshape(tuple(dropwhile(lambda size: size == 1, each.shape))) for key, each in rows.items()}
+    ours = executor_of(ModelFile(file.metadata, file.tensors | dropped))
+    np.testing.assert_array_equal(in_chunks(ours, IDS, len(IDS)), in_chunks(executor, IDS, len(IDS)))
 
 
 def test_a_missing_key_is_named_or_has_a_default(file):

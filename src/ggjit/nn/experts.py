@@ -88,8 +88,7 @@ class GroupRouter:
     ) -> GroupRouter:
         """`gating` and `normalized` are for a file that lacks those keys."""
         settings, name = weights.settings, f"{layer}.exp_probs_b.bias"
-        sizes = (1, shape.count)[-max(weights.axes(name), 1) :]  # ERNIE's is a row, until a quantizer drops that axis
-        bias = weights.vector(name, *sizes) if name in weights else None
+        bias = weights.vector(name, shape.count) if name in weights else None
         gating = settings.choice("expert_gating_func", UNSET, SOFTMAX, SIGMOID) or gating
         sigmoid = gating == SIGMOID or (gating == UNSET and bias is not None)  # of DeepSeek's, only V3 has the bias
         groups = settings.count("expert_group_count", 1, least=0) or 1
@@ -222,8 +221,7 @@ def or_dense(load_mixture: Callable[..., Map], **options: object) -> Callable[[W
 def load_weighted_shared_expert(weights: Weights, layer: str, hidden: int) -> Callable[[Tensor], Tensor]:
     """Qwen's shared expert, whose result each token weights by a sigmoid."""
     name, width = f"{layer}.ffn_gate_inp_shexp", weights.width
-    # llama.cpp's converter writes one row, and its quantizer then drops that axis.
-    row = weights.copy(weights.find(f"{name}.weight", *(1, width)[-weights.axes(f"{name}.weight") :]).reshape(1, width))
+    row = weights.vector(f"{name}.weight", 1, width)
     lora = LowRank.load(weights, weights.loras.take(name, 1, width))
     expert = GatedMlp.load(weights, layer, hidden=hidden, suffix="_shexp")
     return lambda x: expert(x) * ops.sigmoid(adapted(mul_mat_as_stored(row, x), lora, x))

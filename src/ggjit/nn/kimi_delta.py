@@ -37,22 +37,17 @@ class KimiDelta:
         heads = settings.count("kda.head_count", settings.count("attention.head_count"), most=MAX_HEADS)
         size, taps = settings.count("kda.head_dim", most=MAX_KEYS), tap_count(settings, "ssm.conv_kernel")
         inner = heads * size
-
-        def padded(name: str, *shape: int) -> Tensor:
-            """llama.cpp's converter writes leading axes of 1, which its quantizer drops."""
-            ones = [1] * (weights.axes(f"{layer}.{name}") - len(shape))
-            return weights.find(f"{layer}.{name}", *ones, *shape).astype("f32").reshape(shape)
-
         groups = {f"{layer}.attn_qkv": {f"{layer}.attn_{x}": inner for x in "qkv"}}
         small = {f"{layer}.ssm_f_a": size, f"{layer}.ssm_g_a": size, f"{layer}.ssm_beta": heads}
-        joined = ops.concat([padded(f"ssm_conv1d_{x}.weight", inner, 1, taps)[:, 0] for x in "qkv"])
+        convolutions = (weights.find(f"{layer}.ssm_conv1d_{x}.weight", inner, 1, taps) for x in "qkv")
+        joined = ops.concat([each[:, 0].astype("f32") for each in convolutions])
         recent = weights.declare(CacheSpec(layer, "slots", (taps - 1, 3 * inner), dtypes.F32))
         return KimiDelta(
             Linears((*Linears.load_groups(weights, groups, width).stacks, *Linears.load(weights, small, width).stacks)),
             CausalConv(weights.copy(joined.T), None, recent),
             Linear.load(weights, f"{layer}.ssm_f_b", inner, size),
             weights.vector(f"{layer}.ssm_dt.bias", inner),
-            weights.copy(padded("ssm_a", heads, 1)),
+            weights.vector(f"{layer}.ssm_a", heads, 1),
             Linear.load(weights, f"{layer}.ssm_g_b", inner, size),
             Norm.load(weights, f"{layer}.ssm_norm", size, weights.rms_eps),
             Linear.load(weights, f"{layer}.attn_output", width, inner),

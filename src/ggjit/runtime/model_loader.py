@@ -74,21 +74,26 @@ def require_output(metadata: Mapping[str, Any]) -> None:
 
 
 def find_tensor(tensors: Mapping[str, Tensor], name: str, *shape: int | None, indices: bool = False) -> Tensor:
-    """The named tensor, checked against `shape`. A size of None matches any size but 0."""
+    """The named tensor, checked against `shape`. A size of None matches any size but 0.
+
+    Leading axes of 1 do not count, as in ggml: llama.cpp's converter writes them, and its quantizer drops them.
+    """
     if name not in tensors:
         raise FormatError(f"the model lacks the tensor {name!r}; download or convert it again")
     tensor = tensors[name]
-    if tensor.ndim != len(shape) or any(n != (m or n or 1) for n, m in zip(tensor.shape, shape, strict=True)):
+    padded = (1,) * len(shape) + tensor.shape
+    extra, sizes = padded[: tensor.ndim], padded[tensor.ndim :]
+    if any(n != 1 for n in extra) or any(n != (m or n or 1) for n, m in zip(sizes, shape, strict=True)):
         wanted = ", ".join(str(size or "any") for size in shape)
         raise ShapeError(f"the tensor {name!r} has shape {tensor.shape}, but the model's settings imply ({wanted})")
     if indices and tensor.dtype.name != "i32":
         raise DTypeError(f"the tensor {name!r} holds indices, so it must be i32, not {tensor.dtype.name}")
     if not indices and tensor.dtype.name in INTEGER_TYPES:
         raise DTypeError(f"the tensor {name!r} holds integers ({tensor.dtype.name}), which are not weights")
-    for axis, size in enumerate(tensor.shape):
+    for axis, size in enumerate(sizes):
         if size > (most := MAX_SIDE if axis else _TABLES.get(name, MAX_SIDE)):
             raise UnsupportedError(f"the tensor {name!r} has an axis of {size:,}, and the limit is {most:,}")
-    return tensor
+    return tensor if sizes == tensor.shape else tensor.reshape(sizes)
 
 
 def _for_all_layers(key: str, value: object) -> object:
@@ -229,10 +234,6 @@ class Weights:
     def rotation(self, name: str, columns: int) -> Rotation | None:
         """The Hadamard rotation that the input of the matrix `name` needs, if any."""
         return self._rotations.take(f"{name}.weight", columns, self.device, self.copy)
-
-    def axes(self, name: str) -> int:
-        """The number of axes of a tensor that files shape in more than one way; 0 if it is absent."""
-        return self._tensors[name].ndim if name in self._tensors else 0
 
     def place(self, tensor: Tensor) -> Tensor:
         """Moves a tensor to the device. On the CPU, a tensor in a mapped file stays there."""
