@@ -106,6 +106,13 @@ def test_a_context_beyond_the_learned_positions(tmp_path, name, positions):
         gg.load(variants.build(tmp_path, name), device="cpu", context=1000)
 
 
+def test_an_encoders_text_that_names_its_first_token_still_gets_one_before_it(tmp_path):
+    tiny.add_bos(variants.build(tmp_path, "bert"))
+    with gg.load(tmp_path, device="cpu", threads=1) as model:
+        named, given = model.embed(["<|im_start|>a", [1, *model.tokenizer.encode("a")]])
+    np.testing.assert_array_equal(named, given)
+
+
 def test_a_text_may_end_with_the_end_tokens_name(tmp_path):
     with gg.load(tiny.build(tmp_path), device="cpu", threads=1) as model:
         end = model.tokenizer.piece(model.tokenizer.eos).decode()

@@ -57,13 +57,13 @@ class Tokenizer:
         self.stop_tokens: frozenset[int] = vocabulary.stops
         self.drops_first_space = decoder.drops_first_space
 
-        self._before, self._after = pipeline.before, pipeline.after
+        self.before, self.after = pipeline.before, pipeline.after
         if kind != "bert":
-            self._after = _added_ids(metadata, "eos", pipeline.after, vocabulary)
+            self.after = _added_ids(metadata, "eos", pipeline.after, vocabulary)
             if stored or not always_wants_bos(metadata):
-                self._before = _added_ids(metadata, "bos", pipeline.before, vocabulary)
-        roberta = [vocabulary.tokens[token] for token in self._after] == ["</s>"]
-        self.pair = pipeline.pair or usual_pair(self._before, self._after, roberta)
+                self.before = _added_ids(metadata, "bos", pipeline.before, vocabulary)
+        roberta = [vocabulary.tokens[token] for token in self.after] == ["</s>"]
+        self.pair = pipeline.pair or usual_pair(self.before, self.after, roberta)
         self._controls = frozenset(vocabulary.controls.values())
         self._pieces = {special: Pieces(vocabulary, decoder, bool(stored), special) for special in (False, True)}
         written = vocabulary.user_defined | ({} if pipeline.split_special_tokens else vocabulary.controls)
@@ -90,9 +90,9 @@ class Tokenizer:
             ids = self._encode_parts(self._added.split(text, () if parse_special else self._controls), text)
         if not add_special:
             return ids
-        opened = parse_special and ids[: len(self._before)] == self._before
-        closed = parse_special and ids[-len(self._after) :] == self._after
-        return ([] if opened else self._before) + ids + ([] if closed else self._after)
+        opened = parse_special and ids[: len(self.before)] == self.before
+        closed = parse_special and ids[-len(self.after) :] == self.after
+        return ([] if opened else self.before) + ids + ([] if closed else self.after)
 
     def encode_plain(self, text: str, as_text: frozenset[int]) -> list[int]:
         """The ids of a part of a prompt. The names of control tokens stay text, and so do those of `as_text`."""

@@ -67,7 +67,7 @@ class EmbeddingInput:
         """
         if tokenizer.eos is not None and not self.chat:
             end = tokenizer.piece(tokenizer.eos).decode(errors="replace")
-            if end and text.endswith(end) and not self.frame(tokenizer, prompt)[1]:
+            if end and text.endswith(end) and not tokenizer.after:
                 return [*self._encode(tokenizer, prompt, text.removesuffix(end)), tokenizer.eos]
         return self._encode(tokenizer, prompt, text)
 
@@ -77,19 +77,18 @@ class EmbeddingInput:
             user = {"role": "user", "content": self.cased(text)}
             return tokenizer.encode_chat([*system, user], self.generation_prompt)
         if not prompt or not _names_control_tokens(tokenizer, prompt):
-            return tokenizer.encode(self.cased(prompt + text), parse_special=self.encoder)
-        if _names_control_tokens(tokenizer, text := self.cased(text)):
-            opening, closing = self.frame(tokenizer, "")
-            return opening + tokenizer.encode(prompt, False, True) + tokenizer.encode(text, False) + closing
-        return tokenizer.encode(prompt + text, parse_special=True)
+            ids = tokenizer.encode(self.cased(prompt + text), False, self.encoder)
+        elif _names_control_tokens(tokenizer, text := self.cased(text)):
+            ids = tokenizer.encode(prompt, False, True) + tokenizer.encode(text, False)
+        else:
+            ids = tokenizer.encode(prompt + text, False, True)
+        return tokenizer.before + ids + tokenizer.after  # even if the text names them too, as in sentence-transformers
 
     def frame(self, tokenizer: Tokenizer, prompt: str) -> tuple[list[int], list[int]]:
         """The special tokens that open and close every text. Truncation keeps them."""
         if self.chat:
             return [], shared_ending(*(self.encode(tokenizer, prompt, text) for text in ("1", "a b")))
-        whole, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special=False)
-        start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
-        return whole[:start], whole[start + len(bare) :]
+        return tokenizer.before, tokenizer.after
 
     def unpooled(self, tokenizer: Tokenizer, prompt: str) -> int:
         """How many first tokens pooling leaves out: those of the prompt alone, less a special token that ends them."""
