@@ -68,6 +68,7 @@ LAYOUTS = {
     "channels": (compressed(**FLOAT8), (1, WHOLE), E4M3, ml_dtypes.bfloat16, "_scale"),
     "compressed-blocks": (compressed(**FLOAT8, block_structure=[24, 48]), (24, 48), E4M3, np.float32, "_scale"),
     "modelopt-channels": (None, (1, WHOLE), E4M3, np.float32, "_scale", np.ravel),
+    "modelopt-unnamed": ({"quant_algo": "FP8"}, (WHOLE, WHOLE), E4M3, np.float32, "_scale", np.squeeze),
     "modelopt-blocks": (
         {"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"},
         *((32, 32), E4M3, np.float32, "_scale", lambda scales: scales[:, None, :, None]),

@@ -85,10 +85,10 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
     # GGUF has no key for query_pre_attn_scalar, so any difference is folded into the queries' norm. Google's have none.
     inferred = _score_divisor(model.depth, model.width, model.heads, model.head)
     gain = (inferred / config.number("query_pre_attn_scalar")) ** 0.5
-    config.choice("attention_bias", False)
+    bias = config.flag("attention_bias")
     layer = [
         *model.norms_on_both_sides(plus_one),
-        *model.attention(bias=False, output_bias=False),
+        *model.attention(bias, bias),
         *model.mlp(hidden),
         TensorRule("attn_q_norm.weight", "self_attn.q_norm.weight", (model.head,), lambda x: plus_one(x) * gain),
         TensorRule("attn_k_norm.weight", "self_attn.k_norm.weight", (model.head,), plus_one),

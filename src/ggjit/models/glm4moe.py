@@ -31,7 +31,6 @@ def load(weights: Weights) -> Network:
 _DEFAULTS = {
     "num_key_value_heads": 8,
     "moe_intermediate_size": 1408,
-    "n_routed_experts": 128,
     "n_shared_experts": 1,
     "num_experts_per_tok": 8,
     "n_group": 1,
@@ -42,7 +41,7 @@ _DEFAULTS = {
 
 
 def map_checkpoint(whole: Settings) -> CheckpointMapping:
-    model = DecoderMapper.of_text(whole, _DEFAULTS)
+    model = DecoderMapper.of_text(whole, {**_DEFAULTS, "n_routed_experts": whole.get("num_local_experts", 128)})
     config, (rope, computed) = model.config, mapping.rope(model.config, model.rotated(0.5))
     attention = model.norms("post_attention_norm") + model.attention(config.flag("attention_bias"), output_bias=False)
     attention += model.head_norms() if config.flag("use_qk_norm") else []

@@ -17,6 +17,7 @@ from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, in_
 # transformers' own, which the text_config of a model with images may leave out.
 _TEXT_DEFAULTS = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 _TEXT_DEFAULTS |= {"num_attention_heads": 32}
+_MISTRALS = ("mistral", "ministral")  # only these follow layer_types
 
 
 def load_mlp(weights: Weights, name: str) -> Map:
@@ -46,12 +47,11 @@ def map_checkpoint(config: Settings) -> CheckpointMapping:
     rope, computed = model.full_rope(1e6 if kind == "mixtral" else 1e4)
     settings = {**model.settings(eps=1e-5 if kind == "mixtral" else 1e-6), "feed_forward_length": hidden, **rope}
     # Mistral has a window of 4096 unless its config gives another, or an explicit null.
-    window = config.count(
-        "sliding_window", 4096 * (kind in ("mistral", "ministral") and "sliding_window" not in config.values), least=0
-    )
+    usual = 4096 * (kind in _MISTRALS and "sliding_window" not in config.values)
+    window = config.count("sliding_window", usual, least=0)
     if kind != "llama" and 0 < window < settings["context_length"]:
         settings[SIZE] = window
-        if kind != "mixtral" and not all(slides := sliding_layers(config, [True] * model.depth)):  # as in Ministral
+        if kind in _MISTRALS and not all(slides := sliding_layers(config, [True] * model.depth)):
             settings[PATTERN] = slides
 
     bias = config.flag("attention_bias")

@@ -30,6 +30,7 @@ def load(weights: Weights) -> Network:
         slides = _slides(settings.count(PATTERN, _PERIOD), settings.count("block_count"))
         weights.settings = settings = replace(settings, values={**settings.values, PATTERN: slides})
     windows = layer_windows(weights, window=0)  # each is the sum of both sides
+    settings.get(SIZE)  # given even if no layer slides
     shape, hidden = AttentionShape.read(settings, width), settings.count("feed_forward_length")
     full, (_, gate) = Rotary.load(weights, shape.size, "neox", _FULL_BASE), ACTIVATIONS[activation(settings)]
     sliding = full.changed(freq_base=settings.number("rope.freq_base_swa", _SLIDING_BASE))
@@ -66,7 +67,7 @@ def map_checkpoint(config: Settings, classifier: bool = False) -> CheckpointMapp
     unset = full if "local_rope_theta" in config.values else _SLIDING_BASE  # null means the same as the full layers'
     settings = {
         **model.settings(config.number("norm_eps", 1e-5), activation(config)),
-        SIZE: config.count("local_attention", 128, least=2),
+        SIZE: 2 * config.count("sliding_window", config.count("local_attention", 128, least=2) // 2),
         PATTERN: sliding_layers(config, _slides(config.count("global_attn_every_n_layers", _PERIOD), depth)),
         "rope.freq_base": full,
         "rope.freq_base_swa": _rope_base(config, "sliding", config.number("local_rope_theta", unset)),

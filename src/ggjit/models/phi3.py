@@ -34,6 +34,7 @@ def load_mlp(weights: Weights, name: str) -> GatedMlp:
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:
+    config = config.with_defaults({"max_position_embeddings": 4096})
     model, hidden = DecoderMapper.read(config), config.count("intermediate_size")
     config.choice("hidden_act", "silu", "swish")
     scaling = mapping.rope_section(config)
@@ -43,7 +44,7 @@ def map_checkpoint(config: Settings) -> CheckpointMapping:
     kind = mapping.rope_type(scaling, "longrope", "su", "yarn")
     rope, computed = mapping.rope(config, size) if kind == "default" else mapping.longrope(config, size, original)
     settings = {
-        **model.settings(context=4096, eps=1e-5),
+        **model.settings(eps=1e-5),
         "feed_forward_length": hidden,
         "attention.sliding_window": config.count("sliding_window", 0, least=0),
         "rope.scaling.original_context_length": original,

@@ -10,6 +10,7 @@ load = qwen3moe.load
 _DEFAULTS = {
     **qwen3vl.DEFAULTS,
     "num_key_value_heads": 16,
+    "intermediate_size": 5632,
     "moe_intermediate_size": 1408,
     "num_experts": 60,
     "num_experts_per_tok": 4,

@@ -98,7 +98,8 @@ def _rope(config: Settings, kind: str, head: int, base: float) -> dict[str, Any]
 def map_checkpoint(config: Settings) -> CheckpointMapping:
     for key, only in (("hidden_act", "silu"), ("attention_bias", False), ("lm_head_bias", False)):
         config.choice(key, only)
-    model, router = DecoderMapper.read(config, 128), config.count("router_hidden_size", 256)
+    model = DecoderMapper.read(config.with_defaults({"num_key_value_heads": 2}), 128)
+    router = config.count("router_hidden_size", 256)
     experts, hidden = config.count("num_experts", 16, most=MAX_EXPERTS), config.count("moe_intermediate_size", 2048)
     taps, grouped_taps = (config.count(f"cca_time{number}", 2, most=MAX_TAPS) for number in range(2))
     slides = sliding_layers(config, [False] * model.depth, "hybrid", "hybrid_sliding")

@@ -245,9 +245,10 @@ def map_config(folder: Path, pooled: bool = False) -> tuple[Architecture, Checkp
             "GGUF; use llama.cpp's convert_hf_to_gguf.py"
         )
     if config.get("quantization_config"):
-        method = config.section("quantization_config").get("quant_method", "an unnamed method")
+        section = config.section("quantization_config")
+        method = section.get("quant_method", "modelopt" if section.get("quant_algo") else "an unnamed method")
         if method in fp8.METHODS:
-            fp8.declared_blocks(config.section("quantization_config"))
+            fp8.declared_blocks(section)
         elif method not in architecture.quant_methods:
             raise UnsupportedError(
                 f"{config.origin} has a quantization_config ({method!r:.40}); get the unquantized checkpoint or a GGUF"

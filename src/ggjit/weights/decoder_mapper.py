@@ -52,6 +52,8 @@ class DecoderMapper:
         """For a config that may be a multimodal one's section, with transformers' `defaults` for what it leaves out."""
         config, key = mapping.text_config(whole), "tie_word_embeddings"
         own = {key: whole.flag(key, config.flag(key, tied))}
+        # A null switches off a window or a cap, but never RoPE.
+        own |= {key: config.get(key, value) for key, value in defaults.items() if key.startswith("rope_")}
         return DecoderMapper.read(replace(config, values={**defaults, **config.values, **own}))
 
     def settings(self, context: int = 2048, eps: float = 1e-6) -> dict[str, Any]:

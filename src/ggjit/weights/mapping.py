@@ -252,8 +252,10 @@ def rope(config: Settings, size: int, base: float = 10000.0) -> tuple[dict[str, 
         for theirs, ours in _YARN_KEYS.items():
             if scaling.get(theirs) is not None:
                 settings[f"rope.scaling.yarn_{ours}"] = scaling.number(theirs)
-        if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-            step = 0.1 * math.log(max(scaling.number("factor"), 1))
+        if scaling.number("factor") < 1:  # ggml's gain would be below 1
+            settings.setdefault("rope.scaling.yarn_attn_factor", 1.0)
+        elif scaling.get("mscale") and scaling.get("mscale_all_dim"):
+            step = 0.1 * math.log(scaling.number("factor"))
             gain = (1 + step * scaling.number("mscale")) / (1 + step * scaling.number("mscale_all_dim"))
             settings.setdefault("rope.scaling.yarn_attn_factor", gain)
         if scaling.get("truncate") is not None:
