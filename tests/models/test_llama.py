@@ -136,7 +136,7 @@ def test_bad_settings_are_named(edited, settings, kind, message):
         ("token_embd.weight", np.ones((0, 64), "f"), gg.ShapeError, r"shape \(0, 64\)"),
         ("output.weight", np.ones((300, 64), "f"), gg.ShapeError, r"imply \(320, 64\)"),
         ("blk.0.attn_k.weight", np.ones((64, 32), "f"), gg.ShapeError, r"attn_k.weight' has shape \(64, 32\)"),
-        ("blk.0.attn_k.weight", np.ones((1, 32, 64), "f"), gg.ShapeError, r"shape \(1, 32, 64\)"),
+        ("blk.0.attn_k.weight", np.ones((2, 32, 64), "f"), gg.ShapeError, r"shape \(2, 32, 64\)"),
         ("blk.0.attn_k.weight", np.ones((32, 64), "i"), gg.DTypeError, "holds integers"),
         ("blk.0.attn_q_norm.weight", np.ones(16, "f"), gg.UnsupportedError, "attn_q_norm"),
     ],
