@@ -5,7 +5,7 @@ import json
 import numpy as np
 import ollama
 import pytest
-from support import coder, variants
+from support import coder, rerankers, tiny, variants
 from support.calling import ARGUMENTS, AS_PROMPTED, CALL, REPLY
 from support.serving import HELLO, serving
 from support.smolvlm import noise, saved, user
@@ -154,11 +154,13 @@ def test_images_are_data_only(seeing, tmp_path):
 
 
 def test_embeddings(tmp_path):
-    with gg.load(variants.build(tmp_path, "bert"), device="cpu", threads=1) as model, serving(model) as server:
-        texts = ["the world", "the " * 700]
+    path = variants.build(tmp_path, "bert") / "tokenizer.json"
+    tiny.write_json(path, json.loads(path.read_text()) | {"post_processor": rerankers.KINDS["bert"].post_processor})
+    with gg.load(path.parent, device="cpu", threads=1) as model, serving(model) as server:
+        texts = ["the world", "the " * 700, ""]  # the last is only [CLS] and [SEP]
         answer = strictly(ollama.EmbedResponse, server.http.post("/api/embed", json={"input": texts}).text)
         np.testing.assert_allclose(answer.embeddings, model.embed(texts, True, truncate=True), atol=1e-6)
-        assert answer.prompt_eval_count == len(model.tokenizer.encode(texts[0])) + model.context
+        assert answer.prompt_eval_count == len(model.tokenizer.encode(texts[0])) + model.context + 2
         np.testing.assert_allclose(client(server).embeddings("a", texts[0]).embedding, model.embed(texts[0], False))
         assert len(client(server).embed("a", texts[0], dimensions=8).embeddings[0]) == 8
         assert client(server).show("a").capabilities == ["embedding"]
