@@ -93,6 +93,7 @@ def test_other_weights_types_and_adapters_miss(source, tmp_path, expected):
         steer.unlink(missing_ok=True)
         gg.save_gguf(steer, vector, {"general.architecture": "controlvector"})
         assert ask(source, tmp_path, control_vectors=steer).cached_tokens == 0
+    steer = steer.rename(tmp_path / "moved.gguf")
     assert ask(source, tmp_path, control_vectors=steer).cached_tokens == len(IDS) - 1
     off = ask(source, tmp_path, request={"control_vectors": {}}, control_vectors=steer)
     assert (off.cached_tokens, off.logprobs) == (0, expected)

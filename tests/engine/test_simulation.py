@@ -288,6 +288,16 @@ def test_an_embedding_that_fails_gives_its_memory_back(monkeypatch):
     assert other.cache.nbytes <= 16 << 13
 
 
+def test_the_last_of_two_embeddings_gives_the_memory_back(monkeypatch):
+    world = World(monkeypatch)
+    prefiller = Prefiller(world.engine, other := SimulatedModel(("pages",), before_pass=world.before_pass))
+    long = prefiller.chunks(text(1, 2000), 2000)
+    next(long)
+    list(prefiller.chunks(text(2, 10), 1))
+    list(long)
+    assert other.cache.nbytes <= 16 << 13
+
+
 def test_requests_get_as_much_time_as_the_batches_of_all_threads(monkeypatch):
     world = World(monkeypatch)
     chat, seconds = seconds_for_a_chat(world)

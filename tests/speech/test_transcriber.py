@@ -89,6 +89,12 @@ def test_a_window_ends_at_a_long_pause(listener, dictate, hum):
     assert [each.start for each in result.segments] == pytest.approx([0, 25], abs=0.11)
 
 
+def test_text_before_a_long_pause_is_no_prompt_but_the_caller_s_is(listener, dictate):
+    prompts = dictate("<0.3> A.<17>", "<0.3> B.<9>")
+    listener.transcribe(np.concatenate([np.zeros(9 * RATE), sound(17), np.zeros(8 * RATE), sound(9)]), "en", prompt="x")
+    assert [ID["startofprev"] in each for each in prompts] == [True, False]
+
+
 def test_options(listener, dictate):
     prompts = dictate("<0> A.<20><20>", "<0> B.<15>")
     options = {"task": "translate", "prompt": "x" * 999, "condition_on_previous_text": False}

@@ -28,6 +28,7 @@ from ggjit.runtime.kv_cache import NO_PAGE, Pool, SequenceState
 from ggjit.system import file_cache, source_version
 from ggjit.system.file_cache import Folder, name_of
 from ggjit.weights.checkpoint import ModelFile, own_files
+from ggjit.weights.lora import Adapter
 
 MIN_TOKENS = 2 * PAGE  # a shorter sequence is recomputed about as soon
 SAVE_SECONDS = 2  # between saves of a prompt that is being read, which is what a kill can lose
@@ -49,7 +50,7 @@ class DiskCache:
         except OSError as error:
             raise FileError(f"cannot keep prompts in {quoted(self._path)}: {error.strerror or error}") from None
         metadata = {key: value for key, value in file.metadata.items() if not key.startswith("tokenizer.")}
-        adapters = hashlib.sha256(pickle.dumps(file.adapters)).hexdigest()
+        adapters = [_adapter_hash(each) for each in file.adapters]
         code = source_version.digest(source_version.PACKAGE)
         types = [tensor.dtype.name for tensor in file.tensors.values()]
         assert weights, "a model must know its files"
@@ -168,6 +169,13 @@ def _hash(before: str, tokens: Sequence[int]) -> str:
 
 def _checkpoint_name(chain: list[str], tokens: list[int], length: int) -> str:
     return _hash(f"{chain[length // PAGE]} checkpoint", tokens[length - length % PAGE : length])
+
+
+def _adapter_hash(adapter: Adapter) -> str:
+    """Of what it does, and not of where it lies."""
+    pairs = {name: (each.a, each.b, each.gain) for name, each in adapter.pairs.items()}
+    content = pairs, adapter.norms, adapter.directions, adapter.scale, adapter.follows_tie
+    return hashlib.sha256(pickle.dumps(content)).hexdigest()
 
 
 def _files(path: Path) -> list[Path]:

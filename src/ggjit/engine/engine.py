@@ -233,13 +233,13 @@ class Engine:
                 for each in set(own).intersection(borrowers):
                     borrowers.remove(each)
 
-    def trim(self, executor: Executor | None = None) -> None:
-        """Gives back the memory that finished requests, or the work `beside` them, have left in an executor's cache."""
+    def trim(self, other: Executor | None = None) -> None:
+        """Gives back the memory that finished work has left in the cache, or in that of an `other` executor."""
 
         def run(scheduler: Scheduler) -> None:
             scheduler.free_finished()
-            if executor and executor is not scheduler.executor:
-                executor.cache.trim(0)
+            if other:
+                other.cache.trim(0)
             else:
                 scheduler.admission.trim()
 

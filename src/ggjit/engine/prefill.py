@@ -25,7 +25,6 @@ class Prefiller:
 
     def __init__(self, engine: Engine, other: Executor | None = None) -> None:
         self._engine, self._other, self._chunk_size = engine, other, ChunkSize()
-        self._grew = False
 
     @property
     def executor(self) -> Executor:
@@ -102,10 +101,9 @@ class Prefiller:
         self._trim()
 
     def _trim(self) -> None:
-        """It would wait for a step, so it is left out where the cache has not grown."""
-        if self._grew:
-            self._grew = False
-            self._engine.trim(self.executor)
+        """It would wait for a step, so it is left out where the cache is small."""
+        if self.executor.cache.exceeds(0):
+            self._engine.trim(self._other)
 
     def _run(
         self, next_entries: Callable[[int], Sequence[BatchEntry]], own: Sequence[SequenceState] = (), ahead: int = 0
@@ -115,11 +113,9 @@ class Prefiller:
         def run(shared: bool) -> NDArray[np.float32]:
             executor, began = self.executor, time.perf_counter()
             entries = next_entries(self._chunk_size.get(executor, shared))
-            before = executor.cache.nbytes
             for entry in entries:
                 end = len(entry.sequence.tokens) + len(entry.tokens)
                 executor.cache.reserve(entry.sequence, end, ahead, headroom=False)
-                self._grew |= executor.cache.nbytes > before
             results = executor(entries)
             self._chunk_size.observe(entries, time.perf_counter() - began)
             if math.isfinite(results.min(initial=0)) and math.isfinite(results.max(initial=0)):

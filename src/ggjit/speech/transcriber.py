@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from ggjit.speech.window import Window
 TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 MIN_LOGPROB, NO_SPEECH = -1.0, 0.6
 MAX_PROMPTING_TEMPERATURE = 0.5  # text that was drawn above it is too doubtful to prompt the next window
+STALE = 4.0  # seconds without words. Text from before that leads the model to skip phrases, or to copy it.
 FAINT, BRIEF = -50.0, 1.0  # dBFS and seconds of sound, below which NO_SPEECH alone decides
 MAX_LEAD = 1.0  # seconds of silence that a window may start with
 MIN_CONTEXT = 16
@@ -101,6 +103,7 @@ class Transcription:
         self._earlier = vocabulary.encode((options.prompt or "")[-MAX_PROMPT:])
         self._rng, self._audio = np.random.default_rng(options.seed), Audio(source, sample_rate)
         self._seek, self._unread, self._closed, self._ended = 0, list[Segment](), False, False
+        self._spoken = math.inf  # when the last segment ended
 
     @property
     def seconds(self) -> float:
@@ -161,6 +164,8 @@ class Transcription:
             return onset - LEAD
         if full and length / 2 < (pause := activity.last_pause()) < length:
             return self._hear(samples[: round((pause - LEAD) * RATE)])  # the model finishes a cut phrase by guessing
+        if self.seconds > self._spoken + STALE:
+            self._earlier = []
         with Window(self._model.engine, log_mel(power, self._mels), self._check).held() as window:
             language = self.language or detect_language(window, vocabulary)
             if not (best := self._decode(window, language, activity, length)):
@@ -172,6 +177,7 @@ class Transcription:
         for each in kept:
             start, end = (round(self.seconds + time, 2) for time in activity.without_pauses(each.start, each.end))
             self._unread.append(Segment(start, end, each.text, each.tokens, *scores))
+            self._spoken = end
         self._earlier = self._earlier[-self._model.context :] + [token for each in kept for token in each.tokens]
         # Text that repeats would lead the next window to repeat it whatever it holds.
         doubtful = decoded.temperature > MAX_PROMPTING_TEMPERATURE or ratio > MAX_RATIO
