@@ -34,6 +34,9 @@ full description, and [tensors.md](tensors.md) has the rules that all ops share.
 Each case runs with its outputs filled with NaNs and 256 guard bytes on both sides of each buffer. Copy ops must match
 NumPy bit for bit. The others must match NumPy in float64, within a bound derived from f32's rounding. For the CPU
 column, each kernel also runs between unreadable pages, so reading one byte outside a tensor is fatal.
+
+Vulkan has no column, because no run of all the cases is on record for it. `.ci/run` runs the quick cases, which cover
+every op, on lavapipe, and `ggjit ops --check --device vulkan` runs them all.
 """
 
 
