@@ -9,14 +9,7 @@ from ggjit.nn.sliding_window import SIZE, layer_windows, periodic_settings, rope
 from ggjit.runtime.model_loader import Weights
 from ggjit.runtime.network import Network
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-    TensorRule,
-    in_every_layer,
-    plus_one,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings, TensorRule, in_every_layer, plus_one
 
 _PERIOD = 6
 _FULL_BASE, _SLIDING_BASE = 1e6, 1e4

@@ -7,25 +7,16 @@ from typing import Any
 from ggjit.models import llama, mistral4
 from ggjit.nn.attention import Attention, AttentionShape
 from ggjit.nn.decoder import DecoderLayer, decoder
+from ggjit.nn.latent_attention import GAIN, LOG_MULTIPLIER
 from ggjit.nn.rotary import Rotary
-from ggjit.nn.sliding_window import (
-    layer_windows,
-)
+from ggjit.nn.sliding_window import layer_windows
 from ggjit.runtime.model_loader import Weights, original_context
 from ggjit.runtime.network import Network
 from ggjit.weights import mapping
 from ggjit.weights.decoder_mapper import DecoderMapper
-from ggjit.weights.mapping import (
-    Architecture,
-    CheckpointMapping,
-    Settings,
-)
+from ggjit.weights.mapping import Architecture, CheckpointMapping, Settings
 
-_BETA, _LOG_MULTIPLIER, _GAIN = (
-    "attention.temperature_scale",
-    "rope.scaling.yarn_log_multiplier",
-    "rope.scaling.yarn_attn_factor",
-)
+_BETA = "attention.temperature_scale"
 
 
 def load(weights: Weights) -> Network:
@@ -33,11 +24,8 @@ def load(weights: Weights) -> Network:
     shape, windows = AttentionShape.read(settings, width), layer_windows(weights, 0, 0)
     rotary, beta = Rotary.load(weights, shape.size, "normal"), settings.optional_number(_BETA)
     temperature = (beta, original_context(settings), 0) if beta else None
-    if (
-        (multiplier := settings.optional_number(_LOG_MULTIPLIER))
-        and "ext_factor" in rotary.options
-        and not settings.get(_GAIN)
-    ):
+    multiplier = settings.optional_number(LOG_MULTIPLIER)
+    if multiplier and "ext_factor" in rotary.options and not settings.get(GAIN):
         divisor = 1 + 0.1 * multiplier * max(-math.log(rotary.options["freq_scale"]), 0)
         rotary = rotary.changed(attn_factor=rotary.options["attn_factor"] / divisor)
 
@@ -76,8 +64,8 @@ def map_checkpoint(whole: Settings) -> CheckpointMapping:
             _BETA: beta,
             "rope.scaling.original_context_length": rope.count("original_max_position_embeddings"),
         }
-    if _GAIN in settings and (step := 0.1 * math.log(settings["rope.scaling.factor"])) > 0:
-        settings[_LOG_MULTIPLIER] = max((1 + step) / settings[_GAIN] - 1, 0) / step  # llama.cpp reads only this
+    if GAIN in settings and (step := 0.1 * math.log(settings["rope.scaling.factor"])) > 0:
+        settings[LOG_MULTIPLIER] = max((1 + step) / settings[GAIN] - 1, 0) / step  # llama.cpp reads only this
     return replace(plain, settings=settings, ignored=["*vision_tower.*", "*multi_modal_projector.*"])
 
 

@@ -28,11 +28,7 @@ def text_model(whole: Settings, defaults: Mapping[str, Any], **changes: Any) -> 
 
 def without_vision(model: DecoderMapper, text: CheckpointMapping, sections: list[int]) -> CheckpointMapping:
     """Passes over the vision tower, and adds the sections that llama.cpp needs. `sections` is their default."""
-    rope = mapping.rope_section(model.config)
-    sections = rope.get("mrope_section", sections)
-    if not isinstance(sections, list) or len(sections) > 4 or not all(type(n) is int and n >= 0 for n in sections):
-        raise rope.invalid("mrope_section", sections, "a list of up to four counts")
-    settings = {**text.settings, "rope.dimension_sections": [*sections, 0, 0, 0, 0][:4]}
+    settings = {**text.settings, **mapping.mrope_sections(model.config, sections)}
     return replace(text, settings=settings, ignored=["visual.*", "*.visual.*"])
 
 

@@ -63,7 +63,7 @@ def load(weights: Weights, mlp: Callable[[Weights, str], Map] = GatedMlp.load, g
 
 
 # transformers' defaults, for both architectures.
-_DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256, "partial_rotary_factor": 0.25}
+_DEFAULTS = {"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256}
 
 
 def text_model(config: Settings, defaults: Mapping[str, Any]) -> DecoderMapper:
@@ -80,14 +80,10 @@ def map_layers(
     delta_rules: Callable[[int, DeltaShape], list[TensorRule]],
 ) -> CheckpointMapping:
     """Maps all but the MLP, whose settings and rules are given."""
-    config, rope = model.config, mapping.rope_section(model.config)
+    config = model.config
     config.choice("hidden_act", "silu", "swish")
     config.choice("attn_output_gate", True)
-    rotated = int(model.head * min(rope.number("partial_rotary_factor", config.number("partial_rotary_factor")), 1))
-    rope_settings, computed = mapping.rope(config, rotated)
-    sections = rope.get("mrope_section", [11, 11, 10])
-    if not isinstance(sections, list) or len(sections) > 4 or not all(type(n) is int and n >= 0 for n in sections):
-        raise rope.invalid("mrope_section", sections, "a list of up to four counts")
+    rope, computed = mapping.rope(config, model.rotated(0.25))
     interval, size = config.count("full_attention_interval", 4), config.count("linear_key_head_dim", 128)
     recurrent = sliding_layers(config, periodic(interval, model.depth), sliding="linear_attention")
     key_heads, heads = config.count("linear_num_key_heads", 16), config.count("linear_num_value_heads", 32)
@@ -98,8 +94,8 @@ def map_layers(
     settings = {
         **model.settings(context=32768),
         **settings,
-        **rope_settings,
-        "rope.dimension_sections": [*sections, 0, 0, 0, 0][:4],
+        **rope,
+        **mapping.mrope_sections(config, [11, 11, 10]),
         "ssm.conv_kernel": delta.taps,
         "ssm.state_size": size,
         "ssm.group_count": key_heads,

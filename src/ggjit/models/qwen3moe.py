@@ -14,10 +14,8 @@ def load(weights: Weights) -> Network:
 
 
 def map_checkpoint(config: Settings) -> CheckpointMapping:
-    model, hidden = (
-        DecoderMapper.of_text(config, {"num_key_value_heads": 4}),
-        config.count("moe_intermediate_size", 768),
-    )
+    model = DecoderMapper.of_text(config, {"num_key_value_heads": 4})
+    hidden = config.count("moe_intermediate_size", 768)
     key = "num_local_experts" if config.get("num_local_experts") else "num_experts"
     experts = config.count(key, 128, most=MAX_EXPERTS)
     settings = {

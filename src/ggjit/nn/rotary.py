@@ -19,9 +19,7 @@ from ggjit.weights.mapping import LONGROPE, Settings
 @dataclass(frozen=True)
 class Rotary:
     options: Mapping[str, Any]  # of `ops.rope`
-    _placed: dict[str, Mapping[str, Any]] = field(
-        default_factory=dict
-    )  # the options, with tensors copied to each device
+    _placed: dict[str, Mapping[str, Any]] = field(default_factory=dict)  # the options, with tensors on each device
     sections: tuple[int, ...] = ()  # the pairs that each of M-RoPE's positions turns
 
     @staticmethod

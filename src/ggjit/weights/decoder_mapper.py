@@ -151,10 +151,8 @@ class DecoderMapper:
             raise config.invalid("mlp_only_layers", listed, "a list of layers")
         dense = [index for index in range(self.depth) if index in listed or (index + 1) % step]
         gone = tuple(f"blk.{index}.ffn_{part}" for index in dense for part in ("gate", "up", "down"))
-        hidden, kept = (
-            config.count("intermediate_size", hidden),
-            [x for x in mapped.weights if not x.name.startswith(gone)],
-        )
+        hidden = config.count("intermediate_size", hidden)
+        kept = [x for x in mapped.weights if not x.name.startswith(gone)]
         weights = kept + [rule for index in dense for rule in mapping.in_layer(index, self.mlp(hidden))]
         return replace(mapped, settings={**mapped.settings, "feed_forward_length": hidden}, weights=weights)
 

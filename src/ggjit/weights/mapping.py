@@ -296,6 +296,15 @@ def rope_section(config: Settings) -> Settings:
     return Settings({**section.values, key: original, "factor": factor}, section.origin)
 
 
+def mrope_sections(config: Settings, default: list[int]) -> dict[str, Any]:
+    """The setting for how many pairs each of M-RoPE's positions turns."""
+    rope = rope_section(config)
+    sections = rope.get("mrope_section", default)
+    if not isinstance(sections, list) or len(sections) > 4 or not all(type(n) is int and n >= 0 for n in sections):
+        raise rope.invalid("mrope_section", sections, "a list of up to four counts")
+    return {"rope.dimension_sections": [*sections, 0, 0, 0, 0][:4]}
+
+
 def _llama3_divisors(scaling: Settings, base: float, size: int) -> npt.NDArray[np.float32]:
     """What each frequency is divided by: 1 if it turned often in the original context, `factor` if seldom."""
     few, many = scaling.number("low_freq_factor", 1.0), scaling.number("high_freq_factor", 4.0)
