@@ -54,7 +54,7 @@ class ImageFile:
 
     def __init__(self, source: object, name: str) -> None:
         try:
-            from PIL import Image
+            from PIL import Image, UnidentifiedImageError
         except ImportError:
             raise UnsupportedError('images need Pillow; run `pip install ".[image]"` in ggjit\'s folder') from None
         self.name, self.data, self.digest = name, b"", b""  # of the file, if it is one
@@ -70,7 +70,7 @@ class ImageFile:
                     self._image = Image.open(io.BytesIO(data), formats=FORMATS)
             except Image.DecompressionBombError:
                 raise ArgumentError(f"{self.name} has over {MAX_PIXELS:,} pixels, the limit; scale it down") from None
-            except Image.UnidentifiedImageError:
+            except UnidentifiedImageError:
                 kinds = "a JPEG, PNG, WebP, AVIF, GIF, BMP or TIFF image"
                 problem = f"is HEIC; save it as {kinds}" if data[4:11] == b"ftyphei" else f"is damaged, or not {kinds}"
                 raise ArgumentError(f"{self.name} {problem}") from None
