@@ -59,7 +59,7 @@ class Hessian:
 
 def capped(diagonal: NDArray[Any]) -> NDArray[Any]:
     """A few huge columns, as most models have, must not drown the others."""
-    return np.minimum(diagonal, 100 * np.median(diagonal))
+    return diagonal.clip(max=100 * np.median(diagonal))
 
 
 def add_inputs(hessians: list[Hessian], x: Floats, experts: NDArray[np.intp] | None) -> None:
