@@ -20,7 +20,6 @@ from ggjit.kernels.matmul.activations import CHUNK
 from ggjit.kernels.matmul.packed_cpu import CACHE_LINE, JoinedBlock
 from ggjit.kernels.matmul.vec_dot import QUADS
 from ggjit.lang import F32, I32, U32, Capabilities, Value
-from ggjit.lang.ir import Op
 
 RUN = 128  # rows that share a scale: the floats' work is then a sixteenth of the integers', and each side errs by 1%
 SCALE, START, WORDS = range(RUN // 4, RUN // 4 + 3)  # a token's run is its codes, its scale, and a sum to start from
@@ -34,17 +33,17 @@ def panel_size(caps: Capabilities) -> int:
     return 2 * caps.lanes
 
 
-def _weight_codes() -> tuple[int, int]:
-    """Their bias and their greatest distance from it. x86 wants them unsigned, and pmaddubsw overflows past 7 bits."""
-    return (64, 63) if lang.has(Op.DOT_SHORT) else (128 if lang.has("dot_u8") else 0, 127)
+def _weight_bias() -> int:
+    """VNNI wants codes unsigned. pmaddubsw could take only 7 bits so, which would nearly double the error."""
+    return 128 if lang.has("dot_u8") else 0
 
 
-def _rounded(vectors: list[Value], bias: int = 0, most: int = 127) -> tuple[list[Value], Value]:
+def _rounded(vectors: list[Value], bias: int = 0) -> tuple[list[Value], Value]:
     """Integers whose low bytes are the codes, and their scale. Comparing bits lets a NaN reach the result."""
     peak, *others = (abs(each).bitcast(I32) for each in vectors)
     for each in others:
         peak = lang.maximum(peak, each)
-    scale = lang.fma(lang.across_lanes(peak, lang.maximum).bitcast(F32), 1 / most, LEAST_SCALE)
+    scale = lang.fma(lang.across_lanes(peak, lang.maximum).bitcast(F32), 1 / 127, LEAST_SCALE)
     return [lang.fma(each, 1.0 / scale, ROUNDER + bias).bitcast(I32) for each in vectors], scale
 
 
@@ -63,7 +62,7 @@ def quantize(output: Source, source: Source) -> None:
             words.buffer.store(token * WORDS * 4 + at * lanes, each, 1)
         words[token * WORDS + SCALE] = scale.bitcast(I32)
         total = lang.across_lanes(sum(codes[1:], codes[0]), operator.add) << 16 >> 16  # without ROUNDER's bits
-        words[token * WORDS + START] = total * -_weight_codes()[0]
+        words[token * WORDS + START] = total * -_weight_bias()
     with lang.loop(WORDS) as word, lang.loop(0, panel, 4) as token:
         four = lang.pack([words[(token + n) * WORDS + word] for n in range(4)])
         out.buffer.store((_panel_start(tokens, run, number) + word * panel + token) * 4, four)
@@ -105,7 +104,7 @@ def _round_tile(w: View, run: Value, chunk: Value, codes: lang.Array, scales: la
                 values[lang.ramp((quad * 4 + n) * RUN + row, lanes)] = lang.fma(code, step, offset)
     with lang.loop(CHUNK) as column:
         vectors = [values[lang.ramp(column * RUN + row, lanes)] for row in range(0, RUN, lanes)]
-        rounded, scales[at + column] = _rounded(vectors, *_weight_codes())
+        rounded, scales[at + column] = _rounded(vectors, _weight_bias())
         for number, each in enumerate(rounded):
             codes.buffer.store((at + column) * RUN + number * lanes, each, 1)
 
@@ -117,7 +116,7 @@ def multiply(output: Source, weights: Source, gradient: Source) -> None:
     batch, strip = task_at((lang.ceil_div(tokens, TOKENS), lang.ceil_div(columns, COLUMNS)))
     count, width = lang.minimum(tokens - batch * TOKENS, TOKENS), lang.minimum(columns - strip * COLUMNS, COLUMNS)
     panels, together = lang.ceil_div(count, panel), caps.registers // 4  # columns in a tile: its sums take half
-    bias, most = _weight_codes()
+    bias = _weight_bias()
     codes, scales = lang.array(U32, COLUMNS * RUN // 4), lang.array(F32, COLUMNS)
     totals = lang.array(F32, TOKENS * COLUMNS)  # (panels, COLUMNS, panel)
     with lang.loop(0, panels * COLUMNS * panel, lanes) as at:
@@ -134,7 +133,7 @@ def multiply(output: Source, weights: Source, gradient: Source) -> None:
             for n, pair in enumerate(sums):
                 own = codes[(column + n) * (RUN // 4) + quad]
                 for total, half in zip(pair, halves, strict=True):
-                    total.value = lang.in_order(lang.dot([own], [half], bias - most, bias + most, total.value))
+                    total.value = lang.in_order(lang.dot([own], [half], bias - 127, bias + 127, total.value))
         for n, pair in enumerate(sums):
             for first, total, scale in zip((0, lanes), pair, word(SCALE, F32), strict=True):
                 slot = lang.ramp((number * COLUMNS + column + n) * panel + first, lanes)
