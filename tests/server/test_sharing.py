@@ -36,11 +36,12 @@ def test_a_full_queue_and_clients_that_leave(endless, stream):
             assert endless.http.get("/health").json() == {"status": "ok"}
             assert endless.metric("ggjit_requests_waiting") >= 1
         endless.wait_for(running=2)
-        next_in_line = endless.chat(max_tokens=3, stream=True)
+        next_in_line = endless.chat(stream=True)  # endless, or it could finish while the others' reader lags
         endless.wait_for(running=2, waiting=1)
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in next_in_line) == "abc"
+    with next_in_line:
+        assert "".join(next(next_in_line).choices[0].delta.content for _ in range(4)) == "abc"
     endless.wait_for(running=0)
-    until(lambda: endless.metric("ggjit_http_requests_total", status="499") == left + 2)
+    until(lambda: endless.metric("ggjit_http_requests_total", status="499") == left + 3)
 
 
 def test_an_idle_server_takes_more_choices_than_it_has_places(endless):
