@@ -19,7 +19,7 @@ from ggjit.graph.dims import bound, product, quotient
 from ggjit.graph.placement import moved
 from ggjit.kernels.core import maps
 from ggjit.ops.core.checks import as_axis, as_shape, check_tensors
-from ggjit.ops.core.creation import as_tensors, check_blocks
+from ggjit.ops.core.creation import check_blocks, listed_tensors
 from ggjit.ops.core.define import (
     apply,
     broadcast_shapes,
@@ -150,7 +150,7 @@ def concat(tensors: Sequence[Tensor], axis: int | None = 0) -> Tensor:
     """
     if not isinstance(tensors, Sequence) or not tensors:
         raise ArgumentError("concat takes a list of at least one tensor")
-    for x in (tensors := as_tensors("concat", *tensors)):
+    for x in (tensors := listed_tensors("concat", tensors)):
         check_tensors("concat", x, axes=int(axis is not None))
     if len({x.dtype.name for x in tensors}) > 1 and all(isinstance(x.dtype, Scalar) for x in tensors):
         common = common_type(*tensors)

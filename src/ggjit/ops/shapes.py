@@ -15,7 +15,7 @@ from ggjit.graph.memory_plan import check_room
 from ggjit.ops.copies import concat, repeat
 from ggjit.ops.core import define
 from ggjit.ops.core.checks import as_axes, as_axis, as_shape, check_fixed, check_tensors, is_list, listed, whole_number
-from ggjit.ops.core.creation import as_tensors, plain_array
+from ggjit.ops.core.creation import listed_tensors, plain_array
 from ggjit.ops.core.tensor import Tensor, torch_keywords
 
 
@@ -108,7 +108,7 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Joins tensors of one shape along a new axis."""
     if not isinstance(tensors, Sequence) or not tensors:
         raise ArgumentError("stack takes a list of at least one tensor")
-    tensors = as_tensors("stack", *tensors)
+    tensors = listed_tensors("stack", tensors)
     if len(shapes := dict.fromkeys(x.shape for x in tensors)) > 1:
         raise ShapeError(f"stack takes tensors of one shape, not {' and '.join(map(str, list(shapes)[:2]))}")
     axis = whole_number("an axis", axis)

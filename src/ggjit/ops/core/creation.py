@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from ggjit.graph.memory_plan import check_room
 from ggjit.graph.nodes import ancestry
 from ggjit.graph.plan_cache import PlanCache
 from ggjit.lang.memory import ALIGNMENT
-from ggjit.ops.core.checks import as_shape, check_fixed
+from ggjit.ops.core.checks import as_shape, check_fixed, check_tensors
 from ggjit.ops.core.dlpack import UINT, Relabelled
 from ggjit.ops.core.tensor import Tensor, detached, of_node, with_view
 from ggjit.system import machine, process
@@ -122,6 +123,12 @@ def first_tensor(name: str, *operands: Any) -> Tensor:
 def as_tensors(name: str, *operands: Any) -> list[Tensor]:
     like = first_tensor(name, *operands)
     return [as_tensor(x, like) for x in operands]
+
+
+def listed_tensors(name: str, operands: Sequence[Any]) -> list[Tensor]:
+    if not isinstance(operands, list | tuple):  # a range could be endless
+        check_tensors(name, operands[0])
+    return as_tensors(name, *operands)
 
 
 def number_tensor(number: float, dtype: Scalar, device: Device) -> Tensor:
