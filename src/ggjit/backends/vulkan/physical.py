@@ -93,7 +93,8 @@ class PhysicalDevice:
             return ()
         query, blank = "GetPhysicalDeviceCooperativeMatrixPropertiesKHR", info("CooperativeMatrixProperties").raw
         listed = sorted(self.vk.list(query, (self.handle,), "16x9I4x", blank))  # shape, types, saturation, scope
-        shapes = [(ELEMENTS.get(each[3:7]), *each[:3]) for each in listed if each[7:] == (False, SUBGROUP_SCOPE)]
+        usable = [each for each in listed if each[7:] == (False, SUBGROUP_SCOPE)]
+        shapes = [(ELEMENTS.get(each[3:7]), each[0], each[1], each[2]) for each in usable]
         best, floats = {}, {(m, n) for element, m, n, _ in shapes if element == "f16"}  # int8's sums become f32s too
         for element, m, n, k in shapes:
             fits = {m, n} <= {8, 16} and k in (8, 16, 32 if element == "i8" else 16) and m <= self.subgroup <= 32
