@@ -105,11 +105,15 @@ def to_half(x: Value) -> Value:
     return half | bits >> 16 & 0x8000
 
 
-def across_lanes(value: Value, combine: Combine) -> Value:
-    """Horizontal reduction: combines a vector's lanes, whose count is a power of two, into a scalar."""
-    while value.lanes > 1:
-        half = value.lanes // 2
-        value = combine(shuffle(value, range(half)), shuffle(value, range(half, 2 * half)))
+def across_lanes(value: Value, combine: Combine, count: int = 1) -> Value:
+    """Horizontal reduction: combines a vector's lanes, whose number is a power of two, into a scalar.
+
+    With a `count`, that many vectors lie end to end. Each gets a lane of the result, with the bits it would have alone.
+    """
+    while value.lanes > count:
+        half = value.lanes // count // 2
+        lower = [i // half * 2 * half + i % half for i in range(value.lanes // 2)]
+        value = combine(shuffle(value, lower), shuffle(value, [i + half for i in lower]))
     return value
 
 

@@ -487,19 +487,11 @@ class _DimensionLanes(_Attention):
 
     def _scores(self, row: Value, seen: Value, first: Value) -> Value:
         lanes, numbers, head = self.lanes, lang.ramp(first, self.lanes), self.heads[row]
-        score = _lane_sums(self.products[lang.ramp(self.score_at(row, first) * lanes, lanes * lanes)], lanes)
+        products = self.products[lang.ramp(self.score_at(row, first) * lanes, lanes * lanes)]
+        score = lang.across_lanes(products, operator.add, lanes)
         beyond = lang.const(range(lanes), I32) >= (seen - first).cast(I32)
         score = self.scoring.modified(score, head, self.positions[0], self.keys[numbers])
         return self.scoring.biased(score, lang.select(beyond, LOWEST, self.biases[numbers]), head)
-
-
-def _lane_sums(x: Value, count: int) -> Value:
-    """The sum of each of the `count` vectors that lie end to end in `x`."""
-    while x.lanes > count:
-        half = x.lanes // count // 2
-        lower = [i // half * 2 * half + i % half for i in range(x.lanes // 2)]
-        x = lang.shuffle(x, lower) + lang.shuffle(x, [i + half for i in lower])
-    return x
 
 
 def _padded(x: Value) -> Value:

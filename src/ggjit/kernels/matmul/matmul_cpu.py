@@ -57,7 +57,7 @@ class Dense:
         *at, group = task_at((*panels.grid, lang.ceil_div(rows, task_rows)), wanted=many if self.copied else ~many)
         panel, first = panels[at], group * task_rows
         results, depth = lang.array(F32, max(size, PANEL) * self.rows), lang.select(panel.live, w.shape[-1], 0)
-        # A tile's rows are this far apart, so that each is followed in memory by the next tile's.
+        # Read where they lie, a tile's rows are this far apart, so that each is followed in memory by the next tile's.
         apart = lang.ceil_div(lang.minimum(rows - first, task_rows), TILE_ROWS)
         tile_tokens = 6 if caps.registers >= 32 else 3
         tiled = panel.width // tile_tokens * tile_tokens
@@ -70,7 +70,7 @@ class Dense:
             return w.row(index(row)).part(start, steps)
 
         def tile(w_row: Callable[[Value], Row], row: Value, token: Value, tokens: int) -> None:
-            own = [row + apart * i for i in range(TILE_ROWS)]
+            own = [row * TILE_ROWS + i if self.copied else row + apart * i for i in range(TILE_ROWS)]
 
             def prefetch(column: Value) -> None:
                 for each in own if self.prefetch else ():
@@ -78,9 +78,14 @@ class Dense:
                     View(weights).buffer.prefetch(place * weights.dtype.size + self.prefetch)
 
             x_rows = [x.row(panel.source(token + t)).part(start, steps) for t in range(tokens)]
-            for (i, t), total in _dots(list(map(w_row, own)), x_rows, steps, prefetch).items():
-                slot = (token + t) * self.rows + own[i]
-                results[slot] = lang.select(start > 0, results[slot] + total, total)
+            run = TILE_ROWS if self.copied else 1  # of adjacent rows
+            for t, sums in enumerate(_dots(list(map(w_row, own)), x_rows, steps, prefetch)):
+                for i in range(0, TILE_ROWS, run):
+                    slot, total = (
+                        lang.ramp((token + t) * self.rows + own[i], run),
+                        lang.shuffle(sums, range(i, i + run)),
+                    )
+                    results[slot] = lang.select(start > 0, results[slot] + total, total)
 
         if self.copied:
             copy = lang.array(U32, self.rows * DEPTH)
@@ -112,27 +117,25 @@ def kernels(weights: Source) -> list[Dense]:
     return [copying] if weights.dtype.block > 1 else [Dense(copied=False, rows=32, prefetch=512), copying]
 
 
-def _dots(
-    w_rows: list[Row], x_rows: list[Row], size: Value, prefetch: Callable[[Value], None]
-) -> dict[tuple[int, int], Value]:
-    """The dot product of every pair of rows."""
+def _dots(w_rows: list[Row], x_rows: list[Row], size: Value, prefetch: Callable[[Value], None]) -> list[Value]:
+    """For each of `x_rows`, a vector of its dot products with `w_rows`."""
     lanes = lang.capabilities().lanes
     whole = size if size.multiple % lanes == 0 else size // lanes * lanes
-    pairs = [(i, t) for i in range(len(w_rows)) for t in range(len(x_rows))]
-
-    def accumulate(firsts: list[Value], begin: Value, end: Value, step: int) -> list[Value]:
-        sums = [lang.Var(first) for first in firsts]
-        with lang.loop(begin, end, step) as column:
-            at = lang.ramp(column, step)
-            if step > 1:
-                prefetch(column)
-            xs = [row.f32(at) for row in x_rows]
-            for (i, t), total in zip(pairs, sums, strict=True):
-                total.value = lang.fma(w_rows[i].f32(at), xs[t], total.value)
-        return [lang.across_lanes(total.value, operator.add) for total in sums]
-
-    totals = accumulate([lang.const(0.0, F32.vector(lanes))] * len(pairs), lang.index(0), whole, lanes)
-    return dict(zip(pairs, totals if whole is size else accumulate(totals, whole, size, 1), strict=True))
+    sums = [[lang.Var(lang.const(0.0, F32.vector(lanes))) for _ in x_rows] for _ in w_rows]
+    with lang.loop(0, whole, lanes) as column:
+        prefetch(column)
+        xs = [row.f32(lang.ramp(column, lanes)) for row in x_rows]
+        for row, its in zip(w_rows, sums, strict=True):
+            for x, total in zip(xs, its, strict=True):
+                total.value = lang.fma(row.f32(lang.ramp(column, lanes)), x, total.value)
+    joined = [lang.pack([total.value for total in its]) for its in zip(*sums, strict=True)]
+    totals = [lang.Var(lang.across_lanes(each, operator.add, len(w_rows))) for each in joined]
+    if whole is not size:
+        with lang.loop(whole, size) as column:
+            weights = lang.pack([row.f32(column) for row in w_rows])
+            for row, total in zip(x_rows, totals, strict=True):
+                total.value = lang.fma(weights, row.f32(column), total.value)
+    return [total.value for total in totals]
 
 
 def outer(output: Source, epilogue: Source, weights: Source, inputs: Source, plan: Source | None = None) -> None:
