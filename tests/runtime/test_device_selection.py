@@ -1,4 +1,3 @@
-import runpy
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -51,12 +50,6 @@ def test_a_gpu_that_several_drivers_list_is_used_once(monkeypatch):
     assert device_selection.best_gpus(False) == ["webgpu"]
     simulate(monkeypatch, **{name: ([gpu_info(name, "discrete")], []) for name in ("webgpu", "vulkan")})
     assert device_selection.best_gpus(True) == ["webgpu" if sys.platform == "darwin" else "vulkan"]
-
-
-@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has Metal instead")
-def test_auto_takes_vulkan_without_any_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "wgpu", None)
-    assert "vulkan" in runpy.run_path(device_selection.__file__)["BACKENDS"]
 
 
 def test_auto_says_why_it_passes_over_a_gpu(monkeypatch):

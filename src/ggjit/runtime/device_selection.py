@@ -3,6 +3,7 @@
 import sys
 import time
 import warnings
+from importlib.util import find_spec
 
 import numpy as np
 
@@ -13,8 +14,9 @@ from ggjit.errors import Error
 from ggjit.system import machine, source_version
 from ggjit.system.kernel_cache import cached
 
-# Best first, for a GPU that has several. On a Mac, Vulkan would be a layer over Metal.
-BACKENDS = ("cuda", *["vulkan"] * (sys.platform != "darwin"), "webgpu", "opencl")
+# Best first, for a GPU that has several. On a Mac, Vulkan would be a layer over Metal. It needs no extra, but no real
+# card has run it, so it is chosen only for those who have asked for GPUs by installing wgpu.
+BACKENDS = ("cuda", *["vulkan"] * (sys.platform != "darwin" and bool(find_spec("wgpu"))), "webgpu", "opencl")
 RACE_SIZE, RACE_MATRICES = 4096, 12  # 113 MB of weights: more than a CPU's caches hold
 # A generated token reads them this often: 1.8 GB in 192 matmuls, as in a 3B model. So a GPU's launches and its wait,
 # which on Metal takes a millisecond, count for as much as they do in a model.
