@@ -16,7 +16,7 @@ import ggjit as gg
 IDS = np.random.RandomState(3).randint(3, tiny.VOCAB, 200).tolist()
 GREEDY = {"temperature": 0, "ignore_eos": True}
 PACKAGE = Path(gg.__file__).parent
-BY_LINE = (str(PACKAGE / "llm"), str(PACKAGE / "models"))
+BY_LINE = tuple(str(PACKAGE / name) for name in ("engine", "runtime", "models"))
 ENGINE = (
     "engine.py",
     "scheduler.py",

@@ -15,7 +15,7 @@ from ggjit.kernels.core.operands import Operand, Row, View
 from ggjit.kernels.core.sources import Source
 from ggjit.kernels.matmul.activations import CHUNK
 from ggjit.kernels.matmul.panels import PANEL, panels_of
-from ggjit.lang import F32, U32, Index, Value
+from ggjit.lang import F32, U32, Capabilities, Index, Value
 
 # `Dense` sums this many columns at a time: not a power of two, so that copied rows fall in different cache sets.
 DEPTH = 1056
@@ -108,13 +108,15 @@ class Dense:
             store_results(out, Operand(epilogue), panel.target(token), first, task_rows, results, token * self.rows)
 
     def rivals(self) -> dict[str, Dense]:
-        changes = [replace(self, rows=32)] if self.copied else [replace(self, prefetch=n) for n in (0, 1536)]
-        return {str(each): each for each in (self, *changes, replace(self, rows=128))}
+        changes = [] if self.copied else [replace(self, prefetch=n) for n in (0, 512, 1536)]
+        return {str(each): each for each in (self, *changes, *(replace(self, rows=n) for n in (32, 128)))}
 
 
-def kernels(weights: Source) -> list[Dense]:
+def kernels(caps: Capabilities, weights: Source) -> list[Dense]:
+    """The defaults, as measured with AVX-512 and with AVX2."""
+    streaming = Dense(False, rows=128, prefetch=1536) if caps.lanes > 8 else Dense(False, rows=32, prefetch=512)
     copying = Dense(copied=True, rows=64)
-    return [copying] if weights.dtype.block > 1 else [Dense(copied=False, rows=32, prefetch=512), copying]
+    return [copying] if weights.dtype.block > 1 else [streaming, copying]
 
 
 def _dots(w_rows: list[Row], x_rows: list[Row], size: Value, prefetch: Callable[[Value], None]) -> list[Value]:

@@ -25,6 +25,7 @@ from ggjit.lang.ir import Op
 
 CACHE_LINE = 64
 GROUP_ROWS = 8  # the most rows that are interleaved. On Zen 4, generation in K-quants was slower with 16.
+FAR = 3072  # bytes of prefetching with which a single stream keeps Zen 5's memory busy
 
 
 @dataclass(frozen=True)
@@ -194,27 +195,29 @@ class Product:
         """Itself, and then the tilings that may be faster on some processor, the likeliest first."""
         own, narrow = self.tiling, min(caps.lanes, GROUP_ROWS)
         if self.multiply is gemv:
-            wide = [Tiling(caps.lanes, 2, 2), Tiling(caps.lanes, 1, prefetch=0)] * (caps.lanes > narrow)
-            streams = [
-                Tiling(narrow, 4, 3 - own.together),
-                Tiling(narrow, 2, 2, prefetch=768),
-                Tiling(narrow, 6, 2, prefetch=128),
-            ]
-            others = [*wide, *streams, replace(own, prefetch=1536), replace(own, prefetch=0)]
+            others = [Tiling(lanes, 1, prefetch=FAR) for lanes in (caps.lanes, narrow)]
+            others += [Tiling(narrow, 4, 2), Tiling(narrow, 4, 1), Tiling(narrow, 2, 2, prefetch=768)]
+            others += [Tiling(narrow, 6, 2, prefetch=128), replace(own, prefetch=1536), replace(own, prefetch=0)]
         else:
-            others = [replace(own, streams=2, together=2, tokens=2), *(replace(own, tokens=n) for n in (3, 1, 2, 4))]
-            others += [replace(own, lanes=narrow), replace(own, streams=4)]
+            single = replace(own, streams=max(GROUP_ROWS // caps.lanes, 1), together=1)
+            others = [replace(own, streams=2, together=2, tokens=2), *(replace(single, tokens=n) for n in (3, 1, 2, 4))]
+            others += [replace(single, lanes=narrow), replace(own, streams=4)]
         return {f"{self.multiply.__name__} {each}": replace(self, tiling=each) for each in (own, *others)}
 
 
 def kernels(caps: Capabilities, weights: Source) -> list[Product]:
-    """The defaults. They were measured with AVX2, and follow from the count of registers elsewhere."""
+    """The defaults. They were measured with AVX2 and AVX-512, and follow from the count of registers elsewhere."""
+    if caps.lanes > GROUP_ROWS:  # one token reads memory no faster with 512 bits, and on Zen 4 more slowly
+        return [
+            Product(gemv, Tiling(GROUP_ROWS, 1, prefetch=FAR)),
+            Product(gemm, Tiling(caps.lanes, 2, 2, 1, FAR // 2)),
+        ]
     format, short = weights.dtype, Op.DOT_SHORT in caps.features
     assert isinstance(format, BlockFormat)
     together = 1 if isinstance(format, Codebook) else 2  # a codebook leaves too few registers for two
     # An instruction that adds to its sum needs many sums to hide its latency. Moving signs takes registers.
     tokens = 1 if short and format.lowest < 0 else 4 if caps.registers > 16 else 2
     return [
-        Product(gemv, Tiling(min(caps.lanes, GROUP_ROWS), 4, together)),
-        Product(gemm, Tiling(caps.lanes, max(8 // caps.lanes, 1), tokens=tokens)),
+        Product(gemv, Tiling(caps.lanes, 4, together)),
+        Product(gemm, Tiling(caps.lanes, GROUP_ROWS // caps.lanes, tokens=tokens)),
     ]
