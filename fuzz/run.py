@@ -20,7 +20,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 sys.path += [str(ROOT / "tests")]
 
-WATCHED = ("gguf", "text", "models", "llm")  # counting the compiler's branches too would slow it several times over
+# Counting the compiler's branches too would slow it several times over.
+WATCHED = ("gguf", "text", "weights", "models", "nn", "runtime", "engine")
 ADDRESS_SPACE = 12 << 30
 # For each worker. atheris never frees the result of comparing NumPy arrays, and a worker grows 0.25 MB an input.
 INPUTS = 12_000
