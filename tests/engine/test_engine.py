@@ -13,6 +13,7 @@ from support import scripted, tiny
 
 import ggjit as gg
 from ggjit.backends import get_device
+from ggjit.kernels.attention.paged_cache import PAGE
 from ggjit.runtime.executor import LocalExecutor
 from ggjit.runtime.kv_cache import FIRST_PAGES
 
@@ -88,6 +89,20 @@ def test_abandoned_streams_give_their_pages_back(folder):
         assert list(streams[0]) == []
         del streams, stream
     assert model._engine.get_executor().cache.sizes["pages"] == FIRST_PAGES
+
+
+def test_a_full_prefix_cache_is_not_resized_for_each_request(folder, monkeypatch):
+    monkeypatch.setattr("ggjit.runtime.block_manager.SMALL_BYTES", 0)
+    model = gg.load(folder, device="cpu", cache_ram=1)
+    cache, sizes = model._engine.get_executor().cache, []
+    resize, length = cache.store.resize, int(0.2 * PAGE * 2**20 / cache.unit_bytes["pages"])  # a fifth of cache_ram
+    monkeypatch.setattr(
+        cache.store, "resize", lambda pool, size, *rest: sizes.append(size) or resize(pool, size, *rest)
+    )
+    for start in range(12):
+        model.generate(IDS[start:][: length - PAGE], 1, **GREEDY)
+    assert cache.nbytes > 2**20
+    assert sizes == sorted(sizes)
 
 
 def test_a_new_prompt_length_compiles_nothing(model, monkeypatch):

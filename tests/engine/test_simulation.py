@@ -76,7 +76,7 @@ def simulate(seed, monkeypatch, folder):
     options |= {"parallel": dice.choice([3, 8, 16]), "cache_ram": dice.choice([0, 1]), "cache_limit": 1}
     world = World(monkeypatch, pools, dice.choice([1, 1, 3]), dice.random() < 0.5, **options)
     cache, device, calm = world.model.cache, get_device("cpu"), [0]
-    allocate = type(device).allocate_unpooled
+    allocate, reallocate = type(device).allocate_unpooled, type(device).reallocate
 
     def sometimes_fail():
         """Never in two steps running, since a request that is alone rightly gives up on a lasting shortage."""
@@ -86,6 +86,7 @@ def simulate(seed, monkeypatch, folder):
 
     world.fail = lambda: dice.random() < 0.2 and sometimes_fail()
     monkeypatch.setattr(device, "allocate_unpooled", lambda nbytes: sometimes_fail() or allocate(device, nbytes))
+    monkeypatch.setattr(device, "reallocate", lambda *given: sometimes_fail() or reallocate(device, *given))
     texts, live, ended = [[]], {}, []
     for _ in range(150):
         action = dice.random()

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -52,12 +53,26 @@ def test_a_page_in_transit_at_an_interruption_is_found_again():
 
 def test_short_of_memory_it_grows_by_no_more_than_it_must(monkeypatch):
     device = get_device("cpu")
-    cache, allocate = cache_of(SHAPES), device.allocate_unpooled
+    cache, reallocate = cache_of(SHAPES), device.reallocate
     monkeypatch.setattr(
-        device, "allocate_unpooled", lambda nbytes: allocate(nbytes if nbytes <= 17 * PAGE_BYTES else 1 << 62)
+        device, "reallocate", lambda old, nbytes: reallocate(old, nbytes if nbytes <= 17 * PAGE_BYTES else 1 << 62)
     )
     cache.reserve(SequenceState(), 17 * PAGE)
     assert [buffer.nbytes for buffer in cache.store.buffers] == [17 * PAGE_BYTES] * 2
+
+
+@pytest.mark.parametrize("viewed", [False, True])
+def test_a_reallocated_buffer_keeps_its_bytes(viewed):
+    device, data = get_device("cpu"), np.random.default_rng(0).integers(0, 256, 5000, np.uint8)
+    device.write(buffer := device.allocate_unpooled(data.size), data)
+    view = buffer.array[:100] if viewed else data[:100]
+    for nbytes in (20 << 20, 4000, 9000):
+        with pytest.raises(gg.OutOfMemoryError):
+            device.reallocate(buffer, 1 << 62)
+        buffer = device.reallocate(buffer, nbytes)
+        assert (buffer.nbytes, buffer.address) == (nbytes, buffer.array.ctypes.data)
+        np.testing.assert_array_equal(device.read(buffer, 4000), data[:4000])
+        np.testing.assert_array_equal(view, data[:100])
 
 
 def test_running_out_of_memory_names_the_size_and_leaves_the_cache_usable():

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends import Buffer, Bytes, Launch, Recording, get_device
-from ggjit.backends.cpu.runtime import CpuDevice, CpuRecording, HostBuffer
+from ggjit.backends.cpu.buffers import HostBuffer
+from ggjit.backends.cpu.runtime import CpuDevice, CpuRecording
 from ggjit.errors import RangeError, UnsupportedError
 
 FENCE_BYTES = 16 << 20  # on each side: so wide that a row too many does not step over it

@@ -16,8 +16,8 @@ import numpy as np
 
 from ggjit.backends import Recording
 from ggjit.backends.cpu import CpuDevice
+from ggjit.backends.cpu.buffers import host_buffer
 from ggjit.backends.cpu.pool import Pool, Runner, runner_text
-from ggjit.backends.cpu.runtime import host_buffer
 from ggjit.backends.device import check_status
 from support.devices import absent
 

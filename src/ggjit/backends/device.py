@@ -154,6 +154,12 @@ class Device(ABC):
         """`allocate`, for memory that must go back to the system when it is freed."""
         return self.allocate(nbytes)
 
+    def reallocate(self, buffer: Buffer, nbytes: int) -> Buffer:
+        """An unpooled buffer's successor, which begins with the same bytes. On an error the old one is still whole."""
+        new = self.allocate_unpooled(nbytes)
+        self.copy(new, buffer, min(nbytes, buffer.nbytes))
+        return new
+
     def upload(self, data: Bytes) -> Buffer:
         buffer = self.allocate(data.size)
         self.write(buffer, data)

@@ -42,7 +42,7 @@ class Admission:
         self.borrowers: list[SequenceState] = []  # of texts that are being read for no request, oldest first
         self._holders: list[Request] = []
         self._blocked = weakref.WeakSet[Request]()  # they found no room, and wait until a request ends or pauses
-        self._paused = 0
+        self._paused, self._cache.resting = 0, IDLE_SLACK * config.cache_bytes
         self.awaited: dict[Request, int] = {}  # the length of its prompt that another request waits to share
 
     def key(self, request: Request) -> SequenceKey:

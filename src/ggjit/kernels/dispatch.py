@@ -59,7 +59,7 @@ class MatmulVariants:
 
     def __call__(self, caps: Capabilities, *sources: Source) -> Sequence[Callable[..., None]]:
         if caps.lanes > 1:
-            return (packed_cpu if self.packed else matmul_cpu).kernels(caps, sources[2])
+            return packed_cpu.kernels(caps, sources[2]) if self.packed else matmul_cpu.kernels(caps, sources[2])
         if self.tiling is None and (on_matrix_tiles := self._on_matrix_tiles(caps, sources)):
             return on_matrix_tiles
         if not TINY.fits(caps):

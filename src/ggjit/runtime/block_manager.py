@@ -30,6 +30,7 @@ class BlockManager:
         self.recurs = "slots" in self.pools
         self.forgets = self.recurs or "window" in self.pools  # whether rolling a sequence back can need a snapshot
         self.limit = math.inf  # bytes, for all pools together
+        self.resting = 0.0  # bytes up to which its owner does not trim it
         self.measure(states)
         self._sequences: weakref.WeakSet[SequenceState] = weakref.WeakSet()
         self._free: dict[Pool, list[int]] = {pool: [] for pool in POOLS}  # known to be free; lowest last
@@ -144,10 +145,13 @@ class BlockManager:
         return _held(self._sequences, pool) | ({ZERO_SLOT} if pool == "slots" else set())
 
     def _grow(self, pool: Pool, needed: int, headroom: bool) -> None:
-        """Each growth copies the pool, so it takes a good part more than it needs if it can."""
+        """A growth may copy the pool, so it takes a good part more than it needs if it can."""
         old, unit = self.sizes[pool], self.unit_bytes[pool]
         most = (self.limit - self.nbytes) / unit + old
         reason = f"cache_limit allows the whole cache {self.limit:,.0f} bytes"
+        # Growing needlessly past `resting` would be undone at each request's end. Half the room is left to other pools.
+        if needed <= (room := (self.resting - self.nbytes) / unit + old):
+            most = min(most, (needed + room) / 2)
         wishes = (old + old // 2, old + old // 8, old + old // 32 if headroom else needed)
         for size in dict.fromkeys(max(int(min(wish, most)), needed) for wish in wishes) if needed <= most else ():
             try:

@@ -87,9 +87,7 @@ class CacheBuffers:
         """One layer at a time, so that little is held twice."""
         for at, (state, device) in enumerate(self.states.items()):
             if state.pool == pool and self.buffers[at].nbytes != size * state.nbytes:
-                new = device.allocate_unpooled(size * state.nbytes)
-                device.copy(new, self.buffers[at], min(new.nbytes, self.buffers[at].nbytes))
-                self.buffers[at] = new
+                self.buffers[at] = device.reallocate(self.buffers[at], size * state.nbytes)
 
     def _check_room(self, pool: Pool, more: int, headroom: bool) -> None:
         """Asks first, since a system that overcommits would grant the memory and then kill the process."""

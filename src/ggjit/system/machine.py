@@ -124,8 +124,21 @@ def map_memory(nbytes: int, huge: bool) -> mmap.mmap:
     """Maps zeroed pages, which take memory only once touched. `huge` pages save TLB misses when weights are read."""
     if sys.platform == "win32":
         return mmap.mmap(-1, nbytes)
-    # Linux aligns a mapping for huge pages only if its size is a multiple of them.
-    memory = mmap.mmap(-1, nbytes + (-nbytes % (2 << 20) if huge else 0), flags=mmap.MAP_PRIVATE)
+    return _advised(mmap.mmap(-1, _rounded(nbytes, huge), flags=mmap.MAP_PRIVATE), huge)
+
+
+def remap_memory(memory: mmap.mmap, nbytes: int, huge: bool) -> None:
+    """Resizes what `map_memory` gave, perhaps at another address. Only Linux can, and it copies nothing."""
+    memory.resize(_rounded(nbytes, huge))
+    _advised(memory, huge)
+
+
+def _rounded(nbytes: int, huge: bool) -> int:
+    """Linux aligns a mapping for huge pages only if its size is a multiple of them."""
+    return nbytes + (-nbytes % (2 << 20) if huge else 0)
+
+
+def _advised(memory: mmap.mmap, huge: bool) -> mmap.mmap:
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # the kernel was built without them
             memory.madvise(mmap.MADV_HUGEPAGE)

@@ -5,23 +5,25 @@ from __future__ import annotations
 import array as arrays
 import ctypes
 import mmap
+import sys
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggjit.backends.cpu import sigbus
+from ggjit.backends.cpu.buffers import HostBuffer, OwnMapping, host_buffer
 from ggjit.backends.cpu.pool import pool
 from ggjit.backends.cpu.render import Renderer
 from ggjit.backends.cpu.target import Target, host
 from ggjit.backends.cpu.thread_tuner import ThreadTuner
-from ggjit.backends.device import SERIALS, Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
+from ggjit.backends.device import Buffer, Bytes, Device, DeviceInfo, Launch, Recording, check_status
 from ggjit.backends.device_spec import DeviceSpec
 from ggjit.backends.mappings import MappedFile, reading
 from ggjit.errors import DeviceError, OutOfMemoryError
@@ -31,24 +33,7 @@ from ggjit.system.kernel_cache import cached
 
 CACHE_LINE = 64
 SLAB_BYTES = 64 << 20
-HUGE_BYTES = 8 << 20  # a smaller buffer would waste too much of its last huge page
 STEP_WORDS = 4  # as %step in runner.ll
-
-
-class HostBuffer(Buffer):
-    def __init__(self, nbytes: int, array: Bytes, address: int, mapped: tuple[mmap.mmap, int] | None = None) -> None:
-        self.nbytes, self.serial, self.array, self.address, self.mapped = nbytes, next(SERIALS), array, address, mapped
-        self.file = mapped[0] if mapped and isinstance(mapped[0], MappedFile) else None
-        # A recording rebinds an argument when this changes. The serial tells apart files mapped at one address.
-        self.place = (address, self.serial) if self.file else address
-
-    @cached_property
-    def view(self) -> memoryview:
-        return self.array.data
-
-
-def host_buffer(array: Bytes, mapped: tuple[mmap.mmap, int] | None = None) -> HostBuffer:
-    return HostBuffer(array.size, array, array.ctypes.data, mapped)
 
 
 def _host(buffer: Buffer) -> HostBuffer:
@@ -107,9 +92,16 @@ class CpuDevice(Device):
     def allocate_unpooled(self, nbytes: int) -> Buffer:
         """A mapping of its own, since malloc keeps freed blocks of up to 32 MiB."""
         try:
-            return host_buffer(np.frombuffer(machine.map_memory(nbytes, huge=nbytes >= HUGE_BYTES), np.uint8, nbytes))
+            return OwnMapping(nbytes)
         except (MemoryError, OSError, OverflowError):
             raise _no_room(nbytes) from None
+
+    def reallocate(self, buffer: Buffer, nbytes: int) -> Buffer:
+        if sys.platform == "linux" and isinstance(buffer, OwnMapping):
+            with suppress(BufferError, OSError, OverflowError):
+                buffer.resize(nbytes)
+                return buffer
+        return super().reallocate(buffer, nbytes)
 
     def _from_slab(self, nbytes: int) -> Bytes:
         """Packs small weights into shared huge pages, in load order. A slab is freed with the last buffer in it."""
