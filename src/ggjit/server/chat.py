@@ -66,7 +66,7 @@ class _Call:
 
     def end(self, cut: bool = False) -> list[CallPiece]:
         """A malformed call that has begun is an error: no protocol can take it back, and clients complete JSON."""
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             json.loads(arguments := "".join(self._texts))
             return [*self._release(), CallPiece("whole", replace(self._call, arguments=arguments))]
         if self._given and not cut:

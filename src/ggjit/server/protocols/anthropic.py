@@ -115,9 +115,7 @@ class MessagesRequest(SamplingFields, Body):
 
 
 def _chat(request: MessagesRequest) -> ChatRequest:
-    if (
-        request.thread.get("type") == "continue"
-    ):  # `messages` are only the new ones. On this code, clients send them all.
+    if request.thread.get("type") == "continue":  # with only the new messages. On this code, clients send them all.
         raise ApiError(404, "this server keeps no threads; send the whole conversation", code="thread_not_found")
     if request.compaction is not None:
         raise unsupported("compaction; ask the model for a summary", "compaction")
