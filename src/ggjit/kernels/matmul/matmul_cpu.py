@@ -81,10 +81,8 @@ class Dense:
             run = TILE_ROWS if self.copied else 1  # of adjacent rows
             for t, sums in enumerate(_dots(list(map(w_row, own)), x_rows, steps, prefetch)):
                 for i in range(0, TILE_ROWS, run):
-                    slot, total = (
-                        lang.ramp((token + t) * self.rows + own[i], run),
-                        lang.shuffle(sums, range(i, i + run)),
-                    )
+                    slot = lang.ramp((token + t) * self.rows + own[i], run)
+                    total = lang.shuffle(sums, range(i, i + run))
                     results[slot] = lang.select(start > 0, results[slot] + total, total)
 
         if self.copied:
